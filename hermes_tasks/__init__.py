@@ -1,0 +1,50 @@
+"""Runs an AI agent's tool calls and code-mode programs on a fleet of Celery workers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hermes_tasks.client.call import Call
+    from hermes_tasks.client.client import Client
+    from hermes_tasks.client.session import Session
+    from hermes_tasks.model.errors import (
+        BrokerUnavailableError,
+        ConfigError,
+        HermesTasksError,
+        IdempotencyError,
+        ScopeError,
+        UnknownCallError,
+        UnknownProfileError,
+    )
+    from hermes_tasks.model.events import Event
+    from hermes_tasks.model.result import Result
+
+__all__ = [
+    "BrokerUnavailableError",
+    "Call",
+    "Client",
+    "ConfigError",
+    "Event",
+    "HermesTasksError",
+    "IdempotencyError",
+    "Result",
+    "ScopeError",
+    "Session",
+    "UnknownCallError",
+    "UnknownProfileError",
+]
+
+_HOMES = {
+    "Call": "client.call",
+    "Client": "client.client",
+    "Event": "model.events",
+    "Result": "model.result",
+    "Session": "client.session",
+}
+
+if not TYPE_CHECKING:
+    # Loaded on first use, so that the command line's help and the embedded supervisor start at once.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'model.errors')}"), name)

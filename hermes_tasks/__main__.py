@@ -1,0 +1,3 @@
+from hermes_tasks.cli.main import main
+
+main(prog_name="hermes-tasks")

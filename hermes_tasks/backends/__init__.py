@@ -1,0 +1,1 @@
+"""Where guests run. A backend creates one, opens a stream to it and destroys it."""

@@ -1,0 +1,1 @@
+"""Profiles and pool files: their keys, and how they are read."""

@@ -1,0 +1,1 @@
+"""The link to a guest, and the life of a session's environment."""

@@ -1,0 +1,95 @@
+"""Shell commands: how any one is started, and how one is run in the foreground."""
+
+from __future__ import annotations
+
+import os
+
+from .capture import Capture, LiveOutput
+from .foreground import Foreground
+from .jobs import KeeperPool
+from .pipes import ChildEnds, Pipe
+from .requests import Request
+from .shell import BACKGROUND_SCRIPT, COMMAND_FD, FOREGROUND_SCRIPT, STATE_FD, Shell
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+END_OF_INPUT = b"\x04"
+END_OF_INPUT_INTERVAL = 0.2
+MAX_SAVED_STATE = 64 * 1024 * 1024
+ROWS, COLUMNS = 40, 160
+
+
+class Command:
+    """A started command. It is in the foreground if there is an `on_state` to take its final shell state."""
+
+    def __init__(
+        self,
+        pool: KeeperPool,
+        shell: Shell,
+        request: Request,
+        on_output: Callable[[bytes], object],
+        on_state: Callable[[bytes], object] | None = None,
+    ) -> None:
+        self.pty: bool = request.arguments["pty"]
+        self.cwd = shell.workdir(request.arguments["workdir"], request.notices)
+        self.variables = {**({"TERM": "xterm-256color"} if self.pty else {}), **shell.variables}
+        self.input: Pipe | None = None
+        self.state: Pipe | None = None
+        argv = [shell.bash(), "--norc", "-c", FOREGROUND_SCRIPT if on_state else BACKGROUND_SCRIPT, "bash"]
+        with ChildEnds(pool.loop) as ends:
+            if self.pty:
+                self.output, stdout = ends.split(*_open_terminal(), on_output)
+                self.input, stdin = self.output, stdout
+            else:
+                self.output, stdout = ends.output(on_output)
+                self.input, stdin = (None, ends.nothing()) if on_state else ends.input()
+            text = request.arguments["command"].encode()
+            fds = {0: stdin, 1: stdout, 2: stdout, COMMAND_FD: ends.holding(text)}
+            if on_state:
+                self.state, fds[STATE_FD] = ends.output(on_state)
+            env = {**self.variables, "PWD": self.cwd}
+            self.job = pool.run({"argv": argv, "env": env, "cwd": self.cwd, "pty": self.pty}, fds)
+
+
+def run(pool: KeeperPool, shell: Shell, request: Request) -> None:
+    live = LiveOutput(pool.loop, request)
+    output = Capture(live, "stdout", request.arguments["keep_bytes"])
+    saved = bytearray()
+    command = Command(
+        pool, shell, request, output.add, lambda data: len(saved) > MAX_SAVED_STATE or saved.extend(data)
+    )
+
+    def on_end() -> None:
+        if command.state is not None:
+            command.state.drain()
+            command.state.close()
+        if not foreground.stopped:
+            cwd = None if request.arguments["workdir"] else command.cwd
+            shell.absorb(bytes(saved), cwd, command.variables, request.notices)
+        live.flush()
+        request.done(exit_code=command.job.exit_code, stopped=foreground.stopped, stdout=output.summary())
+
+    def end_input() -> None:
+        # Nobody types at a foreground terminal, and each end of input answers one read only.
+        if command.input is not None and not request.finished:
+            command.input.write(END_OF_INPUT)
+            pool.loop.later(END_OF_INPUT_INTERVAL, end_input)
+
+    foreground = Foreground(pool.loop, command.job, command.output, on_end, leave_children=True)
+    request.on_cancel = foreground.stop
+    end_input()
+
+
+def _open_terminal() -> tuple[int, int]:
+    import fcntl
+    import struct
+    import termios
+
+    ours, theirs = os.openpty()
+    settings = termios.tcgetattr(theirs)
+    settings[1] &= ~termios.ONLCR  # lines end as they do without a terminal
+    termios.tcsetattr(theirs, termios.TCSANOW, settings)
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
+    return ours, theirs

@@ -1,0 +1,159 @@
+"""The two halves of an edit: loading files for the worker, and applying its changes wholly or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import ExitStack, suppress
+
+from .reading import open_regular
+from .requests import RefusalError, pack, unpack
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def load(path: str, most: int) -> dict[str, Any]:
+    """Describes a path, with up to `most` bytes of the file there."""
+    folder, name = os.path.split(path)
+    if name in ("", ".", "..") or os.path.isdir(path):
+        raise RefusalError(f"{path} is a directory.")
+    facts: dict[str, Any] = {
+        "path": os.path.join(os.path.realpath(folder), name),
+        "target": os.path.realpath(path),
+        "stamp": _stamp(path),
+    }
+    if facts["stamp"] is not None:
+        with open_regular(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            facts.update(size=size, data=pack(file.read(min(most, size or most))))
+    return facts
+
+
+def commit(steps: list[dict[str, Any]], stamps: dict[str, Any]) -> dict[str, Any]:
+    """Applies `steps` in order, provided that the files in `stamps` are still as they were loaded."""
+    for path, stamp in stamps.items():
+        if _stamp(path) != stamp:
+            raise RefusalError(f"{path} changed during the edit, so nothing was written. Try again.")
+    with Transaction() as transaction:
+        for step in steps:
+            if step["action"] == "write":
+                transaction.write(step["path"], unpack(step["data"]), last=step is steps[-1])
+            elif step["action"] == "move":
+                transaction.move(step["path"], step["to"])
+            else:
+                transaction.delete(step["path"])
+    for step in steps:
+        _drop_bytecode(step.get("to", step["path"]))
+    return {"dirs_created": transaction.dirs_created}
+
+
+class Transaction:
+    """Changes files one by one, each atomically, and undoes them all if one fails."""
+
+    def __init__(self) -> None:
+        self.dirs_created = False
+        self._undo = ExitStack()
+        self._backups: list[str] = []
+
+    def __enter__(self) -> Transaction:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is not None:
+            self._undo.close()
+        else:
+            for backup in self._backups:
+                os.unlink(backup)
+
+    def write(self, path: str, data: bytes, *, last: bool) -> None:
+        self._make_parents(path)
+        old = os.stat(path) if os.path.exists(path) else None
+        if old is not None and not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, "The file is read-only", path)
+        draft = _beside(path)
+        try:
+            # Private until it has the old file's mode, which may be narrower than the default.
+            with open(
+                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb"
+            ) as file:
+                file.write(data)
+            if old is not None:
+                _copy_attributes(path, old, draft)
+                if not last:
+                    self._keep_backup(path)
+            os.replace(draft, path)
+        except OSError as error:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise OSError(error.errno, error.strerror, path) from None
+        if old is None:
+            self._undo.callback(os.unlink, path)
+
+    def move(self, path: str, to: str) -> None:
+        self._make_parents(to)
+        if os.path.lexists(to):
+            raise FileExistsError(errno.EEXIST, "File exists", to)
+        os.rename(path, to)
+        self._undo.callback(os.rename, to, path)
+
+    def delete(self, path: str) -> None:
+        self._backups.append(_beside(path))
+        self.move(path, self._backups[-1])
+
+    def _keep_backup(self, path: str) -> None:
+        backup = _beside(path)
+        try:
+            os.link(path, backup)
+        except OSError:  # a file system without hard links
+            os.rename(path, backup)
+        self._backups.append(backup)
+        self._undo.callback(_restore, backup, path)
+
+    def _make_parents(self, path: str) -> None:
+        folder = os.path.dirname(path)
+        if not os.path.isdir(folder):
+            self._make_parents(folder)
+            os.mkdir(folder)
+            self._undo.callback(os.rmdir, folder)
+            self.dirs_created = True
+
+
+def _stamp(path: str) -> list[int] | None:
+    try:
+        info = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return [info.st_ino, info.st_size, info.st_mtime_ns]
+
+
+def _beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".hermes-{os.urandom(6).hex()}.tmp")
+
+
+def _restore(backup: str, path: str) -> None:
+    os.replace(backup, path)
+    with suppress(FileNotFoundError):  # renaming one link of a file onto another leaves both
+        os.unlink(backup)
+
+
+def _copy_attributes(path: str, old: os.stat_result, draft: str) -> None:
+    for owner in (old.st_uid, -1):
+        with suppress(PermissionError):
+            os.chown(draft, owner, old.st_gid)
+    os.chmod(draft, stat.S_IMODE(old.st_mode))
+    with suppress(OSError, AttributeError):  # access lists live here, where the system has them
+        for name in os.listxattr(path):
+            os.setxattr(draft, name, os.getxattr(path, name))
+
+
+def _drop_bytecode(path: str) -> None:
+    """Python checks bytecode by size and whole seconds, so a test run after a quick edit could use the old."""
+    folder, name = os.path.split(path)
+    if name.endswith(".py"):
+        with suppress(OSError), os.scandir(os.path.join(folder, "__pycache__")) as entries:
+            for entry in entries:
+                if entry.name.startswith(name[:-2]) and entry.name.endswith(".pyc"):
+                    os.unlink(entry.path)

@@ -1,0 +1,80 @@
+"""Jobs that a request waits for, and that die when it is cancelled."""
+
+from __future__ import annotations
+
+import json
+
+from .jobs import Job, KeeperPool
+from .loop import Loop, Timer
+from .pipes import ChildEnds, Pipe
+from .requests import RefusalError, Request, failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+# For output still on its way through a child such as `tee` when the first process has exited.
+LAST_OUTPUT_PATIENCE = 0.1
+
+
+class Foreground:
+    """Calls `on_end` once, when the job is over and its output has been read."""
+
+    def __init__(
+        self, loop: Loop, job: Job, output: Pipe, on_end: Callable[[], object], *, leave_children: bool
+    ) -> None:
+        self.stopped = False
+        self._loop = loop
+        self._job = job
+        self._output = output
+        self._on_end: Callable[[], object] | None = on_end
+        self._leave_children = leave_children
+        self._patience: Timer | None = None
+        job.on_change = output.on_close = self._check
+
+    def stop(self) -> None:
+        if self._job.exit_code is None:
+            self.stopped = True
+            self._job.kill()
+
+    def _check(self) -> None:
+        if self._job.exit_code is None or self._on_end is None:
+            return
+        if self._job.alone:
+            self._end()
+        elif self.stopped or not self._leave_children:
+            self._job.kill()
+        elif self._output.closed:
+            self._end()
+        elif self._patience is None:
+            self._patience = self._loop.later(LAST_OUTPUT_PATIENCE, self._end)
+
+    def _end(self) -> None:
+        on_end, self._on_end = self._on_end, None
+        if self._patience is not None:
+            self._patience.cancel()
+        self._output.drain()
+        # A child that lives on keeps a reader, or its next write would kill it.
+        self._output.on_data = len
+        if on_end is not None:
+            on_end()
+
+
+def call_in_child(pool: KeeperPool, request: Request, function: str, cwd: str, **arguments: Any) -> None:
+    """Answers with the result of `module.function`, run where it can take long and be killed."""
+    answer = bytearray()
+    with ChildEnds(pool.loop) as ends:
+        output, stdout = ends.output(answer.extend)
+        fds = {0: ends.nothing(), 1: stdout, 2: ends.nothing()}
+        job = pool.run({"function": function, "arguments": arguments, "cwd": cwd}, fds)
+
+    def on_end() -> None:
+        if job.exit_code == 0:
+            request.finish(json.loads(answer))
+        elif run.stopped:
+            request.finish({"kind": "stopped"})
+        else:
+            request.finish(failure(RefusalError(f"The work ended abruptly, with exit code {job.exit_code}.")))
+
+    run = Foreground(pool.loop, job, output, on_end, leave_children=False)
+    request.on_cancel = run.stop

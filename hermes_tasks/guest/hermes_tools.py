@@ -1,0 +1,128 @@
+"""The tools that a program can call. Each gives the tool's result; a failure is a result with an `error`."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+
+from . import descriptors, frames
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+__all__ = [
+    "json_parse",
+    "patch",
+    "read_file",
+    "retry",
+    "search_files",
+    "shell_quote",
+    "terminal",
+    "web_extract",
+    "web_search",
+    "write_file",
+]
+
+# The worker applies the exact limit. This one only keeps a call within what the stream carries.
+_MAX_CALL_BYTES = 17 * 1024 * 1024
+_door: socket.socket
+
+
+def connect(door_fd: int) -> None:
+    global _door
+    os.set_inheritable(door_fd, False)
+    _door = socket.socket(fileno=door_fd)
+
+
+def terminal(command: str, timeout: int | None = None, workdir: str | None = None) -> Any:
+    return _call("terminal", locals())
+
+
+def read_file(path: str, offset: int = 1, limit: int = 500) -> Any:
+    return _call("read_file", locals())
+
+
+def write_file(path: str, content: str, cross_profile: bool = False) -> Any:
+    return _call("write_file", locals())
+
+
+def patch(
+    path: str | None = None,
+    old_string: str | None = None,
+    new_string: str | None = None,
+    replace_all: bool = False,
+    mode: str = "replace",
+    patch: str | None = None,
+    cross_profile: bool = False,
+) -> Any:
+    return _call("patch", locals())
+
+
+def search_files(
+    pattern: str,
+    target: str = "content",
+    path: str = ".",
+    file_glob: str | None = None,
+    limit: int = 50,
+    offset: int = 0,
+    output_mode: str = "content",
+    context: int = 0,
+) -> Any:
+    return _call("search_files", locals())
+
+
+def web_search(query: str, limit: int = 5) -> Any:
+    return _call("web_search", locals())
+
+
+def web_extract(urls: list[str], char_limit: int | None = None) -> Any:
+    return _call("web_extract", locals())
+
+
+def json_parse(text: str) -> Any:
+    """Like `json.loads`, but allows control characters inside strings."""
+    return json.loads(text, strict=False)
+
+
+def shell_quote(s: str) -> str:
+    import shlex
+
+    return shlex.quote(os.fspath(s))
+
+
+def retry(fn: Callable[[], Any], max_attempts: int = 3, delay: float = 2) -> Any:
+    """Calls `fn` until it does not raise, doubling the delay between attempts."""
+    for attempt in range(max_attempts - 1):
+        try:
+            return fn()
+        except Exception:
+            time.sleep(delay * 2**attempt)
+    return fn()
+
+
+def _call(tool: str, arguments: dict[str, Any]) -> Any:
+    text = json.dumps(arguments, ensure_ascii=False, default=_path_as_text)
+    if len(text.encode("utf-8", "surrogatepass")) > _MAX_CALL_BYTES:
+        return {"error": "The arguments are over the limit of 16 MiB. Send the data in parts."}
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.settimeout(None)  # the program may have set a default
+        with theirs:
+            descriptors.send(_door, b"C", [theirs.fileno()])
+        ours.sendall(b"".join(frames.encode(0, {"tool": tool, "arguments": text})))
+        decoder = frames.Decoder()
+        while True:
+            data = ours.recv(frames.MAX_FRAME)
+            if not data:
+                raise ConnectionError(f"The call of {tool} got no reply.")
+            for _, payload in decoder.feed(data):
+                return frames.parse(payload)["value"]
+
+
+def _path_as_text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    raise TypeError(f"A tool takes text, numbers, lists and dicts, not {type(value).__name__}.")

@@ -1,0 +1,120 @@
+"""The warm interpreter: a keeper in the session's own Python, each of whose children is one program."""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import io
+import linecache
+import os
+import signal
+import site
+import socket
+import sys
+import time
+import traceback
+from contextlib import suppress
+from importlib import invalidate_caches
+from types import ModuleType, TracebackType
+
+from . import hermes_tools
+from .keeper import Keeper
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+FILENAME = "<program>"
+
+
+def main(bundle: dict[str, Any]) -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 2):
+        os.dup2(nothing, fd)
+    os.close(nothing)
+    keeper = Keeper(socket.socket(fileno=3))
+    keeper.report(watched=_startup_files())
+    gc.freeze()  # a child then neither copies nor collects what is loaded
+    job = keeper.serve()
+    _start_afresh(job, bundle["startup_modules"])
+    _run(job)
+
+
+def _startup_files() -> dict[str, int | None]:
+    """What this interpreter read as it started. When a package is installed, one of them changes."""
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    stamps: dict[str, int | None] = dict.fromkeys([sys.executable, *folders])
+    for folder in filter(os.path.isdir, folders):
+        stamps.update(
+            (os.path.join(folder, name), None) for name in os.listdir(folder) if name.endswith(".pth")
+        )
+    for path in stamps:
+        with suppress(OSError):
+            stamps[path] = os.stat(path).st_ctime_ns
+    return stamps
+
+
+def _start_afresh(job: dict[str, Any], startup_modules: frozenset[str]) -> None:
+    """Makes this child look like an interpreter that was just started in the session's directory."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in os.environ.keys() - job["env"].keys():
+        del os.environ[name]
+    os.environ.update(job["env"])
+    time.tzset()
+    sys.path.insert(0, job["cwd"])
+    sys.path_importer_cache.clear()
+    invalidate_caches()
+    # Bytecode is checked by size and whole seconds, so a module edited at once would be imported stale.
+    sys.dont_write_bytecode = True
+    preloaded = sys.modules.keys() - startup_modules
+    packages = {name.partition(".")[0] for name in preloaded} - startup_modules
+    shadowed = {name for name in packages if _has_module(name)}
+    for name in preloaded:
+        if name.partition(".")[0] in shadowed:
+            del sys.modules[name]
+    # The inherited ones believe that they can seek, having been opened on another file.
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = _unbuffered(1)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _unbuffered(2)  # type: ignore[misc]
+
+
+def _has_module(name: str) -> bool:
+    return os.access(f"{name}.py", os.F_OK) or os.access(f"{name}/__init__.py", os.F_OK)
+
+
+def _unbuffered(fd: int) -> io.TextIOWrapper[Any]:
+    raw = io.FileIO(fd, "w", closefd=False)
+    return io.TextIOWrapper(raw, encoding="utf-8", errors="backslashreplace", write_through=True)
+
+
+def _run(job: dict[str, Any]) -> None:
+    """Runs the program and returns, so that the interpreter joins its threads and flushes its files as usual."""
+    code: str = job["code"]
+    with suppress(OSError), open(job["script"], "w", encoding="utf-8") as script:
+        script.write(code)
+    linecache.cache[FILENAME] = (len(code), None, io.StringIO(code, newline=None).readlines(), FILENAME)
+    hermes_tools.connect(job["door"])
+    sys.modules["hermes_tools"] = hermes_tools
+    module = ModuleType("__main__")
+    module.__dict__.update({name: getattr(hermes_tools, name) for name in hermes_tools.__all__})
+    module.__dict__.update(__file__=job["script"], __builtins__=builtins)
+    sys.modules["__main__"] = module
+    sys.argv[:] = [job["script"]]
+    sys.excepthook = _show_traceback
+    try:
+        exec(compile(code, FILENAME, "exec", dont_inherit=True), module.__dict__)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+
+
+def _show_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    report = traceback.TracebackException(kind, error, trace)  # type: ignore[arg-type]
+    pending = [report]
+    while pending:
+        part = pending.pop()
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith("<guest ")]
+        pending += [earlier for earlier in (part.__cause__, part.__context__) if earlier]
+    sys.stderr.write("".join(report.format()))

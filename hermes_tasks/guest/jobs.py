@@ -1,0 +1,207 @@
+"""The guest's side of its keepers: starting jobs under them, and hearing how the jobs end."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+
+from . import descriptors, keeper, tree
+from .loop import Loop, Timer
+from .pipes import ChildEnds, Pipe
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+KEEPER_PATIENCE = 2.0
+
+
+class Job:
+    """A process and its descendants. `alone` means that none of them is left."""
+
+    def __init__(self, handle: KeeperHandle) -> None:
+        self.pid: int | None = None
+        self.exit_code: int | None = None
+        self.alone = False
+        self.on_change: Callable[[], object] = lambda: None
+        self._handle = handle
+
+    def terminate(self) -> None:
+        if not self.alone:
+            self._handle.order(keeper.TERMINATE)
+
+    def kill(self) -> None:
+        if not self.alone:
+            self._handle.kill_tree()
+
+
+class KeeperHandle:
+    def __init__(self, pool: KeeperPool, pid: int, control: socket.socket, kind: object) -> None:
+        self.pid = pid
+        self.kind = kind
+        self.job: Job | None = None
+        self.watched: dict[str, int | None] = {}
+        self._pool = pool
+        self._control = control
+        self._unread = b""
+        self._overdue: Timer | None = None
+        self._pipe = Pipe(pool.loop, os.dup(control.fileno()), self._hear)
+        self._pipe.on_close = self._gone
+
+    def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
+        """Starts a job. `fds` maps each descriptor number that it will have to one of ours."""
+        with ChildEnds(self._pool.loop) as ends:
+            holder = ends.holding(json.dumps({**description, "fds": list(fds)}).encode())
+            # If the keeper has just died, the job ends when its socket is read.
+            with suppress(ConnectionError):
+                descriptors.send(self._control, keeper.RUN, [holder, *fds.values()])
+        self.job = Job(self)
+        return self.job
+
+    def order(self, order: bytes) -> None:
+        self._pipe.write(order)
+
+    def kill_tree(self) -> None:
+        self.order(keeper.KILL)
+        if self._overdue is None:
+            self._overdue = self._pool.loop.later(KEEPER_PATIENCE, self.dismiss)
+
+    def check(self) -> bool:
+        """Whether the keeper is alive and has loaded nothing that has changed since."""
+        self._pipe.drain()
+        return not self._pipe.closed and all(modified(path) == was for path, was in self.watched.items())
+
+    def dismiss(self) -> None:
+        self._pipe.close()
+
+    def _hear(self, data: bytes) -> None:
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for facts in map(json.loads, lines):
+            if "watched" in facts:
+                self.watched = facts["watched"]
+            else:
+                self._update(facts)
+
+    def _update(self, facts: dict[str, Any]) -> None:
+        job = self.job
+        if job is None:
+            return
+        job.pid = facts.get("pid", job.pid)
+        job.exit_code = facts.get("exit_code")
+        job.alone = facts.get("alone", False)
+        if job.alone:
+            self.job = None
+            if self._overdue is not None:
+                self._overdue.cancel()
+                self._overdue = None
+        job.on_change()
+        if job.alone:
+            job.on_change = lambda: None
+            self._pool.trim(self)
+
+    def _gone(self) -> None:
+        self._control.close()
+        job = self.job
+        if job is not None and job.pid and job.exit_code is None:
+            tree.send(-job.pid, signal.SIGKILL)
+        # Without a way to adopt its orphans, the keeper must be left to kill them as it ends.
+        if job is None or tree.LINUX:
+            tree.send(self.pid, signal.SIGKILL)
+        with suppress(ChildProcessError):
+            os.waitpid(self.pid, 0)
+        self._pool.forget(self)
+        if job is not None:
+            exit_code = -signal.SIGKILL if job.exit_code is None else job.exit_code
+            self._update({"exit_code": exit_code, "alone": True})
+
+
+class KeeperPool:
+    """Keeps one idle keeper for commands and one for programs, because starting one costs milliseconds."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self._handles: dict[int, KeeperHandle] = {}
+
+    def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
+        """Starts a command (`argv`) or a call of one of the guest's own functions (`function`)."""
+        return self.take(None, _serve_commands).run(description, fds)
+
+    def take(self, kind: object, become_keeper: Callable[[socket.socket], object]) -> KeeperHandle:
+        for handle in list(self._handles.values()):
+            if handle.job is None and handle.kind == kind:
+                if handle.check():
+                    return handle
+                handle.dismiss()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    # The collector must not close the guest's descriptors, whose numbers get new uses here.
+                    gc.freeze()
+                    become_keeper(theirs)
+                finally:
+                    os._exit(keeper.CANNOT_START)
+        self._handles[pid] = KeeperHandle(self, pid, ours, kind)
+        return self._handles[pid]
+
+    def trim(self, newest: KeeperHandle) -> None:
+        for handle in list(self._handles.values()):
+            same_use = (handle.kind is None) == (newest.kind is None)
+            if handle is not newest and handle.job is None and same_use:
+                handle.dismiss()
+
+    def forget(self, handle: KeeperHandle) -> None:
+        del self._handles[handle.pid]
+        tree.kill_descendants(spare=self._handles)
+
+    def close(self) -> None:
+        tree.kill_descendants()
+        for handle in list(self._handles.values()):
+            handle.dismiss()
+
+
+def modified(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return None
+
+
+def keep_only(control: socket.socket) -> socket.socket:
+    """Moves `control` to descriptor 3 and closes every later one."""
+    os.dup2(control.fileno(), 3)
+    os.set_inheritable(3, True)
+    for name in os.listdir("/dev/fd"):
+        if int(name) > 3:
+            with suppress(OSError):
+                os.close(int(name))
+    return socket.socket(fileno=3)
+
+
+def _function(job: dict[str, Any]) -> Any:
+    module, _, name = job.get("function", "").partition(".")
+    return getattr(import_module(f"{__package__}.{module}"), name) if module else None
+
+
+def _serve_commands(control: socket.socket) -> None:
+    job = keeper.Keeper(keep_only(control)).serve(prepare=_function)
+    if "function" in job:
+        from .requests import outcome
+
+        with open(1, "w", closefd=False) as output:
+            json.dump(outcome(lambda: _function(job)(**job["arguments"])), output)
+        os._exit(0)
+    # Python ignores these two, and a command would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    try:
+        os.execve(job["argv"][0], job["argv"], job["env"])
+    except OSError as error:
+        print(f"Cannot run {job['argv'][0]}: {error.strerror}", file=sys.stderr, flush=True)

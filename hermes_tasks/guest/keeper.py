@@ -1,0 +1,149 @@
+"""A keeper: the parent of one job at a time, and of every orphan that the job leaves.
+
+It outlives the job's first process, so a kill finds the whole tree. It kills the tree by itself when its
+socket closes, which covers a guest that was killed with -9. A keeper whose tree is gone takes another job.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+from contextlib import suppress
+
+from . import descriptors, tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+RUN, TERMINATE, KILL = b"R", b"T", b"K"
+CANNOT_START = 126
+OUTLIVED_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+
+class Keeper:
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._adopts = tree.adopt_orphans()
+        self._leader: int | None = None
+        self._exit_code: int | None = None
+        self._wake, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        for signum in OUTLIVED_SIGNALS:
+            signal.signal(signum, lambda *_: None)
+
+    def serve(self, prepare: Callable[[dict[str, Any]], object] = len) -> dict[str, Any]:
+        """Never returns in the keeper. Returns in each job's first process, with that job's description."""
+        while True:
+            ready = select.select([self._control.fileno(), self._wake], [], [])[0]
+            if self._wake in ready:
+                os.read(self._wake, 4096)
+                self._collect({})
+                continue
+            order, fds = descriptors.receive(self._control)
+            if order == RUN:
+                with open(fds[0], "rb") as file:
+                    job: dict[str, Any] = json.load(file)
+                prepare(job)
+                if self._fork(fds[1:]) == 0:
+                    self._become(job, fds[1:])
+                    return job
+            elif order == TERMINATE:
+                self._signal_group(signal.SIGTERM)
+                for pid in (pid for pids in tree.generations() for pid in pids):
+                    with suppress(ProcessLookupError):
+                        if os.getpgid(pid) != self._leader or self._exit_code is not None:
+                            tree.send(pid, signal.SIGTERM)
+            else:
+                self._kill()
+                if not order:
+                    os._exit(0)
+
+    def report(self, **facts: object) -> None:
+        with suppress(OSError):
+            self._control.sendall(json.dumps(facts).encode() + b"\n")
+
+    def _fork(self, fds: list[int]) -> int | None:
+        # Held back until the child has dropped the keeper's handlers, which would swallow them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, OUTLIVED_SIGNALS)
+        try:
+            pid = os.fork()
+        except OSError as error:
+            pid = None
+            os.write(fds[2], f"Cannot start a process: {error.strerror}\n".encode())
+        if pid != 0:
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            for fd in fds:
+                os.close(fd)
+            self._leader, self._exit_code = pid, None
+            self.report(**({"pid": pid} if pid else {"exit_code": CANNOT_START, "alone": True}))
+        return pid
+
+    def _become(self, job: dict[str, Any], fds: list[int]) -> None:
+        signal.set_wakeup_fd(-1)
+        for signum in (*OUTLIVED_SIGNALS, signal.SIGQUIT):
+            signal.signal(signum, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._control.close()
+        os.close(self._wake)
+        os.close(self._waker)
+        os.setsid()
+        for target, fd in zip(job["fds"], fds):
+            os.dup2(fd, target)
+        for fd in fds:
+            os.close(fd)
+        try:
+            if job.get("pty"):
+                import termios
+
+                fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+            os.chdir(job["cwd"])
+        except OSError as error:
+            os.write(2, os.fsencode(f"Cannot start in {job['cwd']}: {error.strerror}\n"))
+            os._exit(CANNOT_START)
+
+    def _signal_group(self, signum: int) -> bool:
+        # Once the leader is reaped its number may be reused, so the group is used only when it is all we have.
+        if self._leader is None or (self._exit_code is not None and self._adopts):
+            return False
+        return tree.send(-self._leader, signum)
+
+    def _kill(self) -> None:
+        self._signal_group(signal.SIGKILL)
+        statuses = tree.kill_descendants()
+        leader = self._leader
+        if (
+            leader
+            and self._exit_code is None
+            and leader not in statuses
+            and tree.send(leader, signal.SIGKILL)
+        ):
+            statuses[leader] = os.waitpid(leader, 0)[1]
+        self._collect(statuses, killed=True)
+
+    def _collect(self, statuses: dict[int, int], killed: bool = False) -> None:
+        try:
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                statuses[pid] = status
+            alone = False
+        except ChildProcessError:
+            alone = True
+        if self._leader is None:
+            return
+        exited_now = self._leader in statuses and self._exit_code is None
+        if exited_now:
+            status = statuses[self._leader]
+            self._exit_code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        alone = alone and (killed or not self._signal_group(0))
+        if exited_now or alone:
+            self.report(exit_code=self._exit_code, alone=alone)
+        if alone:
+            self._leader = None

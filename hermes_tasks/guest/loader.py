@@ -1,0 +1,43 @@
+"""The first stage, run by `python -c`: imports the guest from one line of JSON on standard input."""
+
+from __future__ import annotations
+
+import sys
+
+# The working directory's own json.py must not stand in for the standard library's.
+if sys.path and sys.path[0] == "":
+    del sys.path[0]
+STARTUP_MODULES = frozenset(sys.modules)
+
+import json  # noqa: E402
+from importlib import import_module  # noqa: E402
+from importlib.machinery import ModuleSpec  # noqa: E402
+from types import ModuleType  # noqa: E402
+
+PACKAGE = "_hermes_guest"
+
+
+class SourceImporter:
+    def __init__(self, sources: dict[str, str]) -> None:
+        self.sources = sources
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, module = name.partition(".")
+        if package != PACKAGE or (module and module not in self.sources):
+            return None
+        return ModuleSpec(name, self, is_package=not module)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__.partition(".")[2]
+        if name:
+            exec(compile(self.sources[name], f"<guest {name}>", "exec", dont_inherit=True), module.__dict__)
+
+
+if __name__ == "__main__":
+    bundle = json.loads(sys.stdin.buffer.readline())
+    bundle["startup_modules"] = STARTUP_MODULES
+    sys.meta_path.append(SourceImporter(bundle["sources"]))
+    import_module(f"{PACKAGE}.{bundle['entry']}").main(bundle)

@@ -1,0 +1,183 @@
+"""Background processes. They belong to the guest, not to a request, and so outlive a worker."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from .commands import END_OF_INPUT, Command
+from .jobs import KeeperPool
+from .requests import RefusalError, Request, pack
+from .shell import Shell
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    Announce = Callable[[dict[str, Any]], None]
+
+MAX_PROCESSES = 64
+KEEP_FINISHED_SECONDS = 30 * 60
+LOG_BYTES = 200_000
+PREVIEW_BYTES = 8000
+COMMAND_CHARS = 1000
+MAX_UNREAD_INPUT = 32 * 1024 * 1024
+WATCH_INTERVAL = 15.0
+
+
+class Process:
+    def __init__(self, pool: KeeperPool, shell: Shell, request: Request, announce: Announce) -> None:
+        arguments = request.arguments
+        self.id = f"proc_{os.urandom(6).hex()}"
+        self.ended_at: float | None = None
+        self._loop = pool.loop
+        self._announce = announce
+        self._text: str = arguments["command"][:COMMAND_CHARS]
+        self._call_id: str = arguments["call_id"]
+        self._notify_on_complete: bool = arguments["notify_on_complete"]
+        self._quiet_until = {pattern.encode(): 0.0 for pattern in arguments["watch_patterns"]}
+        self._started_at = time.time()
+        self._log = bytearray()
+        self._dropped_lines = 0
+        self._killed = False
+        self._line_is_open = False
+        self._waiters: dict[Request, Callable[[], object]] = {request: self._has_started}
+        self._command = Command(pool, shell, request, self._on_output)
+        self.job = self._command.job
+        self.job.on_change = self._on_change
+
+    def describe(self, output_bytes: int = PREVIEW_BYTES) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "command": self._text,
+            "cwd": self._command.cwd,
+            "pid": self.job.pid,
+            "started_at": self._started_at,
+            "uptime": (self.ended_at or time.time()) - self._started_at,
+            "exit_code": self.job.exit_code,
+            "killed": self._killed,
+            "output": pack(self._log[-output_bytes:]),
+            "dropped_lines": self._dropped_lines,
+        }
+
+    def wait(self, request: Request) -> None:
+        request.on_cancel = lambda: self._answer(request)
+        self._waiters[request] = lambda: self.ended_at
+        self._answer_waiters()
+
+    def kill(self, request: Request) -> None:
+        self._killed = self._killed or self.ended_at is None
+        self.job.terminate()
+        self._loop.later(request.arguments["grace"], self.job.kill)
+        self._waiters[request] = lambda: self.job.alone
+        self._answer_waiters()
+
+    def write(self, data: bytes) -> None:
+        stdin = self._command.input
+        if stdin is None or not stdin.writable:
+            raise RefusalError("The process's standard input is closed.")
+        if stdin.backlog + len(data) > MAX_UNREAD_INPUT:
+            raise RefusalError("The process is not reading its input.", "limit_exceeded")
+        stdin.write(data)
+        self._line_is_open = not data.endswith((b"\n", b"\r")) if data else self._line_is_open
+
+    def close_input(self) -> None:
+        if self._command.pty:
+            # In the middle of a line, the first end of input only sends that line.
+            self._command.output.write(END_OF_INPUT * (1 + self._line_is_open))
+            self._line_is_open = False
+        elif self._command.input is not None:
+            self._command.input.close_when_sent()
+
+    def _has_started(self) -> bool:
+        return self.job.pid is not None or self.ended_at is not None
+
+    def _on_change(self) -> None:
+        if self.job.exit_code is not None:
+            self._command.output.drain()
+        if self.job.exit_code is not None and self.ended_at is None:
+            self.ended_at = time.time()
+            if self._command.input is not None and not self._command.pty:
+                self._command.input.close()
+            if self._notify_on_complete:
+                self._tell("process_exited", self._log[-PREVIEW_BYTES:], exit_code=self.job.exit_code)
+        self._answer_waiters()
+
+    def _answer_waiters(self) -> None:
+        for request, is_ready in list(self._waiters.items()):
+            if is_ready():
+                self._answer(request)
+
+    def _answer(self, request: Request) -> None:
+        self._waiters.pop(request, None)
+        request.done(**self.describe())
+
+    def _on_output(self, data: bytes) -> None:
+        seen = len(self._log)
+        self._log += data
+        now = time.monotonic()
+        for pattern, quiet_until in self._quiet_until.items():
+            found = self._log.find(pattern, max(0, seen - len(pattern) + 1)) if now >= quiet_until else -1
+            if found >= 0:
+                self._quiet_until[pattern] = now + WATCH_INTERVAL
+                start = max(self._log.rfind(b"\n", 0, found) + 1, found - PREVIEW_BYTES // 8)
+                line = self._log[start : start + PREVIEW_BYTES]
+                end = line.find(b"\n", found - start + len(pattern) - 1)
+                self._tell("process_matched", line if end < 0 else line[:end], pattern=pattern.decode())
+        excess = len(self._log) - LOG_BYTES
+        if excess > 0:
+            self._dropped_lines += self._log.count(b"\n", 0, excess)
+            del self._log[:excess]
+
+    def _tell(self, event: str, output: bytearray, **facts: object) -> None:
+        self._announce(
+            {"type": event, "call_id": self._call_id, "process_id": self.id, "output": pack(output), **facts}
+        )
+
+
+class Processes:
+    def __init__(self, pool: KeeperPool, shell: Shell, announce: Announce) -> None:
+        self._pool = pool
+        self._shell = shell
+        self._announce = announce
+        self._by_id: dict[str, Process] = {}
+
+    def start(self, request: Request) -> None:
+        finished = [process for process in self._remembered() if process.ended_at is not None]
+        if len(self._by_id) >= MAX_PROCESSES:
+            if not finished:
+                message = f"{MAX_PROCESSES} background processes are running already. Kill one first."
+                raise RefusalError(message, "limit_exceeded")
+            del self._by_id[finished[0].id]
+        process = Process(self._pool, self._shell, request, self._announce)
+        self._by_id[process.id] = process
+
+    def act(self, request: Request) -> None:
+        action = request.arguments["action"]
+        if action == "list":
+            request.done(processes=[process.describe() for process in self._remembered()])
+            return
+        process = self._by_id.get(request.arguments["id"])
+        if process is None:
+            raise RefusalError("This session has no process with that id.", status="not_found")
+        if action == "wait":
+            process.wait(request)
+        elif action == "kill":
+            process.kill(request)
+        elif action in ("poll", "log"):
+            request.done(**process.describe(LOG_BYTES if action == "log" else PREVIEW_BYTES))
+        elif process.ended_at is not None:
+            raise RefusalError("The process has already exited.", status="already_exited")
+        else:
+            if action == "close":
+                process.close_input()
+            else:
+                process.write(request.arguments["data"].encode())
+            request.done(**process.describe())
+
+    def _remembered(self) -> list[Process]:
+        oldest = time.time() - KEEP_FINISHED_SECONDS
+        for process in list(self._by_id.values()):
+            if process.job.alone and (process.ended_at or oldest) < oldest:
+                del self._by_id[process.id]
+        return list(self._by_id.values())

@@ -1,0 +1,161 @@
+"""Python programs, as the guest sees them: a job under a warm interpreter, and its tool calls."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+from contextlib import suppress
+
+from . import descriptors, frames
+from .capture import Capture, LiveOutput
+from .foreground import Foreground
+from .jobs import KeeperPool, keep_only
+from .loop import READ, Loop
+from .pipes import ChildEnds, Pipe
+from .requests import Request
+from .shell import Shell, which
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+DOOR_FD = 230
+INTERPRETER_MODULES = ("descriptors", "frames", "hermes_tools", "interpreter", "keeper", "tree")
+# An interpreter reads these only as it starts, so a change needs a new one.
+STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "LD_", "DYLD_", "HOME", "PYENV_")
+
+
+class Door:
+    """A program's private way to call tools.
+
+    For each call the program passes in a socket of its own, so threads and forked children need no lock and
+    cannot get each other's replies.
+    """
+
+    def __init__(self, loop: Loop, request: Request, door: socket.socket) -> None:
+        self._loop = loop
+        self._request = request
+        self._door = door
+        self._callers: dict[int, Pipe] = {}
+        self._count = 0
+        door.setblocking(False)
+        loop.watch(door.fileno(), READ, self._admit)
+        request.on_reply = self._reply
+
+    def close(self) -> None:
+        self._loop.watch(self._door.fileno(), READ, None)
+        self._door.close()
+        for caller in list(self._callers.values()):
+            caller.close()
+
+    def _admit(self) -> None:
+        with suppress(BlockingIOError):
+            knock, fds = descriptors.receive(self._door)
+            if not knock:
+                self._loop.watch(self._door.fileno(), READ, None)
+            for fd in fds:
+                self._listen(fd)
+
+    def _listen(self, fd: int) -> None:
+        self._count += 1
+        number = self._count
+        decoder = frames.Decoder(frames.MAX_MESSAGE // 2)
+
+        def on_data(data: bytes) -> None:
+            try:
+                for _, payload in decoder.feed(data):
+                    call = frames.parse(payload)
+                    self._request.send(
+                        "call", id=number, tool=str(call["tool"]), arguments=str(call["arguments"])
+                    )
+            except (frames.FrameError, KeyError, ValueError):
+                self._callers[number].close()
+
+        self._callers[number] = Pipe(self._loop, fd, on_data)
+        self._callers[number].on_close = lambda: self._callers.pop(number)
+
+    def _reply(self, reply: dict[str, Any]) -> None:
+        caller = self._callers.get(reply["id"])
+        if caller is not None:
+            caller.write(b"".join(frames.encode(0, {"value": reply["value"]})))
+
+
+class Programs:
+    def __init__(self, pool: KeeperPool, shell: Shell, bundle: dict[str, Any]) -> None:
+        self._pool = pool
+        self._shell = shell
+        self._sources: dict[str, str] = bundle["sources"]
+        self._home: str = bundle["settings"]["home"]
+        self._configured_python: bool = bundle["settings"]["python_is_configured"]
+
+    def python(self) -> str:
+        """The interpreter that `pip install` in the session's shell would install for."""
+        variables = self._shell.variables
+        roots = (variables.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
+        active = which("python", ":".join(f"{root}/bin" for root in roots if root))
+        on_path = None if self._configured_python else which("python3", variables.get("PATH", ""))
+        return active or on_path or sys.executable
+
+    def run(self, request: Request) -> None:
+        loop = self._pool.loop
+        cwd = self._shell.cwd(request.notices)
+        live = LiveOutput(loop, request)
+        stdout = Capture(live, "stdout", request.arguments["keep_bytes"])
+        stderr = Capture(live, "stderr", request.arguments["keep_bytes"])
+        # multiprocessing's spawn method imports the main module again, from its file.
+        script = os.path.join(self._home, f"program-{os.urandom(6).hex()}.py")
+        description = {
+            "code": request.arguments["code"],
+            "script": script,
+            "cwd": cwd,
+            "env": {**self._shell.variables, "PWD": cwd},
+            "door": DOOR_FD,
+        }
+        with ChildEnds(loop) as ends:
+            output, out_fd = ends.output(stdout.add)
+            errors, err_fd = ends.output(stderr.add)
+            ours, theirs = socket.socketpair()
+            fds = {0: ends.nothing(), 1: out_fd, 2: err_fd, DOOR_FD: ends.own(theirs.detach())}
+            python = self.python()
+            handle = self._pool.take(
+                self._kind(python, cwd),
+                lambda control: self._become_interpreter(control, python, cwd, err_fd),
+            )
+            job = handle.run(description, fds)
+        door = Door(loop, request, ours)
+
+        def on_end() -> None:
+            errors.drain()
+            errors.close()
+            door.close()
+            with suppress(OSError):
+                os.unlink(script)
+            live.flush()
+            request.done(
+                exit_code=job.exit_code, stopped=run.stopped, stdout=stdout.summary(), stderr=stderr.summary()
+            )
+
+        run = Foreground(loop, job, output, on_end, leave_children=False)
+        request.on_cancel = run.stop
+
+    def _kind(self, python: str, cwd: str) -> object:
+        variables = self._shell.variables
+        startup = {name: value for name, value in variables.items() if name.startswith(STARTUP_VARIABLES)}
+        # The directory counts because a relative PYTHONPATH, and a version manager's choice, depend on it.
+        return python, startup, cwd
+
+    def _become_interpreter(self, control: socket.socket, python: str, cwd: str, errors: int) -> None:
+        bundle = {
+            "entry": "interpreter",
+            "sources": {name: self._sources[name] for name in INTERPRETER_MODULES},
+        }
+        os.dup2(ChildEnds(self._pool.loop).holding(json.dumps(bundle).encode()), 0)
+        os.dup2(errors, 2)  # so that an interpreter that cannot start says why
+        keep_only(control).detach()
+        try:
+            os.chdir(cwd)
+            os.execve(python, [python, "-u", "-c", self._sources["loader"]], self._shell.variables)
+        except OSError as error:
+            os.write(2, os.fsencode(f"Cannot run {python}: {error.strerror}\n"))

@@ -1,0 +1,90 @@
+"""Reading a window of a file's lines, in bounded memory whatever the size of the file or of a line."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import stat
+
+from .requests import RefusalError, pack
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, BinaryIO
+
+BLOCK = 1024 * 1024
+SNIFF_BYTES = 8192
+
+
+def open_regular(path: str) -> BinaryIO:
+    """Opens a file, and refuses a pipe or a device, which might never end."""
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode):
+        raise RefusalError(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}.")
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+
+
+def is_binary(file: BinaryIO) -> bool:
+    """Judges by the start of the file, and leaves it positioned at its text, after any BOM."""
+    start = file.read(SNIFF_BYTES)
+    file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
+    return b"\0" in start
+
+
+def read_line(file: BinaryIO, most: int) -> bytes:
+    """The next line, cut to `most` bytes before its newline."""
+    line = rest = file.readline(most)
+    while rest and not rest.endswith(b"\n"):
+        rest = file.readline(BLOCK)
+    return line if line.endswith(b"\n") or not rest else line + b"\n"
+
+
+def read_window(path: str, offset: int, limit: int, line_bytes: int, total_bytes: int) -> dict[str, Any]:
+    try:
+        file = open_regular(path)
+    except FileNotFoundError:
+        raise RefusalError(f"File not found: {path}", similar_files=_similar_files(path)) from None
+    with file:
+        size = os.fstat(file.fileno()).st_size
+        if is_binary(file):
+            return {"size": size, "binary": True}
+        lines_seen = _skip_lines(file, offset - 1)
+        window = bytearray()
+        for _ in range(limit):
+            line = read_line(file, line_bytes) if len(window) < total_bytes else b""
+            if not line:
+                break
+            window += line
+            lines_seen += 1
+        total_lines = lines_seen + _skip_lines(file, None)
+        return {"size": size, "data": pack(window), "total_lines": total_lines}
+
+
+def _skip_lines(file: BinaryIO, count: int | None) -> int:
+    """Moves past `count` lines, or all of them, and says how many there were."""
+    skipped = 0
+    last = b"\n"
+    while count is None or skipped < count:
+        block = file.read(BLOCK)
+        if not block:
+            return skipped + (last != b"\n")
+        newlines = block.count(b"\n")
+        if count is not None and skipped + newlines >= count:
+            file.seek(-len(block.split(b"\n", count - skipped)[-1]), os.SEEK_CUR)
+            return count
+        skipped += newlines
+        last = block[-1:]
+    return skipped
+
+
+def _similar_files(path: str) -> list[str]:
+    import difflib
+    from itertools import islice
+
+    folder, name = os.path.split(path)
+    try:
+        with os.scandir(folder) as entries:
+            names = {entry.name.lower(): entry.path for entry in islice(entries, 5000)}
+    except OSError:
+        return []
+    return [names[close] for close in difflib.get_close_matches(name.lower(), names, n=5)]

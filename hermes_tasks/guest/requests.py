@@ -1,0 +1,64 @@
+"""One request from the worker, and the ways to answer it."""
+
+from __future__ import annotations
+
+import binascii
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+
+class RefusalError(Exception):
+    """The request cannot be done. The message is for the model; `code` is for the worker."""
+
+    def __init__(self, message: str, code: str = "tool_failed", **facts: object) -> None:
+        super().__init__(message)
+        self.code = code
+        self.facts = facts
+
+
+class Request:
+    def __init__(self, arguments: dict[str, Any], send: Callable[[dict[str, Any], bool], None]) -> None:
+        self.arguments = arguments
+        self.notices: list[str] = []
+        self.finished = False
+        self.on_cancel: Callable[[], object] = lambda: None
+        self.on_reply: Callable[[dict[str, Any]], object] = len
+        self._send = send
+
+    def send(self, kind: str, **facts: object) -> None:
+        if not self.finished:
+            self._send({"kind": kind, **facts}, False)
+
+    def done(self, **facts: object) -> None:
+        self.finish({"kind": "done", **facts})
+
+    def finish(self, message: dict[str, Any]) -> None:
+        if not self.finished:
+            self._send({**message, "notices": self.notices}, True)
+            self.finished = True
+
+
+def failure(error: Exception) -> dict[str, Any]:
+    if isinstance(error, RefusalError):
+        return {"kind": "failed", "code": error.code, "message": str(error), "facts": error.facts}
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return {"kind": "failed", "code": "tool_failed", "message": message, "facts": {}}
+
+
+def outcome(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return {"kind": "done", **work()}
+    except Exception as error:
+        return failure(error)
+
+
+def pack(data: bytes | bytearray) -> str:
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def unpack(text: str) -> bytes:
+    return binascii.a2b_base64(text)

@@ -1,0 +1,102 @@
+"""A search: one page of its results, and how many there are in all."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from .globs import compile_glob
+from .matching import matching_lines
+from .reading import is_binary, open_regular, read_line
+from .requests import RefusalError
+from .walking import walk
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Iterator
+
+ROW_CHARS = 500
+
+
+def search(query: dict[str, Any], root: str, ripgrep: str | None) -> dict[str, Any]:
+    """Rows are `[path, number, text]`: a line's number and text, or a file's count of matches."""
+    if not os.path.exists(root):
+        raise RefusalError(f"Path not found: {query['path']}")
+    page = range(query["offset"], query["offset"] + query["limit"])
+    globs = [query["file_glob"]] if query["file_glob"] else []
+    rows: list[tuple[str, int, str]] = []
+    total = 0
+    if query["target"] == "files":
+        plain = not re.search(r"[*?\[{/]", query["pattern"])
+        glob = f"*{query['pattern']}*" if plain else query["pattern"]
+        paths = sorted(
+            _files(root, [*globs, glob], hidden=query["pattern"].startswith(".")), key=_newest_first
+        )
+        rows, total = [(path, 0, "") for path in paths[page.start : page.stop]], len(paths)
+    else:
+        for path, numbers in matching_lines(query["pattern"], _files(root, globs), ripgrep):
+            if query["output_mode"] == "content":
+                wanted = []
+                for number in _with_context(path, numbers, query["context"]):
+                    if total in page:
+                        wanted.append(number)
+                    total += 1
+                rows += _read_rows(path, wanted)
+                continue
+            count = sum(1 for _ in numbers)
+            if count and total in page:
+                rows.append((path, count, ""))
+            total += bool(count)
+    shown = [(_as_given(path, root, query["path"]), number, text) for path, number, text in rows]
+    return {"rows": shown, "total": total}
+
+
+def _files(root: str, globs: list[str], hidden: bool = False) -> Iterator[str]:
+    globs = [glob[2:] if glob.startswith("./") else glob for glob in globs]
+    try:
+        filters = [(compile_glob(glob.lstrip("!")), not glob.startswith("!")) for glob in globs]
+    except re.error as error:
+        raise RefusalError(f"Invalid glob: {error.msg}.") from None
+    hidden = hidden or any(re.search(r"(^|/)\.", glob) for glob in globs)
+    is_folder = os.path.isdir(root)
+    for name in walk(root, hidden=hidden) if is_folder else [os.path.basename(root)]:
+        if all(bool(pattern.match(name)) == wanted for pattern, wanted in filters):
+            yield os.path.join(root, name) if is_folder else root
+
+
+def _newest_first(path: str) -> int:
+    try:
+        return -os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _with_context(path: str, numbers: Iterator[int], context: int) -> Iterator[int]:
+    if not context:
+        yield from numbers
+        return
+    shown = last_line = 0
+    for number in numbers:
+        if not last_line:
+            with open_regular(path) as file:
+                last_line = sum(1 for _ in iter(lambda file=file: read_line(file, 1), b""))  # type: ignore[misc]
+        end = min(number + context, last_line)
+        yield from range(max(shown + 1, number - context), end + 1)
+        shown = end
+
+
+def _read_rows(path: str, numbers: list[int]) -> list[tuple[str, int, str]]:
+    rows = []
+    if numbers:
+        wanted = set(numbers)
+        with open_regular(path) as file:
+            is_binary(file)
+            for number in range(1, numbers[-1] + 1):
+                line = read_line(file, 4 * ROW_CHARS)
+                if number in wanted:
+                    rows.append((path, number, line.decode(errors="replace").rstrip("\r\n")[:ROW_CHARS]))
+    return rows
+
+
+def _as_given(path: str, root: str, given: str) -> str:
+    return given if path == root else os.path.join(given, path[len(os.path.join(root, "")) :])

@@ -1,0 +1,91 @@
+"""Which files a search looks at. It is the same walk with and without ripgrep, by ripgrep's default rules."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+
+from .globs import compile_glob
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterator
+
+
+class Rule:
+    """One line of an ignore file in `folder`."""
+
+    def __init__(self, folder: str, line: str) -> None:
+        self.includes = line.startswith("!")
+        self._only_folders = line.endswith("/")
+        self._start = len(os.path.join(folder, ""))
+        self._pattern = compile_glob(line[self.includes :].rstrip("/"), braces=False)
+
+    def matches(self, path: str, is_folder: bool) -> bool:
+        return (is_folder or not self._only_folders) and bool(self._pattern.match(path[self._start :]))
+
+
+def walk(root: str, *, hidden: bool) -> Iterator[str]:
+    """The regular files under `root`, relative to it and in order of name, without links and ignored ones."""
+    root = os.path.realpath(root)
+    os.scandir(root).close()  # only a folder further down may be unreadable in silence
+    rules, in_git = _inherited_rules(root)
+    start = len(os.path.join(root, ""))
+    pending = [(root, True, rules, in_git)]
+    while pending:
+        path, is_folder, rules, in_git = pending.pop()
+        if not is_folder:
+            yield path[start:]
+            continue
+        with suppress(OSError):
+            entries = sorted(os.scandir(path), key=lambda entry: entry.name, reverse=True)
+            rules, in_git = _with_rules_of(path, {entry.name for entry in entries}, rules, in_git)
+            for entry in entries:
+                is_folder = entry.is_dir(follow_symlinks=False)
+                shown = not entry.name.startswith(".") or (hidden and entry.name != ".git")
+                wanted = shown and (is_folder or entry.is_file(follow_symlinks=False))
+                if wanted and not _ignored(entry.path, is_folder, rules):
+                    pending.append((entry.path, is_folder, rules, in_git))
+
+
+def _ignored(path: str, is_folder: bool, rules: list[Rule]) -> bool:
+    return next((not rule.includes for rule in reversed(rules) if rule.matches(path, is_folder)), False)
+
+
+def _inherited_rules(root: str) -> tuple[list[Rule], bool]:
+    """The rules of the repository that `root` is in, unless they ignore `root`, which was asked for by name."""
+    folders = [root]
+    while not os.path.exists(os.path.join(folders[0], ".git")):
+        if folders[0] == "/":
+            return [], False
+        folders.insert(0, os.path.dirname(folders[0]))
+    rules: list[Rule] = []
+    for folder, child in zip(folders, folders[1:]):
+        rules, _ = _with_rules_of(folder, {".gitignore", ".ignore", ".rgignore"}, rules, True)
+        if folder == folders[0]:
+            rules = _read_rules(folder, ".git/info/exclude") + rules
+        if _ignored(child, True, rules):
+            return [], True
+    return rules, True
+
+
+def _with_rules_of(folder: str, names: set[str], rules: list[Rule], in_git: bool) -> tuple[list[Rule], bool]:
+    if ".git" in names:
+        rules, in_git = _read_rules(folder, ".git/info/exclude"), True
+    for name in (".gitignore", ".ignore", ".rgignore")[not in_git :]:
+        if name in names:
+            rules = rules + _read_rules(folder, name)
+    return rules, in_git
+
+
+def _read_rules(folder: str, name: str) -> list[Rule]:
+    path = os.path.join(folder, name)
+    rules = []
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            for line in map(str.rstrip, file):
+                if line and not line.startswith("#"):
+                    with suppress(re.error):
+                        rules.append(Rule(folder, line))
+    return rules

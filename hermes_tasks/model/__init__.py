@@ -1,0 +1,1 @@
+"""The messages, errors and limits that every other package shares."""

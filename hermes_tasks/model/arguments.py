@@ -1,0 +1,83 @@
+"""A call's arguments as JSON text, within the limits that client and worker both apply."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from hermes_tasks.model.result import CallFailedError
+
+MIB = 1024 * 1024
+MAX_ARGUMENT_BYTES = 16 * MIB
+MAX_PROGRAM_BYTES = MIB
+MAX_NESTING = 64
+
+
+def encode_arguments(arguments: object) -> str:
+    """The same text for the same arguments, whether they come as an object or as JSON."""
+    value = decode_arguments(arguments) if isinstance(arguments, str) else arguments
+    if value is None:
+        value = {}
+    if not isinstance(value, Mapping):
+        raise CallFailedError("invalid_arguments", "The arguments must be a JSON object.")
+    check_nesting(value)
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise CallFailedError("invalid_arguments", f"The arguments are not JSON: {error}.") from None
+    _check_text(text)
+    return text
+
+
+def decode_arguments(text: str) -> Any:
+    _check_text(text)
+    try:
+        value = json.loads(text, strict=False) if text.strip() else {}
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise CallFailedError("invalid_arguments", f"The arguments are not JSON: {error}.") from None
+    check_nesting(value)
+    return value
+
+
+def check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        # By identity, so that a structure that contains itself costs no more at each level.
+        containers = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}
+        if not containers:
+            return
+        level = [
+            child
+            for item in containers.values()
+            for child in (item.values() if isinstance(item, Mapping) else item)
+        ]
+    raise _too_deep()
+
+
+def _check_text(text: str) -> None:
+    try:
+        size = len(text) if len(text) > MAX_ARGUMENT_BYTES else len(text.encode())
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        message = f"The arguments hold {half}, which is half of a surrogate pair and not a character."
+        raise CallFailedError("invalid_arguments", message) from None
+    if size > MAX_ARGUMENT_BYTES:
+        message = (
+            f"The arguments are over the limit of {MAX_ARGUMENT_BYTES // MIB} MiB. Send the data in parts."
+        )
+        raise CallFailedError("limit_exceeded", message, limit="arguments")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"they hold a value of type {type(value).__name__}")
+
+
+def _too_deep() -> CallFailedError:
+    message = f"The arguments are nested more than {MAX_NESTING} levels deep."
+    return CallFailedError("limit_exceeded", message, limit="nesting")

@@ -1,0 +1,30 @@
+"""Why a call can end from outside, and what its result then says."""
+
+from typing import Any
+
+from hermes_tasks.model.result import CallFailedError, ErrorCode
+
+_CHECK_FIRST = "Check what it did before you run it again."
+_ENDINGS: dict[str, tuple[ErrorCode, str]] = {
+    "requested": ("cancelled", "The call was cancelled."),
+    "revoked": ("cancelled", "An operator revoked the call."),
+    "session_closed": ("cancelled", "The call was cancelled because its session was closed."),
+    "program_ended": ("cancelled", "The call was cancelled because its program ended."),
+    "shutdown": ("cancelled", "The call was cancelled because its worker was told to stop at once."),
+    "deadline": ("timeout", "The call ran out of the time that its caller allowed."),
+    "time_limit": ("timeout", "The tool ran out of time. Ask for less at once."),
+    "no_worker": ("no_worker", "No live worker serves this profile. Start one with `hermes-tasks worker`."),
+    "workspace_unreachable": (
+        "workspace_unreachable",
+        "No live worker reaches this session's workspace. The next call starts in a new, empty one.",
+    ),
+    "worker_lost": ("worker_lost", f"The worker was lost while it ran the call. {_CHECK_FIRST}"),
+    "broker_reset": ("broker_reset", f"The broker has lost its record of the call. {_CHECK_FIRST}"),
+}
+
+
+def ending(reason: str, *, started: bool = True, value: dict[str, Any] | None = None) -> CallFailedError:
+    code, message = _ENDINGS.get(reason, _ENDINGS["requested"])
+    if not started:
+        message += " Nothing was run."
+    return CallFailedError(code, message, value=value, reason=reason, started=started)

@@ -1,0 +1,93 @@
+"""How a call ended."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, computed_field
+
+Status = Literal["ok", "error", "denied", "proposed", "cancelled", "timeout", "lost"]
+ErrorCode = Literal[
+    "unknown_tool",
+    "invalid_arguments",
+    "tool_failed",
+    "limit_exceeded",
+    "blocked",
+    "approval_denied",
+    "approval_timeout",
+    "overloaded",
+    "no_worker",
+    "backend_unavailable",
+    "tool_unavailable",
+    "workspace_unreachable",
+    "environment_lost",
+    "worker_lost",
+    "broker_reset",
+    "cancelled",
+    "timeout",
+]
+_STATUS_OF: dict[ErrorCode, Status] = {
+    "cancelled": "cancelled",
+    "timeout": "timeout",
+    "environment_lost": "lost",
+    "worker_lost": "lost",
+    "broker_reset": "lost",
+}
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class CallError(Message):
+    code: ErrorCode
+    message: str
+    details: dict[str, Any] = {}
+
+
+class Receipt(Message):
+    """One nested call."""
+
+    id: str
+    tool: str
+    decision: str
+    status: Status
+    duration: float
+
+
+class Result(Message):
+    status: Status
+    value: Any = None
+    error: CallError | None = None
+    calls: list[Receipt] = []
+    notices: list[str] = []
+    worker: str | None = None
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def text(self) -> str:
+        """What to hand to the model: `value` as JSON, with the notices inside it."""
+        if not self.notices:
+            return json.dumps(self.value, ensure_ascii=False)
+        value = self.value if isinstance(self.value, dict) else {"result": self.value}
+        return json.dumps({**value, "notices": self.notices}, ensure_ascii=False)
+
+
+class CallFailedError(Exception):
+    """Ends a call with a failed `Result`. `value` adds to, or replaces, the result's `{"error": message}`."""
+
+    def __init__(
+        self, code: ErrorCode, message: str, *, value: dict[str, Any] | None = None, **details: Any
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.value = value or {}
+        self.details = details
+
+    def result(self, shape: dict[str, Any] | None = None) -> Result:
+        """`shape` has the keys that the tool's results have even on a failure."""
+        return Result(
+            status=_STATUS_OF.get(self.code, "error"),
+            value={**(shape or {}), "error": self.message, **self.value},
+            error=CallError(code=self.code, message=self.message, details=self.details),
+        )

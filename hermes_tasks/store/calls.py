@@ -1,0 +1,103 @@
+"""A call's record: storing it, claiming it, reporting on it and cancelling it."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hermes_tasks.model.result import Message, Result
+from hermes_tasks.model.text import shorten
+from hermes_tasks.store.connection import Store, digest_of
+
+Operation = Literal["tool", "info", "close"]
+TASK_NAMES = ("execute_code", "run_code", "call_tool")
+
+
+@dataclass(frozen=True)
+class NewCall:
+    id: str
+    session: str
+    profile: str
+    tool: str
+    arguments: str
+    operation: Operation = "tool"
+    timeout: float | None = None
+    idempotency_key: str | None = None
+    refusal: Result | None = None
+    """For a call that is over before it is sent."""
+
+
+class ClaimedSession(Message):
+    key: str
+    token: str
+    secret: str
+    fence: int
+    grants: str
+    cwd: str | None = None
+    had_environment: bool
+    moved: bool
+    """Its workspace was given up since its last call."""
+
+
+class ClaimedCall(Message):
+    id: str
+    profile: str
+    tool: str
+    operation: Operation
+    arguments: str
+    session: ClaimedSession
+    cancel: str | None = None
+    seconds_left: float | None = None
+
+
+def submit(store: Store, call: NewCall, waiter: str = "") -> tuple[str, str]:
+    """Gives `sent`, `known`, `conflict` or `no_session`, and the id of the call that it concerns."""
+    keyed = call.idempotency_key is not None
+    tool = shorten(call.tool, 200)
+    outcome, *ids = store.run(
+        "submit",
+        call.id,
+        call.session,
+        call.tool if call.tool in TASK_NAMES else "call_tool",
+        repr({"tool": tool, "profile": call.profile}),
+        tool,
+        call.operation,
+        call.arguments,
+        "" if call.timeout is None else math.ceil(call.timeout * 1000),
+        digest_of(call.session, call.idempotency_key or "") if keyed else "",
+        digest_of(call.tool, call.arguments) if keyed else "",
+        "" if call.refusal is None else _stored(call.refusal),
+        waiter,
+    )
+    return outcome, ids[0] if ids else call.id
+
+
+def claim(store: Store, call_id: str, lease: str, attempt: str) -> ClaimedCall | str:
+    """Gives the call, or why it is not this worker's to run: its final status, `gone` or `passed_on`."""
+    outcome, *claimed = store.run("claim", call_id, lease, attempt)
+    if outcome != "claimed":
+        return str(outcome)
+    arguments, record = claimed
+    return ClaimedCall(arguments=arguments, **json.loads(record))
+
+
+def emit(store: Store, call_id: str, lease: str, kind: str, facts: dict[str, Any]) -> None:
+    store.run("report", call_id, lease, kind, json.dumps(facts, ensure_ascii=False))
+
+
+def finish(store: Store, call_id: str, lease: str, result: Result) -> bool:
+    return bool(store.run("report", call_id, lease, "finished", _stored(result), result.status))
+
+
+def cancel(store: Store, call_id: str, reason: str) -> bool:
+    """Whether the call was still unfinished."""
+    return store.run("cancel", call_id, reason) in ("queued", "running")
+
+
+def exists(store: Store, call_id: str) -> bool:
+    with store.commands() as commands:
+        return call_id.isascii() and ":" not in call_id and bool(commands.exists(store.key("call", call_id)))
+
+
+def _stored(result: Result) -> str:
+    return result.model_dump_json(exclude={"text"}, exclude_defaults=True)

@@ -1,0 +1,65 @@
+"""Reading events and results. Each read that finds nothing leaves a channel on which to ring the reader."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from hermes_tasks.model.endings import ending
+from hermes_tasks.model.events import EVENT_TYPES, Event
+from hermes_tasks.model.result import Result
+from hermes_tasks.store.connection import Store
+
+BEGINNING = "0-0"
+
+
+@dataclass(frozen=True)
+class Reading:
+    state: Literal["unfinished", "done", "gone"]
+    events: list[Event]
+    seconds_left: float | None = None
+    """Until a queued call's deadline."""
+
+
+def result_topic(store: Store, call_id: str) -> str:
+    return store.key("call", call_id)
+
+
+def call_topic(store: Store, call_id: str) -> str:
+    return store.key("call", call_id, "events")
+
+
+def session_topic(store: Store, session: str) -> str:
+    return store.key("session", session, "events")
+
+
+def read_result(store: Store, call_id: str, channel: str) -> Reading:
+    return _reading(call_id, *store.run("await_result", call_id, channel))
+
+
+def read_call(store: Store, call_id: str, channel: str, after: str) -> Reading:
+    return _reading(call_id, *store.run("read_call_events", call_id, channel, after))
+
+
+def read_session(store: Store, session: str, token: str, channel: str, after: str) -> Reading:
+    return _reading("", *store.run("read_session_events", session, token, channel, after))
+
+
+def _reading(call_id: str, state: Any, entries: Any = (), left: int | None = None) -> Reading:
+    events = [_event(call_id, cursor, kind, data) for cursor, (_, kind, _, data) in entries]
+    return Reading(state, events, None if left is None else left / 1000)
+
+
+def _event(call_id: str, cursor: str, kind: str, data: str) -> Event:
+    facts: dict[str, Any]
+    if kind == "finished":
+        facts = {"result": Result.model_validate_json(data)}
+    elif kind == "ended":
+        ended = json.loads(data)
+        result = ending(ended["reason"], started=ended["worker"] is not None).result()
+        kind, facts = "finished", {"result": result.model_copy(update={"worker": ended["worker"]})}
+    else:
+        facts = json.loads(data)
+    time = datetime.fromtimestamp(int(cursor.partition("-")[0]) / 1000, UTC)
+    # A newer worker may send types that this client does not know.
+    return EVENT_TYPES.get(kind, Event)(**{"call_id": call_id, **facts}, type=kind, time=time, cursor=cursor)

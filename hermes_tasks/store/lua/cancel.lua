@@ -1,0 +1,2 @@
+-- Gives the state that the call was in.
+return cancel(ARGV[2], ARGV[3])

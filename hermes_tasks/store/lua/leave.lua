@@ -1,0 +1,2 @@
+-- uses: routing sweeping
+remove_worker(ARGV[2], true)

@@ -1,0 +1,18 @@
+-- uses: routing sweeping
+-- Gives a call's events after a cursor. If there are none yet, leaves a channel to ring.
+local id, channel, after = unpack(ARGV, 2)
+local record, stream = key('call', id), key('call', id, 'events')
+
+if redis.call('EXISTS', record) == 0 then
+  return {'gone'}
+end
+examine(id, reap())
+local call = fields(record, 'state', 'deadline')
+local entries = redis.call('XRANGE', stream, '(' .. after, '+', 'COUNT', 100)
+if call.state == 'done' and #entries < 100 then
+  return {'done', entries}
+end
+if #entries == 0 then
+  keep('SADD', stream .. ':watchers', 60, channel)
+end
+return {'unfinished', entries, call.state == 'queued' and call.deadline and call.deadline - now}

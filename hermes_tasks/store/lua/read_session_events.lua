@@ -1,0 +1,12 @@
+-- Gives a session's events after a cursor. If there are none yet, leaves a channel to ring.
+local session, token, channel, after = unpack(ARGV, 2)
+local stream = key('session', session, 'events')
+
+if redis.call('HGET', key('session', session), 'token') ~= token then
+  return {'done', {}}
+end
+local entries = redis.call('XRANGE', stream, '(' .. after, '+', 'COUNT', 100)
+if #entries == 0 then
+  keep('SADD', stream .. ':watchers', 60, channel)
+end
+return {'unfinished', entries}

@@ -1,0 +1,92 @@
+-- Which queue a call belongs in, and putting it there.
+
+local RECHECK_MS = 1000
+
+-- The message of Celery's protocol 2 in kombu's envelope. It has no arguments: the task's id is the call's.
+-- Written here, a call's record and its message are stored in one step, and neither can exist alone.
+local function push_task(queue, task, id, label)
+  keep('LPUSH', queue, UNFINISHED_TTL, cjson.encode({
+    ['body'] = 'W1tdLCB7fSwge31d', -- [[], {}, {}]
+    ['content-type'] = 'application/json',
+    ['content-encoding'] = 'utf-8',
+    ['headers'] = {
+      lang = 'py', task = task, id = id, root_id = id, retries = 0, ignore_result = true,
+      argsrepr = '()', kwargsrepr = label, sent = now,
+    },
+    ['properties'] = {
+      correlation_id = id, reply_to = '', delivery_mode = 2, priority = 0, body_encoding = 'base64',
+      delivery_tag = id .. '.' .. draw_fence(), delivery_info = {exchange = '', routing_key = queue},
+    },
+  }))
+end
+
+local function is_live(lease)
+  return tonumber(redis.call('ZSCORE', key('leases'), lease) or 0) > now
+end
+
+local function take_session(session, lease)
+  local fence = draw_fence()
+  redis.call('HSET', key('session', session), 'owner', lease, 'fence', fence)
+  return fence
+end
+
+local function live_workers(profile)
+  local serving, workers = redis.call('HGETALL', key('serving', profile)), {}
+  for index = 1, #serving, 2 do
+    if is_live(serving[index]) then
+      local backend, place = string.match(serving[index + 1], '^(%S+) (.*)$')
+      table.insert(workers, {lease = serving[index], backend = backend, place = place})
+    end
+  end
+  return workers
+end
+
+-- The owner's queue; else that of the least busy worker that reaches the workspace; else, for a session
+-- with no workspace yet, the shared one. Nothing, while there is no such worker.
+local function choose_queue(call)
+  local session = fields(key('session', call.session), 'owner', 'place')
+  local owned = session.owner and redis.call('HGET', key('lease', session.owner), 'queue')
+  if owned then
+    return owned
+  end
+  local best, least
+  for _, worker in ipairs(live_workers(call.profile)) do
+    if not session.place then
+      return namespace .. '.' .. call.profile .. '.' .. worker.backend
+    end
+    local load = redis.call('SCARD', key('lease', worker.lease, 'calls'))
+    if worker.place == session.place and (not best or load < least) then
+      best, least = worker.lease, load
+    end
+  end
+  if best then
+    take_session(call.session, best)
+    return redis.call('HGET', key('lease', best), 'queue')
+  end
+end
+
+local function queued_call(id)
+  local call = fields(key('call', id),
+    'state', 'session', 'profile', 'task', 'label', 'queue', 'sent', 'deadline', 'waiting', 'parked')
+  return call.state == 'queued' and call
+end
+
+local function recheck_later(id, call)
+  keep('ZADD', key('queued'), UNFINISHED_TTL, math.min(now + RECHECK_MS, tonumber(call.deadline) or math.huge), id)
+end
+
+local function dispatch(id, call)
+  local queue = choose_queue(call)
+  if queue then
+    push_task(queue, call.task, id, call.label)
+    redis.call('HSET', key('call', id), 'queue', queue, 'sent', now, 'parked', '')
+  else
+    redis.call('HSET', key('call', id), 'queue', '', 'parked', tonumber(call.parked) or now)
+  end
+  recheck_later(id, call)
+end
+
+local function add_call(id, call, ...)
+  keep('HSET', key('call', id), UNFINISHED_TTL, 'format', FORMAT, 'state', 'queued', 'created', now,
+    'waiting', now, 'session', call.session, 'profile', call.profile, 'task', call.task, 'label', call.label, ...)
+end

@@ -1,0 +1,95 @@
+"""What an operator sees of the fleet."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from hermes_tasks.store.connection import Store
+
+Row = dict[str, Any]
+
+
+def status(store: Store) -> dict[str, list[Row]]:
+    with store.commands() as commands:
+        now = _now(commands)
+        leases = dict(commands.zrange(store.key("leases"), 0, -1, withscores=True))
+        records = _records(store, "lease", list(leases), "name queue host pid concurrency profiles started")
+        workers = []
+        queues: set[str] = set()
+        for lease, record in records.items():
+            profiles = json.loads(record["profiles"])
+            queues.add(record["queue"])
+            queues.update(
+                f"{store.address.namespace}.{name}.{it['backend']}" for name, it in profiles.items()
+            )
+            workers.append(
+                {
+                    "name": record["name"],
+                    "alive": leases[lease] > now,
+                    "host": record["host"],
+                    "pid": int(record["pid"]),
+                    "profiles": sorted(profiles),
+                    "running": commands.scard(store.key("lease", lease, "calls")),
+                    "concurrency": int(record["concurrency"]),
+                    "started": _time(record["started"]),
+                }
+            )
+        created = dict(commands.zrange(store.key("environments"), 0, -1, withscores=True))
+        sessions = _records(store, "session", list(created), "environment profile name owner")
+        return {
+            "workers": sorted(workers, key=lambda worker: worker["name"]),
+            "queues": [{"name": name, "length": commands.llen(name)} for name in sorted(queues)],
+            "environments": [
+                {
+                    "profile": session["profile"],
+                    "session": session["name"],
+                    "backend": json.loads(session["environment"])["backend"],
+                    "worker": records.get(session["owner"], {}).get("name"),
+                    "created": _time(created[key]),
+                }
+                for key, session in sessions.items()
+            ],
+            "approvals": [],
+        }
+
+
+def calls(store: Store) -> list[Row]:
+    """Every unfinished call and the latest finished ones, newest first."""
+    with store.commands() as commands:
+        now = _now(commands)
+        ids = commands.lrange(store.key("recent"), 0, -1) + commands.zrange(store.key("queued"), 0, -1)
+        for lease in commands.zrange(store.key("leases"), 0, -1):
+            ids += commands.smembers(store.key("lease", lease, "calls"))
+    records = _records(store, "call", ids, "state status tool profile name worker created started finished")
+    return [
+        {
+            "id": call_id,
+            "tool": call["tool"],
+            "profile": call["profile"],
+            "session": call["name"],
+            "status": call["status"] or call["state"],
+            "worker": call["worker"],
+            "created": _time(call["created"]),
+            "duration": call["started"] and (int(call["finished"] or now) - int(call["started"])) / 1000,
+        }
+        for call_id, call in sorted(records.items(), key=lambda item: -int(item[1]["created"]))
+    ]
+
+
+def _records(store: Store, kind: str, ids: list[str], fields: str) -> dict[str, Row]:
+    """The records that still have the first of `fields`."""
+    names = fields.split()
+    with store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
+        for record_id in ids:
+            pipeline.hmget(store.key(kind, record_id), names)
+        rows = zip(ids, pipeline.execute(), strict=True)
+    return {record_id: dict(zip(names, values, strict=True)) for record_id, values in rows if values[0]}
+
+
+def _now(commands: Any) -> int:
+    seconds, microseconds = commands.time()
+    return int(seconds * 1000 + microseconds // 1000)
+
+
+def _time(milliseconds: str | float) -> str:
+    return datetime.fromtimestamp(float(milliseconds) / 1000, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,1 @@
+"""The Celery worker: its tasks, its pool, its lease and the gate."""
