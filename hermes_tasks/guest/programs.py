@@ -19,7 +19,7 @@ from .shell import Shell, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 DOOR_FD = 230
 INTERPRETER_MODULES = ("descriptors", "frames", "hermes_tools", "interpreter", "keeper", "tree")
@@ -34,7 +34,8 @@ class Door:
     cannot get each other's replies.
     """
 
-    def __init__(self, loop: Loop, request: Request, door: socket.socket) -> None:
+    def __init__(self, loop: Loop, request: Request, door: socket.socket, before_call: Callable[[], None]) -> None:
+        self._before_call = before_call
         self._loop = loop
         self._request = request
         self._door = door
@@ -67,6 +68,7 @@ class Door:
             try:
                 for _, payload in decoder.feed(data):
                     call = frames.parse(payload)
+                    self._before_call()
                     self._request.send(
                         "call", id=number, tool=str(call["tool"]), arguments=str(call["arguments"])
                     )
@@ -124,7 +126,14 @@ class Programs:
                 lambda control: self._become_interpreter(control, python, cwd, err_fd),
             )
             job = handle.run(description, fds)
-        door = Door(loop, request, ours)
+
+        def send_output() -> None:
+            """So that what a program printed before a call is shown before that call."""
+            output.drain()
+            errors.drain()
+            live.flush()
+
+        door = Door(loop, request, ours, send_output)
 
         def on_end() -> None:
             errors.drain()

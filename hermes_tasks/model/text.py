@@ -1,7 +1,10 @@
-"""Wording that many messages share."""
+"""Making text fit for a message or a result."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
@@ -17,3 +20,24 @@ def shorten(text: str, most: int = 100) -> str:
     """`text` on one line and with its control characters spelled out, fit for a message or a log."""
     shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:most])
     return shown + "…" if len(text) > most else shown
+
+
+def head_share(most: int) -> int:
+    """How much of a text cut to `most` comes from its start. The end, which has the verdict, gets more."""
+    return most * 2 // 5
+
+
+def with_gap(start: str, end: str, omitted: str) -> str:
+    return f"{start}\n\n... [OUTPUT TRUNCATED: {omitted} omitted] ...\n\n{end}"
+
+
+def cut_middle(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    first = head_share(most)
+    return with_gap(text[:first], text[first - most :], f"{len(text) - most:,} characters")
+
+
+def well_formed(text: str) -> str:
+    """Without the lone surrogates that stand for a name's or a file's bytes that are not UTF-8."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -17,6 +17,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
 CONNECTIONS = 16
 CONNECT_SECONDS = 2
 REPLY_SECONDS = 5
+RETRY_SECONDS = 0.25
 
 
 class Store:

@@ -1,4 +1,4 @@
-"""Listening on one channel, through outages."""
+"""Listening on channels, through outages."""
 
 import logging
 import socket
@@ -8,9 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 from hermes_tasks.model.errors import BrokerUnavailableError
-from hermes_tasks.store.connection import Store
+from hermes_tasks.store.connection import RETRY_SECONDS, Store
 
-RECONNECT_SECONDS = 0.25
 QUIET_SECONDS = 15
 logger = logging.getLogger(__name__)
 
@@ -19,10 +18,10 @@ class Subscription:
     """Calls `on_message` from a thread of its own, and `on_gap` whenever messages may have been missed."""
 
     def __init__(
-        self, store: Store, channel: str, on_message: Callable[[str], object], on_gap: Callable[[], object]
+        self, store: Store, channels: list[str], on_message: Callable[[str], object], on_gap: Callable[[], object] = lambda: None
     ) -> None:
         self._store = store
-        self._channel = channel
+        self._channels = channels
         self._on_message = on_message
         self._on_gap = on_gap
         self._closed = threading.Event()
@@ -47,10 +46,10 @@ class Subscription:
                 if not self._closed.is_set():
                     logger.exception("The listener failed, and starts again")
             self._on_gap()
-            self._closed.wait(RECONNECT_SECONDS)
+            self._closed.wait(RETRY_SECONDS)
 
     def _listen(self) -> None:
-        self._pubsub.subscribe(self._channel)
+        self._pubsub.subscribe(*self._channels)
         pinged = False
         while not self._closed.is_set():
             message = self._pubsub.get_message(timeout=QUIET_SECONDS)

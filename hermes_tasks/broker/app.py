@@ -1,0 +1,77 @@
+"""The Celery application. It is never the process's current one, so a gateway's own is left alone."""
+
+from typing import Any
+from urllib.parse import quote
+
+from celery import Celery
+from redis.connection import parse_url
+
+from hermes_tasks.model.address import BrokerAddress
+
+
+class App(Celery):  # type: ignore[misc]
+    """Ignores the `CELERY_*` variables, which would otherwise win over every setting."""
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_read(self.conf.get("broker_url"), **options)
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_write(self.conf.get("broker_url"), **options)
+
+
+def make_app(address: BrokerAddress) -> App:
+    url, tls = _in_kombu_spelling(address)
+    app = App("hermes_tasks", set_as_current=False, backend="disabled", loader="app", fixups=[])
+    app.conf.update(
+        broker_url=url,
+        broker_use_ssl=tls,
+        control_exchange=address.namespace,
+        event_exchange=f"{address.namespace}.events",
+        event_queue_prefix=f"{address.namespace}.events",
+        task_default_queue=f"{address.namespace}.unrouted",
+        accept_content=["json"],
+        # Late acknowledgement, prefetching and ack emulation each deliver a message twice after some fault.
+        # The call's record is what says whether it still has to run.
+        task_acks_late=False,
+        worker_disable_prefetch=True,
+        worker_prefetch_multiplier=1,
+        worker_enable_prefetch_count_reduction=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_disable_rate_limits=True,
+        task_ignore_result=True,
+        task_publish_retry=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_transport_options={
+            "ack_emulation": False,
+            "priority_steps": [0],
+            "socket_timeout": 5,
+            "socket_connect_timeout": 2,
+        },
+    )
+    return app
+
+
+def control_channel(address: BrokerAddress, exchange: str) -> str:
+    """Where kombu publishes the remote-control commands of applications with that `control_exchange`."""
+    return f"/{_options(address).get('db', 0)}.{exchange}.pidbox"
+
+
+def _options(address: BrokerAddress) -> dict[str, Any]:
+    return dict(parse_url(address.url))  # type: ignore[no-untyped-call]
+
+
+def _in_kombu_spelling(address: BrokerAddress) -> tuple[str, dict[str, Any] | bool]:
+    options = _options(address)
+    login = ":".join(quote(options.get(part, ""), safe="") for part in ("username", "password"))
+    login = "" if login == ":" else f"{login}@"
+    database = options.get("db", 0)
+    if "path" in options:
+        return f"redis+socket://{login}{quote(options['path'])}?virtual_host={database}", False
+    host = options.get("host", "localhost")
+    url = f"redis://{login}{f'[{host}]' if ':' in host else host}:{options.get('port', 6379)}/{database}"
+    if not address.url.startswith("rediss:"):
+        return url, False
+    # Left to itself, kombu would not check the server's certificate.
+    given = {name: value for name, value in options.items() if name.startswith("ssl_")}
+    return url, {"ssl_cert_reqs": "required", **given}

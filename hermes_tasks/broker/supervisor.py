@@ -1,0 +1,86 @@
+"""The parent of an embedded broker and worker. It kills all that they started when its own parent is gone.
+
+Its standard input is the lifeline: the kernel closes it however the parent ends, even by kill -9.
+"""
+
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from hermes_tasks.guest import tree
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+SERVER_PATIENCE = 20
+
+
+def main() -> None:
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    plan = json.loads(line)
+    tree.adopt_orphans()
+    signals, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    for signum in (*STOP_SIGNALS, signal.SIGCHLD):
+        signal.signal(signum, lambda *_: None)
+    children: list[subprocess.Popen[bytes]] = []
+    try:
+        with open(plan["server_log"], "wb") as log:
+            children.append(server := _start(plan["server"], stdout=log, stderr=log))
+        _feed(server, plan["server_input"])
+        children.append(worker := _start(plan["worker"]))
+        if _accepts(plan["socket"], server):
+            _feed(worker, plan["worker_input"])
+            _watch(signals, {server.pid, worker.pid})
+        else:
+            with open(plan["server_log"], errors="replace") as text:
+                print(json.dumps({"error": f"{plan['server'][0]} said: {text.read()[-500:]}"}), flush=True)
+    finally:
+        for child in reversed(children):
+            child.kill()
+            child.wait()
+        tree.kill_descendants()
+        shutil.rmtree(plan["folder"], ignore_errors=True)
+
+
+def _start(argv: list[str], **streams: Any) -> subprocess.Popen[bytes]:
+    def die_with_supervisor() -> None:
+        tree.prctl(tree.PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, preexec_fn=die_with_supervisor, **streams)
+
+
+def _feed(child: subprocess.Popen[bytes], text: str) -> None:
+    """Secrets go through standard input, which `ps` does not show and no grandchild inherits."""
+    assert child.stdin is not None
+    with suppress(BrokenPipeError), child.stdin:
+        child.stdin.write(os.fsencode(text))
+
+
+def _accepts(path: str, server: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + SERVER_PATIENCE
+    while server.poll() is None and time.monotonic() < deadline:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == 0:
+                return True
+        time.sleep(0.005)
+    return False
+
+
+def _watch(signals: int, essential: set[int]) -> None:
+    """Returns when the parent or an essential child has ended, or on a signal to stop."""
+    while 0 not in select.select([0, signals], [], [])[0]:
+        if set(os.read(signals, 4096)) & set(STOP_SIGNALS):
+            return
+        while ended := os.waitpid(-1, os.WNOHANG)[0]:
+            if ended in essential:
+                return

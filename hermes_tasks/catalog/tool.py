@@ -1,0 +1,60 @@
+"""A tool, and the registry of those that a worker has."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from hermes_tasks.catalog.schema import Schema
+from hermes_tasks.config.profiles import Profile
+from hermes_tasks.model.scope import Grant, Offer, ToolOffer
+from hermes_tasks.model.toolsets import TOOLSETS
+
+ContextT = TypeVar("ContextT")
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool(Generic[ContextT]):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    run: Callable[[ContextT, Arguments], Any]
+    """Gives the result's value, or raises `CallFailedError`."""
+    failure: dict[str, Any] = field(default_factory=dict)
+    """The keys that its results have even when it fails."""
+    helper: str | None = None
+    """How a Python program calls it, if one can."""
+
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema(self.name, self.parameters)
+
+
+def parameters(*required: str, **properties: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(required),
+        "additionalProperties": False,
+    }
+
+
+def parameter(kind: str, description: str, **keywords: Any) -> dict[str, Any]:
+    return {"type": kind, "description": description, **keywords}
+
+
+class Catalog(Generic[ContextT]):
+    def __init__(self, tools: Iterable[Tool[ContextT]]) -> None:
+        self.tools = {tool.name: tool for tool in tools}
+
+    def offer(self, profile: Profile) -> Offer:
+        return Offer(
+            tools=[
+                ToolOffer(name=it.name, description=it.description, parameters=it.parameters, helper=it.helper)
+                for it in self.tools.values()
+            ],
+            toolsets=TOOLSETS,
+            grant=Grant(toolsets=profile.toolsets),
+            scoped_helpers=profile.code_execution.helpers == "scoped",
+        )

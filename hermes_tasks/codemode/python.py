@@ -1,0 +1,139 @@
+"""The `execute_code` tool: a Python program, run in the session's environment."""
+
+import time
+from typing import Any
+
+from hermes_tasks.catalog.schema import invalid
+from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.link import Channel, Frame
+from hermes_tasks.environments.output import CUT_NOTICE, bounded, stopped_exit_code
+from hermes_tasks.environments.replies import Captured, Ended, read_as
+from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
+from hermes_tasks.model.endings import ending
+from hermes_tasks.model.result import CallFailedError, Message, Result
+
+STDERR_BYTES = 10_000
+
+
+class _ProgramEnded(Ended):
+    stderr: Captured
+
+
+class _ToolCall(Message):
+    id: int
+    tool: str
+    arguments: str
+
+
+def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+    code, limits = _accept(arguments["code"]), call.profile.code_execution
+    live = call.live_output()
+    keep_bytes = 2 * max(call.profile.tool_output.max_bytes, STDERR_BYTES)  # escapes will be taken out
+    call.environment()  # its start does not count against the timeout
+    began = time.monotonic()
+    with (
+        call.cancellation.child(limits.timeout) as program,
+        NestedCalls(call, program, limits.max_tool_calls) as nested,
+    ):
+
+        def hear(message: Frame, channel: Channel) -> None:
+            if message.get("kind") != "call":
+                live.hear(message)
+                return
+            asked = read_as(_ToolCall, message)
+            nested.start(
+                asked.tool,
+                asked.arguments,
+                lambda result: channel.send({"op": "reply", "id": asked.id, "value": _for_program(result)}),
+            )
+
+        request = {"code": code, "live_bytes": live.budget, "keep_bytes": keep_bytes}
+        ended = call.request("program", request, _ProgramEnded, until=program, listener=hear)
+        reason = program.reason if ended.stopped or program.reason == CALL_LIMIT else None
+    live.finish()
+    value = _describe(call, ended) | {
+        "tool_calls_made": nested.count,
+        "duration_seconds": round(time.monotonic() - began, 3),
+    }
+    if reason is None and ended.exit_code == 0:
+        return value
+    raise _failed(value) if reason is None else _stopped(call, value, reason)
+
+
+def _accept(code: str) -> str:
+    code = code.removeprefix("\ufeff")
+    if len(code.encode()) > MAX_PROGRAM_BYTES:
+        message = f"The program is over the limit of {MAX_PROGRAM_BYTES // MIB} MiB. Put its data in files."
+        raise CallFailedError("limit_exceeded", message, limit="source")
+    if not code.strip():
+        raise invalid("execute_code", "'code' must not be empty.")
+    if "\0" in code:
+        raise invalid("execute_code", "'code' must not contain a NUL character. Is it in UTF-16?")
+    return code
+
+
+def _for_program(result: Result) -> Any:
+    if result.notices and isinstance(result.value, dict):
+        return {**result.value, "notices": result.notices}
+    return result.value
+
+
+def _describe(call: Invocation, ended: _ProgramEnded) -> dict[str, Any]:
+    stdout = bounded(ended.stdout, call.profile.tool_output.max_bytes, in_bytes=True)
+    value = {
+        "status": "success",
+        "output": stdout.text,
+        "exit_code": ended.exit_code,
+        "stdout_truncated": bool(stdout.omitted_bytes),
+        "stdout_bytes_captured": ended.stdout.total - stdout.omitted_bytes,
+        "stdout_bytes_total": ended.stdout.total,
+        "stdout_bytes_omitted": stdout.omitted_bytes,
+    }
+    if stdout.omitted_bytes:
+        value["warning"] = CUT_NOTICE
+        call.notices.append(CUT_NOTICE)
+    if ended.stderr.total:
+        value["stderr"] = bounded(ended.stderr, STDERR_BYTES, in_bytes=True).text
+    return value
+
+
+def _failed(value: dict[str, Any]) -> CallFailedError:
+    stderr, code = value.pop("stderr", ""), value["exit_code"]
+    summary = f"The program exited with code {code}." if code > 0 else f"Signal {-code} killed the program."
+    if stderr.strip():
+        value |= {"output": f"{value['output']}\n--- stderr ---\n{stderr}", "error": stderr}
+        summary += " " + stderr.strip().rpartition("\n")[2][:500]
+    return CallFailedError("tool_failed", summary, value={**value, "status": "error"})
+
+
+def _stopped(call: Invocation, value: dict[str, Any], reason: str) -> CallFailedError:
+    limits = call.profile.code_execution
+    if reason == CALL_LIMIT:
+        message = (
+            f"The program was stopped for going past its limit of {limits.max_tool_calls} tool calls. "
+            "Do more with each call, or split the work."
+        )
+        error, status = CallFailedError("limit_exceeded", message, limit="calls"), "error"
+    else:
+        error = ending(reason)
+        status = "timeout" if error.code == "timeout" else "interrupted"
+        if reason == "time_limit":
+            error.message = f"The program timed out after {limits.timeout:g}s and was killed."
+    exit_code = 1 if reason == CALL_LIMIT else stopped_exit_code(error)
+    output = f"{value['output']}\n[{error.message}]".lstrip("\n")
+    error.value = {**value, "status": status, "output": output, "exit_code": exit_code}
+    return error
+
+
+EXECUTE_CODE = Tool(
+    "execute_code",
+    "Run a Python program in the session's directory, with its variables and its virtual environment. Only "
+    "what it prints comes back, so use it to loop over, filter or combine many tool calls. Each run starts "
+    "afresh, and is stopped if it goes past its limit of time or of calls. It also has json_parse(text), "
+    "shell_quote(s) and retry(fn, max_attempts=3, delay=2).",
+    parameters("code", code=parameter("string", "The program. Print its result.")),
+    _run,
+    failure={"status": "error", "output": "", "exit_code": -1, "tool_calls_made": 0, "duration_seconds": 0},
+)

@@ -1,0 +1,53 @@
+"""Everything that a tool is given besides its arguments."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hermes_tasks.config.profiles import Profile
+from hermes_tasks.environments.environment import Environment, Listener
+from hermes_tasks.environments.output import Emit, LiveOutput
+from hermes_tasks.environments.replies import ReplyT
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.result import Receipt, Result
+from hermes_tasks.model.scope import Scope
+
+
+@dataclass(frozen=True)
+class Invocation:
+    id: str
+    profile: Profile
+    scope: Scope
+    cancellation: Cancellation
+    emit: Emit
+    acquire: Callable[[list[str]], Environment]
+    """Gives the session's environment, starting it if need be, and adds to the notices that it is given."""
+    gate: Callable[["Invocation", str, str], Result]
+    """Where a program's own calls go: it takes a tool's name and its arguments as JSON."""
+    nested: bool = False
+    notices: list[str] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)
+
+    def environment(self) -> Environment:
+        self.cancellation.check()
+        return self.acquire(self.notices)
+
+    def request(
+        self,
+        operation: str,
+        arguments: dict[str, Any],
+        reply: type[ReplyT],
+        *,
+        until: Cancellation | None = None,
+        listener: Listener | None = None,
+    ) -> ReplyT:
+        """Without `until`, it has as long as a command has by default."""
+        environment = self.environment()
+        if until is not None:
+            return environment.request(operation, arguments, reply, until, self.notices, listener)
+        with self.cancellation.child(self.profile.terminal.timeout) as until:
+            return environment.request(operation, arguments, reply, until, self.notices, listener)
+
+    def live_output(self) -> LiveOutput:
+        """A nested call's output is its program's to show or not."""
+        return LiveOutput(None if self.nested else self.emit)

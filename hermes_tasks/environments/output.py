@@ -1,0 +1,90 @@
+"""Turning a job's bytes into text for a model: as it comes, and at the end within a limit."""
+
+import codecs
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hermes_tasks.environments.replies import Captured, Chunk, GarbageError, read_as
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.text import head_share, with_gap
+
+LIVE_BYTES = 1024 * 1024
+CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."
+Emit = Callable[[str, dict[str, Any]], None]
+
+# Control sequences, control strings, and the short escapes, as ECMA-48 lays them out.
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+_OPEN_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z")
+_LONGEST_HELD_BACK = 512
+
+
+def plain_text(data: bytes) -> str:
+    return _ESCAPE.sub("", data.decode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class Bounded:
+    text: str
+    omitted_bytes: int = 0
+
+
+def bounded(captured: Captured, most: int, *, in_bytes: bool = False) -> Bounded:
+    """At most `most` characters, or bytes, from the two ends of the stream, and a marker between them."""
+    whole = len(captured.head) + len(captured.tail) >= captured.total
+    start = plain_text(captured.head + captured.tail if whole else captured.head)
+    if whole and len(start.encode() if in_bytes else start) <= most:
+        return Bounded(start)
+    end = start if whole else plain_text(captured.tail)
+    first, last = head_share(most), most - head_share(most)
+    if in_bytes:
+        start, end = (part.decode(errors="ignore") for part in (start.encode()[:first], end.encode()[-last:]))
+    else:
+        start, end = start[:first], end[-last:]
+    omitted = max(1, captured.total - len(start.encode()) - len(end.encode()))
+    return Bounded(with_gap(start, end, f"{omitted:,} of {captured.total:,} bytes"), omitted)
+
+
+class LiveOutput:
+    """Makes events of a job's output. A character or an escape split between chunks waits for its rest."""
+
+    def __init__(self, emit: Emit | None) -> None:
+        self.budget = LIVE_BYTES if emit else 0
+        self._emit: Emit = emit or (lambda *_: None)
+        self._room = self.budget
+        self._decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
+        self._held: dict[str, str] = defaultdict(str)
+
+    def hear(self, message: dict[str, Any], _channel: object = None) -> None:
+        if message.get("kind") == "output_ended" and self._room == 0:
+            self._room = -1
+            text = f"Live output stops after {LIVE_BYTES >> 20} MiB. The result will have the last of it."
+            self._emit("progress", {"message": text})
+            return
+        chunk = read_as(Chunk, message)
+        self._room -= len(chunk.data)
+        if self._room < 0:
+            raise GarbageError
+        self._pass_on(chunk.stream, chunk.data, final=False)
+
+    def finish(self) -> None:
+        if self._room >= 0:
+            for stream in self._decoders:
+                self._pass_on(stream, b"", final=True)
+
+    def _pass_on(self, stream: str, data: bytes, *, final: bool) -> None:
+        text = self._held[stream] + self._decoders[stream].decode(data, final)
+        unfinished = None if final else _OPEN_ESCAPE.search(text, max(0, len(text) - _LONGEST_HELD_BACK))
+        ready = unfinished.start() if unfinished else len(text)
+        self._held[stream] = text[ready:]
+        if text := _ESCAPE.sub("", text[:ready]):
+            self._emit("output", {"text": text, "stream": stream})
+
+
+def stopped_exit_code(error: CallFailedError) -> int:
+    """What a shell would report: the code of `timeout`, or that of Ctrl-C."""
+    return 124 if error.code == "timeout" else 130

@@ -1,0 +1,75 @@
+"""What a guest may say. A model's code runs beside it, so nothing that it sends is used unchecked."""
+
+from binascii import a2b_base64
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from hermes_tasks.model.result import Message
+
+
+def _unpack(value: object) -> object:
+    return a2b_base64(value) if isinstance(value, str) else value
+
+
+Packed = Annotated[bytes, BeforeValidator(_unpack)]
+ReplyT = TypeVar("ReplyT", bound=Message)
+
+
+class GarbageError(Exception):
+    """The guest said something that no guest of ours would."""
+
+
+def read_as(model: type[ReplyT], message: dict[str, Any]) -> ReplyT:
+    try:
+        return model.model_validate(message)
+    except ValidationError as error:
+        raise GarbageError from error
+
+
+class Envelope(Message):
+    kind: Literal["done", "failed", "stopped"]
+    notices: list[str] = Field(max_length=1000)
+
+
+class Refusal(Message):
+    code: Literal["tool_failed", "limit_exceeded", "tool_unavailable"]
+    message: str
+    facts: dict[str, Any]
+
+
+class Chunk(Message):
+    stream: Literal["stdout", "stderr"]
+    data: Packed
+
+
+class Captured(Message):
+    """The start and the end of a stream. They are the whole of it if their lengths add up to `total`."""
+
+    head: Packed
+    tail: Packed
+    total: int
+
+
+class Ended(Message):
+    exit_code: int
+    stopped: bool
+    stdout: Captured
+
+
+class ProcessEvent(Message):
+    type: Literal["process_matched", "process_exited"]
+    call_id: str = Field(max_length=100)
+    process_id: str = Field(max_length=100)
+    output: Packed = Field(max_length=10_000)
+    pattern: str = Field("", max_length=1000)
+    exit_code: int = 0
+
+
+class Info(Message):
+    os: str
+    os_release: str
+    machine: str
+    python: str
+    cwd: str
+    workspace: str

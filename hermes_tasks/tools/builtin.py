@@ -1,0 +1,10 @@
+"""The built-in tools, in the order in which a model is told of them."""
+
+from hermes_tasks.tools.patch import PATCH
+from hermes_tasks.tools.process import PROCESS
+from hermes_tasks.tools.read_file import READ_FILE
+from hermes_tasks.tools.search_files import SEARCH_FILES
+from hermes_tasks.tools.terminal import TERMINAL
+from hermes_tasks.tools.write_file import WRITE_FILE
+
+BUILTIN_TOOLS = (TERMINAL, PROCESS, READ_FILE, WRITE_FILE, PATCH, SEARCH_FILES)

@@ -1,0 +1,123 @@
+"""What a V4A patch would do to a set of files, worked out in full before any of them is touched."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hermes_tasks.tools import files
+from hermes_tasks.tools.files import File, Step
+from hermes_tasks.tools.lint import lint
+from hermes_tasks.tools.patching.compare import unified_diff
+from hermes_tasks.tools.patching.document import Document, Edit, PatchError
+from hermes_tasks.tools.patching.hunks import apply_hunks
+from hermes_tasks.tools.patching.v4a import Operation
+
+
+@dataclass
+class _Content:
+    """A file's data. All the names that lead to the file share it."""
+
+    location: str
+    original: File | None
+    text: str | None = None
+    """None until it has been changed."""
+
+
+class Changeset:
+    def __init__(self, loaded: dict[str, File], diff_chars: int) -> None:
+        self._paths = {name: file.path for name, file in loaded.items()}
+        by_size = sorted(loaded.values(), key=lambda file: len(file.data))
+        contents = {file.target: _Content(file.target, file) for file in by_size}
+        self._existing = {file.path: contents[file.target] for file in by_size if file.stamp is not None}
+        self._existed = set(self._existing)
+        self._renames: list[Step] = []
+        self._touched: dict[str, None] = {}
+        self._diffs: list[str] = []
+        self._diff_chars = diff_chars
+
+    @staticmethod
+    def needs(operations: list[Operation]) -> dict[str, int | None]:
+        """Only a file that gets hunks has to be fetched, under the name that it has before any move."""
+        wanted: dict[str, int | None] = {}
+        origins: dict[str, str] = {}
+        for operation in operations:
+            origin = origins.pop(operation.path, operation.path)
+            wanted.setdefault(operation.path, 0)
+            if operation.action == "update" and operation.hunks:
+                wanted[origin] = files.WHOLE
+            if operation.action == "update":
+                wanted.setdefault(operation.to or operation.path, 0)
+                origins[operation.to or operation.path] = origin
+        return wanted
+
+    def add(self, operation: Operation) -> None:
+        path = self._paths[operation.path]
+        self._touched[path] = None
+        if operation.action == "add":
+            self._create(path, operation)
+        elif path not in self._existing:
+            raise PatchError("there is no such file.")
+        elif operation.action == "delete":
+            if (content := self._existing.pop(path)).original is not None:
+                self._renames.append({"action": "delete", "path": path})
+            if content.location == path:
+                content.text = None
+            self._diffs.append(f"--- a/{operation.path}\n+++ /dev/null\n")
+        else:
+            self._update(self._existing[path], operation)
+            if operation.to is not None and self._paths[operation.to] != path:
+                self._move(path, operation.to)
+
+    def steps(self) -> list[Step]:
+        """Names change first, so that each file is written once, at the place where it ends up."""
+        changed = {it.location: it.text for it in self._existing.values() if it.text is not None}
+        return self._renames + [files.writing(path, files.as_bytes(text)) for path, text in changed.items()]
+
+    def report(self) -> dict[str, Any]:
+        written = {path: it.text for path, it in self._existing.items() if path in self._touched}
+        value = {
+            "diff": "".join(self._diffs),
+            "files_modified": list(self._touched),
+            "files_created": [path for path in written if path not in self._existed],
+            "files_deleted": [path for path in self._touched if path in self._existed - written.keys()],
+            "lint": {path: lint(path, files.as_bytes(text)) for path, text in written.items() if text},
+            "resolved_path": next(iter(self._touched)) if len(self._touched) == 1 else None,
+        }
+        return {key: item for key, item in value.items() if item or key in ("diff", "lint")}
+
+    def _create(self, path: str, operation: Operation) -> None:
+        if path in self._existing:
+            raise PatchError("it exists already. Update it, or delete it first.")
+        lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
+        self._existing[path] = _Content(path, None, "".join(lines))
+        self._describe(Document(""), [Edit(0, 0, lines)], ("/dev/null", f"b/{operation.path}"))
+
+    def _update(self, content: _Content, operation: Operation) -> None:
+        document, edits = Document(""), []
+        if operation.hunks:
+            document = Document(_current_text(content, operation.path))
+            edits = apply_hunks(document, operation.hunks)
+            content.text = document.edited(edits)
+        self._describe(document, edits, (f"a/{operation.path}", f"b/{operation.to or operation.path}"))
+
+    def _move(self, path: str, name: str) -> None:
+        to = self._paths[name]
+        if to in self._existing:
+            raise PatchError(f"it cannot be moved to {name}, which exists.")
+        content = self._existing[to] = self._existing.pop(path)
+        if content.location == path:  # and not at the far end of a link
+            content.location = to
+        if content.original is not None:
+            self._renames.append({"action": "move", "path": path, "to": to})
+        self._touched[to] = None
+
+    def _describe(self, document: Document, edits: list[Edit], names: tuple[str, str]) -> None:
+        self._diffs.append(unified_diff(document, edits, names, self._diff_chars))
+        self._diff_chars -= len(self._diffs[-1])
+
+
+def _current_text(content: _Content, name: str) -> str:
+    if content.text is not None:
+        return content.text
+    if content.original is None or len(content.original.data) < content.original.size:
+        raise PatchError("spell its path the same way throughout the patch.")
+    return files.as_text(content.original, name)

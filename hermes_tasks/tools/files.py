@@ -1,0 +1,61 @@
+"""Loading a session's files for an edit, and committing the changes."""
+
+from binascii import b2a_base64
+from collections.abc import Iterable
+from typing import Any
+
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.replies import Packed
+from hermes_tasks.model.result import CallFailedError, Message
+
+MAX_EDIT_BYTES = 32 * 1024 * 1024
+WHOLE = None
+Step = dict[str, str]
+
+
+class File(Message):
+    path: str
+    target: str
+    """Where `path` leads, if it is a symbolic link."""
+    stamp: list[int] | None
+    """None if there is no such file."""
+    size: int = 0
+    data: Packed = b""
+
+    @property
+    def is_binary(self) -> bool:
+        return b"\0" in self.data[:8192]
+
+
+class _Loaded(Message):
+    files: list[File]
+
+
+class Committed(Message):
+    dirs_created: bool
+
+
+def load(call: Invocation, wanted: dict[str, int | None]) -> dict[str, File]:
+    """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
+    files = call.request("load", {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES}, _Loaded).files
+    return dict(zip(wanted, files, strict=True))
+
+
+def commit(call: Invocation, steps: list[Step], unchanged: Iterable[File]) -> Committed:
+    request: dict[str, Any] = {"steps": steps, "stamps": {file.path: file.stamp for file in unchanged}}
+    return call.request("commit", request, Committed)
+
+
+def writing(path: str, data: bytes) -> Step:
+    return {"action": "write", "path": path, "data": b2a_base64(data, newline=False).decode()}
+
+
+def as_text(file: File, name: str) -> str:
+    """Text from which `as_bytes` gives back every byte, whatever the file's encoding."""
+    if file.is_binary:
+        raise CallFailedError("tool_failed", f"{name} is binary, or text in UTF-16, so it cannot be patched.")
+    return file.data.decode(errors="surrogateescape")
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,97 @@
+"""The `patch` tool."""
+
+from typing import Any
+
+from hermes_tasks.catalog.schema import invalid
+from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.text import cut_middle
+from hermes_tasks.tools import files
+from hermes_tasks.tools.changeset import Changeset
+from hermes_tasks.tools.lint import lint
+from hermes_tasks.tools.parameters import CROSS_PROFILE, path
+from hermes_tasks.tools.patching import v4a
+from hermes_tasks.tools.patching.compare import unified_diff
+from hermes_tasks.tools.patching.document import Document, PatchError
+from hermes_tasks.tools.patching.replace import replace
+
+_REQUIRED = {"replace": ("path", "old_string", "new_string"), "patch": ("patch",)}
+
+
+def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+    mode = "patch" if arguments.get("patch") and not arguments.get("old_string") else arguments["mode"]
+    if missing := [name for name in _REQUIRED[mode] if name not in arguments]:
+        raise invalid("patch", *(f"'{name}' is required in {mode} mode." for name in missing))
+    try:
+        with call.environment().editing:
+            value = _apply(call, arguments["patch"]) if mode == "patch" else _replace(call, arguments)
+    except PatchError as error:
+        raise CallFailedError("tool_failed", str(error)) from None
+    most = call.profile.tool_output.max_bytes
+    if len(value["diff"]) > most:
+        call.notices.append("The diff was cut. The whole edit was made.")
+    return {"success": True, **value, "diff": cut_middle(value["diff"], most)}
+
+
+def _replace(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+    name, old, new = (arguments[key] for key in _REQUIRED["replace"])
+    if not name or not old:
+        raise invalid("patch", f"'{'old_string' if name else 'path'}' must not be empty.")
+    if old == new:
+        raise invalid("patch", "'old_string' and 'new_string' are the same.")
+    file = files.load(call, {name: files.WHOLE})[name]
+    if file.stamp is None:
+        raise PatchError(f"File not found: {file.path}")
+    document = Document(files.as_text(file, name))
+    replacement = replace(document, old, new, everywhere=arguments["replace_all"])
+    data = files.as_bytes(document.edited(replacement.edits))
+    if data == file.data:
+        raise PatchError("The edit would change nothing. Read the file, and quote its spacing exactly.")
+    files.commit(call, [files.writing(file.target, data)], unchanged=[file])
+    if replacement.forgiven:
+        call.notices.append("old_string matched only with its spacing or quotes forgiven. Check the diff.")
+    most = call.profile.tool_output.max_bytes
+    return {
+        "diff": unified_diff(document, replacement.edits, (f"a/{name}", f"b/{name}"), most),
+        "files_modified": [file.target],
+        "lint": lint(name, data),
+        "resolved_path": file.target,
+    }
+
+
+def _apply(call: Invocation, patch: str) -> dict[str, Any]:
+    operations = v4a.parse(patch)
+    loaded = files.load(call, Changeset.needs(operations))
+    changeset = Changeset(loaded, call.profile.tool_output.max_bytes)
+    for operation in operations:
+        call.cancellation.check()
+        try:
+            changeset.add(operation)
+        except PatchError as error:
+            raise PatchError(f"Nothing was changed. {operation.path}: {error}") from None
+    files.commit(call, changeset.steps(), unchanged=loaded.values())
+    return changeset.report()
+
+
+PATCH = Tool(
+    "patch",
+    "Edit files. In `replace` mode, old_string must occur once in the file at `path`, unless `replace_all` "
+    "is set; differences in spacing and in the style of quotes are forgiven, different words are not. In "
+    "`patch` mode, a V4A patch changes several files, all or none:\n"
+    "*** Begin Patch\n*** Update File: path\n@@ enclosing line\n context\n-old\n+new\n"
+    "*** Add File: path\n+line\n*** Delete File: path\n*** Move File: old -> new\n*** End Patch",
+    parameters(
+        mode=parameter("string", "Which kind of edit.", enum=["replace", "patch"], default="replace"),
+        path=path("The file, in replace mode.", minLength=0),
+        old_string=parameter("string", "The text to find."),
+        new_string=parameter("string", "What to put in its place. Empty to delete it."),
+        replace_all=parameter("boolean", "Replace every occurrence.", default=False),
+        patch=parameter("string", "The V4A text, in patch mode."),
+        cross_profile=CROSS_PROFILE,
+    ),
+    _run,
+    failure={"success": False},
+    helper="patch(path, old_string, new_string, replace_all=False) or patch(mode='patch', patch=v4a_text) "
+    "-> {success, diff}",
+)

@@ -1,0 +1,61 @@
+"""What to show a model whose text was not found: the places that are most like it."""
+
+import heapq
+from collections import Counter
+from itertools import islice
+
+from hermes_tasks.model.text import shorten
+from hermes_tasks.tools.patching.document import Document, content_of, tokens_of, words_of
+
+PLACES = 3
+SHOWN_LINES = 12
+_VOTING_LINES = 30
+_VOTES_PER_LINE = 200
+
+
+def nearest(document: Document, old: list[str]) -> str:
+    starts = _by_equal_lines(document, old) or _by_shared_words(document, old)
+    if not starts:
+        return "Nothing in the file is like it. Read the file again."
+    return "The nearest lines are:\n" + "\n---\n".join(_excerpt(document, old, start) for start in starts)
+
+
+def _by_equal_lines(document: Document, old: list[str]) -> list[int]:
+    votes: Counter[int] = Counter()
+    voters = ((offset, words_of(line)) for offset, line in enumerate(old) if tokens_of(line))
+    for offset, words in islice(voters, _VOTING_LINES):
+        for number in islice(document.loose.find([words]), _VOTES_PER_LINE):
+            votes[number - offset] += len(words)
+    best = votes.most_common(PLACES)
+    return [start for start, score in best if score * 2 >= best[0][1]]
+
+
+def _by_shared_words(document: Document, old: list[str]) -> list[int]:
+    offset, longest = max(enumerate(old), key=lambda item: len(item[1].strip()))
+    wanted = _pieces(longest)
+    stems = [word[:3] for word in heapq.nlargest(3, tokens_of(longest.lower()), key=len)]
+    stems += [word[-3:] for word in heapq.nlargest(3, tokens_of(longest.lower()), key=len)]
+    related = (item for item in enumerate(document.loose.lines) if any(map(item[1].lower().__contains__, stems)))
+    scores = (
+        (len(wanted & pieces) / len(wanted | pieces), -number)
+        for number, pieces in ((number, _pieces(line)) for number, line in islice(related, 20_000))
+    )
+    return [-number - offset for score, number in heapq.nlargest(PLACES, scores) if score > 0.15]
+
+
+def _pieces(line: str) -> set[str]:
+    text = f" {words_of(line[:300]).lower()} "
+    return {text[index : index + 2] for index in range(len(text) - 1)}
+
+
+def _excerpt(document: Document, old: list[str], start: int) -> str:
+    """From just before the first line that differs, if they are too many to show."""
+    numbers = range(max(0, start), min(len(document.lines), start + len(old)))
+    differs = (it for it in numbers if document.loose.lines[it] != words_of(old[it - start]))
+    first = max(numbers.start, min(next(differs, 0) - 2, numbers.stop - SHOWN_LINES))
+    shown = range(first, min(numbers.stop, first + SHOWN_LINES))
+    return "\n".join(f"{it + 1}|{_clip(content_of(document.lines[it]))}" for it in shown)
+
+
+def _clip(line: str) -> str:
+    return "\t".join(shorten(part, 200) for part in line[:201].split("\t"))

@@ -1,0 +1,90 @@
+"""Which lines two texts share, and the unified diff of a set of edits."""
+
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+
+from hermes_tasks.tools.patching.document import Document, Edit
+
+CONTEXT = 3
+# The matcher's time grows with the square of its input, or worse.
+_MOST_TO_ALIGN = 400
+Change = tuple[int, int, int, int]
+
+
+def common_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
+    """How many items the two share at their start, and how many more at their end."""
+    most = min(len(old), len(new))
+    head = next((count for count in range(most) if old[count] != new[count]), most)
+    tail = next((count for count in range(most - head) if old[-1 - count] != new[-1 - count]), most - head)
+    return head, tail
+
+
+def changes(old: list[str], new: list[str]) -> Iterator[Change]:
+    """The ranges of `old` that differ, each with the range of `new` that stands in its place."""
+    head, tail = common_ends(old, new)
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    for start, stop, first, last in _align(old, new):
+        yield head + start, head + stop, head + first, head + last
+
+
+def _align(old: list[str], new: list[str]) -> Iterator[Change]:
+    """A window at a time. Each goes on from the last lines that the one before found in both."""
+    done = taken = 0
+    while done < len(old) or taken < len(new):
+        part, counterpart = old[done : done + _MOST_TO_ALIGN], new[taken : taken + _MOST_TO_ALIGN]
+        if len(part) <= 1 and len(counterpart) <= 1:
+            steps = [("equal" if part == counterpart else "replace", 0, len(part), 0, len(counterpart))]
+        else:
+            steps = list(SequenceMatcher(None, part, counterpart).get_opcodes())
+        is_last = done + len(part) == len(old) and taken + len(counterpart) == len(new)
+        if not is_last and steps[-1][0] != "equal" and steps[-1][1] + steps[-1][3] > _MOST_TO_ALIGN // 4:
+            steps.pop()
+        for kind, start, stop, first, last in steps:
+            if kind != "equal":
+                yield done + start, done + stop, taken + first, taken + last
+        done, taken = done + steps[-1][2], taken + steps[-1][4]
+
+
+def unified_diff(document: Document, edits: list[Edit], names: tuple[str, str], most: int) -> str:
+    """Built from the edits, so its cost does not depend on the size of the file. It stops past `most`."""
+    parts = [f"--- {names[0]}\n+++ {names[1]}\n"]
+    shift = 0
+    for group in _grouped(_narrowed(document, edits)):
+        start, stop = max(0, group[0].start - CONTEXT), min(len(document.lines), group[-1].stop + CONTEXT)
+        rows, done = [], start
+        for edit in group:
+            rows += [" " + line for line in document.lines[done : edit.start]]
+            rows += ["-" + line for line in document.lines[edit.start : edit.stop]]
+            rows += ["+" + line for line in edit.lines]
+            done = edit.stop
+        rows += [" " + line for line in document.lines[done:stop]]
+        growth = sum(len(edit.lines) - (edit.stop - edit.start) for edit in group)
+        header = f"@@ -{_range(start, stop - start)} +{_range(start + shift, stop - start + growth)} @@\n"
+        ended = (row if row.endswith("\n") else f"{row}\n\\ No newline at end of file\n" for row in rows)
+        parts.append(header + "".join(ended))
+        shift += growth
+        most -= len(parts[-1])
+        if most < 0:
+            break
+    return "".join(parts)
+
+
+def _narrowed(document: Document, edits: list[Edit]) -> Iterator[Edit]:
+    for edit in edits:
+        for start, stop, first, last in changes(document.lines[edit.start : edit.stop], edit.lines):
+            yield Edit(edit.start + start, edit.start + stop, edit.lines[first:last])
+
+
+def _grouped(edits: Iterator[Edit]) -> Iterator[list[Edit]]:
+    group: list[Edit] = []
+    for edit in edits:
+        if group and edit.start - group[-1].stop > 2 * CONTEXT:
+            yield group
+            group = []
+        group.append(edit)
+    if group:
+        yield group
+
+
+def _range(start: int, length: int) -> str:
+    return f"{start + bool(length)},{length}"

@@ -1,0 +1,130 @@
+"""Carrying an edit over from the lines as a model gave them to the lines as the file has them."""
+
+import math
+from fractions import Fraction
+
+from hermes_tasks.tools.patching.compare import Change, common_ends
+from hermes_tasks.tools.patching.document import PLAIN, Document, Edit, content_of, ending_of, indent_of
+
+
+def rewrite(document: Document, at: int, old: list[str], new: list[str], changed: list[Change]) -> Edit:
+    """`old` matches the file from line `at`. What it shares with `new` keeps the file's own bytes."""
+    actual = document.lines[at : at + len(old)]
+    indents = _Indents(old, actual)
+    lines: list[str] = []
+    done = 0
+    for start, stop, first, last in changed:
+        lines += actual[done:start]
+        indents.learn(done, max(stop, min(start + 1, len(old)) if start == 0 else start))
+        for place, line in enumerate(new[first:last], start):
+            if stop - start == last - first:
+                indents.learn(place, place + 1)
+                line = _changed_line(content_of(actual[place]), old[place], line, indents)
+            else:
+                line = indents.apply(line)
+            lines.append(line + document.ending_near(at + max(0, min(place, stop - 1))))
+        done = stop
+    return _well_ended(document, Edit(at, at + len(old), lines + actual[done:]))
+
+
+def _well_ended(document: Document, edit: Edit) -> Edit:
+    """A file that did not end in a newline still does not, and only its last line goes without."""
+    if edit.stop < len(document.lines) or not document.lines or ending_of(document.lines[-1]):
+        return edit
+    start, lines = edit.start, edit.lines
+    if start == len(document.lines):
+        start, lines = start - 1, [document.lines[-1], *lines]
+    newline = document.ending_near(edit.stop)
+    lines = [line if ending_of(line) else line + newline for line in lines]
+    if lines and content_of(lines[-1]):
+        lines[-1] = content_of(lines[-1])
+    return Edit(start, edit.stop, lines)
+
+
+def _changed_line(actual: str, old: str, new: str, indents: "_Indents") -> str:
+    if actual == old:
+        return indents.apply(new)
+    if not (old.strip() and new.strip()):
+        return indents.apply(new)
+    indent = indent_of(indents.apply(new))
+    return indent + splice(actual.lstrip(" \t"), old.lstrip(" \t"), new.lstrip(" \t"))
+
+
+def splice(actual: str, old: str, new: str) -> str:
+    """`new`, with the spacing and the quotes of `actual` in the parts at either end that were not edited."""
+    head, tail = common_ends(old, new)
+    start = _position(actual, old, head)
+    end = len(actual) - _position(actual[::-1], old[::-1], tail)
+    if not tail and not old[-1:].isspace():
+        end = len(actual.rstrip())
+    return actual[:start] + new[head : len(new) - tail] + actual[end:] if start <= end else new
+
+
+def _position(actual: str, old: str, length: int) -> int:
+    """The place in `actual` that corresponds to `length` characters into `old`."""
+    solid = len("".join(old[:length].split()))
+    position = 0
+    for char in actual.translate(PLAIN):
+        if not solid and not (char.isspace() and old[length - 1 : length].isspace()):
+            break
+        solid -= not char.isspace()
+        position += 1
+    return position
+
+
+class _Indents:
+    """Translates the model's indentation into the file's, by the lines that were matched."""
+
+    def __init__(self, old: list[str], actual: list[str]) -> None:
+        self._pairs = [
+            (indent_of(given), indent_of(found)) if given.strip() else None
+            for given, found in zip(old, actual, strict=True)
+        ]
+        pairs = list(filter(None, self._pairs))
+        # A first line is often quoted without its indentation, and then says nothing about the others'.
+        if len(pairs) > 1 and not pairs[0][0] and all(given == found for given, found in pairs[1:]):
+            self._known = {pairs[0][0]: pairs[0][1], **dict(pairs[1:])}
+            pairs = pairs[1:]
+        else:
+            self._known = dict(reversed(pairs))
+        self._same = all(given == found for given, found in pairs)
+        self._unit = next((found[-1] for _, found in pairs if found), None)
+        self._scale = _scale(pairs)
+
+    def learn(self, start: int, stop: int) -> None:
+        """Where one indentation stands for several, the nearest line decides."""
+        self._known.update(filter(None, self._pairs[start:stop]))
+
+    def apply(self, line: str) -> str:
+        given = indent_of(line)
+        if not line.strip():
+            return line
+        if given in self._known:
+            return self._known[given] + line[len(given) :]
+        if self._same or self._unit is None:
+            nearest = min(self._known, key=len, default="")
+            return line if self._same else line.removeprefix(nearest)
+        nearest = min(self._known, key=lambda known: (len(known) > len(given), abs(len(known) - len(given))))
+        steps = (len(given) - len(nearest)) * (self._scale or _usual_scale(given, self._unit))
+        base = self._known[nearest]
+        indent = base + self._unit * math.ceil(steps) if steps > 0 else base[: max(0, len(base) + int(steps))]
+        return indent + line[len(given) :]
+
+
+def _scale(pairs: list[tuple[str, str]]) -> Fraction | None:
+    """How many characters of the file's indentation stand for one of the model's, if the match shows it."""
+    if not pairs:
+        return None
+    low, high = min(pairs, key=lambda pair: len(pair[0])), max(pairs, key=lambda pair: len(pair[0]))
+    given, found = len(high[0]) - len(low[0]), len(high[1]) - len(low[1])
+    if given > 0 and found > 0:
+        return Fraction(found, given)
+    if high[0] and high[1] and high[0][-1] != high[1][-1]:
+        return Fraction(len(high[1]), len(high[0]))
+    return None
+
+
+def _usual_scale(given: str, unit: str) -> Fraction:
+    if not given or given[-1] == unit:
+        return Fraction(1)
+    return Fraction(1, 4) if unit == "\t" else Fraction(4)

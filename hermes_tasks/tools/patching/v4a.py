@@ -1,0 +1,115 @@
+"""Reading a patch in the V4A format."""
+
+import re
+from dataclasses import dataclass, field
+
+from hermes_tasks.model.text import shorten
+from hermes_tasks.tools.patching.document import BOM, PatchError
+
+MAX_FILES = 1000
+_HEADER = re.compile(r"\*\*\*\s*(Update File|Add File|Delete File|Move File|Move to):(.*)", re.I)
+_MARKER = re.compile(r"\*\*\*\s*(Begin Patch|End Patch|End of File)(?:\s*\*\*\*)?\s*", re.I)
+_LINE_NUMBERS = re.compile(r"-\d+(,\d+)? \+\d+(,\d+)?\s*(@@|$)")
+
+
+@dataclass
+class Hunk:
+    hints: list[str] = field(default_factory=list)
+    rows: list[str] = field(default_factory=list)
+    """Each starts with a space, `-` or `+`, or is empty where an editor has trimmed the space."""
+    at_end: bool = False
+
+
+@dataclass
+class Operation:
+    action: str
+    path: str
+    to: str | None = None
+    hunks: list[Hunk] = field(default_factory=list)
+
+
+def parse(patch: str) -> list[Operation]:
+    operations: list[Operation] = []
+    for number, line in _body(patch):
+        try:
+            _take(operations, line)
+        except PatchError as error:
+            raise PatchError(f"Line {number} of the patch, '{shorten(line, 80)}': {error}") from None
+    for operation in operations:
+        for hunk in operation.hunks:
+            while hunk.rows and not hunk.rows[-1]:
+                hunk.rows.pop()
+        operation.hunks = [hunk for hunk in operation.hunks if hunk.rows]
+        if operation.action == "update" and not (operation.hunks or operation.to):
+            raise PatchError(f"The patch has no lines for {operation.path}.")
+    if not operations:
+        raise PatchError("The patch names no file. Start with a line such as '*** Update File: path'.")
+    return operations
+
+
+def _body(patch: str) -> list[tuple[int, str]]:
+    """The numbered lines between the markers. What is around them, such as a code fence, is ignored."""
+    lines = list(enumerate(re.split(r"\r?\n", patch.removeprefix(BOM)), 1))
+    markers = [(number, found[1].lower()) for number, line in lines if (found := _MARKER.fullmatch(line))]
+    markers = [(number, name) for number, name in markers if name != "end of file"]
+    if not markers:
+        return lines
+    if markers[-1][1] != "end patch":
+        raise PatchError("The patch has no '*** End Patch' line, so it may have been cut short.")
+    return lines[markers[0][0] if markers[0][1] == "begin patch" else 0 : markers[-1][0] - 1]
+
+
+def _take(operations: list[Operation], line: str) -> None:
+    current = operations[-1] if operations else None
+    if header := _HEADER.fullmatch(line):
+        _take_header(operations, header[1].lower(), header[2].strip())
+    elif marker := _MARKER.fullmatch(line):
+        if marker[1].lower() == "end of file" and current and current.hunks:
+            current.hunks[-1].at_end = True
+    elif current is not None and current.action != "delete":
+        _take_row(current, line)
+    elif line.strip() and not (current and line.startswith(("-", "@@"))):
+        raise PatchError("it needs a header before it, such as '*** Update File: path'.")
+
+
+def _take_header(operations: list[Operation], kind: str, rest: str) -> None:
+    if len(operations) >= MAX_FILES:
+        raise PatchError(f"one patch can name at most {MAX_FILES} files.")
+    if kind == "move to":
+        if not operations or operations[-1].action != "update" or operations[-1].to:
+            raise PatchError("it must follow an '*** Update File:' header.")
+        operations[-1].to = _path(rest)
+    elif kind == "move file":
+        source, arrow, destination = rest.partition("->")
+        if not arrow:
+            raise PatchError("write it as '*** Move File: old -> new'.")
+        operations.append(Operation("update", _path(source.strip()), _path(destination.strip())))
+    else:
+        operations.append(Operation(kind.split()[0], _path(rest)))
+
+
+def _take_row(operation: Operation, line: str) -> None:
+    hunks = operation.hunks
+    if line.startswith("\\ No newline"):
+        return
+    is_heading = line.startswith("@@")
+    if not hunks or (is_heading and any(hunks[-1].rows) and operation.action != "add"):
+        hunks.append(Hunk())
+    if is_heading:
+        hint = line[2:].strip()
+        if not _LINE_NUMBERS.match(hint) and (hint := hint.removesuffix("@@").strip()):
+            hunks[-1].hints.append(hint)
+    elif operation.action == "add" and line[:1] not in "+":
+        raise PatchError("each line of a new file must start with '+'.")
+    elif line[:1] not in " +-":
+        raise PatchError("each line of a hunk must start with a space, '-' or '+'.")
+    elif line or hunks[-1].rows:
+        hunks[-1].rows.append(line)
+
+
+def _path(path: str) -> str:
+    if not path or "\0" in path or len(path) > 4096:
+        raise PatchError("that is not a path.")
+    if ".." in path.split("/"):
+        raise PatchError("a path in a patch cannot contain '..'. Give the absolute path.")
+    return path

@@ -1,0 +1,157 @@
+"""The `process` tool. A session's guest knows only that session's processes, so there are no others to reach."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import Field
+
+from hermes_tasks.catalog.schema import invalid
+from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.output import plain_text
+from hermes_tasks.environments.replies import Packed
+from hermes_tasks.model.endings import ending
+from hermes_tasks.model.result import Message
+from hermes_tasks.model.text import cut_middle
+
+PREVIEW_CHARS = 1000
+FINAL_CHARS = 2000
+Value = dict[str, Any]
+
+
+class Process(Message):
+    id: str
+    command: str
+    cwd: str
+    pid: int | None
+    started_at: float = Field(ge=0, lt=2**33)
+    uptime: float = Field(allow_inf_nan=False)
+    exit_code: int | None
+    killed: bool
+    output: Packed
+    dropped_lines: int
+
+    def identity(self) -> Value:
+        status = "running" if self.exit_code is None else "exited"
+        return {"session_id": self.id, "command": self.command, "status": status}
+
+    def completion(self) -> Value:
+        return {
+            "exit_code": self.exit_code,
+            "completion_reason": "killed" if self.killed else "exited",
+            "termination_source": "process.kill" if self.killed else "",
+        }
+
+    def glance(self) -> Value:
+        return {
+            **self.identity(),
+            "pid": self.pid,
+            "uptime_seconds": int(self.uptime),
+            "output_preview": self.last_output(PREVIEW_CHARS if self.exit_code is None else FINAL_CHARS),
+            **({} if self.exit_code is None else self.completion()),
+        }
+
+    def last_output(self, most: int = FINAL_CHARS) -> str:
+        return plain_text(self.output)[-most:]
+
+
+class _Listing(Message):
+    processes: list[Process] = Field(max_length=1000)
+
+
+def _run(call: Invocation, arguments: Arguments) -> Value:
+    action = arguments["action"]
+    if action == "list":
+        return _list(call)
+    if not arguments.get("session_id"):
+        raise invalid("process", f"'session_id' is required to {action}.")
+    request = {"action": action, "id": arguments["session_id"].strip()}
+    if action == "wait":
+        return _wait(call, request, arguments.get("timeout"))
+    if action == "kill":
+        return _kill(call, request)
+    data = arguments["data"] + "\n" * (action == "submit")
+    process = call.request("process", {**request, "data": data}, Process)
+    if action == "poll":
+        return process.glance()
+    if action == "log":
+        return _log(call, process, arguments["offset"], arguments["limit"])
+    if action == "close":
+        return {"status": "ok", "message": "Its standard input is closed."}
+    return {"status": "ok", "bytes_written": len(data.encode())}
+
+
+def _list(call: Invocation) -> Value:
+    return {
+        "processes": [
+            {
+                **process.glance(),
+                "cwd": process.cwd,
+                "started_at": datetime.fromtimestamp(process.started_at, UTC).isoformat(timespec="seconds"),
+                "output_preview": process.last_output(200),
+            }
+            for process in call.request("process", {"action": "list"}, _Listing).processes
+        ]
+    }
+
+
+def _wait(call: Invocation, request: Arguments, asked: float | None) -> Value:
+    most = call.profile.terminal.timeout
+    seconds = min(asked or most, most)
+    call.environment()
+    with call.cancellation.child(seconds) as until:
+        process = call.request("process", request, Process, until=until)
+    value = {**process.identity(), "output": process.last_output()}
+    if process.exit_code is not None:
+        return {**value, **process.completion()}
+    if reason := call.cancellation.reason:
+        raise ending(reason, value={**value, "status": "interrupted"})
+    return {**value, "status": "timeout", "timeout_note": f"It is still running after {seconds:g} s."}
+
+
+def _kill(call: Invocation, request: Arguments) -> Value:
+    grace = call.profile.terminal.daemon_term_grace_seconds
+    was_running = call.request("process", {**request, "action": "poll"}, Process).exit_code is None
+    # Sent even so, for the children that it may have left.
+    process = call.request("process", {**request, "grace": grace}, Process, until=call.cancellation)
+    return {
+        **process.identity(),
+        **process.completion(),
+        "status": "killed" if was_running and process.killed else "already_exited",
+        "output": process.last_output(),
+    }
+
+
+def _log(call: Invocation, process: Process, offset: int, limit: int) -> Value:
+    text = plain_text(process.output)
+    lines = text.removesuffix("\n").split("\n") if text else []
+    start = max(0, offset - process.dropped_lines if offset else len(lines) - limit)
+    if process.dropped_lines and start == 0:
+        call.notices.append(f"The first {process.dropped_lines:,} lines are no longer kept.")
+    shown = lines[start : start + limit]
+    return {
+        **process.identity(),
+        "output": cut_middle("\n".join(shown), call.profile.tool_output.max_bytes),
+        "total_lines": process.dropped_lines + len(lines),
+        "showing": f"{len(shown)} lines",
+    }
+
+
+PROCESS = Tool(
+    "process",
+    "Manage the commands started with terminal's `background`: list them, poll one, read its log, wait for "
+    "it, kill it, write to its input, submit a line (a write with a newline), or close its input.",
+    parameters(
+        "action",
+        action=parameter(
+            "string", "What to do.", enum=["list", "poll", "log", "wait", "kill", "write", "submit", "close"]
+        ),
+        session_id=parameter("string", "The id that terminal gave. All but list need it.", maxLength=100),
+        data=parameter("string", "The text to write or submit.", default=""),
+        timeout=parameter("integer", "The most seconds to wait.", minimum=1),
+        offset=parameter("integer", "Log lines to skip. 0 gives the last lines.", minimum=0, default=0),
+        limit=parameter("integer", "The most log lines to give.", minimum=1, default=200),
+    ),
+    _run,
+    failure={"status": "error"},
+)

@@ -1,0 +1,129 @@
+"""The `terminal` tool."""
+
+import re
+from typing import Any
+
+from hermes_tasks.catalog.schema import invalid
+from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.output import CUT_NOTICE, bounded, stopped_exit_code
+from hermes_tasks.environments.replies import Ended
+from hermes_tasks.model.endings import ending
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.tools.parameters import NO_NUL, path
+from hermes_tasks.tools.process import Process
+
+_BACKGROUND_ONLY = ("notify_on_complete", "watch_patterns")
+_BYTES_PER_CHARACTER = 4
+# Programs for which exit code 1 is an answer and not a failure.
+_MEANING_OF_ONE = {
+    **dict.fromkeys(["grep", "egrep", "fgrep", "rg", "git grep", "pgrep"], "No match was found"),
+    **dict.fromkeys(["diff", "cmp", "git diff"], "The inputs differ"),
+    **dict.fromkeys(["test", "["], "The condition is false"),
+}
+_LAST_PROGRAM = re.compile(r"\s*(?:\w+=\S*\s+)*(?:\S*/)?(git\s+\S+|\S+)")
+
+
+def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+    if call.nested and any(arguments.get(name) for name in ("background", "pty", *_BACKGROUND_ONLY)):
+        raise invalid("terminal", "Inside a program it takes only 'command', 'timeout' and 'workdir'.")
+    if not arguments["command"].strip():
+        raise invalid("terminal", "'command' must not be empty.")
+    command = {name: arguments.get(name) for name in ("command", "workdir", "pty")}
+    if arguments["background"]:
+        return _start(call, command, arguments)
+    if any(arguments.get(name) for name in _BACKGROUND_ONLY):
+        call.notices.append("'notify_on_complete' and 'watch_patterns' apply only with 'background'.")
+    settings = call.profile.terminal
+    if arguments.get("timeout", 0) > settings.max_foreground_timeout:
+        most = f"'timeout' must be at most {settings.max_foreground_timeout:g}."
+        raise invalid("terminal", f"{most} Use 'background' for longer work.")
+    return _await(call, command, arguments.get("timeout", settings.timeout))
+
+
+def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, Any]:
+    most = call.profile.tool_output.max_bytes
+    live = call.live_output()
+    request = {**command, "live_bytes": live.budget, "keep_bytes": most * _BYTES_PER_CHARACTER}
+    call.environment()  # its start does not count against the timeout
+    with call.cancellation.child(timeout) as until:
+        ended = call.request("command", request, Ended, until=until, listener=live.hear)
+    live.finish()
+    output = bounded(ended.stdout, most)
+    if output.omitted_bytes:
+        call.notices.append(CUT_NOTICE)
+    value: dict[str, Any] = {"output": output.text.strip(), "exit_code": ended.exit_code, "error": None}
+    if ended.stopped:
+        raise _stopped(value, until.reason or "requested", None if call.cancellation.reason else timeout)
+    if ended.exit_code == 1 and not output.text.startswith("bash: ") and (meaning := _meaning(command)):
+        value["exit_code_meaning"] = meaning
+    return value
+
+
+def _stopped(value: dict[str, Any], reason: str, own_timeout: float | None) -> CallFailedError:
+    error = ending(reason)
+    mark = "Command timed out" if error.code == "timeout" else "Command interrupted"
+    if error.code == "timeout" and own_timeout is not None:
+        mark += f" after {own_timeout:g}s"
+        error.message = f"{mark}. Raise 'timeout', or use 'background'."
+    error.value = {
+        **value,
+        "output": f"{value['output']}\n[{mark}]".lstrip(),
+        "exit_code": stopped_exit_code(error),
+        "status": "timeout" if error.code == "timeout" else "interrupted",
+    }
+    return error
+
+
+def _meaning(command: Arguments) -> str | None:
+    *earlier, last = re.split(r"(&&|\|\||[|;\n])", command["command"][-1000:].strip())
+    program = _LAST_PROGRAM.match(last)
+    # After `&&` the code may be that of an earlier command, which did fail.
+    if program is None or "&&" in earlier:
+        return None
+    return _MEANING_OF_ONE.get(" ".join(program[1].split()))
+
+
+def _start(call: Invocation, command: Arguments, arguments: Arguments) -> dict[str, Any]:
+    watching = {
+        "notify_on_complete": arguments["notify_on_complete"],
+        "watch_patterns": arguments.get("watch_patterns", []),
+    }
+    process = call.request("background", {**command, **watching, "call_id": call.id}, Process)
+    return {
+        "output": "Background process started",
+        "session_id": process.id,
+        "pid": process.pid,
+        "exit_code": 0,
+        "error": None,
+        **(
+            {name: value for name, value in watching.items() if value}
+            or {"hint": "Follow it with the process tool, by its session_id."}
+        ),
+    }
+
+
+TERMINAL = Tool(
+    "terminal",
+    "Run a bash command. The directory and exported variables carry over to later calls. Standard output and "
+    "error come back merged, and there is no input. Start servers and other long work with `background`, "
+    "then use the `process` tool.",
+    parameters(
+        "command",
+        command=parameter("string", "The command or script.", pattern=NO_NUL),
+        background=parameter("boolean", "Return at once, with a session_id.", default=False),
+        timeout=parameter("integer", "Seconds before a foreground command is killed.", minimum=1),
+        workdir=path("The directory for this call only.", minLength=0),
+        pty=parameter("boolean", "Give the command a terminal.", default=False),
+        notify_on_complete=parameter("boolean", "Send a notice when a background command ends.", default=False),
+        watch_patterns=parameter(
+            "array",
+            "Send a notice when a background command prints one of these exact texts.",
+            items={"type": "string", "minLength": 1, "maxLength": 1000},
+            maxItems=32,
+        ),
+    ),
+    _run,
+    failure={"output": "", "exit_code": -1, "status": "error"},
+    helper="terminal(command, timeout=None, workdir=None) -> {output, exit_code}",
+)

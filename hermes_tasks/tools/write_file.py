@@ -1,0 +1,63 @@
+"""The `write_file` tool."""
+
+import codecs
+from typing import Any
+
+from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.tools import files, lint
+from hermes_tasks.tools.parameters import CROSS_PROFILE, path
+
+_SAMPLE_BYTES = 64 * 1024
+
+
+def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+    name, content = arguments["path"], arguments["content"].encode()
+    report = lint.lint(name, content)
+    is_broken_data = report["status"] == "error" and lint.is_data_format(name) and bool(content.strip())
+    with call.environment().editing:
+        old = files.load(call, {name: lint.MAX_BYTES + 1 if is_broken_data else _SAMPLE_BYTES})[name]
+        # A file that does not parse now is a template, or JSON with comments, and may stay one.
+        if is_broken_data and not (old.data.strip() and lint.lint(name, old.data)["status"] == "error"):
+            message = (
+                f"The content does not parse, so nothing was written: {report['output']}. "
+                "If that is intended, write it with the terminal."
+            )
+            raise CallFailedError("tool_failed", message, value={"resolved_path": old.target})
+        data = _in_the_manner_of(old, content)
+        committed = files.commit(call, [files.writing(old.target, data)], unchanged=[])
+    return {
+        "bytes_written": len(data),
+        "dirs_created": committed.dirs_created,
+        "lint": report,
+        "resolved_path": old.target,
+        "files_modified": [old.target],
+    }
+
+
+def _in_the_manner_of(old: files.File, content: bytes) -> bytes:
+    if old.is_binary:
+        return content
+    if old.data.count(b"\r\n") * 2 > old.data.count(b"\n") and b"\r\n" not in content:
+        content = content.replace(b"\n", b"\r\n")
+    if old.data.startswith(codecs.BOM_UTF8):
+        content = codecs.BOM_UTF8 + content.removeprefix(codecs.BOM_UTF8)
+    return content
+
+
+WRITE_FILE = Tool(
+    "write_file",
+    "Write a whole text file, creating its folders. An existing file keeps its mode and its line endings. "
+    "To change part of a file, use patch.",
+    parameters(
+        "path",
+        "content",
+        path=path("The file, absolute or relative to the session's directory."),
+        content=parameter("string", "All of its text."),
+        cross_profile=CROSS_PROFILE,
+    ),
+    _run,
+    failure={"bytes_written": 0, "dirs_created": False},
+    helper="write_file(path, content) -> {bytes_written, lint}",
+)
