@@ -59,7 +59,9 @@ class LocalBackend(Backend):
                 os.kill(int(file.read()), signal.SIGKILL)  # its keepers then kill what they hold
         shutil.rmtree(home, ignore_errors=True)
         with suppress(OSError):  # only an empty one goes
-            self._state.path.joinpath("workspaces", self._address.namespace, spec.profile, spec.session).rmdir()
+            self._state.path.joinpath(
+                "workspaces", self._address.namespace, spec.profile, spec.session
+            ).rmdir()
 
     def _home(self, spec: Spec) -> Path:
         return self._state.path / "guests" / spec.token
@@ -82,7 +84,9 @@ class LocalBackend(Backend):
             pid_file = stack.enter_context(open(home / "pid", "w", encoding="ascii"))
             fcntl.flock(pid_file, fcntl.LOCK_EX)
             source = stack.enter_context(tempfile.TemporaryFile(dir=home))
-            source.write(bundle.payload(spec, workspace=workspace, home=str(home), listener=listener.fileno()))
+            source.write(
+                bundle.payload(spec, workspace=workspace, home=str(home), listener=listener.fileno())
+            )
             source.seek(0)
             child = self._children[spec.token] = subprocess.Popen(
                 bundle.command(os.path.expanduser(spec.terminal.python or sys.executable)),

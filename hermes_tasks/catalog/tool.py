@@ -51,7 +51,9 @@ class Catalog(Generic[ContextT]):
     def offer(self, profile: Profile) -> Offer:
         return Offer(
             tools=[
-                ToolOffer(name=it.name, description=it.description, parameters=it.parameters, helper=it.helper)
+                ToolOffer(
+                    name=it.name, description=it.description, parameters=it.parameters, helper=it.helper
+                )
                 for it in self.tools.values()
             ],
             toolsets=TOOLSETS,

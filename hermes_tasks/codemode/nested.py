@@ -50,7 +50,9 @@ class NestedCalls:
     def _run(self, number: int, tool: str, arguments: str, reply: Callable[[Result], None]) -> None:
         call_id, began = f"{self._parent.id}.{number}", time.monotonic()
         with self._program.child() as cancellation:
-            call = replace(self._parent, id=call_id, cancellation=cancellation, nested=True, notices=[], receipts=[])
+            call = replace(
+                self._parent, id=call_id, cancellation=cancellation, nested=True, notices=[], receipts=[]
+            )
             result = self._parent.gate(call, tool, arguments)
         refused = result.error is not None and result.error.code in ("unknown_tool", "invalid_arguments")
         receipt = self._receipts[number] = Receipt(

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from hermes_tasks.model.address import NAME_PATTERN
+from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.text import suggest
 from hermes_tasks.model.toolsets import TOOLSETS
 
@@ -40,7 +42,7 @@ def _known_toolset(name: str) -> str:
     return name
 
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Toolset = Annotated[str, BeforeValidator(_word), AfterValidator(_known_toolset)]
 Count = Annotated[int, BeforeValidator(_number), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(_number), Field(gt=0, le=DAY / 2)]
@@ -123,7 +125,18 @@ class Pool(Section):
     profiles: Annotated[list[Name], BeforeValidator(_listed)] | None = None
     concurrency: Annotated[Count, Field(le=1024)] = 64
 
-    def serves(self, name: str, profile: Profile) -> bool:
-        return (self.profiles is None or name in self.profiles) and (
-            self.backends is None or profile.terminal.backend in self.backends
-        )
+    def select(self, config: Config) -> dict[str, Profile]:
+        """The profiles that its workers serve."""
+        for name in self.profiles or []:
+            if name not in config.profiles:
+                advice = suggest(name, config.profiles)
+                raise ConfigError(f"The pool names the profile '{name}', which is not configured. {advice}")
+        served = {
+            name: profile
+            for name, profile in config.profiles.items()
+            if (self.profiles is None or name in self.profiles)
+            and (self.backends is None or profile.terminal.backend in self.backends)
+        }
+        if not served:
+            raise ConfigError("The pool's backends and profiles match no profile in the configuration.")
+        return served

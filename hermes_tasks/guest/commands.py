@@ -57,9 +57,12 @@ def run(pool: KeeperPool, shell: Shell, request: Request) -> None:
     live = LiveOutput(pool.loop, request)
     output = Capture(live, "stdout", request.arguments["keep_bytes"])
     saved = bytearray()
-    command = Command(
-        pool, shell, request, output.add, lambda data: len(saved) > MAX_SAVED_STATE or saved.extend(data)
-    )
+
+    def save(data: bytes) -> None:
+        if len(saved) <= MAX_SAVED_STATE:
+            saved.extend(data)
+
+    command = Command(pool, shell, request, output.add, save)
 
     def on_end() -> None:
         if command.state is not None:

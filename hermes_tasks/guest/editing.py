@@ -150,7 +150,7 @@ def _copy_attributes(path: str, old: os.stat_result, draft: str) -> None:
 
 
 def _drop_bytecode(path: str) -> None:
-    """Python checks bytecode by size and whole seconds, so a test run after a quick edit could use the old."""
+    """Python checks bytecode by size and whole seconds, so a run after a quick edit could use the old."""
     folder, name = os.path.split(path)
     if name.endswith(".py"):
         with suppress(OSError), os.scandir(os.path.join(folder, "__pycache__")) as entries:

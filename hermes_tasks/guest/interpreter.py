@@ -88,7 +88,7 @@ def _unbuffered(fd: int) -> io.TextIOWrapper[Any]:
 
 
 def _run(job: dict[str, Any]) -> None:
-    """Runs the program and returns, so that the interpreter joins its threads and flushes its files as usual."""
+    """Runs the program and returns, so that the interpreter joins threads and flushes files as usual."""
     code: str = job["code"]
     with suppress(OSError), open(job["script"], "w", encoding="utf-8") as script:
         script.write(code)
@@ -111,7 +111,7 @@ def _run(job: dict[str, Any]) -> None:
 
 
 def _show_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    report = traceback.TracebackException(kind, error, trace)  # type: ignore[arg-type]
+    report = traceback.TracebackException(kind, error, trace)
     pending = [report]
     while pending:
         part = pending.pop()

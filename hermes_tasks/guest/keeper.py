@@ -108,7 +108,7 @@ class Keeper:
             os._exit(CANNOT_START)
 
     def _signal_group(self, signum: int) -> bool:
-        # Once the leader is reaped its number may be reused, so the group is used only when it is all we have.
+        # Once the leader is reaped its number may be reused, so the group is used only if it is all we have.
         if self._leader is None or (self._exit_code is not None and self._adopts):
             return False
         return tree.send(-self._leader, signum)

@@ -34,7 +34,9 @@ class Door:
     cannot get each other's replies.
     """
 
-    def __init__(self, loop: Loop, request: Request, door: socket.socket, before_call: Callable[[], None]) -> None:
+    def __init__(
+        self, loop: Loop, request: Request, door: socket.socket, before_call: Callable[[], None]
+    ) -> None:
         self._before_call = before_call
         self._loop = loop
         self._request = request

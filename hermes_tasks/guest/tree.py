@@ -38,7 +38,7 @@ def generations(spare: Container[int] = ()) -> list[list[int]]:
     if not LINUX:
         return []
     children = _listed_children if KERNEL_LISTS_CHILDREN else _scanned_children()
-    found = []
+    found: list[list[int]] = []
     parents = [os.getpid()]
     while True:
         parents = [pid for parent in parents for pid in children(parent) if pid not in spare]

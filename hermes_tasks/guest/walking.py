@@ -54,7 +54,7 @@ def _ignored(path: str, is_folder: bool, rules: list[Rule]) -> bool:
 
 
 def _inherited_rules(root: str) -> tuple[list[Rule], bool]:
-    """The rules of the repository that `root` is in, unless they ignore `root`, which was asked for by name."""
+    """The rules of the repository that `root` is in, unless they ignore what was asked for by name."""
     folders = [root]
     while not os.path.exists(os.path.join(folders[0], ".git")):
         if folders[0] == "/":

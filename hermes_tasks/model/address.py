@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 from hermes_tasks.model.errors import ConfigError
 
 DEFAULT_NAMESPACE = "hermes"
+NAME_PATTERN = r"[A-Za-z0-9_-]{1,64}"
+"""Of a namespace or a profile. Both go into keys and paths."""
 URL_VARIABLE = "HERMES_TASKS_BROKER_URL"
 _SCHEMES = {
     "redis": "redis",
@@ -33,7 +35,7 @@ class BrokerAddress:
         url = (url or os.environ.get(URL_VARIABLE, "")).strip()
         if not url:
             raise ConfigError(f"No broker is set. Give its URL, or set {URL_VARIABLE}.")
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", namespace):
+        if not re.fullmatch(NAME_PATTERN, namespace):
             raise ConfigError(f"The namespace {namespace!r} must be 1 to 64 letters, digits, '_' or '-'.")
         given, separator, rest = url.partition("://")
         scheme = _SCHEMES.get(given.lower())

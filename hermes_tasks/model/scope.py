@@ -17,6 +17,16 @@ class Grant(Message):
     additional_tools: list[str] = []
 
 
+def check_grant(grant: Grant, toolsets: dict[str, list[str]]) -> None:
+    for name in [*(grant.toolsets or []), *grant.disabled_toolsets]:
+        if name not in toolsets:
+            raise ScopeError(f"There is no toolset {name!r}. {suggest(name, toolsets)}")
+    tools = {tool for members in toolsets.values() for tool in members}
+    for name in grant.additional_tools:
+        if name not in tools:
+            raise ScopeError(f"There is no tool {name!r}. {suggest(name, tools)}")
+
+
 class ToolOffer(Message):
     name: str
     description: str
@@ -40,15 +50,6 @@ class Offer(Message):
     toolsets: dict[str, list[str]]
     grant: Grant
     scoped_helpers: bool
-
-    def check(self, grant: Grant) -> None:
-        known_tools = self._members(self.toolsets)
-        for name in [*(grant.toolsets or []), *grant.disabled_toolsets]:
-            if name not in self.toolsets:
-                raise ScopeError(f"There is no toolset {name!r}. {suggest(name, self.toolsets)}")
-        for name in grant.additional_tools:
-            if name not in known_tools:
-                raise ScopeError(f"There is no tool {name!r}. {suggest(name, known_tools)}")
 
     def scope(self, grants: Iterable[Grant]) -> Scope:
         enabled = {tool.name for tool in self.tools}

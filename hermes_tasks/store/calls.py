@@ -11,6 +11,9 @@ from hermes_tasks.store.connection import Store, digest_of
 
 Operation = Literal["tool", "info", "close"]
 TASK_NAMES = ("execute_code", "run_code", "call_tool")
+RESULT_SECONDS = 3600
+LONGEST_TIMEOUT = 24 * 3600
+"""Both as in `lua/common.lua`."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from hermes_tasks.model.endings import ending
-from hermes_tasks.model.events import EVENT_TYPES, Event
+from hermes_tasks.model.events import EVENT_TYPES, Event, Finished
 from hermes_tasks.model.result import Result
 from hermes_tasks.store.connection import Store
 
@@ -19,6 +19,7 @@ class Reading:
     events: list[Event]
     seconds_left: float | None = None
     """Until a queued call's deadline."""
+    result: Result | None = None
 
 
 def result_topic(store: Store, call_id: str) -> str:
@@ -47,7 +48,8 @@ def read_session(store: Store, session: str, token: str, channel: str, after: st
 
 def _reading(call_id: str, state: Any, entries: Any = (), left: int | None = None) -> Reading:
     events = [_event(call_id, cursor, kind, data) for cursor, (_, kind, _, data) in entries]
-    return Reading(state, events, None if left is None else left / 1000)
+    result = events[-1].result if events and isinstance(events[-1], Finished) else None
+    return Reading(state, events, None if left is None else left / 1000, result)
 
 
 def _event(call_id: str, cursor: str, kind: str, data: str) -> Event:

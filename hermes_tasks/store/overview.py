@@ -53,11 +53,13 @@ def status(store: Store) -> dict[str, list[Row]]:
         }
 
 
-def calls(store: Store) -> list[Row]:
-    """Every unfinished call and the latest finished ones, newest first."""
+def calls(store: Store, latest: int) -> list[Row]:
+    """Every unfinished call and the `latest` of all, newest first."""
     with store.commands() as commands:
         now = _now(commands)
-        ids = commands.lrange(store.key("recent"), 0, -1) + commands.zrange(store.key("queued"), 0, -1)
+        ids = commands.lrange(store.key("recent"), 0, min(latest, 10**6) - 1) + commands.zrange(
+            store.key("queued"), 0, -1
+        )
         for lease in commands.zrange(store.key("leases"), 0, -1):
             ids += commands.smembers(store.key("lease", lease, "calls"))
     records = _records(store, "call", ids, "state status tool profile name worker created started finished")

@@ -18,7 +18,11 @@ class Subscription:
     """Calls `on_message` from a thread of its own, and `on_gap` whenever messages may have been missed."""
 
     def __init__(
-        self, store: Store, channels: list[str], on_message: Callable[[str], object], on_gap: Callable[[], object] = lambda: None
+        self,
+        store: Store,
+        channels: list[str],
+        on_message: Callable[[str], object],
+        on_gap: Callable[[], object] = lambda: None,
     ) -> None:
         self._store = store
         self._channels = channels

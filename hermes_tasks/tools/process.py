@@ -1,4 +1,4 @@
-"""The `process` tool. A session's guest knows only that session's processes, so there are no others to reach."""
+"""The `process` tool. A session's guest knows only that session's processes, so it can reach no others."""
 
 from datetime import UTC, datetime
 from typing import Any

@@ -50,7 +50,12 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     text = window.data.decode(errors="replace")
     lines = text.removesuffix("\n").split("\n") if text else []
     rows = _numbered(lines, offset, min(limits.max_line_length, room), room, count_whole=call.nested)
-    value = {**_NOTHING, "content": "\n".join(rows), "total_lines": window.total_lines, "file_size": window.size}
+    value = {
+        **_NOTHING,
+        "content": "\n".join(rows),
+        "total_lines": window.total_lines,
+        "file_size": window.size,
+    }
     shown, last = lines[: len(rows)], offset + len(rows) - 1
     if call.nested:
         ends_in_newline = len(shown) < len(lines) or text.endswith("\n")

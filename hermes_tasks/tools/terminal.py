@@ -115,7 +115,9 @@ TERMINAL = Tool(
         timeout=parameter("integer", "Seconds before a foreground command is killed.", minimum=1),
         workdir=path("The directory for this call only.", minLength=0),
         pty=parameter("boolean", "Give the command a terminal.", default=False),
-        notify_on_complete=parameter("boolean", "Send a notice when a background command ends.", default=False),
+        notify_on_complete=parameter(
+            "boolean", "Send a notice when a background command ends.", default=False
+        ),
         watch_patterns=parameter(
             "array",
             "Send a notice when a background command prints one of these exact texts.",

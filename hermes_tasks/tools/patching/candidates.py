@@ -35,7 +35,9 @@ def _by_shared_words(document: Document, old: list[str]) -> list[int]:
     wanted = _pieces(longest)
     stems = [word[:3] for word in heapq.nlargest(3, tokens_of(longest.lower()), key=len)]
     stems += [word[-3:] for word in heapq.nlargest(3, tokens_of(longest.lower()), key=len)]
-    related = (item for item in enumerate(document.loose.lines) if any(map(item[1].lower().__contains__, stems)))
+    related = (
+        item for item in enumerate(document.loose.lines) if any(map(item[1].lower().__contains__, stems))
+    )
     scores = (
         (len(wanted & pieces) / len(wanted | pieces), -number)
         for number, pieces in ((number, _pieces(line)) for number, line in islice(related, 20_000))

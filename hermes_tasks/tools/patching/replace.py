@@ -54,7 +54,9 @@ def _not_found(document: Document, old: str) -> list[Edit]:
     raise PatchError(f"old_string was not found, so nothing was changed. {candidates}")
 
 
-def _occurrences(text: str, old: str, everywhere: bool, start: int = 0, stop: int | None = None) -> Iterator[int]:
+def _occurrences(
+    text: str, old: str, everywhere: bool, start: int = 0, stop: int | None = None
+) -> Iterator[int]:
     """Overlapping ones count against a single replacement, which could mean any of them."""
     position = text.find(old, start, stop)
     while position >= 0:
@@ -94,7 +96,9 @@ def _exactly(document: Document, old: str, new: str, everywhere: bool) -> list[E
     for first, last, run in _runs(index, places, len(old)):
         start, end = index.starts[first], min(index.starts[min(last + 1, len(document.lines))], stop)
         bounds = [start, *(bound for place in run for bound in (place, place + len(old))), end]
-        text = new.join(index.text[begin:until] for begin, until in zip(bounds[::2], bounds[1::2], strict=True))
+        text = new.join(
+            index.text[begin:until] for begin, until in zip(bounds[::2], bounds[1::2], strict=True)
+        )
         edits.append(_with_own_endings(document, first, index.text[start:end], text))
     return edits
 
@@ -171,5 +175,7 @@ def _within_lines(document: Document, old: str, new: str, everywhere: bool) -> l
             parts += [line[done:start], splice(line[start:stop], old, new)]
             done = stop
         newline = "\n" * bool(ending_of(document.lines[number]))
-        edits.append(_with_own_endings(document, number, line + newline, "".join(parts) + line[done:] + newline))
+        edits.append(
+            _with_own_endings(document, number, line + newline, "".join(parts) + line[done:] + newline)
+        )
     return edits

@@ -1,0 +1,26 @@
+"""Exit codes, which follow the shell's and those of `timeout`."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hermes_tasks.model.result import Result
+
+MISUSED = 2
+TIMED_OUT = 124
+FAILED = 125
+"""The fleet failed, as opposed to the command or the tool."""
+INTERRUPTED = 130
+_FLEET_FAILURES = ("no_worker", "overloaded", "backend_unavailable", "workspace_unreachable")
+
+
+def exit_code(result: "Result", *, of_process: bool) -> int:
+    """With `of_process`, the exit code in the result is that of the command or program that was run."""
+    if result.status == "lost" or (result.error and result.error.code in _FLEET_FAILURES):
+        return FAILED
+    if result.status in ("timeout", "cancelled"):
+        return TIMED_OUT if result.status == "timeout" else INTERRUPTED
+    own = result.value.get("exit_code") if of_process and isinstance(result.value, dict) else None
+    # -1 marks a call that was refused. Any other code below zero is a signal.
+    if isinstance(own, int) and own != 0 and not (own == -1 and result.error):
+        return own if own > 0 else 128 - own
+    return 0 if result.status == "ok" else 1

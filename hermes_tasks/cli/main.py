@@ -1,0 +1,38 @@
+"""The `hermes-tasks` command. Each subcommand imports what it needs when it runs, so help comes at once."""
+
+from typing import Any
+
+import click
+
+from hermes_tasks.cli import operating, running, serving
+from hermes_tasks.cli.exits import FAILED, INTERRUPTED, MISUSED
+from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HermesTasksError as error:
+            click.echo(f"hermes-tasks: {error}", err=True)
+            ctx.exit(FAILED if isinstance(error, BrokerUnavailableError) else MISUSED)
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
+
+
+@click.group(
+    cls=_Group,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    commands=[
+        running.run,
+        running.call,
+        serving.worker,
+        operating.status,
+        operating.calls,
+        operating.logs,
+        operating.cancel,
+    ],
+)
+@click.version_option(package_name="hermes-tasks")
+def main() -> None:
+    """Run an agent's tool calls and programs on Celery workers."""

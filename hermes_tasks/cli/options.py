@@ -1,0 +1,40 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from hermes_tasks.model.address import DEFAULT_NAMESPACE, URL_VARIABLE
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _option(flag: str, metavar: str, text: str, variable: str, **settings: Any) -> Decorator:
+    shown = "default" in settings
+    return click.option(
+        flag, metavar=metavar, help=text, envvar=variable, show_envvar=True, show_default=shown, **settings
+    )
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+deployment = together(
+    _option("--broker", "URL", "The Redis server.", URL_VARIABLE),
+    _option(
+        "--namespace", "NAME", "Prefix of its keys.", "HERMES_TASKS_NAMESPACE", default=DEFAULT_NAMESPACE
+    ),
+)
+worker_files = together(
+    _option("--config", "FILE", "The worker's profiles.", "HERMES_TASKS_CONFIG"),
+    _option("--state-dir", "FOLDER", "Where the worker keeps workspaces.", "HERMES_TASKS_STATE_DIR"),
+)
+profile = _option("--profile", "NAME", "The profile to run in.", "HERMES_TASKS_PROFILE", default="default")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

@@ -1,0 +1,70 @@
+"""Showing a call's events and result to a person. Only its own output goes to standard output."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from hermes_tasks.model.events import Event, Finished, NestedFinished, NestedStarted, Output, Progress
+from hermes_tasks.model.result import Result
+from hermes_tasks.model.text import shorten
+
+
+class EventPrinter:
+    def __init__(self) -> None:
+        self._streamed = False
+        self._stream_was_cut = False
+        self._line_is_open = False
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Output():
+                self._streamed, self._line_is_open = True, not event.text.endswith("\n")
+                click.echo(event.text, nl=False, err=event.stream == "stderr", color=True)
+            case NestedStarted():
+                self._remark(f"[{_number(event)}] {event.tool} {event.summary}")
+            case NestedFinished():
+                self._remark(f"[{_number(event)}] {event.status} in {event.duration * 1000:.0f} ms")
+            case Progress():
+                self._stream_was_cut = self._streamed
+                self._remark(event.message)
+            case Finished():
+                self._conclude(event.result)
+
+    def _conclude(self, result: Result) -> None:
+        value = result.value if isinstance(result.value, dict) else {}
+        is_a_run = "output" in value and "exit_code" in value and "session_id" not in value
+        if self._stream_was_cut and is_a_run:
+            click.echo(value["output"].rpartition("omitted] ...\n\n")[2].removesuffix("\n"))
+        elif not is_a_run and result.status == "ok":
+            click.echo(json.dumps(result.value, indent=2, ensure_ascii=False))
+        if not is_a_run or result.status != "ok" or not value.get("stdout_truncated"):
+            for notice in result.notices:
+                self._remark(notice)
+        if result.error is not None:
+            self._remark(f"hermes-tasks: {result.error.message}")
+
+    def _remark(self, text: str) -> None:
+        start, self._line_is_open = "\n" * self._line_is_open, False
+        click.secho(start + "\n".join(shorten(line, 2000) for line in text.split("\n")), dim=True, err=True)
+
+
+def _number(event: Event) -> str:
+    return event.call_id.rpartition(".")[2]
+
+
+def print_table(rows: Sequence[dict[str, Any]], nothing: str) -> None:
+    if not rows:
+        click.echo(nothing)
+        return
+    cells = [[name.upper() for name in rows[0]], *([_cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else shorten(",".join(value) if isinstance(value, list) else str(value), 60)

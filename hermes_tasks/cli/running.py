@@ -1,0 +1,148 @@
+"""`run` and `call`: one call, from its submission to its exit code."""
+
+import os
+import signal
+import sys
+import tokenize
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hermes_tasks.cli import options
+from hermes_tasks.cli.exits import exit_code
+from hermes_tasks.model.errors import HermesTasksError
+
+if TYPE_CHECKING:
+    from hermes_tasks.client.call import Call
+    from hermes_tasks.client.session import Session
+
+_STOP_SECONDS = 15
+_TOOL_FOR = {".ts": "run_code", ".js": "run_code"}
+_call_options = options.together(
+    options.profile,
+    click.option("--session", metavar="ID", help="A session to use and leave open. By default, a new one."),
+    click.option(
+        "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Time allowed."
+    ),
+    options.as_json,
+    options.deployment,
+    options.worker_files,
+)
+
+
+@dataclass(frozen=True)
+class _Settings:
+    profile: str
+    session: str | None
+    timeout: float | None
+    as_json: bool
+    broker: str | None
+    namespace: str
+    config: str | None
+    state_dir: str | None
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@_call_options
+def run(file: str, **settings: Any) -> None:
+    """Run a Python program that can call tools, and show its output as it comes.
+
+    With no broker set, it starts an embedded one and works in the current folder.
+    """
+    from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES
+
+    try:
+        with tokenize.open(file) as source:  # as Python itself would read it
+            code = source.read(MAX_PROGRAM_BYTES + 1)  # enough for the worker to refuse
+    except (SyntaxError, UnicodeError) as error:
+        raise click.BadParameter(f"Save {file} as UTF-8 text ({error}).", param_hint="FILE") from None
+    _make_call(
+        _TOOL_FOR.get(os.path.splitext(file)[1].lower(), "execute_code"),
+        {"code": code},
+        _Settings(**settings),
+    )
+
+
+@click.command()
+@click.argument("tool")
+@click.argument("arguments", metavar="JSON", default="{}")
+@_call_options
+def call(tool: str, arguments: str, **settings: Any) -> None:
+    """Run one tool call. Give '-' to read its JSON from standard input.
+
+    With no broker set, it starts an embedded one and works in the current folder.
+    """
+    from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
+
+    if arguments == "-":
+        with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as stdin:
+            arguments = stdin.read(MAX_ARGUMENT_BYTES + 1)
+    _make_call(tool, arguments, _Settings(**settings))
+
+
+def _make_call(tool: str, arguments: dict[str, str] | str, settings: _Settings) -> None:
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, signal.default_int_handler)
+    with _open_session(settings) as session:
+        submitted = session.submit(tool, arguments, timeout=settings.timeout)
+        _follow(submitted, quietly=settings.as_json)
+        result = submitted.result()
+    if settings.as_json:
+        click.echo(result.model_dump_json()[:-1] + f',"id":"{submitted.id}"}}')
+    sys.exit(exit_code(result, of_process=tool in ("terminal", "execute_code")))
+
+
+@contextmanager
+def _open_session(settings: _Settings) -> Iterator["Session"]:
+    from hermes_tasks.client.client import Client
+    from hermes_tasks.config.loading import load_config
+
+    cwd = None
+    if settings.broker:
+        client = Client(settings.broker, namespace=settings.namespace)
+    else:
+        config = load_config(settings.config)
+        profile = config.profiles.get(settings.profile)
+        if profile is not None and profile.terminal.backend == "local" and profile.terminal.cwd is None:
+            cwd = "."  # the embedded worker starts in this process's folder
+        client = Client.embedded(config.model_dump(), state_dir=settings.state_dir)
+    with client:
+        session = client.session(settings.session or f"cli-{uuid.uuid4()}", profile=settings.profile, cwd=cwd)
+        try:
+            yield session
+        finally:
+            if settings.session is None or not settings.broker:
+                with suppress(HermesTasksError):
+                    session.close()
+
+
+def _follow(submitted: "Call", *, quietly: bool) -> None:
+    from hermes_tasks.cli.printing import EventPrinter
+
+    printer, cursor = EventPrinter(), None
+
+    def show_events(timeout: float | None) -> None:
+        nonlocal cursor
+        if quietly:
+            submitted.result(timeout)
+            return
+        for event in submitted.events(cursor, timeout=timeout):
+            cursor = event.cursor
+            printer.show(event)
+
+    try:
+        show_events(None)
+    except BrokenPipeError:
+        submitted.cancel()
+        raise
+    except KeyboardInterrupt as interrupt:
+        submitted.cancel()
+        try:
+            show_events(_STOP_SECONDS)
+        except TimeoutError:
+            raise interrupt from None

@@ -1,0 +1,61 @@
+"""How waiting threads are woken: one connection listens for all of a client's calls and sessions."""
+
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.subscription import Subscription
+
+
+class Bell:
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[str] = SimpleQueue()
+
+    def ring(self, payload: str = "") -> None:
+        self._rings.put(payload)
+
+    def wait(self, seconds: float) -> str:
+        """Gives what came with the ring, if anything did."""
+        with suppress(Empty):
+            return self._rings.get(timeout=max(0.0, seconds))
+        return ""
+
+
+class Bells:
+    def __init__(self, store: Store) -> None:
+        self.channel = store.key("client", uuid.uuid4().hex)
+        self._by_topic: dict[str, set[Bell]] = {}
+        self._lock = threading.Lock()
+        self._subscription = Subscription(store, [self.channel], self._hear, self._ring_all)
+
+    @contextmanager
+    def listening(self, topic: str) -> Iterator[Bell]:
+        bell = Bell()
+        with self._lock:
+            self._by_topic.setdefault(topic, set()).add(bell)
+        try:
+            yield bell
+        finally:
+            with self._lock:
+                self._by_topic[topic].remove(bell)
+                if not self._by_topic[topic]:
+                    del self._by_topic[topic]
+
+    def close(self) -> None:
+        self._subscription.close()
+        self._ring_all()
+
+    def _hear(self, message: str) -> None:
+        topic, _, payload = message.partition(" ")
+        with self._lock:
+            for bell in self._by_topic.get(topic, ()):
+                bell.ring(payload)
+
+    def _ring_all(self) -> None:
+        with self._lock:
+            for bells in self._by_topic.values():
+                for bell in bells:
+                    bell.ring()

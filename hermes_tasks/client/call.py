@@ -1,0 +1,71 @@
+"""A submitted call."""
+
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from hermes_tasks.client.connection import Connection
+from hermes_tasks.model.endings import ending
+from hermes_tasks.model.errors import UnknownCallError
+from hermes_tasks.model.events import Event, Finished
+from hermes_tasks.model.result import Result
+from hermes_tasks.store import calls, events
+from hermes_tasks.store.events import Reading
+
+
+class Call:
+    """Made by `Session.submit` and `Client.get_call`."""
+
+    def __init__(self, connection: Connection, call_id: str) -> None:
+        self.id = call_id
+        self._connection = connection
+        self._result: Result | None = None
+        self._seen_at = time.time()
+
+    def __repr__(self) -> str:
+        return f"Call({self.id!r})"
+
+    def result(self, timeout: float | None = None) -> Result:
+        """Waits for the end. `TimeoutError` and Ctrl-C stop the waiting, not the call."""
+        if self._result is None:
+
+            def read(channel: str, _after: str) -> Reading:
+                return self._seen(events.read_result(self._connection.store, self.id, channel))
+
+            topic = events.result_topic(self._connection.store, self.id)
+            (reading,) = self._connection.follow(topic, read, None, timeout)
+            self._result = reading.result or self._forgotten()
+        return self._result
+
+    def events(self, after: str | None = None, *, timeout: float | None = None) -> Iterator[Event]:
+        """Its events from the start, or after a cursor, up to and including `finished`."""
+
+        def read(channel: str, cursor: str) -> Reading:
+            return self._seen(events.read_call(self._connection.store, self.id, channel, cursor))
+
+        topic = events.call_topic(self._connection.store, self.id)
+        for reading in self._connection.follow(topic, read, after, timeout):
+            self._result = reading.result or self._result
+            yield from reading.events
+            if reading.state == "gone":
+                self._result = result = self._forgotten()
+                now = datetime.now(UTC)
+                cursor = f"{int(now.timestamp() * 1000)}-0"
+                yield Finished(type="finished", call_id=self.id, time=now, cursor=cursor, result=result)
+
+    def cancel(self) -> bool:
+        """Asks for the call to stop, and says whether it was still unfinished. `result()` waits for that."""
+        was_unfinished = calls.cancel(self._connection.store, self.id, "requested")
+        if was_unfinished:
+            self._connection.revoke(self.id)
+        return was_unfinished
+
+    def _seen(self, reading: Reading) -> Reading:
+        if reading.state == "unfinished":
+            self._seen_at = time.time()
+        return reading
+
+    def _forgotten(self) -> Result:
+        if time.time() - self._seen_at >= calls.RESULT_SECONDS:
+            raise UnknownCallError(f"The result of call {self.id} has expired.")
+        return self._result or ending("broker_reset").result()

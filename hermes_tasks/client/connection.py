@@ -1,0 +1,116 @@
+"""What a client's sessions and calls share: the store, the bells, and the way to wait."""
+
+import logging
+import math
+import os
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from hermes_tasks.client.bells import Bells
+from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
+from hermes_tasks.model.result import Result
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.events import BEGINNING, Reading
+
+if TYPE_CHECKING:
+    from hermes_tasks.broker.embedded import EmbeddedStack
+
+WATCHDOG_SECONDS = 1.0
+"""A waiter looks this often without being rung, which is how it finds out that a worker has died."""
+OUTAGE_SECONDS = 45.0
+logger = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(self, address: BrokerAddress) -> None:
+        self.embedded: EmbeddedStack | None = None
+        """Held here so that it lasts as long as any session or call does."""
+        self._store = Store(address)
+        self._closed = False
+        self._lock = threading.Lock()
+        self._bells: tuple[int, Bells] | None = None
+        self._app: Any = None
+
+    @property
+    def store(self) -> Store:
+        if self._closed:
+            raise HermesTasksError("The client is closed.")
+        return self._store
+
+    @property
+    def bells(self) -> Bells:
+        """Made on first use in each process, since a thread does not survive a fork."""
+        with self._lock:
+            if self._bells is None or self._bells[0] != os.getpid():
+                self._bells = (os.getpid(), Bells(self.store))
+                weakref.finalize(self, _silence, *self._bells).atexit = False
+            return self._bells[1]
+
+    def follow(
+        self, topic: str, read: Callable[[str, str], Reading], after: str | None, timeout: float | None
+    ) -> Iterator[Reading]:
+        """Each reading that has something, up to the last. `read` takes a channel to ring and a cursor."""
+        cursor, bells = after or BEGINNING, self.bells
+        if not re.fullmatch(r"\d{1,18}-\d{1,18}", cursor):
+            raise ValueError(f"{after!r} is not the cursor of an event.")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        down_since: float | None = None
+        with bells.listening(topic) as bell:
+            while True:
+                try:
+                    reading, down_since = read(bells.channel, cursor), None
+                except BrokerUnavailableError as error:
+                    reading, down_since = Reading("unfinished", []), self._endure(error, down_since)
+                if reading.events or reading.state != "unfinished":
+                    yield reading
+                    if reading.state != "unfinished":
+                        return
+                    cursor = reading.events[-1].cursor
+                    continue
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"Still waiting after {timeout:g} s.")
+                if payload := bell.wait(min(left, WATCHDOG_SECONDS, reading.seconds_left or math.inf)):
+                    yield Reading("done", [], result=Result.model_validate_json(payload))
+                    return
+
+    def revoke(self, call_id: str) -> None:
+        """For Celery's own tools to see. The call is cancelled whether or not this gets through."""
+        from hermes_tasks.broker.app import make_app  # most clients never need Celery loaded
+
+        with self._lock:
+            self._app = self._app or make_app(self.store.address)
+        try:
+            with self._app.connection_for_write() as connection:
+                connection.ensure_connection(max_retries=0)
+                self._app.control.revoke(call_id, connection=connection)
+        except Exception as error:
+            logger.debug("The task %s was not revoked: %s", call_id, error)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._bells is not None:
+            _silence(*self._bells)
+        if self._app is not None:
+            self._app.close()
+        self._store.close()
+        if self.embedded is not None:
+            self.embedded.close()
+
+    def _endure(self, error: BrokerUnavailableError, since: float | None) -> float:
+        now = time.monotonic()
+        # An embedded broker does not come back.
+        if self.embedded is not None or (since is not None and now - since >= OUTAGE_SECONDS):
+            raise error
+        if since is None:
+            logger.warning("%s Waiting up to %g s for it to come back.", error, OUTAGE_SECONDS)
+        return now if since is None else since
+
+
+def _silence(owner: int, bells: Bells) -> None:
+    if owner == os.getpid():  # a forked child shares the socket, and must not shut it down
+        bells.close()

@@ -1,0 +1,163 @@
+"""One conversation of an agent."""
+
+import math
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from hermes_tasks.client.call import Call
+from hermes_tasks.client.connection import WATCHDOG_SECONDS, Connection
+from hermes_tasks.model.arguments import encode_arguments
+from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, UnknownProfileError
+from hermes_tasks.model.events import Event
+from hermes_tasks.model.result import CallFailedError, Result
+from hermes_tasks.model.scope import Grant
+from hermes_tasks.store import calls, events, sessions, workers
+from hermes_tasks.store.calls import NewCall, Operation
+
+CLOSE_SECONDS = 10
+Arguments = Mapping[str, Any] | str | None
+
+
+class Session:
+    """Made by `Client.session`."""
+
+    def __init__(
+        self, connection: Connection, name: str, profile: str, grant: Grant, cwd: str | None
+    ) -> None:
+        self.id = name
+        self.profile = profile
+        self._connection = connection
+        self._closed = False
+        self._record = sessions.open_session(connection.store, profile, name, [grant], cwd)
+
+    def __repr__(self) -> str:
+        return f"Session({self.id!r}, profile={self.profile!r})"
+
+    def submit(
+        self,
+        tool: str,
+        arguments: Arguments = None,
+        *,
+        idempotency_key: str | None = None,
+        timeout: float | None = None,
+    ) -> Call:
+        """Starts a call. `timeout` bounds its queueing plus its running."""
+        return self._send(self._describe(tool, arguments, idempotency_key, timeout))[0]
+
+    def call(
+        self,
+        tool: str,
+        arguments: Arguments = None,
+        *,
+        idempotency_key: str | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Submits a call and waits for its result. Ctrl-C cancels it."""
+        return self._send_and_wait(self._describe(tool, arguments, idempotency_key, timeout))
+
+    def definitions(self) -> list[dict[str, Any]]:
+        """The session's tools, in OpenAI's function format."""
+        offer = workers.offer(self._connection.store, self.profile)
+        if offer is None:
+            raise UnknownProfileError(f"No worker has published the profile {self.profile!r}. Start one.")
+        return offer.definitions(offer.scope(self._reopen().grants))
+
+    def info(self) -> dict[str, Any]:
+        """The environment's backend, OS, Python and directory. It starts the environment if need be."""
+        result = self._send_and_wait(self._describe("session.info", None, None, None, "info"))
+        if result.error is not None:
+            raise HermesTasksError(result.error.message)
+        return dict(result.value)
+
+    def events(self, after: str | None = None, *, timeout: float | None = None) -> Iterator[Event]:
+        """The events of its background processes, from the start or after a cursor, until it is closed."""
+        key, token = self._record.key, self._record.token
+
+        def read(channel: str, cursor: str) -> events.Reading:
+            return events.read_session(self._connection.store, key, token, channel, cursor)
+
+        for reading in self._connection.follow(
+            events.session_topic(self._connection.store, key), read, after, timeout
+        ):
+            yield from reading.events
+
+    def close(self) -> None:
+        """Cancels its calls and ends its environment, with every process in it. Its files are kept."""
+        if self._closed:
+            return
+        last_call = str(uuid.uuid4())
+        worth_waiting = sessions.close_session(self._connection.store, self._record.key, last_call)
+        self._closed = True
+        if worth_waiting:
+            with suppress(TimeoutError):  # the worker still gets to it
+                Call(self._connection, last_call).result(CLOSE_SECONDS)
+
+    def _reopen(self) -> sessions.OpenSession:
+        """With every grant that it has had, so that a session which was forgotten comes back no wider."""
+        self._check_open()
+        grants, cwd = self._record.grants, self._record.cwd
+        self._record = sessions.open_session(self._connection.store, self.profile, self.id, grants, cwd)
+        return self._record
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise HermesTasksError(f"The session {self.id!r} is closed. Open it again with client.session().")
+
+    def _describe(
+        self,
+        tool: str,
+        arguments: Arguments,
+        key: str | None,
+        timeout: float | None,
+        operation: Operation = "tool",
+    ) -> NewCall:
+        self._check_open()
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("The timeout must be a number of seconds.")
+        try:
+            text, refusal = encode_arguments(arguments), None
+        except CallFailedError as error:
+            text, refusal, key = "", error.result(), None
+        return NewCall(
+            id=str(uuid.uuid4()),
+            session=self._record.key,
+            profile=self.profile,
+            tool=str(tool),
+            arguments=text,
+            operation=operation,
+            timeout=None if timeout is None else min(max(timeout, 0), calls.LONGEST_TIMEOUT),
+            idempotency_key=None if key is None else str(key),
+            refusal=refusal,
+        )
+
+    def _send(self, new: NewCall, waiter: str = "") -> tuple[Call, bool]:
+        """Gives the call, and whether this is what put it on its way."""
+        while True:
+            outcome, call_id = calls.submit(self._connection.store, new, waiter)
+            if outcome == "conflict":
+                raise IdempotencyError(
+                    f"The idempotency key {new.idempotency_key!r} was used for call {call_id}, "
+                    "which has another tool or other arguments."
+                )
+            if outcome != "no_session":
+                return Call(self._connection, call_id), outcome == "sent"
+            self._reopen()
+
+    def _send_and_wait(self, new: NewCall) -> Result:
+        bells, call = self._connection.bells, Call(self._connection, new.id)
+        try:
+            # The waiter is left with the call itself, so a quick call costs this side one round trip.
+            with bells.listening(events.result_topic(self._connection.store, new.id)) as bell:
+                call, is_new = self._send(new, bells.channel)
+                patience = WATCHDOG_SECONDS if new.timeout is None else min(WATCHDOG_SECONDS, new.timeout)
+                if is_new and (payload := bell.wait(patience)):
+                    return Result.model_validate_json(payload)
+            return call.result()
+        except HermesTasksError:
+            raise
+        except BaseException:
+            with suppress(HermesTasksError):
+                call.cancel()
+            raise

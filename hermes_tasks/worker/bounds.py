@@ -1,0 +1,61 @@
+"""The gate's last step: whatever a tool or a guest produced, the result is valid text of a bounded size."""
+
+from typing import Any
+
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.model.result import CallError, CallFailedError, Result
+from hermes_tasks.model.text import cut_middle, well_formed
+
+MAX_RESULT_CHARS = 16 * 1024 * 1024
+MAX_MESSAGE_CHARS = 10_000
+MAX_NOTICES = 20
+# For what a tool adds to text that it has cut itself, such as a marker or a traceback.
+_SLACK_CHARS = 12_000
+
+
+def within_bounds(result: Result, call: Invocation) -> Result:
+    profile = call.profile
+    cutter = _Cutter(max(profile.tool_output.max_bytes, profile.file_read_max_chars) + _SLACK_CHARS)
+    try:
+        value = cutter.cut(result.value)
+        error = result.error and CallError(
+            code=result.error.code,
+            message=_message(result.error.message),
+            details=cutter.cut(result.error.details),
+        )
+    except (OverflowError, RecursionError):
+        message = "The tool ran, but its result is too large to return. Ask for less at once."
+        return within_bounds(CallFailedError("limit_exceeded", message, limit="result").result(), call)
+    notices = [*call.notices[:MAX_NOTICES], *["Text in the result was cut."] * cutter.has_cut]
+    return Result(
+        status=result.status,
+        value=value,
+        error=error,
+        calls=call.receipts,
+        notices=list(dict.fromkeys(map(_message, notices))),
+    )
+
+
+def _message(text: str) -> str:
+    return well_formed(cut_middle(text, MAX_MESSAGE_CHARS))
+
+
+class _Cutter:
+    def __init__(self, longest: int) -> None:
+        self.has_cut = False
+        self._longest = longest
+        self._room = MAX_RESULT_CHARS
+
+    def cut(self, value: Any) -> Any:
+        self._room -= 4
+        if self._room < 0:
+            raise OverflowError
+        if isinstance(value, str):
+            self.has_cut = self.has_cut or len(value) > self._longest
+            value = well_formed(cut_middle(value, self._longest))
+            self._room -= len(value)
+        elif isinstance(value, dict):
+            return {self.cut(key): self.cut(item) for key, item in value.items()}
+        elif isinstance(value, list):
+            return [self.cut(item) for item in value]
+        return value

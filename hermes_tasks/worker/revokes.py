@@ -1,0 +1,53 @@
+"""Turns Celery's revoke, with or without terminate, into the cancellation of a call."""
+
+import json
+import logging
+from base64 import b64decode
+from typing import Any
+
+from celery.signals import task_revoked
+
+from hermes_tasks.broker.app import control_channel
+from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.store import calls
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.subscription import Subscription
+
+STOCK_EXCHANGE = "celery"
+logger = logging.getLogger(__name__)
+
+
+class Revokes:
+    """Listens to the broadcasts itself: Celery tells no running task of a plain revoke, and a worker that is
+    draining hears none at all. It listens to those of stock Celery too, and answers nothing there.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        exchanges = {store.address.namespace, STOCK_EXCHANGE}
+        channels = [control_channel(store.address, exchange) for exchange in exchanges]
+        self._subscription = Subscription(store, channels, self._hear)
+        # Celery drops a revoked task's message each time that it is sent, so its call has to end too.
+        task_revoked.connect(self._on_revoked)
+
+    def close(self) -> None:
+        self._subscription.close()
+
+    def _hear(self, envelope: str) -> None:
+        try:
+            command = json.loads(b64decode(json.loads(envelope)["body"]))
+            ids = command["arguments"]["task_id"] if command["method"] in ("revoke", "terminate") else []
+        except (ValueError, KeyError, TypeError):  # another application's, in a format of its own
+            return
+        for task_id in ids if isinstance(ids, list) else [ids]:
+            self._cancel(str(task_id))
+
+    def _on_revoked(self, request: Any, **_: Any) -> None:
+        self._cancel(request.id)
+
+    def _cancel(self, call_id: str) -> None:
+        try:
+            if calls.exists(self._store, call_id):
+                calls.cancel(self._store, call_id, "revoked")
+        except BrokerUnavailableError as error:
+            logger.warning("A revoke was not recorded. %s", error)

@@ -1,0 +1,33 @@
+"""The Celery tasks. Each carries only its call's id, so Celery's own tools show no argument and no output."""
+
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery
+from celery.exceptions import Ignore
+from celery.worker import state
+
+from hermes_tasks.store.calls import TASK_NAMES
+
+
+def register_tasks(app: Celery, run: Callable[[str], str]) -> None:
+    def run_call(task: Any) -> str:
+        status = run(task.request.id)
+        if status == "cancelled":
+            # After a terminate the request is gone, and Celery has said this itself.
+            if request := state.requests.get(task.request.id):
+                request.send_event("task-revoked", terminated=True, signum=None, expired=False)
+            raise Ignore
+        return status
+
+    def wake() -> None:
+        """Never run: see its strategy."""
+
+    for name in TASK_NAMES:
+        app.task(run_call, name=name, bind=True, shared=False)
+    app.task(wake, name="wake", shared=False, Strategy=f"{__name__}:only_acknowledge")
+
+
+def only_acknowledge(*_: Any, **__: Any) -> Callable[..., None]:
+    """The strategy for `wake`, whose arrival is all its work."""
+    return lambda message, *_: message.ack()
