@@ -24,7 +24,7 @@ MAX_FOLDER_BYTES = 60  # a socket's whole path must fit in about a hundred
 
 class EmbeddedStack:
     def __init__(self, config: Config, state_dir: str | os.PathLike[str] | None) -> None:
-        server = _find_server()
+        server = find_server()
         parent = tempfile.gettempdir()
         folder = Path(
             tempfile.mkdtemp(
@@ -83,7 +83,7 @@ class EmbeddedStack:
             raise BrokerUnavailableError(f"The embedded broker did not start: {answer['error']}")
 
 
-def _find_server() -> str:
+def find_server() -> str:
     if found := shutil.which("redis-server") or shutil.which("valkey-server"):
         return found
     try:

@@ -61,7 +61,7 @@ class Changeset:
                 self._renames.append({"action": "delete", "path": path})
             if content.location == path:
                 content.text = None
-            self._diffs.append(f"--- a/{operation.path}\n+++ /dev/null\n")
+            self._describe(Document(""), [], operation.path, None)
         else:
             self._update(self._existing[path], operation)
             if operation.to is not None and self._paths[operation.to] != path:
@@ -89,7 +89,7 @@ class Changeset:
             raise PatchError("it exists already. Update it, or delete it first.")
         lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
         self._existing[path] = _Content(path, None, "".join(lines))
-        self._describe(Document(""), [Edit(0, 0, lines)], ("/dev/null", f"b/{operation.path}"))
+        self._describe(Document(""), [Edit(0, 0, lines)], None, operation.path)
 
     def _update(self, content: _Content, operation: Operation) -> None:
         document, edits = Document(""), []
@@ -97,7 +97,7 @@ class Changeset:
             document = Document(_current_text(content, operation.path))
             edits = apply_hunks(document, operation.hunks)
             content.text = document.edited(edits)
-        self._describe(document, edits, (f"a/{operation.path}", f"b/{operation.to or operation.path}"))
+        self._describe(document, edits, operation.path, operation.to or operation.path)
 
     def _move(self, path: str, name: str) -> None:
         to = self._paths[name]
@@ -110,8 +110,8 @@ class Changeset:
             self._renames.append({"action": "move", "path": path, "to": to})
         self._touched[to] = None
 
-    def _describe(self, document: Document, edits: list[Edit], names: tuple[str, str]) -> None:
-        self._diffs.append(unified_diff(document, edits, names, self._diff_chars))
+    def _describe(self, document: Document, edits: list[Edit], old: str | None, new: str | None) -> None:
+        self._diffs.append(unified_diff(document, edits, old, new, self._diff_chars))
         self._diff_chars -= len(self._diffs[-1])
 
 

@@ -53,7 +53,7 @@ def _replace(call: Invocation, arguments: Arguments) -> dict[str, Any]:
         call.notices.append("old_string matched only with its spacing or quotes forgiven. Check the diff.")
     most = call.profile.tool_output.max_bytes
     return {
-        "diff": unified_diff(document, replacement.edits, (f"a/{name}", f"b/{name}"), most),
+        "diff": unified_diff(document, replacement.edits, name, name, most),
         "files_modified": [file.target],
         "lint": lint(name, data),
         "resolved_path": file.target,

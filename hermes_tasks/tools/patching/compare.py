@@ -45,9 +45,9 @@ def _align(old: list[str], new: list[str]) -> Iterator[Change]:
         done, taken = done + steps[-1][2], taken + steps[-1][4]
 
 
-def unified_diff(document: Document, edits: list[Edit], names: tuple[str, str], most: int) -> str:
+def unified_diff(document: Document, edits: list[Edit], old: str | None, new: str | None, most: int) -> str:
     """Built from the edits, so its cost does not depend on the size of the file. It stops past `most`."""
-    parts = [f"--- {names[0]}\n+++ {names[1]}\n"]
+    parts = [f"--- {_label('a', old)}\n+++ {_label('b', new)}\n"]
     shift = 0
     for group in _grouped(_narrowed(document, edits)):
         start, stop = max(0, group[0].start - CONTEXT), min(len(document.lines), group[-1].stop + CONTEXT)
@@ -84,6 +84,10 @@ def _grouped(edits: Iterator[Edit]) -> Iterator[list[Edit]]:
         group.append(edit)
     if group:
         yield group
+
+
+def _label(side: str, name: str | None) -> str:
+    return "/dev/null" if name is None else f"{side}/{name.removeprefix('./').lstrip('/')}"
 
 
 def _range(start: int, length: int) -> str:

@@ -1,0 +1,109 @@
+"""Times warm calls beside a stock Celery no-op with `.get()`, interleaved in one run on one Redis."""
+
+import argparse
+import os
+import platform
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from hermes_tasks import BrokerUnavailableError, Client, UnknownProfileError
+from hermes_tasks.broker.embedded import find_server
+
+TARGET = 1.5
+PEER = "stock Celery no-op, .get()"
+OURS = "read_file, 4 KB"
+FILE = "".join(f"{number:063}\n" for number in range(64))
+CALLS_IN_A_TURN = 20
+
+
+def start(stack, *argv, **options):
+    process = subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options)
+    stack.callback(process.wait)
+    stack.callback(process.terminate)
+
+
+def start_services(stack):
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    start(stack, find_server(), "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", folder)
+    url = f"redis://127.0.0.1:{port}"
+    client = stack.enter_context(Client(f"{url}/0"))
+    session = once_up(lambda: client.session("benchmark"))
+    os.environ["STOCK_URL"] = f"{url}/1"
+    stock_worker = ["celery", "--app=stock_celery", "worker", "--pool=threads", "--without-mingle"]
+    start(stack, sys.executable, "-m", *stock_worker, cwd=Path(__file__).parent)
+    start(stack, sys.executable, "-m", "hermes_tasks", "worker", "--broker", f"{url}/0", "--state-dir", folder)
+    once_up(session.definitions)
+    stack.callback(session.close)
+    return session
+
+
+def once_up(attempt):
+    deadline = time.monotonic() + 30
+    while True:
+        try:
+            return attempt()
+        except (BrokerUnavailableError, UnknownProfileError):
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def make_rows(session):
+    """Each does one call, and says whether its result was right."""
+    from stock_celery import nothing
+
+    session.call("write_file", {"path": "file.txt", "content": FILE})
+    reads = "print(sum(len(read_file('file.txt')['text']) for _ in range(40)))"
+
+    def gives(tool, arguments, key, expected):
+        return lambda: session.call(tool, arguments).value[key] == expected
+
+    return {
+        PEER: lambda: nothing.delay().get(timeout=30) is None,
+        OURS: gives("read_file", {"path": "file.txt"}, "total_lines", 64),
+        "terminal, echo": gives("terminal", {"command": "echo 1"}, "output", "1"),
+        "execute_code, print(1)": gives("execute_code", {"code": "print(1)"}, "output", "1\n"),
+        "execute_code, 40 reads": gives("execute_code", {"code": reads}, "output", f"{40 * len(FILE)}\n"),
+    }
+
+
+def measure(rows, turns):
+    times = {name: [] for name in rows}
+    for turn in range(turns + 1):
+        for name, call in rows.items():
+            for _ in range(CALLS_IN_A_TURN if name in (PEER, OURS) else CALLS_IN_A_TURN // 5):
+                began = time.perf_counter()
+                if not call():
+                    sys.exit(f"{name} gave a wrong result.")
+                if turn:  # the first only warms up
+                    times[name].append((time.perf_counter() - began) * 1000)
+    return times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=50)
+    turns = parser.parse_args().turns
+    with ExitStack() as stack:
+        times = measure(make_rows(start_services(stack)), turns)
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores\n")
+    print(f"{'':28}{'calls':>6}{'p50 ms':>9}{'p99 ms':>9}{'ratio':>8}")
+    for name, samples in times.items():
+        p99 = statistics.quantiles(samples, n=100)[-1]
+        print(f"{name:28}{len(samples):6}{medians[name]:9.2f}{p99:9.2f}{medians[name] / medians[PEER]:8.2f}")
+    ratio = medians[OURS] / medians[PEER]
+    print(f"\nread_file takes {ratio:.2f} times as long as the no-op. The target is at most {TARGET}.")
+    sys.exit(ratio > TARGET)
+
+
+if __name__ == "__main__":
+    main()
