@@ -39,7 +39,9 @@ def start_services(stack):
     os.environ["STOCK_URL"] = f"{url}/1"
     stock_worker = ["celery", "--app=stock_celery", "worker", "--pool=threads", "--without-mingle"]
     start(stack, sys.executable, "-m", *stock_worker, cwd=Path(__file__).parent)
-    start(stack, sys.executable, "-m", "hermes_tasks", "worker", "--broker", f"{url}/0", "--state-dir", folder)
+    start(
+        stack, sys.executable, "-m", "hermes_tasks", "worker", "--broker", f"{url}/0", "--state-dir", folder
+    )
     once_up(session.definitions)
     stack.callback(session.close)
     return session

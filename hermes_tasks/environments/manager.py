@@ -22,6 +22,7 @@ from hermes_tasks.store.connection import Store
 
 START_SECONDS = 30
 ATTACH_SECONDS = 10
+NEEDS_PYTHON = "It needs Python 3.8 or later: install one there, or give its path in terminal.python"
 RESET_NOTICE = (
     "The environment was restarted. Its files are kept; "
     "the directory, exported variables and background processes are not."
@@ -133,7 +134,8 @@ class Environments:
             )
             environment = self._greet(backend.create(spec), backend, spec, fence, START_SECONDS)
             if environment is None:
-                raise BackendError(backend.explain(spec) or "Its Python did not answer")
+                said = backend.explain(spec)
+                raise BackendError(NEEDS_PYTHON + (f". It said: {said}" if said else ""))
         except (BackendError, BrokerUnavailableError) as error:
             backend.destroy(spec)
             # The model reads this, and must not learn the broker's address.

@@ -161,6 +161,8 @@ class Server:
         if self.attached is connection:
             self.attached = None
             self._lifetime = self.loop.later(self._settings["linger_seconds"], self.stop)
+        elif not self._fence:  # its worker ended before the first hello, so there is nothing to keep
+            self.stop()
 
     def stop(self) -> None:
         self.loop.running = False

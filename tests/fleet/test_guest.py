@@ -1,0 +1,96 @@
+"""The guest and its link, without a worker around them."""
+
+import os
+import shutil
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from hermes_tasks.backends.base import Spec
+from hermes_tasks.backends.local import LocalBackend
+from hermes_tasks.config.profiles import Terminal
+from hermes_tasks.config.state import StateFolder
+from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.link import Link
+from hermes_tasks.environments.replies import Ended, Info
+from hermes_tasks.guest import frames
+from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.result import CallFailedError
+from support.waiting import PATIENCE, eventually
+
+SPEC = Spec("default", "session", "token", "secret", Terminal(), None, linger_seconds=60)
+OUTPUT = {"live_bytes": 0, "keep_bytes": 1000}
+
+
+@pytest.fixture
+def backend(tmp_path, no_process_is_left):
+    backend = LocalBackend(StateFolder.open(tmp_path), BrokerAddress("redis://unused", "hermes"))
+    yield backend
+    backend.destroy(SPEC)
+    backend.detached(SPEC)
+
+
+def link_over(stream):
+    return Link(stream, on_event=print, on_end=lambda: None)
+
+
+def ask(link, operation, reply, **arguments):
+    return Environment(link, 0, lambda: None).request(operation, arguments, reply, Cancellation(), [])
+
+
+def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
+    owner = link_over(backend.create(SPEC))
+    assert owner.greet("secret", 5, PATIENCE) is None
+    assert link_over(backend.attach(SPEC)).greet("guess", 9, PATIENCE) == "secret"
+    assert link_over(backend.attach(SPEC)).greet("secret", 4, PATIENCE) == "fence"
+    assert ask(owner, "info", Info).cwd.endswith("session")
+    assert link_over(backend.attach(SPEC)).greet("secret", 6, PATIENCE) is None
+    assert owner.ended.wait(PATIENCE)
+
+
+def test_attaching_needs_the_same_protocol(backend, monkeypatch):
+    link = link_over(backend.create(SPEC))
+    monkeypatch.setattr(frames, "PROTOCOL", frames.PROTOCOL + 1)
+    assert link.greet("secret", 1, PATIENCE) == "protocol"
+
+
+def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, monkeypatch):
+    monkeypatch.setattr("hermes_tasks.backends.bundle.SILENCE_SECONDS", 0.5)
+    link = link_over(backend.create(SPEC))
+    link.greet("secret", 1, PATIENCE)
+    with pytest.raises(CallFailedError, match="environment ended"):
+        ask(link, "command", Ended, command=str(sleeper), pty=False, workdir=None, **OUTPUT)
+    eventually(lambda: not sleeper.count())
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [b"\xff" * 20, frames.HEADER.pack(2, 2, 0) + b"[]", b"".join(frames.encode(2, {"kind": "done"}))],
+    ids=["header", "payload", "fields"],
+)
+def test_garbage_from_a_guest_loses_the_call(answer):
+    ours, theirs = socket.socketpair()
+    link = link_over(ours)
+    link.send = lambda _, message: message["op"] == "info" and theirs.sendall(answer)
+    with theirs, pytest.raises(CallFailedError, match="sent garbage"):
+        ask(link, "info", Info)
+
+
+def oldest_python():
+    versions = Path(os.environ.get("PYENV_ROOT", "~/.pyenv"), "versions").expanduser()
+    return next(versions.glob("3.8*/bin/python"), None) or shutil.which("python3.8")
+
+
+def test_the_guest_runs_on_python_3_8(backend):
+    python = oldest_python() or pytest.skip("Python 3.8 is missing.")
+    link = link_over(backend.create(replace(SPEC, terminal=Terminal(python=str(python)))))
+    link.greet("secret", 1, PATIENCE)
+    assert ask(link, "info", Info).python.startswith("3.8.")
+    assert (
+        ask(link, "command", Ended, command="echo 1", pty=True, workdir=None, **OUTPUT).stdout.head == b"1\n"
+    )
+    program = "import sys; print(sys.version_info[:2])"
+    assert ask(link, "program", Ended, code=program, **OUTPUT).stdout.head == b"(3, 8)\n"

@@ -1,0 +1,35 @@
+"""Shorthands for using a session. They go through its tools, so they work on any backend."""
+
+import base64
+import shlex
+
+
+class Tools:
+    def __init__(self, session):
+        self.session = session
+
+    def __getattr__(self, tool):
+        return lambda **arguments: self.session.call(tool, arguments, timeout=60)
+
+    def sh(self, command, **arguments):
+        """The output of a command that must succeed."""
+        result = self.terminal(command=command, **arguments)
+        assert (result.status, result.value["exit_code"]) == ("ok", 0), result
+        return result.value["output"]
+
+    def run(self, code):
+        """The output of a program that must succeed."""
+        result = self.execute_code(code=code)
+        assert result.status == "ok", result
+        return result.value["output"]
+
+    def start(self, command, **arguments):
+        return self.terminal(command=command, background=True, **arguments).value["session_id"]
+
+    def put(self, path, data):
+        encoded = base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
+        path = shlex.quote(path)
+        self.sh(f'mkdir -p -- "$(dirname -- {path})" && echo {encoded} | base64 -d > {path}')
+
+    def get(self, path):
+        return base64.b64decode(self.sh(f"base64 < {shlex.quote(path)}"))

@@ -1,0 +1,29 @@
+"""Waiting on conditions, with deadlines."""
+
+import time
+
+PATIENCE = 30
+
+
+def eventually(condition, what="the condition", seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Gave up after {seconds} s of waiting for {what}."
+        time.sleep(0.02)
+    return value
+
+
+def output_until(call, text):
+    """Follows a call until it has printed `text`, and gives all that it has printed."""
+    seen = ""
+    for event in call.events(timeout=PATIENCE):
+        seen += event.text if event.type == "output" else ""
+        if text in seen:
+            return seen
+    raise AssertionError(f"The call ended without printing {text!r}: {call.result()}")
+
+
+def until_started(call):
+    first = next(call.events(timeout=PATIENCE))
+    assert first.type == "started", first
+    return call

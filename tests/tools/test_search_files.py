@@ -1,0 +1,109 @@
+import pytest
+
+from support.machine import need
+
+TREE = {
+    "a.py": "import os\ndef Main():\n    return 42\n",
+    "my notes/é.md": "use --force\r\nnaïve café\r\n",
+    "src/b.py": "\ufeffimport re\nx = 1\nimport sys",
+    "src/latin.txt": b"caf\xe9 import\n",
+    "src/data.bin": b"import\0",
+    ".hidden/c.py": "import hidden\n",
+    "build/d.py": "import built\n",
+    ".gitignore": "build/\n",
+    ".git/HEAD": "import\n",
+}
+
+
+@pytest.fixture(params=["ripgrep", "python"])
+def project(request, tools):
+    tools.run(
+        f"import pathlib\nfor name, data in {TREE!r}.items():\n"
+        "    path = pathlib.Path(name); path.parent.mkdir(exist_ok=True)\n"
+        "    path.write_bytes(data.encode() if isinstance(data, str) else data)"
+    )
+    if request.param == "python":
+        tools.sh("export PATH=/nowhere")
+    else:
+        need("rg")
+        tools.sh("command -v rg")
+    return tools
+
+
+def places(tools, pattern, **arguments):
+    result = tools.search_files(pattern=pattern, **arguments)
+    assert result.status == "ok", result
+    return [f"{match['path']}:{match['line']}" for match in result.value["matches"]]
+
+
+def test_patterns_mean_the_same_with_and_without_ripgrep(project):
+    expected = {
+        "^import": ["./a.py:1", "./src/b.py:1", "./src/b.py:3"],
+        "--force$": ["./my notes/é.md:1"],
+        r"\bcafé\b": ["./my notes/é.md:2"],
+        "caf. import": ["./src/latin.txt:1"],
+        "(?i)main": ["./a.py:2"],
+        "[[:digit:]]{2}": ["./a.py:3"],
+        r"def \p{Lu}": ["./a.py:2"],
+        "import (?=sys)": ["./src/b.py:3"],
+        "$(touch x)|'": [],
+    }
+    assert {pattern: places(project, pattern) for pattern in expected} == expected
+
+
+def test_a_row_has_its_line_without_the_ending(project):
+    assert project.search_files(pattern="force").value == {
+        "total_count": 1,
+        "truncated": False,
+        "matches": [{"path": "./my notes/é.md", "line": 1, "content": "use --force"}],
+    }
+
+
+def test_the_path_and_the_glob_narrow_a_search(project):
+    assert places(project, "import", path="src", file_glob="*.{py,rs}") == ["src/b.py:1", "src/b.py:3"]
+    assert places(project, "import", path="a.py") == ["a.py:1"]
+    assert places(project, "import", path="build") == ["build/d.py:1"]
+    assert places(project, "import", path=".hidden") == [".hidden/c.py:1"]
+
+
+def test_pages_tell_the_true_total(project):
+    first = project.search_files(pattern="import", limit=3).value
+    last = project.search_files(pattern="import", limit=3, offset=3).value
+    assert (first["total_count"], first["truncated"], len(first["matches"])) == (4, True, 3)
+    assert (last["total_count"], last["truncated"], len(last["matches"])) == (4, False, 1)
+
+
+def test_context_lines_are_rows_and_none_is_repeated(project):
+    assert places(project, "import", path="src/b.py", context=5) == ["src/b.py:1", "src/b.py:2", "src/b.py:3"]
+
+
+def test_files_and_counts(project):
+    search = {"pattern": "^import", "file_glob": "*.py"}
+    assert project.search_files(**search, output_mode="files_only").value["files"] == ["./a.py", "./src/b.py"]
+    assert project.search_files(**search, output_mode="count").value["counts"] == {
+        "./a.py": 1,
+        "./src/b.py": 2,
+    }
+
+
+def test_a_bad_pattern_or_path_is_an_error(project):
+    for arguments, cause in [({"pattern": "a("}, "regular"), ({"pattern": "a", "path": "none"}, "not found")]:
+        value = project.search_files(**arguments).value
+        assert (value["total_count"], value["matches"], cause in value["error"]) == (0, [], True)
+
+
+def test_files_are_found_by_glob_newest_first(tools):
+    tools.sh("mkdir d; touch -d 2020-01-01 old.py; touch d/new.py other.txt")
+    assert tools.search_files(pattern="*.py", target="files").value["files"] == ["./d/new.py", "./old.py"]
+    assert tools.search_files(pattern="othe", target="find").value["files"] == ["./other.txt"]
+
+
+def test_odd_files_do_no_harm(tools):
+    tools.sh("mkfifo pipe; ln -s . loop; echo hit > $'bad\\xff'; echo hit > $'two\\nlines'")
+    assert places(tools, "hit") == ["./bad\ufffd:1", "./two\nlines:1"]
+
+
+def test_a_pattern_that_backtracks_for_ever_is_stopped(tight):
+    tight.put("f", "a" * 60)
+    assert tight.search_files(pattern="(?=a)(a+)+b").status == "timeout"
+    assert places(tight, "a") == ["./f:1"]

@@ -1,0 +1,82 @@
+import pytest
+
+
+def test_folders_are_created_and_the_bytes_counted(tools):
+    value = tools.write_file(path="a/b/é.txt", content="é\n").value
+    assert (value["bytes_written"], value["dirs_created"], tools.get("a/b/é.txt")) == (
+        3,
+        True,
+        "é\n".encode(),
+    )
+    assert value["files_modified"] == [value["resolved_path"]] == [tools.sh("realpath a/b/é.txt")]
+    assert tools.write_file(path="a/b/empty", content="").value["dirs_created"] is False
+
+
+def test_a_large_file_is_written_whole(tools):
+    tools.write_file(path="f", content="語" * 5_000_000)
+    assert tools.sh("wc -c < f") == "15000000"
+
+
+@pytest.mark.parametrize(
+    ("before", "content", "after"),
+    [
+        (b"old\r\n", "a\nb\n", b"a\r\nb\r\n"),
+        (b"old\r\n", "a\r\nb\r\n", b"a\r\nb\r\n"),
+        (b"\xef\xbb\xbfold\n", "a\n", b"\xef\xbb\xbfa\n"),
+        (b"\xef\xbb\xbfold\n", "\ufeffa\n", b"\xef\xbb\xbfa\n"),
+        (b"old\n", "a\r\n", b"a\r\n"),
+    ],
+)
+def test_an_existing_files_bom_and_line_endings_are_kept(tools, before, content, after):
+    tools.put("f", before)
+    tools.write_file(path="f", content=content)
+    assert tools.get("f") == after
+
+
+def test_mode_and_links_are_kept(tools):
+    tools.sh("echo old > real; chmod 751 real; ln -s real link; ln -s made dangling")
+    tools.write_file(path="link", content="new")
+    tools.write_file(path="dangling", content="!")
+    assert tools.sh("stat -c %a real; readlink link dangling; cat real made") == "751\nreal\nmade\nnew!"
+
+
+def test_a_reader_sees_the_old_file_or_the_new_and_nothing_between(tools):
+    program = """
+from threading import Thread
+write_file('f', 'a' * 2_000_000)
+writer = Thread(target=lambda: [write_file('f', letter * 2_000_000) for letter in 'bcdefg'])
+writer.start()
+seen = set()
+while writer.is_alive():
+    text = open('f').read()
+    seen.add((len(text), text[:1] == text[-1:]))
+print(seen)
+"""
+    assert tools.run(program) == "{(2000000, True)}\n"
+
+
+@pytest.mark.parametrize("path", ["d", "d/", "new/", "file/below", "pipe", "."])
+def test_a_path_that_cannot_be_a_file_changes_nothing(tools, path):
+    before = tools.sh("mkdir d; touch file; mkfifo pipe; ls -AFR")
+    result = tools.write_file(path=path, content="x")
+    assert (result.status, result.value["bytes_written"]) == ("error", 0)
+    assert tools.sh("ls -AFR") == before
+
+
+def test_broken_python_is_written_and_flagged(tools):
+    lint = tools.write_file(path="a.py", content="x = 1\ndef (:\n").value["lint"]
+    assert (lint["status"], "line 2" in lint["output"], tools.sh("ls")) == ("error", True, "a.py")
+
+
+@pytest.mark.parametrize(
+    ("path", "good", "bad"), [("a.json", "{}", "{"), ("a.yml", "a: !Ref b", "a: [b"), ("a.toml", "a=1", "a=")]
+)
+def test_a_broken_data_file_is_refused_and_the_old_one_kept(tools, path, good, bad):
+    assert tools.write_file(path=path, content=good).value["lint"]["status"] == "ok"
+    assert "does not parse" in tools.write_file(path=path, content=bad).value["error"]
+    assert tools.get(path) == good.encode()
+
+
+def test_a_data_file_that_never_parsed_can_still_be_written(tools):
+    tools.put("tsconfig.json", "// comments are allowed here\n{}")
+    assert tools.write_file(path="tsconfig.json", content="// still\n{}").status == "ok"

@@ -1,0 +1,148 @@
+import re
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from hermes_tasks.tools.patching.compare import changes, unified_diff
+from hermes_tasks.tools.patching.document import Document, PatchError, split_lines
+from hermes_tasks.tools.patching.replace import replace
+
+scraps = st.text("ab \t\n", max_size=30)
+endings = st.sampled_from(["\n", "\r\n"])
+line_tails = st.sampled_from(["", " ", " caf\udce9", "\r x", " “q”", "\x0c"])
+
+
+def patched(text, old, new, everywhere=False):
+    document = Document(text)
+    return document.edited(replace(document, old, new, everywhere=everywhere).edits)
+
+
+def apply_diff(text, diff):
+    lines, result, done = split_lines(text), [], 0
+    for row in split_lines(diff.replace("\n\\ No newline at end of file\n", "\0\n"))[2:]:
+        if header := re.match(r"@@ -(\d+),(\d+) \+(\d+),(\d+)", row):
+            start = int(header[1]) - bool(int(header[2]))
+            result, done = result + lines[done:start], start
+            assert len(result) == int(header[3]) - bool(int(header[4]))
+            continue
+        line = row[1:].replace("\0\n", "")
+        if row[0] != "+":
+            assert lines[done] == line
+            done += 1
+        result += [line] * (row[0] != "-")
+    return "".join(result + lines[done:])
+
+
+@given(scraps, scraps.filter(bool), scraps, scraps, endings)
+def test_an_exact_replacement_is_that_of_str_replace_in_the_files_own_endings(
+    before, old, after, new, ending
+):
+    text = before + old + after
+    assume("\n" in text)
+    expected = text.replace(old, new).replace("\n", ending)
+    assert patched(text.replace("\n", ending), old, new, everywhere=True) == expected
+
+
+@given(st.lists(st.tuples(line_tails, endings), min_size=1, max_size=12), st.booleans(), st.data())
+def test_only_the_edited_word_changes_however_loosely_its_lines_are_quoted(shapes, has_bom, data):
+    lines = [f"\tw{number}_  x{tail}{ending}" for number, (tail, ending) in enumerate(shapes)]
+    start = data.draw(st.integers(0, len(lines) - 1))
+    stop = data.draw(st.integers(start + 1, len(lines)))
+    word = f"w{data.draw(st.integers(start, stop - 1))}_"
+    indent = data.draw(st.sampled_from(["", "  ", "\t", "        "]))
+    old = "\n".join(indent + " ".join(re.sub("[“”]", '"', line).split()) for line in lines[start:stop])
+    text = "\ufeff" * has_bom + "".join(lines)
+    assert patched(text, old, old.replace(word, "new")) == text.replace(word, "new")
+
+
+@given(st.lists(st.sampled_from(["a b", "  a", "b.c()", "}"]), min_size=3, max_size=8), st.data())
+def test_a_line_with_a_different_word_never_matches(lines, data):
+    place = data.draw(st.integers(0, len(lines) - 1))
+    quoted = [
+        *lines[:place],
+        lines[place] + data.draw(st.sampled_from(["z", " z", "_"])),
+        *lines[place + 1 :],
+    ]
+    with pytest.raises(PatchError, match="not found"):
+        patched("\n".join(lines), "\n".join(quoted), "", everywhere=True)
+
+
+@given(st.text("abc\n\n", min_size=1, max_size=80), st.text("ab\n", min_size=1, max_size=2), scraps)
+def test_the_diff_turns_the_old_text_into_the_new(text, old, new):
+    assume(old in text)
+    document = Document(text)
+    edits = replace(document, old, new, everywhere=True).edits
+    assert apply_diff(text, unified_diff(document, edits, "f", "f", 10**6)) == document.edited(edits)
+
+
+@given(st.randoms(use_true_random=False), st.integers(0, 3))
+def test_changes_account_for_every_line_of_long_texts(random, step):
+    old = [str(number) for number in range(1000)]
+    new = list(old)
+    for _ in range(step):
+        place = random.randrange(len(new))
+        new[place : place + random.randrange(300)] = ["new"] * random.randrange(500)
+    rebuilt, done = [], 0
+    for start, stop, first, last in changes(old, new):
+        rebuilt, done = rebuilt + old[done:start] + new[first:last], stop
+    assert rebuilt + old[done:] == new
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "new", "expected"),
+    [
+        (
+            "  if a:\n    b\n",
+            "if a:\n  b",
+            "if a:\n  b\n  if c:\n    d",
+            "  if a:\n    b\n    if c:\n      d\n",
+        ),
+        ("if a:\n\tb\n", "if a:\n    b", "if a:\n    if c:\n        b", "if a:\n\tif c:\n\t\tb\n"),
+        ("if a:\n    b\n", "if a:\n  b", "if a:\n  if c:\n    b", "if a:\n    if c:\n        b\n"),
+        ("a\nb\n", "    a\n    b", "    if c:\n        a\n    b", "if c:\n    a\nb\n"),
+        ("\tb\n", "    b", "    if c:\n        b", "\tif c:\n\t\tb\n"),
+        ("a  \nb\t\nc\n", "a\nb\nc", "a\nB\nc", "a  \nB\t\nc\n"),
+        ("x = say(“hi”, 1) # ok\n", 'say("hi", 1)', 'say("hi", 2)', "x = say(“hi”, 2) # ok\n"),
+        ("it's\n", "it’s", "it’s so", "it's so\n"),
+        ("a\n  b  \nc\n", "\tb\n", "", "a\nc\n"),
+        ("a\n  b", "\tb\n", "\tb\n\tc\n", "a\n  b\n  c"),
+        ("a\nb\n", "a\r\nb", "a\r\nc", "a\nc\n"),
+        ("a\r\nb\r\n", "a\r\nb", "a\nb", "a\nb\r\n"),
+        ("a\r\nb\nc\r\n", "a\nb\nc", "A\nb\nC", "A\r\nb\nC\r\n"),
+        ("\ufeffa\n", "\ufeffa", "\ufeffb", "\ufeffb\n"),
+    ],
+)
+def test_a_forgiven_edit_is_made_in_the_files_own_style(text, old, new, expected):
+    assert patched(text, old, new) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "old"),
+    [
+        ("max = 10\n", "\tx = 1"),
+        ("max  = 10\n", "x = 1"),
+        ("a b\n", "ab"),
+        ("Call()\n", "call()"),
+        ("a\n", "  "),
+    ],
+)
+def test_forgiveness_stops_at_the_words(text, old):
+    with pytest.raises(PatchError, match="not found"):
+        patched(text, old, "new")
+
+
+@pytest.mark.parametrize(("text", "old"), [("aaa", "aa"), ("\ta\n\t\ta\n", " a"), ("“a” “a”", '"a"')])
+def test_an_ambiguous_match_is_refused(text, old):
+    with pytest.raises(PatchError, match="2 matches"):
+        patched(text, old, "new")
+
+
+def test_a_single_wrong_line_gets_the_nearest_one():
+    with pytest.raises(PatchError, match=r"nearest lines are:\n2\|    total = price \* count"):
+        patched("import os\n    total = price * count\nprint(1)\n", "totl = price * cnt", "")
+
+
+def test_a_replacement_that_would_be_enormous_is_refused():
+    with pytest.raises(PatchError, match="too many"):
+        patched("a" * 100_000, "a", "b" * 100_000, everywhere=True)
