@@ -76,11 +76,13 @@ class LocalBackend(Backend):
         return path
 
     def _launch(self, spec: Spec, workspace: str, home: Path) -> socket.socket:
-        with ExitStack() as stack:
+        with ExitStack() as on_failure, ExitStack() as stack:
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             with _socket_path(home) as path:
                 listener.bind(path)
             listener.listen()
+            # Connected first, so that the guest finds out if this worker dies before greeting it.
+            stream = on_failure.enter_context(_connect(home))
             pid_file = stack.enter_context(open(home / "pid", "w", encoding="ascii"))
             fcntl.flock(pid_file, fcntl.LOCK_EX)
             source = stack.enter_context(tempfile.TemporaryFile(dir=home))
@@ -99,7 +101,8 @@ class LocalBackend(Backend):
                 start_new_session=True,
             )
             pid_file.write(str(child.pid))
-            return _connect(home)
+            on_failure.pop_all()
+            return stream
 
 
 def _connect(home: Path) -> socket.socket:
