@@ -1,18 +1,39 @@
-import shutil
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack, closing
+from functools import cache
 
 import pytest
 from hypothesis import settings
 
 from hermes_tasks.guest import tree
-from support.machine import Sleeper, descendants
+from support.every_site import SITES
+from support.machine import Sleeper, descendants, open_folder
 from support.services import Fleet
 from support.waiting import eventually
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300, database=None)
 settings.load_profile("seeded")
 tree.adopt_orphans()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a backend's services, or a module's, go to the same process."""
+    for item in items:
+        site = getattr(getattr(item, "callspec", None), "params", {}).get("site")
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(site or item.path.stem))
+
+
+@pytest.fixture(scope="session")
+def sites():
+    """Gives a backend's services by its name. Each is started on first use."""
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(SITES[name]()))
+
+
+@pytest.fixture(scope="session")
+def site(request, sites):
+    return sites(request.param)
 
 
 @pytest.fixture(autouse=True)
@@ -31,16 +52,14 @@ def no_process_is_left():
 @pytest.fixture
 def short_path():
     """A temporary folder in which a socket's path fits."""
-    folder = tempfile.mkdtemp(prefix="ht-", dir="/tmp")
-    yield Path(folder)
-    shutil.rmtree(folder)
+    with open_folder() as folder:
+        yield folder
 
 
 @pytest.fixture
-def fleet(tmp_path, no_process_is_left):
-    fleet = Fleet(tmp_path)
-    yield fleet
-    fleet.close()
+def fleet(no_process_is_left):
+    with open_folder() as folder, closing(Fleet(folder)) as fleet:
+        yield fleet
 
 
 @pytest.fixture

@@ -1,4 +1,8 @@
-# A pool that runs commands on the worker's own machine.
+# A pool that runs commands on the worker's own machine, each session in a sandbox. It needs bubblewrap.
 #   hermes-tasks worker --pool workers/local.yaml --config workers/profiles.yaml
 backends: [local]
 concurrency: 64   # calls in hand at which a worker stops taking new sessions
+
+policy:           # wins over every profile and session
+  terminal:
+    confine: true

@@ -5,3 +5,12 @@ profiles:
 
   files:                         # a bot that may read and edit, and run nothing
     toolsets: [file]
+
+  untrusted:
+    terminal: {backend: docker, docker_image: "python:3.12-slim", docker_network: false}
+
+  build:                         # only the workers that serve it need BUILD_HOST
+    terminal:
+      backend: ssh
+      ssh_host: ${BUILD_HOST}    # a name, or an alias in ~/.ssh/config
+      lifetime_seconds: 900

@@ -1,1 +1,6 @@
-"""Where guests run. A backend creates one, opens a stream to it and destroys it."""
+"""Where commands run. The names here are what another package's backend is built from."""
+
+from hermes_tasks.backends.base import BackendError, Spec
+from hermes_tasks.backends.remote import ContainerBackend, Duplex
+
+__all__ = ["BackendError", "ContainerBackend", "Duplex", "Spec"]

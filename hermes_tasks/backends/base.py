@@ -1,54 +1,97 @@
-"""What a backend must do: start a guest somewhere, and open a stream to it."""
+"""What a backend must do: start a guest somewhere, open a stream to it, destroy it, and list what it has."""
 
+import re
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from hermes_tasks.config.profiles import Terminal
+from hermes_tasks.config.state import StateFolder
+from hermes_tasks.config.terminal import Terminal
+
+NAME = re.compile(r"[0-9a-f]{32}")
+"""Of an environment or a workspace. Whatever else a backend lists is not ours, and is left alone."""
+NEEDS_PYTHON = "It needs Python 3.8 or later: install one there, or give its path in terminal.python"
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is the same for all of a worker's backends."""
+
+    namespace: str
+    owner: str
+    """The worker's name."""
+    state: StateFolder
+    private_paths: tuple[Path, ...] = ()
+    """The worker's own files, which a confined session must not see."""
 
 
 @dataclass(frozen=True)
 class Spec:
-    """One session's environment."""
+    """An environment that is to be made."""
 
+    id: str
+    workspace: str
+    """A later environment of the same session gets the same name."""
     profile: str
-    session: str
-    """Names the workspace, which a later session of the same name gets too."""
-    token: str
-    """Names the guest."""
+    progress: Callable[[str], None]
+    """Tells the waiting calls what is taking time. It raises if the environment is no longer wanted."""
     secret: str = field(repr=False)
-    terminal: Terminal
-    cwd: str | None
+    variables: Mapping[str, str] = field(repr=False)
     linger_seconds: float
     """How long the guest waits for a worker to come back."""
 
 
 class BackendError(Exception):
-    """The environment cannot be had. The message names the cause."""
+    """The environment cannot be had. The message names the cause, and a model will read it."""
+
+
+class UnreachableError(BackendError):
+    """No connection could be made, so nothing was started and nothing needs destroying."""
 
 
 class Backend(ABC):
+    """One is made for each set of settings, so making one must be cheap and reach nothing."""
+
+    def __init__(self, context: Context, terminal: Terminal) -> None:
+        self.context = context
+        self.terminal = terminal
+
     @property
-    @abstractmethod
-    def place(self) -> str:
-        """The same for all workers that reach the same workspaces."""
+    def destination(self) -> str:
+        """Where the settings point. A session whose profile now points elsewhere moves without waiting."""
+        return ""
+
+    @property
+    def persistent(self) -> bool:
+        """Whether files outlive an environment."""
+        return True
 
     @abstractmethod
-    def attach(self, spec: Spec) -> socket.socket | None:
-        """A stream to the session's guest, if one is running."""
+    def place(self) -> str:
+        """The same for all workers that reach the same environments and workspaces."""
 
     @abstractmethod
     def create(self, spec: Spec) -> socket.socket:
         """Starts a guest, and gives a stream to it."""
 
     @abstractmethod
-    def explain(self, spec: Spec) -> str:
-        """What a guest that did not start had to say."""
+    def attach(self, environment: str) -> socket.socket | None:
+        """A stream to its guest, or None if that is gone."""
 
     @abstractmethod
-    def detached(self, spec: Spec) -> None:
-        """Called when a stream has ended, on a thread that may be kept for as long as the guest lives."""
+    def destroy(self, environment: str) -> None:
+        """Ends it by force, with all that it started. It may be gone. A persistent workspace stays."""
 
     @abstractmethod
-    def destroy(self, spec: Spec) -> None:
-        """Ends the guest by force, with all that it started. The session's files stay."""
+    def environments(self) -> list[str]:
+        """The ids of this namespace's, whether or not they still run."""
+
+    @abstractmethod
+    def workspaces(self) -> list[str]:
+        """The names of this namespace's persistent ones."""
+
+    @abstractmethod
+    def remove_workspace(self, workspace: str) -> None:
+        """It may be gone already."""

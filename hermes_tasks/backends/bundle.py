@@ -1,27 +1,81 @@
 """The guest as it is sent to an environment: source code, which needs no installing."""
 
 import json
+import socket
+import time
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
-from hermes_tasks.backends.base import Spec
+from hermes_tasks.backends.base import BackendError, Spec
+from hermes_tasks.config.terminal import Terminal
 
 SILENCE_SECONDS = 10
+CONTAINER_HOME = "/tmp/.hermes-tasks"
+CONTAINER_WORKSPACE = "/workspace"
+_MAX_LINE = 8 * 1024 * 1024
 
 
-def command(python: str) -> list[str]:
-    return [python, "-I", "-S", "-X", "utf8", "-c", _sources()["loader"]]
+def python_running(python: str, code: str) -> list[str]:
+    return [python, "-I", "-S", "-X", "utf8", "-c", code]
 
 
-def payload(spec: Spec, **settings: object) -> bytes:
-    """The line that `command` reads from its standard input."""
-    settings |= {
+def anchor(python: str, *arguments: str) -> list[str]:
+    return [*python_running(python, _sources()["anchor"]), *arguments]
+
+
+def settings(
+    terminal: Terminal, spec: Spec, *, home: str, own_workspace: str | None, cwd: str | None
+) -> dict[str, Any]:
+    """Paths are as the guest sees them. It makes `own_workspace`, and a relative `cwd` starts from there."""
+    return {
+        "home": home,
+        "own_workspace": own_workspace,
+        "cwd": cwd,
         "secret": spec.secret,
+        "variables": dict(spec.variables),
+        "sudo_password": terminal.sudo_password and terminal.sudo_password.get_secret_value(),
         "silence_seconds": SILENCE_SECONDS,
         "linger_seconds": spec.linger_seconds,
-        "python_is_configured": spec.terminal.python is not None,
+        "python_is_configured": terminal.python is not None,
     }
-    return json.dumps({"entry": "server", "sources": _sources(), "settings": settings}).encode() + b"\n"
+
+
+def line(entry: str, modules: Iterable[str] | None = None, **facts: object) -> bytes:
+    sources = _sources() if modules is None else {name: _sources()[name] for name in modules}
+    return json.dumps({"entry": entry, "sources": sources, **facts}).encode() + b"\n"
+
+
+def read_line(stream: socket.socket, seconds: float, tick: Callable[[], object] = lambda: None) -> bytes:
+    """Takes nothing past the line's end. Raises `EOFError` or `TimeoutError` if that does not come."""
+    deadline, taken = time.monotonic() + seconds, bytearray()
+    stream.settimeout(1)
+    try:
+        while not taken.endswith(b"\n"):
+            if time.monotonic() > deadline or len(taken) > _MAX_LINE:
+                raise TimeoutError
+            try:
+                waiting = stream.recv(65536, socket.MSG_PEEK)
+            except TimeoutError:
+                tick()
+                continue
+            if not waiting:
+                raise EOFError
+            taken += stream.recv(waiting.find(b"\n") + 1 or len(waiting))
+    finally:
+        stream.settimeout(None)
+    return bytes(taken)
+
+
+def answer_in(text: bytes) -> dict[str, Any]:
+    try:
+        answer = dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        raise BackendError("It answered with garbage") from None
+    if "error" in answer:
+        raise BackendError(str(answer["error"])[:1000])
+    return answer
 
 
 @cache

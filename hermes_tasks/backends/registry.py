@@ -1,10 +1,21 @@
-"""The backends that a worker has, by the name in `terminal.backend`."""
+"""The backend for a name in `terminal.backend`. Each is imported on first use, with its library."""
 
-from hermes_tasks.backends.base import Backend
-from hermes_tasks.backends.local import LocalBackend
-from hermes_tasks.config.state import StateFolder
-from hermes_tasks.model.address import BrokerAddress
+from importlib.metadata import EntryPoint
+
+from hermes_tasks.backends.base import Backend, BackendError, Context
+from hermes_tasks.config.terminal import BUILTIN_BACKENDS, Terminal, installed_backends
 
 
-def available_backends(state: StateFolder, address: BrokerAddress) -> dict[str, Backend]:
-    return {"local": LocalBackend(state, address)}
+def backend_for(context: Context, terminal: Terminal) -> Backend:
+    name = terminal.backend
+    builtin = EntryPoint(name, f"{__package__}.{name}:{name.capitalize()}Backend", "")
+    try:
+        backend: Backend = (builtin if name in BUILTIN_BACKENDS else installed_backends()[name]).load()(
+            context, terminal
+        )
+    except ImportError as error:
+        cure = f"Install hermes-tasks with its extra '{name}'" if name in BUILTIN_BACKENDS else "Install it"
+        raise BackendError(
+            f"The {name} backend needs the module {error.name} on the worker. {cure}"
+        ) from error
+    return backend

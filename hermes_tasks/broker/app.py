@@ -8,6 +8,8 @@ from redis.connection import parse_url
 
 from hermes_tasks.model.address import BrokerAddress
 
+SWEEP_SECONDS = 2
+
 
 class App(Celery):  # type: ignore[misc]
     """Ignores the `CELERY_*` variables, which would otherwise win over every setting."""
@@ -29,6 +31,8 @@ def make_app(address: BrokerAddress) -> App:
         event_exchange=f"{address.namespace}.events",
         event_queue_prefix=f"{address.namespace}.events",
         task_default_queue=f"{address.namespace}.unrouted",
+        beat_schedule={"sweep": {"task": "sweep", "schedule": SWEEP_SECONDS}},
+        result_expires=None,  # or beat would schedule a clean-up of results that are not there
         accept_content=["json"],
         # Late acknowledgement, prefetching and ack emulation each deliver a message twice after some fault.
         # The call's record is what says whether it still has to run.

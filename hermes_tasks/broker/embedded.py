@@ -9,21 +9,23 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
-from hermes_tasks.config.profiles import Config
+from hermes_tasks.config.loading import Source
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
 
 START_SECONDS = 60
-STOP_SECONDS = 30
+STOP_SECONDS = 60
 MAX_FOLDER_BYTES = 60  # a socket's whole path must fit in about a hundred
 
 
 class EmbeddedStack:
-    def __init__(self, config: Config, state_dir: str | os.PathLike[str] | None) -> None:
+    def __init__(self, config: Source, state_dir: str | os.PathLike[str] | None) -> None:
         server = find_server()
         parent = tempfile.gettempdir()
         folder = Path(
@@ -37,7 +39,8 @@ class EmbeddedStack:
         settings |= {"dir": str(folder), "save": "", "loglevel": "warning"}
         worker_settings = {
             "url": self.address.url,
-            "config": config.model_dump(mode="json"),
+            "config": config,
+            "is_temporary": not state_dir,
             "state_dir": os.fspath(state_dir or folder / "state"),
         }
         plan = {
@@ -49,7 +52,7 @@ class EmbeddedStack:
                 f"{name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items()
             ),
             "worker": _python_running("hermes_tasks.worker.embedded"),
-            "worker_input": json.dumps(worker_settings),
+            "worker_input": json.dumps(worker_settings, default=_plain),
         }
         # In a session of its own, Ctrl-C reaches only the parent, which can then cancel its call.
         self._supervisor = subprocess.Popen(
@@ -81,6 +84,14 @@ class EmbeddedStack:
             raise ConfigError(answer["config_error"])
         if "error" in answer:
             raise BrokerUnavailableError(f"The embedded broker did not start: {answer['error']}")
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return (
+        dict(value) if isinstance(value, Mapping) else list(value) if isinstance(value, Set) else str(value)
+    )
 
 
 def find_server() -> str:

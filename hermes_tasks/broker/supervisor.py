@@ -19,6 +19,7 @@ from hermes_tasks.guest import tree
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SERVER_PATIENCE = 20
+WORKER_PATIENCE = 45
 
 
 def main() -> None:
@@ -41,6 +42,9 @@ def main() -> None:
         if _accepts(plan["socket"], server):
             _feed(worker, plan["worker_input"])
             _watch(signals, {server.pid, worker.pid})
+            # The worker has containers and remote guests to remove, which no signal from here reaches.
+            worker.terminate()
+            _await_exit(signals, worker)
         else:
             with open(plan["server_log"], errors="replace") as text:
                 print(json.dumps({"error": f"{plan['server'][0]} said: {text.read()[-500:]}"}), flush=True)
@@ -84,3 +88,9 @@ def _watch(signals: int, essential: set[int]) -> None:
         while ended := os.waitpid(-1, os.WNOHANG)[0]:
             if ended in essential:
                 return
+
+
+def _await_exit(signals: int, child: subprocess.Popen[bytes]) -> None:
+    deadline = time.monotonic() + WORKER_PATIENCE
+    while child.poll() is None and select.select([signals], [], [], max(0, deadline - time.monotonic()))[0]:
+        os.read(signals, 4096)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -38,11 +38,19 @@ class Schema:
         properties = schema.get("properties", {})
         self._defaults = {name: it["default"] for name, it in properties.items() if "default" in it}
 
-    def accept(self, given: object) -> dict[str, Any]:
+    def accept(self, given: object, rules: Callable[[dict[str, Any]], Iterable[str]]) -> dict[str, Any]:
         """The arguments in their declared types, with the defaults filled in."""
         arguments = _coerce(given, self._schema)
-        problems = (text for error in self._validator.iter_errors(arguments) for text in _explain(error))
-        if violations := list(dict.fromkeys(islice(problems, MAX_VIOLATIONS))):
+        errors = list(islice(self._validator.iter_errors(arguments), MAX_VIOLATIONS))
+        problems = [text for error in errors for text in islice(_explain(error), MAX_VIOLATIONS)]
+        if isinstance(arguments, dict):
+            wrong = {str(error.absolute_path[0]) for error in errors if error.absolute_path}
+            sound = {
+                name: value for name, value in {**self._defaults, **arguments}.items() if name not in wrong
+            }
+            # One that is of the wrong type is not missing as well.
+            problems += [text for text in rules(sound) if not any(text.startswith(f"'{it}'") for it in wrong)]
+        if violations := list(dict.fromkeys(problems))[:MAX_VIOLATIONS]:
             raise invalid(self._tool, *violations)
         return {**self._defaults, **arguments}
 

@@ -25,6 +25,10 @@ class Tool(Generic[ContextT]):
     """The keys that its results have even when it fails."""
     helper: str | None = None
     """How a Python program calls it, if one can."""
+    in_profile: Callable[[Profile], str] = lambda _: ""
+    """What its description adds about a profile's settings."""
+    rules: Callable[[ContextT, Arguments], Iterable[str]] = lambda *_: ()
+    """Violations that a schema cannot express. It is not given the arguments that break the schema."""
 
     @cached_property
     def schema(self) -> Schema:
@@ -52,11 +56,15 @@ class Catalog(Generic[ContextT]):
         return Offer(
             tools=[
                 ToolOffer(
-                    name=it.name, description=it.description, parameters=it.parameters, helper=it.helper
+                    name=it.name,
+                    description=f"{it.description} {it.in_profile(profile)}".strip(),
+                    parameters=it.parameters,
+                    helper=it.helper,
                 )
                 for it in self.tools.values()
             ],
             toolsets=TOOLSETS,
             grant=Grant(toolsets=profile.toolsets),
             scoped_helpers=profile.code_execution.helpers == "scoped",
+            overrides=list(profile.terminal.session_overrides),
         )

@@ -27,6 +27,7 @@ class _Group(click.Group):
         running.run,
         running.call,
         serving.worker,
+        serving.beat,
         operating.status,
         operating.calls,
         operating.logs,

@@ -3,12 +3,12 @@
 import os
 import signal
 import sys
-import tokenize
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from importlib.util import decode_source
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
@@ -47,9 +47,9 @@ class _Settings:
 
 
 @click.command()
-@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@click.argument("file", type=click.File("rb"))
 @_call_options
-def run(file: str, **settings: Any) -> None:
+def run(file: BinaryIO, **settings: Any) -> None:
     """Run a Python program that can call tools, and show its output as it comes.
 
     With no broker set, it starts an embedded one and works in the current folder.
@@ -57,12 +57,16 @@ def run(file: str, **settings: Any) -> None:
     from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES
 
     try:
-        with tokenize.open(file) as source:  # as Python itself would read it
-            code = source.read(MAX_PROGRAM_BYTES + 1)  # enough for the worker to refuse
+        data = file.read(MAX_PROGRAM_BYTES + 1)
+        if len(data) > MAX_PROGRAM_BYTES:
+            raise click.BadParameter(
+                f"A program can be at most {MAX_PROGRAM_BYTES >> 20} MiB.", param_hint="FILE"
+            )
+        code = decode_source(data)  # as Python itself would read it
     except (SyntaxError, UnicodeError) as error:
-        raise click.BadParameter(f"Save {file} as UTF-8 text ({error}).", param_hint="FILE") from None
+        raise click.BadParameter(f"Save {file.name} as UTF-8 text ({error}).", param_hint="FILE") from None
     _make_call(
-        _TOOL_FOR.get(os.path.splitext(file)[1].lower(), "execute_code"),
+        _TOOL_FOR.get(os.path.splitext(file.name)[1].lower(), "execute_code"),
         {"code": code},
         _Settings(**settings),
     )
@@ -86,7 +90,8 @@ def call(tool: str, arguments: str, **settings: Any) -> None:
 
 
 def _make_call(tool: str, arguments: dict[str, str] | str, settings: _Settings) -> None:
-    for signum in (signal.SIGINT, signal.SIGTERM):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for signum in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
         signal.signal(signum, signal.default_int_handler)
     with _open_session(settings) as session:
         submitted = session.submit(tool, arguments, timeout=settings.timeout)
@@ -100,17 +105,22 @@ def _make_call(tool: str, arguments: dict[str, str] | str, settings: _Settings) 
 @contextmanager
 def _open_session(settings: _Settings) -> Iterator["Session"]:
     from hermes_tasks.client.client import Client
-    from hermes_tasks.config.loading import load_config
+    from hermes_tasks.config.snapshot import load_snapshot
 
     cwd = None
     if settings.broker:
         client = Client(settings.broker, namespace=settings.namespace)
     else:
-        config = load_config(settings.config)
-        profile = config.profiles.get(settings.profile)
-        if profile is not None and profile.terminal.backend == "local" and profile.terminal.cwd is None:
+        served = load_snapshot(settings.config).served.get(settings.profile)
+        terminal = served and served.profile.terminal
+        if (
+            terminal
+            and terminal.backend == "local"
+            and not terminal.cwd
+            and "cwd" in terminal.session_overrides
+        ):
             cwd = "."  # the embedded worker starts in this process's folder
-        client = Client.embedded(config.model_dump(), state_dir=settings.state_dir)
+        client = Client.embedded(settings.config, state_dir=settings.state_dir)
     with client:
         session = client.session(settings.session or f"cli-{uuid.uuid4()}", profile=settings.profile, cwd=cwd)
         try:

@@ -1,6 +1,7 @@
-"""`worker`: running a service in the foreground."""
+"""`worker` and `beat`: running a service in the foreground."""
 
 import logging
+import signal
 import sys
 
 import click
@@ -27,20 +28,38 @@ def worker(
 
     SIGTERM or Ctrl-C lets the running calls end first. A second one, or SIGQUIT, cancels them.
     """
-    from hermes_tasks.config.loading import load_config, load_pool
-    from hermes_tasks.config.state import StateFolder
     from hermes_tasks.model.address import BrokerAddress
     from hermes_tasks.worker.service import Worker
 
+    _start_logging()
+    address = BrokerAddress.parse(broker, namespace)
+    service = Worker(address, config, pool, state_dir, name)
+    served = service.deployment.current().snapshot.served
+    if unguarded := [name for name, it in served.items() if it.profile.approvals.mode != "off"]:
+        logger.warning("This version asks for no approvals: every call in %s runs.", ", ".join(unguarded))
+    ready = f"Worker {service.identity.name} is ready at {address}, serving {', '.join(served)}."
+    sys.exit(service.run(lambda: logger.info("%s", ready)))
+
+
+@click.command()
+@options.deployment
+def beat(broker: str | None, namespace: str) -> None:
+    """Run Celery beat, which has the workers expire idle environments and remove leftovers.
+
+    A fleet needs one, and more do no harm.
+    """
+    from hermes_tasks.model.address import BrokerAddress
+    from hermes_tasks.store.connection import Store
+    from hermes_tasks.worker.beat import make_beat
+
+    _start_logging()
+    store = Store(BrokerAddress.parse(broker, namespace))
+    store.ping()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logger.info("Beat is ready at %s.", store.address)
+    make_beat(store).start()
+
+
+def _start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("hermes_tasks").setLevel(logging.INFO)
-    profiles, selection = load_config(config), load_pool(pool)
-    address = BrokerAddress.parse(broker, namespace)
-    service = Worker(address, profiles, selection, StateFolder.open(state_dir), name)
-    own = service.registration
-    if unguarded := [it for it in own.profiles if profiles.profiles[it].approvals.mode != "off"]:
-        logger.warning("This version asks for no approvals: every call in %s runs.", ", ".join(unguarded))
-    served = ", ".join(own.profiles)
-    sys.exit(
-        service.run(lambda: logger.info("Worker %s is ready at %s, serving %s.", own.name, address, served))
-    )

@@ -9,11 +9,12 @@ from hermes_tasks.client.call import Call
 from hermes_tasks.client.connection import Connection
 from hermes_tasks.client.session import Session
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
-from hermes_tasks.model.errors import ConfigError, UnknownCallError, UnknownProfileError
-from hermes_tasks.model.scope import Grant, check_grant
+from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
+from hermes_tasks.model.scope import Grant, Offer, check_grant
 from hermes_tasks.model.text import shorten, suggest, well_formed
 from hermes_tasks.model.toolsets import TOOLSETS
 from hermes_tasks.store import calls, workers
+from hermes_tasks.store.sessions import SessionRecord
 
 Path = str | os.PathLike[str]
 
@@ -34,9 +35,8 @@ class Client:
         Workspaces are deleted with them, unless `state_dir` or `HERMES_TASKS_STATE_DIR` names a folder.
         """
         from hermes_tasks.broker.embedded import EmbeddedStack
-        from hermes_tasks.config.loading import load_config
 
-        stack = EmbeddedStack(load_config(config), state_dir or os.environ.get("HERMES_TASKS_STATE_DIR"))
+        stack = EmbeddedStack(config, state_dir or os.environ.get("HERMES_TASKS_STATE_DIR"))
         client = cls(stack.address.url)
         client._connection.embedded = stack
         return client
@@ -56,18 +56,19 @@ class Client:
         disabled_toolsets: Iterable[str] | None = None,
         additional_tools: Iterable[str] | None = None,
         cwd: Path | None = None,
+        image: str | None = None,
     ) -> Session:
         """Opens a session, or resumes it. Its scope can then be narrowed, and never widened."""
-        grant = Grant(
-            toolsets=None if toolsets is None else _names(toolsets),
-            disabled_toolsets=_names(disabled_toolsets or ()),
-            additional_tools=_names(additional_tools or ()),
-        )
+        grant = Grant.of(toolsets, disabled_toolsets, additional_tools)
+        offer = self._offer_of(profile)
+        check_grant(grant, offer.toolsets if offer else TOOLSETS)
         directory = None if cwd is None else os.fspath(cwd)
-        if directory and ("\0" in directory or directory != well_formed(directory)):
-            raise ConfigError(f"The cwd '{shorten(directory)}' must be UTF-8 text with no NUL in it.")
-        check_grant(grant, self._toolsets_of(profile))
-        return Session(self._connection, str(id), profile, grant, directory)
+        for name, value in (("cwd", directory), ("image", image)):
+            if value and ("\0" in value or value != well_formed(value)):
+                raise ConfigError(f"The {name} '{shorten(value)}' must be UTF-8 text with no NUL in it.")
+            if value and offer and name not in offer.overrides:
+                raise ScopeError(f"The profile '{profile}' does not let a session choose its {name}.")
+        return Session(self._connection, SessionRecord(profile, str(id), [grant], cwd=directory, image=image))
 
     def get_call(self, id: str) -> Call:
         """Any process's call, until an hour after its end."""
@@ -79,18 +80,14 @@ class Client:
         """Sessions and calls go on, unless the broker is embedded."""
         self._connection.close()
 
-    def _toolsets_of(self, profile: str) -> dict[str, list[str]]:
+    def _offer_of(self, profile: str) -> Offer | None:
         store = self._connection.store
         is_name = re.fullmatch(NAME_PATTERN, profile)
         if is_name and (offer := workers.offer(store, profile)):
-            return offer.toolsets
+            return offer
         known = workers.known_profiles(store)
         if is_name and (known is None or profile in known):
-            return TOOLSETS  # its workers may be about to start
+            return None  # its workers may be about to start
         raise UnknownProfileError(
             f"No worker has the profile '{shorten(profile)}'. {suggest(profile, known or [])}"
         )
-
-
-def _names(given: Iterable[str]) -> list[str]:
-    return sorted({given} if isinstance(given, str) else set(given))

@@ -2,35 +2,40 @@
 
 import math
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.connection import WATCHDOG_SECONDS, Connection
 from hermes_tasks.model.arguments import encode_arguments
-from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, UnknownProfileError
+from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, ScopeError, UnknownProfileError
 from hermes_tasks.model.events import Event
 from hermes_tasks.model.result import CallFailedError, Result
-from hermes_tasks.model.scope import Grant
+from hermes_tasks.model.scope import Grant, check_grant
+from hermes_tasks.model.text import shorten
+from hermes_tasks.model.toolsets import TOOLSETS
 from hermes_tasks.store import calls, events, sessions, workers
 from hermes_tasks.store.calls import NewCall, Operation
+from hermes_tasks.store.sessions import SessionRecord
 
-CLOSE_SECONDS = 10
+CLOSE_SECONDS = 30
+MAX_DEPTH = 16
 Arguments = Mapping[str, Any] | str | None
 
 
 class Session:
-    """Made by `Client.session`."""
+    """Made by `Client.session` and `Session.delegate`."""
 
-    def __init__(
-        self, connection: Connection, name: str, profile: str, grant: Grant, cwd: str | None
-    ) -> None:
-        self.id = name
-        self.profile = profile
+    def __init__(self, connection: Connection, asked: SessionRecord, parent: "Session | None" = None) -> None:
+        self.id = asked.name
+        self.profile = asked.profile
         self._connection = connection
+        self._parent = parent
+        self._depth: int = 0 if parent is None else parent._depth + 1
         self._closed = False
-        self._record = sessions.open_session(connection.store, profile, name, [grant], cwd)
+        self._record = asked
+        self._reopen()
 
     def __repr__(self) -> str:
         return f"Session({self.id!r}, profile={self.profile!r})"
@@ -57,9 +62,31 @@ class Session:
         """Submits a call and waits for its result. Ctrl-C cancels it."""
         return self._send_and_wait(self._describe(tool, arguments, idempotency_key, timeout))
 
+    def delegate(
+        self,
+        id: str,
+        *,
+        toolsets: Iterable[str] | None = None,
+        disabled_toolsets: Iterable[str] | None = None,
+        additional_tools: Iterable[str] | None = None,
+    ) -> "Session":
+        """Opens or resumes a child, which shares this session's environment and has a shell of its own.
+
+        Its scope is never wider than this one's, and its id has to be unique only among this one's children.
+        """
+        self._check_open()
+        if self._depth >= MAX_DEPTH:
+            raise ScopeError(f"Sessions can be delegated at most {MAX_DEPTH} levels deep.")
+        grant = Grant.of(toolsets, disabled_toolsets, additional_tools)
+        offer = workers.offer(self._connection.store, self.profile, self._record.key)
+        check_grant(grant, offer.toolsets if offer else TOOLSETS)
+        return Session(
+            self._connection, SessionRecord(self.profile, str(id), [grant], self._record.key), self
+        )
+
     def definitions(self) -> list[dict[str, Any]]:
         """The session's tools, in OpenAI's function format."""
-        offer = workers.offer(self._connection.store, self.profile)
+        offer = workers.offer(self._connection.store, self.profile, self._record.key)
         if offer is None:
             raise UnknownProfileError(f"No worker has published the profile {self.profile!r}. Start one.")
         return offer.definitions(offer.scope(self._reopen().grants))
@@ -84,8 +111,8 @@ class Session:
             yield from reading.events
 
     def close(self) -> None:
-        """Cancels its calls and ends its environment, with every process in it. Its files are kept."""
-        if self._closed:
+        """Closes its children, cancels its calls and kills its processes. A persistent workspace is kept."""
+        if self._is_closed:
             return
         last_call = str(uuid.uuid4())
         worth_waiting = sessions.close_session(self._connection.store, self._record.key, last_call)
@@ -94,16 +121,22 @@ class Session:
             with suppress(TimeoutError):  # the worker still gets to it
                 Call(self._connection, last_call).result(CLOSE_SECONDS)
 
-    def _reopen(self) -> sessions.OpenSession:
+    def _reopen(self) -> SessionRecord:
         """With every grant that it has had, so that a session which was forgotten comes back no wider."""
         self._check_open()
-        grants, cwd = self._record.grants, self._record.cwd
-        self._record = sessions.open_session(self._connection.store, self.profile, self.id, grants, cwd)
-        return self._record
+        while (opened := sessions.open_session(self._connection.store, self._record)) is None:
+            assert self._parent is not None
+            self._parent._reopen()
+        self._record = opened
+        return opened
 
     def _check_open(self) -> None:
-        if self._closed:
-            raise HermesTasksError(f"The session {self.id!r} is closed. Open it again with client.session().")
+        if self._is_closed:
+            raise HermesTasksError(f"The session {shorten(self.id)!r} is closed. Open it again to use it.")
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._closed or (self._parent is not None and self._parent._is_closed)
 
     def _describe(
         self,

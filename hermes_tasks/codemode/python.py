@@ -49,7 +49,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
                 lambda result: channel.send({"op": "reply", "id": asked.id, "value": _for_program(result)}),
             )
 
-        request = {"code": code, "live_bytes": live.budget, "keep_bytes": keep_bytes}
+        request = {"code": code, "call_id": call.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
         ended = call.request("program", request, _ProgramEnded, until=program, listener=hear)
         reason = program.reason if ended.stopped or program.reason == CALL_LIMIT else None
     live.finish()
@@ -135,5 +135,8 @@ EXECUTE_CODE = Tool(
     "shell_quote(s) and retry(fn, max_attempts=3, delay=2).",
     parameters("code", code=parameter("string", "The program. Print its result.")),
     _run,
+    in_profile=lambda profile: (
+        f"The limits: {profile.code_execution.timeout:g} s, {profile.code_execution.max_tool_calls} calls."
+    ),
     failure={"status": "error", "output": "", "exit_code": -1, "tool_calls_made": 0, "duration_seconds": 0},
 )

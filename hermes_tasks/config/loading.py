@@ -1,5 +1,6 @@
-"""Reading a configuration or a pool file, and saying exactly what is wrong with one."""
+"""Reading configuration files, and saying exactly what is wrong with one."""
 
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -7,14 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import yaml
+from dotenv.parser import parse_stream
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from hermes_tasks.config.profiles import Config, Pool, Section
+from hermes_tasks.config.fields import Section
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.text import shorten, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
+Stamp = tuple[int, int, int] | None
 SectionT = TypeVar("SectionT", bound=Section)
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -39,48 +42,81 @@ _TextLoader.yaml_implicit_resolvers = {
 }
 
 
-def load_config(source: Source) -> Config:
-    return _load(Config, source)
+def stamp_of(path: Path) -> Stamp:
+    try:
+        info = os.stat(path)
+    except OSError:
+        return None
+    return info.st_ino, info.st_size, info.st_mtime_ns
 
 
-def load_pool(source: Source) -> Pool:
-    return _load(Pool, source)
+class Reader:
+    """Notes each file that it reads, or fails to, so that a change of any can be noticed."""
+
+    def __init__(self, *, allow_empty: bool = True) -> None:
+        self.files: dict[Path, Stamp] = {}
+        self._allow_empty = allow_empty
+
+    def yaml(self, source: Source) -> tuple[str, Any]:
+        """What to call the source in a message, and its data."""
+        if source is None or isinstance(source, Mapping):
+            return "the configuration", dict(source or {})
+        path = Path(source)
+        try:
+            return str(path), yaml.load(self._read(path), _TextLoader)
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+            raise ConfigError(f"{path}{line}: {error.problem}.{advice}") from None
+        except yaml.YAMLError as error:
+            raise ConfigError(f"{path}: save it as UTF-8 text ({str(error).splitlines()[0]}).") from None
+        except RecursionError:
+            raise ConfigError(f"{path}: it is nested too deeply.") from None
+
+    def dotenv(self, path: Path, *, optional: bool = False) -> dict[str, str]:
+        if optional and not self.note(path):
+            return {}
+        try:
+            bindings = list(
+                parse_stream(io.StringIO(self._read(path, may_be_empty=True).decode("utf-8-sig")))
+            )
+        except UnicodeDecodeError:
+            raise ConfigError(f"{path}: save it as UTF-8 text.") from None
+        if wrong := next((binding for binding in bindings if binding.error), None):
+            raise ConfigError(f"{path}, line {wrong.original.line}: it must be written as NAME=value.")
+        return {it.key: it.value for it in bindings if it.key is not None and it.value is not None}
+
+    def note(self, path: Path) -> Stamp:
+        path = path.expanduser().absolute()
+        return self.files.setdefault(path, stamp_of(path))
+
+    def _read(self, path: Path, *, may_be_empty: bool = False) -> bytes:
+        self.note(path)
+        try:
+            data = path.expanduser().read_bytes()
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}.") from None
+        if not (data or may_be_empty or self._allow_empty):
+            raise ConfigError(f"{path}: it is empty.")
+        return data
 
 
-def _load(model: type[SectionT], source: Source) -> SectionT:
-    if source is None or isinstance(source, Mapping):
-        name, data = "the configuration", dict(source or {})
-    else:
-        name, data = os.fspath(source), _read(Path(source))
+def validate(model: type[SectionT], source: str, data: Any, key: str = "") -> SectionT:
+    """`key` is where in its file the data stands."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = [f"{name}: {_explain(model, problem)}" for problem in error.errors()]
+        problems = [f"{source}: {_explain(model, problem, key)}" for problem in error.errors()]
         raise ConfigError("\n".join(problems)) from None
 
 
-def _read(path: Path) -> Any:
-    try:
-        return yaml.load(path.expanduser().read_bytes(), _TextLoader)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise ConfigError(f"{path}{line}: {error.problem}.{advice}") from None
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path}: save it as UTF-8 text ({str(error).splitlines()[0]}).") from None
-    except RecursionError:
-        raise ConfigError(f"{path}: it is nested too deeply.") from None
-
-
-def _explain(model: type[Section], problem: ErrorDetails) -> str:
+def _explain(model: type[Section], problem: ErrorDetails, prefix: str) -> str:
     location = [str(part) for part in problem["loc"] if part != "[key]"]
-    key = shorten(".".join(location), 200) or "the top level"
+    key = shorten(".".join([prefix, *location]).strip("."), 200) or "the top level"
     if problem["type"] == "extra_forbidden":
         return f"unknown key {key}. {_section_at(model, location[:-1]).advise(location[-1])}"
     if problem["type"] == "literal_error":
-        given, valid = str(problem["input"]), re.findall(r"'(\w+)'", problem["msg"])
+        given, valid = str(problem["input"]), re.findall(r"'([\w-]+)'", problem["msg"])
         return f"{key} cannot be '{shorten(given)}'. {suggest(given, valid)}"
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key} must hold keys and values, written as 'key: value'."

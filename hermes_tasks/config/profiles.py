@@ -2,38 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from hermes_tasks.model.address import NAME_PATTERN
-from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.config.fields import Amount, AsList, AsWord, Count, Name, Seconds, Section, Size, word
+from hermes_tasks.config.terminal import BackendName, Terminal
 from hermes_tasks.model.text import suggest
 from hermes_tasks.model.toolsets import TOOLSETS
 
-DAY = 24 * 3600
-
-
-def _word(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
 
 def _switch(value: object) -> object:
-    return "off" if _word(value) in (False, "false", "no") else _word(value)
-
-
-def _listed(value: object) -> object:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _number(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    return value
-
-
-def _not_a_broker_variable(name: str) -> str:
-    if name.upper().startswith(("HERMES_TASKS_", "CELERY_")):
-        raise ValueError(f"{name} is the worker's own, and cannot be passed to commands")
-    return name
+    return "off" if word(value) in (False, "false", "no") else word(value)
 
 
 def _known_toolset(name: str) -> str:
@@ -42,52 +20,14 @@ def _known_toolset(name: str) -> str:
     return name
 
 
-Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
-Toolset = Annotated[str, BeforeValidator(_word), AfterValidator(_known_toolset)]
-Count = Annotated[int, BeforeValidator(_number), Field(gt=0)]
-Seconds = Annotated[float, BeforeValidator(_number), Field(gt=0, le=DAY / 2)]
-Size = Annotated[Count, Field(ge=100, le=4 * 1024 * 1024)]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$"), AfterValidator(_not_a_broker_variable)]
-Backend = Annotated[
-    Literal["local", "docker", "ssh", "singularity", "modal", "daytona"], BeforeValidator(_word)
-]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return {} if data is None else data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
-
-    @classmethod
-    def advise(cls, key: str) -> str:
-        """What to write instead of the unknown `key`, which may be a known one that is indented wrongly."""
-        for name, field in cls.model_fields.items():
-            if key in getattr(field.annotation, "model_fields", ()):
-                return f"It belongs under '{name}'."
-        return suggest(key, cls.model_fields)
-
-
-class Terminal(Section):
-    backend: Backend = "local"
-    cwd: str | None = None
-    timeout: Seconds = 180
-    max_foreground_timeout: Seconds = 600
-    lifetime_seconds: Seconds = 300
-    daemon_term_grace_seconds: Annotated[float, Field(ge=0, le=60)] = 2
-    env_passthrough: Annotated[list[Variable], BeforeValidator(_listed)] = []
-    python: str | None = None
+Toolset = Annotated[str, AsWord, AfterValidator(_known_toolset)]
 
 
 class CodeExecution(Section):
     timeout: Seconds = 300
-    max_tool_calls: Annotated[int, BeforeValidator(_number), Field(ge=0, le=10_000)] = 50
-    mode: Annotated[Literal["project"], BeforeValidator(_word)] = "project"
-    helpers: Annotated[Literal["all", "scoped"], BeforeValidator(_word)] = "all"
+    max_tool_calls: Annotated[Amount, Field(le=10_000)] = 50
+    mode: Annotated[Literal["project"], AsWord] = "project"
+    helpers: Annotated[Literal["all", "scoped"], AsWord] = "all"
 
 
 class ToolOutput(Section):
@@ -102,7 +42,7 @@ class Approvals(Section):
 
 
 class Profile(Section):
-    toolsets: Annotated[list[Toolset], BeforeValidator(_listed)] | None = None
+    toolsets: Annotated[list[Toolset], AsList] | None = None
     terminal: Terminal = Field(default_factory=Terminal)
     code_execution: CodeExecution = Field(default_factory=CodeExecution)
     tool_output: ToolOutput = Field(default_factory=ToolOutput)
@@ -110,33 +50,32 @@ class Profile(Section):
     approvals: Approvals = Field(default_factory=Approvals)
 
 
+class WrittenProfile(Profile):
+    """A profile as the configuration has it, before the files that it points at are read."""
+
+    hermes_config: str | None = None
+    env_file: str | None = None
+
+
 class Config(Section):
-    profiles: dict[Name, Profile] = Field(default_factory=lambda: {"default": Profile()}, min_length=1)
+    """Only its outline: each profile is checked by itself, once its variables are known."""
+
+    profiles: dict[Name, dict[str, Any] | None] = Field({"default": None}, min_length=1)
 
     @classmethod
     def advise(cls, key: str) -> str:
-        if key in Profile.model_fields:
+        if key in WrittenProfile.model_fields:
             return "It belongs in a profile: put it under 'profiles:' and 'default:'."
         return super().advise(key)
 
 
 class Pool(Section):
-    backends: Annotated[list[Backend], BeforeValidator(_listed)] | None = None
-    profiles: Annotated[list[Name], BeforeValidator(_listed)] | None = None
+    backends: Annotated[list[BackendName], AsList] | None = None
+    profiles: Annotated[list[Name], AsList] | None = None
     concurrency: Annotated[Count, Field(le=1024)] = 64
+    policy: Profile = Field(default_factory=Profile)
 
-    def select(self, config: Config) -> dict[str, Profile]:
-        """The profiles that its workers serve."""
-        for name in self.profiles or []:
-            if name not in config.profiles:
-                advice = suggest(name, config.profiles)
-                raise ConfigError(f"The pool names the profile '{name}', which is not configured. {advice}")
-        served = {
-            name: profile
-            for name, profile in config.profiles.items()
-            if (self.profiles is None or name in self.profiles)
-            and (self.backends is None or profile.terminal.backend in self.backends)
-        }
-        if not served:
-            raise ConfigError("The pool's backends and profiles match no profile in the configuration.")
-        return served
+    def serves(self, name: str, profile: Profile) -> bool:
+        return (self.profiles is None or name in self.profiles) and (
+            self.backends is None or profile.terminal.backend in self.backends
+        )

@@ -1,26 +1,66 @@
-"""A session's live environment, as the tools use it."""
+"""A live environment that this worker holds, as the tools use it."""
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from hermes_tasks.backends.base import Backend
 from hermes_tasks.environments.link import Channel, Frame, Link, LinkLostError
 from hermes_tasks.environments.replies import Envelope, GarbageError, Refusal, ReplyT, read_as
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import ending
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.store.environments import Record
 
 Listener = Callable[[Frame, Channel], None]
 _LAST_KINDS = ("done", "failed", "stopped")
 
 
 class Environment:
-    def __init__(self, link: Link, fence: int, destroy: Callable[[], None]) -> None:
+    def __init__(self, record: Record, backend: Backend, link: Link) -> None:
+        self.record = record
+        self.backend = backend
         self.link = link
-        self.fence = fence
         self.editing = threading.Lock()
         """Held from loading a file to writing it, so that concurrent edits do not refuse each other."""
-        self._destroy = destroy
+        self.is_retired = False
+        self._users = 0
+        self._uses = 0
+        self._changed = threading.Condition()
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self.link.ended.is_set() or self.link.fault)
+
+    def enter(self) -> bool:
+        """Takes it for a call, unless it is dead or retired."""
+        with self._changed:
+            if self.is_retired or not self.is_alive:
+                return False
+            self._users += 1
+            self._uses += 1
+            return True
+
+    def leave(self) -> bool:
+        """Says whether it was only waiting for this call, and can now be destroyed."""
+        with self._changed:
+            self._users -= 1
+            self._changed.notify_all()
+            return self.is_retired and not self._users
+
+    def retire(self, patience: float = 0) -> bool:
+        """No more calls may enter. Says whether those inside have left."""
+        with self._changed:
+            self.is_retired = True
+            return self._changed.wait_for(lambda: not self._users, patience)
+
+    def retire_if(self, is_idle: Callable[[], bool]) -> bool:
+        """Only if no call is inside, and none came while `is_idle` was finding out."""
+        uses = self._uses
+        if self._users or not is_idle():
+            return False
+        with self._changed:
+            return self._uses == uses and self.retire()
 
     def request(
         self,
@@ -28,25 +68,25 @@ class Environment:
         arguments: dict[str, Any],
         reply: type[ReplyT],
         cancellation: Cancellation,
-        notices: list[str],
+        *,
+        shell: str = "",
+        notices: list[str] | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
         cancellation.check()
         try:
             with self.link.channel() as channel:
-                channel.send({"op": operation, "arguments": arguments})
+                channel.send({"op": operation, "shell": shell, "arguments": arguments})
                 for message in channel.messages(cancellation):
                     if message.get("kind") in _LAST_KINDS:
                         break
                     if listener is not None:
                         listener(message, channel)
-            return _conclude(message, reply, cancellation, notices)
+            return _conclude(message, reply, cancellation, [] if notices is None else notices)
         except GarbageError:
             self.link.close("sent garbage")
         except LinkLostError:
             pass
-        if self.link.fault:
-            self._destroy()
         raise CallFailedError(
             "environment_lost",
             f"The environment {self.link.fault or 'ended'} during the call. "

@@ -1,6 +1,7 @@
 """Everything that a tool is given besides its arguments."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +17,14 @@ from hermes_tasks.model.scope import Scope
 @dataclass(frozen=True)
 class Invocation:
     id: str
+    shell: str
+    """Tells its session from the others that share the environment."""
     profile: Profile
     scope: Scope
     cancellation: Cancellation
     emit: Emit
-    acquire: Callable[[list[str]], Environment]
-    """Gives the session's environment, starting it if need be, and adds to the notices that it is given."""
+    acquire: Callable[[], Environment]
+    """Gives the session's environment, starting it if need be."""
     gate: Callable[["Invocation", str, str], Result]
     """Where a program's own calls go: it takes a tool's name and its arguments as JSON."""
     nested: bool = False
@@ -30,7 +33,7 @@ class Invocation:
 
     def environment(self) -> Environment:
         self.cancellation.check()
-        return self.acquire(self.notices)
+        return self.acquire()
 
     def request(
         self,
@@ -43,10 +46,10 @@ class Invocation:
     ) -> ReplyT:
         """Without `until`, it has as long as a command has by default."""
         environment = self.environment()
-        if until is not None:
-            return environment.request(operation, arguments, reply, until, self.notices, listener)
-        with self.cancellation.child(self.profile.terminal.timeout) as until:
-            return environment.request(operation, arguments, reply, until, self.notices, listener)
+        with nullcontext(until) if until else self.cancellation.child(self.profile.terminal.timeout) as limit:
+            return environment.request(
+                operation, arguments, reply, limit, shell=self.shell, notices=self.notices, listener=listener
+            )
 
     def live_output(self) -> LiveOutput:
         """A nested call's output is its program's to show or not."""

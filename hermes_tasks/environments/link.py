@@ -65,7 +65,7 @@ class Link:
     ) -> None:
         self.ended = threading.Event()
         self.fault: str | None = None
-        """What the guest did, if it was the guest's fault that the link was closed."""
+        """What the guest did, if it misbehaved or went away in the middle of a request."""
         self._stream = stream
         self._on_event = on_event
         self._on_end = on_end
@@ -107,14 +107,9 @@ class Link:
                 with self._sending:  # a frame at a time, so that a cancel can pass a large write
                     self._stream.sendall(frame)
 
-    def ask_to_exit(self) -> None:
-        with self.channel() as channel:
-            channel.send({"op": "exit"})
-            self.ended.wait(STOP_SECONDS)
-
     def pulse(self) -> None:
         """Tells a busy guest that its worker is alive, and finds out whether it is. Never blocks."""
-        if not self._channels.keys() - {frames.CONTROL_CHANNEL}:
+        if not self._is_busy:
             return
         # Counted in pulses, not seconds, so that a worker that stood still does not blame its guests.
         self._silent_pulses += 1
@@ -130,6 +125,10 @@ class Link:
         with suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
 
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._channels.keys() - {frames.CONTROL_CHANNEL})
+
     def _read(self) -> None:
         decoder = frames.Decoder()
         try:
@@ -142,7 +141,7 @@ class Link:
         except OSError:
             pass
         finally:
-            self.close()
+            self.close("ended" if self._is_busy else None)
             with self._sending:
                 self._stream.close()
             self.ended.set()

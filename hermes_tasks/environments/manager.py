@@ -1,160 +1,174 @@
-"""The environments of the sessions that this worker owns: finding, starting and ending them."""
+"""How calls get their environment: at once if it is there, or else by waiting together while it is made."""
 
-import socket
+import logging
 import threading
 import time
-from collections import deque
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 
-from hermes_tasks.backends.base import Backend, BackendError, Spec
-from hermes_tasks.config.profiles import Profile
+from hermes_tasks.backends.base import BackendError
+from hermes_tasks.config.settings import Settings
 from hermes_tasks.environments.environment import Environment
-from hermes_tasks.environments.link import PULSE_SECONDS, Link, LinkLostError
-from hermes_tasks.environments.notifier import Notifier
-from hermes_tasks.environments.replies import GarbageError
+from hermes_tasks.environments.lifecycle import Lifecycle
+from hermes_tasks.environments.link import PULSE_SECONDS
+from hermes_tasks.environments.output import Emit
+from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import ending
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import sessions
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
+from hermes_tasks.store.environments import Record
 
-START_SECONDS = 30
-ATTACH_SECONDS = 10
-NEEDS_PYTHON = "It needs Python 3.8 or later: install one there, or give its path in terminal.python"
-RESET_NOTICE = (
-    "The environment was restarted. Its files are kept; "
-    "the directory, exported variables and background processes are not."
-)
+ATTEMPTS = 3
+_WHY_REPLACED = {
+    "age": "The environment had reached its maximum age, and was restarted.",
+    "expired": "The environment had expired while idle, and was restarted.",
+    "lost": "The environment was lost, and was restarted.",
+    "settings": "The environment was restarted, because its settings have changed.",
+    "unreachable": "The environment could not be reached, and was restarted.",
+}
+logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Slot:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    environment: Environment | None = None
-    was_started: bool = False
+class _Start:
+    """One attempt to get a session's environment, which goes on whatever becomes of its callers."""
+
+    def __init__(self) -> None:
+        self.outcome: Future[Environment | None] = Future()
+        self.listeners: list[Emit] = []
+        self.is_wanted = True
+        self._told = ""
+
+    def progress(self, message: str) -> None:
+        if not self.is_wanted:
+            raise ending("session_closed", started=False)
+        if message and message != self._told:
+            self._told = message
+            for emit in list(self.listeners):
+                emit("progress", {"message": message})
+
+    def wait(self, cancellation: Cancellation, emit: Emit) -> Environment | None:
+        woken = threading.Event()
+        self.outcome.add_done_callback(lambda _: woken.set())
+        self.listeners.append(emit)
+        with cancellation.listening(lambda _: woken.set()):
+            while not (self.outcome.done() or cancellation.reason):
+                woken.wait(cancellation.remaining())
+        self.listeners.remove(emit)
+        cancellation.check()
+        return self.outcome.result()
 
 
 class Environments:
-    def __init__(self, store: Store, backends: dict[str, Backend], *, linger: bool) -> None:
-        """Without `linger`, a guest ends with its worker instead of waiting for the next."""
+    def __init__(self, store: Store, lifecycle: Lifecycle) -> None:
         self._store = store
-        self._backends = backends
-        self._linger = linger
-        self._notifier = Notifier(store)
-        self._slots: dict[str, _Slot] = {}
-        # A call that was claimed just before its session closed must not bring the environment back.
-        self._closed: deque[str] = deque(maxlen=1000)
+        self._lifecycle = lifecycle
+        self._starts: dict[str, _Start] = {}
+        self._lock = threading.Lock()
         threading.Thread(target=self._pulse, name="guest-pulse", daemon=True).start()
 
-    def place(self, profile: Profile) -> str:
-        backend = self._backends.get(profile.terminal.backend)
-        return "nowhere" if backend is None else backend.place
+    @contextmanager
+    def on_demand(
+        self,
+        call: ClaimedCall,
+        settings: Settings,
+        cancellation: Cancellation,
+        emit: Emit,
+        notices: list[str],
+    ) -> Iterator[Callable[[], Environment]]:
+        """A call keeps the one that it first gets, for its nested calls too, even once that is retired."""
+        entered: list[Environment] = []
+        first = threading.Lock()
 
-    def acquire(self, call: ClaimedCall, profile: Profile, notices: list[str]) -> Environment:
-        token = call.session.token
-        slot = self._slots.get(token) or self._slots.setdefault(token, _Slot())
-        with slot.lock:
-            current = slot.environment
-            # A newer fence means that the session has had another owner since.
-            if current and not (current.link.ended.is_set() or current.link.fault):
-                if current.fence >= call.session.fence:
-                    return current
-                current.link.close()
-            if token in self._closed:
-                self._slots.pop(token, None)
-                raise ending("session_closed", started=False)
-            backend, spec = self._backend(profile), self._spec(call, profile)
-            slot.environment = self._attach(backend, spec, call.session.fence)
-            if slot.environment is None:
-                slot.environment = self._create(backend, spec, call.session.fence)
-                if call.session.had_environment or slot.was_started:
-                    notices.append(RESET_NOTICE)
-            slot.was_started = True
-            return slot.environment
+        def environment() -> Environment:
+            with first:
+                if not entered:
+                    entered.append(self._enter(call, settings, cancellation, emit))
+                    notices.extend(self._news(call, settings, entered[0].record))
+            return entered[0]
 
-    def close(self, call: ClaimedCall, profile: Profile) -> None:
-        spec = self._spec(call, profile)
-        self._closed.append(spec.token)
-        slot = self._slots.pop(spec.token, None) or _Slot()
-        if (backend := self._backends.get(profile.terminal.backend)) is None:
-            return
-        with slot.lock:
-            environment = slot.environment
-            if environment is None or environment.link.ended.is_set():
-                environment = self._attach(backend, spec, call.session.fence)
-            if environment is not None:
-                environment.link.ask_to_exit()
-            backend.destroy(spec)
+        try:
+            yield environment
+        finally:
+            if entered and entered[0].leave():
+                record = entered[0].record
+                self._lifecycle.chores.add(f"{record.id} left", lambda: self._lifecycle.review(record))
 
-    def let_go(self) -> None:
-        """Drops every link. The guests kill their foreground work and wait for their next owner."""
-        for link in self._links():
-            link.close()
+    def close(self, call: ClaimedCall) -> None:
+        if start := self._starts.get(call.session.token):
+            start.is_wanted = False
+        self._lifecycle.close(call)
 
-    def _links(self) -> list[Link]:
-        environments = (slot.environment for slot in list(self._slots.values()))
-        return [environment.link for environment in environments if environment]
+    def existing(self, call: ClaimedCall) -> Environment | None:
+        return self._lifecycle.obtain(call, lambda _: None, create=False)
+
+    def _enter(
+        self, call: ClaimedCall, settings: Settings, cancellation: Cancellation, emit: Emit
+    ) -> Environment:
+        environment = self._lifecycle.held.get(call.session.environment or "")
+        is_fresh = False
+        for _ in range(ATTEMPTS):
+            # A start that this call began has read the settings later than the call did.
+            suits = environment is not None and (
+                is_fresh or environment.record.fingerprint == settings.fingerprint
+            )
+            if environment is not None and suits and environment.enter():
+                return environment
+            with self._lock:
+                is_fresh = call.session.token not in self._starts
+                start = self._starts.setdefault(call.session.token, _Start())
+            if is_fresh:
+                threading.Thread(target=self._start, args=(call, start), name="start", daemon=True).start()
+            environment = start.wait(cancellation, emit)
+        raise _unavailable("It keeps ending as soon as it has started")
+
+    def _start(self, call: ClaimedCall, start: _Start) -> None:
+        environment, failure = None, None
+        try:
+            environment = self._lifecycle.obtain(call, start.progress)
+        except CallFailedError as error:
+            failure = error
+        except BackendError as error:
+            failure = _unavailable(str(error))
+        except BrokerUnavailableError:
+            failure = _unavailable("The broker is unavailable")  # the model must not learn its address
+        except Exception as error:
+            logger.exception("An environment could not be started")
+            failure = _unavailable(
+                f"The backend failed with {type(error).__name__}, and the worker's log has more"
+            )
+        with self._lock:
+            del self._starts[call.session.token]
+        if failure is None:
+            start.outcome.set_result(environment)
+        else:
+            start.outcome.set_exception(failure)
+
+    def _news(self, call: ClaimedCall, settings: Settings, record: Record) -> list[str]:
+        """Each of the sessions that share an environment is told once that it is a new one."""
+        if call.session.seen == record.id:
+            return []
+        with suppress(BrokerUnavailableError):  # it is then told again
+            sessions.note_seen(self._store, call.session.shell, record.id)
+        if call.session.seen is None:
+            return list(settings.notices)
+        files = "The workspace's files are kept." if record.files_kept else "It has a new, empty workspace."
+        lost = "The directory, exported variables and background processes are reset."
+        return [
+            f"{_WHY_REPLACED.get(record.reason, _WHY_REPLACED['lost'])} {files} {lost}",
+            *settings.notices,
+        ]
 
     def _pulse(self) -> None:
         while True:
             time.sleep(PULSE_SECONDS)
-            for link in self._links():
-                link.pulse()
+            for environment in list(self._lifecycle.held.values()):
+                environment.link.pulse()
 
-    def _backend(self, profile: Profile) -> Backend:
-        name = profile.terminal.backend
-        if name not in self._backends:
-            message = f"This worker has no backend '{name}'. It has: {', '.join(self._backends)}."
-            raise CallFailedError("backend_unavailable", message)
-        return self._backends[name]
 
-    def _spec(self, call: ClaimedCall, profile: Profile) -> Spec:
-        session = call.session
-        return Spec(
-            profile=call.profile,
-            session=session.key.partition(".")[0],  # a closed session's key has its token added
-            token=session.token,
-            secret=session.secret,
-            terminal=profile.terminal,
-            cwd=session.cwd,
-            linger_seconds=profile.terminal.lifetime_seconds if self._linger else 0,
-        )
-
-    def _attach(self, backend: Backend, spec: Spec, fence: int) -> Environment | None:
-        stream = backend.attach(spec)
-        return None if stream is None else self._greet(stream, backend, spec, fence, ATTACH_SECONDS)
-
-    def _create(self, backend: Backend, spec: Spec, fence: int) -> Environment:
-        backend.destroy(spec)  # whatever is left of one that could not be attached to
-        try:
-            sessions.record_environment(
-                self._store, spec.session, spec.token, spec.terminal.backend, backend.place
-            )
-            environment = self._greet(backend.create(spec), backend, spec, fence, START_SECONDS)
-            if environment is None:
-                said = backend.explain(spec)
-                raise BackendError(NEEDS_PYTHON + (f". It said: {said}" if said else ""))
-        except (BackendError, BrokerUnavailableError) as error:
-            backend.destroy(spec)
-            # The model reads this, and must not learn the broker's address.
-            cause = error if isinstance(error, BackendError) else "The broker is unavailable"
-            message = f"The environment could not be started, so nothing was run. {cause}."
-            raise CallFailedError("backend_unavailable", message) from None
-        return environment
-
-    def _greet(
-        self, stream: socket.socket, backend: Backend, spec: Spec, fence: int, patience: float
-    ) -> Environment | None:
-        link = Link(stream, partial(self._notifier.tell, spec), partial(backend.detached, spec))
-        try:
-            refusal = link.greet(spec.secret, fence, patience)
-        except (LinkLostError, GarbageError):
-            refusal = "silence"
-        if refusal is None:
-            return Environment(link, fence, partial(backend.destroy, spec))
-        link.close()
-        if refusal == "fence":
-            raise ending("worker_lost", started=False)
-        return None
+def _unavailable(cause: str) -> CallFailedError:
+    message = f"The environment could not be started, so nothing was run. {cause.rstrip('.')}."
+    return CallFailedError("backend_unavailable", message)

@@ -6,7 +6,6 @@ import time
 from queue import Full, Queue
 from typing import Any
 
-from hermes_tasks.backends.base import Spec
 from hermes_tasks.environments.output import plain_text
 from hermes_tasks.environments.replies import ProcessEvent, read_as
 from hermes_tasks.model.errors import BrokerUnavailableError
@@ -21,24 +20,24 @@ logger = logging.getLogger(__name__)
 class Notifier:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waiting: Queue[tuple[Spec, ProcessEvent]] = Queue(MAX_WAITING)
+        self._waiting: Queue[ProcessEvent] = Queue(MAX_WAITING)
         threading.Thread(target=self._deliver, name="process-events", daemon=True).start()
 
-    def tell(self, spec: Spec, message: dict[str, Any]) -> None:
+    def tell(self, message: dict[str, Any]) -> None:
         try:
-            self._waiting.put_nowait((spec, read_as(ProcessEvent, message)))
+            self._waiting.put_nowait(read_as(ProcessEvent, message))
         except Full:
             logger.warning("An event of a background process was dropped: too many are waiting.")
 
     def _deliver(self) -> None:
         while True:
-            spec, event = self._waiting.get()
+            event = self._waiting.get()
             particular = "pattern" if event.type == "process_matched" else "exit_code"
             facts = event.model_dump(include={"call_id", "process_id", particular})
             facts["text"] = plain_text(event.output)[-TEXT_CHARS:]
             while True:
                 try:
-                    sessions.emit(self._store, spec.session, spec.token, event.type, facts)
+                    sessions.emit(self._store, event.shell, event.type, facts)
                     break
                 except BrokerUnavailableError:
                     time.sleep(RETRY_SECONDS)

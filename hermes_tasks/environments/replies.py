@@ -59,11 +59,20 @@ class Ended(Message):
 
 class ProcessEvent(Message):
     type: Literal["process_matched", "process_exited"]
+    shell: str = Field(pattern=r"^[0-9a-f]{32}\.[0-9a-f]{16}$")
     call_id: str = Field(max_length=100)
     process_id: str = Field(max_length=100)
     output: Packed = Field(max_length=10_000)
     pattern: str = Field("", max_length=1000)
     exit_code: int = 0
+
+
+class Activity(Message):
+    idle_seconds: float = Field(ge=0, allow_inf_nan=False)
+
+
+class Exited(Message):
+    workspace_is_empty: bool
 
 
 class Info(Message):

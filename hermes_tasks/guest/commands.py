@@ -37,7 +37,8 @@ class Command:
         self.variables = {**({"TERM": "xterm-256color"} if self.pty else {}), **shell.variables}
         self.input: Pipe | None = None
         self.state: Pipe | None = None
-        argv = [shell.bash(), "--norc", "-c", FOREGROUND_SCRIPT if on_state else BACKGROUND_SCRIPT, "bash"]
+        script = FOREGROUND_SCRIPT if on_state else BACKGROUND_SCRIPT
+        argv = [shell.bash(), "--norc", "-c", shell.terminal_prelude * self.pty + script, "bash"]
         with ChildEnds(pool.loop) as ends:
             if self.pty:
                 self.output, stdout = ends.split(*_open_terminal(), on_output)
@@ -51,6 +52,7 @@ class Command:
                 self.state, fds[STATE_FD] = ends.output(on_state)
             env = {**self.variables, "PWD": self.cwd}
             self.job = pool.run({"argv": argv, "env": env, "cwd": self.cwd, "pty": self.pty}, fds)
+            self.job.owners = (shell, request.arguments.get("parent"))
 
 
 def run(pool: KeeperPool, shell: Shell, request: Request) -> None:

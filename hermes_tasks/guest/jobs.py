@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from importlib import import_module
 
@@ -29,6 +30,7 @@ class Job:
         self.pid: int | None = None
         self.exit_code: int | None = None
         self.alone = False
+        self.owners: tuple[object, ...] = ()
         self.on_change: Callable[[], object] = lambda: None
         self._handle = handle
 
@@ -126,7 +128,12 @@ class KeeperPool:
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
+        self.last_job_ended = 0.0
         self._handles: dict[int, KeeperHandle] = {}
+
+    @property
+    def busy(self) -> bool:
+        return any(handle.job is not None for handle in self._handles.values())
 
     def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
         """Starts a command (`argv`) or a call of one of the guest's own functions (`function`)."""
@@ -152,6 +159,7 @@ class KeeperPool:
         return self._handles[pid]
 
     def trim(self, newest: KeeperHandle) -> None:
+        self.last_job_ended = time.monotonic()
         for handle in list(self._handles.values()):
             same_use = (handle.kind is None) == (newest.kind is None)
             if handle is not newest and handle.job is None and same_use:
@@ -160,6 +168,12 @@ class KeeperPool:
     def forget(self, handle: KeeperHandle) -> None:
         del self._handles[handle.pid]
         tree.kill_descendants(spare=self._handles)
+
+    def kill_jobs_of(self, owner: object, *, only_left_over: bool = False) -> None:
+        for handle in list(self._handles.values()):
+            job = handle.job
+            if job is not None and owner in job.owners and not (only_left_over and job.exit_code is None):
+                handle.dismiss()
 
     def close(self) -> None:
         tree.kill_descendants()

@@ -1,4 +1,4 @@
-"""The first stage, run by `python -c`: imports the guest from one line of JSON on standard input."""
+"""Imports the guest from a bundle of sources: one that an earlier stage has read, or a line of input."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class SourceImporter:
 
 
 if __name__ == "__main__":
-    bundle = json.loads(sys.stdin.buffer.readline())
+    bundle = globals().get("bundle") or json.loads(sys.stdin.buffer.readline())
     bundle["startup_modules"] = STARTUP_MODULES
     sys.meta_path.append(SourceImporter(bundle["sources"]))
     import_module(f"{PACKAGE}.{bundle['entry']}").main(bundle)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import commands, editing, reading
+from . import commands, editing, reading, sudo
 from .foreground import call_in_child
 from .jobs import KeeperPool
 from .processes import Processes
@@ -21,29 +21,56 @@ if TYPE_CHECKING:
 READ_AT_ONCE_BYTES = 4 * 1024 * 1024
 
 
+class Desk:
+    """What each of the sessions that share an environment has for itself."""
+
+    def __init__(self, shell: Shell, processes: Processes, programs: Programs) -> None:
+        self.shell = shell
+        self.processes = processes
+        self.programs = programs
+
+
 class Operations:
     def __init__(
         self, pool: KeeperPool, bundle: dict[str, Any], announce: Callable[[dict[str, Any]], None]
     ) -> None:
-        settings = bundle["settings"]
         self._pool = pool
-        self._shell = Shell(settings["workspace"], dict(os.environ))
-        self._programs = Programs(pool, self._shell, bundle)
-        processes = Processes(pool, self._shell, announce)
+        self._bundle = bundle
+        self._announce = announce
+        self._desks: dict[str, Desk] = {}
+        self._variables = {**os.environ, **bundle["settings"]["variables"]}
+        self._prelude = sudo.arrange(pool.loop, bundle["settings"], self._variables)
         self.by_name: dict[str, Callable[[Request], None]] = {
-            "command": lambda request: commands.run(pool, self._shell, request),
-            "background": processes.start,
-            "process": processes.act,
-            "program": self._programs.run,
+            "command": lambda request: commands.run(pool, self._desk(request).shell, request),
+            "background": lambda request: self._desk(request).processes.start(request),
+            "process": lambda request: self._desk(request).processes.act(request),
+            "program": lambda request: self._desk(request).programs.run(request),
             "read": self._read,
             "load": self._load,
             "commit": lambda request: request.done(**editing.commit(**request.arguments)),
             "search": self._search,
             "info": self._info,
+            "close_shells": self._close_shells,
         }
 
+    def _desk(self, request: Request) -> Desk:
+        name = request.shell
+        if name not in self._desks:
+            shell = Shell(self._bundle["settings"]["workspace"], self._variables, self._prelude)
+            processes = Processes(self._pool, shell, lambda event: self._announce({**event, "shell": name}))
+            self._desks[name] = Desk(shell, processes, Programs(self._pool, shell, self._bundle))
+        return self._desks[name]
+
+    def _resolve(self, request: Request, path: str) -> str:
+        return self._desk(request).shell.resolve(path, request.notices)
+
+    def _close_shells(self, request: Request) -> None:
+        for name in self._desks.keys() & request.arguments["shells"]:
+            self._pool.kill_jobs_of(self._desks.pop(name).shell)
+        request.done()
+
     def _read(self, request: Request) -> None:
-        path = self._shell.resolve(request.arguments["path"], request.notices)
+        path = self._resolve(request, request.arguments["path"])
         arguments = {**request.arguments, "path": path}
         # A file of size 0 may be one of the kernel's, which can be of any length.
         if os.path.isfile(path) and not 0 < os.path.getsize(path) <= READ_AT_ONCE_BYTES:
@@ -55,9 +82,7 @@ class Operations:
         room = limit = request.arguments["limit"]
         files = []
         for path, most in request.arguments["paths"]:
-            files.append(
-                editing.load(self._shell.resolve(path, request.notices), 0 if most is None else most)
-            )
+            files.append(editing.load(self._resolve(request, path), 0 if most is None else most))
             if most is None and files[-1]["stamp"] is not None:
                 room -= files[-1]["size"]
                 if room < 0:
@@ -69,8 +94,8 @@ class Operations:
         request.done(files=files)
 
     def _search(self, request: Request) -> None:
-        root = self._shell.resolve(request.arguments["path"], request.notices)
-        ripgrep = which("rg", self._shell.variables.get("PATH", ""))
+        root = self._resolve(request, request.arguments["path"])
+        ripgrep = which("rg", self._desk(request).shell.variables.get("PATH", ""))
         call_in_child(
             self._pool, request, "searching.search", "/", query=request.arguments, root=root, ripgrep=ripgrep
         )
@@ -82,6 +107,6 @@ class Operations:
             os_release=system.release,
             machine=system.machine,
             python="{}.{}.{}".format(*sys.version_info),
-            cwd=self._shell.cwd(request.notices),
-            workspace=self._shell.workspace,
+            cwd=self._desk(request).shell.cwd(request.notices),
+            workspace=self._desk(request).shell.workspace,
         )

@@ -148,7 +148,7 @@ class Processes:
             if not finished:
                 message = f"{MAX_PROCESSES} background processes are running already. Kill one first."
                 raise RefusalError(message, "limit_exceeded")
-            del self._by_id[finished[0].id]
+            del self._by_id[min(finished, key=lambda process: not process.job.alone).id]
         process = Process(self._pool, self._shell, request, self._announce)
         self._by_id[process.id] = process
 

@@ -141,6 +141,8 @@ class Programs:
             errors.drain()
             errors.close()
             door.close()
+            if run.stopped:  # and with it whatever its commands have left running
+                self._pool.kill_jobs_of(request.arguments["call_id"], only_left_over=True)
             with suppress(OSError):
                 os.unlink(script)
             live.flush()

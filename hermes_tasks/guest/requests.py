@@ -19,7 +19,11 @@ class RefusalError(Exception):
 
 
 class Request:
-    def __init__(self, arguments: dict[str, Any], send: Callable[[dict[str, Any], bool], None]) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], shell: str, send: Callable[[dict[str, Any], bool], None]
+    ) -> None:
+        self.shell = shell
+        """Which of the sessions that share this environment it comes from."""
         self.arguments = arguments
         self.notices: list[str] = []
         self.finished = False

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hmac
+import json
 import os
 import signal
 import socket
+import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -15,12 +17,13 @@ from .jobs import KeeperPool
 from .loop import READ, Loop, Timer
 from .operations import Operations
 from .pipes import Pipe
-from .requests import Request, failure
+from .requests import RefusalError, Request, failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 HELLO_PATIENCE = 30.0
 MAX_HELLO_BYTES = 4096
 MAX_UNDELIVERED_EVENTS = 256
@@ -72,24 +75,24 @@ class Connection:
         request = self.requests.get(channel)
         if operation == "ping":
             self.send(frames.CONTROL_CHANNEL, {"kind": "pong"})
-        elif operation == "exit":
-            self._server.stop()
         elif operation not in ("cancel", "reply"):
-            self._start(channel, operation, message["arguments"])
+            self._start(channel, operation, message["arguments"], message["shell"])
         elif request is not None and operation == "cancel":
             request.on_cancel()
         elif request is not None:
             request.on_reply(message)
 
-    def _start(self, channel: int, operation: str, arguments: dict[str, Any]) -> None:
+    def _start(self, channel: int, operation: str, arguments: dict[str, Any], shell: str) -> None:
         def send(message: dict[str, Any], last: bool) -> None:
             self.send(channel, message)
             if last:
                 del self.requests[channel]
+                if operation != "activity":
+                    self._server.used_at = time.monotonic()
 
-        request = self.requests[channel] = Request(arguments, send)
+        request = self.requests[channel] = Request(arguments, shell, send)
         try:
-            self._server.operations.by_name[operation](request)
+            self._server.operations[operation](request)
         except Exception as error:
             request.finish(failure(error))
         if self._timer is None:
@@ -129,7 +132,12 @@ class Server:
         self._settings = settings = bundle["settings"]
         self.loop = Loop()
         self.pool = KeeperPool(self.loop)
-        self.operations = Operations(self.pool, bundle, self._announce)
+        self.used_at = time.monotonic()
+        self.operations = {
+            **Operations(self.pool, bundle, self._announce).by_name,
+            "activity": self._activity,
+            "exit": self._exit,
+        }
         self.attached: Connection | None = None
         self.silence_seconds: float = settings["silence_seconds"]
         self._fence = 0
@@ -167,6 +175,22 @@ class Server:
     def stop(self) -> None:
         self.loop.running = False
 
+    def kill_everything(self, but: Request | None = None) -> None:
+        # The worker hears nothing more of them: a command that is killed from here on did not end by itself.
+        for request in self.attached.requests.values() if self.attached else ():
+            request.finished = request is not but
+        self.pool.close()
+
+    def _activity(self, request: Request) -> None:
+        idle = time.monotonic() - max(self.used_at, self.pool.last_job_ended)
+        request.done(idle_seconds=0 if self.pool.busy else idle)
+
+    def _exit(self, request: Request) -> None:
+        self.stop()
+        self.kill_everything(but=request)
+        own = self._settings["own_workspace"]
+        request.done(workspace_is_empty=own is not None and not (os.path.isdir(own) and os.listdir(own)))
+
     def _accept(self) -> None:
         with suppress(OSError):
             Connection(self, self._listener.accept()[0].detach())
@@ -179,27 +203,65 @@ class Server:
 
 
 def main(bundle: dict[str, Any]) -> None:
-    home = bundle["settings"]["home"]
-    os.dup2(os.open(os.devnull, os.O_RDWR), 0)
-    os.dup2(0, 2)
-    tree.adopt_orphans()
-    tree.prctl(tree.PR_SET_DUMPABLE, 0)  # or a command could reopen the worker's stream through /proc
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(signum, signal.default_int_handler)
-    server = Server(bundle)
+    """The settings have two descriptors: `listener`, and `stream`, on which the bundle came."""
+    settings = bundle["settings"]
+    try:
+        tree.adopt_orphans()
+        tree.prctl(tree.PR_SET_DUMPABLE, 0)  # or a command could reopen the worker's stream through /proc
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for signum in STOP_SIGNALS:
+            signal.signal(signum, signal.default_int_handler)
+        server = _start(bundle)
+        if server is not None:
+            _serve(server)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        with suppress(OSError):
+            for name in os.listdir(settings["home"]):
+                os.unlink(os.path.join(settings["home"], name))
+            os.rmdir(settings["home"])
+        os._exit(0)
+
+
+def _start(bundle: dict[str, Any]) -> Server | None:
+    """Answers the bundle with one line of JSON. From there on the stream carries frames."""
+    settings = bundle["settings"]
+    try:
+        _settle(settings)
+        server = Server(bundle)
+    except (OSError, RefusalError) as error:
+        os.write(settings["stream"], json.dumps({"error": failure(error)["message"]}).encode() + b"\n")
+        return None
+    os.write(settings["stream"], b"{}\n")
+    Connection(server, settings["stream"])
+    return server
+
+
+def _settle(settings: dict[str, Any]) -> None:
+    """Works out the folders, which only the environment can: `~` is its home, and not the worker's."""
+    os.makedirs(settings["home"], mode=0o700, exist_ok=True)
+    own = settings["own_workspace"] = settings["own_workspace"] and os.path.expanduser(
+        settings["own_workspace"]
+    )
+    if own:
+        os.makedirs(own, exist_ok=True)
+    cwd = os.path.join(own or os.path.expanduser("~"), os.path.expanduser(settings["cwd"] or "."))
+    settings["workspace"] = cwd = os.path.normpath(cwd)
+    if own and cwd.startswith(own + "/"):
+        os.makedirs(cwd, exist_ok=True)
+    if not os.path.isdir(cwd):
+        raise RefusalError(f"The directory {cwd} does not exist there")
+    os.chdir("/")
+
+
+def _serve(server: Server) -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(nothing, fd)
     try:
         server.loop.run()
     finally:
-        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for signum in STOP_SIGNALS:
             signal.signal(signum, signal.SIG_IGN)
-        # The worker hears nothing more: a command that is killed from here on did not end by itself.
-        if server.attached is not None:
-            for request in server.attached.requests.values():
-                request.finished = True
-        server.pool.close()
-        with suppress(OSError):
-            for name in os.listdir(home):
-                os.unlink(os.path.join(home, name))
-            os.rmdir(home)
-        os._exit(0)
+        server.kill_everything()

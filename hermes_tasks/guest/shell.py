@@ -12,6 +12,7 @@ COMMAND_FD, STATE_FD = 230, 231
 MAX_VARIABLE = 128 * 1024 - 1  # Linux starts no process that is given a longer one
 MAX_VARIABLES = 1024 * 1024
 DEFAULT_VARIABLES = {
+    "LANG": "en_US.UTF-8" if os.uname().sysname == "Darwin" else "C.UTF-8",
     "PAGER": "cat",
     "GIT_PAGER": "cat",
     "MANPAGER": "cat",
@@ -36,8 +37,10 @@ _EXPORT = re.compile(rb"^(?:declare\ -\w+|export)\ (\w+)=(%s)$" % _QUOTED, re.M 
 
 
 class Shell:
-    def __init__(self, workspace: str, variables: dict[str, str]) -> None:
+    def __init__(self, workspace: str, variables: dict[str, str], terminal_prelude: str) -> None:
         self.workspace = workspace
+        self.terminal_prelude = terminal_prelude
+        """Run before a command that has a terminal."""
         self.variables = {**DEFAULT_VARIABLES, **variables}
         self._cwd = workspace
         self._bash = which("bash", variables.get("PATH", "") + ":/bin:/usr/bin")

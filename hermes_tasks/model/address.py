@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from hermes_tasks.model.errors import ConfigError
 
@@ -54,6 +54,14 @@ class BrokerAddress:
         if scheme != "unix" and not re.fullmatch(r"/?\d*/?", parts.path):
             raise ConfigError("The broker's URL must end in a database number. Percent-encode its password.")
         return cls(parts.geturl() if parts.netloc else f"{scheme}://{rest}", namespace)
+
+    @property
+    def socket_path(self) -> str | None:
+        return unquote(urlsplit(self.url).path) if self.url.startswith("unix:") else None
+
+    def appears_in(self, text: str) -> bool:
+        """Whichever way its scheme is spelled."""
+        return f"://{self.url.partition('://')[2]}" in text
 
     def __str__(self) -> str:
         """The address without credentials."""

@@ -15,7 +15,9 @@ MAX_NESTING = 64
 
 def encode_arguments(arguments: object) -> str:
     """The same text for the same arguments, whether they come as an object or as JSON."""
-    value = decode_arguments(arguments) if isinstance(arguments, str) else arguments
+    value = arguments
+    for _ in range(2):  # models sometimes encode them twice
+        value = decode_arguments(value) if isinstance(value, str) else value
     if value is None:
         value = {}
     if not isinstance(value, Mapping):

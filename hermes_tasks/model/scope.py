@@ -16,6 +16,19 @@ class Grant(Message):
     disabled_toolsets: list[str] = []
     additional_tools: list[str] = []
 
+    @classmethod
+    def of(
+        cls, toolsets: Iterable[str] | None, disabled: Iterable[str] | None, additional: Iterable[str] | None
+    ) -> "Grant":
+        def names(given: Iterable[str] | None) -> list[str]:
+            return sorted({given} if isinstance(given, str) else set(given or ()))
+
+        return cls(
+            toolsets=None if toolsets is None else names(toolsets),
+            disabled_toolsets=names(disabled),
+            additional_tools=names(additional),
+        )
+
 
 def check_grant(grant: Grant, toolsets: dict[str, list[str]]) -> None:
     for name in [*(grant.toolsets or []), *grant.disabled_toolsets]:
@@ -50,6 +63,8 @@ class Offer(Message):
     toolsets: dict[str, list[str]]
     grant: Grant
     scoped_helpers: bool
+    overrides: list[str]
+    """What a session may choose for itself."""
 
     def scope(self, grants: Iterable[Grant]) -> Scope:
         enabled = {tool.name for tool in self.tools}

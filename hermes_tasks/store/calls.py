@@ -9,7 +9,7 @@ from hermes_tasks.model.result import Message, Result
 from hermes_tasks.model.text import shorten
 from hermes_tasks.store.connection import Store, digest_of
 
-Operation = Literal["tool", "info", "close"]
+Operation = Literal["tool", "info", "close", "close_children"]
 TASK_NAMES = ("execute_code", "run_code", "call_tool")
 RESULT_SECONDS = 3600
 LONGEST_TIMEOUT = 24 * 3600
@@ -31,15 +31,21 @@ class NewCall:
 
 
 class ClaimedSession(Message):
+    """A call's root session, which has the environment, with what is particular to the calling one."""
+
     key: str
     token: str
+    name: str
     secret: str
-    fence: int
-    grants: str
     cwd: str | None = None
-    had_environment: bool
-    moved: bool
-    """Its workspace was given up since its last call."""
+    image: str | None = None
+    environment: str | None = None
+    shell: str
+    """The calling session's key and token."""
+    grants: str
+    """The calling session's, and those of all that it was delegated from."""
+    seen: str | None = None
+    """The environment that the calling session last used."""
 
 
 class ClaimedCall(Message):

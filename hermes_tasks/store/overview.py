@@ -34,23 +34,29 @@ def status(store: Store) -> dict[str, list[Row]]:
                     "started": _time(record["started"]),
                 }
             )
-        created = dict(commands.zrange(store.key("environments"), 0, -1, withscores=True))
-        sessions = _records(store, "session", list(created), "environment profile name owner")
+        ids = commands.zrange(store.key("environments"), 0, -1)
+        environments = _records(store, "environment", ids, "facts holder created").values()
         return {
             "workers": sorted(workers, key=lambda worker: worker["name"]),
             "queues": [{"name": name, "length": commands.llen(name)} for name in sorted(queues)],
             "environments": [
-                {
-                    "profile": session["profile"],
-                    "session": session["name"],
-                    "backend": json.loads(session["environment"])["backend"],
-                    "worker": records.get(session["owner"], {}).get("name"),
-                    "created": _time(created[key]),
-                }
-                for key, session in sessions.items()
+                _environment(it, records.get(it["holder"], {}).get("name"))
+                for it in sorted(environments, key=lambda it: int(it["created"]))
             ],
             "approvals": [],
         }
+
+
+def _environment(record: Row, worker: str | None) -> Row:
+    facts = json.loads(record["facts"])
+    return {
+        "id": facts["id"],
+        "profile": facts["profile"],
+        "session": facts["name"],
+        "backend": facts["backend"],
+        "worker": worker,
+        "created": _time(record["created"]),
+    }
 
 
 def calls(store: Store, latest: int) -> list[Row]:

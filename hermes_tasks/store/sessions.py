@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hermes_tasks.model.scope import Grant
@@ -11,21 +11,35 @@ from hermes_tasks.store.connection import Store, digest_of
 
 
 @dataclass(frozen=True)
-class OpenSession:
-    key: str
-    token: str
+class SessionRecord:
+    profile: str
+    name: str
     grants: list[Grant]
-    cwd: str | None
+    parent: str | None = None
+    cwd: str | None = None
+    image: str | None = None
+    key: str = ""
+    token: str = ""
+    """Empty until it has been opened."""
 
 
-def open_session(store: Store, profile: str, name: str, grants: list[Grant], cwd: str | None) -> OpenSession:
-    key = digest_of(store.address.namespace, profile, name)
-    lines = "\n".join(grant.model_dump_json(exclude_defaults=True) for grant in grants)
-    token, secret = secrets.token_hex(8), secrets.token_hex(16)
-    token, lines, cwd = store.run(
-        "open_session", key, profile, shorten(name, 200), token, secret, cwd or "", lines
-    )
-    return OpenSession(key, token, parse_grants(lines), cwd)
+def open_session(store: Store, asked: SessionRecord) -> SessionRecord | None:
+    """Gives None for a child whose parent is gone."""
+    key = digest_of(store.address.namespace, asked.profile, asked.name, *filter(None, [asked.parent]))
+    new = {
+        "profile": asked.profile,
+        "name": shorten(asked.name, 200),
+        "token": secrets.token_hex(8),
+        "secret": secrets.token_hex(16),
+        "grants": [grant.model_dump_json(exclude_defaults=True) for grant in asked.grants],
+        # One that is only being brought back must not undo what another process has asked for since.
+        "asked_now": not asked.token,
+        **{name: value for name in ("parent", "cwd", "image") if (value := getattr(asked, name))},
+    }
+    if (opened := store.run("open_session", key, json.dumps(new, ensure_ascii=False))) is None:
+        return None
+    token, grants, cwd, image = opened
+    return replace(asked, key=key, token=token, grants=parse_grants(grants), cwd=cwd, image=image)
 
 
 def parse_grants(lines: str) -> list[Grant]:
@@ -33,13 +47,18 @@ def parse_grants(lines: str) -> list[Grant]:
 
 
 def close_session(store: Store, key: str, last_call_id: str) -> bool:
-    """Whether a live worker has been sent `last_call_id`, to end the environment."""
+    """Whether a live worker has been sent `last_call_id`, to end what it holds of the session."""
     return bool(store.run("close_session", key, last_call_id))
 
 
-def record_environment(store: Store, key: str, token: str, backend: str, place: str) -> None:
-    store.run("update_session", key, token, "environment", json.dumps({"backend": backend}), place)
+def note_seen(store: Store, shell: str, environment: str) -> None:
+    _update(store, shell, "seen", environment)
 
 
-def emit(store: Store, key: str, token: str, kind: str, facts: dict[str, Any]) -> None:
-    store.run("update_session", key, token, kind, json.dumps(facts, ensure_ascii=False))
+def emit(store: Store, shell: str, kind: str, facts: dict[str, Any]) -> None:
+    _update(store, shell, kind, json.dumps(facts, ensure_ascii=False))
+
+
+def _update(store: Store, shell: str, kind: str, data: str) -> None:
+    key, _, token = shell.partition(".")
+    store.run("update_session", key, token, kind, data)

@@ -5,26 +5,36 @@ from hermes_tasks.model.scope import Offer
 from hermes_tasks.store.connection import Store
 
 
-class Served(Message):
-    backend: str
-    place: str
-    """Workers with the same place reach the same workspaces."""
-
-
-class Registration(Message):
+class Identity(Message):
     name: str
     seat: str
     """The same for a worker and its restarts, and for no two that are alive."""
     queue: str
     host: str
     pid: int
+
+
+class Served(Message):
+    backend: str
+    destination: str
+    """Where the profile's settings point."""
+    place: str
+    """Where that is from this worker. Workers with the same place reach the same workspaces."""
+
+
+class Service(Message):
     concurrency: int
     profiles: dict[str, Served]
     offers: dict[str, str]
+    """Empty for a profile that it knows of and does not serve."""
 
 
-def join(store: Store, registration: Registration) -> str:
-    return str(store.run("join", registration.model_dump_json()))
+def join(store: Store, identity: Identity, service: Service) -> str:
+    return str(store.run("join", identity.model_dump_json(), service.model_dump_json()))
+
+
+def publish(store: Store, lease: str, service: Service) -> None:
+    store.run("publish", lease, service.model_dump_json())
 
 
 def heartbeat(store: Store, lease: str) -> dict[str, str] | None:
@@ -41,10 +51,13 @@ def wake(store: Store, queue: str) -> None:
     store.run("wake", queue)
 
 
-def offer(store: Store, profile: str) -> Offer | None:
-    with store.commands() as commands:
-        published = commands.hget(store.key("offers"), profile)
-    return None if published is None else Offer.model_validate_json(published)
+def request_sweeps(store: Store, spacing_seconds: float) -> None:
+    store.run("request_sweeps", int(spacing_seconds * 1000))
+
+
+def offer(store: Store, profile: str, session: str = "") -> Offer | None:
+    published = store.run("read_offer", profile, session)
+    return Offer.model_validate_json(published) if published else None
 
 
 def known_profiles(store: Store) -> list[str] | None:

@@ -1,11 +1,11 @@
 """The `process` tool. A session's guest knows only that session's processes, so it can reach no others."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import Field
 
-from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.output import plain_text
@@ -16,6 +16,7 @@ from hermes_tasks.model.text import cut_middle
 
 PREVIEW_CHARS = 1000
 FINAL_CHARS = 2000
+LOG_LINES = 200
 Value = dict[str, Any]
 
 
@@ -52,19 +53,23 @@ class Process(Message):
         }
 
     def last_output(self, most: int = FINAL_CHARS) -> str:
-        return plain_text(self.output)[-most:]
+        text = plain_text(self.output)
+        return text if len(text) <= most else f"... [the log has more]\n{text[-most:]}"
 
 
 class _Listing(Message):
     processes: list[Process] = Field(max_length=1000)
 
 
+def _rules(_: Invocation, arguments: Arguments) -> Iterator[str]:
+    if arguments.get("action", "list") != "list" and not arguments.get("session_id"):
+        yield f"'session_id' is required to {arguments['action']}."
+
+
 def _run(call: Invocation, arguments: Arguments) -> Value:
     action = arguments["action"]
     if action == "list":
         return _list(call)
-    if not arguments.get("session_id"):
-        raise invalid("process", f"'session_id' is required to {action}.")
     request = {"action": action, "id": arguments["session_id"].strip()}
     if action == "wait":
         return _wait(call, request, arguments.get("timeout"))
@@ -75,7 +80,7 @@ def _run(call: Invocation, arguments: Arguments) -> Value:
     if action == "poll":
         return process.glance()
     if action == "log":
-        return _log(call, process, arguments["offset"], arguments["limit"])
+        return _log(call, process, arguments["offset"], arguments["limit"] or LOG_LINES)
     if action == "close":
         return {"status": "ok", "message": "Its standard input is closed."}
     return {"status": "ok", "bytes_written": len(data.encode())}
@@ -148,10 +153,11 @@ PROCESS = Tool(
         ),
         session_id=parameter("string", "The id that terminal gave. All but list need it.", maxLength=100),
         data=parameter("string", "The text to write or submit.", default=""),
-        timeout=parameter("integer", "The most seconds to wait.", minimum=1),
+        timeout=parameter("integer", "The most seconds to wait.", minimum=0),
         offset=parameter("integer", "Log lines to skip. 0 gives the last lines.", minimum=0, default=0),
-        limit=parameter("integer", "The most log lines to give.", minimum=1, default=200),
+        limit=parameter("integer", "The most log lines to give.", minimum=0, default=LOG_LINES),
     ),
     _run,
+    rules=_rules,
     failure={"status": "error"},
 )

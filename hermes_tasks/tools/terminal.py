@@ -1,10 +1,11 @@
 """The `terminal` tool."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.output import CUT_NOTICE, bounded, stopped_exit_code
 from hermes_tasks.environments.replies import Ended
@@ -15,6 +16,7 @@ from hermes_tasks.tools.process import Process
 
 _BACKGROUND_ONLY = ("notify_on_complete", "watch_patterns")
 _BYTES_PER_CHARACTER = 4
+_WHERE = {"local": "on the worker's machine", "ssh": "on a remote host, over SSH"}
 # Programs for which exit code 1 is an answer and not a failure.
 _MEANING_OF_ONE = {
     **dict.fromkeys(["grep", "egrep", "fgrep", "rg", "git grep", "pgrep"], "No match was found"),
@@ -24,27 +26,50 @@ _MEANING_OF_ONE = {
 _LAST_PROGRAM = re.compile(r"\s*(?:\w+=\S*\s+)*(?:\S*/)?(git\s+\S+|\S+)")
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _rules(call: Invocation, arguments: Arguments) -> Iterator[str]:
     if call.nested and any(arguments.get(name) for name in ("background", "pty", *_BACKGROUND_ONLY)):
-        raise invalid("terminal", "Inside a program it takes only 'command', 'timeout' and 'workdir'.")
-    if not arguments["command"].strip():
-        raise invalid("terminal", "'command' must not be empty.")
+        yield "Inside a program it takes only 'command', 'timeout' and 'workdir'."
+    if not arguments.get("command", "given").strip():
+        yield "'command' must not be empty."
+    most = call.profile.terminal.max_foreground_timeout
+    if arguments.get("timeout", 0) > most and not arguments.get("background"):
+        yield f"'timeout' must be at most {most:g}. Use 'background' for longer work."
+
+
+def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     command = {name: arguments.get(name) for name in ("command", "workdir", "pty")}
     if arguments["background"]:
         return _start(call, command, arguments)
     if any(arguments.get(name) for name in _BACKGROUND_ONLY):
         call.notices.append("'notify_on_complete' and 'watch_patterns' apply only with 'background'.")
-    settings = call.profile.terminal
-    if arguments.get("timeout", 0) > settings.max_foreground_timeout:
-        most = f"'timeout' must be at most {settings.max_foreground_timeout:g}."
-        raise invalid("terminal", f"{most} Use 'background' for longer work.")
-    return _await(call, command, arguments.get("timeout", settings.timeout))
+    return _await(call, command, arguments.get("timeout") or call.profile.terminal.timeout)
+
+
+def _in_profile(profile: Profile) -> str:
+    terminal = profile.terminal
+    where = _WHERE.get(terminal.backend, "in a container")
+    offline = not terminal.has_network
+    if terminal.backend in _WHERE:
+        is_confined = terminal.backend == "local" and terminal.confine
+        where, offline = (
+            "in a sandbox" if is_confined else where,
+            is_confined and not terminal.confine_network,
+        )
+    return (
+        f"Commands run {where}{', with no network' * offline}. "
+        f"`timeout` is {terminal.timeout:g} by default and at most {terminal.max_foreground_timeout:g}."
+    )
 
 
 def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, Any]:
     most = call.profile.tool_output.max_bytes
     live = call.live_output()
-    request = {**command, "live_bytes": live.budget, "keep_bytes": most * _BYTES_PER_CHARACTER}
+    request = {
+        **command,
+        "parent": call.id.partition(".")[0] if call.nested else None,
+        "live_bytes": live.budget,
+        "keep_bytes": most * _BYTES_PER_CHARACTER,
+    }
     call.environment()  # its start does not count against the timeout
     with call.cancellation.child(timeout) as until:
         ended = call.request("command", request, Ended, until=until, listener=live.hear)
@@ -112,7 +137,7 @@ TERMINAL = Tool(
         "command",
         command=parameter("string", "The command or script.", pattern=NO_NUL),
         background=parameter("boolean", "Return at once, with a session_id.", default=False),
-        timeout=parameter("integer", "Seconds before a foreground command is killed.", minimum=1),
+        timeout=parameter("integer", "Seconds before a foreground command is killed.", minimum=0),
         workdir=path("The directory for this call only.", minLength=0),
         pty=parameter("boolean", "Give the command a terminal.", default=False),
         notify_on_complete=parameter(
@@ -126,6 +151,8 @@ TERMINAL = Tool(
         ),
     ),
     _run,
+    in_profile=_in_profile,
+    rules=_rules,
     failure={"output": "", "exit_code": -1, "status": "error"},
     helper="terminal(command, timeout=None, workdir=None) -> {output, exit_code}",
 )

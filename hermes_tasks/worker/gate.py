@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Catalog, Tool
@@ -40,7 +41,9 @@ class Gate:
             check_scope(name, call.scope.helpers if call.nested else call.scope.tools)
             tool = self._catalog.tools[name]
             shape = tool.failure
-            request = Request(call, tool, tool.schema.accept(decode_arguments(arguments)))
+            request = Request(
+                call, tool, tool.schema.accept(decode_arguments(arguments), partial(tool.rules, call))
+            )
             for check in self._checks:
                 check(request)
             call.cancellation.check()

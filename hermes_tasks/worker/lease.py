@@ -9,7 +9,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
-from hermes_tasks.store.workers import Registration
+from hermes_tasks.store.workers import Identity, Service
 from hermes_tasks.worker.running import RunningCalls
 
 HEARTBEAT_SECONDS = 1
@@ -18,18 +18,23 @@ logger = logging.getLogger(__name__)
 
 class Lease:
     def __init__(
-        self, store: Store, registration: Registration, running: RunningCalls, on_lost: Callable[[], None]
+        self,
+        store: Store,
+        identity: Identity,
+        service: Callable[[], Service],
+        running: RunningCalls,
+        on_lost: Callable[[], None],
     ) -> None:
-        self.name = registration.name
+        self.name = identity.name
         self._store = store
-        self._registration = registration
+        self._join: Callable[[], str] = lambda: workers.join(store, identity, service())
         self._running = running
         self._on_lost = on_lost
         self._due = threading.Event()
         self._released = False
-        self.id = workers.join(store, registration)
+        self.id = self._join()
         # A heartbeat brings the cancels that were published during a gap.
-        self._cancels = Subscription(store, [registration.queue], self._hear, self._due.set)
+        self._cancels = Subscription(store, [identity.queue], self._hear, self._due.set)
         self._thread = threading.Thread(target=self._keep, name="lease", daemon=True)
         self._thread.start()
 
@@ -64,6 +69,6 @@ class Lease:
             logger.warning("The broker no longer knows this worker, which stops its calls and joins again.")
             self._running.cancel_all("worker_lost")
             self._on_lost()
-            self.id = workers.join(self._store, self._registration)
+            self.id = self._join()
         for call_id, reason in (cancelled or {}).items():
             self._running.cancel(call_id, reason)

@@ -19,6 +19,7 @@ class Intake(round_robin_cycle):  # type: ignore[misc]
     """
 
     own_queue: ClassVar[str]
+    shared_queues: ClassVar[frozenset[str]]
     concurrency: ClassVar[int]
     narrowed: ClassVar[bool] = False
     interrupt_read: ClassVar[Callable[[], None]]
@@ -29,7 +30,7 @@ class Intake(round_robin_cycle):  # type: ignore[misc]
         if _is_full():
             return [Intake.own_queue]
         Intake.narrowed = False
-        return list(super().consume(n))
+        return [name for name in self.items if name == Intake.own_queue or name in Intake.shared_queues]
 
 
 def _is_full() -> bool:

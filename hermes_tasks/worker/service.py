@@ -9,27 +9,33 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from celery.app.trace import setup_worker_optimizations
 from celery.worker import state as celery_state
 from kombu import Queue
 
-from hermes_tasks.backends.registry import available_backends
+from hermes_tasks.backends.base import Context
 from hermes_tasks.broker.app import make_app
 from hermes_tasks.catalog.tool import Catalog
 from hermes_tasks.codemode.python import EXECUTE_CODE
-from hermes_tasks.config.profiles import Config, Pool
+from hermes_tasks.config.loading import Source
+from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.manager import Environments
+from hermes_tasks.environments.sweep import sweep
 from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.workers import Registration, Served
+from hermes_tasks.store.workers import Identity, Service
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
-from hermes_tasks.worker import pool as threads
+from hermes_tasks.worker.deployment import Deployment
 from hermes_tasks.worker.gate import Gate
 from hermes_tasks.worker.lease import Lease
+from hermes_tasks.worker.pool import Intake, Pool
 from hermes_tasks.worker.revokes import Revokes
 from hermes_tasks.worker.runner import Runner
 from hermes_tasks.worker.running import RunningCalls
@@ -42,93 +48,128 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
+    _lease: Lease
+
     def __init__(
         self,
         address: BrokerAddress,
-        config: Config,
-        pool: Pool,
-        state: StateFolder,
+        config: Source,
+        pool: Source,
+        state_dir: str | None,
         name: str | None = None,
         *,
         embedded: bool = False,
     ) -> None:
-        self._config = config
-        self._served = pool.select(config)
-        self._store = Store(address)
-        self._store.ping()
+        snapshot = load_snapshot(config, pool)
+        if not snapshot.served:
+            raise ConfigError("The pool's backends and profiles match no profile in the configuration.")
+        self.store = Store(address)
+        self.store.ping()
+        state = StateFolder.open(state_dir)
         seat = Seat.take(state, address.namespace, name)
-        self._environments = Environments(
-            self._store, available_backends(state, address), linger=not embedded
-        )
-        self._catalog = Catalog([*BUILTIN_TOOLS, EXECUTE_CODE])
-        self._offers = {name: self._catalog.offer(profile) for name, profile in config.profiles.items()}
-        self._running = RunningCalls()
-        self.registration = Registration(
+        self.identity = Identity(
             name=seat.name,
             seat=seat.id,
             # New at each start, so that nothing meant for an earlier process is waiting in it.
             queue=f"{address.namespace}.worker.{seat.name}.{secrets.token_hex(4)}",
             host=socket.gethostname(),
             pid=os.getpid(),
-            concurrency=pool.concurrency,
-            profiles={
-                name: Served(backend=profile.terminal.backend, place=self._environments.place(profile))
-                for name, profile in self._served.items()
-            },
-            offers={name: offer.model_dump_json() for name, offer in self._offers.items()},
         )
+        # An embedded stack has a Redis of its own, so to a fleet's sweep its containers would look orphaned.
+        namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
+        context = Context(namespace, seat.name, state, tuple(map(Path, filter(None, [address.socket_path]))))
+        self._embedded = embedded
+        self._catalog = Catalog([*BUILTIN_TOOLS, EXECUTE_CODE])
+        self.deployment = Deployment(config, pool, snapshot, self._catalog, context)
+        self.lifecycle = Lifecycle(self.store, lambda: self._lease.id, self.deployment, linger=not embedded)
+        self.running = RunningCalls()
+        self._app = make_app(address)
 
-    def run(self, on_ready: Callable[[], object]) -> int:
-        """Gives the process's exit code."""
+    def run(self, on_ready: Callable[[], object], on_signal: Callable[[], object] | None = None) -> int:
+        """Gives the process's exit code. `on_signal` takes the place of the usual way of stopping."""
         with ExitStack() as stack:
-            stack.callback(self._environments.let_go)
-            lease = Lease(self._store, self.registration, self._running, self._environments.let_go)
-            stack.callback(lease.release)
-            stack.callback(Revokes(self._store).close)
-            gate = Gate(self._catalog)
+            let_go = self.lifecycle.let_go_of_all
+            self._lease = Lease(self.store, self.identity, self.deployment.service, self.running, let_go)
+            stack.callback(self._lease.release)
+            stack.callback(let_go)
+            stack.callback(Revokes(self.store).close)
+            environments = Environments(self.store, self.lifecycle)
             runner = Runner(
-                self._store, self._config, self._offers, gate, self._environments, lease, self._running
+                self.store, self.deployment, Gate(self._catalog), environments, self._lease, self.running
             )
-            controller = self._controller(runner, on_ready)
+            register_tasks(self._app, runner.run, partial(sweep, self.lifecycle, orphans=not self._embedded))
+            controller = self._controller(on_ready)
+            self.deployment.publish = partial(self._publish, controller)
             for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
                 if signal.getsignal(signum) != signal.SIG_IGN or signum != signal.SIGHUP:  # nohup
-                    signal.signal(signum, partial(self._on_signal, controller))
+                    signal.signal(signum, partial(self._on_signal, controller, on_signal))
             controller.start()
             return int(controller.exitcode or 0)
 
-    def _controller(self, runner: Runner, on_ready: Callable[[], object]) -> Any:
-        namespace, own = self._store.address.namespace, self.registration
-        names = [own.queue, *(f"{namespace}.{name}.{it.backend}" for name, it in own.profiles.items())]
-        threads.Intake.own_queue, threads.Intake.concurrency = own.queue, own.concurrency
-        threads.Intake.interrupt_read = partial(workers.wake, self._store, own.queue)
-        app = make_app(self._store.address)
-        # The scripts push straight onto the lists, so no binding has to be stored.
-        app.conf.task_queues = [Queue(name, routing_key=name, no_declare=True) for name in names]
-        app.conf.broker_transport_options["queue_order_strategy"] = f"{threads.__name__}:Intake"
-        register_tasks(app, runner.run)
-        hostname = own.name if "@" in own.name else f"{namespace}@{own.name}"
+    def _controller(self, on_ready: Callable[[], object]) -> Any:
+        app, own = self._app, self.identity
+        Intake.own_queue, Intake.interrupt_read = own.queue, partial(workers.wake, self.store, own.queue)
+        app.conf.task_queues = list(map(_queue, [own.queue, *self._take_in(self.deployment.service())]))
+        app.conf.broker_transport_options["queue_order_strategy"] = f"{Intake.__module__}:Intake"
+        hostname = own.name if "@" in own.name else f"{self.store.address.namespace}@{own.name}"
         setup_worker_optimizations(app, hostname)
-        announcements = [on_ready]  # Celery is ready anew after each outage
+        first_time = [self.deployment.watch, on_ready]  # Celery is ready anew after each outage
+
+        def when_ready(_: object) -> None:
+            while first_time:
+                first_time.pop(0)()
+
         return app.WorkController(
             hostname=hostname,
-            pool_cls=threads.Pool,
-            concurrency=own.concurrency + SPARE_THREADS,
+            pool_cls=Pool,
+            concurrency=Intake.concurrency + SPARE_THREADS,
             without_mingle=True,
             without_gossip=True,
-            ready_callback=lambda _: announcements and announcements.pop()(),
+            ready_callback=when_ready,
         )
 
-    def _on_signal(self, controller: Any, signum: int, _frame: object) -> None:
+    def _take_in(self, service: Service) -> frozenset[str]:
+        namespace = self.store.address.namespace
+        Intake.concurrency = service.concurrency
+        Intake.shared_queues = frozenset(
+            f"{namespace}.{name}.{it.backend}" for name, it in service.profiles.items()
+        )
+        return Intake.shared_queues
+
+    def _publish(self, controller: Any, service: Service) -> None:
+        before = Intake.shared_queues
+        for name in self._take_in(service) - self._app.amqp.queues.keys():
+            self._app.amqp.queues.select_add(_queue(name))
+            controller.consumer.call_soon(self._consume, controller.consumer, name)
+        workers.publish(self.store, self._lease.id, service)
+        if Intake.shared_queues != before:
+            Intake.interrupt_read()
+
+    def _consume(self, consumer: Any, name: str) -> None:
+        if (
+            consumer.task_consumer is not None
+        ):  # or it is reconnecting, and will then take all that are selected
+            consumer.add_task_queue(name)
+
+    def _on_signal(
+        self, controller: Any, instead: Callable[[], object] | None, signum: int, _: object
+    ) -> None:
         at_once = signum == signal.SIGQUIT or celery_state.should_stop is not None
-        celery_state.should_stop = 0
+        if instead is None:
+            celery_state.should_stop = 0
         # The interrupted thread may hold any lock that the rest needs.
-        threading.Thread(target=self._stop, args=(controller, at_once), daemon=True).start()
+        threading.Thread(target=instead or partial(self._stop, controller, at_once), daemon=True).start()
 
     def _stop(self, controller: Any, at_once: bool) -> None:
         if at_once:
             logger.info("Cancelling the running calls.")
-            self._running.halt()
+            self.running.halt()
         else:
             logger.info("Stopping once the running calls have ended. A second signal cancels them.")
         if controller.pool is not None:
             controller.pool.wake_loop()
+
+
+def _queue(name: str) -> Any:
+    """The scripts push straight onto the lists, so no binding has to be stored."""
+    return Queue(name, routing_key=name, no_declare=True)

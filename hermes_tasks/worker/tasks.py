@@ -1,16 +1,18 @@
 """The Celery tasks. Each carries only its call's id, so Celery's own tools show no argument and no output."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from celery import Celery
 from celery.exceptions import Ignore
 from celery.worker import state
 
+from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store.calls import TASK_NAMES
 
 
-def register_tasks(app: Celery, run: Callable[[str], str]) -> None:
+def register_tasks(app: Celery, run: Callable[[str], str], sweep: Callable[[], None]) -> None:
     def run_call(task: Any) -> str:
         status = run(task.request.id)
         if status == "cancelled":
@@ -20,11 +22,16 @@ def register_tasks(app: Celery, run: Callable[[str], str]) -> None:
             raise Ignore
         return status
 
+    def run_sweep() -> None:
+        with suppress(BrokerUnavailableError):  # another follows
+            sweep()
+
     def wake() -> None:
         """Never run: see its strategy."""
 
     for name in TASK_NAMES:
         app.task(run_call, name=name, bind=True, shared=False)
+    app.task(run_sweep, name="sweep", shared=False, send_events=False)
     app.task(wake, name="wake", shared=False, Strategy=f"{__name__}:only_acknowledge")
 
 

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from support.machine import free_port
-from support.services import COMMAND, Fleet, clean_environment, run_command
+from support.machine import COMMAND, free_port
+from support.services import Fleet, clean_environment, run_command
 from support.waiting import PATIENCE, eventually, output_until
 
 

@@ -3,34 +3,31 @@
 import os
 import shutil
 import socket
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from hermes_tasks.backends.base import Spec
+from hermes_tasks.backends.base import Context, Spec
 from hermes_tasks.backends.local import LocalBackend
-from hermes_tasks.config.profiles import Terminal
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.link import Link
 from hermes_tasks.environments.replies import Ended, Info
 from hermes_tasks.guest import frames
-from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.result import CallFailedError
 from support.waiting import PATIENCE, eventually
 
-SPEC = Spec("default", "session", "token", "secret", Terminal(), None, linger_seconds=60)
+SPEC = Spec("one", "session", "default", print, "secret", {}, linger_seconds=60)
 OUTPUT = {"live_bytes": 0, "keep_bytes": 1000}
 
 
 @pytest.fixture
 def backend(tmp_path, no_process_is_left):
-    backend = LocalBackend(StateFolder.open(tmp_path), BrokerAddress("redis://unused", "hermes"))
+    backend = LocalBackend(Context("hermes", "owner", StateFolder.open(tmp_path)), Terminal())
     yield backend
-    backend.destroy(SPEC)
-    backend.detached(SPEC)
+    backend.destroy(SPEC.id)
 
 
 def link_over(stream):
@@ -38,16 +35,16 @@ def link_over(stream):
 
 
 def ask(link, operation, reply, **arguments):
-    return Environment(link, 0, lambda: None).request(operation, arguments, reply, Cancellation(), [])
+    return Environment(None, None, link).request(operation, arguments, reply, Cancellation())
 
 
 def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
     owner = link_over(backend.create(SPEC))
     assert owner.greet("secret", 5, PATIENCE) is None
-    assert link_over(backend.attach(SPEC)).greet("guess", 9, PATIENCE) == "secret"
-    assert link_over(backend.attach(SPEC)).greet("secret", 4, PATIENCE) == "fence"
+    assert link_over(backend.attach(SPEC.id)).greet("guess", 9, PATIENCE) == "secret"
+    assert link_over(backend.attach(SPEC.id)).greet("secret", 4, PATIENCE) == "fence"
     assert ask(owner, "info", Info).cwd.endswith("session")
-    assert link_over(backend.attach(SPEC)).greet("secret", 6, PATIENCE) is None
+    assert link_over(backend.attach(SPEC.id)).greet("secret", 6, PATIENCE) is None
     assert owner.ended.wait(PATIENCE)
 
 
@@ -86,7 +83,8 @@ def oldest_python():
 
 def test_the_guest_runs_on_python_3_8(backend):
     python = oldest_python() or pytest.skip("Python 3.8 is missing.")
-    link = link_over(backend.create(replace(SPEC, terminal=Terminal(python=str(python)))))
+    backend.terminal = Terminal(python=str(python))
+    link = link_over(backend.create(SPEC))
     link.greet("secret", 1, PATIENCE)
     assert ask(link, "info", Info).python.startswith("3.8.")
     assert (

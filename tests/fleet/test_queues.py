@@ -149,7 +149,7 @@ def test_a_killed_workers_call_is_lost_its_command_dies_and_its_guest_ends_in_ti
     worker.process.kill()
     assert (call.result(PATIENCE).status, call.result().error.code) == ("lost", "worker_lost")
     assert sleeper.count() == 0
-    eventually(lambda: not list(fleet.folder.glob("state/guests/*")), "the guest to end")
+    eventually(lambda: not list(fleet.folder.glob("state/guests/*/*")), "the guest to end")
 
 
 def test_a_stopping_worker_finishes_its_calls_until_a_second_signal(fleet, sleeper):

@@ -3,14 +3,17 @@
 import os
 import shutil
 import socket
+import sys
+import tempfile
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "hermes_tasks"]
 
 
 def missing(what):
@@ -20,7 +23,20 @@ def missing(what):
 
 
 def need(program):
-    return shutil.which(program) or missing(program)
+    return shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or missing(program)
+
+
+def need_root(what):
+    if os.getuid() != 0:
+        missing(f"Root, for {what},")
+
+
+@contextmanager
+def open_folder():
+    """A temporary folder that any user can enter, and in which a socket's path fits."""
+    with tempfile.TemporaryDirectory(prefix="ht-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
 
 
 def free_port():
@@ -37,6 +53,15 @@ def is_alive(process):
 def descendants():
     """The test process adopts orphans, so nothing that it started can leave this set while it lives."""
     return {process for process in psutil.Process().children(recursive=True) if is_alive(process)}
+
+
+def end_guest(pid_file):
+    with suppress(OSError, ValueError, psutil.Error):
+        first = psutil.Process(int(pid_file.read_text()))
+        if first in descendants():
+            for process in [first, *first.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    process.kill()
 
 
 class Sleeper:

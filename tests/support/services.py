@@ -4,7 +4,6 @@ import hashlib
 import os
 import secrets
 import subprocess
-import sys
 from contextlib import suppress
 
 import psutil
@@ -13,10 +12,10 @@ import yaml
 
 from hermes_tasks import BrokerUnavailableError, Client
 from hermes_tasks.broker.embedded import find_server
-from support.machine import ROOT, free_port, missing
+from hermes_tasks.store import overview
+from support.machine import COMMAND, ROOT, end_guest, free_port, missing
+from support.sites import Site
 from support.waiting import PATIENCE, eventually
-
-COMMAND = [sys.executable, "-m", "hermes_tasks"]
 
 
 def clean_environment(**extra):
@@ -71,11 +70,13 @@ class Redis:
 
 
 class Worker:
-    def __init__(self, log, options, env):
+    """Or beat."""
+
+    def __init__(self, log, argv, env):
         self._log = log
         with log.open("w") as file:
             self.process = subprocess.Popen(
-                [*COMMAND, "worker", *map(str, options)],
+                list(map(str, argv)),
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
@@ -91,10 +92,10 @@ class Worker:
         assert "is ready" in self.log, self.log
         return self
 
-    def descriptors(self):
+    def descriptors(self, redis_port):
         """Those that are not connections to Redis, which are pooled."""
         process = psutil.Process(self.process.pid)
-        return process.num_fds() - len(process.net_connections("tcp"))
+        return process.num_fds() - sum(it.raddr[1:] == (redis_port,) for it in process.net_connections("tcp"))
 
     def stop(self):
         self.process.terminate()
@@ -109,22 +110,54 @@ class Fleet:
         self.redis = Redis(folder / "redis", **redis_options)
         self.workers = []
         self._clients = []
+        self._beats = []
 
     def start_worker(
-        self, name=None, *, profiles=None, pool="local", state="state", namespace="hermes", url=None, env=None
+        self,
+        name=None,
+        *,
+        profiles=None,
+        pool=None,
+        site=None,
+        state="state",
+        namespace="hermes",
+        url=None,
+        env=None,
     ):
+        """`pool` is a file's content, or the name of one in `workers/`. Each profile is put on `site`."""
+        site = site or Site()
         files = self.folder / f"worker-{len(self.workers)}"
         files.mkdir()
-        config, pool_file = ROOT / "workers/profiles.yaml", ROOT / f"workers/{pool}.yaml"
-        if profiles is not None:
-            (config := files / "config.yaml").write_text(yaml.safe_dump({"profiles": profiles}))
-        if isinstance(pool, dict):
-            (pool_file := files / "pool.yaml").write_text(yaml.safe_dump(pool))
-        options = ["--config", config, "--pool", pool_file, "--state-dir", self.folder / state]
-        options += ["--namespace", namespace, *(["--name", name] if name else [])]
-        env = clean_environment(HERMES_TASKS_BROKER_URL=url or self.redis.url, **(env or {}))
-        self.workers.append(Worker(files / "log", options, env))
+        pool = site.pool if pool is None else pool
+        config, pool_file = files / "config.yaml", files / "pool.yaml"
+        if profiles is None:
+            profiles = yaml.safe_load((ROOT / "workers/profiles.yaml").read_text())["profiles"]
+            profiles = {name: profiles[name] for name in ("default", "files")}
+        site.write_config(config, profiles)
+        pool_file.write_text(
+            yaml.safe_dump(pool) if isinstance(pool, dict) else (ROOT / f"workers/{pool}.yaml").read_text()
+        )
+        argv = [*site.command(self.folder / state), "worker", "--config", config, "--pool", pool_file]
+        argv += [
+            "--state-dir",
+            self.folder / state,
+            "--namespace",
+            namespace,
+            *(["--name", name] if name else []),
+        ]
+        env = clean_environment(HERMES_TASKS_BROKER_URL=url or self.redis.url, **site.env | (env or {}))
+        self.workers.append(Worker(files / "log", argv, env))
+        self.workers[-1].config = config
         return self.workers[-1]
+
+    def beat(self):
+        env = clean_environment(HERMES_TASKS_BROKER_URL=self.redis.url)
+        self._beats.append(Worker(self.folder / f"beat-{len(self._beats)}.log", [*COMMAND, "beat"], env))
+        return self._beats[-1].ready()
+
+    def environments(self):
+        with self.client() as client:
+            return overview.status(client._connection.store)["environments"]
 
     def worker(self, *arguments, **options):
         return self.start_worker(*arguments, **options).ready()
@@ -140,17 +173,13 @@ class Fleet:
     def close(self):
         for client in self._clients:
             client.close()
-        for worker in self.workers:
+        for worker in self.workers + self._beats:
             worker.process.kill()
             worker.process.wait()
         self.redis.stop()
         # Guests wait for another worker, so those of sessions that were left open are told to end.
-        for pid_file in self.folder.glob("*/guests/*/pid"):
-            with suppress(OSError, ValueError, psutil.Error):
-                guest = psutil.Process(int(pid_file.read_text()))
-                if guest.ppid() == os.getpid():
-                    guest.terminate()
-                    guest.wait(PATIENCE)
+        for pid_file in self.folder.glob("*/guests/*/*/pid"):
+            end_guest(pid_file)
 
 
 def run_command(*arguments, **options):

@@ -1,15 +1,16 @@
 """The tool suite runs once for each backend, and after each test checks that nothing has leaked."""
 
 import uuid
+from contextlib import closing
 
 import pytest
 
-from support.machine import descendants
+from support.every_site import SITES
+from support.machine import descendants, open_folder
 from support.services import Fleet
 from support.sessions import Tools
 from support.waiting import eventually
 
-BACKENDS = ["local"]
 PROFILES = {
     "default": {"terminal": {"env_passthrough": ["PASSED_ON", "SAME_AS_BROKER"]}},
     "tight": {
@@ -21,35 +22,32 @@ PROFILES = {
 }
 
 
-@pytest.fixture(scope="session", params=BACKENDS)
-def backend(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("site", SITES, indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
-def shared_fleet(backend, tmp_path_factory):
-    fleet = Fleet(tmp_path_factory.mktemp(backend))
-    profiles = {
-        name: {**profile, "terminal": {**profile["terminal"], "backend": backend}}
-        for name, profile in PROFILES.items()
-    }
-    secrets = {"MY_TOKEN": "s3cret", "CELERY_BROKER_URL": fleet.redis.url, "SAME_AS_BROKER": fleet.redis.url}
-    try:
-        fleet.worker(profiles=profiles, pool=backend, env={"PASSED_ON": "yes", **secrets})
+def shared_fleet(site):
+    with open_folder() as folder, closing(Fleet(folder)) as fleet:
+        secrets = {
+            "MY_TOKEN": "s3cret",
+            "CELERY_BROKER_URL": fleet.redis.url,
+            "SAME_AS_BROKER": fleet.redis.url,
+        }
+        fleet.worker(profiles=PROFILES, site=site, env={"PASSED_ON": "yes", **secrets})
         fleet.gateway = fleet.client()
         # The worker opens its last lasting descriptors with its first call.
         warm_up = fleet.gateway.session("warm-up")
         warm_up.info()
         warm_up.close()
         yield fleet
-    finally:
-        fleet.close()
 
 
 @pytest.fixture
-def open_session(shared_fleet):
+def open_session(shared_fleet, site):
     worker, redis = shared_fleet.workers[0], shared_fleet.redis.admin
-    processes, descriptors, opened = descendants(), worker.descriptors(), []
+    port = shared_fleet.redis.port
+    processes, descriptors, opened = descendants(), worker.descriptors(port), []
 
     def open_session(name=None, **options):
         opened.append(shared_fleet.gateway.session(name or str(uuid.uuid4()), **options))
@@ -59,8 +57,16 @@ def open_session(shared_fleet):
     for session in opened:
         session.close()
     eventually(lambda: not descendants() - processes, "the session's processes to end")
-    eventually(lambda: worker.descriptors() <= descriptors, "the worker to close its descriptors")
-    assert redis.keys("hermes:session:*") + redis.keys("hermes:lease:*:calls") == []
+    eventually(
+        lambda: worker.descriptors(port) <= descriptors + site.pooled_connections,
+        "the worker to close its descriptors",
+    )
+    assert site.environments(shared_fleet) == []
+    assert [
+        key
+        for kind in ("session:*", "environment:*", "lock:*", "lease:*:calls")
+        for key in redis.keys(f"hermes:{kind}")
+    ] == []
     assert not redis.exists("hermes:queued", "hermes:environments")
     with redis.pipeline(transaction=False) as pipeline:
         keys = redis.keys("hermes*")

@@ -202,8 +202,8 @@ def test_the_guest_leaks_nothing_over_many_calls(tools):
     assert tools.sh(count) == before
 
 
-def test_info_describes_the_environment(tools, backend):
+def test_info_describes_the_environment(tools, site):
     cwd = tools.sh("mkdir d; cd d; pwd")
     info = tools.session.info()
-    assert (info["backend"], info["cwd"], info["os"]) == (backend, cwd, os.uname().sysname)
+    assert (info["backend"], info["cwd"], info["os"]) == (site.terminal["backend"], cwd, os.uname().sysname)
     assert info["python"].startswith("3.")

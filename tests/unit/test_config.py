@@ -1,7 +1,7 @@
 import pytest
 
 from hermes_tasks import ConfigError
-from hermes_tasks.config.loading import load_config, load_pool
+from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.model.address import BrokerAddress
 from support.machine import ROOT
 
@@ -21,7 +21,7 @@ profiles:
 def load(tmp_path):
     def load(content):
         (tmp_path / "c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_config(tmp_path / "c.yaml")
+        return load_snapshot(tmp_path / "c.yaml").served
 
     return load
 
@@ -48,14 +48,17 @@ def test_a_file_means_what_its_author_meant(load, variant):
 
 
 def test_an_empty_file_is_one_local_profile(load):
-    assert load("# nothing yet\n").profiles["default"].terminal.backend == "local"
+    assert load("# nothing yet\n")["default"].profile.terminal.backend == "local"
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (CLEAN.replace("timeout", "timout"), r"profiles\.default\.terminal\.timout\. Did you mean 'timeout'"),
-        (CLEAN.replace("docker", "dokcer"), r"terminal\.backend cannot be 'dokcer'\. Did you mean 'docker'"),
+        (
+            CLEAN.replace("docker", "dokcer"),
+            r"terminal\.backend: there is no backend 'dokcer'\. Did you mean 'docker'",
+        ),
         (CLEAN.replace("10", "soon"), r"terminal\.timeout: .*number"),
         (CLEAN.replace("10", "-1"), r"terminal\.timeout: .*greater than 0"),
         (CLEAN.replace("[file", "[files"), "Did you mean 'file'"),
@@ -77,12 +80,16 @@ def test_a_wrong_file_is_named_with_its_key_and_the_cure(load, content, cause):
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"none\.yaml: No such file"):
-        load_config(tmp_path / "none.yaml")
+        load_snapshot(tmp_path / "none.yaml")
 
 
-def test_the_shipped_pool_serves_the_shipped_profiles():
-    served = load_pool(ROOT / "workers/local.yaml").select(load_config(ROOT / "workers/profiles.yaml"))
-    assert list(served) == ["default", "files"]
+@pytest.mark.parametrize(
+    ("pool", "served"), [("local", ["default", "files"]), ("docker", ["untrusted"]), ("ssh", ["build"])]
+)
+def test_the_shipped_pools_serve_the_shipped_profiles(pool, served, monkeypatch):
+    if pool == "ssh":
+        monkeypatch.setenv("BUILD_HOST", "build1")
+    assert list(load_snapshot(ROOT / "workers/profiles.yaml", ROOT / f"workers/{pool}.yaml").served) == served
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,58 @@
--- uses: routing
--- Cancels a session's calls and frees its name. If a worker may hold something of it, the record moves
--- aside and a last call, `id`, tells that worker. Gives 1 if that call is worth waiting for.
+-- uses: family routing
+-- Closes a session's children and then the session: their calls are cancelled and their names are free.
+-- If a worker may hold something of theirs, a last call, `id`, tells it. Gives 1 if that is worth waiting for.
 local session, id = unpack(ARGV, 2)
 local record = key('session', session)
 
-local held = fields(record, 'profile', 'name', 'owner', 'token')
-if not held.profile then
+local chain = lineage(session)
+if not chain then
   return 0
 end
-for _, call in ipairs(redis.call('SMEMBERS', record .. ':calls')) do
-  cancel(call, 'session_closed')
+local root = chain[#chain].key
+local held = fields(key('session', root), 'profile', 'name', 'owner', 'token', 'environment')
+local closing, shells = {}, {}
+
+local function close(member)
+  local name = key('session', member)
+  for _, child in ipairs(redis.call('SMEMBERS', name .. ':children')) do
+    close(child)
+  end
+  closing[member] = true
+  table.insert(shells, member .. '.' .. (redis.call('HGET', name, 'token') or ''))
+  redis.call('DEL', name .. ':children', name .. ':events')
+  ring(name .. ':events:watchers', name .. ':events')
+  if member ~= root then
+    redis.call('DEL', name)
+  end
 end
-redis.call('DEL', record .. ':events')
-ring(record .. ':events:watchers', record .. ':events')
-redis.call('ZREM', key('environments'), session)
-if not held.owner then
-  redis.call('DEL', record)
-  return 0
+
+close(session)
+for _, call in ipairs(redis.call('SMEMBERS', key('session', root, 'calls'))) do
+  if closing[redis.call('HGET', key('call', call), 'member') or root] then
+    cancel(call, 'session_closed')
+  end
 end
-local call = {session = session .. '.' .. held.token, profile = held.profile, task = 'call_tool', label = '{}'}
-redis.call('RENAME', record, key('session', call.session))
-redis.call('EXPIRE', key('session', call.session), RESULT_TTL)
-add_call(id, call, 'tool', 'session.close', 'operation', 'close', 'arguments', '{}', 'name', held.name)
+
+local call = {session = root, profile = held.profile, task = 'call_tool', label = '{}'}
+if session ~= root then
+  redis.call('SREM', key('session', chain[1].parent, 'children'), session)
+  if not held.environment then
+    return 0
+  end
+else
+  if held.environment then -- so that a sweep ends it, should the last call never run
+    redis.call('ZADD', key('environments'), 'XX', now + LEASE_MS, held.environment)
+  end
+  if not held.owner then
+    redis.call('DEL', record)
+    return 0
+  end
+  -- The record moves aside, and goes when the last call has ended.
+  call.session = root .. '.' .. held.token
+  redis.call('RENAME', record, key('session', call.session))
+  redis.call('EXPIRE', key('session', call.session), RESULT_TTL)
+end
+add_call(id, call, 'tool', 'session.close', 'operation', session == root and 'close' or 'close_children',
+  'arguments', cjson.encode({shells = shells}), 'name', held.name)
 dispatch(id, call)
-local owner = redis.call('HGET', key('session', call.session), 'owner')
-return is_live(owner) and 1 or 0
+return is_live(redis.call('HGET', key('session', call.session), 'owner') or '') and 1 or 0

@@ -7,14 +7,20 @@
 --   queued                   zset    calls not yet claimed, by when each is to be looked at again
 --   recent                   list    the newest calls, capped
 --   key:<digest>             string  the call that an idempotency key stands for
---   session:<key>            hash    scope, owner (a lease), and the place of its workspace
---   session:<key>:calls      set     its unfinished calls
+--   session:<key>            hash    its scope and its parent; a root has the overrides, the owner (a lease),
+--                                    the current environment, and the place of its workspace
+--   session:<key>:children   set     the sessions that it has delegated to
+--   session:<key>:calls      set     a root's unfinished calls, and its descendants'
 --   session:<key>:events     stream  its background processes' events, capped
---   environments             zset    sessions that have an environment, by when it was made
+--   lock:<key>               string  held while a root's environment is made or ended
+--   environment:<id>         hash    where it is, what it was made with, and which lease holds it
+--   environments             zset    all of them, by when a sweep is to look at each
+--   workspaces               zset    persistent workspaces, by when their retention ends
+--   scan:<place>             string  there while a place need not be searched for leftovers again
 --   leases                   zset    every worker's lease, by when it lapses
---   lease:<id>               hash    the worker's name, queue and profiles
+--   lease:<id>               hash    the worker's name, queue, profiles and offers
 --   lease:<id>:calls         set     the calls that it is running
---   serving:<profile>        hash    lease -> "<backend> <place>"
+--   serving:<profile>        hash    lease -> "<backend> <destination> <place>"
 --   offers                   hash    profile -> its tools and toolsets
 --   pulse                    hash    when anyone last looked for dead workers, and since when without a gap
 --

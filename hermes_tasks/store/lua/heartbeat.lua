@@ -1,4 +1,4 @@
--- uses: routing sweeping
+-- uses: publishing routing sweeping
 -- Renews a lease and sweeps. Gives the cancelled among its calls, since a published message can be missed,
 -- or nothing if the lease has been reaped.
 local lease = ARGV[2]

@@ -1,4 +1,4 @@
--- uses: routing sweeping
+-- uses: publishing routing sweeping
 -- Gives a worker a new lease and publishes its profiles.
 local worker = cjson.decode(ARGV[2])
 local lease = worker.name .. '.' .. draw_fence()
@@ -10,15 +10,8 @@ for _, other in ipairs(redis.call('ZRANGE', key('leases'), 0, -1)) do
   end
 end
 keep('HSET', key('lease', lease), SESSION_TTL, 'format', FORMAT, 'name', worker.name, 'seat', worker.seat,
-  'queue', worker.queue, 'host', worker.host, 'pid', worker.pid, 'concurrency', worker.concurrency,
-  'profiles', cjson.encode(worker.profiles), 'started', now)
+  'queue', worker.queue, 'host', worker.host, 'pid', worker.pid, 'started', now)
 keep('ZADD', key('leases'), SESSION_TTL, now + LEASE_MS, lease)
-for profile, offer in pairs(worker.offers) do
-  local served = worker.profiles[profile]
-  keep(served and 'HSET' or 'HSETNX', key('offers'), SESSION_TTL, profile, offer)
-  if served then
-    keep('HSET', key('serving', profile), SESSION_TTL, lease, served.backend .. ' ' .. served.place)
-  end
-end
+publish(lease, cjson.decode(ARGV[3]))
 sweep('+inf')
 return lease

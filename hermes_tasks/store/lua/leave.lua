@@ -1,2 +1,2 @@
--- uses: routing sweeping
+-- uses: publishing routing sweeping
 remove_worker(ARGV[2], true)

@@ -1,19 +1,33 @@
+-- uses: family
 -- Creates a session, or adds grants to one, which can only narrow it. `token` tells it from an earlier
--- session of the same name.
-local session, profile, name, token, secret, cwd, new_grants = unpack(ARGV, 2)
+-- session of the same name. Gives nothing for a child whose parent is gone.
+local session, new = ARGV[2], cjson.decode(ARGV[3])
 local record = key('session', session)
 
-if redis.call('EXISTS', record) == 0 then
-  redis.call('HSET', record, 'format', FORMAT, 'profile', profile, 'name', name, 'token', token, 'secret', secret)
-  if cwd ~= '' then
-    redis.call('HSET', record, 'cwd', cwd)
+if new.parent and not lineage(new.parent) then
+  return false
+end
+local is_new = redis.call('EXISTS', record) == 0
+if is_new then
+  redis.call('HSET', record, 'format', FORMAT, 'profile', new.profile, 'name', new.name, 'token', new.token)
+  redis.call('HSET', record, new.parent and 'parent' or 'secret', new.parent or new.secret)
+end
+if new.parent then
+  redis.call('SADD', key('session', new.parent, 'children'), session)
+end
+for _, name in ipairs({'cwd', 'image'}) do
+  if new[name] and (is_new or new.asked_now) then
+    redis.call('HSET', record, name, new[name])
   end
 end
 local grants = redis.call('HGET', record, 'grants') or '\n'
-for grant in string.gmatch(new_grants, '[^\n]+') do
+for _, grant in ipairs(new.grants) do
   if not string.find(grants, '\n' .. grant .. '\n', 1, true) then
     grants = grants .. grant .. '\n'
   end
 end
-keep('HSET', record, SESSION_TTL, 'grants', grants)
-return redis.call('HMGET', record, 'token', 'grants', 'cwd')
+redis.call('HSET', record, 'grants', grants)
+local chain = lineage(session)
+prolong(chain)
+local overrides = fields(record, 'cwd', 'image')
+return {chain[1].token, all_grants(chain), overrides.cwd, overrides.image}

@@ -24,43 +24,51 @@ local function is_live(lease)
   return tonumber(redis.call('ZSCORE', key('leases'), lease) or 0) > now
 end
 
-local function take_session(session, lease)
-  local fence = draw_fence()
-  redis.call('HSET', key('session', session), 'owner', lease, 'fence', fence)
-  return fence
-end
-
 local function live_workers(profile)
   local serving, workers = redis.call('HGETALL', key('serving', profile)), {}
   for index = 1, #serving, 2 do
     if is_live(serving[index]) then
-      local backend, place = string.match(serving[index + 1], '^(%S+) (.*)$')
-      table.insert(workers, {lease = serving[index], backend = backend, place = place})
+      local backend, destination, place = string.match(serving[index + 1], '^(%S+) (%S+) (%S+)$')
+      table.insert(workers, {lease = serving[index], backend = backend, destination = destination, place = place})
     end
   end
   return workers
 end
 
--- The owner's queue; else that of the least busy worker that reaches the workspace; else, for a session
--- with no workspace yet, the shared one. Nothing, while there is no such worker.
-local function choose_queue(call)
-  local session = fields(key('session', call.session), 'owner', 'place')
-  local owned = session.owner and redis.call('HGET', key('lease', session.owner), 'queue')
-  if owned then
-    return owned
+-- A session stays with its owner for as long as that worker serves its profile, whatever others' files say.
+local function has_owner(session, profile)
+  return session.owner and redis.call('HEXISTS', key('serving', profile), session.owner) == 1
+end
+
+-- The place that a session must go back to: none, if it has no workspace or its profile now points elsewhere.
+local function bound_place(session, workers)
+  for _, worker in ipairs(workers) do
+    if worker.place == session.place or worker.destination == session.destination then
+      return session.place
+    end
   end
-  local best, least
-  for _, worker in ipairs(live_workers(call.profile)) do
-    if not session.place then
+end
+
+-- The owner's queue; else that of the least busy worker that reaches the workspace; else, for a session
+-- that is bound to no place, the shared one. Nothing, while there is no such worker.
+local function choose_queue(call)
+  local session = fields(key('session', call.session), 'owner', 'place', 'destination')
+  if has_owner(session, call.profile) then
+    return redis.call('HGET', key('lease', session.owner), 'queue')
+  end
+  local workers = live_workers(call.profile)
+  local place, best, least = bound_place(session, workers)
+  for _, worker in ipairs(workers) do
+    if not place then
       return namespace .. '.' .. call.profile .. '.' .. worker.backend
     end
     local load = redis.call('SCARD', key('lease', worker.lease, 'calls'))
-    if worker.place == session.place and (not best or load < least) then
+    if worker.place == place and (not best or load < least) then
       best, least = worker.lease, load
     end
   end
   if best then
-    take_session(call.session, best)
+    redis.call('HSET', key('session', call.session), 'owner', best)
     return redis.call('HGET', key('lease', best), 'queue')
   end
 end

@@ -1,16 +1,17 @@
--- uses: routing
+-- uses: family routing
 -- Stores a call and sends its task. Sent twice with one id, it does so once.
-local id, session, task, label, tool, operation, arguments, timeout, idempotency, digest, refusal, waiter =
+local id, member, task, label, tool, operation, arguments, timeout, idempotency, digest, refusal, waiter =
   unpack(ARGV, 2)
 local record = key('call', id)
 
 if redis.call('EXISTS', record) == 1 then
   return {'known', id}
 end
-local owner = fields(key('session', session), 'profile', 'name')
-if not owner.profile then
+local chain = lineage(member)
+if not chain then
   return {'no_session'}
 end
+local session, owner = chain[#chain].key, fields(key('session', member), 'profile', 'name')
 local call = {session = session, profile = owner.profile, task = task, label = label}
 local optional = {}
 if idempotency ~= '' then
@@ -28,8 +29,9 @@ if timeout ~= '' then
   table.insert(optional, call.deadline)
 end
 
-add_call(id, call, 'tool', tool, 'operation', operation, 'arguments', arguments, 'name', owner.name, unpack(optional))
-redis.call('EXPIRE', key('session', session), SESSION_TTL)
+add_call(id, call, 'tool', tool, 'operation', operation, 'arguments', arguments, 'name', owner.name,
+  'member', member, unpack(optional))
+prolong(chain)
 keep('LPUSH', key('recent'), RESULT_TTL, id)
 redis.call('LTRIM', key('recent'), 0, 999)
 if refusal ~= '' then

@@ -4,7 +4,8 @@ local PULSE_GAP_MS = 3000
 local NO_WORKER_MS, UNREACHABLE_MS, RESEND_MS = 5000, 30000, 2000
 
 local function remove_worker(lease, expected_back)
-  local worker = fields(key('lease', lease), 'queue', 'profiles')
+  local worker = fields(key('lease', lease), 'queue')
+  withdraw(lease)
   for _, id in ipairs(redis.call('SMEMBERS', key('lease', lease, 'calls'))) do
     if redis.call('HGET', key('call', id), 'state') == 'running' then
       end_call(id, 'lost', 'worker_lost')
@@ -14,9 +15,6 @@ local function remove_worker(lease, expected_back)
   redis.call('DEL', key('lease', lease), key('lease', lease, 'calls'))
   if not worker.queue then
     return
-  end
-  for profile in pairs(cjson.decode(worker.profiles)) do
-    redis.call('HDEL', key('serving', profile), lease)
   end
   local messages = redis.call('LRANGE', worker.queue, 0, -1)
   redis.call('DEL', worker.queue)
@@ -63,10 +61,9 @@ local function abandon_workspace(id, session)
       give_up(other, 'workspace_unreachable')
     end
   end
-  if redis.call('HDEL', key('session', session), 'place', 'owner', 'environment') > 0 then
-    redis.call('HSET', key('session', session), 'moved', 1)
+  if redis.call('HDEL', key('session', session), 'place', 'destination', 'owner', 'environment') > 0 then
+    redis.call('HSET', key('session', session), 'ended', 'unreachable')
   end
-  redis.call('ZREM', key('environments'), session)
 end
 
 -- A queue is first in, first out, so a message has left it if the oldest one there is newer.

@@ -1,0 +1,192 @@
+"""The Docker backend: a container for each environment, and a volume for each persistent workspace."""
+
+import logging
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import docker
+import requests
+from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+
+from hermes_tasks.backends import bundle
+from hermes_tasks.backends.base import BackendError, Spec
+from hermes_tasks.backends.docker_options import LABEL, container_options, labels_for
+from hermes_tasks.backends.remote import ContainerBackend, Duplex, with_retries
+
+CONNECT_SECONDS = 5
+REQUEST_SECONDS = 120
+REMOVAL_SECONDS = 30
+_HEADER = struct.Struct(">BxxxI")
+_GIVE_TO_USER = "import os; first = os.stat('/proc/1'); os.chown('/workspace', first.st_uid, first.st_gid)"
+logger = logging.getLogger(__name__)
+
+
+@cache
+def _client() -> Any:
+    client = docker.from_env(timeout=CONNECT_SECONDS, max_pool_size=4)
+    client.api.timeout = REQUEST_SECONDS
+    return client
+
+
+@contextmanager
+def _daemon() -> Iterator[Any]:
+    try:
+        yield with_retries(_reached, (DockerException, requests.RequestException), attempts=3)
+    except APIError as error:
+        raise BackendError(f"Docker said: {error.explanation}") from error
+    except (DockerException, OSError) as error:
+        raise BackendError(f"Docker cannot be reached. Check DOCKER_HOST on the worker ({error})") from error
+
+
+def _reached() -> Any:
+    _client().api.get(f"{_client().api.base_url}/_ping", timeout=CONNECT_SECONDS)
+    return _client()
+
+
+class DockerBackend(ContainerBackend):
+    _limits_disk = True
+    """Until the daemon says that its storage driver cannot."""
+
+    @property
+    def _mounts_cwd(self) -> bool:
+        return self.terminal.docker_mount_cwd_to_workspace and self.terminal.cwd is not None
+
+    @property
+    def cwd(self) -> str | None:
+        return None if self._mounts_cwd else self.terminal.cwd
+
+    @property
+    def persistent(self) -> bool:
+        return self._mounts_cwd or super().persistent
+
+    def place(self) -> str:
+        with _daemon() as client:
+            info = client.info()
+        return f"{info['ID']} {info['DockerRootDir']}"  # daemons on one host can share an id
+
+    def start(self, spec: Spec, argv: list[str]) -> None:
+        volume = self._volume(spec.workspace) if self.persistent else None
+        options = container_options(self.terminal, labels_for(self.context, spec), volume)
+        with _daemon() as client:
+            _ensure_image(client, options["image"], options.get("platform"), spec)
+            ours = [mount for mount in options["mounts"] if mount["Type"] == "volume"]
+            container = self._create(client, {**options, "name": _name(spec.id), "entrypoint": argv})
+            container.start()
+            if ours and container.attrs["Config"]["User"].partition(":")[0] not in ("", "0", "root"):
+                with suppress(APIError):  # it has stopped, and the next step says why
+                    container.exec_run(bundle.python_running(self.python, _GIVE_TO_USER), user="0")
+
+    def execute(self, environment: str, argv: list[str]) -> Duplex | None:
+        with _daemon() as client:
+            try:
+                command = client.api.exec_create(_name(environment), argv, stdin=True, workdir="/")
+                return _Exec(client.api.exec_start(command, socket=True))
+            except APIError as error:
+                if error.status_code in (404, 409):
+                    return None
+                raise
+
+    def destroy(self, environment: str) -> None:
+        with _daemon() as client, suppress(NotFound):
+            try:
+                client.api.remove_container(_name(environment), v=True, force=True)
+            except APIError as error:
+                if error.status_code != 409:  # which means that it is removing itself
+                    raise
+                client.api.wait(_name(environment), timeout=REMOVAL_SECONDS, condition="removed")
+
+    def environments(self) -> list[str]:
+        with _daemon() as client:
+            found = client.api.containers(all=True, filters=self._ours)
+        # By name as well, because a container made from a commit of one of ours inherits its labels.
+        pairs = ((it["Labels"].get(f"{LABEL}.environment", ""), it["Names"]) for it in found)
+        return [environment for environment, names in pairs if f"/{_name(environment)}" in names]
+
+    def workspaces(self) -> list[str]:
+        prefix = self._volume("")
+        with _daemon() as client:
+            names = (volume["Name"] for volume in client.api.volumes(filters=self._ours)["Volumes"] or [])
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+    def remove_workspace(self, workspace: str) -> None:
+        with _daemon() as client, suppress(NotFound):
+            client.api.remove_volume(self._volume(workspace))
+
+    @property
+    def _ours(self) -> dict[str, str]:
+        return {"label": f"{LABEL}.namespace={self.context.namespace}"}
+
+    def _volume(self, workspace: str) -> str:
+        return f"hermes-tasks-{self.context.namespace}-{workspace}"
+
+    def _create(self, client: Any, options: dict[str, Any]) -> Any:
+        if self.terminal.container_disk and DockerBackend._limits_disk:
+            try:
+                return client.containers.create(
+                    **options, storage_opt={"size": f"{self.terminal.container_disk}M"}
+                )
+            except APIError as error:
+                if "storage" not in str(error.explanation).lower():
+                    raise
+                DockerBackend._limits_disk = False
+                logger.warning("container_disk has no effect. Docker said: %s", error.explanation)
+        return client.containers.create(**options)
+
+
+def _name(environment: str) -> str:
+    return f"hermes-tasks-{environment}"
+
+
+def _ensure_image(client: Any, image: str, platform: str | None, spec: Spec) -> None:
+    with suppress(ImageNotFound):
+        client.api.inspect_image(image)
+        return
+    spec.progress(f"Pulling the image {image}")
+    sizes: dict[str, int] = {}
+    told_at = time.monotonic()
+    for step in client.api.pull(image, platform=platform, stream=True, decode=True):
+        if "error" in step:
+            raise BackendError(f"The image {image} could not be pulled: {step['error']}")
+        if step.get("status") == "Downloading":
+            sizes[step["id"]] = step["progressDetail"].get("current", 0)
+        if time.monotonic() - told_at >= 1:
+            told_at = time.monotonic()
+            spec.progress(f"Pulling the image {image}: {sum(sizes.values()) >> 20} MiB so far")
+    spec.progress(f"Pulled the image {image}")
+
+
+class _Exec:
+    """Input goes in raw. Output comes in pieces, each with a header that names its stream."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection  # the socket is closed when this is collected
+        self._socket = getattr(connection, "_sock", connection)
+        self._socket.settimeout(None)  # it inherits the client's, and a quiet stream is no fault
+        self._output = self._socket.makefile("rb")
+        self._errors = b""
+
+    def read(self) -> bytes:
+        while len(header := self._output.read(_HEADER.size)) == _HEADER.size:
+            stream, length = _HEADER.unpack(header)
+            data: bytes = self._output.read(length)
+            if stream == 1 and data:
+                return data
+            self._errors = (self._errors + data)[-1000:]
+        return b""
+
+    def write(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # closing alone sends no end of input
+        for part in (self._output, self._connection, self._socket):
+            part.close()
+
+    def errors(self) -> str:
+        return self._errors.decode(errors="replace")

@@ -1,0 +1,73 @@
+"""A profile's settings as the options of a hardened container."""
+
+import os
+import re
+from typing import Any
+
+from docker.types import Mount
+
+from hermes_tasks.backends.base import BackendError, Context, Spec
+from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
+from hermes_tasks.config import docker_args
+from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.model.text import shorten
+
+LABEL = "hermes-tasks"
+_IMAGE = re.compile(r"[A-Za-z0-9][\w.:@-]*(/\w[\w.:@-]*)*")
+_HARDENED = {
+    "cap_drop": ["ALL"],
+    "cap_add": ["DAC_OVERRIDE", "CHOWN", "FOWNER"],  # what package managers need
+    "security_opt": ["no-new-privileges"],
+    "init": True,
+    "pids_limit": 256,
+    "tmpfs": {"/tmp": "rw,exec,nosuid,nodev,size=512m,mode=1777"},
+    # The container ends with its guest, and then needs nobody to remove it.
+    "auto_remove": True,
+    "healthcheck": {"test": ["NONE"]},
+    "working_dir": "/",
+}
+
+
+def labels_for(context: Context, spec: Spec) -> dict[str, str]:
+    facts = {
+        "namespace": context.namespace,
+        "owner": context.owner,
+        "profile": spec.profile,
+        "environment": spec.id,
+    }
+    return {f"{LABEL}.{name}": value for name, value in facts.items()}
+
+
+def container_options(terminal: Terminal, labels: dict[str, str], volume: str | None) -> dict[str, Any]:
+    """Without `volume`, the workspace is a nameless one that goes with the container."""
+    if not _IMAGE.fullmatch(terminal.docker_image):
+        raise BackendError(f"'{shorten(terminal.docker_image)}' is not the name of an image")
+    host_user = f"{os.getuid()}:{os.getgid()}" if terminal.docker_run_as_host_user else None
+    base = {
+        **_HARDENED,
+        "image": terminal.docker_image,
+        "nano_cpus": int(terminal.container_cpu * 1e9),
+        "mem_limit": terminal.container_memory * 1024 * 1024,
+        "user": terminal.docker_user or host_user,
+        "volumes": list(map(docker_args.volume, terminal.docker_volumes)),
+        "device_requests": [docker_args.gpus(terminal.docker_gpus)] if terminal.docker_gpus else [],
+    }
+    options = docker_args.options_of(docker_args.split(terminal.docker_extra_args), base)
+    options["labels"] = options.get("labels", {}) | labels
+    options["memswap_limit"] = options["mem_limit"]  # or as much again could be had as swap
+    options["mounts"] = _workspace(terminal, options["volumes"], labels, volume)
+    if not terminal.has_network:
+        options["network_mode"] = "none"
+    if (options["user"] or "0")[0] in "123456789":  # the image may not know the user, whose home is then /
+        options["environment"] = {"HOME": "/tmp"} | options.get("environment", {})
+    return options
+
+
+def _workspace(
+    terminal: Terminal, volumes: list[str], labels: dict[str, str], volume: str | None
+) -> list[Mount]:
+    if any(given.split(":")[1].rstrip("/") == CONTAINER_WORKSPACE for given in volumes):
+        return []
+    if terminal.docker_mount_cwd_to_workspace and terminal.cwd:
+        return [Mount(CONTAINER_WORKSPACE, os.path.abspath(os.path.expanduser(terminal.cwd)), "bind")]
+    return [Mount(CONTAINER_WORKSPACE, volume, "volume", labels=labels)]

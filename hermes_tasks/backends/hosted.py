@@ -1,0 +1,166 @@
+"""What backends share whose guest is a process on the worker's machine, with a socket in the state folder."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hermes_tasks.backends import bundle
+from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str]
+    """It must have the environment's id in it, which tells the process from a later one of its number."""
+    env: dict[str, str]
+    settings: dict[str, Any]
+    patience: float = 30
+
+
+class HostedBackend(Backend):
+    @abstractmethod
+    def launch(self, spec: Spec, home: Path) -> Launch: ...
+
+    def place(self) -> str:
+        return self.context.state.id
+
+    def create(self, spec: Spec) -> socket.socket:
+        home = self.context.state.folder("guests", self.context.namespace, spec.id)
+        launch = self.launch(spec, home)
+        with ExitStack() as on_failure:
+            stream = on_failure.enter_context(_start(launch, home))
+            _deliver(stream, launch, home / "log", spec)
+            on_failure.pop_all()
+            return stream
+
+    def attach(self, environment: str) -> socket.socket | None:
+        try:
+            return _connect(self._guests / environment)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+
+    def destroy(self, environment: str) -> None:
+        home = self._guests / environment
+        with suppress(OSError, ValueError, psutil.Error):
+            first = psutil.Process(int((home / "pid").read_bytes()))
+            if any(environment in word for word in first.cmdline()):
+                for process in [first, *first.children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        process.kill()
+        _remove(home)
+
+    def environments(self) -> list[str]:
+        return [path.name for path in self._guests.glob("*")]
+
+    def workspaces(self) -> list[str]:
+        return [path.name for path in self._workspaces.glob("*")]
+
+    def remove_workspace(self, workspace: str) -> None:
+        _remove(self._workspaces / workspace)
+
+    def own_workspace(self, spec: Spec) -> Path:
+        return self.context.state.folder("workspaces", self.context.namespace, spec.workspace)
+
+    @property
+    def _guests(self) -> Path:
+        return self.context.state.path / "guests" / self.context.namespace
+
+    @property
+    def _workspaces(self) -> Path:
+        return self.context.state.path / "workspaces" / self.context.namespace
+
+
+def _start(launch: Launch, home: Path) -> socket.socket:
+    with (
+        ExitStack() as on_failure,
+        socket.socket(socket.AF_UNIX) as listener,
+        open(home / "log", "wb") as log,
+    ):
+        with _socket_path(home) as path:
+            listener.bind(path)
+        listener.listen()
+        # Connected first, so that the guest finds out if this worker dies before greeting it.
+        stream = on_failure.enter_context(_connect(home))
+        try:
+            child = subprocess.Popen(
+                launch.argv,
+                stdin=listener.fileno(),  # the one descriptor that every launcher passes on
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env=launch.env,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise BackendError(f"{launch.argv[0]}: {error.strerror}. {NEEDS_PYTHON}") from None
+        threading.Thread(target=child.wait, name="guest-reaper", daemon=True).start()
+        (home / "pid").write_text(str(child.pid), encoding="ascii")
+        on_failure.pop_all()
+        return stream
+
+
+def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec) -> None:
+    def said() -> str:
+        with suppress(OSError):
+            return log.read_text(encoding="utf-8", errors="replace")[-500:].strip()
+        return ""
+
+    def send() -> None:
+        with suppress(OSError):
+            sender.sendall(bundle.line("server", settings=launch.settings))
+        sender.close()
+
+    # Sent from a thread, since nothing reads it while a launcher is still fetching its image.
+    sender = stream.dup()
+    sender.settimeout(launch.patience)
+    threading.Thread(target=send, name="guest-bundle", daemon=True).start()
+    try:
+        line = bundle.read_line(stream, launch.patience, lambda: spec.progress(said().rpartition("\n")[2]))
+    except (EOFError, OSError):
+        words = said()
+        if (
+            words.startswith(("bwrap:", "FATAL:", "ERROR"))
+            and "execvp" not in words
+            and "executable" not in words
+        ):
+            raise BackendError(words) from None
+        raise BackendError(NEEDS_PYTHON + (f". It said: {words}" if words else "")) from None
+    bundle.answer_in(line)
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.is_dir() and not folder.is_symlink():  # it has folders that are read-only
+        subprocess.run(["chmod", "-R", "u+rwX", folder], check=False, capture_output=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _connect(home: Path) -> socket.socket:
+    with ExitStack() as on_failure, _socket_path(home) as path:
+        stream = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        stream.settimeout(5)
+        stream.connect(path)
+        stream.settimeout(None)
+        on_failure.pop_all()
+        return stream
+
+
+@contextmanager
+def _socket_path(home: Path) -> Iterator[str]:
+    """A socket's path must fit in about a hundred bytes, so on Linux it goes through a descriptor."""
+    folder = os.open(home, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/socket" if sys.platform == "linux" else str(home / "socket")
+    finally:
+        os.close(folder)

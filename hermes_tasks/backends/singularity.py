@@ -1,0 +1,51 @@
+"""The Singularity backend, which is also Apptainer's: a container that needs no daemon and no root."""
+
+import os
+import shutil
+from pathlib import Path
+
+from hermes_tasks.backends import bundle, variables
+from hermes_tasks.backends.base import BackendError, Spec
+from hermes_tasks.backends.hosted import HostedBackend, Launch
+
+PULL_SECONDS = 1800
+# For the launcher. `--containall` keeps them from the container.
+_OWN_VARIABLES = ("CACHEDIR", "TMPDIR", "CONFIGDIR", "DOCKER_USERNAME", "DOCKER_PASSWORD")
+
+
+class SingularityBackend(HostedBackend):
+    @property
+    def persistent(self) -> bool:
+        return self.terminal.container_persistent
+
+    def launch(self, spec: Spec, home: Path) -> Launch:
+        terminal = self.terminal
+        program = shutil.which("apptainer") or shutil.which("singularity")
+        if program is None:
+            raise BackendError("Neither apptainer nor singularity is on the worker's PATH")
+        workspace = self.own_workspace(spec) if self.persistent else home / "workspace"
+        for folder in (workspace, home / "scratch"):
+            folder.mkdir(exist_ok=True)
+        image = terminal.singularity_image
+        mount = 'type=bind,"source={}",destination={}'.format(
+            str(workspace).replace('"', '""'), bundle.CONTAINER_WORKSPACE
+        )
+        argv = [
+            *(program, "exec", "--containall", "--writable-tmpfs", "--no-eval", "--pwd", "/"),
+            *("--workdir", str(home / "scratch"), "--mount", mount),
+            *(() if terminal.has_network else ("--net", "--network", "none")),
+            image
+            if "://" in image[1:] and image[0].isalpha()
+            else os.path.abspath(os.path.expanduser(image)),
+            *bundle.anchor(terminal.python or "python3", spec.id),
+        ]
+        wanted = {f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in _OWN_VARIABLES}
+        passed = {name: value for name, value in os.environ.items() if name in wanted}
+        settings = bundle.settings(
+            terminal,
+            spec,
+            home=bundle.CONTAINER_HOME,
+            own_workspace=bundle.CONTAINER_WORKSPACE,
+            cwd=terminal.cwd,
+        )
+        return Launch(argv, variables.scrubbed() | passed, settings, PULL_SECONDS)

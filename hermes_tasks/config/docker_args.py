@@ -1,0 +1,143 @@
+"""Reads `docker_extra_args`, which are `docker run`'s flags, as arguments for the Docker SDK."""
+
+import csv
+import os
+import re
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from hermes_tasks.model.text import shorten, suggest
+
+Flag = tuple[str, str]
+
+
+def volume(text: str) -> str:
+    source, _, rest = text.partition(":")
+    if not source or not rest.startswith("/"):
+        raise ValueError("a volume is written as source:/target, or source:/target:ro")
+    return f"{os.path.abspath(os.path.expanduser(source)) if source[0] in '.~' else source}:{rest}"
+
+
+def gpus(text: str) -> dict[str, Any]:
+    request: dict[str, Any] = {"Capabilities": [["gpu"]]}
+    text = ",".join(next(csv.reader([text.strip()]), [])).removeprefix("count=")
+    if text.startswith("device="):
+        return {**request, "DeviceIDs": text.removeprefix("device=").split(",")}
+    if text.lower() != "all" and not text.isdigit():
+        raise ValueError("GPUs are given as all, a number, or device=0,1")
+    return {**request, "Count": int(text) if text.isdigit() else -1}
+
+
+def checked(read: Callable[[str], object]) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        read(text)
+        return text
+
+    return check
+
+
+def _size(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?:([kmgt])i?)?b?", text.lower())):
+        raise ValueError("a size is written as 512m or 2g")
+    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+
+
+def _pair(separator: str, *, optional: bool = False) -> Callable[[str], dict[str, str]]:
+    def read(text: str) -> dict[str, str]:
+        name, found, value = text.partition(separator)
+        if not (found or optional):
+            raise ValueError(f"it is written as name{separator}value")
+        return {name: value}
+
+    return read
+
+
+def _ulimit(text: str) -> list[dict[str, Any]]:
+    name, _, limits = text.partition("=")
+    soft, _, hard = limits.partition(":")
+    return [{"Name": name, "Soft": int(soft), "Hard": int(hard or soft)}]
+
+
+def _one(text: str) -> list[str]:
+    return [text]
+
+
+# Each flag's name in the SDK, and how its value is read. Lists and dicts add up when a flag is repeated.
+_FLAGS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "--add-host": ("extra_hosts", _pair(":")),
+    "--cap-add": ("cap_add", _one),
+    "--cap-drop": ("cap_drop", _one),
+    "--cpus": ("nano_cpus", lambda text: int(float(text) * 1e9)),
+    "--cpuset-cpus": ("cpuset_cpus", str),
+    "--device": ("devices", _one),
+    "--dns": ("dns", _one),
+    "--env": ("environment", _pair("=")),
+    "--gpus": ("device_requests", lambda text: [gpus(text)]),
+    "--group-add": ("group_add", _one),
+    "--hostname": ("hostname", str),
+    "--label": ("labels", _pair("=", optional=True)),
+    "--memory": ("mem_limit", _size),
+    "--network": ("network_mode", str),
+    "--pids-limit": ("pids_limit", int),
+    "--platform": ("platform", str),
+    "--read-only": ("read_only", lambda text: text != "false"),
+    "--runtime": ("runtime", str),
+    "--security-opt": ("security_opt", _one),
+    "--shm-size": ("shm_size", _size),
+    "--tmpfs": ("tmpfs", _pair(":", optional=True)),
+    "--ulimit": ("ulimits", _ulimit),
+    "--user": ("user", str),
+    "--volume": ("volumes", lambda text: [volume(text)]),
+}
+_SYNONYMS = {
+    "-e": "--env",
+    "-h": "--hostname",
+    "-l": "--label",
+    "-m": "--memory",
+    "-u": "--user",
+    "-v": "--volume",
+    "--net": "--network",
+}
+FLAG_FOR_KEY = {
+    "container_cpu": "--cpus",
+    "container_memory": "--memory",
+    "container_network": "--network",
+    "docker_env": "--env",
+    "docker_gpus": "--gpus",
+    "docker_network": "--network",
+    "docker_run_as_host_user": "--user",
+    "docker_user": "--user",
+    "docker_volumes": "--volume",
+}
+
+
+def split(arguments: list[str]) -> list[Flag]:
+    """A flag and its value may be one item or two."""
+    words = (
+        word for item in arguments for word in (shlex.split(item) if re.match(r"-[\w-]+\s", item) else [item])
+    )
+    flags = []
+    for word in words:
+        given, has_value, value = word.partition("=")
+        flag = _SYNONYMS.get(given, given)
+        if flag not in _FLAGS:
+            raise ValueError(f"the flag {shorten(given)} is not supported. {suggest(flag, _FLAGS)}")
+        if not has_value and flag != "--read-only" and not (value := next(words, "")):
+            raise ValueError(f"{given} needs a value")
+        flags.append((flag, value))
+    return flags
+
+
+def options_of(flags: list[Flag], base: dict[str, Any] | None = None) -> dict[str, Any]:
+    options = dict(base or {})
+    for flag, text in flags:
+        name, read = _FLAGS[flag]
+        try:
+            value = read(text)
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"{flag} has a wrong value ({error})") from None
+        if isinstance(value, list):
+            value = [*options.get(name, []), *value]
+        options[name] = {**options.get(name, {}), **value} if isinstance(value, dict) else value
+    return options

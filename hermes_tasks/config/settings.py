@@ -1,0 +1,112 @@
+"""A profile's effective settings: its configuration, then a session's overrides, then the pool's policy."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from hermes_tasks.config import docker_args
+from hermes_tasks.config.fields import Section
+from hermes_tasks.config.profiles import Profile
+from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.model.result import CallFailedError
+
+SectionT = TypeVar("SectionT", bound=Section)
+_STRETCH = 20_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: Profile
+    variables: Mapping[str, str] = field(repr=False)
+    """What commands are given by name, beyond what their backend gives them."""
+    managed: frozenset[str]
+    """The `terminal` keys that the policy sets."""
+    fingerprint: str
+    """Of all that an environment is made from. Another fingerprint means another environment."""
+    notices: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls, profile: Profile, policy: Profile, own: Mapping[str, str], ambient: Mapping[str, str]
+    ) -> "Settings":
+        """`own` has the variables of the profile's file, and `ambient` the worker's."""
+        profile = under_policy(profile, policy)
+        terminal = profile.terminal
+        is_docker = terminal.backend == "docker"
+        names = [*terminal.env_passthrough, *terminal.docker_forward_env * is_docker]
+        variables = {name: source[name] for source in (ambient, own) for name in names if name in source}
+        return cls(
+            profile,
+            (terminal.docker_env if is_docker else {}) | variables,
+            frozenset(policy.terminal.model_fields_set),
+            # Not the worker's variables: they differ between workers that must agree on it.
+            _fingerprint(terminal, {name: own[name] for name in names if name in own}),
+        )
+
+    def overridden(self, cwd: str | None, image: str | None) -> "Settings":
+        terminal = self.profile.terminal
+        changes, notices = {}, []
+        for name, key, value in (("cwd", "cwd", cwd), ("image", terminal.image_key, image)):
+            if value is None:
+                continue
+            if name not in terminal.session_overrides:
+                message = f"The profile does not let a session choose its {name}, so nothing was run."
+                raise CallFailedError("backend_unavailable", message)
+            if key is None or key in self.managed:
+                cause = "the pool's policy sets it" if key else f"the {terminal.backend} backend has none"
+                notices.append(f"The session's {name} is ignored, because {cause}.")
+            elif value != getattr(terminal, key):
+                changes[key] = value
+        if not (changes or notices):
+            return self
+        chosen = hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:16] if changes else ""
+        return replace(
+            self,
+            profile=self.profile.model_copy(update={"terminal": terminal.model_copy(update=changes)}),
+            fingerprint=self.fingerprint + chosen,
+            notices=tuple(notices),
+        )
+
+
+def overlay(base: SectionT, top: Section) -> SectionT:
+    """`base`, with whatever `top` sets. Sections and maps merge key by key; lists are replaced."""
+    changes = {}
+    for name in top.model_fields_set & type(base).model_fields.keys():
+        old, new = getattr(base, name), getattr(top, name)
+        if isinstance(new, Section):
+            new = overlay(old, new)
+        changes[name] = old | new if isinstance(new, dict) else new
+    return base.model_copy(update=changes)
+
+
+def under_policy(profile: Profile, policy: Profile) -> Profile:
+    managed = policy.terminal.model_fields_set
+    # Nor may a profile reach a managed setting by another of its names.
+    barred = {flag for key, flag in docker_args.FLAG_FOR_KEY.items() if key in managed}
+    flags = docker_args.split(profile.terminal.docker_extra_args)
+    terminal = profile.terminal.model_copy(
+        update={
+            "docker_extra_args": [f"{flag}={value}" for flag, value in flags if flag not in barred],
+            "docker_forward_env": [
+                name for name in profile.terminal.docker_forward_env if name not in policy.terminal.docker_env
+            ],
+            **({"docker_user": None, "docker_run_as_host_user": False} if "--user" in barred else {}),
+            **({"docker_mount_cwd_to_workspace": False} if "--volume" in barred else {}),
+        }
+    )
+    merged = overlay(profile.model_copy(update={"terminal": terminal}), policy)
+    if profile.toolsets is None or policy.toolsets is None:
+        return merged
+    # A policy's toolsets are a ceiling, and never a grant.
+    return merged.model_copy(update={"toolsets": [it for it in profile.toolsets if it in policy.toolsets]})
+
+
+def _fingerprint(terminal: Terminal, variables: dict[str, str]) -> str:
+    # Without the defaults, so that a release that adds a key keeps the environments that are running.
+    facts = terminal.model_dump(exclude_defaults=True, exclude={"sudo_password"})
+    password = terminal.sudo_password and terminal.sudo_password.get_secret_value()
+    text = json.dumps([facts, password, variables], sort_keys=True, default=str)
+    # Stretched, because it goes to Redis and a password may be among its inputs.
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), b"hermes-tasks", _STRETCH).hex()[:16]

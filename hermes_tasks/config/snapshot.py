@@ -1,0 +1,112 @@
+"""Everything that a worker's files say, read together at one moment."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hermes_tasks.config import hermes
+from hermes_tasks.config.loading import Reader, Source, Stamp, stamp_of, validate
+from hermes_tasks.config.profiles import Config, Pool, Profile, WrittenProfile
+from hermes_tasks.config.secrets import substitute
+from hermes_tasks.config.settings import Settings, overlay
+from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.model.text import suggest
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    served: dict[str, Settings]
+    others: list[str]
+    """The profiles that are configured, and are for other pools."""
+    concurrency: int
+    warnings: list[str]
+    files: dict[Path, Stamp]
+
+
+def has_changed(files: Mapping[Path, Stamp]) -> bool:
+    return any(stamp_of(path) != stamp for path, stamp in files.items())
+
+
+def load_snapshot(config: Source = None, pool: Source = None, reader: Reader | None = None) -> Snapshot:
+    reader = reader or Reader()
+    selection = _load_pool(reader, pool)
+    source, data = reader.yaml(config)
+    outline = validate(Config, source, data)
+    for name in selection.profiles or []:
+        if name not in outline.profiles:
+            advice = suggest(name, outline.profiles)
+            raise ConfigError(f"The pool names the profile '{name}', which is not configured. {advice}")
+    folder = Path(config).expanduser().parent if isinstance(config, str | os.PathLike) else Path()
+    served, warnings = {}, []
+    for name, written in outline.profiles.items():
+        draft = _Draft(reader, source, folder, name, written or {})
+        settings = Settings.of(draft.profile, selection.policy, draft.variables, os.environ)
+        # Only then does it need its secrets, which other pools' machines need not have.
+        if selection.serves(name, settings.profile):
+            draft.check(settings.profile)
+            served[name] = settings
+            warnings += draft.warnings
+    others = [name for name in outline.profiles if name not in served]
+    return Snapshot(served, others, selection.concurrency, warnings, reader.files)
+
+
+def _load_pool(reader: Reader, pool: Source) -> Pool:
+    source, data = reader.yaml(pool)
+    missing: dict[str, str] = {}
+    selection = validate(Pool, source, substitute(data, os.environ, missing))
+    if missing:
+        raise ConfigError("\n".join(_unset(source, missing)))
+    return selection
+
+
+def _unset(source: str, missing: dict[str, str]) -> list[str]:
+    return [f"{source}: {key} needs the variable {name}, which is not set." for key, name in missing.items()]
+
+
+class _Draft:
+    """One profile, with the files that it points at read in."""
+
+    def __init__(self, reader: Reader, source: str, folder: Path, name: str, written: dict[str, Any]) -> None:
+        self.variables: dict[str, str] = {}
+        self.warnings: list[str] = []
+        self._source, self._key = source, f"profiles.{name}"
+        self._problems: list[str] = []
+        pointers = {key: written.get(key) for key in ("hermes_config", "env_file")}
+        pointed = self._fill(source, pointers, self._key)
+        hermes_file = pointed.hermes_config and folder / os.path.expanduser(pointed.hermes_config)
+        if hermes_file and hermes_file.is_dir():
+            hermes_file /= "config.yaml"
+        if pointed.env_file:
+            self.variables = reader.dotenv(folder / os.path.expanduser(pointed.env_file))
+        elif hermes_file:
+            self.variables = reader.dotenv(hermes_file.with_name(".env"), optional=True)
+        base = self._from_hermes(*reader.yaml(hermes_file)) if hermes_file else Profile()
+        self.profile = overlay(base, self._fill(source, written, self._key))
+
+    def check(self, effective: Profile) -> None:
+        if effective.terminal.backend == "ssh" and not (effective.terminal.ssh_host or self._problems):
+            self._problems.append(
+                f"{self._source}: {self._key}.terminal.ssh_host is needed for the ssh backend."
+            )
+        if self._problems:
+            raise ConfigError("\n".join(dict.fromkeys(self._problems)))
+
+    def _from_hermes(self, source: str, data: Any) -> Profile:
+        if not isinstance(data, dict | None):
+            raise ConfigError(f"{source}: the top level must hold keys and values, written as 'key: value'.")
+        # The file's own variables are values already, whatever they look like.
+        literal = {name: value.replace("${", "$${") for name, value in self.variables.items()}
+        settings, lacking = hermes.translate(data or {}, literal)
+        self.warnings += [f"{source}: {key} is not supported, and has no effect." for key in lacking]
+        return overlay(Profile(), self._fill(source, settings, ""))
+
+    def _fill(self, source: str, data: dict[str, Any], key: str) -> WrittenProfile:
+        missing: dict[str, str] = {}
+        try:
+            filled = substitute(data, {**os.environ, **self.variables}, missing, key)
+        except RecursionError:
+            raise ConfigError(f"{source}: a value contains itself.") from None
+        self._problems += _unset(source, missing)
+        return validate(WrittenProfile, source, filled, key)

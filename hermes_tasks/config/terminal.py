@@ -1,0 +1,146 @@
+"""A profile's `terminal` section: where its commands run."""
+
+import json
+import shlex
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
+
+from hermes_tasks.config import docker_args
+from hermes_tasks.config.fields import (
+    DAY,
+    Amount,
+    AsList,
+    AsNumber,
+    AsWord,
+    LongSeconds,
+    Seconds,
+    Section,
+    Variable,
+)
+from hermes_tasks.model.text import shorten, suggest
+
+BUILTIN_BACKENDS = ("local", "docker", "ssh", "singularity", "modal", "daytona")
+DEFAULT_IMAGE = "nikolaik/python-nodejs:python3.11-nodejs20"
+# Hermes Agent's keys for which there is no choice here, each with the value that describes what happens.
+FIXED_KEYS = {
+    "persistent_shell": "true",
+    "docker_persist_across_processes": "true",
+    "docker_orphan_reaper": "true",
+    "auto_source_bashrc": "false",
+    "home_mode": "auto",
+    "modal_mode": "auto",
+    "shell_init_files": "[]",
+    "sandbox_dir": "",
+}
+
+
+@cache
+def installed_backends() -> dict[str, EntryPoint]:
+    """Those of other packages. They cannot take a built-in name."""
+    found = entry_points(group="hermes_tasks.backends")
+    return {point.name.lower(): point for point in found if point.name.lower() not in BUILTIN_BACKENDS}
+
+
+def _known_backend(name: str) -> str:
+    name = {"apptainer": "singularity"}.get(name, name)
+    if name not in BUILTIN_BACKENDS and name not in installed_backends():
+        advice = suggest(name, [*BUILTIN_BACKENDS, *installed_backends()])
+        raise ValueError(f"there is no backend '{shorten(name)}'. {advice}")
+    return name
+
+
+def _words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _understood(arguments: list[str]) -> list[str]:
+    docker_args.options_of(docker_args.split(arguments))
+    return arguments
+
+
+def is_as_fixed(key: str, value: object) -> bool:
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    return key in FIXED_KEYS and (value is None or text.lower() in ("", FIXED_KEYS[key]))
+
+
+BackendName = Annotated[str, AsWord, AfterValidator(_known_backend)]
+Override = Annotated[Literal["cwd", "image"], AsWord]
+
+
+class Terminal(Section):
+    backend: BackendName = "local"
+    cwd: str | None = None
+    python: str | None = None
+    timeout: Seconds = 180
+    max_foreground_timeout: Seconds = 600
+    daemon_term_grace_seconds: Annotated[float, Field(ge=0, le=60)] = 2
+    env_passthrough: Annotated[list[Variable], AsList] = []
+    sudo_password: SecretStr | None = None
+    session_overrides: Annotated[list[Override], AsList] = ["cwd", "image"]
+
+    lifetime_seconds: LongSeconds = 300
+    max_age_seconds: LongSeconds = DAY
+    workspace_retention_seconds: LongSeconds = 30 * DAY
+
+    confine: bool = False
+    confine_network: bool = False
+    confine_paths: Annotated[list[str], AsList] = []
+
+    ssh_host: str | None = None
+    ssh_user: str | None = None
+    ssh_port: Annotated[int, AsNumber, Field(gt=0, lt=65536)] | None = None
+    ssh_key: str | None = None
+    ssh_jump_host: str | None = None
+    ssh_host_key_policy: Annotated[Literal["accept-new", "strict"], AsWord] = "accept-new"
+
+    container_cpu: Annotated[float, AsNumber, Field(ge=0, le=4096)] = 1
+    container_memory: Amount = 5120
+    container_disk: Amount = 51200
+    container_persistent: bool = True
+    container_network: bool = True
+
+    docker_image: str = DEFAULT_IMAGE
+    docker_network: bool = True
+    docker_gpus: Annotated[str, AfterValidator(docker_args.checked(docker_args.gpus))] | None = None
+    docker_user: str | None = None
+    docker_run_as_host_user: bool = False
+    docker_mount_cwd_to_workspace: bool = False
+    docker_volumes: Annotated[
+        list[Annotated[str, AfterValidator(docker_args.checked(docker_args.volume))]], AsList
+    ] = []
+    docker_env: dict[Variable, str] = Field({}, repr=False)
+    docker_forward_env: Annotated[list[Variable], AsList] = []
+    docker_extra_args: Annotated[list[str], BeforeValidator(_words), AfterValidator(_understood)] = Field(
+        [], repr=False
+    )
+
+    singularity_image: str = f"docker://{DEFAULT_IMAGE}"
+    modal_image: str = DEFAULT_IMAGE
+    daytona_image: str = DEFAULT_IMAGE
+    backend_options: dict[str, Any] = Field({}, repr=False)
+    """For another package's backend."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_is_so_anyway(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if not is_as_fixed(key, value)}
+
+    @classmethod
+    def advise(cls, key: str) -> str:
+        return "This setting of Hermes Agent is not supported." if key in FIXED_KEYS else super().advise(key)
+
+    @property
+    def image_key(self) -> str | None:
+        """The key that a session's `image` stands in for."""
+        key = f"{self.backend}_image"
+        return key if key in type(self).model_fields else None
+
+    @property
+    def has_network(self) -> bool:
+        """Of a container."""
+        return self.container_network and self.docker_network

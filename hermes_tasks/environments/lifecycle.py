@@ -1,0 +1,258 @@
+"""Making, finding again, retiring and destroying environments, each under its session's lock."""
+
+import logging
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from hermes_tasks.backends.base import Backend, BackendError, Spec, UnreachableError
+from hermes_tasks.config.settings import Settings
+from hermes_tasks.environments.chores import Chores
+from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.link import STOP_SECONDS, Link, LinkLostError
+from hermes_tasks.environments.notifier import Notifier
+from hermes_tasks.environments.places import Places, destination_of, place_of
+from hermes_tasks.environments.replies import Activity, Exited, GarbageError
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.endings import ending
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.store.calls import ClaimedCall
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.environments import Facts, Record, Records
+from hermes_tasks.store.locks import SessionLocks
+
+GREETING_SECONDS = 10
+Progress = Callable[[str], None]
+logger = logging.getLogger(__name__)
+
+
+class Lifecycle:
+    def __init__(self, store: Store, lease: Callable[[], str], places: Places, *, linger: bool) -> None:
+        """Without `linger`, a guest ends with its worker instead of waiting for the next."""
+        self.held: dict[str, Environment] = {}
+        self.made: dict[str, Backend] = {}
+        """The environments that this worker has begun to make and has neither destroyed nor let go."""
+        self.used: dict[str, Backend] = {}
+        """The places where it has made any."""
+        self.records = Records(store, lease)
+        self.locks = SessionLocks(store)
+        self.chores = Chores()
+        self.places = places
+        self._address = store.address
+        self._linger = linger
+        self._notifier = Notifier(store)
+
+    def obtain(self, call: ClaimedCall, progress: Progress, *, create: bool = True) -> Environment | None:
+        """The session's environment, as its settings are once the lock is had."""
+        session = call.session
+        with self.locks.holding(session.key):
+            state = self.records.session(session.key, session.token)
+            if not (state.is_open and state.is_ours):
+                raise ending("worker_lost" if state.is_open else "session_closed", started=False)
+            settings = self.places.settings(call.profile).overridden(state.cwd, state.image)
+            if record := state.environment:
+                if record.fingerprint != settings.fingerprint and create:
+                    self._end(record, "settings")
+                elif environment := self._revive(record):
+                    return environment
+            return self._create(call, settings, progress) if create else None
+
+    def review(self, facts: Facts) -> None:
+        """Ends an environment that is dead, retired, idle or too old, or else says when to look again."""
+        with self.locks.holding(facts.session):
+            record = self.records.read(facts.id)
+            if record is None or not record.is_ours or (facts.id in self.held and not self._holds(record)):
+                self._let_go(facts.id)
+            elif not record.is_current or record.age_seconds >= record.max_age_seconds:
+                self._end(record, "age")
+            elif environment := self._revive(record):
+                self._expire_if_idle(environment, record)
+
+    def close(self, call: ClaimedCall) -> None:
+        """Ends all that is left of a session which has been closed."""
+        session = call.session
+        with self.locks.holding(session.key):
+            held = [it.record.id for it in list(self.held.values()) if it.record.token == session.token]
+            for environment in {*held, *filter(None, [session.environment])}:
+                if record := self.records.read(environment):
+                    self._end(record, "closed", patience=STOP_SECONDS)
+                self._let_go(environment)
+
+    def let_go_of_all(self) -> None:
+        """The guests kill their foreground work, and wait for their next holder."""
+        for environment in list(self.held):
+            self._let_go(environment)
+
+    def _holds(self, record: Record) -> bool:
+        return record.holder == self.records.lease()
+
+    def _let_go(self, environment: str) -> None:
+        self.made.pop(environment, None)
+        if held := self.held.pop(environment, None):
+            held.link.close()
+
+    def _backend_of(self, record: Record) -> Backend | None:
+        if held := self.held.get(record.id):
+            return held.backend
+        reach = self.places.reached().get(record.place)
+        if reach is None:
+            return None
+        with suppress(CallFailedError):  # its profile is gone
+            own = self.places.settings(record.profile).profile.terminal
+            if own in reach.terminals:
+                return self.places.backend(own)
+        return reach.backend
+
+    def _create(self, call: ClaimedCall, settings: Settings, progress: Progress) -> Environment:
+        session, terminal = call.session, settings.profile.terminal
+        backend = self.places.backend(terminal)
+        self.places.note(backend, place := place_of(backend))
+        facts = Facts(
+            id=secrets.token_hex(16),
+            session=session.key,
+            token=session.token,
+            name=session.name,
+            profile=call.profile,
+            backend=terminal.backend,
+            place=place,
+            fingerprint=settings.fingerprint,
+            persistent=backend.persistent,
+            lifetime_seconds=terminal.lifetime_seconds,
+            max_age_seconds=terminal.max_age_seconds,
+            retention_seconds=terminal.workspace_retention_seconds,
+        )
+        spec = Spec(
+            id=facts.id,
+            workspace=session.key,
+            profile=call.profile,
+            progress=progress,
+            secret=session.secret,
+            variables={
+                name: it for name, it in settings.variables.items() if not self._address.appears_in(it)
+            },
+            linger_seconds=terminal.lifetime_seconds if self._linger else 0,
+        )
+        link = None
+        self.made[facts.id] = self.used[place] = backend
+        try:
+            fence = self.records.reserve(facts)
+            if (link := self._greet(backend.create(spec), facts, session.secret, fence)) is None:
+                raise BackendError("Its guest did not answer")
+            if (record := self.records.activate(facts.id, destination_of(backend))) is None:
+                raise ending("session_closed", started=False)
+        except Exception as error:
+            if link is not None:
+                link.close()
+            self._destroy(backend if not isinstance(error, UnreachableError) else None, facts.id)
+            raise
+        environment = self.held[facts.id] = Environment(record, backend, link)
+        return environment
+
+    def _revive(self, record: Record) -> Environment | None:
+        """A current environment with a live link, or None once it has been evicted."""
+        held = self.held.get(record.id)
+        if held and held.is_alive and not held.is_retired:
+            return held
+        backend = self._backend_of(record)
+        # One that lost a call is not trusted again: nobody knows what that call has left behind.
+        if backend is not None and not (
+            held and self._holds(record) and (held.link.fault or held.is_retired)
+        ):
+            fence = self.records.hold(record.id, record.lifetime_seconds / 2)
+            if fence is None:
+                raise ending("worker_lost", started=False)
+            stream = backend.attach(record.id)
+            if link := stream and self._greet(stream, record, record.secret, fence):
+                environment = self.held[record.id] = Environment(record, backend, link)
+                return environment
+        self._end(record, "lost")
+        return None
+
+    def _greet(self, stream: socket.socket, facts: Facts, secret: str, fence: int) -> Link | None:
+        def on_end() -> None:
+            held = self.held.get(facts.id)
+            if held is not None and held.link is link:
+                self.chores.add(f"{facts.id} {fence}", lambda: self.review(facts))
+
+        link = Link(stream, self._notifier.tell, on_end)
+        with suppress(LinkLostError, GarbageError):
+            if link.greet(secret, fence, GREETING_SECONDS) is None:
+                return link
+        link.close()
+        return None
+
+    def _expire_if_idle(self, environment: Environment, record: Record) -> None:
+        idle = 0.0
+
+        def is_idle() -> bool:
+            nonlocal idle
+            with suppress(CallFailedError):  # it has died, and the end of its link brings another review
+                idle = environment.request("activity", {}, Activity, _briefly()).idle_seconds
+            return idle >= record.lifetime_seconds
+
+        if environment.retire_if(is_idle):
+            self._end(record, "expired")
+            return
+        # Within half its lifetime, so that if this worker dies another comes before the guest gives up.
+        waits = (
+            record.lifetime_seconds / 2,
+            record.lifetime_seconds - idle,
+            record.max_age_seconds - record.age_seconds,
+        )
+        self.records.hold(record.id, max(0.0, min(waits)))
+
+    def _end(self, record: Record, reason: str, patience: float = 0) -> None:
+        """The one way out. With calls inside it is only retired, and the last to leave comes back here."""
+        held, backend = self.held.get(record.id), self._backend_of(record)
+        retired = self.records.retire(record.id, reason)
+        if retired is None or not retired.is_ours or (backend is None and retired.is_held):
+            return
+        if held and not held.retire(patience) and held.is_alive and not patience:
+            self.records.hold(record.id, record.lifetime_seconds / 2)
+            return
+        self.held.pop(record.id, None)
+        is_empty = held is not None and _ask_to_exit(held)
+        self._destroy(backend, record.id)
+        if (
+            backend
+            and is_empty
+            and record.persistent
+            and reason != "settings"
+            and not self._has_successor(record)
+        ):
+            with suppress(BackendError):  # then the retention period deals with it
+                backend.remove_workspace(record.session)
+                self.records.forget_workspace(record.session, record.place)
+
+    def _has_successor(self, record: Record) -> bool:
+        others = (it.record.session for it in list(self.held.values()))
+        return record.session in others or self.records.session(record.session, "").environment is not None
+
+    def _destroy(self, backend: Backend | None, environment: str) -> None:
+        try:
+            if backend is not None:
+                backend.destroy(environment)
+        except BackendError as error:
+            logger.warning("The environment %s is left for a sweep to remove. %s.", environment, error)
+        self.made.pop(environment, None)
+        self.records.remove(environment)
+
+
+def _briefly() -> Cancellation:
+    until = Cancellation()
+    until.limit(STOP_SECONDS, "time_limit")
+    return until
+
+
+def _ask_to_exit(environment: Environment) -> bool:
+    """Says whether its workspace turned out to be empty."""
+    try:
+        is_empty = (
+            environment.is_alive and environment.request("exit", {}, Exited, _briefly()).workspace_is_empty
+        )
+        environment.link.ended.wait(STOP_SECONDS * environment.is_alive)
+    except CallFailedError:
+        is_empty = False
+    environment.link.close()
+    return is_empty

@@ -1,0 +1,38 @@
+"""Where a profile's environments are made, as seen from this worker."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from hermes_tasks.backends.base import Backend
+from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.store.connection import digest_of
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A way to one place, and the settings of the profiles that use it."""
+
+    backend: Backend
+    terminals: list[Terminal]
+
+
+class Places(Protocol):
+    def settings(self, profile: str) -> Settings:
+        """As the worker's files have them now."""
+
+    def backend(self, terminal: Terminal) -> Backend: ...
+
+    def reached(self) -> dict[str, Reach]: ...
+
+    def note(self, backend: Backend, place: str) -> None:
+        """A backend that may not have answered before has said where it is."""
+
+
+def place_of(backend: Backend) -> str:
+    """A digest, like the next, so that no setting goes to Redis."""
+    return digest_of(backend.place())
+
+
+def destination_of(backend: Backend) -> str:
+    return digest_of(backend.terminal.backend, backend.destination)

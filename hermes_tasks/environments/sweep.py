@@ -1,0 +1,42 @@
+"""What a worker does at each tick of beat: it ends what has expired, and removes what was left behind."""
+
+import logging
+from functools import partial
+
+from hermes_tasks.backends.base import NAME
+from hermes_tasks.environments.lifecycle import Lifecycle
+from hermes_tasks.environments.places import Reach
+
+LONGEST_BETWEEN_SCANS = 300
+logger = logging.getLogger(__name__)
+
+
+def sweep(lifecycle: Lifecycle, *, orphans: bool) -> None:
+    """Returns at once. The work goes to other threads, so that a host that is down holds up no other."""
+    reached = lifecycle.places.reached()
+    for record in lifecycle.records.due(reached):
+        lifecycle.chores.add(record.id, partial(lifecycle.review, record))
+    for place, reach in reached.items():
+        # A scan may mean logging in to a host, so it is made no more often than anything there can expire.
+        periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in reach.terminals)
+        if lifecycle.records.take_turn_to_scan(place, max(1, min(LONGEST_BETWEEN_SCANS, *periods))):
+            lifecycle.chores.add(place, partial(_scan, lifecycle, place, reach, orphans))
+
+
+def _scan(lifecycle: Lifecycle, place: str, reach: Reach, orphans: bool) -> None:
+    backend, records = reach.backend, lifecycle.records
+    # Listed first: one that is made after this has its record already.
+    for environment in records.unrecorded(_ours(backend.environments())) if orphans else []:
+        logger.info("Removing the orphaned environment %s.", environment)
+        backend.destroy(environment)
+    retention = max(terminal.workspace_retention_seconds for terminal in reach.terminals)
+    for workspace in records.overdue_workspaces(_ours(backend.workspaces()), retention):
+        with lifecycle.locks.holding(workspace, wait=False) as is_held:
+            if is_held and records.overdue_workspaces([workspace], retention):
+                logger.info("Removing the workspace %s, which is past its retention.", workspace)
+                backend.remove_workspace(workspace)
+                records.forget_workspace(workspace, place)
+
+
+def _ours(names: list[str]) -> list[str]:
+    return list(filter(NAME.fullmatch, names))

@@ -1,0 +1,139 @@
+"""Runs on a remote host or in a container for as long as one stream lasts, and joins that stream to a guest.
+
+It answers its request with one line of JSON. After `create` and `attach` it then copies bytes both ways.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from importlib import import_module
+
+from . import tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+ANCHOR_PATIENCE = 30
+
+
+def main(bundle: dict[str, Any]) -> None:
+    if sys.version_info < (3, 8):  # noqa: UP036
+        sys.exit("This Python is older than 3.8.")
+    tree.prctl(tree.PR_SET_DUMPABLE, 0)  # or a command could reopen the worker's stream through /proc
+    path = os.path.expanduser(bundle["path"])
+    try:
+        {"spawn": _spawn, "deliver": _deliver, "attach": _attach, "destroy": _destroy, "list": _list}[
+            bundle["action"]
+        ](path, bundle)
+    except OSError as error:
+        _answer(error=f"{error.strerror}: {error.filename or path}")
+
+
+def _answer(**facts: object) -> None:
+    _write(1, json.dumps(facts).encode() + b"\n")
+
+
+def _spawn(home: str, bundle: dict[str, Any]) -> None:
+    """Starts a guest that will outlive this process and its connection."""
+    mask = os.umask(0o077)
+    os.makedirs(home)
+    os.umask(mask)
+    os.chdir(home)  # a socket's whole path might be too long
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("socket")
+    listener.listen()
+    ours, theirs = socket.socketpair()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        listener.close()
+        theirs.close()
+        _relay(ours)
+        return
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    ours.close()
+    pid_file = os.open("pid", os.O_WRONLY | os.O_CREAT, 0o600)
+    fcntl.flock(pid_file, fcntl.LOCK_EX)
+    os.write(pid_file, b"%d" % os.getpid())
+    bundle["settings"].update(home=home, listener=listener.detach(), stream=theirs.detach())
+    import_module(f"{__package__}.server").main(bundle)
+
+
+def _deliver(home: str, bundle: dict[str, Any]) -> None:
+    """Hands the bundle to the anchor, a container's first process, which may not be listening quite yet."""
+    deadline = time.monotonic() + ANCHOR_PATIENCE
+    while (guest := _connect(home)) is None:
+        if time.monotonic() > deadline:
+            _answer(error="Its first process did not start")
+            return
+        time.sleep(0.005)
+    sources, settings = bundle["sources"], bundle["settings"]
+    guest.sendall(json.dumps({"entry": "server", "sources": sources, "settings": settings}).encode() + b"\n")
+    _relay(guest)
+
+
+def _attach(home: str, _: dict[str, Any]) -> None:
+    guest = _connect(home)
+    _answer(absent=guest is None)
+    if guest is not None:
+        _relay(guest)
+
+
+def _destroy(folder: str, _: dict[str, Any]) -> None:
+    """Removes a workspace, or a guest's folder with the guest."""
+    import shutil
+    import subprocess
+
+    if os.path.basename(os.path.dirname(folder)) == "guests":
+        # Only the guest holds the lock, so while it is held the number is the guest's and nobody else's.
+        with suppress(OSError, ValueError), open(os.path.join(folder, "pid"), "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.kill(int(file.read()), signal.SIGKILL)  # its keepers then kill what they hold
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.isdir(folder) and not os.path.islink(folder):  # it has folders that are read-only
+        subprocess.run(["chmod", "-R", "u+rwX", folder], check=False)
+        shutil.rmtree(folder)
+    _answer()
+
+
+def _list(folder: str, _: dict[str, Any]) -> None:
+    _answer(names=os.listdir(folder) if os.path.isdir(folder) else [])
+
+
+def _connect(home: str) -> socket.socket | None:
+    guest = socket.socket(socket.AF_UNIX)
+    try:
+        os.chdir(home)
+        guest.connect("socket")
+    except (FileNotFoundError, ConnectionRefusedError):
+        guest.close()
+        return None
+    return guest
+
+
+def _relay(guest: socket.socket) -> None:
+    os.chdir("/")
+    destinations = {0: guest.fileno(), guest.fileno(): 1}
+    with suppress(OSError):
+        while True:
+            for source in select.select(list(destinations), [], [])[0]:
+                if not (data := os.read(source, 256 * 1024)):
+                    return
+                _write(destinations[source], data)
+
+
+def _write(fd: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(fd, data) :]

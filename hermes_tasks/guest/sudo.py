@@ -1,0 +1,82 @@
+"""Makes `sudo` take its password from the guest's memory, or else fail instead of waiting for one."""
+
+from __future__ import annotations
+
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
+
+from .loop import READ, Loop
+from .shell import which
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Without a terminal, sudo fails at once by itself.
+_NEVER_ASK = 'sudo() { command sudo -n "$@"; }; '
+_WRAPPER = """#!/bin/sh
+for word; do
+  case $word in --stdin | -S* | -[!-]*S*) exec {sudo} "$@" ;; -*) ;; *) break ;; esac
+done
+SUDO_ASKPASS={askpass} exec {sudo} -A "$@"
+"""
+_ASKPASS = """#!/bin/sh
+cd {home} && exec {python} -I -S -c 'import os, socket
+guest = socket.socket(socket.AF_UNIX)
+guest.connect("password")
+os.write(1, guest.makefile("rb").read())'
+"""
+
+
+def arrange(loop: Loop, settings: dict[str, Any], variables: dict[str, str]) -> str:
+    """May change `variables`. Gives what to run before a command that has a terminal."""
+    real = which("sudo", variables.get("PATH", ""))
+    if real is None:
+        return ""
+    if settings["sudo_password"] is None:
+        return _NEVER_ASK
+    from shlex import quote
+
+    home = settings["home"]
+    paths = {"sudo": real, "askpass": f"{home}/sudo-askpass", "home": home, "python": sys.executable}
+    for name, script in (("sudo", _WRAPPER), ("sudo-askpass", _ASKPASS)):
+        with open(os.open(f"{home}/{name}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
+            file.write(script.format(**{key: quote(path) for key, path in paths.items()}))
+    variables["PATH"] = f"{home}:{variables['PATH']}"
+    _Keyholder(loop, home, settings["sudo_password"])
+    return ""
+
+
+class _Keyholder:
+    def __init__(self, loop: Loop, home: str, password: str) -> None:
+        self._password = password.encode() + b"\n"
+        self._last_asker: int | None = None
+        self._listener = socket.socket(socket.AF_UNIX)
+        os.chdir(home)  # a socket's whole path might be too long
+        self._listener.bind("password")
+        os.chdir("/")
+        self._listener.listen()
+        self._listener.setblocking(False)
+        loop.watch(self._listener.fileno(), READ, self._answer)
+
+    def _answer(self) -> None:
+        with suppress(OSError, AttributeError), self._listener.accept()[0] as helper:
+            credentials = helper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            asker = int(_status(struct.unpack("3i", credentials)[0])["PPid"])
+            facts = _status(asker)
+            # Only a real sudo, and only once: sending a wrong password again could lock the account.
+            if (
+                facts["Name"].startswith("sudo")
+                and facts["Uid"].split()[1] == "0"
+                and asker != self._last_asker
+            ):
+                self._last_asker = asker
+                helper.sendall(self._password)
+
+
+def _status(pid: int) -> dict[str, str]:
+    with open(f"/proc/{pid}/status", errors="replace") as file:
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}

@@ -1,0 +1,108 @@
+"""The records of environments and workspaces. `lua/environments.lua` has the rules."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hermes_tasks.model.result import Message
+from hermes_tasks.store.connection import Store
+
+
+class Facts(Message):
+    """What is fixed when an environment is made. No setting is among them, since any may hold a secret."""
+
+    id: str
+    session: str
+    token: str
+    name: str
+    profile: str
+    backend: str
+    place: str
+    fingerprint: str
+    persistent: bool
+    lifetime_seconds: float
+    max_age_seconds: float
+    retention_seconds: float
+
+
+class Record(Facts):
+    holder: str
+    """The lease of the worker that last attached to it."""
+    age_seconds: float
+    is_current: bool
+    is_held: bool
+    """Whether that worker is still there."""
+    is_ours: bool
+    """Whether the worker that asked may act on it."""
+    secret: str
+    reason: str = "lost"
+    """Why its session's previous one ended."""
+    files_kept: bool
+
+
+class SessionState(Message):
+    is_open: bool
+    is_ours: bool
+    cwd: str | None = None
+    image: str | None = None
+    environment: Record | None = None
+
+
+class Records:
+    def __init__(self, store: Store, lease: Callable[[], str]) -> None:
+        self.lease = lease
+        self._store = store
+
+    def session(self, key: str, token: str) -> SessionState:
+        return SessionState.model_validate_json(self._step("session", key, token))
+
+    def read(self, environment: str) -> Record | None:
+        return _record(self._step("read", environment))
+
+    def reserve(self, facts: Facts) -> int:
+        """Gives a fence."""
+        return int(self._step("reserve", facts.model_dump_json()))
+
+    def activate(self, environment: str, destination: str) -> Record | None:
+        """Makes it its session's, unless that has been closed or has another owner by now."""
+        return _record(self._step("activate", environment, destination))
+
+    def hold(self, environment: str, look_again_in: float) -> int | None:
+        """Gives a fence, unless it is not this worker's to hold."""
+        fence = self._step("hold", environment, str(look_again_in))
+        return None if fence is None else int(fence)
+
+    def retire(self, environment: str, reason: str) -> Record | None:
+        """Gives None if it is not this worker's to retire."""
+        return _record(self._step("retire", environment, reason))
+
+    def remove(self, environment: str) -> None:
+        self._step("remove", environment)
+
+    def due(self, places: Iterable[str]) -> list[Record]:
+        return list(map(Record.model_validate_json, self._step("due", *places)))
+
+    def unrecorded(self, environments: list[str]) -> list[str]:
+        with self._store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
+            for environment in environments:
+                pipeline.exists(self._store.key("environment", environment))
+            return [it for it, exists in zip(environments, pipeline.execute(), strict=True) if not exists]
+
+    def take_turn_to_scan(self, place: str, seconds: float) -> bool:
+        """Of all the workers that reach a place, one in so many seconds."""
+        with self._store.commands() as commands:
+            return bool(commands.set(self._store.key("scan", place), 1, nx=True, px=int(seconds * 1000)))
+
+    def overdue_workspaces(self, names: list[str], retention_seconds: float) -> list[str]:
+        """`retention_seconds` is for those that have no record."""
+        return list(self._step("overdue_workspaces", str(retention_seconds), json.dumps(names)))
+
+    def forget_workspace(self, name: str, place: str) -> None:
+        self._step("forget_workspace", name, place)
+
+    def _step(self, name: str, *arguments: str) -> Any:
+        return self._store.run("environments", name, self.lease(), *arguments)
+
+
+def _record(text: str | None) -> Record | None:
+    return None if text is None else Record.model_validate_json(text)

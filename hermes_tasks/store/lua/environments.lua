@@ -1,0 +1,171 @@
+-- The records of environments and workspaces. ARGV[2] names the step, and ARGV[3] the lease that takes it.
+-- An environment is reserved before it is made and removed after it is destroyed, so one with no record is an
+-- orphan. It is current while its session points at it.
+local step, lease = unpack(ARGV, 2)
+local YEAR = 365 * 24 * 3600
+local ABANDONED_MS = 60000
+
+local function is_known(worker)
+  return worker and redis.call('EXISTS', key('lease', worker)) == 1
+end
+
+local function read(id)
+  local stored = fields(key('environment', id), 'facts', 'holder', 'created', 'reason', 'kept')
+  if not stored.facts then
+    return nil
+  end
+  local record = cjson.decode(stored.facts)
+  local session = fields(key('session', record.session), 'token', 'environment', 'owner', 'secret')
+  record.holder, record.age_seconds = stored.holder, (now - stored.created) / 1000
+  record.reason, record.files_kept = stored.reason or nil, stored.kept == '1'
+  record.is_current = session.environment == id
+  record.secret = record.is_current and session.secret or ''
+  -- A worker that was reaped has no lease, and so touches nothing.
+  record.is_held = is_known(record.holder)
+  record.is_ours = is_known(lease) and (record.holder == lease or not record.is_held
+    or session.token ~= record.token or (record.is_current and session.owner == lease))
+  return record
+end
+
+local function look_again(id, seconds)
+  keep('ZADD', key('environments'), 11 * YEAR, now + math.floor(seconds * 1000), id)
+end
+
+local function keep_workspace(name, seconds)
+  keep('ZADD', key('workspaces'), 11 * YEAR, now + math.floor(seconds * 1000), name)
+end
+
+local function retire(record, reason)
+  if record.is_current then
+    local session = key('session', record.session)
+    redis.call('HDEL', session, 'environment')
+    redis.call('HSET', session, 'ended', reason)
+    if not record.persistent then
+      redis.call('HDEL', session, 'place', 'destination')
+    end
+  end
+end
+
+local function remove(record)
+  redis.call('DEL', key('environment', record.id))
+  redis.call('ZREM', key('environments'), record.id)
+  if record.persistent and not redis.call('HGET', key('session', record.session), 'environment') then
+    keep_workspace(record.session, record.retention_seconds)
+  end
+end
+
+local steps = {}
+
+function steps.session(name, token)
+  local session = fields(key('session', name), 'token', 'owner', 'environment', 'cwd', 'image')
+  return cjson.encode({
+    is_open = session.token == token, is_ours = session.owner == lease and is_known(lease),
+    cwd = session.cwd or nil, image = session.image or nil,
+    environment = session.environment and read(session.environment) or nil,
+  })
+end
+
+function steps.read(id)
+  local record = read(id)
+  return record and cjson.encode(record) or false
+end
+
+function steps.reserve(facts)
+  local record = cjson.decode(facts)
+  local longest = record.max_age_seconds + record.lifetime_seconds + UNFINISHED_TTL
+  keep('HSET', key('environment', record.id), math.ceil(longest),
+    'format', FORMAT, 'facts', facts, 'holder', lease, 'created', now)
+  look_again(record.id, record.lifetime_seconds / 2)
+  if record.persistent then
+    keep_workspace(record.session, longest + record.retention_seconds)
+  end
+  return draw_fence()
+end
+
+function steps.activate(id, destination)
+  local record = read(id)
+  local name = record and key('session', record.session)
+  local session = record and fields(name, 'token', 'owner', 'place', 'ended')
+  if not (record and record.is_ours and session.token == record.token and session.owner == lease) then
+    return false
+  end
+  redis.call('HSET', key('environment', id), 'reason', session.ended or 'lost',
+    'kept', session.place == record.place and 1 or 0)
+  redis.call('HSET', name, 'environment', id, 'place', record.place, 'destination', destination)
+  redis.call('HDEL', name, 'ended')
+  return steps.read(id)
+end
+
+-- Gives a fence, with which to attach.
+function steps.hold(id, seconds)
+  local record = read(id)
+  if not (record and record.is_ours) then
+    return false
+  end
+  redis.call('HSET', key('environment', id), 'holder', lease)
+  look_again(id, seconds)
+  return draw_fence()
+end
+
+-- If another worker holds it, that one ends it, once the calls that it is running there have finished.
+function steps.retire(id, reason)
+  local record = read(id)
+  if not (record and record.is_ours) then
+    return false
+  end
+  retire(record, reason)
+  look_again(id, 0)
+  return steps.read(id)
+end
+
+function steps.remove(id)
+  local record = read(id)
+  if record then
+    remove(record)
+  end
+end
+
+-- Those that are due a look, and that this worker holds or could take over.
+function steps.due(...)
+  local reached, found = {}, {}
+  for _, place in ipairs({...}) do
+    reached[place] = true
+  end
+  local due = redis.call('ZRANGEBYSCORE', key('environments'), '-inf', now, 'WITHSCORES')
+  for index = 1, #due, 2 do
+    local record = read(due[index])
+    if not record then
+      redis.call('ZREM', key('environments'), due[index])
+    elseif record.holder == lease or (record.is_ours and reached[record.place]) then
+      table.insert(found, cjson.encode(record))
+    elseif not record.is_held and now - due[index + 1] > record.lifetime_seconds * 1000 + ABANDONED_MS then
+      retire(record, 'expired') -- nobody reaches it, and by now its guest has ended itself
+      remove(record)
+    end
+  end
+  return found
+end
+
+-- One that is not known starts its retention now: after a wipe, none may look long unused.
+function steps.overdue_workspaces(retention_seconds, names)
+  local overdue = {}
+  for _, name in ipairs(cjson.decode(names)) do
+    local until_when = redis.call('ZSCORE', key('workspaces'), name)
+    if not until_when then
+      keep_workspace(name, retention_seconds)
+    elseif tonumber(until_when) <= now and not redis.call('HGET', key('session', name), 'environment') then
+      table.insert(overdue, name)
+    end
+  end
+  redis.call('ZREMRANGEBYSCORE', key('workspaces'), '-inf', now - YEAR * 1000)
+  return overdue
+end
+
+function steps.forget_workspace(name, place)
+  redis.call('ZREM', key('workspaces'), name)
+  if redis.call('HGET', key('session', name), 'place') == place then
+    redis.call('HDEL', key('session', name), 'place', 'destination')
+  end
+end
+
+return steps[step](unpack(ARGV, 4))

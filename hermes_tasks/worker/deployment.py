@@ -1,0 +1,160 @@
+"""What a worker serves just now. It follows its files, and keeps the last version that was right."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from hermes_tasks.backends.base import Backend, BackendError, Context
+from hermes_tasks.backends.registry import backend_for
+from hermes_tasks.catalog.tool import Catalog
+from hermes_tasks.config.loading import Reader, Source
+from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.snapshot import Snapshot, has_changed, load_snapshot
+from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.places import Reach, destination_of, place_of
+from hermes_tasks.model.endings import ending
+from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
+from hermes_tasks.model.scope import Scope
+from hermes_tasks.store.sessions import parse_grants
+from hermes_tasks.store.workers import Served, Service
+
+WATCH_SECONDS = 0.5
+SETTLE_SECONDS = 0.05
+RETRY_PLACES_SECONDS = 5
+UNREACHED = "unreached"
+logger = logging.getLogger(__name__)
+
+
+class Version:
+    """One snapshot, with all that is worked out from it. Nothing of it outlives a change."""
+
+    def __init__(self, snapshot: Snapshot, catalog: Catalog[Invocation]) -> None:
+        self.snapshot = snapshot
+        self.offers = offers = {name: catalog.offer(it.profile) for name, it in snapshot.served.items()}
+        self.scope: Callable[[str, str], Scope] = lru_cache(1024)(
+            lambda profile, grants: offers[profile].scope(parse_grants(grants))
+        )
+        for warning in snapshot.warnings:
+            logger.warning("%s", warning)
+
+    def settings(self, profile: str) -> Settings:
+        if profile not in self.snapshot.served:
+            raise ending("no_worker", started=False)
+        return self.snapshot.served[profile]
+
+
+class Deployment:
+    def __init__(
+        self, config: Source, pool: Source, first: Snapshot, catalog: Catalog[Invocation], context: Context
+    ) -> None:
+        self.publish: Callable[[Service], None] = lambda _: None
+        self._sources = config, pool
+        self._catalog = catalog
+        self._context = context
+        self._version = Version(first, catalog)
+        self._files = first.files
+        self._places: dict[str, str] = {}
+        """By destination."""
+        self._published: Service | None = None
+        self._lock = threading.RLock()
+        self._locate()
+
+    def watch(self) -> None:
+        threading.Thread(target=self._watch, name="configuration", daemon=True).start()
+
+    def current(self) -> Version:
+        """Looks at the files each time, so that the very next call after a change has it."""
+        if has_changed(self._files):
+            with self._lock:
+                if has_changed(self._files):
+                    self._reload()
+        return self._version
+
+    def settings(self, profile: str) -> Settings:
+        return self.current().settings(profile)
+
+    def backend(self, terminal: Terminal) -> Backend:
+        private = (*self._context.private_paths, *map(Path, self._files))
+        return backend_for(replace(self._context, private_paths=private), terminal)
+
+    def reached(self) -> dict[str, Reach]:
+        reached: dict[str, Reach] = {}
+        for backend in self._backends().values():
+            if place := self._places.get(destination_of(backend)):
+                reached.setdefault(place, Reach(backend, [])).terminals.append(backend.terminal)
+        return reached
+
+    def note(self, backend: Backend, place: str) -> None:
+        if self._places.get(destination := destination_of(backend)) != place:
+            self._places[destination] = place
+            self._announce()
+
+    def service(self) -> Service:
+        version, backends = self._version, self._backends()
+        profiles = {}
+        for name, settings in version.snapshot.served.items():
+            destination = destination_of(backends[name]) if name in backends else UNREACHED
+            place = self._places.get(destination, UNREACHED)
+            profiles[name] = Served(
+                backend=settings.profile.terminal.backend, destination=destination, place=place
+            )
+        offers = {name: offer.model_dump_json() for name, offer in version.offers.items()}
+        return Service(
+            concurrency=version.snapshot.concurrency,
+            profiles=profiles,
+            offers=dict.fromkeys(version.snapshot.others, "") | offers,
+        )
+
+    def _backends(self) -> dict[str, Backend]:
+        backends = {}
+        for name, settings in self._version.snapshot.served.items():
+            with suppress(BackendError):  # each of its calls is told why
+                backends[name] = self.backend(settings.profile.terminal)
+        return backends
+
+    def _locate(self) -> None:
+        unknown = {destination_of(backend): backend for backend in self._backends().values()}
+        for destination in unknown.keys() - self._places.keys():
+            with suppress(BackendError):
+                self._places[destination] = place_of(unknown[destination])
+
+    def _reload(self) -> None:
+        time.sleep(SETTLE_SECONDS)  # the first half of a file may be a right configuration too
+        reader = Reader(allow_empty=False)
+        try:
+            snapshot = load_snapshot(*self._sources, reader)
+        except ConfigError as error:
+            if not has_changed(reader.files):
+                logger.error("The changed configuration is refused, and the old one stays.\n%s", error)
+            self._files = {**{path: reader.note(path) for path in self._files}, **reader.files}
+            return
+        if not has_changed(snapshot.files):
+            self._version = Version(snapshot, self._catalog)
+            self._locate()
+            self._announce()
+            self._files = snapshot.files
+            logger.info("The configuration is reloaded.")
+
+    def _announce(self) -> None:
+        with self._lock, suppress(BrokerUnavailableError):  # the watcher tries again
+            if (service := self.service()) != self._published:
+                self.publish(service)
+                self._published = service
+
+    def _watch(self) -> None:
+        while True:
+            try:
+                self._announce()
+                for _ in range(int(RETRY_PLACES_SECONDS / WATCH_SECONDS)):
+                    time.sleep(WATCH_SECONDS)
+                    self.current()
+                self._locate()
+            except Exception:
+                logger.exception("Following the configuration failed, and starts again")
+                time.sleep(RETRY_PLACES_SECONDS)

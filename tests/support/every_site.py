@@ -1,0 +1,6 @@
+from support.apptainer_site import Apptainer
+from support.docker_site import Docker
+from support.sites import Confined, Site
+from support.ssh_site import Ssh
+
+SITES = {"docker": Docker, "ssh": Ssh, "apptainer": Apptainer, "confined": Confined, "local": Site}
