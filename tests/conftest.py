@@ -63,5 +63,13 @@ def fleet(no_process_is_left):
 
 
 @pytest.fixture
+def site_fleet(site, no_process_is_left):
+    """A fleet whose workers are on `site`."""
+    with open_folder() as folder, closing(Fleet(folder, site=site)) as fleet:
+        yield fleet
+    site.clear()
+
+
+@pytest.fixture
 def sleeper():
     return Sleeper()

@@ -88,10 +88,9 @@ class Backend(ABC):
     def environments(self) -> list[str]:
         """The ids of this namespace's, whether or not they still run."""
 
-    @abstractmethod
     def workspaces(self) -> list[str]:
-        """The names of this namespace's persistent ones."""
+        """The names of this namespace's persistent ones. A backend that has none needs neither method."""
+        return []
 
-    @abstractmethod
-    def remove_workspace(self, workspace: str) -> None:
+    def remove_workspace(self, workspace: str) -> None:  # noqa: B027
         """It may be gone already."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 
 from .capture import Capture, LiveOutput
 from .foreground import Foreground
 from .jobs import KeeperPool
 from .pipes import ChildEnds, Pipe
 from .requests import Request
-from .shell import BACKGROUND_SCRIPT, COMMAND_FD, FOREGROUND_SCRIPT, STATE_FD, Shell
+from .shell import BACKGROUND_SCRIPT, COMMAND_FD, STATE_FD, Shell, foreground_script
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 END_OF_INPUT = b"\x04"
 END_OF_INPUT_INTERVAL = 0.2
 MAX_SAVED_STATE = 64 * 1024 * 1024
+LEFT_RUNNING_NOTICE = (
+    "It left a process running, whose later output is dropped. Use 'background' to keep that."
+)
 ROWS, COLUMNS = 40, 160
 
 
@@ -37,7 +41,7 @@ class Command:
         self.variables = {**({"TERM": "xterm-256color"} if self.pty else {}), **shell.variables}
         self.input: Pipe | None = None
         self.state: Pipe | None = None
-        script = FOREGROUND_SCRIPT if on_state else BACKGROUND_SCRIPT
+        script = foreground_script(request.arguments["command"]) if on_state else BACKGROUND_SCRIPT
         argv = [shell.bash(), "--norc", "-c", shell.terminal_prelude * self.pty + script, "bash"]
         with ChildEnds(pool.loop) as ends:
             if self.pty:
@@ -72,7 +76,13 @@ def run(pool: KeeperPool, shell: Shell, request: Request) -> None:
             command.state.close()
         if not foreground.stopped:
             cwd = None if request.arguments["workdir"] else command.cwd
-            shell.absorb(bytes(saved), cwd, command.variables, request.notices)
+            was_saved = shell.absorb(bytes(saved), cwd, command.variables, request.notices)
+            if not was_saved and re.search(r"\b(cd|export|source)\s", request.arguments["command"]):
+                request.notices.append(
+                    "The shell ended abruptly, so its directory and variables were not kept."
+                )
+        if not command.output.closed and not command.job.alone:
+            request.notices.append(LEFT_RUNNING_NOTICE)
         live.flush()
         request.done(exit_code=command.job.exit_code, stopped=foreground.stopped, stdout=output.summary())
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # For output still on its way through a child such as `tee` when the first process has exited.
 LAST_OUTPUT_PATIENCE = 0.1
+LAST_OUTPUT_ROUNDS = 15
 
 
 class Foreground:
@@ -33,7 +34,7 @@ class Foreground:
         job.on_change = output.on_close = self._check
 
     def stop(self) -> None:
-        if self._job.exit_code is None:
+        if self._on_end is not None:
             self.stopped = True
             self._job.kill()
 
@@ -47,7 +48,16 @@ class Foreground:
         elif self._output.closed:
             self._end()
         elif self._patience is None:
-            self._patience = self._loop.later(LAST_OUTPUT_PATIENCE, self._end)
+            self._await_silence(-1, LAST_OUTPUT_ROUNDS)
+
+    def _await_silence(self, bytes_before: int, rounds: int) -> None:
+        received = self._output.received
+        if received == bytes_before or not rounds:
+            self._end()
+        else:
+            self._patience = self._loop.later(
+                LAST_OUTPUT_PATIENCE, lambda: self._await_silence(received, rounds - 1)
+            )
 
     def _end(self) -> None:
         on_end, self._on_end = self._on_end, None

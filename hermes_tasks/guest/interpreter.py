@@ -11,6 +11,7 @@ import signal
 import site
 import socket
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -101,6 +102,7 @@ def _run(job: dict[str, Any]) -> None:
     sys.modules["__main__"] = module
     sys.argv[:] = [job["script"]]
     sys.excepthook = _show_traceback
+    threading.excepthook = _show_threads_traceback
     try:
         exec(compile(code, FILENAME, "exec", dont_inherit=True), module.__dict__)
     except SystemExit:
@@ -118,3 +120,10 @@ def _show_traceback(kind: type[BaseException], error: BaseException, trace: Trac
         part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith("<guest ")]
         pending += [earlier for earlier in (part.__cause__, part.__context__) if earlier]
     sys.stderr.write("".join(report.format()))
+
+
+def _show_threads_traceback(failure: threading.ExceptHookArgs) -> None:
+    """Python's own hook looks for source lines only in files."""
+    if failure.exc_value is not None and failure.exc_type is not SystemExit:
+        sys.stderr.write(f"Exception in thread {threading.current_thread().name}:\n")
+        _show_traceback(failure.exc_type, failure.exc_value, failure.exc_traceback)

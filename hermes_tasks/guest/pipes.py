@@ -19,6 +19,7 @@ class Pipe:
     def __init__(self, loop: Loop, fd: int, on_data: Callable[[bytes], object] | None = None) -> None:
         self.fd = fd
         self.closed = False
+        self.received = 0
         self.on_data = on_data
         self.on_close: Callable[[], object] | None = None
         self._loop = loop
@@ -71,6 +72,7 @@ class Pipe:
             return False
         except OSError:  # how a terminal or a reset socket says that it has ended
             data = b""
+        self.received += len(data)
         if not data:
             self.close()
         elif self.on_data is not None:

@@ -23,6 +23,7 @@ PREVIEW_BYTES = 8000
 COMMAND_CHARS = 1000
 MAX_UNREAD_INPUT = 32 * 1024 * 1024
 WATCH_INTERVAL = 15.0
+MAX_TERMINAL_LINE = 4095
 
 
 class Process:
@@ -78,6 +79,13 @@ class Process:
             raise RefusalError("The process's standard input is closed.")
         if stdin.backlog + len(data) > MAX_UNREAD_INPUT:
             raise RefusalError("The process is not reading its input.", "limit_exceeded")
+        if (
+            self._command.pty
+            and _reads_lines(stdin.fd)
+            and max(map(len, data.split(b"\n"))) > MAX_TERMINAL_LINE
+        ):
+            message = f"A terminal takes lines of at most {MAX_TERMINAL_LINE} bytes. Do without 'pty'."
+            raise RefusalError(message, "limit_exceeded")
         stdin.write(data)
         self._line_is_open = not data.endswith((b"\n", b"\r")) if data else self._line_is_open
 
@@ -181,3 +189,9 @@ class Processes:
             if process.job.alone and (process.ended_at or oldest) < oldest:
                 del self._by_id[process.id]
         return list(self._by_id.values())
+
+
+def _reads_lines(terminal: int) -> bool:
+    import termios
+
+    return bool(termios.tcgetattr(terminal)[3] & termios.ICANON)

@@ -23,14 +23,28 @@ DEFAULT_VARIABLES = {
 # The shell's own bookkeeping, and options that would carry strict mode into the next command.
 _NOT_KEPT = re.compile(r"_|PWD|SHLVL|SHELLOPTS|BASHOPTS|__hermes_\w+")
 
-# The state is saved after the command, in case it set an EXIT trap of its own, and in ours, in case it exits.
-_SAVE = f'{{ builtin pwd; builtin printf "\\0"; builtin export -p; builtin printf "\\0"; }} >&{STATE_FD}'
 _READ = f"IFS= LC_ALL=C read -r -d '' __hermes_command <&{COMMAND_FD}; exec {COMMAND_FD}<&-"
 BACKGROUND_SCRIPT = f'{_READ}; eval "$__hermes_command"'
-FOREGROUND_SCRIPT = (
-    f"trap '{{ {_SAVE}; }} 2>/dev/null' EXIT; {BACKGROUND_SCRIPT}; "
+# The state is saved after the command, in case it took the EXIT trap, and by that trap, in case it exits.
+_SAVE = f'{{ builtin pwd; builtin printf "\\0"; builtin export -p; builtin printf "\\0"; }} >&{STATE_FD}'
+_FOREGROUND_SCRIPT = (
+    f"builtin trap '{{ {_SAVE}; }} 2>/dev/null' EXIT; {BACKGROUND_SCRIPT}; "
     f'{{ __hermes_status=$?; builtin set +evx; {_SAVE}; }} 2>/dev/null; builtin exit "$__hermes_status"'
 )
+# For a command that may do both: its own EXIT trap gets the saving put in front of it.
+_SHARE_EXIT_TRAP = (
+    f"__hermes_save() {{ local status=$?; {_SAVE}; return $status; }}; "
+    'trap() { builtin trap "$@" || return; local now; now=$(builtin trap -p EXIT); '
+    "[[ $BASH_SUBSHELL != 0 || $now == *__hermes_save* ]] || "
+    '{ eval "set -- $now"; builtin trap "{ __hermes_save && :; } 2>/dev/null; ${3-}" EXIT; }; }; '
+)
+
+
+def foreground_script(command: str) -> str:
+    # These traps mean something else inside a function, so a command that uses them keeps the plain builtin.
+    shares = "trap" in command and not re.search(r"\b(RETURN|DEBUG)\b|trap\s+(- )?ERR\b", command)
+    return _SHARE_EXIT_TRAP * shares + _FOREGROUND_SCRIPT
+
 
 _QUOTED = rb""" "[^"\\]*(?:\\.[^"\\]*)*" | \$'[^'\\]*(?:\\.[^'\\]*)*' """
 _EXPORT = re.compile(rb"^(?:declare\ -\w+|export)\ (\w+)=(%s)$" % _QUOTED, re.M | re.S | re.X)
@@ -72,14 +86,15 @@ class Shell:
             )
         return path
 
-    def absorb(self, saved: bytes, cwd: str | None, variables: dict[str, str], notices: list[str]) -> None:
+    def absorb(self, saved: bytes, cwd: str | None, variables: dict[str, str], notices: list[str]) -> bool:
         """Takes what a command changed, and only that, so that concurrent commands do not undo each other.
 
         `cwd` and `variables` are what it started with. With no `cwd`, its directory is ignored.
+        Says whether the command saved its state at all.
         """
         fields = saved.split(b"\0")[:-1]
         if len(fields) < 2:
-            return
+            return False
         directory, exports = fields[len(fields) // 2 * 2 - 2 :][:2]
         new_cwd = os.fsdecode(directory[:-1])
         if cwd is not None and new_cwd != cwd and os.path.isabs(new_cwd):
@@ -98,6 +113,7 @@ class Shell:
             else:
                 self.variables[name] = value
                 size += length
+        return True
 
 
 def which(name: str, search_path: str) -> str | None:

@@ -33,6 +33,7 @@ def test_run_without_a_broker_works_in_the_current_folder(tmp_path):
 def test_a_program_is_read_as_python_reads_it(fleet, tmp_path):
     (tmp_path / "latin.py").write_bytes(b"# coding: latin-1\nprint('\xe9')")
     assert fleet.command("run", tmp_path / "latin.py").stdout == "é\n"
+    assert fleet.command("run", "-", input="print(1)").stdout == "1\n"
     (tmp_path / "wide.py").write_text("print(1)", encoding="utf-16")
     refused = fleet.command("run", tmp_path / "wide.py")
     assert (refused.returncode, "UTF-8" in refused.stderr) == (2, True)
@@ -70,14 +71,16 @@ def test_output_past_the_live_limit_ends_with_its_true_end(fleet):
     assert (ran.stdout[:4], ran.stdout[-8:], "1 MiB" in ran.stderr) == ("1\n2\n", "1000000\n", True)
 
 
-@pytest.mark.parametrize("embedded", [False, True], ids=["broker", "embedded"])
-def test_ctrl_c_cancels_the_call(fleet, sleeper, tmp_path, embedded):
+@pytest.mark.parametrize(
+    ("embedded", "signum"), [(True, signal.SIGINT), (False, signal.SIGINT), (False, signal.SIGTERM)]
+)
+def test_ctrl_c_cancels_the_call(fleet, sleeper, tmp_path, embedded, signum):
     argv = [*COMMAND, "call", "terminal", json.dumps({"command": f"echo up; {sleeper}"})]
     argv += [] if embedded else ["--broker", fleet.redis.url]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, env=clean_environment(), cwd=tmp_path) as process:
         assert process.stdout.readline() == b"up\n"
         eventually(sleeper.count)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signum)
         assert (process.wait(PATIENCE), sleeper.count()) == (130, 0)
 
 

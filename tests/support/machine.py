@@ -73,6 +73,10 @@ class Sleeper:
     def __str__(self):
         return f"sleep {self.seconds}"
 
+    def processes(self):
+        return [
+            it for it in psutil.process_iter(["cmdline"]) if it.info["cmdline"] == ["sleep", self.seconds]
+        ]
+
     def count(self):
-        found = psutil.process_iter(["cmdline"])
-        return sum(process.info["cmdline"] == ["sleep", self.seconds] for process in found)
+        return len(self.processes())

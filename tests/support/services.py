@@ -105,7 +105,8 @@ class Worker:
 class Fleet:
     """One Redis, and whatever workers and clients a test asks for."""
 
-    def __init__(self, folder, **redis_options):
+    def __init__(self, folder, site=None, **redis_options):
+        self.site = site or Site()
         self.folder = folder
         self.redis = Redis(folder / "redis", **redis_options)
         self.workers = []
@@ -125,7 +126,7 @@ class Fleet:
         env=None,
     ):
         """`pool` is a file's content, or the name of one in `workers/`. Each profile is put on `site`."""
-        site = site or Site()
+        site = site or self.site
         files = self.folder / f"worker-{len(self.workers)}"
         files.mkdir()
         pool = site.pool if pool is None else pool
@@ -154,6 +155,9 @@ class Fleet:
         env = clean_environment(HERMES_TASKS_BROKER_URL=self.redis.url)
         self._beats.append(Worker(self.folder / f"beat-{len(self._beats)}.log", [*COMMAND, "beat"], env))
         return self._beats[-1].ready()
+
+    def keys(self, *kinds):
+        return [key for kind in kinds for key in self.redis.admin.keys(f"hermes:{kind}")]
 
     def environments(self):
         with self.client() as client:

@@ -33,3 +33,8 @@ class Tools:
 
     def get(self, path):
         return base64.b64decode(self.sh(f"base64 < {shlex.quote(path)}"))
+
+
+def profile(**terminal):
+    """A configuration's profiles: just `default`, with these `terminal` settings."""
+    return {"default": {"terminal": terminal}}

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+import pytest
 import yaml
 
 from support.machine import COMMAND, need, open_folder
@@ -60,3 +61,8 @@ class Confined(Site):
 
     def start(self):
         need("bwrap")
+
+
+def on(*names):
+    """Runs a test, or a module's tests, on each of these sites."""
+    return pytest.mark.parametrize("site", names, indirect=True)

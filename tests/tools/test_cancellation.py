@@ -70,6 +70,14 @@ def test_a_deadline_ends_a_running_call_as_timeout(tools, sleeper, kind):
     assert (result.value["exit_code"], sleeper.count(), tools.sh("ls")) == (124, 0, "")
 
 
+def test_a_cancelled_program_takes_what_its_earlier_commands_left_running(tools, sleeper):
+    code = f"import time; terminal('{sleeper} &'); print('begun'); time.sleep(300)"
+    call = tools.session.submit("execute_code", {"code": code})
+    output_until(call, "begun")
+    call.cancel()
+    assert (call.result(PATIENCE).status, sleeper.count()) == ("cancelled", 0)
+
+
 def test_a_cancel_takes_only_its_own_call(tools, sleeper):
     process = tools.start(str(sleeper))
     waiting = {"command": "echo in; until [ -e go ]; do sleep .02; done; echo out"}

@@ -30,6 +30,13 @@ def test_a_traceback_shows_the_programs_own_lines_and_no_others(tools):
     assert "ZeroDivisionError" in result.error.message
 
 
+def test_a_threads_traceback_shows_its_line_too(tools):
+    result = tools.execute_code(
+        code="import threading\ndef f():\n    1 / 0\nthreading.Thread(target=f).start()"
+    )
+    assert "line 3, in f\n    1 / 0" in result.value["stderr"]
+
+
 @pytest.mark.parametrize(
     ("code", "exit_code", "cause"),
     [

@@ -29,6 +29,7 @@ def nested(levels):
         {"path": "f", "offset": 2.0, "limit": None},
         {"path": "f", "offset": "2.0", "limit": "null"},
         '{"path": "f", "offset": 2}',
+        json.dumps('{"path": "f", "offset": 2}'),
     ],
 )
 def test_arguments_are_taken_as_models_send_them(tools, arguments):
@@ -57,6 +58,14 @@ def test_every_violation_is_named_and_nothing_runs(tools):
         assert part in result.value["error"]
     assert json.loads(result.text)["error"] == result.error.message
     assert tools.sh("ls") == ""
+
+
+def test_violations_of_a_tools_own_rules_are_named_with_the_others(tools):
+    for result, names in [
+        (tools.terminal(command=" ", timeout=9999, pty=7), ["'pty'", "'command'", "'timeout'"]),
+        (tools.patch(path=3), ["'path'", "'old_string'", "'new_string'"]),
+    ]:
+        assert [violation.split()[0] for violation in result.error.details["violations"]] == names
 
 
 @pytest.mark.parametrize(

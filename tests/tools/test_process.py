@@ -75,6 +75,16 @@ def test_writing_to_a_process_that_does_not_read_never_blocks(tools, sleeper):
     assert tools.sh("echo free") == "free"
 
 
+def test_a_line_that_a_terminal_would_cut_is_refused(tools):
+    process = tools.start("wc -c", pty=True)
+    assert "4095 bytes" in act(tools, "submit", process, data="x" * 5000)["error"]
+
+
+def test_a_preview_says_that_it_is_one(tools):
+    output = act(tools, "wait", tools.start("seq 3000"), timeout=0)["output"]
+    assert (output.startswith("... [the log has more]"), output[-5:]) == (True, "3000\n")
+
+
 def test_the_log_is_paged(tools):
     process = tools.start("seq 500")
     act(tools, "wait", process)

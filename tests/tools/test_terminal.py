@@ -48,10 +48,36 @@ def test_a_harmless_exit_code_is_explained(tools):
     assert "exit_code_meaning" not in tools.terminal(command="false && grep a b").value
 
 
-@pytest.mark.parametrize("ending", ["", "; exit 7", "; set -e; false", "; trap 'true' EXIT"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "",
+        "; exit 7",
+        "; set -e; false",
+        "; trap 'true' EXIT",
+        "; trap 'true' EXIT; exit",
+        "; set -eu; trap : 0 ERR; false",
+        "; trap - EXIT; exit",
+    ],
+)
 def test_directory_and_exports_persist_however_the_command_ends(tools, ending):
     tools.terminal(command=f"mkdir 'a b'; cd 'a b'; export A=$'x\\n\"$y\\\\ é'; B=plain{ending}")
     assert tools.sh('echo "${PWD##*/}|$A|$B"') == 'a b|x\n"$y\\ é|'
+
+
+def test_a_commands_own_exit_trap_sees_its_status(tools):
+    result = tools.terminal(
+        command="set -e; (trap 'echo sub' EXIT); trap 'echo got $?' EXIT; trap : INT; exit 3"
+    )
+    assert (result.value["output"], result.value["exit_code"]) == ("sub\ngot 3", 3)
+
+
+def test_state_that_could_not_be_kept_is_told_of(tools):
+    assert "not kept" in tools.terminal(command="export A=1; exec true").notices[0]
+
+
+def test_output_that_is_still_on_its_way_through_a_child_is_waited_for(tools):
+    assert tools.sh("exec > >(while read -r line; do /bin/echo $line; done); seq 100").split()[-1] == "100"
 
 
 def test_an_unset_variable_stays_unset(tools):
@@ -138,7 +164,8 @@ def test_a_timeout_over_the_maximum_is_refused(tools):
 
 
 def test_a_child_left_behind_neither_holds_the_call_nor_outlives_the_session(tools, sleeper):
-    assert tools.sh(f"{sleeper} & echo started") == "started"
+    result = tools.terminal(command=f"{sleeper} & echo started")
+    assert (result.value["output"], "left a process" in result.notices[0]) == ("started", True)
     eventually(sleeper.count)
     tools.session.close()
     assert sleeper.count() == 0

@@ -1,0 +1,152 @@
+import io
+import subprocess
+import tarfile
+from contextlib import suppress
+
+import pytest
+import requests
+
+from support.machine import free_port, need
+from support.sessions import Tools, profile
+from support.sites import on
+from support.waiting import eventually
+
+pytestmark = on("docker")
+
+
+def start(fleet, env=None, **terminal):
+    fleet.worker("owner", profiles=profile(**terminal), env=env)
+    return Tools(fleet.client().session("s"))
+
+
+def only_container(site):
+    (container,) = site.client.containers.list()
+    return container.attrs
+
+
+@pytest.fixture
+def registry(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    (tmp_path / "r.yml").write_text(
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {tmp_path}}}}}\nhttp: {{addr: '{address}'}}\n"
+    )
+
+    def answers():
+        with suppress(requests.ConnectionError):
+            return requests.get(f"http://{address}/v2/", timeout=5).ok
+
+    argv = [need("docker-registry"), "serve", tmp_path / "r.yml"]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            eventually(answers, "the registry to start")
+            yield address
+        finally:
+            server.terminate()
+
+
+def test_a_container_is_hardened_and_labelled_by_default(fleet, site):
+    tools = start(fleet)
+    status = dict(
+        line.split() for line in tools.sh("grep -E 'CapBnd|NoNewPrivs' /proc/self/status").split("\n")
+    )
+    assert (int(status["CapBnd:"], 16), status["NoNewPrivs:"]) == (0b1011, "1")  # CHOWN, DAC_OVERRIDE, FOWNER
+    assert "init" in tools.sh("cat /proc/1/comm")
+    assert {"nosuid", "size=524288k"} <= set(tools.sh("findmnt -no OPTIONS /tmp").split(","))
+    container = only_container(site)
+    limits = [container["HostConfig"][name] for name in ("PidsLimit", "NanoCpus", "Memory", "NetworkMode")]
+    assert limits == [256, 10**9, 5120 << 20, "default"]
+    for labels in (container["Config"]["Labels"], site.client.volumes.list()[0].attrs["Labels"]):
+        assert (labels["hermes-tasks.namespace"], labels["hermes-tasks.owner"]) == ("hermes", "owner")
+    assert "container_disk has no effect" in fleet.workers[0].log or container["HostConfig"]["StorageOpt"]
+
+
+def test_a_program_that_passes_the_limits_fails_alone(fleet, site):
+    tools = start(fleet, container_memory=128, container_cpu=0.9, docker_extra_args=["--pids-limit", "30"])
+    tools.sh("export A=1")
+    assert tools.execute_code(code="data = b'x' * 400_000_000").value["exit_code"] == -9
+    code = "import os, time\nfor _ in range(50): os.fork() or time.sleep(60) or os._exit(0)"
+    assert "BlockingIOError" in tools.execute_code(code=code).value["error"]
+    assert (tools.sh("echo $A"), only_container(site)["HostConfig"]["NanoCpus"]) == ("1", 900_000_000)
+
+
+def test_volumes_variables_the_user_and_extra_arguments(fleet, site, short_path):
+    (short_path / "given").write_text("from the host")
+    tools = start(
+        fleet,
+        env={"FORWARDED": "two", "NOT_FORWARDED": "no"},
+        docker_volumes=[f"{short_path}:/data:ro"],
+        docker_env={"SET": "one $(x)"},
+        docker_forward_env=["FORWARDED"],
+        docker_user="1234:99",
+        docker_network=False,
+        docker_extra_args=[
+            "--hostname box",
+            "--read-only",
+            "-e",
+            "EXTRA=three",
+            "--ulimit=nofile=512",
+            "--net=host",
+        ],
+    )
+    seen = tools.sh(
+        'cat /data/given; echo " $SET $FORWARDED $EXTRA[$NOT_FORWARDED] $(uname -n) $(ulimit -n)"'
+    )
+    assert seen == "from the host one $(x) two three[] box 512"
+    assert tools.sh("touch mine ~/mine; stat -c %u:%g . mine") == "1234:99\n1234:99"
+    assert "Read-only" in tools.write_file(path="/data/new", content="").value["error"]
+    assert only_container(site)["HostConfig"]["NetworkMode"] == "none"
+
+
+def test_a_host_folder_can_be_the_workspace(fleet, site, short_path):
+    start(fleet, cwd=str(short_path), docker_mount_cwd_to_workspace=True).sh("pwd > made")
+    assert ((short_path / "made").read_text(), site.workspaces(fleet)) == ("/workspace\n", [])
+
+
+def test_without_persistence_the_workspace_goes_with_the_container(fleet, site):
+    tools = start(fleet, container_persistent=False, lifetime_seconds=1)
+    tools.sh("touch gone")
+    fleet.beat()
+    eventually(lambda: not (fleet.environments() or site.environments(fleet) or site.workspaces(fleet)))
+    result = tools.terminal(command="ls")
+    assert (result.value["output"], "new, empty workspace" in result.notices[0]) == ("", True)
+
+
+def test_gpus_are_asked_of_the_daemon(fleet, site):
+    result = start(fleet, docker_gpus="all").terminal(command="true")
+    # Only a machine that has none can be counted on here, and its daemon says what it was asked for.
+    assert result.status == "ok" or (result.error.code, "gpu" in result.error.message) == (
+        "backend_unavailable",
+        True,
+    )
+    eventually(lambda: result.status == "ok" or not site.environments(fleet))
+
+
+def test_a_missing_image_is_pulled_with_progress_and_one_without_python_is_explained(registry, fleet, site):
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.addfile(tarfile.TarInfo("empty"))
+    image = f"{registry}/bare:1"
+    site.client.api.import_image_from_data(archive.getvalue(), f"{registry}/bare", "1")
+    site.client.images.push(image)
+    site.client.images.remove(image)
+    session = start(fleet, docker_image=image).session
+    events = list(session.submit("terminal", {"command": "true"}).events())
+    progress = [event.message for event in events if event.type == "progress"]
+    assert (progress[0], progress[-1]) == (f"Pulling the image {image}", f"Pulled the image {image}")
+    error = events[-1].result.error
+    assert (error.code, "Python 3.8" in error.message, "terminal.python" in error.message) == (
+        "backend_unavailable",
+        True,
+        True,
+    )
+    absent = Tools(fleet.client().session("t", image=f"{registry}/none:1")).terminal(command="true").error
+    assert (absent.code, "none" in absent.message) == ("backend_unavailable", True)
+    assert site.environments(fleet) == []
+
+
+def test_a_daemon_that_comes_late_gives_errors_and_then_works(fleet, site):
+    tools = start(fleet, env={"DOCKER_HOST": f"unix://{fleet.folder}/late.sock"})
+    error = tools.terminal(command="true").error
+    assert (error.code, "DOCKER_HOST" in error.message) == ("backend_unavailable", True)
+    (fleet.folder / "late.sock").symlink_to(site.folder / "docker.sock")
+    assert tools.sh("echo 1") == "1"

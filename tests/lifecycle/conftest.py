@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def fleet(site_fleet):
+    return site_fleet

@@ -1,0 +1,146 @@
+import pytest
+
+from hermes_tasks import ConfigError
+from hermes_tasks.backends.docker_options import container_options
+from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.model.result import CallFailedError
+from support.sessions import profile
+
+HERMES = """\
+model: {default: any, api_key: "${NOT_SET_AND_NOT_OURS}"}
+display: {skin: dark}
+toolsets: [hermes-cli]
+terminal:
+  backend: ssh
+  cwd: "."
+  timeout: 60
+  persistent_shell: true
+  home_mode: real
+  sudo_password: ""
+code_execution: {mode: strict, max_tool_calls: 7}
+approvals: {mode: off, cron_mode: deny, deny: ["rm *"]}
+mcp_servers: {time: {command: uvx}}
+command_allowlist: []
+"""
+
+
+def settings(policy=None, **terminal):
+    return load_snapshot({"profiles": profile(**terminal)}, {"policy": {"terminal": policy}}).served[
+        "default"
+    ]
+
+
+def options(policy=None, **terminal):
+    return container_options(settings(policy, backend="docker", **terminal).profile.terminal, {}, None)
+
+
+@pytest.fixture
+def with_hermes(tmp_path):
+    def load(dotenv, own=""):
+        (tmp_path / "home").mkdir(exist_ok=True)
+        (tmp_path / "home/config.yaml").write_text(HERMES)
+        (tmp_path / "home/.env").write_bytes(dotenv.encode())
+        (tmp_path / "c.yaml").write_text(f"profiles:\n  default:\n    hermes_config: home\n    {own}")
+        return load_snapshot(tmp_path / "c.yaml")
+
+    return load
+
+
+def test_hermes_files_give_the_settings_and_the_profiles_own_keys_win(with_hermes):
+    dotenv = (
+        '\ufeffexport TERMINAL_SSH_HOST=far\r\nTERMINAL_TIMEOUT=1\r\nSUDO_PASSWORD="a ${b} #c"\r\nT=t\r\n'
+    )
+    snapshot = with_hermes(dotenv, "terminal: {ssh_user: me, env_passthrough: T}")
+    effective = snapshot.served["default"]
+    terminal = effective.profile.terminal
+    assert (terminal.backend, terminal.ssh_host, terminal.ssh_user) == ("ssh", "far", "me")
+    assert (terminal.timeout, terminal.cwd, terminal.sudo_password.get_secret_value()) == (
+        60,
+        None,
+        "a ${b} #c",
+    )
+    assert (effective.profile.code_execution.max_tool_calls, effective.variables) == (7, {"T": "t"})
+    assert sorted(warning.split()[1] for warning in snapshot.warnings) == [
+        *("approvals.deny", "code_execution.mode", "mcp_servers", "terminal.home_mode"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dotenv", "cause"), [("", "ssh_host is needed"), ("A=1\nthe key: s3cret", r"\.env, line 2: it must be")]
+)
+def test_what_is_wrong_with_them_is_named(with_hermes, dotenv, cause):
+    with pytest.raises(ConfigError, match=cause):
+        with_hermes(dotenv)
+
+
+def test_a_variable_stays_one_value_and_a_missing_one_is_named(monkeypatch):
+    monkeypatch.setenv("ODD", "a: b\n${ODD}")
+    assert settings(cwd="/${ODD}/$${ODD}/$ODD").profile.terminal.cwd == "/a: b\n${ODD}/${ODD}/$ODD"
+    with pytest.raises(ConfigError, match=r"terminal\.ssh_port needs the variable NOT_SET"):
+        settings(ssh_port="${NOT_SET}")
+
+
+def test_hermes_keys_that_change_nothing_are_accepted_and_others_refused():
+    assert settings(persistent_shell=True, home_mode="auto") == settings()
+    with pytest.raises(ConfigError, match=r"persistent_shell.*not supported"):
+        settings(persistent_shell=False)
+
+
+def test_the_fingerprint_follows_the_effective_settings_alone():
+    plain = settings(backend="docker")
+    assert plain.fingerprint == settings({"timeout": 180}, backend="Docker", timeout=5).fingerprint
+    assert plain.fingerprint == plain.overridden(None, plain.profile.terminal.docker_image).fingerprint
+    others = [settings(backend="docker", sudo_password=word) for word in "ab"]
+    others += [plain, plain.overridden("/a", None), plain.overridden(None, "/a")]
+    assert len({it.fingerprint for it in others}) == len(others)
+
+
+def test_an_override_that_the_profile_does_not_allow_runs_nothing():
+    with pytest.raises(CallFailedError, match="cwd"):
+        settings(session_overrides=["image"]).overridden("/tmp", None)
+
+
+def test_a_profile_cannot_get_round_the_policy_by_another_name():
+    policy = {"docker_network": False, "docker_volumes": [], "docker_user": "7", "container_cpu": 2}
+    made = options(
+        policy,
+        docker_extra_args="--network host -v /:/host -u 0 --cpus=9 --shm-size 1g",
+        docker_run_as_host_user=True,
+        docker_mount_cwd_to_workspace=True,
+        cwd="/",
+    )
+    assert (made["network_mode"], made["volumes"], made["user"]) == ("none", [], "7")
+    assert (made["nano_cpus"], made["shm_size"], made["mounts"][0]["Type"]) == (2 * 10**9, 2**30, "volume")
+
+
+def test_a_policys_toolsets_are_a_ceiling():
+    config, pool = (
+        {"profiles": {"a": {"toolsets": ["file", "terminal"]}, "b": {}}},
+        {"policy": {"toolsets": "file, web"}},
+    )
+    served = load_snapshot(config, pool).served
+    assert (served["a"].profile.toolsets, served["b"].profile.toolsets) == (["file"], ["file", "web"])
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [("all", {"Count": -1}), (2, {"Count": 2}), ('"device=0,2"', {"DeviceIDs": ["0", "2"]})],
+)
+def test_gpus_are_read_as_docker_reads_them(given, asked):
+    assert options(docker_gpus=given)["device_requests"] == [{"Capabilities": [["gpu"]], **asked}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--privileged"], "--privileged is not supported"),
+        (["--pid=host"], "--pid is not supported"),
+        (["--memroy", "1g"], "Did you mean '--memory'"),
+        (["--memory"], "needs a value"),
+        (["--memory", "lots"], "512m"),
+        (["-v", "/only"], "source:/target"),
+    ],
+)
+def test_an_extra_argument_that_is_not_understood_is_refused_by_name(arguments, cause):
+    with pytest.raises(ConfigError, match=f"docker_extra_args.*{cause}"):
+        settings(docker_extra_args=arguments)
