@@ -1,5 +1,6 @@
 """What a V4A patch would do to a set of files, worked out in full before any of them is touched."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,9 @@ class _Content:
 
 
 class Changeset:
-    def __init__(self, loaded: dict[str, File], diff_chars: int) -> None:
+    def __init__(self, loaded: dict[str, File], diff_chars: int, check: Callable[[], None]) -> None:
+        self.notices: list[str] = []
+        self._check = check
         self._paths = {name: file.path for name, file in loaded.items()}
         by_size = sorted(loaded.values(), key=lambda file: len(file.data))
         contents = {file.target: _Content(file.target, file) for file in by_size}
@@ -94,8 +97,10 @@ class Changeset:
     def _update(self, content: _Content, operation: Operation) -> None:
         document, edits = Document(""), []
         if operation.hunks:
-            document = Document(_current_text(content, operation.path))
-            edits = apply_hunks(document, operation.hunks)
+            document = Document(_current_text(content, operation.path, self.notices), self._check)
+            notices: list[str] = []
+            edits = apply_hunks(document, operation.hunks, notices)
+            self.notices += [f"{operation.path}: {notice}" for notice in notices]
             content.text = document.edited(edits)
         self._describe(document, edits, operation.path, operation.to or operation.path)
 
@@ -115,9 +120,9 @@ class Changeset:
         self._diff_chars -= len(self._diffs[-1])
 
 
-def _current_text(content: _Content, name: str) -> str:
+def _current_text(content: _Content, name: str, notices: list[str]) -> str:
     if content.text is not None:
         return content.text
     if content.original is None or len(content.original.data) < content.original.size:
         raise PatchError("spell its path the same way throughout the patch.")
-    return files.as_text(content.original, name)
+    return files.as_text(content.original, name, notices)

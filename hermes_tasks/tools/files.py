@@ -1,7 +1,8 @@
 """Loading a session's files for an edit, and committing the changes."""
 
 from binascii import b2a_base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from hermes_tasks.environments.invocation import Invocation
@@ -10,6 +11,7 @@ from hermes_tasks.model.result import CallFailedError, Message
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
 WHOLE = None
+_SECONDS_BETWEEN_CHECKS = 0.02
 Step = dict[str, str]
 
 
@@ -35,6 +37,18 @@ class Committed(Message):
     dirs_created: bool
 
 
+@contextmanager
+def editing(call: Invocation) -> Iterator[None]:
+    """Waits for the session's other edits, for as long as the call may."""
+    lock = call.environment().editing
+    while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
+        call.cancellation.check()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def load(call: Invocation, wanted: dict[str, int | None]) -> dict[str, File]:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
     files = call.request("load", {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES}, _Loaded).files
@@ -50,11 +64,18 @@ def writing(path: str, data: bytes) -> Step:
     return {"action": "write", "path": path, "data": b2a_base64(data, newline=False).decode()}
 
 
-def as_text(file: File, name: str) -> str:
+def as_text(file: File, name: str, notices: list[str]) -> str:
     """Text from which `as_bytes` gives back every byte, whatever the file's encoding."""
     if file.is_binary:
         raise CallFailedError("tool_failed", f"{name} is binary, or text in UTF-16, so it cannot be patched.")
-    return file.data.decode(errors="surrogateescape")
+    try:
+        return file.data.decode()
+    except UnicodeDecodeError:
+        notices.append(
+            f"{name} is not UTF-8, and patch does not convert: new text that is not ASCII goes in as UTF-8, "
+            "and in an encoding such as Shift-JIS a match can be half of a character. Check the diff."
+        )
+        return file.data.decode(errors="surrogateescape")
 
 
 def as_bytes(text: str) -> bytes:

@@ -24,7 +24,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     if missing := [name for name in _REQUIRED[mode] if name not in arguments]:
         raise invalid("patch", *(f"'{name}' is required in {mode} mode." for name in missing))
     try:
-        with call.environment().editing:
+        with files.editing(call):
             value = _apply(call, arguments["patch"]) if mode == "patch" else _replace(call, arguments)
     except PatchError as error:
         raise CallFailedError("tool_failed", str(error)) from None
@@ -43,17 +43,19 @@ def _replace(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     file = files.load(call, {name: files.WHOLE})[name]
     if file.stamp is None:
         raise PatchError(f"File not found: {file.path}")
-    document = Document(files.as_text(file, name))
+    notices: list[str] = []
+    document = Document(files.as_text(file, name, notices), call.cancellation.check)
     replacement = replace(document, old, new, everywhere=arguments["replace_all"])
+    # Before the write, since a cancel can interrupt it and must then find nothing changed.
+    diff = unified_diff(document, replacement.edits, name, name, call.profile.tool_output.max_bytes)
     data = files.as_bytes(document.edited(replacement.edits))
+    del document  # a large file's copies would add to those that sending it takes
     if data == file.data:
         raise PatchError("The edit would change nothing. Read the file, and quote its spacing exactly.")
     files.commit(call, [files.writing(file.target, data)], unchanged=[file])
-    if replacement.forgiven:
-        call.notices.append("old_string matched only with its spacing or quotes forgiven. Check the diff.")
-    most = call.profile.tool_output.max_bytes
+    call.notices.extend(notices + replacement.notices)
     return {
-        "diff": unified_diff(document, replacement.edits, name, name, most),
+        "diff": diff,
         "files_modified": [file.target],
         "lint": lint(name, data),
         "resolved_path": file.target,
@@ -63,7 +65,7 @@ def _replace(call: Invocation, arguments: Arguments) -> dict[str, Any]:
 def _apply(call: Invocation, patch: str) -> dict[str, Any]:
     operations = v4a.parse(patch)
     loaded = files.load(call, Changeset.needs(operations))
-    changeset = Changeset(loaded, call.profile.tool_output.max_bytes)
+    changeset = Changeset(loaded, call.profile.tool_output.max_bytes, call.cancellation.check)
     for operation in operations:
         call.cancellation.check()
         try:
@@ -71,6 +73,7 @@ def _apply(call: Invocation, patch: str) -> dict[str, Any]:
         except PatchError as error:
             raise PatchError(f"Nothing was changed. {operation.path}: {error}") from None
     files.commit(call, changeset.steps(), unchanged=loaded.values())
+    call.notices.extend(changeset.notices)
     return changeset.report()
 
 

@@ -16,7 +16,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     name, content = arguments["path"], arguments["content"].encode()
     report = lint.lint(name, content)
     is_broken_data = report["status"] == "error" and lint.is_data_format(name) and bool(content.strip())
-    with call.environment().editing:
+    with files.editing(call):
         old = files.load(call, {name: lint.MAX_BYTES + 1 if is_broken_data else _SAMPLE_BYTES})[name]
         # A file that does not parse now is a template, or JSON with comments, and may stay one.
         if is_broken_data and not (old.data.strip() and lint.lint(name, old.data)["status"] == "error"):

@@ -1,11 +1,13 @@
 import re
+import tracemalloc
+from contextlib import suppress
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from hermes_tasks.tools.patching.compare import changes, unified_diff
-from hermes_tasks.tools.patching.document import Document, PatchError, split_lines
+from hermes_tasks.tools.patching.document import Document, PatchError, split_lines, words_of
 from hermes_tasks.tools.patching.replace import replace
 
 scraps = st.text("ab \t\n", max_size=30)
@@ -40,6 +42,7 @@ def test_an_exact_replacement_is_that_of_str_replace_in_the_files_own_endings(
 ):
     text = before + old + after
     assume("\n" in text)
+    assume(not replace(Document(text), old, new, everywhere=True).notices)
     expected = text.replace(old, new).replace("\n", ending)
     assert patched(text.replace("\n", ending), old, new, everywhere=True) == expected
 
@@ -107,6 +110,20 @@ def test_changes_account_for_every_line_of_long_texts(random, step):
         ("it's\n", "it’s", "it’s so", "it's so\n"),
         ("a\n  b  \nc\n", "\tb\n", "", "a\nc\n"),
         ("a\n  b", "\tb\n", "\tb\n\tc\n", "a\n  b\n  c"),
+        ("f:\n  g:\n    a\n    b\n", "        a\n        b", "        a\n    b", "f:\n  g:\n    a\n  b\n"),
+        ("f:\n  g:\n    a\n    b\n", "        a\n        b", "        a\nb", "f:\n  g:\n    a\nb\n"),
+        (
+            "f:\n    g:\n        a  b\n",
+            "    a b",
+            "    if c:\n        a",
+            "f:\n    g:\n        if c:\n            a\n",
+        ),
+        ("f:\n    g:\n        a\n", "    a", "    b\n\n    c", "f:\n    g:\n        b\n\n        c\n"),
+        ("f:\n    g:\n        a\n    b\n", "    a\n", "", "f:\n    g:\n    b\n"),
+        ('say("hi")\n', "say(“hi”)", "say(“ho”, “x”)", 'say("ho", "x")\n'),
+        ('say("hi")\n', "say(“hi”)", "say(“hi”)\nsay(“x”)", 'say("hi")\nsay("x")\n'),
+        ("say(“hi”)\n", 'say("hi")', 'say("ho", "x")', "say(“ho”, “x”)\n"),
+        ("it’s\n", "it's", "it's 'so'", "it’s 'so'\n"),
         ("a\nb\n", "a\r\nb", "a\r\nc", "a\nc\n"),
         ("a\r\nb\r\n", "a\r\nb", "a\nb", "a\nb\r\n"),
         ("a\r\nb\nc\r\n", "a\nb\nc", "A\nb\nC", "A\r\nb\nC\r\n"),
@@ -146,3 +163,38 @@ def test_a_single_wrong_line_gets_the_nearest_one():
 def test_a_replacement_that_would_be_enormous_is_refused():
     with pytest.raises(PatchError, match="too many"):
         patched("a" * 100_000, "a", "b" * 100_000, everywhere=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_told"),
+    [("  a", "  b\n  c", True), ("a", "b\nc", True), ("a", "b\n    c", False), ("  a", "  b", False)],
+)
+def test_new_lines_whose_depth_is_in_doubt_come_with_a_notice(old, new, is_told):
+    assert bool(replace(Document("f:\n    a\n"), old, new, everywhere=False).notices) == is_told
+
+
+@given(st.text("a \t\r\n\x0c\u00a0\u3000“", max_size=30))
+def test_the_loose_text_has_the_words_of_each_line(text):
+    assert Document(text).loose[:] == [words_of(line) + "\n" for line in split_lines(text)]
+
+
+@pytest.mark.parametrize("ending", ["\r\n", " "])
+@pytest.mark.parametrize("old", ["<77>, a", "<77>,  a", "<77>, a\r", "absent"])
+def test_an_edit_takes_a_small_multiple_of_the_files_size(old, ending):
+    text = "".join(f"<{number}>, a{ending}" for number in range(100_000))
+    tracemalloc.start()
+    try:
+        with suppress(PatchError):
+            patched(text, old, "new")
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("old", ["a  b", "a b", "\ta b", "absent"])
+def test_long_work_can_be_interrupted(old):
+    def check():
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        replace(Document("a  b\n" * 10, check), old, "new", everywhere=True)

@@ -1,7 +1,9 @@
 """What to show a model whose text was not found: the places that are most like it."""
 
 import heapq
+import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
 from hermes_tasks.model.text import shorten
@@ -23,7 +25,7 @@ def nearest(document: Document, old: list[str]) -> str:
 def _by_equal_lines(document: Document, old: list[str]) -> list[int]:
     votes: Counter[int] = Counter()
     voters = ((offset, words_of(line)) for offset, line in enumerate(old) if tokens_of(line))
-    for offset, words in islice(voters, _VOTING_LINES):
+    for offset, words in document.checked(islice(voters, _VOTING_LINES)):
         for number in islice(document.loose.find([words]), _VOTES_PER_LINE):
             votes[number - offset] += len(words)
     best = votes.most_common(PLACES)
@@ -35,14 +37,20 @@ def _by_shared_words(document: Document, old: list[str]) -> list[int]:
     wanted = _pieces(longest)
     stems = [word[:3] for word in heapq.nlargest(3, tokens_of(longest.lower()), key=len)]
     stems += [word[-3:] for word in heapq.nlargest(3, tokens_of(longest.lower()), key=len)]
-    related = (
-        item for item in enumerate(document.loose.lines) if any(map(item[1].lower().__contains__, stems))
-    )
+    related = document.checked(_lines_with(document, stems))
     scores = (
         (len(wanted & pieces) / len(wanted | pieces), -number)
         for number, pieces in ((number, _pieces(line)) for number, line in islice(related, 20_000))
     )
     return [-number - offset for score, number in heapq.nlargest(PLACES, scores) if score > 0.15]
+
+
+def _lines_with(document: Document, stems: list[str]) -> Iterator[tuple[int, str]]:
+    if stems:
+        # A match runs to the end of its line, so that each line is found once.
+        for match in re.finditer(f"(?i:{'|'.join(set(stems))}).*", document.loose.text):
+            number = document.loose.line_at(match.start())
+            yield number, document.loose[number]
 
 
 def _pieces(line: str) -> set[str]:
@@ -53,7 +61,7 @@ def _pieces(line: str) -> set[str]:
 def _excerpt(document: Document, old: list[str], start: int) -> str:
     """From just before the first line that differs, if they are too many to show."""
     numbers = range(max(0, start), min(len(document.lines), start + len(old)))
-    differs = (it for it in numbers if document.loose.lines[it] != words_of(old[it - start]))
+    differs = (it for it in numbers if document.loose[it][:-1] != words_of(old[it - start]))
     first = max(numbers.start, min(next(differs, 0) - 2, numbers.stop - SHOWN_LINES))
     shown = range(first, min(numbers.stop, first + SHOWN_LINES))
     return "\n".join(f"{it + 1}|{_clip(content_of(document.lines[it]))}" for it in shown)

@@ -71,7 +71,8 @@ def unified_diff(document: Document, edits: list[Edit], old: str | None, new: st
 
 def _narrowed(document: Document, edits: list[Edit]) -> Iterator[Edit]:
     for edit in edits:
-        for start, stop, first, last in changes(document.lines[edit.start : edit.stop], edit.lines):
+        changed = changes(document.lines[edit.start : edit.stop], edit.lines)
+        for start, stop, first, last in document.checked(changed):
             yield Edit(edit.start + start, edit.start + stop, edit.lines[first:last])
 
 

@@ -1,15 +1,21 @@
 """A file's text as lines, and finding given lines in it."""
 
 import re
+from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
+from typing import TypeVar, overload
 
 BOM = "\ufeff"
 # One character for one, so that a position in plain text is the same in the original.
-PLAIN = str.maketrans("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f\u00a0", "''''\"\"\"\" ")
+PLAIN = str.maketrans("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f", "''''\"\"\"\"")
+_SPACES = {point: ord(" ") for point in range(0x3001) if chr(point).isspace() and chr(point) not in " \n"}
+_BLOCK = 64 * 1024
+_LINES_PER_CHECK = 1000
+ItemT = TypeVar("ItemT")
 
 
 class PatchError(Exception):
@@ -48,38 +54,86 @@ def words_of(line: str) -> str:
     return " ".join((line if line.isascii() else line.translate(PLAIN)).split())
 
 
-class Index:
-    """Lines joined into one string, because `str.find` searches that in linear time."""
+class Lines:
+    """A text's lines, with their endings. Only their positions are kept: a string for each is far larger."""
 
-    def __init__(self, lines: Iterable[str]) -> None:
-        self.lines = list(lines)
-        self.text = "\n".join(["", *self.lines, ""])
-        self.starts = list(accumulate((len(line) + 1 for line in self.lines), initial=1))
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.starts = array("I", [0])
+        for offset in range(0, len(text), _BLOCK):
+            ended = text[offset : offset + _BLOCK].split("\n")[:-1]
+            self.starts.extend(islice(accumulate([len(it) + 1 for it in ended], initial=offset), 1, None))
+        if self.starts[-1] < len(text):
+            self.starts.append(len(text))
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @overload
+    def __getitem__(self, key: int) -> str: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[str]: ...
+    def __getitem__(self, key: int | slice) -> str | list[str]:
+        numbers = range(len(self))[key]
+        if isinstance(numbers, int):
+            return self.joined(numbers, numbers + 1)
+        return split_lines(self.joined(numbers.start, numbers.stop))
+
+    def joined(self, start: int, stop: int) -> str:
+        return self.text[self.starts[start] : self.starts[min(stop, len(self))]]
 
     def line_at(self, position: int) -> int:
         return bisect_right(self.starts, position) - 1
 
-    def find(self, lines: list[str], start: int = 0, *, overlap: bool = True) -> Iterator[int]:
-        """The numbers, from 0, of the lines at which `lines` stand whole."""
+    def find(self, lines: list[str], *, overlap: bool = True) -> Iterator[int]:
+        """The numbers, from 0, of the lines at which `lines` stand whole, each ended by a line feed."""
         needle = "\n".join(["", *lines, ""])
-        position = self.text.find(needle, self.starts[start] - 1)
-        while position >= 0:
+        step = 1 if overlap else len(needle) - 1
+        position = 0
+        if self.text.startswith(needle[1:]):
+            yield 0
+            position = step - 1
+        while (position := self.text.find(needle, position)) >= 0:
             yield self.line_at(position + 1)
-            position = self.text.find(needle, position + (1 if overlap else len(needle) - 1))
+            position += step
 
 
 class Document:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, check: Callable[[], None] = lambda: None) -> None:
+        """`check` is called often during long work, which it can end by raising."""
         self.bom = BOM * text.startswith(BOM)
-        self.lines = split_lines(text[len(self.bom) :])
+        self.lines = Lines(text[len(self.bom) :])
+        self.check = check
+
+    def checked(self, items: Iterable[ItemT]) -> Iterator[ItemT]:
+        for item in items:
+            self.check()
+            yield item
+
+    def numbered(self, lines: Lines) -> Iterator[tuple[int, str]]:
+        """Like `checked(enumerate(lines))`, and several times faster."""
+        for start in self.checked(range(0, len(lines), _LINES_PER_CHECK)):
+            yield from enumerate(lines[start : start + _LINES_PER_CHECK], start)
 
     @cached_property
-    def exact(self) -> Index:
-        return Index(map(content_of, self.lines))
+    def exact(self) -> Lines:
+        """With line feeds for endings."""
+        text = self.lines.text
+        return Lines(text.replace("\r\n", "\n")) if "\r\n" in text else self.lines
 
     @cached_property
-    def loose(self) -> Index:
-        return Index(map(words_of, self.lines))
+    def loose(self) -> Lines:
+        """The `words_of` each line and a line feed, made without splitting the text."""
+        text = self.lines.text
+        if text and not text.endswith("\n"):
+            text += "\n"
+        for point, plain in self.checked((PLAIN | _SPACES).items()):
+            text = text.replace(chr(point), chr(plain))
+        while "  " in text:
+            self.check()
+            text = text.replace("  ", " ")
+        text = text.replace(" \n", "\n").replace("\n ", "\n").removeprefix(" ")
+        return self.lines if text == self.lines.text else Lines(text)
 
     def ending_near(self, number: int) -> str:
         """The ending for a new line there. A last line may have none, and then the one before it decides."""
@@ -89,10 +143,14 @@ class Document:
     def edited(self, edits: list[Edit]) -> str:
         parts, done = [self.bom], 0
         for edit in edits:
-            parts += self.lines[done : edit.start] + edit.lines
+            parts += [self.lines.joined(done, edit.start), *edit.lines]
             done = edit.stop
-        return "".join(parts + self.lines[done:])
+        return "".join([*parts, self.lines.joined(done, len(self.lines))])
 
 
 def tokens_of(line: str) -> list[str]:
     return re.findall(r"\w+", line)
+
+
+def splits_a_word(text: str, position: int) -> bool:
+    return bool(re.fullmatch(r"\w\w", text[position - 1 : position + 1]))

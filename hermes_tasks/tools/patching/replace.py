@@ -1,34 +1,39 @@
 """Replacing a piece of text: as it was given, or failing that with its spacing and quotes forgiven."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate, islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 
 from hermes_tasks.tools.patching.candidates import nearest
 from hermes_tasks.tools.patching.compare import changes
 from hermes_tasks.tools.patching.document import (
     BOM,
-    PLAIN,
     Document,
     Edit,
-    Index,
+    Lines,
     PatchError,
-    content_of,
     ending_of,
+    indent_of,
     split_lines,
+    splits_a_word,
     words_of,
 )
 from hermes_tasks.tools.patching.rewrite import rewrite, splice
 
 MAX_GROWTH = 32 * 1024 * 1024
 _SHOWN_PLACES = 10
+_INDENT = re.compile(r"[ \t]*")
+_FORGIVEN = "old_string matched only with its spacing or quotes forgiven. Check the diff."
+_OUTDENTED = "old_string began after some of its line's indentation. Check the indentation in the diff."
+Span = tuple[int, int, str]
+"""From where to where in a text, and what is to stand there."""
 
 
 @dataclass(frozen=True)
 class Replacement:
     edits: list[Edit]
-    forgiven: bool = False
+    notices: list[str] = field(default_factory=list)
 
 
 def replace(document: Document, old: str, new: str, *, everywhere: bool) -> Replacement:
@@ -39,10 +44,10 @@ def replace(document: Document, old: str, new: str, *, everywhere: bool) -> Repl
         return Replacement(_literally(document, old, new, everywhere) or _not_found(document, old))
     if "\r\n" in old:
         old, new = _fold(old), _fold(new)
-    if edits := _exactly(document, old, new, everywhere):
-        return Replacement(edits)
+    if (replacement := _exactly(document, old, new, everywhere)).edits:
+        return replacement
     edits = _by_lines(document, old, new, everywhere) or _within_lines(document, old, new, everywhere)
-    return Replacement(edits or _not_found(document, old), forgiven=True)
+    return Replacement(edits or _not_found(document, old), [_FORGIVEN])
 
 
 def _fold(text: str) -> str:
@@ -54,17 +59,15 @@ def _not_found(document: Document, old: str) -> list[Edit]:
     raise PatchError(f"old_string was not found, so nothing was changed. {candidates}")
 
 
-def _occurrences(
-    text: str, old: str, everywhere: bool, start: int = 0, stop: int | None = None
-) -> Iterator[int]:
+def _occurrences(text: str, old: str, everywhere: bool) -> Iterator[int]:
     """Overlapping ones count against a single replacement, which could mean any of them."""
-    position = text.find(old, start, stop)
+    position = text.find(old)
     while position >= 0:
         yield position
-        position = text.find(old, position + (len(old) if everywhere else 1), stop)
+        position = text.find(old, position + (len(old) if everywhere else 1))
 
 
-def _chosen(places: Iterator[int], everywhere: bool, new: str, index: Index | None = None) -> list[int]:
+def _chosen(places: Iterator[int], everywhere: bool, new: str, index: Lines | None = None) -> list[int]:
     """`places` are line numbers, or with `index` positions in its text."""
     found = list(islice(places, MAX_GROWTH // (len(new) + 32) + 2 if everywhere else _SHOWN_PLACES + 1))
     if len(found) > 1 and not everywhere:
@@ -81,41 +84,68 @@ def _chosen(places: Iterator[int], everywhere: bool, new: str, index: Index | No
 
 
 def _literally(document: Document, old: str, new: str, everywhere: bool) -> list[Edit]:
-    text = "".join(document.lines)
-    index = Index(line.removesuffix("\n") for line in document.lines)
-    places = _chosen((place + 1 for place in _occurrences(text, old, everywhere)), everywhere, new, index)
-    return [Edit(0, len(document.lines), split_lines(text.replace(old, new)))] if places else []
+    index = document.lines
+    places = _chosen(_occurrences(index.text, old, everywhere), everywhere, new, index)
+    spans = ((place, place + len(old), new) for place in document.checked(places))
+    return [
+        Edit(first, first + len(split_lines(before)), split_lines(after))
+        for first, before, after in _spliced(index, spans)
+    ]
 
 
-def _exactly(document: Document, old: str, new: str, everywhere: bool) -> list[Edit]:
+def _exactly(document: Document, old: str, new: str, everywhere: bool) -> Replacement:
     """Matches anywhere in a line. A line feed in `old` stands for either kind of ending."""
     index = document.exact
-    stop = len(index.text) - bool(document.lines and not ending_of(document.lines[-1]))
-    places = _chosen(_occurrences(index.text, old, everywhere, 1, stop), everywhere, new, index)
-    edits = []
-    for first, last, run in _runs(index, places, len(old)):
-        start, end = index.starts[first], min(index.starts[min(last + 1, len(document.lines))], stop)
-        bounds = [start, *(bound for place in run for bound in (place, place + len(old))), end]
-        text = new.join(
-            index.text[begin:until] for begin, until in zip(bounds[::2], bounds[1::2], strict=True)
-        )
-        edits.append(_with_own_endings(document, first, index.text[start:end], text))
-    return edits
+    places = _chosen(_occurrences(index.text, old, everywhere), everywhere, new, index)
+    indent = indent_of(old)
+    # Only where lines come or go does it matter how much of the indentation was quoted.
+    is_at_stake = bool(old.partition("\n")[0].strip()) and "\n" in old + new
+    is_one_line = "\n" not in old.rstrip()
+    added = (len(indent_of(line)) for line in new.split("\n")[1:] if line.strip())
+    shallowest = min(added, default=MAX_GROWTH) if is_one_line else MAX_GROWTH
+    spans, notices = [], []
+    for place in document.checked(places):
+        margin = _margin(index, place) if is_at_stake else ""
+        if margin and (indent or shallowest < len(margin)):
+            notices = [_OUTDENTED]
+        if margin and indent and is_one_line:
+            # The line was quoted too shallow, and so are those that replace it.
+            shifted = "".join(margin + line if line.strip() else line for line in split_lines(new))
+            spans.append((place - len(margin), place + len(old), shifted))
+        else:
+            spans.append((place, place + len(old), new))
+    return Replacement(_edits(document, spans), notices)
 
 
-def _runs(index: Index, places: list[int], length: int) -> Iterator[tuple[int, int, list[int]]]:
-    """Matches that touch the same lines, with the first and the last of those lines."""
-    run: list[int] = []
-    first = last = -1
-    for place in places:
-        if (line := index.line_at(place)) > last:
-            if run:
-                yield first, last, run
-            first, run = line, []
-        run.append(place)
-        last = index.line_at(place + length)
-    if run:
-        yield first, last, run
+def _margin(index: Lines, place: int) -> str:
+    """What precedes `place` in its line, if that is only indentation."""
+    match = _INDENT.fullmatch(index.text, index.starts[index.line_at(place)], place)
+    return match[0] if match else ""
+
+
+def _edits(document: Document, spans: Iterable[Span]) -> list[Edit]:
+    spliced = _spliced(document.exact, document.checked(spans))
+    return [_with_own_endings(document, first, before, after) for first, before, after in spliced]
+
+
+def _spliced(index: Lines, spans: Iterable[Span]) -> Iterator[tuple[int, str, str]]:
+    """For each run of lines that the spans touch: its first line, its text, and its text after them."""
+    parts: list[str] = []
+    first = last = done = 0
+
+    def run() -> tuple[int, str, str]:
+        before = index.joined(first, last + 1)
+        return first, before, "".join(parts) + before[done - index.starts[first] :]
+
+    for start, stop, text in spans:
+        if (line := index.line_at(start)) > last or not parts:
+            if parts:
+                yield run()
+            first, done, parts = line, index.starts[line], []
+        parts += [index.text[done:start], text]
+        last, done = index.line_at(stop), stop
+    if parts:
+        yield run()
 
 
 def _with_own_endings(document: Document, first: int, before: str, after: str) -> Edit:
@@ -124,7 +154,7 @@ def _with_own_endings(document: Document, first: int, before: str, after: str) -
     actual = document.lines[first : first + len(old)]
     lines: list[str] = []
     done = 0
-    for start, stop, begin, end in changes(old, new):
+    for start, stop, begin, end in document.checked(changes(old, new)):
         lines += actual[done:start]
         for count, line in enumerate(new[begin:end]):
             # The last of the new lines ends where the last of the old ones did.
@@ -148,7 +178,7 @@ def _by_lines(document: Document, old: str, new: str, everywhere: bool) -> list[
                 del new_lines[end]
     found = document.loose.find(list(map(words_of, old_lines)), overlap=not everywhere)
     places = _chosen(found, everywhere, new)
-    changed = list(changes(old_lines, new_lines)) if places else []
+    changed = list(document.checked(changes(old_lines, new_lines))) if places else []
     return [rewrite(document, place, old_lines, new_lines, changed) for place in places]
 
 
@@ -158,24 +188,31 @@ def _within_lines(document: Document, old: str, new: str, everywhere: bool) -> l
     if not words or "\n" in old or old != old.strip():
         return []
     index = document.loose
-
-    def splits_a_word(position: int) -> bool:
-        return bool(re.fullmatch(r"\w\w", index.text[position - 1 : position + 1]))
-
     found = _occurrences(index.text, words, everywhere)
-    whole = (place for place in found if not (splits_a_word(place) or splits_a_word(place + len(words))))
-    edits = []
-    for number, _, run in _runs(index, _chosen(whole, everywhere, new, index), len(words)):
-        line = content_of(document.lines[number])
-        solid = [place for place, char in enumerate(line.translate(PLAIN)) if not char.isspace()]
-        counts = list(accumulate((char != " " for char in index.lines[number]), initial=0))
-        parts, done = [], 0
-        for place in (place - index.starts[number] for place in run):
-            start, stop = solid[counts[place]], solid[counts[place + len(words)] - 1] + 1
-            parts += [line[done:start], splice(line[start:stop], old, new)]
-            done = stop
-        newline = "\n" * bool(ending_of(document.lines[number]))
-        edits.append(
-            _with_own_endings(document, number, line + newline, "".join(parts) + line[done:] + newline)
-        )
-    return edits
+    whole = (
+        place
+        for place in document.checked(found)
+        if not (splits_a_word(index.text, place) or splits_a_word(index.text, place + len(words)))
+    )
+    places = _chosen(whole, everywhere, new, index)
+    ends = _exact_positions(document, (end for place in places for end in (place, place + len(words) - 1)))
+    spans = (
+        (first, last + 1, splice(document.exact.text[first : last + 1], old, new))
+        for first, last in zip(ends, ends, strict=True)
+    )
+    return _edits(document, spans)
+
+
+def _exact_positions(document: Document, positions: Iterable[int]) -> Iterator[int]:
+    """Where characters of the loose text, in order and none of them a space, are in the exact text."""
+    number = shift = -1
+    for position in positions:
+        if (line := document.loose.line_at(position)) != number:
+            number, shift = line, 0
+            gaps = re.finditer(r"^\s+|\s{2,}", document.exact[number])
+            gap = next(gaps, None)
+        column = position - document.loose.starts[number]
+        while gap and gap.start() <= column + shift:
+            shift += len(gap[0]) - bool(gap.start())
+            gap = next(gaps, None)
+        yield document.exact.starts[number] + column + shift

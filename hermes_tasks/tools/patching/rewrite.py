@@ -1,27 +1,37 @@
 """Carrying an edit over from the lines as a model gave them to the lines as the file has them."""
 
 import math
+from collections import Counter
 from fractions import Fraction
+from itertools import pairwise
 
 from hermes_tasks.tools.patching.compare import Change, common_ends
-from hermes_tasks.tools.patching.document import PLAIN, Document, Edit, content_of, ending_of, indent_of
+from hermes_tasks.tools.patching.document import Document, Edit, content_of, ending_of, indent_of
+from hermes_tasks.tools.patching.quotes import restyled, straightening
+
+_NEARBY_LINES = 50
 
 
 def rewrite(document: Document, at: int, old: list[str], new: list[str], changed: list[Change]) -> Edit:
     """`old` matches the file from line `at`. What it shares with `new` keeps the file's own bytes."""
     actual = document.lines[at : at + len(old)]
     indents = _Indents(old, actual)
+    if indents.lack_scale:
+        nearby = document.lines[max(0, at - _NEARBY_LINES) : at + _NEARBY_LINES]
+        indents.scale = Fraction(_step(nearby), _step(old[:1] + new))
+    straight = straightening("".join(actual), "".join(old))
     lines: list[str] = []
     done = 0
-    for start, stop, first, last in changed:
+    for start, stop, first, last in document.checked(changed):
         lines += actual[done:start]
         indents.learn(done, max(stop, min(start + 1, len(old)) if start == 0 else start))
-        for place, line in enumerate(new[first:last], start):
-            if stop - start == last - first:
-                indents.learn(place, place + 1)
+        for place, line in enumerate(document.checked(new[first:last]), start):
+            is_paired = stop - start == last - first
+            indents.learn(place, place + is_paired)
+            if is_paired and old[place].strip() and line.strip() and old[place] != content_of(actual[place]):
                 line = _changed_line(content_of(actual[place]), old[place], line, indents)
             else:
-                line = indents.apply(line)
+                line = indents.apply(line).translate(straight)
             lines.append(line + document.ending_near(at + max(0, min(place, stop - 1))))
         done = stop
     return _well_ended(document, Edit(at, at + len(old), lines + actual[done:]))
@@ -42,10 +52,6 @@ def _well_ended(document: Document, edit: Edit) -> Edit:
 
 
 def _changed_line(actual: str, old: str, new: str, indents: "_Indents") -> str:
-    if actual == old:
-        return indents.apply(new)
-    if not (old.strip() and new.strip()):
-        return indents.apply(new)
     indent = indent_of(indents.apply(new))
     return indent + splice(actual.lstrip(" \t"), old.lstrip(" \t"), new.lstrip(" \t"))
 
@@ -57,6 +63,7 @@ def splice(actual: str, old: str, new: str) -> str:
     end = len(actual) - _position(actual[::-1], old[::-1], tail)
     if not tail and not old[-1:].isspace():
         end = len(actual.rstrip())
+    new = restyled(actual, old, new)
     return actual[:start] + new[head : len(new) - tail] + actual[end:] if start <= end else new
 
 
@@ -64,7 +71,7 @@ def _position(actual: str, old: str, length: int) -> int:
     """The place in `actual` that corresponds to `length` characters into `old`."""
     solid = len("".join(old[:length].split()))
     position = 0
-    for char in actual.translate(PLAIN):
+    for char in actual:
         if not solid and not (char.isspace() and old[length - 1 : length].isspace()):
             break
         solid -= not char.isspace()
@@ -89,7 +96,8 @@ class _Indents:
             self._known = dict(reversed(pairs))
         self._same = all(given == found for given, found in pairs)
         self._unit = next((found[-1] for _, found in pairs if found), None)
-        self._scale = _scale(pairs)
+        self.scale = _scale(pairs)
+        self.lack_scale = self.scale is None and not self._same
 
     def learn(self, start: int, stop: int) -> None:
         """Where one indentation stands for several, the nearest line decides."""
@@ -105,7 +113,7 @@ class _Indents:
             nearest = min(self._known, key=len, default="")
             return line if self._same else line.removeprefix(nearest)
         nearest = min(self._known, key=lambda known: (len(known) > len(given), abs(len(known) - len(given))))
-        steps = (len(given) - len(nearest)) * (self._scale or _usual_scale(given, self._unit))
+        steps = (len(given) - len(nearest)) * (self.scale or 1)
         base = self._known[nearest]
         indent = base + self._unit * math.ceil(steps) if steps > 0 else base[: max(0, len(base) + int(steps))]
         return indent + line[len(given) :]
@@ -124,7 +132,10 @@ def _scale(pairs: list[tuple[str, str]]) -> Fraction | None:
     return None
 
 
-def _usual_scale(given: str, unit: str) -> Fraction:
-    if not given or given[-1] == unit:
-        return Fraction(1)
-    return Fraction(1, 4) if unit == "\t" else Fraction(4)
+def _step(lines: list[str]) -> int:
+    """How many characters one level of indentation most likely has in `lines`."""
+    indents = [indent_of(line) for line in lines if line.strip()]
+    if sum("\t" in indent for indent in indents) * 2 > sum(map(bool, indents)):
+        return 1
+    steps = Counter(abs(len(one) - len(other)) for one, other in pairwise(indents))
+    return max((4, 2, 3), key=steps.__getitem__)

@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass, field
 
 from hermes_tasks.model.text import shorten
-from hermes_tasks.tools.patching.document import BOM, PatchError
+from hermes_tasks.tools.patching.document import BOM, PatchError, indent_of
 
 MAX_FILES = 1000
 _HEADER = re.compile(r"\*\*\*\s*(Update File|Add File|Delete File|Move File|Move to):(.*)", re.I)
 _MARKER = re.compile(r"\*\*\*\s*(Begin Patch|End Patch|End of File)(?:\s*\*\*\*)?\s*", re.I)
-_LINE_NUMBERS = re.compile(r"-\d+(,\d+)? \+\d+(,\d+)?\s*(@@|$)")
+_LINE_NUMBERS = re.compile(r"-(\d{1,12})(?:,(\d{1,12}))? \+\d+(?:,\d+)?\s*(?:@@|$)")
+# Not a bullet or a rule, which prose around a patch may have.
+_ROW = re.compile(r"@@|\+|-(?! \S|--)")
 
 
 @dataclass
@@ -18,6 +20,8 @@ class Hunk:
     rows: list[str] = field(default_factory=list)
     """Each starts with a space, `-` or `+`, or is empty where an editor has trimmed the space."""
     at_end: bool = False
+    numbered: range | None = None
+    """The lines, from 0, that a unified diff's heading says it replaces."""
 
 
 @dataclass
@@ -34,7 +38,7 @@ def parse(patch: str) -> list[Operation]:
         try:
             _take(operations, line)
         except PatchError as error:
-            raise PatchError(f"Line {number} of the patch, '{shorten(line, 80)}': {error}") from None
+            raise _at_line(number, line, error) from None
     for operation in operations:
         for hunk in operation.hunks:
             while hunk.rows and not hunk.rows[-1]:
@@ -48,15 +52,30 @@ def parse(patch: str) -> list[Operation]:
 
 
 def _body(patch: str) -> list[tuple[int, str]]:
-    """The numbered lines between the markers. What is around them, such as a code fence, is ignored."""
-    lines = list(enumerate(re.split(r"\r?\n", patch.removeprefix(BOM)), 1))
-    markers = [(number, found[1].lower()) for number, line in lines if (found := _MARKER.fullmatch(line))]
-    markers = [(number, name) for number, name in markers if name != "end of file"]
-    if not markers:
-        return lines
-    if markers[-1][1] != "end patch":
+    """The numbered lines between the markers, less any indentation that they all have."""
+    lines = re.split(r"\r?\n", patch.removeprefix(BOM))
+    margin = next((indent_of(line) for line in lines if _HEADER.fullmatch(line.lstrip())), "")
+    rows = [line.removeprefix(margin) if line.startswith(margin) else line.lstrip() for line in lines]
+    markers = [
+        (index, found[1].lower()) for index, row in enumerate(rows) if (found := _MARKER.fullmatch(row))
+    ]
+    markers = [(index, name) for index, name in markers if name != "end of file"]
+    if markers and markers[-1][1] != "end patch":
         raise PatchError("The patch has no '*** End Patch' line, so it may have been cut short.")
-    return lines[markers[0][0] if markers[0][1] == "begin patch" else 0 : markers[-1][0] - 1]
+    start = markers[0][0] if markers and markers[0][1] == "begin patch" else 0
+    body = range(start, markers[-1][0] if markers else len(rows))
+    for index, row in enumerate(rows):
+        if index not in body:
+            # A code fence or prose is ignored there, but a change must not be.
+            if _HEADER.fullmatch(row) or _ROW.match(row):
+                raise _at_line(index + 1, row, "it is not between '*** Begin Patch' and '*** End Patch'.")
+        elif row and not lines[index].startswith(margin) and not _MARKER.fullmatch(row):
+            raise _at_line(index + 1, row, "it is indented less than the first header.")
+    return [(index + 1, rows[index]) for index in body]
+
+
+def _at_line(number: int, line: str, cause: object) -> PatchError:
+    return PatchError(f"Line {number} of the patch, '{shorten(line, 80)}': {cause}")
 
 
 def _take(operations: list[Operation], line: str) -> None:
@@ -93,18 +112,29 @@ def _take_row(operation: Operation, line: str) -> None:
     if line.startswith("\\ No newline"):
         return
     is_heading = line.startswith("@@")
-    if not hunks or (is_heading and any(hunks[-1].rows) and operation.action != "add"):
+    if not hunks or (is_heading and any(hunks[-1].rows)):
         hunks.append(Hunk())
+    hunk = hunks[-1]
     if is_heading:
-        hint = line[2:].strip()
-        if not _LINE_NUMBERS.match(hint) and (hint := hint.removesuffix("@@").strip()):
-            hunks[-1].hints.append(hint)
-    elif operation.action == "add" and line[:1] not in "+":
+        _take_heading(hunk, line[2:].strip())
+    if operation.action == "add" and (hunk.hints or len(hunks) > 1 or not (is_heading or line[:1] in "+")):
         raise PatchError("each line of a new file must start with '+'.")
-    elif line[:1] not in " +-":
+    if is_heading:
+        return
+    if line[:1] not in " +-":
         raise PatchError("each line of a hunk must start with a space, '-' or '+'.")
-    elif line or hunks[-1].rows:
-        hunks[-1].rows.append(line)
+    if line or hunk.rows or operation.action == "update":
+        hunk.rows.append(line)
+
+
+def _take_heading(hunk: Hunk, hint: str) -> None:
+    hunk.rows.clear()  # empty lines before it
+    if numbers := _LINE_NUMBERS.match(hint):
+        length = int(numbers[2] or 1)
+        start = int(numbers[1]) - bool(length)
+        hunk.numbered, hint = range(start, start + length), hint[numbers.end() :]
+    if hint := hint.removesuffix("@@").strip():
+        hunk.hints.append(hint)
 
 
 def _path(path: str) -> str:
