@@ -33,18 +33,20 @@ def load(path: str, most: int) -> dict[str, Any]:
 
 
 def commit(steps: list[dict[str, Any]], stamps: dict[str, Any]) -> dict[str, Any]:
-    """Applies `steps` in order, provided that the files in `stamps` are still as they were loaded."""
+    """Applies `steps`, the writes last, provided that the files in `stamps` are as they were loaded."""
     for path, stamp in stamps.items():
         if _stamp(path) != stamp:
             raise RefusalError(f"{path} changed during the edit, so nothing was written. Try again.")
     with Transaction() as transaction:
         for step in steps:
-            if step["action"] == "write":
-                transaction.write(step["path"], unpack(step["data"]), last=step is steps[-1])
-            elif step["action"] == "move":
+            if step["action"] == "move":
                 transaction.move(step["path"], step["to"])
-            else:
+            elif step["action"] == "delete":
                 transaction.delete(step["path"])
+        transaction.mend_links()
+        writes = [step for step in steps if step["action"] == "write"]
+        for step in writes:
+            transaction.write(step["path"], unpack(step["data"]), last=step is writes[-1])
     for step in steps:
         _drop_bytecode(step.get("to", step["path"]))
     return {"dirs_created": transaction.dirs_created}
@@ -57,6 +59,7 @@ class Transaction:
         self.dirs_created = False
         self._undo = ExitStack()
         self._backups: list[str] = []
+        self._origins: dict[str, str] = {}
 
     def __enter__(self) -> Transaction:
         return self
@@ -93,15 +96,33 @@ class Transaction:
             self._undo.callback(os.unlink, path)
 
     def move(self, path: str, to: str) -> None:
+        self._rename(path, to)
+        self._origins[to] = self._origins.pop(path, path)
+
+    def delete(self, path: str) -> None:
+        self._origins.pop(path, None)
+        self._backups.append(_beside(path))
+        self._rename(path, self._backups[-1])
+
+    def mend_links(self) -> None:
+        """Makes each relative link that was moved lead to its file again, wherever that is now."""
+        moved = {origin: path for path, origin in self._origins.items()}
+        for origin, path in moved.items():
+            text = os.readlink(path) if os.path.islink(path) else "/"
+            if not os.path.isabs(text):
+                meant = _located(origin, text)
+                meant = moved.get(meant, meant)
+                if _located(path, text) != meant:
+                    self.delete(path)
+                    os.symlink(os.path.relpath(meant, os.path.dirname(path)), path)
+                    self._undo.callback(os.unlink, path)
+
+    def _rename(self, path: str, to: str) -> None:
         self._make_parents(to)
         if os.path.lexists(to):
             raise FileExistsError(errno.EEXIST, "File exists", to)
         os.rename(path, to)
         self._undo.callback(os.rename, to, path)
-
-    def delete(self, path: str) -> None:
-        self._backups.append(_beside(path))
-        self.move(path, self._backups[-1])
 
     def _keep_backup(self, path: str) -> None:
         backup = _beside(path)
@@ -131,6 +152,12 @@ def _stamp(path: str) -> list[int] | None:
 
 def _beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".hermes-{os.urandom(6).hex()}.tmp")
+
+
+def _located(link: str, text: str) -> str:
+    """What a link at `link` that says `text` names, which may be another link."""
+    folder, name = os.path.split(os.path.join(os.path.dirname(link), text))
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def _restore(backup: str, path: str) -> None:

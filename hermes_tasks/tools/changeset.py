@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hermes_tasks.tools import files
+from hermes_tasks.tools import files, manner
 from hermes_tasks.tools.files import File, Step
 from hermes_tasks.tools.lint import lint
 from hermes_tasks.tools.patching.compare import unified_diff
@@ -32,6 +32,7 @@ class Changeset:
         contents = {file.target: _Content(file.target, file) for file in by_size}
         self._existing = {file.path: contents[file.target] for file in by_size if file.stamp is not None}
         self._existed = set(self._existing)
+        self._deleted: dict[str, tuple[_Content, Step]] = {}
         self._renames: list[Step] = []
         self._touched: dict[str, None] = {}
         self._diffs: list[str] = []
@@ -47,6 +48,8 @@ class Changeset:
             wanted.setdefault(operation.path, 0)
             if operation.action == "update" and operation.hunks:
                 wanted[origin] = files.WHOLE
+            if operation.action == "add" and wanted[operation.path] == 0:
+                wanted[operation.path] = manner.SAMPLE_BYTES  # of a file that was deleted to make way
             if operation.action == "update":
                 wanted.setdefault(operation.to or operation.path, 0)
                 origins[operation.to or operation.path] = origin
@@ -60,10 +63,7 @@ class Changeset:
         elif path not in self._existing:
             raise PatchError("there is no such file.")
         elif operation.action == "delete":
-            if (content := self._existing.pop(path)).original is not None:
-                self._renames.append({"action": "delete", "path": path})
-            if content.location == path:
-                content.text = None
+            self._delete(path)
             self._describe(Document(""), [], operation.path, None)
         else:
             self._update(self._existing[path], operation)
@@ -91,8 +91,23 @@ class Changeset:
         if path in self._existing:
             raise PatchError("it exists already. Update it, or delete it first.")
         lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
-        self._existing[path] = _Content(path, None, "".join(lines))
+        content, deletion = self._deleted.pop(path, (_Content(path, None), {}))
+        content.text = "".join(lines)
+        if content.original is not None:  # Deleting a file and adding it again is writing over it.
+            self._renames = [step for step in self._renames if step is not deletion]
+            data = manner.in_the_manner_of(content.original, content.text, self.notices)
+            content.text = data.decode(errors="surrogateescape")
+        self._existing[path] = content
         self._describe(Document(""), [Edit(0, 0, lines)], None, operation.path)
+
+    def _delete(self, path: str) -> None:
+        content = self._existing.pop(path)
+        if content.location == path:  # and not at the far end of a link
+            content.text = None
+        if content.original is not None:
+            self._renames.append({"action": "delete", "path": path})
+            if content.location == path:
+                self._deleted[path] = content, self._renames[-1]
 
     def _update(self, content: _Content, operation: Operation) -> None:
         document, edits = Document(""), []
@@ -108,6 +123,7 @@ class Changeset:
         to = self._paths[name]
         if to in self._existing:
             raise PatchError(f"it cannot be moved to {name}, which exists.")
+        self._deleted.pop(to, None)
         content = self._existing[to] = self._existing.pop(path)
         if content.location == path:  # and not at the far end of a link
             content.location = to

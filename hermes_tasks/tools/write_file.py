@@ -1,23 +1,21 @@
 """The `write_file` tool."""
 
-import codecs
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.tools import files, lint
+from hermes_tasks.tools import files, lint, manner
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
-
-_SAMPLE_BYTES = 64 * 1024
 
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
-    name, content = arguments["path"], arguments["content"].encode()
-    report = lint.lint(name, content)
+    name, content = arguments["path"], arguments["content"]
+    report = lint.lint(name, content.encode())
     is_broken_data = report["status"] == "error" and lint.is_data_format(name) and bool(content.strip())
     with files.editing(call):
-        old = files.load(call, {name: lint.MAX_BYTES + 1 if is_broken_data else _SAMPLE_BYTES})[name]
+        most = max(manner.sample_bytes(content), (lint.MAX_BYTES + 1) * is_broken_data)
+        old = files.load(call, {name: most})[name]
         # A file that does not parse now is a template, or JSON with comments, and may stay one.
         if is_broken_data and not (old.data.strip() and lint.lint(name, old.data)["status"] == "error"):
             message = (
@@ -25,7 +23,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
                 "If that is intended, write it with the terminal."
             )
             raise CallFailedError("tool_failed", message, value={"resolved_path": old.target})
-        data = _in_the_manner_of(old, content)
+        data = manner.in_the_manner_of(old, content, call.notices)
         committed = files.commit(call, [files.writing(old.target, data)], unchanged=[])
     return {
         "bytes_written": len(data),
@@ -34,16 +32,6 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
         "resolved_path": old.target,
         "files_modified": [old.target],
     }
-
-
-def _in_the_manner_of(old: files.File, content: bytes) -> bytes:
-    if old.is_binary:
-        return content
-    if old.data.count(b"\r\n") * 2 > old.data.count(b"\n") and b"\r\n" not in content:
-        content = content.replace(b"\n", b"\r\n")
-    if old.data.startswith(codecs.BOM_UTF8):
-        content = codecs.BOM_UTF8 + content.removeprefix(codecs.BOM_UTF8)
-    return content
 
 
 WRITE_FILE = Tool(

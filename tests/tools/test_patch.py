@@ -1,6 +1,12 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.tools import files
 
 
 def v4a(tools, *lines):
@@ -131,8 +137,55 @@ def test_later_parts_of_a_patch_see_the_earlier_ones(tools):
     ],
 )
 def test_a_patch_applies_wholly_or_not_at_all(tools, failing):
-    listing = "ls -AR; cat a b c"
-    before = tools.sh(f"echo a > a; echo b > b; echo c > c; {listing}")
+    listing = "ls -AR; cat a b c; readlink l"
+    before = tools.sh(f"echo a > a; echo b > b; echo c > c; ln -s b l; {listing}")
     first = ["*** Update File: a", "-a", "+A", "*** Add File: new/file", "+n", "*** Delete File: c"]
-    result = v4a(tools, *first, *failing)
+    result = v4a(tools, *first, "*** Move File: l -> sub/l", *failing)
     assert (result.status, result.value["success"], tools.sh(listing)) == ("error", False, before)
+
+
+@pytest.mark.parametrize("mode", ["replace", "patch"])
+def test_an_edit_of_a_file_that_is_not_utf8_says_so(tools, mode):
+    tools.put("f", b"caf\xe9\nn\n")
+    if mode == "replace":
+        result = tools.patch(path="f", old_string="n", new_string="é")
+    else:
+        result = v4a(tools, "*** Update File: f", "-n", "+é")
+    assert (tools.get("f"), "not UTF-8" in result.notices[0]) == (b"caf\xe9\n\xc3\xa9\n", True)
+
+
+def test_a_file_that_is_deleted_and_added_again_keeps_its_manner(tools):
+    tools.put("f", b"\xef\xbb\xbfa\r\n")
+    tools.sh("chmod 751 f; echo real > real; ln -s real link")
+    v4a(
+        tools,
+        *(
+            row
+            for name in ("f", "link")
+            for row in (f"*** Delete File: {name}", f"*** Add File: {name}", "+x")
+        ),
+    )
+    assert (tools.get("f"), tools.sh("stat -c %a f; cat link real")) == (b"\xef\xbb\xbfx\r\n", "751\nx\nreal")
+
+
+@pytest.mark.parametrize(
+    ("moves", "text"),
+    [
+        (["link -> d/link"], "../real"),
+        (["link -> t/t/t", "t/t/t -> d/link"], "../real"),
+        (["link -> d/link", "real -> d/real"], "real"),
+        (["real -> e/real", "link -> d/link"], "../e/real"),
+    ],
+)
+def test_a_moved_link_still_leads_to_its_file(tools, moves, text):
+    tools.sh("echo old > real; ln -s real link")
+    v4a(tools, "*** Update File: link", "-old", "+new", *(f"*** Move File: {move}" for move in moves))
+    assert tools.sh("readlink d/link; cat d/link; ls -A d | grep -v real") == f"{text}\nnew\nlink"
+
+
+def test_an_edit_stops_waiting_for_another_at_its_deadline():
+    environment, cancellation = SimpleNamespace(editing=threading.Lock()), Cancellation()
+    call = SimpleNamespace(environment=lambda: environment, cancellation=cancellation)
+    cancellation.limit(0.05, "deadline")
+    with environment.editing, pytest.raises(CallFailedError, match="ran out"), files.editing(call):
+        pass

@@ -25,6 +25,11 @@ def test_a_large_file_is_written_whole(tools):
         (b"\xef\xbb\xbfold\n", "a\n", b"\xef\xbb\xbfa\n"),
         (b"\xef\xbb\xbfold\n", "\ufeffa\n", b"\xef\xbb\xbfa\n"),
         (b"old\n", "a\r\n", b"a\r\n"),
+        (b"a\r\n", "a\r\nb\n", b"a\r\nb\r\n"),
+        (b"a\r\nb\r\nc\n", "a\r\nB\r\nc\n", b"a\r\nB\r\nc\n"),
+        ("\ufeffold\r\n".encode("utf-16-le"), "é\n", "\ufeffé\r\n".encode("utf-16-le")),
+        ("\ufeffold\n".encode("utf-16-be"), "é\n", "\ufeffé\n".encode("utf-16-be")),
+        ("\ufeffold\n".encode("utf-32-le"), "é\n", "\ufeffé\n".encode("utf-32-le")),
     ],
 )
 def test_an_existing_files_bom_and_line_endings_are_kept(tools, before, content, after):
@@ -80,3 +85,17 @@ def test_a_broken_data_file_is_refused_and_the_old_one_kept(tools, path, good, b
 def test_a_data_file_that_never_parsed_can_still_be_written(tools):
     tools.put("tsconfig.json", "// comments are allowed here\n{}")
     assert tools.write_file(path="tsconfig.json", content="// still\n{}").status == "ok"
+
+
+def test_mixed_endings_far_into_a_file_are_its_own(tools):
+    tools.run(r"open('f', 'wb').write(b'a\r\n' * 30_000 + b'b\n')")
+    assert tools.write_file(path="f", content="a\r\nb\n").value["bytes_written"] == 5
+
+
+@pytest.mark.parametrize(
+    ("before", "told"), [(b"caf\xe9\n", "not UTF-8"), ("a".encode("utf-16"), "UTF-16"), ("é".encode(), None)]
+)
+def test_another_encoding_than_utf8_is_told(tools, before, told):
+    tools.put("f", before)
+    notices = tools.write_file(path="f", content="é").notices
+    assert [told in notice for notice in notices] == [True] * bool(told)

@@ -1,0 +1,40 @@
+"""Writing new content the way that the file it replaces was written: its BOM and its line endings."""
+
+import codecs
+import re
+
+from hermes_tasks.tools.files import MAX_EDIT_BYTES, File
+
+SAMPLE_BYTES = 64 * 1024
+# UTF-32 comes first, because one of its BOMs starts with one of UTF-16's.
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_BARE_LINE_FEED = re.compile(r"(?<!\r)\n")
+
+
+def sample_bytes(content: str) -> int:
+    """How much of the old file to load. Mixed endings may be its own, and that can show anywhere in it."""
+    return MAX_EDIT_BYTES if "\r\n" in content and _BARE_LINE_FEED.search(content) else SAMPLE_BYTES
+
+
+def in_the_manner_of(old: File, content: str, notices: list[str]) -> bytes:
+    bom, encoding = next((it for it in _ENCODINGS.items() if old.data.startswith(it[0])), (b"", "utf-8"))
+    if old.is_binary and not bom:
+        return content.encode()
+    try:
+        sample = codecs.getincrementaldecoder(encoding)().decode(old.data, final=len(old.data) == old.size)
+    except UnicodeDecodeError:
+        sample, bom, encoding = old.data.decode("latin-1"), bom * (encoding == "utf-8"), "utf-8"
+        notices.append(f"{old.path} was not UTF-8, and now it is.")
+    if encoding != "utf-8":
+        notices.append(f"{old.path} was written in {encoding.upper()}, as it was before.")
+    crlf, ends = sample.count("\r\n"), sample.count("\n")
+    # Where the file itself mixes them, content that has both knows best.
+    if crlf * 2 > ends and (crlf == ends or "\r\n" not in content):
+        content = content.replace("\r\n", "\n").replace("\n", "\r\n")
+    return bom + (content.removeprefix("\ufeff") if bom else content).encode(encoding)
