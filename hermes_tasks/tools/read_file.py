@@ -65,6 +65,10 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
         value |= {"truncated": True, "hint": hint, "next_offset": last + 1}
         if len(rows) < limit:
             value["truncated_by"] = "bytes"
+        if call.nested:
+            call.notices.append(
+                f"`text` is only part of the file, so do not write it back as the whole. {hint}"
+            )
     elif not rows and offset > 1:
         value["hint"] = f"The file has only {window.total_lines} lines."
     if any(len(line) > widest for line in shown):

@@ -95,3 +95,9 @@ def test_any_name_is_only_a_name(tools, name):
 def test_paths_follow_the_sessions_directory_and_home(tools):
     tools.sh("mkdir sub; echo top > f; echo below > sub/f; export HOME=$PWD; cd sub")
     assert [tools.read_file(path=path).value["content"] for path in ("f", "~/f")] == ["1|below", "1|top"]
+
+
+def test_a_program_is_told_when_its_text_is_only_part_of_the_file(tools):
+    tools.sh("seq 501 > f")
+    assert "notices" not in tools.run("print(read_file('f', limit=501))")
+    assert "only part of the file" in tools.run("print(read_file('f'))")
