@@ -6,7 +6,12 @@ import re
 import sys
 import unicodedata
 import warnings
+from functools import cached_property, lru_cache
 from itertools import groupby
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
 
 _POSIX_CLASSES = {
     "alnum": "0-9A-Za-z",
@@ -18,17 +23,34 @@ _POSIX_CLASSES = {
     "graph": "!-~",
     "lower": "a-z",
     "print": " -~",
-    "punct": r"!-/:-@\[-`{-~",
+    "punct": r"!-/:-@\x5b-`{-~",
     "space": r" \t\n\v\f\r",
     "upper": "A-Z",
     "word": "0-9A-Za-z_",
     "xdigit": "0-9A-Fa-f",
 }
-_SPELLINGS = {r"\z": r"\Z", r"\<": r"\b(?=\w)", r"\>": r"\b(?<=\w)"}
-_ESCAPE = r"\\[pPxuU]\{[^}]*\}|\\[pP]\w|\\."
-_MEMBER = re.compile(rf"\[:\w+:\]|{_ESCAPE}|.", re.S)
+_LINE_ANCHORS = {r"\A": "^", r"\z": "$"}
+_WORD_START, _WORD_END = "(?<!{0})(?={0})", "(?<={0})(?!{0})"
+_BOUNDARIES = {
+    r"\b": f"(?:{_WORD_START}|{_WORD_END})",
+    r"\B": "(?:(?<={0})(?={0})|(?<!{0})(?!{0}))",
+    r"\<": _WORD_START,
+    r"\>": _WORD_END,
+    r"\b{start}": _WORD_START,
+    r"\b{end}": _WORD_END,
+    r"\b{start-half}": "(?<!{0})",
+    r"\b{end-half}": "(?!{0})",
+}
+_SPACE = r"\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+_WORD_CATEGORIES = ("L", "M", "Nd", "Nl", "Pc")
+# Joiners and enclosed letters, which are parts of words although their categories do not say so.
+_ALSO_WORD = r"\u200c\u200d\u24b6-\u24e9\U0001f130-\U0001f149\U0001f150-\U0001f169\U0001f170-\U0001f189"
+_REPEAT = r"(?:[*+?]|\{\d+(?:,\d*)?\})\??"
+_FLAGS = r"\(\?[imsxuU]*(?:-[imsxU]+)?[:)]"
+_ESCAPE = r"\\[pPxuU]\{[^}]*\}|\\[pP]\w|\\b\{[a-z-]+\}|\\x[0-9a-fA-F]{2}|\\."
+_MEMBER = re.compile(rf"\[:\^?\w+:\]|{_ESCAPE}|.", re.S)
 _TOKEN = re.compile(
-    rf"\[\^?\]?(?:\[:\w+:\]|\\.|[^\]\\])*\]|{_ESCAPE}|\(\?[imsx]*(?:-[imsx]+)?\)|\(\?<(?=\w)|.", re.S
+    rf"\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]|{_ESCAPE}|{_FLAGS}|\(\?<(?=\w)|\(\??|{_REPEAT}|.", re.S
 )
 
 
@@ -36,67 +58,147 @@ def spans_lines(pattern: str) -> bool:
     return any(token in ("\n", r"\n") for token in _TOKEN.findall(pattern))
 
 
-def compile_pattern(pattern: str) -> re.Pattern[str]:
+def names_return(pattern: str) -> bool:
+    """Whether it asks for a carriage return, which ripgrep takes for a line's end and never matches."""
+    positive = (token for token in _TOKEN.findall(pattern) if not token.startswith("[^"))
+    return any(it.lower() in ("\r", r"\x0d") or it == r"\r" for it in _MEMBER.findall("".join(positive)))
+
+
+def for_ripgrep(pattern: str) -> str:
+    """To ripgrep, `\\A` and `\\z` can mean the ends of whatever part of a file it has in memory."""
+    return "".join(_LINE_ANCHORS.get(token, token) for token in _TOKEN.findall(pattern))
+
+
+class Expression:
     """Raises `re.error` for a pattern that is wrong, or that only ripgrep can read."""
-    parts = []
-    # `(?i)` holds to the end of its group. Python has only `(?i:...)`, to be reopened after each `|`.
-    open_flags: list[list[str]] = [[]]
-    for token in _TOKEN.findall(pattern):
-        if token.startswith("(?") and token.endswith(")"):
-            open_flags[-1].append(token[:-1] + ":")
-            parts.append(open_flags[-1][-1])
-        elif token.startswith("("):
-            open_flags.append([])
-            parts.append("(?P<" if token == "(?<" else token)
-        elif token == ")" and len(open_flags) > 1:
-            parts.append(")" * (len(open_flags.pop()) + 1))
-        elif token == "|":
-            parts.append(")" * len(open_flags[-1]) + "|" + "".join(open_flags[-1]))
-        else:
-            parts.append(_translate(token))
+
+    def __init__(self, pattern: str) -> None:
+        self._tokens = _TOKEN.findall(for_ripgrep(pattern))
+        self._sees_return = names_return(pattern)
+        _refuse_what_differs(self._tokens)
+        self._for_ascii = self._compile(is_ascii=True)
+
+    def search(self, line: str, start: int = 0) -> re.Match[str] | None:
+        if line.endswith("\n"):
+            line = line[: -2 if line.endswith("\r\n") and not self._sees_return else -1]
+        return (self._for_ascii if line.isascii() else self._for_unicode).search(line, start)
+
+    @cached_property
+    def _for_unicode(self) -> re.Pattern[str]:
+        """Slower to build and to run, since Python's own `\\w` leaves out the marks of many scripts."""
+        return self._compile(is_ascii=False)
+
+    def _compile(self, is_ascii: bool) -> re.Pattern[str]:
+        parts = []
+        # `(?i)` holds to the end of its group. Python has only `(?i:...)`, to be reopened after each `|`.
+        open_flags: list[list[str]] = [[]]
+        for token in self._tokens:
+            if re.fullmatch(_FLAGS, token):
+                # Whether a line matches does not depend on greed, and `u` is on already.
+                token = re.sub(r"-(?=[:)])", "", re.sub("[uU]", "", token))
+            if token.startswith("(?") and token.endswith(")"):
+                open_flags[-1].append(token[:-1] + ":")
+                parts.append(open_flags[-1][-1])
+            elif token.startswith("("):
+                open_flags.append([])
+                parts.append("(?P<" if token == "(?<" else token)
+            elif token == ")" and len(open_flags) > 1:
+                parts.append(")" * (len(open_flags.pop()) + 1))
+            elif token == "|":
+                parts.append(")" * len(open_flags[-1]) + "|" + "".join(open_flags[-1]))
+            else:
+                parts.append(self._translate(token, is_ascii))
+        return _compiled("".join(parts) + ")" * len(open_flags[0]))
+
+    def _translate(self, token: str, is_ascii: bool) -> str:
+        if token in _BOUNDARIES:
+            is_native = is_ascii and token == r"\b"
+            return token if is_native else _BOUNDARIES[token].format(self._translate(r"\w", is_ascii))
+        if token == "$":
+            return r"(?=\r?\Z)" if self._sees_return else r"\Z"
+        if token == ".":
+            return "." if self._sees_return else r"[^\r\n]"
+        if re.match(r"\\[pPwWsSD]", token):
+            token = f"[{token}]"
+        if not token.startswith("[") or len(token) == 1:
+            return _member(token, is_ascii)
+        is_negated = token.startswith("[^")
+        members = "".join(_member(it, is_ascii) for it in _MEMBER.findall(token[1 + is_negated : -1]))
+        chosen = f"[{'^' * is_negated}{members}]"
+        return chosen if self._sees_return else _without_return(chosen)
+
+
+def _refuse_what_differs(tokens: list[str]) -> None:
+    """Python would accept these, and mean something else by them."""
+    for index, token in enumerate(tokens):
+        if index and re.fullmatch(_REPEAT, token) and re.fullmatch(_REPEAT, tokens[index - 1]):
+            raise re.error("a repeat of a repeat needs parentheses, or ripgrep")
+        if token.startswith("["):
+            bare = "".join(member if len(member) == 1 else "x" for member in _MEMBER.findall(token[1:-1]))
+            if re.search(r"&&|~~|.--.", bare) or ("[" in bare and "]" in tokens[index:]):
+                raise re.error("nested character classes and operations on them need ripgrep")
+
+
+def _without_return(chosen: str) -> str:
+    return rf"(?:(?![\r\n]){chosen})" if _compiled(chosen).search("\r\n") else chosen
+
+
+def _compiled(source: str) -> re.Pattern[str]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return re.compile("".join(parts) + ")" * len(open_flags[0]))
+        return re.compile(source)
 
 
-def _translate(token: str) -> str:
-    if token.startswith("[") and len(token) > 1:
-        members = _MEMBER.findall(token[1:-1])
-        if re.search(r"&&|~~|--\[", "".join(member if len(member) == 1 else "x" for member in members)):
-            raise re.error("operations on character classes need ripgrep")
-        return f"[{''.join(map(_member, members))}]"
-    if token[:2] in (r"\p", r"\P"):
-        return f"[{_member(token)}]"
-    return _SPELLINGS.get(token) or _member(token)
-
-
-def _member(token: str) -> str:
+@lru_cache(maxsize=None)
+def _member(token: str, is_ascii: bool) -> str:
+    """What stands for `token` inside a class."""
     name = token[2:].strip("{}")
-    if token.startswith("[:") and token[2:-2] in _POSIX_CLASSES:
-        return _POSIX_CLASSES[token[2:-2]]
-    if token[:2] in (r"\p", r"\P"):
-        return _unicode_class(name, token[1] == "p")
+    if token.startswith("[:") and token[2:-2].lstrip("^") in _POSIX_CLASSES:
+        members = _POSIX_CLASSES[token[2:-2].lstrip("^")]
+        return _outside(members) if token[2] == "^" else members
+    if token[:2] == r"\p":
+        return _unicode_class(name)
+    if token == r"\s":
+        return _SPACE
+    if token == r"\w" and not is_ascii:
+        return _ranges(lambda char: unicodedata.category(char).startswith(_WORD_CATEGORIES)) + _ALSO_WORD
+    if token[:2] in (r"\P", r"\S") or (token == r"\W" and not is_ascii):
+        return _outside(_member(token[:2].lower() + token[2:], is_ascii))
     if re.fullmatch(r"\\[xuU]\{[0-9a-fA-F]{1,8}\}", token):
         return f"\\U{name:0>8}"
     return token
 
 
-def _unicode_class(name: str, inside: bool) -> str:
+def _unicode_class(name: str) -> str:
     """The ranges of a general category such as `Lu`, or of a script, told by its characters' names."""
     script = {"HAN": ("CJK UNIFIED", "CJK COMPATIBILITY IDEOGRAPH")}.get(name.upper(), (name.upper() + " ",))
-
-    def is_member(point: int) -> bool:
-        if len(name) <= 2:
-            return unicodedata.category(chr(point)).startswith(name.capitalize())
-        return unicodedata.name(chr(point), "").startswith(script)
-
-    ranges = []
-    runs = 0
-    for member, run in groupby(range(sys.maxunicode + 1), is_member):
-        runs += 1
-        if member == inside:
-            points = list(run)
-            ranges.append(f"\\U{points[0]:08x}-\\U{points[-1]:08x}")
-    if runs == 1:
+    if len(name) <= 2:
+        ranges = _ranges(lambda char: unicodedata.category(char).startswith(name.capitalize()))
+    else:
+        ranges = _ranges(lambda char: unicodedata.name(char, "").startswith(script))
+    if not ranges:
         raise re.error(f"the Unicode class {name} is unknown, or needs ripgrep")
+    return ranges
+
+
+def _ranges(is_member: Callable[[str], bool]) -> str:
+    runs = (list(run) for member, run in groupby(map(chr, range(sys.maxunicode + 1)), is_member) if member)
+    return "".join(f"\\U{ord(run[0]):08x}-\\U{ord(run[-1]):08x}" for run in runs)
+
+
+def _outside(members: str) -> str:
+    """The ranges of all other characters. `members` has only ASCII characters, escapes and ranges."""
+    atom = r"\\(?:x..|u.{4}|U.{8}|.)|."
+    bounds = sorted(
+        (_point(low), _point(high or low)) for low, high in re.findall(f"({atom})(?:-({atom}))?", members)
+    )
+    ranges, start = [], 0
+    for low, high in [*bounds, (sys.maxunicode + 1, 0)]:
+        if start < low:
+            ranges.append(f"\\U{start:08x}-\\U{low - 1:08x}")
+        start = max(start, high + 1)
     return "".join(ranges)
+
+
+def _point(atom: str) -> int:
+    return ord(atom.encode().decode("unicode_escape"))

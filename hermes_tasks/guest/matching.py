@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import subprocess
 from contextlib import suppress
+from functools import partial
 from itertools import groupby, islice
 
 from . import dialect
@@ -13,11 +14,14 @@ from .requests import RefusalError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterable, Iterator
+    from typing import Iterable, Iterator, TextIO
 
     Matches = Iterator[tuple[str, Iterator[int]]]
 
 FILES_PER_RUN = 400
+# Python searches a longer line in pieces, each of which repeats the end of the one before.
+PIECE_CHARS = 1024 * 1024
+OVERLAP_CHARS = 64 * 1024
 RIPGREP_OPTIONS = (
     "--no-config --no-messages --threads=1 --text --crlf --encoding=utf-8 "
     "--with-filename --null --line-number --no-heading --max-columns=1 --color=never"
@@ -29,13 +33,13 @@ def matching_lines(pattern: str, paths: Iterable[str], ripgrep: str | None) -> M
     if dialect.spans_lines(pattern):
         raise RefusalError("The search goes line by line, so a pattern cannot contain a newline.")
     text_files = filter(_is_text, paths)
-    if ripgrep is not None and len(pattern) < 30_000:
-        argv = [ripgrep, *RIPGREP_OPTIONS.split(), f"--regexp={pattern}", "--"]
+    if ripgrep is not None and len(pattern) < 30_000 and not dialect.names_return(pattern):
+        argv = [ripgrep, *RIPGREP_OPTIONS.split(), f"--regexp={dialect.for_ripgrep(pattern)}", "--"]
         # What ripgrep refuses, such as a look-ahead, goes to Python, as it would with no ripgrep.
         if subprocess.run([*argv, "/dev/null"], capture_output=True, check=False).returncode == 1:
             return _with_ripgrep(argv, text_files)
     try:
-        expression = dialect.compile_pattern(pattern)
+        expression = dialect.Expression(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         reason = getattr(error, "msg", error)
         raise RefusalError(f"Invalid regular expression: {reason}. Put \\ before a literal symbol.") from None
@@ -48,11 +52,25 @@ def _is_text(path: str) -> bool:
     return False
 
 
-def _with_python(expression: re.Pattern[str], path: str) -> Iterator[int]:
+def _with_python(expression: dialect.Expression, path: str) -> Iterator[int]:
     with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace", newline="\n") as file:
-        for number, line in enumerate(file, 1):
-            if expression.search(line[: -2 if line.endswith("\r\n") else -1] if line[-1] == "\n" else line):
+        for number, line in enumerate(iter(partial(file.readline, PIECE_CHARS), ""), 1):
+            if expression.search(line) if len(line) < PIECE_CHARS else _in_pieces(expression, line, file):
                 yield number
+
+
+def _in_pieces(expression: dialect.Expression, piece: str, file: TextIO) -> bool:
+    """Whether the line that begins with `piece` matches. It reads to the end of that line."""
+    found, start = False, 0
+    while not piece.endswith("\n"):
+        following = file.readline(PIECE_CHARS)
+        if not following:
+            break
+        # A line feed is left on, so `$` fails at the cut. A match near it is for the next piece to judge.
+        match = None if found else expression.search(piece + "\n\n", start)
+        found = found or bool(match and match.start() < len(piece) - OVERLAP_CHARS)
+        piece, start = piece[-2 * OVERLAP_CHARS :] + following, OVERLAP_CHARS
+    return found or bool(expression.search(piece, start))
 
 
 def _with_ripgrep(argv: list[str], paths: Iterator[str]) -> Matches:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from .globs import compile_glob
+from .globs import Selection
 from .matching import matching_lines
 from .reading import is_binary, open_regular, read_line
 from .requests import RefusalError
@@ -29,12 +29,11 @@ def search(query: dict[str, Any], root: str, ripgrep: str | None) -> dict[str, A
     if query["target"] == "files":
         plain = not re.search(r"[*?\[{/]", query["pattern"])
         glob = f"*{query['pattern']}*" if plain else query["pattern"]
-        paths = sorted(
-            _files(root, [*globs, glob], hidden=query["pattern"].startswith(".")), key=_newest_first
-        )
+        found = _files(root, query["path"], [*globs, glob], hidden=query["pattern"].startswith("."))
+        paths = sorted(found, key=_newest_first)
         rows, total = [(path, 0, "") for path in paths[page.start : page.stop]], len(paths)
     else:
-        for path, numbers in matching_lines(query["pattern"], _files(root, globs), ripgrep):
+        for path, numbers in matching_lines(query["pattern"], _files(root, query["path"], globs), ripgrep):
             if query["output_mode"] == "content":
                 wanted = []
                 for number in _with_context(path, numbers, query["context"]):
@@ -51,17 +50,17 @@ def search(query: dict[str, Any], root: str, ripgrep: str | None) -> dict[str, A
     return {"rows": shown, "total": total}
 
 
-def _files(root: str, globs: list[str], hidden: bool = False) -> Iterator[str]:
-    globs = [glob[2:] if glob.startswith("./") else glob for glob in globs]
+def _files(root: str, given: str, globs: list[str], hidden: bool = False) -> Iterator[str]:
+    is_folder = os.path.isdir(root)
     try:
-        filters = [(compile_glob(glob.lstrip("!")), not glob.startswith("!")) for glob in globs]
+        selection = Selection(globs, os.path.normpath(given if is_folder else os.path.dirname(given)))
     except re.error as error:
         raise RefusalError(f"Invalid glob: {error.msg}.") from None
-    hidden = hidden or any(re.search(r"(^|/)\.", glob) for glob in globs)
-    is_folder = os.path.isdir(root)
-    for name in walk(root, hidden=hidden) if is_folder else [os.path.basename(root)]:
-        if all(bool(pattern.match(name)) == wanted for pattern, wanted in filters):
-            yield os.path.join(root, name) if is_folder else root
+    if is_folder:
+        for name in walk(root, selection.decide, hidden=hidden or selection.names_hidden):
+            yield os.path.join(root, name)
+    elif selection.decide(os.path.basename(root), False) is not False:
+        yield root
 
 
 def _newest_first(path: str) -> int:
@@ -92,9 +91,12 @@ def _read_rows(path: str, numbers: list[int]) -> list[tuple[str, int, str]]:
         with open_regular(path) as file:
             is_binary(file)
             for number in range(1, numbers[-1] + 1):
-                line = read_line(file, 4 * ROW_CHARS)
+                line = read_line(file, 4 * (ROW_CHARS + 1))
                 if number in wanted:
-                    rows.append((path, number, line.decode(errors="replace").rstrip("\r\n")[:ROW_CHARS]))
+                    text = line.decode(errors="replace").rstrip("\r\n")
+                    rows.append(
+                        (path, number, text[:ROW_CHARS] + "... [truncated]" * (len(text) > ROW_CHARS))
+                    )
     return rows
 
 

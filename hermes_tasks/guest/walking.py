@@ -10,7 +10,7 @@ from .globs import compile_glob
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterator
+    from typing import Callable, Iterator
 
 
 class Rule:
@@ -26,8 +26,11 @@ class Rule:
         return (is_folder or not self._only_folders) and bool(self._pattern.match(path[self._start :]))
 
 
-def walk(root: str, *, hidden: bool) -> Iterator[str]:
-    """The regular files under `root`, relative to it and in order of name, without links and ignored ones."""
+def walk(root: str, decide: Callable[[str, bool], bool | None], *, hidden: bool) -> Iterator[str]:
+    """The regular files under `root`, relative to it and in order of name, without links and ignored ones.
+
+    `decide` is given such a name and whether it is a folder. Its answer, if any, overrules ignore files.
+    """
     root = os.path.realpath(root)
     os.scandir(root).close()  # only a folder further down may be unreadable in silence
     rules, in_git = _inherited_rules(root)
@@ -45,7 +48,8 @@ def walk(root: str, *, hidden: bool) -> Iterator[str]:
                 is_folder = entry.is_dir(follow_symlinks=False)
                 shown = not entry.name.startswith(".") or (hidden and entry.name != ".git")
                 wanted = shown and (is_folder or entry.is_file(follow_symlinks=False))
-                if wanted and not _ignored(entry.path, is_folder, rules):
+                verdict = wanted and decide(entry.path[start:], is_folder)
+                if verdict or (verdict is None and not _ignored(entry.path, is_folder, rules)):
                     pending.append((entry.path, is_folder, rules, in_git))
 
 

@@ -51,8 +51,8 @@ def _fitting(rows: list[tuple[str, int, str]], room: int) -> list[tuple[str, int
 
 SEARCH_FILES = Tool(
     "search_files",
-    "Search inside files by regular expression, or find files by glob, newest first. Hidden, binary and "
-    "git-ignored files are left out.",
+    "Search inside files by regular expression, or find files by glob, newest first. Binary files are "
+    "left out, and so are hidden and git-ignored ones unless a glob names them.",
     parameters(
         "pattern",
         pattern=parameter(
@@ -64,7 +64,9 @@ SEARCH_FILES = Tool(
         ),
         target=parameter("string", "What to match.", enum=["content", "files", *_ALIASES], default="content"),
         path=path("The folder or file to search.", default="."),
-        file_glob=path("Only files that match this glob.", minLength=0),
+        file_glob=path(
+            "Only files that match this glob, or with a leading `!` those that do not.", minLength=0
+        ),
         limit=parameter("integer", "The most rows to give.", minimum=1, default=50),
         offset=parameter("integer", "Rows to skip.", minimum=0, maximum=2**53, default=0),
         output_mode=parameter(

@@ -107,3 +107,68 @@ def test_a_pattern_that_backtracks_for_ever_is_stopped(tight):
     tight.put("f", "a" * 60)
     assert tight.search_files(pattern="(?=a)(a+)+b").status == "timeout"
     assert places(tight, "a") == ["./f:1"]
+
+
+def test_the_corners_of_the_dialect_mean_the_same_too(project):
+    lines = ["हिन्दी", "x\ry", "hit\r", "foo", "²", "\x1c", "e\u0301x", ""]
+    project.write_file(path="f", content="\n".join(lines) + "\n")
+    expected = {
+        "^[[:^alpha:]]+$": [1, 5, 6],
+        r"^\w+$": [1, 3, 4, 7],
+        r"^[\w-]+$": [1, 3, 4, 7],
+        r"\W": [5, 6],
+        r"^[^\W]+$": [1, 3, 4, 7],
+        r"\bx": [2],
+        r"\Bx": [7],
+        r"\s": [],
+        r"^\S$": [5, 6],
+        r"x.y|x[^a]y|x\Dy": [],
+        r"\Ahit\z": [3],
+        r"\r$": [3],
+        r"x[\r]y": [2],
+        "(?U)fo+$": [4],
+        "(?iU:FO+)": [4],
+        r"\b{start}foo\b{end}": [4],
+    }
+    found = {pattern: places(project, pattern, path="f") for pattern in expected}
+    assert found == {pattern: [f"f:{line}" for line in numbers] for pattern, numbers in expected.items()}
+
+
+@pytest.mark.parametrize("pattern", ["o++o", "[a[b]]", "[a-z--b]", "[a-z&&b]"])
+def test_what_python_would_misread_is_an_error_without_ripgrep(tools, pattern):
+    tools.sh("export PATH=/nowhere")
+    assert "ripgrep" in tools.search_files(pattern=pattern).value["error"]
+
+
+def test_a_very_long_line_is_searched_and_its_row_marked_as_cut(project):
+    project.run("open('f', 'w').write('a' + 'x' * (2**20 - 3) + 'seam' + 'x' * 2**21 + 'z\\nnext\\n')")
+    expected = {"^a": [1], "seam": [1], "z$": [1], "^x|x$": [], r"se\b": [], "a.*": [1], "next": [2]}
+    found = {pattern: places(project, pattern, path="f") for pattern in expected}
+    assert found == {pattern: [f"f:{line}" for line in numbers] for pattern, numbers in expected.items()}
+    (row,) = project.search_files(pattern="seam").value["matches"]
+    assert row["content"] == "a" + "x" * 499 + "... [truncated]"
+
+
+@pytest.mark.parametrize(
+    ("path", "glob", "names"),
+    [
+        (".", "!src", "./a.py"),
+        (".", "!src/", "./a.py"),
+        (".", "!deep", "./a.py ./src/b.py"),
+        (".", "!a.py/", "./a.py ./src/b.py ./src/deep/c.py"),
+        (".", "!.git", "./a.py ./src/b.py ./src/deep/c.py"),
+        (".", "*.log", "./src/x.log"),
+        (".", "*.py", "./a.py ./src/b.py ./src/deep/c.py"),
+        ("src", "src/**/*.py", "src/b.py src/deep/c.py"),
+        ("./src/", "!src/deep", "./src/b.py"),
+        ("src", "deep/*.py", "src/deep/c.py"),
+        ("src/b.py", "src/*.py", "src/b.py"),
+    ],
+)
+def test_globs_choose_as_ripgreps_do(tools, path, glob, names):
+    tools.sh(
+        "mkdir -p .git src/deep build; printf '*.log\\nbuild/\\n' > .gitignore; "
+        "echo hit | tee a.py .h.txt src/b.py src/deep/c.py src/x.log build/d.py"
+    )
+    value = tools.search_files(pattern="hit", path=path, file_glob=glob, output_mode="files_only").value
+    assert value["files"] == names.split()
