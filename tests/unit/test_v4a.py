@@ -102,6 +102,7 @@ def test_a_patch_that_was_cut_short_is_refused():
         ("def a():\n    x\ndef b():\n    x\n", "@@ -9 +9 @@ def b():", 4),
         ("def a():\n    x\ndef b():\n    x\n", "@@ -2 +2 @@ def b():", 4),
         ("def a():\n    x\ndef b():\n    x\n", "@@ -4 +4 @@", 4),
+        ("def a():\n    s = '''\ntext\n  more'''\n    x\n", "@@ -5 +5 @@ def a():", 5),
     ],
 )
 def test_a_heading_picks_the_place(text, heading, line):

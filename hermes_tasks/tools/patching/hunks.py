@@ -110,10 +110,8 @@ class _Placer:
         scopes = self.hints.scopes(hunk.hints)
         lowest = self._written_lines - fits.length if hunk.at_end else 0
         stated = hunk.numbered.start if hunk.numbered else -1
-        is_allowed = stated >= lowest and (
-            not scopes or any(overlapping(scopes, stated, stated + fits.length))
-        )
-        if is_allowed and fits.is_exact(stated):
+        is_below_hint = not scopes or scopes[0].line < stated + fits.length
+        if stated >= lowest and is_below_hint and fits.is_exact(stated):
             return stated
         # A hint that names nothing may have meant any of the places, so their order cannot decide.
         is_trusted = all(map(self.hints.knows, hunk.hints))

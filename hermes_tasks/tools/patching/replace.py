@@ -86,11 +86,7 @@ def _chosen(places: Iterator[int], everywhere: bool, new: str, index: Lines | No
 def _literally(document: Document, old: str, new: str, everywhere: bool) -> list[Edit]:
     index = document.lines
     places = _chosen(_occurrences(index.text, old, everywhere), everywhere, new, index)
-    spans = ((place, place + len(old), new) for place in document.checked(places))
-    return [
-        Edit(first, first + len(split_lines(before)), split_lines(after))
-        for first, before, after in _spliced(index, spans)
-    ]
+    return _edits(document, index, ((place, place + len(old), new) for place in places))
 
 
 def _exactly(document: Document, old: str, new: str, everywhere: bool) -> Replacement:
@@ -114,7 +110,7 @@ def _exactly(document: Document, old: str, new: str, everywhere: bool) -> Replac
             spans.append((place - len(margin), place + len(old), shifted))
         else:
             spans.append((place, place + len(old), new))
-    return Replacement(_edits(document, spans), notices)
+    return Replacement(_edits(document, index, spans), notices)
 
 
 def _margin(index: Lines, place: int) -> str:
@@ -123,9 +119,14 @@ def _margin(index: Lines, place: int) -> str:
     return match[0] if match else ""
 
 
-def _edits(document: Document, spans: Iterable[Span]) -> list[Edit]:
-    spliced = _spliced(document.exact, document.checked(spans))
-    return [_with_own_endings(document, first, before, after) for first, before, after in spliced]
+def _edits(document: Document, index: Lines, spans: Iterable[Span]) -> list[Edit]:
+    """The spans are in the text of `index`, which may have other endings than the file."""
+    return [
+        Edit(first, first + len(split_lines(before)), split_lines(after))
+        if index is document.lines
+        else _with_own_endings(document, first, before, after)
+        for first, before, after in _spliced(index, document.checked(spans))
+    ]
 
 
 def _spliced(index: Lines, spans: Iterable[Span]) -> Iterator[tuple[int, str, str]]:
@@ -200,7 +201,7 @@ def _within_lines(document: Document, old: str, new: str, everywhere: bool) -> l
         (first, last + 1, splice(document.exact.text[first : last + 1], old, new))
         for first, last in zip(ends, ends, strict=True)
     )
-    return _edits(document, spans)
+    return _edits(document, document.exact, spans)
 
 
 def _exact_positions(document: Document, positions: Iterable[int]) -> Iterator[int]:
