@@ -83,6 +83,9 @@ class Transaction:
                 os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb"
             ) as file:
                 file.write(data)
+                if old is not None:  # or a power cut could leave neither the old content nor the new
+                    file.flush()
+                    os.fsync(file.fileno())
             if old is not None:
                 _copy_attributes(path, old, draft)
                 if not last:
