@@ -81,8 +81,8 @@ def _with_ripgrep(argv: list[str], paths: Iterator[str]) -> Matches:
         with subprocess.Popen([*argv, *batch], stdout=subprocess.PIPE) as process:
             for path, rows in groupby(_rows(process.stdout or ()), lambda row: row[0]):
                 yield path.decode("utf-8", "surrogateescape"), (number for _, number in rows)
-        if process.returncode < 0:
-            raise RefusalError(f"ripgrep was killed by signal {-process.returncode}.")
+        if process.returncode not in (0, 1, 2):  # 2 is for a file that could not be read
+            raise RefusalError(f"ripgrep ended abruptly, with exit code {process.returncode}.")
 
 
 def _rows(lines: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:

@@ -172,3 +172,9 @@ def test_globs_choose_as_ripgreps_do(tools, path, glob, names):
     )
     value = tools.search_files(pattern="hit", path=path, file_glob=glob, output_mode="files_only").value
     assert value["files"] == names.split()
+
+
+def test_a_ripgrep_that_crashes_is_an_error_and_not_an_empty_result(tools):
+    tools.put("bin/rg", '#!/bin/sh\ncase "$*" in */dev/null) exit 1;; esac\nexit 101\n')
+    tools.sh("chmod +x bin/rg; export PATH=$PWD/bin")
+    assert "exit code 101" in tools.search_files(pattern="a").value["error"]
