@@ -1,9 +1,10 @@
 """What a V4A patch would do to a set of files, worked out in full before any of them is touched."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hermes_tasks.tools import files
+from hermes_tasks.tools import files, manner
 from hermes_tasks.tools.files import File, Step
 from hermes_tasks.tools.lint import lint
 from hermes_tasks.tools.patching.compare import unified_diff
@@ -23,12 +24,15 @@ class _Content:
 
 
 class Changeset:
-    def __init__(self, loaded: dict[str, File], diff_chars: int) -> None:
+    def __init__(self, loaded: dict[str, File], diff_chars: int, check: Callable[[], None]) -> None:
+        self.notices: list[str] = []
+        self._check = check
         self._paths = {name: file.path for name, file in loaded.items()}
         by_size = sorted(loaded.values(), key=lambda file: len(file.data))
         contents = {file.target: _Content(file.target, file) for file in by_size}
         self._existing = {file.path: contents[file.target] for file in by_size if file.stamp is not None}
         self._existed = set(self._existing)
+        self._deleted: dict[str, tuple[_Content, Step]] = {}
         self._renames: list[Step] = []
         self._touched: dict[str, None] = {}
         self._diffs: list[str] = []
@@ -44,6 +48,8 @@ class Changeset:
             wanted.setdefault(operation.path, 0)
             if operation.action == "update" and operation.hunks:
                 wanted[origin] = files.WHOLE
+            if operation.action == "add" and wanted[operation.path] == 0:
+                wanted[operation.path] = manner.SAMPLE_BYTES  # of a file that was deleted to make way
             if operation.action == "update":
                 wanted.setdefault(operation.to or operation.path, 0)
                 origins[operation.to or operation.path] = origin
@@ -57,10 +63,7 @@ class Changeset:
         elif path not in self._existing:
             raise PatchError("there is no such file.")
         elif operation.action == "delete":
-            if (content := self._existing.pop(path)).original is not None:
-                self._renames.append({"action": "delete", "path": path})
-            if content.location == path:
-                content.text = None
+            self._delete(path)
             self._describe(Document(""), [], operation.path, None)
         else:
             self._update(self._existing[path], operation)
@@ -88,14 +91,31 @@ class Changeset:
         if path in self._existing:
             raise PatchError("it exists already. Update it, or delete it first.")
         lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
-        self._existing[path] = _Content(path, None, "".join(lines))
+        content, deletion = self._deleted.pop(path, (_Content(path, None), {}))
+        content.text = "".join(lines)
+        if content.original is not None:  # Deleting a file and adding it again is writing over it.
+            self._renames = [step for step in self._renames if step is not deletion]
+            data = manner.in_the_manner_of(content.original, content.text, self.notices)
+            content.text = data.decode(errors="surrogateescape")
+        self._existing[path] = content
         self._describe(Document(""), [Edit(0, 0, lines)], None, operation.path)
+
+    def _delete(self, path: str) -> None:
+        content = self._existing.pop(path)
+        if content.location == path:  # and not at the far end of a link
+            content.text = None
+        if content.original is not None:
+            self._renames.append({"action": "delete", "path": path})
+            if content.location == path:
+                self._deleted[path] = content, self._renames[-1]
 
     def _update(self, content: _Content, operation: Operation) -> None:
         document, edits = Document(""), []
         if operation.hunks:
-            document = Document(_current_text(content, operation.path))
-            edits = apply_hunks(document, operation.hunks)
+            document = Document(_current_text(content, operation.path, self.notices), self._check)
+            notices: list[str] = []
+            edits = apply_hunks(document, operation.hunks, notices)
+            self.notices += [f"{operation.path}: {notice}" for notice in notices]
             content.text = document.edited(edits)
         self._describe(document, edits, operation.path, operation.to or operation.path)
 
@@ -103,6 +123,7 @@ class Changeset:
         to = self._paths[name]
         if to in self._existing:
             raise PatchError(f"it cannot be moved to {name}, which exists.")
+        self._deleted.pop(to, None)
         content = self._existing[to] = self._existing.pop(path)
         if content.location == path:  # and not at the far end of a link
             content.location = to
@@ -115,9 +136,9 @@ class Changeset:
         self._diff_chars -= len(self._diffs[-1])
 
 
-def _current_text(content: _Content, name: str) -> str:
+def _current_text(content: _Content, name: str, notices: list[str]) -> str:
     if content.text is not None:
         return content.text
     if content.original is None or len(content.original.data) < content.original.size:
         raise PatchError("spell its path the same way throughout the patch.")
-    return files.as_text(content.original, name)
+    return files.as_text(content.original, name, notices)
