@@ -1,8 +1,8 @@
 """The `patch` tool."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.result import CallFailedError
@@ -19,10 +19,23 @@ from hermes_tasks.tools.patching.replace import replace
 _REQUIRED = {"replace": ("path", "old_string", "new_string"), "patch": ("patch",)}
 
 
+def _mode(arguments: Arguments) -> str | None:
+    return "patch" if arguments.get("patch") and not arguments.get("old_string") else arguments.get("mode")
+
+
+def _rules(_: Invocation, arguments: Arguments) -> Iterator[str]:
+    mode = _mode(arguments)
+    for name in _REQUIRED.get(mode or "", ()):
+        if name not in arguments:
+            yield f"'{name}' is required in {mode} mode."
+        elif not arguments[name] and name != "new_string":
+            yield f"'{name}' must not be empty."
+    if mode == "replace" and arguments.get("old_string", 0) == arguments.get("new_string"):
+        yield "'old_string' and 'new_string' are the same."
+
+
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
-    mode = "patch" if arguments.get("patch") and not arguments.get("old_string") else arguments["mode"]
-    if missing := [name for name in _REQUIRED[mode] if name not in arguments]:
-        raise invalid("patch", *(f"'{name}' is required in {mode} mode." for name in missing))
+    mode = _mode(arguments)
     try:
         with files.editing(call):
             value = _apply(call, arguments["patch"]) if mode == "patch" else _replace(call, arguments)
@@ -36,10 +49,6 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
 
 def _replace(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     name, old, new = (arguments[key] for key in _REQUIRED["replace"])
-    if not name or not old:
-        raise invalid("patch", f"'{'old_string' if name else 'path'}' must not be empty.")
-    if old == new:
-        raise invalid("patch", "'old_string' and 'new_string' are the same.")
     file = files.load(call, {name: files.WHOLE})[name]
     if file.stamp is None:
         raise PatchError(f"File not found: {file.path}")
@@ -94,6 +103,7 @@ PATCH = Tool(
         cross_profile=CROSS_PROFILE,
     ),
     _run,
+    rules=_rules,
     failure={"success": False},
     helper="patch(path, old_string, new_string, replace_all=False) or patch(mode='patch', patch=v4a_text) "
     "-> {success, diff}",
