@@ -22,7 +22,8 @@ CONNECT_SECONDS = 5
 REQUEST_SECONDS = 120
 REMOVAL_SECONDS = 30
 _HEADER = struct.Struct(">BxxxI")
-_GIVE_TO_USER = "import os; first = os.stat('/proc/1'); os.chown('/workspace', first.st_uid, first.st_gid)"
+# A new volume is root's, and in a container of another user root has no right to give it away.
+_OPEN_WORKSPACE = "import os; os.chmod('/workspace', 0o777)"
 logger = logging.getLogger(__name__)
 
 
@@ -79,7 +80,7 @@ class DockerBackend(ContainerBackend):
             container.start()
             if ours and container.attrs["Config"]["User"].partition(":")[0] not in ("", "0", "root"):
                 with suppress(APIError):  # it has stopped, and the next step says why
-                    container.exec_run(bundle.python_running(self.python, _GIVE_TO_USER), user="0")
+                    container.exec_run(bundle.python_running(self.python, _OPEN_WORKSPACE), user="0")
 
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
         with _daemon() as client:

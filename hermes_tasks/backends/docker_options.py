@@ -58,8 +58,13 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
     options["mounts"] = _workspace(terminal, options["volumes"], labels, volume)
     if not terminal.has_network:
         options["network_mode"] = "none"
+    # Git trusts no folder of another user's, and the volume is root's.
+    variables = (
+        {"GIT_CONFIG_PARAMETERS": f"'safe.directory={CONTAINER_WORKSPACE}'"} if options["user"] else {}
+    )
     if (options["user"] or "0")[0] in "123456789":  # the image may not know the user, whose home is then /
-        options["environment"] = {"HOME": "/tmp"} | options.get("environment", {})
+        variables["HOME"] = "/tmp"
+    options["environment"] = variables | options.get("environment", {})
     return options
 
 

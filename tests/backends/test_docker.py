@@ -92,7 +92,7 @@ def test_volumes_variables_the_user_and_extra_arguments(fleet, site, short_path)
         'cat /data/given; echo " $SET $FORWARDED $EXTRA[$NOT_FORWARDED] $(uname -n) $(ulimit -n)"'
     )
     assert seen == "from the host one $(x) two three[] box 512"
-    assert tools.sh("touch mine ~/mine; stat -c %u:%g . mine") == "1234:99\n1234:99"
+    assert tools.sh("touch mine ~/mine; stat -c %u:%g mine") == "1234:99"
     assert "Read-only" in tools.write_file(path="/data/new", content="").value["error"]
     assert only_container(site)["HostConfig"]["NetworkMode"] == "none"
 

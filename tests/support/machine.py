@@ -55,13 +55,21 @@ def descendants():
     return {process for process in psutil.Process().children(recursive=True) if is_alive(process)}
 
 
-def end_guest(pid_file):
-    with suppress(OSError, ValueError, psutil.Error):
-        first = psutil.Process(int(pid_file.read_text()))
-        if first in descendants():
-            for process in [first, *first.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    process.kill()
+def end_guests(pid_files):
+    """Only processes that descend from this one, whatever the files say."""
+    pids = set()
+    for path in pid_files:
+        with suppress(OSError, ValueError):
+            pids.add(int(path.read_text()))
+    by_parent = {}
+    for process in descendants():
+        with suppress(psutil.Error):
+            by_parent.setdefault(process.ppid(), []).append(process)
+    doomed = [process for family in by_parent.values() for process in family if process.pid in pids]
+    for process in doomed:
+        doomed += by_parent.get(process.pid, [])
+        with suppress(psutil.Error):
+            process.kill()
 
 
 class Sleeper:

@@ -13,7 +13,7 @@ import yaml
 from hermes_tasks import BrokerUnavailableError, Client
 from hermes_tasks.broker.embedded import find_server
 from hermes_tasks.store import overview
-from support.machine import COMMAND, ROOT, end_guest, free_port, missing
+from support.machine import COMMAND, ROOT, end_guests, free_port, missing
 from support.sites import Site
 from support.waiting import PATIENCE, eventually
 
@@ -182,8 +182,7 @@ class Fleet:
             worker.process.wait()
         self.redis.stop()
         # Guests wait for another worker, so those of sessions that were left open are told to end.
-        for pid_file in self.folder.glob("*/guests/*/*/pid"):
-            end_guest(pid_file)
+        end_guests(self.folder.glob("*/guests/*/*/pid"))
 
 
 def run_command(*arguments, **options):

@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 
-from support.machine import end_guest, free_port, need
+from support.machine import end_guests, free_port, need
 from support.sites import Site
 from support.waiting import eventually
 
@@ -67,8 +67,7 @@ class Ssh(Site):
         return [path.name for path in self.home.glob(".hermes-tasks/*/workspaces/*")]
 
     def clear(self):
-        for pid_file in self.home.glob(".hermes-tasks/*/guests/*/pid"):
-            end_guest(pid_file)
+        end_guests(self.home.glob(".hermes-tasks/*/guests/*/pid"))
         shutil.rmtree(self.home / ".hermes-tasks", ignore_errors=True)
 
     def _listens(self):

@@ -103,8 +103,8 @@ def test_the_active_virtual_environment_is_used_with_what_was_just_installed(too
     tools.sh("python3 -m venv --without-pip env && . env/bin/activate")
     assert tools.run("import sys; print(sys.prefix)") == tools.sh("echo $VIRTUAL_ENV") + "\n"
     tools.sh(
-        "site=$(echo $PWD/env/lib/*/site-packages); echo 'a = 1' > $site/plain.py; "
-        "mkdir src; echo 'b = 2' > src/editable.py; echo $PWD/src > $site/editable.pth"
+        "site=$(echo env/lib/*/site-packages); echo 'a = 1' > $site/plain.py; "
+        "mkdir src; echo 'b = 2' > src/editable.py; echo \"$PWD\"/src > $site/editable.pth"
     )
     assert tools.run("import plain, editable; print(plain.a, editable.b)") == "1 2\n"
 

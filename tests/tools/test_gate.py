@@ -78,7 +78,7 @@ def test_violations_of_a_tools_own_rules_are_named_with_the_others(tools):
         ({"command": "echo \ud83d"}, "invalid_arguments", "surrogate"),
         ({"command": b"ls"}, "invalid_arguments", "bytes"),
         ({"command": "ls", "timeout": float("nan")}, "invalid_arguments", "not JSON"),
-        ({"command": "ls", "timeout": -1}, "invalid_arguments", "at least 1"),
+        ({"command": "ls", "timeout": -1}, "invalid_arguments", "at least 0"),
         ({"command": "ls", "timeout": True}, "invalid_arguments", "whole number"),
         ({"command": "ls", "timeout": "x" * 10**6}, "invalid_arguments", "whole number"),
         (["ls"], "invalid_arguments", "object"),
