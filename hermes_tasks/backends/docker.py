@@ -88,7 +88,8 @@ class DockerBackend(ContainerBackend):
                 command = client.api.exec_create(_name(environment), argv, stdin=True, workdir="/")
                 return _Exec(client.api.exec_start(command, socket=True))
             except APIError as error:
-                if error.status_code in (404, 409):
+                # One that stops between the two steps gives any error at all.
+                if error.status_code in (404, 409) or not _is_running(client, environment):
                     return None
                 raise
 
@@ -141,6 +142,10 @@ class DockerBackend(ContainerBackend):
 
 def _name(environment: str) -> str:
     return f"hermes-tasks-{environment}"
+
+
+def _is_running(client: Any, environment: str) -> bool:
+    return bool(client.api.containers(filters={"name": _name(environment)}, quiet=True))
 
 
 def _ensure_image(client: Any, image: str, platform: str | None, spec: Spec) -> None:

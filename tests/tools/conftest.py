@@ -11,10 +11,19 @@ from support.services import Fleet
 from support.sessions import Tools
 from support.waiting import eventually
 
+KEYS_THAT_NEVER_EXPIRE = """
+local found = {}
+for _, key in ipairs(redis.call('KEYS', ARGV[1])) do
+  if redis.call('TTL', key) == -1 then table.insert(found, key) end
+end
+return found
+"""
 PROFILES = {
-    "default": {"terminal": {"env_passthrough": ["PASSED_ON", "SAME_AS_BROKER"]}},
+    "default": {
+        "terminal": {"env_passthrough": ["PASSED_ON", "SAME_AS_BROKER"], "workspace_retention_seconds": 1}
+    },
     "tight": {
-        "terminal": {"timeout": 1, "daemon_term_grace_seconds": 0.2},
+        "terminal": {"timeout": 1, "daemon_term_grace_seconds": 0.2, "workspace_retention_seconds": 1},
         "code_execution": {"timeout": 2, "max_tool_calls": 3, "helpers": "scoped"},
         "tool_output": {"max_bytes": 1000, "max_lines": 10, "max_line_length": 20},
         "file_read_max_chars": 150,
@@ -41,6 +50,15 @@ def shared_fleet(site):
         warm_up.info()
         warm_up.close()
         yield fleet
+        leaves_nothing(fleet, site)
+
+
+def leaves_nothing(fleet, site):
+    """The sessions are closed, so once their workspaces' retention is over nothing may be left."""
+    fleet.beat()
+    eventually(lambda: not (site.workspaces(fleet) or fleet.keys("workspaces")), "the sweep", seconds=100)
+    assert (site.environments(fleet), fleet.workers[0].stop()) == ([], 0)
+    assert fleet.redis.admin.eval(KEYS_THAT_NEVER_EXPIRE, 0, "*") == []
 
 
 @pytest.fixture
@@ -68,11 +86,7 @@ def open_session(shared_fleet, site):
         for key in redis.keys(f"hermes:{kind}")
     ] == []
     assert not redis.exists("hermes:queued", "hermes:environments")
-    with redis.pipeline(transaction=False) as pipeline:
-        keys = redis.keys("hermes*")
-        for key in keys:
-            pipeline.ttl(key)
-        assert [key for key, ttl in zip(keys, pipeline.execute(), strict=True) if ttl == -1] == []
+    assert redis.eval(KEYS_THAT_NEVER_EXPIRE, 0, "hermes*") == []
     assert "Traceback" not in worker.log
 
 

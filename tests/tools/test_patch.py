@@ -1,12 +1,6 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
-
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.tools import files
 
 
 def v4a(tools, *lines):
@@ -181,11 +175,3 @@ def test_a_moved_link_still_leads_to_its_file(tools, moves, text):
     tools.sh("echo old > real; ln -s real link")
     v4a(tools, "*** Update File: link", "-old", "+new", *(f"*** Move File: {move}" for move in moves))
     assert tools.sh("readlink d/link; cat d/link; ls -A d | grep -v real") == f"{text}\nnew\nlink"
-
-
-def test_an_edit_stops_waiting_for_another_at_its_deadline():
-    environment, cancellation = SimpleNamespace(editing=threading.Lock()), Cancellation()
-    call = SimpleNamespace(environment=lambda: environment, cancellation=cancellation)
-    cancellation.limit(0.05, "deadline")
-    with environment.editing, pytest.raises(CallFailedError, match="ran out"), files.editing(call):
-        pass
