@@ -1,0 +1,245 @@
+"""The Daytona backend: a sandbox for each environment, and a volume for each persistent workspace.
+
+A sandbox there does not end with its first process. It is given a short time to live instead, which is
+renewed for as long as a worker has a stream to it.
+"""
+
+import base64
+import logging
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TypeVar
+
+import daytona
+from daytona import v2
+
+from hermes_tasks.backends.base import NAME, NEEDS_PYTHON, BackendError, Context, Spec
+from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
+from hermes_tasks.backends.docker_options import LABEL, labels_for
+from hermes_tasks.backends.remote import ContainerBackend, Duplex, with_retries
+from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.model.result import CallFailedError
+
+PLACE_SECONDS = 5
+QUIET_SECONDS: float = 3
+IMPORT_SECONDS = 900
+START_SECONDS = 300
+REMOVAL_SECONDS = 600  # it includes writing the volume back
+RENEWAL_SECONDS: float = 30
+_CREDENTIALS = ("DAYTONA_API_KEY", "DAYTONA_JWT_TOKEN")
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+
+@cache
+def _client() -> daytona.DaytonaV2Client:
+    return daytona.Daytona().v2
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except daytona.DaytonaAuthenticationError:
+        raise BackendError(
+            "Daytona's credentials are missing or refused. Check DAYTONA_API_KEY on the worker"
+        ) from None
+    except (daytona.DaytonaConnectionError, v2.ClientTimeoutError):
+        raise BackendError("Daytona cannot be reached, or did not answer in time") from None
+    except Exception as error:  # the SDK lets the errors of its own libraries through
+        words = str(error)
+        for secret in filter(None, (os.environ.get(name, "").strip() for name in _CREDENTIALS)):
+            words = words.replace(secret, "***")
+        advice = f"{NEEDS_PYTHON}. " if isinstance(error, v2.ProcessStartFailedError) else ""
+        raise BackendError(f"{advice}Daytona failed with {type(error).__name__}: {words[:500]}") from None
+
+
+def _patiently(read: Callable[[], T]) -> T:
+    return with_retries(read, (daytona.DaytonaConnectionError,))
+
+
+@contextmanager
+def _told_if_slow(spec: Spec, message: str) -> Iterator[None]:
+    def tell() -> None:
+        with suppress(CallFailedError):  # it is no longer wanted, and is destroyed once it has started
+            spec.progress(message)
+
+    timer = threading.Timer(QUIET_SECONDS, tell)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+class DaytonaBackend(ContainerBackend):
+    def __init__(self, context: Context, terminal: Terminal) -> None:
+        super().__init__(context, terminal)
+        self._made: dict[str, str] = {}
+        """Sandboxes' ids by environment, because a search does not find one that is very new."""
+
+    def place(self) -> str:
+        """The project's id is the same for all of its keys."""
+        with _translated(), daytona.Daytona(daytona.DaytonaConfig(request_timeout=PLACE_SECONDS)) as brief:
+            client = brief.v2
+            if os.environ.get("DAYTONA_JWT_TOKEN", "").strip():
+                return f"daytona {os.environ['DAYTONA_PROJECT_ID'].strip()}"
+            key = with_retries(client.current_api_key, (daytona.DaytonaConnectionError,), attempts=2)
+        return f"daytona {key.project_id}"
+
+    def start(self, spec: Spec, argv: list[str]) -> None:
+        image = self.terminal.daytona_image
+        with _told_if_slow(spec, f"Starting a Daytona sandbox from {image}"), _translated():
+            sandbox = _client().create_from_build(
+                v2.ImageBuilder.from_registry(image),
+                name=f"hermes-tasks-{spec.id}",
+                labels=labels_for(self.context, spec),
+                resources=_resources(self.terminal),
+                volumes=[self._mount(spec.workspace)] if self.persistent else None,
+                persistent=False,  # the volume keeps the files, and can pass to a sandbox with other settings
+                user="root",
+                lifecycle_policy={
+                    "timeout_seconds": self._seconds_to_live,
+                    "on_timeout": "delete",
+                    "idle_expiry_seconds": v2.DISABLED,  # the project's default would end quiet work
+                },
+                network_policy=None if self.terminal.has_network else {"block_all": True},
+                build_timeout=IMPORT_SECONDS,
+                create_timeout_seconds=START_SECONDS,
+            )
+            self._made[spec.id] = sandbox.id
+            if sandbox.state != "started":
+                sandbox.wait(until="started", timeout=START_SECONDS)
+            sandbox.process.start(argv=argv, cwd="/", keep_logs="none")
+
+    def execute(self, environment: str, argv: list[str]) -> Duplex | None:
+        with _translated(), suppress(daytona.DaytonaNotFoundError, v2.SandboxNotRunningError):
+            if (sandbox := self._find(environment)) is not None and sandbox.state == "started":
+                process = sandbox.process.start(argv=argv, cwd="/", stdin="open")
+                seconds = self._seconds_to_live
+                return _Process(process, lambda: sandbox.update_lifecycle_policy(timeout_seconds=seconds))
+        return None
+
+    def destroy(self, environment: str) -> None:
+        with _translated(), suppress(daytona.DaytonaNotFoundError):
+            sandbox = self._find(environment)
+            if sandbox is not None and sandbox.state == "destroying":
+                sandbox.wait(until="destroyed", timeout=REMOVAL_SECONDS)
+            elif sandbox is not None and sandbox.state != "destroyed":
+                sandbox.delete(timeout=REMOVAL_SECONDS)
+        self._made.pop(environment, None)
+
+    def environments(self) -> list[str]:
+        with _translated():
+            found = [it for it in self._search() if it.state not in ("destroying", "destroyed")]
+        return list(
+            filter(NAME.fullmatch, ((it.labels or {}).get(f"{LABEL}.environment", "") for it in found))
+        )
+
+    def workspaces(self) -> list[str]:
+        prefix = self._volume("")
+        with _translated():
+            names = [it.name for it in _client().volumes.iter() if it.status not in ("deleting", "deleted")]
+        return list(
+            filter(NAME.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
+        )
+
+    def remove_workspace(self, workspace: str) -> None:
+        with _translated(), suppress(daytona.DaytonaNotFoundError):
+            _client().volumes.delete(self._volume(workspace))
+
+    @property
+    def _seconds_to_live(self) -> int:
+        """As long as a guest waits for another worker, and enough besides for two renewals to fail."""
+        waits = min(self.terminal.lifetime_seconds, self.terminal.max_age_seconds)
+        return math.ceil(waits + 3 * RENEWAL_SECONDS)
+
+    def _volume(self, workspace: str) -> str:
+        return f"hermes-tasks-{self.context.namespace}-{workspace}"
+
+    def _mount(self, workspace: str) -> v2.VolumeMount:
+        volume = _patiently(lambda: _client().volumes.get(self._volume(workspace), create=True))
+        return v2.VolumeMount(volume_id=volume.id, mount_path=CONTAINER_WORKSPACE)
+
+    def _search(self, **facts: str) -> Iterator[v2.Sandbox]:
+        """The SDK tries each page three times."""
+        facts["namespace"] = self.context.namespace
+        return _client().search_iter(labels={f"{LABEL}.{name}": value for name, value in facts.items()})
+
+    def _find(self, environment: str) -> v2.Sandbox | None:
+        known = self._made.get(environment) or next(
+            (it.id for it in self._search(environment=environment)), None
+        )
+        return _patiently(lambda: _client().get(known)) if known else None  # a search's state may be old
+
+
+def _resources(terminal: Terminal) -> v2.Resources:
+    memory, disk = terminal.container_memory or None, terminal.container_disk or None
+    return v2.Resources(
+        cpu=terminal.container_cpu or None,
+        cpu_max=math.ceil(terminal.container_cpu * 2) / 2 or None,  # it must be in half cores
+        memory_mib=memory,
+        memory_max_mib=memory,
+        disk_mib=disk,
+        disk_max_mib=disk,
+    )
+
+
+class _Process:
+    """Each write is a request. Output is a log of limited size, which is followed by cursor."""
+
+    def __init__(self, handle: v2.ProcessHandle, renew: Callable[[], object]) -> None:
+        self._handle = handle
+        self._cursor: str | None = None
+        self._events = handle.stream_logs(encoding="base64")
+        self._errors = b""
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_renewing, args=(renew,), name="renewal", daemon=True).start()
+
+    def read(self) -> bytes:
+        while True:
+            with _translated():
+                event = _patiently(self._next_event)
+            if event is None or event.type == "eof":
+                return b""
+            if event.type == "warning":
+                logger.warning("Daytona dropped output before it was read, so the stream is broken.")
+                raise BackendError("Daytona dropped output before it was read")
+            self._cursor = event.cursor
+            if event.type == "log" and (data := base64.b64decode(event.frame.data)):
+                if event.frame.channel == "stdout":
+                    return data
+                self._errors = (self._errors + data)[-1000:]
+
+    def write(self, data: bytes) -> None:
+        with _translated():
+            self._handle.write_stdin(data)
+
+    def close(self) -> None:
+        """Deleting the process stops it, which ends its log."""
+        self._closed.set()
+        with _translated(), suppress(daytona.DaytonaNotFoundError):
+            self._handle.delete()
+
+    def errors(self) -> str:
+        return self._errors.decode(errors="replace")
+
+    def _next_event(self) -> v2.StreamLogEvent | None:
+        try:
+            return None if self._closed.is_set() else next(self._events, None)
+        except daytona.DaytonaConnectionError:
+            self._events = self._handle.stream_logs(cursor=self._cursor, encoding="base64")
+            raise
+
+    def _keep_renewing(self, renew: Callable[[], object]) -> None:
+        while not self._closed.is_set():
+            try:
+                with _translated(), suppress(daytona.DaytonaNotFoundError):
+                    renew()
+            except BackendError as error:
+                logger.warning("A sandbox's time to live was not renewed. %s.", error)
+            self._closed.wait(RENEWAL_SECONDS)

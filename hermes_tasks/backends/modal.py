@@ -1,0 +1,217 @@
+"""The Modal backend: a sandbox for each environment, and a volume for each persistent workspace."""
+
+import asyncio
+import hashlib
+import math
+import os
+import re
+import threading
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+import modal
+from modal import exception
+from modal.config import config
+from modal.container_process import ContainerProcess
+
+from hermes_tasks.backends.base import NAME, BackendError, Spec
+from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
+from hermes_tasks.backends.docker_options import LABEL, labels_for
+from hermes_tasks.backends.remote import ContainerBackend, Duplex, with_retries
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.text import shorten
+
+PLACE_SECONDS = 5
+QUIET_SECONDS: float = 3
+REMOVAL_SECONDS = 120
+LONGEST_SANDBOX_SECONDS = 24 * 3600
+_IMAGE = re.compile(r"\w[\w.:@/-]*")  # it goes into a Dockerfile, and a session may have chosen it
+_CREDENTIALS = ("token_id", "token_secret", "access_token", "oauth_refresh_token", "oauth_jwt_key")
+T = TypeVar("T")
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except exception.AuthError:
+        raise BackendError(
+            "Modal's credentials are missing or refused. "
+            "Check MODAL_TOKEN_ID and MODAL_TOKEN_SECRET on the worker"
+        ) from None
+    except (exception.ConnectionError, TimeoutError):
+        raise BackendError("Modal cannot be reached, or did not answer in time") from None
+    except Exception as error:  # the SDK lets the errors of its own libraries through
+        words = str(error)
+        for secret in filter(None, map(config.get, _CREDENTIALS)):
+            words = words.replace(secret, "***")
+        raise BackendError(f"Modal failed with {type(error).__name__}: {words[:500]}") from None
+
+
+def _within(seconds: float, request: Awaitable[T]) -> T:
+    """The SDK's blocking calls take no deadline."""
+    return asyncio.run(asyncio.wait_for(request, seconds))
+
+
+@contextmanager
+def _told_if_slow(spec: Spec, message: str) -> Iterator[None]:
+    def tell() -> None:
+        with suppress(CallFailedError):  # it is no longer wanted, and is destroyed once it has started
+            spec.progress(message)
+
+    timer = threading.Timer(QUIET_SECONDS, tell)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+class ModalBackend(ContainerBackend):
+    def place(self) -> str:
+        """The app's id is the same for every token of one workspace and Modal environment."""
+        with _translated():
+            app = _within(PLACE_SECONDS, modal.App.lookup.aio(self._app_name, create_if_missing=True))
+        return f"modal {app.app_id}"
+
+    def start(self, spec: Spec, argv: list[str]) -> None:
+        terminal = self.terminal
+        if not _IMAGE.fullmatch(terminal.modal_image):
+            raise BackendError(f"'{shorten(terminal.modal_image)}' is not the name of an image")
+        cpu, memory = terminal.container_cpu, terminal.container_memory
+        # A command that is running at the maximum age may finish.
+        seconds = math.ceil(terminal.max_age_seconds + terminal.max_foreground_timeout)
+        volumes: dict[str | os.PathLike[str], modal.Volume | modal.CloudBucketMount] = {}
+        with _told_if_slow(spec, f"Starting a Modal sandbox from {terminal.modal_image}"), _translated():
+            if self.persistent:
+                name = self._volume(spec.workspace)
+                volumes[CONTAINER_WORKSPACE] = modal.Volume.from_name(name, create_if_missing=True)
+            modal.Sandbox.create(
+                *argv,
+                app=self._app(),
+                name=spec.id,
+                tags={name: _as_tag(value) for name, value in labels_for(self.context, spec).items()},
+                image=modal.Image.from_registry(terminal.modal_image).entrypoint([]),
+                timeout=min(seconds, LONGEST_SANDBOX_SECONDS),
+                workdir="/",
+                cpu=(cpu, cpu) if cpu else None,  # a single number would be a request without a limit
+                memory=(memory, memory) if memory else None,
+                block_network=not terminal.has_network,
+                volumes=volumes,
+            ).detach()
+
+    def execute(self, environment: str, argv: list[str]) -> Duplex | None:
+        with _translated():
+            if (sandbox := self._find(environment)) is None:
+                return None
+            try:
+                return _Exec(sandbox, sandbox.exec(*argv, workdir="/", text=False, bufsize=-1))
+            except Exception:
+                with _attached(sandbox):
+                    if sandbox.poll() is None:
+                        raise
+                return None
+
+    def destroy(self, environment: str) -> None:
+        with _translated(), suppress(exception.NotFoundError):
+            if (sandbox := self._find(environment)) is not None:
+                with _attached(sandbox):
+                    # Its volume is committed as it ends, and the next sandbox must see that.
+                    _within(REMOVAL_SECONDS, sandbox.terminate.aio(wait=True))
+
+    def environments(self) -> list[str]:
+        ours = {f"{LABEL}.namespace": _as_tag(self.context.namespace)}
+        found = []
+        with _translated():
+            for sandbox in modal.Sandbox.list(app_id=self._app().app_id, tags=ours):
+                with _attached(sandbox), suppress(exception.NotFoundError):
+                    found.append(sandbox.get_tags().get(f"{LABEL}.environment", ""))
+        return list(filter(NAME.fullmatch, found))
+
+    def workspaces(self) -> list[str]:
+        prefix = self._volume("")
+        with _translated():
+            volumes = with_retries(modal.Volume.objects.list, (exception.ConnectionError,))
+        names = (volume.name or "" for volume in volumes)
+        return list(
+            filter(NAME.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
+        )
+
+    def remove_workspace(self, workspace: str) -> None:
+        with _translated():
+            modal.Volume.objects.delete(self._volume(workspace), allow_missing=True)
+
+    @property
+    def _app_name(self) -> str:
+        """Short enough to begin a volume's name, which must be under 64 characters."""
+        namespace = self.context.namespace
+        short = namespace if len(namespace) < 17 else hashlib.sha256(namespace.encode()).hexdigest()[:17]
+        return f"hermes-tasks-{short}"
+
+    def _volume(self, workspace: str) -> str:
+        return f"{self._app_name}-{workspace}"
+
+    def _app(self) -> modal.App:
+        return with_retries(
+            lambda: modal.App.lookup(self._app_name, create_if_missing=True), (exception.ConnectionError,)
+        )
+
+    def _find(self, environment: str) -> modal.Sandbox | None:
+        """Only one that is running has a name."""
+        with suppress(exception.NotFoundError):
+            return with_retries(
+                lambda: modal.Sandbox.from_name(self._app_name, environment), (exception.ConnectionError,)
+            )
+        return None
+
+
+def _as_tag(value: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "_", value)[:63]
+
+
+@contextmanager
+def _attached(sandbox: modal.Sandbox) -> Iterator[None]:
+    """Each handle may hold a connection of its own."""
+    try:
+        yield
+    finally:
+        sandbox.detach()
+
+
+class _Exec:
+    """The SDK itself resumes a stream that was cut, at the byte where it stopped."""
+
+    def __init__(self, sandbox: modal.Sandbox, process: ContainerProcess[bytes]) -> None:
+        self._sandbox = sandbox
+        self._process = process
+        self._output = iter(process.stdout)
+        self._errors = b""
+        self._collector = threading.Thread(target=self._collect_errors, name="stream-errors", daemon=True)
+        self._collector.start()
+
+    def read(self) -> bytes:
+        with _translated():
+            data = next(self._output, b"")
+        if not data:
+            self._collector.join(1)  # its last words come on another stream
+        return data
+
+    def write(self, data: bytes) -> None:
+        with _translated():
+            self._process.stdin.write(data)
+            self._process.stdin.drain()
+
+    def close(self) -> None:
+        """The SDK cannot kill a command, but the bridge ends with its input, and its output with it."""
+        with _translated(), _attached(self._sandbox):
+            self._process.stdin.write_eof()
+            self._process.stdin.drain()
+
+    def errors(self) -> str:
+        return self._errors.decode(errors="replace")
+
+    def _collect_errors(self) -> None:
+        with suppress(Exception):  # the reader of its output meets the same fault
+            for data in self._process.stderr:
+                self._errors = (self._errors + data)[-1000:]
