@@ -1,6 +1,15 @@
 from support.apptainer_site import Apptainer
+from support.cloud_site import Daytona, Modal
 from support.docker_site import Docker
 from support.sites import Confined, Site
 from support.ssh_site import Ssh
 
-SITES = {"docker": Docker, "ssh": Ssh, "apptainer": Apptainer, "confined": Confined, "local": Site}
+SITES = {
+    "docker": Docker,
+    "ssh": Ssh,
+    "apptainer": Apptainer,
+    "confined": Confined,
+    "local": Site,
+    "modal": Modal,
+    "daytona": Daytona,
+}
