@@ -62,6 +62,14 @@ def fleet(no_process_is_left):
         yield fleet
 
 
+@pytest.fixture(scope="module")
+def module_fleet():
+    """One with a local worker, for tests that leave it as they found it."""
+    with open_folder() as folder, closing(Fleet(folder)) as fleet:
+        fleet.worker("only")
+        yield fleet
+
+
 @pytest.fixture
 def site_fleet(site, no_process_is_left):
     """A fleet whose workers are on `site`."""

@@ -19,13 +19,10 @@ from daytona import v2
 
 from hermes_tasks.backends.base import NAME, NEEDS_PYTHON, BackendError, Context, Spec
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
-from hermes_tasks.backends.docker_options import LABEL, labels_for
-from hermes_tasks.backends.remote import ContainerBackend, Duplex, with_retries
+from hermes_tasks.backends.remote import LABEL, ContainerBackend, Duplex, told_if_slow, with_retries
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.model.result import CallFailedError
 
 PLACE_SECONDS = 5
-QUIET_SECONDS: float = 3
 IMPORT_SECONDS = 900
 START_SECONDS = 300
 REMOVAL_SECONDS = 600  # it includes writing the volume back
@@ -62,20 +59,6 @@ def _patiently(read: Callable[[], T]) -> T:
     return with_retries(read, (daytona.DaytonaConnectionError,))
 
 
-@contextmanager
-def _told_if_slow(spec: Spec, message: str) -> Iterator[None]:
-    def tell() -> None:
-        with suppress(CallFailedError):  # it is no longer wanted, and is destroyed once it has started
-            spec.progress(message)
-
-    timer = threading.Timer(QUIET_SECONDS, tell)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
 class DaytonaBackend(ContainerBackend):
     def __init__(self, context: Context, terminal: Terminal) -> None:
         super().__init__(context, terminal)
@@ -93,11 +76,11 @@ class DaytonaBackend(ContainerBackend):
 
     def start(self, spec: Spec, argv: list[str]) -> None:
         image = self.terminal.daytona_image
-        with _told_if_slow(spec, f"Starting a Daytona sandbox from {image}"), _translated():
+        with told_if_slow(spec, f"Starting a Daytona sandbox from {image}"), _translated():
             sandbox = _client().create_from_build(
                 v2.ImageBuilder.from_registry(image),
                 name=f"hermes-tasks-{spec.id}",
-                labels=labels_for(self.context, spec),
+                labels=self.labels(spec),
                 resources=_resources(self.terminal),
                 volumes=[self._mount(spec.workspace)] if self.persistent else None,
                 persistent=False,  # the volume keeps the files, and can pass to a sandbox with other settings

@@ -15,8 +15,8 @@ from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import BackendError, Spec
-from hermes_tasks.backends.docker_options import LABEL, container_options, labels_for
-from hermes_tasks.backends.remote import ContainerBackend, Duplex, with_retries
+from hermes_tasks.backends.docker_options import container_options
+from hermes_tasks.backends.remote import LABEL, ContainerBackend, Duplex, with_retries
 
 CONNECT_SECONDS = 5
 REQUEST_SECONDS = 120
@@ -72,7 +72,7 @@ class DockerBackend(ContainerBackend):
 
     def start(self, spec: Spec, argv: list[str]) -> None:
         volume = self._volume(spec.workspace) if self.persistent else None
-        options = container_options(self.terminal, labels_for(self.context, spec), volume)
+        options = container_options(self.terminal, self.labels(spec), volume)
         with _daemon() as client:
             _ensure_image(client, options["image"], options.get("platform"), spec)
             ours = [mount for mount in options["mounts"] if mount["Type"] == "volume"]

@@ -6,13 +6,12 @@ from typing import Any
 
 from docker.types import Mount
 
-from hermes_tasks.backends.base import BackendError, Context, Spec
+from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
 from hermes_tasks.config import docker_args
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.model.text import shorten
 
-LABEL = "hermes-tasks"
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:@-]*(/\w[\w.:@-]*)*")
 _HARDENED = {
     "cap_drop": ["ALL"],
@@ -26,16 +25,6 @@ _HARDENED = {
     "healthcheck": {"test": ["NONE"]},
     "working_dir": "/",
 }
-
-
-def labels_for(context: Context, spec: Spec) -> dict[str, str]:
-    facts = {
-        "namespace": context.namespace,
-        "owner": context.owner,
-        "profile": spec.profile,
-        "environment": spec.id,
-    }
-    return {f"{LABEL}.{name}": value for name, value in facts.items()}
 
 
 def container_options(terminal: Terminal, labels: dict[str, str], volume: str | None) -> dict[str, Any]:

@@ -17,13 +17,10 @@ from modal.container_process import ContainerProcess
 
 from hermes_tasks.backends.base import NAME, BackendError, Spec
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
-from hermes_tasks.backends.docker_options import LABEL, labels_for
-from hermes_tasks.backends.remote import ContainerBackend, Duplex, with_retries
-from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.backends.remote import LABEL, ContainerBackend, Duplex, told_if_slow, with_retries
 from hermes_tasks.model.text import shorten
 
 PLACE_SECONDS = 5
-QUIET_SECONDS: float = 3
 REMOVAL_SECONDS = 120
 LONGEST_SANDBOX_SECONDS = 24 * 3600
 _IMAGE = re.compile(r"\w[\w.:@/-]*")  # it goes into a Dockerfile, and a session may have chosen it
@@ -54,20 +51,6 @@ def _within(seconds: float, request: Awaitable[T]) -> T:
     return asyncio.run(asyncio.wait_for(request, seconds))
 
 
-@contextmanager
-def _told_if_slow(spec: Spec, message: str) -> Iterator[None]:
-    def tell() -> None:
-        with suppress(CallFailedError):  # it is no longer wanted, and is destroyed once it has started
-            spec.progress(message)
-
-    timer = threading.Timer(QUIET_SECONDS, tell)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
 class ModalBackend(ContainerBackend):
     def place(self) -> str:
         """The app's id is the same for every token of one workspace and Modal environment."""
@@ -83,7 +66,7 @@ class ModalBackend(ContainerBackend):
         # A command that is running at the maximum age may finish.
         seconds = math.ceil(terminal.max_age_seconds + terminal.max_foreground_timeout)
         volumes: dict[str | os.PathLike[str], modal.Volume | modal.CloudBucketMount] = {}
-        with _told_if_slow(spec, f"Starting a Modal sandbox from {terminal.modal_image}"), _translated():
+        with told_if_slow(spec, f"Starting a Modal sandbox from {terminal.modal_image}"), _translated():
             if self.persistent:
                 name = self._volume(spec.workspace)
                 volumes[CONTAINER_WORKSPACE] = modal.Volume.from_name(name, create_if_missing=True)
@@ -91,7 +74,7 @@ class ModalBackend(ContainerBackend):
                 *argv,
                 app=self._app(),
                 name=spec.id,
-                tags={name: _as_tag(value) for name, value in labels_for(self.context, spec).items()},
+                tags={name: _as_tag(value) for name, value in self.labels(spec).items()},
                 image=modal.Image.from_registry(terminal.modal_image).entrypoint([]),
                 timeout=min(seconds, LONGEST_SANDBOX_SECONDS),
                 workdir="/",

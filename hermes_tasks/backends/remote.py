@@ -6,15 +6,18 @@ import socket
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
+from hermes_tasks.model.result import CallFailedError
 
 ANSWER_SECONDS = 30
 CONNECTION_ATTEMPTS = 4
+QUIET_SECONDS: float = 3
+LABEL = "hermes-tasks"
 _MARKER = b"@hermes-tasks-bridge@\n"
 # One line, for any login shell. It speaks first, so that whatever a start-up file printed can be skipped.
 _FIRST_STAGE = (
@@ -57,6 +60,20 @@ def with_retries(
         except passing:
             time.sleep(random.uniform(0.5, 1.5) * 0.2 * 2**attempt)
     return connect()
+
+
+@contextmanager
+def told_if_slow(spec: Spec, message: str) -> Iterator[None]:
+    def tell() -> None:
+        with suppress(CallFailedError):  # it is no longer wanted, and is destroyed once it has started
+            spec.progress(message)
+
+    timer = threading.Timer(QUIET_SECONDS, tell)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def ask_bridge(
@@ -140,6 +157,15 @@ class ContainerBackend(Backend):
     def cwd(self) -> str | None:
         """Inside the container."""
         return self.terminal.cwd
+
+    def labels(self, spec: Spec) -> dict[str, str]:
+        facts = {
+            "namespace": self.context.namespace,
+            "owner": self.context.owner,
+            "profile": spec.profile,
+            "environment": spec.id,
+        }
+        return {f"{LABEL}.{name}": value for name, value in facts.items()}
 
     @abstractmethod
     def start(self, spec: Spec, argv: list[str]) -> None:

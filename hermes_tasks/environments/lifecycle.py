@@ -214,13 +214,9 @@ class Lifecycle:
         self.held.pop(record.id, None)
         is_empty = held is not None and _ask_to_exit(held)
         self._destroy(backend, record.id)
-        if (
-            backend
-            and is_empty
-            and record.persistent
-            and reason != "settings"
-            and not self._has_successor(record)
-        ):
+        # One that took files over may not see them all: on some volumes its predecessor's writes come late.
+        is_unused = is_empty and record.persistent and not record.files_kept and reason != "settings"
+        if backend and is_unused and not self._has_successor(record):
             with suppress(BackendError):  # then the retention period deals with it
                 backend.remove_workspace(record.session)
                 self.records.forget_workspace(record.session, record.place)

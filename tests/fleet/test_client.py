@@ -17,17 +17,13 @@ from hermes_tasks import (
     UnknownProfileError,
 )
 from support.machine import free_port
-from support.services import Fleet
 from support.sessions import Tools
 from support.waiting import PATIENCE, eventually, output_until
 
 
-@pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    fleet = Fleet(tmp_path_factory.mktemp("fleet"))
-    fleet.worker("only")
-    yield fleet
-    fleet.close()
+@pytest.fixture
+def fleet(module_fleet):
+    return module_fleet
 
 
 @pytest.fixture

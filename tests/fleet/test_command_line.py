@@ -5,16 +5,13 @@ import subprocess
 import pytest
 
 from support.machine import COMMAND, free_port
-from support.services import Fleet, clean_environment, run_command
+from support.services import clean_environment, run_command
 from support.waiting import PATIENCE, eventually, output_until
 
 
-@pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    fleet = Fleet(tmp_path_factory.mktemp("fleet"))
-    fleet.worker("only")
-    yield fleet
-    fleet.close()
+@pytest.fixture
+def fleet(module_fleet):
+    return module_fleet
 
 
 @pytest.mark.usefixtures("no_process_is_left")

@@ -32,7 +32,7 @@ PROFILES = {
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("site", SITES, indirect=True, scope="session")
+    metafunc.parametrize("site", getattr(metafunc.module, "ONLY_ON", SITES), indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +58,8 @@ def leaves_nothing(fleet, site):
     fleet.beat()
     eventually(lambda: not (site.workspaces(fleet) or fleet.keys("workspaces")), "the sweep", seconds=100)
     assert (site.environments(fleet), fleet.workers[0].stop()) == ([], 0)
-    assert fleet.redis.admin.eval(KEYS_THAT_NEVER_EXPIRE, 0, "*") == []
+    # kombu's one key, whose entries have deadlines of their own, is shared with every Celery on the server.
+    assert set(fleet.redis.admin.eval(KEYS_THAT_NEVER_EXPIRE, 0, "*")) <= {"_kombu.binding_deadlines"}
 
 
 @pytest.fixture
