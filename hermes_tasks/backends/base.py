@@ -68,6 +68,11 @@ class Backend(ABC):
         """Whether files outlive an environment."""
         return True
 
+    @property
+    def borrowed_folder(self) -> str | None:
+        """The folder that stands in for the session's own workspace, if one does. It is never removed."""
+        return self.terminal.cwd
+
     @abstractmethod
     def place(self) -> str:
         """The same for all workers that reach the same environments and workspaces."""

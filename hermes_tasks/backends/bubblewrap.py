@@ -46,6 +46,12 @@ class Sandbox:
             raise BackendError(
                 "terminal.confine needs bubblewrap. Install it, so that bwrap is on the worker's PATH"
             )
+        for given in (*self._readable, *[folder] * (folder == seen_as)):
+            real = Path(given).resolve()
+            if real == Path("/") or any(map(real.is_relative_to, self._private)):
+                raise BackendError(
+                    f"A confined session cannot be given {given}, which has the worker's own files"
+                )
         # As the first process, the guest takes every other with it however it ends.
         argv = [program, "--unshare-all", *["--share-net"] * self._network, "--as-pid-1", "--cap-drop", "ALL"]
         argv += [

@@ -3,8 +3,9 @@
 import logging
 import socket
 import struct
-import time
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import BackendError, Spec
-from hermes_tasks.backends.docker_options import container_options
+from hermes_tasks.backends.docker_options import container_options, mounted_as_workspace
 from hermes_tasks.backends.remote import LABEL, ContainerBackend, Duplex, with_retries
 
 CONNECT_SECONDS = 5
@@ -54,21 +55,33 @@ class DockerBackend(ContainerBackend):
     """Until the daemon says that its storage driver cannot."""
 
     @property
-    def _mounts_cwd(self) -> bool:
-        return self.terminal.docker_mount_cwd_to_workspace and self.terminal.cwd is not None
+    def borrowed_folder(self) -> str | None:
+        return mounted_as_workspace(self.terminal)
 
     @property
     def cwd(self) -> str | None:
-        return None if self._mounts_cwd else self.terminal.cwd
+        return None if self.terminal.docker_mount_cwd_to_workspace else self.terminal.cwd
 
     @property
     def persistent(self) -> bool:
-        return self._mounts_cwd or super().persistent
+        return self.borrowed_folder is not None or super().persistent
 
     def place(self) -> str:
         with _daemon() as client:
             info = client.info()
         return f"{info['ID']} {info['DockerRootDir']}"  # daemons on one host can share an id
+
+    def create(self, spec: Spec) -> socket.socket:
+        with _daemon() as client:
+            is_new = not client.api.volumes(filters={"name": self._volume(spec.workspace)})["Volumes"]
+        try:
+            return super().create(spec)
+        except Exception:
+            if is_new:  # and so empty, since nothing has run
+                with suppress(BackendError):
+                    self.destroy(spec.id)
+                    self.remove_workspace(spec.workspace)
+            raise
 
     def start(self, spec: Spec, argv: list[str]) -> None:
         volume = self._volume(spec.workspace) if self.persistent else None
@@ -154,15 +167,24 @@ def _ensure_image(client: Any, image: str, platform: str | None, spec: Spec) -> 
         return
     spec.progress(f"Pulling the image {image}")
     sizes: dict[str, int] = {}
-    told_at = time.monotonic()
-    for step in client.api.pull(image, platform=platform, stream=True, decode=True):
-        if "error" in step:
-            raise BackendError(f"The image {image} could not be pulled: {step['error']}")
-        if step.get("status") == "Downloading":
-            sizes[step["id"]] = step["progressDetail"].get("current", 0)
-        if time.monotonic() - told_at >= 1:
-            told_at = time.monotonic()
-            spec.progress(f"Pulling the image {image}: {sum(sizes.values()) >> 20} MiB so far")
+    pulled: Future[None] = Future()
+
+    def pull() -> None:
+        try:
+            for step in client.api.pull(image, platform=platform, stream=True, decode=True):
+                if "error" in step:
+                    raise BackendError(f"The image {image} could not be pulled: {step['error']}")
+                if step.get("status") == "Downloading":
+                    sizes[step["id"]] = step["progressDetail"].get("current", 0)
+            pulled.set_result(None)
+        except Exception as error:
+            pulled.set_exception(error)
+
+    # In a thread, so that a session can be closed while a registry says nothing.
+    threading.Thread(target=pull, name="image-pull", daemon=True).start()
+    while not wait([pulled], timeout=1).done:
+        spec.progress(f"Pulling the image {image}: {sum(list(sizes.values())) >> 20} MiB so far")
+    pulled.result()
     spec.progress(f"Pulled the image {image}")
 
 

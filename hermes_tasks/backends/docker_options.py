@@ -44,7 +44,7 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
     options = docker_args.options_of(docker_args.split(terminal.docker_extra_args), base)
     options["labels"] = options.get("labels", {}) | labels
     options["memswap_limit"] = options["mem_limit"]  # or as much again could be had as swap
-    options["mounts"] = _workspace(terminal, options["volumes"], labels, volume)
+    options["mounts"] = _workspace(terminal, labels, volume)
     if not terminal.has_network:
         options["network_mode"] = "none"
     # Git trusts no folder of another user's, and the volume is root's.
@@ -53,15 +53,24 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
     )
     if (options["user"] or "0")[0] in "123456789":  # the image may not know the user, whose home is then /
         variables["HOME"] = "/tmp"
-    options["environment"] = variables | options.get("environment", {})
+    options["environment"] = variables  # those of `--env` go to the guest, like any others
     return options
 
 
-def _workspace(
-    terminal: Terminal, volumes: list[str], labels: dict[str, str], volume: str | None
-) -> list[Mount]:
-    if any(given.split(":")[1].rstrip("/") == CONTAINER_WORKSPACE for given in volumes):
-        return []
-    if terminal.docker_mount_cwd_to_workspace and terminal.cwd:
-        return [Mount(CONTAINER_WORKSPACE, os.path.abspath(os.path.expanduser(terminal.cwd)), "bind")]
-    return [Mount(CONTAINER_WORKSPACE, volume, "volume", labels=labels)]
+def mounted_as_workspace(terminal: Terminal) -> str | None:
+    """What the profile puts at the workspace's path, in place of the session's own volume."""
+    extra = docker_args.options_of(docker_args.split(terminal.docker_extra_args))
+    for source, target, *_ in (it.split(":") for it in [*terminal.docker_volumes, *extra.get("volumes", [])]):
+        if target.rstrip("/") == CONTAINER_WORKSPACE:
+            return str(source)
+    return terminal.cwd if terminal.docker_mount_cwd_to_workspace else None
+
+
+def _workspace(terminal: Terminal, labels: dict[str, str], volume: str | None) -> list[Mount]:
+    borrowed = mounted_as_workspace(terminal)
+    if borrowed is None:
+        return [Mount(CONTAINER_WORKSPACE, volume, "volume", labels=labels)]
+    is_cwd = terminal.docker_mount_cwd_to_workspace and borrowed == terminal.cwd
+    return (
+        [Mount(CONTAINER_WORKSPACE, os.path.abspath(os.path.expanduser(borrowed)), "bind")] if is_cwd else []
+    )

@@ -39,6 +39,7 @@ class HostedBackend(Backend):
         home = self.context.state.folder("guests", self.context.namespace, spec.id)
         launch = self.launch(spec, home)
         with ExitStack() as on_failure:
+            on_failure.callback(_remove_if_empty, self._workspaces / spec.workspace)
             stream = on_failure.enter_context(_start(launch, home))
             _deliver(stream, launch, home / "log", spec)
             on_failure.pop_all()
@@ -137,6 +138,11 @@ def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec) -> No
             raise BackendError(words) from None
         raise BackendError(NEEDS_PYTHON + (f". It said: {words}" if words else "")) from None
     bundle.answer_in(line)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _remove(folder: Path) -> None:

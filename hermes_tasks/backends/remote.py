@@ -150,6 +150,10 @@ class ContainerBackend(Backend):
         return self.terminal.container_persistent
 
     @property
+    def borrowed_folder(self) -> str | None:
+        return None  # whatever the directory is, the workspace is there too
+
+    @property
     def python(self) -> str:
         return self.terminal.python or "python3"
 

@@ -18,6 +18,10 @@ class SingularityBackend(HostedBackend):
     def persistent(self) -> bool:
         return self.terminal.container_persistent
 
+    @property
+    def borrowed_folder(self) -> str | None:
+        return None  # whatever the directory is, the workspace is there too
+
     def launch(self, spec: Spec, home: Path) -> Launch:
         terminal = self.terminal
         program = shutil.which("apptainer") or shutil.which("singularity")

@@ -6,7 +6,7 @@ from typing import Any
 
 import paramiko
 
-from hermes_tasks.backends import bundle, ssh_connection
+from hermes_tasks.backends import bundle, ssh_config, ssh_connection
 from hermes_tasks.backends.base import Backend, BackendError, Spec, UnreachableError
 from hermes_tasks.backends.remote import ANSWER_SECONDS, Duplex, ask_bridge, attach_through
 
@@ -21,7 +21,7 @@ class SshBackend(Backend):
         return repr((terminal.ssh_host, terminal.ssh_port, terminal.ssh_user))
 
     def place(self) -> str:
-        *jumps, target = ssh_connection.route(self.terminal)
+        *jumps, target = ssh_config.route(self.terminal)
         # On each machine that name means another host.
         nearer = (jumps[-1].host if jumps else socket.gethostname()) if target.host in _LOOPBACK else ""
         return f"{target} {nearer}"

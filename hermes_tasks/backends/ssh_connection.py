@@ -1,28 +1,25 @@
-"""Reaching an SSH host as OpenSSH would: by its configuration, through jump hosts, with its key checked."""
+"""Reaching an SSH host as OpenSSH would: through its jump hosts, and with its key checked."""
 
-import getpass
 import logging
 import os
 import socket
+import subprocess
 import threading
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.remote import with_retries
+from hermes_tasks.backends.ssh_config import Hop, route
 from hermes_tasks.config.terminal import Terminal
 
 CONNECT_SECONDS = 5
 LOGIN_SECONDS = 15
-KEEPALIVE_SECONDS = 15
-MAX_JUMPS = 8
 # By default sshd starts to drop connections when 10 are logging in, and other workers need their share.
 _logging_in: dict[tuple[str, int], threading.Semaphore] = defaultdict(lambda: threading.Semaphore(4))
 _known_hosts_lock = threading.Lock()
@@ -33,48 +30,6 @@ logging.getLogger("paramiko").setLevel(
 
 class _DroppedError(BackendError):
     """The connection failed in a way that may pass."""
-
-
-@dataclass(frozen=True)
-class Hop:
-    host: str
-    port: int
-    user: str
-    options: dict[str, Any] = field(repr=False)
-    """What `~/.ssh/config` says of it."""
-
-    def __str__(self) -> str:
-        return f"{self.user}@{self.host}:{self.port}"
-
-
-def route(terminal: Terminal) -> list[Hop]:
-    """The jump hosts, then the target. The profile's keys win over `~/.ssh/config`."""
-    path = Path("~/.ssh/config").expanduser()
-    try:
-        config = paramiko.SSHConfig.from_text(path.read_text("utf-8-sig") if path.exists() else "")
-        hops = [_hop(config, terminal.ssh_host or "", terminal.ssh_user, terminal.ssh_port)]
-        jumps = terminal.ssh_jump_host or hops[0].options.get("proxyjump")
-        while jumps and jumps.lower() != "none":
-            hops[:0] = [_hop(config, name.strip()) for name in jumps.split(",")]
-            jumps = hops[0].options.get("proxyjump")
-            if len(hops) > MAX_JUMPS:
-                raise ValueError("its jump hosts go round in a circle")
-    except (OSError, ValueError, paramiko.SSHException) as error:
-        raise BackendError(f"The SSH settings for {terminal.ssh_host} are wrong: {error}") from None
-    return hops
-
-
-def _hop(config: paramiko.SSHConfig, given: str, user: str | None = None, port: int | None = None) -> Hop:
-    """`given` is a name or an alias, perhaps as `user@host:port`."""
-    named_user, _, address = given.removeprefix("ssh://").rpartition("@")
-    parts = urlsplit(f"//[{address}]" if address.count(":") > 1 and "[" not in address else f"//{address}")
-    options = config.lookup(address if address.lower() == parts.hostname else parts.hostname or "")
-    return Hop(
-        options["hostname"],
-        port or parts.port or int(options.get("port", 22)),
-        user or named_user or options.get("user") or getpass.getuser(),
-        dict(options),
-    )
 
 
 def connect(terminal: Terminal, known_hosts: Path) -> list[paramiko.SSHClient]:
@@ -108,8 +63,9 @@ def _log_in(
     known_hosts: Path,
 ) -> None:
     keys = _key_files(hop, terminal)
+    is_strict = terminal.ssh_host_key_policy == "strict" or hop.says_yes("stricthostkeychecking")
     _load_host_keys(client, hop, known_hosts)
-    client.set_missing_host_key_policy(_NewHostKeys(known_hosts, terminal.ssh_host_key_policy == "strict"))
+    client.set_missing_host_key_policy(_NewHostKeys(known_hosts, is_strict))
     try:
         with ExitStack() as on_failure, _turn(hop):
             client.connect(
@@ -118,7 +74,7 @@ def _log_in(
                 hop.user,
                 key_filename=keys,  # type: ignore[arg-type]
                 look_for_keys=not keys,
-                allow_agent=hop.options.get("identitiesonly", "no").lower() != "yes",
+                allow_agent=not hop.says_yes("identitiesonly"),
                 sock=on_failure.enter_context(_open(hop, jump)),
                 banner_timeout=CONNECT_SECONDS,
                 timeout=LOGIN_SECONDS,
@@ -136,7 +92,7 @@ def _log_in(
             advice = "Check ssh_user and ssh_key. A key with a passphrase must be in the agent"
             raise BackendError(f"The login as {hop} failed. {advice}") from error
         raise _DroppedError(f"{hop} cannot be reached: {error or type(error).__name__}") from error
-    transport_of(client).set_keepalive(int(hop.options.get("serveraliveinterval", KEEPALIVE_SECONDS)))
+    transport_of(client).set_keepalive(hop.keepalive_seconds)
 
 
 def _turn(hop: Hop) -> threading.Semaphore:
@@ -150,7 +106,11 @@ def _open(hop: Hop, jump: paramiko.SSHClient | None) -> Any:
             "direct-tcpip", (hop.host, hop.port), ("", 0), timeout=LOGIN_SECONDS
         )
     if command := hop.options.get("proxycommand"):
-        return paramiko.ProxyCommand(command)
+        ours, theirs = socket.socketpair()
+        with theirs:  # it ends when our end is closed
+            proxy = subprocess.Popen(command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno())
+        threading.Thread(target=proxy.wait, name="proxy-reaper", daemon=True).start()
+        return ours
     connection = socket.create_connection((hop.host, hop.port), CONNECT_SECONDS)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a round trip can take 40 ms
     return connection
@@ -195,7 +155,7 @@ class _NewHostKeys(paramiko.MissingHostKeyPolicy):
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
         if self._is_strict:
             raise BackendError(
-                f"The host key of {hostname} is not known, and ssh_host_key_policy is strict. "
+                f"The host key of {hostname} is not known, and checking is strict. "
                 "Add it to the worker's ~/.ssh/known_hosts"
             )
         with _known_hosts_lock:

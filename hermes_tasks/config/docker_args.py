@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from hermes_tasks.model.text import shorten, suggest
@@ -59,13 +60,20 @@ def _ulimit(text: str) -> list[dict[str, Any]]:
     return [{"Name": name, "Soft": int(soft), "Hard": int(hard or soft)}]
 
 
+def _security_option(text: str) -> list[str]:
+    """Docker's own command line reads a seccomp profile itself, and sends its text."""
+    name, _, value = text.partition("=")
+    is_file = name == "seccomp" and value not in ("unconfined", "builtin")
+    return [f"seccomp={Path(value).expanduser().read_text('utf-8-sig')}" if is_file else text]
+
+
 def _one(text: str) -> list[str]:
     return [text]
 
 
 # Each flag's name in the SDK, and how its value is read. Lists and dicts add up when a flag is repeated.
 _FLAGS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "--add-host": ("extra_hosts", _pair(":")),
+    "--add-host": ("extra_hosts", lambda text: _pair("=" if "=" in text else ":")(text)),
     "--cap-add": ("cap_add", _one),
     "--cap-drop": ("cap_drop", _one),
     "--cpus": ("nano_cpus", lambda text: int(float(text) * 1e9)),
@@ -83,7 +91,7 @@ _FLAGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "--platform": ("platform", str),
     "--read-only": ("read_only", lambda text: text != "false"),
     "--runtime": ("runtime", str),
-    "--security-opt": ("security_opt", _one),
+    "--security-opt": ("security_opt", _security_option),
     "--shm-size": ("shm_size", _size),
     "--tmpfs": ("tmpfs", _pair(":", optional=True)),
     "--ulimit": ("ulimits", _ulimit),
@@ -99,6 +107,7 @@ _SYNONYMS = {
     "-v": "--volume",
     "--net": "--network",
 }
+_SO_ANYWAY = ("--init", "--rm")
 FLAG_FOR_KEY = {
     "container_cpu": "--cpus",
     "container_memory": "--memory",
@@ -119,14 +128,22 @@ def split(arguments: list[str]) -> list[Flag]:
     )
     flags = []
     for word in words:
-        given, has_value, value = word.partition("=")
+        if word in _SO_ANYWAY:
+            continue
+        is_joined = word[:2] in _SYNONYMS and word[2:3] not in ("", "=")
+        given, has_value, value = (word[:2], "=", word[2:]) if is_joined else word.partition("=")
         flag = _SYNONYMS.get(given, given)
         if flag not in _FLAGS:
-            raise ValueError(f"the flag {shorten(given)} is not supported. {suggest(flag, _FLAGS)}")
+            raise ValueError(f"the flag {shorten(given)} is not supported. {_advise(flag)}")
         if not has_value and flag != "--read-only" and not (value := next(words, "")):
             raise ValueError(f"{given} needs a value")
         flags.append((flag, value))
     return flags
+
+
+def _advise(flag: str) -> str:
+    """Compared without the dashes, which would make any two look alike."""
+    return suggest(flag.lstrip("-"), [name[2:] for name in _FLAGS]).replace("mean '", "mean '--")
 
 
 def options_of(flags: list[Flag], base: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -135,7 +152,7 @@ def options_of(flags: list[Flag], base: dict[str, Any] | None = None) -> dict[st
         name, read = _FLAGS[flag]
         try:
             value = read(text)
-        except (ValueError, OverflowError) as error:
+        except (ValueError, OverflowError, OSError) as error:
             raise ValueError(f"{flag} has a wrong value ({error})") from None
         if isinstance(value, list):
             value = [*options.get(name, []), *value]

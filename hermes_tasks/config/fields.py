@@ -14,7 +14,7 @@ def word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
@@ -31,7 +31,7 @@ def _not_a_broker_variable(name: str) -> str:
 
 
 AsWord = BeforeValidator(word)
-AsList = BeforeValidator(_listed)
+AsList = BeforeValidator(listed)
 AsNumber = BeforeValidator(_number)
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Count = Annotated[int, AsNumber, Field(gt=0)]
@@ -50,11 +50,10 @@ class Section(BaseModel):
     def _empty_means_default(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return {} if data is None else data
-        return {
-            key: value
-            for key, value in data.items()
-            if value not in (None, "") or key not in cls.model_fields
-        }
+        empty = {key for key, value in data.items() if value in (None, "") and key in cls.model_fields}
+        # Where the default is "none", saying so is a setting: it can take away what a lower layer has set.
+        cleared = {key: None for key in empty if cls.model_fields[key].default is None}
+        return {key: value for key, value in data.items() if key not in empty} | cleared
 
     @classmethod
     def advise(cls, key: str) -> str:

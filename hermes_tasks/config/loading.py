@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import yaml
+from dotenv import dotenv_values
 from dotenv.parser import parse_stream
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -25,6 +26,8 @@ _MERGE = "tag:yaml.org,2002:merge"
 class _TextLoader(yaml.SafeLoader):
     """Leaves scalars as text for each key's own type to read: YAML would make `off` false and `010` eight."""
 
+
+class _StrictLoader(_TextLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -57,13 +60,13 @@ class Reader:
         self.files: dict[Path, Stamp] = {}
         self._allow_empty = allow_empty
 
-    def yaml(self, source: Source) -> tuple[str, Any]:
-        """What to call the source in a message, and its data."""
+    def yaml(self, source: Source, *, foreign: bool = False) -> tuple[str, Any]:
+        """What to call the source in a message, and its data. In another program's file, a key may repeat."""
         if source is None or isinstance(source, Mapping):
             return "the configuration", dict(source or {})
         path = Path(source)
         try:
-            return str(path), yaml.load(self._read(path), _TextLoader)
+            return str(path), yaml.load(self._read(path), _TextLoader if foreign else _StrictLoader)
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -77,14 +80,16 @@ class Reader:
         if optional and not self.note(path):
             return {}
         try:
-            bindings = list(
-                parse_stream(io.StringIO(self._read(path, may_be_empty=True).decode("utf-8-sig")))
-            )
+            text = self._read(path, may_be_empty=True).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: save it as UTF-8 text.") from None
-        if wrong := next((binding for binding in bindings if binding.error), None):
+        if wrong := next((binding for binding in parse_stream(io.StringIO(text)) if binding.error), None):
             raise ConfigError(f"{path}, line {wrong.original.line}: it must be written as NAME=value.")
-        return {it.key: it.value for it in bindings if it.key is not None and it.value is not None}
+        return {
+            name: value
+            for name, value in dotenv_values(stream=io.StringIO(text)).items()
+            if value is not None
+        }
 
     def note(self, path: Path) -> Stamp:
         path = path.expanduser().absolute()

@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TypeVar
 
 from hermes_tasks.config import docker_args
 from hermes_tasks.config.fields import Section
+from hermes_tasks.config.loading import stamp_of
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.model.result import CallFailedError
@@ -26,6 +28,8 @@ class Settings:
     fingerprint: str
     """Of all that an environment is made from. Another fingerprint means another environment."""
     notices: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    """All that the worker's configuration was read from."""
 
     @classmethod
     def of(
@@ -37,9 +41,14 @@ class Settings:
         is_docker = terminal.backend == "docker"
         names = [*terminal.env_passthrough, *terminal.docker_forward_env * is_docker]
         variables = {name: source[name] for source in (ambient, own) for name in names if name in source}
+        if is_docker:
+            flagged = docker_args.options_of(docker_args.split(terminal.docker_extra_args)).get(
+                "environment", {}
+            )
+            variables = terminal.docker_env | variables | flagged | policy.terminal.docker_env
         return cls(
             profile,
-            (terminal.docker_env if is_docker else {}) | variables,
+            variables,
             frozenset(policy.terminal.model_fields_set),
             # Not the worker's variables: they differ between workers that must agree on it.
             _fingerprint(terminal, {name: own[name] for name in names if name in own}),
@@ -59,15 +68,28 @@ class Settings:
                 notices.append(f"The session's {name} is ignored, because {cause}.")
             elif value != getattr(terminal, key):
                 changes[key] = value
-        if not (changes or notices):
+        covered = self._covered_files(changes.get("cwd", terminal.cwd))
+        if not (changes or notices or covered):
             return self
-        chosen = hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:16] if changes else ""
+        chosen = (
+            hashlib.sha256(json.dumps([changes, covered]).encode()).hexdigest()[:16]
+            if changes or covered
+            else ""
+        )
         return replace(
             self,
             profile=self.profile.model_copy(update={"terminal": terminal.model_copy(update=changes)}),
             fingerprint=self.fingerprint + chosen,
             notices=tuple(notices),
         )
+
+    def _covered_files(self, cwd: str | None) -> list[int]:
+        """The inodes of those that a sandbox covers. Saving one anew uncovers it, and needs a new sandbox."""
+        terminal = self.profile.terminal
+        shown = [*filter(None, [cwd]), *terminal.confine_paths] if terminal.confine else []
+        folders = [Path(folder).expanduser().resolve() for folder in shown]
+        inside = (file for file in self.files if any(file.resolve().is_relative_to(it) for it in folders))
+        return [stamp[0] for stamp in map(stamp_of, inside) if stamp]
 
 
 def overlay(base: SectionT, top: Section) -> SectionT:
@@ -85,22 +107,22 @@ def under_policy(profile: Profile, policy: Profile) -> Profile:
     managed = policy.terminal.model_fields_set
     # Nor may a profile reach a managed setting by another of its names.
     barred = {flag for key, flag in docker_args.FLAG_FOR_KEY.items() if key in managed}
+    if not (policy.terminal.docker_user or policy.terminal.docker_run_as_host_user):
+        barred.discard("--user")  # or a profile's own user would give way to root
     flags = docker_args.split(profile.terminal.docker_extra_args)
     terminal = profile.terminal.model_copy(
         update={
             "docker_extra_args": [f"{flag}={value}" for flag, value in flags if flag not in barred],
-            "docker_forward_env": [
-                name for name in profile.terminal.docker_forward_env if name not in policy.terminal.docker_env
-            ],
             **({"docker_user": None, "docker_run_as_host_user": False} if "--user" in barred else {}),
             **({"docker_mount_cwd_to_workspace": False} if "--volume" in barred else {}),
         }
     )
     merged = overlay(profile.model_copy(update={"terminal": terminal}), policy)
-    if profile.toolsets is None or policy.toolsets is None:
-        return merged
     # A policy's toolsets are a ceiling, and never a grant.
-    return merged.model_copy(update={"toolsets": [it for it in profile.toolsets if it in policy.toolsets]})
+    limits = [toolsets for toolsets in (profile.toolsets, policy.toolsets) if toolsets is not None]
+    return merged.model_copy(
+        update={"toolsets": [it for it in limits[0] if it in limits[-1]] if limits else None}
+    )
 
 
 def _fingerprint(terminal: Terminal, variables: dict[str, str]) -> str:

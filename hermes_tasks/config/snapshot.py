@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ def load_snapshot(config: Source = None, pool: Source = None, reader: Reader | N
             draft.check(settings.profile)
             served[name] = settings
             warnings += draft.warnings
+    served = {name: replace(settings, files=tuple(reader.files)) for name, settings in served.items()}
     others = [name for name in outline.profiles if name not in served]
     return Snapshot(served, others, selection.concurrency, warnings, reader.files)
 
@@ -75,14 +76,11 @@ class _Draft:
         self._problems: list[str] = []
         pointers = {key: written.get(key) for key in ("hermes_config", "env_file")}
         pointed = self._fill(source, pointers, self._key)
-        hermes_file = pointed.hermes_config and folder / os.path.expanduser(pointed.hermes_config)
-        if hermes_file and hermes_file.is_dir():
-            hermes_file /= "config.yaml"
-        if pointed.env_file:
-            self.variables = reader.dotenv(folder / os.path.expanduser(pointed.env_file))
-        elif hermes_file:
-            self.variables = reader.dotenv(hermes_file.with_name(".env"), optional=True)
-        base = self._from_hermes(*reader.yaml(hermes_file)) if hermes_file else Profile()
+        try:
+            base = self._read_files(reader, folder, pointed)
+        except ConfigError as error:
+            base = Profile()
+            self._problems.append(str(error))
         self.profile = overlay(base, self._fill(source, written, self._key))
 
     def check(self, effective: Profile) -> None:
@@ -93,14 +91,27 @@ class _Draft:
         if self._problems:
             raise ConfigError("\n".join(dict.fromkeys(self._problems)))
 
-    def _from_hermes(self, source: str, data: Any) -> Profile:
+    def _read_files(self, reader: Reader, folder: Path, pointed: WrittenProfile) -> Profile:
+        env_file = pointed.env_file and folder / os.path.expanduser(pointed.env_file)
+        if not pointed.hermes_config:
+            self.variables = reader.dotenv(env_file) if env_file else {}
+            return Profile()
+        config = folder / os.path.expanduser(pointed.hermes_config)
+        config = config / "config.yaml" if config.is_dir() else config
+        env_file = env_file or config.with_name(".env")
+        self.variables = reader.dotenv(env_file, optional=not pointed.env_file)
+        source, data = reader.yaml(config, foreign=True)
         if not isinstance(data, dict | None):
             raise ConfigError(f"{source}: the top level must hold keys and values, written as 'key: value'.")
-        # The file's own variables are values already, whatever they look like.
-        literal = {name: value.replace("${", "$${") for name, value in self.variables.items()}
-        settings, lacking = hermes.translate(data or {}, literal)
+        lower, lacking = hermes.from_variables(self.variables)
+        self._report(env_file, lacking)
+        base = overlay(Profile(), validate(Profile, str(env_file), lower))
+        upper, lacking = hermes.from_config(data or {}, base.terminal.backend)
+        self._report(source, lacking)
+        return overlay(base, self._fill(source, upper, ""))
+
+    def _report(self, source: object, lacking: list[str]) -> None:
         self.warnings += [f"{source}: {key} is not supported, and has no effect." for key in lacking]
-        return overlay(Profile(), self._fill(source, settings, ""))
 
     def _fill(self, source: str, data: dict[str, Any], key: str) -> WrittenProfile:
         missing: dict[str, str] = {}

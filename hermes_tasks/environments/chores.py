@@ -2,43 +2,53 @@
 
 import logging
 import threading
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from queue import SimpleQueue
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.result import CallFailedError
 
-THREADS = 8
+THREADS_PER_PLACE = 4
+Chore = Callable[[], object]
 logger = logging.getLogger(__name__)
 
 
 class Chores:
-    """Its threads do not hold up a worker's exit: whatever is left undone, a later sweep finds."""
+    """Each place has threads of its own, so one that does not answer holds up no other.
+
+    Nor do they hold up a worker's exit: whatever is left undone, a later sweep finds.
+    """
 
     def __init__(self) -> None:
-        self._waiting: SimpleQueue[tuple[str, Callable[[], object]]] = SimpleQueue()
+        self._waiting: dict[str, deque[tuple[str, Chore]]] = defaultdict(deque)
+        self._threads: Counter[str] = Counter()
         self._names: set[str] = set()
         self._lock = threading.Lock()
-        for _ in range(THREADS):
-            threading.Thread(target=self._work, name="chores", daemon=True).start()
 
-    def add(self, name: str, chore: Callable[[], object]) -> None:
+    def add(self, place: str, name: str, chore: Chore) -> None:
         """Does nothing if one of that name is waiting or being done."""
         with self._lock:
-            if name not in self._names:
-                self._names.add(name)
-                self._waiting.put((name, chore))
+            if name in self._names:
+                return
+            self._names.add(name)
+            self._waiting[place].append((name, chore))
+            if self._threads[place] < THREADS_PER_PLACE:
+                self._threads[place] += 1
+                threading.Thread(target=self._work, args=(place,), name="chores", daemon=True).start()
 
-    def _work(self) -> None:
+    def _work(self, place: str) -> None:
+        name = ""
         while True:
-            name, chore = self._waiting.get()
+            with self._lock:
+                self._names.discard(name)
+                if not self._waiting[place]:
+                    self._threads[place] -= 1
+                    return
+                name, chore = self._waiting[place].popleft()
             try:
                 chore()
             except (BackendError, BrokerUnavailableError, CallFailedError) as error:
                 logger.warning("Tidying up is put off: %s", error)
             except Exception:
                 logger.exception("Tidying up failed")
-            del chore
-            with self._lock:
-                self._names.remove(name)

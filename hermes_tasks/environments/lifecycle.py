@@ -16,9 +16,10 @@ from hermes_tasks.environments.places import Places, destination_of, place_of
 from hermes_tasks.environments.replies import Activity, Exited, GarbageError
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import ending
+from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store.calls import ClaimedCall
-from hermes_tasks.store.connection import Store
+from hermes_tasks.store.connection import Store, digest_of
 from hermes_tasks.store.environments import Facts, Record, Records
 from hermes_tasks.store.locks import SessionLocks
 
@@ -118,6 +119,7 @@ class Lifecycle:
             place=place,
             fingerprint=settings.fingerprint,
             persistent=backend.persistent,
+            borrowed=backend.borrowed_folder and digest_of(backend.borrowed_folder),
             lifetime_seconds=terminal.lifetime_seconds,
             max_age_seconds=terminal.max_age_seconds,
             retention_seconds=terminal.workspace_retention_seconds,
@@ -133,20 +135,27 @@ class Lifecycle:
             },
             linger_seconds=terminal.lifetime_seconds if self._linger else 0,
         )
-        link = None
         self.made[facts.id] = self.used[place] = backend
         try:
             fence = self.records.reserve(facts)
             if (link := self._greet(backend.create(spec), facts, session.secret, fence)) is None:
                 raise BackendError("Its guest did not answer")
-            if (record := self.records.activate(facts.id, destination_of(backend))) is None:
-                raise ending("session_closed", started=False)
         except Exception as error:
-            if link is not None:
-                link.close()
-            self._destroy(backend if not isinstance(error, UnreachableError) else None, facts.id)
+            self._destroy(None if isinstance(error, UnreachableError) else backend, facts.id)
             raise
+        try:
+            record = self.records.activate(facts.id, destination_of(backend))
+        except BrokerUnavailableError:
+            link.close()  # its record brings a sweep to it
+            raise
+        if record is None:
+            link.close()
+            self._destroy(backend, facts.id)
+            raise ending("broker_reset", started=False)
         environment = self.held[facts.id] = Environment(record, backend, link)
+        if not record.is_current:
+            self._end(record, "closed")
+            raise ending("session_closed", started=False)
         return environment
 
     def _revive(self, record: Record) -> Environment | None:
@@ -173,7 +182,7 @@ class Lifecycle:
         def on_end() -> None:
             held = self.held.get(facts.id)
             if held is not None and held.link is link:
-                self.chores.add(f"{facts.id} {fence}", lambda: self.review(facts))
+                self.chores.add(facts.place, f"{facts.id} {fence}", lambda: self.review(facts))
 
         link = Link(stream, self._notifier.tell, on_end)
         with suppress(LinkLostError, GarbageError):
@@ -215,8 +224,8 @@ class Lifecycle:
         is_empty = held is not None and _ask_to_exit(held)
         self._destroy(backend, record.id)
         # One that took files over may not see them all: on some volumes its predecessor's writes come late.
-        is_unused = is_empty and record.persistent and not record.files_kept and reason != "settings"
-        if backend and is_unused and not self._has_successor(record):
+        is_unused = is_empty and not record.files_kept and reason != "settings"
+        if backend and record.has_own_workspace and is_unused and not self._has_successor(record):
             with suppress(BackendError):  # then the retention period deals with it
                 backend.remove_workspace(record.session)
                 self.records.forget_workspace(record.session, record.place)
@@ -229,7 +238,7 @@ class Lifecycle:
         try:
             if backend is not None:
                 backend.destroy(environment)
-        except BackendError as error:
+        except Exception as error:  # whatever a backend's fault, the record must go
             logger.warning("The environment %s is left for a sweep to remove. %s.", environment, error)
         self.made.pop(environment, None)
         self.records.remove(environment)
@@ -247,7 +256,6 @@ def _ask_to_exit(environment: Environment) -> bool:
         is_empty = (
             environment.is_alive and environment.request("exit", {}, Exited, _briefly()).workspace_is_empty
         )
-        environment.link.ended.wait(STOP_SECONDS * environment.is_alive)
     except CallFailedError:
         is_empty = False
     environment.link.close()

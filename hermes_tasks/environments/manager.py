@@ -22,7 +22,8 @@ from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import Record
 
-ATTEMPTS = 3
+ATTEMPTS = 5
+_OTHER_FILES = "It has another workspace, so do not count on the earlier files."
 _WHY_REPLACED = {
     "age": "The environment had reached its maximum age, and was restarted.",
     "expired": "The environment had expired while idle, and was restarted.",
@@ -36,7 +37,8 @@ logger = logging.getLogger(__name__)
 class _Start:
     """One attempt to get a session's environment, which goes on whatever becomes of its callers."""
 
-    def __init__(self) -> None:
+    def __init__(self, fingerprint: str) -> None:
+        self.fingerprint = fingerprint
         self.outcome: Future[Environment | None] = Future()
         self.listeners: list[Emit] = []
         self.is_wanted = True
@@ -95,7 +97,9 @@ class Environments:
         finally:
             if entered and entered[0].leave():
                 record = entered[0].record
-                self._lifecycle.chores.add(f"{record.id} left", lambda: self._lifecycle.review(record))
+                self._lifecycle.chores.add(
+                    record.place, f"{record.id} left", lambda: self._lifecycle.review(record)
+                )
 
     def close(self, call: ClaimedCall) -> None:
         if start := self._starts.get(call.session.token):
@@ -110,7 +114,7 @@ class Environments:
     ) -> Environment:
         environment = self._lifecycle.held.get(call.session.environment or "")
         is_fresh = False
-        for _ in range(ATTEMPTS):
+        for attempt in range(ATTEMPTS):
             # A start that this call began has read the settings later than the call did.
             suits = environment is not None and (
                 is_fresh or environment.record.fingerprint == settings.fingerprint
@@ -119,7 +123,9 @@ class Environments:
                 return environment
             with self._lock:
                 is_fresh = call.session.token not in self._starts
-                start = self._starts.setdefault(call.session.token, _Start())
+                start = self._starts.setdefault(call.session.token, _Start(settings.fingerprint))
+            if not attempt and start.fingerprint != settings.fingerprint:
+                start.is_wanted = False  # it may be pulling an image that nobody wants now
             if is_fresh:
                 threading.Thread(target=self._start, args=(call, start), name="start", daemon=True).start()
             environment = start.wait(cancellation, emit)
@@ -142,7 +148,7 @@ class Environments:
             )
         with self._lock:
             del self._starts[call.session.token]
-        if failure is None:
+        if failure is None or not start.is_wanted:  # its callers then try again, and find out why
             start.outcome.set_result(environment)
         else:
             start.outcome.set_exception(failure)
@@ -155,7 +161,7 @@ class Environments:
             sessions.note_seen(self._store, call.session.shell, record.id)
         if call.session.seen is None:
             return list(settings.notices)
-        files = "The workspace's files are kept." if record.files_kept else "It has a new, empty workspace."
+        files = "The workspace's files are kept." if record.files_kept else _OTHER_FILES
         lost = "The directory, exported variables and background processes are reset."
         return [
             f"{_WHY_REPLACED.get(record.reason, _WHY_REPLACED['lost'])} {files} {lost}",

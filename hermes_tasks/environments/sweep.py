@@ -15,12 +15,12 @@ def sweep(lifecycle: Lifecycle, *, orphans: bool) -> None:
     """Returns at once. The work goes to other threads, so that a host that is down holds up no other."""
     reached = lifecycle.places.reached()
     for record in lifecycle.records.due(reached):
-        lifecycle.chores.add(record.id, partial(lifecycle.review, record))
+        lifecycle.chores.add(record.place, record.id, partial(lifecycle.review, record))
     for place, reach in reached.items():
         # A scan may mean logging in to a host, so it is made no more often than anything there can expire.
         periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in reach.terminals)
         if lifecycle.records.take_turn_to_scan(place, max(1, min(LONGEST_BETWEEN_SCANS, *periods))):
-            lifecycle.chores.add(place, partial(_scan, lifecycle, place, reach, orphans))
+            lifecycle.chores.add(place, place, partial(_scan, lifecycle, place, reach, orphans))
 
 
 def _scan(lifecycle: Lifecycle, place: str, reach: Reach, orphans: bool) -> None:

@@ -75,7 +75,7 @@ class Keeper:
             pid = os.fork()
         except OSError as error:
             pid = None
-            os.write(fds[2], f"Cannot start a process: {error.strerror}\n".encode())
+            os.write(fds[2], f"Cannot start a process: {error.strerror}. Are there too many?\n".encode())
         if pid != 0:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             for fd in fds:

@@ -50,6 +50,8 @@ def failure(error: Exception) -> dict[str, Any]:
     message = f"{type(error).__name__}: {error}"
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    if isinstance(error, BlockingIOError):
+        message += ". The environment may be at its limit of processes: kill some."
     return {"kind": "failed", "code": "tool_failed", "message": message, "facts": {}}
 
 

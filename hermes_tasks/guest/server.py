@@ -186,7 +186,8 @@ class Server:
         request.done(idle_seconds=0 if self.pool.busy else idle)
 
     def _exit(self, request: Request) -> None:
-        self.stop()
+        """It ends once the worker has closed the stream: in a container, its end would cut the answer off."""
+        self._settings["linger_seconds"] = 0
         self.kill_everything(but=request)
         own = self._settings["own_workspace"]
         request.done(workspace_is_empty=own is not None and not (os.path.isdir(own) and os.listdir(own)))

@@ -23,6 +23,12 @@ class Facts(Message):
     lifetime_seconds: float
     max_age_seconds: float
     retention_seconds: float
+    borrowed: str | None
+    """A digest of the folder that it has in place of a workspace of its own."""
+
+    @property
+    def has_own_workspace(self) -> bool:
+        return self.persistent and self.borrowed is None
 
 
 class Record(Facts):
@@ -64,7 +70,7 @@ class Records:
         return int(self._step("reserve", facts.model_dump_json()))
 
     def activate(self, environment: str, destination: str) -> Record | None:
-        """Makes it its session's, unless that has been closed or has another owner by now."""
+        """Makes it its session's, unless that is closed or another worker's by now: see `is_current`."""
         return _record(self._step("activate", environment, destination))
 
     def hold(self, environment: str, look_again_in: float) -> int | None:

@@ -27,6 +27,7 @@ from hermes_tasks.store.workers import Served, Service
 WATCH_SECONDS = 0.5
 SETTLE_SECONDS = 0.05
 RETRY_PLACES_SECONDS = 5
+FIRST_LOCATION_SECONDS = 5
 UNREACHED = "unreached"
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Deployment:
     def __init__(
         self, config: Source, pool: Source, first: Snapshot, catalog: Catalog[Invocation], context: Context
     ) -> None:
-        self.publish: Callable[[Service], None] = lambda _: None
+        self._publish: Callable[[Service], None] | None = None
         self._sources = config, pool
         self._catalog = catalog
         self._context = context
@@ -63,9 +64,14 @@ class Deployment:
         """By destination."""
         self._published: Service | None = None
         self._lock = threading.RLock()
+        self._locating: dict[str, threading.Thread] = {}
         self._locate()
+        deadline = time.monotonic() + FIRST_LOCATION_SECONDS
+        for thread in list(self._locating.values()):
+            thread.join(max(0, deadline - time.monotonic()))
 
-    def watch(self) -> None:
+    def watch(self, publish: Callable[[Service], None]) -> None:
+        self._publish = publish
         threading.Thread(target=self._watch, name="configuration", daemon=True).start()
 
     def current(self) -> Version:
@@ -119,10 +125,18 @@ class Deployment:
         return backends
 
     def _locate(self) -> None:
-        unknown = {destination_of(backend): backend for backend in self._backends().values()}
-        for destination in unknown.keys() - self._places.keys():
+        """Each in a thread, since asking a daemon that is down takes long and must delay no other profile."""
+
+        def ask(backend: Backend) -> None:
             with suppress(BackendError):
-                self._places[destination] = place_of(unknown[destination])
+                self.note(backend, place_of(backend))
+
+        for backend in self._backends().values():
+            destination = destination_of(backend)
+            earlier = self._locating.get(destination)
+            if destination not in self._places and not (earlier and earlier.is_alive()):
+                self._locating[destination] = threading.Thread(target=ask, args=(backend,), daemon=True)
+                self._locating[destination].start()
 
     def _reload(self) -> None:
         time.sleep(SETTLE_SECONDS)  # the first half of a file may be a right configuration too
@@ -143,8 +157,8 @@ class Deployment:
 
     def _announce(self) -> None:
         with self._lock, suppress(BrokerUnavailableError):  # the watcher tries again
-            if (service := self.service()) != self._published:
-                self.publish(service)
+            if self._publish is not None and (service := self.service()) != self._published:
+                self._publish(service)
                 self._published = service
 
     def _watch(self) -> None:

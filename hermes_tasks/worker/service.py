@@ -99,7 +99,6 @@ class Worker:
             )
             register_tasks(self._app, runner.run, partial(sweep, self.lifecycle, orphans=not self._embedded))
             controller = self._controller(on_ready)
-            self.deployment.publish = partial(self._publish, controller)
             for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
                 if signal.getsignal(signum) != signal.SIG_IGN or signum != signal.SIGHUP:  # nohup
                     signal.signal(signum, partial(self._on_signal, controller, on_signal))
@@ -113,11 +112,15 @@ class Worker:
         app.conf.broker_transport_options["queue_order_strategy"] = f"{Intake.__module__}:Intake"
         hostname = own.name if "@" in own.name else f"{self.store.address.namespace}@{own.name}"
         setup_worker_optimizations(app, hostname)
-        first_time = [self.deployment.watch, on_ready]  # Celery is ready anew after each outage
+        was_ready = False
 
-        def when_ready(_: object) -> None:
-            while first_time:
-                first_time.pop(0)()
+        def when_ready(consumer: Any) -> None:
+            """Celery is ready anew after each outage."""
+            nonlocal was_ready
+            if not was_ready:
+                was_ready = True
+                self.deployment.watch(partial(self._publish, consumer))
+                on_ready()
 
         return app.WorkController(
             hostname=hostname,
@@ -136,11 +139,11 @@ class Worker:
         )
         return Intake.shared_queues
 
-    def _publish(self, controller: Any, service: Service) -> None:
+    def _publish(self, consumer: Any, service: Service) -> None:
         before = Intake.shared_queues
         for name in self._take_in(service) - self._app.amqp.queues.keys():
             self._app.amqp.queues.select_add(_queue(name))
-            controller.consumer.call_soon(self._consume, controller.consumer, name)
+            consumer.call_soon(self._consume, consumer, name)
         workers.publish(self.store, self._lease.id, service)
         if Intake.shared_queues != before:
             Intake.interrupt_read()

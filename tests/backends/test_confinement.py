@@ -48,6 +48,11 @@ def test_the_workers_files_are_hidden_even_inside_a_folder_that_it_is_given(site
                 )
                 assert not reaches(tools, "AF_UNIX", str(folder / "r.sock"))
                 assert tools.terminal(command=f"mv {worker.config.parent} moved").value["exit_code"] == 1
+            site.write_config(worker.config, profile(cwd=str(folder)) | given)  # the same, in a new file
+            assert tools.sh(f"cat {worker.config} 2>&-; true") == ""
+            for name, cwd in [("root", "/"), ("others", folder / "state/workspaces")]:
+                error = Tools(fleet.client().session(name, cwd=cwd)).terminal(command="true").error
+                assert "worker's own files" in error.message
         finally:
             fleet.close()
 

@@ -1,4 +1,5 @@
 import io
+import socket
 import subprocess
 import tarfile
 from contextlib import suppress
@@ -6,6 +7,7 @@ from contextlib import suppress
 import pytest
 import requests
 
+from support.docker_site import IMAGE
 from support.machine import free_port, need
 from support.sessions import Tools, profile
 from support.sites import on
@@ -86,6 +88,7 @@ def test_volumes_variables_the_user_and_extra_arguments(fleet, site, short_path)
             "EXTRA=three",
             "--ulimit=nofile=512",
             "--net=host",
+            "--env=NOT_FORWARDED=${HERMES_TASKS_BROKER_URL}",
         ],
     )
     seen = tools.sh(
@@ -102,13 +105,36 @@ def test_a_host_folder_can_be_the_workspace(fleet, site, short_path):
     assert ((short_path / "made").read_text(), site.workspaces(fleet)) == ("/workspace\n", [])
 
 
+def test_an_empty_host_folder_in_its_place_does_not_cost_the_session_its_volume(fleet, site, short_path):
+    tools = start(fleet, docker_mount_cwd_to_workspace=True)
+    tools.sh("touch kept")
+    fleet.client().session("s", cwd=short_path)
+    assert "another workspace" in tools.terminal(command="true").notices[0]
+    tools.session.close()
+    assert Tools(fleet.client().session("s")).sh("ls") == "kept"
+
+
+def test_a_stalled_pull_gives_way_to_another_image_and_to_a_close(fleet, site):
+    client = start(fleet) and fleet.client()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        stalled = f"127.0.0.1:{silent.getsockname()[1]}/image:1"
+        moved, closed = (client.session(name, image=stalled) for name in ("moved", "closed"))
+        calls = [session.submit("terminal", {"command": "true"}) for session in (moved, closed)]
+        for call in calls:
+            next(event for event in call.events(timeout=30) if event.type == "progress")
+        assert Tools(client.session("moved", image=IMAGE)).sh("echo 1") == "1"
+        closed.close()
+        assert [call.result(30).status for call in calls] == ["ok", "cancelled"]
+        assert (fleet.keys("lock:*"), len(site.workspaces(fleet))) == ([], 1)
+
+
 def test_without_persistence_the_workspace_goes_with_the_container(fleet, site):
     tools = start(fleet, container_persistent=False, lifetime_seconds=1)
     tools.sh("touch gone")
     fleet.beat()
     eventually(lambda: not (fleet.environments() or site.environments(fleet) or site.workspaces(fleet)))
     result = tools.terminal(command="ls")
-    assert (result.value["output"], "new, empty workspace" in result.notices[0]) == ("", True)
+    assert (result.value["output"], "another workspace" in result.notices[0]) == ("", True)
 
 
 def test_gpus_are_asked_of_the_daemon(fleet, site):
@@ -141,7 +167,7 @@ def test_a_missing_image_is_pulled_with_progress_and_one_without_python_is_expla
     )
     absent = Tools(fleet.client().session("t", image=f"{registry}/none:1")).terminal(command="true").error
     assert (absent.code, "none" in absent.message) == ("backend_unavailable", True)
-    assert site.environments(fleet) == []
+    assert site.environments(fleet) + site.workspaces(fleet) == []
 
 
 def test_a_daemon_that_comes_late_gives_errors_and_then_works(fleet, site):

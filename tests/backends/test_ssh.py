@@ -72,6 +72,21 @@ def test_an_alias_and_its_jump_host_come_from_the_ssh_config(fleet, site, dot_ss
         assert (session(name).sh("echo 1"), logins(site) - before) == ("1", 2)
 
 
+def test_includes_proxy_commands_and_strict_checking_come_from_it_too(fleet, site, dot_ssh):
+    (dot_ssh / "config").write_text("Include *.conf\nMatch final all\n  ServerAliveInterval 1m\n")
+    relay = "exec bash -c 'exec 3<>/dev/tcp/127.0.0.1/{}; cat <&3 & cat >&3; kill $!'"
+    (dot_ssh / "more.conf").write_text(
+        f"Host behind\n  Port {free_port()}\n  ProxyCommand {relay.format('%p')}\n"
+        "Host careful\n  HostName 127.0.0.1\n  StrictHostKeyChecking yes\n"
+    )
+    session = start(fleet, profile(ssh_host="behind") | {"careful": {"terminal": {"ssh_host": "careful"}}})
+    assert "strict" in refusal(session("careful"))
+    tools = session()
+    assert tools.sh("echo 1") == "1"
+    tools.session.close()
+    eventually(lambda: not psutil.Process(fleet.workers[0].process.pid).children(), "the proxy to be reaped")
+
+
 def test_a_key_can_come_from_the_agent(fleet, site):
     agent_socket = fleet.folder / "agent"
     with subprocess.Popen([need("ssh-agent"), "-D", "-a", agent_socket], stdout=subprocess.DEVNULL) as agent:

@@ -86,7 +86,8 @@ def test_closing_a_session_whose_environment_is_still_starting_leaves_nothing(fl
     eventually(lambda: site.environments(fleet))
     session.close()
     assert call.result(PATIENCE).status == "cancelled"
-    assert site.environments(fleet) + fleet.keys("session:*", "environment*", "lock:*") == []
+    assert site.environments(fleet) + site.workspaces(fleet) == []
+    assert fleet.keys("session:*", "environment*", "lock:*") == []
 
 
 @pytest.mark.parametrize(

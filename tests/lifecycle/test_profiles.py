@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from hermes_tasks import ScopeError, UnknownProfileError
@@ -70,6 +72,22 @@ def test_a_broken_config_is_refused_and_the_old_one_stays(fleet, site):
 
 
 @on("confined")
+def test_a_daemon_that_never_answers_does_not_hold_up_a_change_for_other_profiles(fleet, site):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        worker = fleet.worker(
+            profiles=profile(), pool={}, env={"DOCKER_HOST": f"tcp://127.0.0.1:{silent.getsockname()[1]}"}
+        )
+        site.write_config(worker.config, profile() | {"stuck": {"terminal": {"backend": "docker"}}})
+        assert Tools(fleet.client().session("s")).sh("echo 1") == "1"
+        silent.settimeout(PATIENCE)
+        with silent.accept()[0] as first_attempt:
+            first_attempt.recv(65536)
+            first_attempt.setblocking(False)
+            with pytest.raises(BlockingIOError):  # the worker is still waiting on it
+                first_attempt.recv(1)
+
+
+@on("confined")
 def test_workers_with_different_versions_do_not_fight_over_a_session(fleet):
     for worker in [
         fleet.start_worker(str(seconds), profiles=profile(timeout=seconds)) for seconds in (100, 200)
@@ -101,7 +119,7 @@ def test_a_profile_that_moves_to_another_pool_takes_its_sessions_along(fleet, si
         0,
         False,
     )
-    assert "new, empty workspace" in result.notices[0]
+    assert "another workspace" in result.notices[0]
     eventually(lambda: [it["backend"] for it in fleet.environments()] == ["docker"], "the old one to end")
 
 

@@ -9,13 +9,17 @@ from support.sessions import profile
 HERMES = """\
 model: {default: any, api_key: "${NOT_SET_AND_NOT_OURS}"}
 display: {skin: dark}
+display: {skin: light}
 toolsets: [hermes-cli]
+agent: {disabled_toolsets: "terminal, browser"}
+web: {backend: "", use_gateway: false}
 terminal:
   backend: ssh
   cwd: "."
   timeout: 60
   persistent_shell: true
   home_mode: real
+  docker_extra_args: [--privileged]
   sudo_password: ""
 code_execution: {mode: strict, max_tool_calls: 7}
 approvals: {mode: off, cron_mode: deny, deny: ["rm *"]}
@@ -47,9 +51,8 @@ def with_hermes(tmp_path):
 
 
 def test_hermes_files_give_the_settings_and_the_profiles_own_keys_win(with_hermes):
-    dotenv = (
-        '\ufeffexport TERMINAL_SSH_HOST=far\r\nTERMINAL_TIMEOUT=1\r\nSUDO_PASSWORD="a ${b} #c"\r\nT=t\r\n'
-    )
+    dotenv = "\ufeffexport TERMINAL_SSH_HOST=far\r\nTERMINAL_TIMEOUT=1\r\n"
+    dotenv += 'TERMINAL_PERSISTENT_SHELL=false\r\nSUDO_PASSWORD="a $b #c"\r\nT=${TERMINAL_SSH_HOST}\r\n'
     snapshot = with_hermes(dotenv, "terminal: {ssh_user: me, env_passthrough: T}")
     effective = snapshot.served["default"]
     terminal = effective.profile.terminal
@@ -57,16 +60,23 @@ def test_hermes_files_give_the_settings_and_the_profiles_own_keys_win(with_herme
     assert (terminal.timeout, terminal.cwd, terminal.sudo_password.get_secret_value()) == (
         60,
         None,
-        "a ${b} #c",
+        "a $b #c",
     )
-    assert (effective.profile.code_execution.max_tool_calls, effective.variables) == (7, {"T": "t"})
+    assert (effective.profile.code_execution.max_tool_calls, effective.variables) == (7, {"T": "far"})
     assert sorted(warning.split()[1] for warning in snapshot.warnings) == [
-        *("approvals.deny", "code_execution.mode", "mcp_servers", "terminal.home_mode"),
+        *("TERMINAL_PERSISTENT_SHELL", "approvals.deny", "code_execution.mode", "mcp_servers"),
+        *("terminal.docker_extra_args", "terminal.home_mode"),
     ]
+    assert effective.profile.toolsets == ["file", "web", "code_execution", "code_mode"]
 
 
 @pytest.mark.parametrize(
-    ("dotenv", "cause"), [("", "ssh_host is needed"), ("A=1\nthe key: s3cret", r"\.env, line 2: it must be")]
+    ("dotenv", "cause"),
+    [
+        ("", "ssh_host is needed"),
+        ("TERMINAL_TIMEOUT=soon", r"\.env: terminal\.timeout"),
+        ("A=1\nthe key: s3cret", r"\.env, line 2: it must be"),
+    ],
 )
 def test_what_is_wrong_with_them_is_named(with_hermes, dotenv, cause):
     with pytest.raises(ConfigError, match=cause):
@@ -111,6 +121,32 @@ def test_a_profile_cannot_get_round_the_policy_by_another_name():
     )
     assert (made["network_mode"], made["volumes"], made["user"]) == ("none", [], "7")
     assert (made["nano_cpus"], made["shm_size"], made["mounts"][0]["Type"]) == (2 * 10**9, 2**30, "volume")
+
+
+def test_a_policy_can_take_a_value_away_and_its_variables_win(monkeypatch):
+    monkeypatch.setenv("PROXY", "worker")
+    own = {"backend": "docker", "sudo_password": "x", "cwd": "/a", "env_passthrough": "PROXY"}
+    effective = settings({"sudo_password": "", "cwd": None, "docker_env": {"PROXY": "policy"}}, **own)
+    terminal = effective.overridden("/b", None).profile.terminal
+    assert (terminal.sudo_password, terminal.cwd, effective.variables) == (None, None, {"PROXY": "policy"})
+
+
+def test_a_policy_that_names_no_user_leaves_the_profiles_own():
+    for own in ({"docker_user": "7"}, {"docker_extra_args": "-u7"}):
+        assert options({"docker_run_as_host_user": False}, **own)["user"] == "7"
+
+
+def test_a_worker_needs_no_file_of_a_profile_that_it_does_not_serve():
+    far = {"env_file": "/no/file", "terminal": {"backend": "ssh", "ssh_host": "${HOST}"}}
+    config = {"profiles": {"near": {}, "far": far}}
+    assert load_snapshot(config, {"backends": "local"}).others == ["far"]
+    with pytest.raises(ConfigError, match="/no/file"):
+        load_snapshot(config)
+
+
+def test_flags_are_read_in_each_of_dockers_spellings():
+    made = options(docker_extra_args="--init --rm -m512m --add-host=a=::1 --add-host b:10.0.0.1")
+    assert (made["mem_limit"], made["extra_hosts"]) == (512 << 20, {"a": "::1", "b": "10.0.0.1"})
 
 
 def test_a_policys_toolsets_are_a_ceiling():

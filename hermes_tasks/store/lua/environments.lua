@@ -85,13 +85,14 @@ end
 function steps.activate(id, destination)
   local record = read(id)
   local name = record and key('session', record.session)
-  local session = record and fields(name, 'token', 'owner', 'place', 'ended')
+  local session = record and fields(name, 'token', 'owner', 'place', 'borrowed', 'ended')
   if not (record and record.is_ours and session.token == record.token and session.owner == lease) then
-    return false
+    return steps.read(id)
   end
-  redis.call('HSET', key('environment', id), 'reason', session.ended or 'lost',
-    'kept', session.place == record.place and 1 or 0)
-  redis.call('HSET', name, 'environment', id, 'place', record.place, 'destination', destination)
+  local borrowed = record.borrowed ~= cjson.null and record.borrowed or ''
+  local has_same_files = record.persistent and session.place == record.place and session.borrowed == borrowed
+  redis.call('HSET', key('environment', id), 'reason', session.ended or 'lost', 'kept', has_same_files and 1 or 0)
+  redis.call('HSET', name, 'environment', id, 'place', record.place, 'destination', destination, 'borrowed', borrowed)
   redis.call('HDEL', name, 'ended')
   return steps.read(id)
 end
