@@ -43,6 +43,10 @@ def heartbeat(store: Store, lease: str) -> dict[str, str] | None:
     return None if cancelled is None else dict(cancelled)
 
 
+def drain(store: Store, lease: str) -> None:
+    store.run("drain", lease)
+
+
 def leave(store: Store, lease: str) -> None:
     store.run("leave", lease)
 

@@ -32,11 +32,17 @@ class Lease:
         self._on_lost = on_lost
         self._due = threading.Event()
         self._released = False
+        self._draining = False
         self.id = self._join()
         # A heartbeat brings the cancels that were published during a gap.
         self._cancels = Subscription(store, [identity.queue], self._hear, self._due.set)
         self._thread = threading.Thread(target=self._keep, name="lease", daemon=True)
         self._thread.start()
+
+    def drain(self) -> None:
+        """Has its sessions go to other workers, each as soon as it has no call running here."""
+        self._draining = True
+        self._due.set()
 
     def release(self) -> None:
         self._released = True
@@ -70,5 +76,7 @@ class Lease:
             self._running.cancel_all("worker_lost")
             self._on_lost()
             self.id = self._join()
+        if self._draining:
+            workers.drain(self._store, self.id)
         for call_id, reason in (cancelled or {}).items():
             self._running.cancel(call_id, reason)

@@ -164,6 +164,7 @@ class Worker:
         threading.Thread(target=instead or partial(self._stop, controller, at_once), daemon=True).start()
 
     def _stop(self, controller: Any, at_once: bool) -> None:
+        self._lease.drain()
         if at_once:
             logger.info("Cancelling the running calls.")
             self.running.halt()

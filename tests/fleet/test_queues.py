@@ -169,6 +169,29 @@ def test_a_stopping_worker_finishes_its_calls_until_a_second_signal(fleet, sleep
     assert fleet.redis.admin.keys("hermes:lease*") == []
 
 
+def test_a_stopping_worker_hands_each_session_over_when_it_has_no_call_running(fleet):
+    old = fleet.worker("old")
+    client = fleet.client()
+    idle, busy = Tools(client.session("idle")), client.session("busy")
+    idle.sh("export A=1")
+    go = fleet.folder / "go"
+    running = busy.submit(
+        "terminal", {"command": f"echo in; until [ -e {go} ]; do sleep .02; done; export B=2"}
+    )
+    output_until(running, "in")
+    old.process.terminate()
+    eventually(lambda: not fleet.keys("serving:*"), "it to stop serving")
+    assert idle.terminal(command="true").error.code == "no_worker"
+    fleet.worker("new")
+    waiting = busy.submit("terminal", {"command": "echo $B"})
+    moved = idle.terminal(command="echo $A")
+    assert (moved.worker, moved.value["output"], moved.notices) == ("new", "1", [])
+    go.touch()
+    assert (running.result(PATIENCE).status, running.result().worker) == ("ok", "old")
+    assert (waiting.result(PATIENCE).value["output"], waiting.result().worker) == ("2", "new")
+    assert old.process.wait(PATIENCE) == 0
+
+
 def test_a_call_outlives_a_restart_of_redis(fleet):
     fleet.worker()
     session = fleet.client().session("s")

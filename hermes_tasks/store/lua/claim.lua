@@ -25,7 +25,8 @@ if not asked_before then
     return {'timeout'}
   end
   local serving = redis.call('HGET', key('serving', call.profile), lease)
-  if serving and session.owner ~= lease and not has_owner(session, call.profile) then
+  if serving and session.owner ~= lease and not has_owner(session, call.profile)
+    and not awaits_handover(call.session, session) then
     local place = bound_place(session, live_workers(call.profile))
     if not place or place == string.match(serving, '%S+$') then
       session.owner = lease

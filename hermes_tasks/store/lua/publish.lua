@@ -2,7 +2,8 @@
 -- A worker's configuration has changed.
 local lease = ARGV[2]
 
-if redis.call('EXISTS', key('lease', lease)) == 1 then
+local worker = fields(key('lease', lease), 'name', 'draining')
+if worker.name and not worker.draining then
   publish(lease, cjson.decode(ARGV[3]))
   sweep('+inf')
 end

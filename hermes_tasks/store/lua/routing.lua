@@ -40,6 +40,12 @@ local function has_owner(session, profile)
   return session.owner and redis.call('HEXISTS', key('serving', profile), session.owner) == 1
 end
 
+-- Its owner is stopping and still runs a call of its, which another worker would kill by attaching.
+local function awaits_handover(name, session)
+  return session.owner and redis.call('HEXISTS', key('lease', session.owner), 'draining') == 1
+    and #redis.call('SINTER', key('lease', session.owner, 'calls'), key('session', name, 'calls')) > 0
+end
+
 -- The place that a session must go back to: none, if it has no workspace or its profile now points elsewhere.
 local function bound_place(session, workers)
   for _, worker in ipairs(workers) do
@@ -55,6 +61,10 @@ local function choose_queue(call)
   local session = fields(key('session', call.session), 'owner', 'place', 'destination')
   if has_owner(session, call.profile) then
     return redis.call('HGET', key('lease', session.owner), 'queue')
+  end
+  if awaits_handover(call.session, session) then
+    call.parked = nil -- its workspace is not out of reach, however long this takes
+    return nil
   end
   local workers = live_workers(call.profile)
   local place, best, least = bound_place(session, workers)
