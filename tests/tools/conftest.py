@@ -1,7 +1,12 @@
-"""The tool suite runs once for each backend, and after each test checks that nothing has leaked."""
+"""The tool suite runs once for each backend, and checks that nothing has leaked.
+
+Each test has its own environment, and the check follows it. Starting one is most of a test's time, so in a
+module that sets `SHARES_ENVIRONMENT` each has a child session and a folder, and the check follows the module.
+"""
 
 import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import cache
 
 import pytest
 
@@ -35,7 +40,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("site", getattr(metafunc.module, "ONLY_ON", SITES), indirect=True, scope="session")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_fleet(site):
     with open_folder() as folder, closing(Fleet(folder)) as fleet:
         secrets = {
@@ -62,8 +67,8 @@ def leaves_nothing(fleet, site):
     assert set(fleet.redis.admin.eval(KEYS_THAT_NEVER_EXPIRE, 0, "*")) <= {"_kombu.binding_deadlines"}
 
 
-@pytest.fixture
-def open_session(shared_fleet, site):
+@contextmanager
+def sessions_that_leak_nothing(shared_fleet, site):
     worker, redis = shared_fleet.workers[0], shared_fleet.redis.admin
     port = shared_fleet.redis.port
     processes, descriptors, opened = descendants(), worker.descriptors(port), []
@@ -81,14 +86,36 @@ def open_session(shared_fleet, site):
         "the worker to close its descriptors",
     )
     assert site.environments(shared_fleet) == []
-    assert [
-        key
-        for kind in ("session:*", "environment:*", "lock:*", "lease:*:calls")
-        for key in redis.keys(f"hermes:{kind}")
-    ] == []
+    assert shared_fleet.keys("session:*", "environment:*", "lock:*", "lease:*:calls") == []
     assert not redis.exists("hermes:queued", "hermes:environments")
     assert redis.eval(KEYS_THAT_NEVER_EXPIRE, 0, "hermes*") == []
     assert "Traceback" not in worker.log
+
+
+@pytest.fixture(scope="module")
+def parents(shared_fleet, site):
+    """Gives the module's one session of a profile."""
+    with sessions_that_leak_nothing(shared_fleet, site) as open_session:
+        yield cache(lambda profile: open_session(profile=profile).session)
+
+
+@pytest.fixture
+def open_session(request, shared_fleet, site, parents):
+    if not getattr(request.module, "SHARES_ENVIRONMENT", False):
+        with sessions_that_leak_nothing(shared_fleet, site) as open_session:
+            yield open_session
+        return
+    children = []
+
+    def open_child(profile="default"):
+        name = uuid.uuid4().hex
+        children.append(Tools(parents(profile).delegate(name)))
+        children[-1].sh(f"mkdir {name}; cd {name}")
+        return children[-1]
+
+    yield open_child
+    for child in children:
+        child.session.close()
 
 
 @pytest.fixture

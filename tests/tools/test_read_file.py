@@ -1,5 +1,7 @@
 import pytest
 
+SHARES_ENVIRONMENT = True
+
 
 @pytest.mark.parametrize(
     ("data", "content", "lines"),
