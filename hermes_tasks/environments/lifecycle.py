@@ -5,8 +5,10 @@ import secrets
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from hermes_tasks.backends.base import Backend, BackendError, Spec, UnreachableError
+from hermes_tasks.backends.remote import with_retries
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.environments.chores import Chores
 from hermes_tasks.environments.environment import Environment
@@ -182,7 +184,9 @@ class Lifecycle:
         def on_end() -> None:
             held = self.held.get(facts.id)
             if held is not None and held.link is link:
-                self.chores.add(facts.place, f"{facts.id} {fence}", lambda: self.review(facts))
+                # A container that is just going can answer an attempt to attach with any error.
+                review = partial(with_retries, partial(self.review, facts), (BackendError,), attempts=3)
+                self.chores.add(facts.place, f"{facts.id} {fence}", review)
 
         link = Link(stream, self._notifier.tell, on_end)
         with suppress(LinkLostError, GarbageError):
