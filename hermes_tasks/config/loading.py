@@ -65,11 +65,13 @@ class Reader:
         if source is None or isinstance(source, Mapping):
             return "the configuration", dict(source or {})
         path = Path(source)
+        data = self._read(path)
         try:
-            return str(path), yaml.load(self._read(path), _TextLoader if foreign else _StrictLoader)
+            return str(path), yaml.load(data, _TextLoader if foreign else _StrictLoader)
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+            advice += " The file has a no-break space: type a plain one." * ("\u00a0".encode() in data)
             raise ConfigError(f"{path}{line}: {error.problem}.{advice}") from None
         except yaml.YAMLError as error:
             raise ConfigError(f"{path}: save it as UTF-8 text ({str(error).splitlines()[0]}).") from None

@@ -152,6 +152,35 @@ def test_a_killed_workers_call_is_lost_its_command_dies_and_its_guest_ends_in_ti
     eventually(lambda: not list(fleet.folder.glob("state/guests/*/*")), "the guest to end")
 
 
+def test_a_workspace_out_of_reach_fails_its_call_and_the_next_starts_afresh_with_a_notice(fleet):
+    first = fleet.worker(state="one")
+    tools = Tools(fleet.client().session("s"))
+    tools.sh("touch here")
+    first.stop()
+    fleet.worker(state="two")
+    call = tools.session.submit("terminal", APPEND)
+    fleet.redis.admin.hincrby(f"hermes:call:{call.id}", "parked", -30_000)  # as if it had waited that long
+    assert call.result(PATIENCE).error.code == "workspace_unreachable"
+    result = tools.terminal(command="ls")
+    assert (result.value["output"], "another workspace" in result.notices[0]) == ("", True)
+
+
+def test_a_frozen_worker_loses_its_call_and_once_back_leaves_the_environment_to_its_new_owner(fleet, sleeper):
+    frozen, tools = fleet.worker("frozen"), Tools(fleet.client().session("s"))
+    tools.sh("export A=1")
+    call = tools.session.submit("terminal", {"command": str(sleeper)})
+    eventually(sleeper.count)
+    frozen.process.send_signal(signal.SIGSTOP)
+    fleet.worker("other")
+    assert call.result(PATIENCE).status == "lost"
+    assert (tools.sh("echo $A"), sleeper.count()) == ("1", 0)
+    frozen.process.send_signal(signal.SIGCONT)
+    eventually(lambda: fleet.redis.admin.zcard("hermes:leases") == 2, "it to join again")
+    result = tools.terminal(command="echo $A")
+    assert (result.value["output"], result.worker, result.notices) == ("1", "other", [])
+    assert fleet.client().get_call(call.id).result(0).status == "lost"
+
+
 def test_a_stopping_worker_finishes_its_calls_until_a_second_signal(fleet, sleeper):
     worker = fleet.worker()
     client = fleet.client()

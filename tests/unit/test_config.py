@@ -67,11 +67,12 @@ def test_an_empty_file_is_one_local_profile(load):
         (CLEAN.replace("      timeout", "\ttimeout"), "line 6.*tabs"),
         (CLEAN.replace("timeout: 10", "env_passthrough: [HERMES_TASKS_BROKER_URL]"), "worker's own"),
         ("terminal: {backend: local}", "belongs in a profile"),
+        (CLEAN.replace("backend: ", "backend:\u00a0"), "no-break space"),
         ("- a list", "key: value"),
         (b"# caf\xe9\n", "UTF-8"),
         ("[" * 10_000, "nested too deeply"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_wrong_file_is_named_with_its_key_and_the_cure(load, content, cause):
     with pytest.raises(ConfigError, match=rf"c\.yaml.*{cause}"):
