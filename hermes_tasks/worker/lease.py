@@ -66,6 +66,8 @@ class Lease:
                 if was_reachable:
                     logger.warning("%s Running calls go on; no new one starts until it is back.", error)
                 was_reachable = False
+            except Exception:  # without this thread the worker would be alive, and of no use
+                logger.exception("A heartbeat failed")
             self._due.wait(HEARTBEAT_SECONDS)
             self._due.clear()
 

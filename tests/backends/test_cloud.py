@@ -47,6 +47,15 @@ def cloud(site):
     site.clear()
 
 
+@pytest.fixture
+def fleet(no_process_is_left, request):
+    """Its workers go before the sandboxes do, or they would try to attach to those as they end."""
+    if "cloud" in request.fixturenames:
+        request.getfixturevalue("cloud")
+    with open_folder() as folder, closing(Fleet(folder)) as fleet:
+        yield fleet
+
+
 @pytest.fixture(scope="module")
 def served(site):
     with open_folder() as folder, closing(Fleet(folder)) as fleet:
@@ -190,7 +199,8 @@ def test_a_cut_stream_is_resumed_without_a_gap(open_session, cloud):
     tools = open_session()
     tools.sh("true")
     cloud.cause("cut_stream", times=2)
-    assert tools.sh("seq 5000").split() == [str(number) for number in range(1, 5001)]
+    for _ in range(2):  # one command's whole answer may be a single frame
+        assert tools.sh("seq 5000").split() == [str(number) for number in range(1, 5001)]
     assert not cloud.is_due("cut_stream")
 
 

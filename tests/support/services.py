@@ -178,6 +178,7 @@ class Fleet:
         for client in self._clients:
             client.close()
         for worker in self.workers + self._beats:
+            print(f"Exit code {worker.process.poll()}, log:\n{worker.log}")  # shown if the test has failed
             worker.process.kill()
             worker.process.wait()
         self.redis.stop()

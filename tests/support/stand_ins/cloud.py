@@ -110,6 +110,8 @@ class Box:
         return []
 
     def remove(self):
+        with suppress(FileNotFoundError):  # first, so that no command starts in it meanwhile
+            self.folder = self.folder.rename(self.folder.parents[1] / "drafts" / self.id)
         doomed = []
         for leader in self._processes("*"):
             with suppress(psutil.Error, ProcessLookupError):
@@ -138,7 +140,12 @@ class Box:
             env={"PATH": PATH},
             start_new_session=True,
         )
-        (self.folder / "processes" / f"{kind} {process.pid} {_birth_of(process.pid)}").touch()
+        try:
+            (self.folder / "processes" / f"{kind} {process.pid} {_birth_of(process.pid)}").touch()
+        except FileNotFoundError:  # the sandbox has just been removed
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            raise
         return process
 
     def _confined(self, argv):
