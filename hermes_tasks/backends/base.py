@@ -99,3 +99,19 @@ class Backend(ABC):
 
     def remove_workspace(self, workspace: str) -> None:  # noqa: B027
         """It may be gone already."""
+
+
+class ImageBackend(Backend):
+    """One whose environments are made from an image, with the workspace mounted in."""
+
+    @property
+    def persistent(self) -> bool:
+        return self.terminal.container_persistent
+
+    @property
+    def borrowed_folder(self) -> str | None:
+        return None  # whatever the directory is, the workspace is there too
+
+    @property
+    def python(self) -> str:
+        return self.terminal.python or "python3"

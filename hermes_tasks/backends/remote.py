@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
 from hermes_tasks.backends import bundle
-from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
+from hermes_tasks.backends.base import NEEDS_PYTHON, BackendError, ImageBackend, Spec
 from hermes_tasks.model.result import CallFailedError
 
 ANSWER_SECONDS = 30
@@ -142,20 +142,8 @@ def _as_socket(duplex: Duplex) -> socket.socket:
     return ours
 
 
-class ContainerBackend(Backend):
+class ContainerBackend(ImageBackend):
     """A backend that gives each environment a container, whose first process is the guest."""
-
-    @property
-    def persistent(self) -> bool:
-        return self.terminal.container_persistent
-
-    @property
-    def borrowed_folder(self) -> str | None:
-        return None  # whatever the directory is, the workspace is there too
-
-    @property
-    def python(self) -> str:
-        return self.terminal.python or "python3"
 
     @property
     def cwd(self) -> str | None:

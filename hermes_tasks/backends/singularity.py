@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from hermes_tasks.backends import bundle, variables
-from hermes_tasks.backends.base import BackendError, Spec
+from hermes_tasks.backends.base import BackendError, ImageBackend, Spec
 from hermes_tasks.backends.hosted import HostedBackend, Launch
 
 PULL_SECONDS = 1800
@@ -13,15 +13,7 @@ PULL_SECONDS = 1800
 _OWN_VARIABLES = ("CACHEDIR", "TMPDIR", "CONFIGDIR", "DOCKER_USERNAME", "DOCKER_PASSWORD")
 
 
-class SingularityBackend(HostedBackend):
-    @property
-    def persistent(self) -> bool:
-        return self.terminal.container_persistent
-
-    @property
-    def borrowed_folder(self) -> str | None:
-        return None  # whatever the directory is, the workspace is there too
-
+class SingularityBackend(HostedBackend, ImageBackend):
     def launch(self, spec: Spec, home: Path) -> Launch:
         terminal = self.terminal
         program = shutil.which("apptainer") or shutil.which("singularity")
@@ -41,7 +33,7 @@ class SingularityBackend(HostedBackend):
             image
             if "://" in image[1:] and image[0].isalpha()
             else os.path.abspath(os.path.expanduser(image)),
-            *bundle.anchor(terminal.python or "python3", spec.id),
+            *bundle.anchor(self.python, spec.id),
         ]
         wanted = {f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in _OWN_VARIABLES}
         passed = {name: value for name, value in os.environ.items() if name in wanted}
