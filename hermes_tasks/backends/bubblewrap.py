@@ -37,7 +37,7 @@ def with_advice(error: str) -> str:
 
 class Sandbox:
     def __init__(self, terminal: Terminal, private: list[Path]) -> None:
-        self._network = terminal.confine_network
+        self._network = terminal.sandbox_has_network
         self._private = [path.resolve() for path in private]
         # The worker's own Python, without its virtual environment.
         self.python = os.path.expanduser(terminal.python or "") or os.path.realpath(sys.executable)

@@ -87,8 +87,9 @@ class Terminal(Section):
     max_age_seconds: LongSeconds = DAY
     workspace_retention_seconds: LongSeconds = 30 * DAY
 
-    confine: bool = False
-    confine_network: bool = False
+    confine: bool | None = None
+    """Unset is the default sandbox, true is the strict one, and false is the plain machine."""
+    confine_network: bool | None = None
     confine_paths: Annotated[list[str], AsList] = []
 
     ssh_host: str | None = None
@@ -160,10 +161,20 @@ class Terminal(Section):
         return mounts
 
     @property
+    def is_sandboxed(self) -> bool:
+        """Whether commands run on the worker's machine, in the default sandbox or the strict one."""
+        return self.backend == "local" and self.confine is not False
+
+    @property
+    def sandbox_has_network(self) -> bool:
+        """Unless the profile says, the default sandbox has a network and the strict one has none."""
+        return not self.confine if self.confine_network is None else self.confine_network
+
+    @property
     def is_isolated(self) -> bool:
         """Whether a command can change nothing on its host. Another package's backend is never isolated."""
         if self.backend == "local":
-            return self.confine and not self.cwd and not any(map(may_hold_socket, self.confine_paths))
+            return bool(self.confine) and not self.cwd and not any(map(may_hold_socket, self.confine_paths))
         if self.backend == "docker":
             return not any(mount.can_change_host for mount in self._docker_mounts())
         return self.backend in ("singularity", "modal", "daytona")

@@ -65,10 +65,10 @@ def _in_profile(profile: Profile) -> str:
     where = _WHERE.get(terminal.backend, "in a container")
     offline = not terminal.has_network
     if terminal.backend in _WHERE:
-        is_confined = terminal.backend == "local" and terminal.confine
+        is_confined = terminal.is_sandboxed
         where, offline = (
             "in a sandbox" if is_confined else where,
-            is_confined and not terminal.confine_network,
+            is_confined and not terminal.sandbox_has_network,
         )
     return (
         f"Commands run {where}{', with no network' * offline}. "

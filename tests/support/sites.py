@@ -16,7 +16,7 @@ class Site:
     """How many a worker may keep open to its service between calls."""
 
     def __init__(self):
-        self.terminal = {"backend": "local"}
+        self.terminal = {"backend": "local", "confine": False}
         self.env = {}
         self.stack = ExitStack()
 
