@@ -112,7 +112,7 @@ class Settings:
     def _covered_files(self, cwd: str | None) -> list[int]:
         """The inodes of those that a sandbox covers. Saving one anew uncovers it, and needs a new sandbox."""
         terminal = self.profile.terminal
-        shown = [*filter(None, [cwd]), *terminal.confine_paths] if terminal.confine else []
+        shown = [*filter(None, [cwd]), *terminal.confine_paths] if terminal.is_sandboxed else []
         folders = [Path(folder).expanduser().resolve() for folder in shown]
         inside = (file for file in self.files if any(file.resolve().is_relative_to(it) for it in folders))
         return [stamp[0] for stamp in map(stamp_of, inside) if stamp]
