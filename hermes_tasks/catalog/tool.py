@@ -35,6 +35,10 @@ class Tool(Generic[ContextT]):
     """The schema of its value."""
     rules: Callable[[ContextT, Arguments], Iterable[str]] = lambda *_: ()
     """Violations that a schema cannot express. It is not given the arguments that break the schema."""
+    payloads: Sequence[str] = ()
+    """The string parameters that can be large. `run` gets each as a `Payload` of UTF-8."""
+    takes_json: bool = False
+    """Whether `run` gets `{"json": Payload}`, all the arguments as JSON, in order to pass them on."""
     origin: Origin = BUILT_IN
     identity: str = ""
     """For a deferred tool: it is the same tool for as long as this is the same."""

@@ -1,5 +1,6 @@
 """The one gate. Every call, top-level or nested, takes these steps and no others."""
 
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from hermes_tasks.catalog.tool import Arguments, Tool
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.arguments import decode_arguments, encode_arguments
 from hermes_tasks.model.endings import changed
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Receipt, Result
 from hermes_tasks.model.secret_assignments import assigned_secrets
 from hermes_tasks.model.text import shorten
@@ -58,7 +60,8 @@ class Gate:
         self._proposals = Proposals(journal)
         self._receipts: list[Receipt] = []
 
-    def run(self, call: Invocation, name: str, arguments: str) -> Result:
+    def run(self, call: Invocation, name: str, arguments: str | Payload) -> Result:
+        arguments = arguments if isinstance(arguments, str) else arguments.text()
         facts = {"id": call.id, "tool": shorten(call.mask(name)), "summary": "", "decision": "deny"}
         passage = Passage(
             call, name, arguments, {**facts, "backend": call.profile.terminal.backend}, self._terms
@@ -132,6 +135,11 @@ class Gate:
             tool = self._check_again(passage, tool, asked, findings, self._terms_now(answer.selections))
         call.cancellation.check()
         passage.ran = asked
+        if tool.takes_json:
+            arguments = {"json": Payload(json.dumps(arguments, ensure_ascii=False).encode())}
+        arguments = {
+            name: Payload(it.encode()) if name in tool.payloads else it for name, it in arguments.items()
+        }
         value = tool.run(
             replace(call, mask=call.mask.for_program()) if _is_exact(passage) else call, arguments
         )

@@ -1,0 +1,54 @@
+"""Data that a call keeps while it waits. Large data is kept in a file, so that it takes none of the heap."""
+
+import codecs
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+INLINE_BYTES = 64 * 1024
+CHUNK_BYTES = 64 * 1024
+
+
+class Payload:
+    """Bytes that never change, and that any thread may read. The file has no name and goes with them."""
+
+    def __init__(self, data: bytes | Iterable[bytes]) -> None:
+        self.size = 0
+        self._data = b""
+        self._file: IO[bytes] | None = None
+        for chunk in [data] if isinstance(data, bytes) else data:
+            self.size += len(chunk)
+            if self.size <= INLINE_BYTES:
+                self._data += chunk
+                continue
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+                self._file.write(self._data)
+                self._data = b""
+            self._file.write(chunk)
+        if self._file:
+            self._file.flush()
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __reduce__(self) -> tuple[type["Payload"], tuple[bytes]]:
+        return Payload, (self.read(),)
+
+    def read(self, start: int = 0, size: int | None = None) -> bytes:
+        """Returns all of it by default. Reserve the memory for that first."""
+        size = self.size if size is None else size
+        return os.pread(self._file.fileno(), size, start) if self._file else self._data[start : start + size]
+
+    def text(self) -> str:
+        """Returns all of it as text, which can take four times its size, and six while it is decoded."""
+        return self.read().decode()
+
+    def chunks(self) -> Iterator[bytes]:
+        return (self.read(start, CHUNK_BYTES) for start in range(0, self.size, CHUNK_BYTES))
+
+    def text_chunks(self) -> Iterator[str]:
+        return codecs.iterdecode(self.chunks(), "utf-8")
