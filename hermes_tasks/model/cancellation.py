@@ -21,6 +21,8 @@ class Cancellation:
     def __init__(self, parent: "Cancellation | None" = None) -> None:
         self.on_aside: Callable[[bool], object] = lambda _: None
         """Told when it starts to wait for a person or a gateway, and when it goes on."""
+        self.owner: str = parent.owner if parent else ""
+        """The root session whose work it stops. What sessions wait for is shared out by this."""
         self._ancestors: tuple[Cancellation, ...] = parent._lineage if parent else ()
         self._reason: str | None = None
         self._deadline = _NEVER

@@ -33,6 +33,7 @@ from hermes_tasks.environments.sweep import sweep
 from hermes_tasks.environments.workspaces import WorkspaceWork
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.offload import jobs
 from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
@@ -108,6 +109,7 @@ class Worker:
 
     def run(self, on_ready: Callable[[], object], on_signal: Callable[[], object] | None = None) -> int:
         """Gives the process's exit code. `on_signal` takes the place of the usual way of stopping."""
+        jobs.server.start()
         with ExitStack() as stack:
             let_go, work = self.lifecycle.let_go_of_all, WorkspaceWork(self.lifecycle)
             self._lease = Lease(

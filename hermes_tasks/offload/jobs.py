@@ -1,0 +1,130 @@
+"""Running one function in a child process, with limits."""
+
+import io
+import logging
+import math
+import pickle
+import select
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, Literal, TypeVar, cast
+
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.offload import child
+from hermes_tasks.offload.child import MIB, Limits
+from hermes_tasks.offload.processes import Child, ForkServer
+from hermes_tasks.offload.slots import Slots
+
+__all__ = ["MIB", "ChildFailedError", "Limits", "run_in_child", "server"]
+T = TypeVar("T")
+Cause = Literal["memory", "time", "answer", "start"]
+logger = logging.getLogger(__name__)
+server = ForkServer()
+_SLOT_BYTES = 512 * MIB
+_slots = Slots(4)
+_DEFAULT_LIMITS = Limits()
+_CAUSES: dict[int, Cause] = {
+    -signal.SIGPROF: "time",
+    -signal.SIGALRM: "time",
+    child.ANSWER_TOO_LARGE: "answer",
+}
+_REASONS: dict[Cause, str] = {
+    "memory": "needs more memory than the worker allows",
+    "time": "takes longer than the worker allows",
+    "answer": "gives more than the worker can take",
+    "start": "needs a process, and the worker could not start one",
+}
+
+
+class ChildFailedError(CallFailedError):
+    """The child process gave no answer: it reached a limit, or could not be started."""
+
+    def __init__(self, what: str, cause: Cause) -> None:
+        code: Any = "tool_failed" if cause == "start" else "limit_exceeded"
+        super().__init__(code, f"{what} {_REASONS[cause]}.")
+        self.cause = cause
+
+
+def run_in_child(
+    work: "partial[T]",
+    cancellation: Cancellation,
+    what: str,
+    limits: Limits = _DEFAULT_LIMITS,
+    *,
+    imports: Sequence[str] = (),
+) -> T:
+    """Returns what a module-level function returns, or raises the exception of this package's that it raises.
+
+    `what` starts the message of a `ChildFailedError`, as in "Checking the file". `imports` are modules that
+    the function imports only when it runs, and that are worth loading once for all children.
+    """
+    with _slots.holding(math.ceil(limits.memory_bytes / _SLOT_BYTES), cancellation):
+        try:
+            with closing(server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
+                outcome = _exchange(process, work, limits, cancellation)
+                if outcome is None:
+                    # A crash counts as memory: it is how a library in C or Rust meets that limit.
+                    cause = _CAUSES.get(process.wait()[0], "memory")
+                    cancellation.check()
+                    raise ChildFailedError(what, cause)
+        except OSError as error:
+            cancellation.check()
+            logger.warning("A child process could not be run: %s", error)
+            raise ChildFailedError(what, "start") from None
+    if len(outcome) == 1:
+        return cast(T, outcome[0])
+    kind, arguments, attributes = outcome
+    raised = kind.__new__(kind, *arguments)
+    vars(raised).update(attributes)
+    raise raised
+
+
+def _exchange(
+    process: Child, work: object, limits: Limits, cancellation: Cancellation
+) -> tuple[Any, ...] | None:
+    """Pickle streams large `bytes` to and from the socket, so the worker makes no copy of them."""
+    stream = _Stream(process.socket, cancellation)
+    with (
+        cancellation.listening(lambda _: process.kill()),
+        suppress(ConnectionError, EOFError, pickle.UnpicklingError),
+    ):
+        pickle.dump(limits, stream)
+        pickle.dump(work, stream, pickle.HIGHEST_PROTOCOL)
+        return cast(tuple[Any, ...], pickle.load(io.BufferedReader(stream)))
+    return None
+
+
+class _Stream(io.RawIOBase):
+    """A socket as a file whose waits end at a call's deadline."""
+
+    def __init__(self, connection: socket.socket, cancellation: Cancellation) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        self._cancellation = cancellation
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._wait(select.POLLIN)
+        return self._connection.recv_into(buffer)
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data)
+        while left:
+            self._wait(select.POLLOUT)
+            left = left[self._connection.send(left) :]
+        return memoryview(data).nbytes
+
+    def _wait(self, event: int) -> None:
+        poll = select.poll()
+        poll.register(self._connection, event)
+        while not self._cancellation.reason:
+            seconds = self._cancellation.remaining()
+            if poll.poll(None if seconds is None else min(seconds, 60) * 1000):
+                return
+        raise ConnectionAbortedError

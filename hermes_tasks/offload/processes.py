@@ -1,0 +1,88 @@
+"""The worker's side of a fork server and of its children."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from hermes_tasks.offload import forkserver
+
+EXIT_SECONDS = 5
+_START = f"import sys; sys.path[:] = sys.argv[1:]; from {forkserver.__name__} import main; main()"
+_NEEDED_TO_START = ("PYTHONHOME", "LD_LIBRARY_PATH")
+
+
+class Child:
+    """A forked process. `socket` leads to its standard input, and closing it kills the process."""
+
+    def __init__(self, requests: socket.socket, names: tuple[str, ...]) -> None:
+        self.socket, data = socket.socketpair()
+        self._control, control = socket.socketpair()
+        request = " ".join(names).encode().ljust(forkserver.REQUEST_BYTES)
+        with data, control:
+            try:
+                socket.send_fds(requests, [request], [data.fileno(), control.fileno()])
+            except OSError:
+                self.close()
+                raise
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def wait(self) -> tuple[int, int]:
+        """Kills it, and returns its exit code and its peak memory. Raises `OSError` if they are not known."""
+        self.kill()
+        self._control.settimeout(EXIT_SECONDS)
+        report = self._control.recv(1024).decode(errors="replace")
+        try:
+            code, peak = map(int, report.split())
+        except ValueError:
+            raise ChildProcessError(report or "The fork server has ended.") from None
+        return code, peak
+
+    def close(self) -> None:
+        self.kill()
+        self.socket.close()
+        self._control.close()
+
+
+class ForkServer:
+    """Starts the server when it is first needed, and again if it has ended."""
+
+    _requests: socket.socket
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.RLock()
+
+    def fork(self, *names: str) -> Child:
+        """The last name is the child's `module:function`. The server first imports the others, once."""
+        with self._lock:
+            self.start()
+            return Child(self._requests, names)
+
+    def start(self) -> None:
+        with self._lock:
+            if self._process is not None and self._process.poll() is None:
+                return
+            if self._process is not None:
+                self._requests.close()
+            self._requests, theirs = socket.socketpair()
+            self._requests.settimeout(EXIT_SECONDS)
+            variables = {name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ}
+            with theirs:
+                # A new interpreter and not a fork, so that nothing of the worker's is in its memory.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-Ps", "-Wignore", "-c", _START, *map(os.path.abspath, sys.path)],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env={**variables, "TZ": "UTC0"},
+                    cwd="/",
+                    start_new_session=True,
+                )

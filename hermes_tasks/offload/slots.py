@@ -1,0 +1,76 @@
+"""Shares a few slots for child processes fairly among sessions."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from hermes_tasks.model.cancellation import Cancellation
+
+_MOST_REMEMBERED = 1000
+_HALF_LIFE_SECONDS = 60
+
+
+@dataclass(eq=False)
+class _Request:
+    owner: str
+    count: int
+    granted: "Future[float]" = field(default_factory=Future)
+    """Is given the time at which it got its slots."""
+
+
+class Slots:
+    """No session holds more than half of them, and the one that has used them least lately goes next."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._held: Counter[str] = Counter()
+        self._waiting: list[_Request] = []
+        self._used: dict[str, tuple[float, float]] = {}
+        """For each session, the seconds that it has used, and when that was worked out."""
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def holding(self, count: int, cancellation: Cancellation) -> Iterator[None]:
+        request = _Request(cancellation.owner, min(count, self._count // 2))
+        with self._lock:
+            self._waiting.append(request)
+            self._grant()
+        try:
+            cancellation.wait(request.granted)
+            cancellation.check()
+            yield
+        finally:
+            with self._lock:
+                self._release(request)
+                self._grant()
+
+    def _grant(self) -> None:
+        now = time.monotonic()
+        for request in sorted(self._waiting, key=lambda it: (self._held[it.owner], self._use(it.owner, now))):
+            if self._held[request.owner] + request.count > self._count // 2:
+                continue
+            if self._held.total() + request.count > self._count:
+                return  # or smaller requests could keep it waiting for ever
+            self._waiting.remove(request)
+            self._held[request.owner] += request.count
+            request.granted.set_result(now)
+
+    def _release(self, request: _Request) -> None:
+        if not request.granted.done():
+            self._waiting.remove(request)
+            return
+        now, owner = time.monotonic(), request.owner
+        self._held -= Counter({owner: request.count})
+        seconds = self._use(owner, now) + (now - request.granted.result()) * request.count
+        self._used.pop(owner, None)
+        self._used[owner] = seconds, now
+        if len(self._used) > _MOST_REMEMBERED:
+            del self._used[next(iter(self._used))]
+
+    def _use(self, owner: str, now: float) -> float:
+        seconds, when = self._used.get(owner, (0, now))
+        return float(seconds * 0.5 ** ((now - when) / _HALF_LIFE_SECONDS))
