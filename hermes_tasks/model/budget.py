@@ -1,5 +1,6 @@
 """The worker's budget for large data on its heap. A thread reserves the memory before it reads the data."""
 
+import ctypes
 import itertools
 import threading
 from collections import Counter
@@ -11,6 +12,7 @@ from hermes_tasks.model.cancellation import Cancellation
 
 FREE_BYTES = 256 * 1024
 SHARED_BYTES = 24 * 1024 * 1024
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 @dataclass(eq=False)
@@ -40,7 +42,7 @@ class Budget:
         self._lock = threading.Lock()
 
     @contextmanager
-    def reserve(self, size: int, session: str, cancellation: Cancellation) -> Iterator[None]:
+    def reserve(self, size: int, cancellation: Cancellation) -> Iterator[None]:
         """Waits until `size` bytes may be used, and holds them for the block. A cancel ends the wait.
 
         Do not wait for a person, a command, a server or another call's lock inside the block.
@@ -48,7 +50,7 @@ class Budget:
         if size <= FREE_BYTES:
             yield
             return
-        request = _Request(size, session)
+        request = _Request(size, cancellation.owner)
         try:
             with self._lock:
                 self._waiting.append(request)
@@ -98,3 +100,13 @@ class Budget:
 
 
 reserve = Budget(SHARED_BYTES).reserve
+
+
+def return_freed_memory() -> None:
+    """Has glibc give large blocks back to the system, and not keep freed memory apart for each thread.
+
+    Left alone, it keeps blocks of up to 32 MiB in each of eight arenas for each core.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 * FREE_BYTES)
+        mallopt(_M_ARENA_MAX, 2)

@@ -64,6 +64,7 @@ class Runner:
             if not isinstance(claimed, ClaimedCall):
                 return claimed or "unclaimed"
             self._running.claimed.add(call_id)
+            cancellation.owner = claimed.session.token
             cancellation.on_aside = partial(self._intake.note_aside, claimed.profile)
             journal = Journal(self._store, self._postman, call_id, lease)
             result = self._carry_out(claimed, journal, cancellation)
