@@ -140,8 +140,12 @@ class AsyncClient:
         cls, config: Path | Mapping[str, Any] | None = None, *, state_dir: Path | None = None
     ) -> Self:
         """It starts in the background. `async with`, or awaiting it, waits for that."""
+        return cls._around(partial(Client.embedded, config, state_dir=state_dir))
+
+    @classmethod
+    def _around(cls, make: Callable[[], Client]) -> Self:
         self = cls.__new__(cls)
-        self._begin(partial(Client.embedded, config, state_dir=state_dir))
+        self._begin(make)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:

@@ -139,6 +139,7 @@ class Server:
         self.used_at = time.monotonic()
         operations = Operations(self.pool, bundle, self._announce)
         self._files = operations.files
+        self._initial_variables = operations._initial.variables
         self.operations: dict[str, Callable[[Request], None]] = {
             **operations.by_name,
             "activity": self._activity,
@@ -210,6 +211,12 @@ class Server:
                 os.rmdir(settings["own_workspace"])
             settings["own_workspace"] = os.path.join(folder, terms["workspace"])
             _settle(settings)
+        folder, name = os.path.split(settings.get("own_home") or "")
+        if name == terms["spare"]:
+            old, settings["own_home"] = settings["own_home"], os.path.join(folder, terms["workspace"])
+            for variables in (os.environ, self._initial_variables):
+                for name, value in list(variables.items()):
+                    variables[name] = value.replace(old, settings["own_home"])
         settings.update(secret=terms["secret"], linger_seconds=terms["linger_seconds"])
         self._fence = terms["fence"]
         request.done()
@@ -226,8 +233,8 @@ class Server:
         request.done(workspace_is_empty=self._is_empty(), seen_files=self._files.lasting_seen_files(own))
 
     def _is_empty(self) -> bool:
-        own = self._settings["own_workspace"]
-        return own is not None and not (os.path.isdir(own) and os.listdir(own))
+        own, home = self._settings["own_workspace"], self._settings.get("own_home")
+        return own is not None and not any(os.path.isdir(it) and os.listdir(it) for it in (own, home or own))
 
     def _accept(self) -> None:
         with suppress(OSError):
