@@ -1,0 +1,142 @@
+"""Walks, makes and removes folder trees of any depth.
+
+`os.walk`, `os.makedirs` and `shutil.rmtree` recurse, and so fail on a tree that one command can make.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Iterator
+
+_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def stat_tree(root: str) -> Iterator[os.stat_result]:
+    """Yields the status of all that is below `root`. It follows no link, and skips what it cannot read."""
+    with suppress(OSError):
+        for _, _, status in _walk(os.path.realpath(root), _open, lambda _: None):
+            yield status
+
+
+def remove_tree(root: str | os.PathLike[str]) -> None:
+    """Removes `root`, if it exists, with all that is in it, whatever the modes. It follows no link.
+
+    If something cannot be removed, it removes the rest and raises an `OSError` that names only `root`.
+    """
+    path = os.fspath(root)
+    errors: list[OSError] = []
+
+    def note(error: OSError) -> None:
+        if not (errors or isinstance(error, FileNotFoundError)):
+            errors.append(error)
+
+    try:
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+            return
+        for folder, name, status in _walk(path, _open_to_empty, note):
+            try:
+                (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
+            except OSError as error:
+                note(error)
+        os.rmdir(path)
+    except OSError as error:
+        note(error)
+    if errors and os.path.lexists(path):
+        raise OSError(errors[0].errno, errors[0].strerror, path)
+
+
+def make_folders(path: str) -> None:
+    """Makes a folder and its missing parents."""
+    missing = []
+    while path and not os.path.isdir(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    for folder in reversed(missing):
+        try:
+            os.mkdir(folder)
+        except FileExistsError:
+            if folder is missing[0] and not os.path.isdir(folder):
+                raise
+
+
+def _walk(
+    root: str, open_folder: Callable[[str, int | None], int], on_error: Callable[[OSError], None]
+) -> Iterator[tuple[int, str, os.stat_result]]:
+    """Yields each entry's folder as a descriptor, its name and its status. A folder follows its content.
+
+    It holds one folder open and climbs back through `..`, so neither the limit on descriptors nor the one
+    on a path's length applies.
+    """
+    folder = open_folder(root, None)
+    try:
+        levels = [("", os.fstat(folder), os.listdir(folder))]
+        while levels[-1][2] or len(levels) > 1:
+            if not levels[-1][2]:
+                name, status, _ = levels.pop()
+                folder = _switch(folder, _open("..", folder))
+                if not os.path.samestat(os.fstat(folder), levels[-1][1]):
+                    raise OSError(errno.ESTALE, "A folder was moved during the walk")
+                yield folder, name, status
+                continue
+            name = levels[-1][2].pop()
+            try:
+                status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            except OSError as error:
+                on_error(error)
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                try:
+                    inner, names = _enter(open_folder(name, folder))
+                except OSError as error:
+                    on_error(error)
+                else:
+                    folder = _switch(folder, inner)
+                    levels.append((name, os.fstat(folder), names))
+                    continue
+            yield folder, name, status
+    finally:
+        os.close(folder)
+
+
+def _enter(folder: int) -> tuple[int, list[str]]:
+    try:
+        os.stat("..", dir_fd=folder)  # one that may be read and not searched has no way back
+        return folder, os.listdir(folder)
+    except OSError:
+        os.close(folder)
+        raise
+
+
+def _switch(old: int, new: int) -> int:
+    os.close(old)
+    return new
+
+
+def _open(name: str, parent: int | None) -> int:
+    return os.open(name, os.O_RDONLY | _FOLDER, dir_fd=parent)
+
+
+def _open_to_empty(name: str, parent: int | None) -> int:
+    if os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode & stat.S_IRWXU != stat.S_IRWXU:
+        with suppress(OSError):  # it is another user's, and may be open to this one
+            _unlock(name, parent)
+    return _open(name, parent)
+
+
+def _unlock(name: str, parent: int | None) -> None:
+    """Gives a folder's owner every right to it, without following a link that has taken its place."""
+    if not hasattr(os, "O_PATH"):
+        os.chmod(name, stat.S_IRWXU, dir_fd=parent, follow_symlinks=False)
+        return
+    handle = os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
+    try:
+        os.chmod(f"/proc/self/fd/{handle}", stat.S_IRWXU)
+    finally:
+        os.close(handle)
