@@ -4,9 +4,13 @@ import os
 import pickle
 import resource
 import signal
+import sys
 import traceback
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
+
+from hermes_tasks.model import payload
+from hermes_tasks.offload import messages
 
 MIB = 1024 * 1024
 OUT_OF_MEMORY, ANSWER_TOO_LARGE = 71, 72
@@ -21,28 +25,32 @@ class Limits(NamedTuple):
     wall_seconds: float = 120
     """From the start of the process. The wait for a slot does not count."""
     answer_bytes: int = MIB
-    """Of the pickled answer."""
+    """Of the pickled answer, without its payloads."""
+    payload_bytes: int = 128 * MIB
+    """Of all the payloads in the answer."""
 
 
 def main() -> None:
+    payload.INLINE_BYTES = sys.maxsize  # here they belong in memory, where the limit counts them
     with open(0, "rb", closefd=False) as source, open(0, "wb", closefd=False) as sink:
         limits: Limits = pickle.load(source)
         _apply(limits)
         try:
-            answer = pickle.dumps(_outcome(source), pickle.HIGHEST_PROTOCOL)
+            answer = messages.encode(_outcome(source))
         except (MemoryError, RecursionError):
             os._exit(OUT_OF_MEMORY)
         except Exception:
-            answer = pickle.dumps((RuntimeError, (traceback.format_exc(limit=-20)[-10_000:],), {}))
-        if len(answer) > limits.answer_bytes:
+            answer = messages.encode((RuntimeError, (traceback.format_exc(limit=-20)[-10_000:],), {}))
+        pickled, set_aside = (sum(map(len, it)) for it in (answer.parts, answer.payloads))
+        if pickled > limits.answer_bytes or set_aside > limits.payload_bytes:
             os._exit(ANSWER_TOO_LARGE)
-        sink.write(answer)
+        sink.writelines(answer.chunks())
 
 
 def _outcome(source: BinaryIO) -> tuple[Any, ...]:
     """Returns the value alone, or the class, arguments and attributes of one of this package's exceptions."""
     try:
-        return (pickle.load(source)(),)
+        return (messages.decode(source, sys.maxsize)(),)
     except Exception as error:
         if not type(error).__module__.startswith("hermes_tasks."):
             raise

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.offload import child
+from hermes_tasks.offload import child, inline, messages
 from hermes_tasks.offload.child import MIB, Limits
 from hermes_tasks.offload.processes import Child, ForkServer
 from hermes_tasks.offload.slots import Slots
@@ -26,6 +26,9 @@ logger = logging.getLogger(__name__)
 server = ForkServer()
 _SLOT_BYTES = 512 * MIB
 _slots = Slots(4)
+_quick_slots = Slots(2)
+"""For a short try while the others are all taken, so that a cheap job does not wait for costly ones."""
+_QUICK_BYTES, _QUICK_CPU_SECONDS = 128 * MIB, 0.25
 _DEFAULT_LIMITS = Limits()
 _CAUSES: dict[int, Cause] = {
     -signal.SIGPROF: "time",
@@ -36,7 +39,7 @@ _REASONS: dict[Cause, str] = {
     "memory": "needs more memory than the worker allows",
     "time": "takes longer than the worker allows",
     "answer": "gives more than the worker can take",
-    "start": "needs a process, and the worker could not start one",
+    "start": "could not be done, because the worker is short of processes or disk space",
 }
 
 
@@ -55,26 +58,49 @@ def run_in_child(
     what: str,
     limits: Limits = _DEFAULT_LIMITS,
     *,
+    is_small: bool = False,
     imports: Sequence[str] = (),
 ) -> T:
     """Returns what a module-level function returns, or raises the exception of this package's that it raises.
 
-    `what` starts the message of a `ChildFailedError`, as in "Checking the file". `imports` are modules that
-    the function imports only when it runs, and that are worth loading once for all children.
+    The function must have no effects, since it may be stopped and started again. `what` starts the message of
+    a `ChildFailedError`, as in "Checking the file". `imports` are modules that the function imports only
+    when it runs, and that are worth loading once for all children.
+
+    `is_small` lets it run inline. Say so only if the worst input of this size takes at most about 30 MB, and
+    50 ms between calls of `inline.checkpoint`.
     """
-    with _slots.holding(math.ceil(limits.memory_bytes / _SLOT_BYTES), cancellation):
-        try:
-            with closing(server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
-                outcome = _exchange(process, work, limits, cancellation)
-                if outcome is None:
-                    # A crash counts as memory: it is how a library in C or Rust meets that limit.
-                    cause = _CAUSES.get(process.wait()[0], "memory")
-                    cancellation.check()
-                    raise ChildFailedError(what, cause)
-        except OSError as error:
-            cancellation.check()
-            logger.warning("A child process could not be run: %s", error)
-            raise ChildFailedError(what, "start") from None
+    if is_small:
+        with suppress(inline.NotInlineError):
+            return inline.run(work, cancellation.owner)
+    attempt = partial(_attempt, work, cancellation, what, imports)
+    count = math.ceil(limits.memory_bytes / _SLOT_BYTES)
+    if not _slots.has_room(count):
+        quick = limits._replace(
+            memory_bytes=min(limits.memory_bytes, _QUICK_BYTES),
+            cpu_seconds=min(limits.cpu_seconds, _QUICK_CPU_SECONDS),
+        )
+        with _quick_slots.holding(1, cancellation), suppress(ChildFailedError):
+            return attempt(quick)
+    with _slots.holding(count, cancellation):
+        return attempt(limits)
+
+
+def _attempt(
+    work: "partial[T]", cancellation: Cancellation, what: str, imports: Sequence[str], limits: Limits
+) -> T:
+    try:
+        with closing(server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
+            outcome = _exchange(process, work, limits, cancellation)
+            if outcome is None:
+                # A crash counts as memory: it is how a library in C or Rust meets that limit.
+                cause = _CAUSES.get(process.wait()[0], "memory")
+                cancellation.check()
+                raise ChildFailedError(what, cause)
+    except OSError as error:
+        cancellation.check()
+        logger.warning("A child process could not be run: %s", error)
+        raise ChildFailedError(what, "start") from None
     if len(outcome) == 1:
         return cast(T, outcome[0])
     kind, arguments, attributes = outcome
@@ -86,15 +112,16 @@ def run_in_child(
 def _exchange(
     process: Child, work: object, limits: Limits, cancellation: Cancellation
 ) -> tuple[Any, ...] | None:
-    """Pickle streams large `bytes` to and from the socket, so the worker makes no copy of them."""
+    """Returns None if the child ends without an answer."""
     stream = _Stream(process.socket, cancellation)
     with (
         cancellation.listening(lambda _: process.kill()),
         suppress(ConnectionError, EOFError, pickle.UnpicklingError),
     ):
-        pickle.dump(limits, stream)
-        pickle.dump(work, stream, pickle.HIGHEST_PROTOCOL)
-        return cast(tuple[Any, ...], pickle.load(io.BufferedReader(stream)))
+        stream.write(pickle.dumps(limits))
+        for chunk in messages.encode(work).chunks():
+            stream.write(chunk)
+        return cast(tuple[Any, ...], messages.decode(io.BufferedReader(stream)))
     return None
 
 

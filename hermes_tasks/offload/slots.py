@@ -33,6 +33,10 @@ class Slots:
         """For each session, the seconds that it has used, and when that was worked out."""
         self._lock = threading.Lock()
 
+    def has_room(self, count: int) -> bool:
+        with self._lock:
+            return self._held.total() + count <= self._count
+
     @contextmanager
     def holding(self, count: int, cancellation: Cancellation) -> Iterator[None]:
         request = _Request(cancellation.owner, min(count, self._count // 2))

@@ -1,0 +1,65 @@
+"""Pickles whose payloads travel ahead of them in chunks, so that the worker holds none of those in memory."""
+
+import copyreg
+import pickle
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
+
+
+class Encoded(NamedTuple):
+    payloads: list[Payload]
+    parts: list[bytes]
+    """Of the pickle. Large `bytes` are among them as they are, not as copies."""
+
+    def chunks(self) -> Iterator[bytes]:
+        yield pickle.dumps([it.size for it in self.payloads])
+        for payload in self.payloads:
+            yield from payload.chunks()
+        yield from self.parts
+
+
+class _Parts(list[bytes]):
+    write = list.append
+
+
+def encode(value: object) -> Encoded:
+    payloads: list[Payload] = []
+
+    def set_aside(payload: Payload) -> Any:
+        payloads.append(payload)
+        return _payload, (len(payloads) - 1,)
+
+    parts = _Parts()
+    pickler = pickle.Pickler(parts, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, Payload: set_aside}
+    pickler.dump(value)
+    return Encoded(payloads, parts)
+
+
+def decode(source: BinaryIO, chunk_bytes: int = CHUNK_BYTES) -> Any:
+    payloads = [Payload(_chunks(source, size, chunk_bytes)) for size in pickle.load(source)]
+    return _Unpickler(source, payloads).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, source: BinaryIO, payloads: list[Payload]) -> None:
+        super().__init__(source)
+        self._payloads = payloads
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_payload = (module, name) == (__name__, _payload.__name__)
+        return self._payloads.__getitem__ if is_payload else super().find_class(module, name)
+
+
+def _payload(index: int) -> Payload:
+    raise AssertionError("It is only a name in a pickle, for which `decode` gives the payload.")
+
+
+def _chunks(source: BinaryIO, size: int, chunk_bytes: int) -> Iterator[bytes]:
+    while size:
+        if not (chunk := source.read(min(size, chunk_bytes))):
+            raise EOFError
+        size -= len(chunk)
+        yield chunk
