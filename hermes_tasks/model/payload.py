@@ -12,25 +12,28 @@ CHUNK_BYTES = 64 * 1024
 
 
 class Payload:
-    """Bytes that never change, and that any thread may read. The file has no name and goes with them."""
+    """Bytes that any thread may read, once they are all there. The file has no name and goes with them."""
 
-    def __init__(self, data: bytes | Iterable[bytes]) -> None:
+    def __init__(self, data: bytes | Iterable[bytes] = b"") -> None:
         self.size = 0
         self._data = b""
         self._file: IO[bytes] | None = None
         for chunk in [data] if isinstance(data, bytes) else data:
-            self.size += len(chunk)
-            if self.size <= INLINE_BYTES:
-                self._data += chunk
-                continue
-            if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-                self._file.write(self._data)
-                self._data = b""
-            self._file.write(chunk)
-        if self._file:
-            self._file.flush()
+            self.append(chunk)
+
+    def append(self, chunk: bytes) -> None:
+        """Only for whoever is making it."""
+        self.size += len(chunk)
+        if self.size <= INLINE_BYTES:
+            self._data += chunk
+            return
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._file.write(self._data)
+            self._data = b""
+        self._file.write(chunk)
+        self._file.flush()
 
     def __len__(self) -> int:
         return self.size
