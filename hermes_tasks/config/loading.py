@@ -23,6 +23,7 @@ Stamp = tuple[int, int, int] | None
 SectionT = TypeVar("SectionT", bound=Section)
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
+_BLANK: tuple[object, ...] = (None, "", {})
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -76,18 +77,30 @@ def stamp_of(path: Path) -> Stamp:
 class Reader:
     """Notes each file that it reads, or fails to, so that a change of any can be noticed."""
 
-    def __init__(self, *, allow_empty: bool = True) -> None:
+    def __init__(self) -> None:
         self.files: dict[Path, Stamp] = {}
-        self._allow_empty = allow_empty
 
-    def yaml(self, source: Source, *, foreign: bool = False) -> tuple[str, Any]:
-        """What to call the source in a message, and its data. In another program's file, a key may repeat."""
+    def yaml(self, source: Source, *, foreign: bool = False, allow_no_keys: bool = False) -> tuple[str, Any]:
+        """What to call the source in a message, and its data. In another program's file, a key may repeat.
+
+        A file with no settings is refused, unless it says `{}` and `allow_no_keys` is set.
+        """
         if source is None or isinstance(source, Mapping):
             return "the configuration", dict(source or {})
+        if source == "":
+            raise ConfigError("The name of a configuration file is empty.")
         path = Path(source)
+        content = self._parse(path, _TextLoader if foreign else _StrictLoader)
+        # The defaults would take the place of whatever backend, rules or policy the file was meant to have.
+        values = content.values() if isinstance(content, dict) else [content]
+        if all(it in _BLANK for it in values) and not (allow_no_keys and content == {}):
+            raise ConfigError(f"{path}: it is empty. Write its settings, or do not name it.")
+        return str(path), content
+
+    def _parse(self, path: Path, loader: type[_TextLoader]) -> Any:
         data = self._read(path)
         try:
-            return str(path), yaml.load(data, _TextLoader if foreign else _StrictLoader)
+            return yaml.load(data, loader)
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -102,7 +115,7 @@ class Reader:
         if optional and not self.note(path):
             return {}
         try:
-            text = self._read(path, may_be_empty=True).decode("utf-8-sig")
+            text = self._read(path).decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ConfigError(f"{path}: save it as UTF-8 text.") from None
         if wrong := next((binding for binding in parse_stream(io.StringIO(text)) if binding.error), None):
@@ -117,15 +130,12 @@ class Reader:
         path = path.expanduser().absolute()
         return self.files.setdefault(path, stamp_of(path))
 
-    def _read(self, path: Path, *, may_be_empty: bool = False) -> bytes:
+    def _read(self, path: Path) -> bytes:
         self.note(path)
         try:
-            data = path.expanduser().read_bytes()
+            return path.expanduser().read_bytes()
         except OSError as error:
             raise ConfigError(f"{path}: {error.strerror}.") from None
-        if not (data or may_be_empty or self._allow_empty):
-            raise ConfigError(f"{path}: it is empty.")
-        return data
 
 
 def validate(model: type[SectionT], source: str, data: Any, key: str = "") -> SectionT:

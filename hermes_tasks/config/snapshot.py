@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from hermes_tasks.config import hermes
@@ -14,6 +15,9 @@ from hermes_tasks.config.secrets import references_in, substitute
 from hermes_tasks.config.settings import Settings, overlay
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.text import suggest
+
+PERSONAL_POOL: Source = MappingProxyType({})
+"""The pool for one person's own commands. It serves every profile, and sandboxes only those that ask."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,8 @@ def load_snapshot(config: Source = None, pool: Source = None, reader: Reader | N
     served, warnings = {}, []
     for name, written in outline.profiles.items():
         draft = _Draft(reader, source, folder, name, written or {})
-        settings = Settings.of(draft.profile, selection.policy, draft.variables, os.environ, draft.referenced)
+        profile = _plain_by_default(draft.profile) if pool is PERSONAL_POOL else draft.profile
+        settings = Settings.of(profile, selection.policy, draft.variables, os.environ, draft.referenced)
         # Only then does it need its secrets, which other pools' machines need not have.
         if selection.serves(name, settings.profile):
             draft.check(settings)
@@ -55,10 +60,16 @@ def load_snapshot(config: Source = None, pool: Source = None, reader: Reader | N
     return Snapshot(served, others, selection.concurrency, selection.grace_seconds, warnings, reader.files)
 
 
+def _plain_by_default(profile: Profile) -> Profile:
+    if profile.terminal.backend != "local" or profile.terminal.confine is not None:
+        return profile
+    return profile.model_copy(update={"terminal": profile.terminal.model_copy(update={"confine": False})})
+
+
 def _load_pool(reader: Reader, pool: Source) -> Pool:
     if pool is None:
         return Pool.model_construct()
-    source, data = reader.yaml(pool)
+    source, data = reader.yaml(pool, allow_no_keys=True)
     missing: dict[str, str] = {}
     selection = validate(Pool, source, substitute(data, os.environ, missing))
     selection = selection.model_copy(update={"policy": _anchored(selection.policy, _folder_of(pool))})
@@ -149,13 +160,13 @@ class _Draft:
         env_file = env_file or config.with_name(".env")
         self.variables = reader.dotenv(env_file, optional=not pointed.env_file)
         source, data = reader.yaml(config, foreign=True)
-        if not isinstance(data, dict | None):
+        if not isinstance(data, dict):
             raise ConfigError(f"{source}: the top level must hold keys and values, written as 'key: value'.")
         lower, lacking = hermes.from_variables(self.variables)
         self._report(env_file, lacking)
         base = overlay(Profile.model_construct(), validate(Profile, str(env_file), lower))
-        upper, lacking = hermes.from_config(data or {}, base.terminal.backend)
-        self.disabled_toolsets = hermes.toolsets_switched_off(data or {})
+        upper, lacking = hermes.from_config(data, base.terminal.backend)
+        self.disabled_toolsets = hermes.toolsets_switched_off(data)
         hermes.inline_blocklists(upper, partial(_read_text, reader, config.parent))
         self._report(source, lacking)
         return overlay(base, self._fill(source, upper, ""))

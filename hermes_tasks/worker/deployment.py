@@ -139,7 +139,7 @@ class Deployment:
 
     def _reload(self) -> None:
         time.sleep(SETTLE_SECONDS)  # the first half of a file may be a right configuration too
-        reader = Reader(allow_empty=False)
+        reader = Reader()
         try:
             snapshot = load_snapshot(*self._sources, reader)
         except ConfigError as error:

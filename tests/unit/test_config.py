@@ -58,10 +58,6 @@ def test_a_value_that_is_stuck_to_its_key_is_not_shown(load, form, joint):
     assert "hunter2" not in str(refusal.value)
 
 
-def test_an_empty_file_is_one_local_profile(load):
-    assert load("# nothing yet\n")["default"].profile.terminal.backend == "local"
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

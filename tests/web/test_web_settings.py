@@ -12,7 +12,7 @@ EVERY = "BRAVE_SEARCH_API_KEY=brave-key\nSEARXNG_URL=http://searx.test/\nTAVILY_
 def load(tmp_path):
     def load(dotenv="", hermes="", policy=None, **own):
         (tmp_path / ".env").write_text(dotenv)
-        (tmp_path / "config.yaml").write_text(hermes)
+        (tmp_path / "config.yaml").write_text(hermes or "model: any")
         profiles = {"default": {"hermes_config": str(tmp_path), **own}}
         snapshot = load_snapshot({"profiles": profiles}, {"policy": policy})
         return snapshot.served["default"].profile, snapshot.warnings
