@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlsplit
 
+from hermes_tasks.broker.persistence import Persistence
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError, HermesTasksError
 
@@ -34,9 +35,15 @@ class EmbeddedStack:
         address: BrokerAddress | None = None,
         workers: Sequence[str | None] = (None,),
         others: Mapping[str, Mapping[str, Any]] | None = None,
+        persistence: Persistence | None = None,
+        *,
+        is_personal: bool = False,
     ) -> None:
-        """With an `address` it also listens on that port of loopback, and a service that is killed starts
-        again. `others` has the settings of further services, by the module whose `main` runs each.
+        """With an `address` and `persistence` it listens on that port of loopback and keeps its data, and a
+        service that is killed starts again. `others` has the settings of further services, by the module
+        whose `main` runs each.
+
+        With `is_personal`, a local profile that leaves `terminal.confine` unset has no sandbox.
 
         It does not wait, so that its owner can load its own code meanwhile: call `ready`.
         """
@@ -52,11 +59,13 @@ class EmbeddedStack:
         self.address = address or BrokerAddress(private, DEFAULT_NAMESPACE)
         self.answers: dict[str, str] = {}
         """What the services said when they were ready."""
-        settings = {"bind": "127.0.0.1", "port": str(urlsplit(self.address.url).port or 0)}
+        settings = {"bind": "127.0.0.1", "port": "0"}
         settings |= {"unixsocket": path, "unixsocketperm": "600", "requirepass": self.address.passwords[0]}
         settings |= {"dir": str(folder), "save": "", "loglevel": "warning"}
+        settings |= persistence.settings if persistence else {}
         files = {
             "config": config,
+            "is_personal": is_personal,
             "is_temporary": not state_dir,
             "state_dir": os.fspath(state_dir or folder / "state"),
         }
@@ -78,6 +87,9 @@ class EmbeddedStack:
                 for module, own in services
             ],
             "restarts": address is not None,
+            "persistence": persistence,
+            "password": self.address.passwords[0],
+            "port": urlsplit(self.address.url).port,
         }
         # In a session of its own, Ctrl-C reaches only the parent, which can then cancel its call.
         self._supervisor = subprocess.Popen(
@@ -85,6 +97,7 @@ class EmbeddedStack:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
+            pass_fds=[persistence.lock] if persistence else [],
         )
         _supervisors.add(self._supervisor)
         self.close = weakref.finalize(self, _stop, self._supervisor, folder, os.getpid())
@@ -94,10 +107,10 @@ class EmbeddedStack:
             self._supervisor.stdin.write(json.dumps(plan).encode() + b"\n")
             self._supervisor.stdin.flush()
 
-    def ready(self) -> Self:
+    def ready(self, seconds: float = START_SECONDS) -> Self:
         try:
             for _ in range(self._starting):
-                if (said := self.next_answer(START_SECONDS)) is None:
+                if (said := self.next_answer(seconds)) is None:
                     raise BrokerUnavailableError(
                         "The embedded broker did not start: its worker did not come up"
                     )

@@ -15,7 +15,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from hermes_tasks.broker.persistence import Persistence
 from hermes_tasks.guest import tree
+from hermes_tasks.model.errors import BrokerUnavailableError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SERVER_PATIENCE = 20
@@ -33,43 +35,77 @@ def main() -> None:
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     for signum in (*STOP_SIGNALS, signal.SIGCHLD):
         signal.signal(signum, lambda *_: None)
+    persistence = plan["persistence"] and Persistence(*plan["persistence"])
+    is_complete = bool(persistence and persistence.is_unchanged())
     children: list[subprocess.Popen[bytes]] = []
     try:
         with open(plan["server_log"], "wb") as log:
-            children.append(server := _start(plan["server"], stdout=log, stderr=log))
+            locks = [persistence.lock] if persistence else []
+            children.append(
+                server := _start(plan["server"], stdout=log, stderr=log, umask=0o077, pass_fds=locks)
+            )
         _feed(server, plan["server_input"])
         services = {_start(it["argv"]): it for it in plan["services"]}
         children += services
-        if _accepts(plan["socket"], server):
-            for child, service in services.items():
-                _feed(child, service["input"])
-            while ended := _watch(signals, [server, *services]):
-                # Any other end was meant, or would come again.
-                if not (plan["restarts"] and ended in services and ended.returncode == -signal.SIGKILL):
-                    break
-                children.append(child := _start(services[ended]["argv"]))
-                services[child] = services.pop(ended)
-                _feed(child, services[child]["input"])
-            # A worker has containers and remote guests to remove, which no signal from here reaches.
-            for child in services:
-                child.terminate()
-            _await_exits(signals, list(services))
+        if _accepts(plan["socket"], server) and (
+            not persistence or _open_port(plan, persistence, server, is_complete)
+        ):
+            is_complete = True
+            _serve(plan, signals, children, services)
         else:
             with open(plan["server_log"], errors="replace") as text:
-                print(json.dumps({"error": f"{plan['server'][0]} said: {text.read()[-500:]}"}), flush=True)
+                said = f"{plan['server'][0]} said: {text.read()[-500:]}"
+            raise BrokerUnavailableError(said + (persistence.advice if persistence else ""))
+    except BrokerUnavailableError as error:
+        with suppress(BrokenPipeError):
+            os.write(1, json.dumps({"error": str(error)}).encode() + b"\n")
     finally:
         for child in reversed(children):
             child.kill()
             child.wait()
         tree.kill_descendants()
+        if persistence and is_complete:
+            persistence.record_stop()
         shutil.rmtree(plan["folder"], ignore_errors=True)
 
 
-def _start(argv: list[str], **streams: Any) -> subprocess.Popen[bytes]:
+def _serve(
+    plan: dict[str, Any],
+    signals: int,
+    children: list[subprocess.Popen[bytes]],
+    services: dict[subprocess.Popen[bytes], Any],
+) -> None:
+    """Run the services until it is time to stop. The first of `children` is the server."""
+    for child, service in services.items():
+        _feed(child, service["input"])
+    while ended := _watch(signals, [children[0], *services]):
+        # Any other end was meant, or would come again.
+        if not (plan["restarts"] and ended in services and ended.returncode == -signal.SIGKILL):
+            break
+        children.append(child := _start(services[ended]["argv"]))
+        services[child] = services.pop(ended)
+        _feed(child, services[child]["input"])
+    # A worker has containers and remote guests to remove, which no signal from here reaches.
+    for child in services:
+        child.terminate()
+    _await_exits(signals, list(services))
+
+
+def _open_port(
+    plan: dict[str, Any], persistence: Persistence, server: subprocess.Popen[bytes], is_complete: bool
+) -> bool:
+    """Wait while the server loads its files. Return False if it or the parent ends first."""
+    while server.poll() is None and not select.select([0], [], [], 0.02)[0]:
+        if persistence.open_port(plan["socket"], plan["password"], plan["port"], is_complete=is_complete):
+            return True
+    return False
+
+
+def _start(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
     def die_with_supervisor() -> None:
         tree.prctl(tree.PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    return subprocess.Popen(argv, stdin=subprocess.PIPE, preexec_fn=die_with_supervisor, **streams)
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, preexec_fn=die_with_supervisor, **options)
 
 
 def _feed(child: subprocess.Popen[bytes], text: str) -> None:

@@ -16,11 +16,13 @@ from hermes_tasks.cli import (
     watching,
 )
 from hermes_tasks.cli.exits import INTERRUPTED, exit_code_for
+from hermes_tasks.cli.process_title import hide_secret_options
 from hermes_tasks.model.errors import HermesTasksError
 
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        hide_secret_options()
         try:
             return super().invoke(ctx)
         except HermesTasksError as error:

@@ -13,6 +13,7 @@ from celery.platforms import create_pidlock
 from click.core import ParameterSource
 
 from hermes_tasks.cli.exits import exit_code_for
+from hermes_tasks.cli.process_title import hide_secret_options
 from hermes_tasks.cli.serving import run_beat, run_worker
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, BrokerAddress
 from hermes_tasks.model.errors import ConfigError, HermesTasksError
@@ -37,6 +38,8 @@ def take_over_commands(app: Any, address: BrokerAddress) -> None:
     app.Beat = partial(_Service, lambda address, _options: run_beat(address), address)
     # Flower has no hook, and left alone it would listen to every host and miss how calls end.
     context = click.get_current_context(silent=True)
+    if context:
+        hide_secret_options()
     if context and context.invoked_subcommand == "flower" and isinstance(context.command, click.Group):
         command = context.command.get_command(context, "flower")
         assert command is not None

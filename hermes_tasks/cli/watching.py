@@ -14,13 +14,18 @@ _PORT = click.IntRange(0, 65535)
 
 @click.command()
 @click.option("--workers", type=click.IntRange(1, 64), default=1, show_default=True, help="How many.")
-@click.option("--port", type=_PORT, metavar="PORT", help="The broker's. By default, or with 0, a free one.")
+@click.option(
+    "--port",
+    type=_PORT,
+    metavar="PORT",
+    help="The broker's. By default, the last run's. With 0, another if that is taken.",
+)
 @click.option(
     "--flower-port",
     type=_PORT,
     metavar="PORT",
     envvar="FLOWER_PORT",
-    help="By default 5555 if that is free. With 0, a free one.",
+    help="By default the last run's, and at first 5555 if that is free. With 0, no preference for 5555.",
 )
 @options.deployment
 @options.worker_files
@@ -35,12 +40,12 @@ def up(
 ) -> None:
     """Run a broker, workers, beat and Flower on this machine, until Ctrl-C.
 
-    The broker listens on loopback with a new password, or with the port and password of --broker. Without
-    --state-dir, the sessions' files are removed at the end.
+    The state folder keeps the sessions' files, the grants, the audit, the broker's URL and Flower's login for
+    the next run. The broker listens on loopback. A URL in HERMES_TASKS_BROKER_URL sets its port and password.
     """
     from hermes_tasks.cli import stack
 
-    stack.run(stack.address_for(broker, port, namespace), workers, flower_port, config, state_dir)
+    stack.run(stack.Options(broker, namespace, port, flower_port, workers, config, state_dir))
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -50,9 +55,9 @@ def flower(arguments: tuple[str, ...], broker: str | None, namespace: str) -> No
     """Run Flower, a web page that shows the calls and workers and can cancel a call.
 
     It takes Flower's own options, such as --port, --address and --basic_auth, and its FLOWER_* variables.
-    Without a login it listens only on loopback.
+    If no login is set, it generates one and prints it.
     """
-    from hermes_tasks.cli.flower import MISSING, is_installed
+    from hermes_tasks.cli.flower import MISSING, generate_login, is_installed
     from hermes_tasks.model.address import BrokerAddress
 
     if not is_installed():
@@ -61,7 +66,9 @@ def flower(arguments: tuple[str, ...], broker: str | None, namespace: str) -> No
     from hermes_tasks.cli.flower.settings import configure
 
     address = BrokerAddress.parse(broker, namespace)
-    serve(address, configure(arguments), lambda url: click.echo(f"Flower is ready at {url}", err=True))
+    login = generate_login()
+    settings = configure(arguments, login)
+    serve(address, settings, login, lambda text: click.echo(f"Flower is ready at {text}", err=True))
 
 
 @click.command()

@@ -2,11 +2,14 @@
 
 import os
 import secrets
+import stat
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from hermes_tasks.model.errors import ConfigError
+
+_ENTRIES = {"id", "known_hosts", "guests", "up", "workers", "workspaces"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,20 @@ class StateFolder:
         except OSError as error:
             raise ConfigError(f"The state folder {path} cannot be used: {error.strerror}.") from None
 
+    def make_private(self) -> None:
+        """Remove other users' access. A folder that also has foreign files, such as /srv, keeps its mode."""
+        names = set(os.listdir(self.path))
+        paths = [self.path / name for name in names & _ENTRIES]
+        if names <= _ENTRIES and self.path.stat().st_uid == os.geteuid():
+            paths.append(self.path)
+        for path in paths:
+            info = path.stat()
+            if info.st_uid != os.geteuid():
+                raise ConfigError(
+                    f"{path} belongs to another user. Run as that user, or give another --state-dir."
+                )
+            path.chmod(stat.S_IMODE(info.st_mode) & ~0o077)
+
     def folder(self, *parts: str) -> Path:
         """A folder inside it that only this user can enter."""
         path = self.path
@@ -42,6 +59,7 @@ def _identify(file: Path) -> str:
     if not file.exists():
         # Linked into place whole, so that workers starting together agree on one id.
         draft = file.with_name(f"id.{secrets.token_hex(8)}")
+        draft.touch(0o600)
         draft.write_text(secrets.token_hex(16), encoding="ascii")
         with suppress(FileExistsError):
             os.link(draft, file)

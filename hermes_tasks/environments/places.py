@@ -37,7 +37,10 @@ class Places(Protocol):
 
 def place_of(backend: Backend) -> str:
     """A digest, like the next, so that no setting goes to Redis."""
-    return digest_of(backend.place())
+    context = backend.context
+    # A worker that joins `up` names workspaces by the plain namespace, so it cannot find those of `up`.
+    is_embedded = context.namespace.endswith(f"-embedded-{context.state.id[:12]}")
+    return digest_of(backend.place(), *[context.namespace] * is_embedded)
 
 
 def destination_of(backend: Backend) -> str:

@@ -11,7 +11,10 @@ from functools import partial
 
 from hermes_tasks.backends.base import NAME, Backend, BackendError
 from hermes_tasks.broker.embedded import answer, answering
+from hermes_tasks.config.snapshot import PERSONAL_POOL
 from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.store import workers
 from hermes_tasks.worker.beat import start_beat
 from hermes_tasks.worker.service import Worker
 
@@ -25,7 +28,8 @@ def main() -> None:
     logging.getLogger("hermes_tasks" if name else "hermes_tasks.worker.deployment").setLevel(logging.WARNING)
     with answering():
         address = BrokerAddress(settings["url"], settings["namespace"])
-        worker = Worker(address, settings["config"], None, settings["state_dir"], name, embedded=True)
+        pool = PERSONAL_POOL if settings["is_personal"] else None
+        worker = Worker(address, settings["config"], pool, settings["state_dir"], name, embedded=True)
         start_beat(worker.store)
         on_signal = partial(_leave_nothing, worker, settings["is_temporary"])
         sys.exit(worker.run(partial(answer, worker=worker.identity.name), on_signal))
@@ -46,6 +50,10 @@ def _leave_nothing(worker: Worker, is_temporary: bool) -> None:
             threads.submit(backend.destroy, environment)
     for backend in worker.lifecycle.maker.used.values() if is_temporary else ():
         _remove_workspaces(backend)
+    if not worker.store.address.socket_path:
+        # Or the next run, which may have fewer workers, would wait for this one.
+        with suppress(HermesTasksError):
+            workers.leave(worker.store, worker.lifecycle.records.lease())
     os._exit(0)
 
 

@@ -1,10 +1,12 @@
 """Flower through its API, beside a worker that Celery's own command has started."""
 
 import json
+import re
 from contextlib import closing
 
 import psutil
 import pytest
+import requests
 import yaml
 
 from hermes_tasks.cli.flower import is_installed
@@ -117,23 +119,63 @@ def test_revoke_and_terminate_cancel(fleet, flower, sleeper, terminate):
     flower.task(call.id, "REVOKED")
 
 
-def test_without_a_login_it_is_for_this_machines_own_pages(flower):
-    sockets = psutil.Process(flower.service.process.pid).net_connections()
-    assert [it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
-    assert flower.get("api/tasks", headers={"Origin": flower.url}).status_code == 200
-    for refused in (
-        flower.get("api/tasks", headers={"Origin": "https://other.example"}),
-        flower.get("api/tasks", headers={"Host": "other.example"}),
-        flower.post("api/worker/pool/grow/stock@box"),
-    ):
-        assert refused.status_code == 403
+def open_routes(flower):
+    """Each of Flower's routes, by each method, that answers a request without the right login."""
+    from flower.urls import handlers
+
+    patterns = [it[0] if isinstance(it, tuple) else it.regex.pattern for it in handlers]
+    paths = {re.sub(r"\(?\.[*+]\)?", "x", it).rstrip("$?") for it in patterns} | {"/static/css/flower.css"}
+    upgrade = {"Upgrade": "websocket", "Connection": "Upgrade"}
+    attempts = [("GET", {}), ("POST", {}), ("GET", {"auth": ("admin", "é")}), ("GET", {"headers": upgrade})]
+    with requests.Session() as anonymous:
+        anonymous.trust_env = False
+        return {
+            path
+            for path in paths
+            for method, more in attempts
+            if anonymous.request(
+                method, f"{flower.url}/{path.lstrip('/')}", timeout=PATIENCE, **more
+            ).status_code
+            != 401
+        }
+
+
+def test_it_generates_a_login_which_all_but_the_health_check_needs(flower):
+    process = psutil.Process(flower.service.process.pid)
+    assert [it.laddr.ip for it in process.net_connections() if it.status == psutil.CONN_LISTEN] == [
+        "127.0.0.1"
+    ]
+    assert open_routes(flower) == {"/healthcheck"}
+    assert (flower.get("healthcheck", auth=()).text, len(flower.http.auth[1])) == ("OK", 32)
+    assert flower.post("api/task/revoke/x", headers={"Origin": "https://other.example"}).status_code == 403
+
+
+def test_no_setting_takes_the_login_away(fleet, flower):
+    (config := fleet.folder / "flowerconfig.py").write_text(
+        "basic_auth = ['']\nauth = ''\nurl_prefix = 'f'\n"
+    )
+    variables = {"FLOWER_UNAUTHENTICATED_API": "true", "FLOWER_BASIC_AUTH": ""}
+    other = Flower.start(fleet, f"--conf={config}", command=CELERY, **variables)
+    other.url = other.url.rstrip("/")
+    assert open_routes(other) == {"/healthcheck"}
+    assert (other.get("api/tasks").status_code, other.http.auth == flower.http.auth) == (200, False)
+    other.service.stop()
+
+
+def test_under_oauth_the_metrics_need_the_login_too(fleet):
+    other = Flower.start(fleet, "--auth=.*@example.org", "--address=127.0.0.1")
+    codes = [
+        other.get(it, allow_redirects=False).status_code for it in ("metrics", "api/tasks", "healthcheck")
+    ]
+    assert (codes, other.http.auth) == ([302, 302, 200], None)
+    other.service.stop()
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--address", "flower.invalid"], "only with a login"),
         (["--basic_auth=admin:"], "neither empty"),
+        (["--basic_auth=admin:café"], "must be ASCII"),
         (["--basic_auht=a:b"], "Did you mean 'basic_auth'"),
     ],
 )
@@ -146,6 +188,7 @@ def test_celerys_commands_inspect_and_drain_a_worker_and_flower_revokes_without_
     read_only, login = flower, ("--basic_auth", "ann:pw", "--address=127.0.0.1")
     flower = Flower.start(fleet, *login, command=CELERY)
     assert flower.get("api/tasks").status_code == 401
+    assert "ann:pw" not in " ".join(psutil.Process(flower.service.process.pid).cmdline()) + flower.service.log
     flower.http.auth = ("ann", "pw")
     session = fleet.client().session("last", profile="narrow")
     running = until_started(session.submit("terminal", {"command": str(sleeper)}))

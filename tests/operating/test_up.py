@@ -32,7 +32,9 @@ def up():
     with open_folder() as folder:
         (temporary := folder / "tmp").mkdir()
         argv = [*COMMAND, "up", "--workers", "2", "--port", "0", "--flower-port", "0"]
-        service = Worker(folder / "log", argv, clean_environment(TMPDIR=str(temporary)))
+        service = Worker(
+            folder / "log", argv, clean_environment(TMPDIR=str(temporary), XDG_STATE_HOME=str(folder))
+        )
         try:
             url = re.search(r"export HERMES_TASKS_BROKER_URL=(\S+)", service.ready().log)[1]
             env = clean_environment(HERMES_TASKS_BROKER_URL=url, XDG_STATE_HOME=str(folder))
@@ -159,7 +161,7 @@ def test_doctor_gives_up_on_a_silent_broker_and_explains_a_wrong_file(tmp_path):
 
 
 def test_a_second_one_at_the_same_address_is_refused(up):
-    ran = run_command("up", env=up.env)
+    ran = run_command("up", "--state-dir", up.folder / "other", env=up.env)
     assert (ran.returncode, "is taken" in ran.stderr) == (2, True)
 
 

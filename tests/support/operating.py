@@ -30,6 +30,8 @@ class Flower:
     def __init__(self, log):
         self.url = re.search(r"http://\S+", log)[0]
         self.http = requests.Session()
+        login = re.search(r"with the login (\w+):(\w+)", log)
+        self.http.auth = login and login.groups()
         self.http.trust_env = False
         self.http.headers["Connection"] = "close"
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from hermes_tasks.backends.base import Context
@@ -103,6 +104,7 @@ def _configuration(rounds: _Rounds, context: Context, given: dict[str, str | Non
         yield Finding("fault", f"The state folder {state} cannot be written.", "Give another --state-dir.")
     with suppress(OSError):
         shutil.copy(state / "known_hosts", context.state.path)
+    context = replace(context, private_paths=(state, *snapshot.files))
     for name, settings in served.items():
         for check in checks_of(name, settings, context, rounds.deadline):
             rounds.start(check)

@@ -1,30 +1,26 @@
 """Running Flower for one deployment."""
 
 import json
-import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 from flower.app import Flower
 from flower.urls import settings as web_settings
-from tornado.web import ErrorHandler
 
 from hermes_tasks.broker.app import make_app
 from hermes_tasks.broker.embedded import answer, answering
+from hermes_tasks.cli.flower.login import Metrics, Unauthorized, is_authorized
 from hermes_tasks.cli.flower.mirror import Mirror
 from hermes_tasks.cli.flower.revoking import Revoke, revoke
-from hermes_tasks.cli.flower.settings import LOOPBACK, configure, has_login, is_loopback
+from hermes_tasks.cli.flower.settings import LOOPBACK, configure
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.store.connection import Store
-
-OPEN_API = "FLOWER_UNAUTHENTICATED_API"
-_OPEN_TO_POST = ("api/task/revoke/", "tasks/datatable")
 
 
 class _Flower(Flower):  # type: ignore[misc]
@@ -32,28 +28,17 @@ class _Flower(Flower):  # type: ignore[misc]
         app = make_app(store.address)
         app.control.revoke = partial(revoke, store, app.control.revoke)
         super().__init__(capp=app, options=options, **web_settings)
-        self.add_handlers(".*", [(r".*/api/task/revoke/(.+)", Revoke)])
-        # Without a login Flower shuts its API, which its own buttons use. It is opened just enough for them.
-        self._is_guarded = not (has_login(options) or options.unix_socket or os.environ.get(OPEN_API))
-        if self._is_guarded:
-            os.environ[OPEN_API] = "true"
+        self._prefix = f"/{options.url_prefix.strip('/')}" if options.url_prefix else ""
+        metrics = re.escape(f"{self._prefix}/metrics")
+        self.add_handlers(".*", [(r".*/api/task/revoke/(.+)", Revoke), (metrics, Metrics)])
         self.events.on_event = partial(self.io_loop.add_callback, self._hear)
 
     def find_handler(self, request: Any, **options: Any) -> Any:
-        if self._is_guarded and not self._needs_no_login(request):
-            return self.get_handler_delegate(request, ErrorHandler, {"status_code": 403})
+        """Flower leaves the login to each handler. Asking here also covers those that a release may add."""
+        logins = self.options.basic_auth
+        if logins and request.path != f"{self._prefix}/healthcheck" and not is_authorized(request, logins):
+            return self.get_handler_delegate(request, Unauthorized)
         return super().find_handler(request, **options)
-
-    def _needs_no_login(self, request: Any) -> bool:
-        """Any site that the operator has open can send to loopback, or point a name of its own at it."""
-        origin = request.headers.get("Origin")
-        prefix = (self.options.url_prefix or "").strip("/")
-        page = request.path.lstrip("/").removeprefix(prefix).lstrip("/")
-        return (
-            is_loopback(request.host_name)
-            and (origin is None or urlsplit(origin).netloc == request.host)
-            and (request.method == "GET" or page.startswith(_OPEN_TO_POST))
-        )
 
     def _hear(self, event: dict[str, Any]) -> None:
         if event["type"].startswith("worker-"):
@@ -62,8 +47,10 @@ class _Flower(Flower):  # type: ignore[misc]
             self.update_workers()  # Flower asks only at its own start
 
 
-def serve(address: BrokerAddress, options: Any, on_ready: Callable[[str], object]) -> None:
-    """Until SIGTERM or Ctrl-C. `on_ready` is given its URL."""
+def serve(
+    address: BrokerAddress, options: Any, default_login: str, on_ready: Callable[[str], object]
+) -> None:
+    """Run until SIGTERM or Ctrl-C. `on_ready` is given the URL, and the login if it is the default one."""
     store = Store(address)
     store.ping()
     flower = _Flower(store, options)
@@ -76,7 +63,8 @@ def serve(address: BrokerAddress, options: Any, on_ready: Callable[[str], object
     threading.Thread(target=mirror.run, name="mirror", daemon=True).start()
     for signum in (signal.SIGTERM, signal.SIGINT):
         flower.io_loop.asyncio_loop.add_signal_handler(signum, flower.stop)
-    flower.io_loop.add_callback(on_ready, _url(options, port))
+    login = f" with the login {default_login}" if options.basic_auth == [default_login] else ""
+    flower.io_loop.add_callback(on_ready, _url(options, port) + login)
     flower.start()
 
 
@@ -93,6 +81,6 @@ def main() -> None:
     """As a part of `up`."""
     settings = json.load(sys.stdin)
     with answering():
-        options = configure(settings["arguments"], stays_local=True)
+        options = configure(settings["arguments"], settings["login"], stays_local=True)
         address = BrokerAddress(settings["url"], settings["namespace"])
-        serve(address, options, lambda url: answer(flower=url))
+        serve(address, options, settings["login"], lambda text: answer(flower=text))

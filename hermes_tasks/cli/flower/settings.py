@@ -1,6 +1,5 @@
 """Flower's own options and variables, with defaults that expose nothing."""
 
-import ipaddress
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,8 +14,11 @@ LOOPBACK = "127.0.0.1"
 _COLUMNS = "name,uuid,state,kwargs,result,received,runtime,worker"
 
 
-def configure(arguments: Sequence[str], *, stays_local: bool = False) -> Any:
-    """Gives Flower's options. With `stays_local`, a login alone does not open it to other hosts."""
+def configure(arguments: Sequence[str], default_login: str, *, stays_local: bool = False) -> Any:
+    """Return Flower's options, with `default_login` if they set no login.
+
+    A login that the operator has set opens Flower to other hosts, except with `stays_local`.
+    """
     options.tasks_columns = _COLUMNS
     options.enable_events = False  # they would slow each call, and the records say more
     options.logging = "warning"
@@ -29,13 +31,13 @@ def configure(arguments: Sequence[str], *, stays_local: bool = False) -> Any:
     options.basic_auth = list(filter(None, options.basic_auth or []))
     if not all(all(login.partition(":")) for login in options.basic_auth):
         raise ConfigError("Flower's basic_auth must be USER:PASSWORD, with neither empty.")
-    if not options.address and (stays_local or not has_login(options)):
+    if not all(login.isascii() for login in options.basic_auth):
+        raise ConfigError("Flower's basic_auth must be ASCII, since Flower cannot check any other login.")
+    has_login = options.basic_auth or options.auth
+    if not options.address and (stays_local or not has_login):
         options.address = LOOPBACK
-    if not (has_login(options) or is_loopback(options.address)):
-        raise ConfigError(
-            f"Flower listens on {options.address} only with a login, since it can stop calls and workers. "
-            "Set FLOWER_BASIC_AUTH to USER:PASSWORD, or give --auth."
-        )
+    if not has_login:
+        options.basic_auth = [default_login]
     if not 0 <= options.port <= 65535:
         raise ConfigError("Flower's port must be from 0 to 65535.")
     command.extract_settings()
@@ -43,17 +45,6 @@ def configure(arguments: Sequence[str], *, stays_local: bool = False) -> Any:
     # It warns of each question that finds no worker, as all do when they start together.
     logging.getLogger("flower.inspector").addFilter(lambda it: it.msg != "Inspect method %s failed")
     return options
-
-
-def has_login(settings: Any) -> bool:
-    return bool(settings.basic_auth or settings.auth)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _joined(arguments: Sequence[str]) -> Iterator[str]:

@@ -1,0 +1,33 @@
+"""Flower's login, required on the routes where Flower itself does not ask for it."""
+
+import hmac
+from base64 import b64encode
+from collections.abc import Iterable
+from typing import Any
+
+from flower.views import monitor
+from tornado.httputil import HTTPServerRequest
+from tornado.web import RequestHandler, authenticated
+
+
+def is_authorized(request: HTTPServerRequest, logins: Iterable[str]) -> bool:
+    given = request.headers.get("Authorization", "").encode()
+    return any(hmac.compare_digest(given, b"Basic " + b64encode(login.encode())) for login in logins)
+
+
+class Unauthorized(RequestHandler):
+    def check_xsrf_cookie(self) -> None:
+        """Skip the check, so that a POST is asked for the login too."""
+
+    def prepare(self) -> None:
+        self.set_status(401)
+        self.set_header("WWW-Authenticate", 'Basic realm="flower"')
+        self.finish("Access denied")
+
+
+class Metrics(monitor.Metrics):  # type: ignore[misc]
+    """Flower's metrics, behind an OAuth login too."""
+
+    @authenticated
+    def get(self) -> Any:
+        return super().get()

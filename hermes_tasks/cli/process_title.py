@@ -1,0 +1,27 @@
+"""Keeps secrets that were typed as options out of `ps` and /proc, which sessions may be able to read."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+# Ours, Celery's and Flower's. Flower takes any number of dashes, and `-` for `_`.
+_SECRET_OPTION = re.compile(
+    r"(-+(?:broker(?:[-_]api)?|result-backend|basic[-_]auth|(?:oauth2|cookie)[-_]secret)(?:=|$)|-q?b(?=\S*://|$))"
+)
+
+
+def hide_secret_options() -> None:
+    if (words := redact(sys.orig_argv)) != sys.orig_argv:
+        from setproctitle import setproctitle
+
+        setproctitle(" ".join(words).encode(errors="replace").decode())
+
+
+def redact(argv: Sequence[str]) -> list[str]:
+    words, is_value = [], False
+    for word in argv:
+        option = None if is_value else _SECRET_OPTION.match(word)
+        has_value = option is not None and option[0] != word
+        words.append("***" if is_value else f"{option[0]}***" if option and has_value else word)
+        is_value = option is not None and not has_value and not word.endswith("=")
+    return words
