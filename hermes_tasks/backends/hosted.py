@@ -27,6 +27,8 @@ class Launch:
     env: dict[str, str]
     settings: dict[str, Any]
     patience: float = 30
+    scratch: tuple[str, ...] = ()
+    """The session's folders on disk besides its workspace, as the guest sees them. The quota counts them."""
 
 
 class HostedBackend(Backend):

@@ -25,6 +25,7 @@ from hermes_tasks.model.text import shorten, suggest
 
 BUILTIN_BACKENDS = ("local", "docker", "ssh", "singularity", "modal", "daytona")
 DEFAULT_IMAGE = "nikolaik/python-nodejs:python3.11-nodejs20"
+MIN_PROCESSES = 16
 # Hermes Agent's keys for which there is no choice here, each with the value that describes what happens.
 FIXED_KEYS = {
     "persistent_shell": "true",
@@ -61,12 +62,19 @@ def _understood(arguments: list[str]) -> list[str]:
     return arguments
 
 
+def _enough_processes(count: int) -> int:
+    if 0 < count < MIN_PROCESSES:
+        raise ValueError(f"it must be at least {MIN_PROCESSES}, or 0 for no limit")
+    return count
+
+
 def is_as_fixed(key: str, value: object) -> bool:
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     return key in FIXED_KEYS and (value is None or text.lower() in ("", FIXED_KEYS[key]))
 
 
 BackendName = Annotated[str, AsWord, AfterValidator(_known_backend)]
+Mebibytes = Annotated[Amount, Field(lt=2**40)]
 Override = Annotated[Literal["cwd", "image"], AsWord]
 
 
@@ -100,8 +108,10 @@ class Terminal(Section):
     ssh_host_key_policy: Annotated[Literal["accept-new", "strict"], AsWord] = "accept-new"
 
     container_cpu: Annotated[float, AsNumber, Field(ge=0, le=4096)] = 1
-    container_memory: Amount = 5120
-    container_disk: Amount = 51200
+    container_memory: Mebibytes = 5120
+    container_disk: Mebibytes = 51200
+    max_processes: Annotated[Amount, Field(le=4_000_000), AfterValidator(_enough_processes)] | None = None
+    """Threads count too. Unset is 256 on Docker and 1,024 elsewhere."""
     container_persistent: bool = True
     container_network: bool = True
 
@@ -142,6 +152,12 @@ class Terminal(Section):
         """The key that a session's `image` stands in for."""
         key = f"{self.backend}_image"
         return key if key in type(self).model_fields else None
+
+    @property
+    def process_limit(self) -> int:
+        if self.max_processes is None:
+            return 256 if self.backend == "docker" else 1024
+        return self.max_processes
 
     @property
     def docker_extra_options(self) -> dict[str, Any]:

@@ -1,0 +1,52 @@
+"""A session's limits on memory, processes and disk, as its guest is told them and as `doctor` shows them."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from hermes_tasks.backends import cgroups
+from hermes_tasks.config.terminal import Terminal
+
+MIB = 1024 * 1024
+
+
+def tmpfs_bytes(terminal: Terminal) -> int:
+    """The size for a sandbox's tmpfs, or 0 for any. Killing a process does not free what one holds."""
+    return terminal.container_memory * MIB // 4
+
+
+def for_guest(
+    terminal: Terminal, *, in_cgroup: Iterable[str], scratch: Iterable[str] = (), borrowed: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The guest's `limits` setting. The guest itself enforces what the controllers `in_cgroup` do not.
+
+    The quota counts all of the workspace and of `scratch`, and what the session adds to `borrowed`.
+    """
+    namespaces = {}
+    with suppress(OSError):
+        namespaces = {kind: os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("pid", "user")}
+    return {
+        "memory": terminal.container_memory * MIB,
+        "processes": terminal.process_limit,
+        "disk": terminal.container_disk * MIB,
+        "in_cgroup": list(in_cgroup),
+        "scratch": list(scratch),
+        "borrowed": list(borrowed),
+        "worker_namespaces": namespaces,
+    }
+
+
+def describe(terminal: Terminal) -> str:
+    """Says what would hold a sandbox that this process started."""
+    controllers = {name for parent in cgroups.writable() for name in parent.controllers}
+    polled = "polling, since root ignores the rlimit" if os.getuid() == 0 else "an rlimit and polling"
+    memory = "a cgroup" if "memory" in controllers else "an rlimit and polling"
+    processes = "a cgroup" if "pids" in controllers else polled
+    parts = (
+        (terminal.container_memory, f"MiB of memory (by {memory})", "memory"),
+        (terminal.process_limit, f"processes (by {processes})", "processes"),
+        (terminal.container_disk, "MiB of disk", "disk"),
+    )
+    said = [f"{most:,} {unit}" if most else f"unlimited {name}" for most, unit, name in parts]
+    return f"A session has {said[0]}, {said[1]} and {said[2]}."
