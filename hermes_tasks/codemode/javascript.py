@@ -21,6 +21,7 @@ from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MAX_NESTING, MIB, check_nesting
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import ending
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.model.text import well_formed
 
@@ -106,7 +107,9 @@ class _Run:
             if self._held > self._limits.max_memory_bytes:
                 raise past("memory", self._limits)
             tool = well_formed(json.loads(head[2]))
-            self._nested.start(tool, facts[head.end() :], partial(self._reply, int(head[1]), tool))
+            self._nested.start(
+                tool, Payload(facts[head.end() :].encode()), partial(self._reply, int(head[1]), tool)
+            )
         elif kind == "failed":
             raise failed(Failure.model_validate(json.loads(facts)), code)
         else:

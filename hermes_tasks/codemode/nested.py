@@ -10,6 +10,8 @@ from typing import Any
 
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import Encoded
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import Result
 from hermes_tasks.model.scope import MadeBy
 
@@ -30,6 +32,8 @@ class NestedCalls:
         at_once: int = MAX_CONCURRENT_CALLS,
     ) -> None:
         self.count = 0
+        self.held_bytes = 0
+        """The size of the arguments of the calls that have no result yet."""
         self._parent = replace(parent, made_by=made_by)
         self._program = program
         self._most = most
@@ -49,13 +53,18 @@ class NestedCalls:
             run()
         self._threads.shutdown()
 
-    def start(self, tool: str, arguments: str, reply: Callable[[Result], None]) -> None:
+    def start(self, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         if self.count >= self._most:
             self._program.cancel(CALL_LIMIT)
         if not self._program.reason:
             self.count += 1
+            self._hold(arguments.size)
             self._queued.append(partial(self._run, f"{self._parent.id}.{self.count}", tool, arguments, reply))
             self._make_room(0)
+
+    def _hold(self, size: int) -> None:
+        with self._lock:
+            self.held_bytes += size
 
     def _make_room(self, places: int) -> None:
         with self._lock:
@@ -64,12 +73,13 @@ class NestedCalls:
                 self._room -= 1
                 self._threads.submit(self._queued.popleft())
 
-    def _run(self, call_id: str, tool: str, arguments: str, reply: Callable[[Result], None]) -> None:
+    def _run(self, call_id: str, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         try:
             with self._program.child() as cancellation:
                 cancellation.on_aside = lambda is_aside: self._make_room(1 if is_aside else -1)
                 call = replace(self._parent, id=call_id, cancellation=cancellation, notices=[])
-                result = self._parent.gate(call, tool, arguments)
+                result = self._parent.gate(call, tool, arguments)  # type: ignore[arg-type]
+            self._hold(-arguments.size)
             # A program that is being stopped must not be woken to run its next line.
             if not self._program.reason:
                 reply(result)
@@ -80,4 +90,6 @@ class NestedCalls:
 def for_program(result: Result) -> Any:
     if result.notices and isinstance(result.value, dict):
         return {**result.value, "notices": result.notices}
+    if result.notices and isinstance(result.value, Encoded) and result.value.is_object:
+        return result.value.with_keys(notices=result.notices)
     return result.value

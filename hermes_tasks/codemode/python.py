@@ -2,13 +2,17 @@
 
 import signal
 import time
+from codecs import BOM_UTF8
+from functools import partial
 from typing import Any
+
+from pydantic import Field, InstanceOf
 
 from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.environments.link import Channel, Frame
+from hermes_tasks.environments.link import MAX_UNANSWERED_BYTES, Channel, Frame
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
     KILLED_NOTICE,
@@ -16,10 +20,11 @@ from hermes_tasks.environments.output import (
     choose_view,
     stopped_exit_code,
 )
-from hermes_tasks.environments.replies import Captured, Ended, read_as
+from hermes_tasks.environments.replies import Captured, Ended, GarbageError, read_as
 from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
 from hermes_tasks.model.endings import ending
-from hermes_tasks.model.result import STDERR_HEADING, CallFailedError, Message
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import STDERR_HEADING, CallFailedError, Message, Result
 
 STDERR_BYTES = 10_000
 
@@ -30,8 +35,8 @@ class _ProgramEnded(Ended):
 
 class _ToolCall(Message):
     id: int
-    tool: str
-    arguments: str
+    tool: str = Field(max_length=300)
+    body: InstanceOf[Payload]
 
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
@@ -50,11 +55,9 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
                 live.hear(message)
                 return
             asked = read_as(_ToolCall, message)
-            nested.start(
-                asked.tool,
-                asked.arguments,
-                lambda result: channel.send({"op": "reply", "id": asked.id, "value": for_program(result)}),
-            )
+            if nested.held_bytes + asked.body.size > MAX_UNANSWERED_BYTES:
+                raise GarbageError
+            nested.start(asked.tool, asked.body, partial(_reply, channel, asked.id))
 
         request = {"code": code, "call_id": call.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
         ended = call.request("program", request, _ProgramEnded, until=program, listener=hear)
@@ -71,14 +74,18 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     raise _failed(value) if reason is None else _stopped(call, value, reason)
 
 
-def _accept(code: str) -> str:
-    code = code.removeprefix("\ufeff")
-    if len(code.encode()) > MAX_PROGRAM_BYTES:
+def _reply(channel: Channel, number: int, result: Result) -> None:
+    channel.send({"op": "reply", "id": number, "value": for_program(result)})
+
+
+def _accept(given: Payload) -> Payload:
+    code = Payload(it.removeprefix(BOM_UTF8) if n == 0 else it for n, it in enumerate(given.chunks()))
+    if code.size > MAX_PROGRAM_BYTES:
         message = f"The program is over the limit of {MAX_PROGRAM_BYTES // MIB} MiB. Put its data in files."
         raise CallFailedError("limit_exceeded", message, limit="source")
-    if not code.strip():
+    if not any(map(str.strip, code.text_chunks())):
         raise invalid("execute_code", "'code' must not be empty.")
-    if "\0" in code:
+    if any(b"\0" in it for it in code.chunks()):
         raise invalid("execute_code", "'code' must not contain a NUL character. Is it in UTF-16?")
     return code
 
@@ -139,6 +146,7 @@ EXECUTE_CODE = Tool(
     "shell_quote(s) and retry(fn, max_attempts=3, delay=2).",
     parameters("code", code=parameter("string", "The program. Print its result.")),
     _run,
+    payloads=("code",),
     in_profile=lambda profile: (
         f"The limits: {profile.code_execution.timeout:g} s, {profile.code_execution.max_tool_calls} calls."
     ),

@@ -8,6 +8,7 @@ from hermes_tasks.catalog.sources.plugin import Ticket
 from hermes_tasks.codemode.nested import NestedCalls
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Result
 
 MOST_CALLS = 50
@@ -38,7 +39,7 @@ def issue_ticket(call: Invocation, limit: Cancellation) -> Iterator[Ticket | Non
                 reply(CallFailedError("limit_exceeded", message, limit="calls").result())
             else:
                 unanswered.add(reply)
-                nested.start(tool, arguments, lambda result: answer(reply, result))
+                nested.start(tool, Payload(arguments.encode()), lambda result: answer(reply, result))
 
     with limit.child() as validity, NestedCalls(call, validity, "plugin", MOST_CALLS, MOST_AT_ONCE) as nested:
         try:

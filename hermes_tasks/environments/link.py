@@ -7,19 +7,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Any
 
+from hermes_tasks.environments.inbox import Frame as Frame
+from hermes_tasks.environments.inbox import Inbox, parse
 from hermes_tasks.environments.replies import GarbageError, Hello, read_as
 from hermes_tasks.guest import frames
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import json_chunks
 
-Frame = dict[str, Any]
 PULSE_SECONDS = 1
 MAX_SILENT_PULSES = 15
 STOP_SECONDS = 10
-MAX_UNREAD_BYTES = 4 * frames.MAX_MESSAGE
+MAX_UNANSWERED_BYTES = frames.MAX_UNANSWERED_BYTES
+MAX_CONTROL_BYTES = 1024 * 1024
+MAX_CONTROL_VALUES = 10_000
+"""Both for a hello or an event, which the reader parses itself."""
 _PING = b"".join(frames.encode(frames.CONTROL_CHANNEL, {"op": "ping"}))
-_OVERHEAD_BYTES = 200  # of holding any message, however short
 
 
 class LinkLostError(Exception):
@@ -30,23 +33,22 @@ class Channel:
     """One request, from its first message to its last."""
 
     def __init__(self, link: "Link", number: int) -> None:
-        self.received_bytes = 0
-        self.read_bytes = 0
-        self.inbox: SimpleQueue[bytes | None] = SimpleQueue()
-        """Payloads, and None to make the reader look at its cancellation and at the link."""
+        self.inbox = Inbox()
         self._link = link
         self._number = number
         self._sending = threading.Lock()
 
     def send(self, message: Frame) -> None:
+        """The message may hold `Payload` and `Encoded` values, which are streamed."""
         with self._sending:  # a cancel between the frames of a reply would be read as its end
             self._link.send(self._number, message)
 
     def messages(self, cancellation: Cancellation) -> Iterator[Frame]:
         """They go on after a cancellation, so that the guest can say that everything has stopped."""
         stop_by: float | None = None
-        with cancellation.listening(lambda _: self.inbox.put(None)):
-            while not (self._link.ended.is_set() and self.inbox.empty()):
+        ready = self.inbox.ready
+        with cancellation.listening(lambda _: ready.put(None)):
+            while not (self._link.ended.is_set() and ready.empty()):
                 if stop_by is None and cancellation.reason:
                     stop_by = time.monotonic() + STOP_SECONDS
                     self.send({"op": "cancel"})
@@ -55,9 +57,9 @@ class Channel:
                     self._link.close("did not stop when told to")
                     break
                 with suppress(Empty):
-                    if (payload := self.inbox.get(timeout=patience)) is not None:
-                        self.read_bytes += len(payload) + _OVERHEAD_BYTES
-                        yield _parse(payload)
+                    if (entry := ready.get(timeout=patience)) is not None:
+                        with self.inbox.opened(entry, cancellation.owner) as message:
+                            yield message
         raise LinkLostError
 
 
@@ -74,8 +76,10 @@ class Link:
         self._stream = stream
         self._on_event = on_event
         self._on_end = on_end
-        self._greeting = Channel(self, frames.CONTROL_CHANNEL)
-        self._channels = {frames.CONTROL_CHANNEL: self._greeting}
+        self._hello: SimpleQueue[Hello | None] = SimpleQueue()
+        self._is_greeted = False
+        self._control = b""
+        self._channels: dict[int, Channel] = {}
         self._numbers = itertools.count(1)
         self._sending = threading.Lock()
         self._silent_pulses = 0
@@ -84,15 +88,11 @@ class Link:
     def greet(self, secret: str, fence: int, patience: float) -> str | None:
         """Gives the guest's reason for refusing, if it does."""
         self.session_secret = secret
-        self._greeting.send({"secret": secret, "protocol": frames.PROTOCOL, "fence": fence})
-        try:
-            payload = self._greeting.inbox.get(timeout=patience)
-        except Empty:
-            payload = None
-        self._channels.pop(frames.CONTROL_CHANNEL)
-        if payload is None:
-            raise LinkLostError
-        return read_as(Hello, _parse(payload)).refusal
+        self.send(frames.CONTROL_CHANNEL, {"secret": secret, "protocol": frames.PROTOCOL, "fence": fence})
+        with suppress(Empty):
+            if hello := self._hello.get(timeout=patience):
+                return hello.refusal
+        raise LinkLostError
 
     @contextmanager
     def channel(self) -> Iterator[Channel]:
@@ -105,11 +105,12 @@ class Link:
             raise
         finally:
             del self._channels[number]
+            channel.inbox.close()
 
     def send(self, number: int, message: Frame) -> None:
         """A failure shows as the end of the link."""
         with suppress(OSError):
-            for frame in frames.encode(number, message):
+            for frame in frames.split(number, json_chunks(message)):
                 with self._sending:  # a frame at a time, so that a cancel can pass a large write
                     self._stream.sendall(frame)
 
@@ -133,15 +134,18 @@ class Link:
 
     @property
     def _is_busy(self) -> bool:
-        return bool(self._channels.keys() - {frames.CONTROL_CHANNEL})
+        return bool(self._channels)
 
     def _read(self) -> None:
-        decoder = frames.Decoder()
+        reader = frames.Reader()
         try:
             while data := self._stream.recv(frames.MAX_FRAME):
                 self._silent_pulses = 0
-                for number, payload in decoder.feed(data):
-                    self._route(number, payload)
+                for number, piece, more in reader.feed(data):
+                    if number == frames.CONTROL_CHANNEL:
+                        self._hear_control(piece, is_last=not more)
+                    elif channel := self._channels.get(number):
+                        channel.inbox.add(piece, is_last=not more)
         except (frames.FrameError, GarbageError):
             self.fault = "sent garbage"
         except OSError:
@@ -152,25 +156,20 @@ class Link:
                 self._stream.close()
             self.ended.set()
             for channel in list(self._channels.values()):
-                channel.inbox.put(None)
+                channel.inbox.ready.put(None)
+            self._hello.put(None)
             self._on_end()
 
-    def _route(self, number: int, payload: bytes) -> None:
-        channel = self._channels.get(number)
-        if number == frames.CONTROL_CHANNEL and (channel is None or channel.received_bytes):
-            if (message := _parse(payload)).get("kind") == "event":
-                self._on_event(message)
-        elif channel is not None:
-            if number == frames.CONTROL_CHANNEL:  # read here, because events follow the hello at once
-                self.secrets = read_as(Hello, _parse(payload)).secrets
-            channel.received_bytes += len(payload) + _OVERHEAD_BYTES
-            if channel.received_bytes - channel.read_bytes > MAX_UNREAD_BYTES:
-                raise GarbageError
-            channel.inbox.put(payload)
-
-
-def _parse(payload: bytes) -> Frame:
-    try:
-        return frames.parse(payload)
-    except frames.FrameError as error:
-        raise GarbageError from error
+    def _hear_control(self, piece: bytes, *, is_last: bool) -> None:
+        self._control += piece
+        if len(self._control) > MAX_CONTROL_BYTES:
+            raise GarbageError
+        if not is_last:
+            return
+        message, self._control = parse(self._control, MAX_CONTROL_VALUES), b""
+        if not self._is_greeted:  # read here, because events follow the hello at once
+            hello = read_as(Hello, message)
+            self._is_greeted, self.secrets = True, hello.secrets
+            self._hello.put(hello)
+        elif message.get("kind") == "event":
+            self._on_event(message)

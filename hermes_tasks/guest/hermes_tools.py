@@ -29,8 +29,6 @@ __all__ = [
     "write_file",
 ]
 
-# The worker applies the exact limit. This one only keeps a call within what the stream carries.
-_MAX_CALL_BYTES = 17 * 1024 * 1024
 _door: socket.socket
 _knock = b"C"
 _idle_lines: list[socket.socket] = []
@@ -126,11 +124,14 @@ def retry(fn: Callable[[], Any], max_attempts: int = 3, delay: float = 2) -> Any
 
 def _call(tool: str, arguments: dict[str, Any]) -> Any:
     text = json.dumps(arguments, ensure_ascii=False, default=_path_as_text)
-    if len(text.encode("utf-8", "surrogatepass")) > _MAX_CALL_BYTES:
+    # Half of a surrogate pair becomes an escape, which the worker refuses by name.
+    body = text.encode("utf-8", "backslashreplace")
+    if len(body) > frames.MAX_CALL_BYTES:
         return {"error": "The arguments are over the limit of 16 MiB. Send the data in parts."}
     line = _take_line()
     try:
-        line.sendall(b"".join(frames.encode(0, {"tool": tool, "arguments": text})))
+        for frame in frames.encode(0, {"tool": tool, "body": body}):
+            line.sendall(frame)
         decoder, replies = frames.Decoder(), []  # type: ignore[var-annotated]
         while not replies:
             data = line.recv(frames.MAX_FRAME)

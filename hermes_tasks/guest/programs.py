@@ -45,6 +45,9 @@ class Door:
         self._door = door
         self._callers: dict[int, Pipe] = {}
         self._count = 0
+        self._held_back: list[tuple[int, str, bytes]] = []
+        self._unanswered: dict[int, int] = {}
+        """For each caller whose call the worker has, the size of its arguments."""
         self._for_children: socket.socket | None = None
         self.key = os.urandom(16).hex()
         door.setblocking(False)
@@ -66,6 +69,7 @@ class Door:
                 (self._listen if hmac.compare_digest(key, self.key.encode()) else os.close)(fd)
 
     def close(self) -> None:
+        self._held_back.clear()
         for door in filter(None, (self._door, self._for_children)):
             self._loop.watch(door.fileno(), READ, None)
             door.close()
@@ -83,23 +87,37 @@ class Door:
     def _listen(self, fd: int) -> None:
         self._count += 1
         number = self._count
-        decoder = frames.Decoder(frames.MAX_MESSAGE // 2)
+        decoder = frames.Decoder(frames.MAX_CALL_BYTES + frames.MAX_FRAME)
 
         def on_data(data: bytes) -> None:
             try:
                 for _, payload in decoder.feed(data):
                     call = frames.parse(payload)
-                    self._before_call()
-                    self._request.send(
-                        "call", id=number, tool=str(call["tool"]), arguments=str(call["arguments"])
-                    )
+                    if not isinstance(call["body"], bytes):
+                        raise ValueError
+                    self._held_back.append((number, str(call["tool"])[:300], call["body"]))
+                    self._send_calls()
             except (frames.FrameError, KeyError, ValueError):
                 self._callers[number].close()
 
         self._callers[number] = Pipe(self._loop, fd, on_data)
         self._callers[number].on_close = lambda: self._callers.pop(number)
 
+    def _send_calls(self) -> None:
+        """Sends those that the worker has room for. A small call may pass a large one."""
+        calls, self._held_back = self._held_back, []
+        for number, tool, body in calls:
+            room = frames.MAX_UNANSWERED_BYTES - sum(self._unanswered.values())
+            if len(body) > room or number in self._unanswered:
+                self._held_back.append((number, tool, body))
+            else:
+                self._unanswered[number] = len(body)
+                self._before_call()
+                self._request.send("call", id=number, tool=tool, body=body)
+
     def _reply(self, reply: dict[str, Any]) -> None:
+        self._unanswered.pop(reply["id"], None)
+        self._send_calls()
         caller = self._callers.get(reply["id"])
         if caller is not None:
             caller.write(b"".join(frames.encode(0, {"value": reply["value"]})))

@@ -1,11 +1,14 @@
 """Masking secrets in text, whole or as it arrives in pieces, and putting them back."""
 
 import copy
+import copyreg
 import hashlib
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from hermes_tasks.model.secret_index import SecretIndex, Span, as_bytes, extended
 
@@ -17,6 +20,16 @@ _MARK = "redacted-secret:"
 _MASK = re.compile(rf"\[?{_MARK}(?P<name>\w++)(?P<tag>:[0-9a-f]++)?\]?")
 _LINE = re.compile(r"\S[^\r\n]*")
 _KNOWN_BY_CONTEXT = ("password", "private_key")
+_adding = threading.Lock()
+# So that a masker can go to a child process, which builds the automaton again.
+copyreg.pickle(SecretIndex, lambda it: (partial(SecretIndex, has_shapes=it.has_shapes), (it.secrets,)))
+
+
+class Learned(NamedTuple):
+    """What a masker knows, for a child process's copy to hand back."""
+
+    secrets: dict[str, str]
+    plain: set[str]
 
 
 class UnknownMaskError(ValueError):
@@ -38,7 +51,6 @@ class Masker:
         self._find_more: Callable[[str], Iterable[Span]] | None = None
         self._plain: set[str] = set()
         """Text in the form of a mask that a program has read from its environment."""
-        self._adding = threading.Lock()
 
     def __call__(self, text: str) -> str:
         """Keeps the lines as they are, so that their numbers stay right."""
@@ -49,7 +61,7 @@ class Masker:
         """Returns a copy whose tags are keyed by a session's secret, so that no guess can be checked."""
         masker = copy.copy(self)
         masker._key = hashlib.blake2s(secret.encode(), person=b"masks").digest()
-        masker._plain, masker._adding = set(), threading.Lock()
+        masker._plain = set()
         return masker
 
     def also_masking(self, find: Callable[[str], Iterable[Span]]) -> "Masker":
@@ -65,8 +77,16 @@ class Masker:
     def add(self, secrets: Mapping[str, str]) -> None:
         """Masks these values too from now on, even in streams that have begun. Copies are not affected."""
         if not secrets.keys() <= self._index.secrets.keys():
-            with self._adding:
+            with _adding:
                 self._index = extended(self._index, tuple(secrets.items()))
+
+    def learned(self) -> Learned:
+        return Learned(self._index.secrets, self._plain)
+
+    def absorb(self, learned: Learned) -> None:
+        """Takes over what a copy of this masker has learned in a child process."""
+        self.add(learned.secrets)
+        self._plain.update(islice(learned.plain - self._plain, max(0, MOST_REMEMBERED - len(self._plain))))
 
     def remember(self, text: str) -> None:
         """Takes note of a text that a program gets unmasked.
@@ -194,6 +214,12 @@ class _ForProgram(_NoMask):
 
     def unmask(self, text: str, original: str) -> str:
         return self._outgoing.unmask(text, original)
+
+    def learned(self) -> Learned:
+        return self._outgoing.learned()
+
+    def absorb(self, learned: Learned) -> None:
+        self._outgoing.absorb(learned)
 
 
 def _like_masks(value: object) -> Iterator[re.Match[str]]:

@@ -1,0 +1,133 @@
+"""A channel's unread messages. The link's reader never waits for room: what does not fit goes to a file."""
+
+import json
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from hermes_tasks.environments.replies import GarbageError
+from hermes_tasks.model.budget import reserve
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
+
+Frame = dict[str, Any]
+MAX_UNREAD_BYTES = 128 * 1024 * 1024
+MAX_VALUES = 200_000
+"""In one message. Parsed, a value takes up to `_VALUE_BYTES`, however short it is as JSON."""
+_VALUE_BYTES = 100
+_HEAP_BYTES = 128 * 1024
+_OVERHEAD_BYTES = 2000  # counted for each message, so that their number is bounded too
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+
+
+class Inbox:
+    """One thread adds frames, and another takes messages."""
+
+    def __init__(self) -> None:
+        self.ready: SimpleQueue[bytes | range | None] = SimpleQueue()
+        """Each whole message, or where it is in the spool. None only wakes the thread that takes them."""
+        self._spool: SpooledTemporaryFile[bytes] | None = None
+        self._start = self._end = 0
+        """Of the message that is arriving, in the spool."""
+        self._unread = 0
+        self._is_closed = False
+        self._lock = threading.Lock()
+
+    def add(self, piece: bytes, *, is_last: bool) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            self._unread += len(piece) + _OVERHEAD_BYTES * is_last
+            if self._unread > MAX_UNREAD_BYTES:
+                raise GarbageError
+            if is_last and self._start == self._end and self._unread <= _HEAP_BYTES:
+                self.ready.put(piece)
+                return
+            self._spool = self._spool or SpooledTemporaryFile(_HEAP_BYTES)  # noqa: SIM115
+            self._spool.seek(self._end)
+            self._end += self._spool.write(piece)
+            if is_last:
+                self.ready.put(range(self._start, self._end))
+                self._start = self._end
+
+    @contextmanager
+    def opened(self, entry: bytes | range, owner: str) -> Iterator[Frame]:
+        """Parses an entry of `ready`, and reserves its memory for the block. Its `body` is a `Payload`."""
+        text, body = self._take(entry)
+        never = Cancellation()  # the answer to a cancel has to be read too
+        never.owner = owner
+        with reserve(_cost_of_parsing(text), never):
+            message = parse(text.read())
+            message.pop("body", None)
+            yield message if body is None else message | {"body": body}
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._drop_spool()
+
+    def _take(self, entry: bytes | range) -> tuple[Payload, Payload | None]:
+        chunks = iter([entry]) if isinstance(entry, bytes) else self._chunks(entry)
+        rest: list[bytes] = []
+
+        def first_line() -> Iterator[bytes]:
+            for chunk in chunks:
+                line, found, after = chunk.partition(b"\n")
+                yield line
+                if found:
+                    rest.append(after)
+                    return
+
+        text = Payload(first_line())
+        body = Payload(it for part in (rest, chunks) for it in part) if rest else None
+        with self._lock:
+            self._unread -= len(entry) + _OVERHEAD_BYTES
+            if isinstance(entry, range) and entry.stop == self._end:
+                self._drop_spool()
+        return text, body
+
+    def _chunks(self, place: range) -> Iterator[bytes]:
+        for start in place[::CHUNK_BYTES]:
+            with self._lock:
+                assert self._spool is not None
+                self._spool.seek(start)
+                chunk = self._spool.read(min(CHUNK_BYTES, place.stop - start))
+            yield chunk
+
+    def _drop_spool(self) -> None:
+        if self._spool is not None:
+            self._spool.close()
+        self._spool, self._start, self._end = None, 0, 0
+
+
+def parse(text: bytes, most_values: int = MAX_VALUES) -> Frame:
+    if len(text) > most_values and _separators(text) > most_values:  # some of them may be in strings
+        outside, strings = _STRING.subn(b"", text, count=most_values)
+        if strings == most_values or _separators(outside) > most_values:
+            raise GarbageError
+    try:
+        message = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise GarbageError from error
+    if not isinstance(message, dict):
+        raise GarbageError
+    return message
+
+
+def _cost_of_parsing(text: Payload) -> int:
+    """The bytes, their text and the parsed strings. One wide character makes a text four times as large."""
+    if text.size < 4096:
+        return 0
+    values, width = 0, 1
+    for chunk in text.chunks():
+        values += _separators(chunk)
+        width = width if chunk.isascii() and b"\\u" not in chunk else 4
+    return text.size * (1 + 2 * width) + min(values, MAX_VALUES) * _VALUE_BYTES
+
+
+def _separators(text: bytes) -> int:
+    return len(text) - len(text.translate(None, b"[{,:"))
