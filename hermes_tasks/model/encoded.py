@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import Result
 
 _PLACEHOLDER = secrets.token_hex(16)
 """Stands for a large part while the rest is encoded. It never leaves this process, so no input holds it."""
@@ -47,6 +48,14 @@ def json_chunks(value: Any) -> Iterator[bytes]:
     for part, following in zip(parts, rest, strict=True):
         yield from part.json.chunks() if isinstance(part, Encoded) else _as_string(part)
         yield following
+
+
+def result_chunks(result: Result) -> Iterator[bytes]:
+    """Yields a result as the JSON that `Result.model_validate_json` reads. Its value may be `Encoded`."""
+    if not isinstance(result.value, Encoded):
+        return iter([result.model_dump_json(exclude={"text"}, exclude_defaults=True).encode()])
+    rest = result.model_dump(mode="json", exclude={"text", "value"}, exclude_defaults=True)
+    return json_chunks(rest | {"value": result.value})
 
 
 def _as_string(text: Payload) -> Iterator[bytes]:
