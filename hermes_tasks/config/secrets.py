@@ -5,12 +5,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.model.placeholders import is_dummy_word
+from hermes_tasks.model.placeholders import is_dummy_word, looks_random
 
 _REFERENCE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
-_SECRET_NAME = re.compile(
-    r"(?i)(KEY|TOKEN|SECRET|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|(^|_)(PASS|AUTH|PAT)|_PWD)"
-    r"(_(BASE|VALUE|\d+))?$"
+_PASSWORD_WORD = r"PASSW(OR)?D|PASSPHRASE|(^|_)PASS|_PWD"
+_SECRET_WORD = rf"{_PASSWORD_WORD}|KEY|TOKEN|SECRET|CREDENTIALS?|(^|_)(AUTH|PAT)"
+_SECRET_NAME = re.compile(rf"(?i)({_SECRET_WORD})(_(BASE|VALUE)|_?\d+)?$")
+_NAME_WITH_SUFFIX = re.compile(
+    rf"(?i)({_PASSWORD_WORD}|\w(TOKEN|SECRET)|(API|ACCESS|PRIVATE|SECRET)_?KEY)\d*_"
+)
+_MAY_BE_SECRET_NAME = re.compile(rf"(?i)({_SECRET_WORD}|WEBHOOK|COOKIE|DSN|BEARER|SALT|_PW)S?\d*(_|$)")
+_NOT_SECRET_NAME = re.compile(
+    r"(?i)_(ID|NAME|USER|FILE|PATH|DIR|ARN|ENCODING|HASHER|ALGORITHM)$|PUBLIC|PUBLISHABLE"
+)
+_SETTING_NAME = re.compile(
+    r"(?i)(^|_)(MIN|MAX|LENGTH|SIZE|LIMIT|COUNT|BUDGET|POLICY|SCHEME|METHOD|MODE|TYPE|BACKEND"
+    r"|PROVIDER|STORE|RESET|TIMEOUT|TTL|LIFETIME|EXPIR[A-Z]+|REQUIRED|ENABLED|FIELD|HEADER|PREFIX|PROMPT|COMMAND"
+    r"|CMD|ENV|VAR|UR[IL]|ENDPOINT|HOST|REGION|ISSUER|AUDIENCE|SCOPES?|VERSION|THROUGH)(_|$)"
 )
 # Base64 can start with a slash too. Unlike a path's names, it has capitals in the middle of words.
 _PATH = re.compile(r"~|/(?!(?=[A-Za-z0-9+/]{20,}={0,2}$)(.*?[a-z0-9][A-Z]){3})")
@@ -74,4 +85,13 @@ def _given_to_sources(profile: Profile) -> Iterator[tuple[str, str]]:
 
 def _is_secret(name: str, value: str) -> bool:
     # A key's variable often holds only the path of its file, and a password's a word such as "postgres".
-    return bool(_SECRET_NAME.search(name)) and not (_PATH.match(value) or is_dummy_word(value))
+    if _PATH.match(value) or is_dummy_word(value):
+        return False
+    if _SECRET_NAME.search(name):
+        return True
+    if _NOT_SECRET_NAME.search(name):
+        return False
+    if _NAME_WITH_SUFFIX.search(name) and not _SETTING_NAME.search(name):
+        return True
+    # Only the value tells TOKEN_WORK from a setting such as TOKEN_ISSUER.
+    return bool(_MAY_BE_SECRET_NAME.search(name)) and looks_random(value)

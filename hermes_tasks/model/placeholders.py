@@ -32,6 +32,8 @@ _PLAIN_PART = re.compile(r"[A-Za-z]*+\d{0,8}|[a-z\d]{1,5}|[A-Z\d]{1,5}")
 _NO_WORD = re.compile(r"(?i)[^aeiouy]{5}|[jqvwxz][^aeiouyhlnprst]|[^aeioubcdnrs][jqxz]")
 _HUMP = re.compile(r"[a-z][A-Z]|[A-Z]{2}[a-z]")
 _VOWEL = re.compile(r"(?i)[aeiouy]")
+_URL_HOST = re.compile(r"(?<=[/@])[\w.:-]{1,300}+(?=[/?]|$)")
+_URL_PART = re.compile(r"[A-Za-z\d_-]{16,200}")
 _LONGEST_NAME = 200
 
 
@@ -61,6 +63,15 @@ def is_dummy_token(body: str) -> bool:
 
 def is_dummy_or_name(body: str) -> bool:
     return is_dummy_token(body) or (len(body) <= _LONGEST_NAME and _is_name(body))
+
+
+def looks_random(value: str) -> bool:
+    """Whether it is, or has in it, something other than words and small numbers."""
+    if "://" in value:  # a host's name may be random, and is no secret
+        parts = _URL_PART.findall(_URL_HOST.sub("", value, count=1))
+    else:
+        parts = [re.sub(r"[^A-Za-z\d]+", "-", value)[:_LONGEST_NAME]] if len(value) >= 8 else []
+    return any(len(it) >= 16 if it.isdigit() else not _is_name(it) for it in parts)
 
 
 def is_example_jwt(payload: str) -> bool:
