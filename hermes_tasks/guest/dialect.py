@@ -78,10 +78,10 @@ class Expression:
         _refuse_what_differs(self._tokens)
         self._for_ascii = self._compile(is_ascii=True)
 
-    def search(self, line: str, start: int = 0) -> re.Match[str] | None:
+    def search(self, line: str) -> re.Match[str] | None:
         if line.endswith("\n"):
             line = line[: -2 if line.endswith("\r\n") and not self._sees_return else -1]
-        return (self._for_ascii if line.isascii() else self._for_unicode).search(line, start)
+        return (self._for_ascii if line.isascii() else self._for_unicode).search(line)
 
     @cached_property
     def _for_unicode(self) -> re.Pattern[str]:

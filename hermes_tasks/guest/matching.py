@@ -6,7 +6,6 @@ import io
 import re
 import subprocess
 from contextlib import suppress
-from functools import partial
 from itertools import groupby, islice
 
 from . import dialect
@@ -16,14 +15,11 @@ from .text import SNIFF_BYTES, encoding_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterable, Iterator, TextIO
+    from typing import Iterable, Iterator
 
     Matches = Iterator[tuple[str, Iterator[int]]]
 
 FILES_PER_RUN = 400
-# Python searches a longer line in pieces, each of which repeats the end of the one before.
-PIECE_CHARS = 1024 * 1024
-OVERLAP_CHARS = 64 * 1024
 # A UTF-16 BOM overrules `--encoding`.
 RIPGREP_OPTIONS = (
     "--no-config --no-messages --threads=1 --text --crlf --encoding=utf-8 "
@@ -58,23 +54,9 @@ def _is_text(path: str) -> bool:
 def _with_python(expression: dialect.Expression, path: str) -> Iterator[int]:
     with suppress(OSError, RefusalError), open_text(path) as text:
         file = io.TextIOWrapper(text, "utf-8", "replace", newline="\n")
-        for number, line in enumerate(iter(partial(file.readline, PIECE_CHARS), ""), 1):
-            if expression.search(line) if len(line) < PIECE_CHARS else _in_pieces(expression, line, file):
+        for number, line in enumerate(file, 1):
+            if expression.search(line):
                 yield number
-
-
-def _in_pieces(expression: dialect.Expression, piece: str, file: TextIO) -> bool:
-    """Whether the line that begins with `piece` matches. It reads to the end of that line."""
-    found, start = False, 0
-    while not piece.endswith("\n"):
-        following = file.readline(PIECE_CHARS)
-        if not following:
-            break
-        # A line feed is left on, so `$` fails at the cut. A match near it is for the next piece to judge.
-        match = None if found else expression.search(piece + "\n\n", start)
-        found = found or bool(match and match.start() < len(piece) - OVERLAP_CHARS)
-        piece, start = piece[-2 * OVERLAP_CHARS :] + following, OVERLAP_CHARS
-    return found or bool(expression.search(piece, start))
 
 
 def _with_ripgrep(argv: list[str], paths: Iterator[str]) -> Matches:

@@ -145,6 +145,7 @@ def test_what_python_would_misread_is_an_error_without_ripgrep(tools, pattern):
 def test_a_very_long_line_is_searched_and_its_row_marked_as_cut(project):
     project.run("open('f', 'w').write('a' + 'x' * (2**20 - 3) + 'seam' + 'x' * 2**21 + 'z\\nnext\\n')")
     expected = {"^a": [1], "seam": [1], "z$": [1], "^x|x$": [], r"se\b": [], "a.*": [1], "next": [2]}
+    expected |= {"^ax+seamx+z$": [1], "m.*z": [1]}
     found = {pattern: places(project, pattern, path="f") for pattern in expected}
     assert found == {pattern: [f"f:{line}" for line in numbers] for pattern, numbers in expected.items()}
     (row,) = project.search_files(pattern="seam").value["matches"]
