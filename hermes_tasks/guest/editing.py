@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from . import mounted_files
 from .fence import locate
 from .reading import open_regular
-from .requests import RefusalError, pack, unpack
+from .requests import RefusalError
 from .text import SNIFF_BYTES, encoding_of
 
 TYPE_CHECKING = False
@@ -32,7 +32,7 @@ def load(path: str, most: int) -> dict[str, Any]:
         with open_regular(path) as file:
             size = os.fstat(file.fileno()).st_size
             data = file.read(max(min(most, size or most), SNIFF_BYTES))
-            facts.update(size=size, data=pack(data[:most]), encoding=encoding_of(data))
+            facts.update(size=size, data=data[:most], encoding=encoding_of(data))
     return facts
 
 
@@ -50,7 +50,7 @@ def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) 
         transaction.mend_links()
         writes = [step for step in steps if step["action"] == "write"]
         for step in writes:
-            transaction.write(step["path"], unpack(step["data"]), last=step is writes[-1])
+            transaction.write(step["path"], step["data"], last=step is writes[-1])
     for step in steps:
         _drop_bytecode(step.get("to", step["path"]))
     return transaction

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import editing, transfers, windows
+from . import editing, pieces, transfers, windows
 from .fence import Fence
 from .foreground import call_in_child
 from .jobs import KeeperPool
@@ -30,7 +30,7 @@ class FileOperations:
         self.by_name: dict[str, Callable[[Request], None]] = {
             "read": self._read,
             "load": self._load,
-            "commit": self._commit,
+            "commit": lambda request: pieces.receive_steps(request, self._commit),
             "search": self._search,
             "upload": lambda request: transfers.upload(pool, shell_of(request), request),
             "download": lambda request: transfers.download(pool, shell_of(request), request),
@@ -92,7 +92,7 @@ class FileOperations:
                     )
                     raise RefusalError(f"{message} Use the terminal.", "limit_exceeded")
                 files[-1] = editing.load(files[-1]["path"], limit)
-        request.done(files=files)
+        pieces.send_files(request, files)
 
     def _commit(self, request: Request) -> None:
         steps, seen = request.arguments["steps"], self._seen_by(request)

@@ -1,19 +1,22 @@
 """What the file tools share: loading files for an edit, committing it, and handling their masks."""
 
-from binascii import b2a_base64
+import io
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.link import Channel, Frame
 from hermes_tasks.environments.replies import Packed
 from hermes_tasks.model.masking import holds_a_mask
 from hermes_tasks.model.result import CallFailedError, Message
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
 WHOLE = None
+_PIECE_BYTES = 128 * 1024
 _SECONDS_BETWEEN_CHECKS = 0.02
-Step = dict[str, str]
+Step = dict[str, Any]
 KeyBlocks = list[tuple[int, Packed]]
 """Parts of a file that may be private keys, each as its first line's number and its lines."""
 
@@ -25,6 +28,7 @@ class File(Message):
     stamp: list[int] | None
     """None if there is no such file."""
     size: int = 0
+    length: int = 0
     data: Packed = b""
     encoding: Literal["utf-8", "utf-16-le", "utf-16-be"] | None = "utf-8"
     """None if the file is binary."""
@@ -32,6 +36,7 @@ class File(Message):
 
 class _Loaded(Message):
     files: list[File]
+    data: Packed
 
 
 class Committed(Message):
@@ -55,7 +60,16 @@ def editing(call: Invocation) -> Iterator[None]:
 def load(call: Invocation, wanted: dict[str, int | None]) -> dict[str, File]:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
     request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "fence": call.fence}
-    files = call.request("load", request, _Loaded).files
+    data = io.BytesIO()
+
+    def take(message: Frame, channel: Channel) -> None:
+        data.write(a2b_base64(message["data"]))
+        channel.send({"op": "reply"})
+
+    loaded = call.request("load", request, _Loaded, listener=take)
+    data.write(loaded.data)
+    data.seek(0)
+    files = [it.model_copy(update={"data": data.read(it.length)}) for it in loaded.files]
     return dict(zip(wanted, files, strict=True))
 
 
@@ -64,12 +78,22 @@ def commit(
 ) -> Committed:
     """`overwrites` says that the session gave the whole content, and so knows all that the file now holds."""
     stamps = {file.path: file.stamp for file in unchanged}
-    request: dict[str, Any] = {"steps": steps, "stamps": stamps, "overwrites": overwrites}
-    return call.request("commit", request, Committed)
+    data = b"".join(step.pop("data", b"") for step in steps)
+    pieces = (
+        b2a_base64(data[at : at + _PIECE_BYTES], newline=False).decode()
+        for at in range(0, len(data), _PIECE_BYTES)
+    )
+
+    def send_the_rest(_: Frame, channel: Channel) -> None:
+        for piece in pieces:
+            channel.send({"op": "reply", "data": piece})
+
+    request = {"steps": steps, "stamps": stamps, "overwrites": overwrites, "data": next(pieces, "")}
+    return call.request("commit", request, Committed, listener=send_the_rest)
 
 
 def writing(path: str, data: bytes) -> Step:
-    return {"action": "write", "path": path, "data": b2a_base64(data, newline=False).decode()}
+    return {"action": "write", "path": path, "length": len(data), "data": data}
 
 
 def as_text(file: File, name: str, notices: list[str]) -> str:
