@@ -58,7 +58,7 @@ def _login_profile(terminal: Terminal, spec: Spec) -> dict[str, Any] | None:
     """Says how the guest takes in the login profile. A sandbox or a container has no login."""
     if terminal.backend == "ssh":
         return {"withheld": variables.WORKER_SETTINGS, "keep_path_order": False}
-    if terminal.backend == "local" and not terminal.confine:
+    if terminal.backend == "local" and not terminal.is_sandboxed:
         # This is the worker's own profile, which must not hand over the secrets that were scrubbed.
         listed = "".join(f"|{re.escape(name)}=" for name in spec.secret_variables)
         return {"withheld": variables.WORKER_SECRETS + listed, "keep_path_order": True}

@@ -53,7 +53,7 @@ class Cgroup:
         return cgroup
 
     def add(self, pid: int) -> None:
-        """Moves a process and its descendants. Each goes before its children are listed, so none is missed."""
+        """Moves a process and its descendants. Parents go first, so that no fork is missed."""
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
             for folder in self.folders:
                 _write(folder / "session/cgroup.procs", pid)

@@ -1,7 +1,6 @@
 """What backends share whose guest is a process on the worker's machine, with a socket in the state folder."""
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import psutil
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
 from hermes_tasks.guest.bridge import names_in, newest_change
+from hermes_tasks.guest.folders import remove_tree
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class HostedBackend(Backend):
                 for process in [first, *first.children(recursive=True)]:
                     with suppress(psutil.Error):
                         process.kill()
-        _remove(home)
+        remove_folder(home)
 
     def environments(self) -> list[str]:
         return [path.name for path in self._guests.glob("*")]
@@ -83,7 +83,7 @@ class HostedBackend(Backend):
         return newest_change(str(self._workspaces / workspace))
 
     def remove_workspace(self, workspace: str) -> None:
-        _remove(self._workspaces / workspace)
+        remove_folder(self._workspaces / workspace)
         if (self._workspaces / workspace).exists():
             raise BackendError(f"The worker's user may not remove all that is in the workspace {workspace}")
 
@@ -162,11 +162,10 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.is_dir() and not folder.is_symlink():  # it has folders that are read-only
-        subprocess.run(["chmod", "-R", "u+rwX", folder], check=False, capture_output=True)
-        shutil.rmtree(folder, ignore_errors=True)
+def remove_folder(folder: Path) -> None:
+    """Removes all of it that the worker's user can."""
+    with suppress(OSError):
+        remove_tree(folder)
 
 
 def _connect(home: Path) -> socket.socket:

@@ -118,6 +118,7 @@ FLAG_FOR_KEY = {
     "docker_run_as_host_user": "--user",
     "docker_user": "--user",
     "docker_volumes": "--volume",
+    "max_processes": "--pids-limit",
 }
 
 

@@ -14,7 +14,7 @@ from hermes_tasks.environments.maker import Maker, Progress
 from hermes_tasks.environments.places import Places, place_of
 from hermes_tasks.environments.replies import Activity, Exited, WorkspaceState
 from hermes_tasks.model.endings import ending
-from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store import seen_files
 from hermes_tasks.store.calls import ClaimedCall
@@ -131,7 +131,7 @@ class Lifecycle:
 
     def _restore_seen_files(self, environment: Environment) -> None:
         # Without them it only lacks a warning. If it has died, the call finds that out.
-        with suppress(BrokerUnavailableError, CallFailedError):
+        with suppress(HermesTasksError, CallFailedError):
             if by_shell := seen_files.take(self._store, environment.record):
                 environment.request("restore_seen_files", by_shell, Message, briefly())
 
@@ -198,7 +198,7 @@ class Lifecycle:
         self.held.pop(record.id, None)
         exited = held and _ask_to_exit(held)
         if exited:
-            with suppress(BrokerUnavailableError):  # it must be destroyed all the same
+            with suppress(HermesTasksError):  # it must be destroyed all the same
                 seen_files.save(self._store, record, exited.seen_files)
                 if record.has_own_workspace:
                     self.workspaces.note_files(record.place, record.session, not exited.workspace_is_empty)

@@ -71,7 +71,8 @@ def _rehearse() -> None:
     with open(os.devnull, "rb") as file:
         json.loads(file.read() + json.dumps({"env": dict(os.environ), "modules": [*sys.modules]}).encode())
     time.tzset()
-    with open(0, encoding="utf-8", closefd=False), _unbuffered(2) as nothing, socket.socket(socket.AF_UNIX):
+    socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).close()
+    with open(0, encoding="utf-8", closefd=False), _unbuffered(2) as nothing:
         code = "for it in (1, 'a'):\n    print(f'{it}', file=nothing)"
         exec(compile(io.StringIO(code).read(), FILENAME, "exec"), {"nothing": nothing})
     gc.freeze()

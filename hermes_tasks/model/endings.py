@@ -22,6 +22,7 @@ _ENDINGS: dict[str, tuple[ErrorCode, str]] = {
     ),
     "worker_lost": ("worker_lost", f"The worker was lost while it ran the call. {CHECK_FIRST}"),
     "broker_reset": ("broker_reset", f"The broker has lost its record of the call. {CHECK_FIRST}"),
+    "store_error": ("broker_reset", f"The broker failed on the call, and the log has why. {CHECK_FIRST}"),
 }
 _TOO_MANY = {
     "calls_per_minute": "calls in a minute",
