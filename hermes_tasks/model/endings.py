@@ -29,6 +29,7 @@ _TOO_MANY = {
     "queued_calls": "calls waiting for their turn",
     "environments": "environments",
     "argument_megabytes": "MiB of arguments in unfinished calls",
+    "stored_megabytes": "MiB of unread results and other stored data",
 }
 
 
