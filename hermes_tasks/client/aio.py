@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from hermes_tasks.client.async_events import AsyncEvents
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.client import Client, Path
 from hermes_tasks.client.manner import Awaiting
@@ -39,7 +40,7 @@ class AsyncCall:
         return await self._call._await_result(self._manner, timeout)
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> AsyncIterator[Event]:
-        return self._call._events(self._manner, after, timeout)
+        return AsyncEvents(partial(self._call._events, self._manner), after, timeout)
 
     async def cancel(self) -> bool:
         return await self._manner.do(self._call.cancel)
@@ -108,7 +109,7 @@ class AsyncSession:
         return await self._session._info(self._manner)
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> AsyncIterator[Event]:
-        return self._session._events(self._manner, after, timeout)
+        return AsyncEvents(partial(self._session._events, self._manner), after, timeout)
 
     async def upload(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None

@@ -4,6 +4,7 @@ Under `Blocking` a coroutine never suspends, so `finished` and `iterated` run it
 """
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
@@ -94,17 +95,25 @@ class Awaiting:
 
 
 def finished(coroutine: Coroutine[Any, Any, T]) -> T:
+    # Or this thread's event loop would adopt the generators that start here, and close them at its end.
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, None)
     try:
         coroutine.send(None)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
     raise AssertionError("A blocking coroutine has suspended.")
 
 
 def iterated(generator: AsyncGenerator[T, None]) -> Iterator[T]:
+    async def step() -> T:  # so that the generator starts inside `finished`
+        return await anext(generator)
+
     try:
         while True:
-            yield finished(generator.asend(None))
+            yield finished(step())
     except StopAsyncIteration:
         return
     finally:

@@ -1,0 +1,60 @@
+"""The asynchronous iterator over a call's or a session's events."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from typing import Self
+
+from hermes_tasks.model.events import Event
+
+Events = AsyncGenerator[Event, None]
+
+
+class AsyncEvents:
+    """Goes on from its last event in another event loop, or after a wait for the next was cancelled.
+
+    In both cases an asynchronous generator is closed, and would seem to have come to its end.
+    """
+
+    def __init__(
+        self, follow: Callable[[str | None, float | None], Events], after: str | None, timeout: float | None
+    ) -> None:
+        self._follow = follow
+        self._cursor = after
+        self._timeout = timeout
+        self._deadline: float | None = None
+        self._events: Events | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._has_ended = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if self._has_ended:
+            raise StopAsyncIteration
+        if self._events is None or self._loop is not asyncio.get_running_loop():
+            self._events = self._follow(self._cursor, self._seconds_left())
+            self._loop = asyncio.get_running_loop()
+        try:
+            event = await anext(self._events)
+        except BaseException as error:
+            self._events, self._has_ended = None, isinstance(error, StopAsyncIteration)
+            raise
+        self._cursor = event.cursor
+        if event.type == "finished":
+            await self.aclose()
+        return event
+
+    async def aclose(self) -> None:
+        events, self._events, self._has_ended = self._events, None, True
+        if events is not None and self._loop is asyncio.get_running_loop():
+            await events.aclose()
+
+    def _seconds_left(self) -> float | None:
+        if self._timeout is None:
+            return None
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._timeout
+            return self._timeout
+        return max(0.0, self._deadline - time.monotonic())
