@@ -3,7 +3,7 @@
 import signal
 from typing import TYPE_CHECKING
 
-from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
+from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 
 if TYPE_CHECKING:
     from hermes_tasks.model.result import Result
@@ -30,7 +30,7 @@ def exit_code(result: "Result", *, of_process: bool) -> int:
 
 
 def exit_code_for(error: HermesTasksError) -> int:
-    return FAILED if isinstance(error, BrokerUnavailableError) else MISUSED
+    return FAILED if isinstance(error, BrokerUnavailableError | StoreError) else MISUSED
 
 
 def interrupt_at_signals() -> None:

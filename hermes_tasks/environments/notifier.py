@@ -3,21 +3,26 @@
 import logging
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from queue import Full, Queue
+from queue import SimpleQueue
 from typing import Any
 
 from hermes_tasks.environments.output import plain_text
 from hermes_tasks.environments.replies import ProcessEvent, read_as
-from hermes_tasks.model.formats import NewerFormatError
+from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.masking import Masker
 from hermes_tasks.model.text import well_formed
+from hermes_tasks.model.throttle import Throttle
 from hermes_tasks.store import processes, sessions
 from hermes_tasks.store.connection import Store, through_outages
 
-MAX_WAITING = 1000
+# Sizes are in bytes.
+MIN_EVENT_SIZE = 16_000
+MAX_OWN_SIZE = 16_000_000
+CROWDED_SIZE = 32_000_000
+MAX_OWN_SIZE_IF_CROWDED = 1_100_000
 TEXT_CHARS = 2000
 FLUSH_SECONDS = 5
 logger = logging.getLogger(__name__)
@@ -26,30 +31,44 @@ logger = logging.getLogger(__name__)
 class Notifier:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waiting: Queue[Callable[[], object]] = Queue(MAX_WAITING)
+        self._waiting: SimpleQueue[tuple[str, int, Callable[[], object]]] = SimpleQueue()
+        self._sizes: Counter[str] = Counter()
+        """Of what is waiting, by environment."""
+        self._lock = threading.Lock()
+        self._logged = Throttle()
         threading.Thread(target=self._deliver, name="process-events", daemon=True).start()
 
     def tell(self, environment: str, mask: Masker, message: dict[str, Any]) -> None:
-        try:
-            self._waiting.put_nowait(
-                partial(self._store_event, environment, mask, read_as(ProcessEvent, message))
-            )
-        except Full:
-            logger.warning("An event of a background process was dropped: too many are waiting.")
+        """Drops the event if too much of this environment's is waiting, so that it displaces no other's."""
+        event = read_as(ProcessEvent, message)
+        size = max(MIN_EVENT_SIZE, _size_of(event.model_dump()))
+        with self._lock:
+            most = MAX_OWN_SIZE if self._sizes.total() < CROWDED_SIZE else MAX_OWN_SIZE_IF_CROWDED
+            if has_room := self._sizes[environment] + size <= most:
+                self._sizes[environment] += size
+        if has_room:
+            self._waiting.put((environment, size, partial(self._store_event, environment, mask, event)))
+        elif self._logged.allows(environment):
+            logger.warning("Events of the environment %s are dropped: too many are waiting.", environment)
 
     def flush(self) -> None:
         """Waits briefly until all that it has been told is stored."""
         done = threading.Event()
-        with suppress(Full):
-            self._waiting.put_nowait(done.set)
-            done.wait(FLUSH_SECONDS)
+        self._waiting.put(("", 0, done.set))
+        done.wait(FLUSH_SECONDS)
 
     def _deliver(self) -> None:
         while True:
+            environment, size, step = self._waiting.get()
             try:
-                through_outages(self._waiting.get(), seconds=math.inf)
-            except NewerFormatError as error:
-                logger.error("An event of a background process was dropped. %s", error)
+                through_outages(step, seconds=math.inf)
+            except HermesTasksError as error:
+                if self._logged.allows(str(error)):
+                    logger.error("An event of a background process was dropped. %s", error)
+            except Exception:  # this thread serves every session
+                logger.exception("An event of a background process was dropped")
+            with self._lock:
+                self._sizes -= Counter({environment: size})
 
     def _store_event(self, environment: str, mask: Masker, event: ProcessEvent) -> None:
         state, output = event.process, plain_text(event.process.output, mask)
@@ -64,3 +83,9 @@ class Notifier:
         else:
             told = facts | {"exit_code": state.exit_code or 0} if event.notify else None
             processes.note_end(self._store, environment, event.shell, process, told)
+
+
+def _size_of(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size_of, value.values()))
+    return len(value) if isinstance(value, str | bytes) else 0

@@ -9,6 +9,10 @@ class BrokerUnavailableError(HermesTasksError):
     """Redis cannot be reached, or refuses to work."""
 
 
+class StoreError(HermesTasksError):
+    """Redis answered with an error that trying again cannot cure, as for a damaged record."""
+
+
 class UnknownProfileError(HermesTasksError):
     """No worker's configuration has the profile."""
 

@@ -1,6 +1,7 @@
 """The connection to Redis, and running the scripts in `lua/`."""
 
 import hashlib
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 import redis
 
 from hermes_tasks.model.address import BrokerAddress
-from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
+from hermes_tasks.model.text import shorten, visible
+from hermes_tasks.model.throttle import Throttle
 from hermes_tasks.store.pools import make_pool
-from hermes_tasks.store.scripts import script_named
+from hermes_tasks.store.scripts import CAUGHT, script_named, with_file_names
 
 CONNECTIONS = 16
 REPLY_SECONDS = 5
@@ -23,15 +26,33 @@ OUTAGE_SECONDS = 45.0
 SUITABLE_BROKERS = (
     "Use a plain Redis 7 or later, or Valkey. docs/fleet.md lists the services that cannot serve."
 )
+# redis-py takes the code off the errors for which it has a class.
+_OUTAGE_CLASSES = (
+    redis.ConnectionError,
+    redis.TimeoutError,
+    redis.ReadOnlyError,
+    redis.exceptions.ClusterDownError,
+    redis.exceptions.TryAgainError,
+    OSError,
+)
+_OUTAGE_REPLY = re.compile(r"(MISCONF|NOREPLICAS|BUSY|MASTERDOWN|LOADING|Script killed)\b")
+_FROM_A_SCRIPT = re.compile(r" script: \w+, on @|^Error (compiling|running) script|^user_script:")
+_NO_RIGHT = re.compile(r"ACL failure|The user executing the script")
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
+_logged = Throttle()
 
 
 class UnansweredError(BrokerUnavailableError):
     """A script was sent and no reply came, so it may have run, or may yet."""
 
 
-class UnsuitableBrokerError(BrokerUnavailableError):
+class UnsuitableBrokerError(BrokerUnavailableError, StoreError):
     """The server answers, but lacks something that the scripts need. Waiting will not help."""
+
+
+class ForbiddenError(BrokerUnavailableError, StoreError):
+    """The user may run scripts, and may not run a command in this one."""
 
 
 class Sighting(NamedTuple):
@@ -64,37 +85,32 @@ class Store:
         return ":".join((self.address.namespace, *parts))
 
     @contextmanager
-    def commands(self) -> Iterator[Any]:
-        """The Redis client, whose errors become ours."""
+    def commands(self, script: str | None = None) -> Iterator[Any]:
+        """The Redis client, whose errors become ours. A `StoreError` is logged too."""
         try:
             yield self._redis
-        except redis.exceptions.OutOfMemoryError as error:
-            raise BrokerUnavailableError(
-                f"The broker at {self.address} is full, and takes no new work until results expire "
-                "or its maxmemory is raised."
-            ) from error
         except (redis.RedisError, OSError) as error:
-            if newer := re.match(r"NEWER (\S+) (\d+)", str(error)):
-                raise NewerFormatError(f"The record {newer[1]}", int(newer[2])) from None
-            if lack := _what_it_lacks(str(error)):
-                message = f"The server at {self.address} cannot serve as a broker: {lack}. {SUITABLE_BROKERS}"
-                raise UnsuitableBrokerError(message) from error
-            raise BrokerUnavailableError(self._unavailable(error)) from error
+            ours = _translated(error, self.address, script)
+            if isinstance(ours, StoreError):
+                log_store_error(str(ours))
+            raise ours from error
 
-    def run(self, script: str, *arguments: str | int) -> Any:
+    def run(self, script: str, *arguments: str | bytes | int, is_binary: bool = False) -> Any:
+        """With `is_binary`, the strings in the reply are bytes."""
         given = (0, self.address.namespace, *arguments)
-        with self.commands():
+        with self.commands(script):
             # Taken by hand, because a failure to connect proves that nothing was sent.
             connection = self._pool.get_connection()
             try:
                 try:
-                    return _evaluate(connection, script_named(script, False), given)
+                    reply = _evaluate(connection, script_named(script, False), given, is_binary)
                 except redis.exceptions.OutOfMemoryError:
-                    return _evaluate(connection, script_named(script, True), given)
+                    reply = _evaluate(connection, script_named(script, True), given, is_binary)
             except (redis.ConnectionError, redis.TimeoutError, OSError) as error:
-                raise UnansweredError(self._unavailable(error)) from error
+                raise UnansweredError(_unavailable(error, self.address)) from error
             finally:
                 self._pool.release(connection)
+        return self._without_caught_errors(script, reply)
 
     def note(self, epoch: str, milliseconds: int) -> None:
         self.sighting = Sighting(epoch, milliseconds, time.monotonic())
@@ -106,8 +122,48 @@ class Store:
     def close(self) -> None:
         self._redis.close()
 
-    def _unavailable(self, error: Exception) -> str:
-        return f"The broker at {self.address} is unavailable: {str(error).partition(' script: ')[0]}"
+    def _without_caught_errors(self, script: str, reply: Any) -> Any:
+        """Logs the errors that a script has caught and sent along with its reply."""
+        if not (isinstance(reply, list) and reply and reply[0] in (CAUGHT, CAUGHT.encode())):
+            return reply
+        for message in reply[1]:
+            cause = with_file_names(
+                script, message if isinstance(message, str) else message.decode(errors="replace")
+            )
+            log_store_error(f"A step of the script {script} failed in the broker at {self.address}: {cause}")
+        return reply[2]
+
+
+def _translated(error: Exception, address: BrokerAddress, script: str | None = None) -> HermesTasksError:
+    """Returns this package's error for one of redis-py's."""
+    reply = str(error)
+    if isinstance(error, redis.exceptions.OutOfMemoryError):
+        return BrokerUnavailableError(
+            f"The broker at {address} is full, and takes no new work until results expire "
+            "or its maxmemory is raised."
+        )
+    if newer := re.match(r"NEWER (\S+) (\d+)", reply):
+        return NewerFormatError(f"The record {newer[1]}", int(newer[2]))
+    if lack := _what_it_lacks(reply):
+        return UnsuitableBrokerError(
+            f"The server at {address} cannot serve as a broker: {lack}. {SUITABLE_BROKERS}"
+        )
+    if isinstance(error, _OUTAGE_CLASSES) or _OUTAGE_REPLY.match(reply):
+        return BrokerUnavailableError(_unavailable(error, address))
+    if _FROM_A_SCRIPT.search(reply):
+        if isinstance(error, redis.exceptions.NoPermissionError) or _NO_RIGHT.match(reply):
+            return ForbiddenError(_unavailable(error, address))
+    elif not ("WRONGTYPE" in reply or isinstance(error, redis.DataError)):
+        return BrokerUnavailableError(_unavailable(error, address))  # the server refuses to work
+    if script is None:
+        return StoreError(f"A command failed in the broker at {address}: {reply}")
+    return StoreError(
+        f"The script {script} failed in the broker at {address}: {with_file_names(script, reply)}"
+    )
+
+
+def _unavailable(error: Exception, address: BrokerAddress) -> str:
+    return f"The broker at {address} is unavailable: {str(error).partition(' script: ')[0]}"
 
 
 def _what_it_lacks(reply: str) -> str | None:
@@ -120,18 +176,26 @@ def _what_it_lacks(reply: str) -> str | None:
     return None
 
 
-def _evaluate(connection: Any, script: tuple[str, str], given: tuple[str | int, ...]) -> Any:
+def log_store_error(message: str) -> None:
+    """Logs each message at most once a minute, since a damaged record fails at every look."""
+    if _logged.allows(message):
+        logger.error("%s", visible(shorten(message, 1000)))
+
+
+def _evaluate(
+    connection: Any, script: tuple[str, str], given: tuple[str | bytes | int, ...], is_binary: bool
+) -> Any:
     digest, source = script
     try:
-        return _ask(connection, "EVALSHA", digest, *given)
+        return _ask(connection, is_binary, "EVALSHA", digest, *given)
     except redis.exceptions.NoScriptError:
-        return _ask(connection, "EVAL", source, *given)
+        return _ask(connection, is_binary, "EVAL", source, *given)
 
 
-def _ask(connection: Any, *command: str | int) -> Any:
+def _ask(connection: Any, is_binary: bool, *command: str | bytes | int) -> Any:
     try:
         connection.send_command(*command)
-        return connection.read_response()
+        return connection.read_response(disable_decoding=is_binary)
     except redis.ResponseError:
         raise
     except BaseException:
@@ -161,7 +225,7 @@ def through_outages(
     while True:
         try:
             return step()
-        except BrokerUnavailableError:
-            if time.monotonic() >= give_up_at or not is_wanted():
+        except BrokerUnavailableError as error:
+            if isinstance(error, StoreError) or time.monotonic() >= give_up_at or not is_wanted():
                 raise
             time.sleep(RETRY_SECONDS)

@@ -7,7 +7,7 @@ from typing import Any
 from celery.beat import Scheduler, Service
 
 from hermes_tasks.broker.app import make_app
-from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.model.errors import HermesTasksError, StoreError
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
 
@@ -32,7 +32,7 @@ def make_beat(store: Store) -> Any:
                 workers.request_sweeps(store, entry.schedule.seconds * 0.9)
                 self.was_reachable = True
             except HermesTasksError as error:
-                if self.was_reachable:
+                if self.was_reachable and not isinstance(error, StoreError):  # the store has logged that
                     logger.warning("%s Beat goes on when it is back.", error)
                 self.was_reachable = False
 
