@@ -21,7 +21,7 @@ _FIRST_STAGE = (
     'bundle=json.loads(next(filter(bytes.strip,sys.stdin.buffer)));exec(bundle["sources"]["loader"])'
 )
 _FOR_PROMPTS = b"\n" * 8  # a start-up file may read a line or two
-_BRIDGE_MODULES = ("loader", "bridge", "tree")
+_BRIDGE_MODULES = ("loader", "bridge", "crashes", "folders", "tree")
 logger = logging.getLogger(__name__)
 
 

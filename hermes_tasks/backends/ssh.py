@@ -6,6 +6,7 @@ from typing import Any
 
 from hermes_tasks.backends import bundle, ssh_config, ssh_connection
 from hermes_tasks.backends.base import Backend, Spec
+from hermes_tasks.backends.crashes import log_guest_error
 from hermes_tasks.backends.remote import ANSWER_SECONDS, Duplex, ask_bridge, ask_modified, attach_through
 
 REMOVAL_SECONDS = 600
@@ -39,7 +40,8 @@ class SshBackend(Backend):
         return attach_through(self._execute, self._python, self._path("guests", environment))
 
     def destroy(self, environment: str) -> None:
-        self._ask("destroy", self._path("guests", environment))
+        answer = self._ask("destroy", self._path("guests", environment))
+        log_guest_error(environment, answer.get("crash"), is_fatal=True)
 
     def environments(self) -> list[str]:
         return list(map(str, self._ask("list", self._path("guests"))["names"]))

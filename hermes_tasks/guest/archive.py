@@ -14,6 +14,8 @@ import stat
 import struct
 from contextlib import suppress
 
+from .folders import make_folders, remove_tree
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Generator, Iterator
@@ -165,14 +167,14 @@ class Unpacker:
         if not self.is_complete:
             raise ArchiveError("The transfer ended early.")
         _check_fit(self._copy, self.target)
-        os.makedirs(os.path.dirname(self.target), exist_ok=True)
+        make_folders(os.path.dirname(self.target))
         self._place()
 
     def close(self) -> None:
         self._steps.close()
         for draft in self._drafts:
             with suppress(OSError):
-                remove(draft)
+                remove_tree(draft)
 
     def _folder_for_draft(self, near: str) -> str:
         return near
@@ -329,10 +331,3 @@ def move(new: str, target: str) -> None:
             with suppress(PermissionError), open(new, "rb") as file:
                 os.fsync(file.fileno())  # or a power cut could leave neither the old content nor the new
         os.replace(new, target)
-
-
-def remove(folder: str) -> None:
-    for name in _names_in(folder):
-        path = os.path.join(folder, name)
-        (remove if is_real_folder(path) else os.unlink)(path)
-    os.rmdir(folder)

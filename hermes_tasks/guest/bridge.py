@@ -17,6 +17,8 @@ from contextlib import suppress
 from importlib import import_module
 
 from . import tree
+from .crashes import read_crash
+from .folders import remove_tree, stat_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,8 +73,12 @@ def _spawn(home: str, bundle: dict[str, Any]) -> None:
     pid_file = os.open("pid", os.O_WRONLY | os.O_CREAT, 0o600)
     fcntl.flock(pid_file, fcntl.LOCK_EX)
     os.write(pid_file, b"%d" % os.getpid())
+    server = import_module(f"{__package__}.server")
+    log = os.open("log", os.O_WRONLY | os.O_CREAT, 0o600)
+    os.dup2(log, 2)
+    os.close(log)
     bundle["settings"].update(home=home, listener=listener.detach(), stream=theirs.detach())
-    import_module(f"{__package__}.server").main(bundle)
+    server.main(bundle)
 
 
 def _deliver(home: str, bundle: dict[str, Any]) -> None:
@@ -97,21 +103,17 @@ def _attach(home: str, _: dict[str, Any]) -> None:
 
 def _destroy(folder: str, _: dict[str, Any]) -> None:
     """Removes a workspace, or a guest's folder with the guest."""
-    import shutil
-    import subprocess
-
+    crash = ""
     if os.path.basename(os.path.dirname(folder)) == "guests":
+        crash = read_crash(folder)
         # Only the guest holds the lock, so while it is held the number is the guest's and nobody else's.
         with suppress(OSError, ValueError), open(os.path.join(folder, "pid"), "rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 os.kill(int(file.read()), signal.SIGKILL)  # its keepers then kill what they hold
-    shutil.rmtree(folder, ignore_errors=True)
-    if os.path.isdir(folder) and not os.path.islink(folder):  # it has folders that are read-only
-        subprocess.run(["chmod", "-R", "u+rwX", folder], check=False)
-        shutil.rmtree(folder)
-    _answer()
+    remove_tree(folder)
+    _answer(crash=crash)
 
 
 def _list(folder: str, _: dict[str, Any]) -> None:
@@ -135,14 +137,14 @@ def newest_change(workspace: str) -> float:
 
     A time in the future is ignored, since it comes from an archive and not from a change.
     """
-    newest, latest = 0.0, time.time() + 60
-    for folder, folders, files in os.walk(workspace):
-        if folder == workspace and not (folders or files):
-            break
-        for name in (".", *files):
-            with suppress(OSError):
-                if newest < (modified := os.lstat(os.path.join(folder, name)).st_mtime) < latest:
-                    newest = modified
+    latest = time.time() + 60
+    times = (it.st_mtime if it.st_mtime < latest else 0.0 for it in stat_tree(workspace))
+    newest = max(times, default=None)
+    if newest is None:
+        return 0.0
+    with suppress(OSError):
+        if newest < (own := os.stat(workspace).st_mtime) < latest:
+            return own
     return newest
 
 

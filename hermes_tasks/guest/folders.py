@@ -20,7 +20,7 @@ _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
 def stat_tree(root: str) -> Iterator[os.stat_result]:
     """Yields the status of all that is below `root`. It follows no link, and skips what it cannot read."""
     with suppress(OSError):
-        for _, _, status in _walk(os.path.realpath(root), _open, lambda _: None):
+        for _, _, status in walk_tree(os.path.realpath(root), _open, lambda _: None):
             yield status
 
 
@@ -40,7 +40,7 @@ def remove_tree(root: str | os.PathLike[str]) -> None:
         if not stat.S_ISDIR(os.lstat(path).st_mode):
             os.unlink(path)
             return
-        for folder, name, status in _walk(path, _open_to_empty, note):
+        for folder, name, status in walk_tree(path, _open_to_empty, note):
             try:
                 (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
             except OSError as error:
@@ -66,7 +66,7 @@ def make_folders(path: str) -> None:
                 raise
 
 
-def _walk(
+def walk_tree(
     root: str, open_folder: Callable[[str, int | None], int], on_error: Callable[[OSError], None]
 ) -> Iterator[tuple[int, str, os.stat_result]]:
     """Yields each entry's folder as a descriptor, its name and its status. A folder follows its content.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from . import mounted_files
-from .archive import ArchiveError, Unpacker, is_real_folder, move, remove
+from .archive import ArchiveError, Unpacker, is_real_folder, move
+from .folders import remove_tree
 from .requests import RefusalError
 
 
@@ -46,7 +47,7 @@ class MountAwareUnpacker(Unpacker):
                     shutil.copytree(new, part, symlinks=True)
                 except shutil.Error as error:
                     raise ArchiveError(f"{mount} cannot be written: {error.args[0][0][2]}") from None
-                remove(new)
+                remove_tree(new)
             elif os.path.islink(new):
                 raise ArchiveError(f"{mount} is a mount point, so a link cannot take its place.")
             else:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import select
+import time
 
 from .loop import READ, WRITE, Loop
 
@@ -46,6 +48,13 @@ class Pipe:
     def write(self, data: bytes) -> None:
         if self.writable:
             self._unsent += data
+            self._flush()
+
+    def send_rest(self, deadline: float) -> None:
+        """Sends what is waiting without the loop, and blocks for that until `deadline` at most."""
+        writable = select.poll()
+        writable.register(self.fd, select.POLLOUT)
+        while self._unsent and writable.poll(max(0.0, deadline - time.monotonic()) * 1000):
             self._flush()
 
     def close_when_sent(self) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import binascii
 
+from .crashes import describe
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
@@ -54,7 +56,9 @@ def failure(error: Exception) -> dict[str, Any]:
         message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     if isinstance(error, BlockingIOError):
         message += ". The environment may be at its limit of processes: kill some."
-    return {"kind": "failed", "code": "tool_failed", "message": message, "facts": {}}
+    failed = {"kind": "failed", "code": "tool_failed", "message": message, "facts": {}}
+    # The server takes the traceback out, and sends it to the worker's log.
+    return failed if isinstance(error, OSError) else {**failed, "traceback": describe(error)}
 
 
 def outcome(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:

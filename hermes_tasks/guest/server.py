@@ -8,12 +8,12 @@ import os
 import select
 import signal
 import socket
-import sys
 import time
 from collections import deque
 from contextlib import suppress
 
-from . import frames, tree
+from . import crashes, frames, tree
+from .folders import make_folders, remove_tree
 from .jobs import KeeperPool
 from .loop import READ, Loop, Timer
 from .operations import Operations
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 REFUSAL_PATIENCE = 5
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 HELLO_PATIENCE = 30.0
+CRASH_REPORT_SECONDS = 5
 MAX_HELLO_BYTES = 4096
 MAX_UNDELIVERED_EVENTS = 256
 
@@ -50,6 +51,20 @@ class Connection:
     def close(self) -> None:
         self._pipe.close()
 
+    def report_crash(self, text: str) -> bool:
+        """Says whether the worker has heard it, which it shows by closing the stream."""
+        if self._pipe.closed:
+            return False
+        deadline = time.monotonic() + CRASH_REPORT_SECONDS
+        self._pipe.on_close, self._pipe.on_data = None, len
+        self.send(frames.CONTROL_CHANNEL, {"kind": "event", "type": "guest_crash", "text": text})
+        self._pipe.send_rest(deadline)
+        # A container ends with this process, and with it the bridge that has yet to pass the report on.
+        while not self._pipe.closed and (left := deadline - time.monotonic()) > 0:
+            select.select([self._pipe.fd], [], [], left)
+            self._pipe.drain()
+        return self._pipe.closed
+
     def _on_data(self, data: bytes) -> None:
         self._heard_at = time.monotonic()
         try:
@@ -57,7 +72,7 @@ class Connection:
                 if self._pipe.closed:
                     return
                 if self._server.attached is self:
-                    self._dispatch(channel, frames.parse(payload))
+                    self._receive(channel, payload)
                 else:
                     self._greet(frames.parse(payload))
         except frames.FrameError:
@@ -74,24 +89,51 @@ class Connection:
         self._decoder.limit = 8 * frames.MAX_MESSAGE
         self._server.attach(self, hello["fence"])
 
+    def _receive(self, channel: int, payload: bytes) -> None:
+        """A message that makes no sense gets an error, and disturbs nothing that is running."""
+        try:
+            self._dispatch(channel, frames.parse(payload))
+        except (frames.FrameError, RefusalError) as error:
+            self._server.report_error(f"It refused a message: {error}.")
+            if channel != frames.CONTROL_CHANNEL and channel not in self.requests:
+                refusal = RefusalError(f"The environment refused the request: {error}.")
+                self.send(channel, {**failure(refusal), "notices": []})
+
     def _dispatch(self, channel: int, message: dict[str, Any]) -> None:
-        operation = message["op"]
+        operation, arguments, shell = (message.get(it) for it in ("op", "arguments", "shell"))
         request = self.requests.get(channel)
         if operation == "ping":
             self.send(frames.CONTROL_CHANNEL, {"kind": "pong"})
-        elif operation not in ("cancel", "reply"):
-            self._start(channel, operation, message["arguments"], message["shell"])
-        elif request is not None and operation == "cancel":
-            request.on_cancel()
-        elif request is not None:
+        elif operation == "cancel":
+            if request is not None:
+                request.on_cancel()
+        elif operation == "reply":
+            if request is not None:
+                self._pass_reply(request, message)
+        elif not isinstance(operation, str) or operation not in self._server.operations:
+            raise RefusalError(f"it has no operation {operation!r:.100}")
+        elif not (isinstance(arguments, dict) and isinstance(shell, str)):
+            raise RefusalError(f"{operation} needs arguments and a shell")
+        elif request is not None or channel == frames.CONTROL_CHANNEL:
+            raise RefusalError(f"the channel of {operation} is in use")
+        else:
+            self._start(channel, operation, arguments, shell)
+
+    def _pass_reply(self, request: Request, message: dict[str, Any]) -> None:
+        try:
             request.on_reply(message)
+        except Exception as error:  # what waits for the reply would wait for ever
+            request.finish(failure(error))
+            request.on_cancel()
 
     def _start(self, channel: int, operation: str, arguments: dict[str, Any], shell: str) -> None:
         def send(message: dict[str, Any], last: bool) -> None:
+            if "traceback" in message:
+                self._server.report_error(message.pop("traceback"))
             self.send(channel, message)
             if last:
                 del self.requests[channel]
-                if operation != "activity":
+                if operation not in ("activity", "linger"):
                     self._server.used_at = time.monotonic()
 
         request = self.requests[channel] = Request(arguments, shell, send)
@@ -145,6 +187,7 @@ class Server:
             "activity": self._activity,
             "adopt": self._adopt,
             "exit": self._exit,
+            "linger": self._set_linger,
             "secrets": self._keep_secrets,
             "workspace": lambda request: request.done(workspace_is_empty=self._is_empty()),
         }
@@ -198,6 +241,13 @@ class Server:
             request.finished = request is not but
         self.pool.close()
 
+    def report_error(self, text: str) -> None:
+        """Sends a text to the log of this worker, or of the next."""
+        self._announce({"type": "guest_error", "text": self.without_secrets(text)})
+
+    def without_secrets(self, text: str) -> str:
+        return crashes.without_secrets(text, [self._settings["secret"], *self.secrets])
+
     def _activity(self, request: Request) -> None:
         idle = time.monotonic() - max(self.used_at, self.pool.last_job_ended)
         request.done(idle_seconds=0 if self.pool.busy else idle)
@@ -219,6 +269,10 @@ class Server:
                     variables[name] = value.replace(old, settings["own_home"])
         settings.update(secret=terms["secret"], linger_seconds=terms["linger_seconds"])
         self._fence = terms["fence"]
+        request.done()
+
+    def _set_linger(self, request: Request) -> None:
+        self._settings["linger_seconds"] = float(request.arguments["seconds"])
         request.done()
 
     def _keep_secrets(self, request: Request) -> None:
@@ -251,23 +305,29 @@ class Server:
 
 def main(bundle: dict[str, Any]) -> None:
     """The settings have two descriptors: `listener`, and `stream`, on which the bundle came."""
-    settings = bundle["settings"]
+    has_left_report = False
     try:
-        tree.adopt_orphans()
-        tree.prctl(tree.PR_SET_DUMPABLE, 0)  # or a command could reopen the worker's stream through /proc
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for signum in STOP_SIGNALS:
-            signal.signal(signum, signal.default_int_handler)
-        server = _start(bundle)
-        if server is not None:
-            _serve(server)
-    except Exception:
-        sys.excepthook(*sys.exc_info())
+        log = crashes.CrashLog()
+        server = None
+        try:
+            tree.adopt_orphans()
+            tree.prctl(tree.PR_SET_DUMPABLE, 0)  # or a command could reopen the worker's stream through /proc
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for signum in STOP_SIGNALS:
+                signal.signal(signum, crashes.raise_signal_error)
+            server = _start(bundle)
+            if server is not None:
+                _serve(server)
+        except BaseException as error:
+            text = crashes.describe(error)
+            text = text if server is None else server.without_secrets(text)
+            if not (server and server.attached and server.attached.report_crash(text)):
+                log.write(text)
+                has_left_report = True
     finally:
-        with suppress(OSError):
-            for name in os.listdir(settings["home"]):
-                os.unlink(os.path.join(settings["home"], name))
-            os.rmdir(settings["home"])
+        if not has_left_report:  # otherwise the worker that reads it removes the folder
+            with suppress(OSError):
+                remove_tree(bundle["settings"]["home"])
         os._exit(0)
 
 
@@ -298,7 +358,7 @@ def _settle(settings: dict[str, Any]) -> None:
     cwd = os.path.join(own or os.path.expanduser("~"), os.path.expanduser(settings["cwd"] or "."))
     settings["workspace"] = cwd = os.path.normpath(cwd)
     if own and cwd.startswith(own + "/"):
-        os.makedirs(cwd, exist_ok=True)
+        make_folders(cwd)
     if not os.path.isdir(cwd):
         raise RefusalError(f"The directory {cwd} does not exist there")
     os.chdir("/")
