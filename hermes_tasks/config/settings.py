@@ -13,6 +13,7 @@ from hermes_tasks.config.guarding import Blocklist, ToolDecision
 from hermes_tasks.config.loading import stamp_of
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.secrets import secrets_of
+from hermes_tasks.config.shaping import shape_of
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.config.web import PROVIDER_KEYS
 from hermes_tasks.model.result import CallFailedError
@@ -29,7 +30,7 @@ class Settings:
     managed: frozenset[str]
     """The `terminal` keys that the policy sets."""
     fingerprint: str
-    """Of all that an environment is made from. Another fingerprint means another environment."""
+    """Of all that shapes an environment. Another fingerprint means another environment."""
     managed_toolsets: list[str] | None = None
     """The policy's, which are a ceiling and never a grant."""
     managed_tools: Mapping[str, ToolDecision] = field(default_factory=dict)
@@ -158,9 +159,6 @@ def _yielding_the_web(profile: Profile, policy: Profile) -> Profile:
 
 
 def _fingerprint(terminal: Terminal, variables: dict[str, str]) -> str:
-    # Without the defaults, so that a release that adds a key keeps the environments that are running.
-    facts = terminal.model_dump(exclude_defaults=True, exclude={"sudo_password", "warm_pool"})
-    password = terminal.sudo_password and terminal.sudo_password.get_secret_value()
-    text = json.dumps([facts, password, variables], sort_keys=True, default=str)
+    text = json.dumps([shape_of(terminal), variables], sort_keys=True, default=str)
     # Stretched, because it goes to Redis and a password may be among its inputs.
     return hashlib.pbkdf2_hmac("sha256", text.encode(), b"hermes-tasks", _STRETCH).hex()[:16]

@@ -6,8 +6,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 
 from hermes_tasks.backends.base import BackendError
+from hermes_tasks.environments.backoff import Backoff
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.throttle import Throttle
 
 THREADS_PER_PLACE = 4
 Chore = Callable[[], object]
@@ -21,6 +23,8 @@ class Chores:
     """
 
     def __init__(self) -> None:
+        self.backoff = Backoff()
+        self._logged = Throttle()
         self._waiting: dict[str, deque[tuple[str, Chore]]] = defaultdict(deque)
         self._threads: Counter[str] = Counter()
         self._names: set[str] = set()
@@ -49,6 +53,8 @@ class Chores:
             try:
                 chore()
             except (BackendError, HermesTasksError, CallFailedError) as error:
-                logger.warning("Tidying up is put off: %s", error)
-            except Exception:
-                logger.exception("Tidying up failed")
+                if self._logged.allows(str(error)):
+                    logger.warning("Tidying up is put off: %s", error)
+            except Exception as error:
+                if self._logged.allows(repr(error)):
+                    logger.exception("Tidying up failed")

@@ -6,9 +6,12 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from hermes_tasks.backends.base import Backend, BackendError, Spec, UnreachableError
+from hermes_tasks.backends.crashes import log_guest_error
 from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import Environment, briefly, exchange
 from hermes_tasks.environments.link import Frame, Link, LinkLostError
 from hermes_tasks.environments.notifier import Notifier
@@ -16,13 +19,17 @@ from hermes_tasks.environments.places import Places, destination_of, place_of
 from hermes_tasks.environments.replies import GarbageError
 from hermes_tasks.environments.spares import Spare, Spares
 from hermes_tasks.model.endings import ending
-from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.model.masking import Masker
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, digest_of
 from hermes_tasks.store.environments import Facts, Records
+from hermes_tasks.store.lifetimes import set_lifetimes
 
 GREETING_SECONDS = 10
+MAX_ERRORS_LOGGED = 10
+"""For each link. A crash is logged besides."""
 Progress = Callable[[str], None]
 logger = logging.getLogger(__name__)
 
@@ -45,12 +52,12 @@ class Maker:
         self._records = records
         self._places = places
         self._on_link_end = on_link_end
-        self._address = store.address
+        self._store = store
         self._linger = linger
         self._notifier = Notifier(store)
 
     def create(self, call: ClaimedCall, settings: Settings, progress: Progress) -> Environment:
-        spare = self.spares.take(call.profile, settings.fingerprint)
+        spare = self.spares.take(call.profile, settings)
         if spare and (environment := self._adopt(call, spare)):
             return environment
         backend = self._places.backend(settings.profile.terminal)
@@ -59,7 +66,7 @@ class Maker:
         spec = replace(spec, workspace=facts.session, progress=progress, secret=call.session.secret)
         fence = self._reserve(facts, backend)
         try:
-            link = self._start(backend, replace(spec, linger_seconds=self._lingering(facts)), settings, fence)
+            link = self._start(backend, replace(spec, linger_seconds=self.lingering(facts)), settings, fence)
         except Exception as error:
             self.destroy(None if isinstance(error, UnreachableError) else backend, facts.id)
             raise
@@ -72,7 +79,7 @@ class Maker:
         try:
             fence = self._reserve(facts, spare.backend)
             is_suited = not facts.has_own_workspace or spare.backend.adopt(spare.id, facts.session)
-        except (CallFailedError, BrokerUnavailableError):
+        except (CallFailedError, HermesTasksError):
             self.spares.give_back(spare)
             raise
         except BackendError:  # nobody knows whose its workspace is now
@@ -86,7 +93,7 @@ class Maker:
         terms = {"spare": spare.id, "workspace": facts.session, "secret": call.session.secret, "fence": fence}
         try:
             exchange(
-                spare.link, "adopt", terms | {"linger_seconds": self._lingering(facts)}, Message, briefly()
+                spare.link, "adopt", terms | {"linger_seconds": self.lingering(facts)}, Message, briefly()
             )
         except CallFailedError:
             spare.link.close()
@@ -101,11 +108,16 @@ class Maker:
 
     def _spec(self, environment: str, profile: str, settings: Settings) -> Spec:
         """That of an environment which no session has, and which ends with its stream."""
-        variables = {name: it for name, it in settings.variables.items() if not self._address.appears_in(it)}
+        address = self._store.address
+        variables = {name: it for name, it in settings.variables.items() if not address.appears_in(it)}
         secret, listed = secrets.token_hex(16), settings.profile.security.secret_variables
         return Spec(environment, environment, profile, lambda _: None, secret, variables, 0, listed)
 
-    def _lingering(self, facts: Facts) -> float:
+    def set_lifetimes(self, facts: Facts) -> None:
+        set_lifetimes(self._store, self._records.lease(), facts)
+
+    def lingering(self, facts: Facts) -> float:
+        """Returns how long the environment's guest waits for a worker to come back."""
         return facts.lifetime_seconds if self._linger else 0
 
     def _reserve(self, facts: Facts, backend: Backend) -> int:
@@ -129,7 +141,7 @@ class Maker:
     def _activate(self, facts: Facts, backend: Backend, link: Link) -> Environment:
         try:
             record = self._records.activate(facts.id, destination_of(backend))
-        except BrokerUnavailableError:
+        except HermesTasksError:
             link.close()  # its record brings a sweep to it
             raise
         if record is None:
@@ -141,12 +153,30 @@ class Maker:
     def greet(
         self, stream: socket.socket, environment: str, profile: str, secret: str, fence: int
     ) -> Link | None:
-        def on_event(event: Frame) -> None:
-            mask = self._places.mask(profile).for_session(link.session_secret)
-            mask.add(link.secrets)
-            self._notifier.tell(environment, mask, event)
+        errors, has_crashed = 0, False
 
-        link = Link(stream, on_event, lambda: self._on_link_end(environment, link))
+        def on_event(event: Frame) -> None:
+            nonlocal errors, has_crashed
+            if event.get("type") not in ("guest_error", "guest_crash"):
+                self._notifier.tell(environment, mask(), event)
+            elif event["type"] == "guest_crash" and not has_crashed:
+                has_crashed = True
+                log_guest_error(environment, event.get("text"), is_fatal=True, mask=mask())
+                link.close("crashed")
+            elif (errors := errors + 1) <= MAX_ERRORS_LOGGED:
+                log_guest_error(environment, event.get("text"), is_fatal=False, mask=mask())
+
+        def mask() -> Masker:
+            masker = self._places.mask(profile).for_session(link.session_secret)
+            masker.add(link.secrets)
+            return masker
+
+        def on_end() -> None:
+            if link.fault and not has_crashed:
+                logger.warning("The guest of the environment %s %s during a call.", environment, link.fault)
+            self._on_link_end(environment, link)
+
+        link = Link(stream, on_event, on_end)
         with suppress(LinkLostError, GarbageError):
             if (refusal := link.greet(secret, fence, GREETING_SECONDS)) is None:
                 return link
@@ -185,7 +215,14 @@ def _facts(environment: str, call: ClaimedCall, settings: Settings, backend: Bac
         fingerprint=settings.fingerprint,
         persistent=backend.persistent,
         borrowed=backend.borrowed_folder and digest_of(backend.borrowed_folder),
-        lifetime_seconds=terminal.lifetime_seconds,
-        max_age_seconds=terminal.max_age_seconds,
-        retention_seconds=terminal.workspace_retention_seconds,
+        **lifetimes_of(terminal),
     )
+
+
+def lifetimes_of(terminal: Terminal) -> dict[str, Any]:
+    """Returns the facts of an environment that can change while it runs."""
+    return {
+        "lifetime_seconds": terminal.lifetime_seconds,
+        "max_age_seconds": terminal.max_age_seconds,
+        "retention_seconds": terminal.workspace_retention_seconds,
+    }

@@ -13,11 +13,12 @@ from hermes_tasks.backends.base import BackendError
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.lifecycle import Lifecycle
+from hermes_tasks.environments.lifetimes import Lifetimes
 from hermes_tasks.environments.link import PULSE_SECONDS
 from hermes_tasks.environments.output import Emit
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import ending
-from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.model.errors import BrokerUnavailableError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import sessions
@@ -36,6 +37,7 @@ _WHY_REPLACED = {
     "age": "The environment had reached its maximum age, and was restarted.",
     "expired": "The environment had expired while idle, and was restarted.",
     "lost": "The environment was lost, and was restarted.",
+    "memory": "The environment ran out of memory, and was restarted.",
     "settings": "The environment was restarted, because its settings have changed.",
 }
 logger = logging.getLogger(__name__)
@@ -71,6 +73,7 @@ class Environments:
     def __init__(self, store: Store, lifecycle: Lifecycle) -> None:
         self._store = store
         self._lifecycle = lifecycle
+        self._lifetimes = Lifetimes(lifecycle)
         self._starts: dict[str, _Start] = {}
         self._lock = threading.Lock()
         threading.Thread(target=self._pulse, name="guest-pulse", daemon=True).start()
@@ -109,6 +112,8 @@ class Environments:
     def close(self, call: ClaimedCall) -> None:
         if start := self._starts.get(call.session.token):
             start.is_wanted = False
+        if environment := self._lifecycle.held.get(call.session.environment or ""):
+            self._lifetimes.update(environment)  # its retention starts now
         self._lifecycle.close(call)
 
     def existing(self, call: ClaimedCall) -> Environment | None:
@@ -146,6 +151,10 @@ class Environments:
             failure = _unavailable(str(error))
         except BrokerUnavailableError:
             failure = _unavailable("The broker is unavailable")  # the model must not learn its address
+        except StoreError:
+            failure = _unavailable(
+                "The broker failed on the session's records, and the worker's log has more"
+            )
         except Exception as error:
             logger.exception("An environment could not be started")
             # The system's own words, such as that the disk is full, say nothing of the worker's.
@@ -168,7 +177,7 @@ class Environments:
         record = environment.record
         if call.session.seen == record.id:
             return []
-        with suppress(BrokerUnavailableError):  # it is then told again
+        with suppress(BrokerUnavailableError, StoreError):  # it is then told again
             sessions.note_seen(self._store, call.session.shell, record.id)
         if call.session.seen is None:
             news = [_VANISHED] if environment.has_lost_files else [_MOVED] if record.has_moved else []
@@ -189,6 +198,8 @@ class Environments:
             time.sleep(PULSE_SECONDS)
             for environment in list(self._lifecycle.held.values()):
                 environment.link.pulse()
+            with suppress(RuntimeError):  # no thread can be started just now
+                self._lifetimes.follow_settings()
 
 
 def _diverged(call: ClaimedCall) -> str:

@@ -40,6 +40,13 @@ class Spare:
         is_old = time.monotonic() - self.began > self.settings.profile.terminal.max_age_seconds
         return self.link is not None and (is_old or self.link.ended.is_set())
 
+    def follow(self, settings: Settings) -> bool:
+        """Takes on `settings` if they have the same shape as its own, and says whether they do."""
+        if settings.fingerprint != self.settings.fingerprint:
+            return False
+        self.settings, self.backend.terminal = settings, settings.profile.terminal
+        return True
+
 
 class Spares:
     def __init__(self, places: Places, records: Records, start: Callable[[Spare], Link]) -> None:
@@ -55,11 +62,10 @@ class Spares:
     def keep_filled(self) -> None:
         threading.Thread(target=self._keep, name="warm-pools", daemon=True).start()
 
-    def take(self, profile: str, fingerprint: str) -> Spare | None:
+    def take(self, profile: str, settings: Settings) -> Spare | None:
         with self._lock:
             for spare in self._spares:
-                is_ready = spare.link is not None and not spare.is_spent
-                if is_ready and (spare.profile, spare.settings.fingerprint) == (profile, fingerprint):
+                if spare.profile == profile and spare.follow(settings) and spare.link and not spare.is_spent:
                     self._spares.remove(spare)
                     return spare
         return None
@@ -97,7 +103,7 @@ class Spares:
                 settings = wanted.get(spare.profile)
                 if spare.link is None or (
                     settings
-                    and settings.fingerprint == spare.settings.fingerprint
+                    and spare.follow(settings)
                     and len(kept[spare.profile]) < settings.profile.terminal.warm_pool
                     and not spare.is_spent
                 ):
@@ -158,7 +164,7 @@ class Spares:
     def _drop(self, spare: Spare) -> None:
         if spare.link is not None:
             spare.link.close()
-        with suppress(BackendError, HermesTasksError):  # a sweep then does
+        with suppress(BackendError, HermesTasksError, OSError):  # a sweep then does
             spare.backend.destroy(spare.id)
             spare.backend.remove_workspace(spare.id)
             self._records.forget_spare(spare.id)

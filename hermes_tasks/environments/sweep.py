@@ -3,8 +3,9 @@
 import logging
 from functools import partial
 
-from hermes_tasks.backends.base import NAME
+from hermes_tasks.backends.base import NAME, Backend
 from hermes_tasks.environments.lifecycle import Lifecycle
+from hermes_tasks.environments.lifetimes import review_with_current_lifetimes
 from hermes_tasks.environments.places import Reach
 from hermes_tasks.environments.workspaces import report_workspaces
 
@@ -14,26 +15,48 @@ logger = logging.getLogger(__name__)
 
 def sweep(lifecycle: Lifecycle, *, orphans: bool) -> None:
     """Returns at once. The work goes to other threads, so that a host that is down holds up no other."""
-    reached = lifecycle.places.reached()
-    for record in lifecycle.records.due(reached):
-        lifecycle.chores.add(record.place, record.id, partial(lifecycle.review, record))
+    reached, attempt = lifecycle.places.reached(), lifecycle.chores.backoff.attempt
+    attempt("", "Looking for expired environments", partial(_review_due, lifecycle, reached))
     for place, reach in reached.items():
-        # A scan may mean logging in to a host, so it is made no more often than anything there can expire.
-        periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in reach.terminals)
-        if lifecycle.records.take_turn_to_scan(place, max(1, min(LONGEST_BETWEEN_SCANS, *periods))):
-            lifecycle.chores.add(place, place, partial(_scan, lifecycle, place, reach, orphans))
+        attempt(place, "Starting a scan", partial(_start_scan, lifecycle, place, reach, orphans))
+
+
+def _review_due(lifecycle: Lifecycle, reached: dict[str, Reach]) -> None:
+    for record in lifecycle.records.due(reached):
+        review = partial(review_with_current_lifetimes, lifecycle, record)
+        lifecycle.chores.add(record.place, record.id, review)
+
+
+def _start_scan(lifecycle: Lifecycle, place: str, reach: Reach, orphans: bool) -> None:
+    # A scan may mean logging in to a host, so it is made no more often than anything there can expire.
+    periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in reach.terminals)
+    if lifecycle.records.take_turn_to_scan(place, max(1, min(LONGEST_BETWEEN_SCANS, *periods))):
+        lifecycle.chores.add(place, place, partial(_scan, lifecycle, place, reach, orphans))
 
 
 def _scan(lifecycle: Lifecycle, place: str, reach: Reach, orphans: bool) -> None:
-    backend, records = reach.backend, lifecycle.records
-    # Listed first: one that is made after this has its record already.
-    listed = list(filter(NAME.fullmatch, backend.environments())) if orphans else []
-    for environment in records.unrecorded(listed):
+    attempt = partial(lifecycle.chores.backoff.attempt, place)
+    if orphans:
+        attempt("Looking for orphans", partial(_remove_orphans, lifecycle, place, reach.backend))
+    for name in report_workspaces(lifecycle, place, reach):
+        remove = partial(_remove_overdue, lifecycle, place, reach.backend, name)
+        attempt(f"Removing the workspace {name}", remove)
+
+
+def _remove_orphans(lifecycle: Lifecycle, place: str, backend: Backend) -> None:
+    def remove(environment: str) -> None:
         logger.info("Removing the orphaned environment %s.", environment)
         backend.destroy(environment)
-    for workspace in report_workspaces(lifecycle, place, reach):
-        with lifecycle.locks.holding(workspace, wait=False) as is_held:
-            if is_held and lifecycle.workspaces.is_overdue(workspace):
-                logger.info("Removing the workspace %s, which is past its retention.", workspace)
-                backend.remove_workspace(workspace)
-                lifecycle.workspaces.forget(place, workspace)
+
+    # Listed first: one that is made after this has its record already.
+    listed = list(filter(NAME.fullmatch, backend.environments()))
+    for orphan in lifecycle.records.unrecorded(listed):
+        lifecycle.chores.backoff.attempt(place, f"Removing the environment {orphan}", partial(remove, orphan))
+
+
+def _remove_overdue(lifecycle: Lifecycle, place: str, backend: Backend, workspace: str) -> None:
+    with lifecycle.locks.holding(workspace, wait=False) as is_held:
+        if is_held and lifecycle.workspaces.is_overdue(workspace):
+            logger.info("Removing the workspace %s, which is past its retention.", workspace)
+            backend.remove_workspace(workspace)
+            lifecycle.workspaces.forget(place, workspace)

@@ -68,13 +68,12 @@ def test_the_maximum_age_ends_background_processes_and_lets_a_call_finish(fleet,
 
 
 @on("confined")
-def test_an_environment_keeps_the_lifetime_that_it_was_made_with(fleet, site):
+def test_an_environment_takes_on_a_shorter_lifetime(fleet, site):
     worker = fleet.worker(profiles=profile(lifetime_seconds=600))
     fleet.beat()
     Tools(fleet.client().session("old")).sh("true")
     site.write_config(worker.config, SHORT)
-    outlast_an_idle_one(fleet)
-    assert live(fleet) == {"old"}
+    eventually(lambda: not live(fleet), "the environment to expire")
 
 
 @on(*POOLS)

@@ -58,13 +58,13 @@ def test_a_finished_jobs_log_outlasts_its_environment(fleet, site):
 def test_a_job_that_is_killed_with_its_environment_says_so_once(fleet, site, sleeper):
     worker = fleet.worker(profiles=profile())
     tools = Tools(fleet.client().session("s"))
-    for timeout in (101, 102):
+    for name in ("FIRST", "SECOND"):
         process = start(tools, sleeper)
-        if timeout == 101:
-            site.write_config(worker.config, profile(timeout=timeout))
+        if name == "FIRST":
+            site.write_config(worker.config, profile(env_passthrough=[name]))
         else:  # by a worker that has never held the environment
             worker.stop()
-            fleet.worker(profiles=profile(timeout=timeout))
+            fleet.worker(profiles=profile(env_passthrough=[name]))
         polled = tools.process(action="poll", session_id=process).value
         ending = polled["exit_code"], polled["completion_reason"], polled["termination_source"]
         assert (ending, polled["output_preview"]) == ((-9, "killed", "environment"), "begun\n")

@@ -29,7 +29,7 @@ def test_after_a_change_the_next_call_gets_a_new_environment_and_running_ones_fi
     running = tools.session.submit("execute_code", {"code": code + "print(terminal('echo $A')['output'])"})
     output_until(running, "in")
     (old,) = site.environments(fleet)
-    site.write_config(worker.config, profile(timeout=200))
+    site.write_config(worker.config, profile(timeout=200, env_passthrough=["NEW"]))
     result = tools.terminal(command='echo "[$A]"')
     assert (result.value["output"], "settings have changed" in result.notices[0]) == ("[]", True)
     assert "is 200 by default" in described(tools.session)["terminal"]
@@ -67,7 +67,7 @@ def test_a_broken_config_is_refused_and_the_old_one_stays(fleet, site):
         worker.config.unlink() if text is None else worker.config.write_text(text)
         result = tools.terminal(command="echo $A")
         assert (result.value["output"], result.notices, cause in worker.log) == ("1", [], True)
-    site.write_config(worker.config, profile(timeout=200))
+    site.write_config(worker.config, profile(env_passthrough=["NEW"]))
     assert "settings" in tools.terminal(command="true").notices[0]
 
 
@@ -90,7 +90,8 @@ def test_a_daemon_that_never_answers_does_not_hold_up_a_change_for_other_profile
 @on("confined")
 def test_workers_with_different_versions_do_not_fight_over_a_session(fleet):
     for worker in [
-        fleet.start_worker(str(seconds), profiles=profile(timeout=seconds)) for seconds in (100, 200)
+        fleet.start_worker(str(seconds), profiles=profile(timeout=seconds, env_passthrough=[f"A{seconds}"]))
+        for seconds in (100, 200)
     ]:
         worker.ready()
     sessions = [fleet.client().session(str(number)) for number in range(4)]

@@ -61,7 +61,7 @@ def test_spares_follow_the_configuration_and_no_sweep_takes_them(fleet, tmp_path
 
     fleet.site.write_config(worker.config, profile(warm_pool=1, **brief))
     assert spares(fleet, client, 1) < first
-    fleet.site.write_config(worker.config, profile(warm_pool=1, timeout=5))
+    fleet.site.write_config(worker.config, profile(warm_pool=1, env_passthrough=["NEW"]))
     eventually(lambda: not spares(fleet, client, 1) & first, "a spare with the new settings")
     worker.process.kill()
     eventually(lambda: not fleet.site.environments(fleet), "the spare to end with its worker")

@@ -1,0 +1,9 @@
+"""Changes the lifetimes in a running environment's record."""
+
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.environments import Facts
+
+
+def set_lifetimes(store: Store, lease: str, facts: Facts) -> None:
+    """Does nothing while another live worker holds the environment."""
+    store.run("set_lifetimes", facts.id, lease, facts.model_dump_json(include=set(Facts.model_fields)))
