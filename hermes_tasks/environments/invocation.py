@@ -10,8 +10,8 @@ from hermes_tasks.environments.environment import Environment, Listener
 from hermes_tasks.environments.output import Emit, LiveOutput
 from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.masking import Masker, UnknownMaskError
-from hermes_tasks.model.result import CallFailedError, Result
+from hermes_tasks.model.masking import Masker
+from hermes_tasks.model.result import Result
 from hermes_tasks.model.scope import MadeBy
 from hermes_tasks.model.text import shorten
 
@@ -60,21 +60,6 @@ class Invocation:
 
     def progress(self, message: str) -> None:
         self.emit("progress", {"call_id": self.id, "message": shorten(self.mask(message), 1000)})
-
-    def unmask(self, text: str, original: str) -> str:
-        """Puts back the secrets that `text` quotes as masks. `original` is the file's current content.
-
-        Any other mask fails the call, so that it is never written in a secret's place.
-        """
-        try:
-            return self.mask.unmask(text, original)
-        except UnknownMaskError as error:
-            message = (
-                f"Nothing was written: {shorten(str(error), 200)} is the mask of a secret that is not in "
-                "this file now. Read the file again and quote the masks that it shows. To bring a secret "
-                "from elsewhere, copy it with a command or a program."
-            )
-            raise CallFailedError("blocked", message, started=False) from None
 
     def environment(self) -> Environment:
         self.cancellation.check()

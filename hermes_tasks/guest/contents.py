@@ -1,73 +1,48 @@
-"""Moves the contents of an edit's files in pieces, so that the worker never holds them whole.
+"""How the contents of files travel, so that the worker can pass them on without holding or parsing them.
 
-The contents are joined, and each file or step says how long its own is. Most edits fit in one piece, which
-travels in the request or the answer itself.
+The contents of an edit's files are joined, and each file or step says how long its own is.
 """
 
 from __future__ import annotations
 
 import io
+import json
 
-from .requests import Request, failure, pack, unpack
+from .requests import Request, unpack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-PIECE_BYTES = 128 * 1024
-WINDOW = 3
-"""How many pieces may be on their way to the worker. It replies to each."""
-
 
 def send_files(request: Request, files: list[dict[str, Any]]) -> None:
-    """Answers the request with `files`, each with its `data` replaced by a `length`."""
+    """Answers with `files`. Their `data` goes in the body, and leaves a `length` in its place."""
     contents = [file.pop("data", b"") for file in files]
     for file, content in zip(files, contents):
         file["length"] = len(content)
-    size, stream = sum(map(len, contents)), io.BytesIO(b"".join(contents))
-
-    def send_next(_: object = None) -> None:
-        piece = pack(stream.read(PIECE_BYTES))
-        if stream.tell() < size:
-            request.send("piece", data=piece)
-        else:
-            request.done(files=files, data=piece)
-
-    _listen(request, send_next)
-    for _ in range(WINDOW):
-        send_next()
+    request.done(files=files, body=b"".join(contents))
 
 
 def receive_steps(request: Request, commit: Callable[[Request], None]) -> None:
-    """Calls `commit` once each step with a `length` has its `data`. An earlier cancel changes nothing."""
-    writes = [step for step in request.arguments["steps"] if "length" in step]
-    size, stream = sum(step["length"] for step in writes), io.BytesIO()
-
-    def take(message: dict[str, Any]) -> None:
-        try:
-            stream.write(unpack(message["data"]))
-            if stream.tell() >= size:
-                stream.seek(0)
-                for step in writes:
-                    step["data"] = stream.read(step["length"])
-                stream.close()
-                commit(request)
-        except Exception as error:
-            request.finish(failure(error))
-
-    _listen(request, take)
-    take(request.arguments)
-    request.send("ready")
-
-
-def _listen(request: Request, on_reply: Callable[[dict[str, Any]], None]) -> None:
-    def let_go() -> None:
-        # Or the cycle through these would keep the contents in memory until a collection.
-        request.on_reply, request.on_cancel, request.on_finish = len, int, int
-
-    request.on_reply, request.on_finish = on_reply, let_go
-    request.on_cancel = lambda: request.finish({"kind": "stopped"})
+    """Gives each step that has a `length` its `data`, and calls `commit`."""
+    with io.BytesIO(unpack(request.arguments.pop("contents"))) as contents:
+        for step in request.arguments["steps"]:
+            step["data"] = contents.read(step.get("length", 0))
+    commit(request)
 
 
 def answering_in_body(operation: Callable[[Request], None]) -> Callable[[Request], None]:
-    return operation
+    """Returns the operation with the facts of its answer moved into the body, as JSON."""
+
+    def run(request: Request) -> None:
+        def finish(message: dict[str, Any], last: bool) -> None:
+            if message["kind"] == "done":
+                message = {"kind": "done", "body": json.dumps(message).encode()}
+            request.finish(message)
+
+        inner = Request(request.arguments, request.shell, finish)
+        inner.notices = request.notices
+        operation(inner)
+        request.on_cancel = inner.on_cancel
+
+    return run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import editing, pieces, transfers, windows
+from . import contents, editing, transfers, windows
 from .fence import Fence
 from .foreground import call_in_child
 from .jobs import KeeperPool
@@ -28,10 +28,10 @@ class FileOperations:
         """The latest, after what it was made from."""
         self._seen: dict[str, SeenFiles] = {}
         self.by_name: dict[str, Callable[[Request], None]] = {
-            "read": self._read,
+            "read": contents.answering_in_body(self._read),
             "load": self._load,
-            "commit": lambda request: pieces.receive_steps(request, self._commit),
-            "search": self._search,
+            "commit": lambda request: contents.receive_steps(request, self._commit),
+            "search": contents.answering_in_body(self._search),
             "upload": lambda request: transfers.upload(pool, shell_of(request), request),
             "download": lambda request: transfers.download(pool, shell_of(request), request),
             "restore_seen_files": self._restore_seen_files,
@@ -92,7 +92,7 @@ class FileOperations:
                     )
                     raise RefusalError(f"{message} Use the terminal.", "limit_exceeded")
                 files[-1] = editing.load(files[-1]["path"], limit)
-        pieces.send_files(request, files)
+        contents.send_files(request, files)
 
     def _commit(self, request: Request) -> None:
         steps, seen = request.arguments["steps"], self._seen_by(request)

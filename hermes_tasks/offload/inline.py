@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
-CPU_SECONDS = 0.05
-_WAIT_SECONDS = 0.02
-_BARRED_SECONDS = 60
+CPU_SECONDS = 0.025
+_WAIT_SECONDS = 0.1
+_BARRED_SECONDS = 10
 _turn = threading.Lock()
 _barred_until: dict[str, float] = {}
 """The sessions whose small work has lately proved slow."""

@@ -20,13 +20,13 @@ def _never_runs(call: Invocation, arguments: Arguments) -> None:
     raise AssertionError("The gate puts the target in its place.")
 
 
-_NAME = parameter("string", "The tool's name, as tool_search gives it.", minLength=1)
+_NAME = parameter("string", "The tool's name, as tool_search gives it.", minLength=1, maxLength=10_000)
 TOOL_SEARCH = Tool(
     "tool_search",
     "Find more tools, by keywords or by name. An empty query lists their namespaces. Read a tool's "
     "parameters with tool_describe, and run it with tool_call.",
     parameters(
-        query=parameter("string", "What the tool should do.", default=""),
+        query=parameter("string", "What the tool should do.", default="", maxLength=10_000),
         limit=parameter("integer", "The most matches to give.", minimum=1),
     ),
     _search,

@@ -1,13 +1,11 @@
 """What a V4A patch would do to a set of files, worked out in full before any of them is touched."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.masking import holds_a_mask
-from hermes_tasks.tools import files, manner
-from hermes_tasks.tools.files import File, Step
-from hermes_tasks.tools.lint import lint
+from hermes_tasks.model.masking import Masker, holds_a_mask
+from hermes_tasks.offload.inline import checkpoint
+from hermes_tasks.tools import manner
+from hermes_tasks.tools.contents import WHOLE, File, Plan, Step, as_bytes, as_text, plan, unmask, unmasked
 from hermes_tasks.tools.patching.compare import unified_diff
 from hermes_tasks.tools.patching.document import Document, Edit, PatchError
 from hermes_tasks.tools.patching.hunks import apply_hunks
@@ -26,13 +24,13 @@ class _Content:
 
     @property
     def data(self) -> bytes:
-        return files.as_bytes(self.text or "", self.encoding)
+        return as_bytes(self.text or "", self.encoding)
 
 
 class Changeset:
-    def __init__(self, loaded: dict[str, File], call: Invocation) -> None:
+    def __init__(self, loaded: dict[str, File], mask: Masker, diff_chars: int) -> None:
         self.notices: list[str] = []
-        self._call = call
+        self._mask = mask
         self._paths = {name: file.path for name, file in loaded.items()}
         by_size = sorted(loaded.values(), key=lambda file: len(file.data))
         contents = {file.target: _Content(file.target, file, encoding=file.encoding) for file in by_size}
@@ -42,7 +40,7 @@ class Changeset:
         self._renames: list[Step] = []
         self._touched: dict[str, None] = {}
         self._diffs: list[str] = []
-        self._diff_chars = call.profile.tool_output.max_bytes
+        self._diff_chars = diff_chars
 
     @staticmethod
     def needs(operations: list[Operation]) -> dict[str, int | None]:
@@ -53,11 +51,11 @@ class Changeset:
             origin = origins.pop(operation.path, operation.path)
             wanted.setdefault(operation.path, 0)
             if operation.action == "update" and operation.hunks:
-                wanted[origin] = files.WHOLE
+                wanted[origin] = WHOLE
             if operation.action == "add" and wanted[operation.path] == 0:
                 wanted[operation.path] = manner.SAMPLE_BYTES  # of a file that was deleted to make way
             if operation.action == "add" and any(holds_a_mask("\n".join(it.rows)) for it in operation.hunks):
-                wanted[operation.path] = files.WHOLE
+                wanted[operation.path] = WHOLE
             if operation.action == "update":
                 wanted.setdefault(operation.to or operation.path, 0)
                 origins[operation.to or operation.path] = origin
@@ -78,29 +76,32 @@ class Changeset:
             if operation.to is not None and self._paths[operation.to] != path:
                 self._move(path, operation.to)
 
-    def steps(self) -> list[Step]:
+    def plan(self) -> Plan:
         """Names change first, so that each file is written once, at the place where it ends up."""
         changed = {it.location: it for it in self._existing.values() if it.text is not None}
-        return self._renames + [files.writing(path, content.data) for path, content in changed.items()]
-
-    def report(self) -> dict[str, Any]:
         written = {path: it for path, it in self._existing.items() if path in self._touched}
-        value = {
+        value: dict[str, object] = {
             "diff": "".join(self._diffs),
             "files_modified": list(self._touched),
             "files_created": [path for path in written if path not in self._existed],
             "files_deleted": [path for path in self._touched if path in self._existed - written.keys()],
-            "lint": {path: lint(path, it.data) for path, it in written.items() if it.text},
+            "lint": {},
             "resolved_path": next(iter(self._touched)) if len(self._touched) == 1 else None,
         }
-        return {key: item for key, item in value.items() if item or key in ("diff", "lint")}
+        return plan(
+            {path: content.data for path, content in changed.items()},
+            self.notices,
+            {key: item for key, item in value.items() if item or key in ("diff", "lint")},
+            [(path, it.location) for path, it in written.items() if it.text],
+            self._renames,
+        )
 
     def _create(self, path: str, operation: Operation) -> None:
         if path in self._existing:
             raise PatchError("it exists already. Update it, or delete it first.")
         lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
         content, deletion = self._deleted.pop(path, (_Content(path, None), {}))
-        content.text = files.unmasked(self._call, "".join(lines), content.original)
+        content.text = unmasked(self._mask, "".join(lines), content.original)
         if content.original is not None:  # Deleting a file and adding it again is writing over it.
             self._renames = [step for step in self._renames if step is not deletion]
             content.text, content.encoding = manner.in_the_manner_of(
@@ -122,7 +123,7 @@ class Changeset:
         document, edits = Document(""), []
         if operation.hunks:
             text = _current_text(content, operation.path, self.notices)
-            document = Document(text, self._call.cancellation.check, self._call.mask)
+            document = Document(text, checkpoint, self._mask)
             notices: list[str] = []
             edits = apply_hunks(document, self._unmasked(operation.hunks, text), notices)
             self.notices += [f"{operation.path}: {notice}" for notice in notices]
@@ -132,7 +133,7 @@ class Changeset:
     def _unmasked(self, hunks: list[Hunk], original: str) -> list[Hunk]:
         """All the lines go in one text, because each call that meets a mask scans the file."""
         quoted = "\n".join(line for hunk in hunks for line in (*hunk.hints, *hunk.rows))
-        lines = iter(self._call.unmask(quoted, original).split("\n"))
+        lines = iter(unmask(self._mask, quoted, original).split("\n"))
         return [
             replace(hunk, hints=[next(lines) for _ in hunk.hints], rows=[next(lines) for _ in hunk.rows])
             for hunk in hunks
@@ -160,4 +161,4 @@ def _current_text(content: _Content, name: str, notices: list[str]) -> str:
         return content.text
     if content.original is None or len(content.original.data) < content.original.size:
         raise PatchError("spell its path the same way throughout the patch.")
-    return files.as_text(content.original, name, notices)
+    return as_text(content.original, name, notices)

@@ -1,42 +1,39 @@
-"""What the file tools share: loading files for an edit, committing it, and handling their masks."""
+"""What the file tools ask of the guest. Contents pass through the worker as payloads, never on its heap."""
 
-import io
-from binascii import a2b_base64, b2a_base64
+from binascii import b2a_base64
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from functools import partial
+from typing import Any, TypeVar
+
+from pydantic import Field, InstanceOf
 
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.environments.link import Channel, Frame
-from hermes_tasks.environments.replies import Packed
-from hermes_tasks.model.masking import holds_a_mask
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Message
+from hermes_tasks.offload.jobs import MIB, Limits
+from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File, Loaded, Plan
+from hermes_tasks.tools.offloading import run_masking
+from hermes_tasks.tools.patching.v4a import MAX_FILES
 
-MAX_EDIT_BYTES = 32 * 1024 * 1024
-WHOLE = None
-_PIECE_BYTES = 128 * 1024
+T = TypeVar("T")
+SMALL_BYTES = 192 * 1024
+"""Work on this much may run inline, if its cost grows no faster than its size."""
+MAX_PATH_CHARS = 512 * 1024
+"""Of all the resolved paths of one edit."""
+_MAX_WRITTEN_BYTES = 68 * MIB  # as base64, it must fit in one message to the guest
+_BASE64_CHUNK_BYTES = 3 * 16 * 1024
 _SECONDS_BETWEEN_CHECKS = 0.02
-Step = dict[str, Any]
-KeyBlocks = list[tuple[int, Packed]]
-"""Parts of a file that may be private keys, each as its first line's number and its lines."""
 
 
-class File(Message):
-    path: str
-    target: str
-    """Where `path` leads, if it is a symbolic link."""
-    stamp: list[int] | None
-    """None if there is no such file."""
-    size: int = 0
-    length: int = 0
-    data: Packed = b""
-    encoding: Literal["utf-8", "utf-16-le", "utf-16-be"] | None = "utf-8"
-    """None if the file is binary."""
+class Answer(Message):
+    """The JSON of a guest's answer, still unparsed."""
+
+    body: InstanceOf[Payload]
 
 
-class _Loaded(Message):
-    files: list[File]
-    data: Packed
+class _Loaded(Answer):
+    files: list[File] = Field(max_length=2 * MAX_FILES)
 
 
 class Committed(Message):
@@ -57,82 +54,35 @@ def editing(call: Invocation) -> Iterator[None]:
         lock.release()
 
 
-def load(call: Invocation, wanted: dict[str, int | None]) -> dict[str, File]:
+def load(call: Invocation, wanted: dict[str, int | None]) -> Loaded:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
     request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "fence": call.fence}
-    data = io.BytesIO()
-
-    def take(message: Frame, channel: Channel) -> None:
-        data.write(a2b_base64(message["data"]))
-        channel.send({"op": "reply"})
-
-    loaded = call.request("load", request, _Loaded, listener=take)
-    data.write(loaded.data)
-    data.seek(0)
-    files = [it.model_copy(update={"data": data.read(it.length)}) for it in loaded.files]
-    return dict(zip(wanted, files, strict=True))
+    loaded = call.request("load", request, _Loaded)
+    if sum(len(it.path) + len(it.target) + len(it.data) for it in loaded.files) > MAX_PATH_CHARS:
+        raise CallFailedError("limit_exceeded", "The paths are too long for one edit. Split it.")
+    return Loaded(dict(zip(wanted, loaded.files, strict=True)), loaded.body)
 
 
-def commit(
-    call: Invocation, steps: list[Step], unchanged: Iterable[File], *, overwrites: bool = False
-) -> Committed:
-    """`overwrites` says that the session gave the whole content, and so knows all that the file now holds."""
-    stamps = {file.path: file.stamp for file in unchanged}
-    data = b"".join(step.pop("data", b"") for step in steps)
-    pieces = (
-        b2a_base64(data[at : at + _PIECE_BYTES], newline=False).decode()
-        for at in range(0, len(data), _PIECE_BYTES)
+def work_out(call: Invocation, work: "partial[T]", size: int, *, is_small: bool) -> T:
+    """Runs a function of `planning` on `size` bytes of files and arguments."""
+    limits = Limits(
+        memory_bytes=(512 if size < 8 * MIB else 1024) * MIB,
+        cpu_seconds=10 + size / MIB,
+        wall_seconds=300,
+        answer_bytes=2 * MIB + 4 * call.profile.tool_output.max_bytes,
+        payload_bytes=_MAX_WRITTEN_BYTES,
     )
-
-    def send_the_rest(_: Frame, channel: Channel) -> None:
-        for piece in pieces:
-            channel.send({"op": "reply", "data": piece})
-
-    request = {"steps": steps, "stamps": stamps, "overwrites": overwrites, "data": next(pieces, "")}
-    return call.request("commit", request, Committed, listener=send_the_rest)
+    return run_masking(call, work, "Nothing was changed: this edit", limits, is_small=is_small)
 
 
-def writing(path: str, data: bytes) -> Step:
-    return {"action": "write", "path": path, "length": len(data), "data": data}
-
-
-def as_text(file: File, name: str, notices: list[str]) -> str:
-    """Text from which `as_bytes` gives back every byte, whatever the file's encoding."""
-    if file.encoding is None:
-        message = f"{name} is binary, or text in UTF-16 without a BOM, so it cannot be patched."
-        raise CallFailedError("tool_failed", message)
-    try:
-        return file.data.decode(file.encoding)
-    except UnicodeDecodeError as error:
-        if file.encoding != "utf-8":
-            message = f"{name} starts as UTF-16 but is not valid at byte {error.start:,}. Use the terminal."
-            raise CallFailedError("tool_failed", message) from None
-        notices.append(
-            f"{name} is not UTF-8, and patch does not convert: new text that is not ASCII goes in as UTF-8, "
-            "and in an encoding such as Shift-JIS a match can be half of a character. Check the diff."
-        )
-        return file.data.decode(errors="surrogateescape")
-
-
-def unmasked(call: Invocation, content: str, old: File | None) -> str:
-    """Returns new content for a file, with the secrets of its old content in place of their masks."""
-    if not holds_a_mask(content):
-        return content
-    encoding = (old and old.encoding) or "utf-8"
-    # Bytes that are not UTF-8 stay as they are, so that no secret is written back with U+FFFD in it.
-    errors = "surrogateescape" if encoding == "utf-8" else "replace"
-    return call.unmask(content, old.data.decode(encoding, errors) if old else "")
-
-
-def masked_key_lines(call: Invocation, blocks: KeyBlocks) -> dict[int, str]:
-    """Returns the lines that masking changes, by number. By itself, a key's line is not recognised."""
-    changed: dict[int, str] = {}
-    for first, data in blocks:
-        text = data.decode(errors="replace")
-        pairs = enumerate(zip(text.split("\n"), call.mask(text).split("\n"), strict=True), first)
-        changed |= {number: masked for number, (line, masked) in pairs if masked != line}
-    return changed
-
-
-def as_bytes(text: str, encoding: str | None) -> bytes:
-    return text.encode(encoding or "utf-8", "surrogateescape")
+def commit(call: Invocation, plan: Plan, unchanged: Iterable[File], *, overwrites: bool = False) -> Committed:
+    """`overwrites` says that the session gave the whole content, and so knows all that the file now holds."""
+    starts = range(0, plan.contents.size, _BASE64_CHUNK_BYTES)
+    chunks = (b2a_base64(plan.contents.read(it, _BASE64_CHUNK_BYTES), newline=False) for it in starts)
+    request: dict[str, Any] = {
+        "steps": plan.steps,
+        "contents": Payload(chunks),
+        "stamps": {file.path: file.stamp for file in unchanged},
+        "overwrites": overwrites,
+    }
+    return call.request("commit", request, Committed)

@@ -1,4 +1,4 @@
-"""A syntax check of what was just written, for the formats that the worker can parse without running it."""
+"""A syntax check of what was just written, for the formats that can be parsed without running them."""
 
 import ast
 import json
@@ -7,13 +7,26 @@ import re
 import tomllib
 import warnings
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import yaml
 
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.text import shorten
+from hermes_tasks.offload.inline import checkpoint
+from hermes_tasks.offload.jobs import ChildFailedError, Limits, run_in_child
+from hermes_tasks.tools.contents import Plan
 
+Report = dict[str, str]
 MAX_BYTES = 1024 * 1024
 MAX_YAML_BYTES = 128 * 1024  # its parser takes seconds for a megabyte
+MAX_SECONDS = 15
+"""For one check, with its wait for a child process. The checks of a patch have twice as long in all."""
+_OUT_OF_TIME = "There was no time left for the check."
+_LIMITS = Limits(cpu_seconds=5)
 _MAX_YAML_DEPTH = 100
 _NAME = "<written file>"
 _TEMPLATE_TAG = re.compile(r"(?<!\$)\{\{|\{[%#]|<%|\$\{(?!\{)")
@@ -28,45 +41,109 @@ def _parse_yaml(data: bytes) -> None:
     """By events, so that tags of any application pass and aliases are not expanded."""
     depth = 0
     for event in yaml.parse(data, yaml.SafeLoader):
+        checkpoint()
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_YAML_DEPTH:
             raise RecursionError
 
 
-_PARSERS: dict[str, Callable[[bytes], object]] = {
-    ".py": lambda data: ast.parse(data, _NAME),
-    ".json": lambda data: json.loads(data, parse_int=str),
-    ".toml": lambda data: tomllib.loads(data.decode("utf-8-sig")),
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
+class _Format(NamedTuple):
+    parse: Callable[[bytes], object]
+    inline_bytes: int
+    """The worst file of this size is harmless on the worker itself."""
+    max_bytes: int = MAX_BYTES
+
+
+class Verdict(NamedTuple):
+    report: Report
+    is_broken_data: bool = False
+
+
+_YAML = _Format(_parse_yaml, 4 * 1024, MAX_YAML_BYTES)
+_FORMATS = {
+    # Time grows with the square of an f-string's length, and memory with the square of a TOML key's.
+    ".py": _Format(lambda data: ast.parse(data, _NAME), 12 * 1024),
+    ".toml": _Format(lambda data: tomllib.loads(data.decode("utf-8-sig")), 2 * 1024),
+    ".json": _Format(lambda data: json.loads(data, parse_int=str), 64 * 1024),
+    ".yaml": _YAML,
+    ".yml": _YAML,
 }
 
 
-def is_broken_data(path: str, text: str) -> bool:
-    """Says whether text that failed `lint` is JSON, YAML or TOML that no usual dialect explains.
+def is_data(path: str) -> bool:
+    return _extension(path) in _FORMATS.keys() - {".py"}
+
+
+def check(path: str, data: Payload, cancellation: Cancellation) -> Verdict:
+    """Never fails: a check that reaches a limit or is cancelled is reported as skipped."""
+    if report := _reason_to_skip(path, data.size):
+        return Verdict(report)
+    is_small = data.size <= _FORMATS[_extension(path)].inline_bytes
+    left = cancellation.remaining()
+    try:
+        # Half of what the call has left, so that the write can still follow.
+        with cancellation.child(MAX_SECONDS if left is None else min(MAX_SECONDS, left / 2)) as limit:
+            return run_in_child(partial(_verdict, path, data), limit, "The check", _LIMITS, is_small=is_small)
+    except ChildFailedError as error:
+        return Verdict(_skipped(error.message))
+    except CallFailedError:
+        return Verdict(_skipped(_OUT_OF_TIME))
+
+
+def check_written(plan: Plan, cancellation: Cancellation) -> dict[str, Report]:
+    reports = {}
+    with cancellation.child(2 * MAX_SECONDS) as limit:
+        for path, place in plan.written.items():
+            reports[path] = _reason_to_skip(path, len(place)) or (
+                _skipped(_OUT_OF_TIME)
+                if limit.reason
+                else check(path, Payload(plan.contents.read(place.start, len(place))), limit).report
+            )
+    return reports
+
+
+def _reason_to_skip(path: str, size: int) -> Report | None:
+    if _extension(path) not in _FORMATS:
+        return _skipped("There is no check for this type of file.")
+    return (
+        _skipped("The file is too large to check.") if size > _FORMATS[_extension(path)].max_bytes else None
+    )
+
+
+def _skipped(message: str) -> Report:
+    return {"status": "skipped", "message": message}
+
+
+def _verdict(path: str, content: Payload) -> Verdict:
+    report = _lint(path, data := content.read())
+    return Verdict(
+        report, report["status"] == "error" and _is_broken_data(path, data.decode(errors="replace"))
+    )
+
+
+def _is_broken_data(path: str, text: str) -> bool:
+    """Says whether text that failed to parse is JSON, YAML or TOML that no usual dialect explains.
 
     The dialects are templates, and JSON with comments or trailing commas.
     """
-    if _extension(path) == ".py" or not text.strip() or _TEMPLATE_TAG.search(text):
+    if not is_data(path) or not text.strip() or _TEMPLATE_TAG.search(text):
         return False
     if _extension(path) != ".json":
         return True
     plain = _TRAILING_COMMA.sub(r"\1", _JSON_COMMENT.sub(r"\1 ", text))
-    return lint(path, plain.encode(errors="replace"))["status"] == "error"
+    return _lint(path, plain.encode())["status"] == "error"
 
 
-def lint(path: str, data: bytes) -> dict[str, str]:
-    parse = _PARSERS.get(_extension(path))
-    if parse is None:
-        return {"status": "skipped", "message": "There is no check for this type of file."}
-    if len(data) > (MAX_YAML_BYTES if parse is _parse_yaml else MAX_BYTES):
-        return {"status": "skipped", "message": "The file is too large to check."}
+def _lint(path: str, data: bytes) -> Report:
     try:
-        parse(data)
-    except (RecursionError, MemoryError):
-        return {"status": "skipped", "message": "The file is nested too deeply to check."}
+        _FORMATS[_extension(path)].parse(data)
+    except (RecursionError, MemoryError):  # Python's parser raises the second for depth too
+        return _skipped("The file is too complex, or nested too deeply, to check.")
     except SyntaxError as error:
-        return {"status": "error", "output": f"{type(error).__name__}: {error.msg} (line {error.lineno})"}
+        return {
+            "status": "error",
+            "output": f"{type(error).__name__}: {shorten(error.msg, 400)} (line {error.lineno})",
+        }
     except yaml.MarkedYAMLError as error:  # its own text quotes part of a line, and so maybe of a secret
         mark = error.problem_mark or error.context_mark
         place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""

@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from hermes_tasks.tools.files import MAX_EDIT_BYTES, File
+from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File
 
 SAMPLE_BYTES = 64 * 1024
 # UTF-32 comes first, because one of its BOMs starts with one of UTF-16's.

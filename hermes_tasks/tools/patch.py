@@ -1,21 +1,21 @@
 """The `patch` tool."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import cut_middle
-from hermes_tasks.tools import files
-from hermes_tasks.tools.changeset import Changeset
-from hermes_tasks.tools.lint import lint
+from hermes_tasks.model.masking import holds_a_mask
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.offload.jobs import Limits, run_in_child
+from hermes_tasks.tools import files, lint, planning
+from hermes_tasks.tools.contents import WHOLE, Loaded, Plan
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
-from hermes_tasks.tools.patching import v4a
-from hermes_tasks.tools.patching.compare import unified_diff
-from hermes_tasks.tools.patching.document import Document, PatchError
-from hermes_tasks.tools.patching.replace import replace
 
+_SMALL_ARGUMENT_BYTES = 16 * 1024
+_LONG_INDENTATION = b" " * 128
+_AS_SPACES = bytes.maketrans(b"\t\0", b"  ")  # UTF-16 has a NUL beside each space
 _REQUIRED = {"replace": ("path", "old_string", "new_string"), "patch": ("patch",)}
 
 
@@ -35,56 +35,47 @@ def _rules(_: Invocation, arguments: Arguments) -> Iterator[str]:
 
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
-    mode = _mode(arguments)
-    try:
-        with files.editing(call):
-            value = _apply(call, arguments["patch"]) if mode == "patch" else _replace(call, arguments)
-    except PatchError as error:
-        raise CallFailedError("tool_failed", str(error)) from None
-    most = call.profile.tool_output.max_bytes
-    if len(value["diff"]) > most:
-        call.notices.append("The diff was cut. The whole edit was made.")
-    return {"success": True, **value, "diff": cut_middle(call.mask(value["diff"]), most)}
+    is_v4a = _mode(arguments) == "patch"
+    with files.editing(call):
+        loaded, plan = _plan_v4a(call, arguments["patch"]) if is_v4a else _plan_replacement(call, arguments)
+        files.commit(call, plan, unchanged=loaded.files.values())
+    call.notices.extend(plan.notices)
+    reports = lint.check_written(plan, call.cancellation)
+    return {"success": True, **plan.value, "lint": reports if is_v4a else reports[arguments["path"]]}
 
 
-def _replace(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _plan_replacement(call: Invocation, arguments: Arguments) -> tuple[Loaded, Plan]:
     name, old, new = (arguments[key] for key in _REQUIRED["replace"])
-    file = files.load(call, {name: files.WHOLE})[name]
-    if file.stamp is None:
-        raise PatchError(f"File not found: {file.path}")
-    notices: list[str] = []
-    document = Document(files.as_text(file, name, notices), call.cancellation.check, call.mask)
-    old, new = (call.unmask(text, document.lines.text) for text in (old, new))
-    replacement = replace(document, old, new, everywhere=arguments["replace_all"])
-    # Before the write, since a cancel can interrupt it and must then find nothing changed.
-    diff = unified_diff(document, replacement.edits, name, name, call.profile.tool_output.max_bytes)
-    data = files.as_bytes(document.edited(replacement.edits), file.encoding)
-    del document  # a large file's copies would add to those that sending it takes
-    if data == file.data:
-        raise PatchError("The edit would change nothing. Read the file, and quote its spacing exactly.")
-    files.commit(call, [files.writing(file.target, data)], unchanged=[file])
-    call.notices.extend(notices + replacement.notices)
-    return {
-        "diff": diff,
-        "files_modified": [file.target],
-        "lint": lint(name, data),
-        "resolved_path": file.target,
-    }
+    loaded, everywhere = files.load(call, {name: WHOLE}), arguments["replace_all"]
+    work = partial(planning.replacement, loaded, (old, new), everywhere, call.profile.tool_output.max_bytes)
+    is_small = not everywhere and _is_small(loaded, old, new)
+    return loaded, files.work_out(call, work, loaded.contents.size + old.size + new.size, is_small=is_small)
 
 
-def _apply(call: Invocation, patch: str) -> dict[str, Any]:
-    operations = v4a.parse(patch)
-    loaded = files.load(call, Changeset.needs(operations))
-    changeset = Changeset(loaded, call)
-    for operation in operations:
-        call.cancellation.check()
-        try:
-            changeset.add(operation)
-        except PatchError as error:
-            raise PatchError(f"Nothing was changed. {operation.path}: {error}") from None
-    files.commit(call, changeset.steps(), unchanged=loaded.values())
-    call.notices.extend(changeset.notices)
-    return changeset.report()
+def _plan_v4a(call: Invocation, patch: Payload) -> tuple[Loaded, Plan]:
+    needs = run_in_child(
+        partial(planning.needs_of_patch, patch),
+        call.cancellation,
+        "Nothing was changed: reading this patch",
+        Limits(memory_bytes=1024**3 if patch.size > 4 * 1024**2 else Limits().memory_bytes, cpu_seconds=30),
+        is_small=patch.size <= _SMALL_ARGUMENT_BYTES,
+    )
+    loaded = files.load(call, needs.wanted)
+    work = partial(planning.changes, loaded, patch, call.profile.tool_output.max_bytes)
+    # Each edit of a file can multiply what the one before it added.
+    is_each_once = len({loaded.files[it].target for it in needs.paths}) == len(needs.paths)
+    is_small = is_each_once and _is_small(loaded, patch)
+    return loaded, files.work_out(call, work, loaded.contents.size + patch.size, is_small=is_small)
+
+
+def _is_small(loaded: Loaded, *given: Payload) -> bool:
+    """New lines take on the file's indentation and masks become its secrets, so both can multiply them."""
+    return (
+        loaded.contents.size <= files.SMALL_BYTES
+        and sum(map(len, given)) <= _SMALL_ARGUMENT_BYTES
+        and not holds_a_mask([it.text() for it in given])
+        and _LONG_INDENTATION not in loaded.contents.read().translate(_AS_SPACES)
+    )
 
 
 PATCH = Tool(
@@ -105,6 +96,7 @@ PATCH = Tool(
     ),
     _run,
     rules=_rules,
+    payloads=("patch", "old_string", "new_string"),
     failure={"success": False},
     helper="patch(path, old_string, new_string, replace_all=False) or patch(mode='patch', patch=v4a_text) "
     "-> {success, diff}",

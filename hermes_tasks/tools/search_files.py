@@ -1,22 +1,18 @@
 """The `search_files` tool."""
 
+from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.result import Message
-from hermes_tasks.tools.files import KeyBlocks, masked_key_lines
+from hermes_tasks.offload.jobs import MIB, Limits
+from hermes_tasks.tools import files, matches
+from hermes_tasks.tools.offloading import run_masking
 from hermes_tasks.tools.parameters import NO_NUL, path
 
 _ALIASES = {"grep": "content", "find": "files"}
-_ROW_CHARS = 500
-_ROW_OVERHEAD = 40  # characters of JSON around a row
-
-
-class _Page(Message):
-    rows: list[tuple[str, int, str]]
-    total: int
-    key_blocks: dict[str, KeyBlocks]
+_PROGRAM_ROW_CHARS = 700
+"""A program gets a whole page, unless its rows are longer than this on average, with their paths."""
 
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
@@ -26,45 +22,18 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
         "target": _ALIASES.get(arguments["target"], arguments["target"]),
         "file_glob": arguments.get("file_glob"),
         "limit": min(arguments["limit"], call.profile.tool_output.max_lines),
-        "line_bytes": 4 * (_ROW_CHARS + 1),
+        "line_bytes": 4 * (matches.ROW_CHARS + 1),
         "fence": call.fence,
     }
-    page = call.request("search", query, _Page)
-    in_keys = {
-        (name, number): line.rstrip("\r")
-        for name, blocks in page.key_blocks.items()
-        for number, line in masked_key_lines(call, blocks).items()
-    }
-    rows = [
-        (name, number, _cut(in_keys.get((name, number)) or call.mask(text)))
-        for name, number, text in page.rows
-    ]
-    rows = rows if call.nested else _fitting(rows, call.profile.tool_output.max_bytes)
-    following = query["offset"] + len(rows)
-    value: dict[str, Any] = {"total_count": page.total, "matches": [], "truncated": following < page.total}
-    if query["target"] == "files" or query["output_mode"] == "files_only":
-        value["files"] = [name for name, _, _ in rows]
-        value["matches"] = [{"path": name} for name, _, _ in rows]
-    elif query["output_mode"] == "count":
-        value["counts"] = {name: count for name, count, _ in rows}
-        value["matches"] = [{"path": name, "count": count} for name, count, _ in rows]
-    else:
-        value["matches"] = [{"path": name, "line": number, "content": text} for name, number, text in rows]
-    if value["truncated"]:
-        value["hint"] = f"There is more. Go on with offset={following}, or narrow the search."
-    return value
-
-
-def _cut(text: str) -> str:
-    return text[:_ROW_CHARS] + "... [truncated]" * (len(text) > _ROW_CHARS)
-
-
-def _fitting(rows: list[tuple[str, int, str]], room: int) -> list[tuple[str, int, str]]:
-    for count, (name, _, text) in enumerate(rows):
-        room -= len(name) + len(text) + _ROW_OVERHEAD
-        if room < 0:
-            return rows[: max(1, count)]
-    return rows
+    answer, output = call.request("search", query, files.Answer).body, call.profile.tool_output
+    room = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * call.nested)
+    return run_masking(
+        call,
+        partial(matches.present, answer, query, room),
+        "Listing these matches",
+        Limits(answer_bytes=MIB + 4 * room),
+        is_small=answer.size <= files.SMALL_BYTES,
+    )
 
 
 SEARCH_FILES = Tool(

@@ -1,35 +1,39 @@
 """The `write_file` tool."""
 
+from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.masking import holds_a_mask
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.tools import files, lint, manner
+from hermes_tasks.offload.jobs import run_in_child
+from hermes_tasks.tools import files, lint, planning
+from hermes_tasks.tools.contents import WHOLE
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
 
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     name, content = arguments["path"], arguments["content"]
-    has_masks = holds_a_mask(content)
+    survey, what = partial(planning.bytes_needed_to_write, content), "Nothing was changed: this edit"
+    needed = run_in_child(survey, call.cancellation, what, is_small=content.size <= files.SMALL_BYTES)
+    has_masks = needed is WHOLE
     with files.editing(call):
-        old = files.load(call, {name: files.WHOLE if has_masks else manner.sample_bytes(content)})[name]
-        content = files.unmasked(call, content, old)
-        report = lint.lint(name, files.as_bytes(content, "utf-8"))
-        if report["status"] == "error" and lint.is_broken_data(name, content) and _parses(call, name):
-            message = (
-                f"The content does not parse, so the file was left as it is: {report['output']}. "
-                "If that is intended, use patch or the terminal."
-            )
-            raise CallFailedError("tool_failed", message, value={"resolved_path": old.target})
-        data = files.as_bytes(*manner.in_the_manner_of(old, content, call.notices))
-        steps = [files.writing(old.target, data)]
-        committed = files.commit(call, steps, unchanged=[old] * has_masks, overwrites=True)
+        loaded = files.load(call, {name: needed})
+        old, size = loaded.files[name], content.size + loaded.contents.size
+        # A mask may stand for a secret of any length.
+        is_small = size <= files.SMALL_BYTES and not has_masks
+        plan, unmasked = files.work_out(
+            call, partial(planning.write, loaded, content), size, is_small=is_small
+        )
+        content = content if unmasked is None else unmasked
+        report = _check_data(call, name, content, old.target) if lint.is_data(name) else None
+        committed = files.commit(call, plan, unchanged=[old] * has_masks, overwrites=True)
+    call.notices.extend(plan.notices)
     value = {
-        "bytes_written": len(data),
+        "bytes_written": plan.contents.size,
         "dirs_created": committed.dirs_created,
-        "lint": report,
+        "lint": report or lint.check(name, content, call.cancellation).report,
         "resolved_path": old.target,
         "files_modified": [old.target],
     }
@@ -41,10 +45,23 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     return value
 
 
+def _check_data(call: Invocation, name: str, content: Payload, target: str) -> lint.Report:
+    """Returns the report, unless the content is broken and would destroy data that is not."""
+    report, is_broken = lint.check(name, content, call.cancellation)
+    if is_broken and _parses(call, name):
+        message = (
+            f"The content does not parse, so the file was left as it is: {report['output']}. "
+            "If that is intended, use patch or the terminal."
+        )
+        raise CallFailedError("tool_failed", message, value={"resolved_path": target})
+    return report
+
+
 def _parses(call: Invocation, name: str) -> bool:
-    """Says whether the file has data that broken content would destroy. One too large to check has."""
-    data = files.load(call, {name: lint.MAX_BYTES + 1})[name].data
-    return bool(data.strip()) and lint.lint(name, data)["status"] != "error"
+    """Says whether the file has data that broken content would destroy. One that cannot be checked has."""
+    data = files.load(call, {name: lint.MAX_BYTES + 1}).contents
+    is_blank = not any(map(bytes.strip, data.chunks()))
+    return not is_blank and lint.check(name, data, call.cancellation).report["status"] != "error"
 
 
 WRITE_FILE = Tool(
@@ -59,6 +76,7 @@ WRITE_FILE = Tool(
         cross_profile=CROSS_PROFILE,
     ),
     _run,
+    payloads=("content",),
     failure={"bytes_written": 0, "dirs_created": False},
     helper="write_file(path, content) -> {bytes_written, lint}",
 )

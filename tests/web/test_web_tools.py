@@ -13,11 +13,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jsonschema_rs
-import psutil
 import pytest
 
 from hermes_tasks.tools.web.extract import WEB_EXTRACT
 from hermes_tasks.tools.web.search import WEB_SEARCH
+from support.child_jobs import child_jobs
 from support.machine import need, open_folder
 from support.masks import untagged
 from support.services import Fleet
@@ -120,15 +120,7 @@ class Web:
         return result
 
     def converters(self):
-        children = psutil.Process(self.world.worker.process.pid).children()
-        return [it for it in children if it.is_running() and "converter.py" in _command_of(it)]
-
-
-def _command_of(process):
-    try:
-        return " ".join(process.cmdline())
-    except psutil.Error:
-        return ""
+        return child_jobs(self.world.worker)
 
 
 def found(*urls):

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.model.payload import Payload
 
 T = TypeVar("T")
 _MOST_ENTRIES = 256
@@ -55,4 +56,6 @@ def _key(call: Invocation, subject: str) -> bytes:
 
 
 def _size_of(value: object) -> int:
+    if isinstance(value, Payload):
+        return value.size
     return sys.getsizeof(value) + (sum(map(_size_of, value)) if isinstance(value, tuple | list) else 0)

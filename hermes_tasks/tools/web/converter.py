@@ -1,28 +1,55 @@
-"""The program that turns one page's bytes into text. It imports nothing of ours, so that it starts fast.
-
-Its input is a line of JSON with the arguments of `convert`, and then the body. Its output is JSON.
-"""
+"""Turning a page's bytes into text. It runs in a child process, which alone imports the libraries."""
 
 import codecs
-import json
-import os
-import resource
-import sys
+import re
 from contextlib import suppress
+from typing import NamedTuple
 
-import charset_normalizer
+from hermes_tasks.model.masking import Masker
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.text import well_formed, with_gap
 
-_CPU_SECONDS = 10
-_MEMORY_BYTES = 1024**3
+LIBRARIES = ("charset_normalizer", "trafilatura")
+_LONGEST_TITLE = 500
+_ESCAPE = re.compile(r"\\(?=[^a-zA-Z0-9\s])")
 _MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Browsers read these labels as their supersets, so pages rely on it.
 _SUPERSETS = {"iso8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
 
 
-def convert(body: bytes, charset: str | None, url: str, is_html: bool) -> tuple[str, str]:
-    """The title and the content."""
-    text = _decode(body, charset)
-    return _to_markdown(text, url) if is_html else ("", text)
+class Page(NamedTuple):
+    title: Payload
+    content: Payload
+    was_html: bool
+
+
+class Excerpt(NamedTuple):
+    title: str
+    content: str
+    is_cut: bool
+
+
+def convert(body: Payload, charset: str | None, url: str, is_html: bool) -> Page:
+    text = _decode(body.read(), charset)
+    title, content = _to_markdown(text, url) if is_html else ("", text)
+    content = "" if is_html and not content.strip() else content
+    return Page(Payload(well_formed(title).encode()), Payload(well_formed(content).encode()), is_html)
+
+
+def excerpt(page: Page, limit: int, *, mask: Masker) -> Excerpt:
+    """Returns the page masked, and without its middle if it is over `limit` characters."""
+    text = _masked_markdown(page.content.text(), mask) if page.was_html else mask(page.content.text())
+    if is_cut := len(text) > limit:
+        head = limit * 3 // 4
+        text = with_gap(text[:head], text[head - limit :], f"{len(text) - limit:,} characters")
+    return Excerpt(mask(page.title.text())[:_LONGEST_TITLE], text, is_cut)
+
+
+def _masked_markdown(text: str, mask: Masker) -> str:
+    """Markdown spells a_b as a\\_b, which hides a secret. So a line with one loses its escapes."""
+    plain = _ESCAPE.sub("", text)
+    versions = zip(*(it.split("\n") for it in (text, plain, mask(plain))), strict=True)
+    return mask("\n".join(line if bare == masked else masked for line, bare, masked in versions))
 
 
 def _decode(body: bytes, charset: str | None) -> str:
@@ -30,6 +57,8 @@ def _decode(body: bytes, charset: str | None) -> str:
     for label in filter(None, (marked, charset, None if body.isascii() else "utf-8")):
         with suppress(LookupError, ValueError):
             return body.decode(_widened(label))
+    import charset_normalizer
+
     # It heeds a declaration inside the page before it guesses.
     guess = charset_normalizer.from_bytes(body).best()
     return body.decode(_widened(guess.encoding) if guess else "utf-8", "replace")
@@ -50,17 +79,3 @@ def _to_markdown(html: str, url: str) -> tuple[str, str]:
     title = " ".join((tree.findtext(".//title") or "").split())
     content = trafilatura.extract(tree, url, output_format="markdown", include_links=True, favor_recall=True)
     return title, content or trafilatura.html2txt(tree)
-
-
-def _main() -> None:
-    os.nice(10)
-    limits = {resource.RLIMIT_CPU: _CPU_SECONDS, resource.RLIMIT_AS: _MEMORY_BYTES, resource.RLIMIT_CORE: 0}
-    for kind, most in limits.items():
-        with suppress(ValueError, OSError):  # it is lower already, or the system has no such limit
-            resource.setrlimit(kind, (most, most))
-    arguments = json.loads(sys.stdin.buffer.readline())
-    sys.stdout.write(json.dumps(convert(sys.stdin.buffer.read(), **arguments)))
-
-
-if __name__ == "__main__":
-    _main()

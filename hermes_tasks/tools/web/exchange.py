@@ -15,6 +15,7 @@ import httpx
 
 from hermes_tasks.config.guarding import Security
 from hermes_tasks.config.web import Web
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.text import shorten
 from hermes_tasks.tools.web.transport import PinnedTransport
@@ -32,7 +33,7 @@ class Exchange:
     max_bytes: int
     deadline: float
 
-    async def send(self, request: httpx.Request, wanted: _Wanted) -> tuple[httpx.Response, bytes]:
+    async def send(self, request: httpx.Request, wanted: _Wanted) -> tuple[httpx.Response, Payload]:
         """The body is read only if it is `wanted`, going by the status and the headers."""
         for backoff in _BACKOFF_SECONDS:
             pause = backoff * random.uniform(0.5, 1)
@@ -54,39 +55,41 @@ class Exchange:
     def _has_time_for(self, pause: float) -> bool:
         return time.monotonic() + pause < self.deadline
 
-    async def _attempt(self, request: httpx.Request, wanted: _Wanted) -> tuple[httpx.Response, bytes]:
+    async def _attempt(self, request: httpx.Request, wanted: _Wanted) -> tuple[httpx.Response, Payload]:
         try:
             async with aclosing(await self.client.send(request, stream=True)) as response:
-                return response, await self._body(response) if wanted(response) else b""
+                return response, await self._body(response) if wanted(response) else Payload()
         except ssl.SSLError as error:  # httpx translates only those of the handshake
             raise httpx.ReadError("TLS failed") from error
         except (httpx.InvalidURL, ValueError):
             raise CallFailedError("tool_failed", "The server redirects to a URL that is not valid.") from None
 
-    async def _body(self, response: httpx.Response) -> bytes:
+    async def _body(self, response: httpx.Response) -> Payload:
         # httpx would inflate each piece whole, through any number of layers, before it could be measured.
-        raw = bytearray()
+        raw = Payload()
         async for piece in response.aiter_raw():
-            raw += piece
-            self._check_size(raw)
+            self._append(raw, piece)
         coding = response.headers.get("Content-Encoding", "").strip().lower()
         if coding in ("", "identity") or not raw:
-            return bytes(raw)
+            return raw
         if coding in ("gzip", "x-gzip", "deflate"):
-            inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            inflater, body = zlib.decompressobj(_GZIP_OR_ZLIB), Payload()
             with suppress(zlib.error):
-                body = inflater.decompress(raw, self.max_bytes + 1)
-                self._check_size(body)
+                for chunk in raw.chunks():
+                    while not inflater.eof and (piece := inflater.decompress(chunk, CHUNK_BYTES)):
+                        self._append(body, piece)
+                        chunk = inflater.unconsumed_tail
                 if inflater.eof:
                     return body
         raise CallFailedError(
             "tool_failed", f"The answer's compression, {shorten(coding)}, cannot be undone."
         )
 
-    def _check_size(self, data: bytes | bytearray) -> None:
-        if len(data) > self.max_bytes:
+    def _append(self, body: Payload, piece: bytes) -> None:
+        if body.size + len(piece) > self.max_bytes:
             message = f"The answer is over the limit of {self.max_bytes:,} bytes."
             raise CallFailedError("limit_exceeded", message, limit="web.max_bytes")
+        body.append(piece)
 
 
 @asynccontextmanager

@@ -8,14 +8,15 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import with_gap
+from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits
+from hermes_tasks.tools.offloading import run_masking
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache
-from hermes_tasks.tools.web.converting import Page
+from hermes_tasks.tools.web.converter import Page, excerpt
 
 _MOST_URLS = 5
 _LEAST_CHARS, _MOST_CHARS = 2000, 500_000
-_LONGEST_TITLE = 500
+_SMALL_BYTES = 64 * 1024
 _cache: Cache[Page] = Cache()
 
 
@@ -41,7 +42,7 @@ async def _fetch(call: Invocation, given: str) -> Page | str:
 
     try:
         url = pages.accept(given, call.mask)
-        return await _cache.get(call, str(url), partial(pages.fetch, url, call.profile))
+        return await _cache.get(call, str(url), partial(pages.fetch, url, call.profile, call.cancellation))
     except CallFailedError as error:
         return error.message
 
@@ -49,14 +50,17 @@ async def _fetch(call: Invocation, given: str) -> Page | str:
 def _entry(call: Invocation, url: str, page: Page | str, limit: int) -> dict[str, Any]:
     if isinstance(page, str):
         return {"url": url, "title": "", "content": "", "error": page}
-    content = page.masked(call.mask)
-    if len(content) > limit:
+    is_small = page.title.size + page.content.size <= _SMALL_BYTES
+    work, limits = partial(excerpt, page, limit), Limits(answer_bytes=MIB + 4 * limit)
+    try:
+        title, content, is_cut = run_masking(call, work, "Reading the page", limits, is_small=is_small)
+    except ChildFailedError as error:
+        return _entry(call, url, error.message, limit)
+    if is_cut:
         most = _within_range(_MOST_CHARS, call.profile)
         advice = f" `char_limit` can be up to {most:,}." * (limit < most)
         call.notices.append(f"The middle of each page over {limit:,} characters is left out.{advice}")
-        head = limit * 3 // 4
-        content = with_gap(content[:head], content[head - limit :], f"{len(content) - limit:,} characters")
-    return {"url": url, "title": call.mask(page.title)[:_LONGEST_TITLE], "content": content, "error": None}
+    return {"url": url, "title": title, "content": content, "error": None}
 
 
 def _within_range(limit: int, profile: Profile) -> int:

@@ -6,11 +6,14 @@ from urllib.parse import unquote
 import httpx
 
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.masking import Masker
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.text import shorten
 from hermes_tasks.tools.web import domains
-from hermes_tasks.tools.web.converting import Page, convert
+from hermes_tasks.tools.web.converter import Page
+from hermes_tasks.tools.web.converting import convert
 from hermes_tasks.tools.web.exchange import Exchange, describe, exchanging
 
 _MOST_REDIRECTS = 10
@@ -30,7 +33,7 @@ def accept(text: str, mask: Masker) -> httpx.URL:
     return url.copy_with(fragment=None)
 
 
-async def fetch(url: httpx.URL, profile: Profile) -> Page:
+async def fetch(url: httpx.URL, profile: Profile, cancellation: Cancellation) -> Page:
     async with exchanging(profile.web, profile.security) as exchange:
         response, body = await _follow(exchange, url)
         if not response.is_success:
@@ -39,15 +42,17 @@ async def fetch(url: httpx.URL, profile: Profile) -> Page:
         if not _is_text(kind):
             message = f"This is {shorten(kind)}, and only HTML and text can be read. Use another tool for it."
             raise CallFailedError("tool_failed", message)
-        page = await convert(body, response.charset_encoding, str(response.url), is_html=kind in _HTML)
-    if kind in _HTML and not page.content.strip():
+        page = await convert(
+            body, response.charset_encoding, str(response.url), cancellation, is_html=kind in _HTML
+        )
+    if kind in _HTML and not page.content:
         raise CallFailedError(
             "tool_failed", "The page has no text. It may need JavaScript, which is not run."
         )
     return page
 
 
-async def _follow(exchange: Exchange, url: httpx.URL) -> tuple[httpx.Response, bytes]:
+async def _follow(exchange: Exchange, url: httpx.URL) -> tuple[httpx.Response, Payload]:
     """Left to follow them itself, httpx would read each redirect's body, however long."""
     request = exchange.client.build_request("GET", url, headers={"Accept": _ACCEPT})
     for _ in range(_MOST_REDIRECTS + 1):
@@ -71,7 +76,9 @@ def _is_text(kind: str) -> bool:
     return kind in _HTML or bool(_TEXT.fullmatch(kind))
 
 
-def _sniff(body: bytes) -> str:
-    if _STARTS_AS_HTML.match(body):
+def _sniff(body: Payload) -> str:
+    start = body.read(0, CHUNK_BYTES)
+    if _STARTS_AS_HTML.match(start):
         return "text/html"
-    return "binary data" if b"\0" in body or body.startswith(b"%PDF") else "text/plain"
+    is_binary = start.startswith(b"%PDF") or any(b"\0" in it for it in body.chunks())
+    return "binary data" if is_binary else "text/plain"

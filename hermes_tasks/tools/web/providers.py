@@ -36,7 +36,7 @@ async def search(web: Web, query: str, count: int, mask: Masker) -> list[_Row]:
             request = provider.request(exchange.client, web, query, count)
             request.headers["Accept"] = "application/json"
             response, body = await exchange.send(request, lambda it: not it.is_redirect)
-        rows = _read(provider, response, body, lambda text: shorten(mask(hide_key(text)), 300))
+        rows = _read(provider, response, body.read(), lambda text: shorten(mask(hide_key(text)), 300))
     except CallFailedError as error:
         message = f"The search through {provider.name} failed. {error.message}"
         raise CallFailedError(error.code, hide_key(message), **error.details) from None

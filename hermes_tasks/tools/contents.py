@@ -1,0 +1,119 @@
+"""The files of an edit as data: what was loaded, what is to be written, and their encodings and masks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from hermes_tasks.model.masking import Masker, UnknownMaskError, holds_a_mask
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import CallFailedError, Message
+from hermes_tasks.model.text import shorten
+
+MAX_EDIT_BYTES = 32 * 1024 * 1024
+WHOLE = None
+Step = dict[str, Any]
+
+
+class File(Message):
+    path: str
+    target: str
+    """Where `path` leads, if it is a symbolic link."""
+    stamp: list[int] | None
+    """None if there is no such file."""
+    size: int = 0
+    length: int = 0
+    """How much of it was loaded."""
+    data: bytes = b""
+    """Empty until `Loaded.opened` fills it in."""
+    encoding: Literal["utf-8", "utf-16-le", "utf-16-be"] | None = "utf-8"
+    """None if the file is binary."""
+
+
+class Loaded(NamedTuple):
+    files: dict[str, File]
+    contents: Payload
+    """The data of all the files, joined."""
+
+    def opened(self) -> dict[str, File]:
+        """Returns the files with their data in memory."""
+        opened, start = {}, 0
+        for name, file in self.files.items():
+            opened[name] = file.model_copy(update={"data": self.contents.read(start, file.length)})
+            start += file.length
+        return opened
+
+
+class Plan(NamedTuple):
+    """All that an edit will do and say, worked out before any file is touched."""
+
+    steps: list[Step]
+    contents: Payload
+    """The data of all the writes, joined."""
+    notices: list[str]
+    value: dict[str, Any]
+    written: dict[str, range]
+    """The files whose syntax is to be checked, each with its place in `contents`."""
+
+
+def plan(
+    writes: dict[str, bytes],
+    notices: list[str],
+    value: dict[str, Any],
+    checked: Iterable[tuple[str, str]] = (),
+    renames: Sequence[Step] = (),
+) -> Plan:
+    """`checked` has the name of each file to check, and its key in `writes`."""
+    steps, places, start = list(renames), {}, 0
+    for path, data in writes.items():
+        steps.append({"action": "write", "path": path, "length": len(data)})
+        places[path] = range(start, start + len(data))
+        start += len(data)
+    written = {name: places[path] for name, path in checked}
+    return Plan(steps, Payload(b"".join(writes.values())), notices, value, written)
+
+
+def as_text(file: File, name: str, notices: list[str]) -> str:
+    """Text from which `as_bytes` gives back every byte, whatever the file's encoding."""
+    if file.encoding is None:
+        message = f"{name} is binary, or text in UTF-16 without a BOM, so it cannot be patched."
+        raise CallFailedError("tool_failed", message)
+    try:
+        return file.data.decode(file.encoding)
+    except UnicodeDecodeError as error:
+        if file.encoding != "utf-8":
+            message = f"{name} starts as UTF-16 but is not valid at byte {error.start:,}. Use the terminal."
+            raise CallFailedError("tool_failed", message) from None
+        notices.append(
+            f"{name} is not UTF-8, and patch does not convert: new text that is not ASCII goes in as UTF-8, "
+            "and in an encoding such as Shift-JIS a match can be half of a character. Check the diff."
+        )
+        return file.data.decode(errors="surrogateescape")
+
+
+def unmasked(mask: Masker, content: str, old: File | None) -> str:
+    """Returns new content for a file, with the secrets of its old content in place of their masks."""
+    if not holds_a_mask(content):
+        return content
+    encoding = (old and old.encoding) or "utf-8"
+    # Bytes that are not UTF-8 stay as they are, so that no secret is written back with U+FFFD in it.
+    errors = "surrogateescape" if encoding == "utf-8" else "replace"
+    return unmask(mask, content, old.data.decode(encoding, errors) if old else "")
+
+
+def unmask(mask: Masker, text: str, original: str) -> str:
+    """Puts back the secrets that `text` quotes as masks. `original` is the file's current content.
+
+    Any other mask fails the call, so that it is never written in a secret's place.
+    """
+    try:
+        return mask.unmask(text, original)
+    except UnknownMaskError as error:
+        message = (
+            f"Nothing was written: {shorten(str(error), 200)} is the mask of a secret that is not in "
+            "this file now. Read the file again and quote the masks that it shows. To bring a secret "
+            "from elsewhere, copy it with a command or a program."
+        )
+        raise CallFailedError("blocked", message, started=False) from None
+
+
+def as_bytes(text: str, encoding: str | None) -> bytes:
+    return text.encode(encoding or "utf-8", "surrogateescape")

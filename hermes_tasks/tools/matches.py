@@ -1,0 +1,57 @@
+"""From the rows that a guest found to the result of `search_files`. It can run in a child process."""
+
+import json
+from typing import Any
+
+from hermes_tasks.model.masking import Masker
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import Message
+from hermes_tasks.tools.key_lines import KeyBlocks, masked_key_lines
+
+ROW_CHARS = 500
+_ROW_OVERHEAD = 40  # characters of JSON around a row
+
+
+class _Page(Message):
+    rows: list[tuple[str, int, str]]
+    total: int
+    key_blocks: dict[str, KeyBlocks]
+
+
+def present(answer: Payload, query: dict[str, Any], room: int, *, mask: Masker) -> dict[str, Any]:
+    """`room` is the most characters to give."""
+    page = _Page.model_validate(json.loads(answer.read()))
+    in_keys = {
+        (name, number): line.rstrip("\r")
+        for name, blocks in page.key_blocks.items()
+        for number, line in masked_key_lines(mask, blocks).items()
+    }
+    rows = [
+        (name, number, _cut(in_keys.get((name, number)) or mask(text))) for name, number, text in page.rows
+    ]
+    rows = _fitting(rows, room)
+    following = query["offset"] + len(rows)
+    value: dict[str, Any] = {"total_count": page.total, "matches": [], "truncated": following < page.total}
+    if query["target"] == "files" or query["output_mode"] == "files_only":
+        value["files"] = [name for name, _, _ in rows]
+        value["matches"] = [{"path": name} for name, _, _ in rows]
+    elif query["output_mode"] == "count":
+        value["counts"] = {name: count for name, count, _ in rows}
+        value["matches"] = [{"path": name, "count": count} for name, count, _ in rows]
+    else:
+        value["matches"] = [{"path": name, "line": number, "content": text} for name, number, text in rows]
+    if value["truncated"]:
+        value["hint"] = f"There is more. Go on with offset={following}, or narrow the search."
+    return value
+
+
+def _cut(text: str) -> str:
+    return text[:ROW_CHARS] + "... [truncated]" * (len(text) > ROW_CHARS)
+
+
+def _fitting(rows: list[tuple[str, int, str]], room: int) -> list[tuple[str, int, str]]:
+    for count, (name, _, text) in enumerate(rows):
+        room -= len(name) + len(text) + _ROW_OVERHEAD
+        if room < 0:
+            return rows[: max(1, count)]
+    return rows
