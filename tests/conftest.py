@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from hermes_tasks.guest import tree
-from support.every_site import SITES
+from support.every_site import OTHER_SITES, SITES
 from support.home import home_without_profile
 from support.machine import Sleeper, descendants, open_folder, reap_orphans
 from support.services import Fleet
@@ -23,6 +23,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # A version manager's shim would add a fifth of a second to the start of each program.
 os.environ["PATH"] = f"{sys.base_prefix}/bin:{os.environ['PATH']}"
 os.environ["HOME"] = home_without_profile()
+os.environ.pop("XDG_STATE_HOME", None)
 
 
 def pytest_addoption(parser):
@@ -69,7 +70,7 @@ def _orphans_are_reaped():
 def sites():
     """Gives a backend's services by its name. Each is started on first use."""
     with ExitStack() as stack:
-        yield cache(lambda name: stack.enter_context(SITES[name]()))
+        yield cache(lambda name: stack.enter_context((SITES | OTHER_SITES)[name]()))
 
 
 @pytest.fixture(scope="session")

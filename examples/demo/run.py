@@ -23,13 +23,20 @@ def show(event):
     sys.stdout.flush()
 
 
-with tempfile.TemporaryDirectory() as folder, Client.embedded() as client:
-    shutil.copytree(HERE / "project", folder, dirs_exist_ok=True)
-    session = client.session("demo", cwd=folder)
-    call = session.submit("execute_code", {"code": (HERE / "program.py").read_text()})
-    for event in call.events():
-        show(event)
-    result = call.result()
+def run(config=None):
+    with tempfile.TemporaryDirectory() as folder, Client.embedded(config) as client:
+        shutil.copytree(HERE / "project", folder, dirs_exist_ok=True)
+        session = client.session("demo", cwd=folder)
+        call = session.submit("execute_code", {"code": (HERE / "program.py").read_text()})
+        for event in call.events():
+            show(event)
+        return call.result()
+
+
+result = run()
+if result.error and result.error.code == "backend_unavailable":
+    print("This machine cannot make a sandbox. The demo's program is harmless, so it runs without one.")
+    result = run(HERE / "no-sandbox.yaml")
 
 print(f"Finished: {result.status}, after {len(result.calls)} nested calls")
 sys.exit(result.error and result.error.message)

@@ -24,7 +24,7 @@ class Context:
     """The worker's name."""
     state: StateFolder
     private_paths: tuple[Path, ...] = ()
-    """The worker's own files, which a confined session must not see."""
+    """The worker's own files, which a sandboxed session must not see."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,10 @@ class Backend(ABC):
     @abstractmethod
     def destroy(self, environment: str) -> None:
         """Ends it by force, with all that it started. It may be gone. A persistent workspace stays."""
+
+    def ran_out_of_memory(self, environment: str) -> bool:
+        """Whether its guest was killed for lack of memory. It is asked before `destroy`."""
+        return False
 
     @abstractmethod
     def environments(self) -> list[str]:

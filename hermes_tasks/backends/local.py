@@ -1,43 +1,115 @@
-"""The local backend: commands run on the worker's own machine, as its user, confined or not."""
+"""The local backend: commands run on the worker's own machine, as its user, in a sandbox or not."""
 
 import os
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from hermes_tasks.backends import bubblewrap, bundle, variables
+from hermes_tasks.backends import bundle, variables
 from hermes_tasks.backends.base import BackendError, Spec
-from hermes_tasks.backends.hosted import HostedBackend, Launch
+from hermes_tasks.backends.hosted import HostedBackend, Launch, remove_folder
+from hermes_tasks.backends.sandbox import bubblewrap, landlock
+from hermes_tasks.backends.sandbox.folders import Folders
+from hermes_tasks.backends.sandbox.view import View
+from hermes_tasks.config.state import StateFolder
+
+
+def default_sandbox() -> Literal["bubblewrap", "Landlock"]:
+    """Returns what enforces the default sandbox on this machine."""
+    if (first := bubblewrap.problem()) is None:
+        return "bubblewrap"
+    if (second := landlock.problem()) is None:
+        return "Landlock"
+    raise BackendError(
+        f"Commands run in a sandbox, and this worker cannot make one: {second}, and {first}. To fix it, "
+        "install bubblewrap on Linux (apt install bubblewrap), or use the docker backend. If the sessions "
+        "may do whatever the worker's user can, set terminal.confine: false"
+    )
 
 
 class LocalBackend(HostedBackend):
+    """In the default sandbox a session also has a home folder, which lasts as long as its workspace."""
+
     def adopt(self, spare: str, workspace: str) -> bool:
-        """An unconfined guest goes to the session's folder by itself."""
-        return not self.terminal.confine or super().adopt(spare, workspace)
+        if not self.terminal.is_sandboxed:
+            return True  # its guest goes to the session's folder by itself
+        if self.terminal.confine:
+            return super().adopt(spare, workspace)
+        if (self._homes / workspace).exists() or not super().adopt(spare, workspace):
+            return False
+        try:
+            (self._homes / spare).rename(self._homes / workspace)
+            bubblewrap.rename_workspace(self._guests / spare, spare, workspace)
+        except OSError as error:
+            raise BackendError(f"A warm environment cannot be handed over: {error.strerror}") from None
+        return True
 
     def create(self, spec: Spec) -> socket.socket:
         try:
             return super().create(spec)
         except BackendError as error:
+            with suppress(OSError):
+                (self._homes / spec.workspace).rmdir()
             error.args = (bubblewrap.with_advice(str(error)),)
             raise
+
+    def destroy(self, environment: str) -> None:
+        super().destroy(environment)
+        landlock.clean_up(self._guests / environment)
+
+    def workspaces(self) -> list[str]:
+        return list(dict.fromkeys([*super().workspaces(), *(it.name for it in self._homes.glob("*"))]))
+
+    def remove_workspace(self, workspace: str) -> None:
+        remove_folder(self._homes / workspace)
+        super().remove_workspace(workspace)
 
     def launch(self, spec: Spec, home: Path) -> Launch:
         terminal = self.terminal
         cwd = terminal.cwd and os.path.abspath(os.path.expanduser(terminal.cwd))
         if cwd and not os.path.isdir(cwd):
             raise BackendError(f"The directory {cwd} does not exist")
-        folder = cwd or str(self.own_workspace(spec))
-        if not terminal.confine:
-            python = os.path.expanduser(terminal.python or sys.executable)
-            settings = bundle.settings(
-                terminal, spec, home=str(home), own_workspace=None if cwd else folder, cwd=cwd
-            )
-            return Launch(bundle.anchor(python, spec.id), variables.scrubbed(), settings)
-        own = None if cwd else bundle.CONTAINER_WORKSPACE
-        sandbox = bubblewrap.Sandbox(terminal, [self.context.state.path, *self.context.private_paths])
-        return Launch(
-            [*sandbox.command(folder, own or folder), *bundle.anchor(sandbox.python, spec.id)],
-            sandbox.variables(),
-            bundle.settings(terminal, spec, home=bundle.CONTAINER_HOME, own_workspace=own, cwd=cwd),
+        if not terminal.is_sandboxed:
+            return self._plain(spec, home, cwd)
+        return self._sandboxed(spec, home.resolve(), cwd)
+
+    def _plain(self, spec: Spec, guest: Path, cwd: str | None) -> Launch:
+        own = None if cwd else str(self.own_workspace(spec))
+        python = os.path.expanduser(self.terminal.python or sys.executable)
+        settings = bundle.settings(self.terminal, spec, home=str(guest), own_workspace=own, cwd=cwd)
+        return Launch(bundle.anchor(python, spec.id), variables.scrubbed(), settings)
+
+    def _sandboxed(self, spec: Spec, guest: Path, cwd: str | None) -> Launch:
+        terminal, state = self.terminal, self.context.state
+        # The default state folder is hidden too, since `up` keeps its broker's password there.
+        view = View(terminal, [state.path, StateFolder.locate(None), *self.context.private_paths], cwd)
+        sandbox = "bubblewrap" if view.is_strict else default_sandbox()
+        work = cwd or str(self.own_workspace(spec).resolve())
+        if view.is_strict:
+            (home := guest / "home").mkdir()
+        else:
+            home = state.folder("homes", self.context.namespace, spec.workspace).resolve()
+        folders = Folders(work, cwd is not None, home, guest)
+        folders.tmp.mkdir()
+        scratch: tuple[str, ...]
+        if sandbox == "bubblewrap":
+            launcher = bubblewrap.command(view, folders, network=terminal.sandbox_has_network)
+            scratch, more = bubblewrap.SCRATCH, {} if view.is_strict else {"TMPDIR": bubblewrap.TMP}
+        else:
+            launcher = landlock.command(view, folders, network=terminal.sandbox_has_network)
+            scratch, more = (str(home), str(folders.tmp)), landlock.variables(folders)
+        seen_home, seen_tmp = scratch[:2]
+        own = None if cwd else bundle.CONTAINER_WORKSPACE if view.is_strict else work
+        settings = bundle.settings(
+            terminal, spec, home=f"{seen_tmp}/.hermes-tasks", own_workspace=own, cwd=cwd
         )
+        if not view.is_strict:
+            settings |= {"own_home": seen_home, "shell_init_files": view.init_files()}
+        argv = [*launcher, *bundle.anchor(view.python, spec.id)]
+        return Launch(argv, view.variables(seen_home) | more, settings, scratch=scratch)
+
+    @property
+    def _homes(self) -> Path:
+        return self.context.state.path / "homes" / self.context.namespace

@@ -106,13 +106,16 @@ def _serve_http(settings: _Settings) -> None:
 
 
 def _service(settings: _Settings) -> "Service":
+    from hermes_tasks.broker.embedded import EmbeddedStack
     from hermes_tasks.client.aio import AsyncClient
+    from hermes_tasks.client.client import Client
     from hermes_tasks.gateways.mcp.service import Service
 
     def connect() -> AsyncClient:
         if settings.broker:
             return AsyncClient(settings.broker, namespace=settings.namespace)
-        return AsyncClient.embedded(settings.config, state_dir=settings.state_dir)
+        stack = partial(EmbeddedStack, settings.config, settings.state_dir, is_personal=not settings.http)
+        return AsyncClient._around(lambda: Client._owning(stack()))
 
     return Service(connect, settings.profile, is_embedded=not settings.broker)
 

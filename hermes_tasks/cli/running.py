@@ -106,7 +106,7 @@ def _open_session(settings: _Settings) -> Iterator["Session"]:
     from hermes_tasks.broker.embedded import EmbeddedStack
 
     # First, so that its worker loads on another core while the client does on this one.
-    stack = None if settings.broker else EmbeddedStack(settings.config, settings.state_dir)
+    stack = None if settings.broker else EmbeddedStack(settings.config, settings.state_dir, is_personal=True)
     from hermes_tasks.cli.prompting import Prompt
     from hermes_tasks.client.client import Client
 

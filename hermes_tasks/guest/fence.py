@@ -26,11 +26,13 @@ class Fence:
         # A link that took the place of the session's own workspace must not make its target the session's.
         is_own = rules["has_own_workspace"]
         self._workspace = os.path.join(locate(workspace), "") if is_own else _folder(workspace)
-        own = [_folder(path) for path in rules["own"]]
-        # A session's workspace lies in the state folder, and is the one part of it that is the session's.
-        self._around = tuple(it for it in own if self._workspace.startswith(it) and it != self._workspace)
-        self._own = tuple(it for it in own if it not in self._around)
-        mounts: dict[str, str | None] = {self._workspace: None} if is_own else {}
+        private = [_folder(os.environ.get(name, "/tmp")) for name in rules["private_folders"]]
+        # A session's folders lie in the state folder, and are the only parts of it that are the session's.
+        self._own = [
+            (own, tuple(it for it in (self._workspace, *private) if it.startswith(own) and it != own))
+            for own in map(_folder, rules["own"])
+        ]
+        mounts: dict[str, str | None] = dict.fromkeys([*private, self._workspace] if is_own else private)
         mounts.update((_folder(inside), os.path.join(host, "")) for inside, host in rules["host_paths"])
         self._mounts = sorted(mounts.items(), key=lambda mount: -len(mount[0]))
 
@@ -72,9 +74,7 @@ class Fence:
 
     def _is_workers(self, path: str) -> bool:
         inside = path + "/"
-        return inside.startswith(self._own) or (
-            inside.startswith(self._around) and not inside.startswith(self._workspace)
-        )
+        return any(inside.startswith(own) and not inside.startswith(exempt) for own, exempt in self._own)
 
     def _on_host(self, path: str) -> str | None:
         """Returns the host's path for a file, or None if the file is the session's."""

@@ -28,7 +28,7 @@ START_UP = (
 _REFUSED_EVERYWHERE = r"^/proc/.*/(environ|mem)$|^((/var)?/run/secrets|/sys|/proc/sys)(/|$)"
 # They only describe the machine.
 _HARMLESS_TO_READ = r"^/(sys|proc/sys)/|^/etc/(hostname|issue|timezone|debian_version|\w+-release)$"
-_GUESTS_FOLDERS = ["~/.hermes-tasks", "/tmp/.hermes-tasks"]
+_GUESTS_FOLDERS = ["~/.hermes-tasks", "/tmp/.hermes-tasks", "/var/tmp/.hermes-tasks"]
 
 
 def fence(terminal: Terminal, own: Iterable[Path]) -> dict[str, Any]:
@@ -42,6 +42,7 @@ def fence(terminal: Terminal, own: Iterable[Path]) -> dict[str, Any]:
         "own": [*_GUESTS_FOLDERS, *as_seen_from(terminal, own)],
         "host_paths": _host_paths(terminal),
         "has_own_workspace": not terminal.cwd,
+        "private_folders": ["HOME", "TMPDIR"] if terminal.is_sandboxed and not terminal.confine else [],
     }
 
 
@@ -55,8 +56,8 @@ def _host_paths(terminal: Terminal) -> list[tuple[str, str]]:
             (inside, _real(outside) if outside.startswith(("/", "~", ".")) else inside)
             for outside, inside in terminal.host_mounts
         ]
-    if terminal.backend == "local" and terminal.confine:
-        shared = ["/usr", *filter(None, [terminal.cwd]), *terminal.confine_paths]
+    if terminal.is_sandboxed:
+        shared = ["/usr" if terminal.confine else "/", *filter(None, [terminal.cwd]), *terminal.confine_paths]
         return [(os.path.abspath(os.path.expanduser(path)), _real(path)) for path in shared]
     return [] if terminal.is_isolated else [("/", "/")]
 

@@ -1,7 +1,6 @@
 """The `terminal` tool."""
 
 import re
-import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,6 @@ from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
-    KILLED_NOTICE,
     bounded,
     choose_view,
     stopped_exit_code,
@@ -25,6 +23,10 @@ from hermes_tasks.tools.process import Process
 _BACKGROUND_ONLY = ("notify_on_complete", "watch_patterns")
 _BYTES_PER_CHARACTER = 4
 _WHERE = {"local": "on the worker's machine", "ssh": "on a remote host, over SSH"}
+_SANDBOX_ADVICE = (
+    "They can write only to the starting directory, to ~ and to $TMPDIR, so install packages there, as in a "
+    "new virtual environment. "
+)
 # Programs for which exit code 1 is an answer and not a failure.
 _MEANING_OF_ONE = {
     **dict.fromkeys(["grep", "egrep", "fgrep", "rg", "git grep", "pgrep"], "No match was found"),
@@ -62,16 +64,14 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
 
 def _in_profile(profile: Profile) -> str:
     terminal = profile.terminal
-    where = _WHERE.get(terminal.backend, "in a container")
-    offline = not terminal.has_network
-    if terminal.backend in _WHERE:
-        is_confined = terminal.is_sandboxed
-        where, offline = (
-            "in a sandbox" if is_confined else where,
-            is_confined and not terminal.sandbox_has_network,
-        )
+    if terminal.is_sandboxed:
+        where, has_network = "in a sandbox", terminal.sandbox_has_network
+    else:
+        where = _WHERE.get(terminal.backend, "in a container")
+        has_network = terminal.backend in _WHERE or terminal.has_network
+    advice = _SANDBOX_ADVICE if terminal.is_sandboxed and not terminal.confine else ""
     return (
-        f"Commands run {where}{', with no network' * offline}. "
+        f"Commands run {where}{'' if has_network else ', with no network'}. {advice}"
         f"`timeout` is {terminal.timeout:g} by default and at most {terminal.max_foreground_timeout:g}."
     )
 
@@ -101,8 +101,6 @@ def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, An
     value: dict[str, Any] = {"output": text, "exit_code": ended.exit_code, "error": None}
     if ended.stopped:
         raise _stopped(value, until.reason or "requested", None if call.cancellation.reason else timeout)
-    if ended.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL):
-        call.notices.append(KILLED_NOTICE)
     if ended.exit_code == 1 and not output.text.startswith("bash: ") and (meaning := _meaning(command)):
         value["exit_code_meaning"] = meaning
     return value

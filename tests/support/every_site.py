@@ -1,6 +1,7 @@
 from support.apptainer_site import Apptainer
 from support.cloud_site import Daytona, Modal
 from support.docker_site import Docker
+from support.sandbox_sites import Bubblewrap, Landlock, OldLandlock
 from support.sites import Confined, Site
 from support.ssh_site import Ssh
 
@@ -11,5 +12,9 @@ SITES = {
     "confined": Confined,
     "modal": Modal,
     "daytona": Daytona,
+    "bubblewrap": Bubblewrap,
+    "landlock": Landlock,
     "local": Site,
 }
+OTHER_SITES = {"old-landlock": OldLandlock}
+"""Those on which the tool suite does not run."""

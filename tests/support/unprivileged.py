@@ -17,7 +17,12 @@ USER, UID = "tester", 61234
 
 
 class Unprivileged(Site):
+    entry = COMMAND[1:]
+    """What its Python is told to run."""
+
     def start(self):
+        self.path = "/usr/local/bin:/usr/bin:/bin"
+        (self.folder / "home").mkdir()
         self.etc = {
             "passwd": f"root:x:0:0::/root:/bin/sh\n{USER}:x:{UID}:{UID}::{self.folder}/home:/bin/bash\n",
             "group": f"root:x:0:\n{USER}:x:{UID}:\n",
@@ -25,7 +30,7 @@ class Unprivileged(Site):
 
     def command(self, state_folder):
         if os.getuid() != 0:
-            return COMMAND
+            return ["env", f"HOME={self.folder}/home", f"PATH={self.path}", sys.executable, *self.entry]
         for folder in (state_folder, self.folder / "home"):
             folder.mkdir(exist_ok=True)
             os.chown(folder, UID, UID)
@@ -42,8 +47,8 @@ class Unprivileged(Site):
         return [
             *(need("unshare"), "--mount", "--wd=/", "sh", "-c", f'{script} exec "$@"', "sh"),
             *(need("setpriv"), f"--reuid={UID}", f"--regid={UID}", "--clear-groups"),
-            *("env", f"HOME={self.folder}/home", f"USER={USER}", "PATH=/usr/local/bin:/usr/bin:/bin"),
+            *("env", f"HOME={self.folder}/home", f"USER={USER}", f"PATH={self.path}"),
             *(f"PYTHONPATH={checkout}:{packages}", f"LD_LIBRARY_PATH={python}/lib"),
             python / Path(sys.executable).resolve().relative_to(Path(sys.base_prefix).resolve()),
-            *COMMAND[1:],
+            *self.entry,
         ]

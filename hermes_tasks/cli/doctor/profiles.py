@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
+from hermes_tasks.backends import limits
 from hermes_tasks.backends.base import BackendError, Context, Spec, UnreachableError
+from hermes_tasks.backends.local import default_sandbox
 from hermes_tasks.backends.registry import backend_for
+from hermes_tasks.backends.sandbox import bubblewrap, landlock
 from hermes_tasks.catalog.sources.link import Maker
 from hermes_tasks.catalog.sources.mcp import McpMaker
 from hermes_tasks.catalog.sources.plugin import PluginMaker
@@ -25,7 +28,7 @@ from hermes_tasks.model.listing import Origin
 from hermes_tasks.model.masking import Masker
 
 _BACKEND_FIXES = {
-    "local": "Check terminal.cwd and terminal.python. terminal.confine needs bubblewrap and user namespaces.",
+    "local": "Check terminal.cwd and terminal.python. A sandbox needs bubblewrap or else Landlock.",
     "docker": "Check that `docker info` works for this user and DOCKER_HOST, and pull terminal.docker_image.",
     "ssh": "Check terminal.ssh_host, ssh_port, ssh_user and ssh_key, and that the host has Python 3.8+.",
     "singularity": "Check that `apptainer exec` works for this user with terminal.singularity_image.",
@@ -77,6 +80,8 @@ def _backend(profile: str, terminal: Terminal, context: Context, deadline: float
     if refusal:
         raise BackendError(f"Its guest refused this worker's {refusal}")
     yield Finding("ok", f"An environment starts on {terminal.backend}.")
+    if terminal.backend == "local":
+        yield from _sandbox(terminal)
     named = {*terminal.env_passthrough, *terminal.docker_forward_env, *terminal.docker_env}
     withheld = [it for it in proxies_with_password() if it not in named]
     if withheld and terminal.backend in ("local", "docker", "singularity"):
@@ -84,6 +89,26 @@ def _backend(profile: str, terminal: Terminal, context: Context, deadline: float
         yield Finding(
             "warning", problem, "If they may see it, name the variable in terminal.env_passthrough."
         )
+
+
+def _sandbox(terminal: Terminal) -> Iterator[Finding]:
+    """Says what is enforced on a local session."""
+    if not terminal.is_sandboxed:
+        problem = (
+            "There is no sandbox: a session can read the other sessions' files and the worker's secrets."
+        )
+        yield Finding("warning", problem, "Remove terminal.confine: false, unless you trust every session.")
+        return
+    sandbox = "bubblewrap" if terminal.confine else default_sandbox()
+    processes = " files, variables and processes" if sandbox == "bubblewrap" else " files and variables"
+    network = "shares the worker's network" if terminal.sandbox_has_network else "has no network"
+    hidden = f"{sandbox} hides the{processes} of the worker and of other sessions."
+    yield Finding("ok", f"The sandbox is enforced: {hidden} A session {network}. {limits.describe(terminal)}")
+    if sandbox == "Landlock":
+        gaps = " ".join(["Landlock is weaker than bubblewrap.", *landlock.gaps()])
+        yield Finding("warning", gaps, f"Install bubblewrap, or make it work: {bubblewrap.problem()}.")
+    if terminal.sudo_password:
+        yield Finding("warning", "sudo cannot work in a sandbox.", "Set terminal.confine: false to use it.")
 
 
 def _source(profile: str, origin: Origin, settings: McpServer | Plugin, deadline: float) -> Iterator[Finding]:

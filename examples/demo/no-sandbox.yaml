@@ -1,0 +1,3 @@
+profiles:
+  default:
+    terminal: {confine: false}

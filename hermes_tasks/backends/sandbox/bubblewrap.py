@@ -1,0 +1,146 @@
+"""A sandbox made by bubblewrap: the session gets its own file tree and sees no other process."""
+
+import os
+import pwd
+import shutil
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from glob import glob
+from pathlib import Path
+
+from hermes_tasks.backends.base import BackendError
+from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
+from hermes_tasks.backends.sandbox.folders import Folders
+from hermes_tasks.backends.sandbox.view import View
+
+HOME = "/home/session"
+TMP = "/var/tmp"
+"""The temporary folder. It is at /tmp too, where a `cwd` may cover it."""
+SCRATCH = (HOME, TMP, "/dev/shm")
+_GPUS = ("/dev/nvidia*", "/dev/dri", "/dev/kfd")
+_PROBE_TIMEOUT = 10
+# What bwrap says when AppArmor lets it make a user namespace but denies it every capability there.
+_APPARMOR_SYMPTOMS = ("loopback: Failed RTM_NEW", "setting up uid map: Permission denied")
+_APPARMOR_FIX = (
+    "On Ubuntu 24.04, AppArmor keeps bubblewrap from using user namespaces. On the worker's machine, run: "
+    "sudo apt install apparmor-profiles && "
+    "sudo cp /usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ && "
+    "sudo apparmor_parser -r /etc/apparmor.d/bwrap-userns-restrict"
+)
+
+
+def with_advice(error: str) -> str:
+    """Adds the fix to an error of bwrap's whose cause is known."""
+    return f"{error}. {_APPARMOR_FIX}" if any(it in error for it in _APPARMOR_SYMPTOMS) else error
+
+
+def problem() -> str | None:
+    """Says why bubblewrap cannot be used here, if it cannot."""
+    if (program := shutil.which("bwrap")) is None:
+        return "bwrap is not on the worker's PATH"
+    try:
+        _probe(program)
+    except BackendError as error:
+        return with_advice(str(error))
+    return None
+
+
+@cache
+def _probe(program: str) -> None:
+    """A failure is not cached, so a fix takes effect without a restart."""
+    argv = [program, *_isolation(network=True), "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+    try:
+        done = subprocess.run(
+            [*argv, "/bin/sh", "-c", ":"], capture_output=True, env={}, timeout=_PROBE_TIMEOUT, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendError(f"bwrap cannot be run ({type(error).__name__})") from None
+    if done.returncode:
+        raise BackendError(done.stderr.decode(errors="replace").strip()[-300:] or "bwrap failed")
+
+
+def command(view: View, folders: Folders, *, network: bool) -> list[str]:
+    if (program := shutil.which("bwrap")) is None:
+        raise BackendError(
+            "terminal.confine needs bubblewrap. Install it, so that bwrap is on the worker's PATH"
+        )
+    argv = [program, *_isolation(network=network, override=folders.needs_override and not view.is_strict)]
+    argv += ["--proc", "/proc", "--dev", "/dev"]
+    for device in () if view.is_strict else (path for pattern in _GPUS for path in glob(pattern)):
+        argv += ["--dev-bind", device, device]
+    # On disk, since nothing would bound a tmpfs and no kill would free it.
+    (shared := folders.guest / "shm").mkdir()
+    for folder, seen_as in (
+        (folders.tmp, "/tmp"),
+        *zip((folders.home, folders.tmp, shared), SCRATCH, strict=True),
+    ):
+        argv += ["--bind", str(folder), seen_as]
+    argv += [*_readable(view), *_account(folders.guest / "passwd")]
+    if folders.is_borrowed:
+        argv += _bind("--bind", folders.work, folders.work, view.private)
+    elif view.is_strict:
+        argv += ["--bind", folders.work, CONTAINER_WORKSPACE]
+    else:
+        # It has the path that it has outside, so what was built there without a sandbox goes on working.
+        mount_point = _mount_points(folders.guest) / os.path.basename(folders.work)
+        mount_point.mkdir(parents=True)
+        argv += ["--ro-bind", str(mount_point.parent), os.path.dirname(folders.work)]
+        argv += ["--bind", folders.work, folders.work]
+    # Or a file that is written anywhere else would be accepted, and be lost with the environment.
+    return [*argv, "--remount-ro", "/dev", "--remount-ro", "/", "--"]
+
+
+def rename_workspace(guest: Path, old: str, new: str) -> None:
+    """Moves a workspace inside a running sandbox. A mount follows its mount point."""
+    with suppress(FileNotFoundError):  # it is another kind of sandbox
+        (_mount_points(guest) / old).rename(_mount_points(guest) / new)
+
+
+def _mount_points(guest: Path) -> Path:
+    return guest / "mounts"
+
+
+def _isolation(*, network: bool, override: bool = False) -> list[str]:
+    # In a user namespace, root's capabilities would not reach another user's files.
+    namespaces = ["ipc", "pid", "uts", "cgroup-try", *([] if override else ["user-try"])]
+    argv = [f"--unshare-{name}" for name in (*namespaces, *([] if network else ["net"]))]
+    # As the first process, the guest takes every other with it however it ends.
+    argv += ["--as-pid-1", "--cap-drop", "ALL"]
+    return [*argv, "--cap-add", "CAP_DAC_OVERRIDE"] if override else argv
+
+
+def _account(file: Path) -> list[str]:
+    """Java and ssh look for the home folder in /etc/passwd, whatever HOME says."""
+    name = "session"
+    with suppress(KeyError):
+        name = pwd.getpwuid(os.getuid()).pw_name
+    others = (
+        it for it in Path("/etc/passwd").read_bytes().splitlines(True) if it.split(b":")[0] != name.encode()
+    )
+    file.write_bytes(f"{name}:x:{os.getuid()}:{os.getgid()}::{HOME}:/bin/bash\n".encode() + b"".join(others))
+    return ["--ro-bind", str(file), "/etc/passwd"]
+
+
+def _readable(view: View) -> list[str]:
+    # Sorted, so that no folder is mounted over one inside it.
+    return [word for path in sorted(view.readable) for word in _bind("--ro-bind", path, path, view.hidden)]
+
+
+def _bind(option: str, folder: str, seen_as: str, hidden: Iterable[Path]) -> list[str]:
+    """Mounts a folder, and covers the hidden files that lie inside it."""
+    root = os.path.realpath(folder)
+    inside = {it.relative_to(root) for it in hidden if str(it).startswith(f"{root}/") and it.exists()}
+    outermost = sorted(path for path in inside if inside.isdisjoint(path.parents))
+    argv = [option, folder, seen_as]
+    # A mount point cannot be renamed, so no folder on the way can be swapped for one with another file.
+    for path in sorted({parent for it in outermost for parent in it.parents[:-1]}):
+        argv += [option, str(root / path), str(seen_as / path)]
+    for path in outermost:
+        target = str(seen_as / path)
+        is_folder = (root / path).is_dir()
+        argv += (
+            ["--tmpfs", target, "--remount-ro", target] if is_folder else ["--ro-bind", os.devnull, target]
+        )
+    return argv

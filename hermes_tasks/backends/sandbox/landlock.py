@@ -1,0 +1,96 @@
+"""A sandbox made by Landlock: the session sees the machine's file tree, and can open only its part of it."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from glob import glob
+from pathlib import Path
+
+from hermes_tasks.backends.base import BackendError
+from hermes_tasks.backends.sandbox import landlock_launcher as launcher
+from hermes_tasks.backends.sandbox.folders import Folders
+from hermes_tasks.backends.sandbox.view import View
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "nvidia*", "dri", "kfd")
+# Python's multiprocessing needs it. Without the right to list it, a session finds only its own files.
+_SHARED_MEMORY = "/dev/shm"
+_INSTALL = "Install bubblewrap on the worker's machine"
+
+
+def problem() -> str | None:
+    """Says why Landlock cannot be used here, if it cannot."""
+    if not (abi := launcher.abi()):
+        return "the kernel has no Landlock"
+    if abi < launcher.UNIX_SOCKET_ABI and launcher.machine() is None:
+        return "this kernel's Landlock is too old for this kind of processor"
+    return None
+
+
+def gaps() -> list[str]:
+    """Returns what bubblewrap would enforce or allow, and this kernel's Landlock does not."""
+    by_version = {
+        launcher.RENAME_ABI: "A file cannot be renamed into another folder.",
+        launcher.SIGNAL_ABI: "A session can send signals to the worker and to other sessions.",
+        launcher.UNIX_SOCKET_ABI: "A session cannot listen on a Unix socket or connect to one.",
+    }
+    return [
+        "A session has $TMPDIR in place of /tmp.",
+        "It sees the command lines of all processes, shares /dev/shm and the user's terminals, and can "
+        "change the modes and times of the user's files.",
+        *(gap for version, gap in by_version.items() if launcher.abi() < version),
+    ]
+
+
+def command(view: View, folders: Folders, *, network: bool) -> list[str]:
+    if not network:
+        raise BackendError(f"Landlock cannot switch the network off. {_INSTALL}, or unset confine_network")
+    work = Path(folders.work).resolve()
+    if inside := next((it for it in view.private if it.is_relative_to(work) and it.exists()), None):
+        raise BackendError(
+            f"Landlock cannot hide the worker's own {inside} inside the session's folder {work}. {_INSTALL}, "
+            "move it out of that folder, or set terminal.confine: false for no sandbox"
+        )
+    hidden = [str(it) for it in view.hidden if it.exists()]
+    rules = {
+        "read": [part for path in (*view.readable, "/proc") for part in _without(path, hidden)],
+        "write": [folders.work, str(folders.home), str(folders.tmp)],
+        "device": [path for name in _DEVICES for path in glob(f"/dev/{name}")],
+        "shared": list(_without(_SHARED_MEMORY, hidden)),
+    }
+    order = {"rules": rules, "abi": launcher.abi(), "override": folders.needs_override}
+    return [os.path.realpath(sys.executable), "-I", "-S", launcher.__file__, json.dumps(order)]
+
+
+def variables(folders: Folders) -> dict[str, str]:
+    """Makes a short link to the session's temporary folder, since a socket's path must be short."""
+    link = _tmp_link(folders.guest)
+    link.symlink_to(folders.tmp)
+    # Java reads neither HOME nor TMPDIR.
+    java = f'-Djava.io.tmpdir="{link}" -Duser.home="{folders.home}"'
+    return {"TMPDIR": str(link), "JAVA_TOOL_OPTIONS": java}
+
+
+def clean_up(guest: Path) -> None:
+    with suppress(OSError):
+        _tmp_link(guest).unlink()
+
+
+def _tmp_link(guest: Path) -> Path:
+    return Path(tempfile.gettempdir(), f"hermes-tmp-{guest.name[:16]}")
+
+
+def _without(path: str, hidden: list[str]) -> Iterator[str]:
+    """A rule covers all that is below its folder, so a folder with a hidden file is given entry by entry."""
+    real = os.path.realpath(path)
+    if real in hidden:
+        return
+    if not any(it.startswith(f"{real}/") for it in hidden):
+        yield real
+        return
+    with suppress(OSError), os.scandir(real) as entries:
+        for entry in entries:
+            if not entry.is_symlink():
+                yield from _without(entry.path, hidden)

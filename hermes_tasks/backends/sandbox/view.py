@@ -1,0 +1,165 @@
+"""What a sandbox shows of the worker's machine. Whatever is not listed here is out of its reach."""
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from hermes_tasks.backends import variables
+from hermes_tasks.backends.base import BackendError
+from hermes_tasks.backends.sandbox import programs
+from hermes_tasks.config.network import certificates, proxies
+from hermes_tasks.config.terminal import Terminal
+
+_SYSTEM = "/bin /sbin /lib /lib32 /lib64 /libx32"
+# What programs need in order to run. The rest of /etc has the machine's secrets, and maybe our configuration.
+_FROM_ETC = (
+    "alternatives ld.so.* passwd group nsswitch.conf hosts resolv.conf localtime timezone os-release "
+    "protocols services mime.types terminfo fonts python3* java-* ssl/certs ssl/openssl.cnf ca-certificates "
+    "pki/ca-trust pki/tls/certs"
+)
+# The default sandbox stands in for the plain machine, so more has to work in it.
+_MORE_FROM_ETC = (
+    "gai.conf host.conf hostname debian_version *-release shells magic* locale.alias inputrc perl R php mono "
+    "texmf ImageMagick-* libreoffice chromium* papersize groff manpath.config xml crypto-policies gnutls "
+    "ssl/cert.pem pki/tls/cert.pem pki/tls/openssl.cnf ssh/ssh_known_hosts maven/m2.conf maven/logging"
+)
+_HARDWARE_AND_PACKAGES = "/sys/devices /sys/class /sys/bus /sys/module /sys/kernel/mm /nix/store /gnu/store"
+# Images keep their application in /usr/src or /usr/local/app, and its settings in /usr/local/etc.
+_NOT_FROM_USR = ("src", "local", "app", "etc")
+_PACKAGE_SETTINGS = "pip.conf xdg/pip/* uv/uv.toml npmrc gitconfig gitattributes maven/*.xml conda/*condarc"
+_CREDENTIAL = re.compile(
+    rb"(?i)://[^/\s]{1,999}@|PRIVATE KEY"
+    rb"|(password|token|_auth|secret|authorization|extraheader)\w{0,9} *[=:>]"
+)
+_SHIMS = re.compile(r"(?P<root>/.*/\.?(?P<manager>pyenv|rbenv|nodenv))/shims/?")
+_XML_COMMENT = re.compile(rb"<!--.*?-->", re.S)
+_SECRET_NAME = re.compile(r"(?i)^\.env|\.(env|pem|key)$|secret|credential|token")
+
+
+class View:
+    """The files that a sandbox can read, and the variables that go with them."""
+
+    def __init__(self, terminal: Terminal, private: Iterable[Path], cwd: str | None) -> None:
+        """`private` has the worker's own files, which stay hidden wherever they are."""
+        self._terminal = terminal
+        self.is_strict = bool(terminal.confine)
+        self.private = [path.resolve() for path in private]
+        # The worker's own Python, without its virtual environment.
+        self.python = os.path.expanduser(terminal.python or "") or os.path.realpath(sys.executable)
+        self._toolchain_variables: dict[str, str] = {}
+        self.hidden = list(self.private)
+        """What is left out of the readable folders."""
+        given = [os.path.abspath(os.path.expanduser(path)) for path in terminal.confine_paths]
+        for path in (*given, *filter(None, [cwd])):
+            if self._is_workers(path):
+                raise BackendError(f"A sandbox cannot be given {path}, which has the worker's own files")
+        self.readable = [*_existing(_SYSTEM), *_existing(_FROM_ETC, "/etc"), *given]
+        if self.is_strict:
+            self._add_strict()
+        else:
+            self._add_default()
+        if terminal.sandbox_has_network:
+            self._add(filter(_is_ca_file, certificates().values()))
+
+    def variables(self, home: str) -> dict[str, str]:
+        given = variables.scrubbed()
+        python = [os.path.dirname(self.python)] if os.path.isabs(self.python) else []
+        folders = given["PATH"].split(":")
+        if self.is_strict:
+            folders = [*python, *filter(self.shows, folders)]
+        dropped = {name for name, path in certificates().items() if not self.shows(path)}
+        if not self._terminal.sandbox_has_network:
+            dropped |= proxies().keys()
+        kept = {
+            name: value
+            for name, value in given.items()
+            if not name.startswith(("XDG_", "TMPDIR")) and name not in dropped
+        }
+        if os.geteuid() == 0:  # root's tar would try to give files away, which takes a capability
+            kept["TAR_OPTIONS"] = "--no-same-owner"
+        search_path = ":".join(dict.fromkeys([*folders, "/usr/bin", "/bin"]))
+        return kept | self._toolchain_variables | {"PATH": search_path, "HOME": home}
+
+    def init_files(self) -> list[str]:
+        """Returns `shell_init_files` with `~` as the worker's home, since the session's starts empty."""
+        names = self._terminal.shell_init_files
+        return [os.path.expanduser(re.sub(r"^\$(HOME|\{HOME\})/", "~/", name)) for name in names]
+
+    def shows(self, path: str) -> bool:
+        return any(path == it or path.startswith(f"{it}/") for it in self.readable)
+
+    def _add_strict(self) -> None:
+        self.readable.insert(0, "/usr")
+        if not self._terminal.python and not self.shows(self.python):
+            # Not the whole prefix, which may be a home folder's `.local`.
+            self._add([os.path.dirname(self.python), *_existing("lib include", sys.base_prefix)])
+
+    def _add_default(self) -> None:
+        for folder in ("/usr", "/usr/local"):
+            self._add(it for it in _existing("*", folder) if os.path.basename(it) not in _NOT_FROM_USR)
+        self._add([*_existing(_MORE_FROM_ETC, "/etc"), *_existing(_HARDWARE_AND_PACKAGES)])
+        self._add(filter(_has_no_credential, _existing(_PACKAGE_SETTINGS, "/etc")))
+        self._add(it for it in self.init_files() if os.path.isabs(it) and os.path.isfile(it))
+        needed = programs.needed_by(variables.scrubbed()["PATH"], filter(os.path.isabs, [self.python]))
+        for folder in self._add(sorted(map(str, needed))):
+            if os.path.basename(folder) not in ("lib", "lib64", "include", "share", "node_modules"):
+                self.hidden += _secrets_in(folder)
+        with suppress(OSError):  # a gateway that starts its own worker has its .env there
+            self.hidden += Path.cwd().glob(".env*")
+        self._add_toolchains()
+
+    def _add_toolchains(self) -> None:
+        """Some programs find their files through HOME, which is another folder in the sandbox."""
+        rustup = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
+        if os.path.isdir(f"{rustup}/toolchains") and (self.shows(rustup) or self._add([rustup])):
+            self._toolchain_variables["RUSTUP_HOME"] = rustup
+        for shims in filter(None, map(_SHIMS.fullmatch, variables.scrubbed()["PATH"].split(":"))):
+            self._toolchain_variables[f"{shims['manager'].upper()}_ROOT"] = shims["root"]
+            # Its pip and gem would report a failure after each install, since the shims are read-only.
+            self._toolchain_variables[f"BASH_FUNC_{shims['manager']}-rehash%%"] = "() { :; }"
+        user_base = os.path.expanduser("~/.local")
+        if self.shows(f"{user_base}/lib") and _existing("lib/python*/site-packages/*", user_base):
+            self._toolchain_variables["PYTHONUSERBASE"] = user_base
+        if os.path.exists("/etc/gitconfig") and not self.shows("/etc/gitconfig"):
+            self._toolchain_variables["GIT_CONFIG_NOSYSTEM"] = "1"  # git stops at a file that it cannot read
+
+    def _add(self, paths: Iterable[str]) -> list[str]:
+        """Returns those that were not shown already."""
+        added = []
+        for path in paths:
+            if not (self.shows(path) or self._is_workers(path)):
+                self.readable.append(path)
+                added.append(path)
+        return added
+
+    def _is_workers(self, path: str) -> bool:
+        real = os.path.join(os.path.realpath(path), "")
+        return real == "/" or any(real.startswith(f"{it}/") for it in self.private)
+
+
+def _existing(patterns: str, folder: str = "/") -> list[str]:
+    found = (glob.glob(os.path.join(glob.escape(folder), it)) for it in patterns.split())
+    return [path for paths in found for path in sorted(paths) if os.path.exists(path)]
+
+
+def _secrets_in(folder: str) -> list[Path]:
+    with suppress(OSError):
+        named = (Path(folder, name).absolute() for name in os.listdir(folder) if _SECRET_NAME.search(name))
+        return [it.resolve() for it in named if it.is_file() and not os.access(it, os.X_OK)]
+    return []
+
+
+def _is_ca_file(path: str) -> bool:
+    with suppress(OSError):
+        return os.path.isabs(path) and os.path.isfile(path) and b"PRIVATE KEY" not in Path(path).read_bytes()
+    return False
+
+
+def _has_no_credential(path: str) -> bool:
+    with suppress(OSError):
+        return not _CREDENTIAL.search(_XML_COMMENT.sub(b"", Path(path).read_bytes()))
+    return False

@@ -1,0 +1,293 @@
+"""The sandbox that a local session gets when `terminal.confine` is unset, on a worker that is not root."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import closing
+
+import pytest
+import yaml
+
+from hermes_tasks.store import overview
+from support.machine import ROOT, open_folder
+from support.services import Fleet, clean_environment
+from support.sessions import Tools, profile
+from support.sites import on
+from support.waiting import eventually
+
+every_sandbox = on("bubblewrap", "landlock", "old-landlock")
+both_sandboxes = on("bubblewrap", "landlock")
+SECRET = "in-the-gateways-env-file"
+
+
+def write(path, text, mode=0o666):
+    """Anyone may change it, so only a sandbox can keep a session off it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+def open_directory(path):
+    path.mkdir(parents=True)
+    path.chmod(0o777)
+    return path
+
+
+def succeeds(tools, command):
+    return tools.terminal(command=command).value["exit_code"] == 0
+
+
+def install_programs(site, folder):
+    """Puts programs on the worker's PATH as installers do, each beside something private."""
+    home, gateway = site.folder / "home", folder / "gateway"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", gateway / ".venv"], check=True)
+    write(next(gateway.glob(".venv/lib/*/site-packages")) / "greeting.py", "print('from a venv')")
+    write(gateway / ".venv/bin/greet", f"#!{gateway}/.venv/bin/python\nimport greeting", 0o755)
+    write(home / ".local/share/tools/linked/lib/words", "by a link")
+    script = '#!/bin/sh\ncat "$(dirname "$(readlink -f "$0")")/../lib/words"'
+    linked = write(home / ".local/share/tools/linked/bin/linked", script, 0o755)
+    write(home / ".local/bin/secrets.env", SECRET)
+    if not (home / ".local/bin/linked").exists():
+        (home / ".local/bin/linked").symlink_to(linked)
+    write(home / ".local/share/keyrings/login", SECRET)
+    write(home / ".cargo/bin/crate", "#!/bin/sh\necho beside credentials", 0o755)
+    write(home / ".cargo/credentials.toml", SECRET)
+    write(gateway / "manage", "#!/bin/sh\necho in a project", 0o755)
+    write(gateway / "users.db", SECRET)
+    return f"{site.path}:{gateway}/.venv/bin:{home}/.local/bin:{home}/.cargo/bin:{gateway}"
+
+
+@pytest.fixture(scope="module")
+def served(site):
+    with (
+        open_folder() as folder,
+        closing(Fleet(folder, site)) as fleet,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        fleet.env_file = write(folder / "gateway/.env", f"CHAT_TOKEN={SECRET}\n")
+        fleet.project = open_directory(folder / "project")
+        init = write(site.folder / "home/init.sh", "export FROM_INIT=yes\n")
+        patch.setattr(site, "path", install_programs(site, folder))
+        profiles = {
+            "default": {
+                "env_file": str(fleet.env_file),
+                "terminal": {"shell_init_files": [f"~/{init.name}"]},
+            },
+            "plain": {"terminal": {"confine": False}},
+            "guarded": {"approvals": {"mode": "manual"}},
+            "warm": {"terminal": {"warm_pool": 1}},
+            "offline": {"terminal": {"confine_network": False}},
+        }
+        fleet.worker(profiles=profiles, env={"WORKERS_OWN": SECRET})
+        fleet.gateway = fleet.client()
+        fleet.open = lambda name, **options: Tools(fleet.gateway.session(name, **options))
+        yield fleet
+
+
+@every_sandbox
+def test_what_the_plain_machine_shows_is_hidden(served, site):
+    other, worker, home = served.open("other"), served.workers[0], site.folder / "home"
+    other.sh("echo private | tee mine ~/mine $TMPDIR/mine")
+    theirs = [it for it in served.folder.glob("state/**/mine") if it.read_text() == "private\n"]
+    assert len(theirs) == 3
+    private = [served.env_file, worker.config, served.folder / "gateway/users.db", *theirs]
+    private += [home / it for it in (".local/bin/secrets.env", ".local/share/keyrings/login")]
+    attempts = [f"grep -q . {path}" for path in (*private, home / ".cargo/credentials.toml")]
+    attempts += [
+        f"ls {served.folder}/state/guests",
+        f"ls {home}/.local/share/keyrings",
+    ]
+    attempts += [f"cat /proc/*/environ | grep -qa {it}" for it in (SECRET, served.redis.password)]
+    plain, sandboxed = served.open("s", profile="plain"), served.open("s")
+    assert [it for it in attempts if not succeeds(plain, it)] == []
+    assert [it for it in attempts if succeeds(sandboxed, it)] == []
+    sandboxed.terminal(command=f"echo ADDED=1 >> {served.env_file}")
+    assert "ADDED" not in served.env_file.read_text()
+    for path in private:
+        assert "content" not in (value := sandboxed.read_file(path=str(path)).value or {}) or value["error"]
+    assert "False" in sandboxed.run(f"import os; print('{SECRET}' in str(os.environ))")
+    assert served.redis.password not in sandboxed.sh("cat /proc/*/cmdline; true")
+
+
+@every_sandbox
+def test_another_sessions_file_cannot_be_emptied_or_removed(served):
+    victim = served.open("victim")
+    path = victim.sh("echo kept > file; realpath file")
+    attempts = ["os.truncate(path, 0)", "os.open(path, os.O_TRUNC)", "os.unlink(path)", "os.link(path, 'a')"]
+    code = "".join(f"try:\n    {it}\nexcept OSError:\n    print('refused')\n" for it in attempts)
+    assert served.open("s").run(f"import os\npath = {path!r}\n{code}") == "refused\n" * len(attempts)
+    assert victim.sh("cat file") == "kept"
+
+
+@every_sandbox
+def test_it_has_the_network_and_none_of_the_machines_socket_files(served):
+    def reaches(profile, family, address):
+        code = f"import socket; socket.socket(socket.{family}).connect({address!r})"
+        return served.open("s", profile=profile).execute_code(code=code).status == "ok"
+
+    path = str(served.folder / "daemon.sock")
+    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.create_server(path, family=socket.AF_UNIX):
+        os.chmod(path, 0o777)
+        assert reaches("default", "AF_INET", tcp.getsockname())
+        assert [reaches(it, "AF_UNIX", path) for it in ("plain", "default")] == [True, False]
+        assert not reaches("offline", "AF_INET", tcp.getsockname())
+
+
+@every_sandbox
+def test_the_programs_on_the_workers_path_run(served):
+    tools = served.open("s")
+    expected = ["from a venv", "by a link", "beside credentials", "in a project", "yes"]
+    assert tools.sh("greet; linked; echo; crate; manage; echo $FROM_INIT").splitlines() == expected
+    assert not succeeds(tools, "touch $(dirname $(which greet))/planted")
+    pool = "import multiprocessing; print(multiprocessing.get_context('fork').Pool(2).map(abs, [-1]))"
+    assert tools.run(pool) == "[1]\n"
+    assert tools.sh("tty", pty=True).startswith("/dev/pts/")
+
+
+@both_sandboxes
+def test_it_keeps_the_guard_and_its_cwd(served):
+    asked = []
+    guarded = served.open("s", profile="guarded", on_approval=lambda it: asked.append(it) or "deny")
+    guarded.sh("mkdir kept")
+    assert (guarded.terminal(command="rm -rf kept").status, len(asked)) == ("denied", 1)
+    tools = served.open("borrower", cwd=served.project)
+    assert tools.sh("echo made > new; pwd") == str(served.project)
+    assert (served.project / "new").read_text() == "made\n"
+    assert not succeeds(tools, f"cat {served.env_file}")
+
+
+@both_sandboxes
+def test_the_home_folder_lasts_as_long_as_the_workspace(served, site):
+    before = set(site.workspaces(served))
+    tools = served.open("homely")
+    assert tools.write_file(path="~/.bashrc", content="mine").value["bytes_written"] == 4
+    tmp = tools.sh("echo $TMPDIR")
+    tools.write_file(path=f"{tmp}/scratch", content="passing")
+    assert tools.sh("cat $TMPDIR/scratch") == "passing"
+    assert not succeeds(tools, "mkdir /elsewhere")  # it would be lost without a word
+    tools.session.close()
+    again = served.open("homely")
+    assert again.sh("cat ~/.bashrc; cat $TMPDIR/scratch 2>&-; true") == "mine"
+    again.session.delete()
+    assert set(site.workspaces(served)) <= before
+    assert tmp == "/var/tmp" or not os.path.lexists(tmp)
+
+
+@both_sandboxes
+def test_a_warm_sandbox_has_the_paths_of_a_later_one(served):
+    def spares():
+        return {path.name for path in served.folder.glob("state/guests/*/*")}
+
+    store = served.gateway._connection.store
+    eventually(lambda: overview.status(store)["workers"][0]["warm"], "the warm pool to fill")
+    ready, tools = spares(), served.open("warmed", profile="warm")
+    paths = tools.sh("echo a > file; echo b > ~/file; pwd -P; echo ~")
+    adopted = {it.name for it in served.folder.glob("state/guests/*/*") if it.name in ready}
+    tools.session.close()
+    assert adopted - spares()  # the environment that has ended was there before its session
+    assert served.open("warmed", profile="warm").sh("pwd -P; echo ~; cat file ~/file") == f"{paths}\na\nb"
+
+
+@both_sandboxes
+def test_the_workers_own_files_inside_a_cwd_are_hidden_or_the_call_says_why_not(served, site):
+    result = served.open("beside", cwd=served.env_file.parent).terminal(command="cat .env; ls manage")
+    if site.name == "bubblewrap":
+        assert (SECRET in result.text, "redacted" in result.text) == (False, False)
+        assert result.value["output"].endswith("manage")
+    else:
+        assert result.error.code == "backend_unavailable"
+        assert f"cannot hide the worker's own {served.env_file}" in result.error.message
+
+
+def doctor(site, folder, terminal):
+    config = write(folder / "config.yaml", yaml.safe_dump({"profiles": {"default": {"terminal": terminal}}}))
+    argv = [
+        *site.command(folder / "state"),
+        "doctor",
+        "--json",
+        "--config",
+        config,
+        "--state-dir",
+        folder / "state",
+    ]
+    done = subprocess.run(argv, capture_output=True, env=clean_environment(), timeout=60, check=False)
+    checks = json.loads(done.stdout)["checks"]
+    return " ".join(
+        f"{it['status']}: {it['message']} {it['fix']}" for it in checks if "backend" in it["check"]
+    )
+
+
+@every_sandbox
+def test_doctor_says_what_is_enforced(site, short_path):
+    said = doctor(site, short_path, {})
+    assert f"The sandbox is enforced: {site.name} hides" in said
+    assert "MiB of memory" in said
+    assert ("Landlock is weaker" in said, "apparmor_parser" in said) == (site.name == "Landlock",) * 2
+    assert ("can send signals" in said) == (site.version < 6)
+
+
+@on("landlock")
+def test_with_no_way_to_make_a_sandbox_nothing_runs(site, site_fleet, monkeypatch):
+    monkeypatch.setattr(site, "entry", ["-c", WITHOUT_LANDLOCK + "import hermes_tasks.__main__"])
+    shared = open_directory(site_fleet.folder / "shared")
+    site_fleet.worker(profiles=profile() | {"strict": {"terminal": {"confine": True}}})
+    tools = Tools(site_fleet.client().session("s", cwd=shared))
+    error = tools.terminal(command="touch ran").error
+    assert (error.code, list(shared.iterdir())) == ("backend_unavailable", [])
+    assert all(it in error.message for it in ("no Landlock", "install bubblewrap", "terminal.confine: false"))
+
+
+@on("landlock")
+def test_the_strict_sandbox_never_falls_back_on_landlock(site_fleet):
+    site_fleet.worker(profiles=profile(confine=True))
+    error = Tools(site_fleet.client().session("s")).terminal(command="true").error
+    assert (error.code, "bwrap" in error.message) == ("backend_unavailable", True)
+
+
+# The kernel itself then answers that it has no landlock_create_ruleset.
+WITHOUT_LANDLOCK = """
+import ctypes, struct
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50026), (6, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *it) for it in steps))
+libc = ctypes.CDLL(None)
+program = struct.pack("HP", 4, ctypes.addressof(code))
+assert libc.prctl(38, 1, 0, 0, 0) == libc.prctl(22, 2, program, 0, 0) == 0
+"""
+EMBEDDED = """
+import sys
+from hermes_tasks import Client
+with Client.embedded() as client:
+    print(client.session("s").call("terminal", {"command": sys.argv[1]}).value["output"])
+"""
+
+
+@both_sandboxes
+def test_an_embedded_client_is_sandboxed_and_a_persons_own_command_is_not(site, short_path, monkeypatch):
+    def output(*arguments):
+        argv = [*site.command(short_path / "state"), *arguments]
+        return subprocess.run(
+            argv, capture_output=True, text=True, env=clean_environment(), timeout=60, check=True
+        ).stdout
+
+    command = f"cat {write(short_path / 'notes', 'readable')} 2>&- || echo hidden"
+    arguments = json.dumps({"command": f"cd {short_path}; {command}"})
+    assert output("call", "terminal", arguments).strip() == "readable"
+    monkeypatch.setattr(site, "entry", ["-c", EMBEDDED])
+    assert output(command).strip() == "hidden"
+
+
+@on("landlock")
+@pytest.mark.parametrize("has_landlock", [True, False])
+def test_the_demo_runs_without_bubblewrap(site, short_path, monkeypatch, has_landlock):
+    shutil.copytree(ROOT / "examples/demo", short_path / "demo")
+    start = f"import runpy; runpy.run_path('{short_path}/demo/run.py')"
+    monkeypatch.setattr(site, "entry", ["-c", start if has_landlock else WITHOUT_LANDLOCK + start])
+    argv = site.command(short_path / "state")
+    done = subprocess.run(
+        argv, capture_output=True, text=True, env=clean_environment(), timeout=60, check=False
+    )
+    assert ("cannot make a sandbox" in done.stdout) != has_landlock
+    assert (done.returncode, "Finished: ok" in done.stdout) == (0, True), done.stderr
