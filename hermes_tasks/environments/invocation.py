@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.environment import Environment, Listener
@@ -53,6 +53,8 @@ class Invocation:
     """Gives the session's background processes that ended lately in any environment, chosen by id."""
     made_by: MadeBy = "gateway"
     notices: list[str] = field(default_factory=list)
+    partly_read: dict[int, Literal["unfinished", "cut"]] = field(default_factory=dict)
+    """The files of which a program has got only a part. Its calls share this."""
 
     @property
     def nested(self) -> bool:

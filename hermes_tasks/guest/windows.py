@@ -29,7 +29,8 @@ def read_window(path: str, offset: int, limit: int, line_bytes: int, total_bytes
         total_lines = lines_seen + len(lines) + skip_lines(text, None)
     is_part = len(lines) < total_lines
     keys = key_blocks(path, range(offset, offset + len(lines)), line_bytes) if is_part else []
-    return {"size": size, "data": pack(b"".join(lines)), "total_lines": total_lines, "key_blocks": keys}
+    window = {"data": pack(b"".join(lines)), "total_lines": total_lines, "key_blocks": keys}
+    return {"size": size, "target": os.path.realpath(path), **window}
 
 
 def _similar_files(path: str) -> list[str]:

@@ -82,10 +82,7 @@ def as_text(file: File, name: str, notices: list[str]) -> str:
         if file.encoding != "utf-8":
             message = f"{name} starts as UTF-16 but is not valid at byte {error.start:,}. Use the terminal."
             raise CallFailedError("tool_failed", message) from None
-        notices.append(
-            f"{name} is not UTF-8, and patch does not convert: new text that is not ASCII goes in as UTF-8, "
-            "and in an encoding such as Shift-JIS a match can be half of a character. Check the diff."
-        )
+        notices.append(f"{name} is not UTF-8, and patch does not convert it.")
         return file.data.decode(errors="surrogateescape")
 
 

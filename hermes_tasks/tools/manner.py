@@ -3,6 +3,7 @@
 import codecs
 import re
 
+from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File
 
 SAMPLE_BYTES = 64 * 1024
@@ -18,8 +19,9 @@ _BARE_LINE_FEED = re.compile(r"(?<!\r)\n")
 
 
 def sample_bytes(content: str) -> int:
-    """How much of the old file to load. Mixed endings may be its own, and that can show anywhere in it."""
-    return MAX_EDIT_BYTES if "\r\n" in content and _BARE_LINE_FEED.search(content) else SAMPLE_BYTES
+    """How much of the old file to load. The reason for mixed endings or for U+FFFD can be anywhere in it."""
+    has_mixed_endings = "\r\n" in content and _BARE_LINE_FEED.search(content)
+    return MAX_EDIT_BYTES if has_mixed_endings or "\ufffd" in content else SAMPLE_BYTES
 
 
 def in_the_manner_of(old: File, content: str, notices: list[str]) -> tuple[str, str]:
@@ -30,6 +32,12 @@ def in_the_manner_of(old: File, content: str, notices: list[str]) -> tuple[str, 
     try:
         sample = codecs.getincrementaldecoder(encoding)().decode(old.data, final=len(old.data) == old.size)
     except UnicodeDecodeError:
+        if "\ufffd" in content:
+            message = (
+                f"Nothing was written: {old.path} is not UTF-8, and each \ufffd in the content would replace "
+                "one of its characters. Use patch, or convert the file with iconv and read it again."
+            )
+            raise CallFailedError("tool_failed", message, value={"resolved_path": old.target}) from None
         sample, bom, encoding = old.data.decode("latin-1"), bom * (encoding == "utf-8"), "utf-8"
         notices.append(f"{old.path} was not UTF-8, and now it is.")
     if encoding != "utf-8":

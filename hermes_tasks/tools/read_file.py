@@ -6,11 +6,12 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.offload.jobs import MIB, Limits
-from hermes_tasks.tools import files, window
+from hermes_tasks.tools import files, partial_reads, window
 from hermes_tasks.tools.offloading import run_masking
 from hermes_tasks.tools.parameters import path
 
 _BYTES_PER_CHARACTER = 4
+_DEFAULT_LINES = 500
 
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
@@ -26,15 +27,17 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
         "fence": call.fence,
     }
     answer = call.request("read", request, files.Answer).body
-    value, notices = run_masking(
+    shown = run_masking(
         call,
         partial(window.present, answer, asked),
         "Reading these lines",
         Limits(answer_bytes=MIB + 3 * room * _BYTES_PER_CHARACTER),
         is_small=answer.size <= files.SMALL_BYTES,
     )
-    call.notices.extend(notices)
-    return value
+    call.notices.extend(shown.notices)
+    if call.nested:
+        partial_reads.note(call, shown, wants_all=offset == 1 and arguments["limit"] >= _DEFAULT_LINES)
+    return shown.value
 
 
 READ_FILE = Tool(
@@ -44,7 +47,7 @@ READ_FILE = Tool(
         "path",
         path=path("The file, absolute or relative to the session's directory."),
         offset=parameter("integer", "The first line, counted from 1.", minimum=0, maximum=2**53, default=1),
-        limit=parameter("integer", "The most lines to give.", minimum=1, default=500),
+        limit=parameter("integer", "The most lines to give.", minimum=1, default=_DEFAULT_LINES),
     ),
     _run,
     failure=window.NOTHING,

@@ -23,6 +23,7 @@ NOTHING = {
 
 class _Window(Message):
     size: int
+    target: str = ""
     binary: bool = False
     data: Packed = b""
     total_lines: int = 0
@@ -43,8 +44,15 @@ class Asked(NamedTuple):
         return self.room if self.is_nested else min(self.line_chars, self.room)
 
 
-def present(answer: Payload, asked: Asked, *, mask: Masker) -> tuple[dict[str, Any], list[str]]:
-    """Returns the value and its notices."""
+class Shown(NamedTuple):
+    value: dict[str, Any]
+    notices: list[str]
+    target: str
+    """The file's path, with no links in it."""
+    has_cut_lines: bool
+
+
+def present(answer: Payload, asked: Asked, *, mask: Masker) -> Shown:
     window, notices = _Window.model_validate(json.loads(answer.read())), []
     offset, widest = asked.offset, asked.widest
     if window.binary:
@@ -91,7 +99,7 @@ def present(answer: Payload, asked: Asked, *, mask: Masker) -> tuple[dict[str, A
         sum(line.count("\ufffd", 0, widest) for line in shown) > window.data.count("\ufffd".encode())
     ):
         notices.append("The file is not all UTF-8. Other bytes are shown as \ufffd; patch keeps them.")
-    return value, notices
+    return Shown(value, notices, window.target, has_long_lines)
 
 
 def _numbered(lines: list[str], first: int, widest: int, room: int, *, count_whole: bool) -> list[str]:

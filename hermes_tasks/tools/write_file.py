@@ -8,7 +8,7 @@ from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import run_in_child
-from hermes_tasks.tools import files, lint, planning
+from hermes_tasks.tools import files, lint, partial_reads, planning
 from hermes_tasks.tools.contents import WHOLE
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
 
@@ -21,6 +21,8 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     with files.editing(call):
         loaded = files.load(call, {name: needed})
         old, size = loaded.files[name], content.size + loaded.contents.size
+        if content:
+            partial_reads.check(call, name, old)
         # A mask may stand for a secret of any length.
         is_small = size <= files.SMALL_BYTES and not has_masks
         plan, unmasked = files.work_out(

@@ -142,10 +142,10 @@ def test_a_patch_applies_wholly_or_not_at_all(tools, failing):
 def test_an_edit_of_a_file_that_is_not_utf8_says_so(tools, mode):
     tools.put("f", b"caf\xe9\nn\n")
     if mode == "replace":
-        result = tools.patch(path="f", old_string="n", new_string="é")
+        result = tools.patch(path="f", old_string="n", new_string="e")
     else:
-        result = v4a(tools, "*** Update File: f", "-n", "+é")
-    assert (tools.get("f"), "not UTF-8" in result.notices[0]) == (b"caf\xe9\n\xc3\xa9\n", True)
+        result = v4a(tools, "*** Update File: f", "-n", "+e")
+    assert (tools.get("f"), "not UTF-8" in result.notices[0]) == (b"caf\xe9\ne\n", True)
 
 
 def test_a_file_that_is_deleted_and_added_again_keeps_its_manner(tools):

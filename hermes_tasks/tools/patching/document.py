@@ -13,8 +13,11 @@ BOM = "\ufeff"
 # One character for one, so that a position in plain text is the same in the original.
 PLAIN = str.maketrans("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f", "''''\"\"\"\"")
 _SPACES = {point: ord(" ") for point in range(0x3001) if chr(point).isspace() and chr(point) not in " \n"}
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_SECOND_BYTE = re.compile("[0-9@-~]")  # digits are, in GB18030
 _BLOCK = 64 * 1024
 _LINES_PER_CHECK = 1000
+_CONVERT = "convert the file to UTF-8 with iconv, patch it, and convert it back."
 ItemT = TypeVar("ItemT")
 
 
@@ -152,9 +155,39 @@ class Document:
         number = min(number, len(self.lines) - 1)
         return next(filter(None, map(ending_of, self.lines[max(0, number - 1) : number + 1][::-1])), "\n")
 
+    @cached_property
+    def has_other_encoding(self) -> bool:
+        """Whether the file is in Latin-1, Shift-JIS or the like, and not in UTF-8 with a stray byte."""
+        text = self.lines.text
+        if self.bom or text.isascii() or not _ESCAPED_BYTE.search(text):
+            return False
+        # By chance, up to half of a text in GBK or Shift-JIS is valid UTF-8.
+        plain = len(text.encode("ascii", "ignore"))
+        escaped = len(text) - len(text.encode("utf-8", "ignore").decode())
+        return 4 * escaped > len(text) - plain
+
+    def check_boundary(self, text: str, position: int) -> None:
+        """Refuses a match in `text` that may start in the middle of a character."""
+        follows_a_byte = not text[position - 1 : position].isascii()
+        if follows_a_byte and _SECOND_BYTE.match(text, position) and self.has_other_encoding:
+            raise PatchError(
+                "The file is not UTF-8, and a match may be the second byte of a character, as in Shift-JIS, "
+                f"GBK or Big5. Nothing was changed. Start old_string elsewhere, or {_CONVERT}"
+            )
+
+    def _check_encoding(self, edit: Edit) -> None:
+        added = set("".join(edit.lines)).difference(self.lines.joined(edit.start, edit.stop))
+        if not "".join(added).isascii():
+            raise PatchError(
+                "The file is not UTF-8, so new text that is not ASCII would mix two encodings in it. "
+                f"Nothing was changed. Keep to ASCII, or {_CONVERT}"
+            )
+
     def edited(self, edits: list[Edit]) -> str:
         parts, done = [self.bom], 0
         for edit in edits:
+            if self.has_other_encoding:
+                self._check_encoding(edit)
             parts += [self.lines.joined(done, edit.start), *edit.lines]
             done = edit.stop
         return "".join([*parts, self.lines.joined(done, len(self.lines))])

@@ -121,11 +121,17 @@ def _margin(index: Lines, place: int) -> str:
 
 def _edits(document: Document, index: Lines, spans: Iterable[Span]) -> list[Edit]:
     """The spans are in the text of `index`, which may have other endings than the file."""
+
+    def checked() -> Iterator[Span]:
+        for span in document.checked(spans):
+            document.check_boundary(index.text, span[0])
+            yield span
+
     return [
         Edit(first, first + len(split_lines(before)), split_lines(after))
         if index is document.lines
         else _with_own_endings(document, first, before, after)
-        for first, before, after in _spliced(index, document.checked(spans))
+        for first, before, after in _spliced(index, checked())
     ]
 
 
