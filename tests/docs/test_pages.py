@@ -28,6 +28,7 @@ NOT_RUN_HERE = {
     "cloud-backends": "The live tests need an account.",
     "deploying": "They change the machine or need a cluster. tests/deploy checks their files.",
     "hermes": "In tests/hermes/test_walkthrough.py.",
+    "sandbox": "They change the machine, but for doctor, which is in tests/backends/test_default_sandbox.py.",
 }
 ONLY_SHOWN = [("load", "result.error.details"), ("monitoring", "A call has ended.")]
 

@@ -165,6 +165,9 @@ def store_embedded(state_dir):
         for name in ("open", "closed"):
             sh(client.session(name), f"echo {name} > name")
         client.session("closed").close()
+        # As pip writes a script: with the full path of the environment's Python.
+        script = 'printf "#!$PWD/venv/bin/python\\nprint(42)" > venv/bin/answer; chmod +x venv/bin/answer'
+        sh(client.session("open"), f"python3 -m venv --without-pip venv && {script}")
 
 
 def store_on_two_workers(workers, folder):

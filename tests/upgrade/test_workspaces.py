@@ -143,3 +143,5 @@ def test_an_embedded_stack_has_the_files_of_its_state_folder(release, short_path
             "open",
             "closed",
         ]
+        # It was made on the plain machine, and now runs in a sandbox.
+        assert Tools(client.session("open")).sh("venv/bin/answer") == "42"
