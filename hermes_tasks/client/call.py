@@ -80,7 +80,8 @@ class Call:
         topic = events.call_topic(self._connection.store, self.id)
         async with aclosing(self._connection.follow(manner, topic, read, after, timeout)) as readings:
             async for reading in readings:
-                if reading.result is not None:
+                # A result that was kept here would hide that the events before it are gone.
+                if reading.result is not None and not reading.is_dropped:
                     result = await self._concluded(manner, reading.result)
                     reading.events[-1] = reading.events[-1].model_copy(update={"result": result})
                 for event in reading.events:

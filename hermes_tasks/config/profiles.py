@@ -85,6 +85,8 @@ class SessionLimits(Section):
     concurrent_calls: Count = 32
     queued_calls: Amount = 2000
     calls_per_minute: Rate | None = None
+    argument_megabytes: Count = 64
+    stored_megabytes: Count = 64
 
 
 class Limits(Section):
@@ -93,6 +95,7 @@ class Limits(Section):
     calls_per_minute: Rate | None = None
     environments: Count = 1000
     argument_megabytes: Count = 256
+    stored_megabytes: Count = 512
     queue_timeout: Seconds = 600
     audit_entries: Count = 100_000
     session: SessionLimits = unsaid(SessionLimits)

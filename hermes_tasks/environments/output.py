@@ -95,12 +95,17 @@ def bounded(captured: Captured, most: int, mask: Masker, *, in_bytes: bool = Fal
 
 
 class LiveOutput:
-    """Makes events of output. A character, escape or secret split between chunks waits for its rest."""
+    """Makes events of output. A character, escape or secret split between chunks waits for its rest.
+
+    The guest may send `budget` bytes, and the events may hold as many. They differ where a mask or a
+    replacement character is longer than what it stands for.
+    """
 
     def __init__(self, emit: Emit | None, mask: Masker) -> None:
         self.budget = LIVE_BYTES if emit else 0
         self._emit: Emit = emit or (lambda *_: None)
-        self._room = self.budget
+        self._room = self._room_in_events = self.budget
+        self._has_stopped = False
         self._decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
@@ -110,8 +115,7 @@ class LiveOutput:
     def hear(self, message: dict[str, Any], _channel: object = None) -> None:
         if message.get("kind") == "output_ended" and self._room == 0:
             self._room = -1
-            text = f"Live output stops after {LIVE_BYTES >> 20} MiB. The result will have the last of it."
-            self._emit("progress", {"message": text})
+            self._stop()
             return
         chunk = read_as(Chunk, message)
         self._room -= len(chunk.data)
@@ -125,12 +129,24 @@ class LiveOutput:
                 self._pass_on(stream, b"", final=True)
 
     def _pass_on(self, stream: str, data: bytes, *, final: bool) -> None:
+        if self._has_stopped:
+            return
         text = self._held[stream] + self._decoders[stream].decode(data, final)
         unfinished = None if final else _OPEN_ESCAPE.search(text, max(0, len(text) - _LONGEST_HELD_BACK))
         ready = unfinished.start() if unfinished else len(text)
         self._held[stream] = text[ready:]
-        if text := self._masked[stream](_ESCAPE.sub("", text[:ready]), final):
+        encoded = self._masked[stream](_ESCAPE.sub("", text[:ready]), final).encode()
+        if text := encoded[: self._room_in_events].decode(errors="ignore"):
             self._emit("output", {"text": text, "stream": stream})
+        self._room_in_events -= len(encoded)
+        if self._room_in_events < 0:
+            self._stop()
+
+    def _stop(self) -> None:
+        if not self._has_stopped:
+            self._has_stopped = True
+            text = f"Live output stops after {LIVE_BYTES >> 20} MiB. The result will have the last of it."
+            self._emit("progress", {"message": text})
 
 
 def stopped_exit_code(error: CallFailedError) -> int:

@@ -4,6 +4,7 @@ import json
 from typing import Literal, NamedTuple
 
 from hermes_tasks.model.approvals import ApprovalRequest, Choice, Grant
+from hermes_tasks.model.endings import overloaded
 from hermes_tasks.store.connection import Store, is_id
 from hermes_tasks.store.records import read_records
 
@@ -30,11 +31,12 @@ def ask(store: Store, question: Question, request: ApprovalRequest | None, *, wi
     """`lua/ask.lua` explains it."""
     text = request.model_dump_json() if request else ""
     parent, lease, request_id, rules, seconds = question
-    return Answer(
-        *store.run(
-            "ask", parent, lease, request_id, json.dumps(rules), text, int(seconds * 1000), int(withdraws)
-        )
+    reply = store.run(
+        "ask", parent, lease, request_id, json.dumps(rules), text, int(seconds * 1000), int(withdraws)
     )
+    if reply[0] == "overloaded":
+        raise overloaded(**json.loads(reply[1]))
+    return Answer(*reply)
 
 
 def answer(store: Store, request_id: str, choice: Choice | Literal["timeout"], approver: str) -> bool | None:

@@ -1,7 +1,6 @@
-"""Writing and reading the audit trail."""
+"""Reading the audit trail."""
 
 import heapq
-import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -11,11 +10,6 @@ from hermes_tasks.store.connection import Store
 
 PAGE = 500
 Entry = dict[str, Any]
-
-
-def note(store: Store, parent: str, lease: str, entries: list[Entry]) -> bool:
-    """An entry with a status is an end. Says whether there was room for the nested calls' events too."""
-    return bool(store.run("note", parent, lease, json.dumps(entries)))
 
 
 class Trail:

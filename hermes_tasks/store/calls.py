@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from hermes_tasks.model.endings import overloaded
 from hermes_tasks.model.result import Message, Result
 from hermes_tasks.model.text import shorten
+from hermes_tasks.store.archive import Archive, archive_of
 from hermes_tasks.store.connection import Store, digest_of, is_id
 from hermes_tasks.store.control import control_channel, revoke_message
 
@@ -43,6 +44,14 @@ class Proposed(NamedTuple):
     tool: str
     arguments: str
     binding: str
+
+
+class Report(NamedTuple):
+    """An event or an audit entry. A call's reports are numbered in order, so that a repeat can be told."""
+
+    number: int
+    kind: str
+    data: str | bytes
 
 
 class ClaimedSession(Message):
@@ -95,7 +104,7 @@ def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_
     # No key of a caller's can be that of a proposal, which has more parts.
     key = ["proposal", call.proposal] if call.proposal else [call.idempotency_key or ""]
     keyed = bool(call.proposal) or call.idempotency_key is not None
-    tool = shorten(call.tool, 200)
+    tool, refusal = shorten(call.tool, 200), call.refusal and archive_of(call.refusal)
     outcome, call_id, epoch, now, *past = store.run(
         "submit",
         call.id,
@@ -108,12 +117,13 @@ def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_
         "" if call.timeout is None else math.ceil(call.timeout * 1000),
         digest_of(call.session, *key) if keyed else "",
         digest_of(call.tool, call.arguments) if keyed else "",
-        "" if call.refusal is None else _stored(call.refusal),
+        refusal.outline if refusal else "",
         waiter,
         not_after,
         unanswered_in,
         call.proposal,
         call.gateway,
+        refusal.packed if refusal else "",
     )
     store.note(epoch, now)
     return Submission(outcome, call_id, overloaded(**json.loads(past[0])).result() if past else None)
@@ -128,21 +138,36 @@ def claim(store: Store, call_id: str, lease: str, attempt: str) -> ClaimedCall |
     return ClaimedCall(arguments=arguments, **json.loads(record))
 
 
-def emit(store: Store, call_id: str, lease: str, kind: str, facts: dict[str, Any]) -> None:
-    store.run("emit", call_id, lease, kind, json.dumps(facts, ensure_ascii=False))
+def report(store: Store, call_id: str, lease: str, reports: Iterable[Report]) -> None:
+    """Stores a running call's events and audit entries. It is safe to repeat."""
+    store.run("report", call_id, lease, *chain(*reports))
 
 
 def finish(
     store: Store,
     call_id: str,
     lease: str,
-    result: Result,
+    result: Result | Archive,
     audited: dict[str, Any] | None = None,
     proposed: Iterable[Proposed] = (),
+    reports: Sequence[Report] = (),
 ) -> bool:
-    code, facts = result.error.code if result.error else "", json.dumps(audited) if audited else ""
+    """`lua/finish.lua` explains it. Says whether the call was still this lease's."""
+    archive = archive_of(result) if isinstance(result, Result) else result
     return bool(
-        store.run("finish", call_id, lease, result.status, code, _stored(result), facts, *chain(*proposed))
+        store.run(
+            "finish",
+            call_id,
+            lease,
+            archive.status,
+            archive.outline,
+            archive.packed,
+            archive.message,
+            json.dumps(audited) if audited else "",
+            int(archive.has_all_output),
+            len(reports),
+            *chain(*reports, *proposed),
+        )
     )
 
 
@@ -166,7 +191,3 @@ def cancel(store: Store, call_id: str, reason: str, *, revoke: bool = False) -> 
 def exists(store: Store, call_id: str) -> bool:
     with store.commands() as commands:
         return is_id(call_id) and bool(commands.exists(store.key("call", call_id)))
-
-
-def _stored(result: Result) -> str:
-    return result.model_dump_json(exclude={"text"}, exclude_defaults=True)

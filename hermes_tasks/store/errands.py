@@ -1,16 +1,27 @@
 """A session's gateway tools, and errands: calls of them on their way to the gateway and back."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Literal, NamedTuple
 
 from pydantic import TypeAdapter
 
+from hermes_tasks.model.endings import overloaded
+from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.listing import Listing
 from hermes_tasks.store.connection import Store, digest_of
 from hermes_tasks.store.records import read_records
 
 TOPIC = "errands"
+_LARGE_OUTCOME_CHARS = 4096
+_NO_ROOM = json.dumps(
+    {
+        "code": "limit_exceeded",
+        "message": "The tool ran, but the session has no room left for its result. Ask for less at once.",
+    }
+)
 
 
 class Progress(NamedTuple):
@@ -51,7 +62,13 @@ def step(
 ) -> Progress:
     """`lua/errand.lua` explains it."""
     parent = errand_id.partition(".")[0]
-    return Progress(*store.run("errand", parent, lease, errand_id, tool, arguments, int(withdraws)))
+    state, beats, outcome = store.run("errand", parent, lease, errand_id, tool, arguments, int(withdraws))
+    if state == "overloaded":
+        raise overloaded(**json.loads(outcome))
+    if len(outcome) > _LARGE_OUTCOME_CHARS:
+        with suppress(BrokerUnavailableError):  # it expires soon in any case
+            store.run("forget_errand", errand_id)
+    return Progress(state, beats, outcome)
 
 
 def take(store: Store, errand_id: str, channel: str) -> Errand | None:
@@ -65,4 +82,4 @@ def keep(store: Store, ids: Iterable[str]) -> list[str]:
 
 
 def finish(store: Store, errand_id: str, channel: str, outcome: str) -> None:
-    store.run("finish_errand", errand_id, channel, outcome)
+    store.run("finish_errand", errand_id, channel, outcome, _NO_ROOM)

@@ -4,9 +4,13 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from redis.client import NEVER_DECODE
+
 from hermes_tasks.store.connection import Store
+from hermes_tasks.store.packing import pack, unpack
 
 Facts = dict[str, Any]
+_DROPPED_LOG = "Its output was dropped to keep the session within its storage budget."
 
 
 def note_start(
@@ -19,7 +23,8 @@ def note_start(
 
 def note_end(store: Store, environment: str, shell: str, process: Facts, event: Facts | None) -> None:
     text = "" if event is None else _json(event)
-    store.run("update_process", "ended", environment, shell, process["id"], _json(process), text)
+    facts, log = _json(process | {"output": _DROPPED_LOG}), pack(process["output"].encode())
+    store.run("update_process", "ended", environment, shell, process["id"], facts, text, log)
 
 
 def ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> list[Facts]:
@@ -27,8 +32,13 @@ def ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> list[Fa
     session = store.key("session", shell.partition(".")[0])
     with store.commands() as commands:
         ids = filter(is_wanted, commands.zrange(f"{session}:processes", 0, -1))
-        keys = [f"{session}:process:{it}" for it in ids]
-        return [json.loads(it) for it in commands.mget(keys) if it] if keys else []
+        keys = [f"{session}:process:{it}{part}" for it in ids for part in ("", ":log")]
+        stored = commands.execute_command("MGET", *keys, **{NEVER_DECODE: True}) if keys else []
+    return [
+        json.loads(facts) | ({"output": unpack(log).decode()} if log else {})
+        for facts, log in zip(stored[::2], stored[1::2], strict=True)
+        if facts
+    ]
 
 
 def _json(facts: Facts) -> str:

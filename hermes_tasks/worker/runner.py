@@ -69,10 +69,7 @@ class Runner:
             journal = Journal(self._store, self._postman, call_id, lease)
             result = self._carry_out(claimed, journal, cancellation)
             result = result.model_copy(update={"worker": self._lease.name})
-            self._through_outages(journal.flush)
-            self._through_outages(
-                partial(calls.finish, self._store, call_id, lease, result, journal.ending, journal.proposed)
-            )
+            self._through_outages(partial(journal.finish, result))
             return result.status
 
     def _carry_out(self, claimed: ClaimedCall, journal: Journal, cancellation: Cancellation) -> Result:

@@ -1,12 +1,17 @@
-"""A way to a server on loopback that can fail as a network does: in silence."""
+"""A way to a server on loopback that can fail as a network does: in silence, or by being slow."""
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
 class Proxy:
-    def __init__(self, server):
+    def __init__(self, server, delay=0):
+        """Each piece of a request is held up for `delay` seconds."""
+        self.delay = delay
+        self.holds = lambda request: False
+        """A request for which this is true waits until it is no longer."""
         self.passes_requests = self.passes_replies = True
         self._target = ("127.0.0.1", server.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -27,6 +32,7 @@ class Proxy:
                 each.shutdown(socket.SHUT_RDWR)
 
     def close(self):
+        self.holds = lambda request: False
         self.reset_connections()
         self._listener.shutdown(socket.SHUT_RDWR)
         for each in self._sockets:
@@ -45,6 +51,10 @@ class Proxy:
         is_broken = False
         with suppress(OSError):
             while data := source.recv(65536):
+                if switch == "passes_requests":
+                    time.sleep(self.delay)
+                    while self.holds(data):
+                        time.sleep(0.02)
                 if not (is_broken := is_broken or not getattr(self, switch)):
                     destination.sendall(data)
         if getattr(self, switch) and not is_broken:

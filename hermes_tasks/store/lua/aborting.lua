@@ -6,14 +6,19 @@ local function is_kind(name, kind)
   return redis.call('TYPE', name).ok == kind
 end
 
-local function has_last_event(stream)
+-- A call of format 1, or one that was aborted before, has its result in its stream.
+local function has_result(record, stream)
   local last = is_kind(stream, 'stream') and redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1]
-  return last and (last[2][2] == 'finished' or last[2][2] == 'ended')
+  return is_kind(record .. ':result', 'string') or last and (last[2][2] == 'finished' or last[2][2] == 'ended')
 end
 
 local function release(id, call)
   isolated(function() redis.call('SREM', key('session', call.session, 'calls'), id) end)
-  isolated(add_result, call, 'call:' .. id, RESULT_TTL)
+  isolated(function()
+    if call.state ~= 'done' or size_of(call, 'call:' .. id) == 0 then
+      charge(call, 'call:' .. id, RECORD_BYTES + (tonumber(call.event_bytes) or 0), RESULT_TTL)
+    end
+  end)
   isolated(give_up_place, id, call)
   if call.has_asked then
     isolated(withdraw_requests, id)
@@ -30,19 +35,20 @@ end
 local function abort(id, lease)
   local record, stream = key('call', id), key('call', id, 'events')
   local call = is_kind(record, 'hash') and fields(record, 'state', 'status', 'session', 'profile', 'lease',
-    'idempotency', 'operation', 'name', 'tool', 'worker', 'started', 'has_asked', 'member') or {}
+    'idempotency', 'operation', 'name', 'tool', 'worker', 'started', 'has_asked', 'member', 'event_bytes') or {}
   if call.state == 'running' and call.lease ~= lease then
     return false
   end
   local status = 'lost'
   if not call.state then -- whoever waits for it then finds it gone
-    redis.call('DEL', record, stream)
-  elseif call.state == 'done' and has_last_event(stream) then
+    redis.call('DEL', record, stream, record .. ':result')
+  elseif call.state == 'done' and has_result(record, stream) then
     status = call.status
   else
     if not is_kind(stream, 'stream') then
       redis.call('DEL', stream)
     end
+    redis.call('DEL', record .. ':result')
     keep('HSET', record, RESULT_TTL, 'state', 'done', 'status', status, 'finished', now)
     redis.call('HDEL', record, 'arguments', 'label', 'queue')
     keep('XADD', stream, RESULT_TTL, '*', 'type', 'ended',

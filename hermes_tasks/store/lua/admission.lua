@@ -1,4 +1,4 @@
--- uses: routing
+-- uses: routing budget
 -- Which calls may go to a worker. One that is past a limit on concurrency waits here, with no message and no thread,
 -- so no flood can fill a queue that another profile needs. A session's calls take their turns in order, and a
 -- profile's sessions take theirs in rotation.
@@ -41,8 +41,8 @@ local function must_wait(call)
 end
 
 -- Arguments stay in Redis until their call ends. The count of calls bounds the small ones.
-local function has_room_for_arguments(call)
-  local large, most = key('profile', call.profile, 'large'), limits_of(call.profile).argument_megabytes
+local function has_room_for_arguments(call, scope)
+  local large, most = scope.name .. ':large', scope.limits.argument_megabytes
   if call.size < LARGE_BYTES or not most then
     return true
   end
@@ -53,7 +53,7 @@ local function has_room_for_arguments(call)
   for _, size in ipairs(redis.call('HVALS', large)) do
     total = total + size
   end
-  return total == call.size or total <= most * 1024 * 1024
+  return total == call.size or total <= most * MIB
 end
 
 -- How long the first in line has waited is the best guess at how slowly the line moves.
@@ -73,10 +73,9 @@ local function overload_of(call, has_to_wait)
     if has_to_wait and room and redis.call('ZCARD', scope.name .. ':waiting') >= room then
       return overload(scope.path .. 'queued_calls', room, usual_wait(scope))
     end
-  end
-  if not has_room_for_arguments(call) then
-    local scope = profile_scope(call.profile)
-    return overload('limits.argument_megabytes', scope.limits.argument_megabytes, usual_wait(scope))
+    if not has_room_for_arguments(call, scope) then
+      return overload(scope.path .. 'argument_megabytes', scope.limits.argument_megabytes, usual_wait(scope))
+    end
   end
 end
 
@@ -105,9 +104,10 @@ local function accept(id, call, has_to_wait)
     if has_to_wait then
       keep('ZADD', scope.name .. ':waiting', UNFINISHED_TTL, draw_fence(), id)
     end
-  end
-  if call.size >= LARGE_BYTES then
-    keep('HSET', key('profile', call.profile, 'large'), UNFINISHED_TTL, id, call.size)
+    if call.size >= LARGE_BYTES then
+      keep('HSET', scope.name .. ':large', UNFINISHED_TTL, id, call.size)
+      redis.call('HSET', key('call', id), 'is_large', 1)
+    end
   end
   if has_to_wait then
     recheck_later(id, call)
@@ -122,15 +122,18 @@ local function give_up_place(id, call)
     if redis.call('SREM', scope.name .. ':admitted', id) == 0 then
       redis.call('ZREM', scope.name .. ':waiting', id)
     end
+    if call.is_large ~= false then -- a record that was not read may have been large
+      redis.call('HDEL', scope.name .. ':large', id)
+    end
   end
-  redis.call('HDEL', key('profile', call.profile, 'large'), id)
   ask_for_turn(call)
 end
 
 local function take_turn(profile, session)
   local place = {profile = profile, session = session}
   local id = redis.call('ZRANGE', key('session', session, 'waiting'), 0, 0)[1]
-  if id and has_room(session_scope(place)) then
+  -- Past its budget, a session's calls wait until a result has been read or has grown old.
+  if id and has_room(session_scope(place)) and not past_budget(place) then
     local call = queued_call(id)
     if call then
       admit(id, call)

@@ -1,10 +1,11 @@
--- uses: family granting asking
+-- uses: family granting asking reporting
 -- A worker's one step towards an approval, safe to repeat. Gives the answer, or `waiting`, or `unasked` if there is
 -- no request and it was given none to make. With each comes the session's scope as it is now.
+-- Gives `overloaded` and the limit if the session has no room for the request.
 local parent, lease, id, rules, request, timeout, withdraws = unpack(ARGV, 2)
 local record = key('approval', id)
 
-local call = fields(key('call', parent), 'state', 'lease', 'session', 'member', 'profile', 'cancel')
+local call = fields(key('call', parent), 'state', 'lease', 'session', 'member', 'profile', 'cancel', 'event_bytes')
 local chain = call.state == 'running' and call.lease == lease and not call.cancel and lineage(call.member)
 if not chain then
   return {'withdrawn', '', ''}
@@ -16,12 +17,16 @@ if not asked.deadline and (granter or request == '' or withdraws == '1') then
 end
 
 if not asked.deadline then
-  local members = {}
+  local members, past = {}, past_ceiling(call)
+  if past then
+    return {'overloaded', cjson.encode(past), ''}
+  end
   for _, member in ipairs(chain) do
     table.insert(members, member.key)
   end
-  open_request(id, parent, call,
-    'request', request, 'rules', rules, 'members', table.concat(members, ' '), 'deadline', now + timeout)
+  open_request(id, parent, call, request, 'rules', rules, 'members', table.concat(members, ' '), 'deadline', now + timeout)
+  count_event(parent, call, RECORD_BYTES + allocated(#request))
+  redis.call('HSET', key('call', parent), 'event_bytes', call.event_bytes)
   emit(key('call', parent, 'events'), UNFINISHED_TTL, 'approval_requested',
     string.format('{"call_id":"%s","request_id":"%s","request":%s}', id, id, request))
 elseif granter then

@@ -3,6 +3,7 @@
 -- as concurrent.
 
 local MOST_STEPPING_ASIDE = 1000 -- of a profile's calls, each of which still holds a thread
+local ERRAND_TTL = 120 -- renewed at each step
 
 local function step_aside(id, parent, call)
   keep('SADD', key('call', parent, 'asking'), UNFINISHED_TTL, id)
@@ -29,10 +30,11 @@ local function step_back(id, parent)
   end
 end
 
-local function open_request(id, parent, call, ...)
-  keep('HSET', key('approval', id), UNFINISHED_TTL, 'format', FORMAT, 'call', parent, ...)
+local function open_request(id, parent, call, request, ...)
+  keep('HSET', key('approval', id), UNFINISHED_TTL, 'format', FORMAT, 'call', parent, 'member', call.member,
+    'request', request, ...)
   keep('ZADD', key('approvals'), UNFINISHED_TTL, field(key('approval', id), 'deadline'), id)
-  add_result(fields(key('call', parent), 'session', 'member'), 'approval:' .. id, UNFINISHED_TTL)
+  charge(call, 'approval:' .. id, RECORD_BYTES + allocated(#request), UNFINISHED_TTL)
   step_aside(id, parent, call)
   ring(key('approvals', 'watchers'), key('approvals'))
 end
@@ -44,6 +46,7 @@ local function settle(id, choice, approver)
     redis.call('HSET', key('approval', id), 'approver', approver)
   end
   redis.call('HDEL', key('approval', id), 'request')
+  charge(fields(key('call', parent), 'session', 'profile'), 'approval:' .. id, RECORD_BYTES, RESULT_TTL)
   redis.call('ZREM', key('approvals'), id)
   emit(key('call', parent, 'events'), UNFINISHED_TTL, 'approval_answered',
     cjson.encode({call_id = id, request_id = id, choice = choice, approver = approver}))

@@ -1,5 +1,5 @@
--- uses: sweeping
--- Gives the last event of a finished call. Otherwise leaves a channel to ring, and says how long is left.
+-- uses: sweeping reading
+-- Gives a finished call's result. Otherwise leaves a channel to ring, and says how long is left.
 local id, channel = unpack(ARGV, 2)
 local record = key('call', id)
 
@@ -7,9 +7,10 @@ if redis.call('EXISTS', record) == 0 then
   return {'gone'}
 end
 examine(id, reap())
-local call = fields(record, 'state', 'deadline')
+local call = read_call(id)
 if call.state == 'done' then
-  return {'done', redis.call('XREVRANGE', record .. ':events', '+', '-', 'COUNT', 1)}
+  local archive = take_archive(id, call)
+  return {'done', archive and {} or redis.call('XREVRANGE', record .. ':events', '+', '-', 'COUNT', 1), false, archive, call.has_gap}
 end
 keep('SADD', record .. ':waiters', 60, channel)
 return {'unfinished', {}, call.state == 'queued' and call.deadline and call.deadline - now}

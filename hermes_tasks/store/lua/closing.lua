@@ -10,7 +10,7 @@ local function close_session(session, id)
   end
   local root = chain[#chain].key
   local held = fields(key('session', root), 'profile', 'name', 'owner', 'token', 'environment')
-  local closing, shells = {}, {}
+  local closing, shells, owner = {}, {}, {session = root, profile = held.profile}
 
   local function close(member)
     local name = key('session', member)
@@ -20,7 +20,8 @@ local function close_session(session, id)
     closing[member] = true
     table.insert(shells, member .. '.' .. (field(name, 'token') or ''))
     redis.call('DEL', name .. ':children', name .. ':events')
-    forget_processes(name, 0)
+    discharge(owner, ledger_name(name .. ':events'))
+    forget_processes(owner, name, 0)
     redis.call('HDEL', key('session', root, 'seen_files'), shells[#shells])
     ring(name .. ':events:watchers', name .. ':events')
     if member ~= root then
@@ -46,7 +47,7 @@ local function close_session(session, id)
       return 0
     end
   else
-    redis.call('UNLINK', record .. ':seen_files')
+    remove_droppable(owner, record .. ':seen_files')
     if held.environment then -- so that a sweep ends it, should the last call never run
       redis.call('ZADD', key('environments'), 'XX', now + LEASE_MS, held.environment)
     end

@@ -1,7 +1,8 @@
 -- Stands before every script. ARGV[1] is the namespace, and every key below starts with `<namespace>:`.
 --
 --   call:<id>                hash    a call's record; `state` goes queued, running, done, and never back
---   call:<id>:events         stream  what happened; the last entry holds the result
+--   call:<id>:events         stream  what has happened so far
+--   call:<id>:result         string  a finished call's result, and the events that its stream no longer has
 --   <stream>:watchers        set     channels of clients to ring once, at the stream's next entry
 --   call:<id>:waiters        set     channels of clients to ring once, with the result
 --   call:<id>:audited        hash    it and its nested calls -> the facts of their starts, or nothing once ended
@@ -20,15 +21,18 @@
 --   session:<key>:children   set     the sessions that it has delegated to
 --   session:<key>:calls      set     a root's unfinished calls, and its descendants'
 --   session:<key>:events     stream  its background processes' events, capped
---   session:<key>:processes  zset    those that have ended, each with its log in the string session:<key>:process:<id>
+--   session:<key>:processes  zset    those that have ended, each in the strings session:<key>:process:<id> and its :log
 --   session:<key>:seen_files  hash   while a root has no environment: shell -> the versions of files that it last saw
---   results:<key>            zset    the finished calls, requests and proposals of a root and its descendants
+--   results:<key>            zset    a root's ledger: what it and its descendants have stored, by when that expires;
+--                                    likewise :droppable and :unread, and the hash :bytes has the sizes
+--   stored:<profile>         zset    each root's bytes in its ledger, and `*`: their sum
+--   expiring                 zset    "<profile> <key>" of each ledger, by when its next entry expires
 --   limits                   hash    profile -> its limits, and its sessions'
 --   <scope>:admitted         set     calls that count as concurrent; a scope is session:<key> or profile:<name>
 --   <scope>:waiting          zset    calls that wait for their turn, by arrival
 --   <scope>:arrivals         list    when its latest calls came, if it has a rate
 --   profile:<name>:turns     zset    sessions with a call that waits for room in the profile, by since when
---   profile:<name>:large     hash    unfinished call -> the size of its arguments, if they are large
+--   <scope>:large            hash    unfinished call -> the size of its arguments, if they are large
 --   profile:<name>:environments  zset  those that count against its limit, by the earliest that each can expire
 --   profile:<name>:failures  hash    code -> how many calls the fleet has failed, counted from the audit
 --   lock:<key>               string  held while a root's environment is made or ended
@@ -117,21 +121,16 @@ local function keep(command, name, ttl, ...)
   return reply
 end
 
--- Notes a record that a call leaves behind, so that deleting its session finds it.
-local function add_result(call, name, ttl)
-  local results = key('results', call.session)
-  keep('ZADD', results, UNFINISHED_TTL, now + ttl * 1000, (call.member or call.session) .. ' ' .. name)
-  redis.call('ZREMRANGEBYSCORE', results, '-inf', now)
-end
-
+-- Says whether anyone heard.
 local function ring(listeners, message)
-  local channels = redis.call('SMEMBERS', listeners)
+  local channels, heard = redis.call('SMEMBERS', listeners), 0
   for _, channel in ipairs(channels) do
-    redis.call('PUBLISH', channel, message)
+    heard = heard + redis.call('PUBLISH', channel, message)
   end
   if #channels > 0 then
     redis.call('DEL', listeners)
   end
+  return heard > 0
 end
 
 local function emit(stream, ttl, kind, data)

@@ -2,7 +2,8 @@
 -- Closes a session and removes its results. For a root, it also has every place remove the files.
 -- Gives what `close_session` does, whether anything was known of the session, and those places.
 local session, root, profile, id, only_if_known = unpack(ARGV, 2)
-local is_known = redis.call('EXISTS', key('session', session), key('workspace', root), key('results', root)) > 0
+local owner = {session = root, profile = profile}
+local is_known = redis.call('EXISTS', key('session', session), key('workspace', root), ledger(owner, ':bytes')) > 0
   or redis.call('ZSCORE', key('unlocated'), root)
 
 local members = {}
@@ -13,16 +14,26 @@ local function add_member(member)
   end
 end
 
+-- The ledger's other entries go when the session is closed, or when their calls end.
+local function remove_result(name, set)
+  local kind = string.match(name, '^%l+')
+  if kind ~= 'call' and kind ~= 'approval' and kind ~= 'proposal' then
+    return
+  end
+  local member, state, idempotency = unpack(redis.call('HMGET', key(name), 'member', 'state', 'idempotency'))
+  if (session == root or members[member]) and state ~= 'running' then
+    if idempotency and key('call', redis.call('GET', idempotency) or '') == key(name) then
+      redis.call('DEL', idempotency)
+    end
+    redis.call('UNLINK', key(name), key(name, 'events'), key(name, 'result'))
+    discharge(owner, name, set)
+  end
+end
+
 local function remove_results()
-  for _, entry in ipairs(redis.call('ZRANGE', key('results', root), 0, -1)) do
-    local member, name = string.match(entry, '^(%S+) (.+)$')
-    if session == root or members[member] then
-      local idempotency = redis.call('HGET', key(name), 'idempotency')
-      if idempotency and key('call', redis.call('GET', idempotency) or '') == key(name) then
-        redis.call('DEL', idempotency)
-      end
-      redis.call('UNLINK', key(name), key(name, 'events'))
-      redis.call('ZREM', key('results', root), entry)
+  for _, set in ipairs(LEDGER_SETS) do
+    for _, name in ipairs(redis.call('ZRANGE', ledger(owner, set), 0, -1)) do
+      remove_result(name, set)
     end
   end
   for _, call in ipairs(redis.call('SMEMBERS', key('session', root, 'calls'))) do

@@ -1,25 +1,67 @@
--- uses: audit asking
+-- uses: reporting asking archiving
 -- The ways in which a call gets its one final status.
 
--- `reported` is what its worker has for the audit.
-local function finish(id, status, code, kind, data, reported)
+local LASTING_FIELDS = {
+  'session', 'profile', 'member', 'name', 'tool', 'task', 'operation', 'worker', 'created', 'started', 'idempotency',
+  'digest', 'has_gap',
+}
+local STREAM_BYTES, SMALLEST_DROPPED, LONGEST_COMPACT_FIELD = 800, 300, 64
+
+local function ending_call(id)
+  return fields(key('call', id), 'state', 'lease', 'proposal', 'has_asked', 'is_deleted', 'is_large', 'reported',
+    'event_bytes', unpack(LASTING_FIELDS))
+end
+
+-- The record is written anew, because a hash that once held a long value stays three times as large.
+-- Gives the bytes that it takes.
+local function shrink_record(id, call, status, ttl, ...)
+  local values, bytes = {'format', FORMAT, 'state', 'done', 'status', status, 'finished', now}, RECORD_BYTES
+  for _, name in ipairs(LASTING_FIELDS) do
+    if call[name] and not (name == 'member' and call.member == call.session) then
+      table.insert(values, name)
+      table.insert(values, call[name])
+      local length = #tostring(call[name])
+      bytes = bytes + (length > LONGEST_COMPACT_FIELD and RECORD_BYTES + length or 0)
+    end
+  end
+  redis.call('DEL', key('call', id), ...)
+  keep('HSET', key('call', id), ttl, unpack(values))
+  return bytes + (call.idempotency and 200 or 0)
+end
+
+-- Gives the bytes that are never dropped, and those that may be.
+local function store_result(id, call, status, ttl, result)
+  local stream, event_bytes = key('call', id, 'events'), tonumber(call.event_bytes) or 0
+  local folds = result.folds and event_bytes <= LARGEST_FOLDED
+  local ending, events = archive_events(stream, folds, result.later or {}, result.outline)
+  local archive = result.packed and ending .. events .. '\n' .. result.packed or ending
+  redis.call('SET', key('call', id, 'result'), archive, 'EX', ttl)
+  if folds or result.is_dropped then
+    return shrink_record(id, call, status, ttl, stream), allocated(#archive - #ending)
+  end
+  local has_stream = redis.call('EXPIRE', stream, ttl) == 1
+  return shrink_record(id, call, status, ttl) + (has_stream and STREAM_BYTES or 0),
+    allocated(#archive - #ending) + event_bytes
+end
+
+-- `result` has an `outline`, and whichever it has of the other things that finish.lua describes.
+local function finish(id, call, status, code, result)
   local record, stream = key('call', id), key('call', id, 'events')
-  local call = fields(record, 'session', 'profile', 'lease', 'idempotency', 'operation',
-    'name', 'tool', 'worker', 'started', 'has_asked', 'member', 'is_deleted')
-  local ttl = call.is_deleted and BRIEF_TTL or RESULT_TTL
+  local ttl = (call.is_deleted or result.is_brief) and BRIEF_TTL or RESULT_TTL
   if call.has_asked then
     withdraw_requests(id)
   end
   if call.operation == 'tool' or call.operation == 'upload' or call.operation == 'download' then
-    close_audit(id, call, status, code, reported)
+    close_audit(id, call, status, code, result.reported)
   end
-  keep('HSET', record, ttl, 'state', 'done', 'status', status, 'finished', now)
-  redis.call('HDEL', record, 'arguments', 'label', 'queue')
-  emit(stream, ttl, kind, data)
+  local fixed_bytes, output_bytes = store_result(id, call, status, ttl, result)
+  ring(stream .. ':watchers', stream)
   -- A small result rides along, which saves its waiter a round trip.
-  ring(record .. ':waiters', (kind == 'finished' and #data <= 65536) and record .. ' ' .. data or record)
+  local message = not call.has_gap and result.message
+  local is_read = ring(record .. ':waiters', message and record .. ' ' .. message or record) and message
   if redis.call('SREM', key('session', call.session, 'calls'), id) == 1 then
-    add_result(call, 'call:' .. id, ttl)
+    local set = output_bytes < SMALLEST_DROPPED and KEPT or is_read and DROPPABLE or UNREAD
+    charge(call, 'call:' .. id, fixed_bytes + output_bytes, ttl, set)
   end
   if call.lease then
     redis.call('SREM', key('lease', call.lease, 'calls'), id)
@@ -37,9 +79,13 @@ end
 
 -- Ends a call with no word from its worker. The client turns the reason into a result.
 local function end_call(id, status, reason, details)
-  local worker = field(key('call', id), 'worker')
+  local call = ending_call(id)
   local code = (status == 'cancelled' or status == 'timeout') and status or reason
-  finish(id, status, code, 'ended', cjson.encode({reason = reason, worker = worker or cjson.null, details = details}))
+  finish(id, call, status, code, {
+    outline = cjson.encode({ended = {reason = reason, worker = call.worker or cjson.null, details = details}}),
+    -- No limit holds back a flood of these, so they are kept only long enough for an operator to see them.
+    is_brief = reason == 'overloaded',
+  })
 end
 
 -- For a call that did not run, and might if it were asked for again.

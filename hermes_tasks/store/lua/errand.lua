@@ -2,15 +2,20 @@
 -- A worker's one step in having a gateway run a tool. Given `tool` it stores the errand, and otherwise it is safe to
 -- repeat. `state` goes offered, taken, done, or to withdrawn. Gives that state, or `abandoned` for one withdrawn after it
 -- was taken, or `lost`; how often the gateway has shown that it is alive; and the outcome.
+-- Gives `overloaded`, and the limit for an outcome, if the session has no room for the errand.
 local parent, lease, id, tool, arguments, withdraws = unpack(ARGV, 2)
 local record = key('errand', id)
-local ERRAND_TTL = 120 -- renewed at each step
 
 local call = fields(key('call', parent), 'state', 'lease', 'session', 'profile', 'name', 'cancel', 'gateway')
 local is_wanted = call.state == 'running' and call.lease == lease and not call.cancel and withdraws == '0'
 if tool ~= '' and not is_wanted then
   return {'withdrawn', 0, ''}
 elseif tool ~= '' then
+  local past = past_ceiling(call)
+  if past then
+    return {'overloaded', 0, cjson.encode(past)}
+  end
+  charge(call, 'errand:' .. id, RECORD_BYTES + allocated(#arguments), ERRAND_TTL)
   redis.call('HSET', record, 'format', FORMAT, 'state', 'offered', 'epoch', epoch(), 'call', parent,
     'session', call.session, 'profile', call.profile, 'caller', call.name, 'tool', tool, 'arguments', arguments)
   step_aside(id, parent, call)

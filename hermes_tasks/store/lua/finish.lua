@@ -1,23 +1,43 @@
 -- uses: ending
--- A running call's result, and the calls that it proposes: an id, a tool, arguments and a binding for each.
--- Refused once the call is no longer this lease's.
-local id, lease, status, code, data, reported = unpack(ARGV, 2, 7)
+-- A running call's result, after the `count` reports that its worker has not seen stored, and then the calls that it
+-- proposes: an id, a tool, arguments and a binding for each. Refused once the call is no longer this lease's.
+-- `folds` says that `packed` has all of the live output, and `message` is the result as text, if that is small.
+local id, lease, status, outline, packed, message, reported, folds, count = unpack(ARGV, 2, 10)
+local first_proposed = 11 + 3 * count
+local ALWAYS_STORED_BYTES = 128 * 1024
 
-local call = fields(key('call', id), 'state', 'lease', 'member', 'profile', 'proposal', 'session', 'is_deleted')
+local call = ending_call(id)
 if call.state ~= 'running' or call.lease ~= lease then
   redis.call('SREM', key('lease', lease, 'calls'), id)
   return 0
 end
-local is_unapplied = call.proposal and code == 'tool_unavailable'
-  and (cjson.decode(data).error.details or {}).started == false
-if code == 'overloaded' or is_unapplied then
+local ending, later, size = cjson.decode(outline), {}, 0
+if ending.code == 'overloaded'
+  or call.proposal and ending.code == 'tool_unavailable' and ending.started == false then
   give_key_back(id)
+  call.idempotency = false
 end
-for index = 8, call.is_deleted and 0 or #ARGV, 4 do
-  add_result(call, 'proposal:' .. ARGV[index], UNFINISHED_TTL)
+take_reports(id, call, 11, count, function(kind, data)
+  if IS_FULL then
+    call.has_gap = 1
+  else
+    table.insert(later, {kind, data})
+  end
+end)
+for index = 6, #ARGV do
+  size = size + #ARGV[index]
+end
+if size - #message > ALWAYS_STORED_BYTES and past_ceiling(call) then
+  packed, message = nil, ''
+end
+for index = first_proposed, (call.is_deleted or not packed) and 0 or #ARGV, 4 do
+  charge(call, 'proposal:' .. ARGV[index], RECORD_BYTES + allocated(#ARGV[index + 2] + #ARGV[index + 3]), UNFINISHED_TTL)
   keep('HSET', key('proposal', ARGV[index]), UNFINISHED_TTL, 'format', FORMAT, 'epoch', epoch(),
     'member', call.member, 'token', field(key('session', call.member), 'token') or '', 'profile', call.profile,
     'tool', ARGV[index + 1], 'arguments', ARGV[index + 2], 'binding', ARGV[index + 3])
 end
-finish(id, status, code, 'finished', data, reported ~= '' and cjson.decode(reported) or nil)
+finish(id, call, status, ending.code or '', {
+  outline = outline, packed = packed, is_dropped = not packed, message = message ~= '' and message, later = later,
+  folds = folds == '1', reported = reported ~= '' and cjson.decode(reported) or nil,
+})
 return 1

@@ -1,8 +1,12 @@
-local id, channel, outcome = unpack(ARGV, 2)
+-- uses: asking
+-- `too_large` stands in for an outcome for which the session has no room.
+local id, channel, outcome, too_large = unpack(ARGV, 2)
 local record = key('errand', id)
 
-local errand = fields(record, 'state', 'taker', 'call')
+local errand = fields(record, 'state', 'taker', 'call', 'session', 'profile')
 if errand.state == 'taken' and errand.taker == channel then
+  outcome = #outcome > LARGE_BYTES and past_ceiling(errand) and too_large or outcome
+  charge(errand, 'errand:' .. id, RECORD_BYTES + allocated(#outcome), ERRAND_TTL)
   redis.call('HSET', record, 'state', 'done', 'outcome', outcome)
   local worker = field(key('lease', field(key('call', errand.call), 'lease') or ''), 'queue')
   if worker then

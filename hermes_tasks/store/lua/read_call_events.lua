@@ -1,4 +1,4 @@
--- uses: sweeping
+-- uses: sweeping reading
 -- Gives a call's events after a cursor. If there are none yet, leaves a channel to ring.
 local id, channel, after = unpack(ARGV, 2)
 local record, stream = key('call', id), key('call', id, 'events')
@@ -7,10 +7,10 @@ if redis.call('EXISTS', record) == 0 then
   return {'gone'}
 end
 examine(id, reap())
-local call = fields(record, 'state', 'deadline')
+local call = read_call(id)
 local entries = redis.call('XRANGE', stream, '(' .. after, '+', 'COUNT', 100)
 if call.state == 'done' and #entries < 100 then
-  return {'done', entries}
+  return {'done', entries, false, take_archive(id, call), call.has_gap}
 end
 if #entries == 0 then
   keep('SADD', stream .. ':watchers', 60, channel)

@@ -6,20 +6,25 @@ local session = session_of(root_shell)
 if not session then
   return {}
 end
-local name = session .. ':seen_files'
+local name, owner = session .. ':seen_files', owner_of(session)
 
 if step == 'take' then
   local stored = field(session, 'seen_files_of') == files and redis.call('HGETALL', name) or {}
   -- Should this environment be lost, they would be out of date by the next.
-  redis.call('UNLINK', name)
+  remove_droppable(owner, name)
   redis.call('HSET', session, 'seen_files_in', environment, 'seen_files_of', files)
   return stored
 end
 -- One that ends after its successor has started has nothing up to date.
-if field(session, 'seen_files_in') == environment and not IS_FULL then
+if field(session, 'seen_files_in') == environment and not IS_FULL and not past_ceiling(owner) then
+  local bytes = 0
   for index = 6, #ARGV, 2 do
     if session_of(ARGV[index]) then
       keep('HSET', name, SESSION_TTL, ARGV[index], ARGV[index + 1])
+      bytes = bytes + 300 + allocated(#ARGV[index + 1])
     end
+  end
+  if bytes > 0 then
+    charge(owner, ledger_name(name), bytes, SESSION_TTL, DROPPABLE)
   end
 end

@@ -2,7 +2,7 @@
 -- Stores a call, and sends its task when its turn comes. Sent twice with one id, it does so once.
 -- `sent_in` is given with a repeat: the epoch that the first attempt, whose reply never came, may have reached.
 local id, member, task, label, tool, operation, arguments, timeout, idempotency, digest, refusal, waiter,
-  not_after, sent_in, proposal, gateway = unpack(ARGV, 2)
+  not_after, sent_in, proposal, gateway, packed_refusal = unpack(ARGV, 2)
 local record = key('call', id)
 
 local function reply(outcome, call_id, facts)
@@ -58,25 +58,24 @@ add_call(id, call, 'tool', tool, 'operation', operation, 'arguments', arguments,
 prolong(chain)
 keep('LPUSH', key('recent'), RESULT_TTL, id)
 redis.call('LTRIM', key('recent'), 0, 999)
+local is_over = refusal ~= '' or may_have_run
+local has_to_wait = not is_over and must_wait(call)
+local past = not may_have_run and past_budget(call) or not is_over and overload_of(call, has_to_wait)
+if past then
+  give_key_back(id)
+  end_call(id, 'error', 'overloaded', past)
+  return reply('overloaded', id, past)
+end
+keep('SADD', key('session', session, 'calls'), UNFINISHED_TTL, id)
 if refusal ~= '' then
-  finish(id, 'error', cjson.decode(refusal).error.code, 'finished', refusal, {decision = 'deny'})
+  finish(id, ending_call(id), 'error', cjson.decode(refusal).code,
+    {outline = refusal, packed = packed_refusal, reported = {decision = 'deny'}})
   return reply('known')
 end
 if may_have_run then
   end_call(id, 'lost', 'broker_reset')
   return reply('known')
 end
-local has_to_wait = must_wait(call)
-local past = overload_of(call, has_to_wait)
-if past then
-  give_key_back(id)
-  end_call(id, 'error', 'overloaded', past)
-  -- No limit holds back a flood of these, so they are kept only long enough for an operator to see them.
-  redis.call('EXPIRE', record, BRIEF_TTL)
-  redis.call('EXPIRE', record .. ':events', BRIEF_TTL)
-  return reply('overloaded', id, past)
-end
-keep('SADD', key('session', session, 'calls'), UNFINISHED_TTL, id)
 if waiter ~= '' then
   keep('SADD', record .. ':waiters', 60, waiter)
 end

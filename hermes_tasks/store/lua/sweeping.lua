@@ -135,6 +135,7 @@ end
 
 local function sweep(due)
   local steady_since = reap()
+  settle_ledgers()
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('queued'), '-inf', due, 'LIMIT', 0, 1000)) do
     if not unless_newer(examine, id, steady_since) then
       redis.call('ZADD', key('queued'), now + RECHECK_MS, id)
