@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlsplit
 
 from hermes_tasks.broker.persistence import Persistence
+from hermes_tasks.guest.folders import remove_tree
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError, HermesTasksError
 
@@ -192,7 +193,8 @@ def _stop(supervisor: subprocess.Popen[bytes], folder: Path, owner: int) -> None
     except subprocess.TimeoutExpired:
         supervisor.kill()
         supervisor.wait()
-    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        remove_tree(str(folder))
 
 
 def _close_pipes(supervisor: subprocess.Popen[bytes]) -> None:

@@ -6,7 +6,6 @@ Its standard input is the lifeline: the kernel closes it however the parent ends
 import json
 import os
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +16,7 @@ from typing import Any
 
 from hermes_tasks.broker.persistence import Persistence
 from hermes_tasks.guest import tree
+from hermes_tasks.guest.folders import remove_tree
 from hermes_tasks.model.errors import BrokerUnavailableError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -66,7 +66,8 @@ def main() -> None:
         tree.kill_descendants()
         if persistence and is_complete:
             persistence.record_stop()
-        shutil.rmtree(plan["folder"], ignore_errors=True)
+        with suppress(OSError):
+            remove_tree(plan["folder"])
 
 
 def _serve(
