@@ -69,6 +69,15 @@ def worker(
 
 def run_worker(service: "Worker", monitor: str | None) -> int:
     """Gives the process's exit code."""
+    from hermes_tasks.cli.doctor.exposure import PASSWORD_FIX, needs_no_password
+
+    if needs_no_password(service.store.address):
+        logger.warning(
+            "THE BROKER AT %s NEEDS NO PASSWORD. Any session that can connect to it can read every call and "
+            "run commands in every other session. %s",
+            service.store.address,
+            PASSWORD_FIX,
+        )
     served, ready = ", ".join(service.deployment.current().snapshot.served), threading.Event()
     if monitor:
         from hermes_tasks.worker.monitor import start_monitor

@@ -107,6 +107,12 @@ class BrokerAddress:
         named = [value for name, value in parse_qsl(self.url.partition("?")[2]) if name.endswith("password")]
         return [*named, *([unquote(parts.password)] if parts.password else [])]
 
+    def without_login(self) -> "BrokerAddress":
+        """Return the same server's address as a client that knows no password would give it."""
+        place, _, query = re.sub(r"(?<=://)[^/?#]*@", "", self.url, count=1).partition("?")
+        options = [it for it in parse_qsl(query) if it[0] not in ("username", "password")]
+        return BrokerAddress(f"{place}?{urlencode(options)}".removesuffix("?"), self.namespace)
+
     def appears_in(self, text: str) -> bool:
         """Whichever way its scheme is spelled."""
         return f"://{self.url.partition('://')[2]}" in text

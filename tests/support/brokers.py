@@ -73,7 +73,7 @@ class Server:
 
     def start(self):
         argv = [self._program, *self.arguments, "--port", self.port, "--logfile", self.folder / "log"]
-        self.process = subprocess.Popen(list(map(str, argv)), cwd=self.folder)
+        self.process = subprocess.Popen(list(map(str, argv)), cwd=self.folder, umask=0o077)
         eventually(self._answers, "Redis to start")
 
     def stop(self):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hermes_tasks.broker.app import SWEEP_SECONDS
+from hermes_tasks.cli.doctor import exposure
 from hermes_tasks.cli.doctor.findings import Finding
 from hermes_tasks.store import checkup, overview
 from hermes_tasks.store.connection import RETRY_SECONDS, SUITABLE_BROKERS, Store, UnsuitableBrokerError
@@ -36,12 +37,7 @@ def _broker(store: Store) -> Iterator[Finding]:
         yield Finding("ok", f"{kind} answers at {store.address}.")
     yield from _memory(facts)
     yield from _disk(facts)
-    if not store.address.passwords:
-        yield Finding(
-            "warning",
-            "It needs no password, and whoever can write to it can run commands on the workers.",
-            "Give it the users of broker_config/users.acl, or set requirepass.",
-        )
+    yield from exposure.findings(store, facts)
 
 
 def _memory(facts: dict[str, Any]) -> Iterator[Finding]:
