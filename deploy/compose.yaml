@@ -40,6 +40,8 @@ services:
       - sh
       - -ec
       - |
+        umask 077   # its files hold calls' arguments and results
+        chmod -R go= /data
         cp /etc/hermes-tasks/users.acl /tmp/users.acl
         for user in GATEWAY WORKER FLOWER; do
           hash=$$(printenv $${user}_PASSWORD | tr -d '\n' | sha256sum | cut -c -64)

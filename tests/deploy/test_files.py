@@ -56,7 +56,7 @@ def test_compose_has_no_default_password(empty):
 
 def test_the_systemd_units_are_valid_and_spare_the_guests(tmp_path):
     for unit in (DEPLOY / "systemd").iterdir():
-        text = unit.read_text()
+        text = re.sub("DelegateSubgroup=.*", "", unit.read_text())  # unknown before systemd 254
         # It checks that the program is there.
         (tmp_path / unit.name).write_text(text.replace("/opt/hermes-tasks/bin/hermes-tasks", sys.executable))
         accepts(shlex.split(re.search("ExecStart=(.*)", text)[1])[1:])

@@ -203,6 +203,7 @@ def test_the_log_is_json_with_call_ids_and_no_secret_or_argument(worker, client)
     assert own[2]["exception"].endswith("It leaks [redacted-secret:A_TOKEN]")
     assert (own[-1]["tool"], own[-1]["session"]) == ("execute_code", '"chat"')
     assert not re.search("word-1|private", worker.log)
+    assert not re.search(f"chat|private|{call.id}", get(worker, "/metrics").text)
 
 
 def test_beat_logs_json_even_of_its_own_failure(watched, worker):

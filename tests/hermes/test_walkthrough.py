@@ -23,7 +23,7 @@ def test_the_page_leads_to_a_turn_on_the_fleet_which_flower_shows(venv, new_home
         "There.",
     ]
     with closing(Terminal(home.folder)) as terminal:
-        logs = terminal.type(block("hermes", "redis-server").replace("6379", str(free_port())))
+        logs = terminal.type(block("hermes", "--workers").replace("16379", str(free_port())))
         terminal.env["PYTHONPATH"] = home.env["PYTHONPATH"]
         # These two ask for a model's key and a chat service's.
         printed = terminal.type(block("hermes", "plugins enable"), ["hermes model", "hermes gateway"])
@@ -36,5 +36,5 @@ def test_the_page_leads_to_a_turn_on_the_fleet_which_flower_shows(venv, new_home
         assert detached["exit_code"] == 0
         eventually(lambda: not sleeper.count(), "the processes to end with Hermes")
         flower = Flower(logs[-1])
-        eventually(lambda: flower.get("api/workers").json().keys() == {"hermes@one", "hermes@two"})
+        eventually(lambda: flower.get("api/workers").json().keys() == {"hermes@worker-1", "hermes@worker-2"})
         eventually(lambda: sum("terminal" in str(it) for it in flower.get("api/tasks").json().values()) == 3)
