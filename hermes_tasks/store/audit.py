@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from hermes_tasks.model.errors import StoreError
 from hermes_tasks.model.formats import FORMAT, NewerFormatError
 from hermes_tasks.store.connection import Store
 
@@ -15,7 +16,10 @@ Entry = dict[str, Any]
 class Trail:
     """Each reading goes on from the last, with the profiles' entries merged by time."""
 
-    def __init__(self, store: Store, profile: str | None, since: datetime | None) -> None:
+    def __init__(
+        self, store: Store, profile: str | None, since: datetime | None, *, skips_damaged: bool = False
+    ) -> None:
+        self._skips_damaged = skips_damaged
         self._store = store
         self._profile = profile
         self._start = str(max(0, int(since.timestamp() * 1000))) if since else "-"
@@ -34,8 +38,13 @@ class Trail:
     def _entries_of(self, profile: str) -> Iterator[tuple[str, str, Entry]]:
         start = self._cursors.get(profile, self._start)
         while True:
-            with self._store.commands() as commands:
-                page = commands.xrange(self._store.key("audit", profile), start, "+", PAGE)
+            try:
+                with self._store.commands() as commands:
+                    page = commands.xrange(self._store.key("audit", profile), start, "+", PAGE)
+            except StoreError:
+                if self._skips_damaged:
+                    return
+                raise
             yield from ((profile, cursor, _entry(profile, cursor, stored)) for cursor, stored in page)
             if len(page) < PAGE:
                 return

@@ -8,8 +8,10 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from hermes_tasks.model.endings import overloaded
+from hermes_tasks.model.errors import StoreError
 from hermes_tasks.model.result import Message, Result
 from hermes_tasks.model.text import shorten
+from hermes_tasks.store.aborting import abort, aborting_on_error
 from hermes_tasks.store.archive import Archive, archive_of
 from hermes_tasks.store.connection import Store, digest_of, is_id
 from hermes_tasks.store.control import control_channel, revoke_message
@@ -105,33 +107,37 @@ def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_
     key = ["proposal", call.proposal] if call.proposal else [call.idempotency_key or ""]
     keyed = bool(call.proposal) or call.idempotency_key is not None
     tool, refusal = shorten(call.tool, 200), call.refusal and archive_of(call.refusal)
-    outcome, call_id, epoch, now, *past = store.run(
-        "submit",
-        call.id,
-        call.session,
-        call.tool if call.tool in TASK_NAMES else "call_tool",
-        repr({"tool": tool, "profile": call.profile}),
-        tool,
-        call.operation,
-        call.arguments,
-        "" if call.timeout is None else math.ceil(call.timeout * 1000),
-        digest_of(call.session, *key) if keyed else "",
-        digest_of(call.tool, call.arguments) if keyed else "",
-        refusal.outline if refusal else "",
-        waiter,
-        not_after,
-        unanswered_in,
-        call.proposal,
-        call.gateway,
-        refusal.packed if refusal else "",
-    )
+    with aborting_on_error(store, call.id):
+        outcome, call_id, epoch, now, *past = store.run(
+            "submit",
+            call.id,
+            call.session,
+            call.tool if call.tool in TASK_NAMES else "call_tool",
+            repr({"tool": tool, "profile": call.profile}),
+            tool,
+            call.operation,
+            call.arguments,
+            "" if call.timeout is None else math.ceil(call.timeout * 1000),
+            digest_of(call.session, *key) if keyed else "",
+            digest_of(call.tool, call.arguments) if keyed else "",
+            refusal.outline if refusal else "",
+            waiter,
+            not_after,
+            unanswered_in,
+            call.proposal,
+            call.gateway,
+            refusal.packed if refusal else "",
+        )
     store.note(epoch, now)
     return Submission(outcome, call_id, overloaded(**json.loads(past[0])).result() if past else None)
 
 
 def claim(store: Store, call_id: str, lease: str, attempt: str) -> ClaimedCall | str:
     """Gives the call, or why it is not this worker's to run: its final status, or where it is."""
-    outcome, *claimed = store.run("claim", call_id, lease, attempt)
+    try:
+        outcome, *claimed = store.run("claim", call_id, lease, attempt)
+    except StoreError:
+        return abort(store, call_id, lease) or "gone"
     if outcome != "claimed":
         return str(outcome)
     arguments, record = claimed
@@ -154,21 +160,25 @@ def finish(
 ) -> bool:
     """`lua/finish.lua` explains it. Says whether the call was still this lease's."""
     archive = archive_of(result) if isinstance(result, Result) else result
-    return bool(
-        store.run(
-            "finish",
-            call_id,
-            lease,
-            archive.status,
-            archive.outline,
-            archive.packed,
-            archive.message,
-            json.dumps(audited) if audited else "",
-            int(archive.has_all_output),
-            len(reports),
-            *chain(*reports, *proposed),
+    try:
+        return bool(
+            store.run(
+                "finish",
+                call_id,
+                lease,
+                archive.status,
+                archive.outline,
+                archive.packed,
+                archive.message,
+                json.dumps(audited) if audited else "",
+                int(archive.has_all_output),
+                len(reports),
+                *chain(*reports, *proposed),
+            )
         )
-    )
+    except StoreError:
+        abort(store, call_id, lease)
+        return False
 
 
 def application_of(store: Store, proposal_id: str, call_id: str) -> NewCall | str | None:
@@ -185,7 +195,12 @@ def cancel(store: Store, call_id: str, reason: str, *, revoke: bool = False) -> 
     broadcast = (
         (control_channel(store.address, exchange), revoke_message(exchange, call_id)) if revoke else ()
     )
-    return bool(store.run("cancel", call_id, reason, *broadcast))
+    try:
+        return bool(store.run("cancel", call_id, reason, *broadcast))
+    except StoreError:
+        if abort(store, call_id) is None:  # it is running, and may not have been told
+            raise
+        return True
 
 
 def exists(store: Store, call_id: str) -> bool:

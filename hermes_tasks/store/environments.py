@@ -4,9 +4,11 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from pydantic import ValidationError
+
 from hermes_tasks.model.endings import ending, overloaded
 from hermes_tasks.model.result import Message
-from hermes_tasks.store.connection import Store
+from hermes_tasks.store.connection import Store, log_store_error
 
 
 class Facts(Message):
@@ -100,7 +102,14 @@ class Records:
         self._step("remove", environment)
 
     def due(self, places: Iterable[str]) -> list[Record]:
-        return list(map(Record.model_validate_json, self._step("due", *places)))
+        """Leaves out a record that is damaged, which expires by itself."""
+        found = []
+        for text in self._step("due", *places):
+            try:
+                found.append(Record.model_validate_json(text))
+            except ValidationError:
+                log_store_error(f"The record of the environment {json.loads(text).get('id')} is damaged.")
+        return found
 
     def unrecorded(self, environments: list[str]) -> list[str]:
         with self._store.commands() as commands, commands.pipeline(transaction=False) as pipeline:

@@ -39,7 +39,7 @@ class Feed:
 
     def __init__(self, store: Store, since: datetime, unfinished: Iterable[Change] = ()) -> None:
         self._store = store
-        self._trail = Trail(store, None, since)
+        self._trail = Trail(store, None, since, skips_damaged=True)
         self._unfinished = {it.id: it for it in unfinished}
         self._ends: list[Entry] = []
         """Read from the trail and not yet given, which an outage must not lose."""

@@ -99,13 +99,18 @@ local function field(name, field_name)
   return fields(name, field_name)[field_name]
 end
 
--- For work on others' records: one that is too new is left to a later version, and holds up nothing else.
+-- For work on others' records, which must hold up nothing else. One that is too new is left to a later version,
+-- and any other error is logged.
 local function unless_newer(step, ...)
-  local done, outcome = pcall(step, ...)
-  if not (done or string.find(type(outcome) == 'table' and outcome.err or outcome, '^NEWER ')) then
-    error(outcome, 0)
+  local is_readable, done, outcome = pcall(isolated, step, ...)
+  if is_readable then
+    return done, outcome
   end
-  return done, outcome
+  local message = type(done) == 'table' and done.err or done
+  if not string.find(message, '^NEWER ') then
+    error({err = message})
+  end
+  return false
 end
 
 -- For the places where new work comes in. Work that has been accepted may take Redis past its `maxmemory`.

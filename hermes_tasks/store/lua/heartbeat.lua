@@ -4,7 +4,7 @@
 -- Gives nothing if the lease has been reaped.
 local lease = ARGV[2]
 
-local profiles = field(key('lease', lease), 'profiles')
+local _, profiles = isolated(field, key('lease', lease), 'profiles')
 if not profiles then
   return false
 end
@@ -17,20 +17,24 @@ for profile, served in pairs(cjson.decode(profiles)) do
   redis.call('EXPIRE', key('serving', profile), SESSION_TTL)
   redis.call('EXPIRE', key('seats', profile), SESSION_TTL)
   local place = key('place', served.place)
-  if not seen[served.place]
-    and ((redis.call('HGET', place, 'listed') or epoch()) ~= epoch() or redis.call('EXISTS', place .. ':work') == 1) then
+  local _, listed = isolated(redis.call, 'HGET', place, 'listed')
+  if not seen[served.place] and ((listed or epoch()) ~= epoch() or redis.call('EXISTS', place .. ':work') == 1) then
     table.insert(places, served.place)
   end
   seen[served.place] = true
 end
-sweep(now)
+isolated(sweep, now)
 redis.call('HDEL', key('pulse'), 'gaps')
 
 local running = {}
-for _, id in ipairs(redis.call('SMEMBERS', key('lease', lease, 'calls'))) do
-  local is_readable, reason = unless_newer(field, key('call', id), 'cancel')
-  if is_readable then
-    table.insert(running, {id, reason or ''})
+local is_whole, ids = isolated(redis.call, 'SMEMBERS', key('lease', lease, 'calls'))
+if not is_whole then -- the worker then stops its calls, and can claim others
+  redis.call('DEL', key('lease', lease, 'calls'))
+end
+for _, id in ipairs(ids or {}) do
+  local is_readable, call = unless_newer(fields, key('call', id), 'state', 'cancel')
+  if is_readable then -- with its record gone, nothing else could cancel a call
+    table.insert(running, {id, call.cancel or (call.state and '' or 'broker_reset')})
   end
 end
 return {running, places}

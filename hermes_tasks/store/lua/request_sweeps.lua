@@ -10,7 +10,7 @@ local function request_sweep(lease)
   end
 end
 
-sweep(now)
+isolated(sweep, now)
 keep('HSET', key('pulse'), RESULT_TTL, 'beat', now) -- for `doctor`
 for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), now, '+inf')) do
   unless_newer(request_sweep, lease)

@@ -1,4 +1,4 @@
--- uses: publishing ending
+-- uses: publishing aborting
 -- Finding dead workers and stuck calls. Workers do it with each heartbeat, and so do beat and waiting clients.
 
 local PULSE_SPACING_MS, PULSE_GAP_MS, GAPS_THAT_COUNT = 250, 3000, 2
@@ -29,18 +29,18 @@ end
 local function make_due(lease)
   for _, id in ipairs(redis.call('ZRANGE', key('environments'), 0, -1)) do
     local has_processes = redis.call('EXISTS', key('processes', id)) == 1
-    if has_processes and redis.call('HGET', key('environment', id), 'holder') == lease then
+    if has_processes and redis.pcall('HGET', key('environment', id), 'holder') == lease then
       redis.call('ZADD', key('environments'), 'LT', now, id)
     end
   end
 end
 
 local function remove_worker(lease)
-  local queue = field(key('lease', lease), 'queue')
-  withdraw(lease)
-  make_due(lease)
-  for _, id in ipairs(redis.call('SMEMBERS', key('lease', lease, 'calls'))) do
-    unless_newer(lose, id)
+  local _, queue = isolated(field, key('lease', lease), 'queue')
+  isolated(withdraw, lease)
+  isolated(make_due, lease)
+  for _, id in ipairs(redis.pcall('SMEMBERS', key('lease', lease, 'calls'))) do
+    unless_newer(or_abort, lose, id, lease)
   end
   redis.call('ZREM', key('leases'), lease)
   redis.call('DEL', key('lease', lease), key('lease', lease, 'calls'))
@@ -50,13 +50,13 @@ local function remove_worker(lease)
   local messages = redis.call('LRANGE', queue, 0, -1)
   redis.call('DEL', queue)
   for index = #messages, 1, -1 do
-    unless_newer(send_elsewhere, cjson.decode(messages[index]).headers.id)
+    unless_newer(function() send_elsewhere(cjson.decode(messages[index]).headers.id) end)
   end
 end
 
 -- After a gap, Redis itself may have been away, and every worker gets a whole lease in which to come back.
 -- Gap after gap with no heartbeat only means that nobody looks often. Gives the time since which it has been steady.
-local function reap()
+local function reap_if_steady()
   epoch()
   local pulse = fields(key('pulse'), 'last', 'since')
   local quiet = pulse.last and math.abs(now - pulse.last) or math.huge
@@ -71,6 +71,14 @@ local function reap()
     end
   end
   return since
+end
+
+local function reap()
+  local done, since = isolated(reap_if_steady)
+  if not done then
+    redis.call('DEL', key('pulse')) -- it may be the cause, and is made again
+  end
+  return since or now
 end
 
 local function give_up(id, reason)
@@ -103,10 +111,11 @@ end
 -- A queue is first in, first out, so a message has left it if the oldest one there is newer.
 local function message_is_gone(call)
   local oldest = redis.call('LINDEX', call.queue, -1)
-  return not oldest or (tonumber(cjson.decode(oldest).headers.sent) or 0) > tonumber(call.sent)
+  local _, sent = pcall(function() return cjson.decode(oldest).headers.sent end)
+  return not oldest or (tonumber(sent) or 0) > tonumber(call.sent)
 end
 
-local function examine(id, steady_since)
+local function advance(id, steady_since)
   local call = queued_call(id)
   if not call then
     redis.call('ZREM', key('queued'), id)
@@ -131,6 +140,10 @@ local function examine(id, steady_since)
       recheck_later(id, call)
     end
   end
+end
+
+local function examine(id, steady_since)
+  or_abort(advance, id, '', steady_since)
 end
 
 local function sweep(due)

@@ -67,7 +67,7 @@ local steps = {}
 function steps.report(place, facts, names)
   local at, overdue = cjson.decode(facts), {}
   at.place, at.listed, at.replaces = place, is_listed(place), field(key('place', place), 'replaces')
-  for _, name in ipairs(cjson.decode(names)) do
+  local function consider(name)
     local is_unwanted = string.find(redis.call('HGET', key('place', place, 'work'), name) or '', '^remove')
     if is_overdue(name) then
       table.insert(overdue, name)
@@ -75,8 +75,11 @@ function steps.report(place, facts, names)
       if not retention_end(name) then
         keep_workspace(name, at.retention_seconds)
       end
-      unless_newer(learn, name, at)
+      learn(name, at)
     end
+  end
+  for _, name in ipairs(cjson.decode(names)) do
+    unless_newer(consider, name)
   end
   return overdue
 end
