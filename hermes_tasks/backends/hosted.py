@@ -16,7 +16,9 @@ import psutil
 
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
+from hermes_tasks.backends.crashes import log_guest_error, log_guest_exit
 from hermes_tasks.guest.bridge import names_in, newest_change
+from hermes_tasks.guest.crashes import read_crash
 from hermes_tasks.guest.folders import remove_tree
 
 
@@ -65,9 +67,11 @@ class HostedBackend(Backend):
 
     def destroy(self, environment: str) -> None:
         home = self._guests / environment
+        log_guest_error(environment, read_crash(str(home)), is_fatal=True)
         with suppress(OSError, ValueError, psutil.Error):
             first = psutil.Process(int((home / "pid").read_bytes()))
             if any(environment in word for word in first.cmdline()):
+                (home / "pid").unlink()  # so that this kill is not logged as a crash
                 for process in [first, *first.children(recursive=True)]:
                     with suppress(psutil.Error):
                         process.kill()
@@ -122,10 +126,16 @@ def _start(launch: Launch, home: Path) -> socket.socket:
             )
         except OSError as error:
             raise BackendError(f"{launch.argv[0]}: {error.strerror}. {NEEDS_PYTHON}") from None
-        threading.Thread(target=child.wait, name="guest-reaper", daemon=True).start()
+        threading.Thread(target=_reap, args=(child, home), name="guest-reaper", daemon=True).start()
         (home / "pid").write_text(str(child.pid), encoding="ascii")
         on_failure.pop_all()
         return stream
+
+
+def _reap(child: subprocess.Popen[bytes], home: Path) -> None:
+    code = child.wait()
+    if (home / "pid").exists():
+        log_guest_exit(home.name, code)
 
 
 def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec) -> None:

@@ -7,17 +7,12 @@ import psutil
 import pytest
 
 from hermes_tasks import Client
+from support.machine import guest_of
 from support.sessions import Tools, profile
 from support.sites import on
 from support.waiting import PATIENCE, eventually, output_until, until_started
 
 POOLS = ("confined", "docker", "ssh")
-
-
-def guest_of(sleeper):
-    """As this machine numbers it: the parent of the command's keeper."""
-    (command,) = eventually(sleeper.processes)
-    return command.parent().parent()
 
 
 def slow_python(fleet):

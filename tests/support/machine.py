@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.waiting import eventually
+
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "hermes_tasks"]
 
@@ -64,6 +66,12 @@ def reap_orphans():
         for pid in dead - {getattr(it, "pid", 0) for it in gc.get_objects() if type(it) is subprocess.Popen}:
             with suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
+
+
+def guest_of(sleeper):
+    """As this machine numbers it: the parent of the command's keeper."""
+    (command,) = eventually(sleeper.processes)
+    return command.parent().parent()
 
 
 def end_guests(pid_files):
