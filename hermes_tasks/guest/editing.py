@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 
 from . import mounted_files
 from .fence import locate
+from .folders import missing_folders
 from .reading import open_regular
 from .requests import RefusalError
 from .text import SNIFF_BYTES, encoding_of
@@ -164,9 +165,7 @@ class Transaction:
         self._undo.callback(_restore, backup, path)
 
     def _make_parents(self, path: str) -> None:
-        folder = os.path.dirname(path)
-        if not os.path.isdir(folder):
-            self._make_parents(folder)
+        for folder in missing_folders(os.path.dirname(path)):
             os.mkdir(folder)
             self._undo.callback(os.rmdir, folder)
             self.dirs_created = True

@@ -52,17 +52,22 @@ def remove_tree(root: str | os.PathLike[str]) -> None:
         raise OSError(errors[0].errno, errors[0].strerror, path)
 
 
-def make_folders(path: str) -> None:
-    """Makes a folder and its missing parents."""
+def missing_folders(path: str) -> list[str]:
+    """Returns the folders on the way to `path` that do not exist, outermost first, and then `path` itself."""
     missing = []
     while path and not os.path.isdir(path):
         missing.append(path)
         path = os.path.dirname(path)
-    for folder in reversed(missing):
+    return missing[::-1]
+
+
+def make_folders(path: str) -> None:
+    """Makes a folder and its missing parents."""
+    for folder in missing_folders(path):
         try:
             os.mkdir(folder)
         except FileExistsError:
-            if folder is missing[0] and not os.path.isdir(folder):
+            if folder == path and not os.path.isdir(folder):
                 raise
 
 
