@@ -49,6 +49,7 @@ class Shelf(Generic[ContextT]):
                 listing.parameters,
                 partial(run, listing.name, identity),
                 returns=listing.returns,
+                takes_json=True,
                 origin=origin,
                 identity=identity,
                 tags=listing.tags,

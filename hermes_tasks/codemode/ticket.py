@@ -30,7 +30,7 @@ def issue_ticket(call: Invocation, limit: Cancellation) -> Iterator[Ticket | Non
                 unanswered.remove(reply)
                 reply(result)
 
-    def use(tool: str, arguments: str, reply: Callable[[Result], None]) -> None:
+    def use(tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         with lock:
             if validity.reason:
                 reply(ended)
@@ -39,7 +39,7 @@ def issue_ticket(call: Invocation, limit: Cancellation) -> Iterator[Ticket | Non
                 reply(CallFailedError("limit_exceeded", message, limit="calls").result())
             else:
                 unanswered.add(reply)
-                nested.start(tool, Payload(arguments.encode()), lambda result: answer(reply, result))
+                nested.start(tool, arguments, lambda result: answer(reply, result))
 
     with limit.child() as validity, NestedCalls(call, validity, "plugin", MOST_CALLS, MOST_AT_ONCE) as nested:
         try:

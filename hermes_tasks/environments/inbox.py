@@ -58,9 +58,7 @@ class Inbox:
     def opened(self, entry: bytes | range, owner: str) -> Iterator[Frame]:
         """Parses an entry of `ready`, and reserves its memory for the block. Its `body` is a `Payload`."""
         text, body = self._take(entry)
-        never = Cancellation()  # the answer to a cancel has to be read too
-        never.owner = owner
-        with reserve(_cost_of_parsing(text), never):
+        with reserve(_cost_of_parsing(text), Cancellation.never(owner)):  # a cancel's answer is read too
             message = parse(text.read())
             message.pop("body", None)
             yield message if body is None else message | {"body": body}

@@ -32,6 +32,13 @@ class Cancellation:
         self._listeners: list[Callable[[str], object]] = []
         self._lock = threading.Lock()
 
+    @classmethod
+    def never(cls, owner: str) -> "Cancellation":
+        """Returns one for a session's work that goes on even after its call is cancelled."""
+        cancellation = cls()
+        cancellation.owner = owner
+        return cancellation
+
     @property
     def reason(self) -> str | None:
         if self._reason is None:

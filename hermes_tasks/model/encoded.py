@@ -1,14 +1,16 @@
-"""Writing JSON whose large parts are not on the heap."""
+"""Reading and writing JSON whose large parts are not on the heap."""
 
 import json
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hermes_tasks.model.payload import Payload
-from hermes_tasks.model.result import Result
+from hermes_tasks.model.payload import INLINE_BYTES, Payload
+
+if TYPE_CHECKING:
+    from hermes_tasks.model.result import Result
 
 _PLACEHOLDER = secrets.token_hex(16)
 """Stands for a large part while the rest is encoded. It never leaves this process, so no input holds it."""
@@ -19,6 +21,8 @@ class Encoded:
     """A JSON value that is passed on without being parsed. It is UTF-8, on one line."""
 
     json: Payload
+    value_count: int = 0
+    """Of the values and keys in it, if they were counted."""
 
     @property
     def is_object(self) -> bool:
@@ -27,7 +31,21 @@ class Encoded:
     def with_keys(self, **more: Any) -> "Encoded":
         """Returns this object with more keys at its end, where they win over any of the same name."""
         end = b"," * (self.json.read(0, 2) != b"{}") + b"".join(json_chunks(more))[1:]
-        return Encoded(Payload(chain(_without_last_byte(self.json.chunks()), [end])))
+        return replace(self, json=Payload(chain(_without_last_byte(self.json.chunks()), [end])))
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    """A tool's large answer. The gate has a child process call `read` on it to get the result's value."""
+
+    data: Payload
+    read: Callable[[bytes], Any]
+    """A module-level function, or a `partial` of one. It may raise `CallFailedError`."""
+
+
+def parse_if_small(data: Payload, read: Callable[[bytes], Any]) -> Any:
+    """Returns what a tool is to return for an answer of any size."""
+    return read(data.read()) if data.size <= INLINE_BYTES else Unparsed(data, read)
 
 
 def json_chunks(value: Any) -> Iterator[bytes]:
@@ -50,7 +68,7 @@ def json_chunks(value: Any) -> Iterator[bytes]:
         yield following
 
 
-def result_chunks(result: Result) -> Iterator[bytes]:
+def result_chunks(result: "Result") -> Iterator[bytes]:
     """Yields a result as the JSON that `Result.model_validate_json` reads. Its value may be `Encoded`."""
     if not isinstance(result.value, Encoded):
         return iter([result.model_dump_json(exclude={"text"}, exclude_defaults=True).encode()])

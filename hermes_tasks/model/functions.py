@@ -177,7 +177,7 @@ def failed(error: CallFailedError) -> str:
     return json.dumps({"code": error.code, "message": error.message})
 
 
-def value_of(outcome: str) -> Any:
+def value_of(outcome: bytes) -> Any:
     """Or it raises what went wrong."""
     facts = json.loads(outcome)
     if "value" not in facts:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from hermes_tasks.model.encoded import Encoded
 from hermes_tasks.model.repeats import without_repeats
 
 Status = Literal["ok", "error", "denied", "proposed", "cancelled", "timeout", "lost"]
@@ -81,6 +82,8 @@ class Result(Message):
 
     def _with_proposals(self, shown: object) -> "Result":
         """`shown` is what the model sees of them."""
+        if isinstance(self.value, Encoded):  # a program's, which is an object
+            return self.model_copy(update={"value": self.value.with_keys(proposals=shown)})
         value = self.value if isinstance(self.value, dict) else {"result": self.value}
         return self.model_copy(update={"value": {**value, "proposals": shown}})
 

@@ -59,6 +59,10 @@ class Hooks:
         opinions = list(self._consult("post_call", ("allow", "deny"), Cancellation(), call, result))
         return next((reason for _, decision, reason in opinions if decision == "deny"), None)
 
+    @property
+    def see_results(self) -> bool:
+        return bool(self._by_stage["post_call"])
+
     def _consult(
         self, stage: str, valid: tuple[str, ...], cancellation: Cancellation, *arguments: object
     ) -> Iterator[Opinion]:

@@ -7,15 +7,16 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from pydantic import TypeAdapter
+from redis.client import NEVER_DECODE
 
 from hermes_tasks.model.endings import overloaded
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.listing import Listing
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.store.connection import Store, digest_of
 from hermes_tasks.store.records import read_records
 
 TOPIC = "errands"
-_LARGE_OUTCOME_CHARS = 4096
 _NO_ROOM = json.dumps(
     {
         "code": "limit_exceeded",
@@ -28,6 +29,8 @@ class Progress(NamedTuple):
     state: Literal["offered", "taken", "done", "withdrawn", "abandoned", "lost"]
     beats: object = 0
     outcome: str = ""
+    """Empty if it is too large to come unasked. `take_outcome` fetches it."""
+    outcome_bytes: int = 0
 
 
 class Errand(NamedTuple):
@@ -58,17 +61,32 @@ def tools_of(store: Store, session: str) -> tuple[str, list[Listing]]:
 
 
 def step(
-    store: Store, errand_id: str, lease: str, tool: str = "", arguments: str = "", *, withdraws: bool = False
+    store: Store,
+    errand_id: str,
+    lease: str,
+    tool: str = "",
+    arguments: bytes = b"",
+    *,
+    withdraws: bool = False,
 ) -> Progress:
     """`lua/errand.lua` explains it."""
     parent = errand_id.partition(".")[0]
-    state, beats, outcome = store.run("errand", parent, lease, errand_id, tool, arguments, int(withdraws))
-    if state == "overloaded":
-        raise overloaded(**json.loads(outcome))
-    if len(outcome) > _LARGE_OUTCOME_CHARS:
-        with suppress(BrokerUnavailableError):  # it expires soon in any case
-            store.run("forget_errand", errand_id)
-    return Progress(state, beats, outcome)
+    reply = store.run("errand", parent, lease, errand_id, tool, arguments, int(withdraws))
+    if reply[0] == "overloaded":
+        raise overloaded(**json.loads(reply[2]))
+    return Progress(*reply)
+
+
+def take_outcome(store: Store, errand_id: str) -> Payload:
+    """Returns a large outcome, or nothing if it is gone, and frees the room that it took in Redis."""
+    with store.commands() as commands, commands.client() as connection:
+        data = connection.execute_command(
+            "HGET", store.key("errand", errand_id), "outcome", **{NEVER_DECODE: True}
+        )
+        connection.ping()  # the parser keeps its buffer until the next reply
+    with suppress(BrokerUnavailableError):  # it expires soon in any case
+        store.run("forget_errand", errand_id)
+    return Payload(data or b"")
 
 
 def take(store: Store, errand_id: str, channel: str) -> Errand | None:

@@ -1,6 +1,5 @@
 """Gateway tools, from the worker: their shelves, and the wait while a gateway runs one."""
 
-import json
 import logging
 import threading
 import time
@@ -11,15 +10,18 @@ from typing import Any
 from hermes_tasks.catalog.shelf import Shelf
 from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.model.budget import reserve
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import parse_if_small
 from hermes_tasks.model.endings import CHECK_FIRST, ending
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.functions import value_of
 from hermes_tasks.model.listing import GATEWAY
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import errands
 from hermes_tasks.store.calls import ClaimedSession
-from hermes_tasks.store.connection import OUTAGE_SECONDS, Store
+from hermes_tasks.store.connection import OUTAGE_SECONDS, Store, through_outages
 from hermes_tasks.store.errands import Progress
 from hermes_tasks.worker.running import RunningCalls
 
@@ -78,7 +80,8 @@ class Errands:
             limit.aside(),
             self._running.awaiting_answer(call.id, woken),
         ):
-            progress = self._step(call.id, name, json.dumps(arguments))
+            with reserve(3 * arguments["json"].size, limit):
+                progress = self._step(call.id, name, arguments["json"].read())
             heard, give_up_at = None, time.monotonic() + OUTAGE_SECONDS
             while progress is None or progress.state in LOOK_SECONDS:
                 if progress is not None and progress != heard:
@@ -93,13 +96,29 @@ class Errands:
                     Progress("lost") if withdraws else None
                 )
             if progress.state == "done":
-                return value_of(progress.outcome)
+                return parse_if_small(self._outcome(call, progress), value_of)
             started = progress.state != "withdrawn"
             if progress.state != "lost" and time.monotonic() < give_up_at and not limit.reason:
                 limit.cancel(call.cancellation.reason or "requested")  # Redis has heard of a cancel first
             raise ending(limit.reason, started=started) if limit.reason else _gone(started=started)
 
-    def _step(self, call_id: str, *new: str, withdraws: bool = False) -> Progress | None:
+    def _outcome(self, call: Invocation, progress: Progress) -> Payload:
+        if progress.outcome:
+            return Payload(progress.outcome.encode())
+
+        def fetch() -> Payload:
+            with reserve(3 * progress.outcome_bytes, call.cancellation):
+                return errands.take_outcome(self._store, call.id)
+
+        try:
+            outcome = through_outages(fetch, lambda: not call.cancellation.reason)
+        except (BrokerUnavailableError, CallFailedError):
+            outcome = Payload()
+        if not outcome.size:
+            raise ending(reason) if (reason := call.cancellation.reason) else _gone(started=True)
+        return outcome
+
+    def _step(self, call_id: str, *new: Any, withdraws: bool = False) -> Progress | None:
         try:
             return errands.step(self._store, call_id, self._lease(), *new, withdraws=withdraws)
         except BrokerUnavailableError:

@@ -24,7 +24,7 @@ from hermes_tasks.policy.scope import reach
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.tools.process import input_of
 from hermes_tasks.worker.asking import Asker
-from hermes_tasks.worker.bounds import within_bounds
+from hermes_tasks.worker.bounds import parsed_for_hooks, within_bounds
 from hermes_tasks.worker.finder import Finder
 from hermes_tasks.worker.journal import Journal
 from hermes_tasks.worker.logs import AboutCall, call_log
@@ -93,13 +93,19 @@ class Gate:
         # A program is to parse what a deferred tool gives, and no model reads it.
         is_whole, is_exact = call.nested and passage.name not in RESERVED, _is_exact(passage)
         result = within_bounds(result, call, is_whole=is_whole, is_exact=is_exact)
-        shown = within_bounds(result, call) if is_exact else result  # a hook may log what it sees
-        if passage.ran and (reason := self._terms.policy.hooks.objection(passage.ran, shown)):
-            withheld = CallFailedError(
-                "blocked", f"The call ran, but its result is withheld. {reason}", started=True
-            )
-            result = within_bounds(passage.failure(withheld), call)
+        if passage.ran and self._terms.policy.hooks.see_results:
+            shown = within_bounds(result, call) if is_exact else result  # a hook may log what it sees
+            try:
+                self._show_to_hooks(passage.ran, shown, call.cancellation.owner)
+            except CallFailedError as error:
+                result = within_bounds(passage.failure(error), call)
         return result
+
+    def _show_to_hooks(self, ran: ToolCall, result: Result, owner: str) -> None:
+        with parsed_for_hooks(result, owner) as whole:
+            if reason := self._terms.policy.hooks.objection(ran, whole):
+                message = f"The call ran, but its result is withheld. {reason}"
+                raise CallFailedError("blocked", message, started=True)
 
     def _pass(self, passage: Passage) -> Result:
         call, claimed = passage.call, self._claimed

@@ -12,7 +12,9 @@ from hermes_tasks.catalog.view import Supply
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.manager import Environments
 from hermes_tasks.environments.replies import Info
+from hermes_tasks.model.budget import reserve
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import Encoded
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.result import CallFailedError, Message, Result
 from hermes_tasks.store import calls, processes
@@ -69,7 +71,7 @@ class Runner:
             journal = Journal(self._store, self._postman, call_id, lease)
             result = self._carry_out(claimed, journal, cancellation)
             result = result.model_copy(update={"worker": self._lease.name})
-            self._through_outages(partial(journal.finish, result))
+            self._through_outages(partial(_finish, journal, result, cancellation.owner))
             return result.status
 
     def _carry_out(self, claimed: ClaimedCall, journal: Journal, cancellation: Cancellation) -> Result:
@@ -139,3 +141,10 @@ class Runner:
         with suppress(BrokerUnavailableError):
             return through_outages(step, lambda: not self._running.halted, math.inf)
         return None
+
+
+def _finish(journal: Journal, result: Result, owner: str) -> None:
+    """A large value may not compress at all, and is copied on its way to Redis."""
+    size = 3 * result.value.json.size if isinstance(result.value, Encoded) else 0
+    with reserve(size, Cancellation.never(owner)):
+        journal.finish(result)

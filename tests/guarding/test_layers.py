@@ -23,6 +23,10 @@ def test_hooks_decide_by_arguments_and_one_that_fails_denies(fleet, tmp_path):
     call = tools.session.submit("execute_code", {"code": "print(read_file('who')['error'])"})
     assert f"default {tools.session.id} {call.id}.1 {call.id}." in call.result(PATIENCE).value["output"]
 
+    large = ("[...Array(9e4).keys()]", "[...Array(9e4).keys(), 'confidential']", "Array(4e5).fill(0)")
+    results = [tools.run_code(code=f"return {it}") for it in large]
+    assert [it.error and it.error.code for it in results] == [None, "blocked", "limit_exceeded"]
+
 
 def test_a_worker_does_not_start_without_its_hook(fleet, tmp_path):
     worker = fleet.start_worker(env=install(tmp_path, "hermes_tasks.hooks", gone="no_such_module"))

@@ -1,4 +1,4 @@
-"""An MCP server made with the official SDK. With the argument `http` it prints its port and serves there."""
+"""An MCP server made with the official SDK. Given a name in `APPS`, it prints its port and serves there."""
 
 import socket
 import sys
@@ -15,6 +15,11 @@ cancelled = []
 def add(a: int, b: int) -> int:
     """Adds two numbers."""
     return a + b
+
+
+@server.tool()
+def repeat(text: str, times: int) -> str:
+    return text * times
 
 
 @server.tool()
@@ -47,9 +52,19 @@ def first() -> str:
     return "A note."
 
 
-if sys.argv[1:] == ["http"]:
+@server.resource("notes://long")
+def long() -> str:
+    return "A line é.\n" * 50_000
+
+
+APPS = {
+    "http": server.streamable_http_app,
+    "json": lambda: server.streamable_http_app(json_response=True),
+    "sse": server.sse_app,
+}
+if sys.argv[1:]:
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
-    uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).run([listener])
+    uvicorn.Server(uvicorn.Config(APPS[sys.argv[1]](), log_level="error")).run([listener])
 else:
     server.run()

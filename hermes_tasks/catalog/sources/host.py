@@ -1,6 +1,7 @@
 """A plugin's host: the process that imports it, and runs each of its calls in a thread.
 
-It talks to the worker in JSON lines, on what were its standard input and output.
+It talks to the worker in JSON lines, on what were its standard input and output. Each line that it sends
+is followed by `body_bytes` of text, which the worker passes on without parsing it.
 """
 
 import importlib.util
@@ -61,18 +62,19 @@ class Host:
         context = Context(message["profile"], message["session"], call_id, self._calls[call_id], **ticket)
         outcome = self._tools[message["tool"]].run(message["arguments"], context)
         del self._calls[call_id]
-        self._send(op="done", id=call_id, outcome=outcome)
+        self._send(outcome, op="done", id=call_id)
 
     def _use(self, ticket: str, tool: str, arguments: str) -> Result:
         number = next(self._numbers)
         result = self._uses[number] = Future()
-        self._send(op="use", number=number, ticket=ticket, tool=tool, arguments=arguments)
+        self._send(arguments, op="use", number=number, ticket=ticket, tool=tool)
         return result.result()
 
-    def _send(self, **message: Any) -> None:
-        line = json.dumps(message).encode() + b"\n"
+    def _send(self, text: str = "", **message: Any) -> None:
+        body = text.encode()
+        line = json.dumps({**message, "body_bytes": len(body)}).encode() + b"\n"
         with self._writing:
-            self._output.write(line)
+            self._output.writelines((line, body))
             self._output.flush()
 
 

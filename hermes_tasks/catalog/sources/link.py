@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.listing import Listing
+from hermes_tasks.model.payload import Payload
 
 
 class Caller(Protocol):
@@ -39,8 +39,11 @@ class Reports(NamedTuple):
 
 
 class Link(Protocol):
-    def call(self, name: str, call: Any, arguments: Arguments, limit: Cancellation) -> Any:
-        """Raises `InterruptedError` if `limit` ends first, and `ConnectionError` if the link does."""
+    def call(self, name: str, call: Any, arguments: Payload, limit: Cancellation) -> Any:
+        """The arguments are JSON. A large answer is returned `Unparsed`.
+
+        Raises `InterruptedError` if `limit` ends first, and `ConnectionError` if the link does.
+        """
 
     def close(self, *, at_once: bool) -> None:
         """Without waiting."""

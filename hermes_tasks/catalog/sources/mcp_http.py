@@ -1,16 +1,25 @@
-"""The HTTP client for one MCP server, with its headers and certificates."""
+"""The HTTP client for one MCP server, with its headers and certificates. Large bodies bypass the SDK."""
 
 import os
+import re
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 
 import httpx2
 
+from hermes_tasks.catalog.sources.mcp_payloads import Incoming, Payloads
 from hermes_tasks.config.sources import McpServer
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
+
+_LINE_END = re.compile(rb"\r\n?|\n")
+_DATA = b"data:"
+_LONGEST_FIELD = 8192
 
 
 def http_client(
-    server: McpServer, on_response: Callable[[httpx2.Response], Awaitable[None]]
+    server: McpServer, payloads: Payloads, on_response: Callable[[httpx2.Response], Awaitable[None]]
 ) -> httpx2.AsyncClient:
     authority = os.path.expanduser(server.ssl_verify) if isinstance(server.ssl_verify, str) else None
     context = ssl.create_default_context(cafile=authority)
@@ -24,5 +33,75 @@ def http_client(
         verify=context,
         timeout=httpx2.Timeout(None, connect=server.connect_timeout),
         limits=httpx2.Limits(max_connections=None),
-        event_hooks={"response": [on_response]},
+        event_hooks={
+            "request": [partial(_swap_request, payloads)],
+            "response": [on_response, partial(_swap_response, payloads)],
+        },
     )
+
+
+async def _swap_request(payloads: Payloads, request: httpx2.Request) -> None:
+    with suppress(httpx2.RequestNotRead):  # after a redirect it has its real body already
+        if (body := payloads.outgoing(request.content)).size != len(request.content):
+            request.stream, request.headers["Content-Length"] = _RequestBody(body), str(body.size)
+
+
+async def _swap_response(payloads: Payloads, response: httpx2.Response) -> None:
+    real = httpx2.Response(
+        response.status_code, headers=response.headers, stream=response.stream, request=response.request
+    )
+    response.stream = _ResponseBody(real, payloads)
+    response.headers.pop("Content-Encoding", None)
+
+
+class _RequestBody(httpx2.AsyncByteStream):
+    def __init__(self, body: Payload) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self._body.chunks():
+            yield chunk
+
+
+class _ResponseBody(httpx2.AsyncByteStream):
+    """A body as it came, but with a stand-in for each large message."""
+
+    def __init__(self, real: httpx2.Response, payloads: Payloads) -> None:
+        self._real = real
+        self._payloads = payloads
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        message = Incoming()
+        if not self._real.headers.get("Content-Type", "").lower().startswith("text/event-stream"):
+            async for chunk in self._real.aiter_bytes(CHUNK_BYTES):
+                message.append(chunk)
+            yield await self._payloads.incoming(message)
+            return
+        start = b""  # of the line, or all of it unless it is data
+        async for piece, is_last in _line_pieces(self._real.aiter_bytes()):
+            if start.startswith(_DATA):
+                message.append(piece)
+            elif (start := start + piece).startswith(_DATA):
+                message.append(b"\n" * bool(message.data) + start.removeprefix(_DATA))
+            start = start[:_LONGEST_FIELD]
+            if is_last and not start and message.data:
+                data, message = await self._payloads.incoming(message), Incoming()
+                yield b"".join(_DATA + line + b"\n" for line in data.splitlines())
+            if is_last:
+                if not start.startswith(_DATA):
+                    yield start + b"\n"
+                start = b""
+
+    async def aclose(self) -> None:
+        await self._real.aclose()
+
+
+async def _line_pieces(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[bytes, bool]]:
+    """Yields each line in pieces, with whether the piece ends it."""
+    after_return = False
+    async for chunk in chunks:
+        *ends, rest = _LINE_END.split(chunk.removeprefix(b"\n") if after_return else chunk)
+        after_return = chunk.endswith(b"\r")
+        for end in ends:
+            yield end, True
+        yield rest, False

@@ -13,9 +13,8 @@ from typing import Any
 
 import anyio
 import httpx2
-from mcp import Client, MCPError, StdioServerParameters, types
+from mcp import Client, MCPError, types
 from mcp.client.sse import sse_client
-from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
@@ -23,12 +22,15 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from hermes_tasks.catalog.sources import tether
 from hermes_tasks.catalog.sources.link import Caller, Reports
 from hermes_tasks.catalog.sources.mcp_http import http_client
+from hermes_tasks.catalog.sources.mcp_payloads import MAX_MESSAGE_BYTES, Payloads
+from hermes_tasks.catalog.sources.mcp_stdio import stdio_streams
 from hermes_tasks.catalog.sources.mcp_tools import ServerTools
+from hermes_tasks.catalog.sources.mcp_values import unreadable
 from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.config.sources import McpServer
-from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import CHECK_FIRST
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 
 PROBE_SECONDS = 5
@@ -51,7 +53,8 @@ class McpLink:
         self._server = server
         self._reports = reports
         self._tether = tether.Tether(label, reports.failed) if server.command else None
-        self._tools = ServerTools(server.tools)
+        self._payloads = Payloads(label)
+        self._tools = ServerTools(server.tools, self._payloads)
         self._listing_seconds: float | None = None
         self._calls: set[Future[Any]] = set()
         self._is_closed = False
@@ -66,7 +69,11 @@ class McpLink:
     def _refusal(self) -> str:
         return f" (HTTP {self._status})" if self._status else ""
 
-    def call(self, name: str, call: Caller, arguments: Arguments, limit: Cancellation) -> Any:
+    def call(self, name: str, call: Caller, arguments: Payload, limit: Cancellation) -> Any:
+        with self._tools.arguments(name, arguments, limit) as given:
+            return self._wait_for(name, call, given, limit)
+
+    def _wait_for(self, name: str, call: Caller, arguments: Arguments, limit: Cancellation) -> Any:
         outcome = asyncio.run_coroutine_threadsafe(self._call(name, call, arguments), self._loop)
         self._calls.add(outcome)
         try:
@@ -108,7 +115,7 @@ class McpLink:
                 message += f"{self._refusal} {CHECK_FIRST}"
             raise CallFailedError("tool_failed", message) from None
         except (ValueError, RuntimeError) as error:
-            raise CallFailedError("tool_failed", f"The server's reply cannot be read: {error}") from None
+            raise unreadable(error) from None
 
     async def _live(self) -> None:
         try:
@@ -221,15 +228,16 @@ class McpLink:
 
     async def _launch(self, stack: AsyncExitStack, held: tether.Tether) -> Any:
         server = self._server
-        command, *args = tether.kept(os.path.expanduser(server.command or ""), *server.args)
+        argv = tether.kept(os.path.expanduser(server.command or ""), *server.args)
         cwd = server.cwd and os.path.expanduser(server.cwd)
-        launch = StdioServerParameters(command=command, args=args, env=tether.variables(server.env), cwd=cwd)
-        streams = await stack.enter_async_context(stdio_client(launch, held.stderr))  # type: ignore[arg-type]
+        streams = await stack.enter_async_context(
+            stdio_streams(argv, tether.variables(server.env), cwd or None, held.stderr, self._payloads)
+        )
         held.stderr.close()
         return streams
 
     async def _reach(self, stack: AsyncExitStack) -> Any:
-        url, most = self._server.url or "", 4 * MAX_ARGUMENT_BYTES
+        url, most = self._server.url or "", MAX_MESSAGE_BYTES
         if self._server.transport == "sse":
             transport = sse_client(url, httpx_client_factory=self._http, max_sse_event_size=most)
         else:
@@ -240,7 +248,7 @@ class McpLink:
         return await stack.enter_async_context(transport)
 
     def _http(self, *_: object, **__: object) -> httpx2.AsyncClient:
-        return http_client(self._server, self._note)
+        return http_client(self._server, self._payloads, self._note)
 
     async def _note(self, response: httpx2.Response) -> None:
         is_sse = self._server.transport == "sse"

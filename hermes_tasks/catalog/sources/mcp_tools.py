@@ -3,8 +3,9 @@
 import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from mcp import Client, MCPError, types
@@ -14,13 +15,19 @@ from pydantic import ValidationError
 from hermes_tasks.catalog.rewriting import without_unset_keywords
 from hermes_tasks.catalog.schema import compiled
 from hermes_tasks.catalog.shelf import MAX_TOOLS
+from hermes_tasks.catalog.sources.mcp_payloads import Payloads
+from hermes_tasks.catalog.sources.mcp_values import read_reply, tool_value, utility_value
 from hermes_tasks.catalog.tool import Arguments, parameter, parameters
 from hermes_tasks.config.sources import McpTools
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import Unparsed
 from hermes_tasks.model.listing import Listing
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.text import shorten
 
 PROGRESS_AT_ONCE = 20
+MAX_UTILITY_BYTES = 1024 * 1024
 MAX_PAGES_WITHOUT_NEW_TOOLS = 100
 _PAGED = parameters(cursor=parameter("string", "The last page's nextCursor."))
 _UTILITIES = {
@@ -50,7 +57,8 @@ _UTILITIES = {
 class ServerTools:
     client: Client
 
-    def __init__(self, chosen: McpTools) -> None:
+    def __init__(self, chosen: McpTools, payloads: Payloads) -> None:
+        self._payloads = payloads
         self.refused: dict[str, str] = {}
         """Those of the last list that break the protocol."""
         self._chosen = chosen
@@ -62,7 +70,7 @@ class ServerTools:
         if message.method == "tools/list" and isinstance(reply.get("tools"), list):
             return self._sound_tools(reply)
         if message.method == "tools/call" and reply.get("structuredContent") is not None:
-            # Before protocol 2026-07-28 the SDK takes only an object. `_value` unwraps it.
+            # Before protocol 2026-07-28 the SDK takes only an object. `call` unwraps it.
             return {"content": [], **reply, "structuredContent": {"value": reply["structuredContent"]}}
         return reply
 
@@ -93,9 +101,16 @@ class ServerTools:
         ]
         return [*(_listing(it) for it in tools if self._is_chosen(it.name)), *self._utilities]
 
-    async def call(
-        self, name: str, arguments: Arguments, progress: Callable[[str], object]
-    ) -> dict[str, Any]:
+    def arguments(self, name: str, data: Payload, limit: Cancellation) -> AbstractContextManager[Arguments]:
+        """Gives what `call` takes for a call's arguments as JSON."""
+        if not self._is_utility(name):
+            return self._payloads.arguments(data, limit)
+        if data.size > MAX_UTILITY_BYTES:
+            message = f"The arguments of {name} are over the limit of {MAX_UTILITY_BYTES >> 20} MiB."
+            raise CallFailedError("limit_exceeded", message, limit="arguments", started=False)
+        return nullcontext(json.loads(data.read()))
+
+    async def call(self, name: str, arguments: Arguments, progress: Callable[[str], object]) -> Any:
         told, began = 0, time.monotonic()
 
         async def on_progress(done: float, total: float | None, message: str | None) -> None:
@@ -105,10 +120,19 @@ class ServerTools:
                 told += 1
                 progress(message or (f"{done:g} of {total:g}" if total else f"{done:g}"))
 
-        if any(it.name == name for it in self._utilities):
-            plain = _plain(await getattr(self.client, name)(**arguments))
-            return {"result": json.dumps(plain, ensure_ascii=False), "structuredContent": plain}
-        return _value(await self.client.call_tool(name, arguments, progress_callback=on_progress))  # type: ignore[arg-type]
+        if is_utility := self._is_utility(name):
+            result = await getattr(self.client, name)(**arguments)
+        else:
+            result = await self.client.call_tool(name, arguments, progress_callback=on_progress)  # type: ignore[arg-type]
+        if data := self._payloads.answer(result):
+            return Unparsed(data, partial(read_reply, is_utility))
+        plain = result.model_dump(mode="json", by_alias=True, exclude_none=True)
+        if is_utility:
+            return utility_value(plain)
+        return tool_value({**plain, "structuredContent": (result.structured_content or {}).get("value")})
+
+    def _is_utility(self, name: str) -> bool:
+        return any(it.name == name for it in self._utilities)
 
     def _is_chosen(self, name: str) -> bool:
         if self._chosen.include:
@@ -168,21 +192,3 @@ def _listing(tool: types.Tool) -> Listing:
         returns=tool.output_schema,
         tags=[tool.title] if tool.title and tool.description else [],
     )
-
-
-def _value(result: types.CallToolResult) -> dict[str, Any]:
-    texts = [it.text for it in result.content if isinstance(it, types.TextContent)]
-    more: dict[str, Any] = {}
-    if result.structured_content is not None:
-        more["structuredContent"] = result.structured_content["value"]
-    if len(texts) < len(result.content):
-        more["content"] = list(map(_plain, result.content))
-    if result.is_error:
-        raise CallFailedError(
-            "tool_failed", "\n".join(texts) or "The tool failed, and said no more.", value=more
-        )
-    return {"result": "\n".join(texts), **more}
-
-
-def _plain(model: Any) -> Any:
-    return model.model_dump(mode="json", by_alias=True, exclude_none=True)

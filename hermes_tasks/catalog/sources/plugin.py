@@ -11,23 +11,24 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import IO, Any
 
 from hermes_tasks.catalog.sources import tether
 from hermes_tasks.catalog.sources.link import Caller, Link, Reports
 from hermes_tasks.catalog.sources.plugin_code import PluginCode
-from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.config.sources import Plugin
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import Encoded, json_chunks, parse_if_small, result_chunks
 from hermes_tasks.model.functions import value_of
 from hermes_tasks.model.listing import Listing
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError, Result
 
 STOP_SECONDS = 2
 LONGEST_LINE = 6 * MAX_ARGUMENT_BYTES
 _START = f"import sys; sys.path[:1] = sys.argv[2:]; from {__package__}.host import main; main(sys.argv[1])"
-Ticket = Callable[[str, str, Callable[[Result], None]], None]
+Ticket = Callable[[str, Payload, Callable[[Result], None]], None]
 """Starts a call of a built-in tool: it takes its name, its arguments as JSON and where the result goes."""
 IssueTicket = Callable[[Any, Cancellation], AbstractContextManager[Ticket | None]]
 
@@ -54,9 +55,9 @@ class _HostLink:
         self._settings = settings
         self._issue_ticket = issue_ticket
         self._reports = reports
-        self._calls: dict[str, Future[str]] = {}
+        self._calls: dict[str, Future[Payload]] = {}
         self._tickets: dict[str, Ticket] = {}
-        self._outbox: SimpleQueue[bytes] = SimpleQueue()
+        self._outbox: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._is_closed = False
         self._lock = threading.Lock()
         self._tether = tether.Tether(label, reports.failed)
@@ -72,8 +73,8 @@ class _HostLink:
         for work in (self._read, self._write):
             threading.Thread(target=work, name="plugin", daemon=True).start()
 
-    def call(self, name: str, call: Caller, arguments: Arguments, limit: Cancellation) -> Any:
-        outcome: Future[str] = Future()
+    def call(self, name: str, call: Caller, arguments: Payload, limit: Cancellation) -> Any:
+        outcome: Future[Payload] = Future()
         with self._lock:
             if self._is_closed:
                 raise ConnectionError
@@ -83,11 +84,11 @@ class _HostLink:
             if ticket:
                 self._tickets[token] = ticket
             identity = {"id": call.id, "profile": call.profile_name, "session": call.session_name}
-            self._send(op="call", tool=name, arguments=arguments, ticket=token, **identity)
+            self._send(op="call", tool=name, arguments=Encoded(arguments), ticket=token, **identity)
             is_done = limit.wait(outcome)
             self._tickets.pop(token, None)
         if is_done:
-            return value_of(outcome.result())
+            return parse_if_small(outcome.result(), value_of)
         self._stop(call, outcome, name)
         raise InterruptedError
 
@@ -95,11 +96,11 @@ class _HostLink:
         with self._lock:
             self._is_closed, calls, self._calls = True, self._calls, {}
         self._tether.cut()
-        self._outbox.put(b"")
+        self._outbox.put(None)
         for outcome in calls.values():
             outcome.set_exception(ConnectionError())
 
-    def _stop(self, call: Caller, outcome: "Future[str]", name: str) -> None:
+    def _stop(self, call: Caller, outcome: "Future[Payload]", name: str) -> None:
         """A thread cannot be killed, so one that does not stop when asked takes its host with it."""
         self._send(op="cancel", id=call.id)
         with Cancellation().child(STOP_SECONDS) as grace:
@@ -111,14 +112,16 @@ class _HostLink:
             self._reports.failed(f"Its tool {name} hung past its {self._settings.timeout:g} s.")
 
     def _send(self, **message: Any) -> None:
-        self._outbox.put(json.dumps(message).encode() + b"\n")
+        self._outbox.put(message)
 
     def _write(self) -> None:
         """In a thread of its own, since a host that hangs stops reading."""
         assert self._process.stdin is not None
         with suppress(OSError), self._process.stdin as pipe:
-            while line := self._outbox.get():
-                pipe.write(line)
+            while message := self._outbox.get():
+                pipe.writelines(json_chunks(message))
+                pipe.write(b"\n")
+                del message  # it may hold a file
                 pipe.flush()
 
     def _read(self) -> None:
@@ -126,12 +129,15 @@ class _HostLink:
         with self._process.stdout as pipe:
             try:
                 while (line := pipe.readline(LONGEST_LINE)).endswith(b"\n") or len(line) == LONGEST_LINE:
-                    self._hear(json.loads(line))
+                    message = json.loads(line)
+                    self._hear(message, _read_body(pipe, message["body_bytes"]))
+            except EOFError:  # its keeper says why
+                pass
             except Exception as error:
                 self._reports.failed(f"Its host broke the protocol: {error!r}")
         self._process.wait()
 
-    def _hear(self, message: dict[str, Any]) -> None:
+    def _hear(self, message: dict[str, Any], body: Payload) -> None:
         match message["op"]:
             case "listed":
                 self._reports.listed(list(map(Listing.model_validate, message["tools"])), message["refused"])
@@ -139,13 +145,24 @@ class _HostLink:
                 with self._lock:
                     outcome = self._calls.pop(message["id"], None)
                 if outcome is not None:
-                    outcome.set_result(message["outcome"])
+                    outcome.set_result(body)
             case "use":
                 reply = partial(self._answer, message["number"])
                 if ticket := self._tickets.get(message["ticket"]):
-                    ticket(str(message["tool"]), str(message["arguments"]), reply)
+                    ticket(str(message["tool"]), body, reply)
                 else:
                     reply(CallFailedError("blocked", "The ticket's call has ended.", started=False).result())
 
     def _answer(self, number: int, result: Result) -> None:
-        self._send(op="used", number=number, result=result.model_dump(mode="json", exclude={"text"}))
+        self._send(op="used", number=number, result=Encoded(Payload(result_chunks(result))))
+
+
+def _read_body(pipe: IO[bytes], size: int) -> Payload:
+    if size > LONGEST_LINE:
+        raise ValueError(f"a body of {size:,} bytes")
+    body = Payload()
+    while body.size < size:
+        if not (chunk := pipe.read(min(CHUNK_BYTES, size - body.size))):
+            raise EOFError
+        body.append(chunk)
+    return body

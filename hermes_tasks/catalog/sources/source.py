@@ -123,7 +123,7 @@ class Source:
         ):
             call.cancellation.check()
             try:
-                return link.call(name, call, arguments, limit)
+                return link.call(name, call, arguments["json"], limit)
             except InterruptedError:
                 raise ending(limit.reason or "requested") from None
             except ConnectionError:

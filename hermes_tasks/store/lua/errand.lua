@@ -1,10 +1,11 @@
 -- uses: asking epoch
 -- A worker's one step in having a gateway run a tool. Given `tool` it stores the errand, and otherwise it is safe to
 -- repeat. `state` goes offered, taken, done, or to withdrawn. Gives that state, or `abandoned` for one withdrawn after it
--- was taken, or `lost`; how often the gateway has shown that it is alive; and the outcome.
--- Gives `overloaded`, and the limit for an outcome, if the session has no room for the errand.
+-- was taken, or `lost`; how often the gateway has shown that it is alive; the outcome, unless it is large; and the
+-- outcome's size. Gives `overloaded`, and the limit for an outcome, if the session has no room for the errand.
 local parent, lease, id, tool, arguments, withdraws = unpack(ARGV, 2)
 local record = key('errand', id)
+local INLINE_BYTES = 4096
 
 local call = fields(key('call', parent), 'state', 'lease', 'session', 'profile', 'name', 'cancel', 'gateway')
 local is_wanted = call.state == 'running' and call.lease == lease and not call.cancel and withdraws == '0'
@@ -40,5 +41,6 @@ elseif state ~= 'taken' or not is_wanted then
   end
 end
 redis.call('EXPIRE', record, ERRAND_TTL)
+local outcome = errand.outcome or ''
 return {(is_wanted or state == 'done' or state == 'lost') and state or errand.taker and 'abandoned' or 'withdrawn',
-  errand.beats or 0, errand.outcome or ''}
+  errand.beats or 0, #outcome <= INLINE_BYTES and outcome or '', #outcome}

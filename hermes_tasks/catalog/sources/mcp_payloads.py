@@ -1,0 +1,128 @@
+"""Keeps large MCP messages from the SDK, which would parse them on the worker's heap.
+
+The SDK gets a small stand-in with a token. The transport swaps it for the real arguments on the way out, and
+the real answer is picked up by its token afterwards.
+"""
+
+import asyncio
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+from mcp import types
+
+from hermes_tasks.catalog.sources.mcp_values import stand_in_for_arguments, stand_in_for_message
+from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import Encoded, json_chunks
+from hermes_tasks.model.payload import INLINE_BYTES, Payload
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+
+_KEY = f"hermes-tasks/{secrets.token_hex(8)}"
+"""Holds a stand-in's token. It never leaves the worker, so no model or server can forge one."""
+MAX_MESSAGE_BYTES = 4 * MAX_ARGUMENT_BYTES
+UNCLAIMED_SECONDS = 30
+"""How long an answer is kept whose call may have been cancelled."""
+_SMALL_BYTES = 256 * 1024
+_END_BYTES = 200
+_ID = rb'"id"\s*:\s*(\d{1,15}|"[\w-]*")'
+_FIRST_ID = re.compile(rb'\A\s*\{\s*(?:"jsonrpc"\s*:\s*"2.0"\s*,\s*)?' + _ID + rb'(?!\s*,\s*"method")')
+_LAST_ID = re.compile(_ID + rb'\s*(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*\Z')
+
+
+class Incoming:
+    """One message as it arrives. Past the limit only its two ends are kept, which may tell whose it is."""
+
+    def __init__(self) -> None:
+        self.data = Payload()
+        self._end = b""
+
+    def append(self, piece: bytes) -> None:
+        self._end = (self._end + piece[-_END_BYTES:])[-_END_BYTES:]
+        if self.data.size <= MAX_MESSAGE_BYTES:
+            self.data.append(piece)
+
+    def as_error(self, reason: str) -> bytes:
+        """Returns an error for the request that it answers, or nothing if it does not show which that is."""
+        if not (found := _FIRST_ID.search(self.data.read(0, _END_BYTES)) or _LAST_ID.search(self._end)):
+            return b""
+        error = {"code": types.PARSE_ERROR, "message": reason}
+        return json.dumps({"jsonrpc": "2.0", "id": json.loads(found[1]), "error": error}).encode()
+
+
+class Payloads:
+    """Those of one connection."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._kept: dict[str, Payload] = {}
+
+    @contextmanager
+    def arguments(self, data: Payload, cancellation: Cancellation) -> Iterator[dict[str, Any]]:
+        """Gives the arguments to hand to the SDK."""
+        if data.size <= INLINE_BYTES:
+            yield json.loads(data.read())
+            return
+        work, token = partial(stand_in_for_arguments, data), secrets.token_hex(16)
+        small = _offload(work, data, cancellation, "Sending the arguments")
+        self._kept[token] = data
+        try:
+            yield {**small, _KEY: token}
+        finally:
+            del self._kept[token]
+
+    def outgoing(self, message: bytes) -> Payload:
+        """Returns a message with its real arguments. It is empty if their call has ended meanwhile."""
+        if _KEY.encode() in message:
+            request = json.loads(message)
+            match request:
+                case {"method": "tools/call", "params": {"arguments": dict(given)}} if _KEY in given:
+                    if (data := self._kept.get(str(given[_KEY]))) is None:
+                        return Payload()
+                    request["params"]["arguments"] = Encoded(data)
+                    return Payload(json_chunks(request))
+        return Payload(message)
+
+    async def incoming(self, message: Incoming) -> bytes:
+        """Returns the message to hand to the SDK, which is empty if there is none."""
+        data = message.data
+        if data.size <= INLINE_BYTES:
+            return data.read()
+        if data.size > MAX_MESSAGE_BYTES:
+            most = MAX_MESSAGE_BYTES // MIB
+            return message.as_error(f"The server's reply is over the limit of {most} MiB. Ask for less.")
+        token, cancellation = secrets.token_hex(16), Cancellation()
+        cancellation.owner = self._label  # whose call it answers is not known yet
+        work = partial(stand_in_for_message, data, {_KEY: token})
+        try:
+            small = await anyio.to_thread.run_sync(
+                _offload, work, data, cancellation, "Reading the server's reply", abandon_on_cancel=True
+            )
+        except CallFailedError as error:
+            return message.as_error(error.message)
+        finally:
+            cancellation.cancel("requested")
+        if small is None:
+            return data.read()
+        self._kept[token] = data
+        asyncio.get_running_loop().call_later(UNCLAIMED_SECONDS, self._kept.pop, token, None)
+        return bytes(small)
+
+    def answer(self, result: types.Result) -> Payload | None:
+        """Returns the whole reply that a result stands in for, if it is a stand-in."""
+        if (token := (result.meta or {}).get(_KEY)) is None:
+            return None
+        if (data := self._kept.pop(str(token), None)) is None:
+            raise ValueError("it was not picked up in time.")
+        return data
+
+
+def _offload(work: "partial[Any]", data: Payload, cancellation: Cancellation, what: str) -> Any:
+    limits = Limits(1024 * MIB if data.size > 4 * MIB else 512 * MIB, 30, 300)
+    return run_in_child(work, cancellation, what, limits, is_small=data.size <= _SMALL_BYTES)

@@ -1,0 +1,108 @@
+"""An MCP server's standard streams, as the SDK takes them. Its own transport holds each line on the heap."""
+
+import logging
+import socket
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+from anyio.abc import ByteReceiveStream, ByteSendStream, ObjectReceiveStream, ObjectSendStream, Process
+from mcp import types
+from mcp.shared.message import SessionMessage
+
+from hermes_tasks.catalog.sources.mcp_payloads import Incoming, Payloads
+from hermes_tasks.model.payload import INLINE_BYTES
+from hermes_tasks.model.text import shorten
+
+EXIT_SECONDS = 2
+MOST_LARGE_AT_ONCE = 8
+_CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
+logger = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def stdio_streams(
+    argv: list[str], env: Mapping[str, str], cwd: str | None, stderr: socket.socket, payloads: Payloads
+) -> AsyncIterator[Any]:
+    process = await anyio.open_process(argv, env=env, cwd=cwd, stderr=stderr.fileno(), start_new_session=True)
+    to_sdk, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
+    sent, from_sdk = anyio.create_memory_object_stream[SessionMessage]()
+    assert process.stdin is not None
+    assert process.stdout is not None
+    with to_sdk, received, sent, from_sdk:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_read, process.stdout, to_sdk, payloads)
+                tasks.start_soon(_write, from_sdk, process.stdin, to_sdk, payloads)
+                yield received, sent
+                tasks.cancel_scope.cancel()
+        finally:
+            await _stop(process)
+
+
+async def _read(pipe: ByteReceiveStream, to_sdk: ObjectSendStream[Any], payloads: Payloads) -> None:
+    room = anyio.Semaphore(MOST_LARGE_AT_ONCE)
+
+    async def deliver(line: Incoming) -> None:
+        text = (await payloads.incoming(line)).decode(errors="replace")
+        with suppress(*_CLOSED):
+            if text.strip() and (message := _parse(text, line)):
+                await to_sdk.send(message)
+
+    async def deliver_large(line: Incoming) -> None:
+        await deliver(line)
+        room.release()
+
+    line = Incoming()
+    async with to_sdk, anyio.create_task_group() as tasks:
+        with suppress(*_CLOSED):
+            async for chunk in pipe:
+                *ends, rest = chunk.split(b"\n")
+                for end in ends:
+                    line.append(end)
+                    if line.data.size <= INLINE_BYTES:
+                        await deliver(line)
+                    else:  # aside, so that it holds up no other call's answer
+                        await room.acquire()
+                        tasks.start_soon(deliver_large, line)
+                    line = Incoming()
+                line.append(rest)
+
+
+def _parse(text: str, line: Incoming) -> SessionMessage | None:
+    for attempt in (text, line.as_error("The server's reply cannot be read: it is not valid JSON-RPC.")):
+        with suppress(ValueError):
+            return SessionMessage(types.jsonrpc_message_adapter.validate_json(attempt, by_name=False))
+    logger.warning("An MCP server wrote a line that is not a message: %s", shorten(text))
+    return None
+
+
+async def _write(
+    from_sdk: ObjectReceiveStream[SessionMessage],
+    pipe: ByteSendStream,
+    to_sdk: ObjectSendStream[Any],
+    payloads: Payloads,
+) -> None:
+    try:
+        async for it in from_sdk:
+            text = it.message.model_dump_json(by_alias=True, exclude_unset=True)
+            if message := payloads.outgoing(text.encode()):
+                message.append(b"\n")
+                for chunk in message.chunks():
+                    await pipe.send(chunk)
+            del message  # it may hold a file
+    except _CLOSED:
+        await to_sdk.aclose()  # or a request would wait for ever
+
+
+async def _stop(process: Process) -> None:
+    """Closes its input and gives it time to exit. After that its keeper kills it, with all it has started."""
+    assert process.stdin is not None
+    with anyio.move_on_after(EXIT_SECONDS, shield=True), suppress(*_CLOSED):
+        await process.stdin.aclose()
+        await process.wait()
+    with anyio.move_on_after(EXIT_SECONDS, shield=True), suppress(*_CLOSED):
+        if process.returncode is None:
+            process.terminate()
+        await process.aclose()

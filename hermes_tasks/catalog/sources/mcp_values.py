@@ -1,0 +1,90 @@
+"""Reading an MCP server's messages as plain JSON. It needs no SDK, so a child process can do it cheaply."""
+
+import json
+from typing import Any
+
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.text import cut_middle, well_formed
+
+_LISTS = ("content", "contents", "messages", "prompts", "resources")
+_MOST_SMALL_ITEMS = 100
+_SMALL_CHARS = 500
+_ERROR_CHARS = 5000
+
+
+def tool_value(result: dict[str, Any]) -> dict[str, Any]:
+    """Returns the value for the result of `tools/call`, or raises the tool's failure."""
+    blocks = result.get("content") or []
+    if not (isinstance(blocks, list) and all(isinstance(it, dict) for it in blocks)):
+        raise unreadable("its content is not a list of blocks.")
+    texts = [it.get("text") for it in blocks if it.get("type") == "text"]
+    if not all(isinstance(it, str) for it in texts):
+        raise unreadable("a text block has no text.")
+    more: dict[str, Any] = {}
+    if result.get("structuredContent") is not None:
+        more["structuredContent"] = result["structuredContent"]
+    if len(texts) < len(blocks):
+        more["content"] = blocks
+    if result.get("isError"):
+        raise CallFailedError(
+            "tool_failed", "\n".join(texts) or "The tool failed, and said no more.", value=more
+        )
+    return {"result": "\n".join(texts), **more}
+
+
+def utility_value(result: dict[str, Any]) -> dict[str, Any]:
+    """Returns the value for the result of a request about resources or prompts."""
+    return {"result": json.dumps(result, ensure_ascii=False), "structuredContent": result}
+
+
+def read_reply(is_utility: bool, data: bytes) -> dict[str, Any]:
+    return (utility_value if is_utility else tool_value)(_parse(data)["result"])
+
+
+def unreadable(reason: object) -> CallFailedError:
+    return CallFailedError("tool_failed", f"The server's reply cannot be read: {reason}")
+
+
+def stand_in_for_message(data: Payload, meta: dict[str, str]) -> bytes | None:
+    """Returns a small message for the SDK in place of a large one, or None if the SDK needs all of it.
+
+    That is so for what no model asks for, such as a list of tools. A result gets `meta` as its `_meta`.
+    """
+    try:
+        message = _parse(data.read())
+    except ValueError as error:
+        raise unreadable(error) from None
+    if not isinstance(message, dict):
+        raise unreadable("it is not an object.")
+    small, result, error_facts = _small_items(message), message.get("result"), message.get("error")
+    if isinstance(result, dict):
+        emptied: dict[str, Any] = {key: [] for key in _LISTS if key in result}
+        if not (emptied or "structuredContent" in result):
+            return None
+        small["result"] = _small_items(result) | (emptied or {"content": []}) | {"_meta": meta}
+    elif isinstance(error_facts, dict):
+        text = well_formed(cut_middle(str(error_facts.get("message", "")), _ERROR_CHARS))
+        small["error"] = _small_items(error_facts) | {"message": text}
+    elif "id" not in small:  # a notification, which nothing waits for
+        return b""
+    return json.dumps(small).encode()
+
+
+def stand_in_for_arguments(data: Payload) -> dict[str, Any]:
+    """Returns the small ones, which the SDK may have to repeat in headers."""
+    return _small_items(json.loads(data.read()))
+
+
+def _parse(data: bytes) -> Any:
+    return json.loads(data.decode(errors="replace"))
+
+
+def _small_items(items: dict[str, Any]) -> dict[str, Any]:
+    small = {}
+    for key, it in items.items():
+        if not isinstance(it, list | dict) and len(key) + len(str(it)) <= _SMALL_CHARS:
+            small[key] = it
+            if len(small) == _MOST_SMALL_ITEMS:
+                break
+    return small
