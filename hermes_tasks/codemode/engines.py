@@ -1,37 +1,28 @@
 """The worker's hold on the processes that run JavaScript. After the first, one is always kept ready."""
 
-import json
-import os
 import select
-import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import json_chunks
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
+from hermes_tasks.offload.processes import Child, ForkServer
 
-DEATH_SECONDS = 5
 LONGEST_LINE = 4 * MAX_ARGUMENT_BYTES
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.engine.nursery import main; main()"
+_MAIN = f"{__package__}.engine.program:main"
 
 
 class Engine:
     """One program's process. Leaving it kills that."""
 
-    def __init__(self, orders: socket.socket) -> None:
-        self._talk, talk = socket.socketpair()
-        self._life, life = socket.socketpair()
+    def __init__(self, process: Child) -> None:
+        self._process = process
         self._sending = threading.Lock()
-        with talk, life:
-            try:
-                socket.send_fds(orders, [b"F"], [talk.fileno(), life.fileno()])
-            except OSError:
-                self.close()
-                raise
 
     def __enter__(self) -> "Engine":
         return self
@@ -40,82 +31,66 @@ class Engine:
         self.close()
 
     def send(self, message: dict[str, Any]) -> None:
-        line = json.dumps(message, ensure_ascii=False).encode() + b"\n"
         with self._sending, suppress(OSError):  # its reader finds out why
-            self._talk.sendall(line)
+            held = b""
+            for chunk in chain(json_chunks(message), [b"\n"]):
+                if len(held) >= CHUNK_BYTES:
+                    self._process.socket.sendall(held)
+                    held = b""
+                held += chunk
+            self._process.socket.sendall(held)
 
-    def batches(self, cancellation: Cancellation) -> Iterator[list[bytes]]:
+    def batches(self, cancellation: Cancellation) -> Iterator[list[Payload]]:
         """Its lines, as many at a time as have come, until it ends or is cancelled."""
-        poll, unfinished = select.poll(), bytearray()
-        poll.register(self._talk, select.POLLIN)
-        with cancellation.listening(lambda _: self.kill()), suppress(ConnectionError):
-            while not cancellation.reason and len(unfinished) < LONGEST_LINE:
+        poll, unfinished = select.poll(), Payload()
+        poll.register(self._process.socket, select.POLLIN)
+        with cancellation.listening(lambda _: self._process.kill()), suppress(ConnectionError):
+            while not cancellation.reason and unfinished.size < LONGEST_LINE:
                 if not poll.poll(min(cancellation.remaining() or 0, 60) * 1000):
                     continue
-                if not (data := self._talk.recv(256 * 1024)):
+                if not (data := self._process.socket.recv(CHUNK_BYTES)):
                     return
-                unfinished += data
-                if b"\n" in data:
-                    *lines, rest = bytes(unfinished).split(b"\n")
-                    unfinished[:] = rest
+                first, *others = data.split(b"\n")
+                unfinished.append(first)
+                if others:
+                    *lines, unfinished = unfinished, *map(Payload, others)
                     yield lines
-
-    def kill(self) -> None:
-        with suppress(OSError):
-            self._life.shutdown(socket.SHUT_WR)
-        with suppress(OSError):
-            self._talk.shutdown(socket.SHUT_RDWR)
 
     def ending(self) -> tuple[int | None, int]:
         """Waits until it is dead, and gives its exit code and its peak memory."""
-        self.kill()
-        self._life.settimeout(DEATH_SECONDS)
-        with suppress(OSError, ValueError):
-            code, peak = map(int, self._life.recv(64).split())
-            return code, peak
+        with suppress(OSError):
+            return self._process.wait()
         return None, 0
 
     def close(self) -> None:
-        self.kill()
+        self._process.kill()
         with self._sending:
-            self._talk.close()
-        self._life.close()
+            self._process.close()
 
 
 class Engines:
-    _orders: socket.socket
+    """They have a fork server of their own, so that a program's process holds nothing but the engine."""
 
     def __init__(self) -> None:
-        self._nursery: subprocess.Popen[bytes] | None = None
-        self._spare: Engine | None = None
+        self._server = ForkServer()
+        self._spare: Child | None = None
         self._lock = threading.Lock()
 
     def take(self) -> Engine:
         with self._lock:
-            if self._nursery is None or self._nursery.poll() is not None:
-                self._start()
-            engine, self._spare = self._spare or Engine(self._orders), None
-            return engine
+            spare, self._spare = self._spare, None
+        if spare is not None and _has_ended(spare):
+            spare.close()
+            spare = None
+        return Engine(spare or self._server.fork(_MAIN))
 
     def replenish(self) -> None:
         with self._lock, suppress(OSError):  # the next to take one finds out
-            self._spare = self._spare or Engine(self._orders)
+            self._spare = self._spare or self._server.fork(_MAIN)
 
-    def _start(self) -> None:
-        if self._nursery is not None:
-            self._orders.close()
-        if self._spare is not None:
-            self._spare.close()
-        self._spare = None
-        self._orders, theirs = socket.socketpair()
-        self._orders.settimeout(DEATH_SECONDS)
-        with theirs:
-            # A new interpreter and not a fork, so that nothing of the worker's is in its memory.
-            self._nursery = subprocess.Popen(
-                [sys.executable, "-I", "-c", _START, *map(os.path.abspath, sys.path)],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env={"TZ": "UTC0"},
-                cwd="/",
-                start_new_session=True,
-            )
+
+def _has_ended(spare: Child) -> bool:
+    """A spare says nothing, so its socket is readable only at its end."""
+    poll = select.poll()
+    poll.register(spare.socket, select.POLLIN)
+    return bool(poll.poll(0))

@@ -13,21 +13,41 @@ _ABSENT = re.compile(
 _ONLY_TOOLS = "There are no timers, network, files or imports: use the tools in `api`."
 
 
-class Failure(Message):
-    error: Literal["syntax_error", "program_error"]
+class _Thrown(Message):
     name: str | None = None
     message: str
     line: int | None = None
 
 
+class Failure(_Thrown):
+    error: Literal["syntax_error", "program_error"]
+
+
+class Unhandled(_Thrown):
+    """The first of the errors in promises that nothing awaited or caught."""
+
+    count: int
+
+
 def failed(failure: Failure, code: str) -> CallFailedError:
-    line = failure.line and min(failure.line, len(code.splitlines()))
-    message = f"{failure.message}. {_ONLY_TOOLS}" if _ABSENT.match(failure.message) else failure.message
-    value = failure.model_copy(update={"line": line, "message": message}).model_dump(exclude_none=True)
+    facts, summary = _described(failure, code, "The program failed")
+    return CallFailedError("tool_failed", summary, value={"error": failure.error, **facts})
+
+
+def unhandled_notice(first: Unhandled, code: str) -> str:
+    which = "A promise that nothing awaited has failed"
+    if first.count > 1:
+        which = f"{first.count:,} promises that nothing awaited have failed, the first"
+    return f"{which} with {_described(first, code, 'a value')[1]}"
+
+
+def _described(thrown: _Thrown, code: str, default_name: str) -> tuple[dict[str, object], str]:
+    """Returns its facts, and a sentence with them."""
+    line = thrown.line and min(thrown.line, len(code.splitlines()))
+    message = f"{thrown.message}. {_ONLY_TOOLS}" if _ABSENT.match(thrown.message) else thrown.message
+    facts = _Thrown(name=thrown.name, message=message, line=line).model_dump(exclude_none=True)
     where = f" in line {line}" if line else ""
-    return CallFailedError(
-        "tool_failed", f"{failure.name or 'The program failed'}{where}: {message}", value=value
-    )
+    return facts, f"{thrown.name or default_name}{where}: {message}"
 
 
 def past(limit: str, limits: CodeMode) -> CallFailedError:

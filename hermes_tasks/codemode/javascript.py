@@ -3,30 +3,33 @@
 import json
 import re
 import signal
-import threading
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.engines import Engine, Engines
-from hermes_tasks.codemode.failures import Failure, failed, over, past
+from hermes_tasks.codemode.failures import Failure, Unhandled, failed, over, past, unhandled_notice
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MAX_NESTING, MIB, check_nesting
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.encoded import parse_if_small
 from hermes_tasks.model.endings import ending
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.model.text import well_formed
 
 MAX_RESULT_BYTES = MIB
-_CALL = re.compile(r'([0-9]{1,9}) ("(?:[^"\\]|\\.)*+") ')
+_CALL = re.compile(rb'call ([0-9]{1,9}) ("(?:[^"\\]|\\.)*+") ')
+_HEAD_BYTES = 4096
+"""Of a call's line, enough for all but its arguments."""
+_FAILURE_BYTES = 128 * 1024
 _WHY = {"denied": "denied", "cancelled": "aborted"}
 
 
@@ -42,12 +45,11 @@ class _Run:
         self._program = program
         self._nested = nested
         self._ceiling = 0
-        self._unanswered: dict[int, int] = {}
-        """The size of each call's arguments, which the worker holds for the program."""
-        self._held = 0
-        self._lock = threading.Lock()
+        self._unhandled: Unhandled | None = None
+        self._unanswered: set[int] = set()
 
-    def result(self, code: str) -> Any:
+    def result(self, code: str) -> Payload:
+        """Returns the JSON of what the program returned."""
         limits = self._limits
         self._engine.send(
             {
@@ -62,24 +64,30 @@ class _Run:
             }
         )
         for lines in self._engine.batches(self._program):
-            for kind, facts in self._without_logs(lines):
+            for line in self._without_logs(lines):
                 if self._program.reason:
                     break
-                if kind == "returned":
-                    return self._returned(facts)
-                self._hear(kind, facts, code)
+                if _kind(line) == b"returned":
+                    return self._returned(_after(len(b"returned "), line))
+                self._hear(line, code)
         raise self._stopped()
 
-    def _without_logs(self, lines: list[bytes]) -> Iterator[tuple[str, str]]:
+    def _without_logs(self, lines: list[Payload]) -> Iterator[Payload]:
         """Lines of the log that came together are one event."""
-        messages = (line.decode(errors="replace").partition(" ")[::2] for line in lines)
-        for kind, group in groupby(messages, itemgetter(0)):
-            if kind != "log":
+        for kind, group in groupby(lines, _kind):
+            if kind != b"log":
                 yield from group
             elif (room := self._limits.max_log_bytes - len(self._log)) >= 0:
-                data = well_formed("".join(str(json.loads(text)) for _, text in group)).encode()
+                data = well_formed("".join(map(self._logged, group))).encode()
                 self._log += data[: room + 1]
                 self._emit_log(data[:room].decode(errors="ignore"), is_last=False)
+
+    def _logged(self, line: Payload) -> str:
+        most = 6 * self._limits.max_log_bytes + _HEAD_BYTES  # an escape takes six bytes
+        text = line.read(len(b"log "), most).decode(errors="replace")
+        if not text.startswith('"') or line.size > most:
+            raise past("memory", self._limits)
+        return str(json.loads(text))
 
     def finish_log(self) -> dict[str, str]:
         """Returns the result's `logs`. Where the log is cut, the start of a secret is left out."""
@@ -97,27 +105,26 @@ class _Run:
         if masked := self._masked_log(text, is_last):
             self._call.emit("output", {"text": masked, "stream": "stdout"})
 
-    def _hear(self, kind: str, facts: str, code: str) -> None:
-        if kind == "ceiling":
+    def _hear(self, line: Payload, code: str) -> None:
+        kind, _, facts = line.read(0, _FAILURE_BYTES).partition(b" ")
+        if kind == b"ceiling":
             self._ceiling = int(facts)
-        elif kind == "call" and (head := _CALL.match(facts)):
-            with self._lock:
-                self._unanswered[int(head[1])] = len(facts)
-                self._held += len(facts)
-            if self._held > self._limits.max_memory_bytes:
+        elif head := _CALL.match(line.read(0, _HEAD_BYTES)):
+            self._unanswered.add(int(head[1]))
+            if self._nested.held_bytes + line.size > self._limits.max_memory_bytes:
                 raise past("memory", self._limits)
             tool = well_formed(json.loads(head[2]))
-            self._nested.start(
-                tool, Payload(facts[head.end() :].encode()), partial(self._reply, int(head[1]), tool)
-            )
-        elif kind == "failed":
-            raise failed(Failure.model_validate(json.loads(facts)), code)
+            self._nested.start(tool, _after(head.end(), line), partial(self._reply, int(head[1]), tool))
+        elif kind == b"unhandled" and not self._unhandled:
+            self._unhandled = Unhandled.model_validate(json.loads(facts.decode(errors="replace")))
+            self._call.notices.append(unhandled_notice(self._unhandled, code))
+        elif kind == b"failed":
+            raise failed(Failure.model_validate(json.loads(facts.decode(errors="replace"))), code)
         else:
             raise past("memory", self._limits)
 
     def _reply(self, number: int, tool: str, result: Result) -> None:
-        with self._lock:
-            self._held -= self._unanswered.pop(number, 0)
+        self._unanswered.discard(number)
         if (error := result.error) is None:
             self._engine.send({"id": number, "value": for_program(result)})
             return
@@ -132,25 +139,19 @@ class _Run:
         }
         self._engine.send({"id": number, "details": {**error.details, **facts}})
 
-    def _returned(self, text: str) -> Any:
+    def _returned(self, text: Payload) -> Payload:
         if self._unanswered:
             self._call.notices.append(
                 f"The program returned before {len(self._unanswered)} of its calls, which were cancelled. "
                 "Await every call."
             )
-        elif text == "null" and not (self._log or self._nested.count):
+        elif text.read(0, 5) == b"null" and not (self._log or self._nested.count or self._unhandled):
             self._call.notices.append(
                 "The program gave nothing. `return` a value, and `await` async functions."
             )
-        if len(text.encode()) <= MAX_RESULT_BYTES:
-            with suppress(RecursionError, CallFailedError):
-                check_nesting(value := json.loads(text))
-                return value
-        message = (
-            f"What the program returned is over {MAX_RESULT_BYTES // MIB} MiB as JSON, or nested more than "
-            f"{MAX_NESTING} deep. Return less."
-        )
-        raise over("memory", message)
+        if text.size > MAX_RESULT_BYTES:
+            raise _returned_too_much()
+        return text
 
     def _stopped(self) -> CallFailedError:
         reason, (code, peak) = self._program.reason, self._engine.ending()
@@ -170,10 +171,37 @@ class _Run:
         return CallFailedError("tool_failed", message, value={"error": "aborted", "message": message})
 
 
-def _run(engines: Engines, call: Invocation, arguments: Arguments) -> dict[str, Any]:
-    code, limits = arguments["code"].removeprefix("\ufeff"), call.profile.code_mode
-    if len(code.encode()) > limits.max_source_bytes:
+def _kind(line: Payload) -> bytes:
+    return line.read(0, 10).partition(b" ")[0]
+
+
+def _after(start: int, line: Payload) -> Payload:
+    return Payload(line.read(it, CHUNK_BYTES) for it in range(start, line.size, CHUNK_BYTES))
+
+
+def _value(more: dict[str, Any], returned: bytes) -> dict[str, Any]:
+    with suppress(RecursionError, CallFailedError):
+        check_nesting(value := json.loads(returned.decode(errors="replace")))
+        return {"result": value, **more}
+    error = _returned_too_much()
+    error.value |= more
+    raise error
+
+
+def _returned_too_much() -> CallFailedError:
+    message = (
+        f"What the program returned is over {MAX_RESULT_BYTES // MIB} MiB as JSON, or nested more than "
+        f"{MAX_NESTING} deep. Return less."
+    )
+    return over("memory", message)
+
+
+def _run(engines: Engines, call: Invocation, arguments: Arguments) -> Any:
+    source, limits = arguments["code"], call.profile.code_mode
+    start = len(BOM_UTF8) * (source.read(0, len(BOM_UTF8)) == BOM_UTF8)
+    if source.size - start > limits.max_source_bytes:
         raise past("source", limits)
+    code = source.read(start).decode()
     if not code.strip():
         raise invalid("run_code", "'code' must not be empty.")
     with (
@@ -185,12 +213,13 @@ def _run(engines: Engines, call: Invocation, arguments: Arguments) -> dict[str, 
     ):
         run = _Run(call, engine, program, nested)
         try:
-            return {"result": run.result(code), "calls": nested.count, **run.finish_log()}
+            returned = run.result(code)
         except CallFailedError as error:
             error.value |= {"calls": nested.count, **run.finish_log()}
             raise
         finally:
             engines.replenish()
+        return parse_if_small(returned, partial(_value, {"calls": nested.count, **run.finish_log()}))
 
 
 def _in_profile(profile: Profile) -> str:
@@ -209,6 +238,7 @@ RUN_CODE = Tool(
     "or fails throws an ApiError with `details`.",
     parameters("code", code=parameter("string", "The program.")),
     partial(_run, Engines()),
+    payloads=("code",),
     in_profile=_in_profile,
     failure={"calls": 0},
 )

@@ -39,10 +39,12 @@ def run(client, code, profile="default", **options):
 
 
 def engines(fleet):
-    """The nursery, and the processes that it has forked."""
+    """The fork server, and the processes that it has forked."""
     children = psutil.Process(fleet.workers[0].process.pid).children()
-    (nursery,) = (it for it in children if it.is_running() and "nursery" in " ".join(it.cmdline()))
-    return nursery, nursery.children()
+    (server,) = (
+        it for it in children if it.is_running() and "forkserver" in " ".join(it.cmdline()) and it.children()
+    )
+    return server, server.children()
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,38 @@ const a = {n: NaN}; a.a = [a]; console.log(a); await api.terminal({}) })()"""
         "calls": 0,
         "logs": '{"n":"NaN","a":["[Circular]"]}',
     }
-    assert "await" in tools.run_code(code="(async () => { throw 1 })()").notices[0]
+    assert "await" in tools.run_code(code="(async () => 1)()").notices[0]
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "words"),
+    [
+        ("(async () => {\n  await 1; null.a\n})(); return 1", "ok", "with TypeError in line 2: cannot read"),
+        ("[1, 2].forEach(async (n) => { throw new Error(`no ${n}`) })", "ok", "2 promises that nothing"),
+        ("Promise.reject({why: 1}).then(() => {}).finally(() => {})", "ok", 'failed with a value: {"why":1}'),
+        ("api.nothing(); await api.terminal({command: 'sleep .5'})", "ok", "with ApiError in line 1"),
+        ("await new Promise(async () => { throw new Error('why') })", "error", "with Error in line 1: why"),
+        ("Promise.reject(new Error('first')); throw 2", "error", "with Error in line 1: first"),
+    ],
+)
+def test_an_error_in_a_promise_that_nothing_awaits_is_a_notice(tools, code, status, words):
+    result = tools.run_code(code=code)
+    (notice,) = result.notices
+    assert (result.status, words in notice) == (status, True), notice
+
+
+def test_an_error_that_is_handled_in_the_end_is_no_notice(tools):
+    code = """const no = async (n) => { if (n) await n; throw new Error(n) }
+const late = no(0); await api.tool_describe({name: 'terminal'}); await late.catch(() => {})
+await Promise.allSettled([no(0), no(1), api.nothing()])
+await Promise.any([no(0), 1]); await Promise.race([1, no(1)])
+for (const fails of [() => Promise.all([no(0), no(1)]), async () => no(0), () => no(1).finally(() => {}),
+  async () => { for await (const it of (async function* () { yield no(0) })()); },
+  async () => { for await (const it of [no(0)]); }, () => import('os'), () => Array.fromAsync([no(0)])])
+  try { await fails() } catch {}
+return 1"""
+    result = tools.run_code(code=code)
+    assert (ok(result)["result"], result.notices) == (1, [])
 
 
 def test_a_long_log_is_cut_and_the_program_goes_on(client):
@@ -205,6 +238,13 @@ return Math.max(...all.map((it) => +it.output))"""
     assert sum(it.type == "nested_finished" for it in call.events()) == 7
 
 
+def test_arguments_of_any_length_reach_the_tool(tools):
+    code = """const lengths = [500, 600, 2e4, 1e6]
+const echoes = await Promise.all(lengths.map((n) => api.my_srv.echo({text: 'é'.repeat(n)})))
+return echoes.map((it) => it.result.length)"""
+    assert ok(tools.run_code(code=code))["result"] == [500, 600, 20_000, 1_000_000]
+
+
 def test_deferred_tools_are_called_as_they_are_declared(client):
     def double(n: int) -> int:
         return 2 * n
@@ -269,7 +309,7 @@ def test_a_cancel_stops_a_program_and_its_calls(tools, served, sleeper):
     call = tools.session.submit("run_code", {"code": code})
     output_until(call, "began")
     eventually(sleeper.count, "its command")
-    nursery, forked = engines(served)
+    server, forked = engines(served)
     (running,) = (it for it in forked if "Seccomp:\t2" in Path(f"/proc/{it.pid}/status").read_text())
     if os.getuid() == 0:  # nobody else may look
         assert (running.environ(), running.num_fds()) == ({"TZ": "UTC0"}, 2)
@@ -280,7 +320,7 @@ def test_a_cancel_stops_a_program_and_its_calls(tools, served, sleeper):
 
     call = tools.session.submit("run_code", {"code": code})
     output_until(call, "began")
-    nursery.send_signal(signal.SIGKILL)
+    server.send_signal(signal.SIGKILL)
     assert call.result(PATIENCE).value["error"] == "aborted"
     assert ok(tools.run_code(code="return 1"))["result"] == 1
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 
 _LINUX = sys.platform == "linux"
-_PDEATHSIG, _DUMPABLE, _SECCOMP, _NO_NEW_PRIVS = 1, 4, 22, 38
+_SECCOMP, _NO_NEW_PRIVS = 22, 38
 _SA_ONSTACK = 0x08000000
 # Each machine's audit number, and its numbers for: read, write, mmap, munmap, mremap, mprotect, madvise, brk,
 # futex, clock_gettime, gettimeofday, getrusage, exit_group, pread64.
@@ -35,21 +35,13 @@ _FILTER_HEAD = ctypes.create_string_buffer(struct.pack("HP", len(_FILTER) // 8, 
 
 
 def prepare() -> None:
-    """Once, for all the processes that are forked from this one."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _prctl(_DUMPABLE, 0)
+    """Does what can be done before the program is known."""
     _prctl(_NO_NEW_PRIVS, 1)
     if _KNOWN:
         # An exit with the signal's number, in place of a crash, keeps recursion out of the kernel's log.
         faulthandler.enable()  # for the spare stack that it sets up
         leave = ctypes.cast(_libc._exit, ctypes.c_void_p).value
         _libc.sigaction(signal.SIGSEGV, struct.pack("P128xiP", leave, _SA_ONSTACK, 0), None)
-
-
-def end_with_parent() -> None:
-    _prctl(_PDEATHSIG, signal.SIGKILL)
 
 
 def confine(cpu_seconds: float, stack_bytes: int) -> None:
@@ -63,8 +55,8 @@ def confine(cpu_seconds: float, stack_bytes: int) -> None:
             resource.setrlimit(kind, (0, 0))
 
 
-def peak_bytes(usage: resource.struct_rusage | None = None) -> int:
-    return (usage or resource.getrusage(resource.RUSAGE_SELF)).ru_maxrss * (1024 if _LINUX else 1)
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if _LINUX else 1)
 
 
 def address_gauge() -> Callable[[], int]:

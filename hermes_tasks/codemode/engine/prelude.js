@@ -1,8 +1,11 @@
-// What a program finds in its engine: `api`, `ApiError` and `console`. Its value is the function that takes the
-// worker's messages: first the program, then the reply to each call, and an empty one when no job is left.
+// What a program finds in its engine: `api`, `ApiError` and `console`. Its value gives two functions by name. `hear`
+// takes the worker's messages: first the program, then the reply to each call, and an empty one when no job is left.
+// `track` is the listener of rejections.py.
 (() => {
   "use strict";
-  const { __send: send, __exhausted: exhausted } = globalThis;
+  const { __send: write, __exhausted: exhausted, String } = globalThis;
+  // The engine keeps a long concatenation as a rope, which the binding does not take for a string.
+  const send = (kind, text) => write(kind, String(text));
   delete globalThis.__send;
   delete globalThis.__exhausted;
   const { parse, stringify } = JSON;
@@ -124,13 +127,28 @@
     });
   }
 
-  function fail(kind, thrown, known) {
+  function described(thrown) {
     let facts = { message: shown(thrown) };
     try {
       if (thrown instanceof Error) facts = { name: String(thrown.name), message: String(thrown.message) };
     } catch {}
-    const message = facts.message.slice(0, 10000);
-    send("failed", stringify({ error: kind, name: facts.name?.slice(0, 100), message, line: lineOf.get(thrown), ...known }));
+    return { name: facts.name?.slice(0, 100), message: facts.message.slice(0, 10000), line: lineOf.get(thrown) };
+  }
+
+  const unhandled = new Map();
+  function track(promise, reason, isHandled) {
+    if (isHandled) unhandled.delete(promise);
+    else unhandled.set(promise, reason);
+  }
+
+  function reportUnhandled() {
+    const reasons = [...new Set(unhandled.values())];
+    if (reasons.length) send("unhandled", stringify({ count: reasons.length, ...described(reasons[0]) }));
+  }
+
+  function fail(kind, thrown, known) {
+    reportUnhandled();
+    send("failed", stringify({ error: kind, ...described(thrown), ...known }));
   }
 
   async function start(order) {
@@ -157,8 +175,11 @@
     }
   }
 
-  return (text) => {
-    if (text) (limits ? settle : start)(parse(text));
-    else if (returned !== undefined) send("returned", returned);
-  };
+  function hear(text) {
+    if (text) return void (limits ? settle : start)(parse(text));
+    if (returned !== undefined || !waiting.size) reportUnhandled();
+    if (returned !== undefined) send("returned", returned);
+  }
+
+  return (name) => ({ hear, track })[name];
 })();

@@ -1,5 +1,6 @@
 """One program's process. It talks to the worker on its standard input, in lines of JSON."""
 
+import gc
 import json
 import os
 from importlib.resources import files
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 import quickjs
 
 from hermes_tasks.codemode.engine import confinement
+from hermes_tasks.codemode.engine.rejections import track_rejections
 from hermes_tasks.codemode.typescript.erase import UnerasableError, erase
 
 PRELUDE = (files(__package__) / "prelude.js").read_text(encoding="utf-8")
@@ -18,7 +20,8 @@ _NEVER_SETTLES = "The program awaits a promise that nothing can settle. There ar
 class Program:
     def __init__(self) -> None:
         """All that can be done before the program is known."""
-        confinement.end_with_parent()
+        confinement.prepare()
+        os.closerange(1, 3)
         self._input = os.fdopen(0, "rb", closefd=False)
         self._awaited = 0
         self._ceiling = 2**62
@@ -28,7 +31,9 @@ class Program:
         context.set_max_stack_size(0)  # its own limit can be caught, and the kernel's cannot
         context.add_callable("__send", self._send)
         context.add_callable("__exhausted", self._exhausted)
-        self._hear = context.eval(PRELUDE)
+        prelude = context.eval(PRELUDE)
+        self._hear = prelude("hear")
+        self._tracker = track_rejections(context, prelude("track"))
 
     def run(self) -> None:
         if not (line := self._input.readline()):
@@ -83,3 +88,8 @@ class Program:
         data = memoryview(f"{kind} {facts}\n".encode())
         while data:
             data = data[os.write(0, data) :]
+
+
+def main() -> None:
+    gc.disable()  # a collection would touch, and so copy, pages that the processes share
+    Program().run()

@@ -1,0 +1,47 @@
+"""Tells a function in the engine of each promise that is rejected with no handler, and of one handled later.
+
+JavaScript cannot find this out by itself, and the binding does not offer it, so this uses QuickJS's C API.
+"""
+
+import ctypes
+from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
+
+import _quickjs
+import quickjs
+
+
+class _Value(ctypes.Structure):
+    _fields_ = (("content", c_int64), ("tag", c_int64))
+
+
+class _Context(ctypes.Structure):
+    """What follows the Python header in a `quickjs.Context`."""
+
+    _fields_ = (("runtime", c_void_p),)
+
+
+class _Object(ctypes.Structure):
+    """What follows the Python header in a `quickjs.Object`."""
+
+    _fields_ = (("context", c_void_p), ("value", _Value))
+
+
+_BOOLEAN, _UNDEFINED = 1, 3
+_Tracker = ctypes.CFUNCTYPE(None, c_void_p, _Value, _Value, c_bool, c_void_p)
+_library = ctypes.CDLL(_quickjs.__file__)
+_library.JS_SetHostPromiseRejectionTracker.argtypes = (c_void_p, _Tracker, c_void_p)
+_library.JS_Call.argtypes = (c_void_p, _Value, _Value, c_int, POINTER(_Value))
+_library.JS_Call.restype = _Value
+
+
+def track_rejections(context: quickjs.Context, listener: quickjs.Object) -> object:
+    """`listener` takes the promise, its reason and whether it is handled. Keep what this returns alive."""
+
+    def tell(engine: int, promise: _Value, reason: _Value, is_handled: bool, _: int) -> None:
+        function = _Object.from_address(id(listener) + object.__basicsize__).value
+        arguments = (_Value * 3)(promise, reason, _Value(is_handled, _BOOLEAN))
+        _library.JS_Call(engine, function, _Value(0, _UNDEFINED), len(arguments), arguments)
+
+    tracker, runtime = _Tracker(tell), _Context.from_address(id(context) + object.__basicsize__).runtime
+    _library.JS_SetHostPromiseRejectionTracker(runtime, tracker, None)
+    return tracker
