@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache
 
 from .requests import RefusalError
@@ -27,6 +28,11 @@ class Fence:
         is_own = rules["has_own_workspace"]
         self._workspace = os.path.join(locate(workspace), "") if is_own else _folder(workspace)
         private = [_folder(os.environ.get(name, "/tmp")) for name in rules["private_folders"]]
+        with suppress(OSError):
+            if any(
+                os.path.samefile("/tmp", it) for it in private
+            ):  # bubblewrap shows the temporary folder twice
+                private.append("/tmp/")
         # A session's folders lie in the state folder, and are the only parts of it that are the session's.
         self._own = [
             (own, tuple(it for it in (self._workspace, *private) if it.startswith(own) and it != own))

@@ -157,6 +157,7 @@ def test_it_keeps_the_guard_and_its_cwd(served):
     assert tools.sh("echo made > new; pwd") == str(served.project)
     assert (served.project / "new").read_text() == "made\n"
     assert not succeeds(tools, f"cat {served.env_file}")
+    assert tools.read_file(path=write(served.project / ".env", "A=1").name).status == "denied"
 
 
 @both_sandboxes

@@ -3,6 +3,7 @@
 import pytest
 
 from support.machine import open_folder
+from support.sandbox_sites import Bubblewrap, Landlock
 
 PRIVATE_NAMES = (".env", ".env.local", ".npmrc", ".ssh/config", ".cargo/credentials.toml")
 
@@ -21,14 +22,15 @@ def test_a_sessions_own_workspace_has_no_sensitive_names(tools):
     assert found == [f"./{name}" for name in sorted(PRIVATE_NAMES)]
 
 
-def test_only_the_hosts_system_and_start_up_files_are_refused(tools, shares_the_host):
+def test_only_the_hosts_system_and_start_up_files_are_refused(tools, site, shares_the_host):
     tools.sh("ln -s /etc/passwd users")
     # Patches that match nothing, so that a failure here changes nobody's files.
     results = [
         tools.patch(path=it, old_string="\u2603" * 40, new_string="x") for it in ("~/.bashrc", "users")
     ]
     results += [tools.read_file(path=it) for it in ("/etc/passwd", "users")]
-    assert [it.status == "denied" for it in results] == [shares_the_host] * 4
+    shows_the_hosts_etc = shares_the_host or isinstance(site, Bubblewrap | Landlock)
+    assert [it.status == "denied" for it in results] == [shares_the_host, *[shows_the_hosts_etc] * 3]
     assert tools.read_file(path="~/.bashrc").status != "denied"
 
 
@@ -37,9 +39,11 @@ def test_the_guests_memory_and_folder_are_refused_everywhere(tools):
     assert [tools.read_file(path=it).status for it in paths] == ["denied"] * len(paths)
 
 
-def test_the_hosts_credentials_are_refused_wherever_links_lead(tools, shares_the_host):
+def test_the_hosts_credentials_are_refused_wherever_links_lead(tools, site, shares_the_host):
     with open_folder() as host:
         host.chmod(0o777)
+        if isinstance(site, Landlock):  # which has no /tmp
+            host = tools.sh("realpath $(mktemp -d)")
         tools.sh(f"mkdir -p {host}/.ssh; (cd {host}; echo hidden | tee .env .ssh/id_rsa prod .env.example)")
         tools.sh(f"ln -s {host}/.env plain; ln -s {host}/.ssh folder; ln -s {host}/prod .env; touch mine")
         tools.sh(f'ln -s "$PWD/mine" {host}/.netrc')
