@@ -2,21 +2,27 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import islice
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from jsonschema_rs import Draft4Validator, Draft7Validator, ValidationError, Validator, validator_for
 
-from hermes_tasks.model.arguments import decode_arguments
+from hermes_tasks.model.arguments import decode_arguments, has_more_values, is_deeper
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.text import shorten, suggest
 
 MAX_VIOLATIONS = 50
 MAX_VALUES_EXPLAINED = 2000
+_CHEAP_DEPTH = 4
+_CHEAP_CHARS = 2048
+"""Without backtracking, a pattern still takes the text's length times its own, with repeats written out."""
+_REFERENCE = re.compile(r'"\$(ref|dynamicRef|recursiveRef)"')
+_BACKTRACKS = re.compile(r"\(\?[^:]|\\[1-9bBgGkK]|[*+?}]\+")
+"""What makes the library match a pattern with its backtracking engine."""
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}(\.[0-9]{0,18})?")
 _TYPE_NAMES = {
     "array": "a list",
@@ -56,49 +62,94 @@ def compiled(schema: dict[str, Any]) -> Validator:
         raise ValueError(f"{where}: {error.message}" if where else error.message) from None
 
 
+class TooCostlyError(Exception):
+    """Checking these arguments against this schema could take long."""
+
+
+class Checked(NamedTuple):
+    arguments: dict[str, Any] | None = None
+    """In their declared types, with the defaults filled in. Those that break the schema are left out."""
+    problems: Sequence[str] = ()
+    wrong: Sequence[str] = ()
+    """The parameters whose values break the schema."""
+
+
 class Schema:
-    def __init__(self, tool: str, schema: dict[str, Any], *, is_foreign: bool = False) -> None:
+    def __init__(self, tool: str, schema: dict[str, Any], is_foreign: bool = False) -> None:
         """A foreign tool gets valid arguments untouched, and fills in its own defaults."""
         self._tool = tool
         self._schema = schema
         self._is_foreign = is_foreign
         self._validator = compiled(schema)
+        self._patterns = list(_patterns_in(schema)) if is_foreign else []
+        self._may_backtrack = any(map(_BACKTRACKS.search, self._patterns))
+        self._may_recurse = is_foreign and bool(_REFERENCE.search(json.dumps(schema)))
         properties = {} if is_foreign else schema.get("properties", {})
         self.defaults = {name: it["default"] for name, it in properties.items() if "default" in it}
 
-    def accept(self, given: object, rules: Callable[[dict[str, Any]], Iterable[str]]) -> dict[str, Any]:
-        """The arguments in their declared types, with the defaults filled in."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema, (self._tool, self._schema, self._is_foreign)
+
+    def check(self, given: object, *, only_if_cheap: bool = False) -> Checked:
+        """With `only_if_cheap`, it raises `TooCostlyError` where even small arguments can take long."""
+        if only_if_cheap:
+            self._require_cheap(given)
         is_exact = self._is_foreign and self._validator.is_valid(given)
         arguments: Any = given if is_exact else _coerce(given, self._schema)
+        if only_if_cheap and not is_exact:
+            self._require_cheap(arguments)
         errors = [] if is_exact else self._errors(arguments)
-        problems = [text for it in errors for text in islice(_explain(it, self._schema), MAX_VIOLATIONS)]
-        if isinstance(arguments, dict):
-            wrong = {str(error.instance_path[0]) for error in errors if error.instance_path}
-            sound = {
-                name: value for name, value in {**self.defaults, **arguments}.items() if name not in wrong
-            }
-            # One that is of the wrong type is not missing as well.
-            problems += [text for text in rules(sound) if not any(text.startswith(f"'{it}'") for it in wrong)]
+        explained = (text for it in errors for text in _explain(it, self._schema))
+        problems = list(islice(explained, MAX_VIOLATIONS))
+        if not isinstance(arguments, dict):
+            return Checked(None, problems or ["The arguments must be an object."])
+        if not errors:
+            return Checked({**self.defaults, **arguments})
+        declared = {} if self._is_foreign else self._schema["properties"]
+        wrong = [name for name in declared if any(it.instance_path[:1] == [name] for it in errors)]
+        merged = {**self.defaults, **arguments}
+        sound = {name: merged[name] for name in declared if name in merged and name not in wrong}
+        return Checked(sound, problems, wrong)
+
+    def accept(self, checked: Checked, rules: Callable[[dict[str, Any]], Iterable[str]]) -> dict[str, Any]:
+        """Returns the arguments, or raises an error that names all that the schema and `rules` found."""
+        broken = () if checked.arguments is None else rules(checked.arguments)
+        # One that is of the wrong type is not missing as well.
+        prefixes = tuple(f"'{it}'" for it in checked.wrong)
+        problems = [*checked.problems, *(it for it in broken if not it.startswith(prefixes))]
         if violations := list(dict.fromkeys(problems))[:MAX_VIOLATIONS]:
             raise invalid(self._tool, *violations)
-        return {**self.defaults, **arguments}
+        return checked.arguments or {}
+
+    def _require_cheap(self, value: object) -> None:
+        """Time can be exponential in a text's length with backtracking, and in the depth with references."""
+        if (
+            self._may_backtrack
+            or (self._patterns and len(json.dumps(value, ensure_ascii=False)) > _CHEAP_CHARS)
+            or (self._may_recurse and is_deeper(value, _CHEAP_DEPTH))
+            or (self._is_foreign and has_more_values(value, MAX_VALUES_EXPLAINED))
+        ):
+            raise TooCostlyError
 
     def _errors(self, arguments: object) -> list[ValidationError]:
         try:
             self._validator.validate(arguments)
         except ValidationError as first:
             # The library works out all of them at once, each with a copy of the value that it is about.
-            if next(islice(_values(arguments), MAX_VALUES_EXPLAINED, None), self) is not self:
+            if has_more_values(arguments, MAX_VALUES_EXPLAINED):
                 return [first]
             return list(islice(self._validator.iter_errors(arguments), MAX_VIOLATIONS))
         return []
 
 
-def _values(value: object) -> Iterator[object]:
-    yield value
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item)
+def _patterns_in(part: object) -> Iterator[str]:
+    if isinstance(part, dict):
+        by_name = part.get("patternProperties")
+        patterns = [part.get("pattern"), *(by_name if isinstance(by_name, dict) else ())]
+        yield from (it for it in patterns if isinstance(it, str))
+    if isinstance(part, dict | list):
+        for item in part.values() if isinstance(part, dict) else part:
+            yield from _patterns_in(item)
 
 
 def invalid(tool: str, *violations: str) -> CallFailedError:

@@ -20,14 +20,17 @@ from hermes_tasks.cli import options
 def check(command: str | None, jsonl: bool, profile: str, config: str | None) -> None:
     """Say whether a profile allows a shell command, asks about it or blocks it. It is not run."""
     from hermes_tasks.config.snapshot import load_snapshot
-    from hermes_tasks.policy.commands.guard import Guard
+    from hermes_tasks.model.cancellation import Cancellation
+    from hermes_tasks.model.payload import Payload
+    from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
     from hermes_tasks.policy.findings import gravest
 
     if jsonl == (command is not None):
         raise click.UsageError("Give either one command, in quotes, or --jsonl.")
-    guard = Guard(load_snapshot(config, {"profiles": [profile]}).served[profile].profile)
+    guard = BoundedGuard(load_snapshot(config, {"profiles": [profile]}).served[profile].profile, {})
     for each in _commands_in(sys.stdin.buffer) if command is None else [command]:
-        decision, reason, *_ = gravest(guard.shell(each))
+        subject = Subject("shell", Payload(each.encode(errors="replace")))
+        decision, reason, *_ = gravest(guard.judge(subject, str, Cancellation()))
         as_json = json.dumps({"decision": decision, "reason": reason})
         click.echo(as_json if jsonl else ": ".join(filter(None, [decision, reason])))
 

@@ -78,7 +78,7 @@ class NestedCalls:
             with self._program.child() as cancellation:
                 cancellation.on_aside = lambda is_aside: self._make_room(1 if is_aside else -1)
                 call = replace(self._parent, id=call_id, cancellation=cancellation, notices=[])
-                result = self._parent.gate(call, tool, arguments)  # type: ignore[arg-type]
+                result = self._parent.gate(call, tool, arguments)
             self._hold(-arguments.size)
             # A program that is being stopped must not be woken to run its next line.
             if not self._program.reason:

@@ -11,6 +11,7 @@ from hermes_tasks.environments.output import Emit, LiveOutput
 from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.masking import Masker
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import Result
 from hermes_tasks.model.scope import MadeBy
 from hermes_tasks.model.text import shorten
@@ -46,7 +47,7 @@ class Invocation:
     emit: Emit
     acquire: Callable[[], Environment]
     """Gives the session's environment, starting it if need be."""
-    gate: Callable[["Invocation", str, str], Result]
+    gate: Callable[["Invocation", str, Payload], Result]
     """Where a program's own calls go: it takes a tool's name and its arguments as JSON."""
     catalog: Catalog
     ended_processes: Callable[[Callable[[str], bool]], list[dict[str, Any]]]

@@ -105,7 +105,7 @@ class Process:
 
     def describe_input(self) -> dict[str, Any]:
         typed = pack(self._earlier_lines + self._open_line)
-        return {"command": self._text, "cwd": self._command.cwd, "typed": typed}
+        return {"body": self._text.encode(errors="replace"), "cwd": self._command.cwd, "typed": typed}
 
     def close_input(self) -> None:
         if self._command.pty:

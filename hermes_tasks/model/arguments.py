@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from hermes_tasks.model.result import CallFailedError
@@ -11,6 +12,7 @@ MIB = 1024 * 1024
 MAX_ARGUMENT_BYTES = 16 * MIB
 MAX_PROGRAM_BYTES = MIB
 MAX_NESTING = 64
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 def encode_arguments(arguments: object) -> str:
@@ -47,18 +49,36 @@ def decode_arguments(text: str) -> Any:
 
 
 def check_nesting(value: object) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        # By identity, so that a structure that contains itself costs no more at each level.
-        containers = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}
-        if not containers:
-            return
-        level = [
-            child
-            for item in containers.values()
-            for child in (item.values() if isinstance(item, Mapping) else item)
-        ]
-    raise _too_deep()
+    if is_deeper(value, MAX_NESTING):
+        raise _too_deep()
+
+
+def is_deeper(value: object, levels: int) -> bool:
+    """Whether containers are nested more than `levels` deep, as they are in one that contains itself."""
+    if not isinstance(value, list | tuple | dict | Mapping):
+        return False
+    if levels == 0:
+        return True
+    for item in value if isinstance(value, list | tuple) else value.values():
+        if type(item) not in _SCALARS and is_deeper(item, levels - 1):
+            return True
+    return False
+
+
+def count_values(value: object, most: int) -> int:
+    """Counts a JSON value and all that it holds, but no further than `most`."""
+    return sum(1 for _ in islice(_values(value), most))
+
+
+def has_more_values(value: object, most: int) -> bool:
+    return count_values(value, most + 1) > most
+
+
+def _values(value: object) -> Iterator[object]:
+    yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _values(item)
 
 
 def _check_text(text: str) -> None:

@@ -1,6 +1,5 @@
 """The worker's budget for large data on its heap. A thread reserves the memory before it reads the data."""
 
-import ctypes
 import itertools
 import threading
 from collections import Counter
@@ -12,7 +11,6 @@ from hermes_tasks.model.cancellation import Cancellation
 
 FREE_BYTES = 256 * 1024
 SHARED_BYTES = 24 * 1024 * 1024
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 @dataclass(eq=False)
@@ -100,13 +98,3 @@ class Budget:
 
 
 reserve = Budget(SHARED_BYTES).reserve
-
-
-def return_freed_memory() -> None:
-    """Has glibc give large blocks back to the system, and not keep freed memory apart for each thread.
-
-    Left alone, it keeps blocks of up to 32 MiB in each of eight arenas for each core.
-    """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2 * FREE_BYTES)
-        mallopt(_M_ARENA_MAX, 2)

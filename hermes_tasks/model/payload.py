@@ -9,6 +9,10 @@ from typing import IO
 
 INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 64 * 1024
+MOST_INLINE = 256
+"""How many payloads of over `_TINY_BYTES` are in memory at once. Further ones are kept in files too."""
+_TINY_BYTES = 4096
+_inline: "weakref.WeakSet[Payload]" = weakref.WeakSet()
 
 
 class Payload:
@@ -24,7 +28,7 @@ class Payload:
     def append(self, chunk: bytes) -> None:
         """Only for whoever is making it."""
         self.size += len(chunk)
-        if self.size <= INLINE_BYTES:
+        if self._file is None and self._stays_inline():
             self._data += chunk
             return
         if self._file is None:
@@ -32,8 +36,16 @@ class Payload:
             weakref.finalize(self, self._file.close)
             self._file.write(self._data)
             self._data = b""
+            _inline.discard(self)
         self._file.write(chunk)
         self._file.flush()
+
+    def _stays_inline(self) -> bool:
+        if self.size <= _TINY_BYTES:
+            return True
+        if len(_inline) < MOST_INLINE:
+            _inline.add(self)
+        return self.size <= INLINE_BYTES and self in _inline
 
     def __len__(self) -> int:
         return self.size

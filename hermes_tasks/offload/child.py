@@ -31,7 +31,8 @@ class Limits(NamedTuple):
 
 
 def main() -> None:
-    payload.INLINE_BYTES = sys.maxsize  # here they belong in memory, where the limit counts them
+    # Here they belong in memory, where the limit counts them.
+    payload.INLINE_BYTES = payload.MOST_INLINE = sys.maxsize
     with open(0, "rb", closefd=False) as source, open(0, "wb", closefd=False) as sink:
         limits: Limits = pickle.load(source)
         _apply(limits)

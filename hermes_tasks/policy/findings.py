@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from hermes_tasks.model.payload import Payload
+
 Decision = Literal["allow", "ask", "propose", "block"]
 _GRAVITY: list[Decision] = ["allow", "ask", "propose", "block"]
 
@@ -24,6 +26,10 @@ def gravest(findings: Iterable[Finding]) -> Finding:
     return max(findings, key=lambda it: _GRAVITY.index(it.decision), default=ALLOWED)
 
 
-def digest(text: str) -> str:
-    """For a rule whose grant is to cover one text and no other."""
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+def digest(*texts: str | Payload) -> str:
+    """For a rule whose grant is to cover one text and no other. The text may come in parts."""
+    hashed = hashlib.sha256()
+    for text in texts:
+        for chunk in [text.encode(errors="replace")] if isinstance(text, str) else text.chunks():
+            hashed.update(chunk)
+    return hashed.hexdigest()[:32]

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, get_args
@@ -11,25 +10,14 @@ from typing import Any, get_args
 from hermes_tasks.config.guarding import ToolDecision
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.errors import ConfigError
-from hermes_tasks.model.result import Result
+from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.model.text import shorten
+from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.patience import patiently
 
 HOOK_SECONDS = 10
 _STAGES = ("pre_call", "post_call")
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """In scope, and with valid arguments."""
-
-    profile: str
-    session: str
-    call_id: str
-    parent_id: str | None
-    tool: str
-    arguments: dict[str, Any]
 
 
 Opinion = tuple[str, ToolDecision, str]
@@ -51,12 +39,21 @@ class Hooks:
             for stage, function in found.items():
                 self._by_stage[stage] += [(point.name, function)] if callable(function) else []
 
-    def before(self, call: ToolCall, cancellation: Cancellation) -> list[Opinion]:
-        return list(self._consult("pre_call", get_args(ToolDecision), cancellation, call))
+    def before(self, call: AcceptedCall, cancellation: Cancellation) -> list[Opinion]:
+        """A call that is too large for the hooks is refused here, even if they only see results."""
+        if not any(self._by_stage.values()):
+            return []
+        with call.whole(cancellation) as load:
+            return list(self._consult("pre_call", get_args(ToolDecision), cancellation, load()))
 
-    def objection(self, call: ToolCall, result: Result) -> str | None:
+    def objection(self, call: AcceptedCall, result: Result, owner: str) -> str | None:
         """Why the result is to be withheld. They see that of a cancelled call too."""
-        opinions = list(self._consult("post_call", ("allow", "deny"), Cancellation(), call, result))
+        cancellation = Cancellation.never(owner)
+        try:
+            with call.whole(cancellation) as load:
+                opinions = list(self._consult("post_call", ("allow", "deny"), cancellation, load(), result))
+        except CallFailedError as error:
+            return error.message
         return next((reason for _, decision, reason in opinions if decision == "deny"), None)
 
     @property

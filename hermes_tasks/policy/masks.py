@@ -1,8 +1,8 @@
 """Keeps a call that can write from putting a secret's mask in the secret's place."""
 
 from hermes_tasks.model.masking import Masker
+from hermes_tasks.policy.calls import ToolCall
 from hermes_tasks.policy.findings import Finding
-from hermes_tasks.policy.hooks import ToolCall
 
 _HOLDS_A_MASK = (
     "The arguments hold the mask of a secret, which would take the real value's place. Only patch and "

@@ -14,12 +14,14 @@ from hermes_tasks.config.guarding import Rule, ToolDecision
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.masking import NO_MASK, Masker
+from hermes_tasks.model.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.toolsets import is_read_only
 from hermes_tasks.policy import masks, paths, tirith
+from hermes_tasks.policy.calls import AcceptedCall, ToolCall
+from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
 from hermes_tasks.policy.commands.command import HOME
-from hermes_tasks.policy.commands.guard import Circumstances, Guard
 from hermes_tasks.policy.findings import Finding, digest, gravest
-from hermes_tasks.policy.hooks import Hooks, ToolCall
+from hermes_tasks.policy.hooks import Hooks
 
 _PLAN_MODE = "The session is in plan mode, in which only read-only tools run. Describe the change instead."
 _BY_TOOL = {
@@ -36,7 +38,7 @@ class Situation:
     plan_mode: bool
     cancellation: Cancellation
     cwd: Callable[[], str]
-    process: Callable[[str], tuple[str, str, str]]
+    process: Callable[[str], tuple[Payload, str, str]]
     """Gives a background process's command, its first directory and the last of its input."""
     plugin: str | None = None
     """For a plugin's tool: the plugin, and a hash of its content and of the tool."""
@@ -51,30 +53,30 @@ class Policy:
         self._settings = settings
         self._profile = settings.profile
 
-    def review(self, call: ToolCall, situation: Situation) -> list[Finding]:
-        if not is_read_only(call.tool, self._profile.approvals.read_only):
+    def review(self, accepted: AcceptedCall, situation: Situation) -> list[Finding]:
+        if not is_read_only(accepted.call.tool, self._profile.approvals.read_only):
             if situation.plan_mode:
                 return [Finding("block", _PLAN_MODE)]
-            if findings := masks.review(call, situation.mask):
+            if accepted.may_hold_mask and (
+                findings := accepted.apply(masks.review, situation.cancellation, situation.mask)
+            ):
                 return findings
-        findings = self._operators_view(call, situation)
+        findings = self._operators_view(accepted, situation)
         if gravest(findings).decision != "block":
-            findings += self._guards_view(call, situation)
+            findings += self._guards_view(accepted, situation)
         return [it for it in findings if it.decision != "allow"]
 
-    def _operators_view(self, call: ToolCall, situation: Situation) -> list[Finding]:
+    def _operators_view(self, accepted: AcceptedCall, situation: Situation) -> list[Finding]:
         """A hook knows the arguments, so its word replaces that of `approvals.tools`, unless that is deny."""
-
-        def this_call() -> str:
-            return digest(json.dumps([call.tool, call.arguments, situation.plugin], sort_keys=True))
-
+        call, opinions = accepted.call, self.hooks.before(accepted, situation.cancellation)
+        is_exact = opinions or situation.plugin
+        exactly = accepted.apply(_digest_of, situation.cancellation, situation.plugin) if is_exact else ""
         findings = [
-            _finding(decision, reason, f"hook:{name}:{this_call()}")
-            for name, decision, reason in self.hooks.before(call, situation.cancellation)
+            _finding(decision, reason, f"hook:{name}:{exactly}") for name, decision, reason in opinions
         ]
         tables = self._settings.managed_tools, self._profile.approvals.tools
         by_tool = self._decision_on(call.tool)
-        rule = f"tool:{call.tool}:{this_call()}" if situation.plugin else f"tool:{call.tool}"
+        rule = f"tool:{call.tool}:{exactly}" if situation.plugin else f"tool:{call.tool}"
         if by_tool == "deny" or (by_tool in ("ask", "propose") and not findings):
             findings.append(_finding(by_tool, _BY_TOOL[by_tool].format(call.tool), rule))
         elif by_tool is None and situation.plugin:
@@ -89,44 +91,37 @@ class Policy:
         pools, profiles = self._settings.managed_tools, self._profile.approvals.tools
         return _decision_in(pools, tool) or _decision_in(profiles, tool)
 
-    def _guards_view(self, call: ToolCall, situation: Situation) -> list[Finding]:
-        arguments, check = call.arguments, situation.cancellation.check
-        match call.tool:
+    def _guards_view(self, accepted: AcceptedCall, situation: Situation) -> list[Finding]:
+        arguments, cancellation = accepted.call.arguments, situation.cancellation
+        match accepted.call.tool:
             case "terminal":
                 workdir = re.sub(r"^~(?=/|$)", HOME, arguments.get("workdir") or ".")
 
                 def cwd() -> str:
                     return workdir if workdir[0] == "/" else os.path.join(situation.cwd(), workdir)
 
-                findings = self._guard.shell(arguments["command"], Circumstances(cwd, check))
-                return self._with_tirith(findings, arguments["command"], situation.cancellation)
+                command = accepted.payload("command")
+                findings = self._guard.judge(Subject("shell", command), cwd, cancellation)
+                return self._with_tirith(findings, command, cancellation)
             case "execute_code":
                 # A program must not be a way around the operator's word on `terminal`.
                 may_spawn = self._decision_on("terminal") in (None, "allow")
-                circumstances = Circumstances(situation.cwd, check)
-                return self._guard.python(arguments["code"], circumstances, may_spawn=may_spawn)
+                subject = Subject("python", accepted.payload("code"), may_spawn)
+                return self._guard.judge(subject, situation.cwd, cancellation)
             case "process" if arguments["action"] in ("write", "submit", "close"):
-                return self._typed(arguments, situation)
+                if self._guard.rulebook.is_empty:
+                    return []
+                command, start, typed = situation.process(arguments["session_id"].strip())
+                subject = Subject(arguments["action"], accepted.payload("data"), command=command, typed=typed)
+                return self._guard.judge(subject, lambda: start, cancellation)
         return []
 
-    def _typed(self, arguments: Mapping[str, str], situation: Situation) -> list[Finding]:
-        if self._guard.rulebook.is_empty:
-            return []
-        command, cwd, text = situation.process(arguments["session_id"].strip())
-        end = max(map(text.rfind, "\n\r")) + 1
-        earlier, text = text[:end], text[end:]
-        text += arguments["data"] if arguments["action"] != "close" else ""
-        if arguments["action"] == "write":  # a line does nothing until it is ended
-            text = text[: max(map(text.rfind, "\n\r\x04")) + 1]
-        circumstances = Circumstances(lambda: cwd, situation.cancellation.check)
-        return self._guard.typed(text, command, circumstances, earlier) if text else []
-
     def _with_tirith(
-        self, findings: list[Finding], command: str, cancellation: Cancellation
+        self, findings: list[Finding], command: Payload, cancellation: Cancellation
     ) -> list[Finding]:
         if not self._tirith or gravest(findings).decision == "block":
             return findings
-        if command.strip() in self._profile.command_allowlist:
+        if command.size <= INLINE_BYTES and command.text().strip() in ("", *self._profile.command_allowlist):
             return findings
         more = tirith.scan(self._tirith, command, self._profile.security.tirith_timeout, cancellation)
         return findings + [
@@ -139,7 +134,7 @@ class Policy:
         return tirith.find(self._profile.security) if is_wanted else None
 
     @cached_property
-    def _guard(self) -> Guard:
+    def _guard(self) -> BoundedGuard:
         terminal, rules = self._profile.terminal, {}
         files = paths.as_seen_from(terminal, self._settings.files)
         files += [it.replace(os.path.expanduser("~/"), f"{HOME}/", 1) for it in files]
@@ -155,7 +150,11 @@ class Policy:
                 operands=pattern,
                 unless=re.compile("-0"),
             )
-        return Guard(self._profile, rules)
+        return BoundedGuard(self._profile, rules)
+
+
+def _digest_of(call: ToolCall, plugin: str | None) -> str:
+    return digest(json.dumps([call.tool, call.arguments, plugin], sort_keys=True))
 
 
 def _decision_in(decisions: Mapping[str, ToolDecision], tool: str) -> ToolDecision | None:

@@ -9,9 +9,12 @@ import uuid
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from hermes_tasks.config.guarding import Security
+from hermes_tasks.model.budget import reserve
 from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.text import shorten
 from hermes_tasks.policy.findings import Finding, digest
 from hermes_tasks.policy.patience import patiently
@@ -19,6 +22,7 @@ from hermes_tasks.policy.patience import patiently
 # A daemon would log by its own settings.
 _ARGUMENTS = ["check", "--json", "--non-interactive", "--no-daemon", "--shell", "posix"]
 _NOT_UNDERSTOOD = "tirith:analysis_incomplete"
+_MAX_REPORT_BYTES = 4 * 1024 * 1024
 logger = logging.getLogger(__name__)
 
 
@@ -30,44 +34,53 @@ def find(security: Security) -> str | None:
     return shutil.which(path) if path == "tirith" else os.path.expanduser(path)
 
 
-def scan(program: str, command: str, seconds: float, cancellation: Cancellation) -> list[Finding]:
+def scan(program: str, command: Payload, seconds: float, cancellation: Cancellation) -> list[Finding]:
     """Even what it would block is only asked about, since its rules are not ours to vouch for."""
-    if not command.strip():
-        return []
     try:
         done = patiently(partial(_check, program, command, seconds), seconds + 1, cancellation)
         # A version that does not read its input exits with 0 too, but prints no verdict.
-        found = json.loads(done.stdout)["findings"][:20]
+        with reserve(10 * done.stdout.size, cancellation):
+            found = [
+                (shorten(it["title"], 200), it["rule_id"])
+                for it in json.loads(done.stdout.read())["findings"][:20]
+            ]
         if done.returncode == 0:
             return []
         if done.returncode not in (1, 2, 3) or not found:
             raise ValueError(f"it exited with {done.returncode}")
-        return [
-            Finding("ask", f"Tirith reports: {shorten(it['title'], 200)}.", f"tirith:{it['rule_id']}", True)
-            for it in found
-        ]
+        return [Finding("ask", f"Tirith reports: {title}.", f"tirith:{rule}", True) for title, rule in found]
     except (OSError, subprocess.TimeoutExpired, ValueError, LookupError, TypeError) as error:
         cancellation.check()
         logger.warning("Tirith failed with %s, so a person is asked.", type(error).__name__)
         return [Finding("ask", "The tirith scanner failed.", f"tirith:{digest(command)}")]
 
 
-def bound_to(command: str, finding: Finding) -> Finding:
+def bound_to(command: Payload, finding: Finding) -> Finding:
     """Limits a grant for an incomplete analysis to this command, since unrelated ones share the rule."""
     is_vague = finding.rule == _NOT_UNDERSTOOD
     return finding._replace(rule=f"{finding.rule}:{digest(command)}") if is_vague else finding
 
 
-def _check(program: str, command: str, seconds: float) -> subprocess.CompletedProcess[bytes]:
+def _check(program: str, command: Payload, seconds: float) -> subprocess.CompletedProcess[Payload]:
     session = uuid.uuid4().hex
     try:
-        return subprocess.run(
-            [program, *_ARGUMENTS],
-            input=command.encode(errors="replace"),
-            capture_output=True,
-            timeout=seconds,
-            env=os.environ | {"TIRITH_LOG": "0", "TIRITH_SESSION_ID": session},
-        )
+        # Through files, since both the command and a report that quotes it can be large.
+        with TemporaryFile() as given, TemporaryFile() as report:
+            given.writelines(command.chunks())
+            given.seek(0)
+            done = subprocess.run(
+                [program, *_ARGUMENTS],
+                stdin=given,
+                stdout=report,
+                stderr=subprocess.DEVNULL,
+                timeout=seconds,
+                env=os.environ | {"TIRITH_LOG": "0", "TIRITH_SESSION_ID": session},
+            )
+            if report.seek(0, os.SEEK_END) > _MAX_REPORT_BYTES:
+                raise ValueError("its report is too long")
+            report.seek(0)
+            output = Payload(iter(partial(report.read, CHUNK_BYTES), b""))
+            return subprocess.CompletedProcess(done.args, done.returncode, output)
     finally:
         # With its log off it still quotes a flagged command in these files, and no setting stops that.
         record = _folder("XDG_STATE_HOME", "~/.local/state") / "sessions" / f"{session}.json"

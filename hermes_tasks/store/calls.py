@@ -44,7 +44,7 @@ class NewCall:
 class Proposed(NamedTuple):
     id: str
     tool: str
-    arguments: str
+    arguments: bytes
     binding: str
 
 
@@ -82,6 +82,8 @@ class ClaimedCall(Message):
     tool: str
     operation: Operation
     arguments: str
+    left_in_redis: int = 0
+    """The size of arguments that are too large to come with the claim. `arguments` is then empty."""
     session: ClaimedSession
     caller: str
     """The calling session's name."""

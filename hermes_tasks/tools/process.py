@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
@@ -13,6 +14,7 @@ from hermes_tasks.environments.replies import Packed, ProcessState
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import ending
 from hermes_tasks.model.masking import NO_MASK, Masker
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.model.text import cut_middle
 
@@ -60,12 +62,13 @@ class _Listing(Message):
 
 
 class _Input(Message):
-    command: str
-    cwd: str
+    body: InstanceOf[Payload]
+    """The command."""
+    cwd: str = Field(max_length=10_000)
     typed: Packed
 
 
-def input_of(call: Invocation, process_id: str) -> tuple[str, str, str]:
+def input_of(call: Invocation, process_id: str) -> tuple[Payload, str, str]:
     """Its whole command, the directory that it started in, and the last of what has been typed into it."""
     request = {"action": "input", "id": process_id}
     try:
@@ -73,7 +76,7 @@ def input_of(call: Invocation, process_id: str) -> tuple[str, str, str]:
     except CallFailedError as error:
         _from_earlier_environment(call, request, error)
         raise
-    return found.command, found.cwd, found.typed.decode(errors="replace")
+    return found.body, found.cwd, found.typed.decode(errors="replace")
 
 
 def _rules(_: Invocation, arguments: Arguments) -> Iterator[str]:
@@ -90,7 +93,7 @@ def _run(call: Invocation, arguments: Arguments) -> Value:
         return _wait(call, request, arguments.get("timeout"))
     if action == "kill":
         return _kill(call, request)
-    data = arguments["data"] + "\n" * (action == "submit")
+    data = Payload(chain(arguments["data"].chunks(), [b"\n"] * (action == "submit")))
     process = _ask(call, {**request, "data": data})
     if action == "poll":
         return process.glance(call.mask)
@@ -98,7 +101,7 @@ def _run(call: Invocation, arguments: Arguments) -> Value:
         return _log(call, process, arguments["offset"], arguments["limit"] or LOG_LINES)
     if action == "close":
         return {"status": "ok", "message": "Its standard input is closed."}
-    return {"status": "ok", "bytes_written": len(data.encode())}
+    return {"status": "ok", "bytes_written": data.size}
 
 
 def _ask(call: Invocation, request: Arguments, until: Cancellation | None = None) -> Process:
@@ -200,5 +203,6 @@ PROCESS = Tool(
     ),
     _run,
     rules=_rules,
+    payloads=("data",),
     failure={"status": "error"},
 )

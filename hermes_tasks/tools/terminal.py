@@ -16,12 +16,14 @@ from hermes_tasks.environments.output import (
 )
 from hermes_tasks.environments.replies import Ended
 from hermes_tasks.model.endings import ending
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.parameters import NO_NUL, path
 from hermes_tasks.tools.process import Process
 
 _BACKGROUND_ONLY = ("notify_on_complete", "watch_patterns")
 _BYTES_PER_CHARACTER = 4
+_END_BYTES = 16 * 1024
 _WHERE = {"local": "on the worker's machine", "ssh": "on a remote host, over SSH"}
 _SANDBOX_ADVICE = (
     "They can write only to the starting directory, to ~ and to $TMPDIR, so install packages there, as in a "
@@ -89,7 +91,7 @@ def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, An
     with call.cancellation.child(timeout) as until:
         ended = call.request("command", request, Ended, until=until, listener=live.hear)
     live.finish()
-    prints_files = bool(_PRINTS_FILES.search(command["command"]))
+    prints_files = bool(_PRINTS_FILES.search(_ends_of(command["command"])))
     if call.nested:  # a program may parse or save it
         stdout = ended.stdout.as_written or ended.stdout
     else:
@@ -121,8 +123,15 @@ def _stopped(value: dict[str, Any], reason: str, own_timeout: float | None) -> C
     return error
 
 
+def _ends_of(command: Payload) -> str:
+    """Returns a command without the middle of a long one, which is data."""
+    if command.size <= 2 * _END_BYTES:
+        return command.text()
+    return (command.read(0, _END_BYTES) + command.read(command.size - _END_BYTES)).decode(errors="replace")
+
+
 def _meaning(command: Arguments) -> str | None:
-    *earlier, last = re.split(r"(&&|\|\||[|;\n])", command["command"][-1000:].strip())
+    *earlier, last = re.split(r"(&&|\|\||[|;\n])", _ends_of(command["command"])[-1000:].strip())
     program = _LAST_PROGRAM.match(last)
     # After `&&` the code may be that of an earlier command, which did fail.
     if program is None or "&&" in earlier:
@@ -174,6 +183,7 @@ TERMINAL = Tool(
     _run,
     in_profile=_in_profile,
     rules=_rules,
+    payloads=("command",),
     failure={"output": "", "exit_code": -1, "status": "error"},
     denial={"status": "blocked"},
     helper="terminal(command, timeout=None, workdir=None) -> {output, exit_code}",

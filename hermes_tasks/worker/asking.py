@@ -1,13 +1,17 @@
 """Getting a call approved: by a grant, by a model, or by a person."""
 
+import json
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.policy import smart
 from hermes_tasks.policy.findings import Finding
 from hermes_tasks.store import approvals
@@ -18,6 +22,7 @@ from hermes_tasks.worker.running import RunningCalls
 
 LOOK_SECONDS = 1
 """An answer wakes its waiter. This is for the deadline, and for a message that was missed."""
+_Request = Callable[[], AbstractContextManager[ApprovalRequest]]
 
 
 class Asker:
@@ -30,11 +35,15 @@ class Asker:
         self,
         call: Invocation,
         findings: list[Finding],
-        request: Callable[[], ApprovalRequest],
+        show: Callable[[], Payload],
+        request: Callable[[Payload, datetime], AbstractContextManager[ApprovalRequest]],
         *,
-        is_whole: bool,
+        is_whole: Callable[[], bool],
     ) -> Answer:
-        """`is_whole` says whether the request's text has all of the arguments."""
+        """`request` is made from what `show` gives, and is kept only while it is sent.
+
+        `is_whole` says whether its text has all of the arguments.
+        """
         settings = call.profile.approvals
         rules = [it.rule for it in findings]
         question = Question(self._journal.call_id, self._journal.lease, call.id, rules, settings.timeout)
@@ -42,19 +51,21 @@ class Asker:
         if (answer := step(None)).choice == "granted":
             return answer
         with call.cancellation.paused():
-            if settings.mode == "smart" and is_whole and all(it.is_built_in for it in findings):
+            shown = show()
+            if settings.mode == "smart" and all(it.is_built_in for it in findings) and is_whole():
                 model = call.profile.auxiliary.approval
-                if (choice := smart.opinion(model, request().text, call.cancellation)) and (
+                if (choice := smart.opinion(model, json.loads(shown.read())["text"], call.cancellation)) and (
                     answer := step(None)
                 ).choice == "unasked":
                     return answer._replace(choice=choice, approver=f"model:{model.model}")
-            return self._await(call, step, request(), settings.timeout)
+            expires = datetime.now(UTC) + timedelta(seconds=settings.timeout)
+            return self._await(call, step, partial(request, shown, expires), settings.timeout)
 
     def _await(
         self,
         call: Invocation,
-        step: Callable[[ApprovalRequest | None], Answer],
-        request: ApprovalRequest,
+        step: Callable[[_Request | None], Answer],
+        request: _Request,
         seconds: float,
     ) -> Answer:
         expires_at, woken, answer = time.monotonic() + seconds, threading.Event(), step(request)
@@ -75,8 +86,9 @@ class Asker:
                     woken.wait(min(LOOK_SECONDS, left + 0.01) if left > 0 else LOOK_SECONDS)
         return answer
 
-    def _step(self, call: Invocation, question: Question, request: ApprovalRequest | None) -> Answer:
+    def _step(self, call: Invocation, question: Question, request: _Request | None) -> Answer:
         try:
-            return approvals.ask(self._store, question, request, withdraws=bool(call.cancellation.reason))
+            with request() if request else nullcontext() as made:
+                return approvals.ask(self._store, question, made, withdraws=bool(call.cancellation.reason))
         except BrokerUnavailableError:
             return Answer("waiting")

@@ -16,7 +16,6 @@ from hermes_tasks.model.endings import ending
 from hermes_tasks.model.masking import Masker
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallError, CallFailedError, Result
-from hermes_tasks.model.secret_assignments import finder_for_approval
 from hermes_tasks.model.text import cut_middle, well_formed
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
@@ -56,7 +55,7 @@ def within_bounds(
 
     An `Unparsed` value is read here, and comes back `Encoded` if it is still large.
     """
-    longest = MAX_RESULT_CHARS if is_whole else _longest_text(call)
+    longest = MAX_RESULT_CHARS if is_whole else longest_text(call)
     bounds = _Bounds(call.mask, longest, call.notices[:MAX_NOTICES], is_exact)
     if not isinstance(answer := result.value, Unparsed):
         return _bounded(result, bounds)
@@ -136,18 +135,8 @@ def _too_large() -> Result:
     return CallFailedError("limit_exceeded", message, limit="result").result()
 
 
-def _longest_text(call: Invocation) -> int:
+def longest_text(call: Invocation) -> int:
     return max(call.profile.tool_output.max_bytes, call.profile.file_read_max_chars) + _SLACK_CHARS
-
-
-def fit_to_show(value: Any, call: Invocation) -> Any:
-    """For arguments, which have already been limited in number and depth."""
-    return _Cutter(mask_for_request(value, call), _longest_text(call), math.inf).cut(value)
-
-
-def mask_for_request(arguments: Any, call: Invocation) -> Masker:
-    """Returns the masker for an approval request or a proposal. It also knows secrets by their names."""
-    return call.mask.also_masking(finder_for_approval(arguments))
 
 
 def _message(text: str) -> str:
@@ -155,11 +144,11 @@ def _message(text: str) -> str:
 
 
 class _Cutter:
-    def __init__(self, mask: Masker, longest: int, room: float = MAX_RESULT_CHARS) -> None:
+    def __init__(self, mask: Masker, longest: int) -> None:
         self.has_cut = self.has_masks = False
         self._longest = longest
         self.mask = mask
-        self._room = room
+        self._room = MAX_RESULT_CHARS
         self._values = 0
 
     def cut(self, value: Any, depth: int = 0) -> Any:

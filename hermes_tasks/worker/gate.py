@@ -1,28 +1,28 @@
 """The one gate. Every call, top-level or nested, takes these steps and no others."""
 
-import json
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from hermes_tasks.catalog.tool import Arguments, Tool
+from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.arguments import decode_arguments, encode_arguments
+from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.endings import changed
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Receipt, Result
-from hermes_tasks.model.secret_assignments import assigned_secrets
 from hermes_tasks.model.text import shorten
 from hermes_tasks.model.toolsets import BASIC_TOOLSETS, RESERVED
 from hermes_tasks.policy import wording
+from hermes_tasks.policy.calls import AcceptedCall, ToolCall
 from hermes_tasks.policy.findings import Finding, gravest
-from hermes_tasks.policy.hooks import ToolCall
 from hermes_tasks.policy.review import Situation
 from hermes_tasks.policy.scope import reach
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.tools.process import input_of
+from hermes_tasks.worker.accepting import Examined, Expected, examine
 from hermes_tasks.worker.asking import Asker
 from hermes_tasks.worker.bounds import parsed_for_hooks, within_bounds
 from hermes_tasks.worker.finder import Finder
@@ -49,6 +49,7 @@ class Gate:
         journal: Journal,
         asker: Asker,
         observer: Observer,
+        proposals: Proposals,
     ) -> None:
         self._claimed = claimed
         self._terms = terms
@@ -57,11 +58,10 @@ class Gate:
         self._journal = journal
         self._asker = asker
         self._observer = observer
-        self._proposals = Proposals(journal)
+        self._proposals = proposals
         self._receipts: list[Receipt] = []
 
-    def run(self, call: Invocation, name: str, arguments: str | Payload) -> Result:
-        arguments = arguments if isinstance(arguments, str) else arguments.text()
+    def run(self, call: Invocation, name: str, arguments: str | Payload | Callable[[], Payload]) -> Result:
         facts = {"id": call.id, "tool": shorten(call.mask(name)), "summary": "", "decision": "deny"}
         passage = Passage(
             call, name, arguments, {**facts, "backend": call.profile.terminal.backend}, self._terms
@@ -101,27 +101,19 @@ class Gate:
                 result = within_bounds(passage.failure(error), call)
         return result
 
-    def _show_to_hooks(self, ran: ToolCall, result: Result, owner: str) -> None:
+    def _show_to_hooks(self, ran: AcceptedCall, result: Result, owner: str) -> None:
         with parsed_for_hooks(result, owner) as whole:
-            if reason := self._terms.policy.hooks.objection(ran, whole):
+            if reason := self._terms.policy.hooks.objection(ran, whole, owner):
                 message = f"The call ran, but its result is withheld. {reason}"
                 raise CallFailedError("blocked", message, started=True)
 
     def _pass(self, passage: Passage) -> Result:
         call, claimed = passage.call, self._claimed
         try:
-            tool, arguments = self._accept(passage)
+            tool, asked = self._accept(passage)
         finally:  # only now is it known which tool it is, if any
             if not call.nested:
                 self._observer.started(call, passage.tool, claimed.waited_seconds)
-        asked = ToolCall(
-            claimed.profile,
-            claimed.caller,
-            call.id,
-            claimed.id if call.nested else None,
-            tool.name,
-            arguments,
-        )
         findings = self._review(passage, asked, passage.terms)
         if self._is_applying(call):
             findings = self._beyond_the_proposal(passage, tool, findings)
@@ -130,22 +122,21 @@ class Gate:
             passage.facts |= {"decision": "approve", "approver": f"proposal:{claimed.proposal}"}
         self._journal.note({**passage.facts}, at_once=not call.cancellation.reason)
         if decision == "propose":
-            text = passage.describe(tool, asked, findings)
+            shown = passage.show(tool, asked, findings)
             binding = Binding(identity=tool.identity, cwd=passage.cwd, rules=[it.rule for it in findings])
-            return self._proposals.add(call, asked, text, binding)
+            return self._proposals.add(asked, shown, binding)
         if decision == "ask":
-            request, asked_at = partial(passage.request, tool, asked, findings), time.monotonic()
-            answer = self._asker.ask(call, findings, request, is_whole=wording.is_shown_whole(asked))
+            show, asked_at = partial(passage.show, tool, asked, findings, can_grant=True), time.monotonic()
+            is_whole = partial(asked.apply, wording.is_shown_whole, call.cancellation)
+            request = partial(passage.request, asked, findings)
+            answer = self._asker.ask(call, findings, show, request, is_whole=is_whole)
             self._observer.answered(call, answer.choice, time.monotonic() - asked_at)
             passage.heed(answer, findings)
             tool = self._check_again(passage, tool, asked, findings, self._terms_now(answer.selections))
         call.cancellation.check()
         passage.ran = asked
-        if tool.takes_json:
-            arguments = {"json": Payload(json.dumps(arguments, ensure_ascii=False).encode())}
-        arguments = {
-            name: Payload(it.encode()) if name in tool.payloads else it for name, it in arguments.items()
-        }
+        arguments = {"json": asked.encoded()} if tool.takes_json else dict(asked.call.arguments)
+        arguments |= {name: asked.payload(name) for name in tool.payloads if name in arguments}
         value = tool.run(
             replace(call, mask=call.mask.for_program()) if _is_exact(passage) else call, arguments
         )
@@ -155,32 +146,39 @@ class Gate:
             raise changed(started=True)
         return Result(status="ok", value=value)
 
-    def _accept(self, passage: Passage) -> tuple[Tool[Invocation], Arguments]:
+    def _accept(self, passage: Passage) -> tuple[Tool[Invocation], AcceptedCall]:
         """A call that is out of scope is audited with what it asked for, and told nothing of the tool."""
         call = passage.call
         if passage.name not in RESERVED:  # a source is looked up as it is now, even from a long program
             passage.terms = self._terms_now(self._claimed.session.selections)
             call.mask.add(passage.terms.settings.secrets)
         try:
-            given = decode_arguments(passage.arguments)
-            passage.facts["summary"] = wording.summarise(
-                given, call.mask.also_masking(assigned_secrets), is_built_in=passage.name in RESERVED
-            )
-        finally:
             passage.tool = tool = self._tool_for(passage, passage.terms)
+        except CallFailedError:
+            with suppress(CallFailedError):
+                _examine(passage, None)
+            raise
+        found = _examine(passage, tool)
         passage.name = passage.facts["tool"] = tool.name  # `run_code` has another way to spell it
         try:
-            arguments = tool.schema.accept(given, partial(tool.rules, call))
+            if found.refusal:
+                code, message, details = found.refusal
+                raise CallFailedError(code, message, **details)
+            arguments = tool.schema.accept(found.checked, partial(tool.rules, call))
         except CallFailedError as error:
             if tool.is_deferred or passage.is_bridged or call.made_by == "javascript":
                 error.message += f" See its declaration: tool_describe with the name '{tool.name}'."
             raise
-        if tool.name != "tool_call":
-            return tool, arguments
-        passage.name, passage.is_bridged, passage.tool = arguments["name"].strip(), True, None
-        passage.facts["tool"] = shorten(call.mask(passage.name))
-        passage.arguments = encode_arguments(arguments["arguments"])
-        return self._accept(passage)
+        if tool.name == "tool_call":
+            passage.name, passage.is_bridged, passage.tool = arguments["name"].strip(), True, None
+            passage.facts["tool"] = shorten(call.mask(passage.name))
+            passage.arguments = found.payloads.get("arguments") or encode_arguments(arguments["arguments"])
+            del found
+            return self._accept(passage)
+        claimed = self._claimed
+        parent = claimed.id if call.nested else None
+        asked = ToolCall(claimed.profile, claimed.caller, call.id, parent, tool.name, arguments)
+        return tool, AcceptedCall(asked, found.may_hold_mask, found.as_json, found.payloads)
 
     def _tool_for(self, passage: Passage, terms: Terms) -> Tool[Invocation]:
         allowed = reach(terms.scope, passage.call.made_by, is_bridged=passage.is_bridged)
@@ -198,7 +196,7 @@ class Gate:
             return None
         return found if found.identity == tool.identity else None
 
-    def _review(self, passage: Passage, asked: ToolCall, terms: Terms) -> list[Finding]:
+    def _review(self, passage: Passage, asked: AcceptedCall, terms: Terms) -> list[Finding]:
         call, tool = passage.call, passage.tool
         situation = Situation(
             terms.scope.plan_mode,
@@ -217,7 +215,12 @@ class Gate:
         return findings
 
     def _check_again(
-        self, passage: Passage, tool: Tool[Invocation], asked: ToolCall, approved: list[Finding], now: Terms
+        self,
+        passage: Passage,
+        tool: Tool[Invocation],
+        asked: AcceptedCall,
+        approved: list[Finding],
+        now: Terms,
     ) -> Tool[Invocation]:
         """A person takes long enough for the tool, scope, rules, backend or directory to change."""
         then, cwd = passage.terms, passage.cwd
@@ -254,7 +257,7 @@ class Gate:
             self._journal.ending = facts
             receipts = sorted(self._receipts, key=lambda it: int(it.id.rpartition(".")[2]))
             return self._proposals.attach(
-                result.model_copy(update={"calls": receipts}) if receipts else result
+                result.model_copy(update={"calls": receipts}) if receipts else result, passage.call
             )
         facts |= {"status": result.status, "duration": round(time.monotonic() - passage.began, 6)}
         self._receipts.append(Receipt.model_validate(facts))
@@ -262,9 +265,19 @@ class Gate:
         return result
 
 
+def _examine(passage: Passage, tool: Tool[Invocation] | None) -> Examined:
+    """Also notes the call's summary, and lets go of the arguments as they came."""
+    text = passage.arguments() if callable(passage.arguments) else passage.arguments
+    payloads = () if tool is None else ("arguments",) if tool.name == "tool_call" else tool.payloads
+    expected = Expected(tool.schema if tool else None, payloads, passage.name in RESERVED, passage.call.mask)
+    found = examine(text, expected, passage.call.cancellation)
+    passage.facts["summary"], passage.arguments = found.summary, ""
+    return found
+
+
 def _is_exact(passage: Passage) -> bool:
     """A program gets what comes from its own environment unmasked, because it may write that back."""
-    return passage.call.nested and passage.ran is not None and passage.ran.tool in _IN_THE_ENVIRONMENT
+    return passage.call.nested and passage.ran is not None and passage.ran.call.tool in _IN_THE_ENVIRONMENT
 
 
 def unexpected(call_id: str, error: Exception) -> CallFailedError:

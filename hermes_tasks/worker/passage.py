@@ -1,25 +1,32 @@
 """One call on its way through the gate, and what a person or a model is told of it."""
 
+import json
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.replies import Info
 from hermes_tasks.model.approvals import ApprovalRequest
+from hermes_tasks.model.budget import reserve
 from hermes_tasks.model.endings import ending
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Result
+from hermes_tasks.model.secret_assignments import finder_for_approval
 from hermes_tasks.model.toolsets import BASIC_TOOLSETS
 from hermes_tasks.policy import wording
+from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.findings import Finding
-from hermes_tasks.policy.hooks import ToolCall
 from hermes_tasks.store.approvals import Answer
-from hermes_tasks.worker.bounds import fit_to_show, mask_for_request
+from hermes_tasks.worker.bounds import longest_text
 from hermes_tasks.worker.version import Terms
 
 NO_WAY_AROUND = "Do not try to get the same effect in another way."
+_HEAP_PER_SHOWN_BYTE = 20
 
 
 @dataclass
@@ -28,7 +35,8 @@ class Passage:
 
     call: Invocation
     name: str
-    arguments: str
+    arguments: str | Payload | Callable[[], Payload]
+    """As JSON, or a function that fetches them."""
     facts: dict[str, Any]
     terms: Terms
     is_bridged: bool = False
@@ -36,38 +44,42 @@ class Passage:
     tool: Tool[Invocation] | None = None
     cwd: str = ""
     """The session's, if the call was judged or described by it."""
-    ran: ToolCall | None = None
+    ran: AcceptedCall | None = None
     began: float = field(default_factory=time.monotonic)
 
     def directory(self) -> str:
         self.cwd = self.call.request("info", {}, Info).cwd
         return self.cwd
 
-    def describe(
-        self, tool: Tool[Invocation], asked: ToolCall, findings: list[Finding], *, can_grant: bool = False
-    ) -> str:
-        """What is agreed to holds only in the directory that this names."""
-        call = self.call
-        if not self.cwd and _depends_on_directory(tool.name, asked.arguments):
+    def show(
+        self, tool: Tool[Invocation], asked: AcceptedCall, findings: list[Finding], *, can_grant: bool = False
+    ) -> Payload:
+        """Returns what `wording.show` does. What is agreed to holds only in the directory that this names."""
+        call, profile = self.call, self.call.profile
+        if not self.cwd and _depends_on_directory(tool.name, asked.call.arguments):
             self.directory()
-        where = f"the {tool.origin}" if tool.is_deferred else wording.place(call.profile.terminal, self.cwd)
-        mask = mask_for_request(asked.arguments, call)
+        where = f"the {tool.origin}" if tool.is_deferred else wording.place(profile.terminal, self.cwd)
         rules = [it.rule for it in findings] if can_grant else []
-        return wording.describe(asked, tool.schema.defaults, _reasons(findings), where, mask, rules)
+        given = (tool.schema.defaults, _reasons(findings), where, call.mask, rules, longest_text(call))
+        return asked.apply(wording.show, call.cancellation, *given, is_slow=True)
 
-    def request(self, tool: Tool[Invocation], asked: ToolCall, findings: list[Finding]) -> ApprovalRequest:
-        call = self.call
-        return ApprovalRequest(
-            id=call.id,
-            parent_id=asked.parent_id,
-            profile=asked.profile,
-            session=asked.session,
-            tool=asked.tool,
-            arguments=fit_to_show(asked.arguments, call),
-            reasons=fit_to_show(_reasons(findings), call),
-            text=self.describe(tool, asked, findings, can_grant=True),
-            expires=datetime.now(UTC) + timedelta(seconds=call.profile.approvals.timeout),
-        )
+    @contextmanager
+    def request(
+        self, asked: AcceptedCall, findings: list[Finding], shown: Payload, expires: datetime
+    ) -> Iterator[ApprovalRequest]:
+        call, reasons = asked.call, _reasons(findings)
+        mask = self.call.mask.also_masking(finder_for_approval(reasons))
+        with reserve(_HEAP_PER_SHOWN_BYTE * shown.size, self.call.cancellation):
+            yield ApprovalRequest(
+                id=call.call_id,
+                parent_id=call.parent_id,
+                profile=call.profile,
+                session=call.session,
+                tool=call.tool,
+                reasons=list(map(mask, reasons)),
+                expires=expires,
+                **json.loads(shown.read()),
+            )
 
     def heed(self, answer: Answer, findings: list[Finding]) -> None:
         if answer.choice == "withdrawn":

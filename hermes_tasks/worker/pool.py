@@ -8,7 +8,6 @@ from celery.concurrency.base import apply_target
 from celery.concurrency.thread import TaskPool
 from kombu.utils.scheduling import round_robin_cycle
 
-from hermes_tasks.model.budget import return_freed_memory
 from hermes_tasks.worker.intake import Intake
 
 MOST_THREADS = 16_384
@@ -19,9 +18,6 @@ class Pool(TaskPool):  # type: ignore[misc]
     intake: ClassVar[Intake]
     """The class's, because kombu makes a `QueueCycle` for each connection from nothing but a dotted name."""
     _hub: Any = None
-
-    def on_start(self) -> None:
-        return_freed_memory()
 
     def register_with_event_loop(self, loop: Any) -> None:
         self._hub = loop

@@ -6,7 +6,8 @@ import resource
 from contextlib import suppress
 
 DESCRIPTORS = 65_536
-_M_ARENA_MAX = -8
+_MAPPED_BYTES = 512 * 1024
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -23,6 +24,7 @@ def share_one_heap() -> None:
     """glibc would give threads heaps of their own, whose unused parts add up over the calls that they run."""
     if _glibc is not None:
         _glibc.mallopt(_M_ARENA_MAX, 1)
+        _glibc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)  # or it keeps freed blocks of up to 32 MiB
 
 
 def return_free_memory() -> None:

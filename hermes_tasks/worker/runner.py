@@ -4,7 +4,7 @@ import json
 import math
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -15,9 +15,12 @@ from hermes_tasks.environments.replies import Info
 from hermes_tasks.model.budget import reserve
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.encoded import Encoded
+from hermes_tasks.model.endings import ending
 from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Message, Result
 from hermes_tasks.store import calls, processes
+from hermes_tasks.store.arguments import fetch_arguments
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, through_outages
 from hermes_tasks.worker.asking import Asker
@@ -30,6 +33,7 @@ from hermes_tasks.worker.intake import Intake
 from hermes_tasks.worker.journal import Journal, Postman
 from hermes_tasks.worker.lease import Lease
 from hermes_tasks.worker.logs import AboutCall
+from hermes_tasks.worker.proposals import Proposals
 from hermes_tasks.worker.running import RunningCalls
 from hermes_tasks.worker.transfers import transfer
 from hermes_tasks.worker.version import Terms
@@ -61,7 +65,7 @@ class Runner:
         self._deployment.current()  # a change may mean that the call is now another pool's
         lease, attempt = self._lease.id, secrets.token_hex(8)
         # Held from before the claim, because a cancel can follow the claim at once.
-        with self._running.holding(call_id) as cancellation, AboutCall(call_id):
+        with self._running.holding(call_id) as cancellation, AboutCall(call_id), ExitStack() as until_stored:
             claimed = self._through_outages(partial(calls.claim, self._store, call_id, lease, attempt))
             if not isinstance(claimed, ClaimedCall):
                 return claimed or "unclaimed"
@@ -69,12 +73,14 @@ class Runner:
             cancellation.owner = claimed.session.token
             cancellation.on_aside = partial(self._intake.note_aside, claimed.profile)
             journal = Journal(self._store, self._postman, call_id, lease)
-            result = self._carry_out(claimed, journal, cancellation)
+            result = self._carry_out(claimed, journal, Proposals(journal, until_stored), cancellation)
             result = result.model_copy(update={"worker": self._lease.name})
             self._through_outages(partial(_finish, journal, result, cancellation.owner))
             return result.status
 
-    def _carry_out(self, claimed: ClaimedCall, journal: Journal, cancellation: Cancellation) -> Result:
+    def _carry_out(
+        self, claimed: ClaimedCall, journal: Journal, proposals: Proposals, cancellation: Cancellation
+    ) -> Result:
         if claimed.cancel:
             cancellation.cancel(claimed.cancel)
         if claimed.seconds_left is not None:
@@ -87,14 +93,16 @@ class Runner:
                 if environment := self._through_outages(partial(self._environments.existing, claimed)):
                     environment.request("close_shells", json.loads(claimed.arguments), Message, cancellation)
             else:
-                return self._invoke(claimed, journal, cancellation)
+                return self._invoke(claimed, journal, proposals, cancellation)
             return Result(status="ok")
         except CallFailedError as error:
             return error.result()
         except Exception as error:
             return unexpected(claimed.id, error).result()
 
-    def _invoke(self, claimed: ClaimedCall, journal: Journal, cancellation: Cancellation) -> Result:
+    def _invoke(
+        self, claimed: ClaimedCall, journal: Journal, proposals: Proposals, cancellation: Cancellation
+    ) -> Result:
         session, fixtures = claimed.session, self._deployment.fixtures
 
         def terms_now(selections: str = session.selections) -> Terms:
@@ -109,7 +117,7 @@ class Runner:
         terms, emit, notices = terms_now(), journal.emit, journal.notices
         finder = Finder(fixtures.built_in, supplies, terms_now, fixtures.library.meanings)
         asker = Asker(self._store, self._running, journal)
-        gate = Gate(claimed, terms, terms_now, finder, journal, asker, self._deployment.observer)
+        gate = Gate(claimed, terms, terms_now, finder, journal, asker, self._deployment.observer, proposals)
         with self._environments.on_demand(
             claimed, terms.settings, cancellation, emit, notices
         ) as environment:
@@ -130,11 +138,22 @@ class Runner:
                 notices=notices,
             )
             if claimed.operation == "tool":
-                return gate.run(call, claimed.tool, claimed.arguments)
+                fetch = partial(self._fetch_arguments, claimed, cancellation)
+                return gate.run(call, claimed.tool, fetch if claimed.left_in_redis else claimed.arguments)
             if claimed.operation in ("upload", "download"):
                 return transfer(self._store, claimed, call, journal, plan_mode=terms.scope.plan_mode)
             info = {"backend": call.profile.terminal.backend, **call.request("info", {}, Info).model_dump()}
             return within_bounds(Result(status="ok", value=info), call)
+
+    def _fetch_arguments(self, claimed: ClaimedCall, cancellation: Cancellation) -> Payload:
+        def fetch() -> Payload | None:
+            with reserve(3 * claimed.left_in_redis, cancellation):
+                return fetch_arguments(self._store, claimed.id)
+
+        with suppress(BrokerUnavailableError):
+            if found := through_outages(fetch, lambda: not cancellation.reason, math.inf):
+                return found
+        raise ending(cancellation.reason or "broker_reset", started=False)
 
     def _through_outages(self, step: Callable[[], T]) -> T | None:
         """Gives up only when the worker is told to stop at once."""

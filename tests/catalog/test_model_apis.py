@@ -109,8 +109,9 @@ def test_each_kind_of_bound_is_put_in_words_and_named_when_broken(bound, given, 
     assert list(shown) == ["description"]
     assert shown["description"].startswith("A thing. ")
     assert shown["description"].endswith(words)
+    schema = Schema("tool", {"properties": {"a": bound}}, is_foreign=True)
     with pytest.raises(CallFailedError, match=re.escape(violation)):
-        Schema("tool", {"properties": {"a": bound}}, is_foreign=True).accept({"a": given}, lambda _: ())
+        schema.accept(schema.check({"a": given}), lambda _: ())
 
 
 def test_the_form_for_the_responses_api_is_flat_and_not_strict(client, served):

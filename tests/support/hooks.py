@@ -1,8 +1,12 @@
 """An operator's hook, which goes by the name of the file."""
 
+import hashlib
+
 
 def pre_call(call):
     path = call.arguments.get("path", "")
+    if path == "digest":
+        return "deny", hashlib.sha256(call.arguments["content"].encode()).hexdigest()
     call.arguments.clear()  # which must not change what runs
     if path == "who":
         return "deny", f"{call.profile} {call.session} {call.call_id} {call.parent_id}."

@@ -20,7 +20,11 @@ class Circumstances:
     cwd: Callable[[], str] = str
     """Asked only if the verdict may depend on it."""
     check: Callable[[], None] = lambda: None
-    """Raises if the call has been cancelled."""
+    """Is called often, and raises to stop the work."""
+    before_parsing: Callable[[str], None] = lambda _: None
+    """Is given Python that is about to be parsed, and may raise likewise."""
+    needs_cwd: bool = False
+    """Whether the verdict is already known to depend on `cwd`."""
 
 
 NOWHERE = Circumstances()
@@ -70,9 +74,12 @@ class Guard:
     ) -> Counter[Finding]:
         if self.rulebook.is_empty:
             return Counter()
-        trial = self._trial(run, len(text), "", circumstances)
+        trial = self._trial(
+            run, len(text), circumstances.cwd() if circumstances.needs_cwd else "", circumstances
+        )
         if (
             trial.depends_on_cwd
+            and not circumstances.needs_cwd
             and gravest(trial.findings).decision != "block"
             and (cwd := circumstances.cwd())
         ):
@@ -85,7 +92,7 @@ class Guard:
     def _trial(
         self, run: Callable[[Trial], object], size: int, cwd: str, circumstances: Circumstances
     ) -> Trial:
-        trial = Trial(self.rulebook, size, cwd, circumstances.check)
+        trial = Trial(self.rulebook, size, cwd, circumstances.check, circumstances.before_parsing)
         try:
             run(trial)
         except (TooDeepError, RecursionError):

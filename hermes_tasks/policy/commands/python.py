@@ -5,7 +5,7 @@ import posixpath
 import re
 import shlex
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -20,6 +20,7 @@ _CUES = re.compile(
 _FETCHERS = re.compile(r".*\b(urlopen|urlretrieve|web_extract)|(requests|httpx|urllib3|aiohttp)\.\w+")
 _EVALUATORS = ("exec", "eval", "builtins.exec", "builtins.eval")
 _MOST_DIRECTORIES = 4
+_SURE_TO_FIT = 50_000
 UNKNOWN_NAME = "_unknown_"
 """Stands for text that the shell put into the code. It is valid both in a string and outside one."""
 _WRITERS = ("write_text", "write_bytes")
@@ -36,14 +37,17 @@ class Survey(NamedTuple):
     spawns: list[Spawn]
 
 
-def survey(code: str) -> Survey:
+def survey(code: str, before_parsing: Callable[[str], None]) -> Survey:
     if not _CUES.search(code):
         return Survey([], [], [], [], [])
-    with (
-        suppress(SyntaxError, ValueError, MemoryError, RecursionError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return _Program(ast.parse(code)).survey()
+    before_parsing(code)
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        try:
+            return _Program(ast.parse(code)).survey()
+        except MemoryError:
+            # The parser raises it for deep nesting too. Long code may be valid, and hide what is blocked.
+            if len(code) > _SURE_TO_FIT:
+                raise
     # It may be right for the environment's newer Python, or be lines typed at a prompt with a slip in one.
     imported = re.findall(r"(?m)^ *from (\w{1,99}) import ([\w, ]+)", code)
     names = [f"{module}.{name}" for module, listed in imported for name in re.findall(r"\w+", listed)]

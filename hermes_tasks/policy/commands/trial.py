@@ -61,7 +61,14 @@ _REMOVES_OR_KILLS = {"os.remove", "os.unlink", "os.kill"}
 class Trial:
     """A dry run of one command line. The only files it knows are those that the line writes or downloads."""
 
-    def __init__(self, rulebook: Rulebook, size: int, cwd: str, check: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        rulebook: Rulebook,
+        size: int,
+        cwd: str,
+        check: Callable[[], None],
+        before_parsing: Callable[[str], None],
+    ) -> None:
         self.findings: Counter[Finding] = Counter()
         self.depends_on_cwd = False
         self.shell = Shell(self)
@@ -69,6 +76,7 @@ class Trial:
         self._table = built_in()
         self._budget = MOST_PASSES * min(max(size, 50_000), 2 * MOST_CODE)
         self._check = check
+        self._before_parsing = before_parsing
         self._files: dict[str, str] = {}
         self._running: list[str] = []
         self._cwd = self._earlier_cwd = cwd
@@ -106,7 +114,9 @@ class Trial:
         if len(code) > MOST_CODE:
             raise TooDeepError
         self.spend(len(code))
-        found = python.survey(re.sub(f"[{UNKNOWN}{MANY}{OUR_PROCESS}]", python.UNKNOWN_NAME, code))
+        found = python.survey(
+            re.sub(f"[{UNKNOWN}{MANY}{OUR_PROCESS}]", python.UNKNOWN_NAME, code), self._before_parsing
+        )
         reaches_out = self._table.languages["python"].acts.fullmatch
         for _ in filter(reaches_out, found.names):
             self.note("inline_code")

@@ -69,7 +69,12 @@ if not asked_before then
   emit(key('call', id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
 end
 
-return {'claimed', field(record, 'arguments'), cjson.encode({
+-- The worker fetches large arguments when it has the memory for them. The size is as in `model/payload.py`.
+local size = redis.call('HSTRLEN', record, 'arguments')
+local is_large = call.operation == 'tool' and size > 64 * 1024
+
+return {'claimed', is_large and '' or field(record, 'arguments'), cjson.encode({
+  left_in_redis = is_large and size or nil,
   id = id, profile = call.profile, tool = call.tool, operation = call.operation, cancel = call.cancel or nil,
   caller = call.name, proposal = call.proposal or nil,
   binding = call.proposal and field(key('proposal', call.proposal), 'binding') or nil,

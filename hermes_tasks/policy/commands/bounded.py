@@ -1,0 +1,115 @@
+"""Runs the guard in the worker while that is cheap, and otherwise in a child process with limits."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from hermes_tasks.config.guarding import Rule
+from hermes_tasks.config.profiles import Profile
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.offload import inline
+from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
+from hermes_tasks.policy.commands.guard import Circumstances, Guard
+from hermes_tasks.policy.findings import Finding, digest
+
+INLINE_BYTES = 32 * 1024
+INLINE_PYTHON_CHARS = 8192
+"""Python's parser cannot be interrupted."""
+CPU_SECONDS = 20
+MEMORY_BYTES = 512 * MIB
+"""Text of over half a MiB gets twice as much."""
+_PRELOADED = "hermes_tasks.policy.commands.preloaded"
+
+
+class _NeedsDirectoryError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What the guard is to judge."""
+
+    kind: Literal["shell", "python", "write", "submit", "close"]
+    """The last three are the `process` tool's ways to type into a command."""
+    text: Payload
+    may_spawn: bool = True
+    command: Payload | None = None
+    """The one that is typed into."""
+    typed: str = ""
+    """The last of its earlier input."""
+
+    @property
+    def size(self) -> int:
+        return self.text.size + len(self.command or "") + len(self.typed)
+
+    def judge(self, guard: Guard, circumstances: Circumstances) -> list[Finding]:
+        if self.kind == "shell":
+            return guard.shell(self.text.text(), circumstances)
+        if self.kind == "python":
+            return guard.python(self.text.text(), circumstances, may_spawn=self.may_spawn)
+        end = max(map(self.typed.rfind, "\n\r")) + 1
+        earlier, text = self.typed[:end], self.typed[end:]
+        text += self.text.text() if self.kind != "close" else ""
+        if self.kind == "write":  # a line does nothing until it is ended
+            text = text[: max(map(text.rfind, "\n\r\x04")) + 1]
+        command = self.command.read().decode(errors="replace") if self.command else ""
+        return guard.typed(text, command, circumstances, earlier) if text else []
+
+
+class BoundedGuard:
+    def __init__(self, profile: Profile, for_this_worker: Mapping[str, Rule]) -> None:
+        self._settings = profile, for_this_worker
+        self._guard = Guard(profile, for_this_worker)
+        self.rulebook = self._guard.rulebook
+
+    def judge(self, subject: Subject, cwd: Callable[[], str], cancellation: Cancellation) -> list[Finding]:
+        """`cwd` may wait for the environment, so it is called with no lock or child process held."""
+        if self.rulebook.is_empty:
+            return []
+        if subject.command is not None:
+            return self._judge(subject, Circumstances(partial(str, cwd())), cancellation)
+        with suppress(_NeedsDirectoryError):
+            return self._judge(subject, Circumstances(_ask_for_directory), cancellation)
+        return self._judge(subject, Circumstances(partial(str, cwd()), needs_cwd=True), cancellation)
+
+    def _judge(
+        self, subject: Subject, circumstances: Circumstances, cancellation: Cancellation
+    ) -> list[Finding]:
+        if subject.size <= INLINE_BYTES:
+            importlib.import_module(_PRELOADED)  # reading the tables is not the text's cost
+            briefly = replace(circumstances, check=inline.checkpoint, before_parsing=_require_short)
+            with suppress(inline.NotInlineError):
+                return inline.run(partial(subject.judge, self._guard, briefly), cancellation.owner)
+        work = partial(_judge_in_child, *self._settings, subject, circumstances.cwd, circumstances.needs_cwd)
+        limits = Limits(MEMORY_BYTES * (2 if subject.size > MIB // 2 else 1), CPU_SECONDS)
+        try:
+            return run_in_child(work, cancellation, "Checking the command", limits, imports=[_PRELOADED])
+        except ChildFailedError as error:
+            if error.cause == "start":
+                raise
+            return self._not_followed(subject)
+
+    def _not_followed(self, subject: Subject) -> list[Finding]:
+        """The text may break any rule, so it is blocked wherever a rule can block."""
+        text = digest(subject.command or "", subject.typed, subject.text)
+        finding = self.rulebook.finding("too_deep")
+        return [finding._replace(rule=f"too_deep:{text}")] if finding else []
+
+
+def _require_short(code: str) -> None:
+    if len(code) > INLINE_PYTHON_CHARS:
+        raise inline.NotInlineError
+
+
+def _ask_for_directory() -> str:
+    raise _NeedsDirectoryError
+
+
+def _judge_in_child(
+    profile: Profile, rules: Mapping[str, Rule], subject: Subject, cwd: Callable[[], str], needs_cwd: bool
+) -> list[Finding]:
+    return subject.judge(Guard(profile, rules), Circumstances(cwd, needs_cwd=needs_cwd))

@@ -1,0 +1,5 @@
+"""Reads the guard's tables on import, so that the fork server does it once for all of its children."""
+
+from hermes_tasks.policy.commands.table import built_in
+
+RULES = built_in().rules

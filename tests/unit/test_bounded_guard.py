@@ -1,0 +1,72 @@
+"""The guard in real child processes. The commands are only judged."""
+
+import pytest
+
+from hermes_tasks.config.profiles import Profile
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.offload.jobs import MIB
+from hermes_tasks.policy.commands import bounded
+from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
+from hermes_tasks.policy.commands.guard import Circumstances, Guard
+
+PADDING = "#" * bounded.INLINE_BYTES + "\n"
+PIPELINE = "a|" * 200_000 + "a"
+ASKS = {"rules": {"Destroy": {"programs": "terraform"}}}
+
+
+def judge(kind, text, cwd="/work", cancellation=None, **profile):
+    subject = Subject(kind, Payload(text.encode()))
+    return BoundedGuard(Profile(**profile), {}).judge(subject, lambda: cwd, cancellation or Cancellation())
+
+
+@pytest.mark.parametrize("padding", ["", PADDING], ids=["inline", "child"])
+@pytest.mark.parametrize(
+    ("kind", "text", "cwd", "decisions"),
+    [
+        ("shell", "ls", "/work", []),
+        ("shell", "rm -rf $HOME", "/work", ["block"]),
+        ("shell", "$TOOL a", "/work", ["ask"]),
+        ("shell", "echo a > hosts", "/work", []),
+        ("shell", "echo a > hosts", "/etc", ["ask"]),
+        ("shell", "terraform plan", "/work", ["ask"]),
+        ("python", "open('hosts', 'w')", "/work", []),
+        ("python", "open('hosts', 'w')", "/etc", ["ask"]),
+    ],
+)
+def test_it_finds_the_same_wherever_it_runs(padding, kind, text, cwd, decisions):
+    found = judge(kind, padding + text, cwd, approvals=ASKS)
+    plainly = getattr(Guard(Profile(approvals=ASKS)), kind)(padding + text, Circumstances(lambda: cwd))
+    assert (found, [it.decision for it in found[:1]]) == (plainly, decisions)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "kind", "text"),
+    [
+        ("CPU_SECONDS", 0.05, "shell", PIPELINE),
+        ("MEMORY_BYTES", 16 * MIB, "shell", PIPELINE),
+        ("MEMORY_BYTES", 16 * MIB, "python", f"open; [{'1,' * 200_000}]"),
+    ],
+    ids=["time", "memory", "parser"],
+)
+@pytest.mark.parametrize(
+    ("profile", "decision"),
+    [
+        ({}, "block"),
+        ({"approvals": {"mode": "off"}, "command_allowlist": ["too_deep"]}, "block"),
+        ({"terminal": {"backend": "docker"}, "approvals": ASKS}, "ask"),
+    ],
+)
+def test_out_of_time_or_memory_it_fails_closed(monkeypatch, limit, value, kind, text, profile, decision):
+    monkeypatch.setattr(bounded, limit, value)
+    (finding,) = judge(kind, text, **profile)
+    assert (finding.decision, finding.rule[:9]) == (decision, "too_deep:")
+
+
+def test_a_cancel_is_not_taken_for_a_verdict():
+    cancellation = Cancellation()
+    cancellation.limit(0.05, "deadline")
+    with pytest.raises(CallFailedError) as raised:
+        judge("shell", PIPELINE, cancellation=cancellation)
+    assert (raised.value.code, raised.value.details["started"]) == ("timeout", False)

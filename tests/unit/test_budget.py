@@ -1,0 +1,87 @@
+"""What the worker keeps on its heap: the budget, and payloads."""
+
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from hermes_tasks.model.budget import FREE_BYTES, Budget
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import INLINE_BYTES, MOST_INLINE, Payload
+from hermes_tasks.model.result import CallFailedError
+from support.waiting import PATIENCE, eventually
+
+CAPACITY = 8 * FREE_BYTES
+HUGE = 10 * CAPACITY
+
+
+def of(session, seconds=PATIENCE):
+    cancellation = Cancellation()
+    cancellation.owner = session
+    cancellation.limit(seconds, "deadline")
+    return cancellation
+
+
+def is_granted_elsewhere(budget, size, session):
+    def reserve():
+        with budget.reserve(size, of(session, 0.05)):
+            pass
+
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(reserve).exception()
+    assert error is None or error.code == "timeout"
+    return error is None
+
+
+def test_a_session_that_holds_all_it_can_leaves_room_for_another():
+    budget = Budget(CAPACITY)
+    with budget.reserve(HUGE, of("greedy")), budget.reserve(CAPACITY // 2, of("greedy")):
+        assert not is_granted_elsewhere(budget, 2 * FREE_BYTES, "greedy")
+        assert not is_granted_elsewhere(budget, HUGE, "other")
+        assert is_granted_elsewhere(budget, CAPACITY // 2, "other")
+        assert is_granted_elsewhere(budget, FREE_BYTES, "greedy")
+    assert is_granted_elsewhere(budget, HUGE, "other")
+
+
+def test_the_thread_that_is_over_the_budget_can_always_have_more():
+    budget = Budget(CAPACITY)
+    with budget.reserve(HUGE, of("a")), budget.reserve(HUGE, of("a", 0.05)):
+        assert not is_granted_elsewhere(budget, HUGE, "a")
+
+
+def test_sessions_take_turns():
+    budget, order, threads = Budget(CAPACITY), [], []
+
+    def use(session):
+        with budget.reserve(HUGE, of(session)):
+            order.append(session)
+
+    with budget.reserve(HUGE, of("first")):
+        for session in "aaabb":
+            threads.append(threading.Thread(target=use, args=[session]))
+            threads[-1].start()
+            eventually(lambda: len(budget._waiting) == len(threads), "it to wait")
+    for thread in threads:
+        thread.join()
+    assert "".join(order) == "ababa"
+
+
+def test_an_error_in_the_block_gives_the_memory_back():
+    budget = Budget(CAPACITY)
+    with pytest.raises(CallFailedError), budget.reserve(HUGE, of("a")):
+        raise CallFailedError("tool_failed", "It failed.")
+    assert is_granted_elsewhere(budget, HUGE, "b")
+
+
+def test_many_payloads_take_no_more_memory_than_a_few():
+    tracemalloc.start()
+    try:
+        payloads = [Payload([b"%5d" % it, bytes(INLINE_BYTES - 5)]) for it in range(2 * MOST_INLINE)]
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 1.2 * MOST_INLINE * INLINE_BYTES
+    assert [it.read() for it in payloads] == [
+        b"%5d" % it + bytes(INLINE_BYTES - 5) for it in range(2 * MOST_INLINE)
+    ]
