@@ -14,6 +14,7 @@ from hermes_tasks.model.secret_index import SecretIndex, Span, as_bytes, extende
 
 LONGEST_HELD_BACK = 16_384
 MOST_REMEMBERED = 1000
+MOST_REMEMBERED_CHARS = 128 * 1024
 _CONTEXT_CHARS = 256
 _MARK = "redacted-secret:"
 # Loose about the brackets and the tag, so that a mask which was escaped or miscopied is noticed too.
@@ -49,6 +50,9 @@ class Masker:
         self._index = SecretIndex(secrets, has_shapes=shapes)
         self._key = b""
         self._find_more: Callable[[str], Iterable[Span]] | None = None
+        self._unindexed: dict[str, str] = {}
+        """Remembered secrets, which wait until there is text to mask. Copies share it, so it is replaced."""
+        self._remembered_chars = 0
         self._plain: set[str] = set()
         """Text in the form of a mask that a program has read from its environment."""
 
@@ -81,11 +85,11 @@ class Masker:
                 self._index = extended(self._index, tuple(secrets.items()))
 
     def learned(self) -> Learned:
-        return Learned(self._index.secrets, self._plain)
+        return Learned(self._unindexed | self._index.secrets, self._plain)
 
     def absorb(self, learned: Learned) -> None:
         """Takes over what a copy of this masker has learned in a child process."""
-        self.add(learned.secrets)
+        self._keep(learned.secrets)
         self._plain.update(islice(learned.plain - self._plain, max(0, MOST_REMEMBERED - len(self._plain))))
 
     def remember(self, text: str) -> None:
@@ -93,9 +97,8 @@ class Masker:
 
         The program may print a password without its URL, or a key's lines with their numbers.
         """
-        if spans := self._secrets_in(text):
-            found = {text[start:end]: name for start, end, name in spans if name in _KNOWN_BY_CONTEXT}
-            self.add(dict(islice(found.items(), max(0, MOST_REMEMBERED - len(self._index.secrets)))))
+        if spans := self._indexed_secrets_in(text):
+            self._keep({text[start:end]: name for start, end, name in spans if name in _KNOWN_BY_CONTEXT})
         if _MARK in text:
             room = max(0, MOST_REMEMBERED - len(self._plain))
             self._plain.update(list({it[0] for it in _like_masks(text) if len(it[0]) < 200})[:room])
@@ -126,6 +129,7 @@ class Masker:
 
     def knows_any_in(self, text: str) -> bool:
         """Whether a configured secret is in it."""
+        self._index_remembered()
         return self._index.has_known_value(text)
 
     def stream(self) -> Callable[[str, bool], str]:
@@ -145,6 +149,25 @@ class Masker:
 
         return take
 
+    def _keep(self, found: Mapping[str, str]) -> None:
+        """Like `add`, for secrets whose number and length a model controls."""
+        with _adding:
+            known, kept = self._index.secrets, dict(self._unindexed)
+            for value, name in found.items():
+                chars = self._remembered_chars + len(value)
+                has_room = len(known) + len(kept) < MOST_REMEMBERED and chars <= MOST_REMEMBERED_CHARS
+                if has_room and value not in known and value not in kept:
+                    kept[value], self._remembered_chars = name, chars
+            self._unindexed = kept
+
+    def _index_remembered(self) -> None:
+        if self._unindexed:
+            with _adding:
+                if self._unindexed:
+                    secrets = self._unindexed | self._index.secrets
+                    self._index = SecretIndex(secrets, has_shapes=self._index.has_shapes)
+                    self._unindexed = {}
+
     def _settled(self, text: str, spans: list[Span]) -> int:
         earliest = max(0, len(text) - LONGEST_HELD_BACK)
         end = self._index.start_of_unfinished(text, earliest)
@@ -155,6 +178,10 @@ class Masker:
 
     def _secrets_in(self, text: str) -> list[Span]:
         """Returns them in order, with those that overlap joined."""
+        self._index_remembered()
+        return self._indexed_secrets_in(text)
+
+    def _indexed_secrets_in(self, text: str) -> list[Span]:
         if not (self._find_more or self._index.has_cue(text)):
             return []
         # Text is often masked twice, and a secret such as "password" is also part of a mask.
@@ -188,6 +215,9 @@ class _NoMask(Masker):
         pass
 
     def remember(self, text: str) -> None:
+        pass
+
+    def _keep(self, found: Mapping[str, str]) -> None:
         pass
 
     def _secrets_in(self, text: str) -> list[Span]:

@@ -13,6 +13,8 @@ from hermes_tasks.model.secret_shapes import SHAPES, Shape
 SHORTEST_SECRET = 6
 """Masking anything shorter would spoil ordinary text, and show what the secret is."""
 _SCANNED_CHARS = 65_536
+_CUE_CHARS = 16
+"""The automaton looks only for the start of a value, since it can take kilobytes for each character."""
 Span = tuple[int, int, str]
 """A secret's start, end and name."""
 
@@ -28,7 +30,10 @@ class SecretIndex:
             form: re.sub(r"\W", "_", name) for value, name in secrets.items() for form in _forms(value)
         }
         self.names = {*self._forms.values(), *(shape.name for shape in self._shapes)}
-        self._cues = [*self._forms, *(cue for shape in self._shapes for cue in shape.cues)]
+        self._by_start: dict[str, list[str]] = {}
+        for form in self._forms:
+            self._by_start.setdefault(form[:_CUE_CHARS], []).append(form)
+        self._cues = [*self._by_start, *(cue for shape in self._shapes for cue in shape.cues)]
         self._search = BytesAhoCorasick(list(map(as_bytes, self._cues))).find_matches_as_indexes
         self._scanned_at_once = _SCANNED_CHARS + max(map(len, self._cues), default=0)
 
@@ -41,7 +46,7 @@ class SecretIndex:
     def find(self, text: str) -> Iterator[Span]:
         """Yields the known values first. Spans may overlap."""
         cues = self._cues_in(text)
-        for value in cues & self._forms.keys():
+        for value in (it for cue in cues for it in self._by_start.get(cue, ())):
             start = text.find(value)
             while start >= 0:
                 yield start, start + len(value), self._forms[value]

@@ -93,3 +93,16 @@ def test_a_profiles_secrets_are_known_by_their_names_or_listed(monkeypatch):
 )
 def test_a_variables_value_is_told_from_a_path(name, value, is_secret):
     assert (value in secrets_of(Profile(), {name: value}, [name])) == is_secret
+
+
+def test_values_that_start_alike_are_told_apart():
+    mask = Masker({f"{BODY}-one": "ONE", f"{BODY}-two": "TWO"})
+    assert mask(f"{BODY}-two {BODY}-one {BODY}") == f"[redacted-secret:TWO] [redacted-secret:ONE] {BODY}"
+
+
+def test_what_a_program_was_shown_is_remembered_up_to_a_total_length():
+    mask, passwords = Masker({}), [f"{number}{BODY * 10}" for number in range(1000, 1400)]
+    for password in passwords:
+        mask.for_program()(f"db://me:{password}@host")
+    masked = [it for it in passwords if mask(it) != it]
+    assert masked == passwords[: 128 * 1024 // len(passwords[0])]
