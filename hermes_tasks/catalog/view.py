@@ -3,6 +3,8 @@
 import difflib
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hermes_tasks.catalog.search.index import search
@@ -12,6 +14,8 @@ from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.listing import Origin, sanitised
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.scope import Scope, may_have
+from hermes_tasks.offload.inline import checkpoint
+from hermes_tasks.offload.jobs import ChildFailedError, run_in_child
 
 if TYPE_CHECKING:
     from hermes_tasks.catalog.search.semantic import Embedder
@@ -103,7 +107,9 @@ class View:
         for shelf, names in zip(shelves, self._visible(shelves), strict=True):
             prefix = shelf.origin.prefix
             spellings |= {form.lower(): it for it in names for form in (it, it.removeprefix(prefix))}
-        close = difflib.get_close_matches(wanted, spellings, MOST_SUGGESTIONS, cutoff=0.7)
+        close, work = [], partial(_close_matches, wanted, list(spellings))
+        with suppress(ChildFailedError):
+            close = run_in_child(work, self._cancellation, "Looking for a name", is_small=True)
         return list(dict.fromkeys([*map(spellings.__getitem__, close), *alike]))[:MOST_SUGGESTIONS]
 
     def _visible(self, shelves: Sequence[Shelf[Any]]) -> Iterator[set[str]]:
@@ -112,6 +118,15 @@ class View:
             names = self._scope.admitted(shelf.origin, shelf.tools) - taken
             taken |= names
             yield names
+
+
+def _close_matches(wanted: str, spellings: list[str]) -> list[str]:
+    def checked() -> Iterator[str]:
+        for spelling in spellings:
+            checkpoint()
+            yield spelling
+
+    return difflib.get_close_matches(wanted, checked(), MOST_SUGGESTIONS, cutoff=0.7)
 
 
 def _patience(supply: Supply) -> float:

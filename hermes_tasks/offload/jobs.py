@@ -28,7 +28,7 @@ _SLOT_BYTES = 512 * MIB
 _slots = Slots(4)
 _quick_slots = Slots(2)
 """For a short try while the others are all taken, so that a cheap job does not wait for costly ones."""
-_QUICK_BYTES, _QUICK_CPU_SECONDS = 128 * MIB, 0.25
+_QUICK_CPU_SECONDS = 0.25
 _DEFAULT_LIMITS = Limits()
 _CAUSES: dict[int, Cause] = {
     -signal.SIGPROF: "time",
@@ -75,13 +75,12 @@ def run_in_child(
             return inline.run(work, cancellation.owner)
     attempt = partial(_attempt, work, cancellation, what, imports)
     count = math.ceil(limits.memory_bytes / _SLOT_BYTES)
-    if not _slots.has_room(count):
-        quick = limits._replace(
-            memory_bytes=min(limits.memory_bytes, _QUICK_BYTES),
-            cpu_seconds=min(limits.cpu_seconds, _QUICK_CPU_SECONDS),
-        )
-        with _quick_slots.holding(1, cancellation), suppress(ChildFailedError):
-            return attempt(quick)
+    with _slots.holding(count, cancellation, wait=False) as is_free:
+        if is_free:
+            return attempt(limits)
+    # With the same limit on memory, or work that catches `MemoryError` would answer differently in a crowd.
+    with _quick_slots.holding(1, cancellation), suppress(ChildFailedError):
+        return attempt(limits._replace(cpu_seconds=min(limits.cpu_seconds, _QUICK_CPU_SECONDS)))
     with _slots.holding(count, cancellation):
         return attempt(limits)
 

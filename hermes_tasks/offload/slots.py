@@ -33,20 +33,18 @@ class Slots:
         """For each session, the seconds that it has used, and when that was worked out."""
         self._lock = threading.Lock()
 
-    def has_room(self, count: int) -> bool:
-        with self._lock:
-            return self._held.total() + count <= self._count
-
     @contextmanager
-    def holding(self, count: int, cancellation: Cancellation) -> Iterator[None]:
+    def holding(self, count: int, cancellation: Cancellation, *, wait: bool = True) -> Iterator[bool]:
+        """Yields whether it has the slots, which it always does if it may wait."""
         request = _Request(cancellation.owner, min(count, self._count // 2))
         with self._lock:
             self._waiting.append(request)
             self._grant()
         try:
-            cancellation.wait(request.granted)
+            if wait:
+                cancellation.wait(request.granted)
             cancellation.check()
-            yield
+            yield request.granted.done()
         finally:
             with self._lock:
                 self._release(request)

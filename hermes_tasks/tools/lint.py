@@ -61,8 +61,9 @@ class Verdict(NamedTuple):
 
 _YAML = _Format(_parse_yaml, 4 * 1024, MAX_YAML_BYTES)
 _FORMATS = {
-    # Time grows with the square of an f-string's length, and memory with the square of a TOML key's.
-    ".py": _Format(lambda data: ast.parse(data, _NAME), 12 * 1024),
+    # Python's parser backtracks and holds the GIL throughout, so no size is known to be harmless.
+    ".py": _Format(lambda data: ast.parse(data, _NAME), 0),
+    # Memory grows with the square of a key's length.
     ".toml": _Format(lambda data: tomllib.loads(data.decode("utf-8-sig")), 2 * 1024),
     ".json": _Format(lambda data: json.loads(data, parse_int=str), 64 * 1024),
     ".yaml": _YAML,

@@ -1,0 +1,195 @@
+"""Child processes for costly work: their answers, limits, ends and turns."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import psutil
+import pytest
+
+from hermes_tasks.catalog.shelf import Shelf
+from hermes_tasks.catalog.view import View
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.listing import Listing, Origin
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.scope import Scope
+from hermes_tasks.offload import inline, jobs
+from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
+from hermes_tasks.offload.processes import ForkServer
+from hermes_tasks.offload.slots import Slots
+from support import child_work as work
+from support.waiting import PATIENCE, eventually
+
+DEFAULT = Limits()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def server():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WORKERS_TOKEN", "s3cret")
+        patch.setattr(jobs, "server", ForkServer())
+        jobs.server.start()
+        yield jobs.server
+        jobs.server._requests.close()
+        assert jobs.server._process.wait(PATIENCE) == 0
+
+
+@pytest.fixture(autouse=True)
+def _no_child_is_left(server, monkeypatch):
+    monkeypatch.setattr(inline, "_barred_until", {})
+    monkeypatch.setattr(jobs, "_QUICK_CPU_SECONDS", 0.1)
+    yield
+    eventually(lambda: not psutil.Process(server._process.pid).children(), "the children to end")
+
+
+@pytest.fixture
+def threads(tmp_path):
+    with ThreadPoolExecutor(16) as threads:
+        yield threads
+        (tmp_path / "gate").touch()
+
+
+def of(owner):
+    cancellation = Cancellation()
+    cancellation.owner = owner
+    cancellation.limit(2 * PATIENCE, "deadline")
+    return cancellation
+
+
+def run(function, *arguments, limits=DEFAULT, until=None, **options):
+    return run_in_child(partial(function, *arguments), until or of("a"), "It", limits, **options)
+
+
+def started(gate):
+    return [int(it.name.rpartition("-")[2]) for it in gate.parent.glob(f"{gate.name}-*")]
+
+
+def test_payloads_travel_both_ways():
+    data = bytes(range(256)) * 10_000
+    assert run(work.reverse, Payload(data))["reversed"].read() == data[::-1]
+
+
+def test_a_child_has_nothing_of_the_worker_or_of_an_earlier_child():
+    run(work.surroundings, "first")
+    kept, variables, descriptors = run(work.surroundings, "second")
+    assert (kept, "WORKERS_TOKEN" in variables) == (["second"], False)
+    assert descriptors == 4  # the standard three, and the one that lists them
+
+
+def test_a_refusal_arrives_whole_and_a_bug_with_its_traceback():
+    with pytest.raises(CallFailedError) as refusal:
+        run(work.refuse)
+    with pytest.raises(CallFailedError) as expected:
+        work.refuse()
+    assert (vars(refusal.value), str(refusal.value)) == (vars(expected.value), str(expected.value))
+    with pytest.raises(RuntimeError, match=r"(?s)in fail.*KeyError: 'a bug'"):
+        run(work.fail)
+
+
+@pytest.mark.parametrize(
+    ("job", "limits", "cause"),
+    [
+        ((work.allocate, 100 * MIB), Limits(memory_bytes=50 * MIB), "memory"),
+        ((work.reverse, Payload(bytes(8 * MIB))), Limits(memory_bytes=4 * MIB), "memory"),
+        ((work.crash,), DEFAULT, "memory"),
+        ((work.spin_in_c,), Limits(cpu_seconds=0.1), "time"),
+        ((work.sleep, PATIENCE), Limits(wall_seconds=0.1), "time"),
+        ((work.answer, 2 * MIB), DEFAULT, "answer"),
+        ((work.answer, 2 * MIB, Payload), Limits(payload_bytes=MIB), "answer"),
+    ],
+)
+def test_a_limit_ends_only_that_child(job, limits, cause):
+    with pytest.raises(ChildFailedError) as failure:
+        run(*job, limits=limits)
+    assert (failure.value.code, failure.value.cause) == ("limit_exceeded", cause)
+    assert run(work.allocate, 30 * MIB, limits=Limits(memory_bytes=50 * MIB)) == 30 * MIB
+
+
+@pytest.mark.parametrize("code", ["cancelled", "timeout"])
+def test_a_cancel_or_a_deadline_kills_the_child(threads, tmp_path, code):
+    gate, cancellation = tmp_path / "gate", of("a")
+    if code == "timeout":
+        run(work.pid)  # so that the server has imported the module
+        cancellation.limit(1.5, "deadline")
+    job = threads.submit(run, work.wait_for, gate, until=cancellation)
+    [pid] = eventually(lambda: started(gate))
+    if code == "cancelled":
+        cancellation.cancel("requested")
+    assert (job.exception(PATIENCE).code, psutil.pid_exists(pid)) == (code, False)
+
+
+def test_a_killed_server_takes_its_children_and_is_replaced(server, threads, tmp_path):
+    job = threads.submit(run, work.wait_for, tmp_path / "gate")
+    child = psutil.Process(*eventually(lambda: started(tmp_path / "gate")))
+    server._process.kill()
+    assert job.exception(PATIENCE).cause == "start"
+    assert child.wait(PATIENCE) == -signal.SIGKILL  # the tests adopt orphans
+    assert run(work.pid) != os.getpid()
+
+
+def test_small_work_runs_inline_until_it_proves_slow(monkeypatch):
+    monkeypatch.setattr(inline, "CPU_SECONDS", 0.1)  # more than a collection takes
+    assert run(work.pid, is_small=True) == os.getpid()
+    assert run(work.spin, 0.15, is_small=True) != os.getpid()
+    assert run(work.pid, is_small=True) != os.getpid()
+    assert run(work.pid, is_small=True, until=of("b")) == os.getpid()
+
+
+def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
+    origin = Origin("mcp", "many")
+    listings = [Listing(name=f"list_the_items_of_{it * 7919}", parameters={}) for it in range(3000)]
+    shelf = Shelf(origin, "", listings, print)
+    supply = SimpleNamespace(origin=origin, problem=None, ready=lambda *_: shelf)
+    view = View([supply], Scope((), (), (), (origin,), (), frozenset(), False), of("a"))
+    monkeypatch.setattr(jobs.server, "fork", fork := Mock(wraps=jobs.server.fork))
+    assert view.near("list_the_itmes_of_791900", [])[0] == "mcp__many__list_the_items_of_791900"
+    assert fork.call_count == 1
+
+
+def test_one_sessions_costly_jobs_leave_room_for_another(threads, tmp_path):
+    gate = tmp_path / "gate"
+    costly = [threads.submit(run, work.wait_for, gate, until=of("busy")) for _ in range(5)]
+    eventually(lambda: len(started(gate)) >= 3)
+    run(work.spin, 0.5, until=of("quiet"))  # too long for a short try
+    assert not any(it.done() for it in costly)
+    gate.touch()
+    assert [it.result(PATIENCE) for it in costly] == [None] * 5
+
+
+def test_a_cheap_job_passes_when_every_slot_is_taken(threads, tmp_path):
+    gate = tmp_path / "gate"
+    costly = [threads.submit(run, work.wait_for, gate, until=of(name)) for name in "abcd"]
+    eventually(lambda: len(started(gate)) == 4)
+    assert run(work.allocate, 10, until=of("quiet")) == 10
+    longer = threads.submit(run, work.spin, 0.5, until=of("quiet"))
+    eventually(lambda: jobs._slots._waiting and not jobs._quick_slots._held, "the job to wait for a slot")
+    assert not any(it.done() for it in (*costly, longer))
+    gate.touch()
+    assert longer.result(PATIENCE) != os.getpid()
+
+
+def test_the_session_that_has_used_least_goes_next_and_a_cancel_leaves_the_queue(threads):
+    slots, order = Slots(2), []
+
+    def take(cancellation):
+        with slots.holding(1, cancellation):
+            order.append(cancellation.owner)
+
+    take(of("used"))
+    waiting = [of(name) for name in ("used", "leaves", "fresh")]
+    with slots.holding(1, of("stays")), ExitStack() as other:
+        other.enter_context(slots.holding(1, of("goes")))
+        turns = []
+        for cancellation in waiting:
+            turns.append(threads.submit(take, cancellation))
+            eventually(lambda: len(slots._waiting) == len(turns))
+        waiting[1].cancel("requested")
+        assert turns[1].exception(PATIENCE).code == "cancelled"
+        other.close()
+        turns[0].result(PATIENCE)
+    assert order == ["used", "fresh", "used"]
