@@ -1,8 +1,9 @@
 """`mcp`: serving the tools to an MCP client."""
 
+import fcntl
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -93,6 +94,8 @@ def _serve_http(settings: _Settings) -> None:
     from ipaddress import ip_address
 
     holders = _holders(settings)
+    if not (settings.broker or settings.state_dir):
+        settings = replace(settings, state_dir=_lock_default_state_folder())
 
     from hermes_tasks.gateways.mcp.http import PATH, listen, origin_of
 
@@ -103,6 +106,23 @@ def _serve_http(settings: _Settings) -> None:
             )
         announce = partial(click.echo, f"The MCP server is ready at {origin_of(listener)}{PATH}")
         asyncio.run(_service(settings).over_http(holders, listener, announce))
+
+
+def _lock_default_state_folder() -> str:
+    """Returns the folder that keeps the tokens' files, which is locked until this process ends.
+
+    It is not the one of `worker` and `up`, whose sweep would take another broker's environments for orphans.
+    """
+    from hermes_tasks.config.state import StateFolder
+
+    folder = StateFolder.open(StateFolder.open(None).path / "mcp").path
+    try:
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(
+            f"Another `mcp --http` keeps its files in {folder}. Stop it, or give this one a --state-dir."
+        ) from None
+    return str(folder)
 
 
 def _service(settings: _Settings) -> "Service":

@@ -384,6 +384,27 @@ async def test_a_token_from_the_variable_is_served_until_a_signal(served, sleepe
     assert not sleeper.count()
 
 
+async def test_an_embedded_server_keeps_each_tokens_files_and_hides_them_from_the_others(tmp_path):
+    file = tmp_path / "tokens.yaml"
+    file.write_text(yaml.safe_dump({"tokens": {name: TOKENS[name] for name in ("all", "other")}}))
+    arguments, variables = ("--http", "--port", 0, "--token-file", file), {"XDG_STATE_HOME": str(tmp_path)}
+    with started(*arguments, **variables) as server:
+        async with connected(address_of(server), NEW) as client:
+            await sh(client, "echo mine > mine.txt")
+        second = CliRunner().invoke(main, ["mcp", *map(str, arguments)], env=variables)
+        assert (second.exit_code, "Another `mcp --http`" in second.output) == (2, True)
+        server.terminate()
+        assert server.wait(PATIENCE) == 0
+    (kept,) = tmp_path.rglob("mine.txt")
+    with started(*arguments, **variables) as server:
+        url = address_of(server)
+        async with connected(url, NEW) as client, connected(url, NEW, "other") as other:
+            assert await sh(client, "cat mine.txt") == "mine"
+            assert await sh(other, f"cat mine.txt {kept} {file} 2>/dev/null; echo end") == "end"
+        server.terminate()
+        assert server.wait(PATIENCE) == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "tokens", "complaint"),
     [
