@@ -31,7 +31,7 @@ _PROGRESS = re.compile(r"\d ?%|\d(?:/| of )\d+(?![\d/])|\d ?[kKMG]i?B|(?:\.\.\.|
 
 
 def plain_text(data: bytes, mask: Masker) -> str:
-    return mask(_ESCAPE.sub("", data.decode(errors="replace")))
+    return mask.output(_ESCAPE.sub("", data.decode(errors="replace")))
 
 
 def trimmed(text: str, *, keep_start: bool = False, keep_end: bool = False) -> str:

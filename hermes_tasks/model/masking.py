@@ -10,6 +10,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
+from hermes_tasks.model import key_fragments
 from hermes_tasks.model.secret_index import SecretIndex, Span, as_bytes, extended
 
 LONGEST_HELD_BACK = 16_384
@@ -61,6 +62,11 @@ class Masker:
         spans = self._secrets_in(text)
         return self._masked(text, spans, 0, len(text)) if spans else text
 
+    def output(self, text: str) -> str:
+        """Masks a command's output, which may show a part of a private key with neither of its ends."""
+        spans = self._secrets_in(text, is_output=True)
+        return self._masked(text, spans, 0, len(text)) if spans else text
+
     def for_session(self, secret: str) -> "Masker":
         """Returns a copy whose tags are keyed by a session's secret, so that no guess can be checked."""
         masker = copy.copy(self)
@@ -92,12 +98,12 @@ class Masker:
         self._keep(learned.secrets)
         self._plain.update(islice(learned.plain - self._plain, max(0, MOST_REMEMBERED - len(self._plain))))
 
-    def remember(self, text: str) -> None:
+    def remember(self, text: str, *, is_output: bool = False) -> None:
         """Takes note of a text that a program gets unmasked.
 
         The program may print a password without its URL, or a key's lines with their numbers.
         """
-        if spans := self._indexed_secrets_in(text):
+        if spans := self._indexed_secrets_in(text, is_output=is_output):
             self._keep({text[start:end]: name for start, end, name in spans if name in _KNOWN_BY_CONTEXT})
         if _MARK in text:
             room = max(0, MOST_REMEMBERED - len(self._plain))
@@ -133,16 +139,17 @@ class Masker:
         return self._index.has_known_value(text)
 
     def stream(self) -> Callable[[str, bool], str]:
-        """Takes each piece and whether it is the last. What may be the start of a secret waits for its rest.
+        """Takes each piece of output and whether it is the last.
 
-        A token's prefix is no secret, so it does not wait, and is only remembered.
+        What may be the start of a secret waits for its rest. A token's prefix is no secret, so it does not
+        wait, and is only remembered.
         """
         kept, sent = "", 0
 
         def take(piece: str, is_last: bool) -> str:
             nonlocal kept, sent
             text, start = kept + piece, sent
-            spans = self._secrets_in(text)
+            spans = self._secrets_in(text, is_output=True)
             end = len(text) if is_last else max(start, self._settled(text, spans))
             kept, sent = text[max(0, end - _CONTEXT_CHARS) :], min(end, _CONTEXT_CHARS)
             return self._masked(text, spans, start, end) if end > start else ""
@@ -171,23 +178,28 @@ class Masker:
     def _settled(self, text: str, spans: list[Span]) -> int:
         earliest = max(0, len(text) - LONGEST_HELD_BACK)
         end = self._index.start_of_unfinished(text, earliest)
+        if self._index.has_shapes:
+            end = min(end, key_fragments.start_of_unfinished(text))
         for span_start, span_end, _ in reversed(spans):
             if earliest <= span_start < end < span_end:
                 end = span_start
         return end
 
-    def _secrets_in(self, text: str) -> list[Span]:
+    def _secrets_in(self, text: str, *, is_output: bool = False) -> list[Span]:
         """Returns them in order, with those that overlap joined."""
         self._index_remembered()
-        return self._indexed_secrets_in(text)
+        return self._indexed_secrets_in(text, is_output=is_output)
 
-    def _indexed_secrets_in(self, text: str) -> list[Span]:
+    def _indexed_secrets_in(self, text: str, *, is_output: bool = False) -> list[Span]:
+        lines = key_fragments.fragment_lines(text) if is_output and self._index.has_shapes else ()
+        fragments = [(start, end, "private_key") for start, end in lines]
         if not (self._find_more or self._index.has_cue(text)):
-            return []
+            return fragments
         # Text is often masked twice, and a secret such as "password" is also part of a mask.
         if _MARK in text:
             text = _MASK.sub(lambda it: '"' * len(it[0]) if self._is_mask(it) else it[0], text)
-        return _joined([*self._index.find(text), *(self._find_more(text) if self._find_more else ())])
+        more = self._find_more(text) if self._find_more else ()
+        return _joined([*self._index.find(text), *more, *fragments])
 
     def _is_mask(self, found: re.Match[str]) -> bool:
         """Says no to text that only looks like one, such as `[redacted-secret:NAME]` in a manual."""
@@ -214,13 +226,13 @@ class _NoMask(Masker):
     def add(self, secrets: Mapping[str, str]) -> None:
         pass
 
-    def remember(self, text: str) -> None:
+    def remember(self, text: str, *, is_output: bool = False) -> None:
         pass
 
     def _keep(self, found: Mapping[str, str]) -> None:
         pass
 
-    def _secrets_in(self, text: str) -> list[Span]:
+    def _secrets_in(self, text: str, *, is_output: bool = False) -> list[Span]:
         return []
 
     def _is_mask(self, found: re.Match[str]) -> bool:
@@ -237,6 +249,10 @@ class _ForProgram(_NoMask):
 
     def __call__(self, text: str) -> str:
         self._outgoing.remember(text)
+        return text
+
+    def output(self, text: str) -> str:
+        self._outgoing.remember(text, is_output=True)
         return text
 
     def add(self, secrets: Mapping[str, str]) -> None:

@@ -1,6 +1,5 @@
 """Masks go on what leaves a worker, and never into a file."""
 
-import json
 import re
 
 import pytest
@@ -182,7 +181,7 @@ def test_an_environment_masks_a_secret_that_its_profile_no_longer_lists(fleet):
     listed = {"default": {**profile, "security": {"secret_variables": ["DSN"]}}}
     worker, tools = fleet.worker(profiles=listed, env={"DSN": SECRET}), new_session(fleet.client())
     mask = tools.sh("export KEPT=1; echo $DSN")
-    worker.config.write_text(json.dumps({"profiles": {"default": profile}}))
+    fleet.site.write_config(worker.config, {"default": profile})
     assert new_session(fleet.client()).sh("echo $DSN") == SECRET
     call = tools.session.submit("terminal", {"command": "echo $KEPT $DSN"})
     assert leaks(list(call.events(timeout=PATIENCE))) == []

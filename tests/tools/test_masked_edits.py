@@ -1,6 +1,9 @@
 """Edits of a file whose secrets the model sees as masks."""
 
+import base64
+import random
 import re
+import textwrap
 
 import pytest
 
@@ -136,6 +139,16 @@ def test_a_command_that_shows_one_end_of_a_key_shows_none_of_it(tools):
         call = tools.session.submit("terminal", {"command": command})
         said = str([*call.events(timeout=PATIENCE), call.result().value])
         assert ("[redacted-secret:" in said, "q8Zr3" in said, "Zq7w" in said) == (True, False, False), command
+
+
+def test_a_command_that_shows_neither_end_of_a_key_shows_none_of_it(tools):
+    lines = textwrap.wrap(base64.b64encode(random.Random(1).randbytes(480)).decode(), 64)
+    tools.put("key.pem", "\n".join(["-----BEGIN PRIVATE KEY-----", *lines, "-----END PRIVATE KEY-----\n"]))
+    for command in ["sed -n 3,6p key.pem", f"grep -rF -e {lines[4][:6]} .", "cat -n key.pem | sed -n 3,4p"]:
+        call = tools.session.submit("terminal", {"command": command})
+        log = tools.process(action="wait", session_id=tools.start(command)).value["output"]
+        for said in (str(list(call.events(timeout=PATIENCE))), call.result().value["output"], log):
+            assert ("[redacted-secret:" in said, any(it in said for it in lines)) == (True, False), command
 
 
 def test_keys_are_told_apart_from_what_lies_between_them(tools):
