@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from support.guarding import MARK, audit
+from support.machine import guest_of
 from support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group(__name__)
@@ -249,6 +250,14 @@ def test_background_notices_come_through_hermes_own_queue(hermes, chat):
     assert "Output:\nbroken" in exited
     watcher = hermes("process_registry.pending_watchers[-1]")
     assert (watcher["session_id"], watcher["platform"], watcher["chat_id"]) == (failing, "telegram", "7")
+
+
+def test_a_process_that_is_lost_with_its_environment_has_a_notice(hermes, chat, sleeper):
+    hermes(f"chat({chat!r})")
+    hermes.sh(chat, f"exec {sleeper}", background=True, notify_on_complete=True)
+    guest_of(sleeper).kill()
+    (notice,) = eventually(lambda: hermes(f"notices({chat!r})"), "the notice")
+    assert "exit code -1" in notice
 
 
 def test_stop_and_the_end_of_a_session_kill_its_processes_and_keep_its_files(hermes, chat, sleeper):
