@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hermes_tasks.model.errors import ConfigError
 
-_ENTRIES = {"id", "known_hosts", "guests", "mcp", "up", "workers", "workspaces"}
+_ENTRIES = {"id", "known_hosts", "guests", "homes", "mcp", "up", "workers", "workspaces"}
 
 
 @dataclass(frozen=True)

@@ -78,8 +78,9 @@ def test_files_grants_audit_and_addresses_survive_each_way_to_stop(up, sleeper):
     for count, stop in enumerate(
         [lambda: up.service.process.kill(), kill_redis, lambda: up.service.stop()], 2
     ):
+        up.state.chmod(0o755)
         client = up.start()
-        assert addresses(up) == first
+        assert (addresses(up), stat.S_IMODE(up.state.stat().st_mode)) == (first, 0o700)
         assert [Tools(client.session(it)).get("note").decode() for it in "abcd"] == list("abcd")
         tools = Tools(client.session("s", on_approval=lambda _: "deny"))
         assert (tools.terminal(**MARK).status, marks(tools), len(client.grants())) == ("ok", count, 1)
@@ -124,9 +125,13 @@ def test_valkey_and_redis_take_turns_and_a_plain_worker_shares_the_folder(up):
     up.env["PATH"] = f"{programs}:{up.env['PATH']}"
     client = up.start()
     client.session("s", on_approval=lambda _: "always").call("terminal", MARK)
+    Tools(client.session("s")).sh("true DB_PASSWORD=Zq81xTv93Lm")
     up.service.stop()
-    up.start()  # which rewrites the files
-    eventually(lambda: any(b"grant" in it.read_bytes() for it in up.state.glob("up/redis/*/*.base.aof")))
+    assert b"Zq81xTv93Lm" in append_only_file(up).read_bytes()  # as docs/audit.md says
+    earlier = set(up.state.glob("up/redis/*/*.aof"))
+    up.start()
+    eventually(lambda: not any(it.exists() for it in earlier), "the files to be rewritten")
+    assert [it for it in up.state.glob("up/redis/*/*.aof") if b"Zq81xTv93Lm" in it.read_bytes()] == []
     up.service.stop()
     (programs / "redis-server").unlink()
     client = up.start()
