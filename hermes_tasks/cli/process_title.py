@@ -1,4 +1,4 @@
-"""Keeps secrets that were typed as options out of `ps` and /proc, which sessions may be able to read."""
+"""Keeps typed secrets and a call's JSON out of `ps` and /proc, which sessions may be able to read."""
 
 import re
 import sys
@@ -22,6 +22,7 @@ def redact(argv: Sequence[str]) -> list[str]:
     for word in argv:
         option = None if is_value else _SECRET_OPTION.match(word)
         has_value = option is not None and option[0] != word
-        words.append("***" if is_value else f"{option[0]}***" if option and has_value else word)
+        is_secret = is_value or word.lstrip().startswith("{")
+        words.append("***" if is_secret else f"{option[0]}***" if option and has_value else word)
         is_value = option is not None and not has_value and not word.endswith("=")
     return words

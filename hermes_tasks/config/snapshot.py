@@ -14,6 +14,7 @@ from hermes_tasks.config.profiles import Config, Pool, Profile, WrittenProfile
 from hermes_tasks.config.secrets import references_in, substitute
 from hermes_tasks.config.settings import Settings, overlay
 from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.model.masking import Masker
 from hermes_tasks.model.text import suggest
 
 PERSONAL_POOL: Source = MappingProxyType({})
@@ -135,6 +136,12 @@ class _Draft:
             self.warnings += [
                 f"{key}.{it} is not supported, and has no effect." for it in server.keys_without_effect
             ]
+            command_line = " ".join(server.args)
+            if server.enabled and command_line and Masker(settings.secrets)(command_line) != command_line:
+                self.warnings.append(
+                    f"{key}.args holds a secret. Other users, and sessions under Landlock, can read a "
+                    "command line, so give it in env or in a file."
+                )
             if server.enabled and bool(server.command) == bool(server.url) and not self._problems:
                 self._problems.append(f"{key} needs either a command or a url.")
         model = effective.auxiliary.approval

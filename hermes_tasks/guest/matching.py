@@ -33,10 +33,12 @@ def matching_lines(pattern: str, paths: Iterable[str], ripgrep: str | None) -> M
         raise RefusalError("The search goes line by line, so a pattern cannot contain a newline.")
     text_files = filter(_is_text, paths)
     if ripgrep is not None and len(pattern) < 30_000 and not dialect.names_return(pattern):
-        argv = [ripgrep, *RIPGREP_OPTIONS.split(), f"--regexp={dialect.for_ripgrep(pattern)}", "--"]
+        # The pattern goes by standard input, since other sessions may be able to read a command line.
+        argv = [ripgrep, *RIPGREP_OPTIONS.split(), "--file=-", "--"]
+        line = dialect.for_ripgrep(pattern).encode("utf-8", "surrogatepass") + b"\n"
         # What ripgrep refuses, such as a look-ahead, goes to Python, as it would with no ripgrep.
-        if subprocess.run([*argv, "/dev/null"], capture_output=True, check=False).returncode == 1:
-            return _with_ripgrep(argv, text_files)
+        if subprocess.run([*argv, "/dev/null"], input=line, capture_output=True, check=False).returncode == 1:
+            return _with_ripgrep(argv, line, text_files)
     try:
         expression = dialect.Expression(pattern)
     except (re.error, OverflowError, RecursionError) as error:
@@ -59,12 +61,15 @@ def _with_python(expression: dialect.Expression, path: str) -> Iterator[int]:
                 yield number
 
 
-def _with_ripgrep(argv: list[str], paths: Iterator[str]) -> Matches:
+def _with_ripgrep(argv: list[str], pattern: bytes, paths: Iterator[str]) -> Matches:
     while True:
         batch = list(islice(paths, FILES_PER_RUN))
         if not batch:
             return
-        with subprocess.Popen([*argv, *batch], stdout=subprocess.PIPE) as process:
+        with subprocess.Popen([*argv, *batch], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            assert process.stdin is not None
+            with suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(pattern)
             for path, rows in groupby(_rows(process.stdout or ()), lambda row: row[0]):
                 yield path.decode("utf-8", "surrogateescape"), (number for _, number in rows)
         if process.returncode not in (0, 1, 2):  # 2 is for a file that could not be read

@@ -5,8 +5,10 @@ import os
 import shutil
 import socket
 import subprocess
+import uuid
 from contextlib import closing
 
+import psutil
 import pytest
 import yaml
 
@@ -110,6 +112,23 @@ def test_what_the_plain_machine_shows_is_hidden(served, site):
         assert "content" not in (value := sandboxed.read_file(path=str(path)).value or {}) or value["error"]
     assert "False" in sandboxed.run(f"import os; print('{SECRET}' in str(os.environ))")
     assert served.redis.password not in sandboxed.sh("cat /proc/*/cmdline; true")
+
+
+@both_sandboxes
+def test_no_command_line_shows_a_call_or_a_secret(served, sleeper):
+    tools, private = served.open("busy"), uuid.uuid4().hex
+    command = f"export KEY={private}; {sleeper}; true"
+    tools.sh(f"export EARLIER={private}")
+    tools.start(command)
+    tools.start(command, pty=True)
+    call = tools.session.submit("execute_code", {"code": f"terminal({command!r})"})
+    eventually(lambda: sleeper.count() == 3)
+    family = psutil.Process(served.workers[0].process.pid).children(recursive=True)
+    lines = str([it.info for it in psutil.process_iter(["cmdline"]) if it in family])
+    assert lines.count(sleeper.seconds) == 3
+    assert [it for it in (private, SECRET, served.redis.password) if it in lines] == []
+    call.cancel()
+    tools.session.close()
 
 
 @every_sandbox

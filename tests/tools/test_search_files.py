@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from support.machine import need
@@ -181,6 +183,16 @@ def test_a_ripgrep_that_crashes_is_an_error_and_not_an_empty_result(tools):
     tools.put("bin/rg", '#!/bin/sh\ncase "$*" in */dev/null) exit 1;; esac\nexit 101\n')
     tools.sh("chmod +x bin/rg; export PATH=$PWD/bin")
     assert "exit code 101" in tools.search_files(pattern="a").value["error"]
+
+
+def test_the_pattern_is_not_in_ripgreps_command_line(tools):
+    need("rg")
+    tools.put("bin/rg", f'#!/bin/sh\necho "$*" >> "$0.log"\nexec {shutil.which("rg")} "$@"\n')
+    tools.put("src/a.txt", "hunter2\n")
+    tools.sh("chmod +x bin/rg; export PATH=$PWD/bin:$PATH")
+    assert len(places(tools, "hunter2", path="src")) == 1
+    log = tools.get("bin/rg.log").decode()
+    assert ("a.txt" in log, "hunter2" in log) == (True, False)
 
 
 def test_dot_files_are_found_but_not_what_tools_keep_in_dot_folders(project):
