@@ -39,18 +39,15 @@ class Cgroup:
     def __init__(self, environment: str, parents: list[Path]) -> None:
         self.folders = [parent / f"hermes-tasks-{environment}" for parent in parents]
 
-    @classmethod
-    def create(cls, environment: str, parents: list[Parent], *, memory: int, processes: int) -> "Cgroup":
+    def create(self, parents: list[Parent], *, memory: int, processes: int) -> None:
         """`memory` is in bytes, and 0 is no limit."""
-        cgroup = cls(environment, [parent.path for parent in parents])
-        for parent, folder in zip(parents, cgroup.folders, strict=True):
+        for parent, folder in zip(parents, self.folders, strict=True):
             folder.mkdir()
             if "memory" in parent.controllers and memory:
                 _limit_memory(folder, memory, is_v2=parent.is_v2)
             if "pids" in parent.controllers and processes:
                 _write(folder / "pids.max", processes)
             (folder / "session").mkdir()
-        return cgroup
 
     def add(self, pid: int) -> None:
         """Moves a process and its descendants. Parents go first, so that no fork is missed."""
@@ -67,10 +64,12 @@ class Cgroup:
         found += [it / "pids.events" for it in self.folders if (it / "cgroup.controllers").exists()]
         return [path for path in found if path.exists()]
 
-    def has_killed_for_memory(self) -> bool:
-        with suppress(OSError):
-            return any(re.search(rb"^oom_kill [1-9]", it.read_bytes(), re.M) for it in self.event_files())
-        return False
+    def memory_kills(self) -> int:
+        for path in self.event_files():
+            with suppress(OSError):
+                if found := re.search(rb"^oom_kill (\d+)", path.read_bytes(), re.M):
+                    return int(found[1])
+        return 0
 
     def remove(self) -> None:
         """Kills all that is in it. If something cannot die, `remove_abandoned` gets the cgroup later."""

@@ -5,6 +5,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, ImageBackend, Spec
@@ -46,6 +47,10 @@ class ContainerBackend(ImageBackend):
         }
         return {f"{LABEL}.{name}": value for name, value in facts.items()}
 
+    def guest_settings(self, spec: Spec) -> dict[str, Any]:
+        home, workspace = bundle.CONTAINER_HOME, bundle.CONTAINER_WORKSPACE
+        return bundle.settings(self.terminal, spec, home=home, own_workspace=workspace, cwd=self.cwd)
+
     @abstractmethod
     def start(self, spec: Spec, argv: list[str]) -> None:
         """Starts a container that runs `argv` and ends with it, with a writable `/tmp` and `/workspace`."""
@@ -57,9 +62,7 @@ class ContainerBackend(ImageBackend):
     def create(self, spec: Spec) -> socket.socket:
         home = bundle.CONTAINER_HOME
         self.start(spec, bundle.anchor(self.python, spec.id, home))
-        settings = bundle.settings(
-            self.terminal, spec, home=home, own_workspace=bundle.CONTAINER_WORKSPACE, cwd=self.cwd
-        )
+        settings = self.guest_settings(spec)
         return ask_bridge(self._in(spec.id), self.python, action="deliver", path=home, settings=settings)[1]
 
     def attach(self, environment: str) -> socket.socket | None:

@@ -1,6 +1,7 @@
 """The Docker backend: a container for each environment, and a volume for each persistent workspace."""
 
 import logging
+import math
 import posixpath
 import secrets
 import socket
@@ -18,11 +19,17 @@ from hermes_tasks.backends import bundle, docker_git
 from hermes_tasks.backends.base import NAME, BackendError, Spec
 from hermes_tasks.backends.container import LABEL, ContainerBackend
 from hermes_tasks.backends.docker_daemon import daemon, identity, identity_labels, uses_containerd_store
-from hermes_tasks.backends.docker_options import container_options, mounted_as_workspace, reader_options
+from hermes_tasks.backends.docker_options import (
+    container_options,
+    guest_limits,
+    mounted_as_workspace,
+    reader_options,
+)
 from hermes_tasks.backends.remote import WALK_SECONDS, Duplex, ask_modified
 from hermes_tasks.model.threads import in_background
 
 REMOVAL_SECONDS = 30
+EVENT_SECONDS = 2
 _FILES_IN = f"{LABEL}.files-in"
 _HEADER = struct.Struct(">BxxxI")
 # A new volume is root's, and in a container of another user root has no right to give it away.
@@ -63,6 +70,9 @@ class DockerBackend(ContainerBackend):
                     self.destroy(spec.id)
                     self.remove_workspace(spec.workspace)
             raise
+
+    def guest_settings(self, spec: Spec) -> dict[str, Any]:
+        return super().guest_settings(spec) | {"limits": guest_limits(self.terminal)}
 
     can_adopt = True
 
@@ -121,6 +131,13 @@ class DockerBackend(ContainerBackend):
                 if error.status_code != 409:  # which means that it is removing itself
                     raise
                 client.api.wait(_name(environment), timeout=REMOVAL_SECONDS, condition="removed")
+
+    def ran_out_of_memory(self, environment: str) -> bool:
+        """The container has removed itself, so only the daemon's recent events can tell."""
+        with suppress(BackendError, TimeoutError):
+            answer = in_background("docker-events", lambda: _died_of_memory(environment))
+            return answer.result(EVENT_SECONDS + 1)
+        return False
 
     def environments(self) -> list[str]:
         with daemon() as client:
@@ -196,7 +213,7 @@ class DockerBackend(ContainerBackend):
                         raise
                     cause = f"Docker said: {error.explanation}"
             DockerBackend._limits_disk = False
-            logger.warning("container_disk has no effect. %s", cause)
+            logger.info("container_disk is enforced only by polling. %s", cause)
         return client.containers.create(**options)
 
 
@@ -210,6 +227,24 @@ def _name(environment: str) -> str:
 
 def _is_running(client: Any, environment: str) -> bool:
     return bool(client.api.containers(filters={"name": _name(environment)}, quiet=True))
+
+
+def _died_of_memory(environment: str) -> bool:
+    wanted = {"container": _name(environment), "event": ["oom", "die"]}
+    times = {"oom": -math.inf, "die": math.inf}
+    with daemon() as client:
+        with suppress(NotFound):
+            client.api.wait(_name(environment), timeout=EVENT_SECONDS)
+        # The two events come in either order, and may be a little late.
+        for event in client.api.events(
+            since=1, until=f"{time.time() + 0.5:.9f}", filters=wanted, decode=True
+        ):
+            times[event["Action"]] = event["timeNano"] / 1e9
+            if event["Actor"]["Attributes"].get("exitCode", "137") != "137":
+                return False
+            if times["die"] - times["oom"] < EVENT_SECONDS:  # an earlier kill was a command's
+                return True
+    return False
 
 
 def _ensure_image(client: Any, options: dict[str, Any], progress: Callable[[str], None]) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """A profile's settings as the options of a hardened container."""
 
 import os
+import posixpath
 import re
 from typing import Any
 
 from docker.types import Mount
+from docker.utils import parse_bytes
 
+from hermes_tasks.backends import limits
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
+from hermes_tasks.backends.cgroups import CONTROLLERS
 from hermes_tasks.config import docker_args
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.model.text import shorten
@@ -19,7 +23,6 @@ _HARDENED = {
     "cap_drop": ["ALL"],
     "security_opt": ["no-new-privileges"],
     "init": True,
-    "pids_limit": 256,
     "shm_size": 1 << 30,  # only what is used takes memory, and it counts against the container's limit
     "tmpfs": {"/tmp": "rw,exec,nosuid,nodev,size=512m,mode=1777"},
     # The container ends with its guest, and then needs nobody to remove it.
@@ -40,6 +43,7 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
         "image": terminal.docker_image,
         "nano_cpus": int(terminal.container_cpu * 1e9),
         "mem_limit": terminal.container_memory * 1024 * 1024,
+        "pids_limit": terminal.process_limit or -1,
         "user": terminal.docker_user or host_user,
         "volumes": list(map(docker_args.volume, terminal.docker_volumes)),
         "device_requests": [docker_args.gpus(terminal.docker_gpus)] if terminal.docker_gpus else [],
@@ -60,14 +64,25 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
 def reader_options(terminal: Terminal, volume: str) -> dict[str, Any]:
     """The options of a container that can read one volume as root, and has nothing else of the host's."""
     usual = container_options(terminal, {}, volume)
+    kept = {"image", "platform", "runtime", "mem_limit", "pids_limit"}
     return {
         **_HARDENED,
-        **{name: usual[name] for name in usual.keys() & {"image", "platform", "runtime", "mem_limit"}},
+        **{name: usual[name] for name in usual.keys() & kept},
         "cap_add": ["DAC_OVERRIDE"],
         "user": "0",
         "read_only": True,
         "network_mode": "none",
         "mounts": [Mount(CONTAINER_WORKSPACE, volume, "volume", read_only=True, no_copy=True)],
+    }
+
+
+def guest_limits(terminal: Terminal) -> dict[str, Any]:
+    """Docker keeps the limits on memory and processes. The quota also counts the layer and the mounts."""
+    options = container_options(terminal, {}, None)
+    borrowed = ["/", *(posixpath.normpath(it.target) for it in terminal.docker_mounts if not it.is_read_only)]
+    return limits.for_guest(terminal, in_cgroup=CONTROLLERS, borrowed=borrowed) | {
+        "memory": parse_bytes(options["mem_limit"]),
+        "processes": max(0, options["pids_limit"]),
     }
 
 

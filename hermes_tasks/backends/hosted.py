@@ -1,5 +1,6 @@
 """What backends share whose guest is a process on the worker's machine, with a socket in the state folder."""
 
+import logging
 import os
 import socket
 import subprocess
@@ -8,18 +9,20 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from hermes_tasks.backends import bundle
+from hermes_tasks.backends import bundle, cgroups, limits
 from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
 from hermes_tasks.backends.crashes import log_guest_error, log_guest_exit
 from hermes_tasks.guest.bridge import names_in, newest_change
 from hermes_tasks.guest.crashes import read_crash
 from hermes_tasks.guest.folders import remove_tree
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ class HostedBackend(Backend):
         with ExitStack() as on_failure:
             on_failure.callback(_remove_if_empty, self._workspaces / spec.workspace)
             stream = on_failure.enter_context(_start(launch, home))
-            _deliver(stream, launch, home / "log", spec)
+            files: list[int] = []
+            if self._has_limits:
+                launch = self._limit(launch, home, files)
+            _deliver(stream, launch, home / "log", spec, files)
             on_failure.pop_all()
             return stream
 
@@ -75,7 +81,15 @@ class HostedBackend(Backend):
                 for process in [first, *first.children(recursive=True)]:
                     with suppress(psutil.Error):
                         process.kill()
+        _cgroup_of(home).remove()
         remove_folder(home)
+
+    def ran_out_of_memory(self, environment: str) -> bool:
+        """A kill that the guest has seen was a command's."""
+        home = self._guests / environment
+        with suppress(OSError, ValueError), open(home / "kills", "rb") as seen:
+            return _cgroup_of(home).memory_kills() > int(seen.read(20) or 0)
+        return False
 
     def environments(self) -> list[str]:
         return [path.name for path in self._guests.glob("*")]
@@ -93,6 +107,37 @@ class HostedBackend(Backend):
 
     def own_workspace(self, spec: Spec) -> Path:
         return self.context.state.folder("workspaces", self.context.namespace, spec.workspace)
+
+    @property
+    def _has_limits(self) -> bool:
+        return self.terminal.is_sandboxed or self.terminal.backend == "singularity"
+
+    def _limit(self, launch: Launch, home: Path, files: list[int]) -> Launch:
+        """Limits a guest that still waits for its bundle, and adds to `files` those that it is to be sent."""
+        terminal, pid = self.terminal, int((home / "pid").read_bytes())
+        parents = cgroups.parents() if terminal.container_memory or terminal.process_limit else []
+        # For a later worker, whose own cgroup may be another.
+        (home / "cgroups").write_bytes(b"\0".join(bytes(parent.path) for parent in parents))
+        cgroup = _cgroup_of(home)
+        try:
+            cgroup.create(
+                parents, memory=terminal.container_memory * limits.MIB, processes=terminal.process_limit
+            )
+            cgroup.add(pid)
+            controllers, event_files = [it for p in parents for it in p.controllers], cgroup.event_files()
+        except OSError as error:
+            logger.warning("The environment %s gets rlimits, since its cgroup failed. %s", home.name, error)
+            controllers, event_files = [], []
+        try:
+            files.append(os.open(f"/proc/{pid}/oom_score_adj", os.O_WRONLY))
+        except OSError:
+            files.append(os.open(os.devnull, os.O_WRONLY))
+        files.append(os.open(home / "kills", os.O_WRONLY | os.O_CREAT, 0o600))
+        files += [os.open(path, os.O_RDONLY) for path in event_files]
+        settings = launch.settings
+        borrowed = [] if settings["own_workspace"] else [settings["cwd"]]
+        given = limits.for_guest(terminal, in_cgroup=controllers, scratch=launch.scratch, borrowed=borrowed)
+        return replace(launch, settings=settings | {"limits": given})
 
     @property
     def _guests(self) -> Path:
@@ -138,7 +183,9 @@ def _reap(child: subprocess.Popen[bytes], home: Path) -> None:
         log_guest_exit(home.name, code)
 
 
-def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec) -> None:
+def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec, files: list[int]) -> None:
+    """Sends the bundle and `files`, which it closes."""
+
     def said() -> str:
         with suppress(OSError):
             return log.read_text(encoding="utf-8", errors="replace")[-500:].strip()
@@ -146,8 +193,11 @@ def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec) -> No
 
     def send() -> None:
         with suppress(OSError):
+            if files:
+                socket.send_fds(sender, [b" "], files)
             sender.sendall(bundle.line("server", settings=launch.settings, bytecode=bundle.bytecode()))
-        sender.close()
+        for fd in (*files, sender.detach()):
+            os.close(fd)
 
     # Sent from a thread, since nothing reads it while a launcher is still fetching its image.
     sender = stream.dup()
@@ -165,6 +215,13 @@ def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec) -> No
             raise BackendError(words) from None
         raise BackendError(NEEDS_PYTHON + (f". It said: {words}" if words else "")) from None
     bundle.answer_in(line)
+
+
+def _cgroup_of(home: Path) -> cgroups.Cgroup:
+    parents = b""
+    with suppress(OSError):
+        parents = (home / "cgroups").read_bytes()
+    return cgroups.Cgroup(home.name, [Path(os.fsdecode(it)) for it in parents.split(b"\0") if it])
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -11,11 +11,6 @@ from hermes_tasks.config.terminal import Terminal
 MIB = 1024 * 1024
 
 
-def tmpfs_bytes(terminal: Terminal) -> int:
-    """The size for a sandbox's tmpfs, or 0 for any. Killing a process does not free what one holds."""
-    return terminal.container_memory * MIB // 4
-
-
 def for_guest(
     terminal: Terminal, *, in_cgroup: Iterable[str], scratch: Iterable[str] = (), borrowed: Iterable[str] = ()
 ) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from hermes_tasks.backends.base import BackendError, ImageBackend, Spec
 from hermes_tasks.backends.hosted import HostedBackend, Launch
 
 PULL_SECONDS = 1800
+# What `--workdir` puts on the worker's disk.
+_SCRATCH = ("/tmp", "/var/tmp", "~")
 # For the launcher. `--containall` keeps them from the container.
 _OWN_VARIABLES = ("CACHEDIR", "TMPDIR", "CONFIGDIR", "DOCKER_USERNAME", "DOCKER_PASSWORD")
 
@@ -44,4 +46,4 @@ class SingularityBackend(HostedBackend, ImageBackend):
             own_workspace=bundle.CONTAINER_WORKSPACE,
             cwd=terminal.cwd,
         )
-        return Launch(argv, variables.scrubbed() | passed, settings, PULL_SECONDS)
+        return Launch(argv, variables.scrubbed() | passed, settings, PULL_SECONDS, _SCRATCH)

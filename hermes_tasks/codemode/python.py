@@ -1,6 +1,5 @@
 """The `execute_code` tool: a Python program, run in the session's environment."""
 
-import signal
 import time
 from codecs import BOM_UTF8
 from functools import partial
@@ -15,7 +14,6 @@ from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.link import MAX_UNANSWERED_BYTES, Channel, Frame
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
-    KILLED_NOTICE,
     bounded,
     choose_view,
     stopped_exit_code,
@@ -69,8 +67,6 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     }
     if reason is None and ended.exit_code == 0:
         return value
-    if reason is None and ended.exit_code == -signal.SIGKILL:
-        call.notices.append(KILLED_NOTICE)
     raise _failed(value) if reason is None else _stopped(call, value, reason)
 
 

@@ -166,9 +166,10 @@ class Terminal(Section):
     @property
     def host_mounts(self) -> list[tuple[str, str]]:
         """What a Docker container is given from outside, each with where the container has it."""
-        return [(mount.source, mount.target) for mount in self._docker_mounts()]
+        return [(mount.source, mount.target) for mount in self.docker_mounts]
 
-    def _docker_mounts(self) -> list[Mount]:
+    @property
+    def docker_mounts(self) -> list[Mount]:
         extra = self.docker_extra_options
         volumes = [*map(docker_args.volume, self.docker_volumes), *extra.get("volumes", [])]
         mounts = [*map(Mount.of_volume, volumes), *map(Mount.of_device, extra.get("devices", []))]
@@ -192,7 +193,7 @@ class Terminal(Section):
         if self.backend == "local":
             return bool(self.confine) and not self.cwd and not any(map(may_hold_socket, self.confine_paths))
         if self.backend == "docker":
-            return not any(mount.can_change_host for mount in self._docker_mounts())
+            return not any(mount.can_change_host for mount in self.docker_mounts)
         return self.backend in ("singularity", "modal", "daytona")
 
     @property

@@ -28,6 +28,8 @@ class Environment:
         self._users = 0
         self._uses = 0
         self._changed = threading.Condition()
+        self._asking = threading.Lock()
+        self._ran_out_of_memory: bool | None = None
 
     @property
     def is_alive(self) -> bool:
@@ -79,7 +81,20 @@ class Environment:
         notices: list[str] | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
-        return exchange(self.link, operation, arguments, reply, cancellation, shell, notices, listener)
+        try:
+            return exchange(self.link, operation, arguments, reply, cancellation, shell, notices, listener)
+        except CallFailedError as error:
+            if error.code == "environment_lost" and self.ran_out_of_memory():
+                raise _lost("ran out of memory") from None
+            raise
+
+    def ran_out_of_memory(self) -> bool:
+        """Whether that is why its link ended. The answer is kept, since `destroy` removes the evidence."""
+        with self._asking:
+            if self._ran_out_of_memory is None:
+                has_died = self.link.fault in (None, "ended")
+                self._ran_out_of_memory = has_died and self.backend.ran_out_of_memory(self.record.id)
+            return self._ran_out_of_memory
 
 
 def exchange(
@@ -106,11 +121,12 @@ def exchange(
         link.close("sent garbage")
     except LinkLostError:
         pass
-    raise CallFailedError(
-        "environment_lost",
-        f"The environment {link.fault or 'ended'} during the call. "
-        "Check what the call did before you run it again.",
-    )
+    raise _lost(link.fault or "ended")
+
+
+def _lost(cause: str) -> CallFailedError:
+    message = f"The environment {cause} during the call. Check what the call did before you run it again."
+    return CallFailedError("environment_lost", message)
 
 
 def briefly() -> Cancellation:

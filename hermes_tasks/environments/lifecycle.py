@@ -1,5 +1,6 @@
 """When environments are made, found again, retired and destroyed, each under its session's lock."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,8 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import Facts, Record, Records
 from hermes_tasks.store.locks import SessionLocks
 from hermes_tasks.store.workspaces import WorkspaceRecords
+
+logger = logging.getLogger(__name__)
 
 
 class Lifecycle:
@@ -152,7 +155,13 @@ class Lifecycle:
         is_distrusted = held and self._holds(record) and (held.link.fault or held.is_retired)
         if backend is not None and not is_distrusted and (environment := self._attach(record, backend)):
             return environment
-        self._end(record, "lost")
+        if held:
+            is_memory = not held.is_alive and held.ran_out_of_memory()
+        else:
+            is_memory = backend is not None and backend.ran_out_of_memory(record.id)
+        if is_memory:
+            logger.warning("The environment %s ran out of memory.", record.id)
+        self._end(record, "memory" if is_memory else "lost")
         return None
 
     def _attach(self, record: Record, backend: Backend) -> Environment | None:
@@ -186,7 +195,7 @@ class Lifecycle:
         held, backend = self.held.get(record.id), self._backend_of(record)
         # Only its guest has its processes' logs and the versions of the files that were seen.
         is_needed = record.has_processes or not (record.is_held or reason == "closed")
-        if backend and not held and is_needed and record.is_current and reason != "lost":
+        if backend and not held and is_needed and record.is_current and reason not in ("lost", "memory"):
             with suppress(BackendError):
                 held = self._attach(record, backend)
         retired = self.records.retire(record.id, reason)

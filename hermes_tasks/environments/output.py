@@ -14,7 +14,6 @@ from hermes_tasks.model.text import head_share, with_gap
 
 LIVE_BYTES = 1024 * 1024
 CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."
-KILLED_NOTICE = "A process was killed with SIGKILL. If nothing of yours sent that, it ran out of memory."
 REDRAWN_NOTICE = (
     "Carriage returns or backspaces overwrote some text, as on a terminal. "
     "To see all of it, pipe it through `cat -v`."

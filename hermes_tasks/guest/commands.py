@@ -6,7 +6,7 @@ import os
 import re
 
 from .capture import Capture, LiveOutput
-from .foreground import Foreground
+from .foreground import Foreground, answer
 from .jobs import KeeperPool
 from .pipes import ChildEnds, Pipe
 from .requests import Request
@@ -90,7 +90,7 @@ def run(pool: KeeperPool, shell: Shell, request: Request) -> None:
         if not command.output.closed and not command.job.alone:
             request.notices.append(LEFT_RUNNING_NOTICE)
         live.flush()
-        request.done(exit_code=command.job.exit_code, stopped=foreground.stopped, stdout=output.summary())
+        answer(pool, request, command.job, stopped=foreground.stopped, stdout=output.summary())
 
     def end_input() -> None:
         # Nobody types at a foreground terminal, and each end of input answers one read only.

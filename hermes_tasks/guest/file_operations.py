@@ -30,7 +30,7 @@ class FileOperations:
         self.by_name: dict[str, Callable[[Request], None]] = {
             "read": contents.answering_in_body(self._read),
             "load": self._load,
-            "commit": lambda request: contents.receive_steps(request, self._commit),
+            "commit": lambda request: contents.receive_steps(request, self._commit_within_quota),
             "search": contents.answering_in_body(self._search),
             "upload": lambda request: transfers.upload(pool, shell_of(request), request),
             "download": lambda request: transfers.download(pool, shell_of(request), request),
@@ -93,6 +93,12 @@ class FileOperations:
                     raise RefusalError(f"{message} Use the terminal.", "limit_exceeded")
                 files[-1] = editing.load(files[-1]["path"], limit)
         contents.send_files(request, files)
+
+    def _commit_within_quota(self, request: Request) -> None:
+        if self._pool.quota is None:
+            self._commit(request)
+        else:
+            self._pool.quota.admit_edit(request, lambda: self._commit(request))
 
     def _commit(self, request: Request) -> None:
         steps, seen = request.arguments["steps"], self._seen_by(request)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import json
-import signal
 
 from .jobs import Job, KeeperPool
 from .loop import Loop, Timer
 from .pipes import ChildEnds, Pipe
-from .requests import RefusalError, Request, failure
+from .requests import RefusalError, Request, failure, unpack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 # For output still on its way through a child such as `tee` when the first process has exited.
 LAST_OUTPUT_PATIENCE = 0.1
 LAST_OUTPUT_ROUNDS = 15
+EXPLAINED_BYTES = 4096
+KILLED_NOTICE = "A process was killed with SIGKILL. If nothing of yours sent that, it ran out of memory."
 
 
 class Foreground:
@@ -71,25 +72,43 @@ class Foreground:
             on_end()
 
 
+def answer(pool: KeeperPool, request: Request, job: Job, *, stopped: bool, **streams: dict[str, Any]) -> None:
+    """Answers for a command or a program that has ended, and tells of the limits that it hit."""
+    texts = (unpack(it["head"]) + unpack(it["tail"]) for it in streams.values() if job.exit_code)
+    notices = pool.explain(job, b"".join(text[-EXPLAINED_BYTES:] for text in texts))
+    request.notices += notices or [KILLED_NOTICE] * (job.was_killed and not stopped)
+
+    def finish() -> None:
+        request.done(exit_code=job.exit_code, stopped=stopped, **streams)
+
+    if pool.quota is None or stopped:
+        finish()
+    else:
+        request.on_cancel = finish
+        pool.quota.after_job(request.notices, finish)
+
+
 def call_in_child(
     pool: KeeperPool, request: Request, function: str, cwd: str, stdin: int | None = None, **arguments: Any
-) -> None:
+) -> Job:
     """Answers with the result of `module.function`, run where it can take long and be killed."""
-    answer = bytearray()
+    result = bytearray()
     with ChildEnds(pool.loop) as ends:
-        output, stdout = ends.output(answer.extend)
+        output, stdout = ends.output(result.extend)
         fds = {0: ends.nothing() if stdin is None else stdin, 1: stdout, 2: ends.nothing()}
         job = pool.run({"function": function, "arguments": arguments, "cwd": cwd}, fds)
 
     def on_end() -> None:
         if job.exit_code == 0:
-            request.finish(json.loads(answer))
+            request.notices += job.notices
+            request.finish(json.loads(result))
         elif run.stopped:
             request.finish({"kind": "stopped"})
         else:
-            cause = " It may have run out of memory." if job.exit_code == -signal.SIGKILL else ""
-            message = f"The work ended abruptly, with exit code {job.exit_code}.{cause}"
+            causes = pool.explain(job, b"") or ["It may have run out of memory."] * job.was_killed
+            message = " ".join([f"The work ended abruptly, with exit code {job.exit_code}.", *causes])
             request.finish(failure(RefusalError(message)))
 
     run = Foreground(pool.loop, job, output, on_end, leave_children=False)
     request.on_cancel = run.stop
+    return job

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 
 from . import descriptors, keeper, tree
@@ -19,6 +19,9 @@ from .pipes import ChildEnds, Pipe
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
+
+    from .limits import Limits
+    from .quota import Quota
 
 KEEPER_PATIENCE = 2.0
 
@@ -33,7 +36,25 @@ class Job:
         self.counts_as_activity = True
         self.owners: tuple[object, ...] = ()
         self.on_change: Callable[[], object] = lambda: None
+        self.started_at = time.monotonic()
+        self.notices: list[str] = []
+        """What the session's limits have done to it."""
+        self.events_before: list[int] = []
+        self.stop_writing: Callable[[], object] | None = None
+        """How the quota stops it. It is None for a job that only reads."""
         self._handle = handle
+
+    @property
+    def was_killed(self) -> bool:
+        return self.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+
+    def processes(self) -> list[int]:
+        return [] if self.alone else tree.descendants(self._handle.pid)
+
+    def abort(self) -> None:
+        """Kills it with its keeper, so that its processes are gone when this returns."""
+        if not self.alone:
+            self._handle.dismiss()
 
     def terminate(self) -> None:
         if not self.alone:
@@ -59,13 +80,20 @@ class KeeperHandle:
 
     def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
         """Starts a job. `fds` maps each descriptor number that it will have to one of ours."""
-        with ChildEnds(self._pool.loop) as ends:
+        job, pool = Job(self), self._pool
+        if "function" not in description:
+            job.stop_writing = job.abort
+        if pool.limits is not None:
+            job.events_before, job.notices = pool.limits.before_job()
+        if pool.quota is not None and (file_size := pool.quota.before_job()) and job.stop_writing:
+            description = {**description, "file_size": file_size}
+        with ChildEnds(pool.loop) as ends:
             holder = ends.holding(json.dumps({**description, "fds": list(fds)}).encode())
             # If the keeper has just died, the job ends when its socket is read.
             with suppress(ConnectionError):
                 descriptors.send(self._control, keeper.RUN, [holder, *fds.values()])
-        self.job = Job(self)
-        return self.job
+        self.job = job
+        return job
 
     def order(self, order: bytes) -> None:
         self._pipe.write(order)
@@ -95,6 +123,8 @@ class KeeperHandle:
         job = self.job
         if job is None:
             return
+        if self._pool.quota is not None:
+            self._pool.quota.note_change(facts.get("written", 0))
         job.pid = facts.get("pid", job.pid)
         job.exit_code = facts.get("exit_code")
         job.alone = facts.get("alone", False)
@@ -105,7 +135,7 @@ class KeeperHandle:
                 self._overdue = None
         job.on_change()
         if job.alone:
-            job.on_change = lambda: None
+            job.on_change, job.stop_writing = lambda: None, None
             self._pool.trim(self)
 
     def _gone(self) -> None:
@@ -133,29 +163,43 @@ class KeeperPool:
         self._cooling: Timer | None = None
         self.last_job_ended = 0.0
         self.is_closed = False
+        self.limits: Limits | None = None
+        self.quota: Quota | None = None
         self._handles: dict[int, KeeperHandle] = {}
+
+    def jobs(self) -> list[Job]:
+        return [handle.job for handle in self._handles.values() if handle.job is not None]
+
+    def explain(self, job: Job, output: bytes, *, is_background: bool = False) -> list[str]:
+        """Returns the notices for a job that has ended. `output` is the last that it printed."""
+        found = self.limits.explain(job, output, is_background=is_background) if self.limits else []
+        return list(dict.fromkeys([*job.notices, *found]))
 
     @property
     def busy(self) -> bool:
-        return any(handle.job and handle.job.counts_as_activity for handle in self._handles.values())
+        return any(job.counts_as_activity for job in self.jobs())
 
     def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
         """Starts a command (`argv`) or a call of one of the guest's own functions (`function`)."""
         return self.take(None, _serve_commands).run(description, fds)
 
     def take(self, kind: object, become_keeper: Callable[[socket.socket], object]) -> KeeperHandle:
+        if self.limits is not None:
+            self.limits.make_room()
         for handle in list(self._handles.values()):
             if handle.job is None and handle.kind == kind:
                 if handle.check():
                     return handle
                 handle.dismiss()
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, self.limits.forking() if self.limits else nullcontext():
             pid = os.fork()
             if pid == 0:
                 try:
                     # The collector must not close the guest's descriptors, whose numbers get new uses here.
                     gc.freeze()
+                    if self.limits is not None:
+                        self.limits.enter()
                     become_keeper(theirs)
                 finally:
                     os._exit(keeper.CANNOT_START)

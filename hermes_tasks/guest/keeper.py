@@ -9,6 +9,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -33,6 +34,7 @@ class Keeper:
         self._adopts = tree.adopt_orphans()
         self._leader: int | None = None
         self._exit_code: int | None = None
+        self._written = 0
         self._wake, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -104,7 +106,7 @@ class Keeper:
 
     def _spawn(self, job: dict[str, Any], fds: list[int]) -> bool:
         """Starts a plain command without copying this process. After a failure, a fork finds out why."""
-        if "argv" not in job or job["pty"] or not tree.LINUX:
+        if "argv" not in job or job["pty"] or job.get("file_size") or not tree.LINUX:
             return False
         moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in zip(job["fds"], fds)]
         try:
@@ -157,6 +159,9 @@ class Keeper:
         for fd in fds:
             os.close(fd)
         try:
+            if job.get("file_size"):
+                with suppress(ValueError):  # its limit is lower already
+                    resource.setrlimit(resource.RLIMIT_FSIZE, tuple(job["file_size"]))
             if job.get("pty"):
                 import termios
 
@@ -175,7 +180,7 @@ class Keeper:
 
     def _terminate(self) -> None:
         self._signal_group(signal.SIGTERM)
-        for pid in (pid for pids in tree.generations() for pid in pids):
+        for pid in tree.descendants():
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) != self._leader or self._exit_code is not None:
                     tree.send(pid, signal.SIGTERM)
@@ -211,7 +216,9 @@ class Keeper:
             self._exit_code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
         alone = alone and (killed or not self._signal_group(0))
         if exited_now or alone:
-            self.report(exit_code=self._exit_code, alone=alone)
+            written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
+            self.report(exit_code=self._exit_code, alone=alone, written=written - self._written)
+            self._written = written
         if alone:
             self._leader = None
 

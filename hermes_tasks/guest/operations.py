@@ -35,6 +35,7 @@ class Operations:
         self._bundle = bundle
         self._announce = announce
         self._desks: dict[str, Desk] = {}
+        _apply_limits(pool, bundle["settings"])
         self._initial = shell = startup.initial_shell(pool, bundle["settings"])
         shell.terminal_prelude = sudo.arrange(pool.loop, bundle["settings"], shell.variables)
         self.files = FileOperations(pool, lambda request: self._desk(request).shell)
@@ -72,3 +73,13 @@ class Operations:
             cwd=self._desk(request).shell.cwd(request.notices),
             workspace=self._desk(request).shell.workspace,
         )
+
+
+def _apply_limits(pool: KeeperPool, settings: dict[str, Any]) -> None:
+    """Only a sandbox or a container has any, so no other guest spends time on importing them."""
+    if "limits" in settings:
+        from .limits import Limits
+        from .quota import Quota
+
+        pool.limits = Limits(pool, settings)
+        pool.quota = Quota(pool, settings) if settings["limits"]["disk"] else None

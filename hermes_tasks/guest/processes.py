@@ -130,6 +130,10 @@ class Process:
                 self._command.input.close()
             if self._pool.is_closed and self._ending == "exited":
                 self._ending = "environment"
+            if self._ending == "exited":
+                last = bytes(self._log.contents()[-PREVIEW_BYTES:])
+                for notice in self._pool.explain(self.job, last, is_background=True):
+                    self._log.feed(f"\n[{notice}]\n".encode())
             self._tell("process_exited", self._log.contents()[-LOG_BYTES:])
         self._answer_waiters()
 

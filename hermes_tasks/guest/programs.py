@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 from . import descriptors, frames, spawned
 from .capture import Capture, LiveOutput
-from .foreground import Foreground
+from .foreground import Foreground, answer
 from .jobs import KeeperPool, keep_only
 from .loop import READ, Loop
 from .pipes import ChildEnds, Pipe
@@ -192,9 +192,8 @@ class Programs:
             if run.stopped:  # and with it whatever its commands have left running
                 self._pool.kill_jobs_of(request.arguments["call_id"], only_left_over=True)
             live.flush()
-            request.done(
-                exit_code=job.exit_code, stopped=run.stopped, stdout=stdout.summary(), stderr=stderr.summary()
-            )
+            streams = {"stdout": stdout.summary(), "stderr": stderr.summary()}
+            answer(self._pool, request, job, stopped=run.stopped, **streams)
 
         run = Foreground(loop, job, output, on_end, leave_children=False)
         request.on_cancel = run.stop

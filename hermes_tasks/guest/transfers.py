@@ -9,10 +9,10 @@ from contextlib import closing, suppress
 from . import archive
 from .fence import Fence
 from .foreground import call_in_child
-from .jobs import KeeperPool
+from .jobs import Job, KeeperPool
 from .loop import READ, WRITE, Loop
 from .mounted_uploads import MountAwareUnpacker
-from .requests import RefusalError, Request, pack, unpack
+from .requests import RefusalError, Request, failure, pack, unpack
 from .shell import Shell
 
 TYPE_CHECKING = False
@@ -28,13 +28,28 @@ def upload(pool: KeeperPool, shell: Shell, request: Request) -> None:
     fence, target = Fence(request.arguments["fence"], shell.workspace), archive.target_of(destination, name)
     for path in (destination, target):
         fence.check(path, reading=False)
-    relay, kill = _start(pool, shell, request, "transfers.receive", target), request.on_cancel
+    quota = pool.quota
 
-    def stop() -> None:
-        relay.close()
-        pool.loop.later(TIDYING_SECONDS, kill)
+    def start() -> None:
+        limit = {"room": quota.room, "refusal": str(quota.refusal())} if quota else {}
+        job, relay = _start(pool, shell, request, "transfers.receive", target, **limit)
+        kill = request.on_cancel
 
-    request.on_cancel = stop
+        def stop() -> None:
+            relay.close()
+            pool.loop.later(TIDYING_SECONDS, kill)
+
+        def refuse() -> None:
+            if quota is not None:
+                request.finish(failure(quota.refusal()))
+            stop()
+
+        request.on_cancel, job.stop_writing = stop, refuse
+
+    if quota is None:
+        start()
+    else:
+        quota.admit(request, 1, start)
 
 
 def download(pool: KeeperPool, shell: Shell, request: Request) -> None:
@@ -43,12 +58,14 @@ def download(pool: KeeperPool, shell: Shell, request: Request) -> None:
     _start(pool, shell, request, "transfers.send", source)
 
 
-def _start(pool: KeeperPool, shell: Shell, request: Request, function: str, path: str) -> Relay:
+def _start(
+    pool: KeeperPool, shell: Shell, request: Request, function: str, path: str, **facts: Any
+) -> tuple[Job, Relay]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        facts = {"path": path, "rules": request.arguments["fence"], "workspace": shell.workspace}
-        call_in_child(pool, request, function, "/", theirs.fileno(), **facts)
-        return Relay(pool.loop, request, ours.detach())
+        facts.update(path=path, rules=request.arguments["fence"], workspace=shell.workspace)
+        job = call_in_child(pool, request, function, "/", theirs.fileno(), **facts)
+        return job, Relay(pool.loop, request, ours.detach())
 
 
 class Relay:
@@ -116,8 +133,10 @@ class Relay:
             self._loop.watch(fd, WRITE, (lambda: self._write(fd)) if self._unwritten else None)
 
 
-def receive(path: str, rules: dict[str, Any], workspace: str) -> dict[str, Any]:
-    """In the child, as is the next. Standard input is the socket."""
+def receive(
+    path: str, rules: dict[str, Any], workspace: str, room: float = float("inf"), refusal: str = ""
+) -> dict[str, Any]:
+    """In the child, as is the next. Standard input is the socket. It refuses more than `room` bytes."""
     admits = _admits(Fence(rules, workspace), reading=False)
     try:
         with closing(MountAwareUnpacker(path, admits, is_trusted=True)) as unpacker:
@@ -125,6 +144,9 @@ def receive(path: str, rules: dict[str, Any], workspace: str) -> dict[str, Any]:
                 data = os.read(0, archive.CHUNK)
                 if not data:
                     return {"kind": "stopped"}
+                room -= len(data)
+                if room < 0:
+                    raise RefusalError(refusal, "limit_exceeded")
                 unpacker.feed(data)
             unpacker.commit()
     except archive.ArchiveError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -33,18 +34,44 @@ def adopt_orphans() -> bool:
     return prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
-def generations(spare: Container[int] = ()) -> list[list[int]]:
-    """This process's children, then theirs, and so on, without the trees under `spare`."""
+def generations(spare: Container[int] = (), root: int | None = None) -> list[list[int]]:
+    """The children of `root` or of this process, then theirs, and so on, without the trees under `spare`."""
     if not LINUX:
         return []
     children = _listed_children if KERNEL_LISTS_CHILDREN else _scanned_children()
     found: list[list[int]] = []
-    parents = [os.getpid()]
+    parents = [root or os.getpid()]
     while True:
         parents = [pid for parent in parents for pid in children(parent) if pid not in spare]
         if not parents:
             return found
         found.append(parents)
+
+
+def descendants(root: int | None = None) -> list[int]:
+    """Parents come before their children."""
+    return [pid for pids in generations(root=root) for pid in pids]
+
+
+def read(pid: int, name: str) -> bytes:
+    """One of a process's files in /proc. It is empty if the process is gone or keeps it private."""
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read(8192)
+    return b""
+
+
+def status(pid: int) -> list[bytes]:
+    """The fields of its `stat` file, from the state on."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
+def set_soft_limit(kind: int, value: int) -> None:
+    """Sets an rlimit of every descendant, as far as its hard limit allows."""
+    for pid in descendants():
+        with suppress(OSError, ValueError):
+            hard = resource.prlimit(pid, kind)[1]
+            is_allowed = hard == resource.RLIM_INFINITY or 0 <= value <= hard
+            resource.prlimit(pid, kind, (value if is_allowed else hard, hard))
 
 
 def send(pid: int, signum: int) -> bool:

@@ -42,7 +42,7 @@ def test_a_container_is_hardened_and_labelled_by_default(fleet, site):
     assert limits == [256, 10**9, 5120 << 20, "default"]
     for labels in (container["Config"]["Labels"], site.client.volumes.list()[0].attrs["Labels"]):
         assert (labels["hermes-tasks.namespace"], labels["hermes-tasks.owner"]) == ("hermes", "owner")
-    assert "container_disk has no effect" in fleet.workers[0].log or container["HostConfig"]["StorageOpt"]
+    assert "enforced only by polling" in fleet.workers[0].log or container["HostConfig"]["StorageOpt"]
 
 
 def test_apt_su_and_shared_memory_work_by_default(fleet, sleeper):

@@ -68,8 +68,9 @@ def test_a_containerd_image_store_is_said_to_ignore_the_disk_limit(backend, monk
     with docker_daemon.daemon() as client:
         info = client.info() | {"DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]]}
     monkeypatch.setattr(client, "info", lambda: info)
+    caplog.set_level("INFO")
     backend.start(new_spec(), ["sleep", "infinity"])
-    assert "container_disk has no effect. Docker's containerd image store" in caplog.text
+    assert "enforced only by polling. Docker's containerd image store" in caplog.text
 
 
 def test_a_login_that_was_renewed_is_used_for_the_next_pull(fleet, site, tmp_path):

@@ -9,6 +9,7 @@ import psutil
 import yaml
 
 from hermes_tasks import Client
+from hermes_tasks.backends import hosted
 from hermes_tasks.store import overview
 from support.brokers import Redis
 from support.machine import COMMAND, ROOT, end_guests
@@ -139,6 +140,8 @@ class Fleet:
         self.redis.stop()
         # Guests wait for another worker, so those of sessions that were left open are told to end.
         end_guests(self.folder.glob("*/guests/*/*/pid"))
+        for record in self.folder.glob("*/guests/*/*/cgroups"):
+            hosted._cgroup_of(record.parent).remove()
 
 
 def run_command(*arguments, **options):

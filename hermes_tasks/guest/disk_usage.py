@@ -1,0 +1,220 @@
+"""Measures what a session's files occupy, and how much room their disks have."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+from . import tree
+from .folders import walk_tree
+from .mounted_files import mount_points
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterator
+
+MIB = 1024 * 1024
+ENTRY_BYTES = 4096
+"""The least that a file or a folder counts for, since a disk also runs out of inodes."""
+MAX_RESERVE = 2048 * MIB
+_READABLE = stat.S_IRUSR | stat.S_IXUSR
+
+
+class Disk:
+    """A file system's free space. Looking at it costs one system call, however many files there are."""
+
+    def __init__(self, folder: str) -> None:
+        self._fd = os.open(folder, os.O_PATH)
+        self._last = info = os.fstatvfs(self._fd)
+        size = info.f_blocks * info.f_frsize
+        self.reserve = min(MAX_RESERVE, min(size, info.f_files * ENTRY_BYTES or size) // 10)
+
+    @property
+    def free(self) -> int:
+        free = self._last.f_bavail * self._last.f_frsize
+        return min(free, self._last.f_favail * ENTRY_BYTES) if self._last.f_files else free
+
+    def sample(self) -> int:
+        """Returns how many bytes anyone has taken since the last sample, less those that were freed."""
+        before = self._last
+        with suppress(OSError):
+            self._last = os.fstatvfs(self._fd)
+        taken = (before.f_bfree - self._last.f_bfree) * before.f_frsize
+        return taken + (before.f_ffree - self._last.f_ffree) * ENTRY_BYTES
+
+
+def disks_of(folders: list[str]) -> list[Disk]:
+    by_device = {}
+    for folder in folders:
+        with suppress(OSError):
+            if not os.statvfs(folder).f_flag & os.ST_RDONLY:
+                by_device[os.stat(folder).st_dev] = folder
+    return [Disk(folder) for folder in by_device.values()]
+
+
+def occupied_by(length: int) -> int:
+    """What a file of this length will count for."""
+    return max(1, -(-length // ENTRY_BYTES)) * ENTRY_BYTES
+
+
+def freed_by_removing(path: str) -> int:
+    with suppress(OSError):
+        status = os.lstat(path)
+        return max(status.st_blocks * 512, ENTRY_BYTES) if status.st_nlink == 1 else 0
+    return 0
+
+
+class Measurement:
+    """One count of the `own` folders, and of what has changed in the `borrowed` ones since `started_at`."""
+
+    def __init__(
+        self,
+        own: list[str],
+        borrowed: list[str],
+        *,
+        started_at: float,
+        recent_from: float,
+        release: bool,
+        unlock: bool,
+    ) -> None:
+        """With `release`, it frees the space that recent files have set aside and not written.
+
+        With `unlock`, it changes the mode of an unreadable folder for as long as it is counting inside.
+        """
+        self.own = self.added = 0
+        self.recent = 0
+        """The part that is in files which have changed since `recent_from`."""
+        self.unwritten = 0
+        """The part of that which `fallocate` has set aside."""
+        self.is_complete = True
+        self._roots = {os.path.realpath(it): it in own for it in (*own, *borrowed)}
+        self._started_at = started_at
+        self._recent_from = recent_from
+        self._release = release
+        self._unlock = unlock
+        self._counted: set[tuple[int, int]] = set()
+        self._boundaries: set[tuple[int, int]] = set()
+        self._modes: dict[int, int] = {}
+
+    def steps(self) -> Iterator[None]:
+        """Yields after each entry, so that the caller can do other work in between."""
+        for root in self._roots:
+            with suppress(OSError):
+                self._boundaries.add(_identity(os.stat(root)))
+        devices = {device for device, _ in self._boundaries}
+        inside = tuple(os.path.join(root, "") for root in self._roots)
+        for path in (it for it in mount_points() if it.startswith(inside)):
+            with suppress(OSError):  # a writable mount from the same disk, such as an image's volume, counts
+                if os.stat(path).st_dev not in devices or os.statvfs(path).f_flag & os.ST_RDONLY:
+                    self._boundaries.add(_identity(os.stat(path)))
+        for root, is_own in self._roots.items():
+            try:
+                for folder, name, status in walk_tree(root, self._open_folder, lambda _: None):
+                    if self._modes:
+                        self._restore_mode(name, folder, status)
+                    if is_own or status.st_ctime >= self._started_at:
+                        self._count(name, folder, status, is_own=is_own)
+                    yield
+                self._restore_mode(root, None, os.stat(root))
+            except OSError as error:  # unless it is the root's, a folder has changed under the walk
+                self.is_complete &= error.filename == root
+        yield from self._count_deleted_files(devices)
+
+    def _count_deleted_files(self, devices: set[int]) -> Iterator[None]:
+        """A deleted file keeps its space for as long as a process has it open."""
+        for pid in tree.descendants():
+            with suppress(OSError):
+                for number in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(OSError):
+                        status = os.stat(f"/proc/{pid}/fd/{number}")
+                        if not status.st_nlink and status.st_dev in devices:
+                            self._count(f"/proc/{pid}/fd/{number}", None, status, is_own=True)
+                    yield
+
+    def _count(self, name: str, folder: int | None, status: os.stat_result, *, is_own: bool) -> None:
+        size = max(status.st_blocks * 512, ENTRY_BYTES)
+        if status.st_nlink != 1 and not stat.S_ISDIR(status.st_mode):
+            if _identity(status) in self._counted:
+                return
+            self._counted.add(_identity(status))
+        if status.st_ctime >= self._recent_from:
+            if size > ENTRY_BYTES * 16 and stat.S_ISREG(status.st_mode):
+                with suppress(OSError):
+                    unwritten = _unwritten(name, folder, size)
+                    if unwritten and self._release:
+                        size = _release(name, folder)
+                    else:
+                        self.unwritten += unwritten
+            self.recent += size
+        if is_own:
+            self.own += size
+        else:
+            self.added += size
+
+    def _open_folder(self, name: str, parent: int | None) -> int:
+        status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+        if parent is not None and _identity(status) in self._boundaries:
+            raise OSError(errno.EXDEV, "It is a mount point, or is counted by itself")
+        # Taking away one's own right to read a folder must hide nothing.
+        is_locked = status.st_mode & _READABLE != _READABLE and stat.S_ISDIR(status.st_mode)
+        if self._unlock and is_locked and not os.access(name, os.R_OK | os.X_OK, dir_fd=parent):
+            os.chmod(name, stat.S_IMODE(status.st_mode) | _READABLE, dir_fd=parent)
+            self._modes[status.st_ino] = stat.S_IMODE(status.st_mode)
+        return os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+
+    def _restore_mode(self, name: str, folder: int | None, status: os.stat_result) -> None:
+        if (mode := self._modes.pop(status.st_ino, None)) is not None:
+            with suppress(OSError):
+                if stat.S_IMODE(os.stat(name, dir_fd=folder).st_mode) == mode | _READABLE:
+                    os.chmod(name, mode, dir_fd=folder)
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _holes(fd: int) -> Iterator[tuple[int, int]]:
+    """Yields the start and the end of each part of a file that was never written."""
+    size, end = os.fstat(fd).st_size, 0
+    while end < size and (start := os.lseek(fd, end, os.SEEK_HOLE)) < size:
+        try:
+            end = os.lseek(fd, start, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            end = size
+        yield start, end
+
+
+def _unwritten(name: str, folder: int | None, occupied: int) -> int:
+    """It is 0 unless most of the file is so, since some file systems allocate ahead of a writer."""
+    fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        written = os.fstat(fd).st_size - sum(end - start for start, end in _holes(fd))
+    finally:
+        os.close(fd)
+    return occupied - written if occupied > 2 * written + 16 * ENTRY_BYTES else 0
+
+
+def _release(name: str, folder: int | None) -> int:
+    """Frees the unwritten parts of a file, which reads the same afterwards. Returns what it then occupies."""
+    import ctypes
+    import fcntl
+    import signal
+
+    punch_hole_and_keep_size = 3
+    libc = ctypes.CDLL(None)
+    fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
+    fd = os.open(name, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        # A lease is refused while anyone else has the file open, and holds up whoever opens it meanwhile.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        for start, end in list(_holes(fd)):
+            fallocate(fd, punch_hole_and_keep_size, ctypes.c_int64(start), ctypes.c_int64(end - start))
+        os.ftruncate(fd, os.fstat(fd).st_size)  # for what was set aside past the end
+        return max(os.fstat(fd).st_blocks * 512, ENTRY_BYTES)
+    finally:
+        os.close(fd)

@@ -1,0 +1,267 @@
+"""A session's limits on memory and processes: keeping them where no cgroup does, and explaining them."""
+
+from __future__ import annotations
+
+import os
+import re
+import resource
+import signal
+import time
+from contextlib import contextmanager, suppress
+
+from . import tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Iterable, Iterator
+
+    from .jobs import Job, KeeperPool
+    from .loop import Timer
+
+MIN_INTERVAL, MAX_INTERVAL = 0.1, 1.0
+SPARE_PROCESSES = 8
+"""For the guest and its launcher, and for a small command: a keeper, a shell and a pipeline."""
+SHARED_HEADROOM = 4
+"""Where sessions share RLIMIT_NPROC's count, it is this many times the limit above the others' threads.
+
+Polling then keeps the limit itself, and kills a greedy neighbour before it has used that headroom up.
+"""
+# Where a container finds its own cgroup's counters, on version 2 and on version 1.
+_EVENT_FILES = ("memory.events", "pids.events", "memory/memory.oom_control", "pids/pids.events")
+_OUT_OF_MEMORY = "A process was killed, because the session ran out of memory."
+_RESERVING = "If the program only reserves that much, as a sanitizer does, run `ulimit -d unlimited` first."
+# An rlimit keeps no count, so only a program's own words show that it was hit.
+_NO_MEMORY = (
+    rb"(?i)MemoryError|(?:cannot|unable to|failed to) allocate|out of memory"
+    rb"|allocation (?:of|failed)|bad_alloc"
+)
+_NO_PROCESS = (
+    rb"(?i)(?:fork|thread|spawn|BlockingIOError).*(?:temporarily unavailable|EAGAIN)"
+    rb"|can't start new thread|cannot fork|create (?:new OS|native) thread"
+)
+
+
+class Limits:
+    def __init__(self, pool: KeeperPool, settings: dict[str, Any]) -> None:
+        limits = settings["limits"]
+        self._pool = pool
+        self._memory: int = limits["memory"]
+        self._processes: int = limits["processes"]
+        self._holds_memory = bool(self._memory) and "memory" not in limits["in_cgroup"]
+        self._holds_processes = bool(self._processes) and "pids" not in limits["in_cgroup"]
+        self._shares_count = self._holds_processes and not _is_counted_apart(limits["worker_namespaces"])
+        self._sees_others = _namespace("pid") == limits["worker_namespaces"].get("pid")
+        self._others = self._machine_threads = 0
+        files = settings.get("files") or {"events": _own_event_files()}  # a sandbox cannot open them itself
+        self._event_files: list[int] = files["events"]
+        self._kills_seen: int | None = files.get("kills_seen")
+        self._score: int | None = _own_score() or files.get("score")
+        self._events = self._read_events()
+        self._timer: Timer | None = None
+        self._notices: list[str] = []
+
+    @contextmanager
+    def forking(self) -> Iterator[None]:
+        """A keeper that is forked inside this is killed before the guest is, and so are its jobs."""
+        usual = tree.read(os.getpid(), "oom_score_adj")
+        self._set_score(b"1000")
+        try:
+            yield
+        finally:
+            self._set_score(usual)
+
+    def enter(self) -> None:
+        """Sets the rlimits, in a new keeper."""
+        if self._holds_memory:
+            # RLIMIT_AS would count what node, Go and the JVM reserve and never use. This one still counts
+            # the JVM's first heap, a 64th of the machine's memory, so that is added. Polling is exact.
+            first_heap = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 64
+            _lower(resource.RLIMIT_DATA, self._memory + first_heap)
+        if self._shares_count:
+            # A quarter of the user's threads is kept for the worker, whatever the sessions do.
+            usual = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+            _lower(resource.RLIMIT_NPROC, self._shared_limit, usual * 3 // 4 if usual > 0 else None)
+        elif self._holds_processes:
+            _lower(resource.RLIMIT_NPROC, self._processes, self._processes)
+
+    @property
+    def _shared_limit(self) -> int:
+        return self._others + SHARED_HEADROOM * self._processes
+
+    def make_room(self) -> None:
+        """Only a command can kill what a finished one has left running, and a command needs processes."""
+        self._follow_others()
+        left_over = [job for job in self._pool.jobs() if job.exit_code is not None]
+        if left_over and 0 < self._processes <= _threads(tree.descendants()) + SPARE_PROCESSES:
+            max(left_over, key=lambda job: _threads(job.processes())).abort()
+            self._notices.append(f"Processes left by an earlier command were killed. {self._too_many()}")
+
+    def before_job(self) -> tuple[list[int], list[str]]:
+        """Starts watching. Returns the counts for `explain`, and the job's first notices."""
+        if self._timer is None and (self._holds_memory or self._holds_processes):
+            self._timer = self._pool.loop.later(MIN_INTERVAL, self._tick)
+        notices, self._notices = self._notices, []
+        return self._events, notices
+
+    def explain(self, job: Job, output: bytes, *, is_background: bool) -> list[str]:
+        """Returns a notice for each limit that was hit while the job ran. `output` is the end of its own."""
+        told, self._events = self._events, self._read_events()
+        before = job.events_before or told
+        if is_background and not job.was_killed:  # what has been told was another job's
+            before = told if job.exit_code else self._events
+        killed, refused = (now > then for now, then in zip(self._events, before))
+        notices = []
+        if killed:
+            notices.append(f"{_OUT_OF_MEMORY} {self._too_large()}")
+        elif job.exit_code and self._holds_memory and re.search(_NO_MEMORY, output):
+            notices.append(f"It seems to have run out of memory. {self._too_large()} {_RESERVING}")
+        if refused:
+            notices.append(f"A process or a thread could not be started. {self._too_many()}")
+        elif job.exit_code and self._holds_processes and re.search(_NO_PROCESS, output):
+            notices.append(f"It seems that a process or a thread could not be started. {self._too_many()}")
+        return notices
+
+    def _too_large(self) -> str:
+        limit = f"The session's limit is {self._memory >> 20:,} MiB (terminal.container_memory)."
+        return limit if self._memory else "The machine had no more."
+
+    def _too_many(self) -> str:
+        limit = f"The session's limit is {self._processes:,} processes and threads (terminal.max_processes)."
+        return limit if self._processes else "The machine allows no more."
+
+    def _set_score(self, score: bytes) -> None:
+        if self._score is not None:
+            with suppress(OSError):
+                os.write(self._score, score)
+
+    def _read_events(self) -> list[int]:
+        """How many processes the cgroup has killed for memory, and how many forks it has refused."""
+        counts = [0, 0]
+        for fd in self._event_files:
+            with suppress(OSError):
+                if found := re.search(rb"\Amax (\d+)|^oom_kill (\d+)", os.pread(fd, 4096, 0), re.M):
+                    counts[found[1] is not None] = int(found[1] or found[2])
+        if (
+            counts[0] and self._kills_seen is not None
+        ):  # so the worker can tell if a later kill is the guest's
+            with suppress(OSError):
+                os.pwrite(self._kills_seen, b"%d" % counts[0], 0)
+        return counts
+
+    def _follow_others(self) -> None:
+        """RLIMIT_NPROC counts all the user's threads here, so it must move with those of other sessions."""
+        if not self._shares_count:
+            return
+        machine = _machine_threads()
+        if machine and abs(machine - self._machine_threads) <= self._processes // 2:
+            return
+        self._machine_threads = machine
+        users = _threads(_pids(), os.getuid()) if self._sees_others else machine
+        self._others = max(0, users - _threads([os.getpid(), *tree.descendants()]))
+        tree.set_soft_limit(resource.RLIMIT_NPROC, self._shared_limit)
+
+    def _tick(self) -> None:
+        """Counts for the session. An rlimit is for one process or for a whole user, and root ignores one."""
+        self._timer, started = None, time.process_time()
+        self._follow_others()
+        owners = {pid: job for job in self._pool.jobs() for pid in job.processes()}
+        fullness = self._check_processes(owners) if self._holds_processes and owners else 0.0
+        if self._holds_memory:
+            fullness = max(fullness, self._check_memory(owners))
+        if jobs := self._pool.jobs():  # one may have no process yet
+            is_young = any(time.monotonic() - job.started_at < 5 for job in jobs)
+            interval = MIN_INTERVAL if is_young or fullness > 0.5 else MAX_INTERVAL
+            interval = max(interval, min(MAX_INTERVAL, 50 * (time.process_time() - started)))
+            self._timer = self._pool.loop.later(interval, self._tick)
+
+    def _check_processes(self, owners: dict[int, Job]) -> float:
+        threads = _threads(owners)
+        if threads > self._processes:
+            job = max(set(owners.values()), key=lambda job: _threads(job.processes()))
+            job.notices.append(f"It was killed, because it had too many processes. {self._too_many()}")
+            job.abort()
+        return threads / self._processes
+
+    def _check_memory(self, owners: dict[int, Job]) -> float:
+        sizes = {pid: _kibibytes(tree.read(pid, "status"), b"Rss") for pid in owners}
+        if sum(sizes.values()) << 10 > self._memory:  # it is slower to count shared pages once
+            sizes = {
+                pid: _kibibytes(tree.read(pid, "smaps_rollup"), b"Pss_") or it for pid, it in sizes.items()
+            }
+        total = sum(sizes.values()) << 10
+        while total > self._memory:
+            pid = max(sizes, key=sizes.__getitem__)
+            total -= sizes.pop(pid) << 10
+            owners[pid].notices.append(f"{_OUT_OF_MEMORY} {self._too_large()}")
+            tree.send(pid, signal.SIGKILL)
+        return total / self._memory
+
+
+def _kibibytes(text: bytes, prefix: bytes) -> int:
+    """The memory that no file on disk backs."""
+    return sum(map(int, re.findall(rb"^%s(?:Anon|Shmem):\s+(\d+)" % prefix, text, re.M)))
+
+
+def _lower(kind: int, soft: int, hard: int | None = None) -> None:
+    """Neither limit is ever raised."""
+    usual_soft, usual_hard = resource.getrlimit(kind)
+
+    def least(*values: int | None) -> int:
+        finite = (it for it in values if it is not None and it != resource.RLIM_INFINITY)
+        return min(finite, default=resource.RLIM_INFINITY)
+
+    with suppress(OSError, ValueError, OverflowError):
+        resource.setrlimit(kind, (least(soft, hard, usual_soft), least(hard, usual_hard)))
+
+
+def _namespace(kind: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(f"/proc/self/ns/{kind}").st_ino
+    return None
+
+
+def _is_counted_apart(worker_namespaces: dict[str, int]) -> bool:
+    """Since Linux 5.14, RLIMIT_NPROC counts the threads of each user namespace by themselves."""
+    version = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
+    return version >= [5, 14] and _namespace("user") not in (None, worker_namespaces.get("user"))
+
+
+def _pids() -> list[int]:
+    with suppress(OSError):
+        return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return []
+
+
+def _threads(pids: Iterable[int], user: int | None = None) -> int:
+    count = 0
+    for pid in pids:
+        with suppress(OSError):
+            status = os.stat(f"/proc/{pid}/task")
+            count += max(1, status.st_nlink - 2) if user in (None, status.st_uid) else 0
+    return count
+
+
+def _machine_threads() -> int:
+    with suppress(OSError, ValueError, IndexError), open("/proc/loadavg", "rb") as file:
+        return int(file.read().split()[3].partition(b"/")[2])
+    return 0
+
+
+def _own_event_files() -> list[int]:
+    """Only in a container is the top of the cgroup file system the session's own."""
+    found = []
+    for name in _EVENT_FILES:
+        with suppress(OSError):
+            found.append(os.open(f"/sys/fs/cgroup/{name}", os.O_RDONLY))
+    return found
+
+
+def _own_score() -> int | None:
+    """The file is root's while the guest is not dumpable. No job runs yet that could use the moment."""
+    tree.prctl(tree.PR_SET_DUMPABLE, 1)
+    try:
+        return os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+    except OSError:
+        return None
+    finally:
+        tree.prctl(tree.PR_SET_DUMPABLE, 0)

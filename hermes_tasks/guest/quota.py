@@ -1,0 +1,326 @@
+"""A session's disk quota, kept without privilege on any file system.
+
+While a job runs, the guest samples the disk's free space. It counts the session's files only when the disk
+has lost more than the session had left, and then stops the jobs that wrote too much.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import time
+
+from . import tree
+from .disk_usage import MIB, Measurement, disks_of, freed_by_removing, occupied_by
+from .requests import RefusalError, Request, failure
+from .writers import Writers
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Generator, Iterator
+
+    from .jobs import KeeperPool
+    from .loop import Timer
+
+FASTEST_WRITER = 2048 * MIB
+"""In bytes a second. Samples are so close that such a writer cannot use up the headroom between two."""
+MIN_INTERVAL, MAX_INTERVAL = 0.01, 0.25
+SLICE_SECONDS = 0.01
+SLACK = MIB
+"""What a session past its quota may still write, since git and package managers write as they delete."""
+MAX_EXCESS = 32 * MIB
+"""Once it has added this much while past its quota, its commands can write nothing."""
+
+
+class Quota:
+    def __init__(self, pool: KeeperPool, settings: dict[str, Any]) -> None:
+        self._pool = pool
+        self._settings = settings
+        self._limit: int = settings["limits"]["disk"]
+        self._disks = disks_of([*self._own_folders(), *settings["limits"]["borrowed"]])
+        self._writers = Writers(pool)
+        self._started_at = self._roomy_at = self._counted_at = time.time() - 0.02  # a file's clock is coarse
+        self._used = 0
+        self._is_counted = False
+        self._count_seconds = 0.0
+        # What the disks have lost and gained since the last count, and lost in all, while jobs ran.
+        self._taken = self._freed = self._taken_in_all = 0
+        self._share: int | None = None
+        """What the session may hold while its disk is nearly full."""
+        self._free_at_sharing = 0
+        self._first_excess: int | None = None
+        self._tolerated = 0
+        """Past its quota, what it held when it was last stopped."""
+        self._has_released = False
+        self._timer: Timer | None = None
+        self._is_counting = False
+        self._rest_until = self._looked_at = time.monotonic()
+        self._waiting: list[Callable[[], object]] = []
+
+    @property
+    def _ceiling(self) -> int:
+        return self._limit if self._share is None else min(self._limit, self._share)
+
+    @property
+    def _is_exceeded(self) -> bool:
+        return self._used > self._ceiling
+
+    @property
+    def _headroom(self) -> int:
+        if not self._is_counted:
+            return SLACK
+        return (self._tolerated + SLACK if self._is_exceeded else self._ceiling) - self._used
+
+    def before_job(self) -> list[int] | None:
+        """Starts watching. Past the quota, it returns the job's soft and hard limits on a file's size."""
+        if self._timer is None and not self._is_counting:
+            self._resume()
+            self._timer = self._timer or self._pool.loop.later(self._interval(), self._tick)
+        if self._first_excess is None:
+            return None
+        hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+        return [0, 0] if self._used - self._first_excess > MAX_EXCESS else [SLACK, hard]
+
+    def after_job(self, notices: list[str], then: Callable[[], object]) -> None:
+        """Calls `then` once `notices` says whether the session is past its quota: usually at once."""
+
+        def tell() -> None:
+            if self._has_released:
+                self._has_released = False
+                notices.append(
+                    f"Space that a file had set aside was given back, since it went past {self._name()}."
+                )
+            if self._is_exceeded:
+                notices.append(self._advice())
+            then()
+
+        self._sample()
+        if self._is_due() or self._is_exceeded:
+            self._count_for(tell)
+        else:
+            tell()
+
+    def admit_edit(self, request: Request, then: Callable[[], object]) -> None:
+        """An edit that adds nothing is always allowed."""
+        steps = [step for step in request.arguments["steps"] if step["action"] != "move"]
+        written = sum(occupied_by(len(step["data"])) for step in steps if step["action"] == "write")
+        self.admit(request, written - sum(freed_by_removing(step["path"]) for step in steps), then)
+
+    def admit(self, request: Request, size: int, then: Callable[[], object]) -> None:
+        """Calls `then` if the session may add `size` bytes, and otherwise fails the request."""
+
+        def decide() -> None:
+            try:
+                if size > 0 and self._used + size > self._ceiling:
+                    raise self.refusal()
+                if not request.finished:
+                    then()
+                    self.note_change(size)
+            except Exception as error:
+                request.finish(failure(error))
+
+        if self._timer is None and not self._is_counting:
+            self._resume()
+        else:
+            self._sample()
+        if size > 0 and (self._used + self._taken + size > self._ceiling or self._is_due()):
+            request.on_cancel = lambda: request.finish({"kind": "stopped"})
+            self._count_for(decide)
+        else:
+            decide()
+
+    def note_change(self, size: int) -> None:
+        """Notes bytes that the session may have added or freed. The sums are upper bounds.
+
+        What the session is known to have written is added too, since a sample misses as much of that as
+        others have deleted meanwhile.
+        """
+        self._taken += max(0, size)
+        self._taken_in_all += max(0, size)
+        self._freed += max(0, -size)
+
+    @property
+    def room(self) -> int:
+        """The most that the session may be able to add."""
+        return self._ceiling - max(0, self._used - self._freed)
+
+    def refusal(self) -> RefusalError:
+        message = (
+            f"Nothing was written, because it would go past {self._name()}. "
+            f"The session holds {self._used / MIB:,.1f} MiB. Delete files first."
+        )
+        return RefusalError(message, "limit_exceeded")
+
+    def _name(self) -> str:
+        if self._ceiling < self._limit:
+            return "the session's share of a disk that is nearly full"
+        return f"the session's disk quota of {self._limit // MIB:,} MiB (terminal.container_disk)"
+
+    def _advice(self) -> str:
+        return (
+            f"Its files take {self._used / MIB:,.1f} MiB, which is past {self._name()}. Writing is limited "
+            "until you delete some, or kill the processes that hold deleted ones open."
+        )
+
+    def _own_folders(self) -> list[str]:
+        limits = self._settings["limits"]
+        folders = [*map(self._settings.get, ("own_workspace", "own_home")), *limits["scratch"]]
+        return [os.path.expanduser(it) for it in folders if it and it not in limits["borrowed"]]
+
+    def _resume(self) -> None:
+        """No job has run since the last sample, so what the disks have lost since is not the session's."""
+        for disk in self._disks:
+            disk.sample()
+        self._sample()
+        if self._is_exceeded or not self._is_counted:
+            self._count()
+
+    def _sample(self) -> None:
+        for disk in self._disks:
+            self.note_change(disk.sample())
+        shortage, free = self._shortage()
+        if shortage <= 0:
+            self._roomy_at = time.time()
+        if self._share is not None and (shortage <= 0 or free > 2 * self._free_at_sharing + SLACK):
+            self._share = None
+            self._note_excess()
+
+    def _shortage(self) -> tuple[int, int]:
+        """How far the fullest disk is into its reserve, and what it has free."""
+        return max(((disk.reserve - disk.free, disk.free) for disk in self._disks), default=(-self._limit, 0))
+
+    def _is_due(self) -> bool:
+        if self._taken > self._headroom or (self._is_exceeded and self._freed):
+            return True
+        return self._share is None and self._shortage()[0] > 0
+
+    def _is_stale(self) -> bool:
+        """What others delete hides as much of what the session writes, so a rare count is needed anyway."""
+        seconds = max(2, 100 * self._count_seconds, 20 * self._headroom / FASTEST_WRITER)
+        return time.monotonic() - self._looked_at > seconds
+
+    def _interval(self) -> float:
+        room = self._headroom - self._taken
+        if self._share is None:
+            room = min(room, -self._shortage()[0])
+        return min(MAX_INTERVAL, max(MIN_INTERVAL, room / FASTEST_WRITER))
+
+    def _tick(self) -> None:
+        self._timer = None
+        if self._is_counting:
+            return
+        self._sample()
+        interval = self._interval()
+        if self._is_due() or self._is_stale():
+            active, self._looked_at = self._writers.active(), time.monotonic()
+            # Other sessions' writing must not keep this one counting.
+            if sum(active.values()) > self._headroom or (active and time.monotonic() > self._rest_until):
+                self._count()
+                return
+            interval = max(interval, MAX_INTERVAL / 5)
+        if self._pool.jobs():
+            self._timer = self._pool.loop.later(interval, self._tick)
+
+    def _count_for(self, callback: Callable[[], object]) -> None:
+        self._waiting.append(callback)
+        if not self._is_counting:
+            self._count()
+
+    def _count(self) -> None:
+        self._is_counting = True
+        self._advance(self._counting())
+
+    def _advance(self, steps: Iterator[None]) -> None:
+        """Counts for a moment, and then lets the loop answer requests."""
+        deadline = time.monotonic() + SLICE_SECONDS
+        for _ in steps:
+            if time.monotonic() > deadline:
+                self._pool.loop.later(0, lambda: self._advance(steps))
+                return
+        self._is_counting = False
+        if self._waiting:
+            self._count()
+        elif self._pool.jobs():
+            if self._timer is not None:  # the headroom has changed
+                self._timer.cancel()
+            self._timer = self._pool.loop.later(self._interval(), self._tick)
+
+    def _counting(self) -> Iterator[None]:
+        # Whoever comes later may have changed a folder that has been counted, and waits for the next count.
+        waiting, self._waiting = self._waiting, []
+        before, was_counted, was_exceeded = self._used, self._is_counted, self._is_exceeded
+        threshold, changed_from = self._used + self._headroom, self._counted_at
+        try:
+            found = yield from self._measure(changed_from, release=False)
+            is_too_much = self._used > max(self._ceiling, threshold if was_exceeded else 0)
+            is_set_aside = is_too_much and found.unwritten > (self._used - self._ceiling) // 2
+            if is_too_much and was_counted:
+                # If a job has just ended, it was probably the writer.
+                any_active = (was_exceeded or is_set_aside) and not waiting
+                notice = f"It was killed, because it wrote past {self._name()}."
+                if self._writers.stop(self._used - before, notice, any_active=any_active):
+                    self._writers.resume()
+                    yield from self._measure(changed_from, release=False)
+            if is_set_aside:
+                held, self._share = self._used, None
+                yield from self._measure(changed_from, release=True)
+                self._has_released = self._used < held
+        finally:
+            self._writers.resume()
+        if is_too_much or self._used < self._tolerated or not was_exceeded:
+            self._tolerated = self._used
+        self._is_counted = True
+        self._note_excess()
+        self._writers.reset()
+        self._rest_until = time.monotonic() + (9 if self._used <= before else 1) * self._count_seconds
+        for callback in waiting:
+            callback()
+
+    def _measure(self, changed_from: float, *, release: bool) -> Generator[None, None, Measurement]:
+        self._sample()
+        headroom, started = self._headroom, time.time()
+        self._taken = self._freed = 0
+        is_short = self._share is None and self._shortage()[0] > 0
+        found = Measurement(
+            self._own_folders(),
+            self._settings["limits"]["borrowed"] if self._taken_in_all > SLACK else [],
+            started_at=self._started_at,
+            recent_from=max(changed_from, self._roomy_at - 1) if is_short else changed_from,
+            release=release,
+            # A running program could notice, so it is done only when such a folder could hide too much.
+            unlock=is_short or self._used + self._taken_in_all > self._ceiling,
+        )
+        look_at = time.monotonic() + SLICE_SECONDS
+        for _ in found.steps():
+            # A long count must not give a fast writer time.
+            if time.monotonic() > look_at:
+                look_at = time.monotonic() + 5 * SLICE_SECONDS
+                if self._is_counted:
+                    self._writers.pause(SLACK if is_short else headroom)
+            yield None
+        # A borrowed file that has changed was not all written by the session.
+        used = found.own + min(found.added, self._taken_in_all)
+        self._used = used if found.is_complete else max(used, self._used)
+        self._taken += 0 if found.is_complete else headroom + 1
+        self._counted_at, self._count_seconds = started - 0.02, time.time() - started
+        self._sample()
+        self._set_share(min(found.recent, self._used))
+        return found
+
+    def _set_share(self, recent: int) -> None:
+        """On a nearly full disk, each session may add a part of what is free, and a large one less."""
+        shortage, free = self._shortage()
+        if shortage <= 0:
+            return
+        blame = 0
+        if self._share is None:
+            self._free_at_sharing, blame = free, min(recent, shortage)
+        share = self._used - blame + (free + blame) // (4 if self._used < free + blame else 64)
+        self._share = share if self._share is None else min(self._share, share)
+
+    def _note_excess(self) -> None:
+        if self._is_exceeded:
+            self._first_excess = min(self._used, self._first_excess or self._used)
+        elif self._first_excess is not None:
+            self._first_excess = None
+            tree.set_soft_limit(resource.RLIMIT_FSIZE, resource.getrlimit(resource.RLIMIT_FSIZE)[0])
