@@ -26,7 +26,9 @@ def exit_code(result: "Result", *, of_process: bool) -> int:
     # -1 marks a call that was refused. Any other code below zero is a signal.
     if isinstance(own, int) and own != 0 and not (own == -1 and result.error):
         return own if own > 0 else 128 - own
-    return 0 if result.status in ("ok", "proposed") else 1
+    if result.status not in ("ok", "proposed"):
+        return 1
+    return FAILED if result._is_dropped else 0  # or a pipeline would take no output for the answer
 
 
 def exit_code_for(error: HermesTasksError) -> int:

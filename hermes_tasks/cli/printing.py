@@ -17,8 +17,9 @@ from hermes_tasks.model.events import (
     Output,
     Progress,
 )
-from hermes_tasks.model.result import Result
+from hermes_tasks.model.result import DROPPED_NOTICE, Result
 from hermes_tasks.model.text import shorten
+from hermes_tasks.store.archive import GAP_NOTICE
 
 _TOO_LONG = ("text", "reason", "refused")
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
@@ -53,9 +54,16 @@ class EventPrinter:
 
     def _conclude(self, result: Result) -> None:
         value = result.value if isinstance(result.value, dict) else {}
+        if result._is_dropped:
+            code = f", with the exit code {value['exit_code']}" if "exit_code" in value else ""
+            self._remark(f"hermes-tasks: {DROPPED_NOTICE} The status is {result.status}{code}.")
+            return
+        has_gap = GAP_NOTICE in result.notices
         is_a_run = "output" in value and "exit_code" in value and "session_id" not in value
         if self._stream_was_cut and is_a_run:
             click.echo(value["output"].rpartition("omitted] ...\n\n")[2].removesuffix("\n"))
+        elif has_gap and is_a_run and not self._streamed:
+            click.echo(value["output"].removesuffix("\n"))
         elif not is_a_run and result.status == "ok":
             is_of_run_code = (
                 isinstance(value.get("calls"), int) and "result" in value
@@ -64,7 +72,7 @@ class EventPrinter:
                 click.echo(
                     shown if isinstance(shown, str) else json.dumps(shown, indent=2, ensure_ascii=False)
                 )
-        if not is_a_run or result.status != "ok" or not value.get("stdout_truncated"):
+        if has_gap or not is_a_run or result.status != "ok" or not value.get("stdout_truncated"):
             for notice in result.notices:
                 self._remark(notice)
         for proposal in result.proposals:

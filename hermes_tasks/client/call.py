@@ -80,10 +80,11 @@ class Call:
         topic = events.call_topic(self._connection.store, self.id)
         async with aclosing(self._connection.follow(manner, topic, read, after, timeout)) as readings:
             async for reading in readings:
-                # A result that was kept here would hide that the events before it are gone.
-                if reading.result is not None and not reading.is_dropped:
-                    result = await self._concluded(manner, reading.result)
-                    reading.events[-1] = reading.events[-1].model_copy(update={"result": result})
+                if reading.result is not None:
+                    kept = await self._concluded(manner, reading.result)
+                    # Otherwise the stored one is given, since it says whether earlier events are gone.
+                    if reading.result.proposals:
+                        reading.events[-1] = reading.events[-1].model_copy(update={"result": kept})
                 for event in reading.events:
                     yield event
                 if reading.state == "gone":

@@ -22,7 +22,7 @@ from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.definitions import Format, definitions
 from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, ScopeError, UnknownProfileError
 from hermes_tasks.model.events import Event
-from hermes_tasks.model.result import CallFailedError, Result
+from hermes_tasks.model.result import DROPPED_NOTICE, CallFailedError, Result
 from hermes_tasks.model.scope import Selection
 from hermes_tasks.model.text import shorten
 from hermes_tasks.store import calls, errands, events, sessions, workers
@@ -162,6 +162,8 @@ class Session:
         result = await self._call(manner, partial(self._describe, "session.info", None, None, None, "info"))
         if result.error is not None:
             raise HermesTasksError(result.error.message)
+        if result._is_dropped:
+            raise HermesTasksError(DROPPED_NOTICE)
         return dict(result.value)
 
     async def _events(

@@ -20,7 +20,7 @@ from hermes_tasks.client.connection import WATCHDOG_SECONDS
 from hermes_tasks.client.manner import Manner
 from hermes_tasks.guest import archive
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.model.result import Result
+from hermes_tasks.model.result import DROPPED_NOTICE, Result
 from hermes_tasks.model.text import shorten
 from hermes_tasks.store.conduit import Conduit
 
@@ -188,6 +188,10 @@ class Upload(_Mover):
         return bool(chunk)
 
     def _conclude(self, result: Result) -> Transfer:
+        if result._is_dropped:
+            raise self._failure(
+                f"The files arrived, but which were skipped is not known. {DROPPED_NOTICE}", result
+            )
         path = unquote(result.value["path"], errors="surrogateescape")
         return Transfer(path, self._files.done, result.value["skipped"])
 

@@ -29,6 +29,10 @@ ErrorCode = Literal[
     "timeout",
 ]
 STDERR_HEADING = "\n--- stderr ---\n"
+DROPPED_NOTICE = (
+    "The call has ended, and its status stands, but its output was dropped to keep the session within its "
+    "storage budget."
+)
 _STATUS_OF: dict[ErrorCode, Status] = {
     "blocked": "denied",
     "approval_denied": "denied",
@@ -79,6 +83,11 @@ class Result(Message):
     proposals: list[Proposal] = Field(default_factory=list)
     notices: list[str] = Field(default_factory=list)
     worker: str | None = None
+
+    @property
+    def _is_dropped(self) -> bool:
+        """Whether the tool's value is gone, and `value` only says so."""
+        return DROPPED_NOTICE in self.notices
 
     def _with_proposals(self, shown: object) -> "Result":
         """`shown` is what the model sees of them."""

@@ -7,17 +7,10 @@ from typing import Any, NamedTuple
 
 from hermes_tasks.model.encoded import result_chunks
 from hermes_tasks.model.endings import ending, overloaded
-from hermes_tasks.model.result import CallError, Result
+from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result
 from hermes_tasks.store.packing import STREAMS, pack, pack_result, unpack, unpack_result
 
-GAP_NOTICE = (
-    "Some live events were lost while the broker was away or full, or the session was past its storage "
-    "budget. This result is complete."
-)
-DROPPED_NOTICE = (
-    "The call has ended, and its status stands, but its output was dropped to keep the session within its "
-    "storage budget."
-)
+GAP_NOTICE = "Some live events were lost, because there was no room for them. This result is complete."
 MAX_MESSAGE_BYTES = 64 * 1024
 StoredEvent = tuple[str, str, dict[str, Any]]
 """A cursor, a type, and the event's other fields."""
@@ -65,26 +58,23 @@ def read_entry(cursor: bytes, kind: bytes, data: bytes) -> StoredEvent:
     return cursor.decode(), name, facts
 
 
-def read_archive(stored: bytes, after: str | None, *, has_gap: bool) -> tuple[list[StoredEvent], bool]:
-    """Returns the events after a cursor, or only the last, and whether the result's output was dropped."""
+def read_archive(stored: bytes, after: str | None, *, has_gap: bool) -> list[StoredEvent]:
+    """Returns the events after a cursor, or without one only the last."""
     head, _, packed = stored.partition(b"\n\n")
     first, *lines = head.removesuffix(b"\n").split(b"\n")
     cursor, _, text = first.decode().partition(" ")
     outline, events = json.loads(text), []
-    if is_dropped := not packed and "ended" not in outline:
-        result = _dropped(**outline)
-    elif not packed:
-        result = _ended(**outline["ended"])
+    if not packed:
+        result = _ended(**outline["ended"]) if "ended" in outline else _dropped(**outline)
     else:
         data, output = unpack_result(packed)
         result = Result.model_validate_json(data)
         events = [] if after is None else list(_events(lines, output))
-    if has_gap and not is_dropped:
-        notices = [GAP_NOTICE if packed else DROPPED_NOTICE, *result.notices]
-        result = result.model_copy(update={"notices": list(dict.fromkeys(notices))})
+    if has_gap and not result._is_dropped and GAP_NOTICE not in result.notices:
+        result = result.model_copy(update={"notices": [GAP_NOTICE, *result.notices]})
     events.append((cursor, "finished", {"result": result}))
     start = _position(after or "0-0")
-    return [it for it in events if _position(it[0]) > start], is_dropped
+    return [it for it in events if _position(it[0]) > start]
 
 
 def _events(lines: list[bytes], output: dict[str, str]) -> Iterator[StoredEvent]:
@@ -108,23 +98,28 @@ def _position(cursor: str) -> tuple[int, ...]:
 
 
 def _outline(result: Result) -> str:
-    facts: dict[str, Any] = {"status": result.status}
+    facts: dict[str, Any] = {"status": result.status, "worker": result.worker}
     if isinstance(result.value, dict) and type(code := result.value.get("exit_code")) is int:
         facts["exit_code"] = code if abs(code) < 2**31 else -1
     if result.error:
         facts["code"] = result.error.code
         if isinstance(started := result.error.details.get("started"), bool):
             facts["started"] = started
+        if result.error.code in ("cancelled", "timeout") and "reason" in result.error.details:
+            facts["reason"] = str(result.error.details["reason"])[:32]
     return json.dumps(facts, separators=(",", ":"))
 
 
-def _dropped(status: Any, exit_code: int | None = None, code: Any = None, **details: Any) -> Result:
+def _dropped(
+    status: Any, worker: str | None, exit_code: int | None = None, code: Any = None, **details: Any
+) -> Result:
     value: dict[str, Any] = {"output_dropped": True, "error" if code else "message": DROPPED_NOTICE}
     return Result(
         status=status,
         value=value if exit_code is None else value | {"exit_code": exit_code},
         error=CallError(code=code, message=DROPPED_NOTICE, details=details) if code else None,
         notices=[DROPPED_NOTICE],
+        worker=worker,
     )
 
 

@@ -19,8 +19,6 @@ class Reading:
     seconds_left: float | None = None
     """Until a queued call's deadline."""
     result: Result | None = None
-    is_dropped: bool = False
-    """Whether the result is what is left after its output was dropped."""
 
 
 def result_topic(store: Store, call_id: str) -> str:
@@ -59,13 +57,11 @@ def _reading(
 ) -> Reading:
     """Without `after`, only the result is wanted."""
     found = [read_entry(cursor, kind, data) for cursor, (_, kind, _, data) in entries]
-    is_dropped = False
     if stored is not None:
-        archived, is_dropped = read_archive(stored, after, has_gap=bool(has_gap))
-        found += archived
+        found += read_archive(stored, after, has_gap=bool(has_gap))
     events = [_event(call_id, *it) for it in found]
     result = events[-1].result if events and isinstance(events[-1], Finished) else None
-    return Reading(state.decode(), events, None if left is None else left / 1000, result, is_dropped)
+    return Reading(state.decode(), events, None if left is None else left / 1000, result)
 
 
 def _event(call_id: str, cursor: str, kind: str, facts: dict[str, Any]) -> Event:

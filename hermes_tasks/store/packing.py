@@ -1,6 +1,5 @@
 """Compressing what is stored. The first byte of packed data says how it was packed."""
 
-import bz2
 import json
 import re
 import zlib
@@ -8,10 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 STREAMS = ("stdout", "stderr")
-_PLAIN, _ZLIB, _BZIP2 = b"=", b"Z", b"B"
+_PLAIN, _ZLIB = b"=", b"Z"
 _SMALLEST_COMPRESSED = 256
-_TEXT_SIZES = range(8 * 1024, 64 * 1024)
-"""Where most results fall. bzip2 is an eighth smaller than zlib there, and takes a few milliseconds."""
 _LARGEST_WHOLE = 512 * 1024
 _BLOCK_BYTES = 512
 _MAX_SEARCHES = 128
@@ -27,8 +24,6 @@ def pack(data: bytes) -> bytes:
 
 def unpack(packed: bytes) -> bytes:
     method, data = packed[:1], memoryview(packed)[1:]
-    if method == _BZIP2:
-        return _restore_line_numbers(bz2.decompress(data))
     return zlib.decompress(data) if method == _ZLIB else bytes(data)
 
 
@@ -46,13 +41,13 @@ def pack_result(result: Iterable[bytes], output: Mapping[str, Sequence[str]]) ->
             return b"".join([_ZLIB, *rest, compressor.flush()])
         start += chunk
     live, _, own = bytes(start).rpartition(b"\n")
-    data = b"".join([live, b"\n", *_with_references(own, live)])
-    return _BZIP2 + bz2.compress(_drop_line_numbers(data), 1) if len(data) in _TEXT_SIZES else pack(data)
+    return pack(b"".join([live, b"\n", _drop_line_numbers(b"".join(_with_references(own, live)))]))
 
 
 def unpack_result(packed: bytes) -> tuple[bytes, dict[str, str]]:
     """Returns the result's JSON and each stream's text."""
     live, _, own = unpack(packed).rpartition(b"\n")
+    own = _restore_line_numbers(own) if _NEXT_NUMBER in own else own
     result = _REFERENCE.sub(lambda it: live[int(it[1]) : int(it[2])], own)
     return result, dict(zip(STREAMS, map(json.loads, live.split(b"\n")), strict=True))
 

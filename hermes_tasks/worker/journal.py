@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import logging
 import threading
 import time
 from contextlib import suppress
@@ -21,6 +22,7 @@ SHORTEST_DELAY_SECONDS = 0.02
 LONGEST_DELAY_SECONDS = 0.5
 DELAY_PER_WRITE_SECONDS = 0.001
 """A call that keeps printing is sent in ever larger pieces, since Redis keeps something of each."""
+logger = logging.getLogger(__name__)
 
 
 class Postman:
@@ -40,8 +42,11 @@ class Postman:
 
     def _deliver(self) -> None:
         while True:
-            with suppress(HermesTasksError):  # its call's own thread finds out
-                self._next().deliver()
+            try:
+                with suppress(HermesTasksError):  # its call's own thread finds out
+                    self._next().deliver()
+            except Exception:  # this thread serves every session
+                logger.exception("A call's live events were held back")
 
     def _next(self) -> "Journal":
         with self._changed:

@@ -152,7 +152,8 @@ def venv():
 @pytest.fixture(scope="module")
 def workers(venv):
     with open_folder() as folder, closing(Fleet(folder)) as fleet:
-        fleet.worker(profiles={"default": {"approvals": ASKS}, "files": {"toolsets": ["file"]}})
+        default = {"approvals": ASKS, "limits": {"session": {"stored_megabytes": 1}}}
+        fleet.worker(profiles={"default": default, "files": {"toolsets": ["file"]}})
         yield fleet
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from support.guarding import MARK, audit
 from support.machine import guest_of
+from support.storage import noise
 from support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group(__name__)
@@ -149,6 +150,17 @@ def test_a_call_runs_once_though_a_later_reply_may_use_its_id_again(hermes, chat
     for reply in ("first", "first", "second"):
         hermes.call(chat, "terminal", {"command": "echo x >> runs"}, tool_call_id="a", api_request_id=reply)
     assert hermes.sh(chat, "cat runs") == "x\nx"
+
+
+def test_a_repeated_call_whose_output_was_dropped_says_so(hermes, chat):
+    def start():
+        arguments = {"command": "echo x >> runs", "background": True, "watch_patterns": noise(500).split()}
+        return hermes.call(chat, "terminal", arguments, tool_call_id="a", api_request_id="reply")
+
+    assert start()["session_id"]
+    for _ in range(4):
+        hermes.sh(chat, "head -c 400000 /dev/urandom | base64")
+    assert (start()["output_dropped"], hermes.sh(chat, "cat runs")) == (True, "x")
 
 
 def test_a_program_has_its_agents_tools_as_they_change(hermes, chat):

@@ -36,8 +36,8 @@ def test_a_finished_jobs_log_outlasts_its_environment(fleet, site):
     tools = Tools(client.session("s"))
     process = tools.start("seq 3000; exit 3")
     eventually(lambda: not (fleet.environments() or site.environments(fleet)), "it to expire")
-    (log,) = fleet.keys("session:*:process:*")
-    assert 25 * 60 < fleet.redis.admin.ttl(log) <= 30 * 60
+    lifetimes = map(fleet.redis.admin.ttl, fleet.keys("session:*:process:*"))
+    assert [25 * 60 < it <= 30 * 60 for it in lifetimes] == [True, True]  # the process and its log
 
     def ask(action, **arguments):
         return tools.process(action=action, session_id=process, **arguments).value

@@ -1,13 +1,17 @@
 """What calls cost in Redis's memory, and the budgets that bound it."""
 
 import argparse
+import json
 import uuid
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from mcp.types import CallToolRequestParams
 
-from hermes_tasks.store.archive import DROPPED_NOTICE
+from hermes_tasks.cli.exits import FAILED, exit_code
+from hermes_tasks.gateways.mcp.results import tool_result
+from hermes_tasks.model.result import DROPPED_NOTICE
 from support.machine import open_folder
 from support.services import Fleet
 from support.sessions import APPEND, Tools, ending_of, keep_busy, run_until
@@ -149,7 +153,17 @@ def test_past_its_budget_a_session_loses_its_oldest_output_and_nothing_else(stor
     assert (again.id, result.status, result.notices) == (oldest.id, "ok", [DROPPED_NOTICE])
     assert result.value == {"output_dropped": True, "message": DROPPED_NOTICE, "exit_code": 3}
     assert [(it.type, it.result) for it in oldest.events()] == [("finished", result)]
-    assert "dropped" in stored.command("logs", oldest.id).stderr
+    assert result.worker == calls[-1].result().worker
+    logs = stored.command("logs", oldest.id)
+    assert (logs.stdout, DROPPED_NOTICE in logs.stderr, "exit code 3" in logs.stderr) == ("", True, True)
+    rows = json.loads(stored.command("calls", "--json").stdout)
+    assert [it["status"] for it in rows if it["id"] == oldest.id] == ["ok"]
+    assert exit_code(result, of_process=True) == 3
+    assert exit_code(result, of_process=False) == FAILED
+    for name in ("terminal", "mcp__server__tool"):
+        answer = tool_result(CallToolRequestParams(name=name), result, [])
+        assert (answer.is_error, answer.structured_content["output_dropped"]) == (False, True)
+        assert DROPPED_NOTICE in answer.content[0].text
     assert Tools(session).sh("cat runs") == "x"
     result = read_afresh(stored, failed)
     assert (result.status, result.error.code, result.value["error"]) == (

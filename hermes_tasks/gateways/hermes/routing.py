@@ -92,7 +92,7 @@ class Router:
         sent = {**arguments, "notify_on_complete": True} if is_background else arguments
         call = session.submit(tool, sent, idempotency_key=_key_of(tool, arguments))
         result = result_of(agent.conversation.client, call)
-        if is_background and result.status == "ok":
+        if is_background and result.status == "ok" and not result._is_dropped:
             result = background.adopt(session, arguments, result, identity)
         elif tool == "process":
             background.note_seen(arguments, result)

@@ -52,7 +52,8 @@ def tool_result(asked: types.CallToolRequestParams, result: Result, notes: list[
     result = result.model_copy(update={"notices": [*result.notices, *proposed, *notes]})
     target = (asked.arguments or {}).get("name") if asked.name == "tool_call" else asked.name
     has_run = result.status == "ok" or (result.error is not None and result.error.code == "tool_failed")
-    if has_run and str(target).startswith(MCP_PREFIX) and isinstance(result.value, dict):
+    is_from_server = has_run and str(target).startswith(MCP_PREFIX) and not result._is_dropped
+    if is_from_server and isinstance(result.value, dict):
         with suppress(ValidationError):  # a block that masking has spoilt
             return _as_its_server_gave_it(result)
     media: list[types.ContentBlock] = []

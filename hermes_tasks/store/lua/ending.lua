@@ -5,7 +5,7 @@ local LASTING_FIELDS = {
   'session', 'profile', 'member', 'name', 'tool', 'task', 'operation', 'worker', 'created', 'started', 'idempotency',
   'digest', 'has_gap',
 }
-local STREAM_BYTES, SMALLEST_DROPPED, LONGEST_COMPACT_FIELD = 800, 300, 64
+local STREAM_BYTES, SMALLEST_DROPPED, LONGEST_COMPACT_FIELD = 4800, 300, 64
 
 local function ending_call(id)
   return fields(key('call', id), 'state', 'lease', 'proposal', 'has_asked', 'is_deleted', 'is_large', 'reported',
