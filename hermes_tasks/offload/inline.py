@@ -12,10 +12,12 @@ from typing import TypeVar
 T = TypeVar("T")
 CPU_SECONDS = 0.025
 _WAIT_SECONDS = 0.1
+_BRIEF_CPU_SECONDS = 0.005
 _BARRED_SECONDS = 10
+_FREE_OVERRUNS = 2
 _turn = threading.Lock()
 _barred_until: dict[str, float] = {}
-"""The sessions whose small work has lately proved slow."""
+"""The sessions whose small work has lately proved slow. A time in the past is what remains of a warning."""
 _running = threading.local()
 
 
@@ -36,6 +38,15 @@ def run(work: Callable[[], T], owner: str) -> T:
         _turn.release()
 
 
+def run_briefly(work: Callable[[], T]) -> T:
+    """Runs tiny work without a turn, for about as long as the rest of a call takes."""
+    _running.deadline = time.thread_time() + _BRIEF_CPU_SECONDS
+    try:
+        return work()
+    finally:
+        _running.deadline = math.inf
+
+
 def checkpoint() -> None:
     """Stops inline work that has had its time, which then starts again in a child. Long loops call it."""
     deadline = getattr(_running, "deadline", math.inf)
@@ -44,7 +55,8 @@ def checkpoint() -> None:
 
 
 def _bar(owner: str) -> None:
-    now = time.monotonic()
-    for name in [name for name, until in _barred_until.items() if until < now]:
+    """A long script now and then must not make all of a session's calls slower, so the first few are free."""
+    forgotten = time.monotonic() - _FREE_OVERRUNS * _BARRED_SECONDS
+    for name in [name for name, until in _barred_until.items() if until < forgotten]:
         del _barred_until[name]
-    _barred_until[owner] = now + _BARRED_SECONDS
+    _barred_until[owner] = _barred_until.get(owner, forgotten) + _BARRED_SECONDS

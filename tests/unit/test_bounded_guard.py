@@ -6,6 +6,7 @@ from hermes_tasks.config.profiles import Profile
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB
 from hermes_tasks.policy.commands import bounded
 from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
@@ -62,6 +63,13 @@ def test_out_of_time_or_memory_it_fails_closed(monkeypatch, limit, value, kind, 
     monkeypatch.setattr(bounded, limit, value)
     (finding,) = judge(kind, text, **profile)
     assert (finding.decision, finding.rule[:9]) == (decision, "too_deep:")
+
+
+def test_an_ordinary_command_waits_neither_for_other_work_nor_for_a_child(monkeypatch):
+    monkeypatch.setattr(inline, "_BRIEF_CPU_SECONDS", 1)  # more than a collection takes
+    monkeypatch.delattr(bounded, "run_in_child")
+    with inline._turn:
+        assert [it.decision for it in judge("shell", "cd a && echo a > hosts; rm -r b")] == ["ask"]
 
 
 def test_a_cancel_is_not_taken_for_a_verdict():

@@ -134,8 +134,9 @@ def test_a_killed_server_takes_its_children_and_is_replaced(server, threads, tmp
 
 def test_small_work_runs_inline_until_it_proves_slow(monkeypatch):
     monkeypatch.setattr(inline, "CPU_SECONDS", 0.1)  # more than a collection takes
-    assert run(work.pid, is_small=True) == os.getpid()
-    assert run(work.spin, 0.15, is_small=True) != os.getpid()
+    for _ in range(3):
+        assert run(work.pid, is_small=True) == os.getpid()
+        assert run(work.spin, 0.15, is_small=True) != os.getpid()
     assert run(work.pid, is_small=True) != os.getpid()
     assert run(work.pid, is_small=True, until=of("b")) == os.getpid()
 

@@ -22,6 +22,7 @@ INLINE_PYTHON_CHARS = 8192
 CPU_SECONDS = 20
 MEMORY_BYTES = 512 * MIB
 """Text of over half a MiB gets twice as much."""
+_TINY_BYTES = 1024
 _PRELOADED = "hermes_tasks.policy.commands.preloaded"
 
 
@@ -81,9 +82,13 @@ class BoundedGuard:
     ) -> list[Finding]:
         if subject.size <= INLINE_BYTES:
             importlib.import_module(_PRELOADED)  # reading the tables is not the text's cost
-            briefly = replace(circumstances, check=inline.checkpoint, before_parsing=_require_short)
+            stoppable = replace(circumstances, check=inline.checkpoint, before_parsing=_require_short)
+            here = partial(subject.judge, self._guard, stoppable)
+            if subject.size <= _TINY_BYTES:
+                with suppress(inline.NotInlineError):
+                    return inline.run_briefly(here)
             with suppress(inline.NotInlineError):
-                return inline.run(partial(subject.judge, self._guard, briefly), cancellation.owner)
+                return inline.run(here, cancellation.owner)
         work = partial(_judge_in_child, *self._settings, subject, circumstances.cwd, circumstances.needs_cwd)
         limits = Limits(MEMORY_BYTES * (2 if subject.size > MIB // 2 else 1), CPU_SECONDS)
         try:
