@@ -17,7 +17,7 @@ _BARRED_SECONDS = 10
 _FREE_OVERRUNS = 2
 _turn = threading.Lock()
 _barred_until: dict[str, float] = {}
-"""The sessions whose small work has lately proved slow. A time in the past is what remains of a warning."""
+"""The sessions whose small work has lately proved slow. Each overrun moves the time on, from the past."""
 _running = threading.local()
 
 
