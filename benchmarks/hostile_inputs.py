@@ -73,9 +73,15 @@ INPUTS = {
     "output-keys": Input("terminal", lambda: {"command": _KEY_LINES}),
     "output-passwords": Input("terminal", lambda: {"command": "seq -f 'a://b:%gcX@d' 100000"}),
     "output-redraws": Input("terminal", lambda: {"command": "yes a | tr '\\n' '\\r' | head -c 900000"}),
+    "output-wide": Input("terminal", lambda: {"command": f"yes 'a line of text {WIDE}' | head -c 2000000"}),
+    "program-output": python(
+        "import sys\nfor it in sys.stdout, sys.stderr:\n"
+        "    it.writelines(f'a://b:{n}cX@d\\r' for n in range(50000))"
+    ),
     "nested-large": python(at_once(3, "write_file(f'{n}.txt', text)", "text = 'a line\\n' * 2_000_000")),
     "nested-lists": python("assert read_file([[]] * 3_500_000)['error']"),
     "nested-many": python(at_once(50, "terminal('sleep 2; seq 100000')")),
+    "nested-wide": python(at_once(50, f"terminal('sleep 2; yes a{WIDE} | head -c 500000')")),
     "nested-passwords": python(at_once(10, "terminal(f\"seq -f 'a://b:%gcX{n}@d' 100000\")")),
     "js-returns-lists": javascript("return Array(340000).fill([])"),
     "js-logs": javascript("for (let n = 0; n < 100000; n++) console.log(n)"),

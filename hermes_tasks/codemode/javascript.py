@@ -17,10 +17,12 @@ from hermes_tasks.codemode.failures import Failure, Unhandled, failed, over, pas
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.offloading import MaskedStream, run_on_output
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MAX_NESTING, MIB, check_nesting
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.encoded import parse_if_small
 from hermes_tasks.model.endings import ending
+from hermes_tasks.model.masking import Masker
 from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.model.text import well_formed
@@ -38,7 +40,7 @@ class _Run:
 
     def __init__(self, call: Invocation, engine: Engine, program: Cancellation, nested: NestedCalls) -> None:
         self._log = b""
-        self._masked_log = call.mask.stream()
+        self._masked_log: MaskedStream | None = MaskedStream(call.mask, program)
         self._call = call
         self._limits = call.profile.code_mode
         self._engine = engine
@@ -94,16 +96,21 @@ class _Run:
         most = self._limits.max_log_bytes
         is_cut = len(self._log) > most
         self._emit_log("", is_last=not is_cut)
-        text = self._call.mask.stream()(self._log[:most].decode(errors="ignore"), not is_cut)
-        text = text.removesuffix("\n")
+        work = partial(_whole_log, self._log[:most], is_cut)
+        text = run_on_output(self._call, work, len(self._log)).removesuffix("\n")
         if is_cut:
             self._call.notices.append(f"The log was cut at {most:,} bytes.")
             text += "\n[The log is cut here.]"
         return {"logs": text} if self._log else {}
 
     def _emit_log(self, text: str, *, is_last: bool) -> None:
-        if masked := self._masked_log(text, is_last):
-            self._call.emit("output", {"text": masked, "stream": "stdout"})
+        if self._masked_log is None:
+            return
+        try:
+            for masked in filter(None, self._masked_log.take(text, is_last=is_last)):
+                self._call.emit("output", {"text": masked, "stream": "stdout"})
+        except CallFailedError:  # the result has the rest
+            self._masked_log = None
 
     def _hear(self, line: Payload, code: str) -> None:
         kind, _, facts = line.read(0, _FAILURE_BYTES).partition(b" ")
@@ -169,6 +176,10 @@ class _Run:
             return past("cpu", self._limits)
         message = f"The program's process ended unexpectedly, with the code {code}."
         return CallFailedError("tool_failed", message, value={"error": "aborted", "message": message})
+
+
+def _whole_log(log: bytes, is_cut: bool, mask: Masker) -> str:
+    return mask.stream()(log.decode(errors="ignore"), not is_cut)
 
 
 def _kind(line: Payload) -> bytes:

@@ -14,8 +14,7 @@ from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.link import MAX_UNANSWERED_BYTES, Channel, Frame
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
-    bounded,
-    choose_view,
+    present,
     stopped_exit_code,
 )
 from hermes_tasks.environments.replies import Captured, Ended, GarbageError, read_as
@@ -39,7 +38,6 @@ class _ToolCall(Message):
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     code, limits = _accept(arguments["code"]), call.profile.code_execution
-    live = call.live_output()
     keep_bytes = 2 * max(call.profile.tool_output.max_bytes, STDERR_BYTES)  # escapes will be taken out
     call.environment()  # its start does not count against the timeout
     began = time.monotonic()
@@ -47,6 +45,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
         call.cancellation.child(limits.timeout) as program,
         NestedCalls(call, program, "python", limits.max_tool_calls) as nested,
     ):
+        live = call.live_output(program)
 
         def hear(message: Frame, channel: Channel) -> None:
             if message.get("kind") != "call":
@@ -60,7 +59,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
         request = {"code": code, "call_id": call.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
         ended = call.request("program", request, _ProgramEnded, until=program, listener=hear)
         reason = program.reason if ended.stopped or program.reason == CALL_LIMIT else None
-    live.finish()
+        live.finish()
     value = _describe(call, ended) | {
         "tool_calls_made": nested.count,
         "duration_seconds": round(time.monotonic() - began, 3),
@@ -87,22 +86,22 @@ def _accept(given: Payload) -> Payload:
 
 
 def _describe(call: Invocation, ended: _ProgramEnded) -> dict[str, Any]:
-    captured = choose_view(ended.stdout, call.notices, may_be_data=True)
-    stdout = bounded(captured, call.profile.tool_output.max_bytes, call.mask, in_bytes=True)
+    stdout = present(call, ended.stdout, call.profile.tool_output.max_bytes, may_be_data=True, in_bytes=True)
     value = {
         "status": "success",
         "output": stdout.text,
         "exit_code": ended.exit_code,
         "stdout_truncated": bool(stdout.omitted_bytes),
-        "stdout_bytes_captured": captured.total - stdout.omitted_bytes,
-        "stdout_bytes_total": captured.total,
+        "stdout_bytes_captured": stdout.total_bytes - stdout.omitted_bytes,
+        "stdout_bytes_total": stdout.total_bytes,
         "stdout_bytes_omitted": stdout.omitted_bytes,
     }
     if stdout.omitted_bytes:
         value["warning"] = CUT_NOTICE
         call.notices.append(CUT_NOTICE)
     if ended.stderr.total:
-        value["stderr"] = bounded(ended.stderr, STDERR_BYTES, call.mask, in_bytes=True).text
+        redrawn = ended.stderr.model_copy(update={"as_written": None})
+        value["stderr"] = present(call, redrawn, STDERR_BYTES, may_be_data=False, in_bytes=True).text
     return value
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from typing import Any
 
 from hermes_tasks.backends.base import Backend
@@ -109,14 +110,15 @@ def exchange(
 ) -> ReplyT:
     cancellation.check()
     try:
-        with link.channel() as channel:
-            channel.send({"op": operation, "shell": shell, "arguments": arguments})
-            for message in channel.messages(cancellation):
-                if message.get("kind") in _LAST_KINDS:
-                    break
-                if listener is not None:
-                    listener(message, channel)
-        return _conclude(message, reply, cancellation, [] if notices is None else notices)
+        with ExitStack() as reserved:  # the last message's memory, until it has been read
+            with link.channel() as channel:
+                channel.send({"op": operation, "shell": shell, "arguments": arguments})
+                for message in reserved.enter_context(closing(channel.messages(cancellation))):
+                    if message.get("kind") in _LAST_KINDS:
+                        break
+                    if listener is not None:
+                        listener(message, channel)
+            return _conclude(message, reply, cancellation, [] if notices is None else notices)
     except GarbageError:
         link.close("sent garbage")
     except LinkLostError:

@@ -1,6 +1,6 @@
 """Everything that a tool is given besides its arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -50,7 +50,7 @@ class Invocation:
     gate: Callable[["Invocation", str, Payload], Result]
     """Where a program's own calls go: it takes a tool's name and its arguments as JSON."""
     catalog: Catalog
-    ended_processes: Callable[[Callable[[str], bool]], list[dict[str, Any]]]
+    ended_processes: Callable[[Callable[[str], bool]], Iterator[dict[str, Any]]]
     """Gives the session's background processes that ended lately in any environment, chosen by id."""
     made_by: MadeBy = "gateway"
     notices: list[str] = field(default_factory=list)
@@ -86,6 +86,6 @@ class Invocation:
                 operation, arguments, reply, limit, shell=self.shell, notices=self.notices, listener=listener
             )
 
-    def live_output(self) -> LiveOutput:
+    def live_output(self, until: Cancellation) -> LiveOutput:
         """A nested call's output is its program's to show or not."""
-        return LiveOutput(None if self.nested else self.emit, self.mask)
+        return LiveOutput(None if self.nested else self.emit, self.mask, until)

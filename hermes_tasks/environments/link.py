@@ -4,7 +4,7 @@ import itertools
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
@@ -43,7 +43,7 @@ class Channel:
         with self._sending:  # a cancel between the frames of a reply would be read as its end
             self._link.send(self._number, message)
 
-    def messages(self, cancellation: Cancellation) -> Iterator[Frame]:
+    def messages(self, cancellation: Cancellation) -> Generator[Frame, None, None]:
         """They go on after a cancellation, so that the guest can say that everything has stopped."""
         stop_by: float | None = None
         ready = self.inbox.ready

@@ -5,12 +5,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from hermes_tasks.environments.offloading import MaskedStream, run_on_output
 from hermes_tasks.environments.replies import Captured, Chunk, GarbageError, read_as
+from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.masking import NO_MASK, Masker
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.text import head_share, with_gap
+
+if TYPE_CHECKING:
+    from hermes_tasks.environments.invocation import Invocation
 
 LIVE_BYTES = 1024 * 1024
 CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."
@@ -25,12 +31,19 @@ _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x
 _OPEN_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z")
 _LONGEST_HELD_BACK = 512
 _FRAMES_PER_WORDING = 20
+_COST_OF_REDRAWS = 4
+"""Per byte, compared with that of masking."""
 _CURSOR_MOVE = re.compile(rb"\x1b\[[0-9]{0,5}[A-GJK]")
 _PROGRESS = re.compile(r"\d ?%|\d(?:/| of )\d+(?![\d/])|\d ?[kKMG]i?B|(?:\.\.\.|…|  )\Z")
 
 
 def plain_text(data: bytes, mask: Masker) -> str:
     return mask.output(_ESCAPE.sub("", data.decode(errors="replace")))
+
+
+def log_text(data: bytes, has_ended: bool, mask: Masker) -> str:
+    """Returns a background process's log. While that runs, an end that may start a secret is left out."""
+    return mask.stream()(plain_text(data, NO_MASK), has_ended)
 
 
 def trimmed(text: str, *, keep_start: bool = False, keep_end: bool = False) -> str:
@@ -42,7 +55,7 @@ def trimmed(text: str, *, keep_start: bool = False, keep_end: bool = False) -> s
     return text.removesuffix(ending) if keep_end or "\n@@ -" in text else text.rstrip(ending)
 
 
-def choose_view(captured: Captured, notices: list[str], *, may_be_data: bool) -> Captured:
+def _choose_view(captured: Captured, notices: list[str], *, may_be_data: bool) -> Captured:
     """Returns the stream as it was written if its carriage returns are data, or else with redraws applied.
 
     The two cannot always be told apart, so there is a notice if text that may be data was overwritten.
@@ -50,7 +63,7 @@ def choose_view(captured: Captured, notices: list[str], *, may_be_data: bool) ->
     written = captured.as_written
     if written is None:
         return captured
-    data = written.head + written.tail
+    data = written.head.read() + written.tail.read()
     # grep's colours come with an erase that moves nothing.
     if _CURSOR_MOVE.search(data.replace(b"m\x1b[K", b"m")):
         return captured
@@ -74,23 +87,41 @@ def choose_view(captured: Captured, notices: list[str], *, may_be_data: bool) ->
 @dataclass(frozen=True)
 class Bounded:
     text: str
+    total_bytes: int
     omitted_bytes: int = 0
 
 
-def bounded(captured: Captured, most: int, mask: Masker, *, in_bytes: bool = False) -> Bounded:
+def present(
+    call: "Invocation", captured: Captured, most: int, *, may_be_data: bool, in_bytes: bool = False
+) -> Bounded:
+    """Returns a stream as a model is to see it: with or without its redraws, masked, and within `most`."""
+    size = captured.size + (captured.as_written.size * _COST_OF_REDRAWS if captured.as_written else 0)
+    output, notices = run_on_output(call, partial(_present, captured, most, may_be_data, in_bytes), size)
+    call.notices.extend(notices)
+    return output
+
+
+def _present(
+    captured: Captured, most: int, may_be_data: bool, in_bytes: bool, mask: Masker
+) -> tuple[Bounded, list[str]]:
+    notices: list[str] = []
+    return _bounded(_choose_view(captured, notices, may_be_data=may_be_data), most, mask, in_bytes), notices
+
+
+def _bounded(captured: Captured, most: int, mask: Masker, in_bytes: bool) -> Bounded:
     """At most `most` characters, or bytes, from the two ends of the stream, and a marker between them."""
-    whole = len(captured.head) + len(captured.tail) >= captured.total
-    start = plain_text(captured.head + captured.tail if whole else captured.head, mask)
+    whole, head, tail = captured.size >= captured.total, captured.head.read(), captured.tail.read()
+    start = plain_text(head + tail if whole else head, mask)
     if whole and len(start.encode() if in_bytes else start) <= most:
-        return Bounded(start)
-    end = start if whole else plain_text(captured.tail, mask)
+        return Bounded(start, captured.total)
+    end = start if whole else plain_text(tail, mask)
     first, last = head_share(most), most - head_share(most)
     if in_bytes:
         start, end = (part.decode(errors="ignore") for part in (start.encode()[:first], end.encode()[-last:]))
     else:
         start, end = start[:first], end[-last:]
     omitted = max(1, captured.total - len(start.encode()) - len(end.encode()))
-    return Bounded(with_gap(start, end, f"{omitted:,} of {captured.total:,} bytes"), omitted)
+    return Bounded(with_gap(start, end, f"{omitted:,} of {captured.total:,} bytes"), captured.total, omitted)
 
 
 class LiveOutput:
@@ -100,7 +131,7 @@ class LiveOutput:
     replacement character is longer than what it stands for.
     """
 
-    def __init__(self, emit: Emit | None, mask: Masker) -> None:
+    def __init__(self, emit: Emit | None, mask: Masker, cancellation: Cancellation) -> None:
         self.budget = LIVE_BYTES if emit else 0
         self._emit: Emit = emit or (lambda *_: None)
         self._room = self._room_in_events = self.budget
@@ -109,7 +140,7 @@ class LiveOutput:
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
         self._held: dict[str, str] = defaultdict(str)
-        self._masked: dict[str, Callable[[str, bool], str]] = defaultdict(mask.stream)
+        self._masked: dict[str, MaskedStream] = defaultdict(partial(MaskedStream, mask, cancellation))
 
     def hear(self, message: dict[str, Any], _channel: object = None) -> None:
         if message.get("kind") == "output_ended" and self._room == 0:
@@ -134,17 +165,22 @@ class LiveOutput:
         unfinished = None if final else _OPEN_ESCAPE.search(text, max(0, len(text) - _LONGEST_HELD_BACK))
         ready = unfinished.start() if unfinished else len(text)
         self._held[stream] = text[ready:]
-        encoded = self._masked[stream](_ESCAPE.sub("", text[:ready]), final).encode()
-        if text := encoded[: self._room_in_events].decode(errors="ignore"):
-            self._emit("output", {"text": text, "stream": stream})
-        self._room_in_events -= len(encoded)
-        if self._room_in_events < 0:
-            self._stop()
+        try:
+            for masked in self._masked[stream].take(_ESCAPE.sub("", text[:ready]), is_last=final):
+                encoded = masked.encode()
+                if shown := encoded[: self._room_in_events].decode(errors="ignore"):
+                    self._emit("output", {"text": shown, "stream": stream})
+                self._room_in_events -= len(encoded)
+                if self._room_in_events < 0:
+                    self._stop()
+                    return
+        except CallFailedError:  # it must not hold up a cancel, or fail the call
+            self._stop("here")
 
-    def _stop(self) -> None:
+    def _stop(self, where: str = f"after {LIVE_BYTES >> 20} MiB") -> None:
         if not self._has_stopped:
             self._has_stopped = True
-            text = f"Live output stops after {LIVE_BYTES >> 20} MiB. The result will have the last of it."
+            text = f"Live output stops {where}. The result will have the last of it."
             self._emit("progress", {"message": text})
 
 

@@ -3,8 +3,9 @@
 from binascii import a2b_base64
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, InstanceOf, ValidationError
 
+from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import Message
 
 
@@ -12,7 +13,12 @@ def _unpack(value: object) -> object:
     return a2b_base64(value) if isinstance(value, str) else value
 
 
+def _unpack_to_payload(value: object) -> object:
+    return Payload(a2b_base64(value)) if isinstance(value, str) else value
+
+
 Packed = Annotated[bytes, BeforeValidator(_unpack)]
+PackedPayload = Annotated[InstanceOf[Payload], BeforeValidator(_unpack_to_payload)]
 Shell = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.[0-9a-f]{16}$")]
 ReplyT = TypeVar("ReplyT", bound=Message)
 
@@ -52,11 +58,15 @@ class Chunk(Message):
 class Captured(Message):
     """The start and the end of a stream. They are the whole of it if their lengths add up to `total`."""
 
-    head: Packed
-    tail: Packed
+    head: PackedPayload
+    tail: PackedPayload
     total: int
     as_written: "Captured | None" = None
     """The same stream before redraws were applied, if it had any."""
+
+    @property
+    def size(self) -> int:
+        return self.head.size + self.tail.size
 
 
 class Ended(Message):

@@ -34,6 +34,13 @@ class Learned(NamedTuple):
     plain: set[str]
 
 
+class HeldBack(NamedTuple):
+    """The end of a stream so far. Its first `sent` characters have gone out, and are only context."""
+
+    text: str = ""
+    sent: int = 0
+
+
 class UnknownMaskError(ValueError):
     """A text quotes a mask whose secret is not at hand. The argument is that mask."""
 
@@ -144,17 +151,22 @@ class Masker:
         What may be the start of a secret waits for its rest. A token's prefix is no secret, so it does not
         wait, and is only remembered.
         """
-        kept, sent = "", 0
+        held = HeldBack()
 
         def take(piece: str, is_last: bool) -> str:
-            nonlocal kept, sent
-            text, start = kept + piece, sent
-            spans = self._secrets_in(text, is_output=True)
-            end = len(text) if is_last else max(start, self._settled(text, spans))
-            kept, sent = text[max(0, end - _CONTEXT_CHARS) :], min(end, _CONTEXT_CHARS)
-            return self._masked(text, spans, start, end) if end > start else ""
+            nonlocal held
+            masked, held = self.next_piece(held, piece, is_last=is_last)
+            return masked
 
         return take
+
+    def next_piece(self, held: HeldBack, piece: str, *, is_last: bool) -> tuple[str, HeldBack]:
+        """Takes one step of `stream`, and returns its text and what the next step needs."""
+        text, start = held.text + piece, held.sent
+        spans = self._secrets_in(text, is_output=True)
+        end = len(text) if is_last else max(start, self._settled(text, spans))
+        held = HeldBack(text[max(0, end - _CONTEXT_CHARS) :], min(end, _CONTEXT_CHARS))
+        return self._masked(text, spans, start, end) if end > start else "", held
 
     def _keep(self, found: Mapping[str, str]) -> None:
         """Like `add`, for secrets whose number and length a model controls."""

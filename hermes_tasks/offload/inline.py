@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -45,6 +46,11 @@ def run_briefly(work: Callable[[], T]) -> T:
         return work()
     finally:
         _running.deadline = math.inf
+
+
+def turn() -> AbstractContextManager[object]:
+    """Waits for the turn, for short work on data that is on the heap already and must not queue there."""
+    return _turn
 
 
 def checkpoint() -> None:

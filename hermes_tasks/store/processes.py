@@ -1,7 +1,7 @@
 """Background processes, as far as they must outlast their environment. All that is stored is masked."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from redis.client import NEVER_DECODE
@@ -10,6 +10,7 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.packing import pack, unpack
 
 Facts = dict[str, Any]
+_FETCHED_AT_ONCE = 4
 _DROPPED_LOG = "Its output was dropped to keep the session within its storage budget."
 
 
@@ -27,18 +28,22 @@ def note_end(store: Store, environment: str, shell: str, process: Facts, event: 
     store.run("update_process", "ended", environment, shell, process["id"], facts, text, log)
 
 
-def ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> list[Facts]:
-    """Those of a session's processes that ended in the last 30 minutes and whose id is wanted."""
+def ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> Iterator[Facts]:
+    """Those of a session's processes that ended in the last 30 minutes and whose id is wanted.
+
+    They are fetched a few at a time, since each has its log.
+    """
     session = store.key("session", shell.partition(".")[0])
     with store.commands() as commands:
-        ids = filter(is_wanted, commands.zrange(f"{session}:processes", 0, -1))
-        keys = [f"{session}:process:{it}{part}" for it in ids for part in ("", ":log")]
-        stored = commands.execute_command("MGET", *keys, **{NEVER_DECODE: True}) if keys else []
-    return [
-        json.loads(facts) | ({"output": unpack(log).decode()} if log else {})
-        for facts, log in zip(stored[::2], stored[1::2], strict=True)
-        if facts
-    ]
+        ids = list(filter(is_wanted, commands.zrange(f"{session}:processes", 0, -1)))
+    for start in range(0, len(ids), _FETCHED_AT_ONCE):
+        batch = ids[start : start + _FETCHED_AT_ONCE]
+        keys = [f"{session}:process:{it}{part}" for it in batch for part in ("", ":log")]
+        with store.commands() as commands:
+            stored = commands.execute_command("MGET", *keys, **{NEVER_DECODE: True})
+        for facts, log in zip(stored[::2], stored[1::2], strict=True):
+            if facts:
+                yield json.loads(facts) | ({"output": unpack(log).decode()} if log else {})
 
 
 def _json(facts: Facts) -> str:

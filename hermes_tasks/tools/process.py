@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -9,11 +10,11 @@ from pydantic import Field, InstanceOf
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.environments.output import plain_text
+from hermes_tasks.environments.offloading import run_on_output
+from hermes_tasks.environments.output import log_text
 from hermes_tasks.environments.replies import Packed, ProcessState
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.endings import ending
-from hermes_tasks.model.masking import NO_MASK, Masker
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.model.text import cut_middle
@@ -37,23 +38,23 @@ class Process(ProcessState):
             "termination_source": self.ending if is_killed else "",
         }
 
-    def glance(self, mask: Masker) -> Value:
+    def glance(self, call: Invocation) -> Value:
         return {
             **self.identity(),
             "pid": self.pid,
             "uptime_seconds": int(self.uptime),
             "output_preview": self.last_output(
-                mask, PREVIEW_CHARS if self.exit_code is None else FINAL_CHARS
+                call, PREVIEW_CHARS if self.exit_code is None else FINAL_CHARS
             ),
             **({} if self.exit_code is None else self.completion()),
         }
 
-    def text(self, mask: Masker) -> str:
-        """While it runs, without an end that may be the start of a secret."""
-        return mask.stream()(plain_text(self.output, NO_MASK), self.exit_code is not None)
+    def text(self, call: Invocation) -> str:
+        work = partial(log_text, self.output, self.exit_code is not None)
+        return run_on_output(call, work, len(self.output))
 
-    def last_output(self, mask: Masker, most: int = FINAL_CHARS) -> str:
-        text = self.text(mask)
+    def last_output(self, call: Invocation, most: int = FINAL_CHARS) -> str:
+        text = self.text(call)
         return text if len(text) <= most else f"... [the log has more]\n{text[-most:]}"
 
 
@@ -96,7 +97,7 @@ def _run(call: Invocation, arguments: Arguments) -> Value:
     data = Payload(chain(arguments["data"].chunks(), [b"\n"] * (action == "submit")))
     process = _ask(call, {**request, "data": data})
     if action == "poll":
-        return process.glance(call.mask)
+        return process.glance(call)
     if action == "log":
         return _log(call, process, arguments["offset"], arguments["limit"] or LOG_LINES)
     if action == "close":
@@ -122,10 +123,11 @@ def _from_earlier_environment(call: Invocation, request: Arguments, error: CallF
     return earlier[0]
 
 
-def _ended(call: Invocation, is_wanted: Callable[[str], bool]) -> list[Process]:
+def _ended(call: Invocation, is_wanted: Callable[[str], bool], last_chars: int = 0) -> list[Process]:
+    """With `last_chars`, each has only the end of its log."""
     # What is stored was checked as it came, and its masks may have made it longer than a guest's.
     stored = call.ended_processes(is_wanted)
-    return [Process.model_construct(**it | {"output": it["output"].encode()}) for it in stored]
+    return [Process.model_construct(**it | {"output": it["output"][-last_chars:].encode()}) for it in stored]
 
 
 def _list(call: Invocation) -> Value:
@@ -134,12 +136,12 @@ def _list(call: Invocation) -> Value:
     return {
         "processes": [
             {
-                **process.glance(call.mask),
+                **process.glance(call),
                 "cwd": process.cwd,
                 "started_at": datetime.fromtimestamp(process.started_at, UTC).isoformat(timespec="seconds"),
-                "output_preview": process.last_output(call.mask, 200),
+                "output_preview": process.last_output(call, 200),
             }
-            for process in [*_ended(call, lambda it: it not in ids), *present]
+            for process in [*_ended(call, lambda it: it not in ids, FINAL_CHARS), *present]
         ]
     }
 
@@ -150,7 +152,7 @@ def _wait(call: Invocation, request: Arguments, asked: float | None) -> Value:
     call.environment()
     with call.cancellation.child(seconds) as until:
         process = _ask(call, request, until)
-    value = {**process.identity(), "output": process.last_output(call.mask)}
+    value = {**process.identity(), "output": process.last_output(call)}
     if process.exit_code is not None:
         return {**value, **process.completion()}
     if reason := call.cancellation.reason:
@@ -167,12 +169,12 @@ def _kill(call: Invocation, request: Arguments) -> Value:
         **process.identity(),
         **process.completion(),
         "status": "killed" if was_running and process.ending == "process.kill" else "already_exited",
-        "output": process.last_output(call.mask),
+        "output": process.last_output(call),
     }
 
 
 def _log(call: Invocation, process: Process, offset: int, limit: int) -> Value:
-    text = process.text(call.mask)
+    text = process.text(call)
     lines = text.removesuffix("\n").split("\n") if text else []
     start = max(0, offset - process.dropped_lines if offset else len(lines) - limit)
     if process.dropped_lines and start == 0:

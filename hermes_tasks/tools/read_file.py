@@ -5,9 +5,9 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, partial_reads, window
-from hermes_tasks.tools.offloading import run_masking
 from hermes_tasks.tools.parameters import path
 
 _BYTES_PER_CHARACTER = 4

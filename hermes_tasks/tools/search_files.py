@@ -5,9 +5,9 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, matches
-from hermes_tasks.tools.offloading import run_masking
 from hermes_tasks.tools.parameters import NO_NUL, path
 
 _ALIASES = {"grep": "content", "find": "files"}

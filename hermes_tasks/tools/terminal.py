@@ -9,8 +9,7 @@ from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
-    bounded,
-    choose_view,
+    present,
     stopped_exit_code,
     trimmed,
 )
@@ -80,23 +79,22 @@ def _in_profile(profile: Profile) -> str:
 
 def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, Any]:
     most = call.profile.tool_output.max_bytes
-    live = call.live_output()
     request = {
         **command,
         "parent": call.id.partition(".")[0] if call.nested else None,
-        "live_bytes": live.budget,
         "keep_bytes": most * _BYTES_PER_CHARACTER,
     }
     call.environment()  # its start does not count against the timeout
     with call.cancellation.child(timeout) as until:
+        live = call.live_output(until)
+        request["live_bytes"] = live.budget
         ended = call.request("command", request, Ended, until=until, listener=live.hear)
     live.finish()
     prints_files = bool(_PRINTS_FILES.search(_ends_of(command["command"])))
+    stdout = ended.stdout
     if call.nested:  # a program may parse or save it
-        stdout = ended.stdout.as_written or ended.stdout
-    else:
-        stdout = choose_view(ended.stdout, call.notices, may_be_data=prints_files)
-    output = bounded(stdout, most, call.mask)
+        stdout = stdout.as_written or stdout
+    output = present(call, stdout, most, may_be_data=prints_files)
     if output.omitted_bytes:
         call.notices.append(CUT_NOTICE)
     text = trimmed(output.text, keep_start=call.nested or prints_files, keep_end=call.nested)

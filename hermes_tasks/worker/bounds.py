@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from hermes_tasks.model.masking import Masker
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallError, CallFailedError, Result
 from hermes_tasks.model.text import cut_middle, well_formed
-from hermes_tasks.offload.inline import checkpoint
+from hermes_tasks.offload.inline import checkpoint, turn
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
 
 MAX_RESULT_CHARS = 16 * 1024 * 1024
@@ -32,6 +32,7 @@ MASK_NOTICE = (
 )
 # For what a tool adds to text that it has cut itself, such as a marker or a traceback.
 _SLACK_CHARS = 12_000
+_TINY_CHARS = 2048
 _SMALL_BYTES = 128 * 1024
 _PLAIN_BYTES = 64 * 1024
 _BYTES_PER_VALUE = 250
@@ -58,7 +59,8 @@ def within_bounds(
     longest = MAX_RESULT_CHARS if is_whole else longest_text(call)
     bounds = _Bounds(call.mask, longest, call.notices[:MAX_NOTICES], is_exact)
     if not isinstance(answer := result.value, Unparsed):
-        return _bounded(result, bounds)
+        with turn() if len(str(answer)) > _TINY_CHARS else nullcontext():
+            return _bounded(result, bounds)
     limits = Limits(1024 * MIB if answer.data.size > 4 * MIB else 512 * MIB, 60, 600)
     work, what = partial(_read_and_bound, answer, bounds), "The tool ran, but reading its result"
     try:

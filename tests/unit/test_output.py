@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hermes_tasks.environments.output import LiveOutput, plain_text
+from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.masking import NO_MASK
 
 pieces = st.sampled_from(
@@ -14,7 +15,7 @@ pieces = st.sampled_from(
 @given(st.lists(pieces).map(b"".join), st.integers(1, 9))
 def test_live_output_is_the_same_text_wherever_it_is_split(data, size):
     texts = []
-    live = LiveOutput(lambda _, facts: texts.append(facts["text"]), NO_MASK)
+    live = LiveOutput(lambda _, facts: texts.append(facts["text"]), NO_MASK, Cancellation())
     for start in range(0, len(data), size):
         live.hear(
             {

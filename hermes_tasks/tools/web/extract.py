@@ -7,9 +7,9 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits
-from hermes_tasks.tools.offloading import run_masking
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache
 from hermes_tasks.tools.web.converter import Page, excerpt

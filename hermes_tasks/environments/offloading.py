@@ -1,0 +1,79 @@
+"""Running a tool's work in a child process, with a copy of its call's masker."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.masking import HeldBack, Learned, Masker
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+
+if TYPE_CHECKING:  # the fork server would load every backend with it
+    from hermes_tasks.environments.invocation import Invocation
+
+T = TypeVar("T")
+_LEARNED = "learned"
+_TINY_BYTES = 1024
+_SMALL_BYTES = 128 * 1024
+_OUTPUT_LIMITS = Limits(cpu_seconds=60, wall_seconds=600, answer_bytes=64 * MIB)
+"""A profile may keep far more output than the default."""
+
+
+def run_masking(call: "Invocation", work: "partial[T]", what: str, limits: Limits, *, is_small: bool) -> T:
+    """Like `run_in_child`. `work` is given `mask`, and the call's masker learns the secrets that it meets."""
+    return _run(work, call.mask, call.cancellation, what, limits, is_small)
+
+
+def run_on_output(call: "Invocation", work: "partial[T]", size: int) -> T:
+    """Like `run_masking`, for `size` bytes of a job's output, which a cancelled call shows too."""
+    if size <= _TINY_BYTES:
+        return work(mask=call.mask)
+    what, regardless = "It ran, but reading its output", Cancellation.never(call.cancellation.owner)
+    return _run(work, call.mask, regardless, what, _OUTPUT_LIMITS, size <= _SMALL_BYTES)
+
+
+class MaskedStream:
+    """Like `Masker.stream`. It raises `CallFailedError` if it is cancelled while it waits for a child."""
+
+    def __init__(self, mask: Masker, cancellation: Cancellation) -> None:
+        self._mask = mask
+        self._cancellation = cancellation
+        self._held = HeldBack()
+
+    def take(self, text: str, *, is_last: bool) -> Iterator[str]:
+        for start in range(0, len(text) or 1, _SMALL_BYTES):
+            piece = text[start : start + _SMALL_BYTES]
+            work = partial(_mask_piece, self._held, piece, is_last and start + _SMALL_BYTES >= len(text))
+            if len(self._held.text) + len(piece) <= _TINY_BYTES:
+                masked, self._held = work(mask=self._mask)
+            else:
+                what = "Masking the output"
+                masked, self._held = _run(work, self._mask, self._cancellation, what, _OUTPUT_LIMITS, True)
+            yield masked
+
+
+def _mask_piece(held: HeldBack, piece: str, is_last: bool, mask: Masker) -> tuple[str, HeldBack]:
+    return mask.next_piece(held, piece, is_last=is_last)
+
+
+def _run(
+    work: "partial[T]", mask: Masker, cancellation: Cancellation, what: str, limits: Limits, is_small: bool
+) -> T:
+    task, imports = partial(_learning, work, mask), [work.func.__module__]
+    try:
+        value, learned = run_in_child(task, cancellation, what, limits, is_small=is_small, imports=imports)
+    except CallFailedError as error:
+        if _LEARNED in vars(error):
+            mask.absorb(vars(error).pop(_LEARNED))
+        raise
+    mask.absorb(learned)
+    return value
+
+
+def _learning(work: "partial[T]", mask: Masker) -> tuple[T, Learned]:
+    try:
+        return work(mask=mask), mask.learned()
+    except CallFailedError as error:  # its message may quote a file to a program
+        vars(error)[_LEARNED] = mask.learned()
+        raise
