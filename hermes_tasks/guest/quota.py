@@ -67,8 +67,6 @@ class Quota:
 
     @property
     def _headroom(self) -> int:
-        if not self._is_counted:
-            return SLACK
         return (self._tolerated + SLACK if self._is_exceeded else self._ceiling) - self._used
 
     def before_job(self) -> list[int] | None:
@@ -172,7 +170,7 @@ class Quota:
         for disk in self._disks:
             disk.sample()
         self._sample()
-        if self._is_exceeded or not self._is_counted:
+        if not self._is_counted:
             self._count()
 
     def _sample(self) -> None:

@@ -244,7 +244,8 @@ def doctor(site, folder, terminal):
 def test_doctor_says_what_is_enforced(site, short_path):
     said = doctor(site, short_path, {})
     assert f"The sandbox is enforced: {site.name} hides" in said
-    assert "MiB of memory" in said
+    how = "(by an rlimit and polling)"
+    assert f"5,120 MiB of memory {how}, 1,024 processes {how} and 51,200 MiB of disk" in said
     assert ("Landlock is weaker" in said, "apparmor_parser" in said) == (site.name == "Landlock",) * 2
     assert ("can send signals" in said) == (site.version < 6)
 

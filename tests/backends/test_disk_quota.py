@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from hermes_tasks import TransferError
 from support.machine import need_root, open_folder
 from support.services import Fleet
 from support.sessions import Tools, ending_of, profile, run_until
@@ -66,7 +67,7 @@ def open_session(served, request):
 def test_a_writer_is_stopped_and_the_session_can_only_delete(open_session, tmp_path):
     tools, other = open_session(), open_session()
     bystander = run_until(other.session, "go", then="head -c 8M /dev/zero > fine")
-    server = tools.start("sleep 60")
+    server = tools.start("sleep 600")
     tools.write_file(path="notes", content="one\ntwo\n")
     result = tools.terminal(command=writer("big"))
     assert f"killed, because it wrote past the session's {NAMED}" in said(result), result
@@ -75,7 +76,7 @@ def test_a_writer_is_stopped_and_the_session_can_only_delete(open_session, tmp_p
     refused = tools.write_file(path="more", content="x")
     assert (refused.error.code, NAMED in refused.error.message) == ("limit_exceeded", True)
     (tmp_path / "upload").write_text("x")
-    with pytest.raises(Exception, match="disk quota"):
+    with pytest.raises(TransferError, match="disk quota"):
         tools.session.upload(tmp_path / "upload")
     again = tools.terminal(command="head -c 8M /dev/zero > again")
     assert (again.value["exit_code"] != 0, NAMED in said(again)) == (True, True)
@@ -105,6 +106,16 @@ def test_only_what_is_added_to_a_given_folder_counts(open_session):
     assert tools.terminal(command="head -c 8M /dev/zero > mine").notices == []
     assert NAMED in said(tools.terminal(command=writer("mine")))
     assert tools.terminal(command="rm mine").notices == []
+
+
+@on("bubblewrap")
+def test_an_upload_that_does_not_fit_leaves_nothing(open_session, tmp_path):
+    tools = open_session()
+    tools.sh(f"head -c {QUOTA - 2}M /dev/zero > big")
+    (tmp_path / "upload").write_bytes(bytes(4 << 20))
+    with pytest.raises(TransferError, match="disk quota"):
+        tools.session.upload(tmp_path / "upload")
+    eventually(lambda: tools.sh("ls -A") == "big", "the part that came to be removed")
 
 
 @on("bubblewrap")

@@ -65,7 +65,7 @@ def test_a_process_past_the_memory_limit_fails_alone_and_the_result_says_why(ope
     tools, other = open_session(), open_session()
     bystander = run_until(other.session, "go")
     tools.sh("export A=1")
-    job = tools.start("sleep 60")
+    job = tools.start("sleep 600")
     command = tools.terminal(command=f'python3 -c "{HOG.format(300)}"')
     program = tools.execute_code(code=HOG.format(1000))
     assert (command.value["exit_code"], program.status) == (137, "error")
