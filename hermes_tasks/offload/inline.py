@@ -12,7 +12,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 CPU_SECONDS = 0.025
-_WAIT_SECONDS = 0.1
+_WAIT_SECONDS = 15
+"""Turns are short and a slow session gets few, so waiting for a turn beats waiting for a child."""
 _BRIEF_CPU_SECONDS = 0.005
 _BARRED_SECONDS = 10
 _FREE_OVERRUNS = 2
@@ -27,10 +28,12 @@ class NotInlineError(BaseException):
 
 
 def run(work: Callable[[], T], owner: str) -> T:
-    if _barred_until.get(owner, 0) > time.monotonic() or not _turn.acquire(timeout=_WAIT_SECONDS):
+    if _is_barred(owner) or not _turn.acquire(timeout=_WAIT_SECONDS):
         raise NotInlineError
     _running.deadline = time.thread_time() + CPU_SECONDS
     try:
+        if _is_barred(owner):  # by one of its jobs that went first
+            raise NotInlineError
         return work()
     finally:
         if time.thread_time() > _running.deadline:
@@ -58,6 +61,10 @@ def checkpoint() -> None:
     deadline = getattr(_running, "deadline", math.inf)
     if deadline != math.inf and time.thread_time() > deadline:
         raise NotInlineError
+
+
+def _is_barred(owner: str) -> bool:
+    return _barred_until.get(owner, 0) > time.monotonic()
 
 
 def _bar(owner: str) -> None:

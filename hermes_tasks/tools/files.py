@@ -17,7 +17,7 @@ from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File, Loaded, Plan
 from hermes_tasks.tools.patching.v4a import MAX_FILES
 
 T = TypeVar("T")
-SMALL_BYTES = 192 * 1024
+SMALL_BYTES = 96 * 1024
 """Work on this much may run inline, if its cost grows no faster than its size."""
 MAX_PATH_CHARS = 512 * 1024
 """Of all the resolved paths of one edit."""
@@ -58,16 +58,16 @@ def load(call: Invocation, wanted: dict[str, int | None]) -> Loaded:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
     request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "fence": call.fence}
     loaded = call.request("load", request, _Loaded)
-    if sum(len(it.path) + len(it.target) + len(it.data) for it in loaded.files) > MAX_PATH_CHARS:
+    if sum(max(len(it.path), len(it.target)) + len(it.data) for it in loaded.files) > MAX_PATH_CHARS:
         raise CallFailedError("limit_exceeded", "The paths are too long for one edit. Split it.")
     return Loaded(dict(zip(wanted, loaded.files, strict=True)), loaded.body)
 
 
 def work_out(call: Invocation, work: "partial[T]", size: int, *, is_small: bool) -> T:
-    """Runs a function of `planning` on `size` bytes of files and arguments."""
+    """Runs a function of `planning` on `size` bytes of files, arguments and replacements."""
     limits = Limits(
         memory_bytes=(512 if size < 8 * MIB else 1024) * MIB,
-        cpu_seconds=10 + size / MIB,
+        cpu_seconds=30 + size / MIB,
         wall_seconds=300,
         answer_bytes=2 * MIB + 4 * call.profile.tool_output.max_bytes,
         payload_bytes=_MAX_WRITTEN_BYTES,

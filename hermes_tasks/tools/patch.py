@@ -12,6 +12,7 @@ from hermes_tasks.offload.jobs import Limits, run_in_child
 from hermes_tasks.tools import files, lint, planning
 from hermes_tasks.tools.contents import WHOLE, Loaded, Plan
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
+from hermes_tasks.tools.patching.replace import MAX_GROWTH
 
 _SMALL_ARGUMENT_BYTES = 16 * 1024
 _LONG_INDENTATION = b" " * 128
@@ -48,8 +49,10 @@ def _plan_replacement(call: Invocation, arguments: Arguments) -> tuple[Loaded, P
     name, old, new = (arguments[key] for key in _REQUIRED["replace"])
     loaded, everywhere = files.load(call, {name: WHOLE}), arguments["replace_all"]
     work = partial(planning.replacement, loaded, (old, new), everywhere, call.profile.tool_output.max_bytes)
-    is_small = not everywhere and _is_small(loaded, old, new)
-    return loaded, files.work_out(call, work, loaded.contents.size + old.size + new.size, is_small=is_small)
+    size = loaded.contents.size + old.size + new.size
+    if everywhere:  # counted as `replace` counts them against its own limit
+        size += min(MAX_GROWTH, loaded.contents.size // old.size * (new.size + 32))
+    return loaded, files.work_out(call, work, size, is_small=not everywhere and _is_small(loaded, old, new))
 
 
 def _plan_v4a(call: Invocation, patch: Payload) -> tuple[Loaded, Plan]:

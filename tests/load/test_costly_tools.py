@@ -66,6 +66,13 @@ def test_a_large_file_is_patched_and_keeps_its_secret(tools, mode):
     tools.sh(f"{{ {lines.format('new')}; }} | cmp - f")
 
 
+def test_a_patch_whose_paths_are_past_the_limit_changes_nothing(tools):
+    folder = "/".join(["d" * 200] * 15)
+    rows = "".join(f"*** Add File: {folder}/{number}\n+a\n" for number in range(200))
+    result = tools.patch(patch=f"*** Begin Patch\n{rows}*** End Patch")
+    assert (result.error.code, tools.sh("ls -A")) == ("limit_exceeded", "")
+
+
 def test_a_secret_that_a_program_read_through_a_child_stays_masked(tools):
     tools.sh("{ echo db://me:hunter22x@h; yes \"$(printf '%0999d')\" | head -n 400; } > f")
     output = tools.run("print(read_file('f')['text'].split(':')[2].split('@')[0])")

@@ -32,10 +32,10 @@ def answer(size, kind=bytes):
     return kind(b"x" * size)
 
 
-def spin(seconds):
+def spin(seconds, check=checkpoint):
     end = time.thread_time() + seconds
     while time.thread_time() < end:
-        checkpoint()
+        check()
     return os.getpid()
 
 

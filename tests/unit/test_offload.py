@@ -141,6 +141,12 @@ def test_small_work_runs_inline_until_it_proves_slow(monkeypatch):
     assert run(work.pid, is_small=True, until=of("b")) == os.getpid()
 
 
+def test_of_a_sessions_slow_small_jobs_only_the_first_few_run_inline(threads):
+    slow = [threads.submit(run, work.spin, 0.05, int, is_small=True) for _ in range(5)]
+    assert run(work.pid, is_small=True, until=of("quiet")) == os.getpid()
+    assert [it.result(PATIENCE) for it in slow].count(os.getpid()) == 3
+
+
 def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
     origin = Origin("mcp", "many")
     listings = [Listing(name=f"list_the_items_of_{it * 7919}", parameters={}) for it in range(3000)]

@@ -50,7 +50,7 @@ def unified_diff(document: Document, edits: list[Edit], old: str | None, new: st
     parts = [f"--- {_label('a', old)}\n+++ {_label('b', new)}\n"]
     before, shift = document.shown, 0
     has_secrets = before is not document.lines
-    after = Document(document.edited(edits), mask=document.mask).shown if has_secrets else None
+    after = Document(document.edited(edits), document.check, document.mask).shown if has_secrets else None
     for group in _grouped(_narrowed(document, edits)):
         start, stop = max(0, group[0].start - CONTEXT), min(len(document.lines), group[-1].stop + CONTEXT)
         rows, done, growth = [], start, 0

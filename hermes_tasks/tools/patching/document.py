@@ -127,6 +127,7 @@ class Document:
     @cached_property
     def shown(self) -> Lines:
         """The lines to quote. The file is masked whole, since a part may not show what is a secret."""
+        self.check()
         text = self.mask(self.lines.text)
         return self.lines if text == self.lines.text else Lines(text)
 
