@@ -9,7 +9,14 @@ from itertools import islice
 from operator import getitem
 from typing import Any, NamedTuple
 
-from jsonschema_rs import Draft4Validator, Draft7Validator, ValidationError, Validator, validator_for
+from jsonschema_rs import (
+    Draft4Validator,
+    Draft7Validator,
+    ValidationError,
+    ValidationErrorKind,
+    Validator,
+    validator_for,
+)
 
 from hermes_tasks.model.arguments import decode_arguments, has_more_values, is_deeper
 from hermes_tasks.model.result import CallFailedError
@@ -233,6 +240,8 @@ def _explain(error: ValidationError, schema: Any) -> Iterator[str]:
             yield f"{subject} cannot be {_show(given)}. Choose from: {choices}."
         case "minLength" | "minItems" | "minProperties" if rule == 1:
             yield f"{subject} must not be empty."
+        case "pattern" if isinstance(error.kind, ValidationErrorKind.BacktrackLimitExceeded):
+            yield f"{subject} cannot be checked: matching it with its pattern takes too many steps."
         case "pattern" if "\0" in given:
             yield f"{subject} must not contain a NUL character."
         case "anyOf" | "oneOf":

@@ -24,7 +24,8 @@ KEPT_CHARS = 2048
 KEPT_VALUES = 100
 """Arguments within both stay parsed while their call runs. Programs can have thousands of calls running."""
 MAX_OTHER_BYTES = 256 * 1024
-"""Of what a built-in tool does not take as a payload."""
+MAX_OTHER_VALUES = 1000
+"""Both are of what a built-in tool does not take as a payload."""
 _ABRIDGED_CHARS = 200
 
 
@@ -86,7 +87,7 @@ def _as_payloads(summary: str, checked: Checked, expected: Expected) -> Examined
     kept = dict(arguments) if expected.is_built_in else {}
     large = {name: kept[name] for name in expected.payloads if name in kept}
     kept |= {name: _abridged(it) for name, it in large.items()}
-    if has_more_values(kept, KEPT_VALUES) or as_json(kept).size > MAX_OTHER_BYTES:
+    if has_more_values(kept, MAX_OTHER_VALUES) or as_json(kept).size > MAX_OTHER_BYTES:
         name = max(kept, key=lambda it: as_json(kept[it]).size)
         return Examined(summary, Checked(None, [*checked.problems, f"'{name}' is too large."]))
     found = Examined(summary, checked._replace(arguments=kept))

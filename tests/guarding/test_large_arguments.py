@@ -152,17 +152,18 @@ def test_more_values_than_a_hook_is_given_are_refused(client):
     assert (result.error.code, result.error.details["started"]) == ("limit_exceeded", False)
 
 
-def test_a_pattern_that_backtracks_for_minutes_holds_up_no_other_call(client):
+def test_a_pattern_that_would_backtrack_for_a_minute_is_stopped_and_holds_up_no_other_call(client):
     words = {"type": "array", "items": {"not": {"pattern": r"^(a|a(?=a)|aa)*\1b$"}}}
     tools, quiet = (new_session(client, gateway_tools=[taking("words", words=words)]) for _ in range(2))
-    slow = [tools.session.submit("words", {"words": ["a" * 40] * 1400}) for _ in range(4)]
-    for call in slow:
-        assert next(iter(call.events(timeout=PATIENCE))).type in ("queued", "started")
+    first, *others = [tools.session.submit("words", {"words": ["a" * 14] * 3400}) for _ in range(4)]
+    assert next(others[-1].events(timeout=PATIENCE)).type == "started"
     assert quiet.words(words=["c"]).status == "ok"
     assert "words.0" in quiet.words(words=["aab"]).error.message
-    for call in slow:
+    assert "takes too many steps" in quiet.words(words=["a" * 40]).error.message
+    for call in others:
         call.cancel()
-    assert [ending_of(it) for it in slow] == [("cancelled", "cancelled")] * 4
+    assert ending_of(others[-1]) == ("cancelled", "cancelled")
+    assert first.result(5 * PATIENCE).error.code == "limit_exceeded"
 
 
 def test_the_costliest_at_once_leave_the_worker_small_and_a_quiet_session_served(fleet):

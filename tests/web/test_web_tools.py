@@ -188,6 +188,12 @@ def test_no_urls_or_too_many_are_refused_whole(web, count, advice):
     assert advice in result.value["error"]
 
 
+@pytest.mark.parametrize("more", ["a" * 300_000, [[]] * 1000], ids=["text", "values"])
+def test_urls_that_are_too_large_to_keep_during_a_fetch_are_refused(web, more):
+    result = Tools(web.session()).web_extract(urls=[{"url": web.page(b""), "more": more}])
+    assert (result.error.details["violations"], web.seen) == (["'urls' is too large."], [])
+
+
 def test_a_long_page_is_masked_and_then_loses_its_middle(web):
     url = web.page(typed("a" * 1490 + SECRET + "m" * 200_000 + "z" * 500))
     [content] = web.contents(url, char_limit=1)

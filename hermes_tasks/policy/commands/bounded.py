@@ -21,7 +21,7 @@ INLINE_PYTHON_CHARS = 8192
 """Python's parser cannot be interrupted."""
 CPU_SECONDS = 20
 MEMORY_BYTES = 512 * MIB
-"""Text of over half a MiB gets twice as much."""
+"""Text of over half a MiB gets twice as much of both."""
 _TINY_BYTES = 1024
 _PRELOADED = "hermes_tasks.policy.commands.preloaded"
 
@@ -90,7 +90,8 @@ class BoundedGuard:
             with suppress(inline.NotInlineError):
                 return inline.run(here, cancellation.owner)
         work = partial(_judge_in_child, *self._settings, subject, circumstances.cwd, circumstances.needs_cwd)
-        limits = Limits(MEMORY_BYTES * (2 if subject.size > MIB // 2 else 1), CPU_SECONDS)
+        factor = 2 if subject.size > MIB // 2 else 1
+        limits = Limits(MEMORY_BYTES * factor, CPU_SECONDS * factor)
         try:
             return run_in_child(work, cancellation, "Checking the command", limits, imports=[_PRELOADED])
         except ChildFailedError as error:
