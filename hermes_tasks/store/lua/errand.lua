@@ -22,7 +22,7 @@ elseif tool ~= '' then
   step_aside(id, parent, call)
 end
 
-local errand = fields(record, 'state', 'epoch', 'beats', 'outcome', 'taker')
+local errand = fields(record, 'state', 'epoch', 'beats', 'taker')
 -- After a failover, that it was taken may be among what was lost.
 local state = (errand.state == 'offered' and errand.epoch ~= epoch()) and 'lost' or errand.state or 'lost'
 local function tell(channel)
@@ -41,6 +41,6 @@ elseif state ~= 'taken' or not is_wanted then
   end
 end
 redis.call('EXPIRE', record, ERRAND_TTL)
-local outcome = errand.outcome or ''
+local size = redis.call('HSTRLEN', record, 'outcome')
 return {(is_wanted or state == 'done' or state == 'lost') and state or errand.taker and 'abandoned' or 'withdrawn',
-  errand.beats or 0, #outcome <= INLINE_BYTES and outcome or '', #outcome}
+  errand.beats or 0, size <= INLINE_BYTES and field(record, 'outcome') or '', size}
