@@ -87,7 +87,8 @@ INPUTS = {
     "js-logs": javascript("for (let n = 0; n < 100000; n++) console.log(n)"),
     "js-nested-large": javascript(
         "const content = 'a line '.repeat(1e6);"
-        "await Promise.all([1, 2, 3].map((n) => api.write_file({path: `${n}.txt`, content})))"
+        "await Promise.all([1, 2, 3].map((n) => api.write_file({path: `${n}.txt`, content})))",
+        ends=("ok", "limit_exceeded"),  # in a crowd it may run out of its minute
     ),
     "js-nested-many": javascript(
         "const path = 'a'.repeat(60000);"

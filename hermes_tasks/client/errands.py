@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.client.bells import Bells
+from hermes_tasks.client.large_writes import turn_to_write
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError, HermesTasksError
 from hermes_tasks.model.functions import Context, FunctionTool, failed
@@ -94,5 +95,5 @@ class ErrandRunner:
 
     def _report(self, errand_id: str, outcome: str) -> None:
         finish = partial(errands.finish, self._store, errand_id, self._bells.channel, outcome)
-        with suppress(BrokerUnavailableError):
+        with suppress(BrokerUnavailableError), turn_to_write(outcome):
             through_outages(finish, lambda: not self._bells.is_closed)

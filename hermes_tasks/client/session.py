@@ -15,6 +15,7 @@ from hermes_tasks.client.call import Call, OnProposals
 from hermes_tasks.client.connection import WATCHDOG_SECONDS, Connection
 from hermes_tasks.client.deleting import delete
 from hermes_tasks.client.errands import GatewayTools
+from hermes_tasks.client.large_writes import turn_to_write
 from hermes_tasks.client.manner import BLOCKING, Manner, finished, iterated
 from hermes_tasks.client.sending import Sender
 from hermes_tasks.client.transfers import Download, OnProgress, Path, Transfer, Upload
@@ -261,9 +262,10 @@ class Session:
     def _send(self, new: NewCall, waiter: str = "") -> tuple[Call, bool]:
         """Gives the call, and whether this is what put it on its way."""
         self._connection.attend()  # anew after a fork
-        sender = Sender(self._connection.store, new, waiter)
-        while (submission := sender.send()).outcome == "no_session":
-            self._reopen()
+        with turn_to_write(new.arguments):
+            sender = Sender(self._connection.store, new, waiter)
+            while (submission := sender.send()).outcome == "no_session":
+                self._reopen()
         if submission.outcome == "conflict":
             raise IdempotencyError(
                 f"The idempotency key {new.idempotency_key!r} was used for call {submission.id}, "
