@@ -39,6 +39,7 @@ _WHY_REPLACED = {
     "lost": "The environment was lost, and was restarted.",
     "memory": "The environment ran out of memory, and was restarted.",
     "settings": "The environment was restarted, because its settings have changed.",
+    "stopped": "The environment was restarted, because its worker had been stopped.",
 }
 logger = logging.getLogger(__name__)
 

@@ -51,9 +51,13 @@ def _leave_nothing(worker: Worker, is_temporary: bool) -> None:
     for backend in worker.lifecycle.maker.used.values() if is_temporary else ():
         _remove_workspaces(backend)
     if not worker.store.address.socket_path:
-        # Or the next run, which may have fewer workers, would wait for this one.
+        records = worker.lifecycle.records
         with suppress(HermesTasksError):
-            workers.leave(worker.store, worker.lifecycle.records.lease())
+            for environment in made:  # or the next run would take them for lost
+                records.retire(environment, "stopped")
+                records.remove(environment)
+            # Or the next run, which may have fewer workers, would wait for this one.
+            workers.leave(worker.store, records.lease())
     os._exit(0)
 
 

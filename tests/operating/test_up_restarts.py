@@ -81,6 +81,9 @@ def test_files_grants_audit_and_addresses_survive_each_way_to_stop(up, sleeper):
         up.state.chmod(0o755)
         client = up.start()
         assert (addresses(up), stat.S_IMODE(up.state.stat().st_mode)) == (first, 0o700)
+        notice = client.session("a").call("terminal", {"command": "true"}).notices[0]
+        why = "was lost" if count == 4 else "its worker had been stopped"  # after Redis was killed
+        assert (why in notice, "files are kept" in notice) == (True, True)
         assert [Tools(client.session(it)).get("note").decode() for it in "abcd"] == list("abcd")
         tools = Tools(client.session("s", on_approval=lambda _: "deny"))
         assert (tools.terminal(**MARK).status, marks(tools), len(client.grants())) == ("ok", count, 1)
