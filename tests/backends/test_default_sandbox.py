@@ -5,18 +5,21 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import uuid
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
 from hermes_tasks.store import overview
-from support.machine import ROOT, open_folder
+from support.machine import ROOT, missing, open_folder
 from support.services import Fleet, clean_environment
 from support.sessions import Tools, profile
 from support.sites import on
+from support.unprivileged import UID
 from support.waiting import eventually
 
 every_sandbox = on("bubblewrap", "landlock", "old-landlock")
@@ -59,7 +62,19 @@ def install_programs(site, folder):
     write(home / ".cargo/credentials.toml", SECRET)
     write(gateway / "manage", "#!/bin/sh\necho in a project", 0o755)
     write(gateway / "users.db", SECRET)
-    return f"{site.path}:{gateway}/.venv/bin:{home}/.local/bin:{home}/.cargo/bin:{gateway}"
+    write(gateway / "_speedups.cpython-311-x86_64-linux-gnu.so", "")
+    write(gateway / "copied-from-windows.yaml", SECRET, 0o777)
+    write(gateway / ".venv/bin/activate", f"export OPENAI_API_KEY={SECRET}")
+    conda = folder / "conda"
+    write(conda / "bin/snake", '#!/bin/sh\ncat "$(dirname "$0")/../etc/conda/activate.d/gdal.sh"', 0o755)
+    write(conda / "etc/conda/activate.d/gdal.sh", "with conda\n")
+    write(conda / ".condarc", f"channels: [https://example.com/t/{SECRET}/private]")
+    for prefix in (conda, conda / "envs/gateway"):
+        write(prefix / "conda-meta/state", json.dumps({"env_vars": {"CHAT_TOKEN": SECRET}}))
+        write(prefix / "etc/conda/activate.d/env_vars.sh", f"export BROKER=redis://:{SECRET}@broker")
+    for number in range(600):  # more than one argument of a command can list
+        write(conda / f"conda-meta/{number:0240}.json", "{}")
+    return f"{site.path}:{gateway}/.venv/bin:{home}/.local/bin:{home}/.cargo/bin:{gateway}:{conda}/bin"
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +96,7 @@ def served(site):
             "plain": {"terminal": {"confine": False}},
             "guarded": {"approvals": {"mode": "manual"}},
             "warm": {"terminal": {"warm_pool": 1}},
+            "surrounded": {"terminal": {"confine_paths": [str(folder)]}},
             "offline": {"terminal": {"confine_network": False}},
         }
         fleet.worker(profiles=profiles, env={"WORKERS_OWN": SECRET})
@@ -97,6 +113,8 @@ def test_what_the_plain_machine_shows_is_hidden(served, site):
     assert len(theirs) == 3
     private = [served.env_file, worker.config, served.folder / "gateway/users.db", *theirs]
     private += [home / it for it in (".local/bin/secrets.env", ".local/share/keyrings/login")]
+    installed = [*served.folder.glob("gateway/**/*"), *served.folder.glob("conda/**/*")]
+    private += [it for it in installed if it.is_file() and SECRET.encode() in it.read_bytes()]
     attempts = [f"grep -q . {path}" for path in (*private, home / ".cargo/credentials.toml")]
     attempts += [
         f"ls {served.folder}/state/guests",
@@ -158,8 +176,8 @@ def test_it_has_the_network_and_none_of_the_machines_socket_files(served):
 @every_sandbox
 def test_the_programs_on_the_workers_path_run(served):
     tools = served.open("s")
-    expected = ["from a venv", "by a link", "beside credentials", "in a project", "yes"]
-    assert tools.sh("greet; linked; echo; crate; manage; echo $FROM_INIT").splitlines() == expected
+    expected = ["from a venv", "by a link", "beside credentials", "in a project", "with conda", "yes"]
+    assert tools.sh("greet; linked; echo; crate; manage; snake; echo $FROM_INIT").splitlines() == expected
     assert not succeeds(tools, "touch $(dirname $(which greet))/planted")
     pool = "import multiprocessing; print(multiprocessing.get_context('fork').Pool(2).map(abs, [-1]))"
     assert tools.run(pool) == "[1]\n"
@@ -220,6 +238,23 @@ def test_the_workers_own_files_inside_a_cwd_are_hidden_or_the_call_says_why_not(
     else:
         assert result.error.code == "backend_unavailable"
         assert f"cannot hide the worker's own {served.env_file}" in result.error.message
+
+
+@both_sandboxes
+def test_a_state_folder_inside_a_folder_that_is_shown_is_usable_and_hidden(served):
+    theirs = served.open("other").sh("echo private > theirs; realpath theirs")
+    tools = served.open("s", profile="surrounded")
+    assert tools.sh(f"echo mine > file; cat file {served.folder}/gateway/users.db") == f"mine\n{SECRET}"
+    assert not succeeds(tools, f"cat {theirs}")
+
+
+@both_sandboxes
+def test_a_program_that_is_uninstalled_stops_no_later_sandbox(served, site):
+    program = write(served.folder / "passing/bin/passing", "#!/bin/sh\necho here", 0o755)
+    (site.programs / "passing").symlink_to(program)
+    assert served.open("before").sh("passing") == "here"
+    shutil.rmtree(served.folder / "passing")
+    assert served.open("after").sh("echo works") == "works"
 
 
 def doctor(site, folder, terminal):
@@ -298,6 +333,27 @@ def test_an_embedded_client_is_sandboxed_and_a_persons_own_command_is_not(site, 
     assert output("call", "terminal", arguments).strip() == "readable"
     monkeypatch.setattr(site, "entry", ["-c", EMBEDDED])
     assert output(command).strip() == "hidden"
+
+
+@both_sandboxes
+def test_root_runs_a_users_programs_and_shows_no_server_in_usr_local(site, short_path):
+    if os.getuid() != 0:
+        missing("root")
+    home, local = short_path / "alice", short_path / "local"
+    write(home / "bin/hers", "#!/bin/sh\necho hers", 0o755)
+    os.chown(home, UID, UID)
+    home.chmod(0o750)
+    write(local / "share/words", "shared\n")
+    write(local / "redis/redis.conf", f"requirepass {SECRET}")
+    python = Path(sys.executable).resolve()
+    if python.is_relative_to("/usr/local"):
+        pytest.skip("The test would cover its own Python.")
+    mounting = ["unshare", "--mount", "sh", "-c", f'mount --bind {local} /usr/local && exec "$@"', "sh"]
+    command = "hers; cat /usr/local/share/words /usr/local/redis/redis.conf 2>&-"
+    env = clean_environment() | {"PATH": f"{site.path}:{home}/bin"}
+    argv = [*mounting, sys.executable, "-c", EMBEDDED, command]
+    done = subprocess.run(argv, capture_output=True, text=True, env=env, timeout=60, check=True)
+    assert done.stdout.split() == ["hers", "shared"]
 
 
 @on("landlock")

@@ -66,7 +66,8 @@ def command(view: View, folders: Folders, *, network: bool) -> list[str]:
         raise BackendError(
             "terminal.confine needs bubblewrap. Install it, so that bwrap is on the worker's PATH"
         )
-    argv = [program, *_isolation(network=network, override=folders.needs_override and not view.is_strict)]
+    override = not view.is_strict and folders.needs_override(view.readable)
+    argv = [program, *_isolation(network=network, override=override)]
     argv += ["--proc", "/proc", "--dev", "/dev"]
     for device in () if view.is_strict else (path for pattern in _GPUS for path in glob(pattern)):
         argv += ["--dev-bind", device, device]
@@ -77,9 +78,9 @@ def command(view: View, folders: Folders, *, network: bool) -> list[str]:
         *zip((folders.home, folders.tmp, shared), SCRATCH, strict=True),
     ):
         argv += ["--bind", str(folder), seen_as]
-    argv += [*_readable(view), *_account(folders.guest / "passwd")]
+    argv += [*_readable(view, folders.work), *_account(folders.guest / "passwd")]
     if folders.is_borrowed:
-        argv += _bind("--bind", folders.work, folders.work, view.private)
+        argv += _bind("--bind", folders.work, folders.work, view.private, folders.work)
     elif view.is_strict:
         argv += ["--bind", folders.work, CONTAINER_WORKSPACE]
     else:
@@ -123,12 +124,12 @@ def _account(file: Path) -> list[str]:
     return ["--ro-bind", str(file), "/etc/passwd"]
 
 
-def _readable(view: View) -> list[str]:
+def _readable(view: View, work: str) -> list[str]:
     # Sorted, so that no folder is mounted over one inside it.
-    return [word for path in sorted(view.readable) for word in _bind("--ro-bind", path, path, view.hidden)]
+    return [word for it in sorted(view.readable) for word in _bind("--ro-bind", it, it, view.hidden, work)]
 
 
-def _bind(option: str, folder: str, seen_as: str, hidden: Iterable[Path]) -> list[str]:
+def _bind(option: str, folder: str, seen_as: str, hidden: Iterable[Path], work: str) -> list[str]:
     """Mounts a folder, and covers the hidden files that lie inside it."""
     root = os.path.realpath(folder)
     inside = {it.relative_to(root) for it in hidden if str(it).startswith(f"{root}/") and it.exists()}
@@ -139,8 +140,10 @@ def _bind(option: str, folder: str, seen_as: str, hidden: Iterable[Path]) -> lis
         argv += [option, str(root / path), str(seen_as / path)]
     for path in outermost:
         target = str(seen_as / path)
-        is_folder = (root / path).is_dir()
-        argv += (
-            ["--tmpfs", target, "--remount-ro", target] if is_folder else ["--ro-bind", os.devnull, target]
-        )
+        if (root / path).is_dir():
+            # A workspace is mounted inside the state folder, when its cover is read-only already.
+            mount_point = ["--dir", work] if Path(work).is_relative_to(target) else []
+            argv += ["--tmpfs", target, *mount_point, "--remount-ro", target]
+        else:
+            argv += ["--ro-bind", os.devnull, target]
     return argv

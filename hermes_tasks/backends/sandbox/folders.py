@@ -1,6 +1,9 @@
 """The folders that a session can write to in a sandbox."""
 
 import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +22,17 @@ class Folders:
     def tmp(self) -> Path:
         return self.guest / "tmp"
 
-    @property
-    def needs_override(self) -> bool:
-        """Whether a worker that is root has to keep its right to write to another user's folder."""
-        return os.geteuid() == 0 and os.stat(self.work).st_uid != 0
+    def needs_override(self, readable: Iterable[str]) -> bool:
+        """Whether a worker that is root has to keep its right to use another user's folders, as with sudo."""
+        if os.geteuid() != 0:
+            return False
+        paths = (self.work, str(self.guest), *readable)
+        on_the_way = {it for path in paths for it in (Path(path), *Path(path).parents)}
+        return os.stat(self.work).st_uid != 0 or any(map(_is_closed_to_root, on_the_way))
+
+
+def _is_closed_to_root(path: Path) -> bool:
+    with suppress(OSError):
+        info = path.stat()
+        return stat.S_ISDIR(info.st_mode) and info.st_uid != 0 and not info.st_mode & stat.S_IXOTH
+    return False

@@ -60,8 +60,10 @@ def command(view: View, folders: Folders, *, network: bool) -> list[str]:
         "device": [path for name in _DEVICES for path in glob(f"/dev/{name}")],
         "shared": list(_without(_SHARED_MEMORY, hidden)),
     }
-    order = {"rules": rules, "abi": launcher.abi(), "override": folders.needs_override}
-    return [os.path.realpath(sys.executable), "-I", "-S", launcher.__file__, json.dumps(order)]
+    order = {"rules": rules, "abi": launcher.abi(), "override": folders.needs_override(view.readable)}
+    # In a file, since a folder that is given entry by entry can be too much for one argument.
+    (file := folders.guest / "landlock.json").write_text(json.dumps(order), encoding="ascii")
+    return [os.path.realpath(sys.executable), "-I", "-S", launcher.__file__, str(file)]
 
 
 def variables(folders: Folders) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """A program that puts itself under Landlock and then becomes another. It imports nothing of ours.
 
-Its first argument is JSON, with the paths for each kind of access. The rest is the command to run.
+Its first argument is a JSON file, with the paths for each kind of access. The rest is the command to run.
 """
 
 import ctypes
@@ -115,7 +115,8 @@ def _restrict_system_calls(numbers: dict[str, int], version: int) -> None:
 
 
 def _main() -> None:
-    order, command = json.loads(sys.argv[1]), sys.argv[2:]
+    with open(sys.argv[1], "rb") as file:
+        order, command = json.load(file), sys.argv[2:]
     try:
         _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         _restrict_files(order["rules"], order["abi"])

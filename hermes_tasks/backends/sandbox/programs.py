@@ -1,5 +1,6 @@
 """Finds the files that the programs on a PATH need, without the projects and credentials beside them."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ _PREFIX_PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "
 _VERSION_MANAGER_PARTS = ("versions", "version", "installs", "plugins", "*.d")
 # A folder that has one of these holds nothing but conda, Go, a JDK, Maven or Homebrew.
 _INSTALLATION_MARKS = ("conda-meta", "pkg/tool", "lib/jvm.cfg", "bin/m2.conf", "Cellar")
+_PROJECT_MARKS = (".git", ".env", "pyproject.toml", "requirements.txt")
 _DISTRIBUTION_FOLDERS = ("/usr/bin", "/usr/sbin")
 _INTERPRETER = re.compile(rb"""(?:\A#! *|\bexec'? +["']?)(/[^\s"'$]+)""")
 _VENV_HOME = re.compile(r"^home *= *(/.+)$", re.M)
@@ -22,7 +24,15 @@ def needed_by(search_path: str, programs: Iterable[str]) -> list[Path]:
     """Returns the files and folders that run `programs` and those on `search_path`."""
     folders = [it for it in dict.fromkeys(search_path.split(":")) if os.path.isabs(it) and os.path.isdir(it)]
     # The times are part of the cache's key, so that a program that is installed later is found.
-    return _search(tuple((it, os.stat(it).st_mtime_ns) for it in folders), tuple(programs))
+    found = _search(tuple((it, os.stat(it).st_mtime_ns) for it in folders), tuple(programs))
+    return [*filter(os.path.exists, found)]  # a link's target can go without a change to those times
+
+
+def has_program_header(path: Path) -> bool:
+    """Being executable proves little: in a copy from Windows, every file is."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4).startswith((b"#!", b"\x7fELF"))
+    return False
 
 
 @lru_cache(16)
@@ -41,7 +51,9 @@ def _search(folders: tuple[tuple[str, int], ...], programs: tuple[str, ...]) -> 
             waiting += _base_pythons(program.parent.parent)
         by_folder[program.parent].append(program)
         waiting += _run_by(program)
-    needed = (path for folder, found in by_folder.items() for path in _installation(folder) or found)
+    needed: list[Path] = []
+    for folder, found in by_folder.items():
+        needed += _installation(folder) or filter(has_program_header, found)
     return list(dict.fromkeys(needed))
 
 
@@ -78,13 +90,19 @@ def _base_pythons(prefix: Path) -> list[Path]:
     return []
 
 
+def _is_application(folder: Path) -> bool:
+    """Whether it is a program that comes with its own libraries, as Chrome does."""
+    names = [it.name for it in _entries(folder)]
+    is_project = folder == Path.home() or any(it in _PROJECT_MARKS for it in names)
+    return not is_project and bool(fnmatch.filter(names, "lib*.so*"))
+
+
 def _installation(folder: Path) -> list[Path]:
     """Returns what was installed with the programs in a folder. It is empty if they stand alone."""
     if "node_modules" in folder.parts:
         return [Path(*folder.parts[: folder.parts.index("node_modules") + 1])]
     if folder.name not in _PROGRAM_FOLDERS:
-        is_application = folder != Path.home() and any(it.suffix == ".so" for it in _entries(folder))
-        return [folder] if is_application else []
+        return [folder] if _is_application(folder) else []
     prefix = folder.parent
     if prefix == Path.home():
         return [folder]

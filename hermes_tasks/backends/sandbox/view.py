@@ -28,11 +28,21 @@ _MORE_FROM_ETC = (
     "ssl/cert.pem pki/tls/cert.pem pki/tls/openssl.cnf ssh/ssh_known_hosts maven/m2.conf maven/logging"
 )
 _HARDWARE_AND_PACKAGES = "/sys/devices /sys/class /sys/bus /sys/module /sys/kernel/mm /nix/store /gnu/store"
-# Images keep their application in /usr/src or /usr/local/app, and its settings in /usr/local/etc.
-_NOT_FROM_USR = ("src", "local", "app", "etc")
+# The rest of /usr and /usr/local may be an application or a server, with its settings and data.
+_FROM_USR = (
+    "bin sbin lib lib32 lib64 libx32 libexec include share games man *-linux-* *-mingw32 cuda* texlive "
+    "*ssl*/lib* *ssl*/cert* *ssl*/openssl.cnf"
+)
+# Where people set variables, and so secrets, in a virtual environment's `bin` and in conda.
+_ACTIVATION_FILES = "*activate activate.*"
+_CONDA_SETTINGS = (
+    "bin/*activate .condarc condarc condarc.d/* conda-meta/state etc/conda/*activate.d/* "
+    "etc/conda/env_vars.d/*"
+)
 _PACKAGE_SETTINGS = "pip.conf xdg/pip/* uv/uv.toml npmrc gitconfig gitattributes maven/*.xml conda/*condarc"
 _CREDENTIAL = re.compile(
-    rb"(?i)://[^/\s]{1,999}@|PRIVATE KEY"
+    rb"(?i)://[^/\s]{1,999}@|/t/[\w-]{8}"
+    rb"|(?-i:(KEY|TOKEN|SECRET|PASSW(OR)?D|_PASS|CREDENTIALS?)\b)"
     rb"|(password|token|_auth|secret|authorization|extraheader)\w{0,9} *[=:>]"
 )
 _SHIMS = re.compile(r"(?P<root>/.*/\.?(?P<manager>pyenv|rbenv|nodenv))/shims/?")
@@ -53,11 +63,11 @@ class View:
         self._toolchain_variables: dict[str, str] = {}
         self.hidden = list(self.private)
         """What is left out of the readable folders."""
-        given = [os.path.abspath(os.path.expanduser(path)) for path in terminal.confine_paths]
-        for path in (*given, *filter(None, [cwd])):
+        self._given = [os.path.abspath(os.path.expanduser(path)) for path in terminal.confine_paths]
+        for path in (*self._given, *filter(None, [cwd])):
             if self._is_workers(path):
                 raise BackendError(f"A sandbox cannot be given {path}, which has the worker's own files")
-        self.readable = [*_existing(_SYSTEM), *_existing(_FROM_ETC, "/etc"), *given]
+        self.readable = [*_existing(_SYSTEM), *_existing(_FROM_ETC, "/etc"), *self._given]
         if self.is_strict:
             self._add_strict()
         else:
@@ -99,15 +109,18 @@ class View:
             self._add([os.path.dirname(self.python), *_existing("lib include", sys.base_prefix)])
 
     def _add_default(self) -> None:
-        for folder in ("/usr", "/usr/local"):
-            self._add(it for it in _existing("*", folder) if os.path.basename(it) not in _NOT_FROM_USR)
+        self._add([*_existing(_FROM_USR, "/usr"), *_existing(_FROM_USR, "/usr/local")])
+        self._add(_library_folders())
         self._add([*_existing(_MORE_FROM_ETC, "/etc"), *_existing(_HARDWARE_AND_PACKAGES)])
         self._add(filter(_has_no_credential, _existing(_PACKAGE_SETTINGS, "/etc")))
-        self._add(it for it in self.init_files() if os.path.isabs(it) and os.path.isfile(it))
+        init_files = [it for it in self.init_files() if os.path.isabs(it) and os.path.isfile(it)]
+        self._add(init_files)
         needed = programs.needed_by(variables.scrubbed()["PATH"], filter(os.path.isabs, [self.python]))
-        for folder in self._add(sorted(map(str, needed))):
-            if os.path.basename(folder) not in ("lib", "lib64", "include", "share", "node_modules"):
-                self.hidden += _secrets_in(folder)
+        self._add(sorted(map(str, needed)))
+        asked_for = {Path(it).resolve() for it in (*init_files, *self._given)}
+        for folder in needed:
+            if folder.name not in ("lib", "lib64", "include", "share", "node_modules"):
+                self.hidden += (it for it in _secrets_in(str(folder)) if it not in asked_for)
         with suppress(OSError):  # a gateway that starts its own worker has its .env there
             self.hidden += Path.cwd().glob(".env*")
         self._add_toolchains()
@@ -115,7 +128,8 @@ class View:
     def _add_toolchains(self) -> None:
         """Some programs find their files through HOME, which is another folder in the sandbox."""
         rustup = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
-        if os.path.isdir(f"{rustup}/toolchains") and (self.shows(rustup) or self._add([rustup])):
+        if os.path.isdir(f"{rustup}/toolchains"):
+            self._add([rustup])
             self._toolchain_variables["RUSTUP_HOME"] = rustup
         for shims in filter(None, map(_SHIMS.fullmatch, variables.scrubbed()["PATH"].split(":"))):
             self._toolchain_variables[f"{shims['manager'].upper()}_ROOT"] = shims["root"]
@@ -127,14 +141,10 @@ class View:
         if os.path.exists("/etc/gitconfig") and not self.shows("/etc/gitconfig"):
             self._toolchain_variables["GIT_CONFIG_NOSYSTEM"] = "1"  # git stops at a file that it cannot read
 
-    def _add(self, paths: Iterable[str]) -> list[str]:
-        """Returns those that were not shown already."""
-        added = []
+    def _add(self, paths: Iterable[str]) -> None:
         for path in paths:
             if not (self.shows(path) or self._is_workers(path)):
                 self.readable.append(path)
-                added.append(path)
-        return added
 
     def _is_workers(self, path: str) -> bool:
         real = os.path.join(os.path.realpath(path), "")
@@ -146,11 +156,31 @@ def _existing(patterns: str, folder: str = "/") -> list[str]:
     return [path for paths in found for path in sorted(paths) if os.path.exists(path)]
 
 
+def _library_folders() -> list[str]:
+    """Returns those in which the dynamic linker looks, such as a GPU driver's."""
+    lines: list[str] = []
+    for file in _existing("ld.so.conf ld.so.conf.d/*.conf", "/etc"):
+        with suppress(OSError):
+            lines += Path(file).read_text(errors="replace").splitlines()
+    return [os.path.normpath(it) for it in map(str.strip, lines) if os.path.isabs(it) and os.path.isdir(it)]
+
+
 def _secrets_in(folder: str) -> list[Path]:
+    """Returns the files among a folder's programs that are named like a secret, or that set one."""
+    named: list[Path] = []
     with suppress(OSError):
-        named = (Path(folder, name).absolute() for name in os.listdir(folder) if _SECRET_NAME.search(name))
-        return [it.resolve() for it in named if it.is_file() and not os.access(it, os.X_OK)]
-    return []
+        named = [Path(folder, name) for name in os.listdir(folder) if _SECRET_NAME.search(name)]
+    settings = _existing(_ACTIVATION_FILES, folder)
+    if os.path.isdir(f"{folder}/conda-meta"):
+        for prefix in (folder, *_existing("envs/*", folder)):
+            settings += _existing(_CONDA_SETTINGS, prefix)
+    found = [it for it in named if os.path.isfile(it) and not _is_runnable(it)]
+    found += (Path(it) for it in settings if os.path.isfile(it) and not _has_no_credential(it))
+    return [it.resolve() for it in found]
+
+
+def _is_runnable(path: Path) -> bool:
+    return os.access(path, os.X_OK) and programs.has_program_header(path)
 
 
 def _is_ca_file(path: str) -> bool:
