@@ -13,7 +13,7 @@ from hermes_tasks.model.result import Message, Result
 from hermes_tasks.model.text import shorten
 from hermes_tasks.store.aborting import abort, aborting_on_error
 from hermes_tasks.store.archive import Archive, archive_of
-from hermes_tasks.store.connection import Store, digest_of, is_id
+from hermes_tasks.store.connection import ForbiddenError, Store, digest_of, is_id
 from hermes_tasks.store.control import control_channel, revoke_message
 
 Operation = Literal["tool", "info", "upload", "download", "close", "close_children"]
@@ -199,6 +199,8 @@ def cancel(store: Store, call_id: str, reason: str, *, revoke: bool = False) -> 
     )
     try:
         return bool(store.run("cancel", call_id, reason, *broadcast))
+    except ForbiddenError:  # the call is sound, and this user may not end it
+        raise
     except StoreError:
         if abort(store, call_id) is None:  # it is running, and may not have been told
             raise
