@@ -257,6 +257,16 @@ def test_a_program_that_is_uninstalled_stops_no_later_sandbox(served, site):
     assert served.open("after").sh("echo works") == "works"
 
 
+@both_sandboxes
+def test_an_application_keeps_a_library_that_is_named_like_a_secret(served, site):
+    folder = served.folder / "application"
+    write(folder / "libtokenizer.so.1", "\x7fELF", 0o644)
+    write(folder / "token", SECRET)
+    program = write(folder / "app", f"#!/bin/sh\ncd {folder}; cat libtokenizer.so.1 token 2>&-; true", 0o755)
+    (site.programs / "app").symlink_to(program)
+    assert served.open("applied").sh("app | tail -c +2") == "ELF"
+
+
 def doctor(site, folder, terminal):
     config = write(folder / "config.yaml", yaml.safe_dump({"profiles": {"default": {"terminal": terminal}}}))
     argv = [

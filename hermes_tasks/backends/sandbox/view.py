@@ -33,6 +33,8 @@ _FROM_USR = (
     "bin sbin lib lib32 lib64 libx32 libexec include share games man *-linux-* *-mingw32 cuda* texlive "
     "*ssl*/lib* *ssl*/cert* *ssl*/openssl.cnf"
 )
+# Folders that only a package manager fills.
+_PACKAGED = re.compile(r"^(/usr)?/(s?bin|lib\w*)(/|$)|/(lib|lib64|include|share|node_modules)$")
 # Where people set variables, and so secrets, in a virtual environment's `bin` and in conda.
 _ACTIVATION_FILES = "*activate activate.*"
 _CONDA_SETTINGS = (
@@ -118,9 +120,9 @@ class View:
         needed = programs.needed_by(variables.scrubbed()["PATH"], filter(os.path.isabs, [self.python]))
         self._add(sorted(map(str, needed)))
         asked_for = {Path(it).resolve() for it in (*init_files, *self._given)}
-        for folder in needed:
-            if folder.name not in ("lib", "lib64", "include", "share", "node_modules"):
-                self.hidden += (it for it in _secrets_in(str(folder)) if it not in asked_for)
+        for folder in map(str, needed):
+            if not _PACKAGED.search(folder):
+                self.hidden += (it for it in _secrets_in(folder) if it not in asked_for)
         with suppress(OSError):  # a gateway that starts its own worker has its .env there
             self.hidden += Path.cwd().glob(".env*")
         self._add_toolchains()
@@ -174,13 +176,13 @@ def _secrets_in(folder: str) -> list[Path]:
     if os.path.isdir(f"{folder}/conda-meta"):
         for prefix in (folder, *_existing("envs/*", folder)):
             settings += _existing(_CONDA_SETTINGS, prefix)
-    found = [it for it in named if os.path.isfile(it) and not _is_runnable(it)]
+    found = [it for it in named if os.path.isfile(it) and not _is_code(it)]
     found += (Path(it) for it in settings if os.path.isfile(it) and not _has_no_credential(it))
     return [it.resolve() for it in found]
 
 
-def _is_runnable(path: Path) -> bool:
-    return os.access(path, os.X_OK) and programs.has_program_header(path)
+def _is_code(path: Path) -> bool:
+    return (".so" in path.suffixes or os.access(path, os.X_OK)) and programs.has_program_header(path)
 
 
 def _is_ca_file(path: str) -> bool:
