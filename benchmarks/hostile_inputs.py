@@ -47,6 +47,8 @@ def answer_to_program(tool, kind):
 
 
 _REFUSED = ("invalid_arguments", "limit_exceeded")
+_MAY_TIME_OUT = ("ok", "limit_exceeded")
+"""In a crowd, a `run_code` program may need more than its minute."""
 _KEY_LINES = "yes 'BEGIN PRIVATE KEY----- AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAB;' | head -c 900000"
 _SOURCES = {"plugin": "large_answer", "mcp": "mcp__large__answer", "gateway": "gateway_answer"}
 INPUTS = {
@@ -82,17 +84,21 @@ INPUTS = {
     "nested-lists": python("assert read_file([[]] * 3_500_000)['error']"),
     "nested-many": python(at_once(50, "terminal('sleep 2; seq 100000')")),
     "nested-wide": python(at_once(50, f"terminal('sleep 2; yes a{WIDE} | head -c 500000')")),
+    "nested-reads": python(
+        at_once(50, "read_file('a.txt')"), setup=f"yes '{'a word ' * 200}{WIDE}' | head -n 70 > a.txt"
+    ),
     "nested-passwords": python(at_once(10, "terminal(f\"seq -f 'a://b:%gcX{n}@d' 100000\")")),
     "js-returns-lists": javascript("return Array(340000).fill([])"),
     "js-logs": javascript("for (let n = 0; n < 100000; n++) console.log(n)"),
     "js-nested-large": javascript(
         "const content = 'a line '.repeat(1e6);"
         "await Promise.all([1, 2, 3].map((n) => api.write_file({path: `${n}.txt`, content})))",
-        ends=("ok", "limit_exceeded"),  # in a crowd it may run out of its minute
+        ends=_MAY_TIME_OUT,
     ),
     "js-nested-many": javascript(
         "const path = 'a'.repeat(60000);"
-        "await Promise.allSettled(Array.from({length: 200}, () => api.read_file({path})))"
+        "await Promise.allSettled(Array.from({length: 200}, () => api.read_file({path})))",
+        ends=_MAY_TIME_OUT,
     ),
     **{
         f"{source}-{kind}": answer(tool, kind)

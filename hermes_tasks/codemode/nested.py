@@ -2,15 +2,16 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.encoded import Encoded
+from hermes_tasks.model.encoded import Encoded, json_chunks
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import Result
 from hermes_tasks.model.scope import MadeBy
@@ -18,6 +19,11 @@ from hermes_tasks.model.scope import MadeBy
 MAX_CONCURRENT_CALLS = 64
 MAX_STANDING_ASIDE = 192
 CALL_LIMIT = "call_limit"
+OWN_READS, SHARED_READS = 2, 16
+"""How many reads and searches each program may always run at once, and how many more all programs share."""
+_READS = ("read_file", "search_files")
+_SMALL_CHARS = 16 * 1024
+_shared_reads = threading.Semaphore(SHARED_READS)
 
 
 class NestedCalls:
@@ -40,6 +46,7 @@ class NestedCalls:
         self._room = at_once
         self._queued: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
+        self._own_reads = threading.Semaphore(OWN_READS)
         self._threads = ThreadPoolExecutor(at_once + MAX_STANDING_ASIDE, "nested-call")
 
     def __enter__(self) -> "NestedCalls":
@@ -75,16 +82,37 @@ class NestedCalls:
 
     def _run(self, call_id: str, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         try:
-            with self._program.child() as cancellation:
+            with self._room_to_read(tool), self._program.child() as cancellation:
                 cancellation.on_aside = lambda is_aside: self._make_room(1 if is_aside else -1)
                 call = replace(self._parent, id=call_id, cancellation=cancellation, notices=[])
-                result = self._parent.gate(call, tool, arguments)
+                result = _off_the_heap(self._parent.gate(call, tool, arguments))
             self._hold(-arguments.size)
             # A program that is being stopped must not be woken to run its next line.
             if not self._program.reason:
                 reply(result)
         finally:
             self._make_room(1)
+
+    @contextmanager
+    def _room_to_read(self, tool: str) -> Iterator[None]:
+        """Reads end quickly and all at once, so their results would pile up on the heap."""
+        if tool not in _READS:
+            yield
+        elif _shared_reads.acquire(blocking=False):
+            try:
+                yield
+            finally:
+                _shared_reads.release()
+        else:
+            with self._own_reads:
+                yield
+
+
+def _off_the_heap(result: Result) -> Result:
+    """A program may be slow to take its results, and large ones wait for it as JSON in a file."""
+    if result.error or isinstance(result.value, Encoded) or len(str(result.value)) <= _SMALL_CHARS:
+        return result
+    return result.model_copy(update={"value": Encoded(Payload(json_chunks(result.value)))})
 
 
 def for_program(result: Result) -> Any:

@@ -6,7 +6,8 @@ import resource
 from contextlib import suppress
 
 DESCRIPTORS = 65_536
-_MAPPED_BYTES = 512 * 1024
+_MAPPED_BYTES = 96 * 1024
+"""Larger blocks are mapped. In the heap, the holes that they leave would be split and never used again."""
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
