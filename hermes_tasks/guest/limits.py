@@ -59,6 +59,8 @@ class Limits:
         self._events = self._read_events()
         self._timer: Timer | None = None
         self._notices: list[str] = []
+        self._sizes_past_limit: dict[int, int] = {}
+        """Each process's memory at the last poll, if their sum was past the limit."""
 
     @contextmanager
     def forking(self) -> Iterator[None]:
@@ -172,7 +174,7 @@ class Limits:
             is_young = any(time.monotonic() - job.started_at < 5 for job in jobs)
             interval = MIN_INTERVAL if is_young or fullness > 0.5 else MAX_INTERVAL
             interval = max(interval, min(MAX_INTERVAL, 50 * (time.process_time() - started)))
-            self._timer = self._pool.loop.later(interval, self._tick)
+            self._timer = self._pool.loop.later(MIN_INTERVAL if fullness > 1 else interval, self._tick)
 
     def _check_processes(self, owners: dict[int, Job]) -> float:
         threads = _threads(owners)
@@ -183,18 +185,29 @@ class Limits:
         return threads / self._processes
 
     def _check_memory(self, owners: dict[int, Job]) -> float:
-        sizes = {pid: _kibibytes(tree.read(pid, "status"), b"Rss") for pid in owners}
+        sizes = {pid: _resident_size(pid) for pid in owners}
         if sum(sizes.values()) << 10 > self._memory:  # it is slower to count shared pages once
-            sizes = {
-                pid: _kibibytes(tree.read(pid, "smaps_rollup"), b"Pss_") or it for pid, it in sizes.items()
-            }
-        total = sum(sizes.values()) << 10
-        while total > self._memory:
-            pid = max(sizes, key=sizes.__getitem__)
-            total -= sizes.pop(pid) << 10
+            sizes = {pid: _proportional_size(pid) for pid in owners}
+        fullness = (sum(sizes.values()) << 10) / self._memory
+        earlier, self._sizes_past_limit = self._sizes_past_limit, sizes if fullness > 1 else {}
+        # Only what two polls have seen counts. One poll counts pages twice if a process that shares them
+        # ends meanwhile, or is between a vfork and its exec.
+        lasting = {pid: min(size, earlier[pid]) for pid, size in sizes.items() if pid in earlier}
+        while sum(lasting.values()) << 10 > self._memory:
+            pid = max(lasting, key=lasting.__getitem__)
+            del lasting[pid]
             owners[pid].notices.append(f"{_OUT_OF_MEMORY} {self._too_large()}")
             tree.send(pid, signal.SIGKILL)
-        return total / self._memory
+        return fullness
+
+
+def _resident_size(pid: int) -> int:
+    return _kibibytes(tree.read(pid, "status"), b"Rss")
+
+
+def _proportional_size(pid: int) -> int:
+    """Divides a shared page among its processes, unless this one keeps that private."""
+    return _kibibytes(tree.read(pid, "smaps_rollup"), b"Pss_") or _resident_size(pid)
 
 
 def _kibibytes(text: bytes, prefix: bytes) -> int:

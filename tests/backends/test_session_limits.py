@@ -27,6 +27,15 @@ import os, time
 for _ in range({}):
     os.fork() or time.sleep(60) or os._exit(0)
 """
+# A fork shares its parent's pages. Until its exec, a child of vfork has the parent's very memory.
+SHORT_LIVED_CHILDREN = """
+import os, subprocess, time
+data, end = b'x' * (90 << 20), time.monotonic() + 3
+while time.monotonic() < end:
+    for pid in [os.fork() or os._exit(0) for _ in range(3)]:
+        os.waitpid(pid, 0)
+    subprocess.run(['true'])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +100,12 @@ def test_the_memory_of_all_processes_is_added_up(open_session):
 @everywhere
 def test_memory_that_processes_share_counts_once(open_session):
     open_session().run(f"data = b'x' * (60 << 20){FORKS.format(4)}time.sleep(.6)")
+
+
+@on("bubblewrap")
+def test_a_large_process_is_not_killed_for_children_that_come_and_go(open_session):
+    result = open_session().execute_code(code=SHORT_LIVED_CHILDREN)
+    assert (result.status, result.notices) == ("ok", [])
 
 
 @everywhere
