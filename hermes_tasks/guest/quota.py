@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 FASTEST_WRITER = 2048 * MIB
 """In bytes a second. Samples are so close that such a writer cannot use up the headroom between two."""
 MIN_INTERVAL, MAX_INTERVAL = 0.01, 0.25
+QUIET_SECONDS, QUIET_INTERVAL = 5, 0.1
+"""After that long with no new job and none seen writing, samples are at least this far apart."""
 SLICE_SECONDS = 0.01
+SLOW_COUNT_SECONDS = 0.5
 SLACK = MIB
 """What a session past its quota may still write, since git and package managers write as they delete."""
 MAX_EXCESS = 32 * MIB
@@ -45,16 +48,18 @@ class Quota:
         self._count_seconds = 0.0
         # What the disks have lost and gained since the last count, and lost in all, while jobs ran.
         self._taken = self._freed = self._taken_in_all = 0
+        self._taken_since_roomy = 0
         self._share: int | None = None
         """What the session may hold while its disk is nearly full."""
         self._free_at_sharing = 0
+        """The least free space that the share was worked out from."""
         self._first_excess: int | None = None
         self._tolerated = 0
         """Past its quota, what it held when it was last stopped."""
         self._has_released = False
         self._timer: Timer | None = None
         self._is_counting = False
-        self._rest_until = self._looked_at = time.monotonic()
+        self._rest_until = self._looked_at = self._busy_at = time.monotonic()
         self._waiting: list[Callable[[], object]] = []
 
     @property
@@ -71,9 +76,11 @@ class Quota:
 
     def before_job(self) -> list[int] | None:
         """Starts watching. Past the quota, it returns the job's soft and hard limits on a file's size."""
-        if self._timer is None and not self._is_counting:
-            self._resume()
-            self._timer = self._timer or self._pool.loop.later(self._interval(), self._tick)
+        self._busy_at = time.monotonic()
+        if not self._is_counting:
+            if self._timer is None:
+                self._resume()
+            self._schedule()
         if self._first_excess is None:
             return None
         hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
@@ -93,8 +100,10 @@ class Quota:
             then()
 
         self._sample()
-        if self._is_due() or self._is_exceeded:
+        if self._is_exceeded:
             self._count_for(tell)
+        elif self._is_due():
+            self._count_without_delaying(tell)
         else:
             tell()
 
@@ -123,7 +132,8 @@ class Quota:
             self._sample()
         if size > 0 and (self._used + self._taken + size > self._ceiling or self._is_due()):
             request.on_cancel = lambda: request.finish({"kind": "stopped"})
-            self._count_for(decide)
+            is_small = size <= min(SLACK, self._ceiling - self._used)
+            (self._count_without_delaying if is_small else self._count_for)(decide)
         else:
             decide()
 
@@ -135,6 +145,7 @@ class Quota:
         """
         self._taken += max(0, size)
         self._taken_in_all += max(0, size)
+        self._taken_since_roomy += max(0, size)
         self._freed += max(0, -size)
 
     @property
@@ -178,7 +189,7 @@ class Quota:
             self.note_change(disk.sample())
         shortage, free = self._shortage()
         if shortage <= 0:
-            self._roomy_at = time.time()
+            self._roomy_at, self._taken_since_roomy = time.time(), 0
         if self._share is not None and (shortage <= 0 or free > 2 * self._free_at_sharing + SLACK):
             self._share = None
             self._note_excess()
@@ -197,11 +208,20 @@ class Quota:
         seconds = max(2, 100 * self._count_seconds, 20 * self._headroom / FASTEST_WRITER)
         return time.monotonic() - self._looked_at > seconds
 
+    def _schedule(self) -> None:
+        """It never puts a sample off, or a stream of new jobs could."""
+        interval = self._interval()
+        if self._timer is not None:
+            interval = min(interval, self._timer.when - time.monotonic())
+            self._timer.cancel()
+        self._timer = self._pool.loop.later(interval, self._tick)
+
     def _interval(self) -> float:
         room = self._headroom - self._taken
         if self._share is None:
             room = min(room, -self._shortage()[0])
-        return min(MAX_INTERVAL, max(MIN_INTERVAL, room / FASTEST_WRITER))
+        least = QUIET_INTERVAL if time.monotonic() - self._busy_at > QUIET_SECONDS else MIN_INTERVAL
+        return min(MAX_INTERVAL, max(least, room / FASTEST_WRITER))
 
     def _tick(self) -> None:
         self._timer = None
@@ -211,6 +231,8 @@ class Quota:
         interval = self._interval()
         if self._is_due() or self._is_stale():
             active, self._looked_at = self._writers.active(), time.monotonic()
+            if sum(active.values()) > SLACK:
+                self._busy_at = self._looked_at
             # Other sessions' writing must not keep this one counting.
             if sum(active.values()) > self._headroom or (active and time.monotonic() > self._rest_until):
                 self._count()
@@ -223,6 +245,14 @@ class Quota:
         self._waiting.append(callback)
         if not self._is_counting:
             self._count()
+
+    def _count_without_delaying(self, callback: Callable[[], object]) -> None:
+        """Others' writing may be all that made a count due, so `callback` does not wait for a slow one."""
+        if self._count_seconds < SLOW_COUNT_SECONDS:
+            self._count_for(callback)
+        else:
+            callback()
+            self._count_for(lambda: None)
 
     def _count(self) -> None:
         self._is_counting = True
@@ -239,9 +269,7 @@ class Quota:
         if self._waiting:
             self._count()
         elif self._pool.jobs():
-            if self._timer is not None:  # the headroom has changed
-                self._timer.cancel()
-            self._timer = self._pool.loop.later(self._interval(), self._tick)
+            self._schedule()  # the headroom has changed
 
     def _counting(self) -> Iterator[None]:
         # Whoever comes later may have changed a folder that has been counted, and waits for the next count.
@@ -249,7 +277,7 @@ class Quota:
         before, was_counted, was_exceeded = self._used, self._is_counted, self._is_exceeded
         threshold, changed_from = self._used + self._headroom, self._counted_at
         try:
-            found = yield from self._measure(changed_from, release=False)
+            found = yield from self._measure(changed_from, before)
             is_too_much = self._used > max(self._ceiling, threshold if was_exceeded else 0)
             is_set_aside = is_too_much and found.unwritten > (self._used - self._ceiling) // 2
             if is_too_much and was_counted:
@@ -258,10 +286,10 @@ class Quota:
                 notice = f"It was killed, because it wrote past {self._name()}."
                 if self._writers.stop(self._used - before, notice, any_active=any_active):
                     self._writers.resume()
-                    yield from self._measure(changed_from, release=False)
+                    yield from self._measure(changed_from, before)
             if is_set_aside:
                 held, self._share = self._used, None
-                yield from self._measure(changed_from, release=True)
+                yield from self._measure(changed_from, before, release=True)
                 self._has_released = self._used < held
         finally:
             self._writers.resume()
@@ -274,7 +302,9 @@ class Quota:
         for callback in waiting:
             callback()
 
-    def _measure(self, changed_from: float, *, release: bool) -> Generator[None, None, Measurement]:
+    def _measure(
+        self, changed_from: float, used_before: int, *, release: bool = False
+    ) -> Generator[None, None, Measurement]:
         self._sample()
         headroom, started = self._headroom, time.time()
         self._taken = self._freed = 0
@@ -302,17 +332,21 @@ class Quota:
         self._taken += 0 if found.is_complete else headroom + 1
         self._counted_at, self._count_seconds = started - 0.02, time.time() - started
         self._sample()
-        self._set_share(min(found.recent, self._used))
+        self._set_share(max(0, min(found.recent, self._used - used_before, self._taken_since_roomy)))
         return found
 
     def _set_share(self, recent: int) -> None:
-        """On a nearly full disk, each session may add a part of what is free, and a large one less."""
+        """On a nearly full disk, each session may add a part of what is free, and a large one less.
+
+        `recent` is the most that the session can have added since the disk last had room.
+        """
         shortage, free = self._shortage()
         if shortage <= 0:
             return
         blame = 0
         if self._share is None:
             self._free_at_sharing, blame = free, min(recent, shortage)
+        self._free_at_sharing = min(self._free_at_sharing, free)
         share = self._used - blame + (free + blame) // (4 if self._used < free + blame else 64)
         self._share = share if self._share is None else min(self._share, share)
 

@@ -1,5 +1,7 @@
 """A session's disk quota, and the free space that is kept for the worker. Each writer stops by itself."""
 
+import os
+import shutil
 import subprocess
 from contextlib import closing
 
@@ -185,3 +187,34 @@ def test_under_the_default_quota_a_session_cannot_fill_a_smaller_disk(site_fleet
         assert ending_of(bystander) == ("ok", None)
         assert Tools(hog).terminal(command="rm big").notices == []
         Tools(hog).sh("head -c 50M /dev/zero > big")
+
+
+def leave_free(disk, mebibytes):
+    """Fills the disk from outside any session."""
+    (filler := disk / "filler").unlink(missing_ok=True)
+    with filler.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - (mebibytes << 20))
+
+
+@on("landlock")
+def test_a_disk_that_others_fill_is_not_blamed_on_a_session(site_fleet, small_disk):
+    site_fleet.worker(profiles=profile())
+    with closing(site_fleet.client().session("s")) as session:
+        tools = Tools(session)
+        tools.sh("head -c 10M /dev/zero > earlier")
+        leave_free(small_disk, 12)
+        assert tools.write_file(path="f", content="x").status == "ok"
+        assert tools.terminal(command="head -c 1M /dev/zero > small").notices == []
+
+
+@on("landlock")
+def test_a_session_gets_its_share_back_when_a_full_disk_has_some_room_again(site_fleet, small_disk):
+    site_fleet.worker(profiles=profile())
+    leave_free(small_disk, 16)
+    with closing(site_fleet.client().session("s")) as session:
+        tools = Tools(session)
+        tools.sh("true")
+        leave_free(small_disk, 1)
+        assert tools.write_file(path="f", content="x" * (5 << 20)).error.code == "limit_exceeded"
+        leave_free(small_disk, 16)
+        assert tools.write_file(path="f", content="x" * (1 << 20)).status == "ok"
