@@ -1,12 +1,14 @@
 """Running a tool's work in a child process, with a copy of its call's masker."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.masking import HeldBack, Learned, Masker
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
 
 if TYPE_CHECKING:  # the fork server would load every backend with it
@@ -29,8 +31,11 @@ def run_on_output(call: "Invocation", work: "partial[T]", size: int) -> T:
     """Like `run_masking`, for `size` bytes of a job's output, which a cancelled call shows too."""
     if size <= _TINY_BYTES:
         return work(mask=call.mask)
+    if size <= _SMALL_BYTES:
+        with suppress(inline.NotInlineError):
+            return inline.run(partial(work, mask=call.mask), call.cancellation)
     what, regardless = "It ran, but reading its output", Cancellation.never(call.cancellation.owner)
-    return _run(work, call.mask, regardless, what, _OUTPUT_LIMITS, size <= _SMALL_BYTES)
+    return _run(work, call.mask, regardless, what, _OUTPUT_LIMITS, False)
 
 
 class MaskedStream:

@@ -6,14 +6,17 @@ One thread at a time does so, which costs nothing under the GIL and keeps many s
 import math
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
+
+from hermes_tasks.model.cancellation import Cancellation
 
 T = TypeVar("T")
 CPU_SECONDS = 0.025
 _WAIT_SECONDS = 15
 """Turns are short and a slow session gets few, so waiting for a turn beats waiting for a child."""
+_SECONDS_BETWEEN_CHECKS = 0.25
 _BRIEF_CPU_SECONDS = 0.005
 _BARRED_SECONDS = 10
 _FREE_OVERRUNS = 2
@@ -27,8 +30,10 @@ class NotInlineError(BaseException):
     """The work needs a child process after all. It is no `Exception`, so that the work does not catch it."""
 
 
-def run(work: Callable[[], T], owner: str) -> T:
-    if _is_barred(owner) or not _turn.acquire(timeout=_WAIT_SECONDS):
+def run(work: Callable[[], T], cancellation: Cancellation) -> T:
+    """Raises `NotInlineError` if the work is slow, or if a cancel or `_WAIT_SECONDS` ends its wait."""
+    owner = cancellation.owner
+    if _is_barred(owner) or not _take_turn(cancellation, _WAIT_SECONDS):
         raise NotInlineError
     _running.deadline = time.thread_time() + CPU_SECONDS
     try:
@@ -51,9 +56,15 @@ def run_briefly(work: Callable[[], T]) -> T:
         _running.deadline = math.inf
 
 
-def turn() -> AbstractContextManager[object]:
-    """Waits for the turn, for short work on data that is on the heap already and must not queue there."""
-    return _turn
+@contextmanager
+def turn(cancellation: Cancellation) -> Iterator[None]:
+    """Waits for the turn, for short work that cannot go to a child. A cancelled call goes on without it."""
+    has_turn = _take_turn(cancellation, math.inf)
+    try:
+        yield
+    finally:
+        if has_turn:
+            _turn.release()
 
 
 def checkpoint() -> None:
@@ -61,6 +72,14 @@ def checkpoint() -> None:
     deadline = getattr(_running, "deadline", math.inf)
     if deadline != math.inf and time.thread_time() > deadline:
         raise NotInlineError
+
+
+def _take_turn(cancellation: Cancellation, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
+    while not _turn.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
+        if cancellation.reason or time.monotonic() > deadline:
+            return False
+    return True
 
 
 def _is_barred(owner: str) -> bool:

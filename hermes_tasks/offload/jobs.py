@@ -72,7 +72,7 @@ def run_in_child(
     """
     if is_small:
         with suppress(inline.NotInlineError):
-            return inline.run(work, cancellation.owner)
+            return inline.run(work, cancellation)
     attempt = partial(_attempt, work, cancellation, what, imports)
     count = math.ceil(limits.memory_bytes / _SLOT_BYTES)
     with _slots.holding(count, cancellation, wait=False) as is_free:

@@ -56,7 +56,7 @@ def examine(text: str | Payload, expected: Expected, cancellation: Cancellation)
     if len(text) <= INLINE_BYTES:
         cheaply = partial(_examine, text, expected, only_if_cheap=True)
         with suppress(TooCostlyError, inline.NotInlineError):
-            return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancellation.owner)
+            return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancellation)
     work = partial(_examine_in_child, text, expected)
     return run_in_child(work, cancellation, "Checking the arguments", limits_for(len(text)))
 

@@ -59,7 +59,7 @@ def within_bounds(
     longest = MAX_RESULT_CHARS if is_whole else longest_text(call)
     bounds = _Bounds(call.mask, longest, call.notices[:MAX_NOTICES], is_exact)
     if not isinstance(answer := result.value, Unparsed):
-        with turn() if len(str(answer)) > _TINY_CHARS else nullcontext():
+        with turn(call.cancellation) if len(str(answer)) > _TINY_CHARS else nullcontext():
             return _bounded(result, bounds)
     limits = Limits(1024 * MIB if answer.data.size > 4 * MIB else 512 * MIB, 60, 600)
     work, what = partial(_read_and_bound, answer, bounds), "The tool ran, but reading its result"

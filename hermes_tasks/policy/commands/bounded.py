@@ -88,7 +88,7 @@ class BoundedGuard:
                 with suppress(inline.NotInlineError):
                     return inline.run_briefly(here)
             with suppress(inline.NotInlineError):
-                return inline.run(here, cancellation.owner)
+                return inline.run(here, cancellation)
         work = partial(_judge_in_child, *self._settings, subject, circumstances.cwd, circumstances.needs_cwd)
         factor = 2 if subject.size > MIB // 2 else 1
         limits = Limits(MEMORY_BYTES * factor, CPU_SECONDS * factor)
