@@ -75,20 +75,30 @@ def is_data(path: str) -> bool:
     return _extension(path) in _FORMATS.keys() - {".py"}
 
 
-def check(path: str, data: Payload, cancellation: Cancellation) -> Verdict:
-    """Never fails: a check that reaches a limit or is cancelled is reported as skipped."""
-    if report := _reason_to_skip(path, data.size):
-        return Verdict(report)
-    is_small = data.size <= _FORMATS[_extension(path)].inline_bytes
+def check(path: str, data: Payload, cancellation: Cancellation) -> Report:
+    """Never fails: a check that waits too long or is cancelled is reported as skipped."""
     left = cancellation.remaining()
     try:
-        # Half of what the call has left, so that the write can still follow.
+        # Half of what the call has left, so that its result still comes in time.
         with cancellation.child(MAX_SECONDS if left is None else min(MAX_SECONDS, left / 2)) as limit:
-            return run_in_child(partial(_verdict, path, data), limit, "The check", _LIMITS, is_small=is_small)
+            return judge(path, data, limit).report
     except ChildFailedError as error:
-        return Verdict(_skipped(error.message))
+        return _skipped(error.message)
     except CallFailedError:
-        return Verdict(_skipped(_OUT_OF_TIME))
+        return _skipped(_OUT_OF_TIME)
+
+
+def judge(path: str, data: Payload, cancellation: Cancellation) -> Verdict:
+    """Waits for a child as long as the call may, or fails, so the verdict depends on the data alone."""
+    if report := _reason_to_skip(path, data.size):
+        return Verdict(report)
+    work, is_small = partial(_verdict, path, data), data.size <= _FORMATS[_extension(path)].inline_bytes
+    try:
+        return run_in_child(work, cancellation, "The check", _LIMITS, is_small=is_small)
+    except ChildFailedError as error:
+        if error.cause == "start":
+            raise
+        return Verdict(_skipped(error.message))
 
 
 def check_written(plan: Plan, cancellation: Cancellation) -> dict[str, Report]:
@@ -98,7 +108,7 @@ def check_written(plan: Plan, cancellation: Cancellation) -> dict[str, Report]:
             reports[path] = _reason_to_skip(path, len(place)) or (
                 _skipped(_OUT_OF_TIME)
                 if limit.reason
-                else check(path, Payload(plan.contents.read(place.start, len(place))), limit).report
+                else check(path, Payload(plan.contents.read(place.start, len(place))), limit)
             )
     return reports
 

@@ -29,13 +29,14 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
             call, partial(planning.write, loaded, content), size, is_small=is_small
         )
         content = content if unmasked is None else unmasked
-        report = _check_data(call, name, content, old.target) if lint.is_data(name) else None
+        replaces_data = lint.is_data(name) and old.size > 0
+        report = _check_data(call, name, content, old.target) if replaces_data else None
         committed = files.commit(call, plan, unchanged=[old] * has_masks, overwrites=True)
     call.notices.extend(plan.notices)
     value = {
         "bytes_written": plan.contents.size,
         "dirs_created": committed.dirs_created,
-        "lint": report or lint.check(name, content, call.cancellation).report,
+        "lint": report or lint.check(name, content, call.cancellation),
         "resolved_path": old.target,
         "files_modified": [old.target],
     }
@@ -49,7 +50,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
 
 def _check_data(call: Invocation, name: str, content: Payload, target: str) -> lint.Report:
     """Returns the report, unless the content is broken and would destroy data that is not."""
-    report, is_broken = lint.check(name, content, call.cancellation)
+    report, is_broken = lint.judge(name, content, call.cancellation)
     if is_broken and _parses(call, name):
         message = (
             f"The content does not parse, so the file was left as it is: {report['output']}. "
@@ -63,7 +64,7 @@ def _parses(call: Invocation, name: str) -> bool:
     """Says whether the file has data that broken content would destroy. One that cannot be checked has."""
     data = files.load(call, {name: lint.MAX_BYTES + 1}).contents
     is_blank = not any(map(bytes.strip, data.chunks()))
-    return not is_blank and lint.check(name, data, call.cancellation).report["status"] != "error"
+    return not is_blank and lint.judge(name, data, call.cancellation).report["status"] != "error"
 
 
 WRITE_FILE = Tool(

@@ -1,11 +1,10 @@
 """What a model can make costly in the file tools is done in child processes, through a real worker."""
 
-import re
-from pathlib import Path
+import time
 
 import pytest
 
-from support.child_jobs import child_jobs, fork_servers
+from support.child_jobs import child_jobs, fork_servers, peak_megabytes
 from support.machine import is_alive
 from support.masks import untagged
 from support.sessions import Tools, ending_of
@@ -15,10 +14,6 @@ from support.waiting import PATIENCE, eventually
 F_STRING = {"path": "a.py", "content": 'f"' + "{a}" * 300_000 + '"'}
 TOML_KEY = "a." * 20_000 + "a=1"
 LONG_KEY = "'-----BEGIN PRIVATE KEY-----\\n' + base64.b64encode(os.urandom(15_000)).decode()"
-
-
-def peak_megabytes(worker):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{worker.process.pid}/status").read_text())[1]) / 1000
 
 
 def busy_child(worker):
@@ -97,6 +92,21 @@ def test_a_cancel_ends_the_check_of_a_file_that_was_written(tools, module_fleet)
     call.cancel()
     assert (ending_of(call), is_alive(child)) == (("ok", None), False)
     assert call.result(PATIENCE).value["lint"]["status"] == "skipped"
+
+
+def test_good_data_is_not_replaced_while_no_child_is_free_to_check_the_content(tools, module_fleet):
+    good = "".join(f"key{number}: 1\n" for number in range(600))  # only its check needs a child
+    assert tools.write_file(path="a.yaml", content=good).value["lint"]["status"] == "ok"
+    [server] = fork_servers(module_fleet.workers[0].process.pid)
+    server.suspend()
+    try:
+        # A check that gave up would do so after half of this, and then wait for its child's end.
+        call = tools.session.submit("write_file", {"path": "a.yaml", "content": good + "["}, timeout=3)
+        time.sleep(2)
+    finally:
+        server.resume()
+    assert call.result(PATIENCE).status in ("error", "timeout")
+    assert tools.get("a.yaml").decode() == good
 
 
 def test_children_do_not_outlive_a_killed_worker(fleet):

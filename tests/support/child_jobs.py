@@ -1,10 +1,16 @@
-"""The processes that a worker's fork servers have running."""
+"""The processes that a worker's fork servers have running, and the memory that they spare it."""
 
+import re
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from support.machine import is_alive
+
+
+def peak_megabytes(worker):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{worker.process.pid}/status").read_text())[1]) / 1000
 
 
 def fork_servers(pid):

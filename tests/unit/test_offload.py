@@ -13,8 +13,11 @@ import pytest
 
 from hermes_tasks.catalog.shelf import Shelf
 from hermes_tasks.catalog.view import View
+from hermes_tasks.environments.offloading import run_on_output
+from hermes_tasks.environments.output import plain_text
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.listing import Listing, Origin
+from hermes_tasks.model.masking import NO_MASK
 from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.scope import Scope
@@ -22,6 +25,7 @@ from hermes_tasks.offload import inline, jobs
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
 from hermes_tasks.offload.processes import ForkServer
 from hermes_tasks.offload.slots import Slots
+from hermes_tasks.tools import lint
 from support import child_work as work
 from support.waiting import PATIENCE, eventually
 
@@ -145,6 +149,32 @@ def test_of_a_sessions_slow_small_jobs_only_the_first_few_run_inline(threads):
     slow = [threads.submit(run, work.spin, 0.05, int, is_small=True) for _ in range(5)]
     assert run(work.pid, is_small=True, until=of("quiet")) == os.getpid()
     assert [it.result(PATIENCE) for it in slow].count(os.getpid()) == 3
+
+
+def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
+    monkeypatch.setattr(inline, "_WAIT_SECONDS", 2 * PATIENCE)
+    call = SimpleNamespace(cancellation=of("a"), mask=NO_MASK)
+
+    def take_turn():
+        with inline.turn(call.cancellation):
+            return "done"
+
+    with inline.turn(of("busy")):
+        job = threads.submit(run, work.pid, is_small=True, until=call.cancellation)
+        output = threads.submit(run_on_output, call, partial(plain_text, b"a" * 2000), 2000)
+        turn = threads.submit(take_turn)
+        call.cancellation.cancel("requested")
+        assert job.exception(PATIENCE).code == "cancelled"
+        assert (output.result(PATIENCE), turn.result(PATIENCE)) == ("a" * 2000, "done")
+    assert run(work.pid, is_small=True) == os.getpid()
+
+
+def test_a_worker_that_is_short_of_processes_gives_no_verdict_on_data(monkeypatch):
+    monkeypatch.setattr(jobs.server, "fork", Mock(side_effect=BlockingIOError))
+    broken = Payload(b"[" + b"1," * 50_000)
+    assert lint.check("a.json", broken, of("a"))["status"] == "skipped"
+    with pytest.raises(ChildFailedError, match="short of processes"):
+        lint.judge("a.json", broken, of("a"))
 
 
 def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
