@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from mcp.types import CallToolRequestParams
 
+from hermes_tasks import HermesTasksError, TransferError
 from hermes_tasks.cli.exits import FAILED, exit_code
 from hermes_tasks.gateways.mcp.results import tool_result
 from hermes_tasks.model.result import DROPPED_NOTICE
@@ -172,6 +174,29 @@ def test_past_its_budget_a_session_loses_its_oldest_output_and_nothing_else(stor
         DROPPED_NOTICE,
     )
     assert all(len(read_afresh(stored, it).value["output"]) > 49_000 for it in (theirs, calls[-1]))
+
+
+def test_info_and_an_upload_say_so_if_their_result_was_dropped(stored, open_session, tmp_path, monkeypatch):
+    session, names = open_session("small"), [uuid.uuid4().hex for _ in range(30)]
+    tools, call = Tools(session.delegate("child")), session._call
+    Tools(session).sh(f"mkdir -p {'/'.join(names)}; cd $_")  # a tiny result is never dropped
+    for name in names:
+        os.mkfifo(tmp_path / name)
+    (tmp_path / "f").write_text("arrived")
+
+    async def read_late(*arguments):
+        await call(*arguments)
+        finished = stored.client().get_call(stored.redis.admin.lindex("hermes:recent", 0))
+        assert {tools.terminal(**NOISY).status for _ in range(4)} == {"ok"}
+        return finished.result(PATIENCE)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(session, "_call", read_late)
+        with pytest.raises(HermesTasksError, match="output was dropped"):
+            session.info()
+        with pytest.raises(TransferError, match=r"The files arrived.*output was dropped"):
+            session.upload(tmp_path, "copy")
+    assert Tools(session).sh("cat copy/f") == "arrived"
 
 
 def test_unread_results_are_kept_and_hold_back_their_session(stored, open_session):
