@@ -17,7 +17,7 @@ import pytest
 
 from hermes_tasks.tools.web.extract import WEB_EXTRACT
 from hermes_tasks.tools.web.search import WEB_SEARCH
-from support.child_jobs import child_jobs
+from support.child_jobs import child_jobs, peak_megabytes
 from support.machine import need, open_folder
 from support.masks import untagged
 from support.services import Fleet
@@ -194,6 +194,12 @@ def test_urls_that_are_too_large_to_keep_during_a_fetch_are_refused(web, more):
     assert (result.error.details["violations"], web.seen) == (["'urls' is too large."], [])
 
 
+def test_a_url_past_the_limit_is_not_fetched(web):
+    longest = f"{web.page(typed(b'text', 'text/plain'))}?q=".ljust(8192, "a")
+    assert web.contents(longest, longest + "a") == ["text", "The URL is over the limit of 8,192 bytes."]
+    assert len(web.seen) == 1
+
+
 def test_a_long_page_is_masked_and_then_loses_its_middle(web):
     url = web.page(typed("a" * 1490 + SECRET + "m" * 200_000 + "z" * 500))
     [content] = web.contents(url, char_limit=1)
@@ -338,6 +344,16 @@ def test_searxng_may_be_private_and_one_answer_serves_any_limit(web):
     assert [it["position"] for it in more.value["data"]["web"]] == list(range(1, 21))
     assert "at once" in more.notices[0]
     assert [it.query for it in web.seen] == [{"q": "é & ü", "format": "json"}]
+
+
+def test_a_large_answer_is_read_and_masked_outside_the_worker(web, world):
+    hit = {"title": SECRET, "url": "https://docs.test/", "content": "é" * 100_000}
+    reply = json.dumps({"results": [hit], "more": [[]] * 1_000_000}).encode()
+    web.search(found(), query="the first loads httpx")
+    before = peak_megabytes(world.worker)
+    [row] = web.search(reply).value["data"]["web"]
+    assert (untagged(row["title"]), row["description"]) == ("[redacted-secret:MINE]", "é" * 2000)
+    assert peak_megabytes(world.worker) < before + 25
 
 
 def test_brave(web):

@@ -17,6 +17,8 @@ from hermes_tasks.tools.web.converting import convert
 from hermes_tasks.tools.web.exchange import Exchange, describe, exchanging
 
 _MOST_REDIRECTS = 10
+_MAX_URL_BYTES = 8192
+"""Most servers take no more. A fetch keeps several parsed copies on the worker's heap."""
 _ACCEPT = "text/html, application/xhtml+xml, text/markdown, text/plain;q=0.9, */*;q=0.5"
 _HTML = ("text/html", "application/xhtml+xml")
 _TEXT = re.compile(r"text/.+|application/((.+\+|x-)?((nd)?json|xml|yaml|toml|markdown)|javascript)")
@@ -26,6 +28,8 @@ _CREDENTIAL = re.compile(r"(?i)api[-_]?key|((access|auth)[-_]?)?token|(client[-_
 
 def accept(text: str, mask: Masker) -> httpx.URL:
     """A model's URL. A page can talk a model into carrying a secret away in one."""
+    if len(text.encode()) > _MAX_URL_BYTES:
+        raise CallFailedError("limit_exceeded", f"The URL is over the limit of {_MAX_URL_BYTES:,} bytes.")
     url = domains.parse(text)
     is_named = any(map(_CREDENTIAL.fullmatch, url.params))
     if url.userinfo or is_named or any(mask(it) != it for it in (text, unquote(text))):

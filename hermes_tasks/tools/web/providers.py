@@ -4,16 +4,27 @@ import html
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import httpx
 
+from hermes_tasks.config.guarding import Security
 from hermes_tasks.config.web import Web
+from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.model.masking import Masker
+from hermes_tasks.model.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.text import shorten
+from hermes_tasks.offload.inline import checkpoint
+from hermes_tasks.offload.jobs import Limits
+from hermes_tasks.tools.web import domains
 from hermes_tasks.tools.web.exchange import describe, exchanging
 
+if TYPE_CHECKING:  # the fork server would load every backend with it
+    from hermes_tasks.environments.invocation import Invocation
+
+_LONGEST_TITLE, _LONGEST_DESCRIPTION = 500, 2000
 _Row = tuple[str, str, str]
 
 
@@ -25,8 +36,14 @@ class _Provider(NamedTuple):
     """By HTTP status, or by the code in the answer."""
 
 
-async def search(web: Web, query: str, count: int, mask: Masker) -> list[_Row]:
-    """Each result's title, URL and description."""
+class Rows(NamedTuple):
+    lines: Payload
+    """A line of JSON for each result, with its title, URL and description."""
+    total: int
+
+
+async def search(call: "Invocation", query: str, count: int) -> Rows:
+    web = call.profile.web
     provider = _PROVIDERS[web.provider]
     # A provider may quote the key, and this holds even where the profile masks nothing.
     hide_key = Masker({_key(web): "web_api_key"}, shapes=False)
@@ -36,27 +53,60 @@ async def search(web: Web, query: str, count: int, mask: Masker) -> list[_Row]:
             request = provider.request(exchange.client, web, query, count)
             request.headers["Accept"] = "application/json"
             response, body = await exchange.send(request, lambda it: not it.is_redirect)
-        rows = _read(provider, response, body.read(), lambda text: shorten(mask(hide_key(text)), 300))
+        failure = None if response.is_success else (response.status_code, describe(response))
+        work = partial(_read, provider, failure, body, hide_key)
+        # It may block, since the loop has no other work.
+        return run_masking(call, work, "Reading its answer", Limits(), is_small=body.size <= INLINE_BYTES)
     except CallFailedError as error:
         message = f"The search through {provider.name} failed. {error.message}"
         raise CallFailedError(error.code, hide_key(message), **error.details) from None
-    return [(hide_key(title), hide_key(url), hide_key(description)) for title, url, description in rows]
+
+
+def permitted(rows: Rows, limit: int, security: Security, mask: Masker) -> tuple[list[dict[str, Any]], int]:
+    """Returns the first results that the lists of domains let through, and how many those blocked."""
+    results: list[dict[str, Any]] = []
+    blocked = 0
+    for title, url, description in map(json.loads, rows.lines.read().splitlines()):
+        checkpoint()
+        if len(results) == limit:
+            break
+        try:
+            domains.check(domains.parse(url), security)
+        except CallFailedError as error:
+            blocked += error.code == "blocked"
+            continue
+        results.append(
+            {
+                "title": mask(title)[:_LONGEST_TITLE],
+                "url": url,
+                "description": mask(description)[:_LONGEST_DESCRIPTION],
+                "position": len(results) + 1,
+            }
+        )
+    return results, blocked
 
 
 def _read(
-    provider: _Provider, response: httpx.Response, body: bytes, quote: Callable[[str], str]
-) -> list[_Row]:
+    provider: _Provider, failure: tuple[int, str] | None, body: Payload, hide_key: Masker, mask: Masker
+) -> Rows:
+    """`failure` has an HTTP status other than success, and its description."""
     answer = None
     with suppress(ValueError, RecursionError):
-        answer = json.loads(body)
-    if not response.is_success:
-        advice = provider.advice.get(_error_code(answer)) or provider.advice.get(response.status_code)
-        parts = [describe(response), advice, quote(_complaint(answer))]
+        answer = json.loads(body.read())
+    if failure:
+        status, description = failure
+        advice = provider.advice.get(_error_code(answer)) or provider.advice.get(status)
+        parts = [description, advice, shorten(mask(hide_key(_complaint(answer))), 300)]
         raise CallFailedError("tool_failed", f"It answered {' '.join(filter(None, parts))}")
     try:
-        return provider.rows(answer)
+        rows = provider.rows(answer)
     except (LookupError, TypeError, AttributeError):
         raise CallFailedError("tool_failed", "Its answer is not in the format of its API.") from None
+    lines = []
+    for row in rows:
+        checkpoint()
+        lines.append(json.dumps(list(map(hide_key, row))))
+    return Rows(Payload("\n".join(lines).encode()), len(rows))
 
 
 def _error_code(answer: Any) -> str:

@@ -2,22 +2,27 @@
 
 import re
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.web import PROVIDER_VARIABLES
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.environments.offloading import run_masking
+from hermes_tasks.model.payload import INLINE_BYTES
+from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache
 
+if TYPE_CHECKING:
+    from hermes_tasks.tools.web.providers import Rows
+
 # The most that Brave and Tavily give. A request costs the same for fewer, and the lists may take some away.
 _PAGE_SIZE = 20
-_LONGEST_TITLE, _LONGEST_DESCRIPTION = 500, 2000
+_LIMITS = Limits(answer_bytes=2 * MIB)
 _BRAVE_QUERY_CHARS, _BRAVE_QUERY_WORDS = 400, 50
 _BRAVE_LIMITS = f"{_BRAVE_QUERY_CHARS} characters and {_BRAVE_QUERY_WORDS} words"
-_cache: Cache[list[tuple[str, str, str]]] = Cache()
+_cache: "Cache[Rows]" = Cache()
 
 
 def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
@@ -26,38 +31,17 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     query, limit = call.mask(arguments["query"].strip()), arguments["limit"]
     if query != arguments["query"].strip():
         call.notices.append("A secret in the query was masked before it was sent.")
-    ask = partial(providers.search, call.profile.web, query, _PAGE_SIZE, call.mask)
+    ask = partial(providers.search, call, query, _PAGE_SIZE)
     rows = running.run(_cache.get(call, query, ask), call.cancellation)
-    results = _permitted(call, rows, limit)
-    if limit > len(rows) >= _PAGE_SIZE:
-        call.notices.append(f"The provider gives {len(rows)} results at once. For others, change the query.")
-    return {"success": True, "data": {"web": results}}
-
-
-def _permitted(call: Invocation, rows: list[tuple[str, str, str]], limit: int) -> list[dict[str, Any]]:
-    from hermes_tasks.tools.web import domains
-
-    results: list[dict[str, Any]] = []
-    blocked = 0
-    for title, url, description in rows:
-        if len(results) == limit:
-            break
-        try:
-            domains.check(domains.parse(url), call.profile.security)
-        except CallFailedError as error:
-            blocked += error.code == "blocked"
-            continue
-        results.append(
-            {
-                "title": call.mask(title)[:_LONGEST_TITLE],
-                "url": url,
-                "description": call.mask(description)[:_LONGEST_DESCRIPTION],
-                "position": len(results) + 1,
-            }
-        )
+    work = partial(providers.permitted, rows, limit, call.profile.security)
+    results, blocked = run_masking(
+        call, work, "Reading the results", _LIMITS, is_small=rows.lines.size <= INLINE_BYTES
+    )
     if blocked:
         call.notices.append(f"The operator's lists of domains left out {blocked} of the results.")
-    return results
+    if limit > rows.total >= _PAGE_SIZE:
+        call.notices.append(f"The provider gives {rows.total} results at once. For others, change the query.")
+    return {"success": True, "data": {"web": results}}
 
 
 def _lacks(profile: Profile) -> str | None:
