@@ -94,7 +94,11 @@ class Limits:
         """Only a command can kill what a finished one has left running, and a command needs processes."""
         self._follow_others()
         left_over = [job for job in self._pool.jobs() if job.exit_code is not None]
-        if left_over and 0 < self._processes <= _threads(tree.descendants()) + SPARE_PROCESSES:
+        if not (left_over and self._processes):
+            return
+        # A running command ends by itself or can be killed, so it is no reason to kill another's server.
+        running = {pid for job in self._pool.jobs() if job.exit_code is None for pid in job.processes()}
+        if self._processes <= _threads(set(tree.descendants()) - running) + SPARE_PROCESSES:
             max(left_over, key=lambda job: _threads(job.processes())).abort()
             self._notices.append(f"Processes left by an earlier command were killed. {self._too_many()}")
 

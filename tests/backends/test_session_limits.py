@@ -14,7 +14,7 @@ from support.machine import missing, open_folder
 from support.services import Fleet
 from support.sessions import Tools, ending_of, run_until
 from support.sites import on
-from support.waiting import PATIENCE, eventually
+from support.waiting import PATIENCE, eventually, output_until
 
 everywhere = on("bubblewrap", "landlock", "confined", "docker")
 by_rlimits = on("bubblewrap", "landlock")
@@ -134,6 +134,18 @@ def test_a_session_that_has_left_all_its_processes_running_can_still_run_a_comma
     tools.terminal(command=f"exec python3 -c '{fill}' >/dev/null 2>&1")
     result = tools.terminal(command="echo a | cat | cat")
     assert (result.value["output"], "left by an earlier command were killed" in said(result)) == ("a", True)
+
+
+@on("bubblewrap")
+def test_a_server_that_was_left_running_is_not_killed_for_a_busy_command(open_session, sleeper):
+    tools = open_session()
+    tools.sh(f"setsid {sleeper} >/dev/null 2>&1 & true")
+    busy = tools.session.submit(
+        "execute_code", {"code": f"{FORKS.format(20)}print('in', flush=True); time.sleep(60)"}
+    )
+    output_until(busy, "in")
+    result = tools.terminal(command="echo a")
+    assert (result.value["output"], result.notices, sleeper.count()) == ("a", [], 1)
 
 
 @by_rlimits
