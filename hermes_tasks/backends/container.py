@@ -62,12 +62,12 @@ class ContainerBackend(ImageBackend):
     def create(self, spec: Spec) -> socket.socket:
         home = bundle.CONTAINER_HOME
         self.start(spec, bundle.anchor(self.python, spec.id, home))
-        settings = self.guest_settings(spec)
+        settings = self.guest_settings(spec) | {"in_container": True}
         return ask_bridge(self._in(spec.id), self.python, action="deliver", path=home, settings=settings)[1]
 
     def attach(self, environment: str) -> socket.socket | None:
         try:
-            return attach_through(self._in(environment), self.python, bundle.CONTAINER_HOME)
+            return attach_through(self._in(environment), self.python, environment, bundle.CONTAINER_HOME)
         except NoBridgeError:
             return None
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, BackendError
+from hermes_tasks.backends.crashes import log_guest_error
 
 ANSWER_SECONDS = 30
 WALK_SECONDS = 300
@@ -72,11 +73,14 @@ def ask_bridge(
         return answer, stream
 
 
-def attach_through(execute: Callable[[list[str]], Duplex], python: str, home: str) -> socket.socket | None:
+def attach_through(
+    execute: Callable[[list[str]], Duplex], python: str, environment: str, home: str
+) -> socket.socket | None:
     answer, stream = ask_bridge(execute, python, action="attach", path=home)
     if not answer.get("absent"):
         return stream
     stream.close()
+    log_guest_error(environment, answer.get("crash"), is_fatal=True)
     return None
 
 

@@ -37,7 +37,7 @@ class SshBackend(Backend):
         return ask_bridge(self._execute, self._python, action="spawn", path=home, settings=settings)[1]
 
     def attach(self, environment: str) -> socket.socket | None:
-        return attach_through(self._execute, self._python, self._path("guests", environment))
+        return attach_through(self._execute, self._python, environment, self._path("guests", environment))
 
     def destroy(self, environment: str) -> None:
         answer = self._ask("destroy", self._path("guests", environment))

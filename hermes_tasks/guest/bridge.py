@@ -95,10 +95,14 @@ def _deliver(home: str, bundle: dict[str, Any]) -> None:
 
 
 def _attach(home: str, _: dict[str, Any]) -> None:
-    guest = _connect(home)
-    _answer(absent=guest is None)
-    if guest is not None:
+    if (guest := _connect(home)) is not None:
+        _answer(absent=False)
         _relay(guest)
+        return
+    if crash := read_crash(home):
+        with suppress(OSError):
+            os.unlink(os.path.join(home, "log"))  # so that it is logged once
+    _answer(absent=True, crash=crash)
 
 
 def _destroy(folder: str, _: dict[str, Any]) -> None:

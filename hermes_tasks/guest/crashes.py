@@ -6,6 +6,7 @@ import faulthandler
 import os
 import signal
 import stat
+import time
 from contextlib import suppress
 
 TYPE_CHECKING = False
@@ -50,7 +51,22 @@ class CrashLog:
 
     def write(self, text: str) -> None:
         with suppress(OSError):
-            os.write(self._fd, _HEADING + text.encode("utf-8", "backslashreplace"))
+            os.write(self._fd, _report(text))
+
+
+def wait_with_report(text: str, home: str, seconds: float) -> None:
+    """Keeps a container, which ends with this process, until a worker has read the report from `home`."""
+    with open(os.path.join(home, "log"), "xb") as log:
+        log.write(_report(text))
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for name in os.listdir("/dev/fd"):  # so that a worker finds no guest to attach to
+        with suppress(OSError):
+            os.close(int(name))
+    time.sleep(seconds)
+
+
+def _report(text: str) -> bytes:
+    return _HEADING + text.encode("utf-8", "backslashreplace")
 
 
 def read_crash(home: str) -> str:

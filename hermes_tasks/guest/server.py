@@ -324,6 +324,9 @@ def main(bundle: dict[str, Any]) -> None:
             if not (server and server.attached and server.attached.report_crash(text)):
                 log.write(text)
                 has_left_report = True
+                settings = bundle["settings"]
+                if settings.get("in_container") and not isinstance(error, crashes.SignalError):
+                    crashes.wait_with_report(text, settings["home"], settings["linger_seconds"])
     finally:
         if not has_left_report:  # otherwise the worker that reads it removes the folder
             with suppress(OSError):

@@ -14,6 +14,7 @@ from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.guest import frames
 from hermes_tasks.model.masking import Masker
+from support.docker_site import backend_on
 from support.machine import descendants, guest_of
 from support.sessions import Tools, ending_of, keep_busy, profile
 from support.sites import on
@@ -62,10 +63,14 @@ class Stream:
 
 
 @pytest.fixture
-def backend(tmp_path, no_process_is_left, monkeypatch):
+def faulty_guest(monkeypatch):
     sources = bundle._sources()
     monkeypatch.setattr(bundle, "_sources", lambda: sources | {"server": sources["server"] + FAULTY})
     monkeypatch.setattr(bundle, "bytecode", dict)
+
+
+@pytest.fixture
+def backend(tmp_path, no_process_is_left, faulty_guest):
     backend = LocalBackend(Context("hermes", "owner", StateFolder.open(tmp_path)), Terminal(confine=False))
     yield backend
     backend.destroy(SPEC.id)
@@ -120,6 +125,25 @@ def test_a_crash_with_no_worker_is_logged_by_the_one_that_clears_up(backend, str
     backend.destroy(SPEC.id)
     assert "crashed:\n  | Traceback" in caplog.text
     assert "ValueError: broken [secret]" in caplog.text
+
+
+@on("docker")
+def test_a_crash_in_a_container_with_no_worker_is_logged_by_the_next(site, faulty_guest, monkeypatch, caplog):
+    def is_gone():
+        if (opened := backend.attach(SPEC.id)) is not None:
+            opened.close()
+        return opened is None
+
+    with backend_on(site, monkeypatch) as backend:
+        try:
+            with backend.create(SPEC) as opened:
+                Stream(opened).ask(1, "linger", later=2)
+            eventually(is_gone, "the guest to crash")
+            assert backend.attach(SPEC.id) is None
+        finally:
+            backend.destroy(SPEC.id)
+            site.clear()
+    assert caplog.text.count("ValueError: broken [secret]") == 1
 
 
 def test_a_report_is_masked_and_bounded_and_forges_no_line(caplog):
