@@ -16,7 +16,7 @@ from typing import Any
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from hermes_tasks.backends import bundle, docker_git
-from hermes_tasks.backends.base import NAME, BackendError, Spec
+from hermes_tasks.backends.base import NAME, NEEDS_PYTHON, BackendError, Spec
 from hermes_tasks.backends.container import LABEL, ContainerBackend
 from hermes_tasks.backends.docker_daemon import daemon, identity, identity_labels, uses_containerd_store
 from hermes_tasks.backends.docker_options import (
@@ -97,7 +97,12 @@ class DockerBackend(ContainerBackend):
             if volume and has_volume:  # Podman drops the labels of a volume that it makes for a mount
                 client.api.create_volume(volume, labels=labels)
             container = self._create(client, {**options, "name": _name(spec.id), "entrypoint": argv})
-            container.start()
+            try:
+                container.start()
+            except APIError as error:
+                if "exec" in (said := str(error.explanation)) and self.python in said:
+                    raise BackendError(f"{NEEDS_PYTHON}. Docker said: {said}") from None
+                raise
             self._prepare(container, has_volume)
 
     def _prepare(self, container: Any, has_volume: bool) -> None:

@@ -22,7 +22,7 @@ _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 _HARDENED = {
     "cap_drop": ["ALL"],
     "security_opt": ["no-new-privileges"],
-    "init": True,
+    "init": False,  # the guest brings its own, which notices if a command stops the guest
     "shm_size": 1 << 30,  # only what is used takes memory, and it counts against the container's limit
     "tmpfs": {"/tmp": "rw,exec,nosuid,nodev,size=512m,mode=1777"},
     # The container ends with its guest, and then needs nobody to remove it.

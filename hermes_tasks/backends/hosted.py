@@ -57,7 +57,7 @@ class HostedBackend(Backend):
         launch = self.launch(spec, home)
         with ExitStack() as on_failure:
             on_failure.callback(_remove_if_empty, self._workspaces / spec.workspace)
-            stream = on_failure.enter_context(_start(launch, home))
+            stream = on_failure.enter_context(_start(launch, home, has_limits=self._has_limits))
             files: list[int] = []
             if self._has_limits:
                 launch = self._limit(launch, home, files)
@@ -78,9 +78,7 @@ class HostedBackend(Backend):
             first = psutil.Process(int((home / "pid").read_bytes()))
             if any(environment in word for word in first.cmdline()):
                 (home / "pid").unlink()  # so that this kill is not logged as a crash
-                for process in [first, *first.children(recursive=True)]:
-                    with suppress(psutil.Error):
-                        process.kill()
+                _kill_tree(first)
         _cgroup_of(home).remove()
         remove_folder(home)
 
@@ -148,7 +146,7 @@ class HostedBackend(Backend):
         return self.context.state.path / "workspaces" / self.context.namespace
 
 
-def _start(launch: Launch, home: Path) -> socket.socket:
+def _start(launch: Launch, home: Path, *, has_limits: bool) -> socket.socket:
     with (
         ExitStack() as on_failure,
         socket.socket(socket.AF_UNIX) as listener,
@@ -171,16 +169,32 @@ def _start(launch: Launch, home: Path) -> socket.socket:
             )
         except OSError as error:
             raise BackendError(f"{launch.argv[0]}: {error.strerror}. {NEEDS_PYTHON}") from None
-        threading.Thread(target=_reap, args=(child, home), name="guest-reaper", daemon=True).start()
+        threading.Thread(
+            target=_reap, args=(child, home, has_limits), name="guest-reaper", daemon=True
+        ).start()
         (home / "pid").write_text(str(child.pid), encoding="ascii")
         on_failure.pop_all()
         return stream
 
 
-def _reap(child: subprocess.Popen[bytes], home: Path) -> None:
+def _reap(child: subprocess.Popen[bytes], home: Path, has_limits: bool) -> None:
+    if has_limits:
+        with suppress(ChildProcessError, psutil.Error):
+            change = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            if change and change.si_code == os.CLD_STOPPED:
+                logger.warning(
+                    "The guest of the environment %s was stopped, and so kept no limits.", home.name
+                )
+                _kill_tree(psutil.Process(child.pid))
     code = child.wait()
     if (home / "pid").exists():
         log_guest_exit(home.name, code)
+
+
+def _kill_tree(first: psutil.Process) -> None:
+    for process in [first, *first.children(recursive=True)]:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec, files: list[int]) -> None:

@@ -6,15 +6,37 @@ The first byte of the bundle may bring the descriptors that `limits` needs.
 
 import json
 import os
+import signal
 import socket
 import sys
 
 PATIENCE = 120
 
+
+def be_init(guest: int) -> None:
+    """Reaps orphans, and ends the container when the guest ends or is stopped, as its quota would be.
+
+    No process in a container can stop the first one.
+    """
+    for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(signum, lambda signum, _: os.kill(guest, signum))
+    try:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(4, *map(ctypes.c_ulong, (0, 0, 0, 0)))  # not dumpable, so it cannot be traced
+    except ImportError:  # some minimal images leave it out
+        pass
+    while (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED)) is None or found.si_pid != guest:
+        pass
+    os._exit(found.si_status + (0 if found.si_code == os.CLD_EXITED else 128))
+
+
 if __name__ == "__main__":
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("This Python is older than 3.8.")
     if len(sys.argv) > 2:
+        if os.getpid() == 1 and (child := os.fork()):
+            be_init(child)
         os.makedirs(sys.argv[2], mode=0o700, exist_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(os.path.join(sys.argv[2], "socket"))

@@ -164,6 +164,16 @@ def test_files_from_an_earlier_environment_count(open_session, served):
         assert Tools(session).write_file(path="f", content="x").error.code == "limit_exceeded"
 
 
+@on("landlock", "docker")
+def test_a_command_that_stops_its_guest_ends_the_environment(open_session, sleeper):
+    tools = open_session()
+    stop = "kill -STOP $(cut -d' ' -f4 /proc/$PPID/stat)"
+    tools.start(f"{sleeper} & sleep 1; {stop}; wait")
+    eventually(sleeper.count, "the command to start")
+    eventually(lambda: not sleeper.count(), "the command to be killed")
+    eventually(lambda: tools.terminal(command="true").status == "ok", "a new environment")
+
+
 @pytest.fixture
 def small_disk(site_fleet):
     need_root("a mount")

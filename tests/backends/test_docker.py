@@ -35,7 +35,7 @@ def test_a_container_is_hardened_and_labelled_by_default(fleet, site):
     )
     # SETUID, SETGID, KILL, FOWNER, DAC_OVERRIDE and CHOWN
     assert (int(status["CapBnd:"], 16), status["NoNewPrivs:"]) == (0b11101011, "1")
-    assert "init" in tools.sh("cat /proc/1/comm")
+    assert tools.sh("cut -d' ' -f4 /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/stat") == "1"  # the guest's init
     assert {"nosuid", "size=524288k"} <= set(tools.sh("findmnt -no OPTIONS /tmp").split(","))
     container = only_container(site)
     limits = [container["HostConfig"][name] for name in ("PidsLimit", "NanoCpus", "Memory", "NetworkMode")]
