@@ -78,11 +78,12 @@ def command(view: View, folders: Folders, *, network: bool) -> list[str]:
         *zip((folders.home, folders.tmp, shared), SCRATCH, strict=True),
     ):
         argv += ["--bind", str(folder), seen_as]
-    argv += [*_readable(view, folders.work), *_account(folders.guest / "passwd")]
+    work = CONTAINER_WORKSPACE if view.is_strict and not folders.is_borrowed else folders.work
+    argv += [*_readable(view, work), *_account(folders.guest / "passwd")]
     if folders.is_borrowed:
-        argv += _bind("--bind", folders.work, folders.work, view.private, folders.work)
+        argv += _bind("--bind", work, work, view.private, work)
     elif view.is_strict:
-        argv += ["--bind", folders.work, CONTAINER_WORKSPACE]
+        argv += ["--bind", folders.work, work]
     else:
         # It has the path that it has outside, so what was built there without a sandbox goes on working.
         mount_point = _mount_points(folders.guest) / os.path.basename(folders.work)
