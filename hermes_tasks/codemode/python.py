@@ -44,13 +44,14 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     with (
         call.cancellation.child(limits.timeout) as program,
         NestedCalls(call, program, "python", limits.max_tool_calls) as nested,
+        call.live_output(program) as live,
     ):
-        live = call.live_output(program)
 
         def hear(message: Frame, channel: Channel) -> None:
             if message.get("kind") != "call":
-                live.hear(message)
+                live.hear(message, channel)
                 return
+            live.flush()
             asked = read_as(_ToolCall, message)
             if nested.held_bytes + asked.body.size > MAX_UNANSWERED_BYTES:
                 raise GarbageError

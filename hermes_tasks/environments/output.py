@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from hermes_tasks.model.text import head_share, with_gap
 
 if TYPE_CHECKING:
     from hermes_tasks.environments.invocation import Invocation
+    from hermes_tasks.environments.link import Channel
 
 LIVE_BYTES = 1024 * 1024
 CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."
@@ -30,6 +32,9 @@ Emit = Callable[[str, dict[str, Any]], None]
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 _OPEN_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z")
 _LONGEST_HELD_BACK = 512
+_MERGED_BYTES = 64 * 1024
+_SLOW_SECONDS = 0.025
+"""The time between a guest's batches of output."""
 _FRAMES_PER_WORDING = 20
 _COST_OF_REDRAWS = 4
 """Per byte, compared with that of masking."""
@@ -135,15 +140,24 @@ class LiveOutput:
         self.budget = LIVE_BYTES if emit else 0
         self._emit: Emit = emit or (lambda *_: None)
         self._room = self._room_in_events = self.budget
-        self._has_stopped = False
+        self._has_stopped = self._is_slow = False
+        self._merged: dict[str, bytearray] = defaultdict(bytearray)
         self._decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
         self._held: dict[str, str] = defaultdict(str)
         self._masked: dict[str, MaskedStream] = defaultdict(partial(MaskedStream, mask, cancellation))
 
-    def hear(self, message: dict[str, Any], _channel: object = None) -> None:
+    def __enter__(self) -> "LiveOutput":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()
+
+    def hear(self, message: dict[str, Any], channel: "Channel | None" = None) -> None:
+        """Merges chunks while more are unread, since masking each one may mean a wait on a busy worker."""
         if message.get("kind") == "output_ended" and self._room == 0:
+            self.flush()
             self._room = -1
             self._stop()
             return
@@ -151,9 +165,23 @@ class LiveOutput:
         self._room -= len(chunk.data)
         if self._room < 0:
             raise GarbageError
-        self._pass_on(chunk.stream, chunk.data, final=False)
+        # The order between the two streams is kept unless that would mean falling further behind.
+        if chunk.stream not in self._merged and not self._is_slow:
+            self.flush()
+        merged = self._merged[chunk.stream]
+        merged += chunk.data
+        if channel is None or channel.inbox.ready.empty() or len(merged) >= _MERGED_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._merged:
+            began = time.monotonic()
+            for stream in list(self._merged):
+                self._pass_on(stream, bytes(self._merged.pop(stream)), final=False)
+            self._is_slow = time.monotonic() - began > _SLOW_SECONDS
 
     def finish(self) -> None:
+        self.flush()
         if self._room >= 0:
             for stream in self._decoders:
                 self._pass_on(stream, b"", final=True)

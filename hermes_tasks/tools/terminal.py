@@ -85,8 +85,7 @@ def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, An
         "keep_bytes": most * _BYTES_PER_CHARACTER,
     }
     call.environment()  # its start does not count against the timeout
-    with call.cancellation.child(timeout) as until:
-        live = call.live_output(until)
+    with call.cancellation.child(timeout) as until, call.live_output(until) as live:
         request["live_bytes"] = live.budget
         ended = call.request("command", request, Ended, until=until, listener=live.hear)
     live.finish()

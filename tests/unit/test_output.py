@@ -1,8 +1,13 @@
 import base64
+import math
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hermes_tasks.environments import output
+from hermes_tasks.environments.inbox import Inbox
 from hermes_tasks.environments.output import LiveOutput, plain_text
 from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.masking import NO_MASK
@@ -27,3 +32,19 @@ def test_live_output_is_the_same_text_wherever_it_is_split(data, size):
     live.finish()
     assert "".join(texts) == plain_text(data, NO_MASK)
     assert "\x1b" not in plain_text(data, NO_MASK)
+
+
+@pytest.mark.parametrize(
+    ("slow_seconds", "expected"),
+    [(math.inf, ["a" * 66_000, "a" * 14_000, "b", "cd"]), (-1, ["a" * 66_000, "a" * 14_000 + "cd", "b"])],
+    ids=["in-order", "by-stream-when-slow"],
+)
+def test_unread_chunks_are_merged_and_none_is_lost_with_the_guest(monkeypatch, slow_seconds, expected):
+    monkeypatch.setattr(output, "_SLOW_SECONDS", slow_seconds)
+    events, channel = [], SimpleNamespace(inbox=Inbox())
+    sent = [("stdout", b"a" * 2000)] * 40 + [("stderr", b"b"), ("stdout", b"c"), ("stdout", b"d")]
+    channel.inbox.ready.put(None)  # as when the link has ended
+    with LiveOutput(lambda _, facts: events.append(facts), NO_MASK, Cancellation()) as live:
+        for stream, data in sent:
+            live.hear({"kind": "output", "stream": stream, "data": base64.b64encode(data).decode()}, channel)
+    assert events == [{"text": it, "stream": "stderr" if it == "b" else "stdout"} for it in expected]
