@@ -101,7 +101,8 @@ def network(monkeypatch):
 
 
 def fetch(url, cancellation=None):
-    return running.run(pages.fetch(httpx.URL(url), Profile()), cancellation or Cancellation()).content
+    cancellation = cancellation or Cancellation()
+    return running.run(pages.fetch(httpx.URL(url), Profile(), cancellation), cancellation).content.text()
 
 
 def test_the_addresses_that_were_checked_are_the_ones_that_are_tried(network):
