@@ -46,6 +46,7 @@ class Channel:
     def messages(self, cancellation: Cancellation) -> Generator[Frame, None, None]:
         """They go on after a cancellation, so that the guest can say that everything has stopped."""
         stop_by: float | None = None
+        unread: int | None = None
         ready = self.inbox.ready
         with cancellation.listening(lambda _: ready.put(None)):
             while not (self._link.ended.is_set() and ready.empty()):
@@ -54,8 +55,12 @@ class Channel:
                     self.send({"op": "cancel"})
                 patience = cancellation.remaining() if stop_by is None else stop_by - time.monotonic()
                 if patience is not None and patience < 0:
-                    self._link.close("did not stop when told to")
-                    break
+                    # What had arrived in time may hold the answer, and the worker's delay is not the guest's.
+                    unread = ready.qsize() if unread is None else unread - 1
+                    if unread <= 0:
+                        self._link.close("did not stop when told to")
+                        break
+                    patience = 0
                 with suppress(Empty):
                     if (entry := ready.get(timeout=patience)) is not None:
                         with self.inbox.opened(entry, cancellation.owner) as message:

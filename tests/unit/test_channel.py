@@ -1,0 +1,43 @@
+"""Whom a link blames when a cancelled request has not ended in time."""
+
+import json
+import socket
+
+import pytest
+
+from hermes_tasks.environments import link
+from hermes_tasks.model.cancellation import Cancellation
+
+
+@pytest.fixture
+def overdue(monkeypatch):
+    """Gives a link, a channel and the messages of a request whose time to stop has passed."""
+    monkeypatch.setattr(link, "STOP_SECONDS", -1)
+    ours, theirs = socket.socketpair()
+    cancellation = Cancellation()
+    cancellation.cancel("requested")
+    linked = link.Link(ours, lambda _: None, lambda: None)
+    with theirs, linked.channel() as channel:
+        yield linked, channel, channel.messages(cancellation)
+    linked.close()
+
+
+def arrive(channel, number):
+    channel.inbox.add(json.dumps({"number": number}).encode(), is_last=True)
+
+
+def test_an_answer_that_waits_behind_output_is_still_read(overdue):
+    linked, channel, messages = overdue
+    for number in range(3):
+        arrive(channel, number)
+    assert ([next(messages)["number"] for _ in range(3)], linked.fault) == ([0, 1, 2], None)
+
+
+def test_a_guest_that_keeps_sending_gains_no_time(overdue):
+    linked, channel, messages = overdue
+    arrive(channel, 0)
+    next(messages)
+    arrive(channel, 1)
+    with pytest.raises(link.LinkLostError):
+        next(messages)
+    assert linked.fault == "did not stop when told to"
