@@ -81,10 +81,12 @@ def test_includes_proxy_commands_and_strict_checking_come_from_it_too(fleet, sit
     )
     session = start(fleet, profile(ssh_host="behind") | {"careful": {"terminal": {"ssh_host": "careful"}}})
     assert "strict" in refusal(session("careful"))
-    tools = session()
+    tools, worker = session(), psutil.Process(fleet.workers[0].process.pid)
+    before = set(worker.children())
     assert tools.sh("echo 1") == "1"
+    assert set(worker.children()) > before
     tools.session.close()
-    eventually(lambda: not psutil.Process(fleet.workers[0].process.pid).children(), "the proxy to be reaped")
+    eventually(lambda: set(worker.children()) <= before, "the proxy to be reaped")
 
 
 def test_a_key_can_come_from_the_agent(fleet, site):
