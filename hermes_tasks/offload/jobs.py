@@ -102,10 +102,14 @@ def _attempt(
         raise ChildFailedError(what, "start") from None
     if len(outcome) == 1:
         return cast(T, outcome[0])
-    kind, arguments, attributes = outcome
-    raised = kind.__new__(kind, *arguments)
-    vars(raised).update(attributes)
-    raise raised
+    # In a variable, it would make a cycle with this frame, and keep the call's files open until a collection.
+    raise _exception(*outcome)
+
+
+def _exception(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    exception = kind.__new__(kind, *arguments)
+    vars(exception).update(attributes)
+    return exception
 
 
 def _exchange(

@@ -60,7 +60,7 @@ def crash():
     os.abort()
 
 
-def refuse():
+def refuse(_data=None):
     raise CallFailedError("blocked", "No.", value={"a": 1}, limit="x")
 
 

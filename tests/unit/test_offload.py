@@ -1,9 +1,11 @@
 """Child processes for costly work: their answers, limits, ends and turns."""
 
+import gc
 import os
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -93,6 +95,19 @@ def test_a_refusal_arrives_whole_and_a_bug_with_its_traceback():
     assert (vars(refusal.value), str(refusal.value)) == (vars(expected.value), str(expected.value))
     with pytest.raises(RuntimeError, match=r"(?s)in fail.*KeyError: 'a bug'"):
         run(work.fail)
+
+
+def test_a_refusal_frees_the_works_data_without_a_collection():
+    payload = Payload(b"x")
+    held = weakref.ref(payload)
+    gc.disable()
+    try:
+        with suppress(CallFailedError):
+            run(work.refuse, payload)
+        del payload
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(
