@@ -11,7 +11,7 @@ from hermes_tasks.backends.base import Context, Spec
 from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.environment import exchange
 from hermes_tasks.environments.link import Link
 from hermes_tasks.environments.replies import Ended, Info
 from hermes_tasks.guest import frames
@@ -36,7 +36,7 @@ def link_over(stream):
 
 
 def ask(link, operation, reply, **arguments):
-    return Environment(None, None, link).request(operation, arguments, reply, Cancellation())
+    return exchange(link, operation, arguments, reply, Cancellation())
 
 
 def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
@@ -98,8 +98,7 @@ def test_the_guest_runs_on_python_3_8(backend):
     link = link_over(backend.create(SPEC))
     link.greet("secret", 1, PATIENCE)
     assert ask(link, "info", Info).python.startswith("3.8.")
-    assert (
-        ask(link, "command", Ended, command="echo 1", pty=True, workdir=None, **OUTPUT).stdout.head == b"1\n"
-    )
+    ended = ask(link, "command", Ended, command="echo 1", pty=True, workdir=None, **OUTPUT)
+    assert ended.stdout.head.read() == b"1\n"
     program = "import sys; print(sys.version_info[:2])"
-    assert ask(link, "program", Ended, code=program, **OUTPUT).stdout.head == b"(3, 8)\n"
+    assert ask(link, "program", Ended, code=program, **OUTPUT).stdout.head.read() == b"(3, 8)\n"

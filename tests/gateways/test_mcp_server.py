@@ -411,7 +411,7 @@ async def test_an_embedded_server_keeps_each_tokens_files_and_hides_them_from_th
         ("--http", None, "needs a bearer token"),
         ("--port 0", None, "needs --http"),
         ("--http --session a", None, "is for stdio"),
-        ("--http", "tokens: {}", "at least 1"),
+        ("--http", "tokens: {}", "it is empty"),
         ("--http", "tokens: {a: {token: too-short}}", "at least 16"),
         ("--http", "tokens: {a: {token: %s, toolset: file}}", "Did you mean 'toolsets'"),
         ("--http", "tokens: {a: {token: %s}, b: {token: %s}}", "the same token"),
