@@ -35,7 +35,10 @@ pytestmark = pytest.mark.xdist_group(__name__)
 
 
 def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_a_real_server_gives_structured_results_and_errors(client):
