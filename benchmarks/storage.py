@@ -1,8 +1,7 @@
 """What a finished call costs in Redis: the growth of its used_memory, with the audit and all bookkeeping."""
 
 import argparse
-import base64
-import random
+import sys
 import sysconfig
 import time
 from contextlib import ExitStack
@@ -11,22 +10,9 @@ from pathlib import Path
 import redis
 from services import Fleet
 
-WORDS = ["parser", "lexer", "buffer", "socket", "thread", "render", "config", "stream", "crypto", "index"]
-OUTPUT_CHARS = 49_900
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-
-def build_log():
-    chance, text = random.Random(1), ""
-    while len(text) < OUTPUT_CHARS:
-        a, b, c = chance.choices(WORDS, k=3)
-        text += chance.choice(
-            [
-                f"[{len(text) // 500:3}%] Building CXX object src/{a}/CMakeFiles/{b}.dir/{c}.cpp.o\n",
-                f"src/{a}/{b}.cpp:{chance.randrange(2000)}:{chance.randrange(80)}: warning: unused '{c}'\n",
-                f"test_{a}_{b} ... ok ({chance.random():.3f}s) {chance.getrandbits(32):08x}\n",
-            ]
-        )
-    return text[:OUTPUT_CHARS]
+from support.storage import build_log, noise
 
 
 def cases(count):
@@ -34,7 +20,6 @@ def cases(count):
     texts = (it.read_text() for it in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     heads = ["".join(it.splitlines(True)[:500]) for it in texts if it.count("\n") >= 500][:count]
     reads = [("read_file", {"path": str(number), "limit": 500}) for number in range(len(heads))]
-    noise = base64.encodebytes(random.Random(1).randbytes(OUTPUT_CHARS)).decode()[:OUTPUT_CHARS]
 
     def commands(command, times=count):
         return [("terminal", {"command": command})] * times
@@ -43,7 +28,7 @@ def cases(count):
     yield "A read of 4 KB", {str(number): it[:4096] for number, it in enumerate(heads)}, 5 * reads
     yield "A read of 500 lines", {str(number): it for number, it in enumerate(heads)}, reads
     yield "50 KB of build output", {"f": build_log()}, commands("cat f")
-    yield "50 KB of random base64", {"f": noise}, commands("cat f")
+    yield "50 KB of random base64", {"f": noise()}, commands("cat f")
     yield "1.1 MB of zero bytes", {}, commands("head -c 1100000 /dev/zero", 10)
     yield "1.1 MB of random bytes", {}, commands("head -c 1100000 /dev/urandom", 10)
 

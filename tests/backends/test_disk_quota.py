@@ -10,7 +10,7 @@ import pytest
 from hermes_tasks import TransferError
 from support.machine import need_root, open_folder
 from support.services import Fleet
-from support.sessions import Tools, ending_of, profile, run_until
+from support.sessions import Tools, ending_of, profile, run_until, session_opener
 from support.sites import on
 from support.waiting import PATIENCE, eventually
 
@@ -52,17 +52,7 @@ def served(site):
 
 @pytest.fixture
 def open_session(served, request):
-    sessions = []
-
-    def opened(profile="default"):
-        sessions.append(
-            served.gateway.session(f"{request.node.originalname}-{len(sessions)}", profile=profile)
-        )
-        return Tools(sessions[-1])
-
-    yield opened
-    for session in sessions:
-        session.close()
+    yield from session_opener(served.gateway, request.node.originalname, "default")
 
 
 @everywhere

@@ -12,7 +12,7 @@ import pytest
 from hermes_tasks.backends import cgroups
 from support.machine import missing, open_folder
 from support.services import Fleet
-from support.sessions import Tools, ending_of, run_until
+from support.sessions import ending_of, run_until, session_opener
 from support.sites import on
 from support.waiting import PATIENCE, eventually, output_until
 
@@ -52,17 +52,7 @@ def served(site):
 
 @pytest.fixture
 def open_session(served, request):
-    sessions = []
-
-    def opened(profile="small"):
-        sessions.append(
-            served.gateway.session(f"{request.node.originalname}-{len(sessions)}", profile=profile)
-        )
-        return Tools(sessions[-1])
-
-    yield opened
-    for session in sessions:
-        session.close()
+    yield from session_opener(served.gateway, request.node.originalname, "small")
 
 
 def said(result):

@@ -63,3 +63,16 @@ def run_until(session, file, then="", **options):
 def ending_of(call):
     result = call.result(PATIENCE)
     return result.status, result.error and result.error.code
+
+
+def session_opener(client, prefix, default_profile):
+    """A fixture's body: yields a function that opens sessions, and closes them after the test."""
+    sessions = []
+
+    def open_session(profile=default_profile):
+        sessions.append(client.session(f"{prefix}-{len(sessions)}", profile=profile))
+        return Tools(sessions[-1])
+
+    yield open_session
+    for session in sessions:
+        session.close()
