@@ -75,6 +75,8 @@ def is_refused(result, limit="limits.session.stored_megabytes"):
 
 
 SLOWLY = "import time\nfor line in open('f'): print(line, end='', flush=True); time.sleep(.002)"
+SLOW_ZEROS = "for _ in {1..30}; do head -c 10000 /dev/zero; sleep .03; done"
+"""Its live output stays in a stream, and about fills the stream's first node."""
 
 
 @pytest.mark.parametrize(
@@ -85,8 +87,9 @@ SLOWLY = "import time\nfor line in open('f'): print(line, end='', flush=True); t
         (build_log, "execute_code", {"code": SLOWLY}, 1, 110_000 / 6),
         (noise, "terminal", {"command": "cat f"}, 10, 44_000),
         (str, "terminal", {"command": "head -c 1100000 /dev/zero"}, 2, 40_000),
+        (str, "terminal", {"command": SLOW_ZEROS}, 1, 40_000),
     ],
-    ids=["source", "build", "slow-build", "noise", "zeros"],
+    ids=["source", "build", "slow-build", "noise", "zeros", "slow-zeros"],
 )
 def test_what_a_call_costs_and_that_it_is_charged_about_that(
     stored, open_session, content, tool, arguments, count, most

@@ -5,7 +5,8 @@ local LASTING_FIELDS = {
   'session', 'profile', 'member', 'name', 'tool', 'task', 'operation', 'worker', 'created', 'started', 'idempotency',
   'digest', 'has_gap',
 }
-local STREAM_BYTES, SMALLEST_DROPPED, LONGEST_COMPACT_FIELD = 4800, 300, 64
+local SMALLEST_DROPPED, LONGEST_COMPACT_FIELD = 300, 64
+local STREAM_BYTES, STREAM_NODE_BYTES = 700, 4096
 
 local function ending_call(id)
   return fields(key('call', id), 'state', 'lease', 'proposal', 'has_asked', 'is_deleted', 'is_large', 'reported',
@@ -40,7 +41,9 @@ local function store_result(id, call, status, ttl, result)
     return shrink_record(id, call, status, ttl, stream), allocated(#archive - #ending)
   end
   local has_stream = redis.call('EXPIRE', stream, ttl) == 1
-  return shrink_record(id, call, status, ttl) + (has_stream and STREAM_BYTES or 0),
+  -- Redis allocates a stream's first node whole, and the first events fill it.
+  local unused = math.max(STREAM_NODE_BYTES - event_bytes, 0)
+  return shrink_record(id, call, status, ttl) + (has_stream and STREAM_BYTES + unused or 0),
     allocated(#archive - #ending) + event_bytes
 end
 
