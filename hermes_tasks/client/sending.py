@@ -23,8 +23,8 @@ class Sender:
 
     def send(self) -> Submission:
         while True:
-            sighting = self._store.sighting
-            not_after = sighting.clock_in(self._give_up_at - time.monotonic())
+            sighting, began = self._store.sighting, time.monotonic()
+            not_after = sighting.clock_in(self._give_up_at - began)
             try:
                 submission = calls.submit(
                     self._store, self._call, self._waiter, not_after, self._unanswered_in
@@ -42,4 +42,6 @@ class Sender:
             if submission.outcome != "late":
                 return submission
             # Nothing is stored, and the reply has set our idea of the broker's clock right.
-            self._give_up_at, self._unanswered_in = time.monotonic() + SEND_SECONDS, ""
+            # The next attempt may wait as long for a connection as this one did, so it gets that time too.
+            now = time.monotonic()
+            self._give_up_at, self._unanswered_in = now + (now - began) + SEND_SECONDS, ""

@@ -15,7 +15,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, 
 from hermes_tasks.model.formats import NewerFormatError
 from hermes_tasks.model.text import shorten, visible
 from hermes_tasks.model.throttle import Throttle
-from hermes_tasks.store.pools import make_pool
+from hermes_tasks.store.pools import LastReply, make_pool
 from hermes_tasks.store.scripts import CAUGHT, script_named, with_file_names
 
 CONNECTIONS = 16
@@ -78,7 +78,8 @@ class Store:
     ) -> None:
         self.address = address
         self.sighting = Sighting()
-        self._pool = make_pool(address, connections, reply_seconds, is_binary)
+        self._last_reply = LastReply()
+        self._pool = make_pool(address, connections, reply_seconds, self._last_reply, is_binary)
         self._redis = redis.Redis.from_pool(self._pool)
 
     def key(self, *parts: str) -> str:
@@ -94,6 +95,7 @@ class Store:
             if isinstance(ours, StoreError):
                 log_store_error(str(ours))
             raise ours from error
+        self._last_reply.time = time.monotonic()
 
     def run(self, script: str, *arguments: str | bytes | int, is_binary: bool = False) -> Any:
         """With `is_binary`, the strings in the reply are bytes."""

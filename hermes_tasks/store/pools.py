@@ -3,6 +3,9 @@
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, LifoQueue
 from typing import Any
 
 import redis
@@ -15,6 +18,35 @@ from hermes_tasks.model.address import CONNECT_SECONDS, BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 
 FOLLOW_SECONDS = 0.5
+
+
+@dataclass
+class LastReply:
+    """When the server last answered on any of a pool's connections, by the monotonic clock."""
+
+    time: float = 0.0
+
+
+class _FreeConnections(LifoQueue[Any]):
+    """The pool's queue. Threads wait in line, and time out only while the server answers nobody.
+
+    redis-py's own queue would report a long line of threads as an outage.
+    """
+
+    def __init__(self, last_reply: LastReply, size: int) -> None:
+        super().__init__(size)
+        self._last_reply = last_reply
+        self._first_in_line = threading.Lock()
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if not block or timeout is None:
+            return super().get(block)
+        asked_at = time.monotonic()
+        with self._first_in_line:
+            while (left := max(asked_at, self._last_reply.time) + timeout - time.monotonic()) > 0:
+                with suppress(Empty):
+                    return super().get(timeout=left)
+            return super().get(block=False)
 
 
 class _MasterPool(SentinelConnectionPool, redis.BlockingConnectionPool):
@@ -37,9 +69,12 @@ class _MasterPool(SentinelConnectionPool, redis.BlockingConnectionPool):
             self.get_master_address()  # type: ignore[no-untyped-call]  # drops connections to any other
 
 
-def make_pool(address: BrokerAddress, connections: int, reply_seconds: float, is_binary: bool = False) -> Any:
+def make_pool(
+    address: BrokerAddress, connections: int, reply_seconds: float, last_reply: LastReply, is_binary: bool
+) -> Any:
     options: dict[str, Any] = {
         "max_connections": connections,
+        "queue_class": partial(_FreeConnections, last_reply),
         "timeout": reply_seconds,
         "socket_connect_timeout": CONNECT_SECONDS,
         "socket_timeout": reply_seconds,

@@ -78,11 +78,16 @@ def test_one_client_waits_on_a_thousand_calls_with_a_handful_of_connections(flee
         return sum(client["user"] == "spare0" for client in redis.client_list())
 
     with ThreadPoolExecutor(1000) as threads:
-        contents = threads.map(read, range(1, 1001))
+        reads = [threads.submit(read, line) for line in range(1, 1001)]
+
+        def all_are_waiting():
+            assert [it.result() for it in reads if it.done()] == []
+            return redis.zcard("hermes:profile:default:waiting") == 1000
+
         try:
-            eventually(lambda: redis.zcard("hermes:profile:default:waiting") == 1000, "all to be waiting")
+            eventually(all_are_waiting, "all to be waiting")
             while_waiting = connections()
         finally:
             (fleet.folder / "go").touch()
-        assert [content.strip().rpartition("|")[2] for content in contents] == list(map(str, range(1, 1001)))
+        assert [it.result().strip().rpartition("|")[2] for it in reads] == list(map(str, range(1, 1001)))
     assert max(while_waiting, connections()) <= 5

@@ -1,0 +1,58 @@
+"""More threads than connections: a long line for one is no outage, and an outage ends the line's wait."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+
+from hermes_tasks.client import sending
+from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.store import calls
+from hermes_tasks.store.connection import Store
+from support.sessions import APPEND, Tools
+from support.waiting import PATIENCE
+
+
+def one_connection(fleet, reply_seconds):
+    return closing(Store(BrokerAddress.parse(fleet.redis.url, "hermes"), 1, reply_seconds))
+
+
+def test_threads_wait_past_the_reply_timeout_while_the_broker_answers_others(fleet):
+    with one_connection(fleet, 2) as store, ThreadPoolExecutor(30) as threads:
+
+        def hold_the_connection(_):
+            with store.commands() as commands, commands.client() as connection:
+                time.sleep(0.1)
+                return connection.ping()
+
+        assert list(threads.map(hold_the_connection, range(30))) == [True] * 30
+
+
+def test_a_frozen_broker_fails_the_whole_line_and_not_one_thread_after_another(fleet):
+    with one_connection(fleet, 1) as store, ThreadPoolExecutor(10 * PATIENCE) as threads:
+        fleet.redis.process.send_signal(signal.SIGSTOP)
+        try:
+            done, waiting = wait([threads.submit(store.ping) for _ in range(10 * PATIENCE)], PATIENCE)
+        finally:
+            fleet.redis.process.send_signal(signal.SIGCONT)
+    assert not waiting
+    assert {type(it.exception()) for it in done} == {BrokerUnavailableError}
+
+
+def test_a_call_is_sent_although_every_attempt_waits_past_the_time_for_sending(fleet, monkeypatch):
+    fleet.worker()
+    session, submit, outcomes = fleet.client().session("s"), calls.submit, []
+
+    def submit_after_a_wait(*arguments):
+        assert len(outcomes) < 10
+        time.sleep(0.5)
+        outcomes.append((submission := submit(*arguments)).outcome)
+        return submission
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sending, "SEND_SECONDS", 0.3)
+        patch.setattr(calls, "submit", submit_after_a_wait)
+        assert session.call("terminal", APPEND).status == "ok"
+    assert (outcomes[0], outcomes[-1]) == ("late", "sent")
+    assert Tools(session).sh("cat runs") == "x"
