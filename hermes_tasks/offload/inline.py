@@ -1,14 +1,16 @@
 """Runs small work on the caller's thread, which saves the few milliseconds of a fork.
 
 One thread at a time does so, which costs nothing under the GIL and keeps many small jobs from adding up.
+Only one job of each session stands in line, so a session's many jobs delay others no more than one does.
 """
 
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from hermes_tasks.model.cancellation import Cancellation
 
@@ -21,6 +23,8 @@ _BRIEF_CPU_SECONDS = 0.005
 _BARRED_SECONDS = 10
 _FREE_OVERRUNS = 2
 _turn = threading.Lock()
+_session_locks: "WeakValueDictionary[str, threading.Lock]" = WeakValueDictionary()
+_finding_session_lock = threading.Lock()
 _barred_until: dict[str, float] = {}
 """The sessions whose small work has lately proved slow. Each overrun moves the time on, from the past."""
 _running = threading.local()
@@ -33,18 +37,18 @@ class NotInlineError(BaseException):
 def run(work: Callable[[], T], cancellation: Cancellation) -> T:
     """Raises `NotInlineError` if the work is slow, or if a cancel or `_WAIT_SECONDS` ends its wait."""
     owner = cancellation.owner
-    if _is_barred(owner) or not _take_turn(cancellation, _WAIT_SECONDS):
+    if _is_barred(owner):
         raise NotInlineError
-    _running.deadline = time.thread_time() + CPU_SECONDS
-    try:
-        if _is_barred(owner):  # by one of its jobs that went first
+    with turn(cancellation, _WAIT_SECONDS) as has_turn:
+        if not has_turn or _is_barred(owner):  # by one of its jobs that went first
             raise NotInlineError
-        return work()
-    finally:
-        if time.thread_time() > _running.deadline:
-            _bar(owner)
-        _running.deadline = math.inf
-        _turn.release()
+        _running.deadline = time.thread_time() + CPU_SECONDS
+        try:
+            return work()
+        finally:
+            if time.thread_time() > _running.deadline:
+                _bar(owner)
+            _running.deadline = math.inf
 
 
 def run_briefly(work: Callable[[], T]) -> T:
@@ -57,14 +61,17 @@ def run_briefly(work: Callable[[], T]) -> T:
 
 
 @contextmanager
-def turn(cancellation: Cancellation) -> Iterator[None]:
-    """Waits for the turn, for short work that cannot go to a child. A cancelled call goes on without it."""
-    has_turn = _take_turn(cancellation, math.inf)
-    try:
-        yield
-    finally:
-        if has_turn:
-            _turn.release()
+def turn(cancellation: Cancellation, timeout: float = math.inf) -> Iterator[bool]:
+    """Waits for the turn, and yields whether it has it. A cancel or the timeout ends the wait without it."""
+    deadline = time.monotonic() + timeout
+    with _finding_session_lock:
+        session_lock = _session_locks.setdefault(cancellation.owner, threading.Lock())
+    with ExitStack() as held:
+        for lock in (session_lock, _turn):
+            if not (has_lock := _acquire(lock, cancellation, deadline)):
+                break
+            held.callback(lock.release)
+        yield has_lock
 
 
 def checkpoint() -> None:
@@ -74,9 +81,8 @@ def checkpoint() -> None:
         raise NotInlineError
 
 
-def _take_turn(cancellation: Cancellation, timeout: float) -> bool:
-    deadline = time.monotonic() + timeout
-    while not _turn.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
+def _acquire(lock: threading.Lock, cancellation: Cancellation, deadline: float) -> bool:
+    while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
         if cancellation.reason or time.monotonic() > deadline:
             return False
     return True

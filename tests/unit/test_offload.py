@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -164,6 +165,23 @@ def test_of_a_sessions_slow_small_jobs_only_the_first_few_run_inline(threads):
     slow = [threads.submit(run, work.spin, 0.05, int, is_small=True) for _ in range(5)]
     assert run(work.pid, is_small=True, until=of("quiet")) == os.getpid()
     assert [it.result(PATIENCE) for it in slow].count(os.getpid()) == 3
+
+
+def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
+    monkeypatch.setattr(inline, "_SECONDS_BETWEEN_CHECKS", PATIENCE)  # a check moves a job to the back
+    order, arrived = [], []
+
+    def take_turn(owner):
+        arrived.append(owner)
+        with inline.turn(of(owner)):
+            order.append(owner)
+            time.sleep(0.01)
+
+    with ThreadPoolExecutor(51) as crowd, inline.turn(of("first")):
+        for count, owner in enumerate(["busy"] * 50 + ["quiet"], 1):
+            crowd.submit(take_turn, owner)
+            eventually(lambda count=count: len(arrived) == count)
+    assert (len(order), order.index("quiet") < 25) == (51, True), order
 
 
 def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
