@@ -104,8 +104,7 @@ class FunctionTool:
             if inspect.isawaitable(value):
                 work, loop = _until_cancelled(value, context._cancellation), self._loop
                 value = asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
-            plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null")
-            if len(outcome := json.dumps({"value": plain})) > MAX_ARGUMENT_BYTES:
+            if len(outcome := _succeeded(value)) > MAX_ARGUMENT_BYTES:
                 message = (
                     f"The tool ran, but its result is over {MAX_ARGUMENT_BYTES // MIB} MiB. Ask for less."
                 )
@@ -171,6 +170,13 @@ def _signature_of(function: Callable[..., Any], inner: Callable[..., Any]) -> in
     with suppress(NameError):  # it may be imported only for type checkers
         returns = evaluated(signature.return_annotation)
     return signature.replace(parameters=parameters, return_annotation=returns)
+
+
+def _succeeded(value: object) -> str:
+    # Plain data is not copied first. That holds the GIL for seconds, and a silent gateway counts as gone.
+    with suppress(TypeError):
+        return json.dumps({"value": value})
+    return json.dumps({"value": to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null")})
 
 
 def failed(error: CallFailedError) -> str:

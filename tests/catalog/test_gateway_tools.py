@@ -4,11 +4,15 @@ import asyncio
 import subprocess
 import sys
 import threading
+import tracemalloc
+from datetime import date
 from functools import partial
 
 import pytest
 
 from hermes_tasks import ConfigError
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.functions import FunctionTool
 from hermes_tasks.plugin import Context, tool
 from support.catalog import code_of, names, ok
 from support.guarding import new_session
@@ -52,6 +56,30 @@ print(len([it['number'] for it in replies]))"""
     assert sorted(sent) == sorted((str(it), tools.session.id) for it in range(30))
     assert code_of(tools.send_message(text=5)) == "invalid_arguments"
     assert tools.send_message(text="").value == {"error": "ZeroDivisionError: division by zero"}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({1: (float("nan"), "a\udc80")}, {"1": [None, "a\ufffd"]}),
+        ({date(2030, 1, 2): [float("inf"), b"\0", iter("ab")]}, {"2030-01-02": [None, "AA==", ["a", "b"]]}),
+    ],
+    ids=["plain", "other"],
+)
+def test_its_value_arrives_as_valid_json(client, value, expected):
+    assert new_session(client, gateway_tools=[tool(name="give")(lambda: value)]).give().value == expected
+
+
+def test_a_plain_value_is_encoded_without_a_copy():
+    value = [[]] * 1_000_000
+    give = FunctionTool(tool(name="give")(lambda: value))
+    tracemalloc.start()
+    try:
+        outcome = give.run({}, Context("default", "s", "c", Cancellation()))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(outcome) < peak < 5 * len(outcome)
 
 
 def test_it_belongs_to_its_session_and_the_children_that_ask_for_it(client):
