@@ -24,6 +24,9 @@ OWN_READS, SHARED_READS = 2, 16
 _READS = ("read_file", "search_files")
 _SMALL_CHARS = 16 * 1024
 _shared_reads = threading.Semaphore(SHARED_READS)
+_submitting = threading.Lock()
+"""All executors share one lock, held while a thread starts. Programs wait for it one at a time, so that the
+worker's consumer, which needs it for each call, does not queue behind them all."""
 
 
 class NestedCalls:
@@ -78,7 +81,8 @@ class NestedCalls:
             self._room += places
             while self._queued and self._room > 0:
                 self._room -= 1
-                self._threads.submit(self._queued.popleft())
+                with _submitting:
+                    self._threads.submit(self._queued.popleft())
 
     def _run(self, call_id: str, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         try:

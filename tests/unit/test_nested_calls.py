@@ -1,0 +1,37 @@
+"""How programs' nested calls share the worker's threads."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
+from queue import SimpleQueue
+
+from hermes_tasks.codemode import nested
+from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.result import Result
+from support.waiting import PATIENCE
+
+Parent = make_dataclass("Parent", ["id", "gate", "made_by", "cancellation", "notices"])
+
+
+def test_only_one_program_at_a_time_competes_with_the_consumer_for_the_executors_lock(monkeypatch):
+    submitting, counts = [], []
+
+    class Executor(ThreadPoolExecutor):
+        def submit(self, work):
+            submitting.append(self)
+            time.sleep(0.01)
+            counts.append(len(submitting))
+            submitting.remove(self)
+            return super().submit(work)
+
+    def run_program(_):
+        parent, results = Parent("call", lambda *_: Result(status="ok"), None, None, []), SimpleQueue()
+        with nested.NestedCalls(parent, Cancellation(), "python", 1) as calls:
+            calls.start("terminal", Payload(b"{}"), results.put)
+            return results.get(timeout=PATIENCE).status
+
+    monkeypatch.setattr(nested, "ThreadPoolExecutor", Executor)
+    with ThreadPoolExecutor(20) as programs:
+        assert list(programs.map(run_program, range(20))) == ["ok"] * 20
+    assert counts == [1] * 20
