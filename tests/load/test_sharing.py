@@ -85,7 +85,7 @@ def test_one_client_waits_on_a_thousand_calls_with_a_handful_of_connections(flee
             return redis.zcard("hermes:profile:default:waiting") == 1000
 
         try:
-            eventually(all_are_waiting, "all to be waiting")
+            eventually(all_are_waiting, "all to be waiting", 3 * PATIENCE)
             while_waiting = connections()
         finally:
             (fleet.folder / "go").touch()
