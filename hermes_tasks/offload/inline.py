@@ -69,6 +69,7 @@ def turn(cancellation: Cancellation, timeout: float = math.inf) -> Iterator[bool
     with ExitStack() as held:
         for lock in (session_lock, _turn):
             if not (has_lock := _acquire(lock, cancellation, deadline)):
+                held.close()
                 break
             held.callback(lock.release)
         yield has_lock
