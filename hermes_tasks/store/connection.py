@@ -91,6 +91,8 @@ class Store:
         try:
             yield self._redis
         except (redis.RedisError, OSError) as error:
+            if isinstance(error, redis.ResponseError):
+                self._last_reply.time = time.monotonic()
             ours = _translated(error, self.address, script)
             if isinstance(ours, StoreError):
                 log_store_error(str(ours))

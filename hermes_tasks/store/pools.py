@@ -36,7 +36,7 @@ class _FreeConnections(LifoQueue[Any]):
     def __init__(self, last_reply: LastReply, size: int) -> None:
         super().__init__(size)
         self._last_reply = last_reply
-        self._first_in_line = threading.Lock()
+        self._first_in_line = threading.RLock()  # a signal handler may cancel a call
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if not block or timeout is None:

@@ -1,9 +1,12 @@
 """More threads than connections: a long line for one is no outage, and an outage ends the line's wait."""
 
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+
+import pytest
 
 from hermes_tasks.client import sending
 from hermes_tasks.model.address import BrokerAddress
@@ -11,22 +14,50 @@ from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store import calls
 from hermes_tasks.store.connection import Store
 from support.sessions import APPEND, Tools
-from support.waiting import PATIENCE
+from support.waiting import PATIENCE, eventually
 
 
 def one_connection(fleet, reply_seconds):
     return closing(Store(BrokerAddress.parse(fleet.redis.url, "hermes"), 1, reply_seconds))
 
 
-def test_threads_wait_past_the_reply_timeout_while_the_broker_answers_others(fleet):
+@pytest.mark.parametrize("reply", ["status_reply", "error_reply"])
+def test_threads_wait_past_the_reply_timeout_while_the_broker_answers_others(fleet, reply):
     with one_connection(fleet, 2) as store, ThreadPoolExecutor(30) as threads:
 
-        def hold_the_connection(_):
+        def hold_the_connection():
             with store.commands() as commands, commands.client() as connection:
                 time.sleep(0.1)
-                return connection.ping()
+                return connection.eval(f"return redis.{reply}('ERR answered')", 0)
 
-        assert list(threads.map(hold_the_connection, range(30))) == [True] * 30
+        jobs = [threads.submit(hold_the_connection) for _ in range(30)]
+        assert {str(it.exception() or it.result()).split()[-1] for it in jobs} == {"answered"}
+
+
+def test_a_signal_handler_can_use_the_broker_while_its_thread_is_first_in_line(fleet):
+    main, is_held, is_handling, answers = threading.get_ident(), threading.Event(), threading.Event(), []
+    with one_connection(fleet, PATIENCE) as store, ThreadPoolExecutor(1) as threads:
+
+        def hold_the_connection():
+            with store.commands() as commands, commands.client():
+                is_held.set()
+                eventually(lambda: commands.connection_pool.pool.not_empty._waiters, "a thread to wait")
+                signal.pthread_kill(main, signal.SIGUSR1)
+                is_handling.wait(PATIENCE)
+
+        def ping(*_):
+            with store.commands() as commands:
+                answers.append(commands.ping())
+
+        previous = signal.signal(signal.SIGUSR1, lambda *_: (is_handling.set(), ping()))
+        try:
+            holder = threads.submit(hold_the_connection)
+            assert is_held.wait(PATIENCE)
+            ping()
+            holder.result(PATIENCE)
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+    assert answers == [True, True]
 
 
 def test_a_frozen_broker_fails_the_whole_line_and_not_one_thread_after_another(fleet):
