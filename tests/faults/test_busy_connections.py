@@ -36,7 +36,8 @@ def test_threads_wait_past_the_reply_timeout_while_the_broker_answers_others(fle
 
 def test_a_signal_handler_can_use_the_broker_while_its_thread_is_first_in_line(fleet):
     main, is_held, is_handling, answers = threading.get_ident(), threading.Event(), threading.Event(), []
-    with one_connection(fleet, PATIENCE) as store, ThreadPoolExecutor(1) as threads:
+    # The interrupted wait takes the wake-up, so the handler gets the connection only at its timeout.
+    with one_connection(fleet, 4) as store, ThreadPoolExecutor(1) as threads:
 
         def hold_the_connection():
             with store.commands() as commands, commands.client():
