@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 from urllib.parse import quote
 
-from hermes_tasks.model.masking import Masker
+from hermes_tasks.masking.masker import Masker
 
 ALNUM = string.ascii_letters + string.digits
 URL_SAFE = ALNUM + "-_"

@@ -11,7 +11,7 @@ import uuid
 from pathlib import Path
 
 from hermes_tasks import BrokerUnavailableError, Client, UnknownProfileError
-from hermes_tasks.broker.embedded import find_server
+from hermes_tasks.embedded.stack import find_server
 
 
 class Fleet:

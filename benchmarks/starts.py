@@ -12,7 +12,7 @@ from beside_celery import LEAN_WORKER, STOCK_WORKER
 from services import Fleet
 from timing import Row, calling, check, medians, timed
 
-from hermes_tasks.store import overview
+from hermes_tasks.store import fleet_status
 from support.every_site import SITES
 from support.waiting import eventually
 
@@ -23,7 +23,9 @@ def warm_pool(stack):
     fleet = Fleet(stack, {"default": {"terminal": terminal}}, site.env)
 
     def wait_for_the_pool():
-        eventually(lambda: overview.status(fleet.client._connection.store)["workers"][0]["warm"], "a spare")
+        eventually(
+            lambda: fleet_status.status(fleet.client._connection.store)["workers"][0]["warm"], "a spare"
+        )
 
     def ours():
         wait_for_the_pool()

@@ -1,8 +1,8 @@
 """The application that `celery -A hermes_tasks` finds, set up from the same variables as the command line."""
 
 from hermes_tasks.broker.app import make_app
-from hermes_tasks.cli import stock
+from hermes_tasks.cli import celery_commands
 
-_address = stock.address_in_use()
+_address = celery_commands.address_in_use()
 app = make_app(_address)
-stock.take_over_commands(app, _address)
+celery_commands.take_over_commands(app, _address)

@@ -4,8 +4,8 @@ import logging
 import signal
 from contextlib import suppress
 
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.text import visible, well_formed
+from hermes_tasks.common.text import visible, well_formed
+from hermes_tasks.masking.masker import Masker
 
 MAX_CHARS = 8000
 MAX_LINES = 200

@@ -26,7 +26,7 @@ from hermes_tasks.backends.docker_options import (
     reader_options,
 )
 from hermes_tasks.backends.remote import WALK_SECONDS, Duplex, ask_modified
-from hermes_tasks.model.threads import in_background
+from hermes_tasks.common.threads import in_background
 
 REMOVAL_SECONDS = 30
 EVENT_SECONDS = 2

@@ -12,9 +12,9 @@ from hermes_tasks.backends import limits
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
 from hermes_tasks.backends.cgroups import CONTROLLERS
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config import docker_args
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.model.text import shorten
 
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:@-]*(/\w[\w.:@-]*)*")
 # What package managers and su need. Without KILL, a timeout could not end another user's process.

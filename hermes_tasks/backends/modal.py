@@ -21,7 +21,7 @@ from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
 from hermes_tasks.backends.container import LABEL, ContainerBackend, told_if_slow
 from hermes_tasks.backends.remote import Duplex
 from hermes_tasks.backends.retrying import with_retries
-from hermes_tasks.model.text import shorten
+from hermes_tasks.common.text import shorten
 
 PLACE_SECONDS = 5
 REMOVAL_SECONDS = 120

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from celery import Celery
 from redis.connection import parse_url
 
-from hermes_tasks.broker.consuming import made_steady
+from hermes_tasks.broker.kombu_patches import made_steady
 from hermes_tasks.model.address import CONNECT_SECONDS, BrokerAddress
 
 SWEEP_SECONDS = 2

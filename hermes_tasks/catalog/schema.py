@@ -18,9 +18,9 @@ from jsonschema_rs import (
     validator_for,
 )
 
+from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.model.arguments import decode_arguments, has_more_values, is_deeper
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import shorten, suggest
 
 MAX_VIOLATIONS = 50
 MAX_VALUES_EXPLAINED = 2000

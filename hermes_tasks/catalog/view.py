@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from hermes_tasks.catalog.registry import Shelf
 from hermes_tasks.catalog.search.index import search
-from hermes_tasks.catalog.shelf import Shelf
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.model.listing import Origin, sanitised
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.scope import Scope, may_have

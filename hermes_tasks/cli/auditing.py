@@ -78,7 +78,7 @@ def _followed(trail: "Trail") -> Iterator["Entry"]:
 def _is_wanted(
     entry: "Entry", call: str | None, tool: str | None, session: str | None, **exact: str | None
 ) -> bool:
-    from hermes_tasks.model.text import shorten
+    from hermes_tasks.common.text import shorten
 
     return (
         (call is None or call in (entry["id"], entry["parent_id"]))

@@ -19,9 +19,9 @@ from hermes_tasks.cli import options
 @options.config
 def check(command: str | None, jsonl: bool, profile: str, config: str | None) -> None:
     """Say whether a profile allows a shell command, asks about it or blocks it. It is not run."""
+    from hermes_tasks.common.cancellation import Cancellation
+    from hermes_tasks.common.payload import Payload
     from hermes_tasks.config.snapshot import load_snapshot
-    from hermes_tasks.model.cancellation import Cancellation
-    from hermes_tasks.model.payload import Payload
     from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
     from hermes_tasks.policy.findings import gravest
 

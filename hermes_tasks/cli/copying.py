@@ -54,7 +54,7 @@ def _copy(
     from hermes_tasks.cli.prompting import Prompt
     from hermes_tasks.client.client import Client
     from hermes_tasks.client.transfers import TransferError
-    from hermes_tasks.model.text import shorten
+    from hermes_tasks.common.text import shorten
 
     interrupt_at_signals()
     try:

@@ -126,9 +126,9 @@ def _lock_default_state_folder() -> str:
 
 
 def _service(settings: _Settings) -> "Service":
-    from hermes_tasks.broker.embedded import EmbeddedStack
     from hermes_tasks.client.aio import AsyncClient
     from hermes_tasks.client.client import Client
+    from hermes_tasks.embedded.stack import EmbeddedStack
     from hermes_tasks.gateways.mcp.service import Service
 
     def connect() -> AsyncClient:

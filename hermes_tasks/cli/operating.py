@@ -21,10 +21,10 @@ _WATCH_SECONDS = 1
 def status(watch: bool, as_json: bool, broker: str | None, namespace: str) -> None:
     """Show the workers, queues, environments, approvals, tool sources and stranded sessions."""
     from hermes_tasks.cli.printing import print_status
-    from hermes_tasks.store import overview, workspaces
+    from hermes_tasks.store import fleet_status, workspaces
 
     def show() -> None:
-        sections = overview.status(store) | {"stranded": workspaces.stranded(store)}
+        sections = fleet_status.status(store) | {"stranded": workspaces.stranded(store)}
         if as_json:
             click.echo(json.dumps(sections))
             return
@@ -50,10 +50,10 @@ def status(watch: bool, as_json: bool, broker: str | None, namespace: str) -> No
 def calls(limit: int, as_json: bool, broker: str | None, namespace: str) -> None:
     """List the unfinished calls and the latest finished ones, newest first."""
     from hermes_tasks.cli.printing import print_table
-    from hermes_tasks.store import overview
+    from hermes_tasks.store import fleet_status
 
     with options.store(broker, namespace) as store:
-        rows = overview.calls(store, limit)
+        rows = fleet_status.calls(store, limit)
     if as_json:
         click.echo(json.dumps(rows))
     else:
@@ -72,7 +72,7 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
     from hermes_tasks.cli.printing import EventPrinter
     from hermes_tasks.cli.tree import CallTree
     from hermes_tasks.client.client import Client
-    from hermes_tasks.store import overview
+    from hermes_tasks.store import fleet_status
 
     with Client(broker, namespace=namespace) as client, options.store(broker, namespace) as store:
         call = client.get_call(call_id.partition(".")[0])  # a nested call's events are its program's
@@ -80,13 +80,13 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
             for event in call.events():
                 click.echo(event.model_dump_json())
             return
-        printer, tree = EventPrinter(shows_nested=call.id in overview.unfinished(store)), CallTree()
+        printer, tree = EventPrinter(shows_nested=call.id in fleet_status.unfinished(store)), CallTree()
         try:
             for event in call.events():
                 printer.show(event)
                 tree.add(event)
         finally:
-            for row in overview.describe(store, [call.id]) if tree else ():
+            for row in fleet_status.describe(store, [call.id]) if tree else ():
                 click.echo("\n".join(["", *tree.lines(row)]))
 
 
@@ -123,8 +123,8 @@ def delete(session: str, profile: str, broker: str | None, namespace: str) -> No
     """
     from hermes_tasks.client import deleting
     from hermes_tasks.client.client import Client
-    from hermes_tasks.client.manner import BLOCKING, finished
-    from hermes_tasks.model.text import shorten
+    from hermes_tasks.client.concurrency import BLOCKING, finished
+    from hermes_tasks.common.text import shorten
     from hermes_tasks.store.sessions import key_of
 
     with Client(broker, namespace=namespace) as client:

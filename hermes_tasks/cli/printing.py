@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from hermes_tasks.cli.doctor.findings import STRANDED_FIX, Finding
+from hermes_tasks.common.text import shorten
 from hermes_tasks.model.events import (
     ApprovalAnswered,
     ApprovalRequested,
@@ -18,7 +18,7 @@ from hermes_tasks.model.events import (
     Progress,
 )
 from hermes_tasks.model.result import DROPPED_NOTICE, Result
-from hermes_tasks.model.text import shorten
+from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, Finding
 from hermes_tasks.store.archive import GAP_NOTICE
 
 _TOO_LONG = ("text", "reason", "refused")

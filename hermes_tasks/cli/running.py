@@ -103,7 +103,7 @@ def _make_call(tool: str, arguments: dict[str, str] | str, settings: _Settings) 
 
 @contextmanager
 def _open_session(settings: _Settings) -> Iterator["Session"]:
-    from hermes_tasks.broker.embedded import EmbeddedStack
+    from hermes_tasks.embedded.stack import EmbeddedStack
 
     # First, so that its worker loads on another core while the client does on this one.
     stack = None if settings.broker else EmbeddedStack(settings.config, settings.state_dir, is_personal=True)

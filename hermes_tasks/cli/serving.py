@@ -69,7 +69,7 @@ def worker(
 
 def run_worker(service: "Worker", monitor: str | None) -> int:
     """Gives the process's exit code."""
-    from hermes_tasks.cli.doctor.exposure import PASSWORD_FIX, needs_no_password
+    from hermes_tasks.monitoring.doctor.exposure import PASSWORD_FIX, needs_no_password
 
     if needs_no_password(service.store.address):
         logger.warning(
@@ -80,7 +80,7 @@ def run_worker(service: "Worker", monitor: str | None) -> int:
         )
     served, ready = ", ".join(service.deployment.current().snapshot.served), threading.Event()
     if monitor:
-        from hermes_tasks.worker.monitor import start_monitor
+        from hermes_tasks.monitoring.http_server import start_monitor
 
         start_monitor(monitor, service, ready)
 
@@ -122,7 +122,7 @@ def _logging(log_format: str, broker: str | None, namespace: str) -> Iterator["B
     """In a JSON log, the error that ends a service is JSON too."""
     from hermes_tasks.model.address import BrokerAddress
     from hermes_tasks.model.errors import HermesTasksError
-    from hermes_tasks.worker.logs import mask_in_logs, start_logging
+    from hermes_tasks.monitoring.logs import mask_in_logs, start_logging
 
     start_logging(as_json=log_format == "json")
     try:

@@ -12,15 +12,15 @@ from urllib.parse import urlsplit
 
 import click
 
-from hermes_tasks.broker.embedded import EmbeddedStack
-from hermes_tasks.broker.persistence import Persistence
-from hermes_tasks.cli import flower
 from hermes_tasks.cli.exits import interrupt_at_signals
-from hermes_tasks.cli.stack_folder import Addresses, StackFolder
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.embedded.persistence import Persistence
+from hermes_tasks.embedded.stack import EmbeddedStack
+from hermes_tasks.embedded.up_folder import Addresses, StackFolder
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, URL_VARIABLE, BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
+from hermes_tasks.monitoring import flower
 
 LOOPBACK = "127.0.0.1"
 FLOWER_PORT = 5555
@@ -54,7 +54,10 @@ def run(options: Options) -> None:
     others = {}
     if flower.is_installed():
         arguments = [f"--port={_choose_flower_port(options.flower_port, addresses)}"]
-        others["hermes_tasks.cli.flower.server"] = {"arguments": arguments, "login": addresses.flower_login}
+        others["hermes_tasks.monitoring.flower.server"] = {
+            "arguments": arguments,
+            "login": addresses.flower_login,
+        }
     interrupt_at_signals()
     names = [f"worker-{number + 1}" for number in range(options.workers)]
     stack = EmbeddedStack(options.config, state.path, address, names, others, persistence)

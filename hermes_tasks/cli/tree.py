@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from hermes_tasks.common.text import shorten, visible
 from hermes_tasks.model.events import Event, Finished, NestedFinished, NestedStarted, Started
-from hermes_tasks.model.text import shorten, visible
 
 
 @dataclass

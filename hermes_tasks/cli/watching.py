@@ -57,13 +57,13 @@ def flower(arguments: tuple[str, ...], broker: str | None, namespace: str) -> No
     It takes Flower's own options, such as --port, --address and --basic_auth, and its FLOWER_* variables.
     If no login is set, it generates one and prints it.
     """
-    from hermes_tasks.cli.flower import MISSING, generate_login, is_installed
     from hermes_tasks.model.address import BrokerAddress
+    from hermes_tasks.monitoring.flower import MISSING, generate_login, is_installed
 
     if not is_installed():
         raise ConfigError(MISSING)
-    from hermes_tasks.cli.flower.server import serve
-    from hermes_tasks.cli.flower.settings import configure
+    from hermes_tasks.monitoring.flower.server import serve
+    from hermes_tasks.monitoring.flower.settings import configure
 
     address = BrokerAddress.parse(broker, namespace)
     login = generate_login()
@@ -90,8 +90,8 @@ def doctor(timeout: float, as_json: bool, **given: str | None) -> None:
 
     Run it where a worker runs, with that worker's options. It exits with 1 if it finds a fault.
     """
-    from hermes_tasks.cli.doctor.rounds import examine
     from hermes_tasks.cli.printing import print_findings
+    from hermes_tasks.monitoring.doctor.runner import examine
 
     findings = examine(timeout, **given)
     is_well = all(it.status != "fault" for it in findings)

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from hermes_tasks.client.async_events import AsyncEvents
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.client import Client, Path
-from hermes_tasks.client.manner import Awaiting
+from hermes_tasks.client.concurrency import Awaiting
 from hermes_tasks.client.session import Arguments, Session
 from hermes_tasks.client.transfers import Download, OnProgress, Transfer, Upload
 from hermes_tasks.model.address import DEFAULT_NAMESPACE

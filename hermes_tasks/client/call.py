@@ -10,11 +10,11 @@ from functools import partial
 
 from pydantic_core import to_jsonable_python
 
-from hermes_tasks.client.connection import Connection
-from hermes_tasks.client.manner import BLOCKING, Manner, finished, iterated
-from hermes_tasks.model.endings import ending
+from hermes_tasks.client.concurrency import BLOCKING, Manner, finished, iterated
+from hermes_tasks.client.context import Connection
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, UnknownCallError
 from hermes_tasks.model.events import Event, Finished
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import Proposal, Result
 from hermes_tasks.store import calls, events
 from hermes_tasks.store.connection import through_outages

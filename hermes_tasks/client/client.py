@@ -6,22 +6,22 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from hermes_tasks.client.attendant import OnApproval, as_choice, whoever_is_here
+from hermes_tasks.client.approvals import OnApproval, as_choice, whoever_is_here
 from hermes_tasks.client.call import Call, OnProposals
-from hermes_tasks.client.connection import Connection
-from hermes_tasks.client.errands import gateway_tools_of
-from hermes_tasks.client.sending import Sender
+from hermes_tasks.client.context import Connection
+from hermes_tasks.client.gateway_tools import gateway_tools_of
 from hermes_tasks.client.session import Session
+from hermes_tasks.client.submission import Sender
+from hermes_tasks.common.text import shorten, suggest, well_formed
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
 from hermes_tasks.model.approvals import ApprovalRequest, Grant
 from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
 from hermes_tasks.model.scope import Offer, Selection
-from hermes_tasks.model.text import shorten, suggest, well_formed
 from hermes_tasks.store import approvals, calls, workers
 from hermes_tasks.store.sessions import SessionRecord
 
 if TYPE_CHECKING:
-    from hermes_tasks.broker.embedded import EmbeddedStack
+    from hermes_tasks.embedded.stack import EmbeddedStack
 
 Path = str | os.PathLike[str]
 
@@ -41,7 +41,7 @@ class Client:
 
         Workspaces are deleted with them, unless `state_dir` or `HERMES_TASKS_STATE_DIR` names a folder.
         """
-        from hermes_tasks.broker.embedded import EmbeddedStack
+        from hermes_tasks.embedded.stack import EmbeddedStack
 
         return cls._owning(EmbeddedStack(config, state_dir or os.environ.get("HERMES_TASKS_STATE_DIR")))
 

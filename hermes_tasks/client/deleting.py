@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from hermes_tasks.client.call import Call
-from hermes_tasks.client.connection import Connection
-from hermes_tasks.client.manner import Manner
+from hermes_tasks.client.concurrency import Manner
+from hermes_tasks.client.context import Connection
 from hermes_tasks.store import sessions
 
 DELETE_SECONDS = 30

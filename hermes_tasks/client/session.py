@@ -9,24 +9,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from hermes_tasks.client.attendant import OnApproval
-from hermes_tasks.client.bells import Bell
+from hermes_tasks.client.approvals import OnApproval
 from hermes_tasks.client.call import Call, OnProposals
-from hermes_tasks.client.connection import WATCHDOG_SECONDS, Connection
+from hermes_tasks.client.concurrency import BLOCKING, Manner, finished, iterated
+from hermes_tasks.client.context import WATCHDOG_SECONDS, Connection
 from hermes_tasks.client.deleting import delete
-from hermes_tasks.client.errands import GatewayTools
+from hermes_tasks.client.gateway_tools import GatewayTools
 from hermes_tasks.client.large_writes import turn_to_write
-from hermes_tasks.client.manner import BLOCKING, Manner, finished, iterated
-from hermes_tasks.client.sending import Sender
+from hermes_tasks.client.notifications import Bell
+from hermes_tasks.client.submission import Sender
 from hermes_tasks.client.transfers import Download, OnProgress, Path, Transfer, Upload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.definitions import Format, definitions
 from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, ScopeError, UnknownProfileError
 from hermes_tasks.model.events import Event
 from hermes_tasks.model.result import DROPPED_NOTICE, CallFailedError, Result
 from hermes_tasks.model.scope import Selection
-from hermes_tasks.model.text import shorten
-from hermes_tasks.store import calls, errands, events, sessions, workers
+from hermes_tasks.store import calls, events, gateway_tools, sessions, workers
 from hermes_tasks.store.calls import NewCall, Operation
 from hermes_tasks.store.sessions import SessionRecord
 
@@ -219,7 +219,7 @@ class Session:
         connection, key = self._connection, self._record.key
         listings = [it.listing for it in connection.gateway_tools[key].values()]
         connection.attend()
-        errands.give_tools(connection.store, key, connection.bells.channel, listings)
+        gateway_tools.give_tools(connection.store, key, connection.bells.channel, listings)
         self._record = replace(self._record, has_gateway_tools=bool(listings))
 
     def _check_open(self) -> None:

@@ -14,15 +14,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, TypeVar
 from urllib.parse import quote, unquote
 
-from hermes_tasks.client.bells import Bell
 from hermes_tasks.client.call import Call
-from hermes_tasks.client.connection import WATCHDOG_SECONDS
-from hermes_tasks.client.manner import Manner
+from hermes_tasks.client.concurrency import Manner
+from hermes_tasks.client.context import WATCHDOG_SECONDS
+from hermes_tasks.client.notifications import Bell
+from hermes_tasks.common.text import shorten
 from hermes_tasks.guest import archive
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import DROPPED_NOTICE, Result
-from hermes_tasks.model.text import shorten
-from hermes_tasks.store.conduit import Conduit
+from hermes_tasks.store.transfer_channel import Conduit
 
 if TYPE_CHECKING:
     from hermes_tasks.client.session import Session

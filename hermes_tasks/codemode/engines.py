@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.encoded import json_chunks
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.encoded import json_chunks
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.offload.processes import Child, ForkServer
 
 LONGEST_LINE = 4 * MAX_ARGUMENT_BYTES

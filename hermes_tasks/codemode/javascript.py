@@ -15,17 +15,17 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.engines import Engine, Engines
 from hermes_tasks.codemode.failures import Failure, Unhandled, failed, over, past, unhandled_notice
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.encoded import parse_if_small
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
+from hermes_tasks.common.text import well_formed
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.offloading import MaskedStream, run_on_output
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MAX_NESTING, MIB, check_nesting
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.encoded import parse_if_small
-from hermes_tasks.model.endings import ending
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import CallFailedError, Result
-from hermes_tasks.model.text import well_formed
 
 MAX_RESULT_BYTES = MIB
 _CALL = re.compile(rb'call ([0-9]{1,9}) ("(?:[^"\\]|\\.)*+") ')

@@ -10,8 +10,9 @@ from pydantic import Field, InstanceOf
 from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.environments.guest_connection import MAX_UNANSWERED_BYTES, Channel, Frame
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.environments.link import MAX_UNANSWERED_BYTES, Channel, Frame
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
     present,
@@ -19,8 +20,7 @@ from hermes_tasks.environments.output import (
 )
 from hermes_tasks.environments.replies import Captured, Ended, GarbageError, read_as
 from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
-from hermes_tasks.model.endings import ending
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import STDERR_HEADING, CallFailedError, Message, Result
 
 STDERR_BYTES = 10_000

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from hermes_tasks.catalog.sources.plugin import Ticket
 from hermes_tasks.codemode.nested import NestedCalls
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Result
 
 MOST_CALLS = 50

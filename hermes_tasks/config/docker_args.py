@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hermes_tasks.model.text import shorten, suggest
+from hermes_tasks.common.text import shorten, suggest
 
 Flag = tuple[str, str]
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from hermes_tasks.common.text import suggest
 from hermes_tasks.model.address import NAME_PATTERN
-from hermes_tasks.model.text import suggest
 
 DAY = 24 * 3600
 

@@ -14,9 +14,9 @@ from dotenv.parser import parse_stream
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.config.fields import Section
 from hermes_tasks.model.errors import ConfigError
-from hermes_tasks.model.text import shorten, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 Stamp = tuple[int, int, int] | None

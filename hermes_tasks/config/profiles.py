@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
+from hermes_tasks.common.text import suggest
 from hermes_tasks.config.fields import (
     DAY,
     Amount,
@@ -23,7 +24,6 @@ from hermes_tasks.config.terminal import BackendName, Terminal
 from hermes_tasks.config.web import Web
 from hermes_tasks.model.arguments import MIB
 from hermes_tasks.model.listing import MCP_PREFIX, Origin
-from hermes_tasks.model.text import suggest
 from hermes_tasks.model.toolsets import BUILT_IN_TOOLS, TOOLSETS, is_of_a_source, with_custom
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.model.placeholders import is_dummy_word, looks_random
+from hermes_tasks.masking.placeholders import is_dummy_word, looks_random
 
 _REFERENCE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)\}")
 _PASSWORD_WORD = r"PASSW(OR)?D|PASSPHRASE|(^|_)PASS|_PWD"

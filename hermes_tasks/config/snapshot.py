@@ -8,14 +8,14 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from hermes_tasks.common.text import suggest
 from hermes_tasks.config import hermes
 from hermes_tasks.config.loading import Reader, Source, Stamp, stamp_of, validate
 from hermes_tasks.config.profiles import Config, Pool, Profile, WrittenProfile
 from hermes_tasks.config.secrets import references_in, substitute
 from hermes_tasks.config.settings import Settings, overlay
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import ConfigError
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.text import suggest
 
 PERSONAL_POOL: Source = MappingProxyType({})
 """The pool for one person's own commands. It serves every profile, and sandboxes only those that ask."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
+from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.config import docker_args
 from hermes_tasks.config.fields import (
     DAY,
@@ -21,7 +22,6 @@ from hermes_tasks.config.fields import (
     Variable,
 )
 from hermes_tasks.config.mounts import Mount, may_hold_socket
-from hermes_tasks.model.text import shorten, suggest
 
 BUILTIN_BACKENDS = ("local", "docker", "ssh", "singularity", "modal", "daytona")
 DEFAULT_IMAGE = "nikolaik/python-nodejs:python3.11-nodejs20"

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from hermes_tasks.backends.base import Backend
-from hermes_tasks.environments.link import STOP_SECONDS, Channel, Frame, Link, LinkLostError
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.environments.guest_connection import STOP_SECONDS, Channel, Frame, Link, LinkLostError
 from hermes_tasks.environments.replies import Envelope, GarbageError, Refusal, ReplyT, read_as
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.endings import ending
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store.environments import Record
 

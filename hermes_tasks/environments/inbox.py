@@ -9,10 +9,10 @@ from queue import SimpleQueue
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
+from hermes_tasks.common.budget import reserve
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.environments.replies import GarbageError
-from hermes_tasks.model.budget import reserve
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 
 Frame = dict[str, Any]
 MAX_UNREAD_BYTES = 128 * 1024 * 1024

@@ -5,16 +5,16 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.environment import Environment, Listener
 from hermes_tasks.environments.output import Emit, LiveOutput
 from hermes_tasks.environments.replies import ReplyT
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import Result
 from hermes_tasks.model.scope import MadeBy
-from hermes_tasks.model.text import shorten
 
 
 class Catalog(Protocol):

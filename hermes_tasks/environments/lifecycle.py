@@ -8,14 +8,14 @@ from functools import partial
 from hermes_tasks.backends.base import Backend, BackendError
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.config.settings import Settings
-from hermes_tasks.environments.chores import Chores
+from hermes_tasks.environments.background_jobs import Chores
 from hermes_tasks.environments.environment import Environment, briefly
-from hermes_tasks.environments.link import STOP_SECONDS, Link
-from hermes_tasks.environments.maker import Maker, Progress
+from hermes_tasks.environments.guest_connection import STOP_SECONDS, Link
 from hermes_tasks.environments.places import Places, place_of
+from hermes_tasks.environments.provisioner import Maker, Progress
 from hermes_tasks.environments.replies import Activity, Exited, WorkspaceState
-from hermes_tasks.model.endings import ending
 from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store import seen_files
 from hermes_tasks.store.calls import ClaimedCall

@@ -8,7 +8,7 @@ from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.shaping import live_values
 from hermes_tasks.environments.environment import Environment, briefly
 from hermes_tasks.environments.lifecycle import Lifecycle
-from hermes_tasks.environments.maker import lifetimes_of
+from hermes_tasks.environments.provisioner import lifetimes_of
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store.environments import Facts
 

@@ -10,16 +10,16 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from hermes_tasks.backends.base import BackendError
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.guest_connection import PULSE_SECONDS
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import Lifetimes
-from hermes_tasks.environments.link import PULSE_SECONDS
 from hermes_tasks.environments.output import Emit
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.endings import ending
 from hermes_tasks.model.errors import BrokerUnavailableError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import sessions
 from hermes_tasks.store.calls import ClaimedCall

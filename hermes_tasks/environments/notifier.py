@@ -9,12 +9,12 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from hermes_tasks.common.text import well_formed
+from hermes_tasks.common.throttle import Throttle
 from hermes_tasks.environments.output import plain_text
 from hermes_tasks.environments.replies import ProcessEvent, read_as
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.text import well_formed
-from hermes_tasks.model.throttle import Throttle
 from hermes_tasks.store import processes, sessions
 from hermes_tasks.store.connection import Store, through_outages
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.masking import HeldBack, Learned, Masker
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.masking.masker import HeldBack, Learned, Masker
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child

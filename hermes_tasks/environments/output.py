@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.text import head_share, with_gap
 from hermes_tasks.environments.offloading import MaskedStream, run_on_output
 from hermes_tasks.environments.replies import Captured, Chunk, GarbageError, read_as
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.masking import NO_MASK, Masker
+from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import head_share, with_gap
 
 if TYPE_CHECKING:
+    from hermes_tasks.environments.guest_connection import Channel
     from hermes_tasks.environments.invocation import Invocation
-    from hermes_tasks.environments.link import Channel
 
 LIVE_BYTES = 1024 * 1024
 CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."

@@ -7,7 +7,7 @@ from typing import Protocol
 from hermes_tasks.backends.base import Backend
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.model.masking import Masker
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.store.connection import digest_of
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, InstanceOf, ValidationError
 
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Message
 
 

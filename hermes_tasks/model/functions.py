@@ -16,8 +16,8 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB, encode_arguments
-from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.listing import Listing
 from hermes_tasks.model.result import CallFailedError, Result

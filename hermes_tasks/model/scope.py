@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from hermes_tasks.common.text import suggest
 from hermes_tasks.model.errors import ScopeError
 from hermes_tasks.model.formats import FORMAT
 from hermes_tasks.model.listing import GATEWAY, MCP_PREFIX, Origin
 from hermes_tasks.model.result import Message
-from hermes_tasks.model.text import suggest
 from hermes_tasks.model.toolsets import BRIDGE, RESERVED, TOOLSETS, all_from, is_of_a_source, members
 
 MadeBy = Literal["gateway", "python", "javascript", "plugin"]

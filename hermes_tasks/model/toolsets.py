@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 from typing import Protocol
 
+from hermes_tasks.common.text import suggest
 from hermes_tasks.model.listing import GATEWAY, Origin
-from hermes_tasks.model.text import suggest
 
 BASIC_TOOLSETS = {
     "terminal": ["terminal", "process"],

@@ -9,7 +9,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
-from hermes_tasks.model import payload
+from hermes_tasks.common import payload
 from hermes_tasks.offload import messages
 
 MIB = 1024 * 1024

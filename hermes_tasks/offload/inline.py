@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
 
 T = TypeVar("T")
 CPU_SECONDS = 0.025

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar, cast
 
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import child, inline, messages
 from hermes_tasks.offload.child import MIB, Limits

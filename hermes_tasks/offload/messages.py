@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 
 
 class Encoded(NamedTuple):

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
 
 _MOST_REMEMBERED = 1000
 _HALF_LIFE_SECONDS = 60

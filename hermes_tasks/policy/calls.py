@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from hermes_tasks.common.budget import reserve
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, count_values
-from hermes_tasks.model.budget import reserve
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
 

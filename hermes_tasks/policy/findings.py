@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
 
 Decision = Literal["allow", "ask", "propose", "block"]
 _GRAVITY: list[Decision] = ["allow", "ask", "propose", "block"]

@@ -7,13 +7,13 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, get_args
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import ToolDecision
-from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.result import CallFailedError, Result
-from hermes_tasks.model.text import shorten
 from hermes_tasks.policy.calls import AcceptedCall
-from hermes_tasks.policy.patience import patiently
+from hermes_tasks.policy.timeouts import patiently
 
 HOOK_SECONDS = 10
 _STAGES = ("pre_call", "post_call")

@@ -1,6 +1,6 @@
 """Keeps a call that can write from putting a secret's mask in the secret's place."""
 
-from hermes_tasks.model.masking import Masker
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.policy.calls import ToolCall
 from hermes_tasks.policy.findings import Finding
 

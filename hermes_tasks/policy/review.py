@@ -10,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.config.guarding import Rule, ToolDecision
 from hermes_tasks.config.settings import Settings
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.masking import NO_MASK, Masker
-from hermes_tasks.model.payload import INLINE_BYTES, Payload
+from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.toolsets import is_read_only
 from hermes_tasks.policy import masks, paths, tirith
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall

@@ -3,9 +3,9 @@
 import logging
 from typing import Literal
 
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.config.guarding import ApprovalModel
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.policy.patience import patiently
+from hermes_tasks.policy.timeouts import patiently
 
 _INSTRUCTIONS = (
     "An AI agent wants to make the tool call in the next message, and a rule has flagged it. That message is "

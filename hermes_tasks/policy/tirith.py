@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from hermes_tasks.common.budget import reserve
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import Security
-from hermes_tasks.model.budget import reserve
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
-from hermes_tasks.model.text import shorten
 from hermes_tasks.policy.findings import Finding, digest
-from hermes_tasks.policy.patience import patiently
+from hermes_tasks.policy.timeouts import patiently
 
 # A daemon would log by its own settings.
 _ARGUMENTS = ["check", "--json", "--non-interactive", "--no-daemon", "--shell", "posix"]

@@ -4,7 +4,7 @@ import json
 from typing import Literal, NamedTuple
 
 from hermes_tasks.model.approvals import ApprovalRequest, Choice, Grant
-from hermes_tasks.model.endings import overloaded
+from hermes_tasks.model.reasons import overloaded
 from hermes_tasks.store.connection import Store, is_id
 from hermes_tasks.store.records import read_records
 

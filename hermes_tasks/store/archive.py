@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from hermes_tasks.model.encoded import result_chunks
-from hermes_tasks.model.endings import ending, overloaded
+from hermes_tasks.common.encoded import result_chunks
+from hermes_tasks.model.reasons import ending, overloaded
 from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result
 from hermes_tasks.store.packing import STREAMS, pack, pack_result, unpack, unpack_result
 

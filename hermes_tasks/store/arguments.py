@@ -2,7 +2,7 @@
 
 from redis.client import NEVER_DECODE
 
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.store.connection import Store
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
-from hermes_tasks.model.endings import overloaded
+from hermes_tasks.common.text import shorten
 from hermes_tasks.model.errors import StoreError
+from hermes_tasks.model.reasons import overloaded
 from hermes_tasks.model.result import Message, Result
-from hermes_tasks.model.text import shorten
 from hermes_tasks.store.aborting import abort, aborting_on_error
 from hermes_tasks.store.archive import Archive, archive_of
+from hermes_tasks.store.celery_control import control_channel, revoke_message
 from hermes_tasks.store.connection import ForbiddenError, Store, digest_of, is_id
-from hermes_tasks.store.control import control_channel, revoke_message
 
 Operation = Literal["tool", "info", "upload", "download", "close", "close_children"]
 TASK_NAMES = ("execute_code", "run_code", "call_tool")

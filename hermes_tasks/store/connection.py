@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import redis
 
+from hermes_tasks.common.text import shorten, visible
+from hermes_tasks.common.throttle import Throttle
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
-from hermes_tasks.model.text import shorten, visible
-from hermes_tasks.model.throttle import Throttle
-from hermes_tasks.store.pools import LastReply, make_pool
+from hermes_tasks.store.connection_pool import LastReply, make_pool
 from hermes_tasks.store.scripts import CAUGHT, script_named, with_file_names
 
 CONNECTIONS = 16

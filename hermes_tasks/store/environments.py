@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hermes_tasks.model.endings import ending, overloaded
+from hermes_tasks.model.reasons import ending, overloaded
 from hermes_tasks.model.result import Message
 from hermes_tasks.store.connection import Store, log_store_error
 

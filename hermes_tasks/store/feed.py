@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
-from hermes_tasks.store import overview
+from hermes_tasks.store import fleet_status
 from hermes_tasks.store.audit import Entry, Trail
 from hermes_tasks.store.calls import TASK_NAMES
 from hermes_tasks.store.connection import Store
@@ -47,7 +47,7 @@ class Feed:
     def read(self) -> Iterator[Change]:
         """What has changed since the last reading. A nested call is given only once it has ended."""
         # In this order, a call that has left the unfinished ones has its end in the part of the trail read.
-        states = overview.unfinished(self._store)
+        states = fleet_status.unfinished(self._store)
         yield from self._ended()
         known = {call_id: it.status for call_id, it in self._unfinished.items()}
         moved = [it for it in states | known if states.get(it) != known.get(it)]

@@ -5,9 +5,9 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from hermes_tasks.common.text import shorten
 from hermes_tasks.model.formats import OlderWorkersError
 from hermes_tasks.model.scope import Selection
-from hermes_tasks.model.text import shorten
 from hermes_tasks.store.connection import Store, digest_of
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from hermes_tasks.model.masking import Masker, holds_a_mask
+from hermes_tasks.masking.masker import Masker, holds_a_mask
 from hermes_tasks.offload.inline import checkpoint
-from hermes_tasks.tools import manner
+from hermes_tasks.tools import file_format
 from hermes_tasks.tools.contents import WHOLE, File, Plan, Step, as_bytes, as_text, plan, unmask, unmasked
 from hermes_tasks.tools.patching.compare import unified_diff
 from hermes_tasks.tools.patching.document import Document, Edit, PatchError
@@ -53,7 +53,7 @@ class Changeset:
             if operation.action == "update" and operation.hunks:
                 wanted[origin] = WHOLE
             if operation.action == "add" and wanted[operation.path] == 0:
-                wanted[operation.path] = manner.SAMPLE_BYTES  # of a file that was deleted to make way
+                wanted[operation.path] = file_format.SAMPLE_BYTES  # of a file that was deleted to make way
             if operation.action == "add" and any(holds_a_mask("\n".join(it.rows)) for it in operation.hunks):
                 wanted[operation.path] = WHOLE
             if operation.action == "update":
@@ -104,7 +104,7 @@ class Changeset:
         content.text = unmasked(self._mask, "".join(lines), content.original)
         if content.original is not None:  # Deleting a file and adding it again is writing over it.
             self._renames = [step for step in self._renames if step is not deletion]
-            content.text, content.encoding = manner.in_the_manner_of(
+            content.text, content.encoding = file_format.in_the_manner_of(
                 content.original, content.text, self.notices
             )
         self._existing[path] = content

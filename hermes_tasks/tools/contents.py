@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from hermes_tasks.model.masking import Masker, UnknownMaskError, holds_a_mask
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import shorten
+from hermes_tasks.masking.masker import Masker, UnknownMaskError, holds_a_mask
 from hermes_tasks.model.result import CallFailedError, Message
-from hermes_tasks.model.text import shorten
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
 WHOLE = None

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from pydantic import Field, InstanceOf
 
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.offloading import run_masking
-from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File, Loaded, Plan

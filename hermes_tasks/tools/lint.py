@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import yaml
 
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import shorten
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.offload.jobs import ChildFailedError, Limits, run_in_child
 from hermes_tasks.tools.contents import Plan

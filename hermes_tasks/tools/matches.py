@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import Message
 from hermes_tasks.tools.key_lines import KeyBlocks, masked_key_lines
 

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.masking import holds_a_mask
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.masking.masker import holds_a_mask
 from hermes_tasks.offload.jobs import Limits, run_in_child
 from hermes_tasks.tools import files, lint, planning
 from hermes_tasks.tools.contents import WHOLE, Loaded, Plan

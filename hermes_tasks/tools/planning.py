@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from hermes_tasks.model.masking import Masker, holds_a_mask
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import cut_middle
+from hermes_tasks.masking.masker import Masker, holds_a_mask
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import cut_middle
 from hermes_tasks.offload.inline import checkpoint
-from hermes_tasks.tools import contents, lint, manner
+from hermes_tasks.tools import contents, file_format, lint
 from hermes_tasks.tools.changeset import Changeset
 from hermes_tasks.tools.contents import Loaded, Plan
 from hermes_tasks.tools.patching import v4a
@@ -30,14 +30,14 @@ class Needs(NamedTuple):
 
 def bytes_needed_to_write(content: Payload) -> int | None:
     text = content.text()
-    return contents.WHOLE if holds_a_mask(text) else manner.sample_bytes(text)
+    return contents.WHOLE if holds_a_mask(text) else file_format.sample_bytes(text)
 
 
 def write(loaded: Loaded, content: Payload, *, mask: Masker) -> tuple[Plan, Payload | None]:
     """Also returns the content to check, if putting its secrets back has changed it."""
     [old], given = loaded.opened().values(), content.text()
     text, notices = contents.unmasked(mask, given, old), list[str]()
-    data = contents.as_bytes(*manner.in_the_manner_of(old, text, notices))
+    data = contents.as_bytes(*file_format.in_the_manner_of(old, text, notices))
     unmasked = None if text == given else Payload(contents.as_bytes(text, "utf-8")[: lint.MAX_BYTES + 1])
     return contents.plan({old.target: data}, notices, {}), unmasked
 

@@ -9,15 +9,15 @@ from typing import Any
 from pydantic import Field, InstanceOf
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import cut_middle
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.offloading import run_on_output
 from hermes_tasks.environments.output import log_text
 from hermes_tasks.environments.replies import Packed, ProcessState
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.endings import ending
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import CallFailedError, Message
-from hermes_tasks.model.text import cut_middle
 
 PREVIEW_CHARS = 1000
 FINAL_CHARS = 2000

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.output import (
@@ -14,8 +15,7 @@ from hermes_tasks.environments.output import (
     trimmed,
 )
 from hermes_tasks.environments.replies import Ended
-from hermes_tasks.model.endings import ending
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.parameters import NO_NUL, path
 from hermes_tasks.tools.process import Process

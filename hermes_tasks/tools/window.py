@@ -4,9 +4,9 @@ import json
 import os
 from typing import Any, NamedTuple
 
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.replies import Packed
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.tools.key_lines import KeyBlocks, masked_key_lines
 

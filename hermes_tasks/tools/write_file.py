@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import run_in_child
 from hermes_tasks.tools import files, lint, partial_reads, planning

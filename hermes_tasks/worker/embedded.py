@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 
 from hermes_tasks.backends.base import NAME, Backend, BackendError
-from hermes_tasks.broker.embedded import answer, answering
 from hermes_tasks.config.snapshot import PERSONAL_POOL
+from hermes_tasks.embedded.stack import answer, answering
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import workers
@@ -25,7 +25,9 @@ def main() -> None:
     settings = json.load(sys.stdin)
     name = settings["name"]
     logging.basicConfig(level=logging.ERROR, format=f"hermes-tasks {name or 'worker'}: %(message)s")
-    logging.getLogger("hermes_tasks" if name else "hermes_tasks.worker.deployment").setLevel(logging.WARNING)
+    logging.getLogger("hermes_tasks" if name else "hermes_tasks.worker.config_watcher").setLevel(
+        logging.WARNING
+    )
     with answering():
         address = BrokerAddress(settings["url"], settings["namespace"])
         pool = PERSONAL_POOL if settings["is_personal"] else None

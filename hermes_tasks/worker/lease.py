@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from hermes_tasks.execution.active_calls import RunningCalls
 from hermes_tasks.model.address import BrokerAddress
-from hermes_tasks.model.endings import ending
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.formats import OlderWorkersError
+from hermes_tasks.model.reasons import ending
 from hermes_tasks.store import approvals, calls, workers
 from hermes_tasks.store.connection import RETRY_SECONDS, Store
 from hermes_tasks.store.subscription import Subscription
 from hermes_tasks.store.workers import Identity, Service
-from hermes_tasks.worker.running import RunningCalls
 
 HEARTBEAT_SECONDS = 1
 REPLY_SECONDS = 2.5

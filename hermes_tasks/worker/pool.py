@@ -8,7 +8,7 @@ from celery.concurrency.base import apply_target
 from celery.concurrency.thread import TaskPool
 from kombu.utils.scheduling import round_robin_cycle
 
-from hermes_tasks.worker.intake import Intake
+from hermes_tasks.worker.queue_selector import Intake
 
 MOST_THREADS = 16_384
 """Made only as they are needed. The profiles' limits are what bounds them, so that no call waits for one."""

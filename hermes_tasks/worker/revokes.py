@@ -7,8 +7,8 @@ from celery.signals import task_revoked
 
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import calls
+from hermes_tasks.store.celery_control import control_channel, revoked_in
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.control import control_channel, revoked_in
 from hermes_tasks.store.subscription import Subscription
 
 STOCK_EXCHANGE = "celery"

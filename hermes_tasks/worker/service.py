@@ -20,7 +20,7 @@ from kombu import Queue
 
 from hermes_tasks.backends.base import Context
 from hermes_tasks.broker.app import make_app, node_name
-from hermes_tasks.catalog.sources.library import Library
+from hermes_tasks.catalog.sources.manager import Library
 from hermes_tasks.codemode.javascript import RUN_CODE
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.codemode.ticket import issue_ticket
@@ -31,6 +31,9 @@ from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.manager import Environments
 from hermes_tasks.environments.sweep import sweep
 from hermes_tasks.environments.workspaces import WorkspaceWork
+from hermes_tasks.execution.active_calls import RunningCalls
+from hermes_tasks.execution.call_runner import Runner
+from hermes_tasks.execution.runtime_config import Fixtures
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.offload import jobs
@@ -38,19 +41,16 @@ from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.workers import Identity, Service
-from hermes_tasks.tools.bridge import BRIDGE_TOOLS
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
+from hermes_tasks.tools.deferred import BRIDGE_TOOLS
 from hermes_tasks.worker import resources
-from hermes_tasks.worker.deployment import Deployment
-from hermes_tasks.worker.intake import Intake
+from hermes_tasks.worker.config_watcher import Deployment
 from hermes_tasks.worker.lease import Lease
+from hermes_tasks.worker.name_lock import Seat
 from hermes_tasks.worker.pool import MOST_THREADS, Pool, QueueCycle
+from hermes_tasks.worker.queue_selector import Intake
 from hermes_tasks.worker.revokes import Revokes
-from hermes_tasks.worker.runner import Runner
-from hermes_tasks.worker.running import RunningCalls
-from hermes_tasks.worker.seat import Seat
 from hermes_tasks.worker.tasks import register_tasks
-from hermes_tasks.worker.version import Fixtures
 
 logger = logging.getLogger(__name__)
 

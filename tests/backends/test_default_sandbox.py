@@ -14,7 +14,7 @@ import psutil
 import pytest
 import yaml
 
-from hermes_tasks.store import overview
+from hermes_tasks.store import fleet_status
 from support.machine import ROOT, missing, open_folder
 from support.services import Fleet, clean_environment
 from support.sessions import Tools, profile
@@ -220,7 +220,7 @@ def test_a_warm_sandbox_has_the_paths_of_a_later_one(served):
         return {path.name for path in served.folder.glob("state/guests/*/*")}
 
     store = served.gateway._connection.store
-    eventually(lambda: overview.status(store)["workers"][0]["warm"], "the warm pool to fill")
+    eventually(lambda: fleet_status.status(store)["workers"][0]["warm"], "the warm pool to fill")
     ready, tools = spares(), served.open("warmed", profile="warm")
     paths = tools.sh("echo a > file; echo b > ~/file; pwd -P; echo ~")
     adopted = {it.name for it in served.folder.glob("state/guests/*/*") if it.name in ready}

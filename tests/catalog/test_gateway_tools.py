@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from hermes_tasks import ConfigError
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.model.functions import FunctionTool
 from hermes_tasks.plugin import Context, tool
 from support.catalog import code_of, names, ok

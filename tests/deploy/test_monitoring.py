@@ -12,8 +12,8 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from hermes_tasks import ConfigError
-from hermes_tasks.worker.metrics import MOST_DEFERRED_TOOLS
-from hermes_tasks.worker.monitor import start_monitor
+from hermes_tasks.monitoring.http_server import start_monitor
+from hermes_tasks.monitoring.metrics import MOST_DEFERRED_TOOLS
 from support.catalog import plain
 from support.guarding import ASKS, MARK, install, new_session, requests_of
 from support.machine import COMMAND, ROOT, need, open_folder

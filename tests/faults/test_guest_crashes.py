@@ -13,7 +13,7 @@ from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.guest import frames
-from hermes_tasks.model.masking import Masker
+from hermes_tasks.masking.masker import Masker
 from support.docker_site import backend_on
 from support.machine import descendants, guest_of
 from support.sessions import Tools, ending_of, keep_busy, profile

@@ -9,13 +9,13 @@ import pytest
 
 from hermes_tasks.backends.base import Context, Spec
 from hermes_tasks.backends.local import LocalBackend
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import exchange
-from hermes_tasks.environments.link import Link
+from hermes_tasks.environments.guest_connection import Link
 from hermes_tasks.environments.replies import Ended, Info
 from hermes_tasks.guest import frames
-from hermes_tasks.model.cancellation import Cancellation
 from hermes_tasks.model.result import CallFailedError
 from support.machine import descendants
 from support.waiting import PATIENCE, eventually

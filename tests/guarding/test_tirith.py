@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.policy import tirith
 from support.guarding import new_session
 from support.machine import missing

@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 
-from hermes_tasks.store import overview
+from hermes_tasks.store import fleet_status
 from support.sessions import Tools, profile
 from support.sites import on
 from support.waiting import eventually
@@ -17,7 +17,7 @@ def recorded(fleet, fact):
 
 
 def ready_spares(client):
-    return sum(it["warm"] for it in overview.status(client._connection.store)["workers"])
+    return sum(it["warm"] for it in fleet_status.status(client._connection.store)["workers"])
 
 
 @on("local")

@@ -4,14 +4,14 @@ import pytest
 
 from hermes_tasks import ConfigError
 from hermes_tasks.config.snapshot import load_snapshot
-from hermes_tasks.store import overview
+from hermes_tasks.store import fleet_status
 from support.sessions import Tools, profile
 from support.sites import on
 from support.waiting import eventually
 
 
 def warm(client):
-    return sum(it["warm"] for it in overview.status(client._connection.store)["workers"])
+    return sum(it["warm"] for it in fleet_status.status(client._connection.store)["workers"])
 
 
 def spares(fleet, client, count):

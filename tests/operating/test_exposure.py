@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from hermes_tasks.cli.doctor import fleet as checks
 from hermes_tasks.cli.process_title import redact
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.monitoring.doctor import fleet as checks
 from hermes_tasks.store.connection import Store
 
 

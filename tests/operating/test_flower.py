@@ -9,7 +9,7 @@ import pytest
 import requests
 import yaml
 
-from hermes_tasks.cli.flower import is_installed
+from hermes_tasks.monitoring.flower import is_installed
 from support.machine import missing, open_folder
 from support.operating import CELERY, Flower, celery, start
 from support.services import Fleet

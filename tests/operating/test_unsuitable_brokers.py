@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 import pytest
 
 from hermes_tasks import BrokerUnavailableError
-from hermes_tasks.cli.doctor.fleet import broker
 from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.monitoring.doctor.fleet import broker
 from hermes_tasks.store.connection import Store
 from support.proxy import Proxy
 from support.services import Fleet

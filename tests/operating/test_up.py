@@ -14,7 +14,7 @@ import redis
 import yaml
 
 from hermes_tasks import Client
-from hermes_tasks.cli.flower import is_installed
+from hermes_tasks.monitoring.flower import is_installed
 from support.catalog import plain
 from support.machine import COMMAND, descendants, free_port, missing, open_folder
 from support.operating import Flower

@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from hermes_tasks.cli import stack
-from hermes_tasks.cli.stack_folder import Addresses
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.embedded.up_folder import Addresses
 from hermes_tasks.model.errors import ConfigError
 from support.guarding import ASKS, MARK, marks
 from support.machine import COMMAND, free_port, missing

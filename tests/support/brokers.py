@@ -8,7 +8,7 @@ from contextlib import suppress
 import redis
 
 from hermes_tasks import BrokerUnavailableError
-from hermes_tasks.broker.embedded import find_server
+from hermes_tasks.embedded.stack import find_server
 from support.machine import ROOT, free_port, missing, need
 from support.waiting import eventually
 

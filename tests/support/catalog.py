@@ -3,7 +3,7 @@
 import json
 import sys
 
-from hermes_tasks.store import overview
+from hermes_tasks.store import fleet_status
 from support.machine import ROOT
 
 SDK_SERVER = [sys.executable, "-P", str(ROOT / "tests/support/sdk_server.py")]
@@ -32,5 +32,5 @@ def who(tools, server="plain"):
 
 
 def source(client, toolset, profile="default"):
-    rows = overview.status(client._connection.store)["sources"]
+    rows = fleet_status.status(client._connection.store)["sources"]
     return next((it for it in rows if (it["profile"], it["toolset"]) == (profile, toolset)), {})

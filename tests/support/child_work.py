@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
 

@@ -10,7 +10,7 @@ import yaml
 
 from hermes_tasks import Client
 from hermes_tasks.backends import hosted
-from hermes_tasks.store import overview
+from hermes_tasks.store import fleet_status
 from support.brokers import Redis
 from support.machine import COMMAND, ROOT, end_guests
 from support.sites import Site
@@ -116,7 +116,7 @@ class Fleet:
 
     def environments(self):
         with self.client() as client:
-            return overview.status(client._connection.store)["environments"]
+            return fleet_status.status(client._connection.store)["environments"]
 
     def worker(self, *arguments, **options):
         return self.start_worker(*arguments, **options).ready()

@@ -2,9 +2,9 @@
 
 import pytest
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB

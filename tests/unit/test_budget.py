@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hermes_tasks.model.budget import FREE_BYTES, Budget
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import INLINE_BYTES, MOST_INLINE, Payload
+from hermes_tasks.common.budget import FREE_BYTES, Budget
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import INLINE_BYTES, MOST_INLINE, Payload
 from hermes_tasks.model.result import CallFailedError
 from support.waiting import PATIENCE, eventually
 

@@ -5,18 +5,18 @@ import socket
 
 import pytest
 
-from hermes_tasks.environments import link
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.environments import guest_connection
 
 
 @pytest.fixture
 def overdue(monkeypatch):
     """Gives a link, a channel and the messages of a request whose time to stop has passed."""
-    monkeypatch.setattr(link, "STOP_SECONDS", -1)
+    monkeypatch.setattr(guest_connection, "STOP_SECONDS", -1)
     ours, theirs = socket.socketpair()
     cancellation = Cancellation()
     cancellation.cancel("requested")
-    linked = link.Link(ours, lambda _: None, lambda: None)
+    linked = guest_connection.Link(ours, lambda _: None, lambda: None)
     with theirs, linked.channel() as channel:
         yield linked, channel, channel.messages(cancellation)
     linked.close()
@@ -38,6 +38,6 @@ def test_a_guest_that_keeps_sending_gains_no_time(overdue):
     arrive(channel, 0)
     next(messages)
     arrive(channel, 1)
-    with pytest.raises(link.LinkLostError):
+    with pytest.raises(guest_connection.LinkLostError):
         next(messages)
     assert linked.fault == "did not stop when told to"

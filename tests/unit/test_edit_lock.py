@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools import files
 

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from hermes_tasks.model.masking import NO_MASK, Masker
+from hermes_tasks.masking.masker import NO_MASK, Masker
 
 MASK = "[redacted-secret:private_key]"
 AROUND = ["{}", "    {}\r", "    12\t{}", "-{}", "+{}", '  "{}\\n",', "keys/a.pem-7-{}", "7:    {}"]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.secrets import secrets_of
 from hermes_tasks.config.snapshot import load_snapshot
-from hermes_tasks.model.masking import Masker, holds_a_mask
+from hermes_tasks.masking.masker import Masker, holds_a_mask
 
 BODY = "Ab1" * 14
 KEY = f"-----BEGIN RSA PRIVATE KEY-----\n{BODY}\n{BODY}\nZq==\n-----END RSA PRIVATE KEY-----\n"

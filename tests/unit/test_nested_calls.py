@@ -6,8 +6,8 @@ from dataclasses import make_dataclass
 from queue import SimpleQueue
 
 from hermes_tasks.codemode import nested
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Result
 from support.waiting import PATIENCE
 

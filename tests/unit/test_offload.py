@@ -14,14 +14,14 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from hermes_tasks.catalog.shelf import Shelf
+from hermes_tasks.catalog.registry import Shelf
 from hermes_tasks.catalog.view import View
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.offloading import run_on_output
 from hermes_tasks.environments.output import plain_text
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.masking.masker import NO_MASK
 from hermes_tasks.model.listing import Listing, Origin
-from hermes_tasks.model.masking import NO_MASK
-from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.scope import Scope
 from hermes_tasks.offload import inline, jobs

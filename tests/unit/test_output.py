@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.environments import output
 from hermes_tasks.environments.inbox import Inbox
 from hermes_tasks.environments.output import LiveOutput, plain_text
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.masking import NO_MASK
+from hermes_tasks.masking.masker import NO_MASK
 
 pieces = st.sampled_from(
     [b"a", b"\n", "語😀".encode(), b"\xff", b"\x1b[1;31m", b"\x1b]0;t\x07", b"\x1b]8;;u\x1b\\", b"\x1b(B"]

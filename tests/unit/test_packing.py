@@ -4,8 +4,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hermes_tasks.execution.outbox import MAX_WAITING_EVENTS, Outbox
 from hermes_tasks.store.packing import pack_result, unpack_result
-from hermes_tasks.worker.outbox import MAX_WAITING_EVENTS, Outbox
 
 NOISE = random.Random(1).randbytes(4500).hex()
 PARTS = [

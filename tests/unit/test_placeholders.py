@@ -6,7 +6,7 @@ import string
 import pytest
 
 from hermes_tasks.config.snapshot import load_snapshot
-from hermes_tasks.model.masking import Masker
+from hermes_tasks.masking.masker import Masker
 
 mask = Masker({})
 PLACEHOLDERS = r"""

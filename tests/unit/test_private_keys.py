@@ -1,6 +1,6 @@
 import pytest
 
-from hermes_tasks.model.masking import Masker
+from hermes_tasks.masking.masker import Masker
 
 LINE, LAST, MASK = "Xq7Lm2Zp+Rt4/9aB" * 4, "Zq7w==", "[redacted-secret:private_key]"
 BEGIN, END = "-----BEGIN RSA PRIVATE KEY-----", "-----END RSA PRIVATE KEY-----"

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from hermes_tasks import ConfigError
-from hermes_tasks.catalog import offer
+from hermes_tasks.catalog import manifest
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.model.scope import Selection
@@ -17,7 +17,7 @@ CUSTOM = {
 
 def offer_of(**profile):
     settings = load_snapshot({"profiles": {"default": profile}}).served["default"]
-    return offer.offer_of(settings, [*BUILTIN_TOOLS[:6], EXECUTE_CODE])
+    return manifest.offer_of(settings, [*BUILTIN_TOOLS[:6], EXECUTE_CODE])
 
 
 def scope_of(*selections):

@@ -1,7 +1,7 @@
 import pytest
 
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.secret_assignments import assigned_secrets, finder_for_approval
+from hermes_tasks.masking.masker import Masker
+from hermes_tasks.masking.secret_assignments import assigned_secrets, finder_for_approval
 
 for_audit = Masker({}).also_masking(assigned_secrets)
 for_approval = Masker({}).also_masking(finder_for_approval({}))

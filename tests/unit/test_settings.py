@@ -2,7 +2,7 @@ import pytest
 
 from hermes_tasks import ConfigError
 from hermes_tasks.backends.docker_options import container_options
-from hermes_tasks.catalog.offer import offer_of
+from hermes_tasks.catalog.manifest import offer_of
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.toolsets import TOOLSETS

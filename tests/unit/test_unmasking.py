@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hermes_tasks.model.masking import NO_MASK, Masker, UnknownMaskError
+from hermes_tasks.masking.masker import NO_MASK, Masker, UnknownMaskError
 
 BODY = "Xq7Lm2Zp9Rt4" * 4
 FILE = (

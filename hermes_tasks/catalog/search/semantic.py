@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from hermes_tasks.catalog.search.words import UNSPACED_RUN
-from hermes_tasks.model.text import well_formed
+from hermes_tasks.common.text import well_formed
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 128

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hermes_tasks.model.cancellation import Cancellation
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.model.functions import Context, FunctionTool, options_of
 from hermes_tasks.model.result import Result
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from hermes_tasks.catalog.sources.link import Link, Reports
+from hermes_tasks.catalog.sources.connection import Link, Reports
 from hermes_tasks.config.sources import McpServer
 
 
@@ -20,7 +20,7 @@ class McpMaker:
 
     def open(self, label: str, reports: Reports) -> Link:
         try:
-            from hermes_tasks.catalog.sources.mcp_link import McpLink
+            from hermes_tasks.catalog.sources.mcp_connection import McpLink
         except ImportError as error:
             raise OSError(f"{error}. Install this package with its extra 'mcp'.") from error
         return McpLink(self._server, label, reports)

@@ -10,8 +10,8 @@ from functools import partial
 import httpx2
 
 from hermes_tasks.catalog.sources.mcp_payloads import Incoming, Payloads
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.config.sources import McpServer
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 
 _LINE_END = re.compile(rb"\r\n?|\n")
 _DATA = b"data:"

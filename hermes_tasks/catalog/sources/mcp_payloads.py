@@ -17,10 +17,10 @@ import anyio
 from mcp import types
 
 from hermes_tasks.catalog.sources.mcp_values import stand_in_for_arguments, stand_in_for_message
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.encoded import Encoded, json_chunks
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.encoded import Encoded, json_chunks
-from hermes_tasks.model.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
 

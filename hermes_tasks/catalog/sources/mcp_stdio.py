@@ -12,8 +12,8 @@ from mcp import types
 from mcp.shared.message import SessionMessage
 
 from hermes_tasks.catalog.sources.mcp_payloads import Incoming, Payloads
-from hermes_tasks.model.payload import INLINE_BYTES
-from hermes_tasks.model.text import shorten
+from hermes_tasks.common.payload import INLINE_BYTES
+from hermes_tasks.common.text import shorten
 
 EXIT_SECONDS = 2
 MOST_LARGE_AT_ONCE = 8

@@ -12,19 +12,19 @@ from mcp import Client, MCPError, types
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
+from hermes_tasks.catalog.registry import MAX_TOOLS
 from hermes_tasks.catalog.rewriting import without_unset_keywords
 from hermes_tasks.catalog.schema import compiled
-from hermes_tasks.catalog.shelf import MAX_TOOLS
 from hermes_tasks.catalog.sources.mcp_payloads import Payloads
 from hermes_tasks.catalog.sources.mcp_values import read_reply, tool_value, utility_value
 from hermes_tasks.catalog.tool import Arguments, parameter, parameters
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.encoded import Unparsed
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.sources import McpTools
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.encoded import Unparsed
 from hermes_tasks.model.listing import Listing
-from hermes_tasks.model.payload import Payload
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import shorten
 
 PROGRESS_AT_ONCE = 20
 MAX_UTILITY_BYTES = 1024 * 1024

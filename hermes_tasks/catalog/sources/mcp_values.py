@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from hermes_tasks.model.payload import Payload
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import cut_middle, well_formed
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import cut_middle, well_formed
 
 _LISTS = ("content", "contents", "messages", "prompts", "resources")
 _MOST_SMALL_ITEMS = 100

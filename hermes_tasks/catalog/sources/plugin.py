@@ -13,16 +13,16 @@ from functools import partial
 from queue import SimpleQueue
 from typing import IO, Any
 
-from hermes_tasks.catalog.sources import tether
-from hermes_tasks.catalog.sources.link import Caller, Link, Reports
+from hermes_tasks.catalog.sources import process_handle
+from hermes_tasks.catalog.sources.connection import Caller, Link, Reports
 from hermes_tasks.catalog.sources.plugin_code import PluginCode
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.encoded import Encoded, json_chunks, parse_if_small, result_chunks
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.config.sources import Plugin
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.encoded import Encoded, json_chunks, parse_if_small, result_chunks
 from hermes_tasks.model.functions import value_of
 from hermes_tasks.model.listing import Listing
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError, Result
 
 STOP_SECONDS = 2
@@ -60,14 +60,16 @@ class _HostLink:
         self._outbox: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._is_closed = False
         self._lock = threading.Lock()
-        self._tether = tether.Tether(label, reports.failed)
+        self._tether = process_handle.Tether(label, reports.failed)
         with self._tether.stderr as stderr:
             self._process = subprocess.Popen(
-                tether.kept(sys.executable, "-u", "-c", _START, target, *map(os.path.abspath, sys.path)),
+                process_handle.kept(
+                    sys.executable, "-u", "-c", _START, target, *map(os.path.abspath, sys.path)
+                ),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr.fileno(),
-                env=tether.variables(settings.env),
+                env=process_handle.variables(settings.env),
                 start_new_session=True,
             )
         for work in (self._read, self._write):

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from hermes_tasks.catalog.shelf import Shelf
-from hermes_tasks.catalog.sources.link import Caller, Link, Maker, Reports
+from hermes_tasks.catalog.registry import Shelf
+from hermes_tasks.catalog.sources.connection import Caller, Link, Maker, Reports
 from hermes_tasks.catalog.tool import Arguments
+from hermes_tasks.common.cancellation import Cancellation
 from hermes_tasks.config.sources import McpServer, SourceSettings
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.endings import CHECK_FIRST, changed, ending
 from hermes_tasks.model.listing import Listing, Origin
+from hermes_tasks.model.reasons import CHECK_FIRST, changed, ending
 from hermes_tasks.model.result import CallFailedError
 
 MOST_RESTARTS = 3

@@ -19,9 +19,9 @@ from hermes_tasks.client.aio import AsyncCall, AsyncSession
 from hermes_tasks.gateways.mcp.approving import Approver, can_elicit
 from hermes_tasks.gateways.mcp.results import failure, progress_message, tool_result
 from hermes_tasks.model.approvals import ApprovalRequest
-from hermes_tasks.model.endings import CHECK_FIRST
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.events import ApprovalAnswered, ApprovalRequested, Event, Finished
+from hermes_tasks.model.reasons import CHECK_FIRST
 
 QUIET_SECONDS = 5
 """Clients give up on a request that shows no progress."""

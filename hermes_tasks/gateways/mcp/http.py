@@ -13,10 +13,10 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hermes_tasks.common.text import shorten
 from hermes_tasks.gateways.mcp.tokens import digest_of
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.model.errors import ConfigError
-from hermes_tasks.model.text import shorten
 
 PATH = "/mcp"
 MAX_BODY_BYTES = 4 * MAX_ARGUMENT_BYTES  # with room for JSON's escapes

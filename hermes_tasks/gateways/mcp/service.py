@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping
 
 from hermes_tasks.client.aio import AsyncClient, AsyncSession
-from hermes_tasks.client.attendant import whoever_is_here
+from hermes_tasks.client.approvals import whoever_is_here
 from hermes_tasks.gateways.mcp.approving import Approver
 from hermes_tasks.gateways.mcp.http import serve_http
 from hermes_tasks.gateways.mcp.server import make_server

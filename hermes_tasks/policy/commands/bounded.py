@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.guarding import Rule
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import Payload
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
 from hermes_tasks.policy.commands.guard import Circumstances, Guard

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from hermes_tasks.config.guarding import Rule
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.policy.commands.analysis import Trial
 from hermes_tasks.policy.commands.command import UNKNOWN, TooDeepError
 from hermes_tasks.policy.commands.rulebook import NOT_UNDERSTOOD, Rulebook
-from hermes_tasks.policy.commands.trial import Trial
 from hermes_tasks.policy.findings import Finding, digest, gravest
 
 _KEYS = re.compile(r"\x1b\[[0-?]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")

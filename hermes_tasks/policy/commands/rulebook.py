@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import Rule
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.model.text import shorten
 from hermes_tasks.policy.commands.table import built_in
 from hermes_tasks.policy.findings import Finding
 

@@ -69,7 +69,7 @@ if not asked_before then
   emit(key('call', id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
 end
 
--- The worker fetches large arguments when it has the memory for them. The size is as in `model/payload.py`.
+-- The worker fetches large arguments when it has the memory for them. The size is as in `common/payload.py`.
 local size = redis.call('HSTRLEN', record, 'arguments')
 local is_large = call.operation == 'tool' and size > 64 * 1024
 

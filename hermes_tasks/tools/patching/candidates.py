@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from hermes_tasks.model.text import shorten
+from hermes_tasks.common.text import shorten
 from hermes_tasks.tools.patching.document import Document, content_of, tokens_of, words_of
 
 PLACES = 3

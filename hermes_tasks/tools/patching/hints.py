@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from hermes_tasks.model.text import shorten
+from hermes_tasks.common.text import shorten
 from hermes_tasks.tools.patching.document import (
     Document,
     PatchError,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import dropwhile, groupby, islice, pairwise
 from operator import not_
 
-from hermes_tasks.model.text import shorten
+from hermes_tasks.common.text import shorten
 from hermes_tasks.tools.patching.candidates import nearest
 from hermes_tasks.tools.patching.compare import Change, common_ends
 from hermes_tasks.tools.patching.document import Document, Edit, PatchError

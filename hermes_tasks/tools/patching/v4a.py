@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from hermes_tasks.model.text import shorten
+from hermes_tasks.common.text import shorten
 from hermes_tasks.tools.patching.document import BOM, PatchError, indent_of
 
 MAX_FILES = 1000

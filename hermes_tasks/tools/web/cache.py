@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, NamedTuple, TypeVar
 
+from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.model.payload import Payload
 
 T = TypeVar("T")
 _MOST_ENTRIES = 256

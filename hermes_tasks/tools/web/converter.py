@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.payload import Payload
-from hermes_tasks.model.text import well_formed, with_gap
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import well_formed, with_gap
+from hermes_tasks.masking.masker import Masker
 
 LIBRARIES = ("charset_normalizer", "trafilatura")
 _LONGEST_TITLE = 500

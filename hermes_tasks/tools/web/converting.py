@@ -5,10 +5,10 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.payload import INLINE_BYTES, Payload
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import shorten
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
 from hermes_tasks.tools.web import converter
 from hermes_tasks.tools.web.converter import Page

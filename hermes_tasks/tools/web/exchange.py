@@ -13,11 +13,11 @@ from http import HTTPStatus
 
 import httpx
 
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import Security
 from hermes_tasks.config.web import Web
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import shorten
 from hermes_tasks.tools.web.transport import PinnedTransport
 
 _BACKOFF_SECONDS = (0.5, 1.0)

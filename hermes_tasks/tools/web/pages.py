@@ -5,12 +5,12 @@ from urllib.parse import unquote
 
 import httpx
 
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import CHUNK_BYTES, Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.payload import CHUNK_BYTES, Payload
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import shorten
 from hermes_tasks.tools.web import domains
 from hermes_tasks.tools.web.converter import Page
 from hermes_tasks.tools.web.converting import convert

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import httpx
 
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import Security
 from hermes_tasks.config.web import Web
 from hermes_tasks.environments.offloading import run_masking
-from hermes_tasks.model.masking import Masker
-from hermes_tasks.model.payload import INLINE_BYTES, Payload
+from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.text import shorten
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.offload.jobs import Limits
 from hermes_tasks.tools.web import domains

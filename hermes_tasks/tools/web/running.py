@@ -5,8 +5,8 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from hermes_tasks.model.cancellation import Cancellation
-from hermes_tasks.model.endings import ending
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.model.reasons import ending
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
+from hermes_tasks.common.payload import INLINE_BYTES
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.web import PROVIDER_VARIABLES
 from hermes_tasks.environments.invocation import Invocation
 from hermes_tasks.environments.offloading import run_masking
-from hermes_tasks.model.payload import INLINE_BYTES
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache

@@ -1,0 +1,103 @@
+"""Registration: one source's listings become tools, or are refused one by one."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
+from typing import Any, Generic
+
+from hermes_tasks.catalog.schema import compiled
+from hermes_tasks.catalog.search.index import Document, Index
+from hermes_tasks.catalog.tool import Arguments, ContextT, Tool
+from hermes_tasks.common.text import shorten
+from hermes_tasks.model.arguments import check_nesting
+from hermes_tasks.model.listing import MCP_PREFIX, Listing, Origin, sanitised
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.toolsets import RESERVED
+
+MAX_TOOLS = 20_000
+MAX_NAME_CHARS = 128
+MAX_LISTING_CHARS = 256 * 1024
+
+
+class Shelf(Generic[ContextT]):
+    """It never changes: a new list makes a new shelf."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        revision: str,
+        listings: Iterable[Listing],
+        run: Callable[[str, str, ContextT, Arguments], Any],
+        refused: Mapping[str, str] | None = None,
+    ) -> None:
+        """`run` first takes the name that the source knows a tool by, and the tool's identity."""
+        self.origin = origin
+        self.revision = revision
+        self.tools: dict[str, Tool[ContextT]] = {}
+        self.refused = dict(refused or {})
+        for listing in listings:
+            name = origin.prefix + sanitised(listing.name)
+            try:
+                identity = self._identity(name, listing)
+            except (ValueError, CallFailedError) as error:
+                self.refused[shorten(listing.name)] = shorten(str(error).partition("\n")[0], 300)
+                continue
+            self.tools[name] = Tool(
+                name,
+                listing.description,
+                listing.parameters,
+                partial(run, listing.name, identity),
+                returns=listing.returns,
+                takes_json=True,
+                origin=origin,
+                identity=identity,
+                tags=listing.tags,
+                examples=listing.examples,
+            )
+
+    @cached_property
+    def identities(self) -> frozenset[str]:
+        return frozenset(it.identity for it in self.tools.values())
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(list(map(_document, self.tools.values())))
+
+    def _identity(self, name: str, listing: Listing) -> str:
+        if not 0 < len(listing.name) <= MAX_NAME_CHARS:
+            raise ValueError(f"Its name must have 1 to {MAX_NAME_CHARS} characters.")
+        if name in RESERVED or (self.origin.kind == "plugin" and name.startswith(MCP_PREFIX)):
+            raise ValueError("Its name is reserved.")
+        if name in self.tools:
+            raise ValueError(f"An earlier tool has the name {name}.")
+        if len(self.tools) >= MAX_TOOLS:
+            raise ValueError(f"A source can have at most {MAX_TOOLS:,} tools.")
+        check_nesting([listing.parameters, listing.returns])
+        text = json.dumps([self.origin, self.revision, listing.model_dump()], sort_keys=True)
+        if len(text) > MAX_LISTING_CHARS:
+            raise ValueError(f"Its description and schemas are over {MAX_LISTING_CHARS // 1024} KiB.")
+        for which, schema in (("input", listing.parameters), ("output", listing.returns or {})):
+            try:
+                compiled(schema)
+            except ValueError as error:
+                raise ValueError(f"Its {which} schema does not compile: {error}") from None
+        if "object" not in listing.parameters.get("type", "object"):
+            raise ValueError("Its input schema is not that of an object.")
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _document(tool: Tool[Any]) -> Document:
+    parameters = [
+        f"{name} {it.get('description', '') if isinstance(it, dict) else ''}"
+        for name, it in tool.parameters.get("properties", {}).items()
+    ]
+    return Document(
+        tool.name,
+        tool.short_name,
+        tool.origin.namespace,
+        tool.description,
+        tool.tags,
+        tool.examples,
+        parameters,
+    )

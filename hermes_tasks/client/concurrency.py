@@ -1,0 +1,120 @@
+"""The two ways to wait. What waits is written once, as coroutines, and is given one of these.
+
+Under `Blocking` a coroutine never suspends, so `finished` and `iterated` run it without an event loop.
+"""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+from hermes_tasks.client.notifications import Bell
+from hermes_tasks.model.errors import HermesTasksError
+
+T = TypeVar("T")
+
+
+class Manner(Protocol):
+    async def do(self, work: Callable[[], T]) -> T:
+        """For a short exchange with Redis."""
+
+    async def consult(self, callback: Callable[[], T]) -> T:
+        """For the gateway's own code, which may take long and make calls."""
+
+    def see_to(self, work: Callable[[], object]) -> None:
+        """For what has to be done for a caller who is leaving."""
+
+    def bell(self) -> Bell: ...
+
+    async def hear(self, bell: Any, seconds: float) -> str: ...
+
+
+class Blocking:
+    async def do(self, work: Callable[[], T]) -> T:
+        return work()
+
+    async def consult(self, callback: Callable[[], T]) -> T:
+        return callback()
+
+    def see_to(self, work: Callable[[], object]) -> None:
+        work()
+
+    def bell(self) -> Bell:
+        return Bell()
+
+    async def hear(self, bell: Bell, seconds: float) -> str:
+        return bell.wait(seconds)
+
+
+BLOCKING = Blocking()
+
+
+class _LoopBell(Bell):
+    def __init__(self) -> None:
+        self.rings: asyncio.Queue[str] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+
+    def ring(self, payload: str = "") -> None:
+        with suppress(RuntimeError):  # its loop has been closed
+            self._loop.call_soon_threadsafe(self.rings.put_nowait, payload)
+
+
+class Awaiting:
+    """Only the exchanges take a thread, so any number of calls can be awaited."""
+
+    def __init__(self, threads: Executor) -> None:
+        self._threads = threads
+
+    async def do(self, work: Callable[[], T]) -> T:
+        try:
+            done = self._threads.submit(work)
+        except RuntimeError:
+            raise HermesTasksError("The client is closed.") from None
+        return await asyncio.wrap_future(done)
+
+    async def consult(self, callback: Callable[[], T]) -> T:
+        own = ThreadPoolExecutor(1, "hermes-tasks-callback")
+        done = own.submit(callback)
+        own.shutdown(wait=False)
+        return await asyncio.wrap_future(done)
+
+    def see_to(self, work: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the client is closed
+            self._threads.submit(work)
+
+    def bell(self) -> Bell:
+        return _LoopBell()
+
+    async def hear(self, bell: _LoopBell, seconds: float) -> str:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await bell.rings.get()
+        return ""
+
+
+def finished(coroutine: Coroutine[Any, Any, T]) -> T:
+    # Or this thread's event loop would adopt the generators that start here, and close them at its end.
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, None)
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+    raise AssertionError("A blocking coroutine has suspended.")
+
+
+def iterated(generator: AsyncGenerator[T, None]) -> Iterator[T]:
+    async def step() -> T:  # so that the generator starts inside `finished`
+        return await anext(generator)
+
+    try:
+        while True:
+            yield finished(step())
+    except StopAsyncIteration:
+        return
+    finally:
+        finished(generator.aclose())

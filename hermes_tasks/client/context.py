@@ -1,0 +1,142 @@
+"""What a client's sessions and calls share: the store, the bells, and the way to wait."""
+
+import logging
+import math
+import os
+import random
+import re
+import threading
+import time
+import weakref
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from hermes_tasks.client.approvals import Attendant, OnApproval
+from hermes_tasks.client.concurrency import Manner
+from hermes_tasks.client.gateway_tools import ErrandRunner, GatewayTools
+from hermes_tasks.client.notifications import Bells
+from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
+from hermes_tasks.model.result import Result
+from hermes_tasks.store.connection import OUTAGE_SECONDS, Store
+from hermes_tasks.store.events import BEGINNING, Reading
+
+if TYPE_CHECKING:
+    from hermes_tasks.embedded.stack import EmbeddedStack
+
+WATCHDOG_SECONDS = 1.0
+"""A waiter looks this often without being rung, which is how it finds out that a worker has died."""
+LOOKS_A_SECOND = 100
+SLOWEST_WATCHDOG_SECONDS = 20
+"""Many waiters share the looking, each of them often enough to stay on its call's list of whom to ring."""
+CONNECTIONS = 5
+logger = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(self, address: BrokerAddress) -> None:
+        self.embedded: EmbeddedStack | None = None
+        """Held here so that it lasts as long as any session or call does."""
+        self._store = Store(address, CONNECTIONS)
+        self.is_closed = False
+        self._warned_at = -math.inf
+        self._lock = threading.Lock()
+        self._bells: tuple[int, Bells] | None = None
+        self.on_approval: dict[str, OnApproval] = {}
+        """By session key."""
+        self.gateway_tools: dict[str, GatewayTools] = {}
+        """Likewise."""
+        self._attended: Bells | None = None
+        self._served: Bells | None = None
+
+    @property
+    def store(self) -> Store:
+        if self.is_closed:
+            raise HermesTasksError("The client is closed.")
+        return self._store
+
+    @property
+    def bells(self) -> Bells:
+        """Made on first use in each process, since a thread does not survive a fork."""
+        with self._lock:
+            if self._bells is None or self._bells[0] != os.getpid():
+                self._bells = (os.getpid(), Bells(self.store))
+                weakref.finalize(self, _silence, *self._bells).atexit = False
+            return self._bells[1]
+
+    def attend(self) -> None:
+        """Sees to it that this process's callbacks are called, if it has any."""
+        if self.on_approval:
+            bells = self.bells
+            with self._lock:
+                if self._attended is not bells:
+                    self._attended = bells
+                    Attendant(self._store, bells, self.on_approval)
+        if self.gateway_tools:
+            bells = self.bells
+            with self._lock:
+                if self._served is not bells:
+                    self._served = bells
+                    ErrandRunner(self._store, bells, self.gateway_tools)
+
+    async def follow(
+        self,
+        manner: Manner,
+        topic: str,
+        read: Callable[[str, str], Reading],
+        after: str | None,
+        timeout: float | None,
+    ) -> AsyncGenerator[Reading, None]:
+        """Each reading that has something, up to the last. `read` takes a channel to ring and a cursor."""
+        cursor, bells = after or BEGINNING, self.bells
+        if not re.fullmatch(r"\d{1,18}-\d{1,18}", cursor):
+            raise ValueError(f"{after!r} is not the cursor of an event.")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        down_since: float | None = None
+        with bells.listening(topic, manner.bell()) as bell:
+            while True:
+                try:
+                    reading, down_since = await manner.do(partial(read, bells.channel, cursor)), None
+                except BrokerUnavailableError as error:
+                    reading, down_since = Reading("unfinished", []), self._endure(error, down_since)
+                if reading.events or reading.state != "unfinished":
+                    yield reading
+                    if reading.state != "unfinished":
+                        return
+                    cursor = reading.events[-1].cursor
+                    continue
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"Still waiting after {timeout:g} s.")
+                patience = min(left, _watchdog(bells.topics), reading.seconds_left or math.inf)
+                if payload := await manner.hear(bell, patience):
+                    yield Reading("done", [], result=Result.model_validate_json(payload))
+                    return
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self._bells is not None:
+            _silence(*self._bells)
+        self._store.close()
+        if self.embedded is not None:
+            self.embedded.close()
+
+    def _endure(self, error: BrokerUnavailableError, since: float | None) -> float:
+        now = time.monotonic()
+        # An embedded broker does not come back.
+        if self.embedded is not None or (since is not None and now - since >= OUTAGE_SECONDS):
+            raise error
+        if since is None and now - self._warned_at >= OUTAGE_SECONDS:  # once, however many are waiting
+            self._warned_at = now
+            logger.warning("%s Waiting up to %g s for it to come back.", error, OUTAGE_SECONDS)
+        return now if since is None else since
+
+
+def _watchdog(waiters: int) -> float:
+    slowest = min(waiters / LOOKS_A_SECOND, SLOWEST_WATCHDOG_SECONDS)
+    return random.uniform(WATCHDOG_SECONDS, max(WATCHDOG_SECONDS, slowest))
+
+
+def _silence(owner: int, bells: Bells) -> None:
+    if owner == os.getpid():  # a forked child shares the socket, and must not shut it down
+        bells.close()

@@ -1,0 +1,1 @@
+"""Small tools that several packages use: cancellation, threads, text and large data."""

@@ -1,0 +1,91 @@
+"""Reading and writing JSON whose large parts are not on the heap."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
+
+if TYPE_CHECKING:
+    from hermes_tasks.model.result import Result
+
+_PLACEHOLDER = secrets.token_hex(16)
+"""Stands for a large part while the rest is encoded. It never leaves this process, so no input holds it."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A JSON value that is passed on without being parsed. It is UTF-8, on one line."""
+
+    json: Payload
+    value_count: int = 0
+    """Of the values and keys in it, if they were counted."""
+
+    @property
+    def is_object(self) -> bool:
+        return self.json.read(0, 1) == b"{"
+
+    def with_keys(self, **more: Any) -> "Encoded":
+        """Returns this object with more keys at its end, where they win over any of the same name."""
+        end = b"," * (self.json.read(0, 2) != b"{}") + b"".join(json_chunks(more))[1:]
+        return replace(self, json=Payload(chain(_without_last_byte(self.json.chunks()), [end])))
+
+
+@dataclass(frozen=True)
+class Unparsed:
+    """A tool's large answer. The gate has a child process call `read` on it to get the result's value."""
+
+    data: Payload
+    read: Callable[[bytes], Any]
+    """A module-level function, or a `partial` of one. It may raise `CallFailedError`."""
+
+
+def parse_if_small(data: Payload, read: Callable[[bytes], Any]) -> Any:
+    """Returns what a tool is to return for an answer of any size."""
+    return read(data.read()) if data.size <= INLINE_BYTES else Unparsed(data, read)
+
+
+def json_chunks(value: Any) -> Iterator[bytes]:
+    """Yields `value` as one line of JSON. A `Payload` in it becomes a string, and an `Encoded` its value."""
+    parts: list[Payload | Encoded] = []
+
+    def set_aside(part: object) -> str:
+        if not isinstance(part, Payload | Encoded):
+            raise TypeError(f"A value of type {type(part).__name__} is not JSON.")
+        parts.append(part)
+        return _PLACEHOLDER
+
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=set_aside)
+    # Passing surrogates keeps the names and variables of a system that is not all UTF-8.
+    first, *rest = text.encode("utf-8", "surrogatepass").split(f'"{_PLACEHOLDER}"'.encode())
+    del text
+    yield first
+    for part, following in zip(parts, rest, strict=True):
+        yield from part.json.chunks() if isinstance(part, Encoded) else _as_string(part)
+        yield following
+
+
+def result_chunks(result: "Result") -> Iterator[bytes]:
+    """Yields a result as the JSON that `Result.model_validate_json` reads. Its value may be `Encoded`."""
+    if not isinstance(result.value, Encoded):
+        return iter([result.model_dump_json(exclude={"text"}, exclude_defaults=True).encode()])
+    rest = result.model_dump(mode="json", exclude={"text", "value"}, exclude_defaults=True)
+    return json_chunks(rest | {"value": result.value})
+
+
+def _as_string(text: Payload) -> Iterator[bytes]:
+    yield b'"'
+    for piece in text.text_chunks():
+        yield json.dumps(piece, ensure_ascii=False)[1:-1].encode()
+    yield b'"'
+
+
+def _without_last_byte(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    held = next(chunks)
+    for chunk in chunks:
+        yield held
+        held = chunk
+    yield held[:-1]

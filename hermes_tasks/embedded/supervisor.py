@@ -1,0 +1,145 @@
+"""The parent of an embedded stack. It kills all that the stack has started when its own parent is gone.
+
+Its standard input is the lifeline: the kernel closes it however the parent ends, even by kill -9.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from hermes_tasks.embedded.persistence import Persistence
+from hermes_tasks.guest import tree
+from hermes_tasks.guest.folders import remove_tree
+from hermes_tasks.model.errors import BrokerUnavailableError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+SERVER_PATIENCE = 20
+WORKER_PATIENCE = 45
+
+
+def main() -> None:
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    plan = json.loads(line)
+    tree.adopt_orphans()
+    signals, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    for signum in (*STOP_SIGNALS, signal.SIGCHLD):
+        signal.signal(signum, lambda *_: None)
+    persistence = plan["persistence"] and Persistence(*plan["persistence"])
+    is_complete = bool(persistence and persistence.is_unchanged())
+    children: list[subprocess.Popen[bytes]] = []
+    try:
+        with open(plan["server_log"], "wb") as log:
+            locks = [persistence.lock] if persistence else []
+            children.append(
+                server := _start(plan["server"], stdout=log, stderr=log, umask=0o077, pass_fds=locks)
+            )
+        _feed(server, plan["server_input"])
+        services = {_start(it["argv"]): it for it in plan["services"]}
+        children += services
+        if _accepts(plan["socket"], server) and (
+            not persistence or _open_port(plan, persistence, server, is_complete)
+        ):
+            is_complete = True
+            _serve(plan, signals, children, services)
+        else:
+            with open(plan["server_log"], errors="replace") as text:
+                said = f"{plan['server'][0]} said: {text.read()[-500:]}"
+            raise BrokerUnavailableError(said + (persistence.advice if persistence else ""))
+    except BrokerUnavailableError as error:
+        with suppress(BrokenPipeError):
+            os.write(1, json.dumps({"error": str(error)}).encode() + b"\n")
+    finally:
+        for child in reversed(children):
+            child.kill()
+            child.wait()
+        tree.kill_descendants()
+        if persistence and is_complete:
+            persistence.record_stop()
+        with suppress(OSError):
+            remove_tree(plan["folder"])
+
+
+def _serve(
+    plan: dict[str, Any],
+    signals: int,
+    children: list[subprocess.Popen[bytes]],
+    services: dict[subprocess.Popen[bytes], Any],
+) -> None:
+    """Run the services until it is time to stop. The first of `children` is the server."""
+    for child, service in services.items():
+        _feed(child, service["input"])
+    while ended := _watch(signals, [children[0], *services]):
+        # Any other end was meant, or would come again.
+        if not (plan["restarts"] and ended in services and ended.returncode == -signal.SIGKILL):
+            break
+        children.append(child := _start(services[ended]["argv"]))
+        services[child] = services.pop(ended)
+        _feed(child, services[child]["input"])
+    # A worker has containers and remote guests to remove, which no signal from here reaches.
+    for child in services:
+        child.terminate()
+    _await_exits(signals, list(services))
+
+
+def _open_port(
+    plan: dict[str, Any], persistence: Persistence, server: subprocess.Popen[bytes], is_complete: bool
+) -> bool:
+    """Wait while the server loads its files. Return False if it or the parent ends first."""
+    while server.poll() is None and not select.select([0], [], [], 0.02)[0]:
+        if persistence.open_port(plan["socket"], plan["password"], plan["port"], is_complete=is_complete):
+            return True
+    return False
+
+
+def _start(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    def die_with_supervisor() -> None:
+        tree.prctl(tree.PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, preexec_fn=die_with_supervisor, **options)
+
+
+def _feed(child: subprocess.Popen[bytes], text: str) -> None:
+    """Secrets go through standard input, which `ps` does not show and no grandchild inherits."""
+    assert child.stdin is not None
+    with suppress(BrokenPipeError), child.stdin:
+        child.stdin.write(os.fsencode(text))
+
+
+def _accepts(path: str, server: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + SERVER_PATIENCE
+    while server.poll() is None and time.monotonic() < deadline:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == 0:
+                return True
+        time.sleep(0.005)
+    return False
+
+
+def _watch(signals: int, essential: list[subprocess.Popen[bytes]]) -> subprocess.Popen[bytes] | None:
+    """Gives an essential child that has ended, or None when the parent has, or on a signal to stop."""
+    while True:
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            for child in (it for it in essential if it.pid == reaped[0]):
+                child.returncode = os.waitstatus_to_exitcode(reaped[1])
+                return child
+        if 0 in select.select([0, signals], [], [])[0] or set(os.read(signals, 4096)) & set(STOP_SIGNALS):
+            return None
+
+
+def _await_exits(signals: int, children: list[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + WORKER_PATIENCE
+    while any(child.poll() is None for child in children):
+        if not select.select([signals], [], [], max(0, deadline - time.monotonic()))[0]:
+            return
+        os.read(signals, 4096)

@@ -1,0 +1,65 @@
+"""The calls that this worker has in hand, so that any thread can stop or wake one."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hermes_tasks.common.cancellation import Cancellation
+
+
+class RunningCalls:
+    def __init__(self) -> None:
+        self.halted = False
+        self.claimed: set[str] = set()
+        # More than one while messages about the same call race for its claim.
+        self._by_id: dict[str, list[Cancellation]] = {}
+        self._waiters: dict[threading.Event, str] = {}
+        self._lock = threading.Lock()
+
+    def __contains__(self, call_id: str) -> bool:
+        return call_id in self._by_id
+
+    @contextmanager
+    def holding(self, call_id: str) -> Iterator[Cancellation]:
+        cancellation = Cancellation()
+        with self._lock:
+            self._by_id.setdefault(call_id, []).append(cancellation)
+        if self.halted:
+            cancellation.cancel("shutdown")
+        try:
+            yield cancellation
+        finally:
+            with self._lock:
+                self._by_id[call_id].remove(cancellation)
+                if not self._by_id[call_id]:
+                    del self._by_id[call_id]
+                    self.claimed.discard(call_id)
+
+    @contextmanager
+    def awaiting_answer(self, call_id: str, woken: threading.Event) -> Iterator[None]:
+        with self._lock:
+            self._waiters[woken] = call_id
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._waiters[woken]
+
+    def wake(self, call_id: str) -> None:
+        """All of its waiters, since an answer may grant what the others wait for."""
+        with self._lock:
+            for woken in (woken for woken, waiter in self._waiters.items() if waiter == call_id):
+                woken.set()
+
+    def cancel(self, call_id: str, reason: str) -> None:
+        for cancellation in list(self._by_id.get(call_id, ())):
+            cancellation.cancel(reason)
+
+    def cancel_all(self, reason: str) -> None:
+        for call_id in list(self._by_id):
+            self.cancel(call_id, reason)
+
+    def halt(self) -> None:
+        """Stops every call, and any that comes later."""
+        self.halted = True
+        self.cancel_all("shutdown")

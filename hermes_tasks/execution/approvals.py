@@ -1,0 +1,94 @@
+"""Getting a call approved: by a grant, by a model, or by a person."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.execution.active_calls import RunningCalls
+from hermes_tasks.execution.recorder import Journal
+from hermes_tasks.model.approvals import ApprovalRequest
+from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.policy import smart
+from hermes_tasks.policy.findings import Finding
+from hermes_tasks.store import approvals
+from hermes_tasks.store.approvals import Answer, Question
+from hermes_tasks.store.connection import OUTAGE_SECONDS, Store
+
+LOOK_SECONDS = 1
+"""An answer wakes its waiter. This is for the deadline, and for a message that was missed."""
+_Request = Callable[[], AbstractContextManager[ApprovalRequest]]
+
+
+class Asker:
+    def __init__(self, store: Store, running: RunningCalls, journal: Journal) -> None:
+        self._store = store
+        self._running = running
+        self._journal = journal
+
+    def ask(
+        self,
+        call: Invocation,
+        findings: list[Finding],
+        show: Callable[[], Payload],
+        request: Callable[[Payload, datetime], AbstractContextManager[ApprovalRequest]],
+        *,
+        is_whole: Callable[[], bool],
+    ) -> Answer:
+        """`request` is made from what `show` gives, and is kept only while it is sent.
+
+        `is_whole` says whether its text has all of the arguments.
+        """
+        settings = call.profile.approvals
+        rules = [it.rule for it in findings]
+        question = Question(self._journal.call_id, self._journal.lease, call.id, rules, settings.timeout)
+        step = partial(self._step, call, question)
+        if (answer := step(None)).choice == "granted":
+            return answer
+        with call.cancellation.paused():
+            shown = show()
+            if settings.mode == "smart" and all(it.is_built_in for it in findings) and is_whole():
+                model = call.profile.auxiliary.approval
+                if (choice := smart.opinion(model, json.loads(shown.read())["text"], call.cancellation)) and (
+                    answer := step(None)
+                ).choice == "unasked":
+                    return answer._replace(choice=choice, approver=f"model:{model.model}")
+            expires = datetime.now(UTC) + timedelta(seconds=settings.timeout)
+            return self._await(call, step, partial(request, shown, expires), settings.timeout)
+
+    def _await(
+        self,
+        call: Invocation,
+        step: Callable[[_Request | None], Answer],
+        request: _Request,
+        seconds: float,
+    ) -> Answer:
+        expires_at, woken, answer = time.monotonic() + seconds, threading.Event(), step(request)
+        with (
+            self._running.awaiting_answer(self._journal.call_id, woken),
+            call.cancellation.listening(lambda _: woken.set()),
+        ):
+            while answer.choice in ("waiting", "unasked"):
+                woken.clear()
+                was_cancelled = call.cancellation.reason
+                # A replica that took over may not have the request.
+                answer = step(request if answer.choice == "unasked" else None)
+                if was_cancelled:
+                    return Answer("withdrawn")
+                if (left := expires_at - time.monotonic()) < -OUTAGE_SECONDS:
+                    return Answer("timeout")
+                if answer.choice == "waiting":
+                    woken.wait(min(LOOK_SECONDS, left + 0.01) if left > 0 else LOOK_SECONDS)
+        return answer
+
+    def _step(self, call: Invocation, question: Question, request: _Request | None) -> Answer:
+        try:
+            with request() if request else nullcontext() as made:
+                return approvals.ask(self._store, question, made, withdraws=bool(call.cancellation.reason))
+        except BrokerUnavailableError:
+            return Answer("waiting")

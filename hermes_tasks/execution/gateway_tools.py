@@ -1,0 +1,134 @@
+"""Gateway tools, from the worker: their shelves, and the wait while a gateway runs one."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hermes_tasks.catalog.registry import Shelf
+from hermes_tasks.catalog.tool import Arguments
+from hermes_tasks.common.budget import reserve
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.encoded import parse_if_small
+from hermes_tasks.common.payload import Payload
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.execution.active_calls import RunningCalls
+from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.model.functions import value_of
+from hermes_tasks.model.listing import GATEWAY
+from hermes_tasks.model.reasons import CHECK_FIRST, ending
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.store import gateway_tools
+from hermes_tasks.store.calls import ClaimedSession
+from hermes_tasks.store.connection import OUTAGE_SECONDS, Store, through_outages
+from hermes_tasks.store.gateway_tools import Progress
+
+SILENCE_SECONDS = 10
+LOOK_SECONDS = {"offered": 0.25, "taken": 1}
+"""An outcome wakes its waiter. These are for an offer that was missed, and for a gateway that has gone."""
+MOST_SHELVES = 256
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Supply:
+    shelf: Shelf[Any] | None
+    origin = GATEWAY
+    problem = None
+    needs_credentials = False
+
+    def ready(self, cancellation: Cancellation, patience: float = 0) -> Shelf[Any] | None:
+        return self.shelf
+
+    def unavailable(self) -> CallFailedError:
+        return _gone(started=False)
+
+
+class Errands:
+    def __init__(self, store: Store, running: RunningCalls, lease: Callable[[], str]) -> None:
+        self._store = store
+        self._running = running
+        self._lease = lease
+        self._shelves: dict[str, Shelf[Any]] = {}
+        """By digest, since many sessions have the same tools. The last one used comes last."""
+        self._lock = threading.Lock()
+
+    def supplies(self, session: ClaimedSession) -> list[_Supply]:
+        if not (digest := session.gateway_tools):
+            return []
+        if (shelf := self._shelves.get(digest)) is None:
+            try:
+                digest, listings = gateway_tools.tools_of(self._store, session.key)
+            except BrokerUnavailableError:
+                return [_Supply(None)]
+            shelf = self._shelves.get(digest) or Shelf(GATEWAY, "", listings, self._run)
+            for name, reason in shelf.refused.items():
+                logger.warning("The gateway's tool %s is refused. %s", name, reason)
+        with self._lock:
+            self._shelves[digest] = self._shelves.pop(digest, shelf)
+            if len(self._shelves) > MOST_SHELVES:
+                del self._shelves[next(iter(self._shelves))]
+        return [_Supply(shelf)]
+
+    def _run(self, name: str, _identity: str, call: Invocation, arguments: Arguments) -> Any:
+        woken = threading.Event()
+        with (
+            call.cancellation.child(call.profile.tools.gateway_timeout) as limit,
+            limit.listening(lambda _: woken.set()),
+            limit.aside(),
+            self._running.awaiting_answer(call.id, woken),
+        ):
+            with reserve(3 * arguments["json"].size, limit):
+                progress = self._step(call.id, name, arguments["json"].read())
+            heard, give_up_at = None, time.monotonic() + OUTAGE_SECONDS
+            while progress is None or progress.state in LOOK_SECONDS:
+                if progress is not None and progress != heard:
+                    give_up_at = time.monotonic() + SILENCE_SECONDS
+                elif progress is None and heard is not None:  # it is Redis that is silent
+                    give_up_at = time.monotonic() + OUTAGE_SECONDS
+                heard = progress
+                woken.wait(min(LOOK_SECONDS[progress.state] if progress else 1, limit.remaining() or 0))
+                woken.clear()
+                withdraws = bool(limit.reason) or time.monotonic() >= give_up_at
+                progress = self._step(call.id, withdraws=withdraws) or (
+                    Progress("lost") if withdraws else None
+                )
+            if progress.state == "done":
+                return parse_if_small(self._outcome(call, progress), value_of)
+            started = progress.state != "withdrawn"
+            if progress.state != "lost" and time.monotonic() < give_up_at and not limit.reason:
+                limit.cancel(call.cancellation.reason or "requested")  # Redis has heard of a cancel first
+            raise ending(limit.reason, started=started) if limit.reason else _gone(started=started)
+
+    def _outcome(self, call: Invocation, progress: Progress) -> Payload:
+        if progress.outcome:
+            return Payload(progress.outcome.encode())
+
+        def fetch() -> Payload:
+            with reserve(3 * progress.outcome_bytes, call.cancellation):
+                return gateway_tools.take_outcome(self._store, call.id)
+
+        try:
+            outcome = through_outages(fetch, lambda: not call.cancellation.reason)
+        except (BrokerUnavailableError, CallFailedError):
+            outcome = Payload()
+        if not outcome.size:
+            raise ending(reason) if (reason := call.cancellation.reason) else _gone(started=True)
+        return outcome
+
+    def _step(self, call_id: str, *new: Any, withdraws: bool = False) -> Progress | None:
+        try:
+            return gateway_tools.step(self._store, call_id, self._lease(), *new, withdraws=withdraws)
+        except BrokerUnavailableError:
+            return None
+
+
+def _gone(*, started: bool) -> CallFailedError:
+    message = (
+        f"The gateway was lost while it ran the tool, which is not sent again. {CHECK_FIRST}"
+        if started
+        else "The gateway that has this tool is gone, so nothing was run."
+    )
+    return CallFailedError("tool_unavailable", message, started=started)

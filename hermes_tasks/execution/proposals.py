@@ -1,0 +1,93 @@
+"""The calls that one top-level call proposes. They come to exist only if it succeeds."""
+
+import json
+import threading
+from contextlib import ExitStack
+from itertools import chain
+from tempfile import SpooledTemporaryFile
+from typing import NamedTuple
+
+from hermes_tasks.common.budget import reserve
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.execution.recorder import Journal
+from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB
+from hermes_tasks.model.result import CallFailedError, Message, Proposal, Result
+from hermes_tasks.policy.calls import AcceptedCall
+from hermes_tasks.store.calls import Proposed
+
+MAX_SHOWN_BYTES = 8 * MIB
+"""Of all the texts and masked arguments that the result carries."""
+_BYTES_PER_CONTAINER = 8
+
+
+class Binding(Message):
+    """What was so when a call was proposed, and still has to be when it is applied."""
+
+    identity: str = ""
+    cwd: str = ""
+    rules: list[str] = []
+
+
+class _Entry(NamedTuple):
+    id: str
+    tool: str
+    binding: str
+    arguments_size: int
+    shown_size: int
+
+
+class Proposals:
+    """Keeps them in one file while the program runs. `until_stored` is closed once the result is stored."""
+
+    def __init__(self, journal: Journal, until_stored: ExitStack) -> None:
+        self._journal = journal
+        self._until_stored = until_stored
+        self._entries: list[_Entry] = []
+        self._file = until_stored.enter_context(SpooledTemporaryFile(INLINE_BYTES))  # noqa: SIM115
+        self._argument_bytes = self._shown_bytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, asked: AcceptedCall, shown: Payload, binding: Binding) -> Result:
+        call, arguments = asked.call, asked.encoded()
+        containers = sum(it.count(b"[") + it.count(b"{") for it in shown.chunks())
+        shown_bytes = shown.size + _BYTES_PER_CONTAINER * containers
+        with self._lock:
+            if (
+                self._argument_bytes + arguments.size > MAX_ARGUMENT_BYTES
+                or self._shown_bytes + shown_bytes > MAX_SHOWN_BYTES
+            ):
+                message = (
+                    f"One call can propose at most {MAX_ARGUMENT_BYTES // MIB} MiB, of which "
+                    f"{MAX_SHOWN_BYTES // MIB} MiB can be shown. Split the work."
+                )
+                raise CallFailedError("limit_exceeded", message, limit="proposals")
+            self._argument_bytes += arguments.size
+            self._shown_bytes += shown_bytes
+            for chunk in chain(arguments.chunks(), shown.chunks()):
+                self._file.write(chunk)
+            entry = _Entry(call.call_id, call.tool, binding.model_dump_json(), arguments.size, shown.size)
+            self._entries.append(entry)
+        return Result(status="proposed", value={"proposed": True, "id": call.call_id})
+
+    def attach(self, result: Result, call: Invocation) -> Result:
+        if not self._entries:
+            return result
+        if result.status not in ("ok", "proposed"):
+            notice = "The program did not succeed, so none of its calls is proposed."
+            return result.model_copy(update={"notices": [*result.notices, notice]})
+        size = 3 * self._argument_bytes + 12 * self._shown_bytes
+        never = Cancellation.never(call.cancellation.owner)  # the program has succeeded, whatever comes now
+        self._until_stored.enter_context(reserve(size, never))
+        self._until_stored.callback(self._journal.proposed.clear)  # the journal can outlive the call
+        self._file.seek(0)
+        shown = []
+        for it in self._entries:
+            self._journal.proposed.append(
+                Proposed(it.id, it.tool, self._file.read(it.arguments_size), it.binding)
+            )
+            shown.append(Proposal(id=it.id, tool=it.tool, **json.loads(self._file.read(it.shown_size))))
+        if result.status == "ok":
+            result = result._with_proposals([{"id": it.id, "tool": it.tool} for it in shown])
+        return result.model_copy(update={"proposals": shown})

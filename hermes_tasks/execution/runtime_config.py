@@ -1,0 +1,86 @@
+"""One version of a worker's configuration, and the terms that it sets for a session."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from hermes_tasks.catalog.manifest import offer_of
+from hermes_tasks.catalog.sources.manager import Library
+from hermes_tasks.catalog.tool import Tool
+from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.snapshot import Snapshot
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.masking.masker import NO_MASK, Masker
+from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.scope import Scope
+from hermes_tasks.monitoring.logs import mask_in_logs
+from hermes_tasks.policy.hooks import Hooks
+from hermes_tasks.policy.review import Policy
+from hermes_tasks.store.calls import ClaimedSession
+from hermes_tasks.store.sessions import parse_selections
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fixtures:
+    """What a worker has for as long as it runs."""
+
+    built_in: dict[str, Tool[Invocation]]
+    library: Library
+    hooks: Hooks
+    own_paths: tuple[Path, ...]
+    secrets: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """All that governs one session's calls."""
+
+    settings: Settings
+    scope: Scope
+    policy: Policy
+    mask: Masker
+    """A copy of the profile's, so that a call can add secrets to it."""
+
+
+class Version:
+    """One snapshot, with all that is worked out from it. Nothing of it outlives a change."""
+
+    def __init__(self, snapshot: Snapshot, fixtures: Fixtures) -> None:
+        self.snapshot = snapshot
+        self.offers = offers = {
+            name: offer_of(it, fixtures.built_in.values()) for name, it in snapshot.served.items()
+        }
+        self._scope: Callable[[str, str, bool], Scope] = lru_cache(1024)(
+            lambda profile, selections, gateway: offers[profile].scope(parse_selections(selections), gateway)
+        )
+        served = snapshot.served
+        self._policy: Callable[[str, str | None], Policy] = lru_cache(256)(
+            lambda profile, cwd: Policy(
+                served[profile].overridden(cwd, None), fixtures.own_paths, fixtures.hooks
+            )
+        )
+        self.masks = {
+            name: Masker({**fixtures.secrets, **it.secrets})
+            if it.profile.security.redact_secrets
+            else NO_MASK
+            for name, it in snapshot.served.items()
+        }
+        mask_in_logs(fixtures.secrets, *(it.secrets for it in snapshot.served.values()))
+        for warning in snapshot.warnings:
+            logger.warning("%s", warning)
+        fixtures.library.follow({name: it.profile for name, it in served.items()})
+
+    def terms(self, profile: str, session: ClaimedSession, selections: str) -> Terms:
+        settings = self.settings(profile).overridden(session.cwd, session.image)
+        policy = self._policy(profile, session.cwd)
+        scope = self._scope(profile, selections, bool(session.gateway_tools))
+        return Terms(settings, scope, policy, self.masks[profile].for_session(session.secret))
+
+    def settings(self, profile: str) -> Settings:
+        if profile not in self.snapshot.served:
+            raise ending("no_worker", started=False)
+        return self.snapshot.served[profile]

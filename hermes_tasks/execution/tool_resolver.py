@@ -1,0 +1,94 @@
+"""The catalog for one call and those nested in it: the built-in tools, and the session's view."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hermes_tasks.catalog import entries
+from hermes_tasks.catalog.embeddings import Meanings
+from hermes_tasks.catalog.tool import Tool
+from hermes_tasks.catalog.view import Supply, View
+from hermes_tasks.common.text import shorten, suggest
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.execution.runtime_config import Terms
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.toolsets import BRIDGE, PROGRAMS, RESERVED
+from hermes_tasks.policy.scope import Reach, reach
+
+
+class Finder:
+    def __init__(
+        self,
+        built_in: Mapping[str, Tool[Invocation]],
+        supplies: Callable[[], Sequence[Supply]],
+        terms_now: Callable[[], Terms],
+        meanings: Meanings,
+    ) -> None:
+        self._built_in = built_in
+        self._supplies = supplies
+        self._terms_now = terms_now
+        self._meanings = meanings
+
+    def tool(self, call: Invocation, name: str, terms: Terms, allowed: Reach) -> Tool[Invocation]:
+        """A tool that is out of scope looks like one that does not exist."""
+        if name in allowed.built_in:
+            return self._built_in[name]
+        if name in terms.scope.unavailable:
+            lack = self._built_in[name].lacks(terms.settings.profile)
+            raise CallFailedError("tool_unavailable", f"{name} is not available. {lack}", started=False)
+        known = [it for it in allowed.built_in if it not in BRIDGE or it in terms.scope.tools]
+        advice = suggest(name, known) if known else "It has no tools at all."
+        if name in (*PROGRAMS, *BRIDGE) and name in terms.scope.tools:
+            advice = "It cannot be reached from here: no program can be started, and these tools do not nest."
+        if allowed.has_deferred and terms.scope.sources and name not in RESERVED:
+            view = self._view(call, terms)
+            if (
+                tool := view.find_in_namespace(name)
+                if call.made_by == "javascript" and "." in name
+                else view.find(name)
+            ):
+                return tool
+            near = view.near(name, known)
+            advice = (
+                f"Did you mean {' or '.join(map(repr, near))}?" if near else "Use tool_search to find one."
+            )
+            call.notices.extend(_left_out(view))
+        raise CallFailedError("unknown_tool", f"This session has no tool '{shorten(name)}'. {advice}")
+
+    def names(self) -> list[str]:
+        scope = self._terms_now().scope
+        return [*(it for it in scope.tools if it not in PROGRAMS), *(it.namespace for it in scope.sources)]
+
+    def search(self, call: Invocation, query: str, limit: int) -> dict[str, Any]:
+        terms = self._terms_now()
+        view, settings = self._view(call, terms), terms.settings.profile.tools.tool_search
+        shelves = view.shelves()
+        call.notices.extend(_left_out(view))
+        counts = view.counts(shelves)
+        value = {"query": query, "total_available": sum(counts), "matches": []}
+        if not query:
+            return value | {"namespaces": entries.namespaces([it.origin for it in shelves], counts)}
+        embedder = None
+        if settings.semantic and shelves:
+            embedder = self._meanings.embedder(
+                settings.model, [it.index for it in shelves], call.cancellation
+            )
+            call.notices.extend(
+                ["Semantic search is not ready, so only keywords were used."] * (not embedder)
+            )
+        found = view.search(shelves, query, limit, embedder)
+        if query in reach(terms.scope, call.made_by, is_bridged=True).built_in:
+            found = [self._built_in[query], *found][:limit]
+        return value | {"matches": list(map(entries.match, found))}
+
+    def describe(self, call: Invocation, name: str, form: str) -> dict[str, Any]:
+        terms = self._terms_now()
+        allowed = reach(terms.scope, call.made_by, is_bridged=call.made_by == "python")
+        return entries.description(self.tool(call, name, terms, allowed), form)
+
+    def _view(self, call: Invocation, terms: Terms) -> View:
+        return View(self._supplies(), terms.scope, call.cancellation)
+
+
+def _left_out(view: View) -> list[str]:
+    states = {True: "needs credentials", False: "is down or still starting"}
+    return [f"The {it.origin} {states[it.needs_credentials]}, so its tools are left out." for it in view.down]

@@ -1,0 +1,126 @@
+"""An upload or a download, from the worker, which relays its bytes between the client and the guest."""
+
+import json
+from binascii import b2a_base64
+from contextlib import closing
+from typing import Any
+from urllib.parse import quote, unquote
+
+from pydantic import Field
+
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.text import shorten
+from hermes_tasks.environments.guest_connection import Channel, Frame
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.replies import GarbageError, Packed, read_as
+from hermes_tasks.execution.recorder import Journal
+from hermes_tasks.execution.sanitize import within_bounds
+from hermes_tasks.guest.archive import CHUNK, WINDOW
+from hermes_tasks.model.result import CallFailedError, Message, Result
+from hermes_tasks.store.calls import ClaimedCall
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.transfer_channel import BEAT_SECONDS, Conduit
+
+MAX_SILENT_BEATS = 15
+UNHEARD_BEAT = 4
+"""What a beat counts for if a client that was there no longer even listens."""
+_PLAN_MODE = "The session is in plan mode, in which nothing is written to its environment."
+_CUT_OFF = "The transfer was cut off, because its client or the broker went away."
+
+
+class _Moved(Message):
+    data: Packed = Field(b"", max_length=CHUNK)
+    taken: int = Field(0, ge=0)
+
+
+class _Done(Message):
+    path: Any = ""
+    """Not `str`, for which pydantic would refuse a name that is not UTF-8."""
+    skipped: list[str] = Field([], max_length=100)
+
+
+def transfer(
+    store: Store, claimed: ClaimedCall, call: Invocation, journal: Journal, *, plan_mode: bool
+) -> Result:
+    """It is the gateway's act and not a model's, so it passes no gate. Its paths come percent-encoded."""
+    asked = {key: unquote(it, errors="surrogateescape") for key, it in json.loads(claimed.arguments).items()}
+    is_refused = plan_mode and claimed.operation == "upload"
+    journal.ending = facts = {
+        "id": call.id,
+        "tool": claimed.tool,
+        "summary": shorten(call.mask(f"{asked['source']} -> {asked['destination']}"), 300),
+        "backend": call.profile.terminal.backend,
+        "decision": "deny" if is_refused else "allow",
+    }
+    journal.note({**facts}, at_once=True)
+    path = asked["destination" if claimed.operation == "upload" else "source"]
+    try:
+        if is_refused:
+            raise CallFailedError("blocked", _PLAN_MODE, started=False)
+        with call.cancellation.child() as limit, closing(_Relay(store, call, limit)) as relay:
+            done = relay.run(claimed.operation, {"path": path, "name": asked["name"], "fence": call.fence})
+        copy = quote(str(done.path).encode(errors="surrogateescape"))
+        result = Result(status="ok", value={"path": copy, "skipped": done.skipped})
+    except CallFailedError as error:
+        result = error.result()
+    if result.status == "denied":
+        facts["decision"] = "deny"
+    return within_bounds(result, call)
+
+
+class _Relay:
+    def __init__(self, store: Store, call: Invocation, limit: Cancellation) -> None:
+        self._store = store
+        self._call = call
+        self._limit = limit
+        self._conduit: Conduit | None = None
+        self._failure: CallFailedError | None = None
+        # Counted in beats, so that a worker that stood still does not blame its client.
+        self._silent_beats = self._still_beats = self._position = 0
+
+    def run(self, operation: str, arguments: dict[str, Any]) -> _Done:
+        try:
+            return self._call.request(
+                operation, arguments, _Done, until=self._limit, listener=self._from_guest
+            )
+        except CallFailedError as error:
+            raise (self._failure if error.code == "cancelled" and self._failure else error) from None
+
+    def close(self) -> None:
+        if self._conduit is not None:
+            self._conduit.close()
+
+    def _from_guest(self, message: Frame, channel: Channel) -> None:
+        moved, conduit = read_as(_Moved, message), self._conduit
+        if conduit is None:  # its first message only says that it is ready
+            self._channel = channel
+            self._conduit = Conduit(self._store.address, self._call.id, "worker")
+            self._conduit.open(self._from_client, self._on_beat)
+        elif (moved.data or moved.taken > conduit.taken) and not self._limit.reason:
+            if moved.taken > conduit.received or conduit.sent - conduit.taken_there >= WINDOW:
+                raise GarbageError
+            conduit.send(moved.data, moved.taken)
+
+    def _from_client(self, conduit: Conduit, data: bytes) -> None:
+        self._silent_beats = 0
+        if conduit.is_broken:
+            self._fail(CallFailedError("tool_failed", _CUT_OFF))
+        else:
+            packed = b2a_base64(data, newline=False).decode()
+            self._channel.send({"op": "reply", "data": packed, "taken": conduit.taken_there})
+
+    def _on_beat(self, conduit: Conduit, is_heard: bool) -> None:
+        self._silent_beats += UNHEARD_BEAT if conduit.has_met and not is_heard else 1
+        position, patience = conduit.taken + conduit.taken_there, self._call.profile.terminal.timeout
+        self._still_beats = self._still_beats + 1 if position == self._position else 0
+        self._position = position
+        if self._silent_beats > MAX_SILENT_BEATS:
+            self._fail(CallFailedError("tool_failed", _CUT_OFF))
+        elif self._still_beats * BEAT_SECONDS > patience:
+            message = f"The transfer stood still for {patience:g} s, the profile's terminal.timeout."
+            self._fail(CallFailedError("timeout", message, reason="time_limit", started=True))
+
+    def _fail(self, failure: CallFailedError) -> None:
+        if not self._limit.reason:
+            self._failure = failure
+            self._limit.cancel("requested")

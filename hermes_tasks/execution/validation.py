@@ -1,0 +1,121 @@
+"""Decoding a call's arguments and checking them against its tool's schema, in a child process if need be."""
+
+import gc
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from hermes_tasks.catalog.schema import Checked, Schema, TooCostlyError
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.payload import INLINE_BYTES, Payload
+from hermes_tasks.masking.masker import Masker, holds_a_mask
+from hermes_tasks.masking.secret_assignments import assigned_secrets
+from hermes_tasks.model.arguments import decode_arguments, encode_arguments, has_more_values
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.offload import inline
+from hermes_tasks.offload.jobs import run_in_child
+from hermes_tasks.policy import descriptions
+from hermes_tasks.policy.calls import as_json, limits_for
+
+KEPT_CHARS = 2048
+KEPT_VALUES = 100
+"""Arguments within both stay parsed while their call runs. Programs can have thousands of calls running."""
+MAX_OTHER_BYTES = 256 * 1024
+MAX_OTHER_VALUES = 1000
+"""Both are of what a built-in tool does not take as a payload."""
+_ABRIDGED_CHARS = 200
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the arguments are checked against. There is no schema if the tool was not found."""
+
+    schema: Schema | None
+    payloads: Sequence[str]
+    is_built_in: bool
+    mask: Masker
+
+
+@dataclass(frozen=True)
+class Examined:
+    """`AcceptedCall` explains the last three."""
+
+    summary: str
+    checked: Checked = field(default_factory=Checked)
+    refusal: tuple[Any, str, dict[str, Any]] | None = None
+    """An error's code, message and details."""
+    may_hold_mask: bool = True
+    as_json: Payload | None = None
+    payloads: dict[str, Payload] = field(default_factory=dict)
+
+
+def examine(text: str | Payload, expected: Expected, cancellation: Cancellation) -> Examined:
+    if len(text) <= INLINE_BYTES:
+        cheaply = partial(_examine, text, expected, only_if_cheap=True)
+        with suppress(TooCostlyError, inline.NotInlineError):
+            return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancellation)
+    work = partial(_examine_in_child, text, expected)
+    return run_in_child(work, cancellation, "Checking the arguments", limits_for(len(text)))
+
+
+def _examine_in_child(text: str | Payload, expected: Expected) -> Examined:
+    gc.disable()  # it would walk millions of new lists again and again
+    return _examine(text, expected, only_if_cheap=False)
+
+
+def _examine(text: str | Payload, expected: Expected, *, only_if_cheap: bool) -> Examined:
+    given = decode_arguments(_decoded(text))
+    mask = expected.mask.also_masking(assigned_secrets)
+    summary = descriptions.summarise(given, mask, is_built_in=expected.is_built_in)
+    try:
+        checked = expected.schema.check(given, only_if_cheap=only_if_cheap) if expected.schema else Checked()
+    except CallFailedError as error:
+        return Examined(summary, refusal=(error.code, error.message, error.details))
+    if checked.arguments is None or (
+        len(text) <= KEPT_CHARS and not has_more_values(checked.arguments, KEPT_VALUES)
+    ):
+        return Examined(summary, checked)
+    return _as_payloads(summary, checked, expected)
+
+
+def _as_payloads(summary: str, checked: Checked, expected: Expected) -> Examined:
+    """Leaves parsed only what a built-in tool's rules and the policy have to look at."""
+    arguments = checked.arguments or {}
+    kept = dict(arguments) if expected.is_built_in else {}
+    large = {name: kept[name] for name in expected.payloads if name in kept}
+    kept |= {name: _abridged(it) for name, it in large.items()}
+    if has_more_values(kept, MAX_OTHER_VALUES) or as_json(kept).size > MAX_OTHER_BYTES:
+        name = max(kept, key=lambda it: as_json(kept[it]).size)
+        return Examined(summary, Checked(None, [*checked.problems, f"'{name}' is too large."]))
+    found = Examined(summary, checked._replace(arguments=kept))
+    if checked.problems:
+        return found
+    return replace(
+        found,
+        may_hold_mask=holds_a_mask(arguments),
+        as_json=as_json(arguments),
+        payloads={
+            name: Payload((it if isinstance(it, str) else encode_arguments(it)).encode())
+            for name, it in large.items()
+        },
+    )
+
+
+def _decoded(text: str | Payload) -> str:
+    try:
+        return text if isinstance(text, str) else text.text()
+    except UnicodeDecodeError:
+        raise CallFailedError("invalid_arguments", "The arguments are not UTF-8.") from None
+
+
+def _abridged(value: object) -> object:
+    """Shortens a long string so that a blank one stays blank, and different ones stay different."""
+    if not isinstance(value, str):
+        return {}
+    if len(value) <= _ABRIDGED_CHARS:
+        return value
+    digest = int.from_bytes(hashlib.sha256(value.encode()).digest())
+    return value.strip()[:_ABRIDGED_CHARS] + f"{digest:0256b}".translate(str.maketrans("01", " \t"))

@@ -1,0 +1,148 @@
+"""Secrets that a command or a program gives away by their names, as in `export STRIPE_KEY=...`.
+
+These rules are for the record of a call. They would alter too much of the files that a model reads.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+
+from hermes_tasks.masking.secret_index import Span
+
+_SHORTEST = 4
+_IN_NAMES = "key|token|secret|pa[st]|pw|auth|cred"
+_CUE = re.compile(f"{_IN_NAMES}|bearer|cookie|curl|mysql|mariadb|mongo|redis|login|-stdin|sudo|identified")
+_NAME = rf"(?<![\w.-])(?=[\w.-]{{0,80}}?(?i:{_IN_NAMES}))(?P<name>[\w.-]{{2,80}}+)"
+_SIGN = r"(?P<sign>[ \t]{0,40}(?:[:?]?=>?|:)[ \t]{0,40})(?![=:])"
+_QUOTED = r"""(?P<quote>"{3}|'{3}|\\?["'])(?P<quoted>(?:(?!(?P=quote))(?:\\.|[^\n]))++)"""
+_VALUE = rf"""(?:[$bfru]?{_QUOTED}|(?P<bare>(?:\\[^"'\n]|[^\s"'`;&|<>()\\])++))"""
+_SAME_COMMAND = r"[^\n;&|]{0,300}?"
+_BY_NAME = [
+    re.compile(it)
+    for it in (
+        # NAME=value, "name": "value", environ["NAME"] = "value", name: str = "value"
+        rf"""{_NAME}(?:\\?["'])?\]?(?:: ?str)?{_SIGN}{_VALUE}""",
+        rf"""(?=--){_NAME}(?:[ \t]+|["'], ?(?=["']))(?!-){_VALUE}""",
+        rf"""(?i:setdefault|putenv|setenv|setProperty|add_?header)\(["']{_NAME}["'], ?(?=["']){_VALUE}""",
+        rf"\b(?:set|setenv|setx|ENV|config)(?: --?\w{{1,20}}){{0,3}} (?:\S{{1,200}}:)?{_NAME} {_VALUE}",
+    )
+]
+_BY_PLACE = [
+    (name, re.compile(it))
+    for name, it in (
+        ("authorization", r"""(?i:authorization)\W{1,8}[A-Za-z-]{3,20} (?P<bare>[^\s"'`;&|<>()\\]++)"""),
+        ("authorization", r"\bBearer (?P<bare>(?=[\w.~+/=-]{0,200}\d)[\w.~+/=-]{8,}+)"),
+        ("cookie", r"""(?i:["']cookie): ?(?P<quoted>[^"'\n]++)"""),
+        ("password", rf"""\bcurl {_SAME_COMMAND}(?:-u ?|--(?:proxy-)?user )["']?[^\s:]{{0,200}}:{_VALUE}"""),
+        ("password", rf"\b(?:mysql|mariadb)[a-z-]{{0,10}}\b{_SAME_COMMAND} -p{_VALUE}"),
+        ("password", rf"\b(?:sshpass|login|mongo(?:sh|dump|restore)?)\b{_SAME_COMMAND} -p ?{_VALUE}"),
+        ("password", rf"\bredis-cli\b{_SAME_COMMAND} -a {_VALUE}"),
+        (
+            "password",
+            rf"\b(?:echo|printf) (?:-n |%s )?{_VALUE}[\"']? ?\|{_SAME_COMMAND}(?:-stdin|with-token|sudo -S)",
+        ),
+        ("password", rf"(?i:\bpassword|identified by) (?='){_VALUE}"),
+    )
+]
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_WORD = re.compile(
+    r"\w*(token|secret|passw(or)?d|passphrase|(api|access|secret|private)key)|pass|pwd|pw|auth|pat|credentials?"
+    r"|authorization"
+)
+_KINDS_OF_KEY = {"api", "access", "private", "secret", "signing", "encryption", "license", "master", "app"}
+_ABOUT_A_SECRET = re.compile(
+    r"file|path|dir|name|ids?|ur[il]|type|length|size|count|limit|stdin|env|sock|method|mode|host|user|ttl"
+)
+_NO_VALUE = re.compile(r"(?i)true|false|none|null|(bearer|basic|token|digest)( .*)?|%\w+%")
+_PATH = re.compile(r"(~|\.{1,2})?/[\w./-]*")
+_EXPANSION = re.compile(r"\$[({]|`|^\$\w+$|^\{.*\}$|\{[a-z_]+\}")
+_IDENTIFIER = re.compile(r"[A-Za-z_]+([.\[][\w.]*)+|[a-z]+(_[a-z]+)+|[A-Z]+(_[A-Z]+)+")
+_ENDS_THERE = re.compile(r"""[ \t]*+(?:[\r\n"'#]|\\["'n]|\Z)""")
+_COULD_BE_CODE = re.compile(r"[\s;&|<>()]")
+
+
+def assigned_secrets(text: str) -> Iterator[Span]:
+    if not _CUE.search(text.lower()):
+        return
+    for pattern in _BY_NAME:
+        position = 0
+        while found := pattern.search(text, position):
+            # A quoted value may hold more of them, as in --key "API_KEY=..."
+            position = found.end("name") if found["quoted"] else found.end()
+            if (span := _value_in(found)) and _is_named_secret(found["name"], text[slice(*span)]):
+                position = span[1]
+                yield *span, _mask_name(found["name"])
+    for name, pattern in _BY_PLACE:
+        yield from ((*span, name) for it in pattern.finditer(text) if (span := _value_in(it)))
+
+
+def finder_for_approval(arguments: object) -> Callable[[str], Iterator[Span]]:
+    """Returns a function like `assigned_secrets` that also knows fields such as `{"password": ...}`.
+
+    Whoever approves a call has to see all that it does, so it skips a value that could be code, and one
+    that is also another field's.
+    """
+    fields = list(_fields_of(arguments))
+    named = {value: name for name, value in fields if _is_named_secret(name, value) and _is_literal(value)}
+    for name, value in fields:
+        if value in named and not _is_named_secret(name, value):
+            del named[value]
+
+    def find(text: str) -> Iterator[Span]:
+        spans = [(0, len(text), _mask_name(named[text]))] if text in named else assigned_secrets(text)
+        return (it for it in spans if not _COULD_BE_CODE.search(text, it[0], it[1]))
+
+    return find
+
+
+def _fields_of(value: object, name: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else ((name, it) for it in value):
+            yield from _fields_of(item, key)
+
+
+def _value_in(found: re.Match[str]) -> tuple[int, int] | None:
+    """Returns the place of the value, unless that is an expression or the start of a sentence."""
+    parts = found.groupdict()
+    if parts.get("quoted"):
+        return found.span("quoted") if _is_literal(parts["quoted"]) else None
+    (start, end), value = found.span("bare"), parts["bare"].rstrip(",}")
+    if not _is_literal(value) or value.startswith(("$", "{")) or _is_code(found):
+        return None
+    is_shell = parts.get("sign", "=") == "=" and value == parts["bare"]
+    if not is_shell and not _looks_random(value):
+        ends_there = value != parts["bare"] or _ENDS_THERE.match(found.string, end)
+        if _IDENTIFIER.fullmatch(value) or not ends_there:
+            return None
+    return start, start + len(value)
+
+
+def _is_code(found: re.Match[str]) -> bool:
+    """Whether a value without quotes is a call, a subscript, or the line in `test_token.py:12`."""
+    is_place = found.groupdict().get("sign") == ":" and found["bare"][0].isdigit() and "." in found["name"]
+    return is_place or found.string.startswith("(", found.end("bare")) or found["bare"].endswith("[")
+
+
+def _is_literal(value: str) -> bool:
+    is_path = _PATH.fullmatch(value) and not (_looks_random(value) and value != value.lower())
+    return len(value) >= _SHORTEST and not (is_path or _NO_VALUE.fullmatch(value) or _EXPANSION.search(value))
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    words = [it.lower() for it in _WORD.findall(name[-80:])]
+    if not words or _ABOUT_A_SECRET.fullmatch(words[-1]) or value == name or "public" in words:
+        return False
+    if any(map(_SECRET_WORD.fullmatch, words)):
+        return True
+    # Most keys in a program are those of tables and sorts.
+    is_key = any(it.endswith("key") for it in words)
+    return is_key and (name.isupper() or not _KINDS_OF_KEY.isdisjoint(words) or _looks_random(value))
+
+
+def _looks_random(value: str) -> bool:
+    return len(value) >= 8 and len(re.findall(r"[A-Za-z]\d|\d[A-Za-z]", value)) >= 2
+
+
+def _mask_name(name: str) -> str:
+    return re.sub(r"\W", "_", name.strip("-.")[-80:])

@@ -1,0 +1,102 @@
+"""Finding known values and well-known shapes of secret in a text."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from urllib.parse import quote
+
+from ahocorasick_rs import BytesAhoCorasick
+
+from hermes_tasks.masking.secret_shapes import SHAPES, Shape
+
+SHORTEST_SECRET = 6
+"""Masking anything shorter would spoil ordinary text, and show what the secret is."""
+_SCANNED_CHARS = 65_536
+_CUE_CHARS = 16
+"""The automaton looks only for the start of a value, since it can take kilobytes for each character."""
+Span = tuple[int, int, str]
+"""A secret's start, end and name."""
+
+
+class SecretIndex:
+    """It never changes, so maskers and threads can share it. `secrets` maps each value to its name."""
+
+    def __init__(self, secrets: Mapping[str, str], *, has_shapes: bool) -> None:
+        self.secrets = dict(secrets)
+        self.has_shapes = has_shapes
+        self._shapes = SHAPES if has_shapes else []
+        self._forms = {
+            form: re.sub(r"\W", "_", name) for value, name in secrets.items() for form in _forms(value)
+        }
+        self.names = {*self._forms.values(), *(shape.name for shape in self._shapes)}
+        self._by_start: dict[str, list[str]] = {}
+        for form in self._forms:
+            self._by_start.setdefault(form[:_CUE_CHARS], []).append(form)
+        self._cues = [*self._by_start, *(cue for shape in self._shapes for cue in shape.cues)]
+        self._search = BytesAhoCorasick(list(map(as_bytes, self._cues))).find_matches_as_indexes
+        self._scanned_at_once = _SCANNED_CHARS + max(map(len, self._cues), default=0)
+
+    def has_cue(self, text: str) -> bool:
+        """Says quickly whether `find` can find anything."""
+        if len(text) > _SCANNED_CHARS:
+            return True
+        return len(text) >= SHORTEST_SECRET and bool(self._search(as_bytes(text)))
+
+    def find(self, text: str) -> Iterator[Span]:
+        """Yields the known values first. Spans may overlap."""
+        cues = self._cues_in(text)
+        for value in (it for cue in cues for it in self._by_start.get(cue, ())):
+            start = text.find(value)
+            while start >= 0:
+                yield start, start + len(value), self._forms[value]
+                start = text.find(value, start + len(value))
+        for shape in self._shapes_with(cues):
+            for start, end in shape.find(text):
+                yield start, end, shape.name
+
+    def has_known_value(self, text: str) -> bool:
+        return any(map(text.__contains__, self._forms))
+
+    def start_of_unfinished(self, text: str, earliest: int) -> int:
+        """Returns where a secret may begin that goes on past the end of `text`, or else that end."""
+        end = min((_start_of_unfinished(value, text) for value in self._forms), default=len(text))
+        for shape in self._shapes_with(self._cues_in(text)):
+            if found := shape.unfinished.search(text, earliest):
+                end = min(end, found.start("secret"))
+        return end
+
+    def _shapes_with(self, cues: set[str]) -> Iterator[Shape]:
+        return (shape for shape in self._shapes if not cues.isdisjoint(shape.cues))
+
+    def _cues_in(self, text: str) -> set[str]:
+        """Searches in parts that overlap, since the search lists every match."""
+        return {
+            self._cues[number]
+            for start in range(0, len(text), _SCANNED_CHARS)
+            for number, _, _ in self._search(as_bytes(text[start : start + self._scanned_at_once]), True)
+        }
+
+
+@lru_cache(64)
+def extended(index: SecretIndex, secrets: tuple[tuple[str, str], ...]) -> SecretIndex:
+    return SecretIndex(dict(secrets) | index.secrets, has_shapes=index.has_shapes)
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _forms(value: str) -> set[str]:
+    """Each line of it, as it is and as JSON or a URL would spell it."""
+    lines = [
+        it for it in map(str.strip, value.splitlines()) if len(it) >= SHORTEST_SECRET and it[:5] != "-----"
+    ]
+    return {form for it in lines for form in (it, json.dumps(it)[1:-1], quote(it, "", errors="replace"))}
+
+
+def _start_of_unfinished(value: str, text: str) -> int:
+    start = text.find(value[0], max(0, len(text) - len(value) + 1))
+    while start >= 0 and not value.startswith(text[start:]):
+        start = text.find(value[0], start + 1)
+    return len(text) if start < 0 else start

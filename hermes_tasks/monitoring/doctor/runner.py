@@ -1,0 +1,110 @@
+"""Running all the checks side by side, within one deadline."""
+
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from hermes_tasks.backends.base import Context
+from hermes_tasks.common.text import shorten, suggest
+from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.state import StateFolder
+from hermes_tasks.masking.masker import Masker
+from hermes_tasks.model.address import URL_VARIABLE, BrokerAddress
+from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.monitoring.doctor import fleet, sessions
+from hermes_tasks.monitoring.doctor.findings import Check, Finding
+from hermes_tasks.monitoring.doctor.profiles import checks_of
+from hermes_tasks.store.connection import Store
+
+TIDYING_SECONDS = 3
+_BROKER_FIX = (
+    f"Check that it is running, and the host, port and login in {URL_VARIABLE}. "
+    "broker_config/users.acl has the rights that its user needs."
+)
+
+
+class _Rounds:
+    """A check may start others, which are reported after it."""
+
+    def __init__(self, seconds: float) -> None:
+        self.deadline = time.monotonic() + seconds
+        self._seconds = seconds
+        self._started: list[tuple[Check, threading.Thread, list[Finding]]] = []
+
+    def start(self, check: Check) -> None:
+        def run() -> None:
+            try:
+                for finding in check.run():
+                    found.append(finding)
+            except Exception as error:  # whatever a backend's library raises is a finding too
+                found.append(Finding("fault", str(error) or type(error).__name__, check.fix))
+
+        found: list[Finding] = []
+        thread = threading.Thread(target=run, name=check.name, daemon=True)
+        thread.start()
+        self._started.append((check, thread, found))
+
+    def findings(self) -> Iterator[Finding]:
+        for check, thread, found in self._started:
+            thread.join(max(0, self.deadline + TIDYING_SECONDS - time.monotonic()))
+            late = [Finding("fault", f"It gave no answer within {self._seconds:g} s.", check.fix)]
+            for finding in found + late * thread.is_alive():
+                lines = check.mask(finding.message).strip().splitlines()
+                yield finding._replace(check=check.name, message="\n".join(shorten(it, 1000) for it in lines))
+
+
+def examine(seconds: float, **given: str | None) -> list[Finding]:
+    logging.disable()  # what libraries log is among the findings, where it is masked
+    rounds, namespace = _Rounds(seconds), given["namespace"] or ""
+    with tempfile.TemporaryDirectory(prefix="hermes-tasks-", ignore_cleanup_errors=True) as scratch:
+        # A namespace and a folder of its own, so that no sweep takes its environments for orphans.
+        context = Context(f"{namespace}-doctor", "doctor", StateFolder.open(scratch))
+        if url := given["broker"]:
+            address = BrokerAddress.parse(url, namespace)
+            mask = Masker(dict.fromkeys(address.passwords, "broker_password"))
+            rounds.start(Check("broker", partial(_broker, rounds, Store(address)), _BROKER_FIX, mask))
+        else:
+            rounds.start(Check("broker", _no_broker, _BROKER_FIX))
+        fix = "Correct the file, or name the profiles that this machine serves by --pool or --profile."
+        rounds.start(Check("configuration", partial(_configuration, rounds, context, given), fix))
+        order = {"broker": 0, "workers": 1, "beat": 2, "sessions": 3, "configuration": 4}
+        return sorted(rounds.findings(), key=lambda it: order.get(it.check, len(order)))
+
+
+def _no_broker() -> Iterable[Finding]:
+    fix = f"Set {URL_VARIABLE}. `hermes-tasks up` starts a broker and prints its URL."
+    return [Finding("warning", "None is set, so only this machine's profiles are checked.", fix)]
+
+
+def _broker(rounds: _Rounds, store: Store) -> Iterator[Finding]:
+    yield from fleet.broker(store)
+    rounds.start(Check("workers", partial(fleet.workers, store), _BROKER_FIX))
+    rounds.start(Check("beat", partial(fleet.beat, store), _BROKER_FIX))
+    rounds.start(Check("sessions", partial(sessions.stranded, store), _BROKER_FIX))
+
+
+def _configuration(rounds: _Rounds, context: Context, given: dict[str, str | None]) -> Iterator[Finding]:
+    only = given["profile"]
+    snapshot = load_snapshot(given["config"], given["pool"] or (only and {"profiles": [only]}))
+    served = {name: it for name, it in snapshot.served.items() if only in (None, name)}
+    if not served:
+        raise ConfigError(f"The pool serves no such profile. {suggest(only or '', snapshot.served)}")
+    yield Finding("ok", f"{given['config'] or 'The default one'} has the profiles: {', '.join(served)}.")
+    yield from (Finding("warning", it, "Remove or complete that key.") for it in snapshot.warnings)
+    state = StateFolder.locate(given["state_dir"])
+    nearest = next(it for it in (state, *state.parents) if os.path.exists(it))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        yield Finding("fault", f"The state folder {state} cannot be written.", "Give another --state-dir.")
+    with suppress(OSError):
+        shutil.copy(state / "known_hosts", context.state.path)
+    context = replace(context, private_paths=(state, *snapshot.files))
+    for name, settings in served.items():
+        for check in checks_of(name, settings, context, rounds.deadline):
+            rounds.start(check)

@@ -1,0 +1,24 @@
+"""The check for sessions whose files are out of reach."""
+
+from collections.abc import Iterator
+
+from hermes_tasks.common.text import shorten
+from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, Finding
+from hermes_tasks.store import workspaces
+from hermes_tasks.store.connection import Store
+
+MOST_NAMED = 10
+
+
+def stranded(store: Store) -> Iterator[Finding]:
+    rows = workspaces.stranded(store)
+    for row in rows[:MOST_NAMED]:
+        which = f"The session '{shorten(row['session'])}' of the profile {row['profile']}"
+        which = which if row["session"] is not None else f"The session of the workspace {row['workspace']}"
+        where = f", which were last seen on {row['worker']}" if row["worker"] else ""
+        yield Finding(
+            "warning", f"{which} is stranded: no live worker reaches its files{where}.", STRANDED_FIX
+        )
+    if len(rows) > MOST_NAMED:
+        message = f"{len(rows):,} sessions are stranded in all."
+        yield Finding("warning", message, "`hermes-tasks status` lists them.")

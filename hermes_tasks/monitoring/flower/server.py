@@ -1,0 +1,86 @@
+"""Running Flower for one deployment."""
+
+import json
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from flower.app import Flower
+from flower.urls import settings as web_settings
+
+from hermes_tasks.broker.app import make_app
+from hermes_tasks.embedded.stack import answer, answering
+from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.monitoring.flower.login import Metrics, Unauthorized, is_authorized
+from hermes_tasks.monitoring.flower.mirror import Mirror
+from hermes_tasks.monitoring.flower.revoking import Revoke, revoke
+from hermes_tasks.monitoring.flower.settings import LOOPBACK, configure
+from hermes_tasks.store.connection import Store
+
+
+class _Flower(Flower):  # type: ignore[misc]
+    def __init__(self, store: Store, options: Any) -> None:
+        app = make_app(store.address)
+        app.control.revoke = partial(revoke, store, app.control.revoke)
+        super().__init__(capp=app, options=options, **web_settings)
+        self._prefix = f"/{options.url_prefix.strip('/')}" if options.url_prefix else ""
+        metrics = re.escape(f"{self._prefix}/metrics")
+        self.add_handlers(".*", [(r".*/api/task/revoke/(.+)", Revoke), (metrics, Metrics)])
+        self.events.on_event = partial(self.io_loop.add_callback, self._hear)
+
+    def find_handler(self, request: Any, **options: Any) -> Any:
+        """Flower leaves the login to each handler. Asking here also covers those that a release may add."""
+        logins = self.options.basic_auth
+        if logins and request.path != f"{self._prefix}/healthcheck" and not is_authorized(request, logins):
+            return self.get_handler_delegate(request, Unauthorized)
+        return super().find_handler(request, **options)
+
+    def _hear(self, event: dict[str, Any]) -> None:
+        if event["type"].startswith("worker-"):
+            self.events.state.event(event)
+        if event["type"] == "worker-heartbeat" and event["hostname"] not in self.workers:
+            self.update_workers()  # Flower asks only at its own start
+
+
+def serve(
+    address: BrokerAddress, options: Any, default_login: str, on_ready: Callable[[str], object]
+) -> None:
+    """Run until SIGTERM or Ctrl-C. `on_ready` is given the URL, and the login if it is the default one."""
+    store = Store(address)
+    store.ping()
+    flower = _Flower(store, options)
+    try:
+        port = flower.start_http_server()
+    except OSError as error:
+        place = options.unix_socket or f"{options.address}:{options.port}"
+        raise ConfigError(f"Flower cannot listen on {place}: {error.strerror}.") from None
+    mirror = Mirror(store, flower.events.state, flower.io_loop)
+    threading.Thread(target=mirror.run, name="mirror", daemon=True).start()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        flower.io_loop.asyncio_loop.add_signal_handler(signum, flower.stop)
+    login = f" with the login {default_login}" if options.basic_auth == [default_login] else ""
+    flower.io_loop.add_callback(on_ready, _url(options, port) + login)
+    flower.start()
+
+
+def _url(options: Any, port: int | None) -> str:
+    if options.unix_socket:
+        return f"unix://{options.unix_socket}"
+    host = options.address or LOOPBACK
+    host = f"[{host}]" if ":" in host else host
+    prefix = f"/{options.url_prefix.strip('/')}/" if options.url_prefix else ""
+    return f"http{'s' * bool(options.certfile)}://{host}:{port}{prefix}"
+
+
+def main() -> None:
+    """As a part of `up`."""
+    settings = json.load(sys.stdin)
+    with answering():
+        options = configure(settings["arguments"], settings["login"], stays_local=True)
+        address = BrokerAddress(settings["url"], settings["namespace"])
+        serve(address, options, settings["login"], lambda text: answer(flower=text))

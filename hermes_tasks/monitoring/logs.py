@@ -1,0 +1,98 @@
+"""A service's log: text or JSON, and without secrets, whichever library writes to it."""
+
+import json
+import logging
+import sys
+import threading
+from collections.abc import Mapping
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+from hermes_tasks.masking.masker import Masker
+from hermes_tasks.masking.secret_assignments import assigned_secrets
+
+call_log = logging.getLogger("hermes_tasks.calls")
+"""Each call's start and end, with `facts`. Only a JSON log has them."""
+# Those of earlier configurations too, since calls that began under one may still be running.
+_secrets: dict[str, str] = {}
+_call_id: ContextVar[str | None] = ContextVar("call_id", default=None)
+
+
+class AboutCall:
+    """Whatever this thread logs within it has the call's id."""
+
+    def __init__(self, call_id: str) -> None:
+        self._call_id = call_id
+
+    def __enter__(self) -> None:
+        self._before = _call_id.set(self._call_id)
+
+    def __exit__(self, *_: object) -> None:
+        _call_id.reset(self._before)
+
+
+class _MaskingFormatter(logging.Formatter):
+    def __init__(self, plain: logging.Formatter) -> None:
+        super().__init__()
+        self.plain = plain
+        self._mask = Masker(_secrets).also_masking(assigned_secrets)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self._mask(self.plain.format(record))
+
+
+class _JsonFormatter(logging.Formatter):
+    """It masks before it encodes: an escape could hide a secret, and a mask could cut an escape in two."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._mask = Masker(_secrets).also_masking(assigned_secrets)
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            "call_id": _call_id.get(),
+            **getattr(record, "facts", {}),
+            "exception": self.formatException(record.exc_info) if record.exc_info else None,
+        }
+        return json.dumps(
+            {
+                name: self._mask(it) if isinstance(it, str) else it
+                for name, it in line.items()
+                if it is not None
+            }
+        )
+
+
+def start_logging(*, as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        _JsonFormatter() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    )
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("hermes_tasks").setLevel(logging.INFO)
+    call_log.setLevel(logging.INFO if as_json else logging.WARNING)
+    # Python would print these itself, unmasked.
+    logging.captureWarnings(True)
+    sys.excepthook = _log_uncaught
+    threading.excepthook = lambda it: _log_uncaught(it.exc_type, it.exc_value, it.exc_traceback)
+
+
+def mask_in_logs(*secrets: Mapping[str, str]) -> None:
+    for each in secrets:
+        _secrets.update(each)
+    for handler in logging.getLogger().handlers:
+        old = handler.formatter or logging.Formatter()
+        if isinstance(old, _JsonFormatter):
+            handler.setFormatter(_JsonFormatter())
+        else:
+            handler.setFormatter(_MaskingFormatter(old.plain if isinstance(old, _MaskingFormatter) else old))
+
+
+def _log_uncaught(*exc_info: Any) -> None:
+    if exc_info[0] is not SystemExit:
+        logging.getLogger(__name__).critical("An exception was not caught", exc_info=exc_info)

@@ -1,0 +1,134 @@
+"""A worker's Prometheus metrics. No label holds anything that a model wrote."""
+
+import threading
+from collections import Counter as Tally
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hermes_tasks.catalog.tool import Tool
+from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.execution.observer import Observer
+from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.model.result import Result
+from hermes_tasks.store import metrics
+from hermes_tasks.store.connection import Store
+from hermes_tasks.worker.service import Worker
+
+MOST_DEFERRED_TOOLS = 100
+"""Those that get a label of their own. A catalog can have thousands, and a program can call them all."""
+BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600)
+REPLY_SECONDS = 2
+SOURCE_STATES = ("up", "starting", "idle", "down", "disabled")
+_PREFIX = "hermes_tasks_"
+Labels = TypeVar("Labels", bound=tuple[str, ...])
+
+
+class CallMetrics(Observer):
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, text: str, labels: str) -> Counter:
+            return Counter(_PREFIX + name, text, labels.split(), registry=registry)
+
+        def histogram(name: str, text: str, labels: str) -> Histogram:
+            return Histogram(_PREFIX + name, text, labels.split(), registry=registry, buckets=BUCKETS)
+
+        by = "tool profile backend"
+        self._waits = histogram("queue_wait_seconds", "From a call's submission to its start.", by)
+        self._durations = histogram("call_duration_seconds", "From a call's start to its end.", by)
+        self._calls = counter("calls_total", "Calls that have ended here.", f"{by} nested status code")
+        self._answers = counter("approvals_total", "Calls that needed approval.", "profile answer")
+        self._answer_waits = histogram("approval_wait_seconds", "How long an answer took.", "profile")
+        self._named: set[tuple[str, str]] = set()
+        self._lock = threading.Lock()
+
+    def started(self, call: Invocation, tool: Tool[Invocation] | None, waited_seconds: float) -> None:
+        self._waits.labels(*self._labels(call, tool)).observe(waited_seconds)
+
+    def answered(self, call: Invocation, choice: str, waited_seconds: float) -> None:
+        self._answers.labels(call.profile_name, choice).inc()
+        if choice != "granted":
+            self._answer_waits.labels(call.profile_name).observe(waited_seconds)
+
+    def ended(self, call: Invocation, tool: Tool[Invocation] | None, result: Result, seconds: float) -> None:
+        labels, code = self._labels(call, tool), result.error.code if result.error else ""
+        self._durations.labels(*labels).observe(seconds)
+        self._calls.labels(*labels, str(call.nested).lower(), result.status, code).inc()
+
+    def _labels(self, call: Invocation, tool: Tool[Invocation] | None) -> tuple[str, str, str]:
+        name = "(unknown)" if tool is None else self._name(call.profile_name, tool)
+        return name, call.profile_name, call.profile.terminal.backend
+
+    def _name(self, profile: str, tool: Tool[Invocation]) -> str:
+        if not tool.is_deferred:
+            return tool.name
+        with self._lock:
+            if len(self._named) < MOST_DEFERRED_TOOLS:
+                self._named.add((profile, tool.name))
+            return tool.name if (profile, tool.name) in self._named else f"({tool.origin.toolset})"
+
+
+class StateMetrics(Collector):
+    """How things stand, which is found out only when somebody asks."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        # Its own connection, so that scrapes and calls do not wait for each other.
+        self._store = Store(worker.store.address, connections=1, reply_seconds=REPLY_SECONDS)
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self._worker.deployment.current().snapshot
+        backends = {name: it.profile.terminal.backend for name, it in snapshot.served.items()}
+        yield _gauge("concurrency", "Calls in hand at which it is full.", "", {(): snapshot.concurrency})
+        yield from self._of_the_worker(backends)
+        try:
+            reading = metrics.read(self._store, self._worker.identity.queue, backends, snapshot.others)
+        except HermesTasksError:
+            reading = None
+        yield _gauge("broker_up", "Whether Redis answered this scrape.", "", {(): reading is not None})
+        if reading is not None:
+            yield from _of_the_broker(reading)
+
+    def _of_the_worker(self, backends: Mapping[str, str]) -> Iterator[Metric]:
+        worker = self._worker
+        yield _gauge("calls_running", "Top-level calls that run here.", "", {(): len(worker.running.claimed)})
+        held = Tally((it.record.profile, it.record.backend) for it in list(worker.lifecycle.held.values()))
+        counts = {**dict.fromkeys(backends.items(), 0), **held}
+        yield _gauge("environments", "Environments that it holds.", "profile backend", counts)
+        sources = {(it["profile"], it["toolset"]): it for it in worker.deployment.fixtures.library.status()}
+        states = {(*by, state): it["state"] == state for by, it in sources.items() for state in SOURCE_STATES}
+        yield _gauge("tool_source_state", "1 for a source's state.", "profile toolset state", states)
+        tools = {by: it["tools"] for by, it in sources.items()}
+        yield _gauge("tool_source_tools", "Tools that a source has listed.", "profile toolset", tools)
+
+
+def _of_the_broker(reading: metrics.Reading) -> Iterator[Metric]:
+    yield _gauge("own_queue_depth", "Messages in this worker's own queue.", "", {(): reading.own_queue})
+    yield _gauge("queue_depth", "Messages in a profile's shared queue.", "profile backend", reading.queues)
+    yield _gauge("calls_held_back", "Calls that wait behind a limit.", "profile", reading.held_back)
+    yield _gauge("approvals_open", "Requests that wait for an answer.", "profile", reading.approvals)
+    yield _gauge("broker_memory_ratio", "Redis's share of its maxmemory.", "", {(): reading.memory_ratio})
+    yield _gauge("beat_age_seconds", "Since beat last sent it a sweep.", "", {(): reading.beat_age_seconds})
+    text = "Calls that the fleet failed, whether or not a worker saw them."
+    failures = CounterMetricFamily(f"{_PREFIX}fleet_failures", text, labels=["profile", "code"])
+    for labels, count in reading.failures.items():
+        failures.add_metric(labels, count)
+    yield failures
+
+
+def _gauge(name: str, text: str, labels: str, values: Mapping[Labels, float]) -> Metric:
+    family = GaugeMetricFamily(_PREFIX + name, text, labels=labels.split())
+    for label_values, value in values.items():
+        family.add_metric(label_values, value)
+    return family
+
+
+def measure(worker: Worker) -> CollectorRegistry:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(StateMetrics(worker))
+    worker.deployment.observer = CallMetrics(registry)
+    return registry

@@ -1,0 +1,17 @@
+"""Waiting for code that cannot be interrupted, without hanging on it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.threads import in_background
+
+T = TypeVar("T")
+
+
+def patiently(work: Callable[[], T], seconds: float, cancellation: Cancellation) -> T:
+    """Raises what it raises, or `TimeoutError` after `seconds` or a cancel. It is then left to itself."""
+    outcome = in_background("policy", work)
+    with cancellation.child(seconds) as limit:
+        limit.wait(outcome)
+    return outcome.result(0)
