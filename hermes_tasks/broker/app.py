@@ -6,7 +6,7 @@ from urllib.parse import quote
 from celery import Celery
 from redis.connection import parse_url
 
-from hermes_tasks.broker.kombu_patches import made_steady
+from hermes_tasks.broker.kombu_patches import patch_connection
 from hermes_tasks.model.address import CONNECT_SECONDS, BrokerAddress
 
 SWEEP_SECONDS = 2
@@ -16,7 +16,7 @@ class App(Celery):  # type: ignore[misc]
     """Ignores the `CELERY_*` variables, which would otherwise win over every setting."""
 
     def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
-        return made_steady(super().connection_for_read(self.conf.get("broker_url"), **options))
+        return patch_connection(super().connection_for_read(self.conf.get("broker_url"), **options))
 
     def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
         return super().connection_for_write(self.conf.get("broker_url"), **options)

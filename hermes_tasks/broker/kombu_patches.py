@@ -8,7 +8,7 @@ from typing import Any
 from redis.exceptions import OutOfMemoryError
 
 
-def made_steady(connection: Any) -> Any:
+def patch_connection(connection: Any) -> Any:
     # A worker would otherwise sleep for up to 30 s after Redis is back.
     connection.ensure_connection = partial(
         connection.ensure_connection, interval_start=0.25, interval_step=0.25, interval_max=2

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from hermes_tasks.catalog.search.index import Index
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.threads import in_background
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class _Work(NamedTuple):
     """Its result is None if it failed."""
 
 
-class Meanings:
+class EmbeddingCache:
     def __init__(self) -> None:
         self._models: dict[str, tuple[_Work, WeakKeyDictionary[Index, _Work]]] = {}
         self._lock = threading.Lock()
@@ -42,7 +42,7 @@ class Meanings:
                 by_index[index] = _begin(partial(self._embed, loading, index))
             return by_index[index]
 
-    def embedder(self, model: str, indexes: Sequence[Index], cancellation: Cancellation) -> "Embedder | None":
+    def embedder(self, model: str, indexes: Sequence[Index], cancellation: CancelScope) -> "Embedder | None":
         """If it is ready for all of them, or gets so within a minute of their start."""
         works = [self.prepare(model, index) for index in indexes]
         latest = max((it.began for it in works), default=0)

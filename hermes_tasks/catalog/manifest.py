@@ -5,16 +5,16 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.config.settings import Settings
-from hermes_tasks.model.scope import Offer, Selection, ToolOffer
+from hermes_tasks.model.scope import ManifestEntry, Selection, ToolManifest
 from hermes_tasks.model.toolsets import is_read_only, with_custom
 
 
-def offer_of(settings: Settings, built_in: Iterable[Tool[Any]]) -> Offer:
+def offer_of(settings: Settings, built_in: Iterable[Tool[Any]]) -> ToolManifest:
     profile = settings.profile
     search = profile.tools.tool_search
-    return Offer(
+    return ToolManifest(
         tools=[
-            ToolOffer(
+            ManifestEntry(
                 name=it.name,
                 description=f"{it.description} {it.in_profile(profile)}".strip(),
                 parameters=it.shown_parameters,

@@ -20,7 +20,7 @@ MAX_NAME_CHARS = 128
 MAX_LISTING_CHARS = 256 * 1024
 
 
-class Shelf(Generic[ContextT]):
+class ToolRegistry(Generic[ContextT]):
     """It never changes: a new list makes a new shelf."""
 
     def __init__(

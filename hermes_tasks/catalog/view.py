@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from hermes_tasks.catalog.registry import Shelf
+from hermes_tasks.catalog.registry import ToolRegistry
 from hermes_tasks.catalog.search.index import search
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.listing import Origin, sanitised
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.scope import Scope, may_have
@@ -26,12 +26,12 @@ RESTART_SECONDS = 5
 MOST_SUGGESTIONS = 3
 
 
-class Supply(Protocol):
+class ToolProvider(Protocol):
     @property
     def origin(self) -> Origin: ...
 
     @property
-    def shelf(self) -> Shelf[Any] | None: ...
+    def shelf(self) -> ToolRegistry[Any] | None: ...
 
     @property
     def problem(self) -> str | None: ...
@@ -39,14 +39,14 @@ class Supply(Protocol):
     @property
     def needs_credentials(self) -> bool: ...
 
-    def ready(self, cancellation: Cancellation, patience: float = ...) -> Shelf[Any] | None: ...
+    def ready(self, cancellation: CancelScope, patience: float = ...) -> ToolRegistry[Any] | None: ...
 
     def unavailable(self) -> CallFailedError: ...
 
 
 class View:
-    def __init__(self, supplies: Sequence[Supply], scope: Scope, cancellation: Cancellation) -> None:
-        self.down: list[Supply] = []
+    def __init__(self, supplies: Sequence[ToolProvider], scope: Scope, cancellation: CancelScope) -> None:
+        self.down: list[ToolProvider] = []
         """Those that the last search had to leave out."""
         self._supplies = [it for it in supplies if it.origin in scope.sources]
         self._scope = scope
@@ -82,18 +82,18 @@ class View:
                 return tool
         return None
 
-    def shelves(self) -> list[Shelf[Any]]:
+    def shelves(self) -> list[ToolRegistry[Any]]:
         for supply in self._supplies:  # so that they start side by side
             supply.ready(self._cancellation, 0)
         found = {it.origin: it.ready(self._cancellation, _patience(it)) for it in self._supplies}
         self.down = [it for it in self._supplies if found[it.origin] is None]
         return list(filter(None, found.values()))
 
-    def counts(self, shelves: Sequence[Shelf[Any]]) -> list[int]:
+    def counts(self, shelves: Sequence[ToolRegistry[Any]]) -> list[int]:
         return [len(names) for names in self._visible(shelves)]
 
     def search(
-        self, shelves: Sequence[Shelf[Any]], query: str, limit: int, embedder: "Embedder | None" = None
+        self, shelves: Sequence[ToolRegistry[Any]], query: str, limit: int, embedder: "Embedder | None" = None
     ) -> list[Tool[Any]]:
         indexes, visible = [it.index for it in shelves], list(self._visible(shelves))
         hits = search(query, indexes, lambda place, name: name in visible[place], limit, embedder)
@@ -112,7 +112,7 @@ class View:
             close = run_in_child(work, self._cancellation, "Looking for a name", is_small=True)
         return list(dict.fromkeys([*map(spellings.__getitem__, close), *alike]))[:MOST_SUGGESTIONS]
 
-    def _visible(self, shelves: Sequence[Shelf[Any]]) -> Iterator[set[str]]:
+    def _visible(self, shelves: Sequence[ToolRegistry[Any]]) -> Iterator[set[str]]:
         taken: set[str] = set()
         for shelf in shelves:
             names = self._scope.admitted(shelf.origin, shelf.tools) - taken
@@ -129,5 +129,5 @@ def _close_matches(wanted: str, spellings: list[str]) -> list[str]:
     return difflib.get_close_matches(wanted, checked(), MOST_SUGGESTIONS, cutoff=0.7)
 
 
-def _patience(supply: Supply) -> float:
+def _patience(supply: ToolProvider) -> float:
     return RESTART_SECONDS if supply.problem else START_SECONDS

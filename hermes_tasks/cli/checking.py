@@ -19,7 +19,7 @@ from hermes_tasks.cli import options
 @options.config
 def check(command: str | None, jsonl: bool, profile: str, config: str | None) -> None:
     """Say whether a profile allows a shell command, asks about it or blocks it. It is not run."""
-    from hermes_tasks.common.cancellation import Cancellation
+    from hermes_tasks.common.cancellation import CancelScope
     from hermes_tasks.common.payload import Payload
     from hermes_tasks.config.snapshot import load_snapshot
     from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
@@ -30,7 +30,7 @@ def check(command: str | None, jsonl: bool, profile: str, config: str | None) ->
     guard = BoundedGuard(load_snapshot(config, {"profiles": [profile]}).served[profile].profile, {})
     for each in _commands_in(sys.stdin.buffer) if command is None else [command]:
         subject = Subject("shell", Payload(each.encode(errors="replace")))
-        decision, reason, *_ = gravest(guard.judge(subject, str, Cancellation()))
+        decision, reason, *_ = gravest(guard.judge(subject, str, CancelScope()))
         as_json = json.dumps({"decision": decision, "reason": reason})
         click.echo(as_json if jsonl else ": ".join(filter(None, [decision, reason])))
 

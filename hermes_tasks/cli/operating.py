@@ -123,14 +123,14 @@ def delete(session: str, profile: str, broker: str | None, namespace: str) -> No
     """
     from hermes_tasks.client import deleting
     from hermes_tasks.client.client import Client
-    from hermes_tasks.client.concurrency import BLOCKING, finished
+    from hermes_tasks.client.concurrency import BLOCKING, run_sync
     from hermes_tasks.common.text import shorten
     from hermes_tasks.store.sessions import key_of
 
     with Client(broker, namespace=namespace) as client:
         connection = client._connection
         key = key_of(connection.store, profile, session)
-        deleted = finished(deleting.delete(connection, BLOCKING, key, key, profile, only_if_known=True))
+        deleted = run_sync(deleting.delete(connection, BLOCKING, key, key, profile, only_if_known=True))
     if not deleted.was_known:
         raise HermesTasksError(f"The profile '{shorten(profile)}' has no session '{shorten(session)}'.")
     later = " A worker that is away or busy has yet to remove its files." if deleted.has_files_left else ""

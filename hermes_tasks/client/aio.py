@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from hermes_tasks.client.async_events import AsyncEvents
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.client import Client, Path
-from hermes_tasks.client.concurrency import Awaiting
+from hermes_tasks.client.concurrency import AsyncioBackend
 from hermes_tasks.client.session import Arguments, Session
 from hermes_tasks.client.transfers import Download, OnProgress, Transfer, Upload
 from hermes_tasks.model.address import DEFAULT_NAMESPACE
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class AsyncCall:
     """Like `Call`."""
 
-    def __init__(self, call: Call, manner: Awaiting) -> None:
+    def __init__(self, call: Call, manner: AsyncioBackend) -> None:
         self.id = call.id
         self._call = call
         self._manner = manner
@@ -49,7 +49,7 @@ class AsyncCall:
 class AsyncSession:
     """Like `Session`."""
 
-    def __init__(self, session: Session, manner: Awaiting) -> None:
+    def __init__(self, session: Session, manner: AsyncioBackend) -> None:
         self.id = session.id
         self.profile = session.profile
         self._session = session
@@ -220,7 +220,7 @@ class AsyncClient:
 
     def _begin(self, make: Callable[[], Client]) -> None:
         self._threads = ThreadPoolExecutor(THREADS, "hermes-tasks")
-        self._manner = Awaiting(self._threads)
+        self._manner = AsyncioBackend(self._threads)
         self._client: Future[Client] = self._threads.submit(make)
 
     async def _with_client(self, work: Callable[[Client], T]) -> T:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import get_args
 
-from hermes_tasks.client.notifications import Bells
+from hermes_tasks.client.notifications import NotificationListener
 from hermes_tasks.model.approvals import ApprovalRequest, Choice
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.store import approvals
@@ -24,10 +24,10 @@ def whoever_is_here() -> str:
     return f"{os.environ.get('USER') or os.getuid()}@{socket.gethostname()}"
 
 
-class Attendant:
+class ApprovalDispatcher:
     """Each callback runs in a thread of its own, so that it may take long and make calls itself."""
 
-    def __init__(self, store: Store, bells: Bells, callbacks: dict[str, OnApproval]) -> None:
+    def __init__(self, store: Store, bells: NotificationListener, callbacks: dict[str, OnApproval]) -> None:
         """`callbacks` are by session key, and may change."""
         self._store = store
         self._bells = bells

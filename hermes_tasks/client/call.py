@@ -10,15 +10,15 @@ from functools import partial
 
 from pydantic_core import to_jsonable_python
 
-from hermes_tasks.client.concurrency import BLOCKING, Manner, finished, iterated
-from hermes_tasks.client.context import Connection
+from hermes_tasks.client.concurrency import BLOCKING, ConcurrencyBackend, iterate_sync, run_sync
+from hermes_tasks.client.context import ClientContext
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, UnknownCallError
 from hermes_tasks.model.events import Event, Finished
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import Proposal, Result
 from hermes_tasks.store import calls, events
 from hermes_tasks.store.connection import through_outages
-from hermes_tasks.store.events import Reading
+from hermes_tasks.store.events import EventPage
 
 OnProposals = Callable[[list[Proposal]], object]
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Call:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: ClientContext,
         call_id: str,
         result: Result | None = None,
         on_proposals: OnProposals | None = None,
@@ -46,21 +46,21 @@ class Call:
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits for the end. `TimeoutError` and Ctrl-C stop the waiting, not the call."""
-        return finished(self._await_result(BLOCKING, timeout))
+        return run_sync(self._await_result(BLOCKING, timeout))
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> Iterator[Event]:
-        """Its events from the start, or after a cursor, up to and including `finished`."""
-        return iterated(self._events(BLOCKING, after, timeout))
+        """Its events from the start, or after a cursor, up to and including `run_sync`."""
+        return iterate_sync(self._events(BLOCKING, after, timeout))
 
     def cancel(self) -> bool:
         """Asks for the call to stop, and says whether it was still unfinished. `result()` waits for that."""
         return calls.cancel(self._connection.store, self.id, "requested", revoke=True)
 
-    async def _await_result(self, manner: Manner, timeout: float | None) -> Result:
+    async def _await_result(self, manner: ConcurrencyBackend, timeout: float | None) -> Result:
         if self._result is not None:
             return await self._concluded(manner, self._result)
 
-        def read(channel: str, _after: str) -> Reading:
+        def read(channel: str, _after: str) -> EventPage:
             return self._seen(events.read_result(self._connection.store, self.id, channel))
 
         topic = events.result_topic(self._connection.store, self.id)
@@ -72,9 +72,9 @@ class Call:
         return await self._concluded(manner, reading.result or self._forgotten())
 
     async def _events(
-        self, manner: Manner, after: str | None, timeout: float | None
+        self, manner: ConcurrencyBackend, after: str | None, timeout: float | None
     ) -> AsyncGenerator[Event, None]:
-        def read(channel: str, cursor: str) -> Reading:
+        def read(channel: str, cursor: str) -> EventPage:
             return self._seen(events.read_call(self._connection.store, self.id, channel, cursor))
 
         topic = events.call_topic(self._connection.store, self.id)
@@ -93,7 +93,7 @@ class Call:
                     cursor = f"{int(now.timestamp() * 1000)}-0"
                     yield Finished(type="finished", call_id=self.id, time=now, cursor=cursor, result=result)
 
-    async def _concluded(self, manner: Manner, result: Result) -> Result:
+    async def _concluded(self, manner: ConcurrencyBackend, result: Result) -> Result:
         return (
             await manner.consult(partial(self._conclude, result))
             if result.proposals
@@ -122,7 +122,7 @@ class Call:
                     self._result = _as_shown_by(self._on_proposals, result)
             return self._result
 
-    def _seen(self, reading: Reading) -> Reading:
+    def _seen(self, reading: EventPage) -> EventPage:
         if reading.state == "unfinished":
             self._seen_at = time.time()
         return reading
@@ -130,7 +130,7 @@ class Call:
     def _forgotten(self) -> Result:
         if self._result is None and time.time() - self._seen_at >= calls.RESULT_SECONDS:
             raise UnknownCallError(f"The result of call {self.id} has expired.")
-        return self._result or ending("broker_reset").result()
+        return self._result or call_error("broker_reset").result()
 
 
 def _as_shown_by(callback: OnProposals, result: Result) -> Result:

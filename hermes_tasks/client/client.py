@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hermes_tasks.client.approvals import OnApproval, as_choice, whoever_is_here
 from hermes_tasks.client.call import Call, OnProposals
-from hermes_tasks.client.context import Connection
+from hermes_tasks.client.context import ClientContext
 from hermes_tasks.client.gateway_tools import gateway_tools_of
 from hermes_tasks.client.session import Session
-from hermes_tasks.client.submission import Sender
+from hermes_tasks.client.submission import Submitter
 from hermes_tasks.common.text import shorten, suggest, well_formed
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
 from hermes_tasks.model.approvals import ApprovalRequest, Grant
 from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
-from hermes_tasks.model.scope import Offer, Selection
+from hermes_tasks.model.scope import Selection, ToolManifest
 from hermes_tasks.store import approvals, calls, workers
 from hermes_tasks.store.sessions import SessionRecord
 
@@ -31,7 +31,7 @@ class Client:
 
     def __init__(self, url: str | None = None, *, namespace: str = DEFAULT_NAMESPACE) -> None:
         """Without `url` it reads `HERMES_TASKS_BROKER_URL`."""
-        self._connection = Connection(BrokerAddress.parse(url, namespace))
+        self._connection = ClientContext(BrokerAddress.parse(url, namespace))
 
     @classmethod
     def embedded(
@@ -120,7 +120,7 @@ class Client:
         application = calls.application_of(store, proposal_id, str(uuid.uuid4()))
         if isinstance(application, str):
             return self.get_call(application)
-        submission = Sender(store, application, "").send() if application else None
+        submission = Submitter(store, application, "").send() if application else None
         if submission is None or submission.outcome == "no_session":
             raise UnknownCallError(
                 f"There is no proposal '{shorten(proposal_id)}'. One lasts a day, while its session is open."
@@ -131,7 +131,7 @@ class Client:
         """Sessions and calls go on, unless the broker is embedded."""
         self._connection.close()
 
-    def _offer_of(self, profile: str) -> Offer | None:
+    def _offer_of(self, profile: str) -> ToolManifest | None:
         store = self._connection.store
         is_name = re.fullmatch(NAME_PATTERN, profile)
         if is_name and (offer := workers.offer(store, profile)):

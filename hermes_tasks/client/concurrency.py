@@ -1,6 +1,6 @@
 """The two ways to wait. What waits is written once, as coroutines, and is given one of these.
 
-Under `Blocking` a coroutine never suspends, so `finished` and `iterated` run it without an event loop.
+Under `SyncBackend` a coroutine never suspends, so `run_sync` and `iterate_sync` run it without an event loop.
 """
 
 import asyncio
@@ -10,13 +10,13 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-from hermes_tasks.client.notifications import Bell
+from hermes_tasks.client.notifications import Waiter
 from hermes_tasks.model.errors import HermesTasksError
 
 T = TypeVar("T")
 
 
-class Manner(Protocol):
+class ConcurrencyBackend(Protocol):
     async def do(self, work: Callable[[], T]) -> T:
         """For a short exchange with Redis."""
 
@@ -26,12 +26,12 @@ class Manner(Protocol):
     def see_to(self, work: Callable[[], object]) -> None:
         """For what has to be done for a caller who is leaving."""
 
-    def bell(self) -> Bell: ...
+    def bell(self) -> Waiter: ...
 
     async def hear(self, bell: Any, seconds: float) -> str: ...
 
 
-class Blocking:
+class SyncBackend:
     async def do(self, work: Callable[[], T]) -> T:
         return work()
 
@@ -41,17 +41,17 @@ class Blocking:
     def see_to(self, work: Callable[[], object]) -> None:
         work()
 
-    def bell(self) -> Bell:
-        return Bell()
+    def bell(self) -> Waiter:
+        return Waiter()
 
-    async def hear(self, bell: Bell, seconds: float) -> str:
+    async def hear(self, bell: Waiter, seconds: float) -> str:
         return bell.wait(seconds)
 
 
-BLOCKING = Blocking()
+BLOCKING = SyncBackend()
 
 
-class _LoopBell(Bell):
+class _LoopWaiter(Waiter):
     def __init__(self) -> None:
         self.rings: asyncio.Queue[str] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
@@ -61,7 +61,7 @@ class _LoopBell(Bell):
             self._loop.call_soon_threadsafe(self.rings.put_nowait, payload)
 
 
-class Awaiting:
+class AsyncioBackend:
     """Only the exchanges take a thread, so any number of calls can be awaited."""
 
     def __init__(self, threads: Executor) -> None:
@@ -84,17 +84,17 @@ class Awaiting:
         with suppress(RuntimeError):  # the client is closed
             self._threads.submit(work)
 
-    def bell(self) -> Bell:
-        return _LoopBell()
+    def bell(self) -> Waiter:
+        return _LoopWaiter()
 
-    async def hear(self, bell: _LoopBell, seconds: float) -> str:
+    async def hear(self, bell: _LoopWaiter, seconds: float) -> str:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await bell.rings.get()
         return ""
 
 
-def finished(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     # Or this thread's event loop would adopt the generators that start here, and close them at its end.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, None)
@@ -107,14 +107,14 @@ def finished(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("A blocking coroutine has suspended.")
 
 
-def iterated(generator: AsyncGenerator[T, None]) -> Iterator[T]:
-    async def step() -> T:  # so that the generator starts inside `finished`
+def iterate_sync(generator: AsyncGenerator[T, None]) -> Iterator[T]:
+    async def step() -> T:  # so that the generator starts inside `run_sync`
         return await anext(generator)
 
     try:
         while True:
-            yield finished(step())
+            yield run_sync(step())
     except StopAsyncIteration:
         return
     finally:
-        finished(generator.aclose())
+        run_sync(generator.aclose())

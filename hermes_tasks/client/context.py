@@ -12,15 +12,15 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from hermes_tasks.client.approvals import Attendant, OnApproval
-from hermes_tasks.client.concurrency import Manner
-from hermes_tasks.client.gateway_tools import ErrandRunner, GatewayTools
-from hermes_tasks.client.notifications import Bells
+from hermes_tasks.client.approvals import ApprovalDispatcher, OnApproval
+from hermes_tasks.client.concurrency import ConcurrencyBackend
+from hermes_tasks.client.gateway_tools import GatewayToolExecutor, GatewayTools
+from hermes_tasks.client.notifications import NotificationListener
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.model.result import Result
 from hermes_tasks.store.connection import OUTAGE_SECONDS, Store
-from hermes_tasks.store.events import BEGINNING, Reading
+from hermes_tasks.store.events import BEGINNING, EventPage
 
 if TYPE_CHECKING:
     from hermes_tasks.embedded.stack import EmbeddedStack
@@ -34,7 +34,7 @@ CONNECTIONS = 5
 logger = logging.getLogger(__name__)
 
 
-class Connection:
+class ClientContext:
     def __init__(self, address: BrokerAddress) -> None:
         self.embedded: EmbeddedStack | None = None
         """Held here so that it lasts as long as any session or call does."""
@@ -42,13 +42,13 @@ class Connection:
         self.is_closed = False
         self._warned_at = -math.inf
         self._lock = threading.Lock()
-        self._bells: tuple[int, Bells] | None = None
+        self._bells: tuple[int, NotificationListener] | None = None
         self.on_approval: dict[str, OnApproval] = {}
         """By session key."""
         self.gateway_tools: dict[str, GatewayTools] = {}
         """Likewise."""
-        self._attended: Bells | None = None
-        self._served: Bells | None = None
+        self._attended: NotificationListener | None = None
+        self._served: NotificationListener | None = None
 
     @property
     def store(self) -> Store:
@@ -57,11 +57,11 @@ class Connection:
         return self._store
 
     @property
-    def bells(self) -> Bells:
+    def bells(self) -> NotificationListener:
         """Made on first use in each process, since a thread does not survive a fork."""
         with self._lock:
             if self._bells is None or self._bells[0] != os.getpid():
-                self._bells = (os.getpid(), Bells(self.store))
+                self._bells = (os.getpid(), NotificationListener(self.store))
                 weakref.finalize(self, _silence, *self._bells).atexit = False
             return self._bells[1]
 
@@ -72,22 +72,22 @@ class Connection:
             with self._lock:
                 if self._attended is not bells:
                     self._attended = bells
-                    Attendant(self._store, bells, self.on_approval)
+                    ApprovalDispatcher(self._store, bells, self.on_approval)
         if self.gateway_tools:
             bells = self.bells
             with self._lock:
                 if self._served is not bells:
                     self._served = bells
-                    ErrandRunner(self._store, bells, self.gateway_tools)
+                    GatewayToolExecutor(self._store, bells, self.gateway_tools)
 
     async def follow(
         self,
-        manner: Manner,
+        manner: ConcurrencyBackend,
         topic: str,
-        read: Callable[[str, str], Reading],
+        read: Callable[[str, str], EventPage],
         after: str | None,
         timeout: float | None,
-    ) -> AsyncGenerator[Reading, None]:
+    ) -> AsyncGenerator[EventPage, None]:
         """Each reading that has something, up to the last. `read` takes a channel to ring and a cursor."""
         cursor, bells = after or BEGINNING, self.bells
         if not re.fullmatch(r"\d{1,18}-\d{1,18}", cursor):
@@ -99,7 +99,7 @@ class Connection:
                 try:
                     reading, down_since = await manner.do(partial(read, bells.channel, cursor)), None
                 except BrokerUnavailableError as error:
-                    reading, down_since = Reading("unfinished", []), self._endure(error, down_since)
+                    reading, down_since = EventPage("unfinished", []), self._endure(error, down_since)
                 if reading.events or reading.state != "unfinished":
                     yield reading
                     if reading.state != "unfinished":
@@ -110,7 +110,7 @@ class Connection:
                     raise TimeoutError(f"Still waiting after {timeout:g} s.")
                 patience = min(left, _watchdog(bells.topics), reading.seconds_left or math.inf)
                 if payload := await manner.hear(bell, patience):
-                    yield Reading("done", [], result=Result.model_validate_json(payload))
+                    yield EventPage("done", [], result=Result.model_validate_json(payload))
                     return
 
     def close(self) -> None:
@@ -137,6 +137,6 @@ def _watchdog(waiters: int) -> float:
     return random.uniform(WATCHDOG_SECONDS, max(WATCHDOG_SECONDS, slowest))
 
 
-def _silence(owner: int, bells: Bells) -> None:
+def _silence(owner: int, bells: NotificationListener) -> None:
     if owner == os.getpid():  # a forked child shares the socket, and must not shut it down
         bells.close()

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NamedTuple
 
 from hermes_tasks.client.call import Call
-from hermes_tasks.client.concurrency import Manner
-from hermes_tasks.client.context import Connection
+from hermes_tasks.client.concurrency import ConcurrencyBackend
+from hermes_tasks.client.context import ClientContext
 from hermes_tasks.store import sessions
 
 DELETE_SECONDS = 30
@@ -22,7 +22,13 @@ class Deleted(NamedTuple):
 
 
 async def delete(
-    connection: Connection, manner: Manner, key: str, root: str, profile: str, *, only_if_known: bool = False
+    connection: ClientContext,
+    manner: ConcurrencyBackend,
+    key: str,
+    root: str,
+    profile: str,
+    *,
+    only_if_known: bool = False,
 ) -> Deleted:
     """`key` is the session's, and `root` that of the session which has the workspace."""
     store, last_call, deadline = connection.store, str(uuid.uuid4()), time.monotonic() + DELETE_SECONDS

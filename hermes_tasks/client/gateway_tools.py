@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.client.large_writes import turn_to_write
-from hermes_tasks.client.notifications import Bells
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.client.notifications import NotificationListener
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError, HermesTasksError
 from hermes_tasks.model.functions import Context, FunctionTool, failed
 from hermes_tasks.model.listing import sanitised
@@ -40,16 +40,16 @@ def gateway_tools_of(functions: Iterable[Callable[..., Any]]) -> GatewayTools:
     return tools
 
 
-class ErrandRunner:
+class GatewayToolExecutor:
     """Each tool runs in a thread of its own, so that it may take long and make calls itself."""
 
-    def __init__(self, store: Store, bells: Bells, tools: dict[str, GatewayTools]) -> None:
+    def __init__(self, store: Store, bells: NotificationListener, tools: dict[str, GatewayTools]) -> None:
         """`tools` are by session key, and may change."""
         self._store = store
         self._bells = bells
         self._tools = tools
         self._in_hand: set[str] = set()
-        self._taken: dict[str, Cancellation] = {}
+        self._taken: dict[str, CancelScope] = {}
         is_listening = threading.Event()
         threading.Thread(
             target=self._listen, args=(is_listening,), name="hermes-tasks-tools", daemon=True
@@ -81,13 +81,13 @@ class ErrandRunner:
         try:
             with suppress(HermesTasksError):  # its worker then finds nobody at it
                 if errand := gateway_tools.take(self._store, errand_id, self._bells.channel):
-                    self._taken[errand_id] = Cancellation()
+                    self._taken[errand_id] = CancelScope()
                     self._report(errand_id, self._outcome(errand_id, errand))
         finally:
             self._taken.pop(errand_id, None)
             self._in_hand.discard(errand_id)
 
-    def _outcome(self, errand_id: str, errand: gateway_tools.Errand) -> str:
+    def _outcome(self, errand_id: str, errand: gateway_tools.GatewayCall) -> str:
         if (tool := self._tools.get(errand.session, {}).get(errand.tool)) is None:
             return failed(CallFailedError("tool_unavailable", "The gateway no longer has this tool."))
         context = Context(errand.profile, errand.caller, errand_id, self._taken[errand_id])

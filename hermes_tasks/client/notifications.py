@@ -10,7 +10,7 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
 
 
-class Bell:
+class Waiter:
     def __init__(self) -> None:
         self._rings: SimpleQueue[str] = SimpleQueue()
 
@@ -24,11 +24,11 @@ class Bell:
         return ""
 
 
-class Bells:
+class NotificationListener:
     def __init__(self, store: Store) -> None:
         self.channel = store.key("client", uuid.uuid4().hex)
         self.is_closed = False
-        self._by_topic: dict[str, set[Bell]] = {}
+        self._by_topic: dict[str, set[Waiter]] = {}
         self._lock = threading.Lock()
         self._subscription = Subscription(store, [self.channel], self._hear, self._ring_all)
 
@@ -38,8 +38,8 @@ class Bells:
         return len(self._by_topic)
 
     @contextmanager
-    def listening(self, topic: str, bell: Bell | None = None) -> Iterator[Bell]:
-        bell = bell or Bell()
+    def listening(self, topic: str, bell: Waiter | None = None) -> Iterator[Waiter]:
+        bell = bell or Waiter()
         with self._lock:
             self._by_topic.setdefault(topic, set()).add(bell)
         try:

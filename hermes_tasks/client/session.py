@@ -11,13 +11,13 @@ from typing import Any
 
 from hermes_tasks.client.approvals import OnApproval
 from hermes_tasks.client.call import Call, OnProposals
-from hermes_tasks.client.concurrency import BLOCKING, Manner, finished, iterated
-from hermes_tasks.client.context import WATCHDOG_SECONDS, Connection
+from hermes_tasks.client.concurrency import BLOCKING, ConcurrencyBackend, iterate_sync, run_sync
+from hermes_tasks.client.context import WATCHDOG_SECONDS, ClientContext
 from hermes_tasks.client.deleting import delete
 from hermes_tasks.client.gateway_tools import GatewayTools
 from hermes_tasks.client.large_writes import turn_to_write
-from hermes_tasks.client.notifications import Bell
-from hermes_tasks.client.submission import Sender
+from hermes_tasks.client.notifications import Waiter
+from hermes_tasks.client.submission import Submitter
 from hermes_tasks.client.transfers import Download, OnProgress, Path, Transfer, Upload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.arguments import encode_arguments
@@ -40,7 +40,7 @@ class Session:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: ClientContext,
         asked: SessionRecord,
         parent: "Session | None" = None,
         on_approval: OnApproval | None = None,
@@ -87,7 +87,7 @@ class Session:
         timeout: float | None = None,
     ) -> Result:
         """Submits a call and waits for its result. Ctrl-C cancels it."""
-        return finished(
+        return run_sync(
             self._call(BLOCKING, partial(self._describe, tool, arguments, idempotency_key, timeout))
         )
 
@@ -126,11 +126,11 @@ class Session:
 
     def info(self) -> dict[str, Any]:
         """The environment's backend, OS, Python and directory. It starts the environment if need be."""
-        return finished(self._info(BLOCKING))
+        return run_sync(self._info(BLOCKING))
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> Iterator[Event]:
         """The events of its background processes, from the start or after a cursor, until it is closed."""
-        return iterated(self._events(BLOCKING, after, timeout))
+        return iterate_sync(self._events(BLOCKING, after, timeout))
 
     def upload(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
@@ -140,26 +140,26 @@ class Session:
         It goes inside a `destination` that is a folder or ends in `/`, and otherwise takes that name.
         `progress` is given the bytes done and their total.
         """
-        return finished(Upload(self, BLOCKING, source, destination, progress).run())
+        return run_sync(Upload(self, BLOCKING, source, destination, progress).run())
 
     def download(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
     ) -> Transfer:
         """Like `upload`, but out of the environment, and by default into this process's directory."""
-        return finished(Download(self, BLOCKING, source, destination, progress).run())
+        return run_sync(Download(self, BLOCKING, source, destination, progress).run())
 
     def close(self) -> None:
         """Closes its children, cancels its calls and kills its processes. A persistent workspace is kept."""
-        finished(self._close(BLOCKING))
+        run_sync(self._close(BLOCKING))
 
     def delete(self) -> None:
         """Closes it, and removes its files and results everywhere. It works on a closed session too.
 
         A worker that is away removes its files when it is back. A child's files are its parent's, and stay.
         """
-        finished(self._delete(BLOCKING))
+        run_sync(self._delete(BLOCKING))
 
-    async def _info(self, manner: Manner) -> dict[str, Any]:
+    async def _info(self, manner: ConcurrencyBackend) -> dict[str, Any]:
         result = await self._call(manner, partial(self._describe, "session.info", None, None, None, "info"))
         if result.error is not None:
             raise HermesTasksError(result.error.message)
@@ -168,11 +168,11 @@ class Session:
         return dict(result.value)
 
     async def _events(
-        self, manner: Manner, after: str | None, timeout: float | None
+        self, manner: ConcurrencyBackend, after: str | None, timeout: float | None
     ) -> AsyncGenerator[Event, None]:
         key, token = self._record.key, self._record.token
 
-        def read(channel: str, cursor: str) -> events.Reading:
+        def read(channel: str, cursor: str) -> events.EventPage:
             return events.read_session(self._connection.store, key, token, channel, cursor)
 
         topic = events.session_topic(self._connection.store, key)
@@ -181,7 +181,7 @@ class Session:
                 for event in reading.events:
                     yield event
 
-    async def _close(self, manner: Manner) -> None:
+    async def _close(self, manner: ConcurrencyBackend) -> None:
         if self._is_closed:
             return
         last_call, key = str(uuid.uuid4()), self._record.key
@@ -193,7 +193,7 @@ class Session:
             with suppress(TimeoutError):  # the worker still gets to it
                 await Call(self._connection, last_call)._await_result(manner, CLOSE_SECONDS)
 
-    async def _delete(self, manner: Manner) -> None:
+    async def _delete(self, manner: ConcurrencyBackend) -> None:
         if not self._deleted:  # its id may be another session's by now
             await delete(self._connection, manner, self._record.key, self._root._record.key, self.profile)
             self._deleted = True
@@ -263,7 +263,7 @@ class Session:
         """Gives the call, and whether this is what put it on its way."""
         self._connection.attend()  # anew after a fork
         with turn_to_write(new.arguments):
-            sender = Sender(self._connection.store, new, waiter)
+            sender = Submitter(self._connection.store, new, waiter)
             while (submission := sender.send()).outcome == "no_session":
                 self._reopen()
         if submission.outcome == "conflict":
@@ -276,9 +276,9 @@ class Session:
 
     async def _call(
         self,
-        manner: Manner,
+        manner: ConcurrencyBackend,
         describe: Callable[[], NewCall],
-        meanwhile: Callable[[Call, Bell], Awaitable[None]] | None = None,
+        meanwhile: Callable[[Call, Waiter], Awaitable[None]] | None = None,
     ) -> Result:
         """Sends a call and waits for it. If the waiter is interrupted, the call is cancelled."""
         bells, call = self._connection.bells, Call(self._connection, str(uuid.uuid4()))

@@ -10,7 +10,7 @@ from hermes_tasks.store.connection import REPLY_SECONDS, RETRY_SECONDS, Store, U
 SEND_SECONDS = 2 * REPLY_SECONDS
 
 
-class Sender:
+class Submitter:
     """A call that arrives after its sender has given up is refused, so that it cannot run unseen."""
 
     def __init__(self, store: Store, call: NewCall, waiter: str) -> None:

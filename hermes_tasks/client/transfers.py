@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 from urllib.parse import quote, unquote
 
 from hermes_tasks.client.call import Call
-from hermes_tasks.client.concurrency import Manner
+from hermes_tasks.client.concurrency import ConcurrencyBackend
 from hermes_tasks.client.context import WATCHDOG_SECONDS
-from hermes_tasks.client.notifications import Bell
+from hermes_tasks.client.notifications import Waiter
 from hermes_tasks.common.text import shorten
 from hermes_tasks.guest import archive
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import DROPPED_NOTICE, Result
-from hermes_tasks.store.transfer_channel import Conduit
+from hermes_tasks.store.transfer_channel import TransferChannel
 
 if TYPE_CHECKING:
     from hermes_tasks.client.session import Session
@@ -59,7 +59,7 @@ class _Mover(ABC):
     def __init__(
         self,
         session: "Session",
-        manner: Manner,
+        manner: ConcurrencyBackend,
         source: Path,
         destination: Path | None,
         progress: OnProgress | None,
@@ -108,13 +108,13 @@ class _Mover(ABC):
     def _prepare(self) -> None: ...
 
     @abstractmethod
-    def _move(self, conduit: Conduit) -> bool:
+    def _move(self, conduit: TransferChannel) -> bool:
         """Says whether there was a chunk to move."""
 
     @abstractmethod
     def _conclude(self, result: Result) -> Transfer: ...
 
-    async def _pump(self, call: Call, bell: Bell) -> None:
+    async def _pump(self, call: Call, bell: Waiter) -> None:
         """Until the call has ended. It is the worker that gives up on a transfer that has stopped."""
         manner, self._unfinished = self._manner, call
         async with aclosing(call._events(manner, None, None)) as events:  # no connections while it is queued
@@ -133,13 +133,13 @@ class _Mover(ABC):
                     return
         await manner.do(conduit.close)
 
-    def _connect(self, call: Call, bell: Bell) -> Conduit:
-        def hear(_: Conduit, data: bytes) -> None:
+    def _connect(self, call: Call, bell: Waiter) -> TransferChannel:
+        def hear(_: TransferChannel, data: bytes) -> None:
             if data:
                 self._arrived.append(data)
             bell.ring()
 
-        conduit = Conduit(self._session._connection.store.address, call.id, "client")
+        conduit = TransferChannel(self._session._connection.store.address, call.id, "client")
         self._resources.enter_context(closing(conduit)).open(hear)
         return conduit
 
@@ -181,7 +181,7 @@ class Upload(_Mover):
         self._files = archive.Packer(os.path.join(os.getcwd(), os.path.expanduser(self._source)))
         self._chunks = self._resources.enter_context(closing(self._files.chunks()))
 
-    def _move(self, conduit: Conduit) -> bool:
+    def _move(self, conduit: TransferChannel) -> bool:
         has_room = conduit.has_met and conduit.sent - conduit.taken_there < archive.WINDOW
         if chunk := next(self._chunks, b"") if has_room else b"":
             conduit.send(chunk)
@@ -205,7 +205,7 @@ class Download(_Mover):
         target = archive.target_of(os.path.expanduser(self._destination), self._name)
         self._files = self._resources.enter_context(closing(archive.Unpacker(target, is_trusted=False)))
 
-    def _move(self, conduit: Conduit) -> bool:
+    def _move(self, conduit: TransferChannel) -> bool:
         if not self._arrived:
             return False
         chunk = self._arrived.popleft()
@@ -218,7 +218,7 @@ class Download(_Mover):
         return Transfer(self._files.target, self._files.done, self._files.skipped)
 
 
-async def _has_ended(manner: Manner, call: Call) -> bool:
+async def _has_ended(manner: ConcurrencyBackend, call: Call) -> bool:
     try:
         await call._await_result(manner, 0)
     except TimeoutError:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import json_chunks
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
@@ -40,7 +40,7 @@ class Engine:
                 held += chunk
             self._process.socket.sendall(held)
 
-    def batches(self, cancellation: Cancellation) -> Iterator[list[Payload]]:
+    def batches(self, cancellation: CancelScope) -> Iterator[list[Payload]]:
         """Its lines, as many at a time as have come, until it ends or is cancelled."""
         poll, unfinished = select.poll(), Payload()
         poll.register(self._process.socket, select.POLLIN)

@@ -15,16 +15,16 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.engines import Engine, Engines
 from hermes_tasks.codemode.failures import Failure, Unhandled, failed, over, past, unhandled_notice
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import parse_if_small
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.common.text import well_formed
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import MaskedStream, run_on_output
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MAX_NESTING, MIB, check_nesting
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Result
 
 MAX_RESULT_BYTES = MIB
@@ -38,7 +38,7 @@ _WHY = {"denied": "denied", "cancelled": "aborted"}
 class _Run:
     """Everything that the engine sends is checked, as if the program had taken it over."""
 
-    def __init__(self, call: Invocation, engine: Engine, program: Cancellation, nested: NestedCalls) -> None:
+    def __init__(self, call: ToolContext, engine: Engine, program: CancelScope, nested: NestedCalls) -> None:
         self._log = b""
         self._masked_log: MaskedStream | None = MaskedStream(call.mask, program)
         self._call = call
@@ -165,7 +165,7 @@ class _Run:
         if reason in (CALL_LIMIT, "time_limit"):
             return past("calls" if reason == CALL_LIMIT else "wall", self._limits)
         if reason is not None:
-            error = ending(reason)
+            error = call_error(reason)
             error.value = {"error": "aborted", "message": error.message}
             return error
         if code is not None and abs(code) == signal.SIGSEGV:
@@ -207,7 +207,7 @@ def _returned_too_much() -> CallFailedError:
     return over("memory", message)
 
 
-def _run(engines: Engines, call: Invocation, arguments: Arguments) -> Any:
+def _run(engines: Engines, call: ToolContext, arguments: Arguments) -> Any:
     source, limits = arguments["code"], call.profile.code_mode
     start = len(BOM_UTF8) * (source.read(0, len(BOM_UTF8)) == BOM_UTF8)
     if source.size - start > limits.max_source_bytes:

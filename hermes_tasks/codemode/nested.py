@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import Result
 from hermes_tasks.model.scope import MadeBy
 
@@ -34,8 +34,8 @@ class NestedCalls:
 
     def __init__(
         self,
-        parent: Invocation,
-        program: Cancellation,
+        parent: ToolContext,
+        program: CancelScope,
         made_by: MadeBy,
         most: int,
         at_once: int = MAX_CONCURRENT_CALLS,

@@ -12,15 +12,15 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.guest_connection import MAX_UNANSWERED_BYTES, Channel, Frame
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
     present,
     stopped_exit_code,
 )
-from hermes_tasks.environments.replies import Captured, Ended, GarbageError, read_as
+from hermes_tasks.environments.replies import Captured, Ended, ProtocolError, read_as
 from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import STDERR_HEADING, CallFailedError, Message, Result
 
 STDERR_BYTES = 10_000
@@ -36,7 +36,7 @@ class _ToolCall(Message):
     body: InstanceOf[Payload]
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     code, limits = _accept(arguments["code"]), call.profile.code_execution
     keep_bytes = 2 * max(call.profile.tool_output.max_bytes, STDERR_BYTES)  # escapes will be taken out
     call.environment()  # its start does not count against the timeout
@@ -54,7 +54,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
             live.flush()
             asked = read_as(_ToolCall, message)
             if nested.held_bytes + asked.body.size > MAX_UNANSWERED_BYTES:
-                raise GarbageError
+                raise ProtocolError
             nested.start(asked.tool, asked.body, partial(_reply, channel, asked.id))
 
         request = {"code": code, "call_id": call.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
@@ -86,7 +86,7 @@ def _accept(given: Payload) -> Payload:
     return code
 
 
-def _describe(call: Invocation, ended: _ProgramEnded) -> dict[str, Any]:
+def _describe(call: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
     stdout = present(call, ended.stdout, call.profile.tool_output.max_bytes, may_be_data=True, in_bytes=True)
     value = {
         "status": "success",
@@ -115,7 +115,7 @@ def _failed(value: dict[str, Any]) -> CallFailedError:
     return CallFailedError("tool_failed", summary, value={**value, "status": "error"})
 
 
-def _stopped(call: Invocation, value: dict[str, Any], reason: str) -> CallFailedError:
+def _stopped(call: ToolContext, value: dict[str, Any], reason: str) -> CallFailedError:
     limits = call.profile.code_execution
     if reason == CALL_LIMIT:
         message = (
@@ -124,7 +124,7 @@ def _stopped(call: Invocation, value: dict[str, Any], reason: str) -> CallFailed
         )
         error, status = CallFailedError("limit_exceeded", message, limit="calls"), "error"
     else:
-        error = ending(reason)
+        error = call_error(reason)
         status = "timeout" if error.code == "timeout" else "interrupted"
         if reason == "time_limit":
             error.message = f"The program timed out after {limits.timeout:g}s and was killed."

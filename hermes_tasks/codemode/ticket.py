@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from hermes_tasks.catalog.sources.plugin import Ticket
 from hermes_tasks.codemode.nested import NestedCalls
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import CallFailedError, Result
 
 MOST_CALLS = 50
@@ -16,7 +16,7 @@ MOST_AT_ONCE = 4
 
 
 @contextmanager
-def issue_ticket(call: Invocation, limit: Cancellation) -> Iterator[Ticket | None]:
+def issue_ticket(call: ToolContext, limit: CancelScope) -> Iterator[Ticket | None]:
     if call.nested:
         yield None
         return

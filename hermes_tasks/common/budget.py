@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 
 FREE_BYTES = 256 * 1024
 SHARED_BYTES = 24 * 1024 * 1024
@@ -40,7 +40,7 @@ class Budget:
         self._lock = threading.Lock()
 
     @contextmanager
-    def reserve(self, size: int, cancellation: Cancellation) -> Iterator[None]:
+    def reserve(self, size: int, cancellation: CancelScope) -> Iterator[None]:
         """Waits until `size` bytes may be used, and holds them for the block. A cancel ends the wait.
 
         Do not wait for a person, a command, a server or another call's lock inside the block.

@@ -8,22 +8,22 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 
 _NEVER = (math.inf, "")
 _PAUSED_PATIENCE = 0.05
 """The least that a waiter sleeps while the clock stands still just short of a deadline."""
 
 
-class Cancellation:
+class CancelScope:
     """Holds the first reason to stop. A deadline needs no timer: whoever waits does so for `remaining()`."""
 
-    def __init__(self, parent: "Cancellation | None" = None) -> None:
+    def __init__(self, parent: "CancelScope | None" = None) -> None:
         self.on_aside: Callable[[bool], object] = lambda _: None
         """Told when it starts to wait for a person or a gateway, and when it goes on."""
         self.owner: str = parent.owner if parent else ""
         """The root session whose work it stops. What sessions wait for is shared out by this."""
-        self._ancestors: tuple[Cancellation, ...] = parent._lineage if parent else ()
+        self._ancestors: tuple[CancelScope, ...] = parent._lineage if parent else ()
         self._reason: str | None = None
         self._deadline = _NEVER
         self._pauses = 0
@@ -33,7 +33,7 @@ class Cancellation:
         self._lock = threading.Lock()
 
     @classmethod
-    def never(cls, owner: str) -> "Cancellation":
+    def never(cls, owner: str) -> "CancelScope":
         """Returns one for a session's work that goes on even after its call is cancelled."""
         cancellation = cls()
         cancellation.owner = owner
@@ -101,7 +101,7 @@ class Cancellation:
     def check(self) -> None:
         """To be called before anything is done: ends the call unstarted if it has been cancelled."""
         if reason := self.reason:
-            raise ending(reason, started=False)
+            raise call_error(reason, started=False)
 
     @contextmanager
     def listening(self, listener: Callable[[str], object]) -> Iterator[None]:
@@ -117,16 +117,16 @@ class Cancellation:
                 self._listeners.remove(listener)
 
     @contextmanager
-    def child(self, seconds: float | None = None) -> Iterator["Cancellation"]:
+    def child(self, seconds: float | None = None) -> Iterator["CancelScope"]:
         """One that stops with this one, after `seconds`, or by itself."""
-        child = Cancellation(self)
+        child = CancelScope(self)
         if seconds is not None:
             child.limit(seconds, "time_limit")
         with self.listening(child.cancel):
             yield child
 
     @property
-    def _lineage(self) -> tuple["Cancellation", ...]:
+    def _lineage(self) -> tuple["CancelScope", ...]:
         return (*self._ancestors, self)
 
     def _soonest(self) -> tuple[float, str]:

@@ -16,7 +16,7 @@ Chore = Callable[[], object]
 logger = logging.getLogger(__name__)
 
 
-class Chores:
+class BackgroundJobs:
     """Each place has threads of its own, so one that does not answer holds up no other.
 
     Nor do they hold up a worker's exit: whatever is left undone, a later sweep finds.

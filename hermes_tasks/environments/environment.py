@@ -6,19 +6,25 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from hermes_tasks.backends.base import Backend
-from hermes_tasks.common.cancellation import Cancellation
-from hermes_tasks.environments.guest_connection import STOP_SECONDS, Channel, Frame, Link, LinkLostError
-from hermes_tasks.environments.replies import Envelope, GarbageError, Refusal, ReplyT, read_as
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.environments.guest_connection import (
+    STOP_SECONDS,
+    Channel,
+    Frame,
+    GuestConnection,
+    GuestDisconnectedError,
+)
+from hermes_tasks.environments.replies import Envelope, ProtocolError, Refusal, ReplyT, read_as
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.store.environments import Record
+from hermes_tasks.store.environments import EnvironmentRecord
 
 Listener = Callable[[Frame, Channel], None]
 _LAST_KINDS = ("done", "failed", "stopped")
 
 
 class Environment:
-    def __init__(self, record: Record, backend: Backend, link: Link) -> None:
+    def __init__(self, record: EnvironmentRecord, backend: Backend, link: GuestConnection) -> None:
         self.record = record
         self.backend = backend
         self.link = link
@@ -76,7 +82,7 @@ class Environment:
         operation: str,
         arguments: dict[str, Any],
         reply: type[ReplyT],
-        cancellation: Cancellation,
+        cancellation: CancelScope,
         *,
         shell: str = "",
         notices: list[str] | None = None,
@@ -99,11 +105,11 @@ class Environment:
 
 
 def exchange(
-    link: Link,
+    link: GuestConnection,
     operation: str,
     arguments: dict[str, Any],
     reply: type[ReplyT],
-    cancellation: Cancellation,
+    cancellation: CancelScope,
     shell: str = "",
     notices: list[str] | None = None,
     listener: Listener | None = None,
@@ -119,9 +125,9 @@ def exchange(
                     if listener is not None:
                         listener(message, channel)
             return _conclude(message, reply, cancellation, [] if notices is None else notices)
-    except GarbageError:
+    except ProtocolError:
         link.close("sent garbage")
-    except LinkLostError:
+    except GuestDisconnectedError:
         pass
     raise _lost(link.fault or "ended")
 
@@ -131,17 +137,17 @@ def _lost(cause: str) -> CallFailedError:
     return CallFailedError("environment_lost", message)
 
 
-def briefly() -> Cancellation:
-    until = Cancellation()
+def briefly() -> CancelScope:
+    until = CancelScope()
     until.limit(STOP_SECONDS, "time_limit")
     return until
 
 
-def _conclude(message: Frame, reply: type[ReplyT], cancellation: Cancellation, notices: list[str]) -> ReplyT:
+def _conclude(message: Frame, reply: type[ReplyT], cancellation: CancelScope, notices: list[str]) -> ReplyT:
     envelope = read_as(Envelope, message)
     notices += envelope.notices
     if envelope.kind == "stopped":
-        raise ending(cancellation.reason or "requested")
+        raise call_error(cancellation.reason or "requested")
     if envelope.kind == "failed":
         refusal = read_as(Refusal, message)
         raise CallFailedError(refusal.code, refusal.message, value=refusal.facts)

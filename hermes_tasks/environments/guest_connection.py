@@ -8,11 +8,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import json_chunks
 from hermes_tasks.environments.inbox import Frame as Frame
 from hermes_tasks.environments.inbox import Inbox, parse
-from hermes_tasks.environments.replies import GarbageError, Hello, read_as
+from hermes_tasks.environments.replies import Hello, ProtocolError, read_as
 from hermes_tasks.guest import frames
 
 PULSE_SECONDS = 1
@@ -25,14 +25,14 @@ MAX_CONTROL_VALUES = 10_000
 _PING = b"".join(frames.encode(frames.CONTROL_CHANNEL, {"op": "ping"}))
 
 
-class LinkLostError(Exception):
+class GuestDisconnectedError(Exception):
     """The stream ended before the answer came."""
 
 
 class Channel:
     """One request, from its first message to its last."""
 
-    def __init__(self, link: "Link", number: int) -> None:
+    def __init__(self, link: "GuestConnection", number: int) -> None:
         self.inbox = Inbox()
         self._link = link
         self._number = number
@@ -43,7 +43,7 @@ class Channel:
         with self._sending:  # a cancel between the frames of a reply would be read as its end
             self._link.send(self._number, message)
 
-    def messages(self, cancellation: Cancellation) -> Generator[Frame, None, None]:
+    def messages(self, cancellation: CancelScope) -> Generator[Frame, None, None]:
         """They go on after a cancellation, so that the guest can say that everything has stopped."""
         stop_by: float | None = None
         unread: int | None = None
@@ -65,10 +65,10 @@ class Channel:
                     if (entry := ready.get(timeout=patience)) is not None:
                         with self.inbox.opened(entry, cancellation.owner) as message:
                             yield message
-        raise LinkLostError
+        raise GuestDisconnectedError
 
 
-class Link:
+class GuestConnection:
     def __init__(
         self, stream: socket.socket, on_event: Callable[[Frame], None], on_end: Callable[[], None]
     ) -> None:
@@ -97,7 +97,7 @@ class Link:
         with suppress(Empty):
             if hello := self._hello.get(timeout=patience):
                 return hello.refusal
-        raise LinkLostError
+        raise GuestDisconnectedError
 
     @contextmanager
     def channel(self) -> Iterator[Channel]:
@@ -151,7 +151,7 @@ class Link:
                         self._hear_control(piece, is_last=not more)
                     elif channel := self._channels.get(number):
                         channel.inbox.add(piece, is_last=not more)
-        except (frames.FrameError, GarbageError):
+        except (frames.FrameError, ProtocolError):
             self.fault = "sent garbage"
         except OSError:
             pass
@@ -168,7 +168,7 @@ class Link:
     def _hear_control(self, piece: bytes, *, is_last: bool) -> None:
         self._control += piece
         if len(self._control) > MAX_CONTROL_BYTES:
-            raise GarbageError
+            raise ProtocolError
         if not is_last:
             return
         message, self._control = parse(self._control, MAX_CONTROL_VALUES), b""

@@ -10,9 +10,9 @@ from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from hermes_tasks.common.budget import reserve
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
-from hermes_tasks.environments.replies import GarbageError
+from hermes_tasks.environments.replies import ProtocolError
 
 Frame = dict[str, Any]
 MAX_UNREAD_BYTES = 128 * 1024 * 1024
@@ -43,7 +43,7 @@ class Inbox:
                 return
             self._unread += len(piece) + _OVERHEAD_BYTES * is_last
             if self._unread > MAX_UNREAD_BYTES:
-                raise GarbageError
+                raise ProtocolError
             if is_last and self._start == self._end and self._unread <= _HEAP_BYTES:
                 self.ready.put(piece)
                 return
@@ -58,7 +58,7 @@ class Inbox:
     def opened(self, entry: bytes | range, owner: str) -> Iterator[Frame]:
         """Parses an entry of `ready`, and reserves its memory for the block. Its `body` is a `Payload`."""
         text, body = self._take(entry)
-        with reserve(_cost_of_parsing(text), Cancellation.never(owner)):  # a cancel's answer is read too
+        with reserve(_cost_of_parsing(text), CancelScope.never(owner)):  # a cancel's answer is read too
             message = parse(text.read())
             message.pop("body", None)
             yield message if body is None else message | {"body": body}
@@ -106,13 +106,13 @@ def parse(text: bytes, most_values: int = MAX_VALUES) -> Frame:
     if len(text) > most_values and _separators(text) > most_values:  # some of them may be in strings
         outside, strings = _STRING.subn(b"", text, count=most_values)
         if strings == most_values or _separators(outside) > most_values:
-            raise GarbageError
+            raise ProtocolError
     try:
         message = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise GarbageError from error
+        raise ProtocolError from error
     if not isinstance(message, dict):
-        raise GarbageError
+        raise ProtocolError
     return message
 
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
@@ -23,13 +23,13 @@ class Catalog(Protocol):
     def names(self) -> list[str]:
         """Of the built-in ones, and of the others' namespaces."""
 
-    def search(self, call: "Invocation", query: str, limit: int) -> dict[str, Any]: ...
+    def search(self, call: "ToolContext", query: str, limit: int) -> dict[str, Any]: ...
 
-    def describe(self, call: "Invocation", name: str, form: str) -> dict[str, Any]: ...
+    def describe(self, call: "ToolContext", name: str, form: str) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
-class Invocation:
+class ToolContext:
     id: str
     shell: str
     """Tells its session from the others that share the environment."""
@@ -43,11 +43,11 @@ class Invocation:
     """
     fence: dict[str, Any]
     """The paths that the guest is to refuse."""
-    cancellation: Cancellation
+    cancellation: CancelScope
     emit: Emit
     acquire: Callable[[], Environment]
     """Gives the session's environment, starting it if need be."""
-    gate: Callable[["Invocation", str, Payload], Result]
+    gate: Callable[["ToolContext", str, Payload], Result]
     """Where a program's own calls go: it takes a tool's name and its arguments as JSON."""
     catalog: Catalog
     ended_processes: Callable[[Callable[[str], bool]], Iterator[dict[str, Any]]]
@@ -76,7 +76,7 @@ class Invocation:
         arguments: dict[str, Any],
         reply: type[ReplyT],
         *,
-        until: Cancellation | None = None,
+        until: CancelScope | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
         """Without `until`, it has as long as a command has by default."""
@@ -86,6 +86,6 @@ class Invocation:
                 operation, arguments, reply, limit, shell=self.shell, notices=self.notices, listener=listener
             )
 
-    def live_output(self, until: Cancellation) -> LiveOutput:
+    def live_output(self, until: CancelScope) -> LiveOutput:
         """A nested call's output is its program's to show or not."""
         return LiveOutput(None if self.nested else self.emit, self.mask, until)

@@ -8,19 +8,19 @@ from functools import partial
 from hermes_tasks.backends.base import Backend, BackendError
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.config.settings import Settings
-from hermes_tasks.environments.background_jobs import Chores
+from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.environment import Environment, briefly
-from hermes_tasks.environments.guest_connection import STOP_SECONDS, Link
-from hermes_tasks.environments.places import Places, place_of
-from hermes_tasks.environments.provisioner import Maker, Progress
+from hermes_tasks.environments.guest_connection import STOP_SECONDS, GuestConnection
+from hermes_tasks.environments.places import BackendProvider, place_of
+from hermes_tasks.environments.provisioner import Progress, Provisioner
 from hermes_tasks.environments.replies import Activity, Exited, WorkspaceState
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store import seen_files
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.environments import Facts, Record, Records
+from hermes_tasks.store.environments import EnvironmentRecord, EnvironmentSpec, EnvironmentStore
 from hermes_tasks.store.locks import SessionLocks
 from hermes_tasks.store.workspaces import WorkspaceRecords
 
@@ -28,16 +28,18 @@ logger = logging.getLogger(__name__)
 
 
 class Lifecycle:
-    def __init__(self, store: Store, lease: Callable[[], str], places: Places, *, linger: bool) -> None:
+    def __init__(
+        self, store: Store, lease: Callable[[], str], places: BackendProvider, *, linger: bool
+    ) -> None:
         """Without `linger`, a guest ends with its worker instead of waiting for the next."""
         self._store = store
         self.held: dict[str, Environment] = {}
-        self.records = Records(store, lease)
+        self.records = EnvironmentStore(store, lease)
         self.workspaces = WorkspaceRecords(store)
         self.locks = SessionLocks(store)
-        self.chores = Chores()
+        self.chores = BackgroundJobs()
         self.places = places
-        self.maker = Maker(store, self.records, places, self._on_link_end, linger=linger)
+        self.maker = Provisioner(store, self.records, places, self._on_link_end, linger=linger)
 
     def obtain(self, call: ClaimedCall, progress: Progress, *, create: bool = True) -> Environment | None:
         """The session's environment, as its settings are once the lock is had."""
@@ -45,7 +47,7 @@ class Lifecycle:
         with self.locks.holding(session.key):
             state = self.records.session(session.key, session.token)
             if not (state.is_open and state.is_ours):
-                raise ending("worker_lost" if state.is_open else "session_closed", started=False)
+                raise call_error("worker_lost" if state.is_open else "session_closed", started=False)
             settings = self.places.settings(call.profile).overridden(state.cwd, state.image)
             if record := state.environment:
                 if record.fingerprint != settings.fingerprint and create:
@@ -57,7 +59,7 @@ class Lifecycle:
                 self._remove_if_deleted(backend, place_of(backend), session.key, even_if_held=True)
             return self._create(call, settings, progress) if create else None
 
-    def review(self, facts: Facts) -> None:
+    def review(self, facts: EnvironmentSpec) -> None:
         """Ends an environment that is dead, retired, idle or too old, or else says when to look again."""
         with self.locks.holding(facts.session):
             record = self.records.read(facts.id)
@@ -101,7 +103,7 @@ class Lifecycle:
         backend.remove_workspace(name)
         self.workspaces.forget(place, name)
 
-    def _holds(self, record: Record) -> bool:
+    def _holds(self, record: EnvironmentRecord) -> bool:
         return record.holder == self.records.lease()
 
     def _let_go(self, environment: str) -> None:
@@ -109,7 +111,7 @@ class Lifecycle:
         if held := self.held.pop(environment, None):
             held.link.close()
 
-    def _backend_of(self, record: Record) -> Backend | None:
+    def _backend_of(self, record: EnvironmentRecord) -> Backend | None:
         if held := self.held.get(record.id):
             return held.backend
         reach = self.places.reached().get(record.place)
@@ -129,7 +131,7 @@ class Lifecycle:
         self.held[environment.record.id] = environment
         if not environment.record.is_current:
             self._end(environment.record, "closed")
-            raise ending("session_closed", started=False)
+            raise call_error("session_closed", started=False)
         return environment
 
     def _restore_seen_files(self, environment: Environment) -> None:
@@ -138,14 +140,14 @@ class Lifecycle:
             if by_shell := seen_files.take(self._store, environment.record):
                 environment.request("restore_seen_files", by_shell, Message, briefly())
 
-    def _on_link_end(self, environment: str, link: Link) -> None:
+    def _on_link_end(self, environment: str, link: GuestConnection) -> None:
         held = self.held.get(environment)
         if held is not None and held.link is link:
             # A container that is just going can answer an attempt to attach with any error.
             review = partial(with_retries, partial(self.review, held.record), (BackendError,), attempts=3)
             self.chores.add(held.record.place, f"{environment} {id(link)}", review)
 
-    def _revive(self, record: Record) -> Environment | None:
+    def _revive(self, record: EnvironmentRecord) -> Environment | None:
         """A current environment with a live link, or None once it has been evicted."""
         held = self.held.get(record.id)
         if held and held.is_alive and not held.is_retired:
@@ -164,17 +166,17 @@ class Lifecycle:
         self._end(record, "memory" if is_memory else "lost")
         return None
 
-    def _attach(self, record: Record, backend: Backend) -> Environment | None:
+    def _attach(self, record: EnvironmentRecord, backend: Backend) -> Environment | None:
         fence = self.records.hold(record.id, record.lifetime_seconds / 2)
         if fence is None:
-            raise ending("worker_lost", started=False)
+            raise call_error("worker_lost", started=False)
         stream = backend.attach(record.id)
         if link := stream and self.maker.greet(stream, record.id, record.profile, record.secret, fence):
             environment = self.held[record.id] = Environment(record, backend, link)
             return environment
         return None
 
-    def _expire_if_idle(self, environment: Environment, record: Record) -> None:
+    def _expire_if_idle(self, environment: Environment, record: EnvironmentRecord) -> None:
         idle = 0.0
 
         def is_idle() -> bool:
@@ -190,7 +192,7 @@ class Lifecycle:
         # Within half its lifetime, so that if this worker dies another comes before the guest gives up.
         self.records.hold(record.id, min(left, record.lifetime_seconds / 2), left)
 
-    def _end(self, record: Record, reason: str, patience: float = 0) -> None:
+    def _end(self, record: EnvironmentRecord, reason: str, patience: float = 0) -> None:
         """The one way out. With calls inside it is only retired, and the last to leave comes back here."""
         held, backend = self.held.get(record.id), self._backend_of(record)
         # Only its guest has its processes' logs and the versions of the files that were seen.
@@ -220,7 +222,7 @@ class Lifecycle:
                 backend.remove_workspace(record.session)
                 self.workspaces.forget(record.place, record.session)
 
-    def _has_successor(self, record: Record) -> bool:
+    def _has_successor(self, record: EnvironmentRecord) -> bool:
         others = (it.record.session for it in list(self.held.values()))
         return record.session in others or self.records.session(record.session, "").environment is not None
 

@@ -10,7 +10,7 @@ from hermes_tasks.environments.environment import Environment, briefly
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.provisioner import lifetimes_of
 from hermes_tasks.model.result import CallFailedError, Message
-from hermes_tasks.store.environments import Facts
+from hermes_tasks.store.environments import EnvironmentSpec
 
 
 class Lifetimes:
@@ -45,7 +45,7 @@ class Lifetimes:
         environment.record, self._applied[environment] = updated, settings
 
 
-def review_with_current_lifetimes(lifecycle: Lifecycle, facts: Facts) -> None:
+def review_with_current_lifetimes(lifecycle: Lifecycle, facts: EnvironmentSpec) -> None:
     """Reviews an environment that is due, which a worker with other settings may have left."""
     if settings := lifecycle.places.served().get(facts.profile):
         updated = facts.model_copy(update=lifetimes_of(settings.profile.terminal))

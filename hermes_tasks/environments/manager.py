@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from hermes_tasks.backends.base import BackendError
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import PULSE_SECONDS
@@ -19,7 +19,7 @@ from hermes_tasks.environments.lifetimes import Lifetimes
 from hermes_tasks.environments.output import Emit
 from hermes_tasks.model.errors import BrokerUnavailableError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import sessions
 from hermes_tasks.store.calls import ClaimedCall
@@ -56,13 +56,13 @@ class _Start:
 
     def progress(self, message: str) -> None:
         if not self.is_wanted:
-            raise ending("session_closed", started=False)
+            raise call_error("session_closed", started=False)
         if message and message != self._told:
             self._told = message
             for emit in list(self.listeners):
                 emit("progress", {"message": message})
 
-    def wait(self, cancellation: Cancellation, emit: Emit) -> Environment | None:
+    def wait(self, cancellation: CancelScope, emit: Emit) -> Environment | None:
         self.listeners.append(emit)
         cancellation.wait(self.outcome)
         self.listeners.remove(emit)
@@ -84,7 +84,7 @@ class Environments:
         self,
         call: ClaimedCall,
         settings: Settings,
-        cancellation: Cancellation,
+        cancellation: CancelScope,
         emit: Emit,
         notices: list[str],
     ) -> Iterator[Callable[[], Environment]]:
@@ -121,7 +121,7 @@ class Environments:
         return self._lifecycle.obtain(call, lambda _: None, create=False)
 
     def _enter(
-        self, call: ClaimedCall, settings: Settings, cancellation: Cancellation, emit: Emit
+        self, call: ClaimedCall, settings: Settings, cancellation: CancelScope, emit: Emit
     ) -> Environment:
         environment = self._lifecycle.held.get(call.session.environment or "")
         is_fresh = False

@@ -5,14 +5,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.masking.masker import HeldBack, Learned, Masker
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
 
 if TYPE_CHECKING:  # the fork server would load every backend with it
-    from hermes_tasks.environments.invocation import Invocation
+    from hermes_tasks.environments.invocation import ToolContext
 
 T = TypeVar("T")
 _LEARNED = "learned"
@@ -22,26 +22,26 @@ _OUTPUT_LIMITS = Limits(cpu_seconds=60, wall_seconds=600, answer_bytes=64 * MIB)
 """A profile may keep far more output than the default."""
 
 
-def run_masking(call: "Invocation", work: "partial[T]", what: str, limits: Limits, *, is_small: bool) -> T:
+def run_masking(call: "ToolContext", work: "partial[T]", what: str, limits: Limits, *, is_small: bool) -> T:
     """Like `run_in_child`. `work` is given `mask`, and the call's masker learns the secrets that it meets."""
     return _run(work, call.mask, call.cancellation, what, limits, is_small)
 
 
-def run_on_output(call: "Invocation", work: "partial[T]", size: int) -> T:
+def run_on_output(call: "ToolContext", work: "partial[T]", size: int) -> T:
     """Like `run_masking`, for `size` bytes of a job's output, which a cancelled call shows too."""
     if size <= _TINY_BYTES:
         return work(mask=call.mask)
     if size <= _SMALL_BYTES:
         with suppress(inline.NotInlineError):
             return inline.run(partial(work, mask=call.mask), call.cancellation)
-    what, regardless = "It ran, but reading its output", Cancellation.never(call.cancellation.owner)
+    what, regardless = "It ran, but reading its output", CancelScope.never(call.cancellation.owner)
     return _run(work, call.mask, regardless, what, _OUTPUT_LIMITS, False)
 
 
 class MaskedStream:
     """Like `Masker.stream`. It raises `CallFailedError` if it is cancelled while it waits for a child."""
 
-    def __init__(self, mask: Masker, cancellation: Cancellation) -> None:
+    def __init__(self, mask: Masker, cancellation: CancelScope) -> None:
         self._mask = mask
         self._cancellation = cancellation
         self._held = HeldBack()
@@ -63,7 +63,7 @@ def _mask_piece(held: HeldBack, piece: str, is_last: bool, mask: Masker) -> tupl
 
 
 def _run(
-    work: "partial[T]", mask: Masker, cancellation: Cancellation, what: str, limits: Limits, is_small: bool
+    work: "partial[T]", mask: Masker, cancellation: CancelScope, what: str, limits: Limits, is_small: bool
 ) -> T:
     task, imports = partial(_learning, work, mask), [work.func.__module__]
     try:

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import head_share, with_gap
 from hermes_tasks.environments.offloading import MaskedStream, run_on_output
-from hermes_tasks.environments.replies import Captured, Chunk, GarbageError, read_as
+from hermes_tasks.environments.replies import Captured, Chunk, ProtocolError, read_as
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.result import CallFailedError
 
 if TYPE_CHECKING:
     from hermes_tasks.environments.guest_connection import Channel
-    from hermes_tasks.environments.invocation import Invocation
+    from hermes_tasks.environments.invocation import ToolContext
 
 LIVE_BYTES = 1024 * 1024
 CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."
@@ -97,7 +97,7 @@ class Bounded:
 
 
 def present(
-    call: "Invocation", captured: Captured, most: int, *, may_be_data: bool, in_bytes: bool = False
+    call: "ToolContext", captured: Captured, most: int, *, may_be_data: bool, in_bytes: bool = False
 ) -> Bounded:
     """Returns a stream as a model is to see it: with or without its redraws, masked, and within `most`."""
     size = captured.size + (captured.as_written.size * _COST_OF_REDRAWS if captured.as_written else 0)
@@ -136,7 +136,7 @@ class LiveOutput:
     replacement character is longer than what it stands for.
     """
 
-    def __init__(self, emit: Emit | None, mask: Masker, cancellation: Cancellation) -> None:
+    def __init__(self, emit: Emit | None, mask: Masker, cancellation: CancelScope) -> None:
         self.budget = LIVE_BYTES if emit else 0
         self._emit: Emit = emit or (lambda *_: None)
         self._room = self._room_in_events = self.budget
@@ -164,7 +164,7 @@ class LiveOutput:
         chunk = read_as(Chunk, message)
         self._room -= len(chunk.data)
         if self._room < 0:
-            raise GarbageError
+            raise ProtocolError
         # The order between the two streams is kept unless that would mean falling further behind.
         if chunk.stream not in self._merged and not self._is_slow:
             self.flush()

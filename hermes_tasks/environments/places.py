@@ -12,14 +12,14 @@ from hermes_tasks.store.connection import digest_of
 
 
 @dataclass(frozen=True)
-class Reach:
+class BackendGroup:
     """A way to one place, and the settings of the profiles that use it."""
 
     backend: Backend
     terminals: list[Terminal]
 
 
-class Places(Protocol):
+class BackendProvider(Protocol):
     def settings(self, profile: str) -> Settings:
         """As the worker's files have them now."""
 
@@ -29,7 +29,7 @@ class Places(Protocol):
 
     def backend(self, terminal: Terminal) -> Backend: ...
 
-    def reached(self) -> dict[str, Reach]: ...
+    def reached(self) -> dict[str, BackendGroup]: ...
 
     def note(self, backend: Backend, place: str) -> None:
         """A backend that may not have answered before has said where it is."""

@@ -13,18 +13,18 @@ from hermes_tasks.backends.crashes import log_guest_error
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import Environment, briefly, exchange
-from hermes_tasks.environments.guest_connection import Frame, Link, LinkLostError
+from hermes_tasks.environments.guest_connection import Frame, GuestConnection, GuestDisconnectedError
 from hermes_tasks.environments.notifier import Notifier
-from hermes_tasks.environments.places import Places, destination_of, place_of
-from hermes_tasks.environments.replies import GarbageError
-from hermes_tasks.environments.warm_pool import Spare, Spares
+from hermes_tasks.environments.places import BackendProvider, destination_of, place_of
+from hermes_tasks.environments.replies import ProtocolError
+from hermes_tasks.environments.warm_pool import WarmEnvironment, WarmPool
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, digest_of
-from hermes_tasks.store.environments import Facts, Records
+from hermes_tasks.store.environments import EnvironmentSpec, EnvironmentStore
 from hermes_tasks.store.lifetimes import set_lifetimes
 
 GREETING_SECONDS = 10
@@ -34,13 +34,13 @@ Progress = Callable[[str], None]
 logger = logging.getLogger(__name__)
 
 
-class Maker:
+class Provisioner:
     def __init__(
         self,
         store: Store,
-        records: Records,
-        places: Places,
-        on_link_end: Callable[[str, Link], None],
+        records: EnvironmentStore,
+        places: BackendProvider,
+        on_link_end: Callable[[str, GuestConnection], None],
         *,
         linger: bool,
     ) -> None:
@@ -48,7 +48,7 @@ class Maker:
         """The environments that this worker has begun to make and has neither destroyed nor let go."""
         self.used: dict[str, Backend] = {}
         """The places where it has made any."""
-        self.spares = Spares(places, records, self._start_spare)
+        self.spares = WarmPool(places, records, self._start_spare)
         self._records = records
         self._places = places
         self._on_link_end = on_link_end
@@ -72,7 +72,7 @@ class Maker:
             raise
         return self._activate(facts, backend, link)
 
-    def _adopt(self, call: ClaimedCall, spare: Spare) -> Environment | None:
+    def _adopt(self, call: ClaimedCall, spare: WarmEnvironment) -> Environment | None:
         """Gives None if the session has to start one of its own after all."""
         assert spare.link is not None
         facts = _facts(spare.id, call, spare.settings, spare.backend, spare.place)
@@ -102,7 +102,7 @@ class Maker:
         spare.link.session_secret = call.session.secret
         return self._activate(facts, spare.backend, spare.link)
 
-    def _start_spare(self, spare: Spare) -> Link:
+    def _start_spare(self, spare: WarmEnvironment) -> GuestConnection:
         spec = self._spec(spare.id, spare.profile, spare.settings)
         return self._start(spare.backend, spec, spare.settings, fence=1)
 
@@ -113,20 +113,20 @@ class Maker:
         secret, listed = secrets.token_hex(16), settings.profile.security.secret_variables
         return Spec(environment, environment, profile, lambda _: None, secret, variables, 0, listed)
 
-    def set_lifetimes(self, facts: Facts) -> None:
+    def set_lifetimes(self, facts: EnvironmentSpec) -> None:
         set_lifetimes(self._store, self._records.lease(), facts)
 
-    def lingering(self, facts: Facts) -> float:
+    def lingering(self, facts: EnvironmentSpec) -> float:
         """Returns how long the environment's guest waits for a worker to come back."""
         return facts.lifetime_seconds if self._linger else 0
 
-    def _reserve(self, facts: Facts, backend: Backend) -> int:
+    def _reserve(self, facts: EnvironmentSpec, backend: Backend) -> int:
         self._places.note(backend, facts.place)
         fence = self._records.reserve(facts, destination_of(backend))
         self.made[facts.id] = self.used[facts.place] = backend
         return fence
 
-    def _start(self, backend: Backend, spec: Spec, settings: Settings, fence: int) -> Link:
+    def _start(self, backend: Backend, spec: Spec, settings: Settings, fence: int) -> GuestConnection:
         if (link := self.greet(backend.create(spec), spec.id, spec.profile, spec.secret, fence)) is None:
             raise BackendError("Its guest did not answer")
         if given := _secrets_given(spec, settings):
@@ -138,7 +138,7 @@ class Maker:
                 raise BackendError("Its guest did not answer") from None
         return link
 
-    def _activate(self, facts: Facts, backend: Backend, link: Link) -> Environment:
+    def _activate(self, facts: EnvironmentSpec, backend: Backend, link: GuestConnection) -> Environment:
         try:
             record = self._records.activate(facts.id, destination_of(backend))
         except HermesTasksError:
@@ -147,12 +147,12 @@ class Maker:
         if record is None:
             link.close()
             self.destroy(backend, facts.id)
-            raise ending("broker_reset", started=False)
+            raise call_error("broker_reset", started=False)
         return Environment(record, backend, link)
 
     def greet(
         self, stream: socket.socket, environment: str, profile: str, secret: str, fence: int
-    ) -> Link | None:
+    ) -> GuestConnection | None:
         errors, has_crashed = 0, False
 
         def on_event(event: Frame) -> None:
@@ -176,8 +176,8 @@ class Maker:
                 logger.warning("The guest of the environment %s %s during a call.", environment, link.fault)
             self._on_link_end(environment, link)
 
-        link = Link(stream, on_event, on_end)
-        with suppress(LinkLostError, GarbageError):
+        link = GuestConnection(stream, on_event, on_end)
+        with suppress(GuestDisconnectedError, ProtocolError):
             if (refusal := link.greet(secret, fence, GREETING_SECONDS)) is None:
                 return link
             logger.warning("The guest of the environment %s refused this worker's %r.", environment, refusal)
@@ -202,9 +202,11 @@ def _secrets_given(spec: Spec, settings: Settings) -> dict[str, str]:
     return {it: name for it, name in settings.secrets.items() if it and any(it in value for value in values)}
 
 
-def _facts(environment: str, call: ClaimedCall, settings: Settings, backend: Backend, place: str) -> Facts:
+def _facts(
+    environment: str, call: ClaimedCall, settings: Settings, backend: Backend, place: str
+) -> EnvironmentSpec:
     session, terminal = call.session, settings.profile.terminal
-    return Facts(
+    return EnvironmentSpec(
         id=environment,
         session=session.key,
         token=session.token,

@@ -23,7 +23,7 @@ Shell = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.[0-9a-f]{16}$")]
 ReplyT = TypeVar("ReplyT", bound=Message)
 
 
-class GarbageError(Exception):
+class ProtocolError(Exception):
     """The guest said something that no guest of ours would."""
 
 
@@ -31,7 +31,7 @@ def read_as(model: type[ReplyT], message: dict[str, Any]) -> ReplyT:
     try:
         return model.model_validate(message)
     except ValidationError as error:
-        raise GarbageError from error
+        raise ProtocolError from error
 
 
 class Hello(Message):

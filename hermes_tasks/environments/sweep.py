@@ -6,7 +6,7 @@ from functools import partial
 from hermes_tasks.backends.base import NAME, Backend
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import review_with_current_lifetimes
-from hermes_tasks.environments.places import Reach
+from hermes_tasks.environments.places import BackendGroup
 from hermes_tasks.environments.workspaces import report_workspaces
 
 LONGEST_BETWEEN_SCANS = 300
@@ -21,20 +21,20 @@ def sweep(lifecycle: Lifecycle, *, orphans: bool) -> None:
         attempt(place, "Starting a scan", partial(_start_scan, lifecycle, place, reach, orphans))
 
 
-def _review_due(lifecycle: Lifecycle, reached: dict[str, Reach]) -> None:
+def _review_due(lifecycle: Lifecycle, reached: dict[str, BackendGroup]) -> None:
     for record in lifecycle.records.due(reached):
         review = partial(review_with_current_lifetimes, lifecycle, record)
         lifecycle.chores.add(record.place, record.id, review)
 
 
-def _start_scan(lifecycle: Lifecycle, place: str, reach: Reach, orphans: bool) -> None:
+def _start_scan(lifecycle: Lifecycle, place: str, reach: BackendGroup, orphans: bool) -> None:
     # A scan may mean logging in to a host, so it is made no more often than anything there can expire.
     periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in reach.terminals)
     if lifecycle.records.take_turn_to_scan(place, max(1, min(LONGEST_BETWEEN_SCANS, *periods))):
         lifecycle.chores.add(place, place, partial(_scan, lifecycle, place, reach, orphans))
 
 
-def _scan(lifecycle: Lifecycle, place: str, reach: Reach, orphans: bool) -> None:
+def _scan(lifecycle: Lifecycle, place: str, reach: BackendGroup, orphans: bool) -> None:
     attempt = partial(lifecycle.chores.backoff.attempt, place)
     if orphans:
         attempt("Looking for orphans", partial(_remove_orphans, lifecycle, place, reach.backend))

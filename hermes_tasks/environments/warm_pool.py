@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from hermes_tasks.backends.base import Backend, BackendError
 from hermes_tasks.config.settings import Settings
-from hermes_tasks.environments.guest_connection import Link
-from hermes_tasks.environments.places import Places, place_of
+from hermes_tasks.environments.guest_connection import GuestConnection
+from hermes_tasks.environments.places import BackendProvider, place_of
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.store.environments import Records
+from hermes_tasks.store.environments import EnvironmentStore
 
 LOOK_SECONDS = 0.5
 CLAIM_SECONDS = 2
@@ -23,14 +23,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Spare:
+class WarmEnvironment:
     profile: str
     settings: Settings
     backend: Backend
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     """Also the name of its workspace, until a session has it."""
     place: str = ""
-    link: Link | None = None
+    link: GuestConnection | None = None
     """None while it is being made."""
     maker: threading.Thread = field(init=False)
     began: float = field(default_factory=time.monotonic)
@@ -48,12 +48,17 @@ class Spare:
         return True
 
 
-class Spares:
-    def __init__(self, places: Places, records: Records, start: Callable[[Spare], Link]) -> None:
+class WarmPool:
+    def __init__(
+        self,
+        places: BackendProvider,
+        records: EnvironmentStore,
+        start: Callable[[WarmEnvironment], GuestConnection],
+    ) -> None:
         self._places = places
         self._records = records
         self._start = start
-        self._spares: list[Spare] = []
+        self._spares: list[WarmEnvironment] = []
         self._not_before: dict[tuple[str, str], float] = {}
         self._claimed: tuple[float, object] = (0, None)
         self._closed = threading.Event()
@@ -62,7 +67,7 @@ class Spares:
     def keep_filled(self) -> None:
         threading.Thread(target=self._keep, name="warm-pools", daemon=True).start()
 
-    def take(self, profile: str, settings: Settings) -> Spare | None:
+    def take(self, profile: str, settings: Settings) -> WarmEnvironment | None:
         with self._lock:
             for spare in self._spares:
                 if spare.profile == profile and spare.follow(settings) and spare.link and not spare.is_spent:
@@ -70,7 +75,7 @@ class Spares:
                     return spare
         return None
 
-    def give_back(self, spare: Spare) -> None:
+    def give_back(self, spare: WarmEnvironment) -> None:
         """Only one that no session has touched."""
         with self._lock:
             self._spares.insert(0, spare)
@@ -98,7 +103,7 @@ class Spares:
     def _balance(self) -> None:
         wanted = {name: it for name, it in self._places.served().items() if it.profile.terminal.warm_pool}
         with self._lock:
-            kept: dict[str, list[Spare]] = {name: [] for name in wanted}
+            kept: dict[str, list[WarmEnvironment]] = {name: [] for name in wanted}
             for spare in list(self._spares):
                 settings = wanted.get(spare.profile)
                 if spare.link is None or (
@@ -122,7 +127,7 @@ class Spares:
         if time.monotonic() < self._not_before.get(key, 0):
             return
         try:
-            spare = Spare(profile, settings, self._places.backend(settings.profile.terminal))
+            spare = WarmEnvironment(profile, settings, self._places.backend(settings.profile.terminal))
         except BackendError:  # each of its calls is told why
             return
         if not spare.backend.can_adopt:
@@ -137,7 +142,7 @@ class Spares:
                 self._spares.append(spare)
                 spare.maker = self._in_background(self._make, spare)
 
-    def _claim(self, *new: Spare) -> None:
+    def _claim(self, *new: WarmEnvironment) -> None:
         """So that no sweep takes them for orphans."""
         spares = [*self._spares, *new]
         state = [it.id for it in spares], sum(it.link is not None for it in spares)
@@ -146,7 +151,7 @@ class Spares:
             self._records.claim_spares(*state)
             self._claimed = time.monotonic(), state if spares else None
 
-    def _make(self, spare: Spare) -> None:
+    def _make(self, spare: WarmEnvironment) -> None:
         try:
             spare.place = place_of(spare.backend)
             spare.link = self._start(spare)
@@ -161,7 +166,7 @@ class Spares:
             self._spares.remove(spare)
         self._drop(spare)
 
-    def _drop(self, spare: Spare) -> None:
+    def _drop(self, spare: WarmEnvironment) -> None:
         if spare.link is not None:
             spare.link.close()
         with suppress(BackendError, HermesTasksError, OSError):  # a sweep then does
@@ -169,7 +174,9 @@ class Spares:
             spare.backend.remove_workspace(spare.id)
             self._records.forget_spare(spare.id)
 
-    def _in_background(self, work: Callable[[Spare], None], spare: Spare) -> threading.Thread:
+    def _in_background(
+        self, work: Callable[[WarmEnvironment], None], spare: WarmEnvironment
+    ) -> threading.Thread:
         thread = threading.Thread(target=work, args=(spare,), name="warm-pool", daemon=True)
         thread.start()
         return thread

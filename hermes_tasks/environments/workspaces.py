@@ -5,13 +5,13 @@ from functools import partial
 
 from hermes_tasks.backends.base import NAME, Backend
 from hermes_tasks.environments.lifecycle import Lifecycle
-from hermes_tasks.environments.places import Reach, destination_of
+from hermes_tasks.environments.places import BackendGroup, destination_of
 from hermes_tasks.store.workspaces import Reporter
 
 TURN_SECONDS = 0.8
 
 
-def report_workspaces(lifecycle: Lifecycle, place: str, reach: Reach) -> list[str]:
+def report_workspaces(lifecycle: Lifecycle, place: str, reach: BackendGroup) -> list[str]:
     """Tells Redis which workspaces a place holds, and gives those that are past their retention."""
     backend = reach.backend
     reporter = Reporter(
@@ -44,7 +44,7 @@ class WorkspaceWork:
         if reach := self._lifecycle.places.reached().get(place):
             self._attempt(place, "Work on workspaces", partial(self._do_all, place, reach), is_part=False)
 
-    def _do_all(self, place: str, reach: Reach) -> None:
+    def _do_all(self, place: str, reach: BackendGroup) -> None:
         lifecycle = self._lifecycle
         work = lifecycle.workspaces.work(place)
         if work.must_list:

@@ -4,15 +4,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 
 
-class RunningCalls:
+class ActiveCalls:
     def __init__(self) -> None:
         self.halted = False
         self.claimed: set[str] = set()
         # More than one while messages about the same call race for its claim.
-        self._by_id: dict[str, list[Cancellation]] = {}
+        self._by_id: dict[str, list[CancelScope]] = {}
         self._waiters: dict[threading.Event, str] = {}
         self._lock = threading.Lock()
 
@@ -20,8 +20,8 @@ class RunningCalls:
         return call_id in self._by_id
 
     @contextmanager
-    def holding(self, call_id: str) -> Iterator[Cancellation]:
-        cancellation = Cancellation()
+    def holding(self, call_id: str) -> Iterator[CancelScope]:
+        cancellation = CancelScope()
         with self._lock:
             self._by_id.setdefault(call_id, []).append(cancellation)
         if self.halted:

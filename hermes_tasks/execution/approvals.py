@@ -9,9 +9,9 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.execution.active_calls import RunningCalls
-from hermes_tasks.execution.recorder import Journal
+from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.execution.active_calls import ActiveCalls
+from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.policy import smart
@@ -25,15 +25,15 @@ LOOK_SECONDS = 1
 _Request = Callable[[], AbstractContextManager[ApprovalRequest]]
 
 
-class Asker:
-    def __init__(self, store: Store, running: RunningCalls, journal: Journal) -> None:
+class ApprovalWaiter:
+    def __init__(self, store: Store, running: ActiveCalls, journal: CallRecorder) -> None:
         self._store = store
         self._running = running
         self._journal = journal
 
     def ask(
         self,
-        call: Invocation,
+        call: ToolContext,
         findings: list[Finding],
         show: Callable[[], Payload],
         request: Callable[[Payload, datetime], AbstractContextManager[ApprovalRequest]],
@@ -63,7 +63,7 @@ class Asker:
 
     def _await(
         self,
-        call: Invocation,
+        call: ToolContext,
         step: Callable[[_Request | None], Answer],
         request: _Request,
         seconds: float,
@@ -86,7 +86,7 @@ class Asker:
                     woken.wait(min(LOOK_SECONDS, left + 0.01) if left > 0 else LOOK_SECONDS)
         return answer
 
-    def _step(self, call: Invocation, question: Question, request: _Request | None) -> Answer:
+    def _step(self, call: ToolContext, question: Question, request: _Request | None) -> Answer:
         try:
             with request() if request else nullcontext() as made:
                 return approvals.ask(self._store, question, made, withdraws=bool(call.cancellation.reason))

@@ -11,13 +11,13 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.replies import Info
-from hermes_tasks.execution.runtime_config import Terms
+from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.execution.sanitize import longest_text
 from hermes_tasks.masking.secret_assignments import finder_for_approval
 from hermes_tasks.model.approvals import ApprovalRequest
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.model.toolsets import BASIC_TOOLSETS
 from hermes_tasks.policy import descriptions
@@ -30,18 +30,18 @@ _HEAP_PER_SHOWN_BYTE = 20
 
 
 @dataclass
-class Passage:
+class CallState:
     """`facts` are for the audit."""
 
-    call: Invocation
+    call: ToolContext
     name: str
     arguments: str | Payload | Callable[[], Payload]
     """As JSON, or a function that fetches them."""
     facts: dict[str, Any]
-    terms: Terms
+    terms: SessionConfig
     is_bridged: bool = False
     """It came by `tool_call`, and `name` is now the target's."""
-    tool: Tool[Invocation] | None = None
+    tool: Tool[ToolContext] | None = None
     cwd: str = ""
     """The session's, if the call was judged or described by it."""
     ran: AcceptedCall | None = None
@@ -52,7 +52,12 @@ class Passage:
         return self.cwd
 
     def show(
-        self, tool: Tool[Invocation], asked: AcceptedCall, findings: list[Finding], *, can_grant: bool = False
+        self,
+        tool: Tool[ToolContext],
+        asked: AcceptedCall,
+        findings: list[Finding],
+        *,
+        can_grant: bool = False,
     ) -> Payload:
         """Returns what `wording.show` does. What is agreed to holds only in the directory that this names."""
         call, profile = self.call, self.call.profile
@@ -83,7 +88,7 @@ class Passage:
 
     def heed(self, answer: Answer, findings: list[Finding]) -> None:
         if answer.choice == "withdrawn":
-            raise ending(self.call.cancellation.reason or "requested", started=False)
+            raise call_error(self.call.cancellation.reason or "requested", started=False)
         self.facts["approver"] = f"grant:{answer.approver}" if answer.choice == "granted" else answer.approver
         why = f"It needs approval: {' '.join(_reasons(findings))}"
         if answer.choice == "timeout":

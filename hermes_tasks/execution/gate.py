@@ -10,15 +10,15 @@ from functools import partial
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
-from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.execution.approvals import Asker
-from hermes_tasks.execution.call_state import NO_WAY_AROUND, Passage
+from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.execution.approvals import ApprovalWaiter
+from hermes_tasks.execution.call_state import NO_WAY_AROUND, CallState
 from hermes_tasks.execution.observer import Observer
 from hermes_tasks.execution.proposals import Binding, Proposals
-from hermes_tasks.execution.recorder import Journal
-from hermes_tasks.execution.runtime_config import Terms
-from hermes_tasks.execution.sanitize import parsed_for_hooks, within_bounds
-from hermes_tasks.execution.tool_resolver import Finder
+from hermes_tasks.execution.recorder import CallRecorder
+from hermes_tasks.execution.runtime_config import SessionConfig
+from hermes_tasks.execution.sanitize import parsed_for_hooks, sanitize_result
+from hermes_tasks.execution.tool_resolver import ToolResolver
 from hermes_tasks.execution.validation import Examined, Expected, examine
 from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.reasons import changed
@@ -43,11 +43,11 @@ class Gate:
     def __init__(
         self,
         claimed: ClaimedCall,
-        terms: Terms,
-        terms_now: Callable[[str], Terms],
-        finder: Finder,
-        journal: Journal,
-        asker: Asker,
+        terms: SessionConfig,
+        terms_now: Callable[[str], SessionConfig],
+        finder: ToolResolver,
+        journal: CallRecorder,
+        asker: ApprovalWaiter,
         observer: Observer,
         proposals: Proposals,
     ) -> None:
@@ -61,9 +61,9 @@ class Gate:
         self._proposals = proposals
         self._receipts: list[Receipt] = []
 
-    def run(self, call: Invocation, name: str, arguments: str | Payload | Callable[[], Payload]) -> Result:
+    def run(self, call: ToolContext, name: str, arguments: str | Payload | Callable[[], Payload]) -> Result:
         facts = {"id": call.id, "tool": shorten(call.mask(name)), "summary": "", "decision": "deny"}
-        passage = Passage(
+        passage = CallState(
             call, name, arguments, {**facts, "backend": call.profile.terminal.backend}, self._terms
         )
         with AboutCall(call.id):
@@ -76,13 +76,13 @@ class Gate:
             )
         return result
 
-    def _log(self, message: str, passage: Passage, **more: object) -> None:
+    def _log(self, message: str, passage: CallState, **more: object) -> None:
         if call_log.isEnabledFor(logging.INFO):
             caller = {"profile": self._claimed.profile, "session": self._claimed.caller}
             facts = {name: passage.facts[name] for name in ("tool", "backend")}
             call_log.info(message, extra={"facts": caller | facts | more})
 
-    def _result_of(self, passage: Passage) -> Result:
+    def _result_of(self, passage: CallState) -> Result:
         call = passage.call
         try:
             result = self._pass(passage)
@@ -92,13 +92,13 @@ class Gate:
             result = passage.failure(unexpected(call.id, error))
         # A program is to parse what a deferred tool gives, and no model reads it.
         is_whole, is_exact = call.nested and passage.name not in RESERVED, _is_exact(passage)
-        result = within_bounds(result, call, is_whole=is_whole, is_exact=is_exact)
+        result = sanitize_result(result, call, is_whole=is_whole, is_exact=is_exact)
         if passage.ran and self._terms.policy.hooks.see_results:
-            shown = within_bounds(result, call) if is_exact else result  # a hook may log what it sees
+            shown = sanitize_result(result, call) if is_exact else result  # a hook may log what it sees
             try:
                 self._show_to_hooks(passage.ran, shown, call.cancellation.owner)
             except CallFailedError as error:
-                result = within_bounds(passage.failure(error), call)
+                result = sanitize_result(passage.failure(error), call)
         return result
 
     def _show_to_hooks(self, ran: AcceptedCall, result: Result, owner: str) -> None:
@@ -107,7 +107,7 @@ class Gate:
                 message = f"The call ran, but its result is withheld. {reason}"
                 raise CallFailedError("blocked", message, started=True)
 
-    def _pass(self, passage: Passage) -> Result:
+    def _pass(self, passage: CallState) -> Result:
         call, claimed = passage.call, self._claimed
         try:
             tool, asked = self._accept(passage)
@@ -146,7 +146,7 @@ class Gate:
             raise changed(started=True)
         return Result(status="ok", value=value)
 
-    def _accept(self, passage: Passage) -> tuple[Tool[Invocation], AcceptedCall]:
+    def _accept(self, passage: CallState) -> tuple[Tool[ToolContext], AcceptedCall]:
         """A call that is out of scope is audited with what it asked for, and told nothing of the tool."""
         call = passage.call
         if passage.name not in RESERVED:  # a source is looked up as it is now, even from a long program
@@ -180,13 +180,15 @@ class Gate:
         asked = ToolCall(claimed.profile, claimed.caller, call.id, parent, tool.name, arguments)
         return tool, AcceptedCall(asked, found.may_hold_mask, found.as_json, found.payloads)
 
-    def _tool_for(self, passage: Passage, terms: Terms) -> Tool[Invocation]:
+    def _tool_for(self, passage: CallState, terms: SessionConfig) -> Tool[ToolContext]:
         allowed = reach(terms.scope, passage.call.made_by, is_bridged=passage.is_bridged)
         if self._is_applying(passage.call) and "." in (self._claimed.proposal or ""):  # a program proposed it
             allowed = allowed._replace(built_in=(*allowed.built_in, *terms.scope.helpers))
         return self._finder.tool(passage.call, passage.name, terms, allowed)
 
-    def _same(self, passage: Passage, tool: Tool[Invocation], now: Terms) -> Tool[Invocation] | None:
+    def _same(
+        self, passage: CallState, tool: Tool[ToolContext], now: SessionConfig
+    ) -> Tool[ToolContext] | None:
         """The tool as its source has it now, unless it has changed or gone."""
         try:
             found = self._tool_for(passage, now)
@@ -196,7 +198,7 @@ class Gate:
             return None
         return found if found.identity == tool.identity else None
 
-    def _review(self, passage: Passage, asked: AcceptedCall, terms: Terms) -> list[Finding]:
+    def _review(self, passage: CallState, asked: AcceptedCall, terms: SessionConfig) -> list[Finding]:
         call, tool = passage.call, passage.tool
         situation = Situation(
             terms.scope.plan_mode,
@@ -216,12 +218,12 @@ class Gate:
 
     def _check_again(
         self,
-        passage: Passage,
-        tool: Tool[Invocation],
+        passage: CallState,
+        tool: Tool[ToolContext],
         asked: AcceptedCall,
         approved: list[Finding],
-        now: Terms,
-    ) -> Tool[Invocation]:
+        now: SessionConfig,
+    ) -> Tool[ToolContext]:
         """A person takes long enough for the tool, scope, rules, backend or directory to change."""
         then, cwd = passage.terms, passage.cwd
         has_same_rules = now.policy is then.policy and now.scope.plan_mode == then.scope.plan_mode
@@ -235,7 +237,7 @@ class Gate:
         return same
 
     def _beyond_the_proposal(
-        self, passage: Passage, tool: Tool[Invocation], findings: list[Finding]
+        self, passage: CallState, tool: Tool[ToolContext], findings: list[Finding]
     ) -> list[Finding]:
         """Applying it approves what was proposed. Whatever has been found since is asked about."""
         binding = Binding.model_validate_json(self._claimed.binding or "{}")
@@ -246,10 +248,10 @@ class Gate:
             raise CallFailedError("tool_unavailable", message, started=False)
         return [it for it in findings if it.decision == "ask" and it.rule not in binding.rules]
 
-    def _is_applying(self, call: Invocation) -> bool:
+    def _is_applying(self, call: ToolContext) -> bool:
         return self._claimed.proposal is not None and not call.nested
 
-    def _conclude(self, passage: Passage, result: Result) -> Result:
+    def _conclude(self, passage: CallState, result: Result) -> Result:
         facts = passage.facts
         if result.status == "denied":  # the guest may have refused a path
             facts["decision"] = "deny"
@@ -265,7 +267,7 @@ class Gate:
         return result
 
 
-def _examine(passage: Passage, tool: Tool[Invocation] | None) -> Examined:
+def _examine(passage: CallState, tool: Tool[ToolContext] | None) -> Examined:
     """Also notes the call's summary, and lets go of the arguments as they came."""
     text = passage.arguments() if callable(passage.arguments) else passage.arguments
     payloads = () if tool is None else ("arguments",) if tool.name == "tool_call" else tool.payloads
@@ -275,7 +277,7 @@ def _examine(passage: Passage, tool: Tool[Invocation] | None) -> Examined:
     return found
 
 
-def _is_exact(passage: Passage) -> bool:
+def _is_exact(passage: CallState) -> bool:
     """A program gets what comes from its own environment unmasked, because it may write that back."""
     return passage.call.nested and passage.ran is not None and passage.ran.call.tool in _IN_THE_ENVIRONMENT
 

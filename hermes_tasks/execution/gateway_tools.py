@@ -7,18 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hermes_tasks.catalog.registry import Shelf
+from hermes_tasks.catalog.registry import ToolRegistry
 from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.common.budget import reserve
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import parse_if_small
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.execution.active_calls import RunningCalls
+from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.functions import value_of
 from hermes_tasks.model.listing import GATEWAY
-from hermes_tasks.model.reasons import CHECK_FIRST, ending
+from hermes_tasks.model.reasons import CHECK_FIRST, call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import gateway_tools
 from hermes_tasks.store.calls import ClaimedSession
@@ -34,24 +34,24 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Supply:
-    shelf: Shelf[Any] | None
+    shelf: ToolRegistry[Any] | None
     origin = GATEWAY
     problem = None
     needs_credentials = False
 
-    def ready(self, cancellation: Cancellation, patience: float = 0) -> Shelf[Any] | None:
+    def ready(self, cancellation: CancelScope, patience: float = 0) -> ToolRegistry[Any] | None:
         return self.shelf
 
     def unavailable(self) -> CallFailedError:
         return _gone(started=False)
 
 
-class Errands:
-    def __init__(self, store: Store, running: RunningCalls, lease: Callable[[], str]) -> None:
+class GatewayToolProxy:
+    def __init__(self, store: Store, running: ActiveCalls, lease: Callable[[], str]) -> None:
         self._store = store
         self._running = running
         self._lease = lease
-        self._shelves: dict[str, Shelf[Any]] = {}
+        self._shelves: dict[str, ToolRegistry[Any]] = {}
         """By digest, since many sessions have the same tools. The last one used comes last."""
         self._lock = threading.Lock()
 
@@ -63,7 +63,7 @@ class Errands:
                 digest, listings = gateway_tools.tools_of(self._store, session.key)
             except BrokerUnavailableError:
                 return [_Supply(None)]
-            shelf = self._shelves.get(digest) or Shelf(GATEWAY, "", listings, self._run)
+            shelf = self._shelves.get(digest) or ToolRegistry(GATEWAY, "", listings, self._run)
             for name, reason in shelf.refused.items():
                 logger.warning("The gateway's tool %s is refused. %s", name, reason)
         with self._lock:
@@ -72,7 +72,7 @@ class Errands:
                 del self._shelves[next(iter(self._shelves))]
         return [_Supply(shelf)]
 
-    def _run(self, name: str, _identity: str, call: Invocation, arguments: Arguments) -> Any:
+    def _run(self, name: str, _identity: str, call: ToolContext, arguments: Arguments) -> Any:
         woken = threading.Event()
         with (
             call.cancellation.child(call.profile.tools.gateway_timeout) as limit,
@@ -100,9 +100,9 @@ class Errands:
             started = progress.state != "withdrawn"
             if progress.state != "lost" and time.monotonic() < give_up_at and not limit.reason:
                 limit.cancel(call.cancellation.reason or "requested")  # Redis has heard of a cancel first
-            raise ending(limit.reason, started=started) if limit.reason else _gone(started=started)
+            raise call_error(limit.reason, started=started) if limit.reason else _gone(started=started)
 
-    def _outcome(self, call: Invocation, progress: Progress) -> Payload:
+    def _outcome(self, call: ToolContext, progress: Progress) -> Payload:
         if progress.outcome:
             return Payload(progress.outcome.encode())
 
@@ -115,7 +115,7 @@ class Errands:
         except (BrokerUnavailableError, CallFailedError):
             outcome = Payload()
         if not outcome.size:
-            raise ending(reason) if (reason := call.cancellation.reason) else _gone(started=True)
+            raise call_error(reason) if (reason := call.cancellation.reason) else _gone(started=True)
         return outcome
 
     def _step(self, call_id: str, *new: Any, withdraws: bool = False) -> Progress | None:

@@ -8,10 +8,10 @@ from tempfile import SpooledTemporaryFile
 from typing import NamedTuple
 
 from hermes_tasks.common.budget import reserve
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
-from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.execution.recorder import Journal
+from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB
 from hermes_tasks.model.result import CallFailedError, Message, Proposal, Result
 from hermes_tasks.policy.calls import AcceptedCall
@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
 class Proposals:
     """Keeps them in one file while the program runs. `until_stored` is closed once the result is stored."""
 
-    def __init__(self, journal: Journal, until_stored: ExitStack) -> None:
+    def __init__(self, journal: CallRecorder, until_stored: ExitStack) -> None:
         self._journal = journal
         self._until_stored = until_stored
         self._entries: list[_Entry] = []
@@ -71,14 +71,14 @@ class Proposals:
             self._entries.append(entry)
         return Result(status="proposed", value={"proposed": True, "id": call.call_id})
 
-    def attach(self, result: Result, call: Invocation) -> Result:
+    def attach(self, result: Result, call: ToolContext) -> Result:
         if not self._entries:
             return result
         if result.status not in ("ok", "proposed"):
             notice = "The program did not succeed, so none of its calls is proposed."
             return result.model_copy(update={"notices": [*result.notices, notice]})
         size = 3 * self._argument_bytes + 12 * self._shown_bytes
-        never = Cancellation.never(call.cancellation.owner)  # the program has succeeded, whatever comes now
+        never = CancelScope.never(call.cancellation.owner)  # the program has succeeded, whatever comes now
         self._until_stored.enter_context(reserve(size, never))
         self._until_stored.callback(self._journal.proposed.clear)  # the journal can outlive the call
         self._file.seek(0)

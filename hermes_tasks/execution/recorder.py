@@ -25,17 +25,17 @@ DELAY_PER_WRITE_SECONDS = 0.001
 logger = logging.getLogger(__name__)
 
 
-class Postman:
+class AuditFlusher:
     """Sends what journals have waiting, from threads that no call waits for."""
 
     def __init__(self) -> None:
-        self._due: list[tuple[float, int, Journal]] = []
+        self._due: list[tuple[float, int, CallRecorder]] = []
         self._order = itertools.count()
         self._changed = threading.Condition()
         for _ in range(SENDERS):
             threading.Thread(target=self._deliver, name="postman", daemon=True).start()
 
-    def visit(self, journal: "Journal", at: float) -> None:
+    def visit(self, journal: "CallRecorder", at: float) -> None:
         with self._changed:
             heapq.heappush(self._due, (at, next(self._order), journal))
             self._changed.notify()
@@ -48,7 +48,7 @@ class Postman:
             except Exception:  # this thread serves every session
                 logger.exception("A call's live events were held back")
 
-    def _next(self) -> "Journal":
+    def _next(self) -> "CallRecorder":
         with self._changed:
             while not self._due or self._due[0][0] > time.monotonic():
                 self._changed.wait(self._due[0][0] - time.monotonic() if self._due else None)
@@ -57,13 +57,13 @@ class Postman:
             return heapq.heappop(self._due)[2]
 
 
-class Journal:
+class CallRecorder:
     """Events never wait for Redis, and a result never waits for events: it takes along those that are left.
 
     No command is held up for an outage. What it reports meanwhile is sent later.
     """
 
-    def __init__(self, store: Store, postman: Postman, call_id: str, lease: str) -> None:
+    def __init__(self, store: Store, postman: AuditFlusher, call_id: str, lease: str) -> None:
         self.call_id = call_id
         self.lease = lease
         self.notices: list[str] = []

@@ -7,13 +7,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from hermes_tasks.catalog.manifest import offer_of
-from hermes_tasks.catalog.sources.manager import Library
+from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.snapshot import Snapshot
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.masking.masker import NO_MASK, Masker
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.scope import Scope
 from hermes_tasks.monitoring.logs import mask_in_logs
 from hermes_tasks.policy.hooks import Hooks
@@ -25,18 +25,18 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Fixtures:
+class WorkerServices:
     """What a worker has for as long as it runs."""
 
-    built_in: dict[str, Tool[Invocation]]
-    library: Library
+    built_in: dict[str, Tool[ToolContext]]
+    library: SourceManager
     hooks: Hooks
     own_paths: tuple[Path, ...]
     secrets: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Terms:
+class SessionConfig:
     """All that governs one session's calls."""
 
     settings: Settings
@@ -46,10 +46,10 @@ class Terms:
     """A copy of the profile's, so that a call can add secrets to it."""
 
 
-class Version:
+class LoadedConfig:
     """One snapshot, with all that is worked out from it. Nothing of it outlives a change."""
 
-    def __init__(self, snapshot: Snapshot, fixtures: Fixtures) -> None:
+    def __init__(self, snapshot: Snapshot, fixtures: WorkerServices) -> None:
         self.snapshot = snapshot
         self.offers = offers = {
             name: offer_of(it, fixtures.built_in.values()) for name, it in snapshot.served.items()
@@ -74,13 +74,13 @@ class Version:
             logger.warning("%s", warning)
         fixtures.library.follow({name: it.profile for name, it in served.items()})
 
-    def terms(self, profile: str, session: ClaimedSession, selections: str) -> Terms:
+    def terms(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
         settings = self.settings(profile).overridden(session.cwd, session.image)
         policy = self._policy(profile, session.cwd)
         scope = self._scope(profile, selections, bool(session.gateway_tools))
-        return Terms(settings, scope, policy, self.masks[profile].for_session(session.secret))
+        return SessionConfig(settings, scope, policy, self.masks[profile].for_session(session.secret))
 
     def settings(self, profile: str) -> Settings:
         if profile not in self.snapshot.served:
-            raise ending("no_worker", started=False)
+            raise call_error("no_worker", started=False)
         return self.snapshot.served[profile]

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.budget import reserve
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, Unparsed, json_chunks
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import cut_middle, well_formed
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.masking.masker import Masker
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallError, CallFailedError, Result
 from hermes_tasks.offload.inline import checkpoint, turn
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
@@ -49,8 +49,8 @@ class _Bounds(NamedTuple):
     is_exact: bool
 
 
-def within_bounds(
-    result: Result, call: Invocation, *, is_whole: bool = False, is_exact: bool = False
+def sanitize_result(
+    result: Result, call: ToolContext, *, is_whole: bool = False, is_exact: bool = False
 ) -> Result:
     """With `is_whole` no text is cut. With `is_exact` only the error and the notices are masked.
 
@@ -67,7 +67,7 @@ def within_bounds(
         return run_in_child(work, call.cancellation, what, limits, is_small=answer.data.size <= _SMALL_BYTES)
     except CallFailedError as error:
         reason = call.cancellation.reason
-        return _bounded((ending(reason) if reason else error).result(), bounds)
+        return _bounded((call_error(reason) if reason else error).result(), bounds)
 
 
 def _read_and_bound(answer: Unparsed, bounds: _Bounds) -> Result:
@@ -103,7 +103,7 @@ def parsed_for_hooks(result: Result, owner: str) -> Iterator[Result]:
         )
         raise CallFailedError("limit_exceeded", message, limit="result", started=True)
     size = 9 * value.json.size + value.value_count * _BYTES_PER_VALUE
-    with reserve(size, Cancellation.never(owner)):  # hooks see the result of a cancelled call too
+    with reserve(size, CancelScope.never(owner)):  # hooks see the result of a cancelled call too
         yield result.model_copy(update={"value": json.loads(value.json.text())})
 
 
@@ -137,7 +137,7 @@ def _too_large() -> Result:
     return CallFailedError("limit_exceeded", message, limit="result").result()
 
 
-def longest_text(call: Invocation) -> int:
+def longest_text(call: ToolContext) -> int:
     return max(call.profile.tool_output.max_bytes, call.profile.file_read_max_chars) + _SLACK_CHARS
 
 

@@ -4,31 +4,31 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hermes_tasks.catalog import entries
-from hermes_tasks.catalog.embeddings import Meanings
+from hermes_tasks.catalog.embeddings import EmbeddingCache
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.catalog.view import Supply, View
+from hermes_tasks.catalog.view import ToolProvider, View
 from hermes_tasks.common.text import shorten, suggest
-from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.execution.runtime_config import Terms
+from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.toolsets import BRIDGE, PROGRAMS, RESERVED
 from hermes_tasks.policy.scope import Reach, reach
 
 
-class Finder:
+class ToolResolver:
     def __init__(
         self,
-        built_in: Mapping[str, Tool[Invocation]],
-        supplies: Callable[[], Sequence[Supply]],
-        terms_now: Callable[[], Terms],
-        meanings: Meanings,
+        built_in: Mapping[str, Tool[ToolContext]],
+        supplies: Callable[[], Sequence[ToolProvider]],
+        terms_now: Callable[[], SessionConfig],
+        meanings: EmbeddingCache,
     ) -> None:
         self._built_in = built_in
         self._supplies = supplies
         self._terms_now = terms_now
         self._meanings = meanings
 
-    def tool(self, call: Invocation, name: str, terms: Terms, allowed: Reach) -> Tool[Invocation]:
+    def tool(self, call: ToolContext, name: str, terms: SessionConfig, allowed: Reach) -> Tool[ToolContext]:
         """A tool that is out of scope looks like one that does not exist."""
         if name in allowed.built_in:
             return self._built_in[name]
@@ -58,7 +58,7 @@ class Finder:
         scope = self._terms_now().scope
         return [*(it for it in scope.tools if it not in PROGRAMS), *(it.namespace for it in scope.sources)]
 
-    def search(self, call: Invocation, query: str, limit: int) -> dict[str, Any]:
+    def search(self, call: ToolContext, query: str, limit: int) -> dict[str, Any]:
         terms = self._terms_now()
         view, settings = self._view(call, terms), terms.settings.profile.tools.tool_search
         shelves = view.shelves()
@@ -80,12 +80,12 @@ class Finder:
             found = [self._built_in[query], *found][:limit]
         return value | {"matches": list(map(entries.match, found))}
 
-    def describe(self, call: Invocation, name: str, form: str) -> dict[str, Any]:
+    def describe(self, call: ToolContext, name: str, form: str) -> dict[str, Any]:
         terms = self._terms_now()
         allowed = reach(terms.scope, call.made_by, is_bridged=call.made_by == "python")
         return entries.description(self.tool(call, name, terms, allowed), form)
 
-    def _view(self, call: Invocation, terms: Terms) -> View:
+    def _view(self, call: ToolContext, terms: SessionConfig) -> View:
         return View(self._supplies(), terms.scope, call.cancellation)
 
 

@@ -8,18 +8,18 @@ from urllib.parse import quote, unquote
 
 from pydantic import Field
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.guest_connection import Channel, Frame
-from hermes_tasks.environments.invocation import Invocation
-from hermes_tasks.environments.replies import GarbageError, Packed, read_as
-from hermes_tasks.execution.recorder import Journal
-from hermes_tasks.execution.sanitize import within_bounds
+from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.environments.replies import Packed, ProtocolError, read_as
+from hermes_tasks.execution.recorder import CallRecorder
+from hermes_tasks.execution.sanitize import sanitize_result
 from hermes_tasks.guest.archive import CHUNK, WINDOW
 from hermes_tasks.model.result import CallFailedError, Message, Result
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.transfer_channel import BEAT_SECONDS, Conduit
+from hermes_tasks.store.transfer_channel import BEAT_SECONDS, TransferChannel
 
 MAX_SILENT_BEATS = 15
 UNHEARD_BEAT = 4
@@ -40,7 +40,7 @@ class _Done(Message):
 
 
 def transfer(
-    store: Store, claimed: ClaimedCall, call: Invocation, journal: Journal, *, plan_mode: bool
+    store: Store, claimed: ClaimedCall, call: ToolContext, journal: CallRecorder, *, plan_mode: bool
 ) -> Result:
     """It is the gateway's act and not a model's, so it passes no gate. Its paths come percent-encoded."""
     asked = {key: unquote(it, errors="surrogateescape") for key, it in json.loads(claimed.arguments).items()}
@@ -65,15 +65,15 @@ def transfer(
         result = error.result()
     if result.status == "denied":
         facts["decision"] = "deny"
-    return within_bounds(result, call)
+    return sanitize_result(result, call)
 
 
 class _Relay:
-    def __init__(self, store: Store, call: Invocation, limit: Cancellation) -> None:
+    def __init__(self, store: Store, call: ToolContext, limit: CancelScope) -> None:
         self._store = store
         self._call = call
         self._limit = limit
-        self._conduit: Conduit | None = None
+        self._conduit: TransferChannel | None = None
         self._failure: CallFailedError | None = None
         # Counted in beats, so that a worker that stood still does not blame its client.
         self._silent_beats = self._still_beats = self._position = 0
@@ -94,14 +94,14 @@ class _Relay:
         moved, conduit = read_as(_Moved, message), self._conduit
         if conduit is None:  # its first message only says that it is ready
             self._channel = channel
-            self._conduit = Conduit(self._store.address, self._call.id, "worker")
+            self._conduit = TransferChannel(self._store.address, self._call.id, "worker")
             self._conduit.open(self._from_client, self._on_beat)
         elif (moved.data or moved.taken > conduit.taken) and not self._limit.reason:
             if moved.taken > conduit.received or conduit.sent - conduit.taken_there >= WINDOW:
-                raise GarbageError
+                raise ProtocolError
             conduit.send(moved.data, moved.taken)
 
-    def _from_client(self, conduit: Conduit, data: bytes) -> None:
+    def _from_client(self, conduit: TransferChannel, data: bytes) -> None:
         self._silent_beats = 0
         if conduit.is_broken:
             self._fail(CallFailedError("tool_failed", _CUT_OFF))
@@ -109,7 +109,7 @@ class _Relay:
             packed = b2a_base64(data, newline=False).decode()
             self._channel.send({"op": "reply", "data": packed, "taken": conduit.taken_there})
 
-    def _on_beat(self, conduit: Conduit, is_heard: bool) -> None:
+    def _on_beat(self, conduit: TransferChannel, is_heard: bool) -> None:
         self._silent_beats += UNHEARD_BEAT if conduit.has_met and not is_heard else 1
         position, patience = conduit.taken + conduit.taken_there, self._call.profile.terminal.timeout
         self._still_beats = self._still_beats + 1 if position == self._position else 0

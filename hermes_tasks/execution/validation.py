@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.schema import Checked, Schema, TooCostlyError
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.masking.masker import Masker, holds_a_mask
 from hermes_tasks.masking.secret_assignments import assigned_secrets
@@ -52,7 +52,7 @@ class Examined:
     payloads: dict[str, Payload] = field(default_factory=dict)
 
 
-def examine(text: str | Payload, expected: Expected, cancellation: Cancellation) -> Examined:
+def examine(text: str | Payload, expected: Expected, cancellation: CancelScope) -> Examined:
     if len(text) <= INLINE_BYTES:
         cheaply = partial(_examine, text, expected, only_if_cheap=True)
         with suppress(TooCostlyError, inline.NotInlineError):

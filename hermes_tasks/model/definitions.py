@@ -5,13 +5,13 @@ Nothing in them depends on which sources are up or what they list, so a prompt t
 
 from typing import Any, Literal, get_args
 
-from hermes_tasks.model.scope import Offer, Scope, ToolOffer
+from hermes_tasks.model.scope import ManifestEntry, Scope, ToolManifest
 
 Format = Literal["openai", "openai-responses", "anthropic", "mcp"]
 MOST_NAMESPACE_CHARS = 600
 
 
-def definitions(offer: Offer, scope: Scope, form: Format) -> list[dict[str, Any]]:
+def definitions(offer: ToolManifest, scope: Scope, form: Format) -> list[dict[str, Any]]:
     if form not in get_args(Format):
         raise ValueError(f"The format is one of {', '.join(get_args(Format))}, and not {form!r}.")
     by_name = {tool.name: tool for tool in offer.tools}
@@ -27,7 +27,7 @@ def definitions(offer: Offer, scope: Scope, form: Format) -> list[dict[str, Any]
     return [{"type": "function", "function": it} for it in plain] if form == "openai" else plain
 
 
-def description(tool: ToolOffer, offer: Offer, scope: Scope) -> str:
+def description(tool: ManifestEntry, offer: ToolManifest, scope: Scope) -> str:
     if tool.name == "execute_code":
         return f"{tool.description}\n\n{_helpers(offer, scope)}"
     if tool.name == "tool_search" and scope.sources:
@@ -38,7 +38,7 @@ def description(tool: ToolOffer, offer: Offer, scope: Scope) -> str:
     return tool.description
 
 
-def _helpers(offer: Offer, scope: Scope) -> str:
+def _helpers(offer: ToolManifest, scope: Scope) -> str:
     helpers = [f"- {it.helper}" for it in offer.tools if it.name in scope.helpers]
     heading = (
         "Having this tool grants these tools inside programs, as functions that need no import. "

@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB, encode_arguments
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.listing import Listing
@@ -38,7 +38,7 @@ class Context:
     profile: str
     session: str
     call_id: str
-    _cancellation: Cancellation = field(default_factory=Cancellation, repr=False)
+    _cancellation: CancelScope = field(default_factory=CancelScope, repr=False)
     _use_ticket: Callable[[str, str], Result] = field(default=_no_ticket, repr=False)
 
     @property
@@ -191,7 +191,7 @@ def value_of(outcome: bytes) -> Any:
     return facts["value"]
 
 
-async def _until_cancelled(work: Awaitable[Any], cancellation: Cancellation) -> Any:
+async def _until_cancelled(work: Awaitable[Any], cancellation: CancelScope) -> Any:
     task = asyncio.ensure_future(work)
     with cancellation.listening(lambda _: task.get_loop().call_soon_threadsafe(task.cancel)):
         return await task

@@ -41,7 +41,7 @@ def overloaded(limit: str, most: int, retry_after: int) -> CallFailedError:
     return CallFailedError("overloaded", message, limit=limit, retry_after=retry_after, started=False)
 
 
-def ending(reason: str, *, started: bool = True, value: dict[str, Any] | None = None) -> CallFailedError:
+def call_error(reason: str, *, started: bool = True, value: dict[str, Any] | None = None) -> CallFailedError:
     code, message = _ENDINGS.get(reason, _ENDINGS["requested"])
     if not started:
         message += " Nothing was run."

@@ -1,4 +1,4 @@
-"""Which tools a session may call. The client and the worker work it out in the same way, from an `Offer`."""
+"""Which tools a session may call. The client and the worker both work it out from a `ToolManifest`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Selection(Message):
             depth=depth,
         )
 
-    def check(self, offer: "Offer | None", gateway_tools: bool) -> None:
+    def check(self, offer: "ToolManifest | None", gateway_tools: bool) -> None:
         toolsets = offer.toolsets if offer else TOOLSETS
         caveat = "" if offer else " Only the built-in ones are known until a worker has started."
         for name in [*(self.toolsets or []), *self.disabled_toolsets]:
@@ -71,7 +71,7 @@ def may_have(origin: Origin, name: str) -> bool:
     return is_possible and not (origin.kind == "plugin" and name.startswith(MCP_PREFIX))
 
 
-class ToolOffer(Message):
+class ManifestEntry(Message):
     name: str
     description: str
     parameters: dict[str, Any]
@@ -102,11 +102,11 @@ class Scope:
         return set(names).intersection(*partial) - self.disabled if origin in self.sources else set()
 
 
-class Offer(Message):
+class ToolManifest(Message):
     """A profile as its workers publish it. It holds no secret."""
 
     version: int = FORMAT
-    tools: list[ToolOffer]
+    tools: list[ManifestEntry]
     toolsets: dict[str, list[str]]
     ceilings: list[Selection]
     """The profile's own toolsets, and those of the pool's policy."""

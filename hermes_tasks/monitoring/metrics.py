@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.execution.observer import Observer
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import Result
@@ -44,24 +44,26 @@ class CallMetrics(Observer):
         self._named: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
-    def started(self, call: Invocation, tool: Tool[Invocation] | None, waited_seconds: float) -> None:
+    def started(self, call: ToolContext, tool: Tool[ToolContext] | None, waited_seconds: float) -> None:
         self._waits.labels(*self._labels(call, tool)).observe(waited_seconds)
 
-    def answered(self, call: Invocation, choice: str, waited_seconds: float) -> None:
+    def answered(self, call: ToolContext, choice: str, waited_seconds: float) -> None:
         self._answers.labels(call.profile_name, choice).inc()
         if choice != "granted":
             self._answer_waits.labels(call.profile_name).observe(waited_seconds)
 
-    def ended(self, call: Invocation, tool: Tool[Invocation] | None, result: Result, seconds: float) -> None:
+    def ended(
+        self, call: ToolContext, tool: Tool[ToolContext] | None, result: Result, seconds: float
+    ) -> None:
         labels, code = self._labels(call, tool), result.error.code if result.error else ""
         self._durations.labels(*labels).observe(seconds)
         self._calls.labels(*labels, str(call.nested).lower(), result.status, code).inc()
 
-    def _labels(self, call: Invocation, tool: Tool[Invocation] | None) -> tuple[str, str, str]:
+    def _labels(self, call: ToolContext, tool: Tool[ToolContext] | None) -> tuple[str, str, str]:
         name = "(unknown)" if tool is None else self._name(call.profile_name, tool)
         return name, call.profile_name, call.profile.terminal.backend
 
-    def _name(self, profile: str, tool: Tool[Invocation]) -> str:
+    def _name(self, profile: str, tool: Tool[ToolContext]) -> str:
         if not tool.is_deferred:
             return tool.name
         with self._lock:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 
 T = TypeVar("T")
 CPU_SECONDS = 0.025
@@ -34,7 +34,7 @@ class NotInlineError(BaseException):
     """The work needs a child process after all. It is no `Exception`, so that the work does not catch it."""
 
 
-def run(work: Callable[[], T], cancellation: Cancellation) -> T:
+def run(work: Callable[[], T], cancellation: CancelScope) -> T:
     """Raises `NotInlineError` if the work is slow, or if a cancel or `_WAIT_SECONDS` ends its wait."""
     owner = cancellation.owner
     if _is_barred(owner):
@@ -61,7 +61,7 @@ def run_briefly(work: Callable[[], T]) -> T:
 
 
 @contextmanager
-def turn(cancellation: Cancellation, timeout: float = math.inf) -> Iterator[bool]:
+def turn(cancellation: CancelScope, timeout: float = math.inf) -> Iterator[bool]:
     """Waits for the turn, and yields whether it has it. A cancel or the timeout ends the wait without it."""
     deadline = time.monotonic() + timeout
     with _finding_session_lock:
@@ -82,7 +82,7 @@ def checkpoint() -> None:
         raise NotInlineError
 
 
-def _acquire(lock: threading.Lock, cancellation: Cancellation, deadline: float) -> bool:
+def _acquire(lock: threading.Lock, cancellation: CancelScope, deadline: float) -> bool:
     while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
         if cancellation.reason or time.monotonic() > deadline:
             return False

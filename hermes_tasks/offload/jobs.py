@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Literal, TypeVar, cast
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import child, inline, messages
 from hermes_tasks.offload.child import MIB, Limits
@@ -54,7 +54,7 @@ class ChildFailedError(CallFailedError):
 
 def run_in_child(
     work: "partial[T]",
-    cancellation: Cancellation,
+    cancellation: CancelScope,
     what: str,
     limits: Limits = _DEFAULT_LIMITS,
     *,
@@ -86,7 +86,7 @@ def run_in_child(
 
 
 def _attempt(
-    work: "partial[T]", cancellation: Cancellation, what: str, imports: Sequence[str], limits: Limits
+    work: "partial[T]", cancellation: CancelScope, what: str, imports: Sequence[str], limits: Limits
 ) -> T:
     try:
         with closing(server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
@@ -113,7 +113,7 @@ def _exception(kind: type[Exception], arguments: tuple[Any, ...], attributes: di
 
 
 def _exchange(
-    process: Child, work: object, limits: Limits, cancellation: Cancellation
+    process: Child, work: object, limits: Limits, cancellation: CancelScope
 ) -> tuple[Any, ...] | None:
     """Returns None if the child ends without an answer."""
     stream = _Stream(process.socket, cancellation)
@@ -131,7 +131,7 @@ def _exchange(
 class _Stream(io.RawIOBase):
     """A socket as a file whose waits end at a call's deadline."""
 
-    def __init__(self, connection: socket.socket, cancellation: Cancellation) -> None:
+    def __init__(self, connection: socket.socket, cancellation: CancelScope) -> None:
         connection.setblocking(False)
         self._connection = connection
         self._cancellation = cancellation

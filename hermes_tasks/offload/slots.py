@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 
 _MOST_REMEMBERED = 1000
 _HALF_LIFE_SECONDS = 60
@@ -34,7 +34,7 @@ class Slots:
         self._lock = threading.Lock()
 
     @contextmanager
-    def holding(self, count: int, cancellation: Cancellation, *, wait: bool = True) -> Iterator[bool]:
+    def holding(self, count: int, cancellation: CancelScope, *, wait: bool = True) -> Iterator[bool]:
         """Yields whether it has the slots, which it always does if it may wait."""
         request = _Request(cancellation.owner, min(count, self._count // 2))
         with self._lock:

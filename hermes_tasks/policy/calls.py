@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hermes_tasks.common.budget import reserve
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, count_values
 from hermes_tasks.model.result import CallFailedError
@@ -53,7 +53,7 @@ class AcceptedCall:
         return self.as_json or as_json(self.call.arguments)
 
     def apply(
-        self, function: Callable[..., T], cancellation: Cancellation, *more: object, is_slow: bool = False
+        self, function: Callable[..., T], cancellation: CancelScope, *more: object, is_slow: bool = False
     ) -> T:
         """Calls `function` with the whole `ToolCall` and `more`, in a child process if the call is large.
 
@@ -71,7 +71,7 @@ class AcceptedCall:
         )
 
     @contextmanager
-    def whole(self, cancellation: Cancellation) -> Iterator[Callable[[], ToolCall]]:
+    def whole(self, cancellation: CancelScope) -> Iterator[Callable[[], ToolCall]]:
         """Reserves the memory for the whole call on the worker's heap, and gives a function that loads it."""
         if self.as_json is None:
             yield lambda: self.call

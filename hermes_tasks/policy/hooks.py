@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, get_args
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import ToolDecision
 from hermes_tasks.model.errors import ConfigError
@@ -39,7 +39,7 @@ class Hooks:
             for stage, function in found.items():
                 self._by_stage[stage] += [(point.name, function)] if callable(function) else []
 
-    def before(self, call: AcceptedCall, cancellation: Cancellation) -> list[Opinion]:
+    def before(self, call: AcceptedCall, cancellation: CancelScope) -> list[Opinion]:
         """A call that is too large for the hooks is refused here, even if they only see results."""
         if not any(self._by_stage.values()):
             return []
@@ -48,7 +48,7 @@ class Hooks:
 
     def objection(self, call: AcceptedCall, result: Result, owner: str) -> str | None:
         """Why the result is to be withheld. They see that of a cancelled call too."""
-        cancellation = Cancellation.never(owner)
+        cancellation = CancelScope.never(owner)
         try:
             with call.whole(cancellation) as load:
                 opinions = list(self._consult("post_call", ("allow", "deny"), cancellation, load(), result))
@@ -61,7 +61,7 @@ class Hooks:
         return bool(self._by_stage["post_call"])
 
     def _consult(
-        self, stage: str, valid: tuple[str, ...], cancellation: Cancellation, *arguments: object
+        self, stage: str, valid: tuple[str, ...], cancellation: CancelScope, *arguments: object
     ) -> Iterator[Opinion]:
         for name, function in self._by_stage[stage]:
             try:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.config.guarding import Rule, ToolDecision
 from hermes_tasks.config.settings import Settings
@@ -36,7 +36,7 @@ class Situation:
     """What is known of a call's session. The functions ask its environment."""
 
     plan_mode: bool
-    cancellation: Cancellation
+    cancellation: CancelScope
     cwd: Callable[[], str]
     process: Callable[[str], tuple[Payload, str, str]]
     """Gives a background process's command, its first directory and the last of its input."""
@@ -117,7 +117,7 @@ class Policy:
         return []
 
     def _with_tirith(
-        self, findings: list[Finding], command: Payload, cancellation: Cancellation
+        self, findings: list[Finding], command: Payload, cancellation: CancelScope
     ) -> list[Finding]:
         if not self._tirith or gravest(findings).decision == "block":
             return findings

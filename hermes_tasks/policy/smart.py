@@ -3,7 +3,7 @@
 import logging
 from typing import Literal
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.guarding import ApprovalModel
 from hermes_tasks.policy.timeouts import patiently
 
@@ -17,7 +17,7 @@ _CHOICES: dict[str, Literal["once", "deny"]] = {"APPROVE": "once", "DENY": "deny
 logger = logging.getLogger(__name__)
 
 
-def opinion(model: ApprovalModel, text: str, cancellation: Cancellation) -> Literal["once", "deny"] | None:
+def opinion(model: ApprovalModel, text: str, cancellation: CancelScope) -> Literal["once", "deny"] | None:
     """None leaves it to a person."""
     if not (model.base_url and model.model):
         return None

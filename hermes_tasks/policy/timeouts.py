@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.threads import in_background
 
 T = TypeVar("T")
 
 
-def patiently(work: Callable[[], T], seconds: float, cancellation: Cancellation) -> T:
+def patiently(work: Callable[[], T], seconds: float, cancellation: CancelScope) -> T:
     """Raises what it raises, or `TimeoutError` after `seconds` or a cancel. It is then left to itself."""
     outcome = in_background("policy", work)
     with cancellation.child(seconds) as limit:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from hermes_tasks.common.budget import reserve
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import Security
@@ -34,7 +34,7 @@ def find(security: Security) -> str | None:
     return shutil.which(path) if path == "tirith" else os.path.expanduser(path)
 
 
-def scan(program: str, command: Payload, seconds: float, cancellation: Cancellation) -> list[Finding]:
+def scan(program: str, command: Payload, seconds: float, cancellation: CancelScope) -> list[Finding]:
     """Even what it would block is only asked about, since its rules are not ours to vouch for."""
     try:
         done = patiently(partial(_check, program, command, seconds), seconds + 1, cancellation)

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.encoded import result_chunks
-from hermes_tasks.model.reasons import ending, overloaded
+from hermes_tasks.model.reasons import call_error, overloaded
 from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result
 from hermes_tasks.store.packing import STREAMS, pack, pack_result, unpack, unpack_result
 
@@ -127,5 +127,5 @@ def _ended(reason: str, worker: str | None, details: Any = None) -> Result:
     if reason == "overloaded":
         return overloaded(**details).result()
     # After a reset, that no worker is on record proves nothing.
-    result = ending(reason, started=worker is not None or reason == "broker_reset").result()
+    result = call_error(reason, started=worker is not None or reason == "broker_reset").result()
     return result.model_copy(update={"worker": worker})

@@ -55,7 +55,7 @@ class ForbiddenError(BrokerUnavailableError, StoreError):
     """The user may run scripts, and may not run a command in this one."""
 
 
-class Sighting(NamedTuple):
+class ClockSample(NamedTuple):
     """The broker as a reply showed it."""
 
     epoch: str = ""
@@ -77,7 +77,7 @@ class Store:
         is_binary: bool = False,
     ) -> None:
         self.address = address
-        self.sighting = Sighting()
+        self.sighting = ClockSample()
         self._last_reply = LastReply()
         self._pool = make_pool(address, connections, reply_seconds, self._last_reply, is_binary)
         self._redis = redis.Redis.from_pool(self._pool)
@@ -117,7 +117,7 @@ class Store:
         return self._without_caught_errors(script, reply)
 
     def note(self, epoch: str, milliseconds: int) -> None:
-        self.sighting = Sighting(epoch, milliseconds, time.monotonic())
+        self.sighting = ClockSample(epoch, milliseconds, time.monotonic())
 
     def ping(self) -> None:
         with self.commands() as commands:

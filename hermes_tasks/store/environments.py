@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hermes_tasks.model.reasons import ending, overloaded
+from hermes_tasks.model.reasons import call_error, overloaded
 from hermes_tasks.model.result import Message
 from hermes_tasks.store.connection import Store, log_store_error
 
 
-class Facts(Message):
+class EnvironmentSpec(Message):
     """What is fixed when an environment is made. No setting is among them, since any may hold a secret."""
 
     id: str
@@ -34,7 +34,7 @@ class Facts(Message):
         return self.persistent and self.borrowed is None
 
 
-class Record(Facts):
+class EnvironmentRecord(EnvironmentSpec):
     holder: str
     """The lease of the worker that last attached to it."""
     age_seconds: float
@@ -60,10 +60,10 @@ class SessionState(Message):
     was_deleted: bool
     cwd: str | None = None
     image: str | None = None
-    environment: Record | None = None
+    environment: EnvironmentRecord | None = None
 
 
-class Records:
+class EnvironmentStore:
     def __init__(self, store: Store, lease: Callable[[], str]) -> None:
         self.lease = lease
         self._store = store
@@ -71,19 +71,19 @@ class Records:
     def session(self, key: str, token: str) -> SessionState:
         return SessionState.model_validate_json(self._step("session", key, token))
 
-    def read(self, environment: str) -> Record | None:
+    def read(self, environment: str) -> EnvironmentRecord | None:
         return _record(self._step("read", environment))
 
-    def reserve(self, facts: Facts, destination: str) -> int:
+    def reserve(self, facts: EnvironmentSpec, destination: str) -> int:
         """Gives a fence."""
         reply = json.loads(self._step("reserve", facts.model_dump_json(), destination))
         if "is_elsewhere" in reply:
-            raise ending("workspace_unreachable", started=False)
+            raise call_error("workspace_unreachable", started=False)
         if "overload" in reply:
             raise overloaded(**reply["overload"])
         return int(reply["fence"])
 
-    def activate(self, environment: str, destination: str) -> Record | None:
+    def activate(self, environment: str, destination: str) -> EnvironmentRecord | None:
         """Makes it its session's, unless that is closed or another worker's by now: see `is_current`."""
         return _record(self._step("activate", environment, destination))
 
@@ -94,19 +94,19 @@ class Records:
         )
         return None if fence is None else int(fence)
 
-    def retire(self, environment: str, reason: str) -> Record | None:
+    def retire(self, environment: str, reason: str) -> EnvironmentRecord | None:
         """Gives None if it is not this worker's to retire."""
         return _record(self._step("retire", environment, reason))
 
     def remove(self, environment: str) -> None:
         self._step("remove", environment)
 
-    def due(self, places: Iterable[str]) -> list[Record]:
+    def due(self, places: Iterable[str]) -> list[EnvironmentRecord]:
         """Leaves out a record that is damaged, which expires by itself."""
         found = []
         for text in self._step("due", *places):
             try:
-                found.append(Record.model_validate_json(text))
+                found.append(EnvironmentRecord.model_validate_json(text))
             except ValidationError:
                 log_store_error(f"The record of the environment {json.loads(text).get('id')} is damaged.")
         return found
@@ -132,5 +132,5 @@ class Records:
         return self._store.run("environments", name, self.lease(), *arguments)
 
 
-def _record(text: str | None) -> Record | None:
-    return None if text is None else Record.model_validate_json(text)
+def _record(text: str | None) -> EnvironmentRecord | None:
+    return None if text is None else EnvironmentRecord.model_validate_json(text)

@@ -13,7 +13,7 @@ BEGINNING = "0-0"
 
 
 @dataclass(frozen=True)
-class Reading:
+class EventPage:
     state: Literal["unfinished", "done", "gone"]
     events: list[Event]
     seconds_left: float | None = None
@@ -33,15 +33,15 @@ def session_topic(store: Store, session: str) -> str:
     return store.key("session", session, "events")
 
 
-def read_result(store: Store, call_id: str, channel: str) -> Reading:
+def read_result(store: Store, call_id: str, channel: str) -> EventPage:
     return _reading(call_id, None, *store.run("await_result", call_id, channel, is_binary=True))
 
 
-def read_call(store: Store, call_id: str, channel: str, after: str) -> Reading:
+def read_call(store: Store, call_id: str, channel: str, after: str) -> EventPage:
     return _reading(call_id, after, *store.run("read_call_events", call_id, channel, after, is_binary=True))
 
 
-def read_session(store: Store, session: str, token: str, channel: str, after: str) -> Reading:
+def read_session(store: Store, session: str, token: str, channel: str, after: str) -> EventPage:
     reply = store.run("read_session_events", session, token, channel, after, is_binary=True)
     return _reading("", after, *reply)
 
@@ -54,14 +54,14 @@ def _reading(
     left: int | None = None,
     stored: bytes | None = None,
     has_gap: object = None,
-) -> Reading:
+) -> EventPage:
     """Without `after`, only the result is wanted."""
     found = [read_entry(cursor, kind, data) for cursor, (_, kind, _, data) in entries]
     if stored is not None:
         found += read_archive(stored, after, has_gap=bool(has_gap))
     events = [_event(call_id, *it) for it in found]
     result = events[-1].result if events and isinstance(events[-1], Finished) else None
-    return Reading(state.decode(), events, None if left is None else left / 1000, result)
+    return EventPage(state.decode(), events, None if left is None else left / 1000, result)
 
 
 def _event(call_id: str, cursor: str, kind: str, facts: dict[str, Any]) -> Event:

@@ -33,7 +33,7 @@ class Progress(NamedTuple):
     outcome_bytes: int = 0
 
 
-class Errand(NamedTuple):
+class GatewayCall(NamedTuple):
     session: str
     """The root's key."""
     profile: str
@@ -89,9 +89,9 @@ def take_outcome(store: Store, errand_id: str) -> Payload:
     return Payload(data or b"")
 
 
-def take(store: Store, errand_id: str, channel: str) -> Errand | None:
+def take(store: Store, errand_id: str, channel: str) -> GatewayCall | None:
     taken = store.run("take_errand", errand_id, channel)
-    return None if taken is None else Errand(*taken)
+    return None if taken is None else GatewayCall(*taken)
 
 
 def keep(store: Store, ids: Iterable[str]) -> list[str]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.environments import Facts
+from hermes_tasks.store.environments import EnvironmentSpec
 
 MAX_BYTES = 256 * 1024
 """The sessions that share an environment each get an equal part of it."""
@@ -12,7 +12,7 @@ FileVersion = tuple[str, int, int]
 """A path, a size, and a checksum or a modification time."""
 
 
-def save(store: Store, environment: Facts, by_shell: Mapping[str, Sequence[FileVersion]]) -> None:
+def save(store: Store, environment: EnvironmentSpec, by_shell: Mapping[str, Sequence[FileVersion]]) -> None:
     """Stores as many of each shell's versions as fit. The newest come last, and are preferred."""
     pairs: list[str] = []
     for shell, versions in by_shell.items():
@@ -22,13 +22,13 @@ def save(store: Store, environment: Facts, by_shell: Mapping[str, Sequence[FileV
         store.run("seen_files", "save", *_identity(environment), *pairs)
 
 
-def take(store: Store, environment: Facts) -> dict[str, list[FileVersion]]:
+def take(store: Store, environment: EnvironmentSpec) -> dict[str, list[FileVersion]]:
     """Removes what is stored, and returns it if this environment has the same files as the last."""
     pairs = store.run("seen_files", "take", *_identity(environment))
     return dict(zip(pairs[::2], map(json.loads, pairs[1::2]), strict=True))
 
 
-def _identity(environment: Facts) -> tuple[str, str, str]:
+def _identity(environment: EnvironmentSpec) -> tuple[str, str, str]:
     files = f"{environment.place} {environment.borrowed or ''}"
     return f"{environment.session}.{environment.token}", environment.id, files
 

@@ -18,7 +18,7 @@ BEAT_SECONDS = 1
 _HEADER = struct.Struct(">QQ")
 
 
-class Conduit:
+class TransferChannel:
     """One end. It has connections of its own, so that no other call waits behind a chunk."""
 
     def __init__(self, address: BrokerAddress, call_id: str, end: Literal["client", "worker"]) -> None:
@@ -36,8 +36,8 @@ class Conduit:
 
     def open(
         self,
-        on_message: Callable[["Conduit", bytes], object],
-        on_beat: Callable[["Conduit", bool], object] = lambda *_: None,
+        on_message: Callable[["TransferChannel", bytes], object],
+        on_beat: Callable[["TransferChannel", bool], object] = lambda *_: None,
     ) -> None:
         """`on_beat` is told whether anyone listens at the other end. Each has a thread of its own."""
 

@@ -9,12 +9,12 @@ from redis.exceptions import NoPermissionError, ResponseError
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.formats import FORMAT, NewerFormatError, OlderWorkersError
 from hermes_tasks.model.result import Message
-from hermes_tasks.model.scope import Offer
+from hermes_tasks.model.scope import ToolManifest
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.migration import earlier_workers
 
 
-class Identity(Message):
+class WorkerIdentity(Message):
     name: str
     seat: str
     """The same for a worker and its restarts, and for no two that are alive."""
@@ -23,7 +23,7 @@ class Identity(Message):
     pid: int
 
 
-class Served(Message):
+class ServedProfile(Message):
     backend: str
     destination: str
     """Where the profile's settings point."""
@@ -35,9 +35,9 @@ class Served(Message):
     """The profile's `limits`, as JSON."""
 
 
-class Service(Message):
+class WorkerManifest(Message):
     concurrency: int
-    profiles: dict[str, Served]
+    profiles: dict[str, ServedProfile]
     offers: dict[str, str]
     """Empty for a profile that it knows of and does not serve."""
     sources: str = "[]"
@@ -51,7 +51,7 @@ class Heartbeat(NamedTuple):
     """Where it has workspaces to list, measure or remove."""
 
 
-def join(store: Store, identity: Identity, service: Service, *, had_lease: bool) -> str:
+def join(store: Store, identity: WorkerIdentity, service: WorkerManifest, *, had_lease: bool) -> str:
     earlier = json.dumps(earlier_workers(store))
     lease = store.run("join", identity.model_dump_json(), service.model_dump_json(), int(had_lease), earlier)
     if lease is None:
@@ -59,7 +59,7 @@ def join(store: Store, identity: Identity, service: Service, *, had_lease: bool)
     return str(lease)
 
 
-def publish(store: Store, lease: str, service: Service) -> None:
+def publish(store: Store, lease: str, service: WorkerManifest) -> None:
     store.run("publish", lease, service.model_dump_json())
 
 
@@ -93,14 +93,14 @@ def request_sweeps(store: Store, spacing_seconds: float) -> None:
     store.run("request_sweeps", int(spacing_seconds * 1000))
 
 
-def offer(store: Store, profile: str, session: str = "") -> Offer | None:
+def offer(store: Store, profile: str, session: str = "") -> ToolManifest | None:
     published = store.run("read_offer", profile, session)
     if not published:
         return None
     facts = json.loads(published)
     if facts["version"] > FORMAT:
         raise NewerFormatError(f"What workers publish of the profile {profile}", facts["version"])
-    return Offer.model_validate(facts)
+    return ToolManifest.model_validate(facts)
 
 
 def known_profiles(store: Store) -> list[str] | None:

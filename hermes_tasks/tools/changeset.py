@@ -104,7 +104,7 @@ class Changeset:
         content.text = unmasked(self._mask, "".join(lines), content.original)
         if content.original is not None:  # Deleting a file and adding it again is writing over it.
             self._renames = [step for step in self._renames if step is not deletion]
-            content.text, content.encoding = file_format.in_the_manner_of(
+            content.text, content.encoding = file_format.encode_like(
                 content.original, content.text, self.notices
             )
         self._existing[path] = content

@@ -3,20 +3,20 @@
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 
 
-def _search(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _search(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     settings = call.profile.tools.tool_search
     limit = min(arguments.get("limit", settings.search_default_limit), settings.max_search_limit)
     return call.catalog.search(call, arguments["query"].strip(), limit)
 
 
-def _describe(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _describe(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     return call.catalog.describe(call, arguments["name"].strip(), arguments["format"])
 
 
-def _never_runs(call: Invocation, arguments: Arguments) -> None:
+def _never_runs(call: ToolContext, arguments: Arguments) -> None:
     raise AssertionError("The gate puts the target in its place.")
 
 

@@ -24,7 +24,7 @@ def sample_bytes(content: str) -> int:
     return MAX_EDIT_BYTES if has_mixed_endings or "\ufffd" in content else SAMPLE_BYTES
 
 
-def in_the_manner_of(old: File, content: str, notices: list[str]) -> tuple[str, str]:
+def encode_like(old: File, content: str, notices: list[str]) -> tuple[str, str]:
     """Returns the text to write, with any BOM, and its encoding."""
     bom, encoding = next((it for it in _ENCODINGS.items() if old.data.startswith(it[0])), (b"", "utf-8"))
     if old.encoding is None and not bom:

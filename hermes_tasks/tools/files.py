@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import Field, InstanceOf
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.offload.jobs import MIB, Limits
@@ -43,7 +43,7 @@ class Committed(Message):
 
 
 @contextmanager
-def editing(call: Invocation) -> Iterator[None]:
+def editing(call: ToolContext) -> Iterator[None]:
     """Waits for the session's other edits, for as long as the call may."""
     lock = call.environment().editing
     while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
@@ -54,7 +54,7 @@ def editing(call: Invocation) -> Iterator[None]:
         lock.release()
 
 
-def load(call: Invocation, wanted: dict[str, int | None]) -> Loaded:
+def load(call: ToolContext, wanted: dict[str, int | None]) -> Loaded:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
     request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "fence": call.fence}
     loaded = call.request("load", request, _Loaded)
@@ -63,7 +63,7 @@ def load(call: Invocation, wanted: dict[str, int | None]) -> Loaded:
     return Loaded(dict(zip(wanted, loaded.files, strict=True)), loaded.body)
 
 
-def work_out(call: Invocation, work: "partial[T]", size: int, *, is_small: bool) -> T:
+def work_out(call: ToolContext, work: "partial[T]", size: int, *, is_small: bool) -> T:
     """Runs a function of `planning` on `size` bytes of files, arguments and replacements."""
     limits = Limits(
         memory_bytes=(512 if size < 8 * MIB else 1024) * MIB,
@@ -75,7 +75,9 @@ def work_out(call: Invocation, work: "partial[T]", size: int, *, is_small: bool)
     return run_masking(call, work, "Nothing was changed: this edit", limits, is_small=is_small)
 
 
-def commit(call: Invocation, plan: Plan, unchanged: Iterable[File], *, overwrites: bool = False) -> Committed:
+def commit(
+    call: ToolContext, plan: Plan, unchanged: Iterable[File], *, overwrites: bool = False
+) -> Committed:
     """`overwrites` says that the session gave the whole content, and so knows all that the file now holds."""
     starts = range(0, plan.contents.size, _BASE64_CHUNK_BYTES)
     chunks = (b2a_base64(plan.contents.read(it, _BASE64_CHUNK_BYTES), newline=False) for it in starts)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import yaml
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.result import CallFailedError
@@ -75,7 +75,7 @@ def is_data(path: str) -> bool:
     return _extension(path) in _FORMATS.keys() - {".py"}
 
 
-def check(path: str, data: Payload, cancellation: Cancellation) -> Report:
+def check(path: str, data: Payload, cancellation: CancelScope) -> Report:
     """Never fails: a check that waits too long or is cancelled is reported as skipped."""
     left = cancellation.remaining()
     try:
@@ -88,7 +88,7 @@ def check(path: str, data: Payload, cancellation: Cancellation) -> Report:
         return _skipped(_OUT_OF_TIME)
 
 
-def judge(path: str, data: Payload, cancellation: Cancellation) -> Verdict:
+def judge(path: str, data: Payload, cancellation: CancelScope) -> Verdict:
     """Waits for a child as long as the call may, or fails, so the verdict depends on the data alone."""
     if report := _reason_to_skip(path, data.size):
         return Verdict(report)
@@ -101,7 +101,7 @@ def judge(path: str, data: Payload, cancellation: Cancellation) -> Verdict:
         return Verdict(_skipped(error.message))
 
 
-def check_written(plan: Plan, cancellation: Cancellation) -> dict[str, Report]:
+def check_written(plan: Plan, cancellation: CancelScope) -> dict[str, Report]:
     reports = {}
     with cancellation.child(2 * MAX_SECONDS) as limit:
         for path, place in plan.written.items():

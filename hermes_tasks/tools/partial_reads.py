@@ -1,12 +1,12 @@
 """Keeps a program from writing back the part of a file that it has read, as if that were the whole."""
 
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.contents import File
 from hermes_tasks.tools.window import Shown
 
 
-def note(call: Invocation, shown: Shown, *, wants_all: bool) -> None:
+def note(call: ToolContext, shown: Shown, *, wants_all: bool) -> None:
     # A hash, because a guest could send a path of any length.
     version = hash((shown.target, shown.value["file_size"]))
     if shown.has_cut_lines:
@@ -17,7 +17,7 @@ def note(call: Invocation, shown: Shown, *, wants_all: bool) -> None:
         call.partly_read.pop(version, None)
 
 
-def check(call: Invocation, name: str, file: File) -> None:
+def check(call: ToolContext, name: str, file: File) -> None:
     if state := call.partly_read.get(hash((file.target, file.size))):
         advice = "open the file directly" if state == "cut" else "read on until `truncated` is false"
         message = (

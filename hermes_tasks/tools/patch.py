@@ -6,7 +6,7 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.masking.masker import holds_a_mask
 from hermes_tasks.offload.jobs import Limits, run_in_child
 from hermes_tasks.tools import files, lint, planning
@@ -24,7 +24,7 @@ def _mode(arguments: Arguments) -> str | None:
     return "patch" if arguments.get("patch") and not arguments.get("old_string") else arguments.get("mode")
 
 
-def _rules(_: Invocation, arguments: Arguments) -> Iterator[str]:
+def _rules(_: ToolContext, arguments: Arguments) -> Iterator[str]:
     mode = _mode(arguments)
     for name in _REQUIRED.get(mode or "", ()):
         if name not in arguments:
@@ -35,7 +35,7 @@ def _rules(_: Invocation, arguments: Arguments) -> Iterator[str]:
         yield "'old_string' and 'new_string' are the same."
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     is_v4a = _mode(arguments) == "patch"
     with files.editing(call):
         loaded, plan = _plan_v4a(call, arguments["patch"]) if is_v4a else _plan_replacement(call, arguments)
@@ -45,7 +45,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     return {"success": True, **plan.value, "lint": reports if is_v4a else reports[arguments["path"]]}
 
 
-def _plan_replacement(call: Invocation, arguments: Arguments) -> tuple[Loaded, Plan]:
+def _plan_replacement(call: ToolContext, arguments: Arguments) -> tuple[Loaded, Plan]:
     name, old, new = (arguments[key] for key in _REQUIRED["replace"])
     loaded, everywhere = files.load(call, {name: WHOLE}), arguments["replace_all"]
     work = partial(planning.replacement, loaded, (old, new), everywhere, call.profile.tool_output.max_bytes)
@@ -55,7 +55,7 @@ def _plan_replacement(call: Invocation, arguments: Arguments) -> tuple[Loaded, P
     return loaded, files.work_out(call, work, size, is_small=not everywhere and _is_small(loaded, old, new))
 
 
-def _plan_v4a(call: Invocation, patch: Payload) -> tuple[Loaded, Plan]:
+def _plan_v4a(call: ToolContext, patch: Payload) -> tuple[Loaded, Plan]:
     needs = run_in_child(
         partial(planning.needs_of_patch, patch),
         call.cancellation,

@@ -37,7 +37,7 @@ def write(loaded: Loaded, content: Payload, *, mask: Masker) -> tuple[Plan, Payl
     """Also returns the content to check, if putting its secrets back has changed it."""
     [old], given = loaded.opened().values(), content.text()
     text, notices = contents.unmasked(mask, given, old), list[str]()
-    data = contents.as_bytes(*file_format.in_the_manner_of(old, text, notices))
+    data = contents.as_bytes(*file_format.encode_like(old, text, notices))
     unmasked = None if text == given else Payload(contents.as_bytes(text, "utf-8")[: lint.MAX_BYTES + 1])
     return contents.plan({old.target: data}, notices, {}), unmasked
 

@@ -9,14 +9,14 @@ from typing import Any
 from pydantic import Field, InstanceOf
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import cut_middle
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_on_output
 from hermes_tasks.environments.output import log_text
 from hermes_tasks.environments.replies import Packed, ProcessState
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
 
 PREVIEW_CHARS = 1000
@@ -38,7 +38,7 @@ class Process(ProcessState):
             "termination_source": self.ending if is_killed else "",
         }
 
-    def glance(self, call: Invocation) -> Value:
+    def glance(self, call: ToolContext) -> Value:
         return {
             **self.identity(),
             "pid": self.pid,
@@ -49,11 +49,11 @@ class Process(ProcessState):
             **({} if self.exit_code is None else self.completion()),
         }
 
-    def text(self, call: Invocation) -> str:
+    def text(self, call: ToolContext) -> str:
         work = partial(log_text, self.output, self.exit_code is not None)
         return run_on_output(call, work, len(self.output))
 
-    def last_output(self, call: Invocation, most: int = FINAL_CHARS) -> str:
+    def last_output(self, call: ToolContext, most: int = FINAL_CHARS) -> str:
         text = self.text(call)
         return text if len(text) <= most else f"... [the log has more]\n{text[-most:]}"
 
@@ -69,7 +69,7 @@ class _Input(Message):
     typed: Packed
 
 
-def input_of(call: Invocation, process_id: str) -> tuple[Payload, str, str]:
+def input_of(call: ToolContext, process_id: str) -> tuple[Payload, str, str]:
     """Its whole command, the directory that it started in, and the last of what has been typed into it."""
     request = {"action": "input", "id": process_id}
     try:
@@ -80,12 +80,12 @@ def input_of(call: Invocation, process_id: str) -> tuple[Payload, str, str]:
     return found.body, found.cwd, found.typed.decode(errors="replace")
 
 
-def _rules(_: Invocation, arguments: Arguments) -> Iterator[str]:
+def _rules(_: ToolContext, arguments: Arguments) -> Iterator[str]:
     if arguments.get("action", "list") != "list" and not arguments.get("session_id"):
         yield f"'session_id' is required to {arguments['action']}."
 
 
-def _run(call: Invocation, arguments: Arguments) -> Value:
+def _run(call: ToolContext, arguments: Arguments) -> Value:
     action = arguments["action"]
     if action == "list":
         return _list(call)
@@ -105,14 +105,14 @@ def _run(call: Invocation, arguments: Arguments) -> Value:
     return {"status": "ok", "bytes_written": data.size}
 
 
-def _ask(call: Invocation, request: Arguments, until: Cancellation | None = None) -> Process:
+def _ask(call: ToolContext, request: Arguments, until: CancelScope | None = None) -> Process:
     try:
         return call.request("process", request, Process, until=until)
     except CallFailedError as error:
         return _from_earlier_environment(call, request, error)
 
 
-def _from_earlier_environment(call: Invocation, request: Arguments, error: CallFailedError) -> Process:
+def _from_earlier_environment(call: ToolContext, request: Arguments, error: CallFailedError) -> Process:
     """The guest knows only its own processes. Raises its error unless the process is an earlier one."""
     is_unknown = error.value.get("status") == "not_found"
     if not (earlier := is_unknown and _ended(call, lambda it: it == request["id"])):
@@ -123,14 +123,14 @@ def _from_earlier_environment(call: Invocation, request: Arguments, error: CallF
     return earlier[0]
 
 
-def _ended(call: Invocation, is_wanted: Callable[[str], bool], last_chars: int = 0) -> list[Process]:
+def _ended(call: ToolContext, is_wanted: Callable[[str], bool], last_chars: int = 0) -> list[Process]:
     """With `last_chars`, each has only the end of its log."""
     # What is stored was checked as it came, and its masks may have made it longer than a guest's.
     stored = call.ended_processes(is_wanted)
     return [Process.model_construct(**it | {"output": it["output"][-last_chars:].encode()}) for it in stored]
 
 
-def _list(call: Invocation) -> Value:
+def _list(call: ToolContext) -> Value:
     present = call.request("process", {"action": "list"}, _Listing).processes
     ids = {process.id for process in present}
     return {
@@ -146,7 +146,7 @@ def _list(call: Invocation) -> Value:
     }
 
 
-def _wait(call: Invocation, request: Arguments, asked: float | None) -> Value:
+def _wait(call: ToolContext, request: Arguments, asked: float | None) -> Value:
     most = call.profile.terminal.timeout
     seconds = min(asked or most, most)
     call.environment()
@@ -156,11 +156,11 @@ def _wait(call: Invocation, request: Arguments, asked: float | None) -> Value:
     if process.exit_code is not None:
         return {**value, **process.completion()}
     if reason := call.cancellation.reason:
-        raise ending(reason, value={**value, "status": "interrupted"})
+        raise call_error(reason, value={**value, "status": "interrupted"})
     return {**value, "status": "timeout", "timeout_note": f"It is still running after {seconds:g} s."}
 
 
-def _kill(call: Invocation, request: Arguments) -> Value:
+def _kill(call: ToolContext, request: Arguments) -> Value:
     grace = call.profile.terminal.daemon_term_grace_seconds
     was_running = _ask(call, {**request, "action": "poll"}).exit_code is None
     # Sent even so, for the children that it may have left.
@@ -173,7 +173,7 @@ def _kill(call: Invocation, request: Arguments) -> Value:
     }
 
 
-def _log(call: Invocation, process: Process, offset: int, limit: int) -> Value:
+def _log(call: ToolContext, process: Process, offset: int, limit: int) -> Value:
     text = process.text(call)
     lines = text.removesuffix("\n").split("\n") if text else []
     start = max(0, offset - process.dropped_lines if offset else len(lines) - limit)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, partial_reads, window
@@ -14,7 +14,7 @@ _BYTES_PER_CHARACTER = 4
 _DEFAULT_LINES = 500
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     output, room = call.profile.tool_output, call.profile.file_read_max_chars
     offset, limit = max(1, arguments["offset"]), min(arguments["limit"], output.max_lines)
     asked = window.Asked(arguments["path"], offset, limit, output.max_line_length, room, call.nested)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, matches
@@ -15,7 +15,7 @@ _PROGRAM_ROW_CHARS = 700
 """A program gets a whole page, unless its rows are longer than this on average, with their paths."""
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     query = {
         **arguments,
         "path": arguments["path"] or ".",

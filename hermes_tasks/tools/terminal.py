@@ -7,7 +7,7 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
     present,
@@ -15,7 +15,7 @@ from hermes_tasks.environments.output import (
     trimmed,
 )
 from hermes_tasks.environments.replies import Ended
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.parameters import NO_NUL, path
 from hermes_tasks.tools.process import Process
@@ -44,7 +44,7 @@ _PRINTS_FILES = re.compile(
 )
 
 
-def _rules(call: Invocation, arguments: Arguments) -> Iterator[str]:
+def _rules(call: ToolContext, arguments: Arguments) -> Iterator[str]:
     if call.nested and any(arguments.get(name) for name in ("background", "pty", *_BACKGROUND_ONLY)):
         yield "Inside a program it takes only 'command', 'timeout' and 'workdir'."
     if not arguments.get("command", "given").strip():
@@ -54,7 +54,7 @@ def _rules(call: Invocation, arguments: Arguments) -> Iterator[str]:
         yield f"'timeout' must be at most {most:g}. Use 'background' for longer work."
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     command = {name: arguments.get(name) for name in ("command", "workdir", "pty")}
     if arguments["background"]:
         return _start(call, command, arguments)
@@ -77,7 +77,7 @@ def _in_profile(profile: Profile) -> str:
     )
 
 
-def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, Any]:
+def _await(call: ToolContext, command: Arguments, timeout: float) -> dict[str, Any]:
     most = call.profile.tool_output.max_bytes
     request = {
         **command,
@@ -106,7 +106,7 @@ def _await(call: Invocation, command: Arguments, timeout: float) -> dict[str, An
 
 
 def _stopped(value: dict[str, Any], reason: str, own_timeout: float | None) -> CallFailedError:
-    error = ending(reason)
+    error = call_error(reason)
     mark = "Command timed out" if error.code == "timeout" else "Command interrupted"
     if error.code == "timeout" and own_timeout is not None:
         mark += f" after {own_timeout:g}s"
@@ -136,7 +136,7 @@ def _meaning(command: Arguments) -> str | None:
     return _MEANING_OF_ONE.get(" ".join(program[1].split()))
 
 
-def _start(call: Invocation, command: Arguments, arguments: Arguments) -> dict[str, Any]:
+def _start(call: ToolContext, command: Arguments, arguments: Arguments) -> dict[str, Any]:
     watching = {
         "notify_on_complete": arguments["notify_on_complete"],
         "watch_patterns": arguments.get("watch_patterns", []),

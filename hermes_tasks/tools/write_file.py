@@ -5,7 +5,7 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import run_in_child
 from hermes_tasks.tools import files, lint, partial_reads, planning
@@ -13,7 +13,7 @@ from hermes_tasks.tools.contents import WHOLE
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     name, content = arguments["path"], arguments["content"]
     survey, what = partial(planning.bytes_needed_to_write, content), "Nothing was changed: this edit"
     needed = run_in_child(survey, call.cancellation, what, is_small=content.size <= files.SMALL_BYTES)
@@ -48,7 +48,7 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     return value
 
 
-def _check_data(call: Invocation, name: str, content: Payload, target: str) -> lint.Report:
+def _check_data(call: ToolContext, name: str, content: Payload, target: str) -> lint.Report:
     """Returns the report, unless the content is broken and would destroy data that is not."""
     report, is_broken = lint.judge(name, content, call.cancellation)
     if is_broken and _parses(call, name):
@@ -60,7 +60,7 @@ def _check_data(call: Invocation, name: str, content: Payload, target: str) -> l
     return report
 
 
-def _parses(call: Invocation, name: str) -> bool:
+def _parses(call: ToolContext, name: str) -> bool:
     """Says whether the file has data that broken content would destroy. One that cannot be checked has."""
     data = files.load(call, {name: lint.MAX_BYTES + 1}).contents
     is_blank = not any(map(bytes.strip, data.chunks()))

@@ -17,12 +17,12 @@ from hermes_tasks.config.loading import Reader, Source
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.snapshot import Snapshot, has_changed, load_snapshot
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.places import Reach, destination_of, place_of
+from hermes_tasks.environments.places import BackendGroup, destination_of, place_of
 from hermes_tasks.execution.observer import Observer
-from hermes_tasks.execution.runtime_config import Fixtures, Version
+from hermes_tasks.execution.runtime_config import LoadedConfig, WorkerServices
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
-from hermes_tasks.store.workers import Served, Service
+from hermes_tasks.store.workers import ServedProfile, WorkerManifest
 
 WATCH_SECONDS = 0.5
 SETTLE_SECONDS = 0.05
@@ -32,21 +32,21 @@ UNREACHED = "unreached"
 logger = logging.getLogger(__name__)
 
 
-class Deployment:
+class ConfigWatcher:
     def __init__(
-        self, config: Source, pool: Source, first: Snapshot, fixtures: Fixtures, context: Context
+        self, config: Source, pool: Source, first: Snapshot, fixtures: WorkerServices, context: Context
     ) -> None:
-        self._publish: Callable[[Service], None] | None = None
+        self._publish: Callable[[WorkerManifest], None] | None = None
         self._sources = config, pool
         self.fixtures = fixtures
         self.observer = Observer()
         self._context = context
-        self._version = Version(first, fixtures)
+        self._version = LoadedConfig(first, fixtures)
         self._masks = dict(self._version.masks)
         self._files = first.files
         self._places: dict[str, str] = {}
         """By destination."""
-        self._published: Service | None = None
+        self._published: WorkerManifest | None = None
         self._lock = threading.RLock()
         self._locating: dict[str, threading.Thread] = {}
         self._locate()
@@ -54,12 +54,12 @@ class Deployment:
         for thread in list(self._locating.values()):
             thread.join(max(0, deadline - time.monotonic()))
 
-    def watch(self, publish: Callable[[Service], None]) -> None:
+    def watch(self, publish: Callable[[WorkerManifest], None]) -> None:
         self._publish = publish
         self.fixtures.library.on_change = self._announce
         threading.Thread(target=self._watch, name="configuration", daemon=True).start()
 
-    def current(self) -> Version:
+    def current(self) -> LoadedConfig:
         """Looks at the files each time, so that the very next call after a change has it."""
         if has_changed(self._files):
             with self._lock:
@@ -81,11 +81,11 @@ class Deployment:
         private = (*self._context.private_paths, *map(Path, self._files))
         return backend_for(replace(self._context, private_paths=private), terminal)
 
-    def reached(self) -> dict[str, Reach]:
-        reached: dict[str, Reach] = {}
+    def reached(self) -> dict[str, BackendGroup]:
+        reached: dict[str, BackendGroup] = {}
         for backend in self._backends().values():
             if place := self._places.get(destination_of(backend)):
-                reached.setdefault(place, Reach(backend, [])).terminals.append(backend.terminal)
+                reached.setdefault(place, BackendGroup(backend, [])).terminals.append(backend.terminal)
         return reached
 
     def note(self, backend: Backend, place: str) -> None:
@@ -93,13 +93,13 @@ class Deployment:
             self._places[destination] = place
             self._announce()
 
-    def service(self) -> Service:
+    def service(self) -> WorkerManifest:
         version, backends = self._version, self._backends()
         profiles = {}
         for name, settings in version.snapshot.served.items():
             destination = destination_of(backends[name]) if name in backends else UNREACHED
             place = self._places.get(destination, UNREACHED)
-            profiles[name] = Served(
+            profiles[name] = ServedProfile(
                 backend=settings.profile.terminal.backend,
                 destination=destination,
                 place=place,
@@ -107,7 +107,7 @@ class Deployment:
                 limits=settings.profile.limits.model_dump_json(exclude_none=True),
             )
         offers = {name: offer.model_dump_json() for name, offer in version.offers.items()}
-        return Service(
+        return WorkerManifest(
             concurrency=version.snapshot.concurrency,
             profiles=profiles,
             offers=dict.fromkeys(version.snapshot.others, "") | offers,
@@ -148,7 +148,7 @@ class Deployment:
             self._files = {**{path: reader.note(path) for path in self._files}, **reader.files}
             return
         if not has_changed(snapshot.files):
-            self._version = Version(snapshot, self.fixtures)
+            self._version = LoadedConfig(snapshot, self.fixtures)
             self._masks |= self._version.masks
             self._locate()
             self._announce()

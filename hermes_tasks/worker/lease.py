@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from hermes_tasks.execution.active_calls import RunningCalls
+from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.formats import OlderWorkersError
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.store import approvals, calls, workers
 from hermes_tasks.store.connection import RETRY_SECONDS, Store
 from hermes_tasks.store.subscription import Subscription
-from hermes_tasks.store.workers import Identity, Service
+from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
 
 HEARTBEAT_SECONDS = 1
 REPLY_SECONDS = 2.5
@@ -29,9 +29,9 @@ class Lease:
     def __init__(
         self,
         address: BrokerAddress,
-        identity: Identity,
-        service: Callable[[], Service],
-        running: RunningCalls,
+        identity: WorkerIdentity,
+        service: Callable[[], WorkerManifest],
+        running: ActiveCalls,
         on_lost: Callable[[], None],
         on_work: Callable[[list[str]], None],
     ) -> None:
@@ -139,7 +139,7 @@ class Lease:
             self._running.cancel(call_id, "broker_reset")
         for call_id, reason in on_record.items():
             if call_id not in self._running:
-                lost = ending("broker_reset").result().model_copy(update={"worker": self.name})
+                lost = call_error("broker_reset").result().model_copy(update={"worker": self.name})
                 calls.finish(self._store, call_id, self.id, lost)
             elif reason:
                 self._running.cancel(call_id, reason)

@@ -14,13 +14,13 @@ from hermes_tasks.model.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerNameLock:
     name: str
     id: str
     folder: Path
 
     @classmethod
-    def take(cls, state: StateFolder, namespace: str, name: str | None) -> "Seat":
+    def take(cls, state: StateFolder, namespace: str, name: str | None) -> "WorkerNameLock":
         """Without a name it takes the first free one, so a restarted worker gets its own back."""
         if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,99}", name):
             raise ConfigError(f"The worker's name {name!r} must be letters, digits, '_', '.', '@' or '-'.")

@@ -8,14 +8,14 @@ from celery.concurrency.base import apply_target
 from celery.concurrency.thread import TaskPool
 from kombu.utils.scheduling import round_robin_cycle
 
-from hermes_tasks.worker.queue_selector import Intake
+from hermes_tasks.worker.queue_selector import QueueSelector
 
 MOST_THREADS = 16_384
 """Made only as they are needed. The profiles' limits are what bounds them, so that no call waits for one."""
 
 
 class Pool(TaskPool):  # type: ignore[misc]
-    intake: ClassVar[Intake]
+    intake: ClassVar[QueueSelector]
     """The class's, because kombu makes a `QueueCycle` for each connection from nothing but a dotted name."""
     _hub: Any = None
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from hermes_tasks.model.errors import BrokerUnavailableError
-from hermes_tasks.store.workers import Service
+from hermes_tasks.store.workers import WorkerManifest
 
 
-class Intake:
+class QueueSelector:
     """A full worker has room only for a profile that has less than an equal share of it in hand. So however
     many calls one profile has, and however long they block, another's new sessions still start.
     """
@@ -24,7 +24,7 @@ class Intake:
         self._being_read: set[str] | None = None
         self._lock = threading.Lock()
 
-    def serve(self, service: Service) -> None:
+    def serve(self, service: WorkerManifest) -> None:
         with self._lock:
             self._concurrency = service.concurrency
             self.profiles_by_queue = {

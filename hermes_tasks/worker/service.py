@@ -20,7 +20,7 @@ from kombu import Queue
 
 from hermes_tasks.backends.base import Context
 from hermes_tasks.broker.app import make_app, node_name
-from hermes_tasks.catalog.sources.manager import Library
+from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.codemode.javascript import RUN_CODE
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.codemode.ticket import issue_ticket
@@ -31,24 +31,24 @@ from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.manager import Environments
 from hermes_tasks.environments.sweep import sweep
 from hermes_tasks.environments.workspaces import WorkspaceWork
-from hermes_tasks.execution.active_calls import RunningCalls
-from hermes_tasks.execution.call_runner import Runner
-from hermes_tasks.execution.runtime_config import Fixtures
+from hermes_tasks.execution.active_calls import ActiveCalls
+from hermes_tasks.execution.call_runner import CallRunner
+from hermes_tasks.execution.runtime_config import WorkerServices
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.offload import jobs
 from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.workers import Identity, Service
+from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.tools.deferred import BRIDGE_TOOLS
 from hermes_tasks.worker import resources
-from hermes_tasks.worker.config_watcher import Deployment
+from hermes_tasks.worker.config_watcher import ConfigWatcher
 from hermes_tasks.worker.lease import Lease
-from hermes_tasks.worker.name_lock import Seat
+from hermes_tasks.worker.name_lock import WorkerNameLock
 from hermes_tasks.worker.pool import MOST_THREADS, Pool, QueueCycle
-from hermes_tasks.worker.queue_selector import Intake
+from hermes_tasks.worker.queue_selector import QueueSelector
 from hermes_tasks.worker.revokes import Revokes
 from hermes_tasks.worker.tasks import register_tasks
 
@@ -78,8 +78,8 @@ class Worker:
         self.store.ping()
         workers.check_rights(self.store)
         state = StateFolder.open(state_dir)
-        seat = Seat.take(state, address.namespace, name)
-        self.identity = Identity(
+        seat = WorkerNameLock.take(state, address.namespace, name)
+        self.identity = WorkerIdentity(
             name=seat.name,
             seat=seat.id,
             # New at each start, so that nothing meant for an earlier process is waiting in it.
@@ -92,20 +92,20 @@ class Worker:
         namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
         context = Context(namespace, seat.name, state, tuple(map(Path, filter(None, [address.socket_path]))))
         self._embedded = embedded
-        fixtures = Fixtures(
+        fixtures = WorkerServices(
             {it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *BRIDGE_TOOLS)},
-            Library(issue_ticket),
+            SourceManager(issue_ticket),
             Hooks(),
             (state.path, *context.private_paths),
             # A private broker's is in no file or variable, so nothing can print it.
             dict.fromkeys([] if embedded and address.socket_path else address.passwords, "broker_password"),
         )
-        self.deployment = Deployment(config, pool, snapshot, fixtures, context)
+        self.deployment = ConfigWatcher(config, pool, snapshot, fixtures, context)
         self.lifecycle = Lifecycle(self.store, lambda: self._lease.id, self.deployment, linger=not embedded)
-        self.running = RunningCalls()
+        self.running = ActiveCalls()
         self._app = make_app(address)
         queue = self.identity.queue
-        self._intake = Intake(address.namespace, queue, partial(workers.wake, self.store, queue))
+        self._intake = QueueSelector(address.namespace, queue, partial(workers.wake, self.store, queue))
 
     def run(self, on_ready: Callable[[], object], on_signal: Callable[[], object] | None = None) -> int:
         """Gives the process's exit code. `on_signal` takes the place of the usual way of stopping."""
@@ -121,7 +121,7 @@ class Worker:
             self.lifecycle.maker.spares.keep_filled()
             stack.callback(Revokes(self.store).close)
             environments = Environments(self.store, self.lifecycle)
-            runner = Runner(
+            runner = CallRunner(
                 self.store, self.deployment, self._intake, environments, self._lease, self.running
             )
             register_tasks(self._app, runner.run, self._sweep)
@@ -164,7 +164,7 @@ class Worker:
             ready_callback=when_ready,
         )
 
-    def _publish(self, consumer: Any, service: Service) -> None:
+    def _publish(self, consumer: Any, service: WorkerManifest) -> None:
         self._intake.serve(service)
         for name in self._intake.profiles_by_queue.keys() - self._app.amqp.queues.keys():
             self._app.amqp.queues.select_add(_queue(name))

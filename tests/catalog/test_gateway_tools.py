@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from hermes_tasks import ConfigError
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.functions import FunctionTool
 from hermes_tasks.plugin import Context, tool
 from support.catalog import code_of, names, ok
@@ -75,7 +75,7 @@ def test_a_plain_value_is_encoded_without_a_copy():
     give = FunctionTool(tool(name="give")(lambda: value))
     tracemalloc.start()
     try:
-        outcome = give.run({}, Context("default", "s", "c", Cancellation()))
+        outcome = give.run({}, Context("default", "s", "c", CancelScope()))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -97,7 +97,9 @@ def test_a_caller_who_leaves_in_an_outage_gets_the_id_or_a_cancel(fleet, sleeper
     assert fleet.client().get_call(re.search(r"call (\S+)", str(raised.value))[1]).cancel()
     eventually(lambda: not sleeper.count())
 
-    monkeypatch.setattr("hermes_tasks.client.context.Connection._endure", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(
+        "hermes_tasks.client.context.ClientContext._endure", Mock(side_effect=KeyboardInterrupt)
+    )
     with pytest.raises(KeyboardInterrupt):
         call_while_redis_stops()
     fleet.redis.start()

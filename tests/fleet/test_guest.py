@@ -9,11 +9,11 @@ import pytest
 
 from hermes_tasks.backends.base import Context, Spec
 from hermes_tasks.backends.local import LocalBackend
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import exchange
-from hermes_tasks.environments.guest_connection import Link
+from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.replies import Ended, Info
 from hermes_tasks.guest import frames
 from hermes_tasks.model.result import CallFailedError
@@ -32,11 +32,11 @@ def backend(tmp_path, no_process_is_left):
 
 
 def link_over(stream):
-    return Link(stream, on_event=print, on_end=lambda: None)
+    return GuestConnection(stream, on_event=print, on_end=lambda: None)
 
 
 def ask(link, operation, reply, **arguments):
-    return exchange(link, operation, arguments, reply, Cancellation())
+    return exchange(link, operation, arguments, reply, CancelScope())
 
 
 def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):

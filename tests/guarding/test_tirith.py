@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.policy import tirith
 from support.guarding import new_session
@@ -30,7 +30,7 @@ def home(tmp_path, monkeypatch):
 
 
 def scan(program, command):
-    return tirith.scan(str(program), Payload(command.encode()), 60, Cancellation())
+    return tirith.scan(str(program), Payload(command.encode()), 60, CancelScope())
 
 
 def test_a_command_too_long_for_an_argument_is_scanned(program, home):

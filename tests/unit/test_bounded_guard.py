@@ -2,7 +2,7 @@
 
 import pytest
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.model.result import CallFailedError
@@ -19,7 +19,7 @@ ASKS = {"rules": {"Destroy": {"programs": "terraform"}}}
 
 def judge(kind, text, cwd="/work", cancellation=None, **profile):
     subject = Subject(kind, Payload(text.encode()))
-    return BoundedGuard(Profile(**profile), {}).judge(subject, lambda: cwd, cancellation or Cancellation())
+    return BoundedGuard(Profile(**profile), {}).judge(subject, lambda: cwd, cancellation or CancelScope())
 
 
 @pytest.mark.parametrize("padding", ["", PADDING], ids=["inline", "child"])
@@ -73,7 +73,7 @@ def test_an_ordinary_command_waits_neither_for_other_work_nor_for_a_child(monkey
 
 
 def test_a_cancel_is_not_taken_for_a_verdict():
-    cancellation = Cancellation()
+    cancellation = CancelScope()
     cancellation.limit(0.05, "deadline")
     with pytest.raises(CallFailedError) as raised:
         judge("shell", PIPELINE, cancellation=cancellation)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hermes_tasks.common.budget import FREE_BYTES, Budget
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, MOST_INLINE, Payload
 from hermes_tasks.model.result import CallFailedError
 from support.waiting import PATIENCE, eventually
@@ -17,7 +17,7 @@ HUGE = 10 * CAPACITY
 
 
 def of(session, seconds=PATIENCE):
-    cancellation = Cancellation()
+    cancellation = CancelScope()
     cancellation.owner = session
     cancellation.limit(seconds, "deadline")
     return cancellation

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.environments import guest_connection
 
 
@@ -14,9 +14,9 @@ def overdue(monkeypatch):
     """Gives a link, a channel and the messages of a request whose time to stop has passed."""
     monkeypatch.setattr(guest_connection, "STOP_SECONDS", -1)
     ours, theirs = socket.socketpair()
-    cancellation = Cancellation()
+    cancellation = CancelScope()
     cancellation.cancel("requested")
-    linked = guest_connection.Link(ours, lambda _: None, lambda: None)
+    linked = guest_connection.GuestConnection(ours, lambda _: None, lambda: None)
     with theirs, linked.channel() as channel:
         yield linked, channel, channel.messages(cancellation)
     linked.close()
@@ -38,6 +38,6 @@ def test_a_guest_that_keeps_sending_gains_no_time(overdue):
     arrive(channel, 0)
     next(messages)
     arrive(channel, 1)
-    with pytest.raises(guest_connection.LinkLostError):
+    with pytest.raises(guest_connection.GuestDisconnectedError):
         next(messages)
     assert linked.fault == "did not stop when told to"

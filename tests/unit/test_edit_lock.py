@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools import files
 
 
 def test_an_edit_stops_waiting_for_another_at_its_deadline():
-    environment, cancellation = SimpleNamespace(editing=threading.Lock()), Cancellation()
+    environment, cancellation = SimpleNamespace(editing=threading.Lock()), CancelScope()
     call = SimpleNamespace(environment=lambda: environment, cancellation=cancellation)
     cancellation.limit(0.05, "deadline")
     with environment.editing, pytest.raises(CallFailedError, match="ran out"), files.editing(call):

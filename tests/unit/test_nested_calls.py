@@ -6,7 +6,7 @@ from dataclasses import make_dataclass
 from queue import SimpleQueue
 
 from hermes_tasks.codemode import nested
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Result
 from support.waiting import PATIENCE
@@ -27,7 +27,7 @@ def test_only_one_program_at_a_time_competes_with_the_consumer_for_the_executors
 
     def run_program(_):
         parent, results = Parent("call", lambda *_: Result(status="ok"), None, None, []), SimpleQueue()
-        with nested.NestedCalls(parent, Cancellation(), "python", 1) as calls:
+        with nested.NestedCalls(parent, CancelScope(), "python", 1) as calls:
             calls.start("terminal", Payload(b"{}"), results.put)
             return results.get(timeout=PATIENCE).status
 

@@ -14,9 +14,9 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
-from hermes_tasks.catalog.registry import Shelf
+from hermes_tasks.catalog.registry import ToolRegistry
 from hermes_tasks.catalog.view import View
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.offloading import run_on_output
 from hermes_tasks.environments.output import plain_text
@@ -62,7 +62,7 @@ def threads(tmp_path):
 
 
 def of(owner):
-    cancellation = Cancellation()
+    cancellation = CancelScope()
     cancellation.owner = owner
     cancellation.limit(2 * PATIENCE, "deadline")
     return cancellation
@@ -213,7 +213,7 @@ def test_a_worker_that_is_short_of_processes_gives_no_verdict_on_data(monkeypatc
 def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
     origin = Origin("mcp", "many")
     listings = [Listing(name=f"list_the_items_of_{it * 7919}", parameters={}) for it in range(3000)]
-    shelf = Shelf(origin, "", listings, print)
+    shelf = ToolRegistry(origin, "", listings, print)
     supply = SimpleNamespace(origin=origin, problem=None, ready=lambda *_: shelf)
     view = View([supply], Scope((), (), (), (origin,), (), frozenset(), False), of("a"))
     monkeypatch.setattr(jobs.server, "fork", fork := Mock(wraps=jobs.server.fork))

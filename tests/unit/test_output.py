@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.environments import output
 from hermes_tasks.environments.inbox import Inbox
 from hermes_tasks.environments.output import LiveOutput, plain_text
@@ -20,7 +20,7 @@ pieces = st.sampled_from(
 @given(st.lists(pieces).map(b"".join), st.integers(1, 9))
 def test_live_output_is_the_same_text_wherever_it_is_split(data, size):
     texts = []
-    live = LiveOutput(lambda _, facts: texts.append(facts["text"]), NO_MASK, Cancellation())
+    live = LiveOutput(lambda _, facts: texts.append(facts["text"]), NO_MASK, CancelScope())
     for start in range(0, len(data), size):
         live.hear(
             {
@@ -44,7 +44,7 @@ def test_unread_chunks_are_merged_and_none_is_lost_with_the_guest(monkeypatch, s
     events, channel = [], SimpleNamespace(inbox=Inbox())
     sent = [("stdout", b"a" * 2000)] * 40 + [("stderr", b"b"), ("stdout", b"c"), ("stdout", b"d")]
     channel.inbox.ready.put(None)  # as when the link has ended
-    with LiveOutput(lambda _, facts: events.append(facts), NO_MASK, Cancellation()) as live:
+    with LiveOutput(lambda _, facts: events.append(facts), NO_MASK, CancelScope()) as live:
         for stream, data in sent:
             live.hear({"kind": "output", "stream": stream, "data": base64.b64encode(data).decode()}, channel)
     assert events == [{"text": it, "stream": "stderr" if it == "b" else "stdout"} for it in expected]

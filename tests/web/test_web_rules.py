@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.guarding import Security
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.masking.masker import NO_MASK
@@ -101,7 +101,7 @@ def network(monkeypatch):
 
 
 def fetch(url, cancellation=None):
-    cancellation = cancellation or Cancellation()
+    cancellation = cancellation or CancelScope()
     return running.run(pages.fetch(httpx.URL(url), Profile(), cancellation), cancellation).content.text()
 
 
@@ -122,7 +122,7 @@ def test_a_name_that_turns_private_is_refused_the_next_time(network, reply):
 
 
 def test_a_cancel_does_not_wait_for_the_resolver(network, monkeypatch):
-    cancellation, released = Cancellation(), threading.Event()
+    cancellation, released = CancelScope(), threading.Event()
     monkeypatch.setattr(
         socket, "getaddrinfo", lambda *_, **__: (cancellation.cancel("requested"), released.wait())
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.listing import Listing
 
@@ -21,7 +21,7 @@ class Caller(Protocol):
     def session_name(self) -> str: ...
 
     @property
-    def cancellation(self) -> Cancellation: ...
+    def cancellation(self) -> CancelScope: ...
 
     def progress(self, message: str) -> None: ...
 
@@ -38,8 +38,8 @@ class Reports(NamedTuple):
     """New calls are to go to a new link, and this one is closed once its own have ended."""
 
 
-class Link(Protocol):
-    def call(self, name: str, call: Any, arguments: Payload, limit: Cancellation) -> Any:
+class SourceConnection(Protocol):
+    def call(self, name: str, call: Any, arguments: Payload, limit: CancelScope) -> Any:
         """The arguments are JSON. A large answer is returned `Unparsed`.
 
         Raises `InterruptedError` if `limit` ends first, and `ConnectionError` if the link does.
@@ -56,5 +56,5 @@ class Maker(Protocol):
     def revision(self) -> str:
         """Changes when a new link would lead to other code. Raises `OSError` if there is none."""
 
-    def open(self, label: str, reports: Reports) -> Link:
+    def open(self, label: str, reports: Reports) -> SourceConnection:
         """Without waiting."""

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.functions import Context, FunctionTool, options_of
 from hermes_tasks.model.result import Result
 
@@ -31,7 +31,7 @@ class Host:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)  # what a plugin prints goes to the worker's log
         self._tools: dict[str, FunctionTool] = {}
-        self._calls: dict[str, Cancellation] = {}
+        self._calls: dict[str, CancelScope] = {}
         self._uses: dict[int, Future[Result]] = {}
         self._numbers = itertools.count()
         self._writing = threading.Lock()
@@ -49,7 +49,7 @@ class Host:
         for message in map(json.loads, self._input):
             match message["op"]:
                 case "call":
-                    self._calls[message["id"]] = Cancellation()
+                    self._calls[message["id"]] = CancelScope()
                     threading.Thread(target=self._run, args=(message,), daemon=True).start()
                 case "cancel" if cancellation := self._calls.get(message["id"]):
                     cancellation.cancel("requested")

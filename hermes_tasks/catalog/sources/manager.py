@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hermes_tasks.catalog.embeddings import Meanings
+from hermes_tasks.catalog.embeddings import EmbeddingCache
 from hermes_tasks.catalog.sources.connection import Maker
 from hermes_tasks.catalog.sources.mcp import McpMaker
 from hermes_tasks.catalog.sources.plugin import IssueTicket, PluginMaker
@@ -26,10 +26,10 @@ class _Key(NamedTuple):
     session: str = ""
 
 
-class Library:
+class SourceManager:
     def __init__(self, issue_ticket: IssueTicket) -> None:
         self.on_change: Callable[[], object] = lambda: None
-        self.meanings = Meanings()
+        self.meanings = EmbeddingCache()
         self._issue_ticket = issue_ticket
         self._profiles: Mapping[str, Profile] = {}
         self._sources: dict[_Key, Source] = {}

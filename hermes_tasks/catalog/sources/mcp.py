@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from hermes_tasks.catalog.sources.connection import Link, Reports
+from hermes_tasks.catalog.sources.connection import Reports, SourceConnection
 from hermes_tasks.config.sources import McpServer
 
 
@@ -18,7 +18,7 @@ class McpMaker:
     def revision(self) -> str:
         return self._revision
 
-    def open(self, label: str, reports: Reports) -> Link:
+    def open(self, label: str, reports: Reports) -> SourceConnection:
         try:
             from hermes_tasks.catalog.sources.mcp_connection import McpLink
         except ImportError as error:

@@ -27,7 +27,7 @@ from hermes_tasks.catalog.sources.mcp_stdio import stdio_streams
 from hermes_tasks.catalog.sources.mcp_tools import ServerTools
 from hermes_tasks.catalog.sources.mcp_values import unreadable
 from hermes_tasks.catalog.tool import Arguments
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.sources import McpServer
 from hermes_tasks.model.reasons import CHECK_FIRST
@@ -52,7 +52,7 @@ class McpLink:
     def __init__(self, server: McpServer, label: str, reports: Reports) -> None:
         self._server = server
         self._reports = reports
-        self._tether = process_handle.Tether(label, reports.failed) if server.command else None
+        self._tether = process_handle.ProcessHandle(label, reports.failed) if server.command else None
         self._payloads = Payloads(label)
         self._tools = ServerTools(server.tools, self._payloads)
         self._listing_seconds: float | None = None
@@ -69,11 +69,11 @@ class McpLink:
     def _refusal(self) -> str:
         return f" (HTTP {self._status})" if self._status else ""
 
-    def call(self, name: str, call: Caller, arguments: Payload, limit: Cancellation) -> Any:
+    def call(self, name: str, call: Caller, arguments: Payload, limit: CancelScope) -> Any:
         with self._tools.arguments(name, arguments, limit) as given:
             return self._wait_for(name, call, given, limit)
 
-    def _wait_for(self, name: str, call: Caller, arguments: Arguments, limit: Cancellation) -> Any:
+    def _wait_for(self, name: str, call: Caller, arguments: Arguments, limit: CancelScope) -> Any:
         outcome = asyncio.run_coroutine_threadsafe(self._call(name, call, arguments), self._loop)
         self._calls.add(outcome)
         try:
@@ -226,7 +226,7 @@ class McpLink:
                 await self._fail(error)
                 raise
 
-    async def _launch(self, stack: AsyncExitStack, held: process_handle.Tether) -> Any:
+    async def _launch(self, stack: AsyncExitStack, held: process_handle.ProcessHandle) -> Any:
         server = self._server
         argv = process_handle.kept(os.path.expanduser(server.command or ""), *server.args)
         cwd = server.cwd and os.path.expanduser(server.cwd)

@@ -17,7 +17,7 @@ import anyio
 from mcp import types
 
 from hermes_tasks.catalog.sources.mcp_values import stand_in_for_arguments, stand_in_for_message
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
@@ -64,7 +64,7 @@ class Payloads:
         self._kept: dict[str, Payload] = {}
 
     @contextmanager
-    def arguments(self, data: Payload, cancellation: Cancellation) -> Iterator[dict[str, Any]]:
+    def arguments(self, data: Payload, cancellation: CancelScope) -> Iterator[dict[str, Any]]:
         """Gives the arguments to hand to the SDK."""
         if data.size <= INLINE_BYTES:
             yield json.loads(data.read())
@@ -97,7 +97,7 @@ class Payloads:
         if data.size > MAX_MESSAGE_BYTES:
             most = MAX_MESSAGE_BYTES // MIB
             return message.as_error(f"The server's reply is over the limit of {most} MiB. Ask for less.")
-        token, cancellation = secrets.token_hex(16), Cancellation()
+        token, cancellation = secrets.token_hex(16), CancelScope()
         cancellation.owner = self._label  # whose call it answers is not known yet
         work = partial(stand_in_for_message, data, {_KEY: token})
         try:
@@ -123,6 +123,6 @@ class Payloads:
         return data
 
 
-def _offload(work: "partial[Any]", data: Payload, cancellation: Cancellation, what: str) -> Any:
+def _offload(work: "partial[Any]", data: Payload, cancellation: CancelScope, what: str) -> Any:
     limits = Limits(1024 * MIB if data.size > 4 * MIB else 512 * MIB, 30, 300)
     return run_in_child(work, cancellation, what, limits, is_small=data.size <= _SMALL_BYTES)

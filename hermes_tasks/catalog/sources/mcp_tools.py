@@ -18,7 +18,7 @@ from hermes_tasks.catalog.schema import compiled
 from hermes_tasks.catalog.sources.mcp_payloads import Payloads
 from hermes_tasks.catalog.sources.mcp_values import read_reply, tool_value, utility_value
 from hermes_tasks.catalog.tool import Arguments, parameter, parameters
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Unparsed
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
@@ -101,7 +101,7 @@ class ServerTools:
         ]
         return [*(_listing(it) for it in tools if self._is_chosen(it.name)), *self._utilities]
 
-    def arguments(self, name: str, data: Payload, limit: Cancellation) -> AbstractContextManager[Arguments]:
+    def arguments(self, name: str, data: Payload, limit: CancelScope) -> AbstractContextManager[Arguments]:
         """Gives what `call` takes for a call's arguments as JSON."""
         if not self._is_utility(name):
             return self._payloads.arguments(data, limit)

@@ -14,9 +14,9 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from hermes_tasks.catalog.sources import process_handle
-from hermes_tasks.catalog.sources.connection import Caller, Link, Reports
+from hermes_tasks.catalog.sources.connection import Caller, Reports, SourceConnection
 from hermes_tasks.catalog.sources.plugin_code import PluginCode
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks, parse_if_small, result_chunks
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.config.sources import Plugin
@@ -30,7 +30,7 @@ LONGEST_LINE = 6 * MAX_ARGUMENT_BYTES
 _START = f"import sys; sys.path[:1] = sys.argv[2:]; from {__package__}.host import main; main(sys.argv[1])"
 Ticket = Callable[[str, Payload, Callable[[Result], None]], None]
 """Starts a call of a built-in tool: it takes its name, its arguments as JSON and where the result goes."""
-IssueTicket = Callable[[Any, Cancellation], AbstractContextManager[Ticket | None]]
+IssueTicket = Callable[[Any, CancelScope], AbstractContextManager[Ticket | None]]
 
 
 class PluginMaker:
@@ -44,7 +44,7 @@ class PluginMaker:
     def revision(self) -> str:
         return self._code.content_hash()
 
-    def open(self, label: str, reports: Reports) -> Link:
+    def open(self, label: str, reports: Reports) -> SourceConnection:
         return _HostLink(self._code.target, self._settings, self._issue_ticket, label, reports)
 
 
@@ -60,7 +60,7 @@ class _HostLink:
         self._outbox: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._is_closed = False
         self._lock = threading.Lock()
-        self._tether = process_handle.Tether(label, reports.failed)
+        self._tether = process_handle.ProcessHandle(label, reports.failed)
         with self._tether.stderr as stderr:
             self._process = subprocess.Popen(
                 process_handle.kept(
@@ -75,7 +75,7 @@ class _HostLink:
         for work in (self._read, self._write):
             threading.Thread(target=work, name="plugin", daemon=True).start()
 
-    def call(self, name: str, call: Caller, arguments: Payload, limit: Cancellation) -> Any:
+    def call(self, name: str, call: Caller, arguments: Payload, limit: CancelScope) -> Any:
         outcome: Future[Payload] = Future()
         with self._lock:
             if self._is_closed:
@@ -105,7 +105,7 @@ class _HostLink:
     def _stop(self, call: Caller, outcome: "Future[Payload]", name: str) -> None:
         """A thread cannot be killed, so one that does not stop when asked takes its host with it."""
         self._send(op="cancel", id=call.id)
-        with Cancellation().child(STOP_SECONDS) as grace:
+        with CancelScope().child(STOP_SECONDS) as grace:
             if grace.wait(outcome):
                 return
         if call.cancellation.reason:  # which is no fault of the plugin's, or of its other calls

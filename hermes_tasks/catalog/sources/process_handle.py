@@ -34,7 +34,7 @@ def variables(own: Mapping[str, str]) -> dict[str, str]:
     return inherited | certificates() | proxy | dict(own)
 
 
-class Tether:
+class ProcessHandle:
     def __init__(self, label: str, on_end: Callable[[str], object]) -> None:
         """`stderr` is for the keeper. Close it once that has been started."""
         self._socket, self.stderr = socket.socketpair()

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from hermes_tasks.catalog.registry import Shelf
-from hermes_tasks.catalog.sources.connection import Caller, Link, Maker, Reports
+from hermes_tasks.catalog.registry import ToolRegistry
+from hermes_tasks.catalog.sources.connection import Caller, Maker, Reports, SourceConnection
 from hermes_tasks.catalog.tool import Arguments
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.sources import McpServer, SourceSettings
 from hermes_tasks.model.listing import Listing, Origin
-from hermes_tasks.model.reasons import CHECK_FIRST, changed, ending
+from hermes_tasks.model.reasons import CHECK_FIRST, call_error, changed
 from hermes_tasks.model.result import CallFailedError
 
 MOST_RESTARTS = 3
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 class _Life:
     revision: str
     began: float = field(default_factory=time.monotonic)
-    link: Link | None = None
+    link: SourceConnection | None = None
     settled: "Future[None]" = field(default_factory=Future)
     """Done once it has listed its tools, or has ended."""
     calls: int = 0
@@ -44,7 +44,7 @@ class Source:
     def __init__(self, profile: str, origin: Origin, settings: SourceSettings, maker: Maker) -> None:
         self.origin = origin
         self.settings = settings
-        self.shelf: Shelf[Any] | None = None
+        self.shelf: ToolRegistry[Any] | None = None
         """What it last listed."""
         self.problem: str | None = None
         """Why it is down."""
@@ -67,7 +67,7 @@ class Source:
             return "down" if self.problem else "idle"
         return "up" if life.settled.done() else "down" if self.problem else "starting"
 
-    def ready(self, cancellation: Cancellation, patience: float = math.inf) -> Shelf[Any] | None:
+    def ready(self, cancellation: CancelScope, patience: float = math.inf) -> ToolRegistry[Any] | None:
         """Its tools, if it is up or idle. It waits for a start that is at most `patience` seconds old."""
         life = self._wake(is_needed=self.shelf is None or bool(self.problem))
         if life is not None and not life.settled.done():
@@ -125,13 +125,13 @@ class Source:
             try:
                 return link.call(name, call, arguments["json"], limit)
             except InterruptedError:
-                raise ending(limit.reason or "requested") from None
+                raise call_error(limit.reason or "requested") from None
             except ConnectionError:
                 message = f"The {self.origin} failed during the call, which is not sent again. {CHECK_FIRST}"
                 raise CallFailedError("tool_unavailable", message, started=True) from None
 
     @contextmanager
-    def _in_turn(self, cancellation: Cancellation) -> Iterator[None]:
+    def _in_turn(self, cancellation: CancelScope) -> Iterator[None]:
         own: Future[None] = Future()
         with self._lock:
             ahead = list(self._queue)
@@ -146,7 +146,7 @@ class Source:
             own.set_result(None)
 
     @contextmanager
-    def _entered(self, identity: str, cancellation: Cancellation) -> Iterator[Link]:
+    def _entered(self, identity: str, cancellation: CancelScope) -> Iterator[SourceConnection]:
         while True:
             if (life := self._wake(is_needed=True)) is not None:
                 cancellation.wait(life.settled)
@@ -204,7 +204,7 @@ class Source:
             self._fail(life, f"It cannot be started: {error}")
 
     def _listed(self, life: _Life, listings: list[Listing], refused: Mapping[str, str]) -> None:
-        shelf: Shelf[Any] = Shelf(self.origin, life.revision, listings, self._run, refused)
+        shelf: ToolRegistry[Any] = ToolRegistry(self.origin, life.revision, listings, self._run, refused)
         with self._lock:
             if life is self._life:
                 for name in sorted(shelf.refused.keys() - (self.shelf.refused if self.shelf else ()))[:100]:

@@ -16,12 +16,12 @@ from hermes_tasks.catalog.sources.mcp import McpMaker
 from hermes_tasks.catalog.sources.plugin import PluginMaker
 from hermes_tasks.catalog.sources.source import Source
 from hermes_tasks.codemode.ticket import issue_ticket
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.network import proxies_with_password
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.sources import McpServer, Plugin
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.guest_connection import Link, LinkLostError
+from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError
 from hermes_tasks.environments.provisioner import GREETING_SECONDS
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.listing import Origin
@@ -72,10 +72,10 @@ def _backend(profile: str, terminal: Terminal, context: Context, deadline: float
         except UnreachableError:
             cleanup.pop_all()
             raise
-        with closing(Link(stream, lambda _: None, lambda: None)) as link:
+        with closing(GuestConnection(stream, lambda _: None, lambda: None)) as link:
             try:
                 refusal = link.greet(secret, 1, GREETING_SECONDS)
-            except LinkLostError:
+            except GuestDisconnectedError:
                 raise BackendError("Its guest did not answer") from None
     if refusal:
         raise BackendError(f"Its guest refused this worker's {refusal}")
@@ -119,7 +119,7 @@ def _source(profile: str, origin: Origin, settings: McpServer | Plugin, deadline
     )
     patience = min(settings.connect_timeout, max(0, deadline - time.monotonic()))
     with closing(Source(profile, origin, settings, maker)) as source:
-        if (shelf := source.ready(Cancellation(), patience)) is None:
+        if (shelf := source.ready(CancelScope(), patience)) is None:
             raise BackendError(source.problem or f"It did not list its tools within {patience:.0f} s.")
     yield Finding("ok", f"It lists {len(shelf.tools)} tool{'s' * (len(shelf.tools) != 1)}.")
     for tool, reason in list(shelf.refused.items())[:20]:

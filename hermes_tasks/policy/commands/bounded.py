@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.guarding import Rule
 from hermes_tasks.config.profiles import Profile
@@ -67,7 +67,7 @@ class BoundedGuard:
         self._guard = Guard(profile, for_this_worker)
         self.rulebook = self._guard.rulebook
 
-    def judge(self, subject: Subject, cwd: Callable[[], str], cancellation: Cancellation) -> list[Finding]:
+    def judge(self, subject: Subject, cwd: Callable[[], str], cancellation: CancelScope) -> list[Finding]:
         """`cwd` may wait for the environment, so it is called with no lock or child process held."""
         if self.rulebook.is_empty:
             return []
@@ -78,7 +78,7 @@ class BoundedGuard:
         return self._judge(subject, Circumstances(partial(str, cwd()), needs_cwd=True), cancellation)
 
     def _judge(
-        self, subject: Subject, circumstances: Circumstances, cancellation: Cancellation
+        self, subject: Subject, circumstances: Circumstances, cancellation: CancelScope
     ) -> list[Finding]:
         if subject.size <= INLINE_BYTES:
             importlib.import_module(_PRELOADED)  # reading the tables is not the text's cost

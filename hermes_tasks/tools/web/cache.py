@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 
 T = TypeVar("T")
 _MOST_ENTRIES = 256
@@ -26,7 +26,7 @@ class Cache(Generic[T]):
         self._entries: dict[bytes, _Entry[T]] = {}
         self._lock = threading.Lock()
 
-    async def get(self, call: Invocation, subject: str, fetch: Callable[[], Awaitable[T]]) -> T:
+    async def get(self, call: ToolContext, subject: str, fetch: Callable[[], Awaitable[T]]) -> T:
         """A failure is raised through it, and so is never kept."""
         key = _key(call, subject)
         with self._lock:
@@ -48,7 +48,7 @@ class Cache(Generic[T]):
                     room -= it.size
 
 
-def _key(call: Invocation, subject: str) -> bytes:
+def _key(call: ToolContext, subject: str) -> bytes:
     web, security = call.profile.web, call.profile.security
     secret = web.api_key and web.api_key.get_secret_value()
     facts = (call.profile_name, web.model_dump_json(), secret, security.model_dump_json(), subject)

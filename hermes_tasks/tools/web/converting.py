@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.result import CallFailedError
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 async def convert(
-    body: Payload, charset: str | None, url: str, cancellation: Cancellation, *, is_html: bool
+    body: Payload, charset: str | None, url: str, cancellation: CancelScope, *, is_html: bool
 ) -> Page:
     if not is_html and charset in (None, "utf-8") and body.size <= INLINE_BYTES:
         with suppress(UnicodeDecodeError):

@@ -6,7 +6,7 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits
@@ -20,7 +20,7 @@ _SMALL_BYTES = 64 * 1024
 _cache: Cache[Page] = Cache()
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     # A search's result may stand for its URL.
     urls = [
         it if isinstance(it, str) else str(it.get("url") or it.get("href") or "") for it in arguments["urls"]
@@ -30,13 +30,13 @@ def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
     return {"results": [_entry(call, url, outcomes[url], limit) for url in urls]}
 
 
-async def _fetch_all(call: Invocation, urls: list[str]) -> dict[str, Page | str]:
+async def _fetch_all(call: ToolContext, urls: list[str]) -> dict[str, Page | str]:
     async with asyncio.TaskGroup() as group:
         tasks = {url: group.create_task(_fetch(call, url)) for url in dict.fromkeys(urls)}
     return {url: task.result() for url, task in tasks.items()}
 
 
-async def _fetch(call: Invocation, given: str) -> Page | str:
+async def _fetch(call: ToolContext, given: str) -> Page | str:
     """The page, or why there is none."""
     from hermes_tasks.tools.web import pages
 
@@ -47,7 +47,7 @@ async def _fetch(call: Invocation, given: str) -> Page | str:
         return error.message
 
 
-def _entry(call: Invocation, url: str, page: Page | str, limit: int) -> dict[str, Any]:
+def _entry(call: ToolContext, url: str, page: Page | str, limit: int) -> dict[str, Any]:
     if isinstance(page, str):
         return {"url": url, "title": "", "content": "", "error": page}
     is_small = page.title.size + page.content.size <= _SMALL_BYTES
@@ -69,7 +69,7 @@ def _within_range(limit: int, profile: Profile) -> int:
     return max(_LEAST_CHARS, min(limit, _MOST_CHARS, longest))
 
 
-def _rules(_: Invocation, arguments: Arguments) -> list[str]:
+def _rules(_: ToolContext, arguments: Arguments) -> list[str]:
     return ["'urls' must not be empty."] if arguments.get("urls") == [] else []
 
 

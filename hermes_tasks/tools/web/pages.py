@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import httpx
 
-from hermes_tasks.common.cancellation import Cancellation
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
@@ -37,7 +37,7 @@ def accept(text: str, mask: Masker) -> httpx.URL:
     return url.copy_with(fragment=None)
 
 
-async def fetch(url: httpx.URL, profile: Profile, cancellation: Cancellation) -> Page:
+async def fetch(url: httpx.URL, profile: Profile, cancellation: CancelScope) -> Page:
     async with exchanging(profile.web, profile.security) as exchange:
         response, body = await _follow(exchange, url)
         if not response.is_success:

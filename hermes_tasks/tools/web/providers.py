@@ -22,7 +22,7 @@ from hermes_tasks.tools.web import domains
 from hermes_tasks.tools.web.exchange import describe, exchanging
 
 if TYPE_CHECKING:  # the fork server would load every backend with it
-    from hermes_tasks.environments.invocation import Invocation
+    from hermes_tasks.environments.invocation import ToolContext
 
 _LONGEST_TITLE, _LONGEST_DESCRIPTION = 500, 2000
 _Row = tuple[str, str, str]
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
     total: int
 
 
-async def search(call: "Invocation", query: str, count: int) -> Rows:
+async def search(call: "ToolContext", query: str, count: int) -> Rows:
     web = call.profile.web
     provider = _PROVIDERS[web.provider]
     # A provider may quote the key, and this holds even where the profile masks nothing.

@@ -5,17 +5,17 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from hermes_tasks.common.cancellation import Cancellation
-from hermes_tasks.model.reasons import ending
+from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.model.reasons import call_error
 
 T = TypeVar("T")
 
 
-def run(work: Coroutine[Any, Any, T], cancellation: Cancellation) -> T:
+def run(work: Coroutine[Any, Any, T], cancellation: CancelScope) -> T:
     return asyncio.run(_watch(work, cancellation))
 
 
-async def _watch(work: Coroutine[Any, Any, T], cancellation: Cancellation) -> T:
+async def _watch(work: Coroutine[Any, Any, T], cancellation: CancelScope) -> T:
     loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
 
     def stop(_: str) -> None:
@@ -26,5 +26,5 @@ async def _watch(work: Coroutine[Any, Any, T], cancellation: Cancellation) -> T:
         while not task.done():
             await asyncio.wait([task], timeout=None if cancellation.reason else cancellation.remaining())
     if task.cancelled():
-        raise ending(cancellation.reason or "requested")
+        raise call_error(cancellation.reason or "requested")
     return task.result()

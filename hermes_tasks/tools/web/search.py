@@ -8,7 +8,7 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import INLINE_BYTES
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.web import PROVIDER_VARIABLES
-from hermes_tasks.environments.invocation import Invocation
+from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools.web import extra, running
@@ -25,7 +25,7 @@ _BRAVE_LIMITS = f"{_BRAVE_QUERY_CHARS} characters and {_BRAVE_QUERY_WORDS} words
 _cache: "Cache[Rows]" = Cache()
 
 
-def _run(call: Invocation, arguments: Arguments) -> dict[str, Any]:
+def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     from hermes_tasks.tools.web import providers
 
     query, limit = call.mask(arguments["query"].strip()), arguments["limit"]
@@ -60,7 +60,7 @@ def _lacks(profile: Profile) -> str | None:
     return extra.missing("httpx")
 
 
-def _rules(call: Invocation, arguments: Arguments) -> list[str]:
+def _rules(call: ToolContext, arguments: Arguments) -> list[str]:
     query = arguments.get("query", "absent").strip()
     if not query:
         return ["'query' must not be empty."]
