@@ -8,7 +8,9 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.guest import tree
+from hermes_tasks.store.scripts import script_named
 from support.every_site import OTHER_SITES, SITES
 from support.home import home_without_profile
 from support.machine import Sleeper, descendants, open_folder, reap_orphans
@@ -82,6 +84,19 @@ def site(request, sites):
 def _no_ambient_settings(monkeypatch):
     for name in ("BROKER_URL", "NAMESPACE", "PROFILE", "CONFIG", "STATE_DIR"):
         monkeypatch.delenv(f"HERMES_TASKS_{name}", raising=False)
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """Sets lease and waiting times, in this process and in the workers that the test starts afterwards."""
+
+    def set_timings(**seconds):
+        for name, value in seconds.items():
+            monkeypatch.setattr(TIMINGS, name, value)
+        script_named.cache_clear()
+
+    yield set_timings
+    script_named.cache_clear()
 
 
 @pytest.fixture

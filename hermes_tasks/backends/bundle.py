@@ -16,9 +16,9 @@ from typing import Any
 
 from hermes_tasks.backends import variables
 from hermes_tasks.backends.base import BackendError, Spec
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.terminal import Terminal
 
-SILENCE_SECONDS = 10
 WARM_SECONDS = 30
 CONTAINER_HOME = "/tmp/.hermes-tasks"
 CONTAINER_WORKSPACE = "/workspace"
@@ -47,7 +47,7 @@ def settings(
         "login_profile": _login_profile(terminal, spec),
         "shell_init_files": terminal.shell_init_files,
         "sudo_password": terminal.sudo_password and terminal.sudo_password.get_secret_value(),
-        "silence_seconds": SILENCE_SECONDS,
+        "silence_seconds": TIMINGS.guest_silence_timeout,
         "warm_seconds": WARM_SECONDS,
         "linger_seconds": spec.linger_seconds,
         "python_is_configured": terminal.python is not None,

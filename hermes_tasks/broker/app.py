@@ -7,9 +7,8 @@ from celery import Celery
 from redis.connection import parse_url
 
 from hermes_tasks.broker.kombu_patches import patch_connection
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.address import CONNECT_SECONDS, BrokerAddress
-
-SWEEP_SECONDS = 2
 
 
 class App(Celery):  # type: ignore[misc]
@@ -32,7 +31,7 @@ def make_app(address: BrokerAddress) -> App:
         event_exchange=f"{address.namespace}.events",
         event_queue_prefix=f"{address.namespace}.events",
         task_default_queue=f"{address.namespace}.unrouted",
-        beat_schedule={"sweep": {"task": "sweep", "schedule": SWEEP_SECONDS}},
+        beat_schedule={"sweep": {"task": "sweep", "schedule": TIMINGS.sweep_interval}},
         result_expires=None,  # or beat would schedule a clean-up of results that are not there
         accept_content=["json"],
         # Late acknowledgement, prefetching and ack emulation each deliver a message twice after some fault.

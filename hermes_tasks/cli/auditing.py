@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hermes_tasks.cli import options
+from hermes_tasks.common.timings import TIMINGS
 
 if TYPE_CHECKING:
     from hermes_tasks.store.audit import Entry, Trail
@@ -62,13 +63,12 @@ def audit(
 
 def _followed(trail: "Trail") -> Iterator["Entry"]:
     from hermes_tasks.model.errors import BrokerUnavailableError
-    from hermes_tasks.store.connection import OUTAGE_SECONDS
 
     give_up_at = 0.0
     while True:
         try:
             yield from trail.read()
-            give_up_at = time.monotonic() + OUTAGE_SECONDS
+            give_up_at = time.monotonic() + TIMINGS.outage_timeout
         except BrokerUnavailableError:
             if time.monotonic() > give_up_at:
                 raise

@@ -16,17 +16,16 @@ from hermes_tasks.client.approvals import ApprovalDispatcher, OnApproval
 from hermes_tasks.client.concurrency import ConcurrencyBackend
 from hermes_tasks.client.gateway_tools import GatewayToolExecutor, GatewayTools
 from hermes_tasks.client.notifications import NotificationListener
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.model.result import Result
-from hermes_tasks.store.connection import OUTAGE_SECONDS, Store
+from hermes_tasks.store.connection import Store
 from hermes_tasks.store.events import BEGINNING, EventPage
 
 if TYPE_CHECKING:
     from hermes_tasks.embedded.stack import EmbeddedStack
 
-WATCHDOG_SECONDS = 1.0
-"""A waiter looks this often without being rung, which is how it finds out that a worker has died."""
 LOOKS_A_SECOND = 100
 SLOWEST_WATCHDOG_SECONDS = 20
 """Many waiters share the looking, each of them often enough to stay on its call's list of whom to ring."""
@@ -124,17 +123,18 @@ class ClientContext:
     def _endure(self, error: BrokerUnavailableError, since: float | None) -> float:
         now = time.monotonic()
         # An embedded broker does not come back.
-        if self.embedded is not None or (since is not None and now - since >= OUTAGE_SECONDS):
+        if self.embedded is not None or (since is not None and now - since >= TIMINGS.outage_timeout):
             raise error
-        if since is None and now - self._warned_at >= OUTAGE_SECONDS:  # once, however many are waiting
+        # One warning, however many callers are waiting.
+        if since is None and now - self._warned_at >= TIMINGS.outage_timeout:
             self._warned_at = now
-            logger.warning("%s Waiting up to %g s for it to come back.", error, OUTAGE_SECONDS)
+            logger.warning("%s Waiting up to %g s for it to come back.", error, TIMINGS.outage_timeout)
         return now if since is None else since
 
 
 def _watchdog(waiters: int) -> float:
     slowest = min(waiters / LOOKS_A_SECOND, SLOWEST_WATCHDOG_SECONDS)
-    return random.uniform(WATCHDOG_SECONDS, max(WATCHDOG_SECONDS, slowest))
+    return random.uniform(TIMINGS.result_poll_interval, max(TIMINGS.result_poll_interval, slowest))
 
 
 def _silence(owner: int, bells: NotificationListener) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from hermes_tasks.client.large_writes import turn_to_write
 from hermes_tasks.client.notifications import NotificationListener
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError, HermesTasksError
 from hermes_tasks.model.functions import Context, FunctionTool, failed
 from hermes_tasks.model.listing import sanitised
@@ -19,7 +20,6 @@ from hermes_tasks.model.toolsets import RESERVED
 from hermes_tasks.store import gateway_tools
 from hermes_tasks.store.connection import Store, through_outages
 
-BEAT_SECONDS = 1
 GatewayTools = dict[str, FunctionTool]
 
 
@@ -61,9 +61,9 @@ class GatewayToolExecutor:
             is_listening.set()
             beat_at = 0.0
             while not self._bells.is_closed:
-                errand_id = bell.wait(BEAT_SECONDS)
+                errand_id = bell.wait(TIMINGS.gateway_heartbeat_interval)
                 if errand_id in self._taken or time.monotonic() >= beat_at:  # it may have been withdrawn
-                    beat_at = time.monotonic() + BEAT_SECONDS
+                    beat_at = time.monotonic() + TIMINGS.gateway_heartbeat_interval
                     self._beat()
                 if errand_id and errand_id not in self._in_hand:
                     self._in_hand.add(errand_id)

@@ -12,7 +12,7 @@ from typing import Any
 from hermes_tasks.client.approvals import OnApproval
 from hermes_tasks.client.call import Call, OnProposals
 from hermes_tasks.client.concurrency import BLOCKING, ConcurrencyBackend, iterate_sync, run_sync
-from hermes_tasks.client.context import WATCHDOG_SECONDS, ClientContext
+from hermes_tasks.client.context import ClientContext
 from hermes_tasks.client.deleting import delete
 from hermes_tasks.client.gateway_tools import GatewayTools
 from hermes_tasks.client.large_writes import turn_to_write
@@ -20,6 +20,7 @@ from hermes_tasks.client.notifications import Waiter
 from hermes_tasks.client.submission import Submitter
 from hermes_tasks.client.transfers import Download, OnProgress, Path, Transfer, Upload
 from hermes_tasks.common.text import shorten
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.definitions import Format, definitions
 from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, ScopeError, UnknownProfileError
@@ -290,7 +291,11 @@ class Session:
             new = replace(describe(), id=call.id)
             with sending:
                 call, is_new = self._send(new, bells.channel) if is_wanted else (call, False)
-            return min(WATCHDOG_SECONDS, math.inf if new.timeout is None else new.timeout) if is_new else None
+            return (
+                min(TIMINGS.result_poll_interval, math.inf if new.timeout is None else new.timeout)
+                if is_new
+                else None
+            )
 
         def abandon() -> None:
             with sending:  # another thread may still be at it

@@ -2,12 +2,11 @@
 
 import time
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store import calls
 from hermes_tasks.store.calls import NewCall, Submission
-from hermes_tasks.store.connection import REPLY_SECONDS, RETRY_SECONDS, Store, UnansweredError
-
-SEND_SECONDS = 2 * REPLY_SECONDS
+from hermes_tasks.store.connection import RETRY_SECONDS, Store, UnansweredError
 
 
 class Submitter:
@@ -17,7 +16,7 @@ class Submitter:
         self._store = store
         self._call = call
         self._waiter = waiter
-        self._give_up_at = time.monotonic() + SEND_SECONDS
+        self._give_up_at = time.monotonic() + TIMINGS.submit_timeout
         self._unanswered_in = ""
         """The epoch that an attempt with no reply may have reached."""
 
@@ -44,4 +43,4 @@ class Submitter:
             # Nothing is stored, and the reply has set our idea of the broker's clock right.
             # The next attempt may wait as long for a connection as this one did, so it gets that time too.
             now = time.monotonic()
-            self._give_up_at, self._unanswered_in = now + (now - began) + SEND_SECONDS, ""
+            self._give_up_at, self._unanswered_in = now + (now - began) + TIMINGS.submit_timeout, ""

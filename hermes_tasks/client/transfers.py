@@ -16,9 +16,9 @@ from urllib.parse import quote, unquote
 
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.concurrency import ConcurrencyBackend
-from hermes_tasks.client.context import WATCHDOG_SECONDS
 from hermes_tasks.client.notifications import Waiter
 from hermes_tasks.common.text import shorten
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.guest import archive
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import DROPPED_NOTICE, Result
@@ -121,14 +121,14 @@ class _Mover(ABC):
             if (await anext(events)).type == "finished":
                 return
         conduit = await manner.do(partial(self._step, partial(self._connect, call, bell)))
-        look_at = time.monotonic() + WATCHDOG_SECONDS
+        look_at = time.monotonic() + TIMINGS.result_poll_interval
         while not conduit.is_broken:
             if await manner.do(partial(self._step, partial(self._move, conduit))):
                 await self._report()
-            elif await manner.hear(bell, WATCHDOG_SECONDS):
+            elif await manner.hear(bell, TIMINGS.result_poll_interval):
                 return
             elif time.monotonic() >= look_at:
-                look_at = time.monotonic() + WATCHDOG_SECONDS
+                look_at = time.monotonic() + TIMINGS.result_poll_interval
                 if await _has_ended(manner, call):
                     return
         await manner.do(conduit.close)

@@ -15,7 +15,6 @@ from hermes_tasks.environments.inbox import Inbox, parse
 from hermes_tasks.environments.replies import Hello, ProtocolError, read_as
 from hermes_tasks.guest import frames
 
-PULSE_SECONDS = 1
 MAX_SILENT_PULSES = 15
 STOP_SECONDS = 10
 MAX_UNANSWERED_BYTES = frames.MAX_UNANSWERED_BYTES

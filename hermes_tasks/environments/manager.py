@@ -11,9 +11,9 @@ from functools import partial
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.environments.environment import Environment
-from hermes_tasks.environments.guest_connection import PULSE_SECONDS
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import Lifetimes
 from hermes_tasks.environments.output import Emit
@@ -196,7 +196,7 @@ class Environments:
 
     def _pulse(self) -> None:
         while True:
-            time.sleep(PULSE_SECONDS)
+            time.sleep(TIMINGS.guest_ping_interval)
             for environment in list(self._lifecycle.held.values()):
                 environment.link.pulse()
             with suppress(RuntimeError):  # no thread can be started just now

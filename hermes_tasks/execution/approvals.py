@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.recorder import CallRecorder
@@ -18,7 +19,7 @@ from hermes_tasks.policy import smart
 from hermes_tasks.policy.findings import Finding
 from hermes_tasks.store import approvals
 from hermes_tasks.store.approvals import Answer, Question
-from hermes_tasks.store.connection import OUTAGE_SECONDS, Store
+from hermes_tasks.store.connection import Store
 
 LOOK_SECONDS = 1
 """An answer wakes its waiter. This is for the deadline, and for a message that was missed."""
@@ -80,7 +81,7 @@ class ApprovalWaiter:
                 answer = step(request if answer.choice == "unasked" else None)
                 if was_cancelled:
                     return Answer("withdrawn")
-                if (left := expires_at - time.monotonic()) < -OUTAGE_SECONDS:
+                if (left := expires_at - time.monotonic()) < -TIMINGS.outage_timeout:
                     return Answer("timeout")
                 if answer.choice == "waiting":
                     woken.wait(min(LOOK_SECONDS, left + 0.01) if left > 0 else LOOK_SECONDS)

@@ -13,6 +13,7 @@ from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import parse_if_small
 from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.errors import BrokerUnavailableError
@@ -22,10 +23,9 @@ from hermes_tasks.model.reasons import CHECK_FIRST, call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import gateway_tools
 from hermes_tasks.store.calls import ClaimedSession
-from hermes_tasks.store.connection import OUTAGE_SECONDS, Store, through_outages
+from hermes_tasks.store.connection import Store, through_outages
 from hermes_tasks.store.gateway_tools import Progress
 
-SILENCE_SECONDS = 10
 LOOK_SECONDS = {"offered": 0.25, "taken": 1}
 """An outcome wakes its waiter. These are for an offer that was missed, and for a gateway that has gone."""
 MOST_SHELVES = 256
@@ -82,12 +82,12 @@ class GatewayToolProxy:
         ):
             with reserve(3 * arguments["json"].size, limit):
                 progress = self._step(call.id, name, arguments["json"].read())
-            heard, give_up_at = None, time.monotonic() + OUTAGE_SECONDS
+            heard, give_up_at = None, time.monotonic() + TIMINGS.outage_timeout
             while progress is None or progress.state in LOOK_SECONDS:
                 if progress is not None and progress != heard:
-                    give_up_at = time.monotonic() + SILENCE_SECONDS
+                    give_up_at = time.monotonic() + TIMINGS.gateway_silence_timeout
                 elif progress is None and heard is not None:  # it is Redis that is silent
-                    give_up_at = time.monotonic() + OUTAGE_SECONDS
+                    give_up_at = time.monotonic() + TIMINGS.outage_timeout
                 heard = progress
                 woken.wait(min(LOOK_SECONDS[progress.state] if progress else 1, limit.remaining() or 0))
                 woken.clear()

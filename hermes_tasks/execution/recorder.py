@@ -8,13 +8,14 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.execution.outbox import BATCH_ITEMS, Outbox
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.result import Result
 from hermes_tasks.store import audit, calls
 from hermes_tasks.store.archive import GAP_NOTICE, Archive, archive_of
 from hermes_tasks.store.calls import Proposed, Report
-from hermes_tasks.store.connection import REPLY_SECONDS, Store
+from hermes_tasks.store.connection import Store
 
 SENDERS = 4
 """Fewer than the store's connections, so that a result or a claim always finds one."""
@@ -140,7 +141,7 @@ class CallRecorder:
         try:
             self._send()
         except BrokerUnavailableError:
-            self._quiet_until = time.monotonic() + REPLY_SECONDS
+            self._quiet_until = time.monotonic() + TIMINGS.reply_timeout
             return False
         return True
 

@@ -12,6 +12,7 @@ import redis
 
 from hermes_tasks.common.text import shorten, visible
 from hermes_tasks.common.throttle import Throttle
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
@@ -19,10 +20,7 @@ from hermes_tasks.store.connection_pool import LastReply, make_pool
 from hermes_tasks.store.scripts import CAUGHT, script_named, with_file_names
 
 CONNECTIONS = 16
-REPLY_SECONDS = 5
 RETRY_SECONDS = 0.25
-OUTAGE_SECONDS = 45.0
-"""How long anyone who can give up waits for Redis to come back."""
 SUITABLE_BROKERS = (
     "Use a plain Redis 7 or later, or Valkey. docs/fleet.md lists the services that cannot serve."
 )
@@ -72,14 +70,15 @@ class Store:
         self,
         address: BrokerAddress,
         connections: int = CONNECTIONS,
-        reply_seconds: float = REPLY_SECONDS,
+        reply_seconds: float | None = None,
         *,
         is_binary: bool = False,
     ) -> None:
         self.address = address
         self.sighting = ClockSample()
         self._last_reply = LastReply()
-        self._pool = make_pool(address, connections, reply_seconds, self._last_reply, is_binary)
+        timeout = reply_seconds or TIMINGS.reply_timeout
+        self._pool = make_pool(address, connections, timeout, self._last_reply, is_binary)
         self._redis = redis.Redis.from_pool(self._pool)
 
     def key(self, *parts: str) -> str:
@@ -222,10 +221,10 @@ def digest_of(*parts: str) -> str:
 
 
 def through_outages(
-    step: Callable[[], T], is_wanted: Callable[[], object] = lambda: True, seconds: float = OUTAGE_SECONDS
+    step: Callable[[], T], is_wanted: Callable[[], object] = lambda: True, seconds: float | None = None
 ) -> T:
     """Only for a step that is safe to repeat. Raises its error after `seconds`, or once it is not wanted."""
-    give_up_at = time.monotonic() + seconds
+    give_up_at = time.monotonic() + (seconds or TIMINGS.outage_timeout)
     while True:
         try:
             return step()

@@ -7,11 +7,10 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store.connection import Store
 
-LOCK_SECONDS = 5
-RENEW_SECONDS = 1
 CONTEST_SECONDS = 0.02
 
 
@@ -32,7 +31,7 @@ class SessionLocks:
             return
         try:
             name, token = self._store.key("lock", session), secrets.token_hex(16)
-            while not (is_held := self._store.run("lock", name, token, LOCK_SECONDS * 1000)) and wait:
+            while not (is_held := self._store.run("lock", name, token, int(TIMINGS.lock * 1000))) and wait:
                 time.sleep(CONTEST_SECONDS)
             if is_held:
                 with self._renewed(name, token):
@@ -47,13 +46,13 @@ class SessionLocks:
         """If it is lost all the same, each write made under it is still checked against the lease."""
         done = threading.Event()
 
-        def keep_for(seconds: int) -> None:
+        def keep_for(seconds: float) -> None:
             with suppress(BrokerUnavailableError):
-                self._store.run("keep_lock", name, token, seconds * 1000)
+                self._store.run("keep_lock", name, token, int(seconds * 1000))
 
         def renew() -> None:
-            while not done.wait(RENEW_SECONDS):
-                keep_for(LOCK_SECONDS)
+            while not done.wait(TIMINGS.lock_renewal_interval):
+                keep_for(TIMINGS.lock)
 
         threading.Thread(target=renew, name="lock-renewal", daemon=True).start()
         try:

@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.formats import FORMAT
 
 CAUGHT = "@caught"
@@ -16,10 +18,11 @@ _HEADER_LINES = 2
 def script_named(name: str, is_full: bool) -> tuple[str, str]:
     """Its SHA-1 and its source. A full Redis refuses the usual form outright, and is then sent the other."""
     *libraries, body = map(_text, _files_of(name))
+    timings = ", ".join(f"{name} = {round(seconds * 1000)}" for name, seconds in asdict(TIMINGS).items())
     source = "".join(
         [
             "#!lua flags=allow-oom\n" if is_full else "#!lua\n",
-            f"local FORMAT, IS_FULL = {FORMAT}, {str(is_full).lower()}\n",
+            f"local FORMAT, IS_FULL, TIMINGS_MS = {FORMAT}, {str(is_full).lower()}, {{{timings}}}\n",
             *libraries,
             f"local reply = (function() {body}end)()\n",
             "isolated(epilogue)\n",

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import HermesTasksError
@@ -16,12 +17,8 @@ from hermes_tasks.store.connection import RETRY_SECONDS, Store
 from hermes_tasks.store.subscription import Subscription
 from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
 
-HEARTBEAT_SECONDS = 1
 REPLY_SECONDS = 2.5
 """Short enough for a second try within one lease."""
-LEASE_SECONDS = 5
-"""As in `lua/common.lua`."""
-STUCK_SECONDS = 30
 logger = logging.getLogger(__name__)
 
 
@@ -57,11 +54,11 @@ class Lease:
     @property
     def is_stuck(self) -> bool:
         """Its heartbeats have stopped, which no outage of Redis would cause."""
-        return time.monotonic() - self._tried_at > STUCK_SECONDS
+        return time.monotonic() - self._tried_at > TIMINGS.heartbeat_stuck
 
     @property
     def has_lapsed(self) -> bool:
-        return time.monotonic() - self._renewed_at > LEASE_SECONDS
+        return time.monotonic() - self._renewed_at > TIMINGS.lease
 
     @property
     def is_ending(self) -> bool:
@@ -82,7 +79,7 @@ class Lease:
 
     def _join_first(self) -> str:
         """Waits for the leases to lapse of older workers that were killed just now."""
-        give_up_at = time.monotonic() + LEASE_SECONDS + HEARTBEAT_SECONDS
+        give_up_at = time.monotonic() + TIMINGS.lease + TIMINGS.heartbeat_interval
         while True:
             try:
                 return workers.join(self._store, self._identity, self._service(), had_lease=False)
@@ -113,7 +110,7 @@ class Lease:
                 was_reachable = False
             except Exception:  # without this thread the worker would be alive, and of no use
                 logger.exception("A heartbeat failed")
-            self._due.wait(HEARTBEAT_SECONDS if was_reachable else RETRY_SECONDS)
+            self._due.wait(TIMINGS.heartbeat_interval if was_reachable else RETRY_SECONDS)
             self._due.clear()
 
     def _beat(self) -> None:

@@ -41,12 +41,12 @@ import os, time
 from hermes_tasks.worker import lease
 def pre_call(call):
     if (path := call.arguments.get("path", "")).endswith("unstick"):
-        heartbeat, seconds = lease.workers.heartbeat, lease.STUCK_SECONDS
+        heartbeat, seconds = lease.workers.heartbeat, lease.TIMINGS.heartbeat_stuck
         def stuck(*arguments):
-            lease.STUCK_SECONDS = 0.1
+            lease.TIMINGS.heartbeat_stuck = 0.1
             while not os.path.exists(path):
                 time.sleep(0.02)
-            lease.workers.heartbeat, lease.STUCK_SECONDS = heartbeat, seconds
+            lease.workers.heartbeat, lease.TIMINGS.heartbeat_stuck = heartbeat, seconds
             return heartbeat(*arguments)
         lease.workers.heartbeat = stuck
     if call.arguments.get("path") == "raise":

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from hermes_tasks.client import submission
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store import calls
@@ -83,7 +83,7 @@ def test_a_call_is_sent_although_every_attempt_waits_past_the_time_for_sending(f
         return stored
 
     with monkeypatch.context() as patch:
-        patch.setattr(submission, "SEND_SECONDS", 0.3)
+        patch.setattr(TIMINGS, "submit_timeout", 0.3)
         patch.setattr(calls, "submit", submit_after_a_wait)
         assert session.call("terminal", APPEND).status == "ok"
     assert (outcomes[0], outcomes[-1]) == ("late", "sent")

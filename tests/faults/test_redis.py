@@ -90,7 +90,7 @@ def test_a_caller_who_leaves_in_an_outage_gets_the_id_or_a_cancel(fleet, sleeper
             session.call("terminal", {"command": str(sleeper)})
 
     with monkeypatch.context() as patch:
-        patch.setattr("hermes_tasks.client.context.OUTAGE_SECONDS", 0)
+        patch.setattr("hermes_tasks.common.timings.TIMINGS.outage_timeout", 0)
         with pytest.raises(BrokerUnavailableError, match="may still run") as raised:
             call_while_redis_stops()
     fleet.redis.start()

@@ -76,9 +76,8 @@ def test_interrupting_session_call_cancels_the_call(session, sleeper):
     eventually(lambda: not sleeper.count(), "the command to die")
 
 
-def test_a_call_is_rung_and_does_not_wait_for_the_watchdog(session, monkeypatch):
-    for module in ("connection", "session"):
-        monkeypatch.setattr(f"hermes_tasks.client.{module}.WATCHDOG_SECONDS", 3600)
+def test_a_call_is_rung_and_does_not_wait_for_the_watchdog(session, timings):
+    timings(result_poll_interval=3600)
     assert session.call("terminal", {"command": "sleep .1"}).status == "ok"
     assert session.call("terminal", {"command": "yes 語 | head -n 25000"}).status == "ok"
     assert session.submit("terminal", {"command": "sleep .1"}).result().status == "ok"
@@ -208,4 +207,4 @@ print(*{name.split('.')[1] for name in loaded - for_transfers})
 print('celery' in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", code, fleet.redis.url], text=True)
-    assert set(printed.split()) == {"client", "model", "store", "False"}
+    assert set(printed.split()) == {"client", "common", "model", "store", "False"}

@@ -55,8 +55,8 @@ def test_attaching_needs_the_same_protocol(backend, monkeypatch):
     assert link.greet("secret", 1, PATIENCE) == "protocol"
 
 
-def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, monkeypatch):
-    monkeypatch.setattr("hermes_tasks.backends.bundle.SILENCE_SECONDS", 0.5)
+def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, timings):
+    timings(guest_silence_timeout=0.5)
     link = link_over(backend.create(SPEC))
     link.greet("secret", 1, PATIENCE)
     with pytest.raises(CallFailedError, match="environment ended"):

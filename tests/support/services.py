@@ -1,15 +1,18 @@
 """Real workers, started from the files that the project ships."""
 
+import json
 import logging
 import os
 import re
 import subprocess
+from dataclasses import asdict
 
 import psutil
 import yaml
 
 from hermes_tasks import Client
 from hermes_tasks.backends import hosted
+from hermes_tasks.common.timings import OVERRIDES_VARIABLE, TIMINGS
 from hermes_tasks.store import fleet_status
 from support.brokers import Redis
 from support.machine import COMMAND, ROOT, end_guests
@@ -21,7 +24,7 @@ READY = re.compile("is ready|Ready to accept connections")
 
 def clean_environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("HERMES_", "CELERY_"))}
-    return kept | extra
+    return kept | {OVERRIDES_VARIABLE: json.dumps(asdict(TIMINGS))} | extra
 
 
 class Worker:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from hermes_tasks.broker.app import SWEEP_SECONDS
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.monitoring.doctor import exposure
 from hermes_tasks.monitoring.doctor.findings import Finding
 from hermes_tasks.store import diagnostics, fleet_status
@@ -90,8 +90,8 @@ def workers(store: Store) -> Iterator[Finding]:
 
 
 def beat(store: Store) -> Iterator[Finding]:
-    give_up_at = time.monotonic() + 1.5 * SWEEP_SECONDS  # one that has just started has yet to tick
-    while (age := diagnostics.seconds_since_beat(store)) is None or age > 2 * SWEEP_SECONDS:
+    give_up_at = time.monotonic() + 1.5 * TIMINGS.sweep_interval  # one that has just started has yet to tick
+    while (age := diagnostics.seconds_since_beat(store)) is None or age > 2 * TIMINGS.sweep_interval:
         if time.monotonic() > give_up_at:
             message = "No beat is running, so idle environments and leftovers are never removed."
             yield Finding("fault", message, "Start one with `hermes-tasks beat`.")

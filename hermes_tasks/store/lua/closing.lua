@@ -49,7 +49,7 @@ local function close_session(session, id)
   else
     remove_droppable(owner, record .. ':seen_files')
     if held.environment then -- so that a sweep ends it, should the last call never run
-      redis.call('ZADD', key('environments'), 'XX', now + LEASE_MS, held.environment)
+      redis.call('ZADD', key('environments'), 'XX', now + TIMINGS_MS.lease, held.environment)
     end
     if not held.owner then
       redis.call('DEL', record)

@@ -64,7 +64,6 @@
 -- A worker's queue names its channel too. A transfer has no key, only the channels `transfer:<id>:client` and
 -- `transfer:<id>:worker`. Times are milliseconds on Redis's clock.
 
-local LEASE_MS = 5000
 local UNFINISHED_TTL, RESULT_TTL, SESSION_TTL, BRIEF_TTL = 24 * 3600, 3600, 30 * 24 * 3600, 60
 
 local namespace = ARGV[1]

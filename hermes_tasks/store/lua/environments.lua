@@ -3,7 +3,7 @@
 -- An environment is reserved before it is made and removed after it is destroyed, so one with no record is an
 -- orphan. It is current while its session points at it.
 local step, lease = unpack(ARGV, 2)
-local ABANDONED_MS, SWEEP_MS = 60000, 3000
+local SWEEP_MS = TIMINGS_MS.sweep_interval + 1000
 
 local function is_known(worker)
   return worker and redis.call('EXISTS', key('lease', worker)) == 1
@@ -187,7 +187,7 @@ end
 -- A warm pool's environments have no session, and so no record but this.
 function steps.claim_spares(ready, ...)
   for _, id in ipairs({...}) do
-    redis.call('SET', key('spare', id), lease, 'PX', ABANDONED_MS)
+    redis.call('SET', key('spare', id), lease, 'PX', TIMINGS_MS.abandoned_after)
   end
   if is_known(lease) then
     redis.call('HSET', key('lease', lease), 'warm', ready)
@@ -213,7 +213,7 @@ function steps.due(...)
       redis.call('ZREM', key('environments'), id)
     elseif record.holder == lease or (record.is_ours and reached[record.place]) then
       table.insert(found, cjson.encode(record))
-    elseif not record.is_held and now - due > record.lifetime_seconds * 1000 + ABANDONED_MS then
+    elseif not record.is_held and now - due > record.lifetime_seconds * 1000 + TIMINGS_MS.abandoned_after then
       retire(record, 'expired') -- nobody reaches it, and by now its guest has ended itself
       remove(record)
     end

@@ -8,7 +8,7 @@ local _, profiles = isolated(field, key('lease', lease), 'profiles')
 if not profiles then
   return false
 end
-keep('ZADD', key('leases'), SESSION_TTL, now + LEASE_MS, lease)
+keep('ZADD', key('leases'), SESSION_TTL, now + TIMINGS_MS.lease, lease)
 for _, name in ipairs({key('lease', lease), key('offers'), key('limits'), key('grants'), key('broker')}) do
   redis.call('EXPIRE', name, SESSION_TTL)
 end

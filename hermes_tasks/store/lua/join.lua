@@ -18,11 +18,11 @@ end
 migrate(cjson.decode(ARGV[5]))
 -- After a wipe the other workers are about to come back too, and to say which files they hold.
 if had_lease and redis.call('EXISTS', key('offers')) == 0 then
-  redis.call('SET', key('awaited', 'fleet', 'all'), 1, 'PX', LEASE_MS)
+  redis.call('SET', key('awaited', 'fleet', 'all'), 1, 'PX', TIMINGS_MS.lease)
 end
 keep('HSET', key('lease', lease), SESSION_TTL, 'format', FORMAT, 'name', worker.name, 'seat', worker.seat,
   'queue', worker.queue, 'host', worker.host, 'pid', worker.pid, 'started', now)
-keep('ZADD', key('leases'), SESSION_TTL, now + LEASE_MS, lease)
+keep('ZADD', key('leases'), SESSION_TTL, now + TIMINGS_MS.lease, lease)
 publish(lease, cjson.decode(ARGV[3]))
 sweep('+inf')
 return lease

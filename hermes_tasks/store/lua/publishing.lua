@@ -1,8 +1,6 @@
 -- uses: admission
 -- What a worker serves, as routing and clients see it.
 
-local LISTING_MS = 30000
-
 local function withdraw(lease)
   for profile in pairs(cjson.decode(field(key('lease', lease), 'profiles') or '{}')) do
     redis.call('HDEL', key('serving', profile), lease)
@@ -46,7 +44,7 @@ end
 local function request_listing(place)
   if place ~= UNREACHED and not field(key('place', place), 'listed') then
     keep('HSET', key('place', place), SESSION_TTL, 'format', FORMAT, 'listed', '')
-    redis.call('SET', key('awaited', 'listing', place), 1, 'PX', LISTING_MS)
+    redis.call('SET', key('awaited', 'listing', place), 1, 'PX', TIMINGS_MS.workspace_report_timeout)
   end
 end
 

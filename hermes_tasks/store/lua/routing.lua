@@ -1,8 +1,6 @@
 -- uses: epoch limits placement
 -- Which queue a call belongs in, and putting it there.
 
-local RECHECK_MS, RECHECK_WAITING_MS = 1000, 30000
-
 -- The message of Celery's protocol 2 in kombu's envelope. It has no arguments: the task's id is the call's.
 -- Written here, a call's record and its message are stored in one step, and neither can exist alone.
 local function push_task(queue, task, id, label, profile)
@@ -92,7 +90,7 @@ end
 -- A call has a `queue`, if only an empty one, from when it is admitted. Those that wait for that can be many, and
 -- are looked at less often the longer they have waited.
 local function recheck_later(id, call)
-  local pause = call.queue and RECHECK_MS or math.min(math.max(now - call.created, RECHECK_MS), RECHECK_WAITING_MS)
+  local pause = call.queue and TIMINGS_MS.recheck_interval or math.min(math.max(now - call.created, TIMINGS_MS.recheck_interval), TIMINGS_MS.max_recheck_interval)
   local due = math.min(now + pause, tonumber(call.deadline) or math.huge, last_start(call))
   keep('ZADD', key('queued'), UNFINISHED_TTL, due, id)
 end

@@ -1,14 +1,13 @@
 -- uses: publishing aborting
 -- Finding dead workers and stuck calls. Workers do it with each heartbeat, and so do beat and waiting clients.
 
-local PULSE_SPACING_MS, PULSE_GAP_MS, GAPS_THAT_COUNT = 250, 3000, 2
-local NO_WORKER_MS, UNREACHABLE_MS, RESEND_MS = 5000, 30000, 2000
+local PULSE_SPACING_MS, GAPS_THAT_COUNT = 250, 2
 
 -- A worker that is stopping in good order is likely to have a successor, for which calls are worth keeping.
 local function await_successor(lease)
   for profile, served in pairs(cjson.decode(field(key('lease', lease), 'profiles') or '{}')) do
-    redis.call('SET', key('awaited', 'profile', profile), 1, 'PX', NO_WORKER_MS)
-    redis.call('SET', key('awaited', 'place', served.place), 1, 'PX', UNREACHABLE_MS)
+    redis.call('SET', key('awaited', 'profile', profile), 1, 'PX', TIMINGS_MS.no_worker_timeout)
+    redis.call('SET', key('awaited', 'place', served.place), 1, 'PX', TIMINGS_MS.unreachable_timeout)
   end
 end
 
@@ -60,12 +59,12 @@ local function reap_if_steady()
   epoch()
   local pulse = fields(key('pulse'), 'last', 'since')
   local quiet = pulse.last and math.abs(now - pulse.last) or math.huge
-  local was_away = quiet > PULSE_GAP_MS and redis.call('HINCRBY', key('pulse'), 'gaps', 1) <= GAPS_THAT_COUNT
+  local was_away = quiet > TIMINGS_MS.outage_gap and redis.call('HINCRBY', key('pulse'), 'gaps', 1) <= GAPS_THAT_COUNT
   local since = not was_away and tonumber(pulse.since) or now
   if quiet >= PULSE_SPACING_MS then -- a write costs a wait for the disk
     keep('HSET', key('pulse'), RESULT_TTL, 'last', now, 'since', since)
   end
-  if now - since >= LEASE_MS then
+  if now - since >= TIMINGS_MS.lease then
     for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '-inf', now)) do
       unless_newer(remove_worker, lease)
     end
@@ -103,7 +102,7 @@ local function strand(id, call)
 end
 
 local function has_waited_enough(call, place, steady_since)
-  local timeout = field(key('session', call.session), 'stranded') and NO_WORKER_MS or UNREACHABLE_MS
+  local timeout = field(key('session', call.session), 'stranded') and TIMINGS_MS.no_worker_timeout or TIMINGS_MS.unreachable_timeout
   return tonumber(call.parked) and now - math.max(call.parked, steady_since) >= timeout
     and not is_awaited('place', place)
 end
@@ -122,7 +121,7 @@ local function advance(id, steady_since)
   elseif end_if_stale(id, call) then
     return
   elseif #live_workers(call.profile) == 0 then
-    if now - math.max(call.created, steady_since) >= NO_WORKER_MS and not is_awaited('profile', call.profile) then
+    if now - math.max(call.created, steady_since) >= TIMINGS_MS.no_worker_timeout and not is_awaited('profile', call.profile) then
       give_up(id, 'no_worker')
     else
       recheck_later(id, call)
@@ -134,7 +133,7 @@ local function advance(id, steady_since)
     local queue, place = choose_queue(call)
     if not queue and has_waited_enough(call, place, steady_since) then
       strand(id, call)
-    elseif queue ~= call.queue or (now - call.sent >= RESEND_MS and message_is_gone(call)) then
+    elseif queue ~= call.queue or (now - call.sent >= TIMINGS_MS.resend_after and message_is_gone(call)) then
       dispatch(id, call)
     else
       recheck_later(id, call)
@@ -151,7 +150,7 @@ local function sweep(due)
   settle_ledgers()
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('queued'), '-inf', due, 'LIMIT', 0, 1000)) do
     if not unless_newer(examine, id, steady_since) then
-      redis.call('ZADD', key('queued'), now + RECHECK_MS, id)
+      redis.call('ZADD', key('queued'), now + TIMINGS_MS.recheck_interval, id)
     end
   end
 end

@@ -2,11 +2,9 @@
 -- What workers find at their places, and what they are asked to do there. ARGV[2] names the step.
 local step = ARGV[2]
 
-local MEASURING_MS = 30000
-
 -- Calls do not give up on a place that is getting on with its measuring.
 local function note_progress(place)
-  redis.call('SET', key('awaited', 'measuring', place), 1, 'PX', MEASURING_MS)
+  redis.call('SET', key('awaited', 'measuring', place), 1, 'PX', TIMINGS_MS.workspace_report_timeout)
 end
 
 local function ask(place, name, work)
