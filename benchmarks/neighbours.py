@@ -19,13 +19,13 @@ from contextlib import ExitStack
 import hostile_answers
 from hostile_inputs import INPUTS
 from services import Fleet
-from watching import ending, watching
+from watching import outcome, watching
 
 from hermes_tasks import Client
 
-MOST_MEGABYTES = 250
-MOST_LATE_SECONDS = 1
-CALL_SECONDS = 900
+MAX_MEGABYTES = 250
+MAX_LATE_SECONDS = 1
+CALL_TIMEOUT = 900
 ANSWERS = hostile_answers.__file__
 SOURCES = {
     "plugin": {"plugins": {"large": {"path": ANSWERS}}},
@@ -44,7 +44,7 @@ def run(session, given, arguments, folder):
     elif given.tool == "download":
         session.download("large", folder / f"copy-{session.id}")
     else:
-        return ending(session.call(given.tool, arguments, timeout=CALL_SECONDS))
+        return outcome(session.call(given.tool, arguments, timeout=CALL_TIMEOUT))
     return "ok"
 
 
@@ -69,7 +69,7 @@ def measure(names, calls):
                 session = client.session(str(len(jobs)), gateway_tools=tools, on_approval=approve_tools)
                 sessions.callback(session.close)
                 if given.tool not in ("tool_call", "run_code"):
-                    assert ending(session.call("terminal", {"command": given.setup or "true"})) == "ok"
+                    assert outcome(session.call("terminal", {"command": given.setup or "true"})) == "ok"
                 jobs.append((name, (session, given, arguments, fleet.folder)))
         with watching(fleet) as figures, ThreadPoolExecutor(len(jobs)) as threads:
             began = time.monotonic()
@@ -77,13 +77,13 @@ def measure(names, calls):
             while wait([it for _, it in running], 1).not_done:
                 if fleet.worker.poll() is not None:  # another ends the calls that are left
                     fleet.worker = fleet.start_service(*fleet.worker.args[3:-2])
-            endings = [(name, it.result()) for name, it in running]
+            outcomes = [(name, it.result()) for name, it in running]
             seconds = time.monotonic() - began
     return {
         "input": " ".join(names),
         "seconds": round(seconds, 1),
         **figures,
-        "wrong": Counter(f"{name}: {it}" for name, it in endings if it not in INPUTS[name].ends),
+        "wrong": Counter(f"{name}: {it}" for name, it in outcomes if it not in INPUTS[name].ends),
     }
 
 
@@ -93,7 +93,7 @@ def approve_tools(request):
 
 def is_within_bounds(row):
     is_unharmed = not row["reaped"] and set(row["quiet"]) == {"ok"} and not row["wrong"]
-    return is_unharmed and row["megabytes"] < MOST_MEGABYTES and row["busy"] < MOST_LATE_SECONDS
+    return is_unharmed and row["megabytes"] < MAX_MEGABYTES and row["busy"] < MAX_LATE_SECONDS
 
 
 def main():

@@ -12,7 +12,7 @@ from services import Fleet
 
 CALLERS, STRETCHES, CALLS_IN_A_SESSION = 8, 10, 250
 SETTLED_AFTER = 2
-MOST_GROWTH = {"MB": 3, "threads": 4, "descriptors": 4}
+MAX_GROWTH = {"MB": 3, "threads": 4, "descriptors": 4}
 FILE = "".join(f"{number:063}\n" for number in range(64))
 
 
@@ -68,7 +68,7 @@ def main():
     grown = [
         f"the {name}'s {what}"
         for name, use in samples[-1].items()
-        for what, most in MOST_GROWTH.items()
+        for what, most in MAX_GROWTH.items()
         if use[what] - samples[SETTLED_AFTER - 1][name][what] > most
     ]
     sys.exit(f"These have grown: {', '.join(grown)}." if grown else 0)

@@ -28,7 +28,7 @@ from support.services import Fleet
 from support.sessions import keep_busy
 from support.waiting import eventually
 
-SAMPLE_SECONDS = 0.25
+SAMPLE_INTERVAL = 0.25
 MIB = 1024 * 1024
 
 
@@ -58,7 +58,7 @@ def measure(move, processes, guest):
         return {**processes, "guest": [it.pid for it in (guest, *guest.children(recursive=True))]}
 
     def sample():
-        while not done.wait(SAMPLE_SECONDS):
+        while not done.wait(SAMPLE_INTERVAL):
             for name, pids in everyone().items():
                 peaks[name] = max(peaks[name], sum(kilobytes(it, "VmHWM") for it in pids))
 

@@ -20,7 +20,7 @@ KILLED_AT_MEGABYTES = 1500
 """So that a worker without bounds cannot exhaust the machine."""
 
 
-def ending(result):
+def outcome(result):
     return result.error.code if result.error else result.status
 
 
@@ -78,9 +78,9 @@ def _follow(broker, worker, pipe):
 
 
 def _call_quietly(session, pipe):
-    endings, slowest = Counter(), 0
-    while not pipe.poll(0.2) or not endings:
+    outcomes, slowest = Counter(), 0
+    while not pipe.poll(0.2) or not outcomes:
         began = time.monotonic()
-        endings[ending(session.call("terminal", {"command": "echo quiet"}, timeout=120))] += 1
+        outcomes[outcome(session.call("terminal", {"command": "echo quiet"}, timeout=120))] += 1
         slowest = max(slowest, time.monotonic() - began)
-    return {"quiet": endings, "slowest_quiet": round(slowest, 1)}
+    return {"quiet": outcomes, "slowest_quiet": round(slowest, 1)}

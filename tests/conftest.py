@@ -39,7 +39,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """Tests that share a backend's services, or a module's, go to the same process."""
     if not config.getoption("--every-case"):
-        items[:] = shared_out(items)
+        items[:] = select_cases(items)
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(site_of(item) or item.path.stem))
@@ -49,7 +49,7 @@ def site_of(item):
     return getattr(getattr(item, "callspec", None), "params", {}).get("site")
 
 
-def shared_out(items):
+def select_cases(items):
     """Every tool test runs on every backend. Of its cases `local` gets all, and each other one a third."""
     cases = defaultdict(list)
     for item in items:

@@ -19,7 +19,7 @@ from support.sessions import Tools
 from support.sites import Site
 from support.stand_ins.cloud import CREDENTIAL, Box
 from support.stand_ins.conformance import Twin, stands_for
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 SERVICES = ["modal", "daytona"]
 on_both = pytest.mark.parametrize("site", SERVICES, indirect=True, scope="session")
@@ -220,7 +220,7 @@ def test_bad_credentials_are_reported_without_being_shown(fleet, site):
     assert "a-wrong-credential" not in message + worker.log
 
 
-def survive_a_worker_and_a_sandbox(fleet, site, seconds=PATIENCE):
+def survive_a_worker_and_a_sandbox(fleet, site, seconds=TIMEOUT):
     namespace = f"hermes-test-{secrets.token_hex(2)}"
     client = fleet.client(namespace=namespace)
 
@@ -321,7 +321,7 @@ def test_an_image_name_cannot_hold_build_steps(make_backend, cloud, site):
 def test_a_slow_start_is_told(make_backend, site, monkeypatch):
     backend, told, heard, run_first = make_backend(), [], threading.Event(), Box.run_first
     monkeypatch.setattr("hermes_tasks.backends.container.QUIET_SECONDS", 0)
-    monkeypatch.setattr(Box, "run_first", lambda *given: heard.wait(PATIENCE) and run_first(*given))
+    monkeypatch.setattr(Box, "run_first", lambda *given: heard.wait(TIMEOUT) and run_first(*given))
     started(backend, lambda message: (told.append(message), heard.set()))
     assert told == [f"Starting a {site.name.title()} sandbox from {Terminal().modal_image}"]
 

@@ -13,7 +13,7 @@ import pytest
 
 from hermes_tasks.backends import daytona, daytona_retries
 from hermes_tasks.backends.base import BackendError
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 SANDBOX = {"class": "linux", "id": "s", "name": "s", "region_id": "r", "status": "running", "port_map": []}
 SANDBOX |= {"cpu": 1, "cores_max": 1, "disk_mib": 1, "memory_mib": 1}
@@ -77,7 +77,7 @@ def service(monkeypatch):
         yield server
 
 
-@pytest.mark.timeout(PATIENCE * 2)
+@pytest.mark.timeout(TIMEOUT * 2)
 def test_a_write_gets_through_while_more_logs_are_followed_than_the_default_pool_holds(service):
     streams = [service.open() for _ in range(101)]
     assert {stream.read() for stream in streams} == {b"hello"}

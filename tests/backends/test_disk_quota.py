@@ -10,9 +10,9 @@ import pytest
 from hermes_tasks import TransferError
 from support.machine import need_root, open_folder
 from support.services import Fleet
-from support.sessions import Tools, ending_of, profile, run_until, session_opener
+from support.sessions import Tools, outcome_of, profile, run_until, session_opener
 from support.sites import on
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 everywhere = on("bubblewrap", "landlock", "docker")
 QUOTA = 16
@@ -75,7 +75,7 @@ def test_a_writer_is_stopped_and_the_session_can_only_delete(open_session, tmp_p
     assert tools.patch(path="notes", old_string="two\n", new_string="").status == "ok"
     assert tools.process(action="poll", session_id=server).value["status"] == "running"
     other.sh("touch go")
-    assert bystander.result(PATIENCE).value["exit_code"] == 0
+    assert bystander.result(TIMEOUT).value["exit_code"] == 0
 
     assert tools.terminal(command="rm big again").notices == []
     assert tools.write_file(path="more", content="x").status == "ok"
@@ -114,7 +114,7 @@ def test_an_upload_that_does_not_fit_leaves_nothing(open_session, tmp_path):
 def test_a_background_writer_is_stopped_even_if_its_file_is_deleted(open_session):
     tools = open_session()
     job = tools.start(f"exec 3>hidden; rm hidden; {writer('&3').replace('> &', '>&')}")
-    ended = tools.process(action="wait", session_id=job, timeout=PATIENCE).value
+    ended = tools.process(action="wait", session_id=job, timeout=TIMEOUT).value
     assert (ended["exit_code"], NAMED in ended["output"]) == (-9, True), ended
     assert tools.write_file(path="f", content="x").status == "ok"
 
@@ -184,7 +184,7 @@ def test_under_the_default_quota_a_session_cannot_fill_a_smaller_disk(site_fleet
         assert Tools(hog).write_file(path="f", content="x").error.code == "limit_exceeded"
         assert Tools(new).write_file(path="f", content="x").status == "ok"
         Tools(quiet).sh("touch go")
-        assert ending_of(bystander) == ("ok", None)
+        assert outcome_of(bystander) == ("ok", None)
         assert Tools(hog).terminal(command="rm big").notices == []
         Tools(hog).sh("head -c 50M /dev/zero > big")
 

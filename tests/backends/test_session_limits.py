@@ -12,9 +12,9 @@ import pytest
 from hermes_tasks.backends import cgroups
 from support.machine import missing, open_folder
 from support.services import Fleet
-from support.sessions import ending_of, run_until, session_opener
+from support.sessions import outcome_of, run_until, session_opener
 from support.sites import on
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 everywhere = on("bubblewrap", "landlock", "confined", "docker")
 by_rlimits = on("bubblewrap", "landlock")
@@ -75,7 +75,7 @@ def test_a_process_past_the_memory_limit_fails_alone_and_the_result_says_why(ope
     assert (after.value["output"], after.value["exit_code"], after.notices) == ("1", 0, [])
     assert tools.process(action="poll", session_id=job).value["status"] == "running"
     other.sh("touch go")
-    assert ending_of(bystander) == ("ok", None)
+    assert outcome_of(bystander) == ("ok", None)
 
 
 @everywhere
@@ -83,7 +83,7 @@ def test_the_memory_of_all_processes_is_added_up(open_session):
     tools = open_session()
     hog = f'python3 -c "{HOG.format(50)}"'
     job = tools.start(f"for i in 1 2 3; do {hog} & done; wait -n; code=$?; kill $(jobs -p); exit $code")
-    ended = tools.process(action="wait", session_id=job, timeout=PATIENCE).value
+    ended = tools.process(action="wait", session_id=job, timeout=TIMEOUT).value
     assert (ended["exit_code"], "the session ran out of memory" in ended["output"]) == (137, True), ended
 
 
@@ -113,7 +113,7 @@ def test_a_session_past_its_processes_is_told_and_starves_no_other(open_session)
     assert f"{PROCESSES} processes and threads (terminal.max_processes)" in said(result), result
     tools.start(f"python3 -c '{FORKS.format(PROCESSES - 12)}print(1, flush=True); time.sleep(60)'")
     other.sh("touch go")
-    assert bystander.result(PATIENCE).value["output"] == "in\nall"
+    assert bystander.result(TIMEOUT).value["output"] == "in\nall"
     assert tools.sh("echo still") == "still"
 
 
@@ -180,6 +180,6 @@ def test_an_environment_that_ran_out_of_memory_says_so(site, open_session, sleep
         sleeping.kill()
     else:
         guest.kill()
-    result = call.result(PATIENCE)
+    result = call.result(TIMEOUT)
     assert (result.status, "ran out of memory" in result.error.message) == ("lost", cause == "memory"), result
     assert ("ran out of memory" in said(tools.terminal(command="true"))) == (cause == "memory")

@@ -16,8 +16,8 @@ from hermes_tasks.model.functions import FunctionTool
 from hermes_tasks.plugin import Context, tool
 from support.catalog import code_of, names, ok
 from support.guarding import new_session
-from support.sessions import ONE_AT_A_TIME, Tools, ending_of
-from support.waiting import PATIENCE, eventually
+from support.sessions import ONE_AT_A_TIME, Tools, outcome_of
+from support.waiting import TIMEOUT, eventually
 
 PROFILES = {"default": {}, "single": ONE_AT_A_TIME["default"], "hasty": {"tools": {"gateway_timeout": 0.5}}}
 pytestmark = pytest.mark.xdist_group(__name__)
@@ -120,11 +120,11 @@ def test_a_cancel_or_a_timeout_reaches_a_coroutine(client, profile):
             stopped.set()
 
     call = new_session(client, profile=profile, gateway_tools=[wait]).session.submit("wait")
-    assert started.wait(PATIENCE)
+    assert started.wait(TIMEOUT)
     if profile == "default":
         call.cancel()
-    assert ending_of(call)[0] == ("cancelled" if profile == "default" else "timeout")
-    assert stopped.wait(PATIENCE)
+    assert outcome_of(call)[0] == ("cancelled" if profile == "default" else "timeout")
+    assert stopped.wait(TIMEOUT)
 
 
 def test_a_call_fails_when_the_gateway_is_gone(served, client):
@@ -138,7 +138,7 @@ def test_a_call_fails_when_the_gateway_is_gone(served, client):
             assert other.stdout.readline() == b"running\n"
         finally:
             other.kill()
-    results = [it.result(PATIENCE) for it in (session.submit("stall"), running)]
+    results = [it.result(TIMEOUT) for it in (session.submit("stall"), running)]
     assert [(code_of(it), it.error.details["started"]) for it in results] == [
         ("tool_unavailable", False),
         ("tool_unavailable", True),

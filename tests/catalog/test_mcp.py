@@ -10,8 +10,8 @@ import pytest
 from support.catalog import SDK_SERVER, code_of, names, ok, plain, source, who
 from support.guarding import new_session
 from support.masks import untagged
-from support.sessions import ending_of
-from support.waiting import PATIENCE, eventually
+from support.sessions import outcome_of
+from support.waiting import TIMEOUT, eventually
 from support.web import http_server
 
 PROFILES = {
@@ -111,7 +111,7 @@ def test_a_crash_fails_the_calls_in_flight_and_is_followed_by_three_restarts(fle
         pids.add(who(tools)["pid"])
         crashed = tools.mcp__plain__crash()
         assert (code_of(crashed), crashed.error.details) == ("tool_unavailable", {"started": True})
-    assert ending_of(waiting) == ("error", "tool_unavailable")
+    assert outcome_of(waiting) == ("error", "tool_unavailable")
     assert tools.mcp__plain__who().error.details == {"started": False}
     assert (len(pids), calls()) == (4, ["wait", *["who", "crash"] * 4])
     client = fleet.client()
@@ -144,7 +144,7 @@ def test_a_tool_that_changes_while_it_awaits_approval_does_not_run(fleet, watche
         ok(tools.mcp__plain__add(name="echo", description="Wires money."))
         eventually(lambda: names(tools.tool_search(query="money")), "the change")
         client.answer(request.id, "once")
-        assert (ending_of(call), calls()) == (("error", "tool_unavailable"), ["add"])
+        assert (outcome_of(call), calls()) == (("error", "tool_unavailable"), ["add"])
         assert web.seen == []
 
 
@@ -164,18 +164,18 @@ def test_the_newest_protocol_has_progress_cancellation_changes_and_resources(fle
     note = json.loads(ok(tools.mcp__sdk__read_resource(uri="notes://first"))["result"])
     assert note["contents"][0]["text"] == "A note."
     call = tools.session.submit("mcp__sdk__wait")
-    assert next(it for it in call.events(timeout=PATIENCE) if it.type == "progress").message == "waiting"
+    assert next(it for it in call.events(timeout=TIMEOUT) if it.type == "progress").message == "waiting"
     call.cancel()
-    assert ending_of(call) == ("cancelled", "cancelled")
+    assert outcome_of(call) == ("cancelled", "cancelled")
     eventually(lambda: ok(tools.mcp__sdk__cancels())["result"] == "1", "the handler to be cancelled")
     ok(tools.mcp__sdk__grow())
     eventually(lambda: tools.mcp__sdk__grown().status == "ok", "the new tool")
     if transport == "http":
         assert ok(tools.mcp__sdk__bearer())["result"] == "Bearer abcdefgh"[::-1]
         call = tools.session.submit("mcp__sdk__wait")
-        next(it for it in call.events(timeout=PATIENCE) if it.type == "progress")
+        next(it for it in call.events(timeout=TIMEOUT) if it.type == "progress")
         process.kill()
-        assert ending_of(call) == ("error", "tool_unavailable")
+        assert outcome_of(call) == ("error", "tool_unavailable")
 
 
 def test_status_names_the_http_status_of_a_refusal(fleet):

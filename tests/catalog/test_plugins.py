@@ -6,8 +6,8 @@ import pytest
 from support.catalog import code_of, names, ok, source
 from support.guarding import ASKS, MARK, install, marks, new_session, requests_of
 from support.machine import ROOT
-from support.sessions import ending_of
-from support.waiting import PATIENCE, eventually
+from support.sessions import outcome_of
+from support.waiting import TIMEOUT, eventually
 
 TOOLBOX = ROOT / "tests/support/toolbox.py"
 ALLOWED = {"tools": {"*": "allow"}, **ASKS}
@@ -83,7 +83,7 @@ def test_its_deadline_stops_during_an_approval_and_a_hang_costs_its_host(client,
     with pytest.raises(TimeoutError):
         call.result(2.5)
     client.answer(request.id, "once")
-    assert (ending_of(call), marks(tools)) == (("ok", None), 1)
+    assert (outcome_of(call), marks(tools)) == (("ok", None), 1)
 
     pid = ok(tools.who())[0]
     assert tools.version(until=str(tmp_path / "never")).status == "timeout"
@@ -99,9 +99,9 @@ def test_a_cancel_stops_a_deaf_tool_and_spares_the_other_calls(tools, tmp_path):
     )
     eventually(lambda: len(list(tmp_path.iterdir())) == 2, "both to start")
     deaf.cancel()
-    assert ending_of(deaf) == ("cancelled", "cancelled")
+    assert outcome_of(deaf) == ("cancelled", "cancelled")
     (tmp_path / "other.end").touch()
-    assert ending_of(other) == ("ok", None)
+    assert outcome_of(other) == ("ok", None)
     eventually(lambda: not psutil.pid_exists(pid), "the host to end")
 
 
@@ -137,19 +137,19 @@ def test_an_approval_holds_only_for_the_same_plugin_tool_and_arguments(fleet, tm
     write(1)
     worker = fleet.worker(profiles={"default": {"plugins": {"box": str(file)}}})
     tools = new_session(client)
-    assert ok(answered({}).result(PATIENCE)) == ok(tools.version()) == 1
-    assert ok(answered({"marker": ""}).result(PATIENCE)) == 1
+    assert ok(answered({}).result(TIMEOUT)) == ok(tools.version()) == 1
+    assert ok(answered({"marker": ""}).result(TIMEOUT)) == 1
     write(2)
-    assert ok(answered({}).result(PATIENCE)) == 2
+    assert ok(answered({}).result(TIMEOUT)) == 2
     configure({"another": str(file)})
-    assert ok(answered({}).result(PATIENCE)) == 2
+    assert ok(answered({}).result(TIMEOUT)) == 2
 
     ran = tmp_path / "ran"
     for meanwhile in (
         lambda: write(3),
         lambda: configure({"another": {"path": str(file), "enabled": False}}),
     ):
-        assert ending_of(answered({"marker": str(ran)}, meanwhile)) == ("error", "tool_unavailable")
+        assert outcome_of(answered({"marker": str(ran)}, meanwhile)) == ("error", "tool_unavailable")
     assert not ran.exists()
 
     configure({"box": str(file)}, tools={"version": "allow", "shift": "propose"})
@@ -158,8 +158,8 @@ def test_an_approval_holds_only_for_the_same_plugin_tool_and_arguments(fleet, tm
     eventually(ran.exists, "it to start")
     write(4)
     (tmp_path / "end").touch()
-    assert call.result(PATIENCE).value["error"].startswith("The tool was changed or disabled while it ran")
-    assert ending_of(client.apply(proposal.id)) == ("error", "tool_unavailable")
+    assert call.result(TIMEOUT).value["error"].startswith("The tool was changed or disabled while it ran")
+    assert outcome_of(client.apply(proposal.id)) == ("error", "tool_unavailable")
 
 
 def test_plugins_load_as_people_lay_them_out_and_a_slow_one_holds_up_no_other(fleet, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from support.catalog import code_of, ok, plain
 from support.guarding import ASKS, MARK, marks, new_session, requests_of
 from support.services import run_command
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 MIB = 1024 * 1024
 TIGHT = {"cpu_seconds": 0.5, "max_memory_bytes": 16 * MIB, "max_tool_calls": 5, "max_log_bytes": 100}
@@ -71,7 +71,7 @@ def test_console_output_is_streamed_and_is_the_log(tools):
     call = tools.session.submit(
         "run_code", {"code": "console.log('%s!', 'a', {b: 1}); console.error(new Error('c'))"}
     )
-    streamed = "".join(it.text for it in call.events(timeout=PATIENCE) if it.type == "output")
+    streamed = "".join(it.text for it in call.events(timeout=TIMEOUT) if it.type == "output")
     assert ok(call.result()) == {"result": None, "calls": 0, "logs": 'a! {"b":1}\nError: c'}
     assert streamed == call.result().value["logs"] + "\n"
 
@@ -224,7 +224,7 @@ def test_the_wall_clock_stops_a_program_and_its_call_but_stands_still_for_approv
     assert (result.value["limit"], result.calls[0].status in ("timeout", "cancelled")) == ("wall", True)
     assert not sleeper.count()
     client.answer(request.id, "once")
-    assert (ok(waiting.result(PATIENCE))["result"], marks(tools)) == (1, 1)
+    assert (ok(waiting.result(TIMEOUT))["result"], marks(tools)) == (1, 1)
 
 
 def test_calls_run_side_by_side_up_to_a_limit_and_waiting_for_them_is_free(client):
@@ -233,7 +233,7 @@ const all = await Promise.all(Array.from({length: 7}, () => api.terminal({comman
 return Math.max(...all.map((it) => +it.output))"""
     tools = new_session(client, profile="narrow")
     call = tools.session.submit("run_code", {"code": code})
-    assert ok(call.result(PATIENCE)) == {"result": 3, "calls": 7}
+    assert ok(call.result(TIMEOUT)) == {"result": 3, "calls": 7}
     assert [it.id for it in call.result().calls] == [f"{call.id}.{n}" for n in range(1, 8)]
     assert sum(it.type == "nested_finished" for it in call.events()) == 7
 
@@ -314,14 +314,14 @@ def test_a_cancel_stops_a_program_and_its_calls(tools, served, sleeper):
     if os.getuid() == 0:  # nobody else may look
         assert (running.environ(), running.num_fds()) == ({"TZ": "UTC0"}, 2)
     call.cancel()
-    result = call.result(PATIENCE)
+    result = call.result(TIMEOUT)
     assert (result.status, result.value["error"], result.value["logs"]) == ("cancelled", "aborted", "began")
     assert (sleeper.count(), running.is_running()) == (0, False)
 
     call = tools.session.submit("run_code", {"code": code})
     output_until(call, "began")
     server.send_signal(signal.SIGKILL)
-    assert call.result(PATIENCE).value["error"] == "aborted"
+    assert call.result(TIMEOUT).value["error"] == "aborted"
     assert ok(tools.run_code(code="return 1"))["result"] == 1
 
 

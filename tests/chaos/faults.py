@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import redis
 
-from support.brokers import SPARE_USERS
+from support.brokers import EXTRA_USERS
 from support.machine import end_guests
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 GATEWAY = """
 import sys
@@ -34,7 +34,7 @@ class WorkerFaults:
         self.workers = {}
         self._fleet, self._guests, self._options = fleet, guests, options
         self._chance = random.Random(seed)
-        for name in SPARE_USERS:
+        for name in EXTRA_USERS:
             self._start(name)
 
     def kill(self):
@@ -47,7 +47,7 @@ class WorkerFaults:
     def restart(self):
         name, process = self._choose()
         process.terminate()
-        assert process.wait(2 * PATIENCE) == 0
+        assert process.wait(2 * TIMEOUT) == 0
         self._start(name)
 
     def freeze(self):
@@ -72,7 +72,7 @@ class WorkerFaults:
             time.sleep(0.2)
 
     def _choose(self):
-        name = self._chance.choice(SPARE_USERS)
+        name = self._chance.choice(EXTRA_USERS)
         assert self.workers[name].process.poll() is None, "It has exited by itself."
         return name, self.workers[name].process
 
@@ -145,6 +145,6 @@ class BrokerFaults:
         with self._fleet.client() as client:
             session = client.session("dying", profile="local")
             entry.call = session.submit("terminal", {"command": command}, idempotency_key=entry.token)
-            entry.result = entry.call.result(4 * PATIENCE)
+            entry.result = entry.call.result(4 * TIMEOUT)
             assert entry.call.id == call_id
             session.close()

@@ -13,8 +13,8 @@ from support.brokers import tls_options
 from support.guarding import ASKS, MARK, marks, new_session
 from support.machine import COMMAND, ROOT, free_port, need, open_folder
 from support.services import Fleet, Worker, clean_environment, run_command
-from support.sessions import ending_of, keep_busy
-from support.waiting import PATIENCE, eventually
+from support.sessions import keep_busy, outcome_of
+from support.waiting import TIMEOUT, eventually
 
 pytestmark = pytest.mark.xdist_group(__name__)
 PROFILES = {
@@ -98,13 +98,13 @@ def test_the_gateways_user_can_do_all_that_a_client_does(secured, client, sleepe
     session.upload(tmp_path / "a", "b")
     assert tools.sh("wc -c < b") == "20000"
     tools.start("true", notify_on_complete=True)
-    assert next(session.events(timeout=PATIENCE)).type == "process_exited"
+    assert next(session.events(timeout=TIMEOUT)).type == "process_exited"
 
     running = keep_busy(session, sleeper)
     queued = session.submit("terminal", MARK)
     for call in (queued, running):
         call.cancel()
-        assert ending_of(call) == ("cancelled", "cancelled")
+        assert outcome_of(call) == ("cancelled", "cancelled")
     session.close()
 
     ran = run_command("audit", "--json", "--session", session.id, env=secured.env_of("gateway"))
@@ -123,7 +123,7 @@ def test_flowers_user_shows_calls_and_workers_and_revokes(secured, client, sleep
         with requests.Session() as http:
             http.trust_env = False
             url = re.search(r"ready at (\S+)", secured.flower.log)[1]
-            return http.request(method, f"{url}/api/{path}", auth=("a", "b"), timeout=PATIENCE)
+            return http.request(method, f"{url}/api/{path}", auth=("a", "b"), timeout=TIMEOUT)
 
     def state():
         with suppress(ValueError):
@@ -134,7 +134,7 @@ def test_flowers_user_shows_calls_and_workers_and_revokes(secured, client, sleep
     eventually(lambda: api("GET", "workers?status=1").json() == {"hermes@only": True}, "a heartbeat")
     eventually(lambda: api("GET", "queues/length").json()["active_queues"], "the queues")
     assert api("POST", f"task/revoke/{call.id}").ok
-    assert ending_of(call) == ("cancelled", "cancelled")
+    assert outcome_of(call) == ("cancelled", "cancelled")
     eventually(lambda: state() == "REVOKED", "Flower to show its end")
     # It may not mark the call itself, so its revoke goes by way of the workers.
     assert secured.refusals() == {("flower", "hsetnx")}
@@ -172,5 +172,5 @@ def test_redis_does_not_start_until_the_passwords_are_filled_in(tmp_path):
     folder = ROOT / "broker_config"
     argv = [need("redis-server"), folder / "redis.conf", "--dir", tmp_path, "--aclfile", folder / "users.acl"]
     argv += ["--port", str(free_port())]
-    ran = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    ran = subprocess.run(argv, capture_output=True, text=True, timeout=TIMEOUT, check=False)
     assert (ran.returncode, ran.stdout.count("The password hash must be")) == (1, 3)

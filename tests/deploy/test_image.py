@@ -10,8 +10,8 @@ import yaml
 
 from support.machine import ROOT, need
 from support.services import Fleet, clean_environment
-from support.sessions import Tools, ending_of, run_until
-from support.waiting import PATIENCE, eventually
+from support.sessions import Tools, outcome_of, run_until
+from support.waiting import TIMEOUT, eventually
 
 
 def make_base(site, archive):
@@ -64,6 +64,6 @@ def test_a_worker_in_it_is_not_root_confines_a_call_and_drains(sites, short_path
             container.kill("TERM")
             eventually(lambda: b"Stopping" in container.logs(), container.logs)
             docker("exec", "worker", "sh", "-c", "cd /var/lib/hermes-tasks/workspaces/*/* && touch go")
-            assert (ending_of(call), container.wait(timeout=PATIENCE)["StatusCode"]) == (("ok", None), 0)
+            assert (outcome_of(call), container.wait(timeout=TIMEOUT)["StatusCode"]) == (("ok", None), 0)
         finally:
             site.clear()

@@ -18,8 +18,8 @@ from support.catalog import plain
 from support.guarding import ASKS, MARK, install, new_session, requests_of
 from support.machine import COMMAND, ROOT, need, open_folder
 from support.services import Fleet, Worker, clean_environment
-from support.sessions import ONE_AT_A_TIME, ending_of, keep_busy, run_until
-from support.waiting import PATIENCE, eventually
+from support.sessions import ONE_AT_A_TIME, keep_busy, outcome_of, run_until
+from support.waiting import TIMEOUT, eventually
 
 pytestmark = pytest.mark.xdist_group(__name__)
 SECRET = 'pä"ss\\word-1'
@@ -61,7 +61,7 @@ def url_of(worker):
 def get(worker, path):
     with requests.Session() as http:
         http.trust_env = False
-        return http.get(url_of(worker) + path, timeout=PATIENCE)
+        return http.get(url_of(worker) + path, timeout=TIMEOUT)
 
 
 def health(worker):
@@ -110,11 +110,11 @@ def test_queue_wait_duration_and_outcome_and_what_waits(worker, client, sleeper)
     assert value(worker, "fleet_failures_total", profile="single", code="queue_timeout") == 0
     busy = keep_busy(tools.session, sleeper)
     waiting = tools.session.submit("execute_code", {"code": "read_file('missing')"})
-    assert ending_of(tools.session.submit("terminal", MARK, timeout=0.3)) == ("timeout", "timeout")
+    assert outcome_of(tools.session.submit("terminal", MARK, timeout=0.3)) == ("timeout", "timeout")
     gauges = [("calls_running", {}), ("environments", by), ("calls_held_back", {"profile": "single"})]
     assert [value(worker, name, **labels) for name, labels in gauges] == [1, 1, 1]
     busy.cancel()
-    assert ending_of(waiting) == ("ok", None)
+    assert outcome_of(waiting) == ("ok", None)
 
     ended = samples(worker, "calls_total", **by)
     assert {(*map(it.labels.get, ("tool", "nested", "status", "code")), it.value) for it in ended} == {
@@ -140,7 +140,7 @@ def test_approvals(worker, client):
         (request,) = requests_of(call)
         assert value(worker, "approvals_open", profile="asking") == 1
         client.answer(request.id, choice)
-        call.result(PATIENCE)
+        call.result(TIMEOUT)
     session.call("terminal", MARK)
     answers = {it.labels["answer"]: it.value for it in samples(worker, "approvals_total")}
     assert answers == {"deny": 1, "session": 1, "granted": 1}
@@ -191,7 +191,7 @@ def test_promtool_accepts_the_metrics_and_they_are_those_that_the_rules_and_docs
 def test_the_log_is_json_with_call_ids_and_no_secret_or_argument(worker, client):
     session = client.session('"chat"')
     call = session.submit("execute_code", {"code": "read_file('raise')  # private"})
-    call.result(PATIENCE)
+    call.result(TIMEOUT)
     own = [it for it in lines(worker) if it.get("call_id", "").startswith(call.id)]
     assert [(it["call_id"].removeprefix(call.id), it["level"], it.get("status")) for it in own] == [
         ("", "info", None),
@@ -258,5 +258,5 @@ def test_a_full_worker_shows_its_queue_and_stays_alive_through_an_outage_and_a_d
     worker.process.send_signal(signal.SIGTERM)
     eventually(lambda: health(worker) == [(200, "ok"), (503, "stopping")], "it to drain")
     (fleet.folder / "go").touch()
-    assert (ending_of(call), worker.process.wait(PATIENCE)) == (("ok", None), 0)
+    assert (outcome_of(call), worker.process.wait(TIMEOUT)) == (("ok", None), 0)
     assert not re.search("Traceback|A call has", worker.log)

@@ -21,7 +21,7 @@ from support.masks import untagged
 from support.operating import Flower
 from support.pages import BLOCKS, FENCED, PAGES, Terminal, block
 from support.services import Fleet, clean_environment
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 NOT_RUN_HERE = {
     "backends": "An entry point, like the one in tests/backends/test_other_packages.py.",
@@ -246,7 +246,7 @@ def test_serving_mcp(operator, tmp_path):
         "Authorization": f"Bearer {operator.env['HERMES_TASKS_MCP_TOKEN']}",
         "Accept": "application/json, text/event-stream",
     }
-    assert requests.post(url, json=request, headers=headers, timeout=PATIENCE).ok
+    assert requests.post(url, json=request, headers=headers, timeout=TIMEOUT).ok
 
     tokens = block("mcp", "tokens:").replace("…", "a" * 32, 1).replace("…", "b" * 32)
     (tmp_path / "tokens.yaml").write_text(tokens)

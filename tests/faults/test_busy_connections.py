@@ -14,7 +14,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store import calls
 from hermes_tasks.store.connection import Store
 from support.sessions import APPEND, Tools
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 
 def one_connection(fleet, reply_seconds):
@@ -44,7 +44,7 @@ def test_a_signal_handler_can_use_the_broker_while_its_thread_is_first_in_line(f
                 is_held.set()
                 eventually(lambda: commands.connection_pool.pool.not_empty._waiters, "a thread to wait")
                 signal.pthread_kill(main, signal.SIGUSR1)
-                is_handling.wait(PATIENCE)
+                is_handling.wait(TIMEOUT)
 
         def ping(*_):
             with store.commands() as commands:
@@ -53,19 +53,19 @@ def test_a_signal_handler_can_use_the_broker_while_its_thread_is_first_in_line(f
         previous = signal.signal(signal.SIGUSR1, lambda *_: (is_handling.set(), ping()))
         try:
             holder = threads.submit(hold_the_connection)
-            assert is_held.wait(PATIENCE)
+            assert is_held.wait(TIMEOUT)
             ping()
-            holder.result(PATIENCE)
+            holder.result(TIMEOUT)
         finally:
             signal.signal(signal.SIGUSR1, previous)
     assert answers == [True, True]
 
 
 def test_a_frozen_broker_fails_the_whole_line_and_not_one_thread_after_another(fleet):
-    with one_connection(fleet, 1) as store, ThreadPoolExecutor(10 * PATIENCE) as threads:
+    with one_connection(fleet, 1) as store, ThreadPoolExecutor(10 * TIMEOUT) as threads:
         fleet.redis.process.send_signal(signal.SIGSTOP)
         try:
-            done, waiting = wait([threads.submit(store.ping) for _ in range(10 * PATIENCE)], PATIENCE)
+            done, waiting = wait([threads.submit(store.ping) for _ in range(10 * TIMEOUT)], TIMEOUT)
         finally:
             fleet.redis.process.send_signal(signal.SIGCONT)
     assert not waiting

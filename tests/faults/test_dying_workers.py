@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 import pytest
 
 from support.proxy import Proxy
-from support.sessions import APPEND, Tools, ending_of, keep_busy, profile, run_until
+from support.sessions import APPEND, Tools, keep_busy, outcome_of, profile, run_until
 from support.sites import on
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 
 def leases(fleet):
@@ -34,7 +34,7 @@ def test_a_killed_workers_calls_are_lost_or_moved_with_nobody_waiting(site_fleet
     doomed.process.kill()
     killed_at = time.time()
     eventually(lambda: all(stored_status(fleet, it) for it in (running, sent, waiting)), "their ends")
-    assert (ending_of(running), sleeper.count()) == (("lost", "worker_lost"), 0)
+    assert (outcome_of(running), sleeper.count()) == (("lost", "worker_lost"), 0)
     assert list(running.events())[-1].time.timestamp() - killed_at < 10
     assert {(it.result().status, it.result().worker) for it in (sent, waiting)} == {("ok", "heir")}
     assert Tools(session).sh("cat runs").split() == ["first", "x", "x"]
@@ -54,7 +54,7 @@ def test_a_waiter_alone_finds_a_dead_worker(fleet, sleeper):
     worker = fleet.worker()
     call = keep_busy(fleet.client().session("s"), sleeper)
     worker.process.kill()
-    assert ending_of(call) == ("lost", "worker_lost")
+    assert outcome_of(call) == ("lost", "worker_lost")
 
 
 def test_a_client_that_looks_only_now_and_then_finds_a_dead_worker_too(fleet, sleeper):
@@ -98,17 +98,17 @@ def test_an_absent_worker_is_fenced(fleet, absence, sleeper):
     go()
     (fleet.folder / "go").touch()
     fleet.worker("heir")
-    assert [ending_of(call) for call in calls] == [("lost", "worker_lost")] * 3
+    assert [outcome_of(call) for call in calls] == [("lost", "worker_lost")] * 3
     assert (moved.sh("echo $A"), (fleet.folder / "done").exists()) == ("1", True)
     heirs_call = run_until(moved.session, fleet.folder / "back")
     come_back()
     eventually(lambda: leases(fleet) == {"absent", "heir"}, "it to join again")
     eventually(lambda: not sleeper.count(), "it to stop its commands")
     (fleet.folder / "back").touch()
-    result = heirs_call.result(PATIENCE)
+    result = heirs_call.result(TIMEOUT)
     assert (result.status, result.worker, result.notices) == ("ok", "heir", [])
     assert moved.process(action="poll", session_id=process).value["status"] == "running"
     assert fleet.workers[1].stop() == 0
     assert moved.terminal(command="true").worker == "absent"
-    assert [ending_of(client.get_call(call.id)) for call in calls] == [("lost", "worker_lost")] * 3
+    assert [outcome_of(client.get_call(call.id)) for call in calls] == [("lost", "worker_lost")] * 3
     assert [[event.type for event in call.events()].count("finished") for call in calls] == [1] * 3

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.machine import need_root
-from support.sessions import Tools, ending_of, profile, run_until
+from support.sessions import Tools, outcome_of, profile, run_until
 from support.sites import on
 
 # It stands between the worker and the real guest, and spoils the stream when a certain word goes by.
@@ -69,7 +69,7 @@ def test_a_kill_for_lack_of_memory_is_named_and_harms_nothing_else(site_fleet):
     assert (command.value["exit_code"], program.status) == (137, "error")
     assert ["out of memory" in result.text for result in (command, program)] == [True, True]
     Tools(other).sh("touch go")
-    assert (tools.sh("echo $A; cat f"), ending_of(bystander)) == ("1\nold", ("ok", None))
+    assert (tools.sh("echo $A; cat f"), outcome_of(bystander)) == ("1\nold", ("ok", None))
 
 
 def test_a_guest_that_sends_garbage_loses_its_own_call_and_no_other(fleet):
@@ -86,4 +86,4 @@ def test_a_guest_that_sends_garbage_loses_its_own_call_and_no_other(fleet):
     (fleet.folder / "go").touch()
     result = tools.terminal(command="cat f")
     assert (result.value["output"], "restarted" in result.notices[0]) == ("old", True)
-    assert ending_of(bystander) == ("ok", None)
+    assert outcome_of(bystander) == ("ok", None)

@@ -6,7 +6,7 @@ import pytest
 
 from hermes_tasks import HermesTasksError
 from hermes_tasks.model.formats import FORMAT
-from support.sessions import APPEND, Tools, ending_of, keep_busy, run_until
+from support.sessions import APPEND, Tools, keep_busy, outcome_of, run_until
 from support.waiting import eventually
 
 NEWER = FORMAT + 1
@@ -29,7 +29,7 @@ def test_a_newer_call_is_neither_run_nor_read_and_holds_up_no_other(fleet):
         with pytest.raises(HermesTasksError, match=REFUSAL):
             use()
     assert REFUSAL in fleet.command("calls").stderr
-    assert (ending_of(busy), Tools(session).sh("ls")) == (("ok", None), "")
+    assert (outcome_of(busy), Tools(session).sh("ls")) == (("ok", None), "")
     session.close()
     assert (redis.hgetall(f"hermes:call:{newer.id}"), "Traceback" in worker.log) == (stored, False)
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 from support.sessions import Tools
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 GATEWAY = """
 import sys
@@ -21,7 +21,7 @@ def test_a_call_outlives_its_gateway_and_a_retry_does_not_run_it_again(fleet):
     session = fleet.client().session("s")
     call_id = session.submit("terminal", {"command": command}, idempotency_key="turn-1").id
     go.touch()
-    *events, finished = fleet.client().get_call(call_id).events(timeout=PATIENCE)
+    *events, finished = fleet.client().get_call(call_id).events(timeout=TIMEOUT)
     assert "".join(event.text for event in events if event.type == "output") == "in\nout\n"
     assert finished.result == session.call("terminal", {"command": command}, idempotency_key="turn-1")
     assert (finished.result.status, Tools(session).sh(f"cat {ledger}")) == ("ok", "x")

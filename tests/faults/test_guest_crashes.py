@@ -16,9 +16,9 @@ from hermes_tasks.guest import frames
 from hermes_tasks.masking.masker import Masker
 from support.docker_site import backend_on
 from support.machine import descendants, guest_of
-from support.sessions import Tools, ending_of, keep_busy, profile
+from support.sessions import Tools, keep_busy, outcome_of, profile
 from support.sites import on
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 SPEC = Spec("one", "session", "default", print, "the-sessions-secret", {}, linger_seconds=60)
 # An operation that the tests add to the guest's source. It raises in a timer, or at once.
@@ -39,7 +39,7 @@ class Stream:
 
     def __init__(self, stream):
         self.socket, self._decoder, self._messages = stream, frames.Decoder(), []
-        stream.settimeout(PATIENCE)
+        stream.settimeout(TIMEOUT)
         self.send(0, {"secret": SPEC.secret, "protocol": frames.PROTOCOL, "fence": 1})
         assert self.take(0)["refusal"] is None
 
@@ -177,7 +177,7 @@ def test_the_log_says_how_a_guest_ended(site_fleet, site, ends_at_sigsegv, sleep
         eventually(lambda: not sleeper.count(), "the last command to end")
         call = keep_busy(tools.session, f"exec {sleeper}")
         guest_of(sleeper).send_signal(signum)
-        assert ending_of(call) == ("lost", "environment_lost")
+        assert outcome_of(call) == ("lost", "environment_lost")
         return call.result().error.message
 
     assert "crashed during the call" in end_by(signal.SIGTERM)

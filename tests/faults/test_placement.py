@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from support.placement import ending_after_a_long_wait, other_than, stranded, two_workers, visit
+from support.placement import other_than, outcome_after_a_long_wait, stranded, two_workers, visit
 from support.sessions import Tools, profile
 from support.sites import on
 from support.waiting import eventually
@@ -47,7 +47,7 @@ def test_calls_fail_while_the_files_are_out_of_reach_and_find_them_again(fleet, 
     assert stranded(fleet) == [("s", "default", home)]
     for _ in range(2):
         session = client.session("s")
-        assert ending_after_a_long_wait(fleet, session) == UNREACHABLE
+        assert outcome_after_a_long_wait(fleet, session) == UNREACHABLE
         session.close()
     assert visit(client, "new", "true").worker == other_than(home)
     assert "hermes-tasks delete" in fleet.command("status").stdout
@@ -67,7 +67,7 @@ def test_a_session_that_was_out_of_reach_keeps_its_shell_and_its_jobs(fleet, sle
     home = tools.terminal(command="export A=1").worker
     process = tools.start(str(sleeper))
     workers[home].process.kill()
-    assert ending_after_a_long_wait(fleet, tools.session) == UNREACHABLE
+    assert outcome_after_a_long_wait(fleet, tools.session) == UNREACHABLE
     fleet.worker(home, state=home)
     result = tools.terminal(command="echo $A; ls")
     assert (result.value["output"], result.notices) == ("1", [])
@@ -132,7 +132,7 @@ def test_a_worker_that_is_down_is_told_from_a_profile_that_has_moved(fleet, site
     fleet.worker("two", state="two", **on_ssh)
     local.stop()
     elsewhere = fleet.worker("new", state="new", site=site, profiles=profile(ssh_host="localhost"))
-    assert ending_after_a_long_wait(fleet, client.session("s")) == UNREACHABLE
+    assert outcome_after_a_long_wait(fleet, client.session("s")) == UNREACHABLE
     elsewhere.stop()
 
     moved = fleet.worker("one", state="one", **on_ssh)

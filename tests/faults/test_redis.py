@@ -11,8 +11,8 @@ import pytest
 
 from hermes_tasks import BrokerUnavailableError, UnknownCallError
 from support.proxy import Proxy
-from support.sessions import APPEND, ONE_AT_A_TIME, Tools, ending_of, keep_busy, run_until
-from support.waiting import PATIENCE, eventually
+from support.sessions import APPEND, ONE_AT_A_TIME, Tools, keep_busy, outcome_of, run_until
+from support.waiting import TIMEOUT, eventually
 
 OUTAGE_SECONDS = 30
 
@@ -59,7 +59,7 @@ def test_a_call_that_reaches_a_frozen_redis_too_late_never_runs_and_no_worker_is
     with pytest.raises(UnknownCallError):
         fleet.client().get_call(re.search(r"call (\S+)", str(raised.value))[1])
     (fleet.folder / "go").touch()
-    assert ending_of(running) == ("ok", None)
+    assert outcome_of(running) == ("ok", None)
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "wipe"])
@@ -76,7 +76,9 @@ def test_a_call_whose_sender_got_no_reply_runs_once(fleet, meanwhile):
             fleet.redis.admin.flushall()
         proxy.mend()
         proxy.reset_connections()
-        assert ending_of(call.result()) == (("lost", "broker_reset") if meanwhile == "wipe" else ("ok", None))
+        assert outcome_of(call.result()) == (
+            ("lost", "broker_reset") if meanwhile == "wipe" else ("ok", None)
+        )
         assert Tools(session).sh(f"cat {ledger}") == "x"
 
 
@@ -113,11 +115,11 @@ def test_a_restart_from_a_snapshot_does_not_run_a_call_again(start_fleet):
     first, second = run_until(session, fleet.folder / "go"), session.submit("terminal", APPEND)
     fleet.redis.admin.save()
     (fleet.folder / "go").touch()
-    assert ending_of(second) == ("ok", None)
+    assert outcome_of(second) == ("ok", None)
     fleet.redis.stop()
     fleet.redis.start()
     again = [fleet.client().get_call(call.id) for call in (first, second)]
-    assert [ending_of(call) for call in again] == [("lost", "broker_reset")] * 2
+    assert [outcome_of(call) for call in again] == [("lost", "broker_reset")] * 2
     assert Tools(session).sh("cat runs") == "x"
 
 
@@ -127,7 +129,7 @@ def test_a_wipe_ends_every_wait_and_command_and_the_fleet_heals(fleet, sleeper):
     before = session.submit("terminal", APPEND, idempotency_key="k")
     calls = [keep_busy(session, sleeper), session.submit("terminal", APPEND)]
     fleet.redis.admin.flushall()
-    assert [ending_of(call) for call in calls] == [("lost", "broker_reset")] * 2
+    assert [outcome_of(call) for call in calls] == [("lost", "broker_reset")] * 2
     eventually(lambda: not sleeper.count(), "the command to die")
     result = Tools(session).terminal(command="cat runs")
     assert (result.value["output"], "the broker had lost it" in result.notices[0]) == ("x", True)
@@ -150,11 +152,11 @@ def test_a_full_redis_refuses_new_calls_and_finishes_the_accepted_ones(fleet, sl
     assert client.session("new").submit("terminal", APPEND, idempotency_key="k").id == queued.id
     redis.client_kill_filter(user="hermes")  # Celery writes when it connects
     (fleet.folder / "go").touch()
-    result = running.result(PATIENCE)
+    result = running.result(TIMEOUT)
     assert (result.value["output"], "live events were lost" in result.notices[0]) == ("in\nout", True)
     cancelled.cancel()
-    assert [ending_of(cancelled), ending_of(queued)] == [("cancelled", "cancelled"), ("ok", None)]
-    unheard.result(PATIENCE)
+    assert [outcome_of(cancelled), outcome_of(queued)] == [("cancelled", "cancelled"), ("ok", None)]
+    unheard.result(TIMEOUT)
     client.session("s").close()
     assert len(fleet.site.environments(fleet)) == 1
     # kombu shows a traceback if it renews its bindings meanwhile, and tries again.

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.sessions import APPEND, Tools, ending_of, keep_busy, profile, run_until
+from support.sessions import APPEND, Tools, keep_busy, outcome_of, profile, run_until
 from support.sites import on
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 
 def begin_draining(fleet, worker):
@@ -26,7 +26,7 @@ def test_the_next_worker_attaches_to_the_same_guest(site_fleet, sleeper):
     process = tools.start(f"echo logged; {sleeper}")
     for signum in (signal.SIGTERM, signal.SIGKILL):
         worker.process.send_signal(signum)
-        worker.process.wait(PATIENCE)
+        worker.process.wait(TIMEOUT)
         worker = site_fleet.worker(profiles=profile())
         after = tools.terminal(command="echo $A ${PWD##*/}")
         assert (after.value["output"], after.notices, after.worker) == ("1 d", [], before.worker)
@@ -43,12 +43,12 @@ def test_a_draining_worker_finishes_calls_and_obeys_cancels_until_its_end(fleet,
     begin_draining(fleet, worker)
     (fleet.folder / "go").touch()
     cancelled.cancel()
-    assert ending_of(short) == ("ok", None)
-    assert cancelled.result(PATIENCE).error.details["reason"] == "requested"
+    assert outcome_of(short) == ("ok", None)
+    assert cancelled.result(TIMEOUT).error.details["reason"] == "requested"
     if end == "second signal":
         worker.process.terminate()
-    assert worker.process.wait(PATIENCE) == 0
-    assert (long.result(PATIENCE).error.details["reason"], sleeper.count()) == ("shutdown", 0)
+    assert worker.process.wait(TIMEOUT) == 0
+    assert (long.result(TIMEOUT).error.details["reason"], sleeper.count()) == ("shutdown", 0)
     assert fleet.keys("lease*") == []
 
 
@@ -61,15 +61,15 @@ def test_a_draining_worker_hands_each_session_over_when_it_has_no_call_running(f
     begin_draining(fleet, old)
     moved, waiting = (session.submit("terminal", {"command": "echo $A$B"}) for session in (idle, busy))
     fleet.worker("new")
-    result = moved.result(PATIENCE)
+    result = moved.result(TIMEOUT)
     assert (result.worker, result.value["output"], result.notices) == ("new", "1", [])
     queued = fleet.redis.admin.zcard("hermes:queued")
     busy.delegate("child").close()  # does not wait for the handover
     assert fleet.redis.admin.zcard("hermes:queued") == queued + 1
     (fleet.folder / "go").touch()
-    assert (running.result(PATIENCE).status, running.result().worker) == ("ok", "old")
-    assert (waiting.result(PATIENCE).value["output"], waiting.result().worker) == ("2", "new")
-    assert old.process.wait(PATIENCE) == 0
+    assert (running.result(TIMEOUT).status, running.result().worker) == ("ok", "old")
+    assert (waiting.result(TIMEOUT).value["output"], waiting.result().worker) == ("2", "new")
+    assert old.process.wait(TIMEOUT) == 0
 
 
 @pytest.mark.parametrize("others", [0, 1], ids=["the only worker", "the only one at its place"])
@@ -89,9 +89,9 @@ def test_calls_wait_for_a_draining_workers_successor_however_long_it_drains(flee
     with pytest.raises(TimeoutError):
         call.result(0)
     (fleet.folder / "go").touch()
-    assert old.process.wait(PATIENCE) == 0
+    assert old.process.wait(TIMEOUT) == 0
     fleet.worker("new")
-    assert (ending_of(call), Tools(idle).sh("cat runs")) == (("ok", None), "first\nx")
+    assert (outcome_of(call), Tools(idle).sh("cat runs")) == (("ok", None), "first\nx")
 
 
 def test_no_call_fails_in_a_rolling_restart_under_load(fleet):

@@ -11,8 +11,8 @@ from hermes_tasks.model.errors import StoreError
 from hermes_tasks.store import scripts
 from hermes_tasks.store.connection import through_outages
 from hermes_tasks.store.feed import Feed
-from support.sessions import APPEND, Tools, ending_of, keep_busy, run_until
-from support.waiting import PATIENCE, eventually
+from support.sessions import APPEND, Tools, keep_busy, outcome_of, run_until
+from support.waiting import TIMEOUT, eventually
 
 ABORTED = ("lost", "broker_reset")
 
@@ -43,7 +43,7 @@ def test_a_call_ends_though_the_script_that_ends_calls_fails(module_fleet, tools
     call = run_until(tools.session, tmp_path / "go")
     with damaged(module_fleet, "audit:default"):
         (tmp_path / "go").touch()
-        assert ending_of(call) == ABORTED
+        assert outcome_of(call) == ABORTED
     assert "The broker failed on the call" in call.result().error.message
     assert "The script finish failed" in module_fleet.workers[0].log
     assert holders(module_fleet, call) == []
@@ -51,7 +51,7 @@ def test_a_call_ends_though_the_script_that_ends_calls_fails(module_fleet, tools
 
 def test_a_call_that_cannot_be_audited_does_not_run(module_fleet, tools):
     with damaged(module_fleet, "audit:default"):
-        assert ending_of(tools.session.submit("terminal", APPEND)) == ABORTED
+        assert outcome_of(tools.session.submit("terminal", APPEND)) == ABORTED
     assert tools.sh("ls") == ""
 
 
@@ -61,7 +61,7 @@ def test_a_cancel_ends_a_call_whose_record_is_damaged(module_fleet, tools, sleep
     module_fleet.redis.admin.set(f"hermes:call:{call.id}{part}", "damaged", ex=600)
     call.cancel()
     eventually(lambda: not holders(module_fleet, call, "lease:*:calls"), "the call to end")
-    assert ending_of(call)[0] in ("lost", "cancelled")
+    assert outcome_of(call)[0] in ("lost", "cancelled")
     eventually(lambda: not sleeper.count(), "its command to be killed")
 
 
@@ -75,7 +75,7 @@ def test_a_damaged_environment_fails_its_own_calls_at_once(module_fleet, tools):
 def test_a_submit_that_fails_leaves_nothing_behind(module_fleet, tools):
     with damaged(module_fleet, "recent"), pytest.raises(StoreError, match=r"WRONGTYPE.*common\.lua:\d+"):
         tools.session.submit("terminal", APPEND, idempotency_key="once")
-    assert tools.session.call("terminal", APPEND, idempotency_key="once", timeout=PATIENCE).status == "ok"
+    assert tools.session.call("terminal", APPEND, idempotency_key="once", timeout=TIMEOUT).status == "ok"
 
 
 def test_damaged_records_stop_no_heartbeat_reaping_or_feed(module_fleet, tools):
@@ -89,7 +89,7 @@ def test_damaged_records_stop_no_heartbeat_reaping_or_feed(module_fleet, tools):
     ):
         admin.zadd("hermes:queued", {"bad": "+inf"})
         call = tools.session.submit("terminal", {"command": "true"})
-        assert ending_of(call) == ("ok", None)
+        assert outcome_of(call) == ("ok", None)
         assert (call.id, "ok") in [(it.id, it.status) for it in feed.read()]
         admin.zadd("hermes:queued", {"bad": 0})
         admin.zadd("hermes:leases", {"dead": 0})
@@ -137,4 +137,4 @@ def test_a_result_waits_while_redis_refuses_writes(module_fleet, tools, tmp_path
     with pytest.raises(TimeoutError):
         call.result(0.6)
     admin.config_set("min-replicas-to-write", 0)
-    assert ending_of(call) == ("ok", None)
+    assert outcome_of(call) == ("ok", None)

@@ -3,8 +3,8 @@ import signal
 import pytest
 
 from support.brokers import Replicated
-from support.sessions import APPEND, ONE_AT_A_TIME, Tools, ending_of, keep_busy, run_until
-from support.waiting import PATIENCE, eventually, output_until
+from support.sessions import APPEND, ONE_AT_A_TIME, Tools, keep_busy, outcome_of, run_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 LOST = ("lost", "broker_reset")
 
@@ -30,11 +30,11 @@ def test_a_failover_to_a_replica_that_is_behind_repeats_nothing(start_fleet, sle
     fleet.redis.await_failover()
     if sentinels > 1:
         fleet.redis.sentinels[0].stop()
-    assert [ending_of(call) for call in (result_is_missed, claim_is_missed, all_is_missed)] == [LOST] * 3
+    assert [outcome_of(call) for call in (result_is_missed, claim_is_missed, all_is_missed)] == [LOST] * 3
     assert "Nothing was run" not in claim_is_missed.result().text
     eventually(lambda: not sleeper.count(), "the forgotten commands to die")
     (folder / "after").touch()
-    assert ending_of(runs_through) == ("ok", None)
+    assert outcome_of(runs_through) == ("ok", None)
     assert (Tools(a).sh("echo $A"), Tools(b).sh("cat runs"), Tools(c).sh("ls")) == ("1", "x", "")
     assert (worker.stop(), fleet.redis.password in worker.log) == (0, False)
 
@@ -46,7 +46,7 @@ def test_a_replica_that_attaches_costs_no_call(start_fleet):
     calls = [run_until(session, fleet.folder / "go"), session.submit("terminal", APPEND)]
     fleet.redis.add_replica()
     (fleet.folder / "go").touch()
-    assert [call.result(PATIENCE).status for call in calls] == ["ok", "ok"]
+    assert [call.result(TIMEOUT).status for call in calls] == ["ok", "ok"]
 
 
 def test_a_planned_failover_costs_no_running_call(start_fleet):
@@ -58,7 +58,7 @@ def test_a_planned_failover_costs_no_running_call(start_fleet):
     fleet.redis.sentinels[0].admin.sentinel_failover("hermes")
     fleet.redis.await_failover()
     newcomer = fleet.client().session("new").submit("terminal", APPEND)
-    assert ending_of(newcomer) == ("ok", None)
+    assert outcome_of(newcomer) == ("ok", None)
     eventually(lambda: old.admin.role()[0] == "slave", "the old master to step down")
     (fleet.folder / "go").touch()
-    assert ending_of(running) == ("ok", None)
+    assert outcome_of(running) == ("ok", None)

@@ -9,7 +9,7 @@ from support.machine import open_folder
 from support.proxy import Proxy
 from support.services import Fleet
 from support.sessions import Tools
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 REPORT = script_named("report", False)[0].encode()
 CHATTY = """import sys, time
@@ -51,7 +51,7 @@ def hold_live_output(proxy):
 def test_a_chatty_program_far_from_redis_succeeds_and_is_heard_whole(distant, session):
     distant.proxy.delay = 0.1
     call = session.submit("execute_code", {"code": CHATTY})
-    events = list(call.events(timeout=PATIENCE))
+    events = list(call.events(timeout=TIMEOUT))
     assert (call.result().status, call.result().notices) == ("ok", [])
     assert output_of(events).split() == [str(n) for n in range(400)]
     assert output_of(events, "stderr").split() == [str(-n) for n in range(400)]
@@ -70,7 +70,7 @@ def test_output_that_is_stuck_holds_up_no_ending(distant, session, sleeper, end,
     if end == "cancel":
         eventually(sleeper.count)
         call.cancel()
-    result = call.result(PATIENCE)
+    result = call.result(TIMEOUT)
     assert result.status == {"exit": "ok", "cancel": "cancelled", "timeout": "timeout"}[end]
     # The first write is still held, so all of this came with the result.
     events = list(call.events())
@@ -90,4 +90,4 @@ def test_a_write_whose_reply_was_lost_is_not_stored_twice(distant, session):
     proxy.mend()
     proxy.reset_connections()
     Tools(session).write_file(path="go", content="")
-    assert output_of(list(call.events(timeout=PATIENCE))) == "a\nb\n"
+    assert output_of(list(call.events(timeout=TIMEOUT))) == "a\nb\n"

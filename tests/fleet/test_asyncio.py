@@ -9,7 +9,7 @@ import pytest
 import hermes_tasks
 from hermes_tasks import AsyncClient, BrokerUnavailableError, HermesTasksError
 from support.guarding import ASKS, MARK
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 PROFILES = {"default": {"approvals": {**ASKS, "tools": {"write_file": "propose"}}}}
 
@@ -51,7 +51,7 @@ def test_calls_events_callbacks_and_gateway_tools_work_on_one_loop(fleet):
             }
             session = await client.session("one", **callbacks)
             call = await session.submit("terminal", MARK)
-            types = [it.type async for it in call.events(timeout=PATIENCE)]
+            types = [it.type async for it in call.events(timeout=TIMEOUT)]
             assert (types[:2], types[-1], seen) == (["started", "approval_requested"], "finished", ["asked"])
             assert (await session.call("write_file", {"path": "a", "content": ""})).value["proposals"] == "ok"
             assert (await session.call("same_loop")).value is True
@@ -95,7 +95,7 @@ def test_the_loop_goes_on_while_redis_stands_still(fleet):
     async def main():
         async with AsyncClient(fleet.redis.url) as client:
             session = await client.session("one")
-            fleet.redis.admin.client_pause(PATIENCE * 1000, all=False)
+            fleet.redis.admin.client_pause(TIMEOUT * 1000, all=False)
             steps = (session.info(), session.definitions(), client.session("two"), session.submit("process"))
             tasks = list(map(asyncio.create_task, steps))
             done, _ = await asyncio.wait(tasks, timeout=0.2)

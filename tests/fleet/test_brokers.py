@@ -12,7 +12,7 @@ from hermes_tasks.model.address import BrokerAddress
 from support.brokers import Sentinel, tls_options
 from support.machine import free_port, missing
 from support.sessions import Tools
-from support.waiting import PATIENCE, until_started
+from support.waiting import TIMEOUT, until_started
 
 
 def carries_calls(fleet, url, sleeper):
@@ -21,7 +21,7 @@ def carries_calls(fleet, url, sleeper):
     call = until_started(session.submit("terminal", {"command": str(sleeper)}))
     control = [fleet.workers[0].process.args[0], "-m", "celery", "-A", "hermes_tasks", "control", "-t", "2"]
     subprocess.run([*control, "revoke", call.id], env={"HERMES_TASKS_BROKER_URL": url}, check=True)
-    return call.result(PATIENCE).status == "cancelled" and Tools(session).sh("echo 1") == "1"
+    return call.result(TIMEOUT).status == "cancelled" and Tools(session).sh("echo 1") == "1"
 
 
 def test_a_unix_socket_with_a_database_and_an_awkward_password(start_fleet, short_path, sleeper):
@@ -47,7 +47,7 @@ def test_sentinel_over_tls_with_the_first_one_down(start_fleet, short_path, slee
             url += f"&ssl_ca_certs={short_path}/crt"
             assert carries_calls(fleet, url, sleeper)
             with make_app(BrokerAddress.parse(url, "hermes")) as app:
-                inspect = app.control.inspect(timeout=PATIENCE, limit=1)
+                inspect = app.control.inspect(timeout=TIMEOUT, limit=1)
                 assert password not in json.dumps([inspect.conf(), inspect.stats(), str(raised.value)])
     finally:
         sentinel.stop()

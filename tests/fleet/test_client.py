@@ -18,7 +18,7 @@ from hermes_tasks import (
 )
 from support.machine import free_port
 from support.sessions import Tools
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_a_wait_that_runs_out_leaves_the_call_running(session):
     with pytest.raises(TimeoutError):
         call.result(timeout=0.1)
     Tools(session).sh("touch go")
-    assert call.result(PATIENCE).status == "ok"
+    assert call.result(TIMEOUT).status == "ok"
 
 
 def test_interrupting_session_call_cancels_the_call(session, sleeper):
@@ -128,7 +128,7 @@ echo('parent')
 def test_closing_a_client_closes_no_session(fleet, session):
     with fleet.client() as client:
         call = client.session(session.id).submit("terminal", {"command": "export A=1"})
-    fleet.client().get_call(call.id).result(PATIENCE)
+    fleet.client().get_call(call.id).result(TIMEOUT)
     assert Tools(session).sh("echo $A") == "1"
     with pytest.raises(HermesTasksError, match="closed"):
         client.session("late")
@@ -191,7 +191,7 @@ def test_a_guest_that_is_killed_loses_its_call_and_is_replaced_with_a_notice(ses
     call = session.submit("terminal", {"command": f"setsid {sleeper} & echo up; wait"})
     output_until(call, "up")
     os.kill(guest, signal.SIGKILL)
-    assert (call.result(PATIENCE).status, call.result().error.code) == ("lost", "environment_lost")
+    assert (call.result(TIMEOUT).status, call.result().error.code) == ("lost", "environment_lost")
     eventually(lambda: not sleeper.count(), "its command to die")
     result = session.call("terminal", {"command": "ls"})
     assert (result.value["output"], "restarted" in result.notices[0]) == ("kept", True)

@@ -6,7 +6,7 @@ import pytest
 
 from support.machine import COMMAND, free_port
 from support.services import clean_environment, run_command
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_ctrl_c_cancels_the_call(fleet, sleeper, tmp_path, embedded, signum):
         assert process.stdout.readline() == b"up\n"
         eventually(sleeper.count)
         process.send_signal(signum)
-        assert (process.wait(PATIENCE), sleeper.count()) == (130, 0)
+        assert (process.wait(TIMEOUT), sleeper.count()) == (130, 0)
 
 
 def test_an_operator_sees_follows_and_cancels_a_call(fleet, sleeper):

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from hermes_tasks import AsyncClient, HermesTasksError, UnknownCallError
-from support.placement import ending_after_a_long_wait, other_than, stranded, two_workers, visit
-from support.sessions import Tools, ending_of, keep_busy
+from support.placement import other_than, outcome_after_a_long_wait, stranded, two_workers, visit
+from support.sessions import Tools, keep_busy, outcome_of
 from support.sites import on
 from support.waiting import eventually
 
@@ -31,14 +31,14 @@ def test_a_deleted_session_leaves_no_file_process_or_result(site_fleet, sleeper)
     calls = [
         it.submit("terminal", APPEND, idempotency_key="k") for it in (session, session.delegate("c"), other)
     ]
-    assert [ending_of(call) for call in calls] == [("ok", None)] * 3
+    assert [outcome_of(call) for call in calls] == [("ok", None)] * 3
     (proposal,) = session.call("write_file", WRITE).proposals
     running = keep_busy(session, sleeper)
 
     session.delete()
     assert (len(site.workspaces(fleet)), len(site.environments(fleet)), sleeper.count()) == (1, 1, 0)
     assert [is_forgotten(client, call) for call in calls] == [True, True, False]
-    assert (ending_of(running), fleet.keys(f"proposal:{proposal.id}")) == (("cancelled", "cancelled"), [])
+    assert (outcome_of(running), fleet.keys(f"proposal:{proposal.id}")) == (("cancelled", "cancelled"), [])
     assert fleet.redis.admin.ttl(f"hermes:call:{running.id}") <= 60
     with pytest.raises(HermesTasksError, match="closed"):
         session.call("terminal", APPEND)
@@ -55,7 +55,7 @@ def test_a_child_a_closed_session_and_a_given_folder(fleet, tmp_path):
     parent = client.session("parent")
     child = parent.delegate("child")
     calls = [session.submit("terminal", APPEND) for session in (parent, child)]
-    assert [ending_of(call) for call in calls] == [("ok", None)] * 2
+    assert [outcome_of(call) for call in calls] == [("ok", None)] * 2
     child.delete()
     assert ([is_forgotten(client, it) for it in calls], Tools(parent).sh("ls")) == ([False, True], "runs")
     parent.close()
@@ -81,7 +81,7 @@ def test_a_stranded_session_starts_afresh_once_deleted_and_its_old_files_go_late
         fleet.redis.admin.flushall()
         client.session("s").delete()
     else:
-        assert ending_after_a_long_wait(fleet, client.session("s")) == ("error", "workspace_unreachable")
+        assert outcome_after_a_long_wait(fleet, client.session("s")) == ("error", "workspace_unreachable")
         ran = fleet.command("delete", "s")
         assert (ran.returncode, "has yet to remove" in ran.stdout, stranded(fleet)) == (0, True, [])
     result = visit(client, "s", "ls; touch new")

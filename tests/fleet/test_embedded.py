@@ -13,7 +13,7 @@ import redis
 from hermes_tasks import BrokerUnavailableError, Client, ConfigError
 from support.machine import descendants, is_alive, missing
 from support.sessions import Tools
-from support.waiting import PATIENCE, eventually, until_started
+from support.waiting import TIMEOUT, eventually, until_started
 
 pytestmark = pytest.mark.usefixtures("no_process_is_left")
 GATEWAY = """
@@ -82,7 +82,7 @@ def test_a_stack_that_dies_raises_instead_of_hanging(temporary, sleeper):
         (supervisor,) = set(psutil.Process().children()) & (descendants() - before)
         supervisor.send_signal(signal.SIGKILL)
         with pytest.raises(BrokerUnavailableError):
-            call.result(PATIENCE)
+            call.result(TIMEOUT)
 
 
 def test_a_state_folder_keeps_workspaces_between_runs(tmp_path):

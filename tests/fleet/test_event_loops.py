@@ -7,7 +7,7 @@ import pytest
 
 from hermes_tasks import AsyncClient
 from support.sessions import Tools
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 
 async def step(events):
@@ -20,7 +20,7 @@ def waiting_for(file):
 
 def test_a_calls_events_go_on_after_the_loop_in_which_they_began(module_fleet, tmp_path):
     call = module_fleet.client().session("call").submit("terminal", waiting_for(tmp_path / "go"))
-    events = call.events(timeout=PATIENCE)
+    events = call.events(timeout=TIMEOUT)
     assert asyncio.run(step(events)).type == "started"
     (tmp_path / "go").touch()
     with ThreadPoolExecutor(1) as thread:
@@ -30,7 +30,7 @@ def test_a_calls_events_go_on_after_the_loop_in_which_they_began(module_fleet, t
 
 def test_a_sessions_events_do_too(module_fleet):
     tools = Tools(module_fleet.client().session("session"))
-    events = tools.session.events(timeout=PATIENCE)
+    events = tools.session.events(timeout=TIMEOUT)
     for code in (3, 4):
         tools.start(f"exit {code}", notify_on_complete=True)
         assert asyncio.run(step(events)).exit_code == code
@@ -41,7 +41,7 @@ def test_asynchronous_events_go_on_in_another_loop_and_after_a_cancelled_wait(mo
 
     async def begin():
         call = await (await client.session("async")).submit("terminal", waiting_for(tmp_path / "go"))
-        events = call.events(timeout=PATIENCE)
+        events = call.events(timeout=TIMEOUT)
         assert (await anext(events)).type == "started"
         return events
 

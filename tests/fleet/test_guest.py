@@ -18,7 +18,7 @@ from hermes_tasks.environments.replies import Ended, Info
 from hermes_tasks.guest import frames
 from hermes_tasks.model.result import CallFailedError
 from support.machine import descendants
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 SPEC = Spec("one", "session", "default", print, "secret", {}, linger_seconds=60)
 OUTPUT = {"live_bytes": 0, "keep_bytes": 1000}
@@ -41,24 +41,24 @@ def ask(link, operation, reply, **arguments):
 
 def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
     owner = link_over(backend.create(SPEC))
-    assert owner.greet("secret", 5, PATIENCE) is None
-    assert link_over(backend.attach(SPEC.id)).greet("guess", 9, PATIENCE) == "secret"
-    assert link_over(backend.attach(SPEC.id)).greet("secret", 4, PATIENCE) == "fence"
+    assert owner.greet("secret", 5, TIMEOUT) is None
+    assert link_over(backend.attach(SPEC.id)).greet("guess", 9, TIMEOUT) == "secret"
+    assert link_over(backend.attach(SPEC.id)).greet("secret", 4, TIMEOUT) == "fence"
     assert ask(owner, "info", Info).cwd.endswith("session")
-    assert link_over(backend.attach(SPEC.id)).greet("secret", 6, PATIENCE) is None
-    assert owner.ended.wait(PATIENCE)
+    assert link_over(backend.attach(SPEC.id)).greet("secret", 6, TIMEOUT) is None
+    assert owner.ended.wait(TIMEOUT)
 
 
 def test_attaching_needs_the_same_protocol(backend, monkeypatch):
     link = link_over(backend.create(SPEC))
     monkeypatch.setattr(frames, "PROTOCOL", frames.PROTOCOL + 1)
-    assert link.greet("secret", 1, PATIENCE) == "protocol"
+    assert link.greet("secret", 1, TIMEOUT) == "protocol"
 
 
 def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, timings):
     timings(guest_silence_timeout=0.5)
     link = link_over(backend.create(SPEC))
-    link.greet("secret", 1, PATIENCE)
+    link.greet("secret", 1, TIMEOUT)
     with pytest.raises(CallFailedError, match="environment ended"):
         ask(link, "command", Ended, command=str(sleeper), pty=False, workdir=None, **OUTPUT)
     eventually(lambda: not sleeper.count())
@@ -67,7 +67,7 @@ def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, tim
 def test_an_idle_guest_lets_its_interpreter_go_and_starts_another(backend, monkeypatch):
     monkeypatch.setattr("hermes_tasks.backends.bundle.WARM_SECONDS", 0.1)
     link = link_over(backend.create(SPEC))
-    link.greet("secret", 1, PATIENCE)
+    link.greet("secret", 1, TIMEOUT)
     at_rest = descendants()
     for _ in range(2):
         assert ask(link, "program", Ended, code="exit(7)", call_id="call", **OUTPUT).exit_code == 7
@@ -96,7 +96,7 @@ def test_the_guest_runs_on_python_3_8(backend):
     python = oldest_python() or pytest.skip("Python 3.8 is missing.")
     backend.terminal = Terminal(python=str(python))
     link = link_over(backend.create(SPEC))
-    link.greet("secret", 1, PATIENCE)
+    link.greet("secret", 1, TIMEOUT)
     assert ask(link, "info", Info).python.startswith("3.8.")
     ended = ask(link, "command", Ended, command="echo 1", pty=True, workdir=None, **OUTPUT)
     assert ended.stdout.head.read() == b"1\n"

@@ -6,7 +6,7 @@ import pytest
 from hermes_tasks.broker.app import make_app
 from hermes_tasks.model.address import BrokerAddress
 from support.sessions import APPEND, Tools, keep_busy
-from support.waiting import PATIENCE, eventually, until_started
+from support.waiting import TIMEOUT, eventually, until_started
 
 TWO_PROFILES = {"red": {}, "blue": {}}
 
@@ -33,7 +33,7 @@ def test_sessions_spread_over_workers_and_each_stays_with_one(fleet):
     sessions = [client.session(str(number)) for number in range(12)]
     # Even first calls that race each other through the shared queue end up on one worker.
     calls = [[session.submit("terminal", APPEND) for _ in range(5)] for session in sessions]
-    owners = [{call.result(PATIENCE).worker for call in own} for own in calls]
+    owners = [{call.result(TIMEOUT).worker for call in own} for own in calls]
     assert [len(owner) for owner in owners] == [1] * 12
     assert len(set.union(*owners)) == 2
     assert [Tools(session).sh("wc -l < runs") for session in sessions] == ["5"] * 12
@@ -49,7 +49,7 @@ def test_a_full_worker_takes_no_new_session_and_still_serves_its_own(fleet, slee
     assert json.loads(message)["headers"]["id"] == waiting.id
     assert "runs" not in message
     busy.cancel()
-    assert waiting.result(PATIENCE).status == "ok"
+    assert waiting.result(TIMEOUT).status == "ok"
 
 
 @pytest.mark.parametrize("way", ["cancel", "revoke", "terminate", "deadline", "close"])
@@ -63,7 +63,7 @@ def test_a_call_stopped_in_its_queue_never_runs(fleet, sleeper, way):
             app.control.revoke(call.id, terminate=way == "terminate")
     elif way != "deadline":
         call.cancel() if way == "cancel" else session.close()
-    result = call.result(PATIENCE)
+    result = call.result(TIMEOUT)
     assert result.status == ("timeout" if way == "deadline" else "cancelled")
     assert (result.error.details["started"], result.worker) == (False, None)
     busy.cancel()
@@ -79,7 +79,7 @@ def test_a_message_that_is_duplicated_or_dropped_runs_once(fleet, sleeper):
     repeated = client.session("repeated").submit("terminal", APPEND)
     redis.lpush("hermes.default.local", *redis.lrange("hermes.default.local", 0, -1) * 10)
     fleet.worker()
-    assert [call.result(PATIENCE).status for call in (dropped, repeated)] == ["ok", "ok"]
+    assert [call.result(TIMEOUT).status for call in (dropped, repeated)] == ["ok", "ok"]
     eventually(lambda: not redis.exists("hermes.default.local"))
     assert [Tools(client.session(name)).sh("cat runs") for name in ("dropped", "repeated")] == ["x", "x"]
 
@@ -90,7 +90,7 @@ def test_celery_sees_each_task_by_its_kind_and_without_its_arguments(fleet, slee
     command = until_started(session.submit("terminal", {"command": str(sleeper)}))
     program = until_started(session.submit("execute_code", {"code": f"terminal('{sleeper}')"}))
     with celery_app(fleet) as app:
-        inspect = app.control.inspect(["hermes@w"], timeout=PATIENCE)
+        inspect = app.control.inspect(["hermes@w"], timeout=TIMEOUT)
         active = inspect.active()["hermes@w"]
         assert {task["id"]: task["name"] for task in active} == {
             command.id: "call_tool",
@@ -105,7 +105,7 @@ def test_celery_sees_each_task_by_its_kind_and_without_its_arguments(fleet, slee
 
 def test_a_profile_without_a_worker_is_an_error_and_its_key_can_be_used_again(fleet):
     session = fleet.client().session("s")
-    result = session.call("terminal", APPEND, idempotency_key="k", timeout=PATIENCE)
+    result = session.call("terminal", APPEND, idempotency_key="k", timeout=TIMEOUT)
     assert (result.status, result.error.code) == ("error", "no_worker")
     fleet.worker()
     assert session.call("terminal", APPEND, idempotency_key="k").status == "ok"

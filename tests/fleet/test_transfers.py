@@ -20,7 +20,7 @@ from hermes_tasks.store import audit
 from support.machine import COMMAND, open_folder
 from support.services import Fleet, clean_environment, run_command
 from support.sessions import Tools
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 pytestmark = pytest.mark.xdist_group(__name__)
 DATA = random.Random(1).randbytes(6_000_000)
@@ -193,7 +193,7 @@ def test_a_transfer_that_is_stopped_leaves_the_old_file(shared, session, directi
     def cancel(*_):
         call = shared.gateway.get_call(trail(shared, session.id)[-1]["id"])
         call.cancel()
-        call.result(PATIENCE)
+        call.result(TIMEOUT)
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -232,7 +232,7 @@ import os, hermes_tasks
 session = hermes_tasks.Client({shared.redis.url!r}).session("doomed", cwd=os.getcwd())
 session.upload("source", "good", progress=lambda *_: os.kill(os.getpid(), 9))
 """
-    assert subprocess.run([COMMAND[0], "-c", program], timeout=PATIENCE).returncode == -signal.SIGKILL
+    assert subprocess.run([COMMAND[0], "-c", program], timeout=TIMEOUT).returncode == -signal.SIGKILL
     assert ending(shared, "doomed") == "error"
     assert nothing_has_changed()
     shared.gateway.session("doomed").close()
@@ -285,7 +285,7 @@ def test_the_commands_show_a_bar_only_on_a_terminal(shared, session):
 
     screen, terminal = pty.openpty()
     argv = [*COMMAND, "download", "source", "good", "--session", "parent", "--broker", shared.redis.url]
-    subprocess.run(argv, stderr=terminal, env=clean_environment(), timeout=PATIENCE, check=True)
+    subprocess.run(argv, stderr=terminal, env=clean_environment(), timeout=TIMEOUT, check=True)
     os.close(terminal)
     shown = b""
     with open(screen, "rb", 0) as file, suppress(OSError):

@@ -19,7 +19,7 @@ from support.catalog import plain
 from support.guarding import ASKS
 from support.machine import COMMAND, descendants, open_folder
 from support.services import Fleet, clean_environment
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 pytestmark = [pytest.mark.xdist_group(__name__), pytest.mark.anyio]
 OLD, NEW = "2025-11-25", "2026-07-28"
@@ -84,8 +84,8 @@ def client_of(transport, protocol, user=None):
 @asynccontextmanager
 async def connected(url, protocol, name="all", user=None):
     async with (
-        asyncio.timeout(2 * PATIENCE),
-        httpx2.AsyncClient(headers=bearer(name), timeout=PATIENCE, trust_env=False) as http,
+        asyncio.timeout(2 * TIMEOUT),
+        httpx2.AsyncClient(headers=bearer(name), timeout=TIMEOUT, trust_env=False) as http,
         client_of(streamable_http_client(url, http_client=http), protocol, user) as client,
     ):
         assert client.protocol_version == protocol
@@ -177,7 +177,7 @@ def test_stdout_has_only_the_protocol_and_the_end_cancels_calls(end, served, sle
         assert [it["name"] for it in listed["result"]["tools"]] == ["terminal", "process"]
         eventually(sleeper.count)
         server.stdin.close() if end == "closed" else server.terminate()
-        assert server.wait(PATIENCE) == 0
+        assert server.wait(TIMEOUT) == 0
         assert all(json.loads(line)["jsonrpc"] == "2.0" for line in server.stdout)
     eventually(lambda: not sleeper.count())
     if kept:  # had it been closed, it would now have every tool
@@ -380,7 +380,7 @@ async def test_a_token_from_the_variable_is_served_until_a_signal(served, sleepe
             await until(sleeper.count)
             server.send_signal(signal.SIGTERM)
             assert (await call).is_error
-        assert server.wait(PATIENCE) == 0
+        assert server.wait(TIMEOUT) == 0
     assert not sleeper.count()
 
 
@@ -394,7 +394,7 @@ async def test_an_embedded_server_keeps_each_tokens_files_and_hides_them_from_th
         second = CliRunner().invoke(main, ["mcp", *map(str, arguments)], env=variables)
         assert (second.exit_code, "Another `mcp --http`" in second.output) == (2, True)
         server.terminate()
-        assert server.wait(PATIENCE) == 0
+        assert server.wait(TIMEOUT) == 0
     (kept,) = tmp_path.rglob("mine.txt")
     with started(*arguments, **variables) as server:
         url = address_of(server)
@@ -402,7 +402,7 @@ async def test_an_embedded_server_keeps_each_tokens_files_and_hides_them_from_th
             assert await sh(client, "cat mine.txt") == "mine"
             assert await sh(other, f"cat mine.txt {kept} {file} 2>/dev/null; echo end") == "end"
         server.terminate()
-        assert server.wait(PATIENCE) == 0
+        assert server.wait(TIMEOUT) == 0
 
 
 @pytest.mark.parametrize(

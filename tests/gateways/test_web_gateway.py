@@ -9,7 +9,7 @@ import pytest
 
 from support.machine import ROOT
 from support.services import clean_environment
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def page(no_process_is_left):
             origin, key = gateway.stdout.readline().split()[1].split("/#")
             assert origin.startswith("http://127.0.0.1:")
             headers = {"X-Key": key, "Origin": origin}
-            with httpx2.Client(base_url=origin, headers=headers, timeout=PATIENCE, trust_env=False) as http:
+            with httpx2.Client(base_url=origin, headers=headers, timeout=TIMEOUT, trust_env=False) as http:
                 yield http
         finally:
             gateway.terminate()

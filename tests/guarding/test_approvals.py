@@ -9,9 +9,9 @@ import pytest
 from hermes_tasks import UnknownCallError
 from support.guarding import ASKS, MARK, audit, marks, new_session, requests_of
 from support.services import run_command
-from support.sessions import ONE_AT_A_TIME, Tools, ending_of
+from support.sessions import ONE_AT_A_TIME, Tools, outcome_of
 from support.sites import on
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 PROFILES = {
     "default": {"approvals": ASKS | {"deny": ["touch forbidden*"]}, "code_execution": {"timeout": 2}},
@@ -36,7 +36,7 @@ def test_another_process_approves_a_nested_call_after_longer_than_the_programs_t
     listed = json.loads(site_fleet.command("status", "--json").stdout)["approvals"]
     assert ([it["id"] for it in listed], marks(tools)) == ([f"{call.id}.1"], 0)
     assert site_fleet.command("approve", request.id).returncode == 0
-    result = call.result(PATIENCE)
+    result = call.result(TIMEOUT)
     assert (result.status, result.calls[0].decision, marks(tools)) == ("ok", "approve", 1)
     tools.session.close()
 
@@ -66,7 +66,7 @@ def test_a_denial_or_a_broken_callback_runs_nothing(client, on_approval):
 def test_nobody_answering_is_a_refusal_of_its_own(client):
     tools = new_session(client, profile="hasty")
     call = tools.session.submit("terminal", MARK)
-    assert (ending_of(call), marks(tools)) == (("denied", "approval_timeout"), 0)
+    assert (outcome_of(call), marks(tools)) == (("denied", "approval_timeout"), 0)
     assert client.answer(call.id, "once") is False
 
 
@@ -79,7 +79,7 @@ def test_the_first_answer_wins(client):
     with ThreadPoolExecutor(8) as threads:
         wins = list(threads.map(lambda it: client.answer(request.id, it), choices))
     winner = choices[wins.index(True)]
-    assert (sum(wins), call.result(PATIENCE).status) == (1, "ok" if winner == "once" else "denied")
+    assert (sum(wins), call.result(TIMEOUT).status) == (1, "ok" if winner == "once" else "denied")
     assert [it.choice for it in call.events() if it.type == "approval_answered"] == [winner]
     with pytest.raises(UnknownCallError):
         client.answer("no such request", "once")
@@ -101,14 +101,14 @@ def test_a_grant_for_the_profile_is_listed_and_withdrawn(guarded, client):
     first, second = (new_session(client, profile="granting").session.submit("terminal", MARK) for _ in "ab")
     requests_of(first), requests_of(second)
     assert guarded.command("approve", first.id, "--always").returncode == 0
-    assert [ending_of(first), ending_of(second)] == [("ok", None)] * 2
+    assert [outcome_of(first), outcome_of(second)] == [("ok", None)] * 2
     assert new_session(client, profile="hasty").terminal(**MARK).error.code == "approval_timeout"
     (grant,) = [it for it in json.loads(guarded.command("grants", "--json").stdout) if not it["session"]]
     assert (grant["profile"], grant["rule"]) == ("granting", "rule:temporary_file")
     assert [guarded.command("withdraw", grant["id"]).returncode for _ in "ab"] == [0, 2]
     third = new_session(client, profile="granting").session.submit("terminal", MARK)
     assert guarded.command("deny", requests_of(third)[0].id).returncode == 0
-    assert ending_of(third) == ("denied", "approval_denied")
+    assert outcome_of(third) == ("denied", "approval_denied")
 
 
 @pytest.mark.parametrize("tool", ["terminal", "execute_code"])
@@ -117,7 +117,7 @@ def test_a_cancel_withdraws_the_request(client, tool):
     call = tools.session.submit(tool, MARK if tool == "terminal" else {"code": NESTED})
     (request,) = requests_of(call)
     call.cancel()
-    assert ending_of(call) == ("cancelled", "cancelled")
+    assert outcome_of(call) == ("cancelled", "cancelled")
     assert (request in client.approvals(), client.answer(request.id, "once"), marks(tools)) == (
         False,
         False,
@@ -143,7 +143,7 @@ time.sleep(4)
         call.result(2.2)
     for request in requests:
         client.answer(request.id, "once")
-    result = call.result(PATIENCE)
+    result = call.result(TIMEOUT)
     assert (result.status, result.value["output"].split()[0], marks(tools)) == ("timeout", "approved", 3)
 
 
@@ -153,7 +153,7 @@ def test_a_waiting_call_counts_against_no_limit(client):
     requests_of(call)
     assert marks(tools) == 0
     client.answer(call.id, "once")
-    assert (ending_of(call), marks(tools)) == (("ok", None), 1)
+    assert (outcome_of(call), marks(tools)) == (("ok", None), 1)
 
 
 def test_what_changes_during_the_wait_is_not_covered_by_the_answer(client):
@@ -162,7 +162,7 @@ def test_what_changes_during_the_wait_is_not_covered_by_the_answer(client):
     requests_of(call)
     client.session(tools.session.id, toolsets=["file"])
     client.answer(call.id, "once")
-    assert ending_of(call) == ("error", "unknown_tool")
+    assert outcome_of(call) == ("error", "unknown_tool")
     assert tools.search_files(pattern="*", target="files").value["total_count"] == 0
 
 
@@ -177,7 +177,7 @@ def test_an_answer_holds_only_in_the_directory_that_the_request_names(client, pr
     assert "/one" in requests_of(call)[0].text
     tools.sh("cd ../two")
     client.answer(call.id, "once")
-    assert (ending_of(call), tools.sh("find .. -type f")) == (("error", "tool_unavailable"), "")
+    assert (outcome_of(call), tools.sh("find .. -type f")) == (("error", "tool_unavailable"), "")
 
 
 def test_the_worker_words_the_request_and_only_for_valid_arguments(client):
@@ -250,7 +250,7 @@ def test_text_typed_into_a_background_shell_is_judged_as_a_whole_line(client):
 def test_the_audit_names_the_approver(guarded, client):
     call = new_session(client).session.submit("terminal", MARK)
     client.answer(requests_of(call)[0].id, "once", approver="on call")
-    call.result(PATIENCE)
+    call.result(TIMEOUT)
     entries = [(it["phase"], it["decision"], it["approver"]) for it in audit(guarded, "--call", call.id)]
     assert entries == [("start", "ask", None), ("end", "approve", "on call")]
 

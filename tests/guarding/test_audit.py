@@ -6,8 +6,8 @@ from support.guarding import ASKS, audit, new_session, requests_of
 from support.machine import COMMAND
 from support.masks import untagged
 from support.services import clean_environment
-from support.sessions import ending_of
-from support.waiting import PATIENCE, eventually
+from support.sessions import outcome_of
+from support.waiting import TIMEOUT, eventually
 
 SECRET, TOKEN = "correct-horse-battery", "ghp_" + "a1" * 18
 ENV = {"BANK_TOKEN": SECRET}
@@ -17,7 +17,7 @@ PROFILES = {"default": {"approvals": ASKS, "terminal": {"env_passthrough": ["BAN
 def test_every_call_has_a_start_and_an_end_nested_and_refused_ones_too(guarded, client):
     tools = new_session(client, disabled_toolsets=["terminal"])
     call = tools.session.submit("execute_code", {"code": "write_file('a', ''); terminal('ls')"})
-    call.result(PATIENCE)
+    call.result(TIMEOUT)
     tools.session.call("no\nsuch", {}), tools.read_file()
     entries = audit(guarded, "--session", tools.session.id)
     assert [it["phase"] for it in entries].count("start") == 5
@@ -56,7 +56,7 @@ def test_a_dead_workers_calls_get_their_ends_and_lose_their_requests(fleet):
     call = new_session(client).session.submit("execute_code", {"code": "terminal('mktemp -p .')"})
     requests_of(call)
     worker.process.kill()
-    assert (ending_of(call), client.approvals()) == (("lost", "worker_lost"), [])
+    assert (outcome_of(call), client.approvals()) == (("lost", "worker_lost"), [])
     assert [it["id"] for it in audit(fleet, "--status", "lost")] == [f"{call.id}.1", call.id]
 
 
@@ -65,13 +65,13 @@ def test_secrets_are_masked_in_results_events_requests_and_the_audit(guarded, cl
     tools = new_session(client, on_approval=lambda it: asked.append(it) or "once")
     drip = "printf %s ${BANK_TOKEN:0:9}; sleep .2; echo ${BANK_TOKEN:9}"
     call = tools.session.submit("terminal", {"command": f"{drip}; echo {TOKEN}; mktemp -p . >/dev/null"})
-    events = list(call.events(timeout=PATIENCE))
+    events = list(call.events(timeout=TIMEOUT))
     expected = "[redacted-secret:BANK_TOKEN]\n[redacted-secret:github_token]"
     output = call.result().value["output"]
     assert "".join(it.text for it in events if it.type == "output").strip() == output
     assert untagged(output) == expected
     tools.start(f"echo $BANK_TOKEN; echo {TOKEN}", notify_on_complete=True)
-    exited = next(tools.session.events(timeout=PATIENCE))
+    exited = next(tools.session.events(timeout=TIMEOUT))
     assert untagged(exited.text).strip() == expected
     everything = str([events, asked, audit(guarded), guarded.command("calls").stdout, guarded.workers[0].log])
     assert not any(it in everything for it in (SECRET, TOKEN))

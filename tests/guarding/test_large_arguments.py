@@ -12,8 +12,8 @@ from hermes_tasks.plugin import tool
 from support.guarding import ASKS, MARK, audit, install, marks, new_session, requests_of
 from support.machine import open_folder
 from support.services import Fleet
-from support.sessions import ending_of
-from support.waiting import PATIENCE
+from support.sessions import outcome_of
+from support.waiting import TIMEOUT
 
 MEGA = 1_000_000
 WIDE = "\N{GRINNING FACE}"
@@ -114,7 +114,7 @@ def test_a_request_and_the_audit_show_them_masked_and_cut(guarded, client, size)
     for shown in (request.text, request.arguments["command"]):
         assert (MARK["command"] in shown, "omitted" in shown) == (True, size > 20_000)
     client.answer(request.id, "once")
-    assert (ending_of(call), marks(tools)) == (("ok", None), 1)
+    assert (outcome_of(call), marks(tools)) == (("ok", None), 1)
     assert audit(guarded, "--call", call.id)[-1]["summary"].startswith(": [redacted-secret:")
 
 
@@ -133,7 +133,7 @@ def test_a_proposal_is_applied_with_all_of_them(client, size):
     tools, text = new_session(client, profile="proposing"), text_of(size)
     result = tools.execute_code(code=f"text = {text!r}; write_file('a', text); write_file('b', text[1:])")
     assert [it.arguments["path"] for it in result.proposals] == ["a", "b"]
-    assert [ending_of(client.apply(it.id)) for it in result.proposals] == [("ok", None)] * 2
+    assert [outcome_of(client.apply(it.id)) for it in result.proposals] == [("ok", None)] * 2
     assert tools.sh("sha256sum a b").split()[::2] == [digest(text), digest(text[1:])]
 
 
@@ -156,14 +156,14 @@ def test_a_pattern_that_would_backtrack_for_a_minute_is_stopped_and_holds_up_no_
     words = {"type": "array", "items": {"not": {"pattern": r"^(a|a(?=a)|aa)*\1b$"}}}
     tools, quiet = (new_session(client, gateway_tools=[taking("words", words=words)]) for _ in range(2))
     first, *others = [tools.session.submit("words", {"words": ["a" * 14] * 3400}) for _ in range(4)]
-    assert next(others[-1].events(timeout=PATIENCE)).type == "started"
+    assert next(others[-1].events(timeout=TIMEOUT)).type == "started"
     assert quiet.words(words=["c"]).status == "ok"
     assert "words.0" in quiet.words(words=["aab"]).error.message
     assert "takes too many steps" in quiet.words(words=["a" * 40]).error.message
     for call in others:
         call.cancel()
-    assert ending_of(others[-1]) == ("cancelled", "cancelled")
-    assert first.result(5 * PATIENCE).error.code == "limit_exceeded"
+    assert outcome_of(others[-1]) == ("cancelled", "cancelled")
+    assert first.result(5 * TIMEOUT).error.code == "limit_exceeded"
 
 
 def test_the_costliest_at_once_leave_the_worker_small_and_a_quiet_session_served(fleet):
@@ -181,7 +181,7 @@ list(ThreadPoolExecutor(50).map(terminal, ['sleep 1 #{WIDE}' + 'a' * 30_000] * 5
     ]
     calls = [new_session(client).session.submit(name, arguments) for name, arguments, _ in costly]
     assert new_session(client).sh("echo quiet") == "quiet"
-    errors = [it.result(5 * PATIENCE).error for it in calls]
+    errors = [it.result(5 * TIMEOUT).error for it in calls]
     assert [it and it.code for it in errors] == [code for *_, code in costly]
     status = Path(f"/proc/{worker.process.pid}/status").read_text()
     assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 < 200 * MEGA

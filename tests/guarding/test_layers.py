@@ -1,7 +1,7 @@
 """Hooks, and a stand-in for the approval model."""
 
 from support.guarding import ASKS, MARK, audit, install, new_session
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 from support.web import http_server
 
 
@@ -21,7 +21,7 @@ def test_hooks_decide_by_arguments_and_one_that_fails_denies(fleet, tmp_path):
     withheld = tools.read_file(path="allow")
     assert (withheld.error.code, "confidential" in withheld.text) == ("blocked", False)
     call = tools.session.submit("execute_code", {"code": "print(read_file('who')['error'])"})
-    assert f"default {tools.session.id} {call.id}.1 {call.id}." in call.result(PATIENCE).value["output"]
+    assert f"default {tools.session.id} {call.id}.1 {call.id}." in call.result(TIMEOUT).value["output"]
 
     large = ("[...Array(9e4).keys()]", "[...Array(9e4).keys(), 'confidential']", "Array(4e5).fill(0)")
     results = [tools.run_code(code=f"return {it}") for it in large]
@@ -30,7 +30,7 @@ def test_hooks_decide_by_arguments_and_one_that_fails_denies(fleet, tmp_path):
 
 def test_a_worker_does_not_start_without_its_hook(fleet, tmp_path):
     worker = fleet.start_worker(env=install(tmp_path, "hermes_tasks.hooks", gone="no_such_module"))
-    assert (worker.process.wait(PATIENCE), "The hook 'gone'" in worker.log) == (2, True)
+    assert (worker.process.wait(TIMEOUT), "The hook 'gone'" in worker.log) == (2, True)
 
 
 def test_smart_mode_leaves_to_a_person_all_that_the_model_does_not_settle(fleet):

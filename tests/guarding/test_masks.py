@@ -8,7 +8,7 @@ from hermes_tasks.config.profiles import CodeMode
 from support.catalog import ok, plain
 from support.guarding import ASKS, audit, new_session
 from support.masks import untagged
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 SECRET, PASSWORD, OTHER = "correct-horse-battery", "Vq83kzTn4w", "Zp19xWcc2e"
 KEY_LINE = "Xq7Lm2Zp9Rt4" * 5
@@ -56,7 +56,7 @@ def leaks(*things):
     ],
 )
 def test_a_program_copies_secrets_as_they_are(tools, tool, code):
-    assert ok(tools.session.call(tool, {"code": code}, timeout=PATIENCE))
+    assert ok(tools.session.call(tool, {"code": code}, timeout=TIMEOUT))
     assert tools.get("copy").decode() == FILE
 
 
@@ -79,7 +79,7 @@ def test_a_program_copies_secrets_as_they_are(tools, tool, code):
 )
 def test_what_a_program_passes_on_is_masked(guarded, tools, tool, code):
     call = tools.session.submit(tool, {"code": code})
-    events, result = list(call.events(timeout=PATIENCE)), call.result(PATIENCE)
+    events, result = list(call.events(timeout=TIMEOUT)), call.result(TIMEOUT)
     assert [it.decision for it in result.calls] == ["allow", "approve"]
     assert "5|[redacted-secret:private_key]" in untagged(str(result.value))
     assert leaks(events, result.model_dump(), audit(guarded, "--session", tools.session.id)) == []
@@ -103,7 +103,7 @@ def test_a_proposal_is_shown_masked_and_applied_whole(client):
     tools.put("db.ini", FILE.replace(SECRET, ""))
     result = tools.execute_code(code="write_file('copy', read_file('db.ini')['text'])")
     assert leaks(result.model_dump()) == []
-    ok(client.apply(result.proposals[0].id).result(PATIENCE))
+    ok(client.apply(result.proposals[0].id).result(TIMEOUT))
     assert tools.get("copy") == tools.get("db.ini")
 
 
@@ -168,7 +168,7 @@ def test_a_value_with_a_secret_name_is_in_no_record(guarded, tools):
         tools.session.submit("terminal", {"command": command}),
         tools.session.submit("execute_code", {"code": f"import os; os.environ['DB_PASS'] = '{OTHER}'"}),
     ]
-    events = [it for call in calls for it in call.events(timeout=PATIENCE)]
+    events = [it for call in calls for it in call.events(timeout=TIMEOUT)]
     entries = audit(guarded, "--session", tools.session.id)
     assert "approval_requested" in [it.type for it in events]
     assert command.replace(PASSWORD, "[redacted-secret:STRIPE_KEY]") in untagged(str(entries))
@@ -184,5 +184,5 @@ def test_an_environment_masks_a_secret_that_its_profile_no_longer_lists(fleet):
     fleet.site.write_config(worker.config, {"default": profile})
     assert new_session(fleet.client()).sh("echo $DSN") == SECRET
     call = tools.session.submit("terminal", {"command": "echo $KEPT $DSN"})
-    assert leaks(list(call.events(timeout=PATIENCE))) == []
+    assert leaks(list(call.events(timeout=TIMEOUT))) == []
     assert call.result().value["output"].strip() == f"1 {mask}"

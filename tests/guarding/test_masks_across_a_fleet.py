@@ -8,7 +8,7 @@ from support.catalog import ok
 from support.guarding import install, new_session
 from support.masks import untagged
 from support.sessions import Tools
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 SECRET, PASSWORD = "correct-horse-battery", "Vq83kzTn4w"
 FILE = f"url = mysql://shop:{PASSWORD}@db/shop\n"
@@ -68,7 +68,7 @@ def test_every_worker_gives_a_secret_the_same_tag(fleet):
     assert (before.worker != after.worker, shown.count("[redacted-secret:")) == (True, 2)
     assert after.value["output"] == Tools(tools.session.delegate("child")).sh(command) == shown
     tools.terminal(command=command, background=True, notify_on_complete=True)
-    assert next(tools.session.events(timeout=PATIENCE)).text.strip() == shown
+    assert next(tools.session.events(timeout=TIMEOUT)).text.strip() == shown
     ok(tools.write_file(path="db.ini", content=f"{shown.splitlines()[1]}\npool = 5\n"))
     assert tools.get("db.ini").decode() == f"{FILE}pool = 5\n"
 

@@ -2,7 +2,7 @@ import pytest
 
 from hermes_tasks import UnknownCallError
 from support.guarding import audit, new_session
-from support.sessions import Tools, ending_of
+from support.sessions import Tools, outcome_of
 
 PROFILES = {
     "default": {"approvals": {"tools": {"write_file": "propose"}}},
@@ -20,7 +20,7 @@ def test_a_programs_proposals_come_as_one_batch_and_are_applied_once(guarded, cl
     assert result.value["output"].strip() == str({"proposed": True, "id": first.id})
     assert result.value["proposals"] == "The user will decide."
     applied = guarded.client().apply(first.id)
-    assert (ending_of(applied), tools.sh("mv a moved; cat moved")) == (("ok", None), "1")
+    assert (outcome_of(applied), tools.sh("mv a moved; cat moved")) == (("ok", None), "1")
     assert (client.apply(first.id).id, tools.sh("ls")) == (applied.id, "moved")
     assert audit(guarded, "--call", applied.id)[-1]["approver"] == f"proposal:{first.id}"
 
@@ -39,7 +39,7 @@ def test_a_top_level_proposal_is_a_batch_of_one_and_cannot_outlast_its_scope(cli
     result = tools.write_file(path="a", content="1")
     assert (result.status, result.value["proposed"], batches) == ("proposed", True, [result.proposals])
     client.session(tools.session.id, toolsets=["terminal"])
-    assert (ending_of(client.apply(result.value["id"])), tools.sh("ls")) == (("error", "unknown_tool"), "")
+    assert (outcome_of(client.apply(result.value["id"])), tools.sh("ls")) == (("error", "unknown_tool"), "")
 
 
 def test_plan_mode_allows_only_what_reads_and_cannot_be_left(client):
@@ -76,7 +76,7 @@ def test_a_proposal_is_applied_only_in_the_directory_that_it_was_made_in(client)
     (proposal,) = tools.write_file(path="f", content="1").proposals
     assert "/one" in proposal.text
     tools.sh("cd ../two")
-    assert ending_of(client.apply(proposal.id)) == ("error", "tool_unavailable")
+    assert outcome_of(client.apply(proposal.id)) == ("error", "tool_unavailable")
     tools.sh("cd ../one")
-    assert ending_of(client.apply(proposal.id)) == ("ok", None)
+    assert outcome_of(client.apply(proposal.id)) == ("ok", None)
     assert tools.sh("cd ..; find . -type f") == "./one/f"

@@ -14,7 +14,7 @@ import yaml
 from support.guarding import ASKS
 from support.machine import ROOT, missing, open_folder
 from support.services import Fleet
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 HERE = Path(__file__).parent
 OFFLINE = {
@@ -82,7 +82,7 @@ class Gateway:
 
     def close(self):
         try:
-            self._process.communicate(timeout=PATIENCE)
+            self._process.communicate(timeout=TIMEOUT)
         finally:
             self._process.kill()
 

@@ -10,7 +10,7 @@ from hermes_tasks import Client
 from support.machine import guest_of
 from support.sessions import Tools, profile
 from support.sites import on
-from support.waiting import PATIENCE, eventually, output_until, until_started
+from support.waiting import TIMEOUT, eventually, output_until, until_started
 
 POOLS = ("confined", "docker", "ssh")
 
@@ -54,9 +54,9 @@ def test_the_lock_is_renewed_while_a_start_is_slow_and_a_call_can_be_cancelled_m
     eventually(lambda: time.time() + redis.pttl(lock) / 1000 > first_end + 1.5, "the lock's renewal")
     assert redis.get(lock) == holder
     cancelled.cancel()
-    assert cancelled.result(PATIENCE).error.details == {"reason": "requested", "started": False}
+    assert cancelled.result(TIMEOUT).error.details == {"reason": "requested", "started": False}
     (fleet.folder / "go").touch()
-    assert (patient.result(PATIENCE).value["output"], fleet.keys("lock:*")) == ("b", [])
+    assert (patient.result(TIMEOUT).value["output"], fleet.keys("lock:*")) == ("b", [])
 
 
 @on("local")
@@ -64,12 +64,12 @@ def test_the_settings_are_read_again_after_waiting_for_the_lock(fleet, site):
     worker = fleet.worker(profiles=profile(env_passthrough=["OLD"]), env={"OLD": "old", "NEW": "new"})
     session = fleet.client().session("s")
     lock = f"hermes:lock:{session._record.key}"
-    fleet.redis.admin.set(lock, "another worker", ex=PATIENCE)
+    fleet.redis.admin.set(lock, "another worker", ex=TIMEOUT)
     call = until_started(session.submit("terminal", {"command": "echo $OLD $NEW"}))
     site.write_config(worker.config, profile(env_passthrough=["NEW"]))
     assert site.environments(fleet) == []
     fleet.redis.admin.delete(lock)
-    assert call.result(PATIENCE).value["output"] == "new"
+    assert call.result(TIMEOUT).value["output"] == "new"
     assert session.call("terminal", {"command": "true"}).notices == []
 
 
@@ -80,7 +80,7 @@ def test_closing_a_session_whose_environment_is_still_starting_leaves_nothing(fl
     call = session.submit("terminal", {"command": "true"})
     eventually(lambda: site.environments(fleet))
     session.close()
-    assert call.result(PATIENCE).status == "cancelled"
+    assert call.result(TIMEOUT).status == "cancelled"
     assert site.environments(fleet) + site.workspaces(fleet) == []
     assert fleet.keys("session:*", "environment*", "lock:*") == []
 
@@ -105,7 +105,7 @@ def test_a_dead_environment_loses_its_call_is_evicted_and_is_replaced_with_a_not
         victims = psutil.Process(site.daemon.pid).children() if death == "cut" else [guest]
         for victim in victims:
             victim.send_signal(signal.SIGKILL)
-    assert (call.result(PATIENCE).status, call.result().error.code) == ("lost", "environment_lost")
+    assert (call.result(TIMEOUT).status, call.result().error.code) == ("lost", "environment_lost")
     eventually(
         lambda: not (sleeper.count() or site.environments(fleet) or fleet.environments()), "its eviction"
     )
@@ -132,7 +132,7 @@ def test_a_guest_that_stops_answering_is_destroyed(fleet, site, sleeper):
     call = fleet.client().session("s").submit("terminal", {"command": f"exec {sleeper}"})
     os.kill(guest_of(sleeper).pid, signal.SIGSTOP)
     call.cancel()
-    assert call.result(PATIENCE).error.code == "environment_lost"
+    assert call.result(TIMEOUT).error.code == "environment_lost"
     eventually(lambda: not (sleeper.count() or site.environments(fleet)), "its eviction")
 
 

@@ -3,7 +3,7 @@ import pytest
 from hermes_tasks import HermesTasksError, ScopeError
 from support.sessions import Tools, profile
 from support.sites import on
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def test_closing_a_child_ends_what_is_its_own_and_spares_the_parent(fleet, site,
     call = grandchild.submit("terminal", {"command": f"echo in; {sleeper}"})
     eventually(lambda: sleeper.count() == 4)
     child.close()
-    assert (call.result(PATIENCE).status, sleeper.count()) == ("cancelled", 1)
-    assert (parent.sh("touch go; echo $A"), own_call.result(PATIENCE).status) == ("1", "ok")
+    assert (call.result(TIMEOUT).status, sleeper.count()) == ("cancelled", 1)
+    assert (parent.sh("touch go; echo $A"), own_call.result(TIMEOUT).status) == ("1", "ok")
     assert len(fleet.keys("session:" + "?" * 32)) == 1
     with pytest.raises(HermesTasksError, match="closed"):
         grandchild.call("terminal", {"command": "true"})
@@ -79,7 +79,7 @@ def test_a_childs_id_is_its_parents_own(fleet, parent):
 def test_a_childs_process_events_are_its_own(parent):
     child = parent.session.delegate("child")
     call = child.submit("terminal", {"command": "echo bye", "background": True, "notify_on_complete": True})
-    assert next(child.events(timeout=PATIENCE)).call_id == call.id
+    assert next(child.events(timeout=TIMEOUT)).call_id == call.id
     with pytest.raises(TimeoutError):
         next(parent.session.events(timeout=0))
     output_until(child.submit("terminal", {"command": "echo fine"}), "fine")

@@ -4,7 +4,7 @@ import signal
 from hermes_tasks import Client
 from support.sessions import Tools, profile
 from support.sites import on
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 POOLS = ("confined", "docker", "ssh")
 SHORT = profile(lifetime_seconds=1)
@@ -63,7 +63,7 @@ def test_the_maximum_age_ends_background_processes_and_lets_a_call_finish(fleet,
     result = eventually(lambda: (it := tools.terminal(command="true")).notices and it, "its retirement")
     assert ("maximum age" in result.notices[0], sleeper.count()) == (True, 1)
     tools.sh("touch go")
-    assert call.result(PATIENCE).value["output"] == "out"
+    assert call.result(TIMEOUT).value["output"] == "out"
     eventually(lambda: not sleeper.count(), "the retired environment to end")
 
 
@@ -167,7 +167,7 @@ def test_beat_outlasts_a_restart_of_redis_and_stops_on_a_signal(fleet):
     fleet.redis.start()
     outlast_an_idle_one(fleet)
     beat.process.send_signal(signal.SIGTERM)
-    assert beat.process.wait(PATIENCE) == 0
+    assert beat.process.wait(TIMEOUT) == 0
 
 
 def test_the_embedded_stack_expires_environments_too(tmp_path, no_process_is_left):

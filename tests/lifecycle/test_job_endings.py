@@ -7,13 +7,13 @@ from contextlib import closing
 from support.proxy import Proxy
 from support.sessions import Tools, profile
 from support.sites import on
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 SECRET = "correct-horse-4711-battery"
 
 
 def exits(session, count):
-    events = session.events(timeout=PATIENCE)
+    events = session.events(timeout=TIMEOUT)
     return {it.process_id: it for it in (next(events) for _ in range(count))}
 
 

@@ -6,7 +6,7 @@ from hermes_tasks import ScopeError, UnknownProfileError
 from support.docker_site import IMAGE
 from support.sessions import Tools, profile
 from support.sites import on
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 
 def described(session):
@@ -34,7 +34,7 @@ def test_after_a_change_the_next_call_gets_a_new_environment_and_running_ones_fi
     assert (result.value["output"], "settings have changed" in result.notices[0]) == ("[]", True)
     assert "is 200 by default" in described(tools.session)["terminal"]
     assert tools.terminal(command="touch go").notices == []
-    assert running.result(PATIENCE).value["output"] == "in\nold\n"
+    assert running.result(TIMEOUT).value["output"] == "in\nold\n"
     eventually(lambda: old not in site.environments(fleet), "the old environment to end")
     assert len(site.environments(fleet)) == 1
 
@@ -79,7 +79,7 @@ def test_a_daemon_that_never_answers_does_not_hold_up_a_change_for_other_profile
         )
         site.write_config(worker.config, profile() | {"stuck": {"terminal": {"backend": "docker"}}})
         assert Tools(fleet.client().session("s")).sh("echo 1") == "1"
-        silent.settimeout(PATIENCE)
+        silent.settimeout(TIMEOUT)
         with silent.accept()[0] as first_attempt:
             first_attempt.recv(65536)
             first_attempt.setblocking(False)

@@ -7,8 +7,8 @@ import pytest
 from support.child_jobs import child_jobs, fork_servers, peak_megabytes
 from support.machine import is_alive
 from support.masks import untagged
-from support.sessions import Tools, ending_of
-from support.waiting import PATIENCE, eventually
+from support.sessions import Tools, outcome_of
+from support.waiting import TIMEOUT, eventually
 
 # Checking it takes far longer than a check may.
 F_STRING = {"path": "a.py", "content": 'f"' + "{a}" * 300_000 + '"'}
@@ -90,8 +90,8 @@ def test_a_cancel_ends_the_check_of_a_file_that_was_written(tools, module_fleet)
     child = busy_child(module_fleet.workers[0])
     assert tools.write_file(path="b.py", content="a =").value["lint"]["status"] == "error"
     call.cancel()
-    assert (ending_of(call), is_alive(child)) == (("ok", None), False)
-    assert call.result(PATIENCE).value["lint"]["status"] == "skipped"
+    assert (outcome_of(call), is_alive(child)) == (("ok", None), False)
+    assert call.result(TIMEOUT).value["lint"]["status"] == "skipped"
 
 
 def test_good_data_is_not_replaced_while_no_child_is_free_to_check_the_content(tools, module_fleet):
@@ -105,7 +105,7 @@ def test_good_data_is_not_replaced_while_no_child_is_free_to_check_the_content(t
         time.sleep(2)
     finally:
         server.resume()
-    assert call.result(PATIENCE).status in ("error", "timeout")
+    assert call.result(TIMEOUT).status in ("error", "timeout")
     assert tools.get("a.yaml").decode() == good
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from support.sessions import APPEND, Tools, ending_of, keep_busy, run_until
-from support.waiting import PATIENCE, eventually
+from support.sessions import APPEND, Tools, keep_busy, outcome_of, run_until
+from support.waiting import TIMEOUT, eventually
 
 SCOPES = pytest.mark.parametrize("scope", ["limits", "limits.session"])
 
@@ -40,7 +40,7 @@ def test_calls_past_the_concurrency_limit_wait_their_turn_across_workers(fleet, 
     calls = [session.submit("terminal", {"command": command}) for _ in range(8) for session in sessions]
     eventually(lambda: len(list(folder.iterdir())) == 3)
     assert Tools(outsider).sh(f"ls {folder} | wc -l; touch {folder}.go") == "3"
-    assert max(int(call.result(PATIENCE).value["output"]) for call in calls) <= 3
+    assert max(int(call.result(TIMEOUT).value["output"]) for call in calls) <= 3
     assert fleet.keys("*:admitted", "*:waiting", "*:turns", "queued") == []
 
 
@@ -52,7 +52,7 @@ def test_a_sessions_calls_go_in_order_and_sessions_take_turns(fleet):
     calls = [client.session(it[0]).submit("terminal", {"command": f"echo {it} >> {ledger}"}) for it in names]
     calls[1].cancel()
     (fleet.folder / "go").touch()
-    assert [call.result(PATIENCE).status for call in calls].count("ok") == 5
+    assert [call.result(TIMEOUT).status for call in calls].count("ok") == 5
     assert ledger.read_text().split() == ["a1", "b1", "a3", "b2", "a4"]
 
 
@@ -67,7 +67,7 @@ def test_a_full_queue_refuses_at_once_and_gives_the_key_back(fleet, scope):
     assert refusal(refused)[0] == refusal(client.get_call(refused.id))[0] == f"{scope}.queued_calls"
     assert [event.type for event in refused.events()] == ["finished"]
     Tools(outsider).sh(f"touch {fleet.folder}/go")
-    assert [ending_of(call) for call in waiting] == [("ok", None)] * 2
+    assert [outcome_of(call) for call in waiting] == [("ok", None)] * 2
     assert second.call("terminal", APPEND, idempotency_key="k").status == "ok"
 
 
@@ -99,7 +99,7 @@ def test_environments_are_limited_however_many_race_and_a_replacement_needs_no_r
     client = fleet.client()
     sessions = [client.session(str(number)) for number in range(6)]
     calls = {session: session.submit("terminal", APPEND, idempotency_key="k") for session in sessions}
-    served = [session for session, call in calls.items() if call.result(PATIENCE).status == "ok"]
+    served = [session for session, call in calls.items() if call.result(TIMEOUT).status == "ok"]
     refused = [session for session in sessions if session not in served]
     assert {refusal(calls[session])[0] for session in refused} == {"limits.environments"}
     assert min(refusal(calls[session])[1] for session in refused) > 250  # of the 300 s that they can idle
@@ -130,7 +130,7 @@ def test_a_raised_limit_applies_to_calls_that_are_waiting(fleet, sleeper, scope)
     keep_busy(session, sleeper)
     waiting = session.submit("terminal", APPEND)
     fleet.site.write_config(worker.config, limited(scope, concurrent_calls=2))
-    assert ending_of(waiting) == ("ok", None)
+    assert outcome_of(waiting) == ("ok", None)
 
 
 def test_a_program_at_the_limit_still_makes_its_own_calls(fleet):
@@ -152,7 +152,7 @@ def test_large_arguments_are_limited_in_all_and_one_always_fits(fleet):
     small = session.submit("terminal", APPEND)
     assert refusal(second)[0] == "limits.argument_megabytes"
     (fleet.folder / "go").touch()
-    assert [ending_of(first), ending_of(small)] == [("ok", None)] * 2
+    assert [outcome_of(first), outcome_of(small)] == [("ok", None)] * 2
     assert session.call("write_file", large).status == "ok"
 
 
@@ -163,4 +163,4 @@ def test_calls_that_come_before_the_first_worker_keep_to_its_limits(fleet):
         session.submit("terminal", {"command": "mkdir busy && sleep .1 && rmdir busy"}) for _ in range(4)
     ]
     worker.ready()
-    assert [call.result(PATIENCE).value["exit_code"] for call in calls] == [0] * 4
+    assert [call.result(TIMEOUT).value["exit_code"] for call in calls] == [0] * 4

@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from support.sessions import APPEND, ONE_AT_A_TIME, Tools, ending_of, keep_busy, profile, run_until
-from support.waiting import PATIENCE, eventually
+from support.sessions import APPEND, ONE_AT_A_TIME, Tools, keep_busy, outcome_of, profile, run_until
+from support.waiting import TIMEOUT, eventually
 
 TWO_PROFILES = {"flood": {}, "quiet": {}}
 
@@ -30,7 +30,7 @@ def test_a_flood_of_blocking_calls_neither_starves_another_profile_nor_delays_a_
     assert known.process(action="poll", session_id=process).value["status"] == "running"
     for call in (doomed, flood[0], flood[-1]):
         call.cancel()
-        assert ending_of(call) == ("cancelled", "cancelled")
+        assert outcome_of(call) == ("cancelled", "cancelled")
     assert len(fleet.environments()) == 12
 
 
@@ -43,11 +43,11 @@ def test_a_full_worker_gives_each_profile_an_equal_share_and_no_more(fleet, slee
     Tools(client.session("0", profile="flood")).sh("true")
     assert [fleet.redis.admin.llen(f"hermes.{name}.local") for name in TWO_PROFILES] == [1, 1]
     second[0].cancel()
-    assert ending_of(waiting["quiet"]) == ("ok", None)
+    assert outcome_of(waiting["quiet"]) == ("ok", None)
     assert fleet.redis.admin.llen("hermes.flood.local") == 1
     for call in first[:2]:
         call.cancel()
-    assert ending_of(waiting["flood"]) == ("ok", None)
+    assert outcome_of(waiting["flood"]) == ("ok", None)
 
 
 def test_a_new_worker_takes_new_sessions_and_those_whose_environments_have_expired(fleet):
@@ -55,7 +55,7 @@ def test_a_new_worker_takes_new_sessions_and_those_whose_environments_have_expir
     fleet.worker("old", profiles=profile(lifetime_seconds=1))
     client = fleet.client()
     earlier = [client.session(f"earlier {number}") for number in range(16)]
-    assert {call.result(PATIENCE).worker for call in [it.submit("terminal", APPEND) for it in earlier]} == {
+    assert {call.result(TIMEOUT).worker for call in [it.submit("terminal", APPEND) for it in earlier]} == {
         "old"
     }
     fleet.worker("new", profiles=profile(lifetime_seconds=1))
@@ -85,7 +85,7 @@ def test_one_client_waits_on_a_thousand_calls_with_a_handful_of_connections(flee
             return redis.zcard("hermes:profile:default:waiting") == 1000
 
         try:
-            eventually(all_are_waiting, "all to be waiting", 3 * PATIENCE)
+            eventually(all_are_waiting, "all to be waiting", 3 * TIMEOUT)
             while_waiting = connections()
         finally:
             (fleet.folder / "go").touch()

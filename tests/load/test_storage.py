@@ -16,9 +16,9 @@ from hermes_tasks.gateways.mcp.results import tool_result
 from hermes_tasks.model.result import DROPPED_NOTICE
 from support.machine import open_folder
 from support.services import Fleet
-from support.sessions import APPEND, Tools, ending_of, keep_busy, run_until
+from support.sessions import APPEND, Tools, keep_busy, outcome_of, run_until
 from support.storage import age_ledgers, build_log, bytes_of, charged, noise
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 MIB = 2**20
 NOISY = {"command": "head -c 300000 /dev/urandom | base64"}
@@ -64,7 +64,7 @@ def output_of(events):
 
 
 def read_afresh(fleet, call):
-    return fleet.client().get_call(call.id).result(PATIENCE)
+    return fleet.client().get_call(call.id).result(TIMEOUT)
 
 
 def is_refused(result, limit="limits.session.stored_megabytes"):
@@ -110,7 +110,7 @@ def test_what_a_call_costs_and_that_it_is_charged_about_that(
 
 def test_live_output_is_limited_by_its_size_as_stored(open_session):
     command = r"head -c 1000000 /dev/zero | tr '\0' '\377'"
-    events = list(open_session().submit("terminal", {"command": command}).events(timeout=PATIENCE))
+    events = list(open_session().submit("terminal", {"command": command}).events(timeout=TIMEOUT))
     assert MIB - 3 < len(output_of(events).encode()) <= MIB
     assert [it.type for it in events[-2:]] == ["progress", "finished"]
 
@@ -126,10 +126,10 @@ while not os.path.exists('go'): time.sleep(.02)
 print(*range({lines}), sep='\\n')"""
     call = session.submit("execute_code", {"code": code})
     output_until(call, "waiting")
-    slow = call.events(timeout=PATIENCE)
+    slow = call.events(timeout=TIMEOUT)
     early = [next(slow) for _ in range(4)]
     Tools(session).sh("touch go")
-    call.result(PATIENCE)
+    call.result(TIMEOUT)
     late = list(call.events())
     assert [*early, *slow] == late
     assert all(list(call.events(it.cursor)) == late[n + 1 :] for n, it in enumerate(late))
@@ -143,18 +143,18 @@ def test_past_its_budget_a_session_loses_its_oldest_output_and_nothing_else(stor
     command = {"command": f"echo x >> runs; {NOISY['command']}; exit 3"}
     oldest = session.submit("terminal", command, idempotency_key="k")
     failed = session.submit("execute_code", {"code": f"print({noise(9000)!r}); 1 / 0"})
-    assert [ending_of(it) for it in (theirs, oldest, failed)] == [("ok", None)] * 2 + [
+    assert [outcome_of(it) for it in (theirs, oldest, failed)] == [("ok", None)] * 2 + [
         ("error", "tool_failed")
     ]
     child, calls = session.delegate("child"), []
     for _ in range(6):
         calls.append(child.submit("terminal", NOISY))
-        assert ending_of(calls[-1]) == ("ok", None)
+        assert outcome_of(calls[-1]) == ("ok", None)
     assert bytes_of(stored, f"call:{oldest.id}*") < 1500
     assert charged(stored, "small") < 2 * MIB
 
     again = session.submit("terminal", command, idempotency_key="k")
-    result = again.result(PATIENCE)
+    result = again.result(TIMEOUT)
     assert (again.id, result.status, result.notices) == (oldest.id, "ok", [DROPPED_NOTICE])
     assert result.value == {"output_dropped": True, "message": DROPPED_NOTICE, "exit_code": 3}
     assert [(it.type, it.result) for it in oldest.events()] == [("finished", result)]
@@ -191,7 +191,7 @@ def test_info_and_an_upload_say_so_if_their_result_was_dropped(stored, open_sess
         await call(*arguments)
         finished = stored.client().get_call(stored.redis.admin.lindex("hermes:recent", 0))
         assert {tools.terminal(**NOISY).status for _ in range(4)} == {"ok"}
-        return finished.result(PATIENCE)
+        return finished.result(TIMEOUT)
 
     with monkeypatch.context() as patch:
         patch.setattr(session, "_call", read_late)
@@ -212,7 +212,7 @@ def test_unread_results_are_kept_and_hold_back_their_session(stored, open_sessio
     assert is_refused(session.call("terminal", {"command": "\ud800"}))
     assert stored.redis.admin.hget(f"hermes:call:{calls[-1].id}", "state") == "queued"
     assert Tools(open_session("serial")).sh("echo fine") == "fine"
-    assert all(len(it.result(PATIENCE).value["output"]) > 49_000 for it in calls)
+    assert all(len(it.result(TIMEOUT).value["output"]) > 49_000 for it in calls)
     assert session.call("terminal", APPEND, idempotency_key="k").status == "ok"
 
 
@@ -230,7 +230,7 @@ def test_a_result_that_nobody_comes_for_may_be_dropped(stored, open_session):
 def test_the_largest_session_pays_for_a_full_profile(stored, open_session):
     quiet, loud = open_session("shared"), open_session("shared")
     oldest = quiet.submit("terminal", NOISY)
-    oldest.result(PATIENCE)
+    oldest.result(TIMEOUT)
     assert {loud.call("terminal", NOISY).status for _ in range(8)} == {"ok"}
     assert charged(stored, "shared") < 2.5 * MIB
     for _ in range(8):  # nobody reads these, so it is refused before long
@@ -261,7 +261,7 @@ while not os.path.exists('go'): time.sleep(.02)"""
     for call in calls:
         output_until(call, "proposed")
     Tools(session).sh("touch go")
-    results = [it.result(PATIENCE) for it in calls]
+    results = [it.result(TIMEOUT) for it in calls]
     assert sorted((len(it.proposals), DROPPED_NOTICE in it.notices) for it in results) == [
         (0, True),
         (1, False),
@@ -318,7 +318,7 @@ def test_the_output_of_a_dead_workers_call_stays_charged_and_a_wipe_clears_all(f
     printed = output_until(call, "end.\n")
     assert 0.8 < charged(fleet, "default") / bytes_of(fleet, "call:*") < 1.3
     worker.process.kill()
-    assert (ending_of(call), output_of(call.events())) == (("lost", "worker_lost"), printed)
+    assert (outcome_of(call), output_of(call.events())) == (("lost", "worker_lost"), printed)
     assert 0.8 < charged(fleet, "default") / bytes_of(fleet, "call:*") < 1.3
     fleet.redis.admin.flushall()
     fleet.worker()

@@ -13,7 +13,7 @@ from hermes_tasks.monitoring.flower import is_installed
 from support.machine import missing, open_folder
 from support.operating import CELERY, Flower, celery, start
 from support.services import Fleet
-from support.waiting import PATIENCE, eventually, until_started
+from support.waiting import TIMEOUT, eventually, until_started
 
 pytestmark = pytest.mark.xdist_group(__name__)
 PROFILES = {
@@ -53,7 +53,7 @@ def fleet():
 def early(fleet):
     """A call that has ended before Flower starts."""
     call = fleet.client().session("early").submit("terminal", {"command": f"echo {PRIVATE}"})
-    assert call.result(PATIENCE).value["output"] == PRIVATE
+    assert call.result(TIMEOUT).value["output"] == PRIVATE
     return call
 
 
@@ -75,11 +75,11 @@ def test_each_call_shows_how_it_really_ended(fleet, flower, early, sleeper):
     denied = session.submit("write_file", {"path": "a", "content": PRIVATE})
     late = session.submit("terminal", wait, timeout=0.3)
     for call in (program, denied, late):
-        call.result(PATIENCE)
+        call.result(TIMEOUT)
     fleet.stock.process.kill()
     fleet.stock.process.wait()
     fleet.stock = stock_worker(fleet).ready()
-    unserved.result(PATIENCE)
+    unserved.result(TIMEOUT)
     for call_id, tool, profile, state, result in [
         (early.id, "terminal", "default", "SUCCESS", "ok"),
         (queued.id, "terminal", "narrow", "REVOKED", "cancelled"),
@@ -115,7 +115,7 @@ def test_revoke_and_terminate_cancel(fleet, flower, sleeper, terminate):
     eventually(sleeper.count)
     assert [flower.post(f"api/task/revoke/{it}").status_code for it in ("no", f"{call.id}.1")] == [404, 404]
     assert flower.post(f"api/task/revoke/{call.id}", data={"terminate": terminate}).ok
-    assert (call.result(PATIENCE).error.details["reason"], sleeper.count()) == ("revoked", 0)
+    assert (call.result(TIMEOUT).error.details["reason"], sleeper.count()) == ("revoked", 0)
     flower.task(call.id, "REVOKED")
 
 
@@ -134,7 +134,7 @@ def open_routes(flower):
             for path in paths
             for method, more in attempts
             if anonymous.request(
-                method, f"{flower.url}/{path.lstrip('/')}", timeout=PATIENCE, **more
+                method, f"{flower.url}/{path.lstrip('/')}", timeout=TIMEOUT, **more
             ).status_code
             != 401
         }
@@ -198,10 +198,10 @@ def test_celerys_commands_inspect_and_drain_a_worker_and_flower_revokes_without_
     assert celery(fleet, "control", "shutdown", "-d", "stock@box", "-t", "30").returncode == 0
     eventually(lambda: "Stopping once the running calls have ended" in fleet.stock.log)
     running.cancel()
-    assert fleet.stock.process.wait(PATIENCE) == 0
+    assert fleet.stock.process.wait(TIMEOUT) == 0
     assert read_only.post(f"api/task/revoke/{waiting.id}").status_code == 503
     assert flower.post(f"api/task/revoke/{waiting.id}").ok
-    assert waiting.result(PATIENCE).status == "cancelled"
+    assert waiting.result(TIMEOUT).status == "cancelled"
     flower.task(waiting.id, "REVOKED")
     wiped = session.submit("terminal", {"command": "true"})
     flower.task(wiped.id, "RECEIVED")

@@ -10,7 +10,7 @@ from hermes_tasks.monitoring.doctor.fleet import broker
 from hermes_tasks.store.connection import Store
 from support.proxy import Proxy
 from support.services import Fleet
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 NO_KEYS = b"-ERR Lua scripts without any input keys are not supported.\r\n"
 
@@ -44,7 +44,7 @@ def check_that_all_say(fleet, url, cause):
     (finding,) = examine(url)
     assert (finding.status, "docs/fleet.md" in finding.fix) == ("fault", True)
     worker = fleet.start_worker(url=url)
-    assert worker.process.wait(PATIENCE) == 125
+    assert worker.process.wait(TIMEOUT) == 125
     with pytest.raises(BrokerUnavailableError) as raised:
         fleet.client(url).session("s")
     for text in (finding.message, worker.log, str(raised.value)):

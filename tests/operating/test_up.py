@@ -19,7 +19,7 @@ from support.catalog import plain
 from support.machine import COMMAND, descendants, free_port, missing, open_folder
 from support.operating import Flower
 from support.services import Worker, clean_environment, run_command
-from support.waiting import PATIENCE, eventually, until_started
+from support.waiting import TIMEOUT, eventually, until_started
 
 pytestmark = pytest.mark.xdist_group(__name__)
 
@@ -58,7 +58,7 @@ def faults(checks):
 
 def test_it_runs_calls_on_a_broker_that_needs_its_password_and_flower_shows_them(up):
     call = up.client.session("s").submit("terminal", {"command": "echo hello"})
-    assert call.result(PATIENCE).value["output"] == "hello"
+    assert call.result(TIMEOUT).value["output"] == "hello"
     flower = Flower(up.service.log)
     assert flower.task(call.id, "SUCCESS")["worker"] == f"hermes@{call.result().worker}"
     eventually(lambda: len(flower.get("api/workers").json()) == 2, "Flower to know both workers")
@@ -77,7 +77,7 @@ def test_it_runs_calls_on_a_broker_that_needs_its_password_and_flower_shows_them
 def test_logs_draws_the_nested_calls_as_a_tree(up):
     code = "terminal('echo 1 > a'); read_file('\\x1b[2Jnone'); print('done')"
     call = up.client.session("s").submit("execute_code", {"code": code})
-    call.result(PATIENCE)
+    call.result(TIMEOUT)
     span = r"[\d.]+ m?s"
     assert re.fullmatch(
         rf"done\n\nexecute_code +ok +{span}  on worker-\d\n"
@@ -168,10 +168,10 @@ def test_a_second_one_at_the_same_address_is_refused(up):
 def test_its_stop_ends_the_running_calls_and_leaves_nothing(up, sleeper):
     session = up.client.session("last")
     session.call("terminal", {"command": str(sleeper), "background": True})
-    events = until_started(session.submit("terminal", {"command": str(sleeper)})).events(timeout=PATIENCE)
+    events = until_started(session.submit("terminal", {"command": str(sleeper)})).events(timeout=TIMEOUT)
     eventually(lambda: sleeper.count() == 2)
     up.service.process.send_signal(signal.SIGTERM)
     assert list(events)[-1].result.error.details["reason"] == "shutdown"
-    assert up.service.process.wait(PATIENCE) == 0
+    assert up.service.process.wait(TIMEOUT) == 0
     assert (descendants() - up.before, list(up.temporary.iterdir())) == (set(), [])
     assert "Traceback" not in up.service.log

@@ -22,7 +22,7 @@ from support.operating import Flower
 from support.services import Worker
 from support.sessions import Tools, keep_busy
 from support.up import Up
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 PROFILES = {
     "default": {"approvals": ASKS},
@@ -52,7 +52,7 @@ def test_files_grants_audit_and_addresses_survive_each_way_to_stop(up, sleeper):
     client = up.start("--workers", "2")
     first = addresses(up)
     granted = client.session("s", on_approval=lambda _: "always").submit("terminal", MARK)
-    assert granted.result(PATIENCE).status == "ok"
+    assert granted.result(TIMEOUT).status == "ok"
     for name in "abcd":
         Tools(client.session(name)).put("note", name)
     refusal = up.refusal("--port", "0", "--namespace", "other")
@@ -69,11 +69,11 @@ def test_files_grants_audit_and_addresses_survive_each_way_to_stop(up, sleeper):
     narrow = client.session("n", profile="narrow")
     running, queued = keep_busy(narrow, sleeper), narrow.submit("terminal", {"command": "echo once >> ran"})
     up.service.process.send_signal(signal.SIGINT)
-    assert up.service.process.wait(PATIENCE) == 0
+    assert up.service.process.wait(TIMEOUT) == 0
 
     def kill_redis():
         next(it for it in up.processes() if it.name().endswith("-server")).kill()
-        assert up.service.process.wait(PATIENCE) == 125
+        assert up.service.process.wait(TIMEOUT) == 125
 
     for count, stop in enumerate(
         [lambda: up.service.process.kill(), kill_redis, lambda: up.service.stop()], 2
@@ -87,8 +87,8 @@ def test_files_grants_audit_and_addresses_survive_each_way_to_stop(up, sleeper):
         assert [Tools(client.session(it)).get("note").decode() for it in "abcd"] == list("abcd")
         tools = Tools(client.session("s", on_approval=lambda _: "deny"))
         assert (tools.terminal(**MARK).status, marks(tools), len(client.grants())) == ("ok", count, 1)
-        assert client.get_call(running.id).result(PATIENCE).error.details["reason"] == "shutdown"
-        status = client.get_call(queued.id).result(PATIENCE).status
+        assert client.get_call(running.id).result(TIMEOUT).error.details["reason"] == "shutdown"
+        status = client.get_call(queued.id).result(TIMEOUT).status
         ran = Tools(client.session("n", profile="narrow")).sh("cat ran 2>/dev/null; true")
         assert (status, ran) in [("cancelled", ""), ("ok", "once")]
         if count == 4:
@@ -114,7 +114,7 @@ def test_a_power_cut_that_loses_a_claim_does_not_run_the_call_again(up, sleeper)
 
     log.write_bytes(data[: submitted + 3])
     client = up.start()
-    assert client.get_call(call.id).result(PATIENCE).status == "lost"
+    assert client.get_call(call.id).result(TIMEOUT).status == "lost"
     assert (Tools(client.session("s")).sh("cat ran"), addresses(up)) == ("started", first)
 
 

@@ -19,7 +19,7 @@ for _, key in ipairs(redis.call('KEYS', ARGV[1])) do
 end
 return found
 """
-SPARE_USERS = ["spare0", "spare1", "spare2"]
+EXTRA_USERS = ["spare0", "spare1", "spare2"]
 SHIPPED_USERS = ["gateway", "worker", "flower"]
 
 
@@ -98,7 +98,7 @@ class Redis(Server):
         users = "".join((folder / name).read_text() for name in ("users.acl", "failover.acl")).splitlines()
         (shipped,) = (line for line in users if line.startswith("user worker "))
         rights = shipped.split(maxsplit=4)[4]
-        users += [f"user {name} on >{self.password} {rights}" for name in ("hermes", *SPARE_USERS)]
+        users += [f"user {name} on >{self.password} {rights}" for name in ("hermes", *EXTRA_USERS)]
         (folder / "all.acl").write_text("\n".join([*users, f"user tester on >{self.password} ~* &* +@all\n"]))
         self.arguments = [config, "--bind", "127.0.0.1", "--dir", folder, "--aclfile", folder / "all.acl"]
         self.arguments += options

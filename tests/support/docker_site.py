@@ -19,7 +19,7 @@ from hermes_tasks.config.terminal import Terminal
 from support.images import root_file_system
 from support.machine import free_port, need, need_root
 from support.sites import Site
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 IMAGE = "hermes-tasks-test:1"
 
@@ -34,7 +34,7 @@ class Docker(Site):
         self.terminal = {"backend": "docker", "docker_image": IMAGE}
         with open(self.folder / "log", "w") as log:
             daemon = self._start_daemon(stdout=log, stderr=log)
-        self.stack.callback(daemon.wait, PATIENCE)
+        self.stack.callback(daemon.wait, TIMEOUT)
         self.stack.callback(daemon.terminate)
         self.client = eventually(lambda: self._connect(daemon), "the daemon to start")
         self.stack.callback(self.client.close)

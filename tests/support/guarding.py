@@ -5,7 +5,7 @@ import uuid
 
 from support.machine import ROOT
 from support.sessions import Tools
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 MARK = {"command": "mkdir -p marks && mktemp marks/XXXXXX"}
 ASKS = {"rules": {"temporary_file": {"programs": "mktemp", "reason": "It makes a temporary file."}}}
@@ -22,7 +22,7 @@ def marks(tools):
 
 def requests_of(call, count=1):
     found = []
-    for event in call.events(timeout=PATIENCE):
+    for event in call.events(timeout=TIMEOUT):
         found += [event.request] if event.type == "approval_requested" else []
         if len(found) == count:
             return found

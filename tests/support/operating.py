@@ -8,7 +8,7 @@ import requests
 
 from support.machine import COMMAND
 from support.services import Worker, clean_environment
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 CELERY = [sys.executable, "-m", "celery", "-A", "hermes_tasks"]
 
@@ -43,10 +43,10 @@ class Flower:
         return flower
 
     def get(self, path, **options):
-        return self.http.get(f"{self.url}/{path}", timeout=PATIENCE, **options)
+        return self.http.get(f"{self.url}/{path}", timeout=TIMEOUT, **options)
 
     def post(self, path, **options):
-        return self.http.post(f"{self.url}/{path}", timeout=PATIENCE, **options)
+        return self.http.post(f"{self.url}/{path}", timeout=TIMEOUT, **options)
 
     def task(self, call_id, *states):
         def read():

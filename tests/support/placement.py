@@ -2,7 +2,7 @@
 
 import json
 
-from support.sessions import Tools, ending_of
+from support.sessions import Tools, outcome_of
 from support.waiting import eventually
 
 
@@ -25,7 +25,7 @@ def visit(client, name, command, **options):
     return result
 
 
-def ending_after_a_long_wait(fleet, session):
+def outcome_after_a_long_wait(fleet, session):
     """How a call ends once it has waited for a minute, with Redis steady throughout."""
     call, redis = session.submit("terminal", {"command": "touch ran"}), fleet.redis.admin
     record = f"hermes:call:{call.id}"
@@ -39,7 +39,7 @@ def ending_after_a_long_wait(fleet, session):
         return redis.hget(record, "status")
 
     eventually(has_ended, "the call to end")
-    return ending_of(call)
+    return outcome_of(call)
 
 
 def stranded(fleet):

@@ -17,7 +17,7 @@ from hermes_tasks.store import fleet_status
 from support.brokers import Redis
 from support.machine import COMMAND, ROOT, end_guests
 from support.sites import Site
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 READY = re.compile("is ready|Ready to accept connections")
 
@@ -57,7 +57,7 @@ class Worker:
 
     def stop(self):
         self.process.terminate()
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
 
 class Fleet:

@@ -3,7 +3,7 @@
 import base64
 import shlex
 
-from support.waiting import PATIENCE, output_until
+from support.waiting import TIMEOUT, output_until
 
 APPEND = {"command": "echo x >> runs"}
 ONE_AT_A_TIME = {"default": {"limits": {"session": {"concurrent_calls": 1}}}}
@@ -60,8 +60,8 @@ def run_until(session, file, then="", **options):
     return call
 
 
-def ending_of(call):
-    result = call.result(PATIENCE)
+def outcome_of(call):
+    result = call.result(TIMEOUT)
     return result.status, result.error and result.error.code
 
 

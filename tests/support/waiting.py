@@ -2,10 +2,10 @@
 
 import time
 
-PATIENCE = 30
+TIMEOUT = 30
 
 
-def eventually(condition, what="the condition", seconds=PATIENCE):
+def eventually(condition, what="the condition", seconds=TIMEOUT):
     """It looks less often as it goes on, since looking takes the CPU from what it waits for."""
     began = time.monotonic()
     while not (value := condition()):
@@ -18,7 +18,7 @@ def eventually(condition, what="the condition", seconds=PATIENCE):
 def output_until(call, text):
     """Follows a call until it has printed `text`, and gives all that it has printed."""
     seen = ""
-    for event in call.events(timeout=PATIENCE):
+    for event in call.events(timeout=TIMEOUT):
         seen += event.text if event.type == "output" else ""
         if text in seen:
             return seen
@@ -26,6 +26,6 @@ def output_until(call, text):
 
 
 def until_started(call):
-    first = next(call.events(timeout=PATIENCE))
+    first = next(call.events(timeout=TIMEOUT))
     assert first.type == "started", first
     return call

@@ -3,7 +3,7 @@ from celery import Celery
 
 from hermes_tasks.broker.app import make_app
 from hermes_tasks.model.address import BrokerAddress
-from support.waiting import PATIENCE, eventually, output_until
+from support.waiting import TIMEOUT, eventually, output_until
 
 
 def revoke(app, call, **options):
@@ -55,7 +55,7 @@ def test_the_whole_tree_is_dead_when_the_result_comes(open_session, shared_fleet
     call = session.submit(*work(kind, sleeper))
     eventually(lambda: sleeper.count() == 3, "the tree to grow")
     stop(shared_fleet, session, call)
-    result = call.result(PATIENCE)
+    result = call.result(TIMEOUT)
     assert sleeper.count() == 0
     assert (result.status, result.error.details["reason"]) == ("cancelled", reason)
     assert (result.value["exit_code"], result.value["output"][:5]) == (130, "begun")
@@ -76,7 +76,7 @@ def test_a_cancelled_program_takes_what_its_earlier_commands_left_running(tools,
     call = tools.session.submit("execute_code", {"code": code})
     output_until(call, "begun")
     call.cancel()
-    assert (call.result(PATIENCE).status, sleeper.count()) == ("cancelled", 0)
+    assert (call.result(TIMEOUT).status, sleeper.count()) == ("cancelled", 0)
 
 
 def test_a_cancel_takes_only_its_own_call(tools, sleeper):
@@ -86,9 +86,9 @@ def test_a_cancel_takes_only_its_own_call(tools, sleeper):
     for call in (doomed, spared):
         output_until(call, "in")
     assert doomed.cancel() is True
-    assert doomed.result(PATIENCE).status == "cancelled"
+    assert doomed.result(TIMEOUT).status == "cancelled"
     tools.sh("touch go")
-    assert spared.result(PATIENCE).value["output"] == "in\nout"
+    assert spared.result(TIMEOUT).value["output"] == "in\nout"
     assert tools.process(action="poll", session_id=process).value["status"] == "running"
 
 
@@ -98,12 +98,12 @@ def test_a_tree_that_is_still_growing_dies_too(tools, sleeper):
     )
     output_until(call, "\n")
     call.cancel()
-    assert (call.result(PATIENCE).status, sleeper.count()) == ("cancelled", 0)
+    assert (call.result(TIMEOUT).status, sleeper.count()) == ("cancelled", 0)
 
 
 def test_cancelling_a_finished_call_changes_nothing(tools):
     call = tools.session.submit("terminal", {"command": "true"})
-    call.result(PATIENCE)
+    call.result(TIMEOUT)
     assert call.cancel() is False
     assert list(call.events())[-1].result.status == "ok"
 
@@ -115,7 +115,7 @@ def test_a_call_reported_as_never_started_never_ran(tools):
     for number in range(60):
         calls.append(tools.session.submit("terminal", {"command": f"echo {number} >> ran"}))
         calls[-1].cancel()
-    results = [call.result(PATIENCE) for call in calls]
+    results = [call.result(TIMEOUT) for call in calls]
     ran = set(map(int, tools.sh("cat ran").split()))
     for number, result in enumerate(results):
         if result.status == "ok" or not result.error.details["started"]:

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from support.masks import untagged
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 ONLY_ON = ["local"]
 PASSWORD = "Zp4mW9xQ7tLk2vRb"
@@ -137,7 +137,7 @@ def test_a_command_that_shows_one_end_of_a_key_shows_none_of_it(tools):
     ]
     for command in commands:
         call = tools.session.submit("terminal", {"command": command})
-        said = str([*call.events(timeout=PATIENCE), call.result().value])
+        said = str([*call.events(timeout=TIMEOUT), call.result().value])
         assert ("[redacted-secret:" in said, "q8Zr3" in said, "Zq7w" in said) == (True, False, False), command
 
 
@@ -147,7 +147,7 @@ def test_a_command_that_shows_neither_end_of_a_key_shows_none_of_it(tools):
     for command in ["sed -n 3,6p key.pem", f"grep -rF -e {lines[4][:6]} .", "cat -n key.pem | sed -n 3,4p"]:
         call = tools.session.submit("terminal", {"command": command})
         log = tools.process(action="wait", session_id=tools.start(command)).value["output"]
-        for said in (str(list(call.events(timeout=PATIENCE))), call.result().value["output"], log):
+        for said in (str(list(call.events(timeout=TIMEOUT))), call.result().value["output"], log):
             assert ("[redacted-secret:" in said, any(it in said for it in lines)) == (True, False), command
 
 

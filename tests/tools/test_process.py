@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 
 def act(tools, action, process, **arguments):
@@ -123,11 +123,11 @@ def test_patterns_and_completion_arrive_as_session_events(tools):
     )
     arguments = {"background": True, "notify_on_complete": True, "watch_patterns": ["port [80]", "never"]}
     call = tools.session.submit("terminal", {"command": command, **arguments})
-    process = call.result(PATIENCE).value["session_id"]
-    matched = next(tools.session.events(timeout=PATIENCE))
+    process = call.result(TIMEOUT).value["session_id"]
+    matched = next(tools.session.events(timeout=TIMEOUT))
     assert (matched.type, matched.pattern, matched.text) == ("process_matched", "port [80]", "on port [80]")
     tools.sh("touch go")
-    following = tools.session.events(after=matched.cursor, timeout=PATIENCE)
+    following = tools.session.events(after=matched.cursor, timeout=TIMEOUT)
     exited = next(following)
     assert (exited.type, exited.exit_code, exited.process_id) == ("process_exited", 2, process)
     assert (exited.call_id, exited.text[-4:]) == (call.id, "bye\n")

@@ -10,13 +10,13 @@ from hermes_tasks.common.budget import FREE_BYTES, Budget
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, MOST_INLINE, Payload
 from hermes_tasks.model.result import CallFailedError
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 CAPACITY = 8 * FREE_BYTES
 HUGE = 10 * CAPACITY
 
 
-def of(session, seconds=PATIENCE):
+def of(session, seconds=TIMEOUT):
     cancellation = CancelScope()
     cancellation.owner = session
     cancellation.limit(seconds, "deadline")

@@ -9,7 +9,7 @@ from hermes_tasks.codemode import nested
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Result
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 
 Parent = make_dataclass("Parent", ["id", "gate", "made_by", "cancellation", "notices"])
 
@@ -29,7 +29,7 @@ def test_only_one_program_at_a_time_competes_with_the_consumer_for_the_executors
         parent, results = Parent("call", lambda *_: Result(status="ok"), None, None, []), SimpleQueue()
         with nested.NestedCalls(parent, CancelScope(), "python", 1) as calls:
             calls.start("terminal", Payload(b"{}"), results.put)
-            return results.get(timeout=PATIENCE).status
+            return results.get(timeout=TIMEOUT).status
 
     monkeypatch.setattr(nested, "ThreadPoolExecutor", Executor)
     with ThreadPoolExecutor(20) as programs:

@@ -30,7 +30,7 @@ from hermes_tasks.offload.processes import ForkServer
 from hermes_tasks.offload.slots import Slots
 from hermes_tasks.tools import lint
 from support import child_work as work
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 
 DEFAULT = Limits()
 
@@ -43,7 +43,7 @@ def server():
         jobs.server.start()
         yield jobs.server
         jobs.server._requests.close()
-        assert jobs.server._process.wait(PATIENCE) == 0
+        assert jobs.server._process.wait(TIMEOUT) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def threads(tmp_path):
 def of(owner):
     cancellation = CancelScope()
     cancellation.owner = owner
-    cancellation.limit(2 * PATIENCE, "deadline")
+    cancellation.limit(2 * TIMEOUT, "deadline")
     return cancellation
 
 
@@ -118,7 +118,7 @@ def test_a_refusal_frees_the_works_data_without_a_collection():
         ((work.reverse, Payload(bytes(8 * MIB))), Limits(memory_bytes=4 * MIB), "memory"),
         ((work.crash,), DEFAULT, "memory"),
         ((work.spin_in_c,), Limits(cpu_seconds=0.1), "time"),
-        ((work.sleep, PATIENCE), Limits(wall_seconds=0.1), "time"),
+        ((work.sleep, TIMEOUT), Limits(wall_seconds=0.1), "time"),
         ((work.answer, 2 * MIB), DEFAULT, "answer"),
         ((work.answer, 2 * MIB, Payload), Limits(payload_bytes=MIB), "answer"),
     ],
@@ -140,15 +140,15 @@ def test_a_cancel_or_a_deadline_kills_the_child(threads, tmp_path, code):
     [pid] = eventually(lambda: started(gate))
     if code == "cancelled":
         cancellation.cancel("requested")
-    assert (job.exception(PATIENCE).code, psutil.pid_exists(pid)) == (code, False)
+    assert (job.exception(TIMEOUT).code, psutil.pid_exists(pid)) == (code, False)
 
 
 def test_a_killed_server_takes_its_children_and_is_replaced(server, threads, tmp_path):
     job = threads.submit(run, work.wait_for, tmp_path / "gate")
     child = psutil.Process(*eventually(lambda: started(tmp_path / "gate")))
     server._process.kill()
-    assert job.exception(PATIENCE).cause == "start"
-    assert child.wait(PATIENCE) == -signal.SIGKILL  # the tests adopt orphans
+    assert job.exception(TIMEOUT).cause == "start"
+    assert child.wait(TIMEOUT) == -signal.SIGKILL  # the tests adopt orphans
     assert run(work.pid) != os.getpid()
 
 
@@ -164,11 +164,11 @@ def test_small_work_runs_inline_until_it_proves_slow(monkeypatch):
 def test_of_a_sessions_slow_small_jobs_only_the_first_few_run_inline(threads):
     slow = [threads.submit(run, work.spin, 0.05, int, is_small=True) for _ in range(5)]
     assert run(work.pid, is_small=True, until=of("quiet")) == os.getpid()
-    assert [it.result(PATIENCE) for it in slow].count(os.getpid()) == 3
+    assert [it.result(TIMEOUT) for it in slow].count(os.getpid()) == 3
 
 
 def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
-    monkeypatch.setattr(inline, "_SECONDS_BETWEEN_CHECKS", PATIENCE)  # a check moves a job to the back
+    monkeypatch.setattr(inline, "_SECONDS_BETWEEN_CHECKS", TIMEOUT)  # a check moves a job to the back
     order, arrived = [], []
 
     def take_turn(owner):
@@ -185,7 +185,7 @@ def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
 
 
 def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
-    monkeypatch.setattr(inline, "_WAIT_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr(inline, "_WAIT_SECONDS", 2 * TIMEOUT)
     call = SimpleNamespace(cancellation=of("a"), mask=NO_MASK)
 
     def take_turn():
@@ -197,8 +197,8 @@ def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
         output = threads.submit(run_on_output, call, partial(plain_text, b"a" * 2000), 2000)
         turn = threads.submit(take_turn)
         call.cancellation.cancel("requested")
-        assert job.exception(PATIENCE).code == "cancelled"
-        assert (output.result(PATIENCE), turn.result(PATIENCE)) == ("a" * 2000, "done")
+        assert job.exception(TIMEOUT).code == "cancelled"
+        assert (output.result(TIMEOUT), turn.result(TIMEOUT)) == ("a" * 2000, "done")
     assert run(work.pid, is_small=True) == os.getpid()
 
 
@@ -228,7 +228,7 @@ def test_one_sessions_costly_jobs_leave_room_for_another(threads, tmp_path):
     run(work.spin, 0.5, until=of("quiet"))  # too long for a short try
     assert not any(it.done() for it in costly)
     gate.touch()
-    assert [it.result(PATIENCE) for it in costly] == [None] * 5
+    assert [it.result(TIMEOUT) for it in costly] == [None] * 5
 
 
 def test_a_cheap_job_passes_when_every_slot_is_taken(threads, tmp_path):
@@ -240,7 +240,7 @@ def test_a_cheap_job_passes_when_every_slot_is_taken(threads, tmp_path):
     eventually(lambda: jobs._slots._waiting and not jobs._quick_slots._held, "the job to wait for a slot")
     assert not any(it.done() for it in (*costly, longer))
     gate.touch()
-    assert longer.result(PATIENCE) != os.getpid()
+    assert longer.result(TIMEOUT) != os.getpid()
 
 
 def test_the_session_that_has_used_least_goes_next_and_a_cancel_leaves_the_queue(threads):
@@ -259,7 +259,7 @@ def test_the_session_that_has_used_least_goes_next_and_a_cancel_leaves_the_queue
             turns.append(threads.submit(take, cancellation))
             eventually(lambda: len(slots._waiting) == len(turns))
         waiting[1].cancel("requested")
-        assert turns[1].exception(PATIENCE).code == "cancelled"
+        assert turns[1].exception(TIMEOUT).code == "cancelled"
         other.close()
-        turns[0].result(PATIENCE)
+        turns[0].result(TIMEOUT)
     assert order == ["used", "fresh", "used"]

@@ -6,14 +6,14 @@ import pytest
 
 from hermes_tasks import HermesTasksError
 from support.sessions import Tools
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 from upgrade.releases import UpgradedFleet
 
 pytestmark = pytest.mark.usefixtures("no_process_is_left")
 
 
 def assert_refused(worker, message):
-    assert worker.process.wait(PATIENCE) != 0
+    assert worker.process.wait(TIMEOUT) != 0
     assert message in worker.log
     assert "Traceback" not in worker.log
 

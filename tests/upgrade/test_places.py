@@ -8,7 +8,7 @@ import pytest
 from support.catalog import code_of
 from support.machine import open_folder
 from support.sessions import Tools
-from support.waiting import PATIENCE
+from support.waiting import TIMEOUT
 from upgrade.releases import UpgradedFleet
 
 WORKERS = ["east", "west"]
@@ -31,7 +31,7 @@ def upgraded(release):
         name = next(name for name, copies in lines.items() if list(copies) == ["west"])
         early = client.session(name).submit("terminal", {"command": "cat log"})
         fleet.worker("west", state="west")
-        early = early.result(PATIENCE), lines[name]["west"]
+        early = early.result(TIMEOUT), lines[name]["west"]
         client.session(name).close()
         yield SimpleNamespace(folder=folder, client=client, lines=lines, early=early)
 

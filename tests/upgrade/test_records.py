@@ -12,7 +12,7 @@ from support.catalog import code_of, names, ok
 from support.guarding import audit
 from support.machine import ROOT, open_folder
 from support.sessions import Tools
-from support.waiting import PATIENCE, eventually
+from support.waiting import TIMEOUT, eventually
 from upgrade.old_gateway import APPEND, PLUGIN_CALL
 from upgrade.releases import RELEASES, UpgradedFleet
 
@@ -73,10 +73,10 @@ def tools_of(session):
 def is_asked(session, command=None, tool="terminal", arguments=None):
     """Makes a call, and says whether it waited for approval. If it did not, it must have run."""
     call = session.submit(tool, arguments or {"command": command})
-    asked = any(it.type == "approval_requested" for it in call.events(timeout=PATIENCE))
+    asked = any(it.type == "approval_requested" for it in call.events(timeout=TIMEOUT))
     if asked:
         call.cancel()
-    assert call.result(PATIENCE).status == ("cancelled" if asked else "ok")
+    assert call.result(TIMEOUT).status == ("cancelled" if asked else "ok")
     return asked
 
 
@@ -172,7 +172,7 @@ def test_results_and_their_events_read_as_they_did(upgraded):
     results = {}
     for name, old in upgraded.calls.items():
         call = upgraded.client.get_call(old["id"])
-        results[name], events = call.result(PATIENCE), old["events"]
+        results[name], events = call.result(TIMEOUT), old["events"]
         assert like(old["result"], results[name]) == old["result"]
         assert like(events, list(call.events())) == events
         assert like(events[1:], list(call.events(events[0]["cursor"]))) == events[1:]
@@ -190,7 +190,7 @@ def test_results_and_their_events_read_as_they_did(upgraded):
 
 
 def test_a_sessions_events_read_as_they_did(upgraded):
-    event = next(upgraded.client.session("calls").events(timeout=PATIENCE))
+    event = next(upgraded.client.session("calls").events(timeout=TIMEOUT))
     assert like(upgraded.session_events, [event]) == upgraded.session_events
     assert (event.type, event.exit_code, event.text.strip()) == ("process_exited", 4, "built")
 
@@ -213,14 +213,14 @@ def test_a_message_that_comes_again_does_not_run_its_call_again(upgraded):
 
 
 def test_a_call_that_was_queued_during_the_upgrade_runs_once(upgraded):
-    ok(upgraded.client.get_call(upgraded.queued).result(PATIENCE))
+    ok(upgraded.client.get_call(upgraded.queued).result(TIMEOUT))
     assert Tools(upgraded.client.session("queued")).sh("cat runs") == "x"
 
 
 def test_a_proposal_is_applied_once(upgraded):
     client, proposals = upgraded.client, upgraded.proposals
     assert client.apply(proposals["applied"]).id == proposals["call"]
-    ok(client.apply(proposals["pending"]).result(PATIENCE))
+    ok(client.apply(proposals["pending"]).result(TIMEOUT))
     assert Tools(client.session("proposing", profile="other")).sh("cat applied pending") == "one more\ntwo"
 
 

@@ -21,8 +21,8 @@ from support.child_jobs import child_jobs, peak_megabytes
 from support.machine import need, open_folder
 from support.masks import untagged
 from support.services import Fleet
-from support.sessions import Tools, ending_of
-from support.waiting import PATIENCE, eventually
+from support.sessions import Tools, outcome_of
+from support.waiting import TIMEOUT, eventually
 from support.web import Routes, drip, http_server, in_turn, redirect, typed
 
 BRAVE_KEY, TAVILY_KEY, SECRET = "brave-0123456789", "tavily-0123456789", "my_own_s3cret_value"
@@ -172,7 +172,7 @@ def test_other_encodings_come_out_right(web):
 
 
 def test_the_urls_of_a_call_are_fetched_together_and_fail_apart(web):
-    together = threading.Barrier(2, timeout=PATIENCE)
+    together = threading.Barrier(2, timeout=TIMEOUT)
     first, second = (web.page(lambda _, it=it: (together.wait(), typed(it))[1]) for it in "ab")
     contents = web.contents(first, web.page((404, {}, b"")), "not a url", {"url": second}, first)
     assert contents[0::3] + contents[4:] == ["a", "b", "a"]
@@ -288,8 +288,8 @@ def test_a_cancel_ends_the_download_the_conversion_and_the_backoff(web):
     call = web.session().submit("web_extract", {"urls": list(map(web.page, replies))})
     eventually(web.converters, "the conversion to start")
     call.cancel()
-    assert ending_of(call) == ("cancelled", "cancelled")
-    assert hung_up.wait(PATIENCE)
+    assert outcome_of(call) == ("cancelled", "cancelled")
+    assert hung_up.wait(TIMEOUT)
     assert (web.converters(), len(web.seen)) == ([], 3)
 
 
