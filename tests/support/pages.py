@@ -1,4 +1,4 @@
-"""The manual's code blocks, and typing its commands."""
+"""Find the manual's code blocks, and run them as a reader would."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from support.machine import ROOT
 from support.services import Worker, clean_environment
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _INSTALLS = re.compile(r"(python3 -m venv \S+ && \S+)?pip install ")
 
@@ -21,16 +21,34 @@ class Block(NamedTuple):
     text: str
 
 
-BLOCKS = [Block(page.stem, *found) for page in PAGES for found in FENCED.findall(page.read_text())]
+def page_name(path):
+    """Return the name by which tests refer to a page: `README`, `fleet` or `how-to/deploy`."""
+    return path.relative_to(ROOT).as_posix().removeprefix("docs/").removesuffix(".md")
 
 
-def block(page, holding):
-    (text,) = [it.text for it in BLOCKS if it.page == page and holding in it.text]
-    return text
+BLOCKS = [Block(page_name(page), *found) for page in PAGES for found in FENCED.findall(page.read_text())]
+
+
+def block(page, containing):
+    """Return the one code block of `page` that contains the given text."""
+    found = [it.text for it in BLOCKS if it.page == page and containing in it.text]
+    assert len(found) == 1, f"{len(found)} blocks of {page} contain {containing!r}."
+    return found[0]
+
+
+def python(page, containing, **names):
+    """Run a Python block with `names` as its globals, and return the globals that it leaves."""
+    exec(block(page, containing), names)
+    return names
+
+
+def is_configuration(found):
+    """Say whether a block is a worker's configuration. tests/docs/test_reference.py loads each of those."""
+    return found.language == "yaml" and found.text.startswith(("profiles:", "custom_toolsets:"))
 
 
 class Terminal:
-    """What a page says to install is already here."""
+    """A shell in `folder`. It skips `pip install` lines, because the tests' environment has every extra."""
 
     def __init__(self, folder, **variables):
         self.folder = folder
@@ -40,7 +58,7 @@ class Terminal:
         self.services = []
 
     def type(self, text, leaving_out=()):
-        """Gives what each command printed. One that ends in `&` is waited for until it is ready."""
+        """Run each line and return its output. For a line that ends in `&`, wait until it is ready."""
         printed = []
         for line in text.replace("\\\n", "").splitlines():
             line = line.removeprefix("$ ").partition("  # ")[0].strip()
