@@ -4,7 +4,7 @@ import logging
 import signal
 from contextlib import suppress
 
-from hermes_tasks.common.text import visible, well_formed
+from hermes_tasks.common.text import escape_unprintable, replace_surrogates
 from hermes_tasks.masking.masker import Masker
 
 MAX_CHARS = 8000
@@ -16,11 +16,11 @@ def log_guest_error(environment: str, text: object, *, is_fatal: bool, mask: Mas
     """Logs a guest's report, if there is one. Each line is marked, so none can pass for the worker's own."""
     if not (text and isinstance(text, str)):
         return
-    masked = (mask or Masker({}))(well_formed(text[: 4 * MAX_CHARS]))
+    masked = (mask or Masker({}))(replace_surrogates(text[: 4 * MAX_CHARS]))
     lines = masked[:MAX_CHARS].rstrip().split("\n")
     if len(lines) > MAX_LINES:
         lines[MAX_LINES // 2 : -MAX_LINES // 2] = ["[...]"]
-    quoted = "".join(f"\n  | {visible(line)}" for line in lines)
+    quoted = "".join(f"\n  | {escape_unprintable(line)}" for line in lines)
     what = "crashed" if is_fatal else "had an error, and goes on"
     logger.error("The guest of the environment %s %s:%s", environment, what, quoted)
 

@@ -26,7 +26,7 @@ from hermes_tasks.backends.docker_options import (
     reader_options,
 )
 from hermes_tasks.backends.remote import WALK_SECONDS, Duplex, ask_modified
-from hermes_tasks.common.threads import in_background
+from hermes_tasks.common.threads import run_in_thread
 
 REMOVAL_SECONDS = 30
 EVENT_SECONDS = 2
@@ -140,7 +140,7 @@ class DockerBackend(ContainerBackend):
     def ran_out_of_memory(self, environment: str) -> bool:
         """The container has removed itself, so only the daemon's recent events can tell."""
         with suppress(BackendError, TimeoutError):
-            answer = in_background("docker-events", lambda: _died_of_memory(environment))
+            answer = run_in_thread("docker-events", lambda: _died_of_memory(environment))
             return answer.result(EVENT_SECONDS + 1)
         return False
 
@@ -269,7 +269,7 @@ def _ensure_image(client: Any, options: dict[str, Any], progress: Callable[[str]
                 sizes[step["id"]] = step["progressDetail"].get("current", 0)
 
     # In a thread, so that a session can be closed while a registry says nothing.
-    pulled = in_background("image-pull", pull)
+    pulled = run_in_thread("image-pull", pull)
     while not wait([pulled], timeout=1).done:
         progress(f"Pulling the image {image}: {sum(list(sizes.values())) >> 20} MiB so far")
     pulled.result()

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from hermes_tasks.catalog.search.index import Index
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.common.threads import in_background
+from hermes_tasks.common.threads import run_in_thread
 
 if TYPE_CHECKING:
     from hermes_tasks.catalog.search.semantic import Embedder
@@ -42,11 +42,11 @@ class EmbeddingCache:
                 by_index[index] = _begin(partial(self._embed, loading, index))
             return by_index[index]
 
-    def embedder(self, model: str, indexes: Sequence[Index], cancellation: CancelScope) -> "Embedder | None":
+    def embedder(self, model: str, indexes: Sequence[Index], cancel_scope: CancelScope) -> "Embedder | None":
         """If it is ready for all of them, or gets so within a minute of their start."""
         works = [self.prepare(model, index) for index in indexes]
         latest = max((it.began for it in works), default=0)
-        with cancellation.child(latest + PATIENCE_SECONDS - time.monotonic()) as limit:
+        with cancel_scope.child(latest + PATIENCE_SECONDS - time.monotonic()) as limit:
             is_ready = limit.wait(*(it.outcome for it in works if not it.outcome.done()))
         embedders = {it.outcome.result() for it in works} if is_ready else set()
         return embedders.pop() if len(embedders) == 1 else None
@@ -81,4 +81,4 @@ def _begin(work: Callable[[], object]) -> _Work:
             )
             return None
 
-    return _Work(time.monotonic(), in_background("embeddings", run))
+    return _Work(time.monotonic(), run_in_thread("embeddings", run))

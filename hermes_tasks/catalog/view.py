@@ -39,18 +39,18 @@ class ToolProvider(Protocol):
     @property
     def needs_credentials(self) -> bool: ...
 
-    def ready(self, cancellation: CancelScope, patience: float = ...) -> ToolRegistry[Any] | None: ...
+    def ready(self, cancel_scope: CancelScope, patience: float = ...) -> ToolRegistry[Any] | None: ...
 
     def unavailable(self) -> CallFailedError: ...
 
 
 class View:
-    def __init__(self, supplies: Sequence[ToolProvider], scope: Scope, cancellation: CancelScope) -> None:
+    def __init__(self, supplies: Sequence[ToolProvider], scope: Scope, cancel_scope: CancelScope) -> None:
         self.down: list[ToolProvider] = []
         """Those that the last search had to leave out."""
         self._supplies = [it for it in supplies if it.origin in scope.sources]
         self._scope = scope
-        self._cancellation = cancellation
+        self._cancel_scope = cancel_scope
 
     def find(self, name: str) -> Tool[Any] | None:
         """Raises if its source is down. A source that is still starting holds up no other's tool."""
@@ -62,7 +62,7 @@ class View:
                 continue
             is_likely = bool(origin.prefix) or (supply.shelf is not None and name in supply.shelf.tools)
             shelf = supply.ready(
-                self._cancellation, math.inf if is_likely else 0 if is_listed else _patience(supply)
+                self._cancel_scope, math.inf if is_likely else 0 if is_listed else _patience(supply)
             )
             if shelf is not None and name in shelf.tools:
                 return shelf.tools[name]
@@ -84,8 +84,8 @@ class View:
 
     def shelves(self) -> list[ToolRegistry[Any]]:
         for supply in self._supplies:  # so that they start side by side
-            supply.ready(self._cancellation, 0)
-        found = {it.origin: it.ready(self._cancellation, _patience(it)) for it in self._supplies}
+            supply.ready(self._cancel_scope, 0)
+        found = {it.origin: it.ready(self._cancel_scope, _patience(it)) for it in self._supplies}
         self.down = [it for it in self._supplies if found[it.origin] is None]
         return list(filter(None, found.values()))
 
@@ -109,7 +109,7 @@ class View:
             spellings |= {form.lower(): it for it in names for form in (it, it.removeprefix(prefix))}
         close, work = [], partial(_close_matches, wanted, list(spellings))
         with suppress(ChildFailedError):
-            close = run_in_child(work, self._cancellation, "Looking for a name", is_small=True)
+            close = run_in_child(work, self._cancel_scope, "Looking for a name", is_small=True)
         return list(dict.fromkeys([*map(spellings.__getitem__, close), *alike]))[:MOST_SUGGESTIONS]
 
     def _visible(self, shelves: Sequence[ToolRegistry[Any]]) -> Iterator[set[str]]:

@@ -78,7 +78,7 @@ def run_worker(service: "Worker", monitor: str | None) -> int:
             service.store.address,
             PASSWORD_FIX,
         )
-    served, ready = ", ".join(service.deployment.current().snapshot.served), threading.Event()
+    served, ready = ", ".join(service.config_watcher.current().snapshot.served), threading.Event()
     if monitor:
         from hermes_tasks.monitoring.http_server import start_monitor
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from hermes_tasks.common.text import shorten, visible
+from hermes_tasks.common.text import escape_unprintable, shorten
 from hermes_tasks.model.events import Event, Finished, NestedFinished, NestedStarted, Started
 
 
@@ -41,7 +41,15 @@ class CallTree:
 
     def lines(self, call: dict[str, Any]) -> list[str]:
         """`call` is its row in the overview. Each nested call shows when it began, and how long it took."""
-        rows = [[visible(call["tool"]), call["status"], "", _span(call["duration"]), f"on {call['worker']}"]]
+        rows = [
+            [
+                escape_unprintable(call["tool"]),
+                call["status"],
+                "",
+                _span(call["duration"]),
+                f"on {call['worker']}",
+            ]
+        ]
         numbered = sorted((int(it.rpartition(".")[2]), branch) for it, branch in self._branches.items())
         for number, branch in numbered:
             offset = (branch.began - self._began).total_seconds() if self._began and branch.began else None

@@ -12,7 +12,7 @@ from hermes_tasks.client.context import ClientContext
 from hermes_tasks.client.gateway_tools import gateway_tools_of
 from hermes_tasks.client.session import Session
 from hermes_tasks.client.submission import Submitter
-from hermes_tasks.common.text import shorten, suggest, well_formed
+from hermes_tasks.common.text import replace_surrogates, shorten, suggest
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
 from hermes_tasks.model.approvals import ApprovalRequest, Grant
 from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
@@ -80,7 +80,7 @@ class Client:
         selection = selection if tools is None else selection.with_gateway_tools()
         directory = None if cwd is None else os.fspath(cwd)
         for name, value in (("cwd", directory), ("image", image)):
-            if value and ("\0" in value or value != well_formed(value)):
+            if value and ("\0" in value or value != replace_surrogates(value)):
                 raise ConfigError(f"The {name} '{shorten(value)}' must be UTF-8 text with no NUL in it.")
             if value and offer and name not in offer.overrides:
                 raise ScopeError(f"The profile '{profile}' does not let a session choose its {name}.")

@@ -68,8 +68,8 @@ class GatewayToolExecutor:
                 if errand_id and errand_id not in self._in_hand:
                     self._in_hand.add(errand_id)
                     threading.Thread(target=self._run, args=(errand_id,), daemon=True).start()
-        for cancellation in list(self._taken.values()):
-            cancellation.cancel("shutdown")
+        for cancel_scope in list(self._taken.values()):
+            cancel_scope.cancel("shutdown")
 
     def _beat(self) -> None:
         if taken := dict(self._taken):

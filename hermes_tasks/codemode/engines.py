@@ -40,13 +40,13 @@ class Engine:
                 held += chunk
             self._process.socket.sendall(held)
 
-    def batches(self, cancellation: CancelScope) -> Iterator[list[Payload]]:
+    def batches(self, cancel_scope: CancelScope) -> Iterator[list[Payload]]:
         """Its lines, as many at a time as have come, until it ends or is cancelled."""
         poll, unfinished = select.poll(), Payload()
         poll.register(self._process.socket, select.POLLIN)
-        with cancellation.listening(lambda _: self._process.kill()), suppress(ConnectionError):
-            while not cancellation.reason and unfinished.size < LONGEST_LINE:
-                if not poll.poll(min(cancellation.remaining() or 0, 60) * 1000):
+        with cancel_scope.on_cancel(lambda _: self._process.kill()), suppress(ConnectionError):
+            while not cancel_scope.reason and unfinished.size < LONGEST_LINE:
+                if not poll.poll(min(cancel_scope.remaining() or 0, 60) * 1000):
                     continue
                 if not (data := self._process.socket.recv(CHUNK_BYTES)):
                     return

@@ -18,14 +18,14 @@ from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import parse_if_small
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
-from hermes_tasks.common.text import well_formed
+from hermes_tasks.common.text import replace_surrogates
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import MaskedStream, run_on_output
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MAX_NESTING, MIB, check_nesting
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Result
+from hermes_tasks.tools.context import ToolContext
 
 MAX_RESULT_BYTES = MIB
 _CALL = re.compile(rb'call ([0-9]{1,9}) ("(?:[^"\\]|\\.)*+") ')
@@ -38,11 +38,13 @@ _WHY = {"denied": "denied", "cancelled": "aborted"}
 class _Run:
     """Everything that the engine sends is checked, as if the program had taken it over."""
 
-    def __init__(self, call: ToolContext, engine: Engine, program: CancelScope, nested: NestedCalls) -> None:
+    def __init__(
+        self, context: ToolContext, engine: Engine, program: CancelScope, nested: NestedCalls
+    ) -> None:
         self._log = b""
-        self._masked_log: MaskedStream | None = MaskedStream(call.mask, program)
-        self._call = call
-        self._limits = call.profile.code_mode
+        self._masked_log: MaskedStream | None = MaskedStream(context.mask, program)
+        self._context = context
+        self._limits = context.profile.code_mode
         self._engine = engine
         self._program = program
         self._nested = nested
@@ -56,7 +58,7 @@ class _Run:
         self._engine.send(
             {
                 "code": code,
-                "names": self._call.catalog.names(),
+                "names": self._context.catalog.names(),
                 "cpu_seconds": limits.cpu_seconds,
                 "memory_bytes": limits.max_memory_bytes,
                 "stack_bytes": limits.max_stack_bytes,
@@ -80,7 +82,7 @@ class _Run:
             if kind != b"log":
                 yield from group
             elif (room := self._limits.max_log_bytes - len(self._log)) >= 0:
-                data = well_formed("".join(map(self._logged, group))).encode()
+                data = replace_surrogates("".join(map(self._logged, group))).encode()
                 self._log += data[: room + 1]
                 self._emit_log(data[:room].decode(errors="ignore"), is_last=False)
 
@@ -97,9 +99,9 @@ class _Run:
         is_cut = len(self._log) > most
         self._emit_log("", is_last=not is_cut)
         work = partial(_whole_log, self._log[:most], is_cut)
-        text = run_on_output(self._call, work, len(self._log)).removesuffix("\n")
+        text = run_on_output(self._context, work, len(self._log)).removesuffix("\n")
         if is_cut:
-            self._call.notices.append(f"The log was cut at {most:,} bytes.")
+            self._context.notices.append(f"The log was cut at {most:,} bytes.")
             text += "\n[The log is cut here.]"
         return {"logs": text} if self._log else {}
 
@@ -108,7 +110,7 @@ class _Run:
             return
         try:
             for masked in filter(None, self._masked_log.take(text, is_last=is_last)):
-                self._call.emit("output", {"text": masked, "stream": "stdout"})
+                self._context.emit("output", {"text": masked, "stream": "stdout"})
         except CallFailedError:  # the result has the rest
             self._masked_log = None
 
@@ -120,11 +122,11 @@ class _Run:
             self._unanswered.add(int(head[1]))
             if self._nested.held_bytes + line.size > self._limits.max_memory_bytes:
                 raise past("memory", self._limits)
-            tool = well_formed(json.loads(head[2]))
+            tool = replace_surrogates(json.loads(head[2]))
             self._nested.start(tool, _after(head.end(), line), partial(self._reply, int(head[1]), tool))
         elif kind == b"unhandled" and not self._unhandled:
             self._unhandled = Unhandled.model_validate(json.loads(facts.decode(errors="replace")))
-            self._call.notices.append(unhandled_notice(self._unhandled, code))
+            self._context.notices.append(unhandled_notice(self._unhandled, code))
         elif kind == b"failed":
             raise failed(Failure.model_validate(json.loads(facts.decode(errors="replace"))), code)
         else:
@@ -148,12 +150,12 @@ class _Run:
 
     def _returned(self, text: Payload) -> Payload:
         if self._unanswered:
-            self._call.notices.append(
+            self._context.notices.append(
                 f"The program returned before {len(self._unanswered)} of its calls, which were cancelled. "
                 "Await every call."
             )
         elif text.read(0, 5) == b"null" and not (self._log or self._nested.count or self._unhandled):
-            self._call.notices.append(
+            self._context.notices.append(
                 "The program gave nothing. `return` a value, and `await` async functions."
             )
         if text.size > MAX_RESULT_BYTES:
@@ -207,8 +209,8 @@ def _returned_too_much() -> CallFailedError:
     return over("memory", message)
 
 
-def _run(engines: Engines, call: ToolContext, arguments: Arguments) -> Any:
-    source, limits = arguments["code"], call.profile.code_mode
+def _run(engines: Engines, context: ToolContext, arguments: Arguments) -> Any:
+    source, limits = arguments["code"], context.profile.code_mode
     start = len(BOM_UTF8) * (source.read(0, len(BOM_UTF8)) == BOM_UTF8)
     if source.size - start > limits.max_source_bytes:
         raise past("source", limits)
@@ -216,13 +218,13 @@ def _run(engines: Engines, call: ToolContext, arguments: Arguments) -> Any:
     if not code.strip():
         raise invalid("run_code", "'code' must not be empty.")
     with (
-        call.cancellation.child(limits.timeout) as program,
+        context.cancel_scope.child(limits.timeout) as program,
         NestedCalls(
-            call, program, "javascript", limits.max_tool_calls, limits.max_concurrent_calls
+            context, program, "javascript", limits.max_tool_calls, limits.max_concurrent_calls
         ) as nested,
         engines.take() as engine,
     ):
-        run = _Run(call, engine, program, nested)
+        run = _Run(context, engine, program, nested)
         try:
             returned = run.result(code)
         except CallFailedError as error:

@@ -12,9 +12,9 @@ from typing import Any
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import Result
 from hermes_tasks.model.scope import MadeBy
+from hermes_tasks.tools.context import ToolContext
 
 MAX_CONCURRENT_CALLS = 64
 MAX_STANDING_ASIDE = 192
@@ -86,10 +86,10 @@ class NestedCalls:
 
     def _run(self, call_id: str, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         try:
-            with self._room_to_read(tool), self._program.child() as cancellation:
-                cancellation.on_aside = lambda is_aside: self._make_room(1 if is_aside else -1)
-                call = replace(self._parent, id=call_id, cancellation=cancellation, notices=[])
-                result = _off_the_heap(self._parent.gate(call, tool, arguments))
+            with self._room_to_read(tool), self._program.child() as cancel_scope:
+                cancel_scope.on_aside = lambda is_aside: self._make_room(1 if is_aside else -1)
+                context = replace(self._parent, id=call_id, cancel_scope=cancel_scope, notices=[])
+                result = _off_the_heap(self._parent.gate(context, tool, arguments))
             self._hold(-arguments.size)
             # A program that is being stopped must not be woken to run its next line.
             if not self._program.reason:

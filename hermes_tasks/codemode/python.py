@@ -12,7 +12,6 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.guest_connection import MAX_UNANSWERED_BYTES, Channel, Frame
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
     present,
@@ -22,6 +21,7 @@ from hermes_tasks.environments.replies import Captured, Ended, ProtocolError, re
 from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import STDERR_HEADING, CallFailedError, Message, Result
+from hermes_tasks.tools.context import ToolContext
 
 STDERR_BYTES = 10_000
 
@@ -36,15 +36,15 @@ class _ToolCall(Message):
     body: InstanceOf[Payload]
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
-    code, limits = _accept(arguments["code"]), call.profile.code_execution
-    keep_bytes = 2 * max(call.profile.tool_output.max_bytes, STDERR_BYTES)  # escapes will be taken out
-    call.environment()  # its start does not count against the timeout
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
+    code, limits = _accept(arguments["code"]), context.profile.code_execution
+    keep_bytes = 2 * max(context.profile.tool_output.max_bytes, STDERR_BYTES)  # escapes will be taken out
+    context.environment()  # its start does not count against the timeout
     began = time.monotonic()
     with (
-        call.cancellation.child(limits.timeout) as program,
-        NestedCalls(call, program, "python", limits.max_tool_calls) as nested,
-        call.live_output(program) as live,
+        context.cancel_scope.child(limits.timeout) as program,
+        NestedCalls(context, program, "python", limits.max_tool_calls) as nested,
+        context.live_output(program) as live,
     ):
 
         def hear(message: Frame, channel: Channel) -> None:
@@ -57,17 +57,17 @@ def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
                 raise ProtocolError
             nested.start(asked.tool, asked.body, partial(_reply, channel, asked.id))
 
-        request = {"code": code, "call_id": call.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
-        ended = call.request("program", request, _ProgramEnded, until=program, listener=hear)
+        request = {"code": code, "call_id": context.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
+        ended = context.request("program", request, _ProgramEnded, until=program, listener=hear)
         reason = program.reason if ended.stopped or program.reason == CALL_LIMIT else None
         live.finish()
-    value = _describe(call, ended) | {
+    value = _describe(context, ended) | {
         "tool_calls_made": nested.count,
         "duration_seconds": round(time.monotonic() - began, 3),
     }
     if reason is None and ended.exit_code == 0:
         return value
-    raise _failed(value) if reason is None else _stopped(call, value, reason)
+    raise _failed(value) if reason is None else _stopped(context, value, reason)
 
 
 def _reply(channel: Channel, number: int, result: Result) -> None:
@@ -86,8 +86,10 @@ def _accept(given: Payload) -> Payload:
     return code
 
 
-def _describe(call: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
-    stdout = present(call, ended.stdout, call.profile.tool_output.max_bytes, may_be_data=True, in_bytes=True)
+def _describe(context: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
+    stdout = present(
+        context, ended.stdout, context.profile.tool_output.max_bytes, may_be_data=True, in_bytes=True
+    )
     value = {
         "status": "success",
         "output": stdout.text,
@@ -99,10 +101,10 @@ def _describe(call: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
     }
     if stdout.omitted_bytes:
         value["warning"] = CUT_NOTICE
-        call.notices.append(CUT_NOTICE)
+        context.notices.append(CUT_NOTICE)
     if ended.stderr.total:
         redrawn = ended.stderr.model_copy(update={"as_written": None})
-        value["stderr"] = present(call, redrawn, STDERR_BYTES, may_be_data=False, in_bytes=True).text
+        value["stderr"] = present(context, redrawn, STDERR_BYTES, may_be_data=False, in_bytes=True).text
     return value
 
 
@@ -115,8 +117,8 @@ def _failed(value: dict[str, Any]) -> CallFailedError:
     return CallFailedError("tool_failed", summary, value={**value, "status": "error"})
 
 
-def _stopped(call: ToolContext, value: dict[str, Any], reason: str) -> CallFailedError:
-    limits = call.profile.code_execution
+def _stopped(context: ToolContext, value: dict[str, Any], reason: str) -> CallFailedError:
+    limits = context.profile.code_execution
     if reason == CALL_LIMIT:
         message = (
             f"The program was stopped for going past its limit of {limits.max_tool_calls} tool calls. "

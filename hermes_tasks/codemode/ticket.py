@@ -8,16 +8,16 @@ from hermes_tasks.catalog.sources.plugin import Ticket
 from hermes_tasks.codemode.nested import NestedCalls
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import CallFailedError, Result
+from hermes_tasks.tools.context import ToolContext
 
 MOST_CALLS = 50
 MOST_AT_ONCE = 4
 
 
 @contextmanager
-def issue_ticket(call: ToolContext, limit: CancelScope) -> Iterator[Ticket | None]:
-    if call.nested:
+def issue_ticket(context: ToolContext, limit: CancelScope) -> Iterator[Ticket | None]:
+    if context.nested:
         yield None
         return
     unanswered: set[Callable[[Result], None]] = set()
@@ -41,7 +41,10 @@ def issue_ticket(call: ToolContext, limit: CancelScope) -> Iterator[Ticket | Non
                 unanswered.add(reply)
                 nested.start(tool, arguments, lambda result: answer(reply, result))
 
-    with limit.child() as validity, NestedCalls(call, validity, "plugin", MOST_CALLS, MOST_AT_ONCE) as nested:
+    with (
+        limit.child() as validity,
+        NestedCalls(context, validity, "plugin", MOST_CALLS, MOST_AT_ONCE) as nested,
+    ):
         try:
             yield use
         finally:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from hermes_tasks.common.cancellation import CancelScope
 
-FREE_BYTES = 256 * 1024
+UNCOUNTED_BYTES = 256 * 1024
 SHARED_BYTES = 24 * 1024 * 1024
 
 
 @dataclass(eq=False)
-class _Request:
+class _Reservation:
     size: int
     session: str
     thread: int = field(default_factory=threading.get_ident)
@@ -23,7 +23,7 @@ class _Request:
     woken: threading.Event = field(default_factory=threading.Event)
 
 
-class Budget:
+class MemoryBudget:
     """Threads share `capacity` bytes, and one thread at a time may go over it by any amount.
 
     That thread never waits here, so threads that hold some memory and ask for more cannot deadlock.
@@ -33,35 +33,35 @@ class Budget:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._shared: Counter[str] = Counter()
-        self._over: list[_Request] = []
-        self._waiting: list[_Request] = []
+        self._over: list[_Reservation] = []
+        self._waiting: list[_Reservation] = []
         self._last_served: dict[str, int] = {}
         self._turns = itertools.count(1)
         self._lock = threading.Lock()
 
     @contextmanager
-    def reserve(self, size: int, cancellation: CancelScope) -> Iterator[None]:
+    def reserve(self, size: int, cancel_scope: CancelScope) -> Iterator[None]:
         """Waits until `size` bytes may be used, and holds them for the block. A cancel ends the wait.
 
         Do not wait for a person, a command, a server or another call's lock inside the block.
         """
-        if size <= FREE_BYTES:
+        if size <= UNCOUNTED_BYTES:
             yield
             return
-        request = _Request(size, cancellation.owner)
+        request = _Reservation(size, cancel_scope.root_session)
         try:
             with self._lock:
                 self._waiting.append(request)
                 self._grant()
-            with cancellation.listening(lambda _: request.woken.set()):
+            with cancel_scope.on_cancel(lambda _: request.woken.set()):
                 while not request.is_granted:
-                    cancellation.check()
-                    request.woken.wait(cancellation.remaining())
+                    cancel_scope.raise_if_cancelled()
+                    request.woken.wait(cancel_scope.remaining())
             yield
         finally:
             self._release(request)
 
-    def _release(self, request: _Request) -> None:
+    def _release(self, request: _Reservation) -> None:
         with self._lock:
             if request.is_shared:
                 self._shared -= Counter({request.session: request.size})
@@ -83,13 +83,13 @@ class Budget:
             request.is_granted = True
             request.woken.set()
 
-    def _turn(self, request: _Request) -> int:
+    def _turn(self, request: _Reservation) -> int:
         return self._last_served.get(request.session, 0)
 
-    def _can_start(self, request: _Request) -> bool:
+    def _can_start(self, request: _Reservation) -> bool:
         return self._fits(request) or not self._over or self._over[0].thread == request.thread
 
-    def _fits(self, request: _Request) -> bool:
+    def _fits(self, request: _Reservation) -> bool:
         """No session gets more than half, so one whose calls stall leaves room for the others."""
         return (
             self._shared.total() + request.size <= self._capacity
@@ -97,4 +97,4 @@ class Budget:
         )
 
 
-reserve = Budget(SHARED_BYTES).reserve
+reserve = MemoryBudget(SHARED_BYTES).reserve

@@ -21,7 +21,7 @@ class CancelScope:
     def __init__(self, parent: "CancelScope | None" = None) -> None:
         self.on_aside: Callable[[bool], object] = lambda _: None
         """Told when it starts to wait for a person or a gateway, and when it goes on."""
-        self.owner: str = parent.owner if parent else ""
+        self.root_session: str = parent.root_session if parent else ""
         """The root session whose work it stops. What sessions wait for is shared out by this."""
         self._ancestors: tuple[CancelScope, ...] = parent._lineage if parent else ()
         self._reason: str | None = None
@@ -33,11 +33,11 @@ class CancelScope:
         self._lock = threading.Lock()
 
     @classmethod
-    def never(cls, owner: str) -> "CancelScope":
+    def shielded(cls, root_session: str) -> "CancelScope":
         """Returns one for a session's work that goes on even after its call is cancelled."""
-        cancellation = cls()
-        cancellation.owner = owner
-        return cancellation
+        cancel_scope = cls()
+        cancel_scope.root_session = root_session
+        return cancel_scope
 
     @property
     def reason(self) -> str | None:
@@ -52,11 +52,11 @@ class CancelScope:
         left, _ = self._soonest()
         return None if left == math.inf else min(max(0.0, left), threading.TIMEOUT_MAX)
 
-    def limit(self, seconds: float, reason: str) -> None:
+    def cancel_after(self, seconds: float, reason: str) -> None:
         self._deadline = min(self._deadline, (time.monotonic() + seconds, reason))
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause_deadlines(self) -> Iterator[None]:
         """Stops its clock and those of its ancestors. Pauses that overlap count once."""
         for each in self._lineage:
             each._count_pause(1)
@@ -83,7 +83,7 @@ class CancelScope:
         woken = threading.Event()
         for future in futures:
             future.add_done_callback(lambda _: woken.set())
-        with self.listening(lambda _: woken.set()):
+        with self.on_cancel(lambda _: woken.set()):
             while not (all(it.done() for it in futures) or self.reason):
                 woken.wait(self.remaining())
                 woken.clear()
@@ -98,13 +98,13 @@ class CancelScope:
         for listener in listeners:
             listener(reason)
 
-    def check(self) -> None:
+    def raise_if_cancelled(self) -> None:
         """To be called before anything is done: ends the call unstarted if it has been cancelled."""
         if reason := self.reason:
             raise call_error(reason, started=False)
 
     @contextmanager
-    def listening(self, listener: Callable[[str], object]) -> Iterator[None]:
+    def on_cancel(self, listener: Callable[[str], object]) -> Iterator[None]:
         with self._lock:
             self._listeners.append(listener)
             reason = self._reason
@@ -121,8 +121,8 @@ class CancelScope:
         """One that stops with this one, after `seconds`, or by itself."""
         child = CancelScope(self)
         if seconds is not None:
-            child.limit(seconds, "time_limit")
-        with self.listening(child.cancel):
+            child.cancel_after(seconds, "time_limit")
+        with self.on_cancel(child.cancel):
             yield child
 
     @property

@@ -9,7 +9,7 @@ from typing import IO
 
 INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 64 * 1024
-MOST_INLINE = 256
+MAX_INLINE_PAYLOADS = 256
 """How many payloads of over `_TINY_BYTES` are in memory at once. Further ones are kept in files too."""
 _TINY_BYTES = 4096
 _inline: "weakref.WeakSet[Payload]" = weakref.WeakSet()
@@ -43,7 +43,7 @@ class Payload:
     def _stays_inline(self) -> bool:
         if self.size <= _TINY_BYTES:
             return True
-        if len(_inline) < MOST_INLINE:
+        if len(_inline) < MAX_INLINE_PAYLOADS:
             _inline.add(self)
         return self.size <= INLINE_BYTES and self in _inline
 

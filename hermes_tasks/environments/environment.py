@@ -82,14 +82,14 @@ class Environment:
         operation: str,
         arguments: dict[str, Any],
         reply: type[ReplyT],
-        cancellation: CancelScope,
+        cancel_scope: CancelScope,
         *,
         shell: str = "",
         notices: list[str] | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
         try:
-            return exchange(self.link, operation, arguments, reply, cancellation, shell, notices, listener)
+            return exchange(self.link, operation, arguments, reply, cancel_scope, shell, notices, listener)
         except CallFailedError as error:
             if error.code == "environment_lost" and self.ran_out_of_memory():
                 raise _lost("ran out of memory") from None
@@ -109,22 +109,22 @@ def exchange(
     operation: str,
     arguments: dict[str, Any],
     reply: type[ReplyT],
-    cancellation: CancelScope,
+    cancel_scope: CancelScope,
     shell: str = "",
     notices: list[str] | None = None,
     listener: Listener | None = None,
 ) -> ReplyT:
-    cancellation.check()
+    cancel_scope.raise_if_cancelled()
     try:
         with ExitStack() as reserved:  # the last message's memory, until it has been read
             with link.channel() as channel:
                 channel.send({"op": operation, "shell": shell, "arguments": arguments})
-                for message in reserved.enter_context(closing(channel.messages(cancellation))):
+                for message in reserved.enter_context(closing(channel.messages(cancel_scope))):
                     if message.get("kind") in _LAST_KINDS:
                         break
                     if listener is not None:
                         listener(message, channel)
-            return _conclude(message, reply, cancellation, [] if notices is None else notices)
+            return _conclude(message, reply, cancel_scope, [] if notices is None else notices)
     except ProtocolError:
         link.close("sent garbage")
     except GuestDisconnectedError:
@@ -139,15 +139,15 @@ def _lost(cause: str) -> CallFailedError:
 
 def briefly() -> CancelScope:
     until = CancelScope()
-    until.limit(STOP_SECONDS, "time_limit")
+    until.cancel_after(STOP_SECONDS, "time_limit")
     return until
 
 
-def _conclude(message: Frame, reply: type[ReplyT], cancellation: CancelScope, notices: list[str]) -> ReplyT:
+def _conclude(message: Frame, reply: type[ReplyT], cancel_scope: CancelScope, notices: list[str]) -> ReplyT:
     envelope = read_as(Envelope, message)
     notices += envelope.notices
     if envelope.kind == "stopped":
-        raise call_error(cancellation.reason or "requested")
+        raise call_error(cancel_scope.reason or "requested")
     if envelope.kind == "failed":
         refusal = read_as(Refusal, message)
         raise CallFailedError(refusal.code, refusal.message, value=refusal.facts)

@@ -42,17 +42,17 @@ class Channel:
         with self._sending:  # a cancel between the frames of a reply would be read as its end
             self._link.send(self._number, message)
 
-    def messages(self, cancellation: CancelScope) -> Generator[Frame, None, None]:
+    def messages(self, cancel_scope: CancelScope) -> Generator[Frame, None, None]:
         """They go on after a cancellation, so that the guest can say that everything has stopped."""
         stop_by: float | None = None
         unread: int | None = None
         ready = self.inbox.ready
-        with cancellation.listening(lambda _: ready.put(None)):
+        with cancel_scope.on_cancel(lambda _: ready.put(None)):
             while not (self._link.ended.is_set() and ready.empty()):
-                if stop_by is None and cancellation.reason:
+                if stop_by is None and cancel_scope.reason:
                     stop_by = time.monotonic() + STOP_SECONDS
                     self.send({"op": "cancel"})
-                patience = cancellation.remaining() if stop_by is None else stop_by - time.monotonic()
+                patience = cancel_scope.remaining() if stop_by is None else stop_by - time.monotonic()
                 if patience is not None and patience < 0:
                     # What had arrived in time may hold the answer, and the worker's delay is not the guest's.
                     unread = ready.qsize() if unread is None else unread - 1
@@ -62,7 +62,7 @@ class Channel:
                     patience = 0
                 with suppress(Empty):
                     if (entry := ready.get(timeout=patience)) is not None:
-                        with self.inbox.opened(entry, cancellation.owner) as message:
+                        with self.inbox.opened(entry, cancel_scope.root_session) as message:
                             yield message
         raise GuestDisconnectedError
 

@@ -58,7 +58,7 @@ class Inbox:
     def opened(self, entry: bytes | range, owner: str) -> Iterator[Frame]:
         """Parses an entry of `ready`, and reserves its memory for the block. Its `body` is a `Payload`."""
         text, body = self._take(entry)
-        with reserve(_cost_of_parsing(text), CancelScope.never(owner)):  # a cancel's answer is read too
+        with reserve(_cost_of_parsing(text), CancelScope.shielded(owner)):  # a cancel's answer is read too
             message = parse(text.read())
             message.pop("body", None)
             yield message if body is None else message | {"body": body}

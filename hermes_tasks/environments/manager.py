@@ -62,11 +62,11 @@ class _Start:
             for emit in list(self.listeners):
                 emit("progress", {"message": message})
 
-    def wait(self, cancellation: CancelScope, emit: Emit) -> Environment | None:
+    def wait(self, cancel_scope: CancelScope, emit: Emit) -> Environment | None:
         self.listeners.append(emit)
-        cancellation.wait(self.outcome)
+        cancel_scope.wait(self.outcome)
         self.listeners.remove(emit)
-        cancellation.check()
+        cancel_scope.raise_if_cancelled()
         return self.outcome.result()
 
 
@@ -84,7 +84,7 @@ class Environments:
         self,
         call: ClaimedCall,
         settings: Settings,
-        cancellation: CancelScope,
+        cancel_scope: CancelScope,
         emit: Emit,
         notices: list[str],
     ) -> Iterator[Callable[[], Environment]]:
@@ -97,7 +97,7 @@ class Environments:
         def environment() -> Environment:
             with first:
                 if not entered:
-                    entered.append(self._enter(call, settings, cancellation, emit))
+                    entered.append(self._enter(call, settings, cancel_scope, emit))
                     notices.extend(self._news(call, settings, entered[0]))
             return entered[0]
 
@@ -121,7 +121,7 @@ class Environments:
         return self._lifecycle.obtain(call, lambda _: None, create=False)
 
     def _enter(
-        self, call: ClaimedCall, settings: Settings, cancellation: CancelScope, emit: Emit
+        self, call: ClaimedCall, settings: Settings, cancel_scope: CancelScope, emit: Emit
     ) -> Environment:
         environment = self._lifecycle.held.get(call.session.environment or "")
         is_fresh = False
@@ -139,7 +139,7 @@ class Environments:
                 start.is_wanted = False  # it may be pulling an image that nobody wants now
             if is_fresh:
                 threading.Thread(target=self._start, args=(call, start), name="start", daemon=True).start()
-            environment = start.wait(cancellation, emit)
+            environment = start.wait(cancel_scope, emit)
         raise _unavailable("It keeps ending as soon as it has started")
 
     def _start(self, call: ClaimedCall, start: _Start) -> None:

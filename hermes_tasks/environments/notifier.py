@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from hermes_tasks.common.text import well_formed
+from hermes_tasks.common.text import replace_surrogates
 from hermes_tasks.common.throttle import Throttle
 from hermes_tasks.environments.output import plain_text
 from hermes_tasks.environments.replies import ProcessEvent, read_as
@@ -73,7 +73,7 @@ class Notifier:
     def _store_event(self, environment: str, mask: Masker, event: ProcessEvent) -> None:
         state, output = event.process, plain_text(event.process.output, mask)
         facts = {"call_id": mask(event.call_id), "process_id": state.id, "text": output[-TEXT_CHARS:]}
-        texts = {name: mask(well_formed(getattr(state, name))) for name in ("command", "cwd")}
+        texts = {name: mask(replace_surrogates(getattr(state, name))) for name in ("command", "cwd")}
         process = state.model_dump() | texts | {"output": output}
         if event.type == "process_matched":
             sessions.emit(self._store, event.shell, event.type, facts | {"pattern": mask(event.pattern)})

@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.masking.masker import HeldBack, Learned, Masker
+from hermes_tasks.masking.masker import LearnedSecrets, Masker, StreamState
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
-
-if TYPE_CHECKING:  # the fork server would load every backend with it
-    from hermes_tasks.environments.invocation import ToolContext
 
 T = TypeVar("T")
 _LEARNED = "learned"
@@ -22,29 +19,47 @@ _OUTPUT_LIMITS = Limits(cpu_seconds=60, wall_seconds=600, answer_bytes=64 * MIB)
 """A profile may keep far more output than the default."""
 
 
-def run_masking(call: "ToolContext", work: "partial[T]", what: str, limits: Limits, *, is_small: bool) -> T:
+class MaskingContext(Protocol):
+    """The parts of a `ToolContext` that this package needs. It cannot import `tools`, a higher layer."""
+
+    @property
+    def mask(self) -> Masker: ...
+
+    @property
+    def cancel_scope(self) -> CancelScope: ...
+
+    @property
+    def notices(self) -> list[str]: ...
+
+
+def run_masking(
+    context: MaskingContext, work: "partial[T]", what: str, limits: Limits, *, is_small: bool
+) -> T:
     """Like `run_in_child`. `work` is given `mask`, and the call's masker learns the secrets that it meets."""
-    return _run(work, call.mask, call.cancellation, what, limits, is_small)
+    return _run(work, context.mask, context.cancel_scope, what, limits, is_small)
 
 
-def run_on_output(call: "ToolContext", work: "partial[T]", size: int) -> T:
+def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
     """Like `run_masking`, for `size` bytes of a job's output, which a cancelled call shows too."""
     if size <= _TINY_BYTES:
-        return work(mask=call.mask)
+        return work(mask=context.mask)
     if size <= _SMALL_BYTES:
         with suppress(inline.NotInlineError):
-            return inline.run(partial(work, mask=call.mask), call.cancellation)
-    what, regardless = "It ran, but reading its output", CancelScope.never(call.cancellation.owner)
-    return _run(work, call.mask, regardless, what, _OUTPUT_LIMITS, False)
+            return inline.run(partial(work, mask=context.mask), context.cancel_scope)
+    what, regardless = (
+        "It ran, but reading its output",
+        CancelScope.shielded(context.cancel_scope.root_session),
+    )
+    return _run(work, context.mask, regardless, what, _OUTPUT_LIMITS, False)
 
 
 class MaskedStream:
     """Like `Masker.stream`. It raises `CallFailedError` if it is cancelled while it waits for a child."""
 
-    def __init__(self, mask: Masker, cancellation: CancelScope) -> None:
+    def __init__(self, mask: Masker, cancel_scope: CancelScope) -> None:
         self._mask = mask
-        self._cancellation = cancellation
-        self._held = HeldBack()
+        self._cancel_scope = cancel_scope
+        self._held = StreamState()
 
     def take(self, text: str, *, is_last: bool) -> Iterator[str]:
         for start in range(0, len(text) or 1, _SMALL_BYTES):
@@ -54,20 +69,20 @@ class MaskedStream:
                 masked, self._held = work(mask=self._mask)
             else:
                 what = "Masking the output"
-                masked, self._held = _run(work, self._mask, self._cancellation, what, _OUTPUT_LIMITS, True)
+                masked, self._held = _run(work, self._mask, self._cancel_scope, what, _OUTPUT_LIMITS, True)
             yield masked
 
 
-def _mask_piece(held: HeldBack, piece: str, is_last: bool, mask: Masker) -> tuple[str, HeldBack]:
-    return mask.next_piece(held, piece, is_last=is_last)
+def _mask_piece(held: StreamState, piece: str, is_last: bool, mask: Masker) -> tuple[str, StreamState]:
+    return mask.mask_chunk(held, piece, is_last=is_last)
 
 
 def _run(
-    work: "partial[T]", mask: Masker, cancellation: CancelScope, what: str, limits: Limits, is_small: bool
+    work: "partial[T]", mask: Masker, cancel_scope: CancelScope, what: str, limits: Limits, is_small: bool
 ) -> T:
     task, imports = partial(_learning, work, mask), [work.func.__module__]
     try:
-        value, learned = run_in_child(task, cancellation, what, limits, is_small=is_small, imports=imports)
+        value, learned = run_in_child(task, cancel_scope, what, limits, is_small=is_small, imports=imports)
     except CallFailedError as error:
         if _LEARNED in vars(error):
             mask.absorb(vars(error).pop(_LEARNED))
@@ -76,7 +91,7 @@ def _run(
     return value
 
 
-def _learning(work: "partial[T]", mask: Masker) -> tuple[T, Learned]:
+def _learning(work: "partial[T]", mask: Masker) -> tuple[T, LearnedSecrets]:
     try:
         return work(mask=mask), mask.learned()
     except CallFailedError as error:  # its message may quote a file to a program

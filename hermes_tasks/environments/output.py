@@ -10,15 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.common.text import head_share, with_gap
-from hermes_tasks.environments.offloading import MaskedStream, run_on_output
+from hermes_tasks.common.text import head_length, join_truncated
+from hermes_tasks.environments.offloading import MaskedStream, MaskingContext, run_on_output
 from hermes_tasks.environments.replies import Captured, Chunk, ProtocolError, read_as
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.result import CallFailedError
 
 if TYPE_CHECKING:
     from hermes_tasks.environments.guest_connection import Channel
-    from hermes_tasks.environments.invocation import ToolContext
 
 LIVE_BYTES = 1024 * 1024
 CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."
@@ -97,12 +96,12 @@ class Bounded:
 
 
 def present(
-    call: "ToolContext", captured: Captured, most: int, *, may_be_data: bool, in_bytes: bool = False
+    context: MaskingContext, captured: Captured, most: int, *, may_be_data: bool, in_bytes: bool = False
 ) -> Bounded:
     """Returns a stream as a model is to see it: with or without its redraws, masked, and within `most`."""
     size = captured.size + (captured.as_written.size * _COST_OF_REDRAWS if captured.as_written else 0)
-    output, notices = run_on_output(call, partial(_present, captured, most, may_be_data, in_bytes), size)
-    call.notices.extend(notices)
+    output, notices = run_on_output(context, partial(_present, captured, most, may_be_data, in_bytes), size)
+    context.notices.extend(notices)
     return output
 
 
@@ -120,13 +119,15 @@ def _bounded(captured: Captured, most: int, mask: Masker, in_bytes: bool) -> Bou
     if whole and len(start.encode() if in_bytes else start) <= most:
         return Bounded(start, captured.total)
     end = start if whole else plain_text(tail, mask)
-    first, last = head_share(most), most - head_share(most)
+    first, last = head_length(most), most - head_length(most)
     if in_bytes:
         start, end = (part.decode(errors="ignore") for part in (start.encode()[:first], end.encode()[-last:]))
     else:
         start, end = start[:first], end[-last:]
     omitted = max(1, captured.total - len(start.encode()) - len(end.encode()))
-    return Bounded(with_gap(start, end, f"{omitted:,} of {captured.total:,} bytes"), captured.total, omitted)
+    return Bounded(
+        join_truncated(start, end, f"{omitted:,} of {captured.total:,} bytes"), captured.total, omitted
+    )
 
 
 class LiveOutput:
@@ -136,7 +137,7 @@ class LiveOutput:
     replacement character is longer than what it stands for.
     """
 
-    def __init__(self, emit: Emit | None, mask: Masker, cancellation: CancelScope) -> None:
+    def __init__(self, emit: Emit | None, mask: Masker, cancel_scope: CancelScope) -> None:
         self.budget = LIVE_BYTES if emit else 0
         self._emit: Emit = emit or (lambda *_: None)
         self._room = self._room_in_events = self.budget
@@ -146,7 +147,7 @@ class LiveOutput:
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
         self._held: dict[str, str] = defaultdict(str)
-        self._masked: dict[str, MaskedStream] = defaultdict(partial(MaskedStream, mask, cancellation))
+        self._masked: dict[str, MaskedStream] = defaultdict(partial(MaskedStream, mask, cancel_scope))
 
     def __enter__(self) -> "LiveOutput":
         return self

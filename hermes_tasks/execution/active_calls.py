@@ -21,16 +21,16 @@ class ActiveCalls:
 
     @contextmanager
     def holding(self, call_id: str) -> Iterator[CancelScope]:
-        cancellation = CancelScope()
+        cancel_scope = CancelScope()
         with self._lock:
-            self._by_id.setdefault(call_id, []).append(cancellation)
+            self._by_id.setdefault(call_id, []).append(cancel_scope)
         if self.halted:
-            cancellation.cancel("shutdown")
+            cancel_scope.cancel("shutdown")
         try:
-            yield cancellation
+            yield cancel_scope
         finally:
             with self._lock:
-                self._by_id[call_id].remove(cancellation)
+                self._by_id[call_id].remove(cancel_scope)
                 if not self._by_id[call_id]:
                     del self._by_id[call_id]
                     self.claimed.discard(call_id)
@@ -52,8 +52,8 @@ class ActiveCalls:
                 woken.set()
 
     def cancel(self, call_id: str, reason: str) -> None:
-        for cancellation in list(self._by_id.get(call_id, ())):
-            cancellation.cancel(reason)
+        for cancel_scope in list(self._by_id.get(call_id, ())):
+            cancel_scope.cancel(reason)
 
     def cancel_all(self, reason: str) -> None:
         for call_id in list(self._by_id):

@@ -10,7 +10,6 @@ from functools import partial
 
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.timings import TIMINGS
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.model.approvals import ApprovalRequest
@@ -20,6 +19,7 @@ from hermes_tasks.policy.findings import Finding
 from hermes_tasks.store import approvals
 from hermes_tasks.store.approvals import Answer, Question
 from hermes_tasks.store.connection import Store
+from hermes_tasks.tools.context import ToolContext
 
 LOOK_SECONDS = 1
 """An answer wakes its waiter. This is for the deadline, and for a message that was missed."""
@@ -27,14 +27,14 @@ _Request = Callable[[], AbstractContextManager[ApprovalRequest]]
 
 
 class ApprovalWaiter:
-    def __init__(self, store: Store, running: ActiveCalls, journal: CallRecorder) -> None:
+    def __init__(self, store: Store, active_calls: ActiveCalls, recorder: CallRecorder) -> None:
         self._store = store
-        self._running = running
-        self._journal = journal
+        self._active_calls = active_calls
+        self._recorder = recorder
 
     def ask(
         self,
-        call: ToolContext,
+        context: ToolContext,
         findings: list[Finding],
         show: Callable[[], Payload],
         request: Callable[[Payload, datetime], AbstractContextManager[ApprovalRequest]],
@@ -45,38 +45,38 @@ class ApprovalWaiter:
 
         `is_whole` says whether its text has all of the arguments.
         """
-        settings = call.profile.approvals
+        settings = context.profile.approvals
         rules = [it.rule for it in findings]
-        question = Question(self._journal.call_id, self._journal.lease, call.id, rules, settings.timeout)
-        step = partial(self._step, call, question)
+        question = Question(self._recorder.call_id, self._recorder.lease, context.id, rules, settings.timeout)
+        step = partial(self._step, context, question)
         if (answer := step(None)).choice == "granted":
             return answer
-        with call.cancellation.paused():
+        with context.cancel_scope.pause_deadlines():
             shown = show()
             if settings.mode == "smart" and all(it.is_built_in for it in findings) and is_whole():
-                model = call.profile.auxiliary.approval
-                if (choice := smart.opinion(model, json.loads(shown.read())["text"], call.cancellation)) and (
-                    answer := step(None)
-                ).choice == "unasked":
+                model = context.profile.auxiliary.approval
+                if (
+                    choice := smart.opinion(model, json.loads(shown.read())["text"], context.cancel_scope)
+                ) and (answer := step(None)).choice == "unasked":
                     return answer._replace(choice=choice, approver=f"model:{model.model}")
             expires = datetime.now(UTC) + timedelta(seconds=settings.timeout)
-            return self._await(call, step, partial(request, shown, expires), settings.timeout)
+            return self._await(context, step, partial(request, shown, expires), settings.timeout)
 
     def _await(
         self,
-        call: ToolContext,
+        context: ToolContext,
         step: Callable[[_Request | None], Answer],
         request: _Request,
         seconds: float,
     ) -> Answer:
         expires_at, woken, answer = time.monotonic() + seconds, threading.Event(), step(request)
         with (
-            self._running.awaiting_answer(self._journal.call_id, woken),
-            call.cancellation.listening(lambda _: woken.set()),
+            self._active_calls.awaiting_answer(self._recorder.call_id, woken),
+            context.cancel_scope.on_cancel(lambda _: woken.set()),
         ):
             while answer.choice in ("waiting", "unasked"):
                 woken.clear()
-                was_cancelled = call.cancellation.reason
+                was_cancelled = context.cancel_scope.reason
                 # A replica that took over may not have the request.
                 answer = step(request if answer.choice == "unasked" else None)
                 if was_cancelled:
@@ -87,9 +87,9 @@ class ApprovalWaiter:
                     woken.wait(min(LOOK_SECONDS, left + 0.01) if left > 0 else LOOK_SECONDS)
         return answer
 
-    def _step(self, call: ToolContext, question: Question, request: _Request | None) -> Answer:
+    def _step(self, context: ToolContext, question: Question, request: _Request | None) -> Answer:
         try:
             with request() if request else nullcontext() as made:
-                return approvals.ask(self._store, question, made, withdraws=bool(call.cancellation.reason))
+                return approvals.ask(self._store, question, made, withdraws=bool(context.cancel_scope.reason))
         except BrokerUnavailableError:
             return Answer("waiting")

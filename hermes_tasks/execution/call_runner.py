@@ -13,7 +13,6 @@ from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.manager import Environments
 from hermes_tasks.environments.replies import Info
 from hermes_tasks.execution.active_calls import ActiveCalls
@@ -34,6 +33,7 @@ from hermes_tasks.store import calls, processes
 from hermes_tasks.store.arguments import fetch_arguments
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, through_outages
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.worker.config_watcher import ConfigWatcher
 from hermes_tasks.worker.lease import Lease
 from hermes_tasks.worker.queue_selector import QueueSelector
@@ -45,55 +45,59 @@ class CallRunner:
     def __init__(
         self,
         store: Store,
-        deployment: ConfigWatcher,
-        intake: QueueSelector,
+        config_watcher: ConfigWatcher,
+        queue_selector: QueueSelector,
         environments: Environments,
         lease: Lease,
-        running: ActiveCalls,
+        active_calls: ActiveCalls,
     ) -> None:
         self._store = store
-        self._deployment = deployment
-        self._intake = intake
+        self._config_watcher = config_watcher
+        self._queue_selector = queue_selector
         self._environments = environments
         self._lease = lease
-        self._running = running
-        self._postman = AuditFlusher()
-        self._errands = GatewayToolProxy(store, running, lambda: lease.id)
+        self._active_calls = active_calls
+        self._flusher = AuditFlusher()
+        self._errands = GatewayToolProxy(store, active_calls, lambda: lease.id)
 
     def run(self, call_id: str) -> str:
         """Gives the call's final status, or why it was not this worker's to run."""
-        self._deployment.current()  # a change may mean that the call is now another pool's
+        self._config_watcher.current()  # a change may mean that the call is now another pool's
         lease, attempt = self._lease.id, secrets.token_hex(8)
         # Held from before the claim, because a cancel can follow the claim at once.
-        with self._running.holding(call_id) as cancellation, AboutCall(call_id), ExitStack() as until_stored:
+        with (
+            self._active_calls.holding(call_id) as cancel_scope,
+            AboutCall(call_id),
+            ExitStack() as until_stored,
+        ):
             claimed = self._through_outages(partial(calls.claim, self._store, call_id, lease, attempt))
             if not isinstance(claimed, ClaimedCall):
                 return claimed or "unclaimed"
-            self._running.claimed.add(call_id)
-            cancellation.owner = claimed.session.token
-            cancellation.on_aside = partial(self._intake.note_aside, claimed.profile)
-            journal = CallRecorder(self._store, self._postman, call_id, lease)
-            result = self._carry_out(claimed, journal, Proposals(journal, until_stored), cancellation)
+            self._active_calls.claimed.add(call_id)
+            cancel_scope.root_session = claimed.session.token
+            cancel_scope.on_aside = partial(self._queue_selector.note_aside, claimed.profile)
+            recorder = CallRecorder(self._store, self._flusher, call_id, lease)
+            result = self._carry_out(claimed, recorder, Proposals(recorder, until_stored), cancel_scope)
             result = result.model_copy(update={"worker": self._lease.name})
-            self._through_outages(partial(_finish, journal, result, cancellation.owner))
+            self._through_outages(partial(_finish, recorder, result, cancel_scope.root_session))
             return result.status
 
     def _carry_out(
-        self, claimed: ClaimedCall, journal: CallRecorder, proposals: Proposals, cancellation: CancelScope
+        self, claimed: ClaimedCall, recorder: CallRecorder, proposals: Proposals, cancel_scope: CancelScope
     ) -> Result:
         if claimed.cancel:
-            cancellation.cancel(claimed.cancel)
+            cancel_scope.cancel(claimed.cancel)
         if claimed.seconds_left is not None:
-            cancellation.limit(claimed.seconds_left, "deadline")
+            cancel_scope.cancel_after(claimed.seconds_left, "deadline")
         try:
             if claimed.operation == "close":
-                self._deployment.fixtures.library.end_session(claimed.session.token)
+                self._config_watcher.services.library.end_session(claimed.session.token)
                 self._through_outages(partial(self._environments.close, claimed))
             elif claimed.operation == "close_children":
                 if environment := self._through_outages(partial(self._environments.existing, claimed)):
-                    environment.request("close_shells", json.loads(claimed.arguments), Message, cancellation)
+                    environment.request("close_shells", json.loads(claimed.arguments), Message, cancel_scope)
             else:
-                return self._invoke(claimed, journal, proposals, cancellation)
+                return self._invoke(claimed, recorder, proposals, cancel_scope)
             return Result(status="ok")
         except CallFailedError as error:
             return error.result()
@@ -101,69 +105,81 @@ class CallRunner:
             return unexpected(claimed.id, error).result()
 
     def _invoke(
-        self, claimed: ClaimedCall, journal: CallRecorder, proposals: Proposals, cancellation: CancelScope
+        self, claimed: ClaimedCall, recorder: CallRecorder, proposals: Proposals, cancel_scope: CancelScope
     ) -> Result:
-        session, fixtures = claimed.session, self._deployment.fixtures
+        session, services = claimed.session, self._config_watcher.services
 
-        def terms_now(selections: str = session.selections) -> SessionConfig:
-            return self._deployment.current().terms(claimed.profile, session, selections)
+        def current_config(selections: str = session.selections) -> SessionConfig:
+            return self._config_watcher.current().config(claimed.profile, session, selections)
 
         def supplies() -> list[ToolProvider]:
             return [
-                *fixtures.library.sources(claimed.profile, session.token),
+                *services.library.sources(claimed.profile, session.token),
                 *self._errands.supplies(session),
             ]
 
-        terms, emit, notices = terms_now(), journal.emit, journal.notices
-        finder = ToolResolver(fixtures.built_in, supplies, terms_now, fixtures.library.meanings)
-        asker = ApprovalWaiter(self._store, self._running, journal)
-        gate = Gate(claimed, terms, terms_now, finder, journal, asker, self._deployment.observer, proposals)
+        config, emit, notices = current_config(), recorder.emit, recorder.notices
+        resolver = ToolResolver(services.built_in, supplies, current_config, services.library.meanings)
+        asker = ApprovalWaiter(self._store, self._active_calls, recorder)
+        gate = Gate(
+            claimed,
+            config,
+            current_config,
+            resolver,
+            recorder,
+            asker,
+            self._config_watcher.observer,
+            proposals,
+        )
         with self._environments.on_demand(
-            claimed, terms.settings, cancellation, emit, notices
+            claimed, config.settings, cancel_scope, emit, notices
         ) as environment:
-            call = ToolContext(
+            context = ToolContext(
                 id=claimed.id,
                 shell=claimed.session.shell,
                 session_name=claimed.caller,
                 profile_name=claimed.profile,
-                profile=terms.settings.profile,
-                mask=terms.mask,
-                fence=terms.policy.fence,
-                cancellation=cancellation,
+                profile=config.settings.profile,
+                mask=config.mask,
+                fence=config.policy.fence,
+                cancel_scope=cancel_scope,
                 emit=emit,
                 acquire=environment,
                 gate=gate.run,
-                catalog=finder,
+                catalog=resolver,
                 ended_processes=partial(processes.ended, self._store, session.shell),
                 notices=notices,
             )
             if claimed.operation == "tool":
-                fetch = partial(self._fetch_arguments, claimed, cancellation)
-                return gate.run(call, claimed.tool, fetch if claimed.left_in_redis else claimed.arguments)
+                fetch = partial(self._fetch_arguments, claimed, cancel_scope)
+                return gate.run(context, claimed.tool, fetch if claimed.left_in_redis else claimed.arguments)
             if claimed.operation in ("upload", "download"):
-                return transfer(self._store, claimed, call, journal, plan_mode=terms.scope.plan_mode)
-            info = {"backend": call.profile.terminal.backend, **call.request("info", {}, Info).model_dump()}
-            return sanitize_result(Result(status="ok", value=info), call)
+                return transfer(self._store, claimed, context, recorder, plan_mode=config.scope.plan_mode)
+            info = {
+                "backend": context.profile.terminal.backend,
+                **context.request("info", {}, Info).model_dump(),
+            }
+            return sanitize_result(Result(status="ok", value=info), context)
 
-    def _fetch_arguments(self, claimed: ClaimedCall, cancellation: CancelScope) -> Payload:
+    def _fetch_arguments(self, claimed: ClaimedCall, cancel_scope: CancelScope) -> Payload:
         def fetch() -> Payload | None:
-            with reserve(3 * claimed.left_in_redis, cancellation):
+            with reserve(3 * claimed.left_in_redis, cancel_scope):
                 return fetch_arguments(self._store, claimed.id)
 
         with suppress(BrokerUnavailableError):
-            if found := through_outages(fetch, lambda: not cancellation.reason, math.inf):
+            if found := through_outages(fetch, lambda: not cancel_scope.reason, math.inf):
                 return found
-        raise call_error(cancellation.reason or "broker_reset", started=False)
+        raise call_error(cancel_scope.reason or "broker_reset", started=False)
 
     def _through_outages(self, step: Callable[[], T]) -> T | None:
         """Gives up only when the worker is told to stop at once."""
         with suppress(BrokerUnavailableError):
-            return through_outages(step, lambda: not self._running.halted, math.inf)
+            return through_outages(step, lambda: not self._active_calls.halted, math.inf)
         return None
 
 
-def _finish(journal: CallRecorder, result: Result, owner: str) -> None:
+def _finish(recorder: CallRecorder, result: Result, owner: str) -> None:
     """A large value may not compress at all, and is copied on its way to Redis."""
     size = 3 * result.value.json.size if isinstance(result.value, Encoded) else 0
-    with reserve(size, CancelScope.never(owner)):
-        journal.finish(result)
+    with reserve(size, CancelScope.shielded(owner)):
+        recorder.finish(result)

@@ -11,11 +11,10 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.replies import Info
 from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.execution.sanitize import longest_text
-from hermes_tasks.masking.secret_assignments import finder_for_approval
+from hermes_tasks.masking.secret_assignments import make_approval_finder
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Result
@@ -24,6 +23,7 @@ from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.findings import Finding
 from hermes_tasks.store.approvals import Answer
+from hermes_tasks.tools.context import ToolContext
 
 NO_WAY_AROUND = "Do not try to get the same effect in another way."
 _HEAP_PER_SHOWN_BYTE = 20
@@ -33,12 +33,12 @@ _HEAP_PER_SHOWN_BYTE = 20
 class CallState:
     """`facts` are for the audit."""
 
-    call: ToolContext
+    context: ToolContext
     name: str
     arguments: str | Payload | Callable[[], Payload]
     """As JSON, or a function that fetches them."""
     facts: dict[str, Any]
-    terms: SessionConfig
+    config: SessionConfig
     is_bridged: bool = False
     """It came by `tool_call`, and `name` is now the target's."""
     tool: Tool[ToolContext] | None = None
@@ -48,7 +48,7 @@ class CallState:
     began: float = field(default_factory=time.monotonic)
 
     def directory(self) -> str:
-        self.cwd = self.call.request("info", {}, Info).cwd
+        self.cwd = self.context.request("info", {}, Info).cwd
         return self.cwd
 
     def show(
@@ -60,21 +60,21 @@ class CallState:
         can_grant: bool = False,
     ) -> Payload:
         """Returns what `wording.show` does. What is agreed to holds only in the directory that this names."""
-        call, profile = self.call, self.call.profile
+        context, profile = self.context, self.context.profile
         if not self.cwd and _depends_on_directory(tool.name, asked.call.arguments):
             self.directory()
         where = f"the {tool.origin}" if tool.is_deferred else descriptions.place(profile.terminal, self.cwd)
         rules = [it.rule for it in findings] if can_grant else []
-        given = (tool.schema.defaults, _reasons(findings), where, call.mask, rules, longest_text(call))
-        return asked.apply(descriptions.show, call.cancellation, *given, is_slow=True)
+        given = (tool.schema.defaults, _reasons(findings), where, context.mask, rules, longest_text(context))
+        return asked.apply(descriptions.show, context.cancel_scope, *given, is_slow=True)
 
     @contextmanager
     def request(
         self, asked: AcceptedCall, findings: list[Finding], shown: Payload, expires: datetime
     ) -> Iterator[ApprovalRequest]:
         call, reasons = asked.call, _reasons(findings)
-        mask = self.call.mask.also_masking(finder_for_approval(reasons))
-        with reserve(_HEAP_PER_SHOWN_BYTE * shown.size, self.call.cancellation):
+        mask = self.context.mask.also_masking(make_approval_finder(reasons))
+        with reserve(_HEAP_PER_SHOWN_BYTE * shown.size, self.context.cancel_scope):
             yield ApprovalRequest(
                 id=call.call_id,
                 parent_id=call.parent_id,
@@ -88,7 +88,7 @@ class CallState:
 
     def heed(self, answer: Answer, findings: list[Finding]) -> None:
         if answer.choice == "withdrawn":
-            raise call_error(self.call.cancellation.reason or "requested", started=False)
+            raise call_error(self.context.cancel_scope.reason or "requested", started=False)
         self.facts["approver"] = f"grant:{answer.approver}" if answer.choice == "granted" else answer.approver
         why = f"It needs approval: {' '.join(_reasons(findings))}"
         if answer.choice == "timeout":

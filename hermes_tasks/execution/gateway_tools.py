@@ -14,7 +14,6 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import parse_if_small
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.timings import TIMINGS
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.functions import value_of
@@ -25,6 +24,7 @@ from hermes_tasks.store import gateway_tools
 from hermes_tasks.store.calls import ClaimedSession
 from hermes_tasks.store.connection import Store, through_outages
 from hermes_tasks.store.gateway_tools import Progress
+from hermes_tasks.tools.context import ToolContext
 
 LOOK_SECONDS = {"offered": 0.25, "taken": 1}
 """An outcome wakes its waiter. These are for an offer that was missed, and for a gateway that has gone."""
@@ -39,7 +39,7 @@ class _Supply:
     problem = None
     needs_credentials = False
 
-    def ready(self, cancellation: CancelScope, patience: float = 0) -> ToolRegistry[Any] | None:
+    def ready(self, cancel_scope: CancelScope, patience: float = 0) -> ToolRegistry[Any] | None:
         return self.shelf
 
     def unavailable(self) -> CallFailedError:
@@ -47,9 +47,9 @@ class _Supply:
 
 
 class GatewayToolProxy:
-    def __init__(self, store: Store, running: ActiveCalls, lease: Callable[[], str]) -> None:
+    def __init__(self, store: Store, active_calls: ActiveCalls, lease: Callable[[], str]) -> None:
         self._store = store
-        self._running = running
+        self._active_calls = active_calls
         self._lease = lease
         self._shelves: dict[str, ToolRegistry[Any]] = {}
         """By digest, since many sessions have the same tools. The last one used comes last."""
@@ -72,16 +72,16 @@ class GatewayToolProxy:
                 del self._shelves[next(iter(self._shelves))]
         return [_Supply(shelf)]
 
-    def _run(self, name: str, _identity: str, call: ToolContext, arguments: Arguments) -> Any:
+    def _run(self, name: str, _identity: str, context: ToolContext, arguments: Arguments) -> Any:
         woken = threading.Event()
         with (
-            call.cancellation.child(call.profile.tools.gateway_timeout) as limit,
-            limit.listening(lambda _: woken.set()),
+            context.cancel_scope.child(context.profile.tools.gateway_timeout) as limit,
+            limit.on_cancel(lambda _: woken.set()),
             limit.aside(),
-            self._running.awaiting_answer(call.id, woken),
+            self._active_calls.awaiting_answer(context.id, woken),
         ):
             with reserve(3 * arguments["json"].size, limit):
-                progress = self._step(call.id, name, arguments["json"].read())
+                progress = self._step(context.id, name, arguments["json"].read())
             heard, give_up_at = None, time.monotonic() + TIMINGS.outage_timeout
             while progress is None or progress.state in LOOK_SECONDS:
                 if progress is not None and progress != heard:
@@ -92,30 +92,30 @@ class GatewayToolProxy:
                 woken.wait(min(LOOK_SECONDS[progress.state] if progress else 1, limit.remaining() or 0))
                 woken.clear()
                 withdraws = bool(limit.reason) or time.monotonic() >= give_up_at
-                progress = self._step(call.id, withdraws=withdraws) or (
+                progress = self._step(context.id, withdraws=withdraws) or (
                     Progress("lost") if withdraws else None
                 )
             if progress.state == "done":
-                return parse_if_small(self._outcome(call, progress), value_of)
+                return parse_if_small(self._outcome(context, progress), value_of)
             started = progress.state != "withdrawn"
             if progress.state != "lost" and time.monotonic() < give_up_at and not limit.reason:
-                limit.cancel(call.cancellation.reason or "requested")  # Redis has heard of a cancel first
+                limit.cancel(context.cancel_scope.reason or "requested")  # Redis has heard of a cancel first
             raise call_error(limit.reason, started=started) if limit.reason else _gone(started=started)
 
-    def _outcome(self, call: ToolContext, progress: Progress) -> Payload:
+    def _outcome(self, context: ToolContext, progress: Progress) -> Payload:
         if progress.outcome:
             return Payload(progress.outcome.encode())
 
         def fetch() -> Payload:
-            with reserve(3 * progress.outcome_bytes, call.cancellation):
-                return gateway_tools.take_outcome(self._store, call.id)
+            with reserve(3 * progress.outcome_bytes, context.cancel_scope):
+                return gateway_tools.take_outcome(self._store, context.id)
 
         try:
-            outcome = through_outages(fetch, lambda: not call.cancellation.reason)
+            outcome = through_outages(fetch, lambda: not context.cancel_scope.reason)
         except (BrokerUnavailableError, CallFailedError):
             outcome = Payload()
         if not outcome.size:
-            raise call_error(reason) if (reason := call.cancellation.reason) else _gone(started=True)
+            raise call_error(reason) if (reason := context.cancel_scope.reason) else _gone(started=True)
         return outcome
 
     def _step(self, call_id: str, *new: Any, withdraws: bool = False) -> Progress | None:

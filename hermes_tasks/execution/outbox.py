@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from hermes_tasks.common.text import well_formed
+from hermes_tasks.common.text import replace_surrogates
 from hermes_tasks.store.archive import output_data
 from hermes_tasks.store.calls import Report
 from hermes_tasks.store.packing import STREAMS
@@ -72,7 +72,7 @@ class Outbox:
             text = facts["text"]
             pieces = (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
             return all(self._add_output(facts["stream"], piece) for piece in pieces)
-        data = well_formed(json.dumps(facts, ensure_ascii=False))
+        data = replace_surrogates(json.dumps(facts, ensure_ascii=False))
         self._progress_bytes += len(data.encode())
         return self._progress_bytes <= MAX_PROGRESS_BYTES and self._append_event(kind, data)
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB
 from hermes_tasks.model.result import CallFailedError, Message, Proposal, Result
 from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.store.calls import Proposed
+from hermes_tasks.tools.context import ToolContext
 
 MAX_SHOWN_BYTES = 8 * MIB
 """Of all the texts and masked arguments that the result carries."""
@@ -41,8 +41,8 @@ class _Entry(NamedTuple):
 class Proposals:
     """Keeps them in one file while the program runs. `until_stored` is closed once the result is stored."""
 
-    def __init__(self, journal: CallRecorder, until_stored: ExitStack) -> None:
-        self._journal = journal
+    def __init__(self, recorder: CallRecorder, until_stored: ExitStack) -> None:
+        self._recorder = recorder
         self._until_stored = until_stored
         self._entries: list[_Entry] = []
         self._file = until_stored.enter_context(SpooledTemporaryFile(INLINE_BYTES))  # noqa: SIM115
@@ -71,20 +71,22 @@ class Proposals:
             self._entries.append(entry)
         return Result(status="proposed", value={"proposed": True, "id": call.call_id})
 
-    def attach(self, result: Result, call: ToolContext) -> Result:
+    def attach(self, result: Result, context: ToolContext) -> Result:
         if not self._entries:
             return result
         if result.status not in ("ok", "proposed"):
             notice = "The program did not succeed, so none of its calls is proposed."
             return result.model_copy(update={"notices": [*result.notices, notice]})
         size = 3 * self._argument_bytes + 12 * self._shown_bytes
-        never = CancelScope.never(call.cancellation.owner)  # the program has succeeded, whatever comes now
+        never = CancelScope.shielded(
+            context.cancel_scope.root_session
+        )  # the program has succeeded, whatever comes now
         self._until_stored.enter_context(reserve(size, never))
-        self._until_stored.callback(self._journal.proposed.clear)  # the journal can outlive the call
+        self._until_stored.callback(self._recorder.proposed.clear)  # the journal can outlive the call
         self._file.seek(0)
         shown = []
         for it in self._entries:
-            self._journal.proposed.append(
+            self._recorder.proposed.append(
                 Proposed(it.id, it.tool, self._file.read(it.arguments_size), it.binding)
             )
             shown.append(Proposal(id=it.id, tool=it.tool, **json.loads(self._file.read(it.shown_size))))

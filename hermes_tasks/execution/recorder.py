@@ -36,9 +36,9 @@ class AuditFlusher:
         for _ in range(SENDERS):
             threading.Thread(target=self._deliver, name="postman", daemon=True).start()
 
-    def visit(self, journal: "CallRecorder", at: float) -> None:
+    def visit(self, recorder: "CallRecorder", at: float) -> None:
         with self._changed:
-            heapq.heappush(self._due, (at, next(self._order), journal))
+            heapq.heappush(self._due, (at, next(self._order), recorder))
             self._changed.notify()
 
     def _deliver(self) -> None:
@@ -64,7 +64,7 @@ class CallRecorder:
     No command is held up for an outage. What it reports meanwhile is sent later.
     """
 
-    def __init__(self, store: Store, postman: AuditFlusher, call_id: str, lease: str) -> None:
+    def __init__(self, store: Store, flusher: AuditFlusher, call_id: str, lease: str) -> None:
         self.call_id = call_id
         self.lease = lease
         self.notices: list[str] = []
@@ -72,7 +72,7 @@ class CallRecorder:
         self.proposed: list[Proposed] = []
         """These two are stored with the result."""
         self._store = store
-        self._postman = postman
+        self._flusher = flusher
         self._outbox = Outbox()
         self._quiet_until = 0.0
         self._deliveries = 0
@@ -133,7 +133,7 @@ class CallRecorder:
             self._is_scheduled = True
             delay = min(self._deliveries * DELAY_PER_WRITE_SECONDS, LONGEST_DELAY_SECONDS)
             due = time.monotonic() + max(delay, SHORTEST_DELAY_SECONDS)
-            self._postman.visit(self, max(due, self._quiet_until))
+            self._flusher.visit(self, max(due, self._quiet_until))
 
     def _try_to_send(self) -> bool:
         if self._is_closed or time.monotonic() < self._quiet_until:

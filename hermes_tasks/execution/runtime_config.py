@@ -11,7 +11,6 @@ from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.snapshot import Snapshot
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.scope import Scope
@@ -20,6 +19,7 @@ from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.policy.review import Policy
 from hermes_tasks.store.calls import ClaimedSession
 from hermes_tasks.store.sessions import parse_selections
+from hermes_tasks.tools.context import ToolContext
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +49,10 @@ class SessionConfig:
 class LoadedConfig:
     """One snapshot, with all that is worked out from it. Nothing of it outlives a change."""
 
-    def __init__(self, snapshot: Snapshot, fixtures: WorkerServices) -> None:
+    def __init__(self, snapshot: Snapshot, services: WorkerServices) -> None:
         self.snapshot = snapshot
         self.offers = offers = {
-            name: offer_of(it, fixtures.built_in.values()) for name, it in snapshot.served.items()
+            name: offer_of(it, services.built_in.values()) for name, it in snapshot.served.items()
         }
         self._scope: Callable[[str, str, bool], Scope] = lru_cache(1024)(
             lambda profile, selections, gateway: offers[profile].scope(parse_selections(selections), gateway)
@@ -60,21 +60,21 @@ class LoadedConfig:
         served = snapshot.served
         self._policy: Callable[[str, str | None], Policy] = lru_cache(256)(
             lambda profile, cwd: Policy(
-                served[profile].overridden(cwd, None), fixtures.own_paths, fixtures.hooks
+                served[profile].overridden(cwd, None), services.own_paths, services.hooks
             )
         )
         self.masks = {
-            name: Masker({**fixtures.secrets, **it.secrets})
+            name: Masker({**services.secrets, **it.secrets})
             if it.profile.security.redact_secrets
             else NO_MASK
             for name, it in snapshot.served.items()
         }
-        mask_in_logs(fixtures.secrets, *(it.secrets for it in snapshot.served.values()))
+        mask_in_logs(services.secrets, *(it.secrets for it in snapshot.served.values()))
         for warning in snapshot.warnings:
             logger.warning("%s", warning)
-        fixtures.library.follow({name: it.profile for name, it in served.items()})
+        services.library.follow({name: it.profile for name, it in served.items()})
 
-    def terms(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
+    def config(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
         settings = self.settings(profile).overridden(session.cwd, session.image)
         policy = self._policy(profile, session.cwd)
         scope = self._scope(profile, selections, bool(session.gateway_tools))

@@ -12,13 +12,13 @@ from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, Unparsed, json_chunks
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.common.text import cut_middle, well_formed
-from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.common.text import cut_middle, replace_surrogates
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallError, CallFailedError, Result
 from hermes_tasks.offload.inline import checkpoint, turn
 from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+from hermes_tasks.tools.context import ToolContext
 
 MAX_RESULT_CHARS = 16 * 1024 * 1024
 MAX_RESULT_DEPTH = 150
@@ -50,23 +50,25 @@ class _Bounds(NamedTuple):
 
 
 def sanitize_result(
-    result: Result, call: ToolContext, *, is_whole: bool = False, is_exact: bool = False
+    result: Result, context: ToolContext, *, is_whole: bool = False, is_exact: bool = False
 ) -> Result:
     """With `is_whole` no text is cut. With `is_exact` only the error and the notices are masked.
 
     An `Unparsed` value is read here, and comes back `Encoded` if it is still large.
     """
-    longest = MAX_RESULT_CHARS if is_whole else longest_text(call)
-    bounds = _Bounds(call.mask, longest, call.notices[:MAX_NOTICES], is_exact)
+    longest = MAX_RESULT_CHARS if is_whole else longest_text(context)
+    bounds = _Bounds(context.mask, longest, context.notices[:MAX_NOTICES], is_exact)
     if not isinstance(answer := result.value, Unparsed):
-        with turn(call.cancellation) if len(str(answer)) > _TINY_CHARS else nullcontext():
+        with turn(context.cancel_scope) if len(str(answer)) > _TINY_CHARS else nullcontext():
             return _bounded(result, bounds)
     limits = Limits(1024 * MIB if answer.data.size > 4 * MIB else 512 * MIB, 60, 600)
     work, what = partial(_read_and_bound, answer, bounds), "The tool ran, but reading its result"
     try:
-        return run_in_child(work, call.cancellation, what, limits, is_small=answer.data.size <= _SMALL_BYTES)
+        return run_in_child(
+            work, context.cancel_scope, what, limits, is_small=answer.data.size <= _SMALL_BYTES
+        )
     except CallFailedError as error:
-        reason = call.cancellation.reason
+        reason = context.cancel_scope.reason
         return _bounded((call_error(reason) if reason else error).result(), bounds)
 
 
@@ -103,7 +105,7 @@ def parsed_for_hooks(result: Result, owner: str) -> Iterator[Result]:
         )
         raise CallFailedError("limit_exceeded", message, limit="result", started=True)
     size = 9 * value.json.size + value.value_count * _BYTES_PER_VALUE
-    with reserve(size, CancelScope.never(owner)):  # hooks see the result of a cancelled call too
+    with reserve(size, CancelScope.shielded(owner)):  # hooks see the result of a cancelled call too
         yield result.model_copy(update={"value": json.loads(value.json.text())})
 
 
@@ -137,12 +139,12 @@ def _too_large() -> Result:
     return CallFailedError("limit_exceeded", message, limit="result").result()
 
 
-def longest_text(call: ToolContext) -> int:
-    return max(call.profile.tool_output.max_bytes, call.profile.file_read_max_chars) + _SLACK_CHARS
+def longest_text(context: ToolContext) -> int:
+    return max(context.profile.tool_output.max_bytes, context.profile.file_read_max_chars) + _SLACK_CHARS
 
 
 def _message(text: str) -> str:
-    return well_formed(cut_middle(text, MAX_MESSAGE_CHARS))
+    return replace_surrogates(cut_middle(text, MAX_MESSAGE_CHARS))
 
 
 class _Cutter:
@@ -173,19 +175,19 @@ class _Cutter:
 
     def _text(self, text: str) -> str:
         text = self.mask(text)
-        self.has_masks = self.has_masks or self.mask.finds_a_mask_in(text)
+        self.has_masks = self.has_masks or self.mask.contains_secret_mask(text)
         if len(text) > self._longest:
             self.has_cut, text = True, cut_middle(text, self._longest)
         self._room -= len(text)
-        return well_formed(text)
+        return replace_surrogates(text)
 
     def _blob(self, block: dict[str, Any], key: str) -> str | None:
         """An image or the like, which a cut would spoil, as would a mask for what only looks like a token."""
         data = block[key]
         is_blob = key == "blob" or block.get("type") in ("image", "audio")
-        if not (is_blob and isinstance(data, str) and _BASE64.fullmatch(data)) or self.mask.knows_any_in(
-            data
-        ):
+        if not (
+            is_blob and isinstance(data, str) and _BASE64.fullmatch(data)
+        ) or self.mask.contains_known_secret(data):
             return None
         self._room -= len(data)
         if self._room < 0:

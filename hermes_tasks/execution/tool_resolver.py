@@ -8,11 +8,11 @@ from hermes_tasks.catalog.embeddings import EmbeddingCache
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.catalog.view import ToolProvider, View
 from hermes_tasks.common.text import shorten, suggest
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.toolsets import BRIDGE, PROGRAMS, RESERVED
 from hermes_tasks.policy.scope import Reach, reach
+from hermes_tasks.tools.context import ToolContext
 
 
 class ToolResolver:
@@ -20,30 +20,32 @@ class ToolResolver:
         self,
         built_in: Mapping[str, Tool[ToolContext]],
         supplies: Callable[[], Sequence[ToolProvider]],
-        terms_now: Callable[[], SessionConfig],
+        current_config: Callable[[], SessionConfig],
         meanings: EmbeddingCache,
     ) -> None:
         self._built_in = built_in
         self._supplies = supplies
-        self._terms_now = terms_now
+        self._current_config = current_config
         self._meanings = meanings
 
-    def tool(self, call: ToolContext, name: str, terms: SessionConfig, allowed: Reach) -> Tool[ToolContext]:
+    def tool(
+        self, context: ToolContext, name: str, config: SessionConfig, allowed: Reach
+    ) -> Tool[ToolContext]:
         """A tool that is out of scope looks like one that does not exist."""
         if name in allowed.built_in:
             return self._built_in[name]
-        if name in terms.scope.unavailable:
-            lack = self._built_in[name].lacks(terms.settings.profile)
+        if name in config.scope.unavailable:
+            lack = self._built_in[name].lacks(config.settings.profile)
             raise CallFailedError("tool_unavailable", f"{name} is not available. {lack}", started=False)
-        known = [it for it in allowed.built_in if it not in BRIDGE or it in terms.scope.tools]
+        known = [it for it in allowed.built_in if it not in BRIDGE or it in config.scope.tools]
         advice = suggest(name, known) if known else "It has no tools at all."
-        if name in (*PROGRAMS, *BRIDGE) and name in terms.scope.tools:
+        if name in (*PROGRAMS, *BRIDGE) and name in config.scope.tools:
             advice = "It cannot be reached from here: no program can be started, and these tools do not nest."
-        if allowed.has_deferred and terms.scope.sources and name not in RESERVED:
-            view = self._view(call, terms)
+        if allowed.has_deferred and config.scope.sources and name not in RESERVED:
+            view = self._view(context, config)
             if (
                 tool := view.find_in_namespace(name)
-                if call.made_by == "javascript" and "." in name
+                if context.made_by == "javascript" and "." in name
                 else view.find(name)
             ):
                 return tool
@@ -51,18 +53,18 @@ class ToolResolver:
             advice = (
                 f"Did you mean {' or '.join(map(repr, near))}?" if near else "Use tool_search to find one."
             )
-            call.notices.extend(_left_out(view))
+            context.notices.extend(_left_out(view))
         raise CallFailedError("unknown_tool", f"This session has no tool '{shorten(name)}'. {advice}")
 
     def names(self) -> list[str]:
-        scope = self._terms_now().scope
+        scope = self._current_config().scope
         return [*(it for it in scope.tools if it not in PROGRAMS), *(it.namespace for it in scope.sources)]
 
-    def search(self, call: ToolContext, query: str, limit: int) -> dict[str, Any]:
-        terms = self._terms_now()
-        view, settings = self._view(call, terms), terms.settings.profile.tools.tool_search
+    def search(self, context: ToolContext, query: str, limit: int) -> dict[str, Any]:
+        config = self._current_config()
+        view, settings = self._view(context, config), config.settings.profile.tools.tool_search
         shelves = view.shelves()
-        call.notices.extend(_left_out(view))
+        context.notices.extend(_left_out(view))
         counts = view.counts(shelves)
         value = {"query": query, "total_available": sum(counts), "matches": []}
         if not query:
@@ -70,23 +72,23 @@ class ToolResolver:
         embedder = None
         if settings.semantic and shelves:
             embedder = self._meanings.embedder(
-                settings.model, [it.index for it in shelves], call.cancellation
+                settings.model, [it.index for it in shelves], context.cancel_scope
             )
-            call.notices.extend(
+            context.notices.extend(
                 ["Semantic search is not ready, so only keywords were used."] * (not embedder)
             )
         found = view.search(shelves, query, limit, embedder)
-        if query in reach(terms.scope, call.made_by, is_bridged=True).built_in:
+        if query in reach(config.scope, context.made_by, is_bridged=True).built_in:
             found = [self._built_in[query], *found][:limit]
         return value | {"matches": list(map(entries.match, found))}
 
-    def describe(self, call: ToolContext, name: str, form: str) -> dict[str, Any]:
-        terms = self._terms_now()
-        allowed = reach(terms.scope, call.made_by, is_bridged=call.made_by == "python")
-        return entries.description(self.tool(call, name, terms, allowed), form)
+    def describe(self, context: ToolContext, name: str, form: str) -> dict[str, Any]:
+        config = self._current_config()
+        allowed = reach(config.scope, context.made_by, is_bridged=context.made_by == "python")
+        return entries.description(self.tool(context, name, config, allowed), form)
 
-    def _view(self, call: ToolContext, terms: SessionConfig) -> View:
-        return View(self._supplies(), terms.scope, call.cancellation)
+    def _view(self, context: ToolContext, config: SessionConfig) -> View:
+        return View(self._supplies(), config.scope, context.cancel_scope)
 
 
 def _left_out(view: View) -> list[str]:

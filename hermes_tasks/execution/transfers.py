@@ -11,7 +11,6 @@ from pydantic import Field
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.guest_connection import Channel, Frame
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.replies import Packed, ProtocolError, read_as
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.sanitize import sanitize_result
@@ -20,6 +19,7 @@ from hermes_tasks.model.result import CallFailedError, Message, Result
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.transfer_channel import BEAT_SECONDS, TransferChannel
+from hermes_tasks.tools.context import ToolContext
 
 MAX_SILENT_BEATS = 15
 UNHEARD_BEAT = 4
@@ -40,38 +40,38 @@ class _Done(Message):
 
 
 def transfer(
-    store: Store, claimed: ClaimedCall, call: ToolContext, journal: CallRecorder, *, plan_mode: bool
+    store: Store, claimed: ClaimedCall, context: ToolContext, recorder: CallRecorder, *, plan_mode: bool
 ) -> Result:
     """It is the gateway's act and not a model's, so it passes no gate. Its paths come percent-encoded."""
     asked = {key: unquote(it, errors="surrogateescape") for key, it in json.loads(claimed.arguments).items()}
     is_refused = plan_mode and claimed.operation == "upload"
-    journal.ending = facts = {
-        "id": call.id,
+    recorder.ending = facts = {
+        "id": context.id,
         "tool": claimed.tool,
-        "summary": shorten(call.mask(f"{asked['source']} -> {asked['destination']}"), 300),
-        "backend": call.profile.terminal.backend,
+        "summary": shorten(context.mask(f"{asked['source']} -> {asked['destination']}"), 300),
+        "backend": context.profile.terminal.backend,
         "decision": "deny" if is_refused else "allow",
     }
-    journal.note({**facts}, at_once=True)
+    recorder.note({**facts}, at_once=True)
     path = asked["destination" if claimed.operation == "upload" else "source"]
     try:
         if is_refused:
             raise CallFailedError("blocked", _PLAN_MODE, started=False)
-        with call.cancellation.child() as limit, closing(_Relay(store, call, limit)) as relay:
-            done = relay.run(claimed.operation, {"path": path, "name": asked["name"], "fence": call.fence})
+        with context.cancel_scope.child() as limit, closing(_Relay(store, context, limit)) as relay:
+            done = relay.run(claimed.operation, {"path": path, "name": asked["name"], "fence": context.fence})
         copy = quote(str(done.path).encode(errors="surrogateescape"))
         result = Result(status="ok", value={"path": copy, "skipped": done.skipped})
     except CallFailedError as error:
         result = error.result()
     if result.status == "denied":
         facts["decision"] = "deny"
-    return sanitize_result(result, call)
+    return sanitize_result(result, context)
 
 
 class _Relay:
-    def __init__(self, store: Store, call: ToolContext, limit: CancelScope) -> None:
+    def __init__(self, store: Store, context: ToolContext, limit: CancelScope) -> None:
         self._store = store
-        self._call = call
+        self._context = context
         self._limit = limit
         self._conduit: TransferChannel | None = None
         self._failure: CallFailedError | None = None
@@ -80,7 +80,7 @@ class _Relay:
 
     def run(self, operation: str, arguments: dict[str, Any]) -> _Done:
         try:
-            return self._call.request(
+            return self._context.request(
                 operation, arguments, _Done, until=self._limit, listener=self._from_guest
             )
         except CallFailedError as error:
@@ -94,7 +94,7 @@ class _Relay:
         moved, conduit = read_as(_Moved, message), self._conduit
         if conduit is None:  # its first message only says that it is ready
             self._channel = channel
-            self._conduit = TransferChannel(self._store.address, self._call.id, "worker")
+            self._conduit = TransferChannel(self._store.address, self._context.id, "worker")
             self._conduit.open(self._from_client, self._on_beat)
         elif (moved.data or moved.taken > conduit.taken) and not self._limit.reason:
             if moved.taken > conduit.received or conduit.sent - conduit.taken_there >= WINDOW:
@@ -111,7 +111,7 @@ class _Relay:
 
     def _on_beat(self, conduit: TransferChannel, is_heard: bool) -> None:
         self._silent_beats += UNHEARD_BEAT if conduit.has_met and not is_heard else 1
-        position, patience = conduit.taken + conduit.taken_there, self._call.profile.terminal.timeout
+        position, patience = conduit.taken + conduit.taken_there, self._context.profile.terminal.timeout
         self._still_beats = self._still_beats + 1 if position == self._position else 0
         self._position = position
         if self._silent_beats > MAX_SILENT_BEATS:

@@ -11,8 +11,8 @@ from typing import Any
 from hermes_tasks.catalog.schema import Checked, Schema, TooCostlyError
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
-from hermes_tasks.masking.masker import Masker, holds_a_mask
-from hermes_tasks.masking.secret_assignments import assigned_secrets
+from hermes_tasks.masking.masker import Masker, contains_mask
+from hermes_tasks.masking.secret_assignments import find_assigned_secrets
 from hermes_tasks.model.arguments import decode_arguments, encode_arguments, has_more_values
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
@@ -52,13 +52,13 @@ class Examined:
     payloads: dict[str, Payload] = field(default_factory=dict)
 
 
-def examine(text: str | Payload, expected: Expected, cancellation: CancelScope) -> Examined:
+def examine(text: str | Payload, expected: Expected, cancel_scope: CancelScope) -> Examined:
     if len(text) <= INLINE_BYTES:
         cheaply = partial(_examine, text, expected, only_if_cheap=True)
         with suppress(TooCostlyError, inline.NotInlineError):
-            return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancellation)
+            return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancel_scope)
     work = partial(_examine_in_child, text, expected)
-    return run_in_child(work, cancellation, "Checking the arguments", limits_for(len(text)))
+    return run_in_child(work, cancel_scope, "Checking the arguments", limits_for(len(text)))
 
 
 def _examine_in_child(text: str | Payload, expected: Expected) -> Examined:
@@ -68,7 +68,7 @@ def _examine_in_child(text: str | Payload, expected: Expected) -> Examined:
 
 def _examine(text: str | Payload, expected: Expected, *, only_if_cheap: bool) -> Examined:
     given = decode_arguments(_decoded(text))
-    mask = expected.mask.also_masking(assigned_secrets)
+    mask = expected.mask.also_masking(find_assigned_secrets)
     summary = descriptions.summarise(given, mask, is_built_in=expected.is_built_in)
     try:
         checked = expected.schema.check(given, only_if_cheap=only_if_cheap) if expected.schema else Checked()
@@ -95,7 +95,7 @@ def _as_payloads(summary: str, checked: Checked, expected: Expected) -> Examined
         return found
     return replace(
         found,
-        may_hold_mask=holds_a_mask(arguments),
+        may_hold_mask=contains_mask(arguments),
         as_json=as_json(arguments),
         payloads={
             name: Payload((it if isinstance(it, str) else encode_arguments(it)).encode())

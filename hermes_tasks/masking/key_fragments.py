@@ -12,7 +12,7 @@ MAX_KEY_LINES = 250
 MAX_PREFIX_CHARS = 240
 # Random base64 has about 26 letters of each case in a line. Paths, names and hexadecimal digests have fewer.
 MIN_LETTERS_OF_EACH_CASE = 14
-Stretch = tuple[int, int]
+LineSpan = tuple[int, int]
 
 _BASE64 = "A-Za-z0-9+/"
 _TO_ONE_LETTER = bytes.maketrans(f"{string.ascii_letters}{string.digits}+/".encode(), b"a" * 64)
@@ -36,40 +36,40 @@ _ARMOR = re.compile(r"-----(BEGIN|END) ")
 _HEADER_CHARS = 400
 
 
-def fragment_lines(text: str) -> Iterator[Stretch]:
+def find_fragment_lines(text: str) -> Iterator[LineSpan]:
     """Yields the start and end of each such line's base64.
 
     A lone line of PEM's width counts only as one of grep's rows, since a random token looks the same.
     """
-    for run in _runs(text):
+    for run in _find_runs(text):
         (first, first_end), last_end = run[0], run[-1][1]
-        is_distinct = len(run) > 1 or first_end - first == OPENSSH_WIDTH or _is_row(text, first)
+        is_distinct = len(run) > 1 or first_end - first == OPENSSH_WIDTH or _is_grep_row(text, first)
         if is_distinct and len(run) <= MAX_KEY_LINES and not _has_armor(text, first, last_end):
             yield from run
-            if (last := _LAST_LINE.match(text, last_end)) and _prefix(text, last.start(1)):
+            if (last := _LAST_LINE.match(text, last_end)) and _match_prefix(text, last.start(1)):
                 yield last.span(1)
 
 
 def start_of_unfinished(text: str) -> int:
     """Returns where such a line may begin that goes on past the end of `text`, or else that end."""
     tail_start = max(0, len(text) - 3 * (MAX_PREFIX_CHARS + OPENSSH_WIDTH))
-    for run in _runs(tail := text[tail_start:]):
+    for run in _find_runs(tail := text[tail_start:]):
         start, end = run[-1]
         if end == len(tail):
             return tail_start + start
-        if (line := _UNFINISHED_LINE.match(tail, end)) and _prefix(tail, line.start(1)):
+        if (line := _UNFINISHED_LINE.match(tail, end)) and _match_prefix(tail, line.start(1)):
             return tail_start + line.start(1)
     return len(text)
 
 
-def _runs(text: str) -> Iterator[list[Stretch]]:
+def _find_runs(text: str) -> Iterator[list[LineSpan]]:
     """Yields each series of adjacent lines of one width, if any of them looks random."""
     if b"a" * PEM_WIDTH not in text.encode("ascii", "replace").translate(_TO_ONE_LETTER):
         return
-    runs: list[list[Stretch]] = []
+    runs: list[list[LineSpan]] = []
     for line in _FULL_LINE.finditer(text):
         start, end = line.span(1)
-        if _prefix(text, start):
+        if _match_prefix(text, start):
             before = runs[-1][-1] if runs else (0, 0)
             if before[1] - before[0] == end - start and text.count("\n", before[1], start) == 1:
                 runs[-1].append((start, end))
@@ -78,13 +78,13 @@ def _runs(text: str) -> Iterator[list[Stretch]]:
     yield from (run for run in runs if any(_looks_random(text[start:end]) for start, end in run))
 
 
-def _prefix(text: str, start: int) -> re.Match[str] | None:
+def _match_prefix(text: str, start: int) -> re.Match[str] | None:
     before = text[max(0, start - MAX_PREFIX_CHARS) : start]
     return _PREFIX.fullmatch(before.rpartition("\n")[2])
 
 
-def _is_row(text: str, start: int) -> bool:
-    return bool((prefix := _prefix(text, start)) and prefix["row"])
+def _is_grep_row(text: str, start: int) -> bool:
+    return bool((prefix := _match_prefix(text, start)) and prefix["row"])
 
 
 def _looks_random(line: str) -> bool:

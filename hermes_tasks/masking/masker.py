@@ -11,30 +11,30 @@ from itertools import islice
 from typing import NamedTuple
 
 from hermes_tasks.masking import key_fragments
-from hermes_tasks.masking.secret_index import SecretIndex, Span, as_bytes, extended
+from hermes_tasks.masking.secret_index import SecretIndex, Span, as_bytes, extend_index
 
-LONGEST_HELD_BACK = 16_384
-MOST_REMEMBERED = 1000
-MOST_REMEMBERED_CHARS = 128 * 1024
+MAX_HELD_BACK_CHARS = 16_384
+MAX_REMEMBERED = 1000
+MAX_REMEMBERED_CHARS = 128 * 1024
 _CONTEXT_CHARS = 256
 _MARK = "redacted-secret:"
 # Loose about the brackets and the tag, so that a mask which was escaped or miscopied is noticed too.
 _MASK = re.compile(rf"\[?{_MARK}(?P<name>\w++)(?P<tag>:[0-9a-f]++)?\]?")
 _LINE = re.compile(r"\S[^\r\n]*")
 _KNOWN_BY_CONTEXT = ("password", "private_key")
-_adding = threading.Lock()
+_update_lock = threading.Lock()
 # So that a masker can go to a child process, which builds the automaton again.
 copyreg.pickle(SecretIndex, lambda it: (partial(SecretIndex, has_shapes=it.has_shapes), (it.secrets,)))
 
 
-class Learned(NamedTuple):
+class LearnedSecrets(NamedTuple):
     """What a masker knows, for a child process's copy to hand back."""
 
     secrets: dict[str, str]
     plain: set[str]
 
 
-class HeldBack(NamedTuple):
+class StreamState(NamedTuple):
     """The end of a stream so far. Its first `sent` characters have gone out, and are only context."""
 
     text: str = ""
@@ -45,9 +45,9 @@ class UnknownMaskError(ValueError):
     """A text quotes a mask whose secret is not at hand. The argument is that mask."""
 
 
-def holds_a_mask(value: object) -> bool:
+def contains_mask(value: object) -> bool:
     """Whether a text, or any text in a JSON value, has anything in the form of a mask."""
-    return any(_like_masks(value))
+    return any(_find_mask_lookalikes(value))
 
 
 class Masker:
@@ -89,21 +89,21 @@ class Masker:
 
     def for_program(self) -> "Masker":
         """Returns a masker that changes no text, and has this one remember the secrets in it."""
-        return _ForProgram(self)
+        return _PassThroughMasker(self)
 
     def add(self, secrets: Mapping[str, str]) -> None:
         """Masks these values too from now on, even in streams that have begun. Copies are not affected."""
         if not secrets.keys() <= self._index.secrets.keys():
-            with _adding:
-                self._index = extended(self._index, tuple(secrets.items()))
+            with _update_lock:
+                self._index = extend_index(self._index, tuple(secrets.items()))
 
-    def learned(self) -> Learned:
-        return Learned(self._unindexed | self._index.secrets, self._plain)
+    def learned(self) -> LearnedSecrets:
+        return LearnedSecrets(self._unindexed | self._index.secrets, self._plain)
 
-    def absorb(self, learned: Learned) -> None:
+    def absorb(self, learned: LearnedSecrets) -> None:
         """Takes over what a copy of this masker has learned in a child process."""
         self._keep(learned.secrets)
-        self._plain.update(islice(learned.plain - self._plain, max(0, MOST_REMEMBERED - len(self._plain))))
+        self._plain.update(islice(learned.plain - self._plain, max(0, MAX_REMEMBERED - len(self._plain))))
 
     def remember(self, text: str, *, is_output: bool = False) -> None:
         """Takes note of a text that a program gets unmasked.
@@ -113,21 +113,21 @@ class Masker:
         if spans := self._indexed_secrets_in(text, is_output=is_output):
             self._keep({text[start:end]: name for start, end, name in spans if name in _KNOWN_BY_CONTEXT})
         if _MARK in text:
-            room = max(0, MOST_REMEMBERED - len(self._plain))
-            self._plain.update(list({it[0] for it in _like_masks(text) if len(it[0]) < 200})[:room])
+            room = max(0, MAX_REMEMBERED - len(self._plain))
+            self._plain.update(list({it[0] for it in _find_mask_lookalikes(text) if len(it[0]) < 200})[:room])
 
     def unmask(self, text: str, original: str) -> str:
         """Replaces each mask in `text` with the secret that it stands for in `original`.
 
         Raises `UnknownMaskError` for any other mask, unless `original` holds it as plain text.
         """
-        if not (quoted := {it[0]: it["name"] for it in _like_masks(text) if self._is_mask(it)}):
+        if not (quoted := {it[0]: it["name"] for it in _find_mask_lookalikes(text) if self._is_mask(it)}):
             return text
         secrets: dict[str, set[str]] = {}
         for start, end, name in self._secrets_in(original):
             for line in _LINE.findall(original, start, end):
                 secrets.setdefault(self._mask(name, line), set()).add(line)
-        plain = self._plain | {it[0] for it in _like_masks(original)}
+        plain = self._plain | {it[0] for it in _find_mask_lookalikes(original)}
         for mask in quoted:
             if len(secrets[mask]) > 1 if mask in secrets else mask not in plain:
                 raise UnknownMaskError(mask)
@@ -136,11 +136,11 @@ class Masker:
         self.add({value: quoted[mask] for mask, value in values.items() if quoted[mask] in _KNOWN_BY_CONTEXT})
         return _MASK.sub(lambda it: values.get(it[0], it[0]), text)
 
-    def finds_a_mask_in(self, value: object) -> bool:
+    def contains_secret_mask(self, value: object) -> bool:
         """Whether a text, or any text in a JSON value, has a mask that may stand for a secret."""
-        return any(self._is_mask(it) and it[0] not in self._plain for it in _like_masks(value))
+        return any(self._is_mask(it) and it[0] not in self._plain for it in _find_mask_lookalikes(value))
 
-    def knows_any_in(self, text: str) -> bool:
+    def contains_known_secret(self, text: str) -> bool:
         """Whether a configured secret is in it."""
         self._index_remembered()
         return self._index.has_known_value(text)
@@ -151,44 +151,44 @@ class Masker:
         What may be the start of a secret waits for its rest. A token's prefix is no secret, so it does not
         wait, and is only remembered.
         """
-        held = HeldBack()
+        held = StreamState()
 
         def take(piece: str, is_last: bool) -> str:
             nonlocal held
-            masked, held = self.next_piece(held, piece, is_last=is_last)
+            masked, held = self.mask_chunk(held, piece, is_last=is_last)
             return masked
 
         return take
 
-    def next_piece(self, held: HeldBack, piece: str, *, is_last: bool) -> tuple[str, HeldBack]:
+    def mask_chunk(self, held: StreamState, piece: str, *, is_last: bool) -> tuple[str, StreamState]:
         """Takes one step of `stream`, and returns its text and what the next step needs."""
         text, start = held.text + piece, held.sent
         spans = self._secrets_in(text, is_output=True)
         end = len(text) if is_last else max(start, self._settled(text, spans))
-        held = HeldBack(text[max(0, end - _CONTEXT_CHARS) :], min(end, _CONTEXT_CHARS))
+        held = StreamState(text[max(0, end - _CONTEXT_CHARS) :], min(end, _CONTEXT_CHARS))
         return self._masked(text, spans, start, end) if end > start else "", held
 
     def _keep(self, found: Mapping[str, str]) -> None:
         """Like `add`, for secrets whose number and length a model controls."""
-        with _adding:
+        with _update_lock:
             known, kept = self._index.secrets, dict(self._unindexed)
             for value, name in found.items():
                 chars = self._remembered_chars + len(value)
-                has_room = len(known) + len(kept) < MOST_REMEMBERED and chars <= MOST_REMEMBERED_CHARS
+                has_room = len(known) + len(kept) < MAX_REMEMBERED and chars <= MAX_REMEMBERED_CHARS
                 if has_room and value not in known and value not in kept:
                     kept[value], self._remembered_chars = name, chars
             self._unindexed = kept
 
     def _index_remembered(self) -> None:
         if self._unindexed:
-            with _adding:
+            with _update_lock:
                 if self._unindexed:
                     secrets = self._unindexed | self._index.secrets
                     self._index = SecretIndex(secrets, has_shapes=self._index.has_shapes)
                     self._unindexed = {}
 
     def _settled(self, text: str, spans: list[Span]) -> int:
-        earliest = max(0, len(text) - LONGEST_HELD_BACK)
+        earliest = max(0, len(text) - MAX_HELD_BACK_CHARS)
         end = self._index.start_of_unfinished(text, earliest)
         if self._index.has_shapes:
             end = min(end, key_fragments.start_of_unfinished(text))
@@ -203,7 +203,7 @@ class Masker:
         return self._indexed_secrets_in(text, is_output=is_output)
 
     def _indexed_secrets_in(self, text: str, *, is_output: bool = False) -> list[Span]:
-        lines = key_fragments.fragment_lines(text) if is_output and self._index.has_shapes else ()
+        lines = key_fragments.find_fragment_lines(text) if is_output and self._index.has_shapes else ()
         fragments = [(start, end, "private_key") for start, end in lines]
         if not (self._find_more or self._index.has_cue(text)):
             return fragments
@@ -211,7 +211,7 @@ class Masker:
         if _MARK in text:
             text = _MASK.sub(lambda it: '"' * len(it[0]) if self._is_mask(it) else it[0], text)
         more = self._find_more(text) if self._find_more else ()
-        return _joined([*self._index.find(text), *more, *fragments])
+        return _merge_spans([*self._index.find(text), *more, *fragments])
 
     def _is_mask(self, found: re.Match[str]) -> bool:
         """Says no to text that only looks like one, such as `[redacted-secret:NAME]` in a manual."""
@@ -234,7 +234,7 @@ class Masker:
         return f"[{_MARK}{name}:{tag}]"
 
 
-class _NoMask(Masker):
+class _NullMasker(Masker):
     def add(self, secrets: Mapping[str, str]) -> None:
         pass
 
@@ -251,10 +251,10 @@ class _NoMask(Masker):
         return False
 
 
-NO_MASK: Masker = _NoMask({}, shapes=False)
+NO_MASK: Masker = _NullMasker({}, shapes=False)
 
 
-class _ForProgram(_NoMask):
+class _PassThroughMasker(_NullMasker):
     def __init__(self, outgoing: Masker) -> None:
         vars(self).update(vars(NO_MASK))
         self._outgoing = outgoing
@@ -273,22 +273,22 @@ class _ForProgram(_NoMask):
     def unmask(self, text: str, original: str) -> str:
         return self._outgoing.unmask(text, original)
 
-    def learned(self) -> Learned:
+    def learned(self) -> LearnedSecrets:
         return self._outgoing.learned()
 
-    def absorb(self, learned: Learned) -> None:
+    def absorb(self, learned: LearnedSecrets) -> None:
         self._outgoing.absorb(learned)
 
 
-def _like_masks(value: object) -> Iterator[re.Match[str]]:
+def _find_mask_lookalikes(value: object) -> Iterator[re.Match[str]]:
     if isinstance(value, str) and _MARK in value:
         yield from _MASK.finditer(value)
     elif isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _like_masks(item)
+            yield from _find_mask_lookalikes(item)
 
 
-def _joined(spans: Iterable[Span]) -> list[Span]:
+def _merge_spans(spans: Iterable[Span]) -> list[Span]:
     joined: list[Span] = []
     for start, end, name in sorted(spans, key=lambda it: (it[0], -it[1])):
         if not joined or start >= joined[-1][1]:

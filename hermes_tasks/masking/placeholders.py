@@ -26,15 +26,15 @@ _TEMPLATE = re.compile(
 )
 _VARIABLE = re.compile(r"(?::|\\?\$(?:env:)?|\+(?=.*\+$))([A-Z_][A-Z\d_]*|[A-Za-z_](?:[A-Za-z_.]|->)*\d?)\+?")
 _ENCODED_TEMPLATE = re.compile(r"\$?[<{]+[A-Za-z_ -]+[>}]+")
-_SAYS_SO = re.compile(r"(?i)example|placeholder|redacted|x{8}|0{16}")
+_DUMMY_MARKER = re.compile(r"(?i)example|placeholder|redacted|x{8}|0{16}")
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PLAIN_PART = re.compile(r"[A-Za-z]*+\d{0,8}|[a-z\d]{1,5}|[A-Z\d]{1,5}")
-_NO_WORD = re.compile(r"(?i)[^aeiouy]{5}|[jqvwxz][^aeiouyhlnprst]|[^aeioubcdnrs][jqxz]")
-_HUMP = re.compile(r"[a-z][A-Z]|[A-Z]{2}[a-z]")
+_UNPRONOUNCEABLE = re.compile(r"(?i)[^aeiouy]{5}|[jqvwxz][^aeiouyhlnprst]|[^aeioubcdnrs][jqxz]")
+_CAMEL_CASE = re.compile(r"[a-z][A-Z]|[A-Z]{2}[a-z]")
 _VOWEL = re.compile(r"(?i)[aeiouy]")
 _URL_HOST = re.compile(r"(?<=[/@])[\w.:-]{1,300}+(?=[/?]|$)")
 _URL_PART = re.compile(r"[A-Za-z\d_-]{16,200}")
-_LONGEST_NAME = 200
+_MAX_NAME_CHARS = 200
 
 
 def is_dummy_word(value: str) -> bool:
@@ -51,18 +51,18 @@ def is_placeholder_password(password: str, user: str) -> bool:
     if any(it.fullmatch(text.strip("[]")) for it in (_DUMMY, _DESCRIPTION, _FILLER)):
         return True
     if variable := _VARIABLE.fullmatch(password):
-        return not _HUMP.search(variable[1]) or _is_name(variable[1].replace(">", ""))
+        return not _CAMEL_CASE.search(variable[1]) or _is_name(variable[1].replace(">", ""))
     rest, count = _TEMPLATE.subn("", text if _ENCODED_TEMPLATE.fullmatch(text) else password)
     return bool(count and re.fullmatch(r"[-_:.]*+[a-z]*+[-_:.]*+", rest))
 
 
 def is_dummy_token(body: str) -> bool:
     """`body` is what follows the token's prefix."""
-    return len(body) <= _LONGEST_NAME and (bool(_SAYS_SO.search(body)) or _counts_up(body))
+    return len(body) <= _MAX_NAME_CHARS and (bool(_DUMMY_MARKER.search(body)) or _is_ascending(body))
 
 
 def is_dummy_or_name(body: str) -> bool:
-    return is_dummy_token(body) or (len(body) <= _LONGEST_NAME and _is_name(body))
+    return is_dummy_token(body) or (len(body) <= _MAX_NAME_CHARS and _is_name(body))
 
 
 def looks_random(value: str) -> bool:
@@ -70,7 +70,7 @@ def looks_random(value: str) -> bool:
     if "://" in value:  # a host's name may be random, and is no secret
         parts = _URL_PART.findall(_URL_HOST.sub("", value, count=1))
     else:
-        parts = [re.sub(r"[^A-Za-z\d]+", "-", value)[:_LONGEST_NAME]] if len(value) >= 8 else []
+        parts = [re.sub(r"[^A-Za-z\d]+", "-", value)[:_MAX_NAME_CHARS]] if len(value) >= 8 else []
     return any(len(it) >= 16 if it.isdigit() else not _is_name(it) for it in parts)
 
 
@@ -83,7 +83,7 @@ def is_example_jwt(payload: str) -> bool:
     return isinstance(claims, dict) and claims.keys() <= {"some", "hello", "foo", "test", "example", "dummy"}
 
 
-def _counts_up(body: str) -> bool:
+def _is_ascending(body: str) -> bool:
     """As `1234567890abcdef` does."""
     steps = [ord(second) - ord(first) for first, second in pairwise(body.lower())]
     return steps.count(1) >= 0.65 * len(steps)
@@ -96,11 +96,11 @@ def _is_name(body: str) -> bool:
         return False
     pieces = _PIECE.findall(body)
     words, letters = list(filter(_is_word, pieces)), len("".join(pieces))
-    if _HUMP.search(body):  # random letters of both cases fall into short words by chance
+    if _CAMEL_CASE.search(body):  # random letters of both cases fall into short words by chance
         return sum(len(it) for it in words if not it.isupper()) >= 0.9 * letters
     return bool(words) and len("".join(words)) >= 0.6 * letters
 
 
 def _is_word(piece: str) -> bool:
-    is_sayable = len(piece) <= 5 * len(_VOWEL.findall(piece)) and not _NO_WORD.search(piece)
+    is_sayable = len(piece) <= 5 * len(_VOWEL.findall(piece)) and not _UNPRONOUNCEABLE.search(piece)
     return (3 <= len(piece) <= 15 and is_sayable) or piece in ("By", "Id", "In", "Is", "Of", "On", "To")

@@ -39,7 +39,7 @@ UNFINISHED = re.compile(
 )
 
 
-def key_lines(text: str) -> Iterator[tuple[int, int]]:
+def find_key_lines(text: str) -> Iterator[tuple[int, int]]:
     """Yields the start and end of each stretch of a key's base64."""
     position = 0
     while start := _START.search(text, position):
@@ -54,13 +54,13 @@ def key_lines(text: str) -> Iterator[tuple[int, int]]:
             spans.append(line.span(1))
         is_key = start["begin"] or (ending and ending[3])
         if is_key and not any("x" * 16 in text[first:last].lower() for first, last in spans):
-            yield from _joined(text, spans)
+            yield from _merge_adjacent(text, spans)
     for line in _LAST_LINE_ALONE.finditer(text):
         if not _WORD.fullmatch(line[1]):
             yield line.span(1)
 
 
-def _joined(text: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _merge_adjacent(text: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Joins lines with only a break between them, so that a key in a JSON string has one mask."""
     joined: list[tuple[int, int]] = []
     for start, end in spans:

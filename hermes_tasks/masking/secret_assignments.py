@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from hermes_tasks.masking.secret_index import Span
 
-_SHORTEST = 4
+_MIN_VALUE_CHARS = 4
 _IN_NAMES = "key|token|secret|pa[st]|pw|auth|cred"
 _CUE = re.compile(f"{_IN_NAMES}|bearer|cookie|curl|mysql|mariadb|mongo|redis|login|-stdin|sudo|identified")
 _NAME = rf"(?<![\w.-])(?=[\w.-]{{0,80}}?(?i:{_IN_NAMES}))(?P<name>[\w.-]{{2,80}}+)"
@@ -26,7 +26,7 @@ _BY_NAME = [
         rf"\b(?:set|setenv|setx|ENV|config)(?: --?\w{{1,20}}){{0,3}} (?:\S{{1,200}}:)?{_NAME} {_VALUE}",
     )
 ]
-_BY_PLACE = [
+_BY_POSITION = [
     (name, re.compile(it))
     for name, it in (
         ("authorization", r"""(?i:authorization)\W{1,8}[A-Za-z-]{3,20} (?P<bare>[^\s"'`;&|<>()\\]++)"""),
@@ -60,7 +60,7 @@ _ENDS_THERE = re.compile(r"""[ \t]*+(?:[\r\n"'#]|\\["'n]|\Z)""")
 _COULD_BE_CODE = re.compile(r"[\s;&|<>()]")
 
 
-def assigned_secrets(text: str) -> Iterator[Span]:
+def find_assigned_secrets(text: str) -> Iterator[Span]:
     if not _CUE.search(text.lower()):
         return
     for pattern in _BY_NAME:
@@ -68,41 +68,41 @@ def assigned_secrets(text: str) -> Iterator[Span]:
         while found := pattern.search(text, position):
             # A quoted value may hold more of them, as in --key "API_KEY=..."
             position = found.end("name") if found["quoted"] else found.end()
-            if (span := _value_in(found)) and _is_named_secret(found["name"], text[slice(*span)]):
+            if (span := _value_span(found)) and _is_named_secret(found["name"], text[slice(*span)]):
                 position = span[1]
                 yield *span, _mask_name(found["name"])
-    for name, pattern in _BY_PLACE:
-        yield from ((*span, name) for it in pattern.finditer(text) if (span := _value_in(it)))
+    for name, pattern in _BY_POSITION:
+        yield from ((*span, name) for it in pattern.finditer(text) if (span := _value_span(it)))
 
 
-def finder_for_approval(arguments: object) -> Callable[[str], Iterator[Span]]:
-    """Returns a function like `assigned_secrets` that also knows fields such as `{"password": ...}`.
+def make_approval_finder(arguments: object) -> Callable[[str], Iterator[Span]]:
+    """Returns a function like `find_assigned_secrets` that also knows fields such as `{"password": ...}`.
 
     Whoever approves a call has to see all that it does, so it skips a value that could be code, and one
     that is also another field's.
     """
-    fields = list(_fields_of(arguments))
+    fields = list(_string_fields(arguments))
     named = {value: name for name, value in fields if _is_named_secret(name, value) and _is_literal(value)}
     for name, value in fields:
         if value in named and not _is_named_secret(name, value):
             del named[value]
 
     def find(text: str) -> Iterator[Span]:
-        spans = [(0, len(text), _mask_name(named[text]))] if text in named else assigned_secrets(text)
+        spans = [(0, len(text), _mask_name(named[text]))] if text in named else find_assigned_secrets(text)
         return (it for it in spans if not _COULD_BE_CODE.search(text, it[0], it[1]))
 
     return find
 
 
-def _fields_of(value: object, name: str = "") -> Iterator[tuple[str, str]]:
+def _string_fields(value: object, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else ((name, it) for it in value):
-            yield from _fields_of(item, key)
+            yield from _string_fields(item, key)
 
 
-def _value_in(found: re.Match[str]) -> tuple[int, int] | None:
+def _value_span(found: re.Match[str]) -> tuple[int, int] | None:
     """Returns the place of the value, unless that is an expression or the start of a sentence."""
     parts = found.groupdict()
     if parts.get("quoted"):
@@ -126,7 +126,9 @@ def _is_code(found: re.Match[str]) -> bool:
 
 def _is_literal(value: str) -> bool:
     is_path = _PATH.fullmatch(value) and not (_looks_random(value) and value != value.lower())
-    return len(value) >= _SHORTEST and not (is_path or _NO_VALUE.fullmatch(value) or _EXPANSION.search(value))
+    return len(value) >= _MIN_VALUE_CHARS and not (
+        is_path or _NO_VALUE.fullmatch(value) or _EXPANSION.search(value)
+    )
 
 
 def _is_named_secret(name: str, value: str) -> bool:

@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from hermes_tasks.masking.secret_shapes import SHAPES, Shape
+from hermes_tasks.masking.secret_shapes import SHAPES, SecretShape
 
-SHORTEST_SECRET = 6
+MIN_SECRET_CHARS = 6
 """Masking anything shorter would spoil ordinary text, and show what the secret is."""
 _SCANNED_CHARS = 65_536
 _CUE_CHARS = 16
@@ -27,7 +27,7 @@ class SecretIndex:
         self.has_shapes = has_shapes
         self._shapes = SHAPES if has_shapes else []
         self._forms = {
-            form: re.sub(r"\W", "_", name) for value, name in secrets.items() for form in _forms(value)
+            form: re.sub(r"\W", "_", name) for value, name in secrets.items() for form in _spellings(value)
         }
         self.names = {*self._forms.values(), *(shape.name for shape in self._shapes)}
         self._by_start: dict[str, list[str]] = {}
@@ -41,7 +41,7 @@ class SecretIndex:
         """Says quickly whether `find` can find anything."""
         if len(text) > _SCANNED_CHARS:
             return True
-        return len(text) >= SHORTEST_SECRET and bool(self._search(as_bytes(text)))
+        return len(text) >= MIN_SECRET_CHARS and bool(self._search(as_bytes(text)))
 
     def find(self, text: str) -> Iterator[Span]:
         """Yields the known values first. Spans may overlap."""
@@ -66,7 +66,7 @@ class SecretIndex:
                 end = min(end, found.start("secret"))
         return end
 
-    def _shapes_with(self, cues: set[str]) -> Iterator[Shape]:
+    def _shapes_with(self, cues: set[str]) -> Iterator[SecretShape]:
         return (shape for shape in self._shapes if not cues.isdisjoint(shape.cues))
 
     def _cues_in(self, text: str) -> set[str]:
@@ -79,7 +79,7 @@ class SecretIndex:
 
 
 @lru_cache(64)
-def extended(index: SecretIndex, secrets: tuple[tuple[str, str], ...]) -> SecretIndex:
+def extend_index(index: SecretIndex, secrets: tuple[tuple[str, str], ...]) -> SecretIndex:
     return SecretIndex(dict(secrets) | index.secrets, has_shapes=index.has_shapes)
 
 
@@ -87,10 +87,10 @@ def as_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def _forms(value: str) -> set[str]:
+def _spellings(value: str) -> set[str]:
     """Each line of it, as it is and as JSON or a URL would spell it."""
     lines = [
-        it for it in map(str.strip, value.splitlines()) if len(it) >= SHORTEST_SECRET and it[:5] != "-----"
+        it for it in map(str.strip, value.splitlines()) if len(it) >= MIN_SECRET_CHARS and it[:5] != "-----"
     ]
     return {form for it in lines for form in (it, json.dumps(it)[1:-1], quote(it, "", errors="replace"))}
 

@@ -13,7 +13,7 @@ from hermes_tasks.masking.placeholders import (
 )
 
 
-class Shape(NamedTuple):
+class SecretShape(NamedTuple):
     name: str
     cues: list[str]
     find: Callable[[str], Iterator[tuple[int, int]]]
@@ -22,26 +22,26 @@ class Shape(NamedTuple):
     """Its group `secret` may be a secret that goes on past the end of the text."""
 
 
-def _finder(
+def _make_finder(
     whole: re.Pattern[str], is_harmless: Callable[[re.Match[str]], bool]
 ) -> Callable[[str], Iterator[tuple[int, int]]]:
     """The group `secret` is what to mask, unless `is_harmless` says that it only looks like a secret."""
     return lambda text: (it.span("secret") for it in whole.finditer(text) if not is_harmless(it))
 
 
-def _token(
+def _token_shape(
     name: str,
     prefixes: str,
     body: str,
     alphabet: str = r"\w-",
     is_harmless: Callable[[re.Match[str]], bool] = lambda it: is_dummy_or_name(it["body"]),
-) -> Shape:
+) -> SecretShape:
     # The look back comes second, so that the search can skip to a prefix.
     start = "|".join(rf"{it}(?<![\w-]{it})" for it in map(re.escape, prefixes.split()))
-    return Shape(
+    return SecretShape(
         name,
         prefixes.split(),
-        _finder(re.compile(rf"(?P<secret>(?:{start})(?P<body>{body}))", re.ASCII), is_harmless),
+        _make_finder(re.compile(rf"(?P<secret>(?:{start})(?P<body>{body}))", re.ASCII), is_harmless),
         re.compile(rf"(?P<secret>(?:{start})[{alphabet}]*+)\Z", re.ASCII),
     )
 
@@ -51,28 +51,28 @@ _PASSWORD, _AFTER_AN_AT = r"[^\s/@\"']{0,500}+", r"[^\s/@\"'?,:;|)<]{0,200}+"
 _PORT = r"\d{1,5}[?#,;)|]"
 _DIGEST_OR_VERSION = r"sha\d{3}:|v?\d+\.\d+(?:\.\d+)?+(?![.\w-])"
 SHAPES = [
-    _token("api_key", "sk-", r"(?=[\w-]{0,100}[A-Z0-9])[\w-]{20,}"),
-    _token("github_token", "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_", r"\w{20,}"),
-    _token("gitlab_token", "glpat-", r"[\w-]{20,}"),
-    _token("slack_token", "xoxb- xoxp- xoxa- xoxr- xoxs- xapp-", r"[\w-]{10,}"),
-    _token(
+    _token_shape("api_key", "sk-", r"(?=[\w-]{0,100}[A-Z0-9])[\w-]{20,}"),
+    _token_shape("github_token", "ghp_ gho_ ghu_ ghs_ ghr_ github_pat_", r"\w{20,}"),
+    _token_shape("gitlab_token", "glpat-", r"[\w-]{20,}"),
+    _token_shape("slack_token", "xoxb- xoxp- xoxa- xoxr- xoxs- xapp-", r"[\w-]{10,}"),
+    _token_shape(
         "aws_key", "AKIA ASIA", r"(?![A-Z]{17})[A-Z0-9]{16,}", "A-Z0-9", lambda it: is_dummy_token(it["body"])
     ),
-    _token("google_key", "AIza ya29.", r"[\w-]{30,}"),
-    _token("stripe_key", "sk_live_ sk_test_ rk_live_", r"\w{16,}"),
-    _token("token", "hf_ npm_ gsk_ xai- pplx- tvly-", r"[A-Za-z0-9]{30,}"),
-    _token("pypi_token", "pypi-AgE", r"[\w-]{30,}"),
-    _token(
+    _token_shape("google_key", "AIza ya29.", r"[\w-]{30,}"),
+    _token_shape("stripe_key", "sk_live_ sk_test_ rk_live_", r"\w{16,}"),
+    _token_shape("token", "hf_ npm_ gsk_ xai- pplx- tvly-", r"[A-Za-z0-9]{30,}"),
+    _token_shape("pypi_token", "pypi-AgE", r"[\w-]{30,}"),
+    _token_shape(
         "jwt",
         "eyJ",
         r"[\w-]{5,2000}+\.(?P<payload>eyJ[\w-]*+)\.[\w-]++",
         r"\w.-",
         lambda it: is_example_jwt(it["payload"]),
     ),
-    Shape(
+    SecretShape(
         "password",
         ["://"],
-        _finder(
+        _make_finder(
             re.compile(
                 rf"{_USER}(?!{_PORT})(?P<secret>{_PASSWORD}(?:@{_AFTER_AN_AT}(?=@)){{0,3}}+)"
                 rf"@(?!{_DIGEST_OR_VERSION})"
@@ -81,5 +81,5 @@ SHAPES = [
         ),
         re.compile(rf"{_USER}(?P<secret>{_PASSWORD}(?:@{_AFTER_AN_AT}){{0,4}}+)\Z"),
     ),
-    Shape("private_key", [private_keys.CUE], private_keys.key_lines, private_keys.UNFINISHED),
+    SecretShape("private_key", [private_keys.CUE], private_keys.find_key_lines, private_keys.UNFINISHED),
 ]

@@ -38,13 +38,13 @@ class Context:
     profile: str
     session: str
     call_id: str
-    _cancellation: CancelScope = field(default_factory=CancelScope, repr=False)
+    _cancel_scope: CancelScope = field(default_factory=CancelScope, repr=False)
     _use_ticket: Callable[[str, str], Result] = field(default=_no_ticket, repr=False)
 
     @property
     def cancelled(self) -> bool:
         """Whether nobody waits for the result any more."""
-        return self._cancellation.reason is not None
+        return self._cancel_scope.reason is not None
 
     def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Result:
         """Calls a built-in tool of the session's, through the gate."""
@@ -102,7 +102,7 @@ class FunctionTool:
                 raise CallFailedError("tool_unavailable", "The tool is not available just now.")
             value = self._function(*bound.args, **bound.kwargs)
             if inspect.isawaitable(value):
-                work, loop = _until_cancelled(value, context._cancellation), self._loop
+                work, loop = _until_cancelled(value, context._cancel_scope), self._loop
                 value = asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
             if len(outcome := _succeeded(value)) > MAX_ARGUMENT_BYTES:
                 message = (
@@ -191,9 +191,9 @@ def value_of(outcome: bytes) -> Any:
     return facts["value"]
 
 
-async def _until_cancelled(work: Awaitable[Any], cancellation: CancelScope) -> Any:
+async def _until_cancelled(work: Awaitable[Any], cancel_scope: CancelScope) -> Any:
     task = asyncio.ensure_future(work)
-    with cancellation.listening(lambda _: task.get_loop().call_soon_threadsafe(task.cancel)):
+    with cancel_scope.on_cancel(lambda _: task.get_loop().call_soon_threadsafe(task.cancel)):
         return await task
 
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from hermes_tasks.masking.masker import Masker
-from hermes_tasks.masking.secret_assignments import assigned_secrets
+from hermes_tasks.masking.secret_assignments import find_assigned_secrets
 
 call_log = logging.getLogger("hermes_tasks.calls")
 """Each call's start and end, with `facts`. Only a JSON log has them."""
@@ -36,7 +36,7 @@ class _MaskingFormatter(logging.Formatter):
     def __init__(self, plain: logging.Formatter) -> None:
         super().__init__()
         self.plain = plain
-        self._mask = Masker(_secrets).also_masking(assigned_secrets)
+        self._mask = Masker(_secrets).also_masking(find_assigned_secrets)
 
     def format(self, record: logging.LogRecord) -> str:
         return self._mask(self.plain.format(record))
@@ -47,7 +47,7 @@ class _JsonFormatter(logging.Formatter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._mask = Masker(_secrets).also_masking(assigned_secrets)
+        self._mask = Masker(_secrets).also_masking(find_assigned_secrets)
 
     def format(self, record: logging.LogRecord) -> str:
         line = {

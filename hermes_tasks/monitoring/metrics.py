@@ -10,12 +10,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.environments.invocation import ToolContext
-from hermes_tasks.execution.observer import Observer
+from hermes_tasks.execution.observer import CallObserver
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import Result
 from hermes_tasks.store import metrics
 from hermes_tasks.store.connection import Store
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.worker.service import Worker
 
 MOST_DEFERRED_TOOLS = 100
@@ -27,7 +27,7 @@ _PREFIX = "hermes_tasks_"
 Labels = TypeVar("Labels", bound=tuple[str, ...])
 
 
-class CallMetrics(Observer):
+class CallMetrics(CallObserver):
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, text: str, labels: str) -> Counter:
             return Counter(_PREFIX + name, text, labels.split(), registry=registry)
@@ -44,24 +44,24 @@ class CallMetrics(Observer):
         self._named: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
-    def started(self, call: ToolContext, tool: Tool[ToolContext] | None, waited_seconds: float) -> None:
-        self._waits.labels(*self._labels(call, tool)).observe(waited_seconds)
+    def started(self, context: ToolContext, tool: Tool[ToolContext] | None, waited_seconds: float) -> None:
+        self._waits.labels(*self._labels(context, tool)).observe(waited_seconds)
 
-    def answered(self, call: ToolContext, choice: str, waited_seconds: float) -> None:
-        self._answers.labels(call.profile_name, choice).inc()
+    def answered(self, context: ToolContext, choice: str, waited_seconds: float) -> None:
+        self._answers.labels(context.profile_name, choice).inc()
         if choice != "granted":
-            self._answer_waits.labels(call.profile_name).observe(waited_seconds)
+            self._answer_waits.labels(context.profile_name).observe(waited_seconds)
 
     def ended(
-        self, call: ToolContext, tool: Tool[ToolContext] | None, result: Result, seconds: float
+        self, context: ToolContext, tool: Tool[ToolContext] | None, result: Result, seconds: float
     ) -> None:
-        labels, code = self._labels(call, tool), result.error.code if result.error else ""
+        labels, code = self._labels(context, tool), result.error.code if result.error else ""
         self._durations.labels(*labels).observe(seconds)
-        self._calls.labels(*labels, str(call.nested).lower(), result.status, code).inc()
+        self._calls.labels(*labels, str(context.nested).lower(), result.status, code).inc()
 
-    def _labels(self, call: ToolContext, tool: Tool[ToolContext] | None) -> tuple[str, str, str]:
-        name = "(unknown)" if tool is None else self._name(call.profile_name, tool)
-        return name, call.profile_name, call.profile.terminal.backend
+    def _labels(self, context: ToolContext, tool: Tool[ToolContext] | None) -> tuple[str, str, str]:
+        name = "(unknown)" if tool is None else self._name(context.profile_name, tool)
+        return name, context.profile_name, context.profile.terminal.backend
 
     def _name(self, profile: str, tool: Tool[ToolContext]) -> str:
         if not tool.is_deferred:
@@ -81,7 +81,7 @@ class StateMetrics(Collector):
         self._store = Store(worker.store.address, connections=1, reply_seconds=REPLY_SECONDS)
 
     def collect(self) -> Iterator[Metric]:
-        snapshot = self._worker.deployment.current().snapshot
+        snapshot = self._worker.config_watcher.current().snapshot
         backends = {name: it.profile.terminal.backend for name, it in snapshot.served.items()}
         yield _gauge("concurrency", "Calls in hand at which it is full.", "", {(): snapshot.concurrency})
         yield from self._of_the_worker(backends)
@@ -95,11 +95,15 @@ class StateMetrics(Collector):
 
     def _of_the_worker(self, backends: Mapping[str, str]) -> Iterator[Metric]:
         worker = self._worker
-        yield _gauge("calls_running", "Top-level calls that run here.", "", {(): len(worker.running.claimed)})
+        yield _gauge(
+            "calls_running", "Top-level calls that run here.", "", {(): len(worker.active_calls.claimed)}
+        )
         held = Tally((it.record.profile, it.record.backend) for it in list(worker.lifecycle.held.values()))
         counts = {**dict.fromkeys(backends.items(), 0), **held}
         yield _gauge("environments", "Environments that it holds.", "profile backend", counts)
-        sources = {(it["profile"], it["toolset"]): it for it in worker.deployment.fixtures.library.status()}
+        sources = {
+            (it["profile"], it["toolset"]): it for it in worker.config_watcher.services.library.status()
+        }
         states = {(*by, state): it["state"] == state for by, it in sources.items() for state in SOURCE_STATES}
         yield _gauge("tool_source_state", "1 for a source's state.", "profile toolset state", states)
         tools = {by: it["tools"] for by, it in sources.items()}
@@ -132,5 +136,5 @@ def measure(worker: Worker) -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(StateMetrics(worker))
-    worker.deployment.observer = CallMetrics(registry)
+    worker.config_watcher.observer = CallMetrics(registry)
     return registry

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
 
 def main() -> None:
     # Here they belong in memory, where the limit counts them.
-    payload.INLINE_BYTES = payload.MOST_INLINE = sys.maxsize
+    payload.INLINE_BYTES = payload.MAX_INLINE_PAYLOADS = sys.maxsize
     with open(0, "rb", closefd=False) as source, open(0, "wb", closefd=False) as sink:
         limits: Limits = pickle.load(source)
         _apply(limits)

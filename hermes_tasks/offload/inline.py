@@ -34,12 +34,12 @@ class NotInlineError(BaseException):
     """The work needs a child process after all. It is no `Exception`, so that the work does not catch it."""
 
 
-def run(work: Callable[[], T], cancellation: CancelScope) -> T:
+def run(work: Callable[[], T], cancel_scope: CancelScope) -> T:
     """Raises `NotInlineError` if the work is slow, or if a cancel or `_WAIT_SECONDS` ends its wait."""
-    owner = cancellation.owner
+    owner = cancel_scope.root_session
     if _is_barred(owner):
         raise NotInlineError
-    with turn(cancellation, _WAIT_SECONDS) as has_turn:
+    with turn(cancel_scope, _WAIT_SECONDS) as has_turn:
         if not has_turn or _is_barred(owner):  # by one of its jobs that went first
             raise NotInlineError
         _running.deadline = time.thread_time() + CPU_SECONDS
@@ -61,14 +61,14 @@ def run_briefly(work: Callable[[], T]) -> T:
 
 
 @contextmanager
-def turn(cancellation: CancelScope, timeout: float = math.inf) -> Iterator[bool]:
+def turn(cancel_scope: CancelScope, timeout: float = math.inf) -> Iterator[bool]:
     """Waits for the turn, and yields whether it has it. A cancel or the timeout ends the wait without it."""
     deadline = time.monotonic() + timeout
     with _finding_session_lock:
-        session_lock = _session_locks.setdefault(cancellation.owner, threading.Lock())
+        session_lock = _session_locks.setdefault(cancel_scope.root_session, threading.Lock())
     with ExitStack() as held:
         for lock in (session_lock, _turn):
-            if not (has_lock := _acquire(lock, cancellation, deadline)):
+            if not (has_lock := _acquire(lock, cancel_scope, deadline)):
                 held.close()
                 break
             held.callback(lock.release)
@@ -82,9 +82,9 @@ def checkpoint() -> None:
         raise NotInlineError
 
 
-def _acquire(lock: threading.Lock, cancellation: CancelScope, deadline: float) -> bool:
+def _acquire(lock: threading.Lock, cancel_scope: CancelScope, deadline: float) -> bool:
     while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
-        if cancellation.reason or time.monotonic() > deadline:
+        if cancel_scope.reason or time.monotonic() > deadline:
             return False
     return True
 

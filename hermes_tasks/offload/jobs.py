@@ -54,7 +54,7 @@ class ChildFailedError(CallFailedError):
 
 def run_in_child(
     work: "partial[T]",
-    cancellation: CancelScope,
+    cancel_scope: CancelScope,
     what: str,
     limits: Limits = _DEFAULT_LIMITS,
     *,
@@ -72,32 +72,32 @@ def run_in_child(
     """
     if is_small:
         with suppress(inline.NotInlineError):
-            return inline.run(work, cancellation)
-    attempt = partial(_attempt, work, cancellation, what, imports)
+            return inline.run(work, cancel_scope)
+    attempt = partial(_attempt, work, cancel_scope, what, imports)
     count = math.ceil(limits.memory_bytes / _SLOT_BYTES)
-    with _slots.holding(count, cancellation, wait=False) as is_free:
+    with _slots.holding(count, cancel_scope, wait=False) as is_free:
         if is_free:
             return attempt(limits)
     # With the same limit on memory, or work that catches `MemoryError` would answer differently in a crowd.
-    with _quick_slots.holding(1, cancellation), suppress(ChildFailedError):
+    with _quick_slots.holding(1, cancel_scope), suppress(ChildFailedError):
         return attempt(limits._replace(cpu_seconds=min(limits.cpu_seconds, _QUICK_CPU_SECONDS)))
-    with _slots.holding(count, cancellation):
+    with _slots.holding(count, cancel_scope):
         return attempt(limits)
 
 
 def _attempt(
-    work: "partial[T]", cancellation: CancelScope, what: str, imports: Sequence[str], limits: Limits
+    work: "partial[T]", cancel_scope: CancelScope, what: str, imports: Sequence[str], limits: Limits
 ) -> T:
     try:
         with closing(server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
-            outcome = _exchange(process, work, limits, cancellation)
+            outcome = _exchange(process, work, limits, cancel_scope)
             if outcome is None:
                 # A crash counts as memory: it is how a library in C or Rust meets that limit.
                 cause = _CAUSES.get(process.wait()[0], "memory")
-                cancellation.check()
+                cancel_scope.raise_if_cancelled()
                 raise ChildFailedError(what, cause)
     except OSError as error:
-        cancellation.check()
+        cancel_scope.raise_if_cancelled()
         logger.warning("A child process could not be run: %s", error)
         raise ChildFailedError(what, "start") from None
     if len(outcome) == 1:
@@ -113,12 +113,12 @@ def _exception(kind: type[Exception], arguments: tuple[Any, ...], attributes: di
 
 
 def _exchange(
-    process: Child, work: object, limits: Limits, cancellation: CancelScope
+    process: Child, work: object, limits: Limits, cancel_scope: CancelScope
 ) -> tuple[Any, ...] | None:
     """Returns None if the child ends without an answer."""
-    stream = _Stream(process.socket, cancellation)
+    stream = _Stream(process.socket, cancel_scope)
     with (
-        cancellation.listening(lambda _: process.kill()),
+        cancel_scope.on_cancel(lambda _: process.kill()),
         suppress(ConnectionError, EOFError, pickle.UnpicklingError),
     ):
         stream.write(pickle.dumps(limits))
@@ -131,10 +131,10 @@ def _exchange(
 class _Stream(io.RawIOBase):
     """A socket as a file whose waits end at a call's deadline."""
 
-    def __init__(self, connection: socket.socket, cancellation: CancelScope) -> None:
+    def __init__(self, connection: socket.socket, cancel_scope: CancelScope) -> None:
         connection.setblocking(False)
         self._connection = connection
-        self._cancellation = cancellation
+        self._cancel_scope = cancel_scope
 
     def readable(self) -> bool:
         return True
@@ -153,8 +153,8 @@ class _Stream(io.RawIOBase):
     def _wait(self, event: int) -> None:
         poll = select.poll()
         poll.register(self._connection, event)
-        while not self._cancellation.reason:
-            seconds = self._cancellation.remaining()
+        while not self._cancel_scope.reason:
+            seconds = self._cancel_scope.remaining()
             if poll.poll(None if seconds is None else min(seconds, 60) * 1000):
                 return
         raise ConnectionAbortedError

@@ -34,16 +34,16 @@ class Slots:
         self._lock = threading.Lock()
 
     @contextmanager
-    def holding(self, count: int, cancellation: CancelScope, *, wait: bool = True) -> Iterator[bool]:
+    def holding(self, count: int, cancel_scope: CancelScope, *, wait: bool = True) -> Iterator[bool]:
         """Yields whether it has the slots, which it always does if it may wait."""
-        request = _Request(cancellation.owner, min(count, self._count // 2))
+        request = _Request(cancel_scope.root_session, min(count, self._count // 2))
         with self._lock:
             self._waiting.append(request)
             self._grant()
         try:
             if wait:
-                cancellation.wait(request.granted)
-            cancellation.check()
+                cancel_scope.wait(request.granted)
+            cancel_scope.raise_if_cancelled()
             yield request.granted.done()
         finally:
             with self._lock:

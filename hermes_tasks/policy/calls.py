@@ -53,7 +53,7 @@ class AcceptedCall:
         return self.as_json or as_json(self.call.arguments)
 
     def apply(
-        self, function: Callable[..., T], cancellation: CancelScope, *more: object, is_slow: bool = False
+        self, function: Callable[..., T], cancel_scope: CancelScope, *more: object, is_slow: bool = False
     ) -> T:
         """Calls `function` with the whole `ToolCall` and `more`, in a child process if the call is large.
 
@@ -63,7 +63,7 @@ class AcceptedCall:
             return function(self.call, *more)
         return run_in_child(
             partial(_with_whole_call, function, self.call, self.as_json, *more),
-            cancellation,
+            cancel_scope,
             "Checking the arguments",
             limits_for(self.as_json.size),
             is_small=self.as_json.size <= (_SMALL_IF_SLOW if is_slow else INLINE_BYTES),
@@ -71,13 +71,13 @@ class AcceptedCall:
         )
 
     @contextmanager
-    def whole(self, cancellation: CancelScope) -> Iterator[Callable[[], ToolCall]]:
+    def whole(self, cancel_scope: CancelScope) -> Iterator[Callable[[], ToolCall]]:
         """Reserves the memory for the whole call on the worker's heap, and gives a function that loads it."""
         if self.as_json is None:
             yield lambda: self.call
             return
-        pickled, size = self.apply(_pickled, cancellation)
-        with reserve(size, cancellation):
+        pickled, size = self.apply(_pickled, cancel_scope)
+        with reserve(size, cancel_scope):
             yield lambda: pickle.loads(pickled.read())
 
 

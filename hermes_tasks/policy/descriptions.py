@@ -9,10 +9,10 @@ from itertools import islice
 from typing import Any
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.common.text import cut_middle, shorten, visible
+from hermes_tasks.common.text import cut_middle, escape_unprintable, shorten
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.masking.masker import Masker
-from hermes_tasks.masking.secret_assignments import finder_for_approval
+from hermes_tasks.masking.secret_assignments import make_approval_finder
 from hermes_tasks.model.arguments import has_more_values
 from hermes_tasks.policy.calls import ToolCall, as_json
 
@@ -45,7 +45,7 @@ def show(
 
     `rules` are those that an answer could grant. `longest` limits each string in `arguments`.
     """
-    mask = cache(masker.also_masking(finder_for_approval(call.arguments)))
+    mask = cache(masker.also_masking(make_approval_finder(call.arguments)))
     lines = [f"{call.tool} on {where}, for the session '{call.session}' of the profile '{call.profile}'"]
     lines += [f"Why: {reason}" for reason in reasons]
     lines += [_grant_line(call, rules)] if rules else []
@@ -67,7 +67,7 @@ def show(
     if not has_more_values(call.arguments, SHOWN_VALUES):
         in_shape = _masked(call.arguments, mask, longest)
         arguments = in_shape if len(json.dumps(in_shape, ensure_ascii=False)) <= 2 * SHOWN_CHARS else as_text
-    return as_json({"arguments": arguments, "text": "\n".join(map(visible, lines))})
+    return as_json({"arguments": arguments, "text": "\n".join(map(escape_unprintable, lines))})
 
 
 def _share_of(room: int, lengths: list[int]) -> int:

@@ -39,19 +39,19 @@ class Hooks:
             for stage, function in found.items():
                 self._by_stage[stage] += [(point.name, function)] if callable(function) else []
 
-    def before(self, call: AcceptedCall, cancellation: CancelScope) -> list[Opinion]:
+    def before(self, call: AcceptedCall, cancel_scope: CancelScope) -> list[Opinion]:
         """A call that is too large for the hooks is refused here, even if they only see results."""
         if not any(self._by_stage.values()):
             return []
-        with call.whole(cancellation) as load:
-            return list(self._consult("pre_call", get_args(ToolDecision), cancellation, load()))
+        with call.whole(cancel_scope) as load:
+            return list(self._consult("pre_call", get_args(ToolDecision), cancel_scope, load()))
 
     def objection(self, call: AcceptedCall, result: Result, owner: str) -> str | None:
         """Why the result is to be withheld. They see that of a cancelled call too."""
-        cancellation = CancelScope.never(owner)
+        cancel_scope = CancelScope.shielded(owner)
         try:
-            with call.whole(cancellation) as load:
-                opinions = list(self._consult("post_call", ("allow", "deny"), cancellation, load(), result))
+            with call.whole(cancel_scope) as load:
+                opinions = list(self._consult("post_call", ("allow", "deny"), cancel_scope, load(), result))
         except CallFailedError as error:
             return error.message
         return next((reason for _, decision, reason in opinions if decision == "deny"), None)
@@ -61,19 +61,19 @@ class Hooks:
         return bool(self._by_stage["post_call"])
 
     def _consult(
-        self, stage: str, valid: tuple[str, ...], cancellation: CancelScope, *arguments: object
+        self, stage: str, valid: tuple[str, ...], cancel_scope: CancelScope, *arguments: object
     ) -> Iterator[Opinion]:
         for name, function in self._by_stage[stage]:
             try:
                 # Copies, or what runs might not be what was judged.
-                given: Any = patiently(partial(function, *deepcopy(arguments)), HOOK_SECONDS, cancellation)
+                given: Any = patiently(partial(function, *deepcopy(arguments)), HOOK_SECONDS, cancel_scope)
                 decision, reason = (
                     given if isinstance(given, tuple) else (given, f"The hook '{name}' says so.")
                 )
                 if decision is not None and decision not in valid:
                     raise ValueError(f"It gave {decision!r}, and not None or one of {valid}.")
             except Exception:
-                cancellation.check()
+                cancel_scope.raise_if_cancelled()
                 logger.exception("The hook '%s' failed in %s", name, stage)
                 decision, reason = "deny", f"The hook '{name}' failed, and the worker's log has more."
             if decision is not None:

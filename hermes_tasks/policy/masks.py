@@ -16,4 +16,4 @@ def review(call: ToolCall, mask: Masker) -> list[Finding]:
     if call.tool in ("patch", "write_file"):  # they put the real values back, except in the names of files
         headers = [it for it in call.arguments.get("patch", "").splitlines() if it.startswith("***")]
         arguments = [call.arguments.get("path"), *headers]
-    return [Finding("block", _HOLDS_A_MASK)] if mask.finds_a_mask_in(arguments) else []
+    return [Finding("block", _HOLDS_A_MASK)] if mask.contains_secret_mask(arguments) else []

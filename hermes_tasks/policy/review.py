@@ -36,7 +36,7 @@ class Situation:
     """What is known of a call's session. The functions ask its environment."""
 
     plan_mode: bool
-    cancellation: CancelScope
+    cancel_scope: CancelScope
     cwd: Callable[[], str]
     process: Callable[[str], tuple[Payload, str, str]]
     """Gives a background process's command, its first directory and the last of its input."""
@@ -58,7 +58,7 @@ class Policy:
             if situation.plan_mode:
                 return [Finding("block", _PLAN_MODE)]
             if accepted.may_hold_mask and (
-                findings := accepted.apply(masks.review, situation.cancellation, situation.mask)
+                findings := accepted.apply(masks.review, situation.cancel_scope, situation.mask)
             ):
                 return findings
         findings = self._operators_view(accepted, situation)
@@ -68,9 +68,9 @@ class Policy:
 
     def _operators_view(self, accepted: AcceptedCall, situation: Situation) -> list[Finding]:
         """A hook knows the arguments, so its word replaces that of `approvals.tools`, unless that is deny."""
-        call, opinions = accepted.call, self.hooks.before(accepted, situation.cancellation)
+        call, opinions = accepted.call, self.hooks.before(accepted, situation.cancel_scope)
         is_exact = opinions or situation.plugin
-        exactly = accepted.apply(_digest_of, situation.cancellation, situation.plugin) if is_exact else ""
+        exactly = accepted.apply(_digest_of, situation.cancel_scope, situation.plugin) if is_exact else ""
         findings = [
             _finding(decision, reason, f"hook:{name}:{exactly}") for name, decision, reason in opinions
         ]
@@ -92,7 +92,7 @@ class Policy:
         return _decision_in(pools, tool) or _decision_in(profiles, tool)
 
     def _guards_view(self, accepted: AcceptedCall, situation: Situation) -> list[Finding]:
-        arguments, cancellation = accepted.call.arguments, situation.cancellation
+        arguments, cancel_scope = accepted.call.arguments, situation.cancel_scope
         match accepted.call.tool:
             case "terminal":
                 workdir = re.sub(r"^~(?=/|$)", HOME, arguments.get("workdir") or ".")
@@ -101,29 +101,29 @@ class Policy:
                     return workdir if workdir[0] == "/" else os.path.join(situation.cwd(), workdir)
 
                 command = accepted.payload("command")
-                findings = self._guard.judge(Subject("shell", command), cwd, cancellation)
-                return self._with_tirith(findings, command, cancellation)
+                findings = self._guard.judge(Subject("shell", command), cwd, cancel_scope)
+                return self._with_tirith(findings, command, cancel_scope)
             case "execute_code":
                 # A program must not be a way around the operator's word on `terminal`.
                 may_spawn = self._decision_on("terminal") in (None, "allow")
                 subject = Subject("python", accepted.payload("code"), may_spawn)
-                return self._guard.judge(subject, situation.cwd, cancellation)
+                return self._guard.judge(subject, situation.cwd, cancel_scope)
             case "process" if arguments["action"] in ("write", "submit", "close"):
                 if self._guard.rulebook.is_empty:
                     return []
                 command, start, typed = situation.process(arguments["session_id"].strip())
                 subject = Subject(arguments["action"], accepted.payload("data"), command=command, typed=typed)
-                return self._guard.judge(subject, lambda: start, cancellation)
+                return self._guard.judge(subject, lambda: start, cancel_scope)
         return []
 
     def _with_tirith(
-        self, findings: list[Finding], command: Payload, cancellation: CancelScope
+        self, findings: list[Finding], command: Payload, cancel_scope: CancelScope
     ) -> list[Finding]:
         if not self._tirith or gravest(findings).decision == "block":
             return findings
         if command.size <= INLINE_BYTES and command.text().strip() in ("", *self._profile.command_allowlist):
             return findings
-        more = tirith.scan(self._tirith, command, self._profile.security.tirith_timeout, cancellation)
+        more = tirith.scan(self._tirith, command, self._profile.security.tirith_timeout, cancel_scope)
         return findings + [
             tirith.bound_to(command, it) for it in more if not self._guard.rulebook.lists(it.rule)
         ]

@@ -17,7 +17,7 @@ _CHOICES: dict[str, Literal["once", "deny"]] = {"APPROVE": "once", "DENY": "deny
 logger = logging.getLogger(__name__)
 
 
-def opinion(model: ApprovalModel, text: str, cancellation: CancelScope) -> Literal["once", "deny"] | None:
+def opinion(model: ApprovalModel, text: str, cancel_scope: CancelScope) -> Literal["once", "deny"] | None:
     """None leaves it to a person."""
     if not (model.base_url and model.model):
         return None
@@ -36,8 +36,8 @@ def opinion(model: ApprovalModel, text: str, cancellation: CancelScope) -> Liter
         return str(response.json()["choices"][0]["message"]["content"])
 
     try:
-        return _CHOICES.get(patiently(ask, model.timeout, cancellation).strip(" \n.*").upper())
+        return _CHOICES.get(patiently(ask, model.timeout, cancel_scope).strip(" \n.*").upper())
     except (OSError, ValueError, LookupError, TypeError) as error:
-        cancellation.check()
+        cancel_scope.raise_if_cancelled()
         logger.warning("The approval model failed, so a person is asked: %r", error)
         return None

@@ -34,12 +34,12 @@ def find(security: Security) -> str | None:
     return shutil.which(path) if path == "tirith" else os.path.expanduser(path)
 
 
-def scan(program: str, command: Payload, seconds: float, cancellation: CancelScope) -> list[Finding]:
+def scan(program: str, command: Payload, seconds: float, cancel_scope: CancelScope) -> list[Finding]:
     """Even what it would block is only asked about, since its rules are not ours to vouch for."""
     try:
-        done = patiently(partial(_check, program, command, seconds), seconds + 1, cancellation)
+        done = patiently(partial(_check, program, command, seconds), seconds + 1, cancel_scope)
         # A version that does not read its input exits with 0 too, but prints no verdict.
-        with reserve(10 * done.stdout.size, cancellation):
+        with reserve(10 * done.stdout.size, cancel_scope):
             found = [
                 (shorten(it["title"], 200), it["rule_id"])
                 for it in json.loads(done.stdout.read())["findings"][:20]
@@ -50,7 +50,7 @@ def scan(program: str, command: Payload, seconds: float, cancellation: CancelSco
             raise ValueError(f"it exited with {done.returncode}")
         return [Finding("ask", f"Tirith reports: {title}.", f"tirith:{rule}", True) for title, rule in found]
     except (OSError, subprocess.TimeoutExpired, ValueError, LookupError, TypeError) as error:
-        cancellation.check()
+        cancel_scope.raise_if_cancelled()
         logger.warning("Tirith failed with %s, so a person is asked.", type(error).__name__)
         return [Finding("ask", "The tirith scanner failed.", f"tirith:{digest(command)}")]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import redis
 
-from hermes_tasks.common.text import shorten, visible
+from hermes_tasks.common.text import escape_unprintable, shorten
 from hermes_tasks.common.throttle import Throttle
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.address import BrokerAddress
@@ -182,7 +182,7 @@ def _what_it_lacks(reply: str) -> str | None:
 def log_store_error(message: str) -> None:
     """Logs each message at most once a minute, since a damaged record fails at every look."""
     if _logged.allows(message):
-        logger.error("%s", visible(shorten(message, 1000)))
+        logger.error("%s", escape_unprintable(shorten(message, 1000)))
 
 
 def _evaluate(

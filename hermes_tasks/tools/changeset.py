@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from hermes_tasks.masking.masker import Masker, holds_a_mask
+from hermes_tasks.masking.masker import Masker, contains_mask
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.tools import file_format
 from hermes_tasks.tools.contents import WHOLE, File, Plan, Step, as_bytes, as_text, plan, unmask, unmasked
@@ -54,7 +54,7 @@ class Changeset:
                 wanted[origin] = WHOLE
             if operation.action == "add" and wanted[operation.path] == 0:
                 wanted[operation.path] = file_format.SAMPLE_BYTES  # of a file that was deleted to make way
-            if operation.action == "add" and any(holds_a_mask("\n".join(it.rows)) for it in operation.hunks):
+            if operation.action == "add" and any(contains_mask("\n".join(it.rows)) for it in operation.hunks):
                 wanted[operation.path] = WHOLE
             if operation.action == "update":
                 wanted.setdefault(operation.to or operation.path, 0)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
-from hermes_tasks.masking.masker import Masker, UnknownMaskError, holds_a_mask
+from hermes_tasks.masking.masker import Masker, UnknownMaskError, contains_mask
 from hermes_tasks.model.result import CallFailedError, Message
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
@@ -88,7 +88,7 @@ def as_text(file: File, name: str, notices: list[str]) -> str:
 
 def unmasked(mask: Masker, content: str, old: File | None) -> str:
     """Returns new content for a file, with the secrets of its old content in place of their masks."""
-    if not holds_a_mask(content):
+    if not contains_mask(content):
         return content
     encoding = (old and old.encoding) or "utf-8"
     # Bytes that are not UTF-8 stay as they are, so that no secret is written back with U+FFFD in it.

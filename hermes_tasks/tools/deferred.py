@@ -3,20 +3,20 @@
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.tools.context import ToolContext
 
 
-def _search(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
-    settings = call.profile.tools.tool_search
+def _search(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
+    settings = context.profile.tools.tool_search
     limit = min(arguments.get("limit", settings.search_default_limit), settings.max_search_limit)
-    return call.catalog.search(call, arguments["query"].strip(), limit)
+    return context.catalog.search(context, arguments["query"].strip(), limit)
 
 
-def _describe(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
-    return call.catalog.describe(call, arguments["name"].strip(), arguments["format"])
+def _describe(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
+    return context.catalog.describe(context, arguments["name"].strip(), arguments["format"])
 
 
-def _never_runs(call: ToolContext, arguments: Arguments) -> None:
+def _never_runs(context: ToolContext, arguments: Arguments) -> None:
     raise AssertionError("The gate puts the target in its place.")
 
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from pydantic import Field, InstanceOf
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File, Loaded, Plan
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.patching.v4a import MAX_FILES
 
 T = TypeVar("T")
@@ -43,40 +43,40 @@ class Committed(Message):
 
 
 @contextmanager
-def editing(call: ToolContext) -> Iterator[None]:
+def editing(context: ToolContext) -> Iterator[None]:
     """Waits for the session's other edits, for as long as the call may."""
-    lock = call.environment().editing
+    lock = context.environment().editing
     while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
-        call.cancellation.check()
+        context.cancel_scope.raise_if_cancelled()
     try:
         yield
     finally:
         lock.release()
 
 
-def load(call: ToolContext, wanted: dict[str, int | None]) -> Loaded:
+def load(context: ToolContext, wanted: dict[str, int | None]) -> Loaded:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
-    request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "fence": call.fence}
-    loaded = call.request("load", request, _Loaded)
+    request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "fence": context.fence}
+    loaded = context.request("load", request, _Loaded)
     if sum(max(len(it.path), len(it.target)) + len(it.data) for it in loaded.files) > MAX_PATH_CHARS:
         raise CallFailedError("limit_exceeded", "The paths are too long for one edit. Split it.")
     return Loaded(dict(zip(wanted, loaded.files, strict=True)), loaded.body)
 
 
-def work_out(call: ToolContext, work: "partial[T]", size: int, *, is_small: bool) -> T:
+def work_out(context: ToolContext, work: "partial[T]", size: int, *, is_small: bool) -> T:
     """Runs a function of `planning` on `size` bytes of files, arguments and replacements."""
     limits = Limits(
         memory_bytes=(512 if size < 8 * MIB else 1024) * MIB,
         cpu_seconds=30 + size / MIB,
         wall_seconds=300,
-        answer_bytes=2 * MIB + 4 * call.profile.tool_output.max_bytes,
+        answer_bytes=2 * MIB + 4 * context.profile.tool_output.max_bytes,
         payload_bytes=_MAX_WRITTEN_BYTES,
     )
-    return run_masking(call, work, "Nothing was changed: this edit", limits, is_small=is_small)
+    return run_masking(context, work, "Nothing was changed: this edit", limits, is_small=is_small)
 
 
 def commit(
-    call: ToolContext, plan: Plan, unchanged: Iterable[File], *, overwrites: bool = False
+    context: ToolContext, plan: Plan, unchanged: Iterable[File], *, overwrites: bool = False
 ) -> Committed:
     """`overwrites` says that the session gave the whole content, and so knows all that the file now holds."""
     starts = range(0, plan.contents.size, _BASE64_CHUNK_BYTES)
@@ -87,4 +87,4 @@ def commit(
         "stamps": {file.path: file.stamp for file in unchanged},
         "overwrites": overwrites,
     }
-    return call.request("commit", request, Committed)
+    return context.request("commit", request, Committed)

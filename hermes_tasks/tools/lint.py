@@ -75,12 +75,12 @@ def is_data(path: str) -> bool:
     return _extension(path) in _FORMATS.keys() - {".py"}
 
 
-def check(path: str, data: Payload, cancellation: CancelScope) -> Report:
+def check(path: str, data: Payload, cancel_scope: CancelScope) -> Report:
     """Never fails: a check that waits too long or is cancelled is reported as skipped."""
-    left = cancellation.remaining()
+    left = cancel_scope.remaining()
     try:
         # Half of what the call has left, so that its result still comes in time.
-        with cancellation.child(MAX_SECONDS if left is None else min(MAX_SECONDS, left / 2)) as limit:
+        with cancel_scope.child(MAX_SECONDS if left is None else min(MAX_SECONDS, left / 2)) as limit:
             return judge(path, data, limit).report
     except ChildFailedError as error:
         return _skipped(error.message)
@@ -88,22 +88,22 @@ def check(path: str, data: Payload, cancellation: CancelScope) -> Report:
         return _skipped(_OUT_OF_TIME)
 
 
-def judge(path: str, data: Payload, cancellation: CancelScope) -> Verdict:
+def judge(path: str, data: Payload, cancel_scope: CancelScope) -> Verdict:
     """Waits for a child as long as the call may, or fails, so the verdict depends on the data alone."""
     if report := _reason_to_skip(path, data.size):
         return Verdict(report)
     work, is_small = partial(_verdict, path, data), data.size <= _FORMATS[_extension(path)].inline_bytes
     try:
-        return run_in_child(work, cancellation, "The check", _LIMITS, is_small=is_small)
+        return run_in_child(work, cancel_scope, "The check", _LIMITS, is_small=is_small)
     except ChildFailedError as error:
         if error.cause == "start":
             raise
         return Verdict(_skipped(error.message))
 
 
-def check_written(plan: Plan, cancellation: CancelScope) -> dict[str, Report]:
+def check_written(plan: Plan, cancel_scope: CancelScope) -> dict[str, Report]:
     reports = {}
-    with cancellation.child(2 * MAX_SECONDS) as limit:
+    with cancel_scope.child(2 * MAX_SECONDS) as limit:
         for path, place in plan.written.items():
             reports[path] = _reason_to_skip(path, len(place)) or (
                 _skipped(_OUT_OF_TIME)

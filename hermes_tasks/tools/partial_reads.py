@@ -1,24 +1,24 @@
 """Keeps a program from writing back the part of a file that it has read, as if that were the whole."""
 
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.contents import File
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.window import Shown
 
 
-def note(call: ToolContext, shown: Shown, *, wants_all: bool) -> None:
+def note(context: ToolContext, shown: Shown, *, wants_all: bool) -> None:
     # A hash, because a guest could send a path of any length.
     version = hash((shown.target, shown.value["file_size"]))
     if shown.has_cut_lines:
-        call.partly_read[version] = "cut"
+        context.partly_read[version] = "cut"
     elif shown.value["truncated"] and wants_all:
-        call.partly_read.setdefault(version, "unfinished")
-    elif not shown.value["truncated"] and call.partly_read.get(version) == "unfinished":
-        call.partly_read.pop(version, None)
+        context.partly_read.setdefault(version, "unfinished")
+    elif not shown.value["truncated"] and context.partly_read.get(version) == "unfinished":
+        context.partly_read.pop(version, None)
 
 
-def check(call: ToolContext, name: str, file: File) -> None:
-    if state := call.partly_read.get(hash((file.target, file.size))):
+def check(context: ToolContext, name: str, file: File) -> None:
+    if state := context.partly_read.get(hash((file.target, file.size))):
         advice = "open the file directly" if state == "cut" else "read on until `truncated` is false"
         message = (
             f"Nothing was written: this program has read only part of {name}, so the rest would be lost. "

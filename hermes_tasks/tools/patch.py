@@ -6,11 +6,11 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
-from hermes_tasks.masking.masker import holds_a_mask
+from hermes_tasks.masking.masker import contains_mask
 from hermes_tasks.offload.jobs import Limits, run_in_child
 from hermes_tasks.tools import files, lint, planning
 from hermes_tasks.tools.contents import WHOLE, Loaded, Plan
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
 from hermes_tasks.tools.patching.replace import MAX_GROWTH
 
@@ -35,40 +35,46 @@ def _rules(_: ToolContext, arguments: Arguments) -> Iterator[str]:
         yield "'old_string' and 'new_string' are the same."
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     is_v4a = _mode(arguments) == "patch"
-    with files.editing(call):
-        loaded, plan = _plan_v4a(call, arguments["patch"]) if is_v4a else _plan_replacement(call, arguments)
-        files.commit(call, plan, unchanged=loaded.files.values())
-    call.notices.extend(plan.notices)
-    reports = lint.check_written(plan, call.cancellation)
+    with files.editing(context):
+        loaded, plan = (
+            _plan_v4a(context, arguments["patch"]) if is_v4a else _plan_replacement(context, arguments)
+        )
+        files.commit(context, plan, unchanged=loaded.files.values())
+    context.notices.extend(plan.notices)
+    reports = lint.check_written(plan, context.cancel_scope)
     return {"success": True, **plan.value, "lint": reports if is_v4a else reports[arguments["path"]]}
 
 
-def _plan_replacement(call: ToolContext, arguments: Arguments) -> tuple[Loaded, Plan]:
+def _plan_replacement(context: ToolContext, arguments: Arguments) -> tuple[Loaded, Plan]:
     name, old, new = (arguments[key] for key in _REQUIRED["replace"])
-    loaded, everywhere = files.load(call, {name: WHOLE}), arguments["replace_all"]
-    work = partial(planning.replacement, loaded, (old, new), everywhere, call.profile.tool_output.max_bytes)
+    loaded, everywhere = files.load(context, {name: WHOLE}), arguments["replace_all"]
+    work = partial(
+        planning.replacement, loaded, (old, new), everywhere, context.profile.tool_output.max_bytes
+    )
     size = loaded.contents.size + old.size + new.size
     if everywhere:  # counted as `replace` counts them against its own limit
         size += min(MAX_GROWTH, loaded.contents.size // old.size * (new.size + 32))
-    return loaded, files.work_out(call, work, size, is_small=not everywhere and _is_small(loaded, old, new))
+    return loaded, files.work_out(
+        context, work, size, is_small=not everywhere and _is_small(loaded, old, new)
+    )
 
 
-def _plan_v4a(call: ToolContext, patch: Payload) -> tuple[Loaded, Plan]:
+def _plan_v4a(context: ToolContext, patch: Payload) -> tuple[Loaded, Plan]:
     needs = run_in_child(
         partial(planning.needs_of_patch, patch),
-        call.cancellation,
+        context.cancel_scope,
         "Nothing was changed: reading this patch",
         Limits(memory_bytes=1024**3 if patch.size > 4 * 1024**2 else Limits().memory_bytes, cpu_seconds=30),
         is_small=patch.size <= _SMALL_ARGUMENT_BYTES,
     )
-    loaded = files.load(call, needs.wanted)
-    work = partial(planning.changes, loaded, patch, call.profile.tool_output.max_bytes)
+    loaded = files.load(context, needs.wanted)
+    work = partial(planning.changes, loaded, patch, context.profile.tool_output.max_bytes)
     # Each edit of a file can multiply what the one before it added.
     is_each_once = len({loaded.files[it].target for it in needs.paths}) == len(needs.paths)
     is_small = is_each_once and _is_small(loaded, patch)
-    return loaded, files.work_out(call, work, loaded.contents.size + patch.size, is_small=is_small)
+    return loaded, files.work_out(context, work, loaded.contents.size + patch.size, is_small=is_small)
 
 
 def _is_small(loaded: Loaded, *given: Payload) -> bool:
@@ -76,7 +82,7 @@ def _is_small(loaded: Loaded, *given: Payload) -> bool:
     return (
         loaded.contents.size <= files.SMALL_BYTES
         and sum(map(len, given)) <= _SMALL_ARGUMENT_BYTES
-        and not holds_a_mask([it.text() for it in given])
+        and not contains_mask([it.text() for it in given])
         and _LONG_INDENTATION not in loaded.contents.read().translate(_AS_SPACES)
     )
 

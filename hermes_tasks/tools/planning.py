@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import cut_middle
-from hermes_tasks.masking.masker import Masker, holds_a_mask
+from hermes_tasks.masking.masker import Masker, contains_mask
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.tools import contents, file_format, lint
@@ -30,7 +30,7 @@ class Needs(NamedTuple):
 
 def bytes_needed_to_write(content: Payload) -> int | None:
     text = content.text()
-    return contents.WHOLE if holds_a_mask(text) else file_format.sample_bytes(text)
+    return contents.WHOLE if contains_mask(text) else file_format.sample_bytes(text)
 
 
 def write(loaded: Loaded, content: Payload, *, mask: Masker) -> tuple[Plan, Payload | None]:

@@ -12,12 +12,12 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import cut_middle
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_on_output
 from hermes_tasks.environments.output import log_text
 from hermes_tasks.environments.replies import Packed, ProcessState
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
+from hermes_tasks.tools.context import ToolContext
 
 PREVIEW_CHARS = 1000
 FINAL_CHARS = 2000
@@ -38,23 +38,23 @@ class Process(ProcessState):
             "termination_source": self.ending if is_killed else "",
         }
 
-    def glance(self, call: ToolContext) -> Value:
+    def glance(self, context: ToolContext) -> Value:
         return {
             **self.identity(),
             "pid": self.pid,
             "uptime_seconds": int(self.uptime),
             "output_preview": self.last_output(
-                call, PREVIEW_CHARS if self.exit_code is None else FINAL_CHARS
+                context, PREVIEW_CHARS if self.exit_code is None else FINAL_CHARS
             ),
             **({} if self.exit_code is None else self.completion()),
         }
 
-    def text(self, call: ToolContext) -> str:
+    def text(self, context: ToolContext) -> str:
         work = partial(log_text, self.output, self.exit_code is not None)
-        return run_on_output(call, work, len(self.output))
+        return run_on_output(context, work, len(self.output))
 
-    def last_output(self, call: ToolContext, most: int = FINAL_CHARS) -> str:
-        text = self.text(call)
+    def last_output(self, context: ToolContext, most: int = FINAL_CHARS) -> str:
+        text = self.text(context)
         return text if len(text) <= most else f"... [the log has more]\n{text[-most:]}"
 
 
@@ -69,13 +69,13 @@ class _Input(Message):
     typed: Packed
 
 
-def input_of(call: ToolContext, process_id: str) -> tuple[Payload, str, str]:
+def input_of(context: ToolContext, process_id: str) -> tuple[Payload, str, str]:
     """Its whole command, the directory that it started in, and the last of what has been typed into it."""
     request = {"action": "input", "id": process_id}
     try:
-        found = call.request("process", request, _Input)
+        found = context.request("process", request, _Input)
     except CallFailedError as error:
-        _from_earlier_environment(call, request, error)
+        _from_earlier_environment(context, request, error)
         raise
     return found.body, found.cwd, found.typed.decode(errors="replace")
 
@@ -85,37 +85,37 @@ def _rules(_: ToolContext, arguments: Arguments) -> Iterator[str]:
         yield f"'session_id' is required to {arguments['action']}."
 
 
-def _run(call: ToolContext, arguments: Arguments) -> Value:
+def _run(context: ToolContext, arguments: Arguments) -> Value:
     action = arguments["action"]
     if action == "list":
-        return _list(call)
+        return _list(context)
     request = {"action": action, "id": arguments["session_id"].strip()}
     if action == "wait":
-        return _wait(call, request, arguments.get("timeout"))
+        return _wait(context, request, arguments.get("timeout"))
     if action == "kill":
-        return _kill(call, request)
+        return _kill(context, request)
     data = Payload(chain(arguments["data"].chunks(), [b"\n"] * (action == "submit")))
-    process = _ask(call, {**request, "data": data})
+    process = _ask(context, {**request, "data": data})
     if action == "poll":
-        return process.glance(call)
+        return process.glance(context)
     if action == "log":
-        return _log(call, process, arguments["offset"], arguments["limit"] or LOG_LINES)
+        return _log(context, process, arguments["offset"], arguments["limit"] or LOG_LINES)
     if action == "close":
         return {"status": "ok", "message": "Its standard input is closed."}
     return {"status": "ok", "bytes_written": data.size}
 
 
-def _ask(call: ToolContext, request: Arguments, until: CancelScope | None = None) -> Process:
+def _ask(context: ToolContext, request: Arguments, until: CancelScope | None = None) -> Process:
     try:
-        return call.request("process", request, Process, until=until)
+        return context.request("process", request, Process, until=until)
     except CallFailedError as error:
-        return _from_earlier_environment(call, request, error)
+        return _from_earlier_environment(context, request, error)
 
 
-def _from_earlier_environment(call: ToolContext, request: Arguments, error: CallFailedError) -> Process:
+def _from_earlier_environment(context: ToolContext, request: Arguments, error: CallFailedError) -> Process:
     """The guest knows only its own processes. Raises its error unless the process is an earlier one."""
     is_unknown = error.value.get("status") == "not_found"
-    if not (earlier := is_unknown and _ended(call, lambda it: it == request["id"])):
+    if not (earlier := is_unknown and _ended(context, lambda it: it == request["id"])):
         raise error
     if request["action"] not in ("poll", "log", "wait", "kill"):
         value = {"status": "already_exited"}
@@ -123,66 +123,66 @@ def _from_earlier_environment(call: ToolContext, request: Arguments, error: Call
     return earlier[0]
 
 
-def _ended(call: ToolContext, is_wanted: Callable[[str], bool], last_chars: int = 0) -> list[Process]:
+def _ended(context: ToolContext, is_wanted: Callable[[str], bool], last_chars: int = 0) -> list[Process]:
     """With `last_chars`, each has only the end of its log."""
     # What is stored was checked as it came, and its masks may have made it longer than a guest's.
-    stored = call.ended_processes(is_wanted)
+    stored = context.ended_processes(is_wanted)
     return [Process.model_construct(**it | {"output": it["output"][-last_chars:].encode()}) for it in stored]
 
 
-def _list(call: ToolContext) -> Value:
-    present = call.request("process", {"action": "list"}, _Listing).processes
+def _list(context: ToolContext) -> Value:
+    present = context.request("process", {"action": "list"}, _Listing).processes
     ids = {process.id for process in present}
     return {
         "processes": [
             {
-                **process.glance(call),
+                **process.glance(context),
                 "cwd": process.cwd,
                 "started_at": datetime.fromtimestamp(process.started_at, UTC).isoformat(timespec="seconds"),
-                "output_preview": process.last_output(call, 200),
+                "output_preview": process.last_output(context, 200),
             }
-            for process in [*_ended(call, lambda it: it not in ids, FINAL_CHARS), *present]
+            for process in [*_ended(context, lambda it: it not in ids, FINAL_CHARS), *present]
         ]
     }
 
 
-def _wait(call: ToolContext, request: Arguments, asked: float | None) -> Value:
-    most = call.profile.terminal.timeout
+def _wait(context: ToolContext, request: Arguments, asked: float | None) -> Value:
+    most = context.profile.terminal.timeout
     seconds = min(asked or most, most)
-    call.environment()
-    with call.cancellation.child(seconds) as until:
-        process = _ask(call, request, until)
-    value = {**process.identity(), "output": process.last_output(call)}
+    context.environment()
+    with context.cancel_scope.child(seconds) as until:
+        process = _ask(context, request, until)
+    value = {**process.identity(), "output": process.last_output(context)}
     if process.exit_code is not None:
         return {**value, **process.completion()}
-    if reason := call.cancellation.reason:
+    if reason := context.cancel_scope.reason:
         raise call_error(reason, value={**value, "status": "interrupted"})
     return {**value, "status": "timeout", "timeout_note": f"It is still running after {seconds:g} s."}
 
 
-def _kill(call: ToolContext, request: Arguments) -> Value:
-    grace = call.profile.terminal.daemon_term_grace_seconds
-    was_running = _ask(call, {**request, "action": "poll"}).exit_code is None
+def _kill(context: ToolContext, request: Arguments) -> Value:
+    grace = context.profile.terminal.daemon_term_grace_seconds
+    was_running = _ask(context, {**request, "action": "poll"}).exit_code is None
     # Sent even so, for the children that it may have left.
-    process = _ask(call, {**request, "grace": grace}, call.cancellation)
+    process = _ask(context, {**request, "grace": grace}, context.cancel_scope)
     return {
         **process.identity(),
         **process.completion(),
         "status": "killed" if was_running and process.ending == "process.kill" else "already_exited",
-        "output": process.last_output(call),
+        "output": process.last_output(context),
     }
 
 
-def _log(call: ToolContext, process: Process, offset: int, limit: int) -> Value:
-    text = process.text(call)
+def _log(context: ToolContext, process: Process, offset: int, limit: int) -> Value:
+    text = process.text(context)
     lines = text.removesuffix("\n").split("\n") if text else []
     start = max(0, offset - process.dropped_lines if offset else len(lines) - limit)
     if process.dropped_lines and start == 0:
-        call.notices.append(f"The first {process.dropped_lines:,} lines are no longer kept.")
+        context.notices.append(f"The first {process.dropped_lines:,} lines are no longer kept.")
     shown = lines[start : start + limit]
     return {
         **process.identity(),
-        "output": cut_middle("\n".join(shown), call.profile.tool_output.max_bytes),
+        "output": cut_middle("\n".join(shown), context.profile.tool_output.max_bytes),
         "total_lines": process.dropped_lines + len(lines),
         "showing": f"{len(shown)} lines",
     }

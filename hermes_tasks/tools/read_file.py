@@ -4,39 +4,39 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, partial_reads, window
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import path
 
 _BYTES_PER_CHARACTER = 4
 _DEFAULT_LINES = 500
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
-    output, room = call.profile.tool_output, call.profile.file_read_max_chars
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
+    output, room = context.profile.tool_output, context.profile.file_read_max_chars
     offset, limit = max(1, arguments["offset"]), min(arguments["limit"], output.max_lines)
-    asked = window.Asked(arguments["path"], offset, limit, output.max_line_length, room, call.nested)
+    asked = window.Asked(arguments["path"], offset, limit, output.max_line_length, room, context.nested)
     request = {
         "path": asked.path,
         "offset": offset,
         "limit": limit,
         "line_bytes": (asked.widest + 2) * _BYTES_PER_CHARACTER,
         "total_bytes": room * _BYTES_PER_CHARACTER,
-        "fence": call.fence,
+        "fence": context.fence,
     }
-    answer = call.request("read", request, files.Answer).body
+    answer = context.request("read", request, files.Answer).body
     shown = run_masking(
-        call,
+        context,
         partial(window.present, answer, asked),
         "Reading these lines",
         Limits(answer_bytes=MIB + 3 * room * _BYTES_PER_CHARACTER),
         is_small=answer.size <= files.SMALL_BYTES,
     )
-    call.notices.extend(shown.notices)
-    if call.nested:
-        partial_reads.note(call, shown, wants_all=offset == 1 and arguments["limit"] >= _DEFAULT_LINES)
+    context.notices.extend(shown.notices)
+    if context.nested:
+        partial_reads.note(context, shown, wants_all=offset == 1 and arguments["limit"] >= _DEFAULT_LINES)
     return shown.value
 
 

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, matches
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import NO_NUL, path
 
 _ALIASES = {"grep": "content", "find": "files"}
@@ -15,20 +15,20 @@ _PROGRAM_ROW_CHARS = 700
 """A program gets a whole page, unless its rows are longer than this on average, with their paths."""
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     query = {
         **arguments,
         "path": arguments["path"] or ".",
         "target": _ALIASES.get(arguments["target"], arguments["target"]),
         "file_glob": arguments.get("file_glob"),
-        "limit": min(arguments["limit"], call.profile.tool_output.max_lines),
+        "limit": min(arguments["limit"], context.profile.tool_output.max_lines),
         "line_bytes": 4 * (matches.ROW_CHARS + 1),
-        "fence": call.fence,
+        "fence": context.fence,
     }
-    answer, output = call.request("search", query, files.Answer).body, call.profile.tool_output
-    room = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * call.nested)
+    answer, output = context.request("search", query, files.Answer).body, context.profile.tool_output
+    room = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * context.nested)
     return run_masking(
-        call,
+        context,
         partial(matches.present, answer, query, room),
         "Listing these matches",
         Limits(answer_bytes=MIB + 4 * room),

@@ -7,7 +7,6 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
     present,
@@ -17,6 +16,7 @@ from hermes_tasks.environments.output import (
 from hermes_tasks.environments.replies import Ended
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import NO_NUL, path
 from hermes_tasks.tools.process import Process
 
@@ -44,23 +44,23 @@ _PRINTS_FILES = re.compile(
 )
 
 
-def _rules(call: ToolContext, arguments: Arguments) -> Iterator[str]:
-    if call.nested and any(arguments.get(name) for name in ("background", "pty", *_BACKGROUND_ONLY)):
+def _rules(context: ToolContext, arguments: Arguments) -> Iterator[str]:
+    if context.nested and any(arguments.get(name) for name in ("background", "pty", *_BACKGROUND_ONLY)):
         yield "Inside a program it takes only 'command', 'timeout' and 'workdir'."
     if not arguments.get("command", "given").strip():
         yield "'command' must not be empty."
-    most = call.profile.terminal.max_foreground_timeout
+    most = context.profile.terminal.max_foreground_timeout
     if arguments.get("timeout", 0) > most and not arguments.get("background"):
         yield f"'timeout' must be at most {most:g}. Use 'background' for longer work."
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     command = {name: arguments.get(name) for name in ("command", "workdir", "pty")}
     if arguments["background"]:
-        return _start(call, command, arguments)
+        return _start(context, command, arguments)
     if any(arguments.get(name) for name in _BACKGROUND_ONLY):
-        call.notices.append("'notify_on_complete' and 'watch_patterns' apply only with 'background'.")
-    return _await(call, command, arguments.get("timeout") or call.profile.terminal.timeout)
+        context.notices.append("'notify_on_complete' and 'watch_patterns' apply only with 'background'.")
+    return _await(context, command, arguments.get("timeout") or context.profile.terminal.timeout)
 
 
 def _in_profile(profile: Profile) -> str:
@@ -77,29 +77,29 @@ def _in_profile(profile: Profile) -> str:
     )
 
 
-def _await(call: ToolContext, command: Arguments, timeout: float) -> dict[str, Any]:
-    most = call.profile.tool_output.max_bytes
+def _await(context: ToolContext, command: Arguments, timeout: float) -> dict[str, Any]:
+    most = context.profile.tool_output.max_bytes
     request = {
         **command,
-        "parent": call.id.partition(".")[0] if call.nested else None,
+        "parent": context.id.partition(".")[0] if context.nested else None,
         "keep_bytes": most * _BYTES_PER_CHARACTER,
     }
-    call.environment()  # its start does not count against the timeout
-    with call.cancellation.child(timeout) as until, call.live_output(until) as live:
+    context.environment()  # its start does not count against the timeout
+    with context.cancel_scope.child(timeout) as until, context.live_output(until) as live:
         request["live_bytes"] = live.budget
-        ended = call.request("command", request, Ended, until=until, listener=live.hear)
+        ended = context.request("command", request, Ended, until=until, listener=live.hear)
     live.finish()
     prints_files = bool(_PRINTS_FILES.search(_ends_of(command["command"])))
     stdout = ended.stdout
-    if call.nested:  # a program may parse or save it
+    if context.nested:  # a program may parse or save it
         stdout = stdout.as_written or stdout
-    output = present(call, stdout, most, may_be_data=prints_files)
+    output = present(context, stdout, most, may_be_data=prints_files)
     if output.omitted_bytes:
-        call.notices.append(CUT_NOTICE)
-    text = trimmed(output.text, keep_start=call.nested or prints_files, keep_end=call.nested)
+        context.notices.append(CUT_NOTICE)
+    text = trimmed(output.text, keep_start=context.nested or prints_files, keep_end=context.nested)
     value: dict[str, Any] = {"output": text, "exit_code": ended.exit_code, "error": None}
     if ended.stopped:
-        raise _stopped(value, until.reason or "requested", None if call.cancellation.reason else timeout)
+        raise _stopped(value, until.reason or "requested", None if context.cancel_scope.reason else timeout)
     if ended.exit_code == 1 and not output.text.startswith("bash: ") and (meaning := _meaning(command)):
         value["exit_code_meaning"] = meaning
     return value
@@ -136,12 +136,12 @@ def _meaning(command: Arguments) -> str | None:
     return _MEANING_OF_ONE.get(" ".join(program[1].split()))
 
 
-def _start(call: ToolContext, command: Arguments, arguments: Arguments) -> dict[str, Any]:
+def _start(context: ToolContext, command: Arguments, arguments: Arguments) -> dict[str, Any]:
     watching = {
         "notify_on_complete": arguments["notify_on_complete"],
         "watch_patterns": arguments.get("watch_patterns", []),
     }
-    process = call.request("background", {**command, **watching, "call_id": call.id}, Process)
+    process = context.request("background", {**command, **watching, "call_id": context.id}, Process)
     return {
         "output": "Background process started",
         "session_id": process.id,

@@ -5,38 +5,38 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import run_in_child
 from hermes_tasks.tools import files, lint, partial_reads, planning
 from hermes_tasks.tools.contents import WHOLE
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     name, content = arguments["path"], arguments["content"]
     survey, what = partial(planning.bytes_needed_to_write, content), "Nothing was changed: this edit"
-    needed = run_in_child(survey, call.cancellation, what, is_small=content.size <= files.SMALL_BYTES)
+    needed = run_in_child(survey, context.cancel_scope, what, is_small=content.size <= files.SMALL_BYTES)
     has_masks = needed is WHOLE
-    with files.editing(call):
-        loaded = files.load(call, {name: needed})
+    with files.editing(context):
+        loaded = files.load(context, {name: needed})
         old, size = loaded.files[name], content.size + loaded.contents.size
         if content:
-            partial_reads.check(call, name, old)
+            partial_reads.check(context, name, old)
         # A mask may stand for a secret of any length.
         is_small = size <= files.SMALL_BYTES and not has_masks
         plan, unmasked = files.work_out(
-            call, partial(planning.write, loaded, content), size, is_small=is_small
+            context, partial(planning.write, loaded, content), size, is_small=is_small
         )
         content = content if unmasked is None else unmasked
         replaces_data = lint.is_data(name) and old.size > 0
-        report = _check_data(call, name, content, old.target) if replaces_data else None
-        committed = files.commit(call, plan, unchanged=[old] * has_masks, overwrites=True)
-    call.notices.extend(plan.notices)
+        report = _check_data(context, name, content, old.target) if replaces_data else None
+        committed = files.commit(context, plan, unchanged=[old] * has_masks, overwrites=True)
+    context.notices.extend(plan.notices)
     value = {
         "bytes_written": plan.contents.size,
         "dirs_created": committed.dirs_created,
-        "lint": report or lint.check(name, content, call.cancellation),
+        "lint": report or lint.check(name, content, context.cancel_scope),
         "resolved_path": old.target,
         "files_modified": [old.target],
     }
@@ -48,10 +48,10 @@ def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
     return value
 
 
-def _check_data(call: ToolContext, name: str, content: Payload, target: str) -> lint.Report:
+def _check_data(context: ToolContext, name: str, content: Payload, target: str) -> lint.Report:
     """Returns the report, unless the content is broken and would destroy data that is not."""
-    report, is_broken = lint.judge(name, content, call.cancellation)
-    if is_broken and _parses(call, name):
+    report, is_broken = lint.judge(name, content, context.cancel_scope)
+    if is_broken and _parses(context, name):
         message = (
             f"The content does not parse, so the file was left as it is: {report['output']}. "
             "If that is intended, use patch or the terminal."
@@ -60,11 +60,11 @@ def _check_data(call: ToolContext, name: str, content: Payload, target: str) -> 
     return report
 
 
-def _parses(call: ToolContext, name: str) -> bool:
+def _parses(context: ToolContext, name: str) -> bool:
     """Says whether the file has data that broken content would destroy. One that cannot be checked has."""
-    data = files.load(call, {name: lint.MAX_BYTES + 1}).contents
+    data = files.load(context, {name: lint.MAX_BYTES + 1}).contents
     is_blank = not any(map(bytes.strip, data.chunks()))
-    return not is_blank and lint.judge(name, data, call.cancellation).report["status"] != "error"
+    return not is_blank and lint.judge(name, data, context.cancel_scope).report["status"] != "error"
 
 
 WRITE_FILE = Tool(

@@ -18,7 +18,7 @@ from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.snapshot import Snapshot, has_changed, load_snapshot
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.places import BackendGroup, destination_of, place_of
-from hermes_tasks.execution.observer import Observer
+from hermes_tasks.execution.observer import CallObserver
 from hermes_tasks.execution.runtime_config import LoadedConfig, WorkerServices
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
@@ -34,14 +34,14 @@ logger = logging.getLogger(__name__)
 
 class ConfigWatcher:
     def __init__(
-        self, config: Source, pool: Source, first: Snapshot, fixtures: WorkerServices, context: Context
+        self, config: Source, pool: Source, first: Snapshot, services: WorkerServices, context: Context
     ) -> None:
         self._publish: Callable[[WorkerManifest], None] | None = None
         self._sources = config, pool
-        self.fixtures = fixtures
-        self.observer = Observer()
+        self.services = services
+        self.observer = CallObserver()
         self._context = context
-        self._version = LoadedConfig(first, fixtures)
+        self._version = LoadedConfig(first, services)
         self._masks = dict(self._version.masks)
         self._files = first.files
         self._places: dict[str, str] = {}
@@ -56,7 +56,7 @@ class ConfigWatcher:
 
     def watch(self, publish: Callable[[WorkerManifest], None]) -> None:
         self._publish = publish
-        self.fixtures.library.on_change = self._announce
+        self.services.library.on_change = self._announce
         threading.Thread(target=self._watch, name="configuration", daemon=True).start()
 
     def current(self) -> LoadedConfig:
@@ -75,7 +75,7 @@ class ConfigWatcher:
 
     def mask(self, profile: str) -> Masker:
         """For a profile that has been removed it is the last that it had, since its jobs may still run."""
-        return self._masks.get(profile) or Masker(self.fixtures.secrets)
+        return self._masks.get(profile) or Masker(self.services.secrets)
 
     def backend(self, terminal: Terminal) -> Backend:
         private = (*self._context.private_paths, *map(Path, self._files))
@@ -112,7 +112,7 @@ class ConfigWatcher:
             profiles=profiles,
             offers=dict.fromkeys(version.snapshot.others, "") | offers,
             sources=json.dumps(
-                [_masked(it, self.mask(it["profile"])) for it in self.fixtures.library.status()]
+                [_masked(it, self.mask(it["profile"])) for it in self.services.library.status()]
             ),
         )
 
@@ -148,7 +148,7 @@ class ConfigWatcher:
             self._files = {**{path: reader.note(path) for path in self._files}, **reader.files}
             return
         if not has_changed(snapshot.files):
-            self._version = LoadedConfig(snapshot, self.fixtures)
+            self._version = LoadedConfig(snapshot, self.services)
             self._masks |= self._version.masks
             self._locate()
             self._announce()

@@ -39,10 +39,10 @@ def main() -> None:
 
 def _leave_nothing(worker: Worker, is_temporary: bool) -> None:
     """The supervisor can kill only what is on this machine, and no sweep will ever come for the rest."""
-    worker.running.halt()
+    worker.active_calls.halt()
     # On a port, the broker has other clients, which are owed their results.
     give_up_at = time.monotonic() + (0 if worker.store.address.socket_path else RESULT_PATIENCE)
-    while worker.running.claimed and time.monotonic() < give_up_at:
+    while worker.active_calls.claimed and time.monotonic() < give_up_at:
         time.sleep(0.01)
     worker.lifecycle.maker.spares.close()
     made = dict(worker.lifecycle.maker.made)

@@ -28,7 +28,7 @@ class Lease:
         address: BrokerAddress,
         identity: WorkerIdentity,
         service: Callable[[], WorkerManifest],
-        running: ActiveCalls,
+        active_calls: ActiveCalls,
         on_lost: Callable[[], None],
         on_work: Callable[[list[str]], None],
     ) -> None:
@@ -38,7 +38,7 @@ class Lease:
         self._store = store = Store(address, connections=3, reply_seconds=REPLY_SECONDS)
         self._identity = identity
         self._service = service
-        self._running = running
+        self._active_calls = active_calls
         self._on_lost = on_lost
         self._on_work = on_work
         self._due = threading.Event()
@@ -93,9 +93,9 @@ class Lease:
         if message == "heartbeat":
             self._due.set()
         elif reason == approvals.ANSWERED:
-            self._running.wake(call_id)
+            self._active_calls.wake(call_id)
         else:
-            self._running.cancel(call_id, reason)
+            self._active_calls.cancel(call_id, reason)
 
     def _keep(self) -> None:
         was_reachable = True
@@ -114,11 +114,11 @@ class Lease:
             self._due.clear()
 
     def _beat(self) -> None:
-        claimed = set(self._running.claimed)
+        claimed = set(self._active_calls.claimed)
         heartbeat = workers.heartbeat(self._store, self.id)
         if heartbeat is None:
             logger.warning("The broker no longer knows this worker, which stops its calls and joins again.")
-            self._running.cancel_all("worker_lost")
+            self._active_calls.cancel_all("worker_lost")
             self._on_lost()
             self.id = workers.join(self._store, self._identity, self._service(), had_lease=True)
             self._due.set()
@@ -133,10 +133,10 @@ class Lease:
         heartbeat was on its way, neither remedy does anything.
         """
         for call_id in claimed - on_record.keys():
-            self._running.cancel(call_id, "broker_reset")
+            self._active_calls.cancel(call_id, "broker_reset")
         for call_id, reason in on_record.items():
-            if call_id not in self._running:
+            if call_id not in self._active_calls:
                 lost = call_error("broker_reset").result().model_copy(update={"worker": self.name})
                 calls.finish(self._store, call_id, self.id, lost)
             elif reason:
-                self._running.cancel(call_id, reason)
+                self._active_calls.cancel(call_id, reason)

@@ -15,7 +15,7 @@ MOST_THREADS = 16_384
 
 
 class Pool(TaskPool):  # type: ignore[misc]
-    intake: ClassVar[QueueSelector]
+    queue_selector: ClassVar[QueueSelector]
     """The class's, because kombu makes a `QueueCycle` for each connection from nothing but a dotted name."""
     _hub: Any = None
 
@@ -30,12 +30,12 @@ class Pool(TaskPool):  # type: ignore[misc]
     def on_apply(self, target: Any, args: Any = (), kwargs: Any = None, **options: Any) -> None:
         _name, _id, headers, *_ = args
         if profile := headers.get("profile"):  # a sweep has none
-            self.intake.take(profile)
+            self.queue_selector.take(profile)
         # From a task's thread, the acknowledgement would have to wake the loop.
         options["accept_callback"](os.getpid(), time.monotonic())
         done = self.executor.submit(apply_target, target, args, kwargs, options["callback"])
         if profile:
-            done.add_done_callback(lambda _: self.intake.put_down(profile))
+            done.add_done_callback(lambda _: self.queue_selector.put_down(profile))
 
     def terminate_job(self, pid: object, signal: object = None) -> None:
         """A thread cannot be killed. The `task_revoked` signal that follows this stops the call instead."""
@@ -43,5 +43,5 @@ class Pool(TaskPool):  # type: ignore[misc]
 
 class QueueCycle(round_robin_cycle):  # type: ignore[misc]
     def consume(self, n: int) -> list[str]:
-        wanted = Pool.intake.queues_to_read()
+        wanted = Pool.queue_selector.queues_to_read()
         return [name for name in self.items if name in wanted]

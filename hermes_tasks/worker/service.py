@@ -92,7 +92,7 @@ class Worker:
         namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
         context = Context(namespace, seat.name, state, tuple(map(Path, filter(None, [address.socket_path]))))
         self._embedded = embedded
-        fixtures = WorkerServices(
+        services = WorkerServices(
             {it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *BRIDGE_TOOLS)},
             SourceManager(issue_ticket),
             Hooks(),
@@ -100,12 +100,16 @@ class Worker:
             # A private broker's is in no file or variable, so nothing can print it.
             dict.fromkeys([] if embedded and address.socket_path else address.passwords, "broker_password"),
         )
-        self.deployment = ConfigWatcher(config, pool, snapshot, fixtures, context)
-        self.lifecycle = Lifecycle(self.store, lambda: self._lease.id, self.deployment, linger=not embedded)
-        self.running = ActiveCalls()
+        self.config_watcher = ConfigWatcher(config, pool, snapshot, services, context)
+        self.lifecycle = Lifecycle(
+            self.store, lambda: self._lease.id, self.config_watcher, linger=not embedded
+        )
+        self.active_calls = ActiveCalls()
         self._app = make_app(address)
         queue = self.identity.queue
-        self._intake = QueueSelector(address.namespace, queue, partial(workers.wake, self.store, queue))
+        self._queue_selector = QueueSelector(
+            address.namespace, queue, partial(workers.wake, self.store, queue)
+        )
 
     def run(self, on_ready: Callable[[], object], on_signal: Callable[[], object] | None = None) -> int:
         """Gives the process's exit code. `on_signal` takes the place of the usual way of stopping."""
@@ -113,7 +117,12 @@ class Worker:
         with ExitStack() as stack:
             let_go, work = self.lifecycle.let_go_of_all, WorkspaceWork(self.lifecycle)
             self._lease = Lease(
-                self.store.address, self.identity, self.deployment.service, self.running, let_go, work.start
+                self.store.address,
+                self.identity,
+                self.config_watcher.service,
+                self.active_calls,
+                let_go,
+                work.start,
             )
             stack.callback(self._lease.release)
             stack.callback(let_go)
@@ -122,7 +131,12 @@ class Worker:
             stack.callback(Revokes(self.store).close)
             environments = Environments(self.store, self.lifecycle)
             runner = CallRunner(
-                self.store, self.deployment, self._intake, environments, self._lease, self.running
+                self.store,
+                self.config_watcher,
+                self._queue_selector,
+                environments,
+                self._lease,
+                self.active_calls,
             )
             register_tasks(self._app, runner.run, self._sweep)
             controller = self._controller(on_ready)
@@ -138,9 +152,9 @@ class Worker:
 
     def _controller(self, on_ready: Callable[[], object]) -> Any:
         app, own = self._app, self.identity
-        Pool.intake = self._intake
-        self._intake.serve(self.deployment.service())
-        app.conf.task_queues = list(map(_queue, [own.queue, *self._intake.profiles_by_queue]))
+        Pool.queue_selector = self._queue_selector
+        self._queue_selector.serve(self.config_watcher.service())
+        app.conf.task_queues = list(map(_queue, [own.queue, *self._queue_selector.profiles_by_queue]))
         app.conf.broker_transport_options["queue_order_strategy"] = f"{QueueCycle.__module__}:QueueCycle"
         hostname = node_name(self.store.address.namespace, own.name)
         setup_worker_optimizations(app, hostname)
@@ -151,7 +165,7 @@ class Worker:
             nonlocal was_ready
             if not was_ready:
                 was_ready = True
-                self.deployment.watch(partial(self._publish, consumer))
+                self.config_watcher.watch(partial(self._publish, consumer))
                 on_ready()
 
         return app.WorkController(
@@ -165,12 +179,12 @@ class Worker:
         )
 
     def _publish(self, consumer: Any, service: WorkerManifest) -> None:
-        self._intake.serve(service)
-        for name in self._intake.profiles_by_queue.keys() - self._app.amqp.queues.keys():
+        self._queue_selector.serve(service)
+        for name in self._queue_selector.profiles_by_queue.keys() - self._app.amqp.queues.keys():
             self._app.amqp.queues.select_add(_queue(name))
             consumer.call_soon(self._consume, consumer, name)
         workers.publish(self.store, self._lease.id, service)
-        self._intake.reconsider()
+        self._queue_selector.reconsider()
 
     def _consume(self, consumer: Any, name: str) -> None:
         # Without one it is reconnecting, and will then take all that are selected.
@@ -191,11 +205,11 @@ class Worker:
         if controller.pool is not None:
             controller.pool.wake_loop()
         if not at_once:
-            grace = self.deployment.current().snapshot.grace_seconds
+            grace = self.config_watcher.current().snapshot.grace_seconds
             logger.info("Stopping once the running calls have ended, in %g s, or at a second signal.", grace)
             time.sleep(grace)
         logger.info("Cancelling the running calls.")
-        self.running.halt()
+        self.active_calls.halt()
 
 
 @control_command(name="shutdown")  # type: ignore[untyped-decorator]

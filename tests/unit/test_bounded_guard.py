@@ -17,9 +17,9 @@ PIPELINE = "a|" * 200_000 + "a"
 ASKS = {"rules": {"Destroy": {"programs": "terraform"}}}
 
 
-def judge(kind, text, cwd="/work", cancellation=None, **profile):
+def judge(kind, text, cwd="/work", cancel_scope=None, **profile):
     subject = Subject(kind, Payload(text.encode()))
-    return BoundedGuard(Profile(**profile), {}).judge(subject, lambda: cwd, cancellation or CancelScope())
+    return BoundedGuard(Profile(**profile), {}).judge(subject, lambda: cwd, cancel_scope or CancelScope())
 
 
 @pytest.mark.parametrize("padding", ["", PADDING], ids=["inline", "child"])
@@ -73,8 +73,8 @@ def test_an_ordinary_command_waits_neither_for_other_work_nor_for_a_child(monkey
 
 
 def test_a_cancel_is_not_taken_for_a_verdict():
-    cancellation = CancelScope()
-    cancellation.limit(0.05, "deadline")
+    cancel_scope = CancelScope()
+    cancel_scope.cancel_after(0.05, "deadline")
     with pytest.raises(CallFailedError) as raised:
-        judge("shell", PIPELINE, cancellation=cancellation)
+        judge("shell", PIPELINE, cancel_scope=cancel_scope)
     assert (raised.value.code, raised.value.details["started"]) == ("timeout", False)

@@ -6,21 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hermes_tasks.common.budget import FREE_BYTES, Budget
+from hermes_tasks.common.budget import UNCOUNTED_BYTES, MemoryBudget
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.common.payload import INLINE_BYTES, MOST_INLINE, Payload
+from hermes_tasks.common.payload import INLINE_BYTES, MAX_INLINE_PAYLOADS, Payload
 from hermes_tasks.model.result import CallFailedError
 from support.waiting import TIMEOUT, eventually
 
-CAPACITY = 8 * FREE_BYTES
+CAPACITY = 8 * UNCOUNTED_BYTES
 HUGE = 10 * CAPACITY
 
 
 def of(session, seconds=TIMEOUT):
-    cancellation = CancelScope()
-    cancellation.owner = session
-    cancellation.limit(seconds, "deadline")
-    return cancellation
+    cancel_scope = CancelScope()
+    cancel_scope.root_session = session
+    cancel_scope.cancel_after(seconds, "deadline")
+    return cancel_scope
 
 
 def is_granted_elsewhere(budget, size, session):
@@ -35,23 +35,23 @@ def is_granted_elsewhere(budget, size, session):
 
 
 def test_a_session_that_holds_all_it_can_leaves_room_for_another():
-    budget = Budget(CAPACITY)
+    budget = MemoryBudget(CAPACITY)
     with budget.reserve(HUGE, of("greedy")), budget.reserve(CAPACITY // 2, of("greedy")):
-        assert not is_granted_elsewhere(budget, 2 * FREE_BYTES, "greedy")
+        assert not is_granted_elsewhere(budget, 2 * UNCOUNTED_BYTES, "greedy")
         assert not is_granted_elsewhere(budget, HUGE, "other")
         assert is_granted_elsewhere(budget, CAPACITY // 2, "other")
-        assert is_granted_elsewhere(budget, FREE_BYTES, "greedy")
+        assert is_granted_elsewhere(budget, UNCOUNTED_BYTES, "greedy")
     assert is_granted_elsewhere(budget, HUGE, "other")
 
 
 def test_the_thread_that_is_over_the_budget_can_always_have_more():
-    budget = Budget(CAPACITY)
+    budget = MemoryBudget(CAPACITY)
     with budget.reserve(HUGE, of("a")), budget.reserve(HUGE, of("a", 0.05)):
         assert not is_granted_elsewhere(budget, HUGE, "a")
 
 
 def test_sessions_take_turns():
-    budget, order, threads = Budget(CAPACITY), [], []
+    budget, order, threads = MemoryBudget(CAPACITY), [], []
 
     def use(session):
         with budget.reserve(HUGE, of(session)):
@@ -68,7 +68,7 @@ def test_sessions_take_turns():
 
 
 def test_an_error_in_the_block_gives_the_memory_back():
-    budget = Budget(CAPACITY)
+    budget = MemoryBudget(CAPACITY)
     with pytest.raises(CallFailedError), budget.reserve(HUGE, of("a")):
         raise CallFailedError("tool_failed", "It failed.")
     assert is_granted_elsewhere(budget, HUGE, "b")
@@ -77,11 +77,11 @@ def test_an_error_in_the_block_gives_the_memory_back():
 def test_many_payloads_take_no_more_memory_than_a_few():
     tracemalloc.start()
     try:
-        payloads = [Payload([b"%5d" % it, bytes(INLINE_BYTES - 5)]) for it in range(2 * MOST_INLINE)]
+        payloads = [Payload([b"%5d" % it, bytes(INLINE_BYTES - 5)]) for it in range(2 * MAX_INLINE_PAYLOADS)]
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 1.2 * MOST_INLINE * INLINE_BYTES
+    assert held < 1.2 * MAX_INLINE_PAYLOADS * INLINE_BYTES
     assert [it.read() for it in payloads] == [
-        b"%5d" % it + bytes(INLINE_BYTES - 5) for it in range(2 * MOST_INLINE)
+        b"%5d" % it + bytes(INLINE_BYTES - 5) for it in range(2 * MAX_INLINE_PAYLOADS)
     ]

@@ -14,11 +14,11 @@ def overdue(monkeypatch):
     """Gives a link, a channel and the messages of a request whose time to stop has passed."""
     monkeypatch.setattr(guest_connection, "STOP_SECONDS", -1)
     ours, theirs = socket.socketpair()
-    cancellation = CancelScope()
-    cancellation.cancel("requested")
+    cancel_scope = CancelScope()
+    cancel_scope.cancel("requested")
     linked = guest_connection.GuestConnection(ours, lambda _: None, lambda: None)
     with theirs, linked.channel() as channel:
-        yield linked, channel, channel.messages(cancellation)
+        yield linked, channel, channel.messages(cancel_scope)
     linked.close()
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.secrets import secrets_of
 from hermes_tasks.config.snapshot import load_snapshot
-from hermes_tasks.masking.masker import Masker, holds_a_mask
+from hermes_tasks.masking.masker import Masker, contains_mask
 
 BODY = "Ab1" * 14
 KEY = f"-----BEGIN RSA PRIVATE KEY-----\n{BODY}\n{BODY}\nZq==\n-----END RSA PRIVATE KEY-----\n"
@@ -24,7 +24,7 @@ mask = Masker({'hunter"2 hunter': "PASS", "first line\nsecond line": "TWO", "sho
 @pytest.mark.parametrize("token", TOKENS, ids=range(len(TOKENS)))
 def test_a_well_known_token_is_masked_and_lines_are_kept(token):
     masked = mask(f"a={token} b")
-    assert holds_a_mask(masked)
+    assert contains_mask(masked)
     assert not any(part in masked for part in ("Ab1", "AB12", "Zq=="))
     assert (masked[:2], masked[-2:], masked.count("\n")) == ("a=", " b", token.count("\n"))
 
@@ -55,7 +55,7 @@ def test_no_cut_between_pieces_lets_a_secret_through(words, size):
 def test_a_secret_is_found_wherever_it_lies_in_a_long_text():
     for start in range(65_536 - 30, 65_536 + 5):
         for secret in ("first line\nsecond line", TOKENS[0]):
-            assert holds_a_mask(mask(f"{'é' * (start - 1)} {secret} \ud800"))
+            assert contains_mask(mask(f"{'é' * (start - 1)} {secret} \ud800"))
 
 
 def test_only_what_may_start_a_secret_waits():

@@ -11,7 +11,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Result
 from support.waiting import TIMEOUT
 
-Parent = make_dataclass("Parent", ["id", "gate", "made_by", "cancellation", "notices"])
+Parent = make_dataclass("Parent", ["id", "gate", "made_by", "cancel_scope", "notices"])
 
 
 def test_only_one_program_at_a_time_competes_with_the_consumer_for_the_executors_lock(monkeypatch):

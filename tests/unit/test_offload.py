@@ -62,10 +62,10 @@ def threads(tmp_path):
 
 
 def of(owner):
-    cancellation = CancelScope()
-    cancellation.owner = owner
-    cancellation.limit(2 * TIMEOUT, "deadline")
-    return cancellation
+    cancel_scope = CancelScope()
+    cancel_scope.root_session = owner
+    cancel_scope.cancel_after(2 * TIMEOUT, "deadline")
+    return cancel_scope
 
 
 def run(function, *arguments, limits=DEFAULT, until=None, **options):
@@ -132,14 +132,14 @@ def test_a_limit_ends_only_that_child(job, limits, cause):
 
 @pytest.mark.parametrize("code", ["cancelled", "timeout"])
 def test_a_cancel_or_a_deadline_kills_the_child(threads, tmp_path, code):
-    gate, cancellation = tmp_path / "gate", of("a")
+    gate, cancel_scope = tmp_path / "gate", of("a")
     if code == "timeout":
         run(work.pid)  # so that the server has imported the module
-        cancellation.limit(1.5, "deadline")
-    job = threads.submit(run, work.wait_for, gate, until=cancellation)
+        cancel_scope.cancel_after(1.5, "deadline")
+    job = threads.submit(run, work.wait_for, gate, until=cancel_scope)
     [pid] = eventually(lambda: started(gate))
     if code == "cancelled":
-        cancellation.cancel("requested")
+        cancel_scope.cancel("requested")
     assert (job.exception(TIMEOUT).code, psutil.pid_exists(pid)) == (code, False)
 
 
@@ -186,17 +186,17 @@ def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
 
 def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
     monkeypatch.setattr(inline, "_WAIT_SECONDS", 2 * TIMEOUT)
-    call = SimpleNamespace(cancellation=of("a"), mask=NO_MASK)
+    call = SimpleNamespace(cancel_scope=of("a"), mask=NO_MASK)
 
     def take_turn():
-        with inline.turn(call.cancellation):
+        with inline.turn(call.cancel_scope):
             return "done"
 
     with inline.turn(of("busy")):
-        job = threads.submit(run, work.pid, is_small=True, until=call.cancellation)
+        job = threads.submit(run, work.pid, is_small=True, until=call.cancel_scope)
         output = threads.submit(run_on_output, call, partial(plain_text, b"a" * 2000), 2000)
         turn = threads.submit(take_turn)
-        call.cancellation.cancel("requested")
+        call.cancel_scope.cancel("requested")
         assert job.exception(TIMEOUT).code == "cancelled"
         assert (output.result(TIMEOUT), turn.result(TIMEOUT)) == ("a" * 2000, "done")
     assert run(work.pid, is_small=True) == os.getpid()
@@ -246,17 +246,17 @@ def test_a_cheap_job_passes_when_every_slot_is_taken(threads, tmp_path):
 def test_the_session_that_has_used_least_goes_next_and_a_cancel_leaves_the_queue(threads):
     slots, order = Slots(2), []
 
-    def take(cancellation):
-        with slots.holding(1, cancellation):
-            order.append(cancellation.owner)
+    def take(cancel_scope):
+        with slots.holding(1, cancel_scope):
+            order.append(cancel_scope.root_session)
 
     take(of("used"))
     waiting = [of(name) for name in ("used", "leaves", "fresh")]
     with slots.holding(1, of("stays")), ExitStack() as other:
         other.enter_context(slots.holding(1, of("goes")))
         turns = []
-        for cancellation in waiting:
-            turns.append(threads.submit(take, cancellation))
+        for cancel_scope in waiting:
+            turns.append(threads.submit(take, cancel_scope))
             eventually(lambda: len(slots._waiting) == len(turns))
         waiting[1].cancel("requested")
         assert turns[1].exception(TIMEOUT).code == "cancelled"

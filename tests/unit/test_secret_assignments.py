@@ -1,10 +1,10 @@
 import pytest
 
 from hermes_tasks.masking.masker import Masker
-from hermes_tasks.masking.secret_assignments import assigned_secrets, finder_for_approval
+from hermes_tasks.masking.secret_assignments import find_assigned_secrets, make_approval_finder
 
-for_audit = Masker({}).also_masking(assigned_secrets)
-for_approval = Masker({}).also_masking(finder_for_approval({}))
+for_audit = Masker({}).also_masking(find_assigned_secrets)
+for_approval = Masker({}).also_masking(make_approval_finder({}))
 FORMS = """
 export STRIPE_KEY=§
 export A=1 DB_PASSWORD='§' && make
@@ -91,6 +91,6 @@ def test_fields_are_known_by_their_names():
         "token": "orders",
         "drop": "orders",
     }
-    mask = Masker({}).also_masking(finder_for_approval(arguments))
+    mask = Masker({}).also_masking(make_approval_finder(arguments))
     shown = [mask(it) for it in ("swordfish", "PROJ-1234", "orders")]
     assert shown == ["[redacted-secret:password]", "PROJ-1234", "orders"]

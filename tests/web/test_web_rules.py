@@ -100,9 +100,9 @@ def network(monkeypatch):
     return network
 
 
-def fetch(url, cancellation=None):
-    cancellation = cancellation or CancelScope()
-    return running.run(pages.fetch(httpx.URL(url), Profile(), cancellation), cancellation).content.text()
+def fetch(url, cancel_scope=None):
+    cancel_scope = cancel_scope or CancelScope()
+    return running.run(pages.fetch(httpx.URL(url), Profile(), cancel_scope), cancel_scope).content.text()
 
 
 def test_the_addresses_that_were_checked_are_the_ones_that_are_tried(network):
@@ -122,13 +122,13 @@ def test_a_name_that_turns_private_is_refused_the_next_time(network, reply):
 
 
 def test_a_cancel_does_not_wait_for_the_resolver(network, monkeypatch):
-    cancellation, released = CancelScope(), threading.Event()
+    cancel_scope, released = CancelScope(), threading.Event()
     monkeypatch.setattr(
-        socket, "getaddrinfo", lambda *_, **__: (cancellation.cancel("requested"), released.wait())
+        socket, "getaddrinfo", lambda *_, **__: (cancel_scope.cancel("requested"), released.wait())
     )
     try:
         with pytest.raises(CallFailedError, match="cancelled"):
-            fetch("https://a.test/", cancellation)
+            fetch("https://a.test/", cancel_scope)
     finally:
         released.set()
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from hermes_tasks.catalog.search.words import UNSPACED_RUN
-from hermes_tasks.common.text import well_formed
+from hermes_tasks.common.text import replace_surrogates
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 128
@@ -68,7 +68,7 @@ class Embedder:
     def _vector(self, text: str) -> Vectors:
         if not self._reads_chinese:  # or all texts in such scripts would look alike
             text = UNSPACED_RUN.sub(" ", text)
-        encoding = self._tokenizer.encode(well_formed(text))
+        encoding = self._tokenizer.encode(replace_surrogates(text))
         given = {
             "input_ids": encoding.ids,
             "attention_mask": encoding.attention_mask,

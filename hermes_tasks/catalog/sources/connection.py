@@ -21,7 +21,7 @@ class Caller(Protocol):
     def session_name(self) -> str: ...
 
     @property
-    def cancellation(self) -> CancelScope: ...
+    def cancel_scope(self) -> CancelScope: ...
 
     def progress(self, message: str) -> None: ...
 
@@ -39,7 +39,7 @@ class Reports(NamedTuple):
 
 
 class SourceConnection(Protocol):
-    def call(self, name: str, call: Any, arguments: Payload, limit: CancelScope) -> Any:
+    def call(self, name: str, context: Any, arguments: Payload, limit: CancelScope) -> Any:
         """The arguments are JSON. A large answer is returned `Unparsed`.
 
         Raises `InterruptedError` if `limit` ends first, and `ConnectionError` if the link does.

@@ -51,8 +51,8 @@ class Host:
                 case "call":
                     self._calls[message["id"]] = CancelScope()
                     threading.Thread(target=self._run, args=(message,), daemon=True).start()
-                case "cancel" if cancellation := self._calls.get(message["id"]):
-                    cancellation.cancel("requested")
+                case "cancel" if cancel_scope := self._calls.get(message["id"]):
+                    cancel_scope.cancel("requested")
                 case "used":
                     self._uses.pop(message["number"]).set_result(Result.model_validate(message["result"]))
 

@@ -69,18 +69,18 @@ class McpLink:
     def _refusal(self) -> str:
         return f" (HTTP {self._status})" if self._status else ""
 
-    def call(self, name: str, call: Caller, arguments: Payload, limit: CancelScope) -> Any:
+    def call(self, name: str, context: Caller, arguments: Payload, limit: CancelScope) -> Any:
         with self._tools.arguments(name, arguments, limit) as given:
-            return self._wait_for(name, call, given, limit)
+            return self._wait_for(name, context, given, limit)
 
-    def _wait_for(self, name: str, call: Caller, arguments: Arguments, limit: CancelScope) -> Any:
-        outcome = asyncio.run_coroutine_threadsafe(self._call(name, call, arguments), self._loop)
+    def _wait_for(self, name: str, context: Caller, arguments: Arguments, limit: CancelScope) -> Any:
+        outcome = asyncio.run_coroutine_threadsafe(self._call(name, context, arguments), self._loop)
         self._calls.add(outcome)
         try:
             if self._is_closed:
                 outcome.cancel()
             if not limit.wait(outcome) and outcome.cancel():
-                if not call.cancellation.reason:
+                if not context.cancel_scope.reason:
                     self._loop.call_soon_threadsafe(self._doubted.set)
                 raise InterruptedError
             return outcome.result()
@@ -97,9 +97,9 @@ class McpLink:
             outcome.cancel()
         self._loop.call_soon_threadsafe(self._closing.set)
 
-    async def _call(self, name: str, call: Caller, arguments: Arguments) -> Any:
+    async def _call(self, name: str, context: Caller, arguments: Arguments) -> Any:
         try:
-            return await self._tools.call(name, arguments, call.progress)
+            return await self._tools.call(name, arguments, context.progress)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             if self._tether is None:  # the other calls have connections of their own
                 self._reports.replace()

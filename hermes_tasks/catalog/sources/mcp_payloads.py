@@ -64,13 +64,13 @@ class Payloads:
         self._kept: dict[str, Payload] = {}
 
     @contextmanager
-    def arguments(self, data: Payload, cancellation: CancelScope) -> Iterator[dict[str, Any]]:
+    def arguments(self, data: Payload, cancel_scope: CancelScope) -> Iterator[dict[str, Any]]:
         """Gives the arguments to hand to the SDK."""
         if data.size <= INLINE_BYTES:
             yield json.loads(data.read())
             return
         work, token = partial(stand_in_for_arguments, data), secrets.token_hex(16)
-        small = _offload(work, data, cancellation, "Sending the arguments")
+        small = _offload(work, data, cancel_scope, "Sending the arguments")
         self._kept[token] = data
         try:
             yield {**small, _KEY: token}
@@ -97,17 +97,17 @@ class Payloads:
         if data.size > MAX_MESSAGE_BYTES:
             most = MAX_MESSAGE_BYTES // MIB
             return message.as_error(f"The server's reply is over the limit of {most} MiB. Ask for less.")
-        token, cancellation = secrets.token_hex(16), CancelScope()
-        cancellation.owner = self._label  # whose call it answers is not known yet
+        token, cancel_scope = secrets.token_hex(16), CancelScope()
+        cancel_scope.root_session = self._label  # whose call it answers is not known yet
         work = partial(stand_in_for_message, data, {_KEY: token})
         try:
             small = await anyio.to_thread.run_sync(
-                _offload, work, data, cancellation, "Reading the server's reply", abandon_on_cancel=True
+                _offload, work, data, cancel_scope, "Reading the server's reply", abandon_on_cancel=True
             )
         except CallFailedError as error:
             return message.as_error(error.message)
         finally:
-            cancellation.cancel("requested")
+            cancel_scope.cancel("requested")
         if small is None:
             return data.read()
         self._kept[token] = data
@@ -123,6 +123,6 @@ class Payloads:
         return data
 
 
-def _offload(work: "partial[Any]", data: Payload, cancellation: CancelScope, what: str) -> Any:
+def _offload(work: "partial[Any]", data: Payload, cancel_scope: CancelScope, what: str) -> Any:
     limits = Limits(1024 * MIB if data.size > 4 * MIB else 512 * MIB, 30, 300)
-    return run_in_child(work, cancellation, what, limits, is_small=data.size <= _SMALL_BYTES)
+    return run_in_child(work, cancel_scope, what, limits, is_small=data.size <= _SMALL_BYTES)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.common.text import cut_middle, well_formed
+from hermes_tasks.common.text import cut_middle, replace_surrogates
 from hermes_tasks.model.result import CallFailedError
 
 _LISTS = ("content", "contents", "messages", "prompts", "resources")
@@ -64,7 +64,7 @@ def stand_in_for_message(data: Payload, meta: dict[str, str]) -> bytes | None:
             return None
         small["result"] = _small_items(result) | (emptied or {"content": []}) | {"_meta": meta}
     elif isinstance(error_facts, dict):
-        text = well_formed(cut_middle(str(error_facts.get("message", "")), _ERROR_CHARS))
+        text = replace_surrogates(cut_middle(str(error_facts.get("message", "")), _ERROR_CHARS))
         small["error"] = _small_items(error_facts) | {"message": text}
     elif "id" not in small:  # a notification, which nothing waits for
         return b""

@@ -75,23 +75,23 @@ class _HostLink:
         for work in (self._read, self._write):
             threading.Thread(target=work, name="plugin", daemon=True).start()
 
-    def call(self, name: str, call: Caller, arguments: Payload, limit: CancelScope) -> Any:
+    def call(self, name: str, context: Caller, arguments: Payload, limit: CancelScope) -> Any:
         outcome: Future[Payload] = Future()
         with self._lock:
             if self._is_closed:
                 raise ConnectionError
-            self._calls[call.id] = outcome
-        with self._issue_ticket(call, limit) as ticket:
+            self._calls[context.id] = outcome
+        with self._issue_ticket(context, limit) as ticket:
             token = secrets.token_hex(16) if ticket else ""
             if ticket:
                 self._tickets[token] = ticket
-            identity = {"id": call.id, "profile": call.profile_name, "session": call.session_name}
+            identity = {"id": context.id, "profile": context.profile_name, "session": context.session_name}
             self._send(op="call", tool=name, arguments=Encoded(arguments), ticket=token, **identity)
             is_done = limit.wait(outcome)
             self._tickets.pop(token, None)
         if is_done:
             return parse_if_small(outcome.result(), value_of)
-        self._stop(call, outcome, name)
+        self._stop(context, outcome, name)
         raise InterruptedError
 
     def close(self, *, at_once: bool) -> None:
@@ -102,13 +102,13 @@ class _HostLink:
         for outcome in calls.values():
             outcome.set_exception(ConnectionError())
 
-    def _stop(self, call: Caller, outcome: "Future[Payload]", name: str) -> None:
+    def _stop(self, context: Caller, outcome: "Future[Payload]", name: str) -> None:
         """A thread cannot be killed, so one that does not stop when asked takes its host with it."""
-        self._send(op="cancel", id=call.id)
+        self._send(op="cancel", id=context.id)
         with CancelScope().child(STOP_SECONDS) as grace:
             if grace.wait(outcome):
                 return
-        if call.cancellation.reason:  # which is no fault of the plugin's, or of its other calls
+        if context.cancel_scope.reason:  # which is no fault of the plugin's, or of its other calls
             self._reports.replace()
         else:
             self._reports.failed(f"Its tool {name} hung past its {self._settings.timeout:g} s.")

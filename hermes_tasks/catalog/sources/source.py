@@ -67,13 +67,13 @@ class Source:
             return "down" if self.problem else "idle"
         return "up" if life.settled.done() else "down" if self.problem else "starting"
 
-    def ready(self, cancellation: CancelScope, patience: float = math.inf) -> ToolRegistry[Any] | None:
+    def ready(self, cancel_scope: CancelScope, patience: float = math.inf) -> ToolRegistry[Any] | None:
         """Its tools, if it is up or idle. It waits for a start that is at most `patience` seconds old."""
         life = self._wake(is_needed=self.shelf is None or bool(self.problem))
         if life is not None and not life.settled.done():
-            with cancellation.child(life.began + patience - time.monotonic()) as limit:
+            with cancel_scope.child(life.began + patience - time.monotonic()) as limit:
                 limit.wait(life.settled)
-            cancellation.check()
+            cancel_scope.raise_if_cancelled()
         return None if self.problem else self.shelf
 
     def tend(self) -> None:
@@ -115,15 +115,15 @@ class Source:
         )
         return CallFailedError("tool_unavailable", message, started=False)
 
-    def _run(self, name: str, identity: str, call: Caller, arguments: Arguments) -> Any:
+    def _run(self, name: str, identity: str, context: Caller, arguments: Arguments) -> Any:
         with (
-            self._in_turn(call.cancellation),
-            self._entered(identity, call.cancellation) as link,
-            call.cancellation.child(self.settings.timeout) as limit,
+            self._in_turn(context.cancel_scope),
+            self._entered(identity, context.cancel_scope) as link,
+            context.cancel_scope.child(self.settings.timeout) as limit,
         ):
-            call.cancellation.check()
+            context.cancel_scope.raise_if_cancelled()
             try:
-                return link.call(name, call, arguments["json"], limit)
+                return link.call(name, context, arguments["json"], limit)
             except InterruptedError:
                 raise call_error(limit.reason or "requested") from None
             except ConnectionError:
@@ -131,14 +131,14 @@ class Source:
                 raise CallFailedError("tool_unavailable", message, started=True) from None
 
     @contextmanager
-    def _in_turn(self, cancellation: CancelScope) -> Iterator[None]:
+    def _in_turn(self, cancel_scope: CancelScope) -> Iterator[None]:
         own: Future[None] = Future()
         with self._lock:
             ahead = list(self._queue)
             if isinstance(self.settings, McpServer) and not self.settings.supports_parallel_tool_calls:
                 self._queue.add(own)
         try:
-            cancellation.wait(*ahead)
+            cancel_scope.wait(*ahead)
             yield
         finally:
             with self._lock:
@@ -146,11 +146,11 @@ class Source:
             own.set_result(None)
 
     @contextmanager
-    def _entered(self, identity: str, cancellation: CancelScope) -> Iterator[SourceConnection]:
+    def _entered(self, identity: str, cancel_scope: CancelScope) -> Iterator[SourceConnection]:
         while True:
             if (life := self._wake(is_needed=True)) is not None:
-                cancellation.wait(life.settled)
-            cancellation.check()
+                cancel_scope.wait(life.settled)
+            cancel_scope.raise_if_cancelled()
             with self._lock:
                 if life is not None and life.is_retired and not self.problem:
                     continue

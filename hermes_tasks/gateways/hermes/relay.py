@@ -36,7 +36,7 @@ class Reach:
         thread = threading.get_ident()
         terminal_tool.set_approval_callback(self._prompt)
         try:
-            with context._cancellation.listening(lambda _: set_interrupt(True, thread)):
+            with context._cancel_scope.on_cancel(lambda _: set_interrupt(True, thread)):
                 result = self._variables.copy().run(
                     handle_function_call, name, arguments, tool_call_id=context.call_id, **self._identity
                 )

@@ -67,18 +67,18 @@ class BoundedGuard:
         self._guard = Guard(profile, for_this_worker)
         self.rulebook = self._guard.rulebook
 
-    def judge(self, subject: Subject, cwd: Callable[[], str], cancellation: CancelScope) -> list[Finding]:
+    def judge(self, subject: Subject, cwd: Callable[[], str], cancel_scope: CancelScope) -> list[Finding]:
         """`cwd` may wait for the environment, so it is called with no lock or child process held."""
         if self.rulebook.is_empty:
             return []
         if subject.command is not None:
-            return self._judge(subject, Circumstances(partial(str, cwd())), cancellation)
+            return self._judge(subject, Circumstances(partial(str, cwd())), cancel_scope)
         with suppress(_NeedsDirectoryError):
-            return self._judge(subject, Circumstances(_ask_for_directory), cancellation)
-        return self._judge(subject, Circumstances(partial(str, cwd()), needs_cwd=True), cancellation)
+            return self._judge(subject, Circumstances(_ask_for_directory), cancel_scope)
+        return self._judge(subject, Circumstances(partial(str, cwd()), needs_cwd=True), cancel_scope)
 
     def _judge(
-        self, subject: Subject, circumstances: Circumstances, cancellation: CancelScope
+        self, subject: Subject, circumstances: Circumstances, cancel_scope: CancelScope
     ) -> list[Finding]:
         if subject.size <= INLINE_BYTES:
             importlib.import_module(_PRELOADED)  # reading the tables is not the text's cost
@@ -88,12 +88,12 @@ class BoundedGuard:
                 with suppress(inline.NotInlineError):
                     return inline.run_briefly(here)
             with suppress(inline.NotInlineError):
-                return inline.run(here, cancellation)
+                return inline.run(here, cancel_scope)
         work = partial(_judge_in_child, *self._settings, subject, circumstances.cwd, circumstances.needs_cwd)
         factor = 2 if subject.size > MIB // 2 else 1
         limits = Limits(MEMORY_BYTES * factor, CPU_SECONDS * factor)
         try:
-            return run_in_child(work, cancellation, "Checking the command", limits, imports=[_PRELOADED])
+            return run_in_child(work, cancel_scope, "Checking the command", limits, imports=[_PRELOADED])
         except ChildFailedError as error:
             if error.cause == "start":
                 raise

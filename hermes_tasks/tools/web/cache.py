@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.invocation import ToolContext
+from hermes_tasks.tools.context import ToolContext
 
 T = TypeVar("T")
 _MOST_ENTRIES = 256
@@ -26,15 +26,15 @@ class Cache(Generic[T]):
         self._entries: dict[bytes, _Entry[T]] = {}
         self._lock = threading.Lock()
 
-    async def get(self, call: ToolContext, subject: str, fetch: Callable[[], Awaitable[T]]) -> T:
+    async def get(self, context: ToolContext, subject: str, fetch: Callable[[], Awaitable[T]]) -> T:
         """A failure is raised through it, and so is never kept."""
-        key = _key(call, subject)
+        key = _key(context, subject)
         with self._lock:
             entry = self._entries.get(key)
         if entry and entry.expires > time.monotonic():
             return entry.value
         value = await fetch()
-        self._keep(key, _Entry(value, _size_of(value), time.monotonic() + call.profile.web.cache_seconds))
+        self._keep(key, _Entry(value, _size_of(value), time.monotonic() + context.profile.web.cache_seconds))
         return value
 
     def _keep(self, key: bytes, entry: _Entry[T]) -> None:
@@ -48,10 +48,10 @@ class Cache(Generic[T]):
                     room -= it.size
 
 
-def _key(call: ToolContext, subject: str) -> bytes:
-    web, security = call.profile.web, call.profile.security
+def _key(context: ToolContext, subject: str) -> bytes:
+    web, security = context.profile.web, context.profile.security
     secret = web.api_key and web.api_key.get_secret_value()
-    facts = (call.profile_name, web.model_dump_json(), secret, security.model_dump_json(), subject)
+    facts = (context.profile_name, web.model_dump_json(), secret, security.model_dump_json(), subject)
     return hashlib.sha256(ascii(facts).encode()).digest()
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.common.text import well_formed, with_gap
+from hermes_tasks.common.text import join_truncated, replace_surrogates
 from hermes_tasks.masking.masker import Masker
 
 LIBRARIES = ("charset_normalizer", "trafilatura")
@@ -33,7 +33,9 @@ def convert(body: Payload, charset: str | None, url: str, is_html: bool) -> Page
     text = _decode(body.read(), charset)
     title, content = _to_markdown(text, url) if is_html else ("", text)
     content = "" if is_html and not content.strip() else content
-    return Page(Payload(well_formed(title).encode()), Payload(well_formed(content).encode()), is_html)
+    return Page(
+        Payload(replace_surrogates(title).encode()), Payload(replace_surrogates(content).encode()), is_html
+    )
 
 
 def excerpt(page: Page, limit: int, *, mask: Masker) -> Excerpt:
@@ -41,7 +43,7 @@ def excerpt(page: Page, limit: int, *, mask: Masker) -> Excerpt:
     text = _masked_markdown(page.content.text(), mask) if page.was_html else mask(page.content.text())
     if is_cut := len(text) > limit:
         head = limit * 3 // 4
-        text = with_gap(text[:head], text[head - limit :], f"{len(text) - limit:,} characters")
+        text = join_truncated(text[:head], text[head - limit :], f"{len(text) - limit:,} characters")
     return Excerpt(mask(page.title.text())[:_LONGEST_TITLE], text, is_cut)
 
 

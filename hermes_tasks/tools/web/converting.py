@@ -17,14 +17,14 @@ logger = logging.getLogger(__name__)
 
 
 async def convert(
-    body: Payload, charset: str | None, url: str, cancellation: CancelScope, *, is_html: bool
+    body: Payload, charset: str | None, url: str, cancel_scope: CancelScope, *, is_html: bool
 ) -> Page:
     if not is_html and charset in (None, "utf-8") and body.size <= INLINE_BYTES:
         with suppress(UnicodeDecodeError):
             return Page(Payload(), Payload(body.read().decode("utf-8-sig").encode()), was_html=False)
     work = partial(converter.convert, body, charset, url, is_html)
     limits = Limits(memory_bytes=1024 * MIB) if body.size > MIB else Limits()
-    with cancellation.child() as wanted:
+    with cancel_scope.child() as wanted:
         try:
             return await asyncio.to_thread(
                 run_in_child, work, wanted, "Converting the page", limits, imports=converter.LIBRARIES

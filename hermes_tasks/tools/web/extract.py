@@ -6,10 +6,10 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache
 from hermes_tasks.tools.web.converter import Page, excerpt
@@ -20,46 +20,50 @@ _SMALL_BYTES = 64 * 1024
 _cache: Cache[Page] = Cache()
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     # A search's result may stand for its URL.
     urls = [
         it if isinstance(it, str) else str(it.get("url") or it.get("href") or "") for it in arguments["urls"]
     ]
-    limit = _within_range(arguments.get("char_limit", call.profile.web.extract_char_limit), call.profile)
-    outcomes = running.run(_fetch_all(call, urls), call.cancellation)
-    return {"results": [_entry(call, url, outcomes[url], limit) for url in urls]}
+    limit = _within_range(
+        arguments.get("char_limit", context.profile.web.extract_char_limit), context.profile
+    )
+    outcomes = running.run(_fetch_all(context, urls), context.cancel_scope)
+    return {"results": [_entry(context, url, outcomes[url], limit) for url in urls]}
 
 
-async def _fetch_all(call: ToolContext, urls: list[str]) -> dict[str, Page | str]:
+async def _fetch_all(context: ToolContext, urls: list[str]) -> dict[str, Page | str]:
     async with asyncio.TaskGroup() as group:
-        tasks = {url: group.create_task(_fetch(call, url)) for url in dict.fromkeys(urls)}
+        tasks = {url: group.create_task(_fetch(context, url)) for url in dict.fromkeys(urls)}
     return {url: task.result() for url, task in tasks.items()}
 
 
-async def _fetch(call: ToolContext, given: str) -> Page | str:
+async def _fetch(context: ToolContext, given: str) -> Page | str:
     """The page, or why there is none."""
     from hermes_tasks.tools.web import pages
 
     try:
-        url = pages.accept(given, call.mask)
-        return await _cache.get(call, str(url), partial(pages.fetch, url, call.profile, call.cancellation))
+        url = pages.accept(given, context.mask)
+        return await _cache.get(
+            context, str(url), partial(pages.fetch, url, context.profile, context.cancel_scope)
+        )
     except CallFailedError as error:
         return error.message
 
 
-def _entry(call: ToolContext, url: str, page: Page | str, limit: int) -> dict[str, Any]:
+def _entry(context: ToolContext, url: str, page: Page | str, limit: int) -> dict[str, Any]:
     if isinstance(page, str):
         return {"url": url, "title": "", "content": "", "error": page}
     is_small = page.title.size + page.content.size <= _SMALL_BYTES
     work, limits = partial(excerpt, page, limit), Limits(answer_bytes=MIB + 4 * limit)
     try:
-        title, content, is_cut = run_masking(call, work, "Reading the page", limits, is_small=is_small)
+        title, content, is_cut = run_masking(context, work, "Reading the page", limits, is_small=is_small)
     except ChildFailedError as error:
-        return _entry(call, url, error.message, limit)
+        return _entry(context, url, error.message, limit)
     if is_cut:
-        most = _within_range(_MOST_CHARS, call.profile)
+        most = _within_range(_MOST_CHARS, context.profile)
         advice = f" `char_limit` can be up to {most:,}." * (limit < most)
-        call.notices.append(f"The middle of each page over {limit:,} characters is left out.{advice}")
+        context.notices.append(f"The middle of each page over {limit:,} characters is left out.{advice}")
     return {"url": url, "title": title, "content": content, "error": None}
 
 

@@ -37,7 +37,7 @@ def accept(text: str, mask: Masker) -> httpx.URL:
     return url.copy_with(fragment=None)
 
 
-async def fetch(url: httpx.URL, profile: Profile, cancellation: CancelScope) -> Page:
+async def fetch(url: httpx.URL, profile: Profile, cancel_scope: CancelScope) -> Page:
     async with exchanging(profile.web, profile.security) as exchange:
         response, body = await _follow(exchange, url)
         if not response.is_success:
@@ -47,7 +47,7 @@ async def fetch(url: httpx.URL, profile: Profile, cancellation: CancelScope) -> 
             message = f"This is {shorten(kind)}, and only HTML and text can be read. Use another tool for it."
             raise CallFailedError("tool_failed", message)
         page = await convert(
-            body, response.charset_encoding, str(response.url), cancellation, is_html=kind in _HTML
+            body, response.charset_encoding, str(response.url), cancel_scope, is_html=kind in _HTML
         )
     if kind in _HTML and not page.content:
         raise CallFailedError(

@@ -22,7 +22,7 @@ from hermes_tasks.tools.web import domains
 from hermes_tasks.tools.web.exchange import describe, exchanging
 
 if TYPE_CHECKING:  # the fork server would load every backend with it
-    from hermes_tasks.environments.invocation import ToolContext
+    from hermes_tasks.tools.context import ToolContext
 
 _LONGEST_TITLE, _LONGEST_DESCRIPTION = 500, 2000
 _Row = tuple[str, str, str]
@@ -42,8 +42,8 @@ class Rows(NamedTuple):
     total: int
 
 
-async def search(call: "ToolContext", query: str, count: int) -> Rows:
-    web = call.profile.web
+async def search(context: "ToolContext", query: str, count: int) -> Rows:
+    web = context.profile.web
     provider = _PROVIDERS[web.provider]
     # A provider may quote the key, and this holds even where the profile masks nothing.
     hide_key = Masker({_key(web): "web_api_key"}, shapes=False)
@@ -56,7 +56,7 @@ async def search(call: "ToolContext", query: str, count: int) -> Rows:
         failure = None if response.is_success else (response.status_code, describe(response))
         work = partial(_read, provider, failure, body, hide_key)
         # It may block, since the loop has no other work.
-        return run_masking(call, work, "Reading its answer", Limits(), is_small=body.size <= INLINE_BYTES)
+        return run_masking(context, work, "Reading its answer", Limits(), is_small=body.size <= INLINE_BYTES)
     except CallFailedError as error:
         message = f"The search through {provider.name} failed. {error.message}"
         raise CallFailedError(error.code, hide_key(message), **error.details) from None

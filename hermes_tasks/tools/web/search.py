@@ -8,9 +8,9 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import INLINE_BYTES
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.web import PROVIDER_VARIABLES
-from hermes_tasks.environments.invocation import ToolContext
 from hermes_tasks.environments.offloading import run_masking
 from hermes_tasks.offload.jobs import MIB, Limits
+from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache
 
@@ -25,22 +25,24 @@ _BRAVE_LIMITS = f"{_BRAVE_QUERY_CHARS} characters and {_BRAVE_QUERY_WORDS} words
 _cache: "Cache[Rows]" = Cache()
 
 
-def _run(call: ToolContext, arguments: Arguments) -> dict[str, Any]:
+def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     from hermes_tasks.tools.web import providers
 
-    query, limit = call.mask(arguments["query"].strip()), arguments["limit"]
+    query, limit = context.mask(arguments["query"].strip()), arguments["limit"]
     if query != arguments["query"].strip():
-        call.notices.append("A secret in the query was masked before it was sent.")
-    ask = partial(providers.search, call, query, _PAGE_SIZE)
-    rows = running.run(_cache.get(call, query, ask), call.cancellation)
-    work = partial(providers.permitted, rows, limit, call.profile.security)
+        context.notices.append("A secret in the query was masked before it was sent.")
+    ask = partial(providers.search, context, query, _PAGE_SIZE)
+    rows = running.run(_cache.get(context, query, ask), context.cancel_scope)
+    work = partial(providers.permitted, rows, limit, context.profile.security)
     results, blocked = run_masking(
-        call, work, "Reading the results", _LIMITS, is_small=rows.lines.size <= INLINE_BYTES
+        context, work, "Reading the results", _LIMITS, is_small=rows.lines.size <= INLINE_BYTES
     )
     if blocked:
-        call.notices.append(f"The operator's lists of domains left out {blocked} of the results.")
+        context.notices.append(f"The operator's lists of domains left out {blocked} of the results.")
     if limit > rows.total >= _PAGE_SIZE:
-        call.notices.append(f"The provider gives {rows.total} results at once. For others, change the query.")
+        context.notices.append(
+            f"The provider gives {rows.total} results at once. For others, change the query."
+        )
     return {"success": True, "data": {"web": results}}
 
 
@@ -60,12 +62,12 @@ def _lacks(profile: Profile) -> str | None:
     return extra.missing("httpx")
 
 
-def _rules(call: ToolContext, arguments: Arguments) -> list[str]:
+def _rules(context: ToolContext, arguments: Arguments) -> list[str]:
     query = arguments.get("query", "absent").strip()
     if not query:
         return ["'query' must not be empty."]
-    if call.profile.web.provider == "brave":
-        sent = call.mask(query)
+    if context.profile.web.provider == "brave":
+        sent = context.mask(query)
         chars, words = len(sent), len(sent.split())
         if chars > _BRAVE_QUERY_CHARS or words > _BRAVE_QUERY_WORDS:
             return [f"'query' has {chars} characters and {words} words. Brave takes at most {_BRAVE_LIMITS}."]

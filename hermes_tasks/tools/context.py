@@ -23,9 +23,9 @@ class Catalog(Protocol):
     def names(self) -> list[str]:
         """Of the built-in ones, and of the others' namespaces."""
 
-    def search(self, call: "ToolContext", query: str, limit: int) -> dict[str, Any]: ...
+    def search(self, context: "ToolContext", query: str, limit: int) -> dict[str, Any]: ...
 
-    def describe(self, call: "ToolContext", name: str, form: str) -> dict[str, Any]: ...
+    def describe(self, context: "ToolContext", name: str, form: str) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ToolContext:
     """
     fence: dict[str, Any]
     """The paths that the guest is to refuse."""
-    cancellation: CancelScope
+    cancel_scope: CancelScope
     emit: Emit
     acquire: Callable[[], Environment]
     """Gives the session's environment, starting it if need be."""
@@ -65,7 +65,7 @@ class ToolContext:
         self.emit("progress", {"call_id": self.id, "message": shorten(self.mask(message), 1000)})
 
     def environment(self) -> Environment:
-        self.cancellation.check()
+        self.cancel_scope.raise_if_cancelled()
         environment = self.acquire()
         self.mask.add(environment.secrets)  # its profile may have dropped or rotated some since
         return environment
@@ -81,7 +81,7 @@ class ToolContext:
     ) -> ReplyT:
         """Without `until`, it has as long as a command has by default."""
         environment = self.environment()
-        with nullcontext(until) if until else self.cancellation.child(self.profile.terminal.timeout) as limit:
+        with nullcontext(until) if until else self.cancel_scope.child(self.profile.terminal.timeout) as limit:
             return environment.request(
                 operation, arguments, reply, limit, shell=self.shell, notices=self.notices, listener=listener
             )
