@@ -11,13 +11,13 @@ from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.guest_connection import MAX_UNANSWERED_BYTES, Channel, Frame
+from hermes_tasks.environments.guest_connection import MAX_UNANSWERED_BYTES, Channel, GuestMessage
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
-    present,
+    format_output,
     stopped_exit_code,
 )
-from hermes_tasks.environments.replies import Captured, Ended, ProtocolError, read_as
+from hermes_tasks.environments.replies import CapturedOutput, JobResult, ProtocolError, parse_as
 from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import STDERR_HEADING, CallFailedError, Message, Result
@@ -26,8 +26,8 @@ from hermes_tasks.tools.context import ToolContext
 STDERR_BYTES = 10_000
 
 
-class _ProgramEnded(Ended):
-    stderr: Captured
+class _ProgramEnded(JobResult):
+    stderr: CapturedOutput
 
 
 class _ToolCall(Message):
@@ -47,12 +47,12 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         context.live_output(program) as live,
     ):
 
-        def hear(message: Frame, channel: Channel) -> None:
+        def hear(message: GuestMessage, channel: Channel) -> None:
             if message.get("kind") != "call":
-                live.hear(message, channel)
+                live.on_message(message, channel)
                 return
             live.flush()
-            asked = read_as(_ToolCall, message)
+            asked = parse_as(_ToolCall, message)
             if nested.held_bytes + asked.body.size > MAX_UNANSWERED_BYTES:
                 raise ProtocolError
             nested.start(asked.tool, asked.body, partial(_reply, channel, asked.id))
@@ -87,7 +87,7 @@ def _accept(given: Payload) -> Payload:
 
 
 def _describe(context: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
-    stdout = present(
+    stdout = format_output(
         context, ended.stdout, context.profile.tool_output.max_bytes, may_be_data=True, in_bytes=True
     )
     value = {
@@ -104,7 +104,7 @@ def _describe(context: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
         context.notices.append(CUT_NOTICE)
     if ended.stderr.total:
         redrawn = ended.stderr.model_copy(update={"as_written": None})
-        value["stderr"] = present(context, redrawn, STDERR_BYTES, may_be_data=False, in_bytes=True).text
+        value["stderr"] = format_output(context, redrawn, STDERR_BYTES, may_be_data=False, in_bytes=True).text
     return value
 
 

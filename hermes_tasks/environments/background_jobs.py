@@ -11,8 +11,8 @@ from hermes_tasks.environments.backoff import Backoff
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError
 
-THREADS_PER_PLACE = 4
-Chore = Callable[[], object]
+MAX_THREADS_PER_PLACE = 4
+Job = Callable[[], object]
 logger = logging.getLogger(__name__)
 
 
@@ -24,37 +24,37 @@ class BackgroundJobs:
 
     def __init__(self) -> None:
         self.backoff = Backoff()
-        self._logged = Throttle()
-        self._waiting: dict[str, deque[tuple[str, Chore]]] = defaultdict(deque)
-        self._threads: Counter[str] = Counter()
-        self._names: set[str] = set()
+        self._log_throttle = Throttle()
+        self._queues: dict[str, deque[tuple[str, Job]]] = defaultdict(deque)
+        self._thread_counts: Counter[str] = Counter()
+        self._pending_names: set[str] = set()
         self._lock = threading.Lock()
 
-    def add(self, place: str, name: str, chore: Chore) -> None:
+    def add(self, place: str, name: str, job: Job) -> None:
         """Does nothing if one of that name is waiting or being done."""
         with self._lock:
-            if name in self._names:
+            if name in self._pending_names:
                 return
-            self._names.add(name)
-            self._waiting[place].append((name, chore))
-            if self._threads[place] < THREADS_PER_PLACE:
-                self._threads[place] += 1
-                threading.Thread(target=self._work, args=(place,), name="chores", daemon=True).start()
+            self._pending_names.add(name)
+            self._queues[place].append((name, job))
+            if self._thread_counts[place] < MAX_THREADS_PER_PLACE:
+                self._thread_counts[place] += 1
+                threading.Thread(target=self._run_jobs, args=(place,), name="chores", daemon=True).start()
 
-    def _work(self, place: str) -> None:
+    def _run_jobs(self, place: str) -> None:
         name = ""
         while True:
             with self._lock:
-                self._names.discard(name)
-                if not self._waiting[place]:
-                    self._threads[place] -= 1
+                self._pending_names.discard(name)
+                if not self._queues[place]:
+                    self._thread_counts[place] -= 1
                     return
-                name, chore = self._waiting[place].popleft()
+                name, job = self._queues[place].popleft()
             try:
-                chore()
+                job()
             except (BackendError, HermesTasksError, CallFailedError) as error:
-                if self._logged.allows(str(error)):
+                if self._log_throttle.allows(str(error)):
                     logger.warning("Tidying up is put off: %s", error)
             except Exception as error:
-                if self._logged.allows(repr(error)):
+                if self._log_throttle.allows(repr(error)):
                     logger.exception("Tidying up failed")

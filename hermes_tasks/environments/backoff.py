@@ -7,8 +7,8 @@ from collections.abc import Callable
 from hermes_tasks.backends.base import BackendError, UnreachableError
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 
-FIRST_RETRY_SECONDS = 1
-LONGEST_RETRY_SECONDS = 300
+FIRST_RETRY_DELAY = 1
+MAX_RETRY_DELAY = 300
 logger = logging.getLogger(__name__)
 
 
@@ -19,11 +19,13 @@ class Backoff:
         self._retries: dict[tuple[str, str], tuple[float, float]] = {}
         """By place and step: when to try again, and the delay that led there."""
 
-    def attempt(self, place: str, what: str, step: Callable[[], object], *, is_part: bool = True) -> None:
-        """`what` names the step in the log. If it `is_part` of more work at a place that cannot be reached,
+    def attempt(
+        self, place: str, description: str, step: Callable[[], object], *, raise_if_unreachable: bool = True
+    ) -> None:
+        """`description` names the step in the log. With `raise_if_unreachable`, when the place is unreachable
         the error is raised, since the rest would fail in the same way.
         """
-        not_before, delay = self._retries.get((place, what), (0, FIRST_RETRY_SECONDS / 2))
+        not_before, delay = self._retries.get((place, description), (0, FIRST_RETRY_DELAY / 2))
         if time.monotonic() < not_before:
             return
         try:
@@ -31,12 +33,14 @@ class Backoff:
         except BrokerUnavailableError:
             raise
         except Exception as error:
-            if is_part and isinstance(error, UnreachableError):
+            if raise_if_unreachable and isinstance(error, UnreachableError):
                 raise
-            is_new = (place, what) not in self._retries
-            delay = min(2 * delay, LONGEST_RETRY_SECONDS)
-            self._retries[place, what] = time.monotonic() + delay, delay
-            is_traced = is_new and not isinstance(error, BackendError | HermesTasksError | OSError)
-            logger.warning("%s is put off for %g s. %s", what, delay, error, exc_info=is_traced)
+            is_first_failure = (place, description) not in self._retries
+            delay = min(2 * delay, MAX_RETRY_DELAY)
+            self._retries[place, description] = time.monotonic() + delay, delay
+            needs_traceback = is_first_failure and not isinstance(
+                error, BackendError | HermesTasksError | OSError
+            )
+            logger.warning("%s is put off for %g s. %s", description, delay, error, exc_info=needs_traceback)
         else:
-            self._retries.pop((place, what), None)
+            self._retries.pop((place, description), None)

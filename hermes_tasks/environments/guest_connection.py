@@ -10,13 +10,13 @@ from queue import Empty, SimpleQueue
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import json_chunks
-from hermes_tasks.environments.inbox import Frame as Frame
-from hermes_tasks.environments.inbox import Inbox, parse
-from hermes_tasks.environments.replies import Hello, ProtocolError, read_as
+from hermes_tasks.environments.inbox import GuestMessage as GuestMessage
+from hermes_tasks.environments.inbox import Inbox, parse_message
+from hermes_tasks.environments.replies import Hello, ProtocolError, parse_as
 from hermes_tasks.guest import frames
 
-MAX_SILENT_PULSES = 15
-STOP_SECONDS = 10
+MAX_MISSED_PINGS = 15
+STOP_TIMEOUT = 10
 MAX_UNANSWERED_BYTES = frames.MAX_UNANSWERED_BYTES
 MAX_CONTROL_BYTES = 1024 * 1024
 MAX_CONTROL_VALUES = 10_000
@@ -31,45 +31,47 @@ class GuestDisconnectedError(Exception):
 class Channel:
     """One request, from its first message to its last."""
 
-    def __init__(self, link: "GuestConnection", number: int) -> None:
+    def __init__(self, connection: "GuestConnection", number: int) -> None:
         self.inbox = Inbox()
-        self._link = link
+        self._connection = connection
         self._number = number
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
-    def send(self, message: Frame) -> None:
+    def send(self, message: GuestMessage) -> None:
         """The message may hold `Payload` and `Encoded` values, which are streamed."""
-        with self._sending:  # a cancel between the frames of a reply would be read as its end
-            self._link.send(self._number, message)
+        with self._send_lock:  # a cancel between the frames of a reply would be read as its end
+            self._connection.send(self._number, message)
 
-    def messages(self, cancel_scope: CancelScope) -> Generator[Frame, None, None]:
+    def messages(self, cancel_scope: CancelScope) -> Generator[GuestMessage, None, None]:
         """They go on after a cancellation, so that the guest can say that everything has stopped."""
-        stop_by: float | None = None
+        stop_deadline: float | None = None
         unread: int | None = None
         ready = self.inbox.ready
         with cancel_scope.on_cancel(lambda _: ready.put(None)):
-            while not (self._link.ended.is_set() and ready.empty()):
-                if stop_by is None and cancel_scope.reason:
-                    stop_by = time.monotonic() + STOP_SECONDS
+            while not (self._connection.ended.is_set() and ready.empty()):
+                if stop_deadline is None and cancel_scope.reason:
+                    stop_deadline = time.monotonic() + STOP_TIMEOUT
                     self.send({"op": "cancel"})
-                patience = cancel_scope.remaining() if stop_by is None else stop_by - time.monotonic()
-                if patience is not None and patience < 0:
+                timeout = (
+                    cancel_scope.remaining() if stop_deadline is None else stop_deadline - time.monotonic()
+                )
+                if timeout is not None and timeout < 0:
                     # What had arrived in time may hold the answer, and the worker's delay is not the guest's.
                     unread = ready.qsize() if unread is None else unread - 1
                     if unread <= 0:
-                        self._link.close("did not stop when told to")
+                        self._connection.close("did not stop when told to")
                         break
-                    patience = 0
+                    timeout = 0
                 with suppress(Empty):
-                    if (entry := ready.get(timeout=patience)) is not None:
-                        with self.inbox.opened(entry, cancel_scope.root_session) as message:
+                    if (entry := ready.get(timeout=timeout)) is not None:
+                        with self.inbox.read_message(entry, cancel_scope.root_session) as message:
                             yield message
         raise GuestDisconnectedError
 
 
 class GuestConnection:
     def __init__(
-        self, stream: socket.socket, on_event: Callable[[Frame], None], on_end: Callable[[], None]
+        self, stream: socket.socket, on_event: Callable[[GuestMessage], None], on_end: Callable[[], None]
     ) -> None:
         self.ended = threading.Event()
         self.fault: str | None = None
@@ -81,26 +83,28 @@ class GuestConnection:
         self._on_event = on_event
         self._on_end = on_end
         self._hello: SimpleQueue[Hello | None] = SimpleQueue()
-        self._is_greeted = False
-        self._control = b""
+        self._has_hello = False
+        self._control_buffer = b""
         self._channels: dict[int, Channel] = {}
-        self._numbers = itertools.count(1)
-        self._sending = threading.Lock()
-        self._silent_pulses = 0
-        threading.Thread(target=self._read, name="guest-link", daemon=True).start()
+        self._channel_numbers = itertools.count(1)
+        self._send_lock = threading.Lock()
+        self._missed_pings = 0
+        threading.Thread(target=self._read_loop, name="guest-link", daemon=True).start()
 
-    def greet(self, secret: str, fence: int, patience: float) -> str | None:
+    def handshake(self, secret: str, fencing_token: int, timeout: float) -> str | None:
         """Gives the guest's reason for refusing, if it does."""
         self.session_secret = secret
-        self.send(frames.CONTROL_CHANNEL, {"secret": secret, "protocol": frames.PROTOCOL, "fence": fence})
+        self.send(
+            frames.CONTROL_CHANNEL, {"secret": secret, "protocol": frames.PROTOCOL, "fence": fencing_token}
+        )
         with suppress(Empty):
-            if hello := self._hello.get(timeout=patience):
+            if hello := self._hello.get(timeout=timeout):
                 return hello.refusal
         raise GuestDisconnectedError
 
     @contextmanager
     def channel(self) -> Iterator[Channel]:
-        number = next(self._numbers) % (2**32 - 1) + 1
+        number = next(self._channel_numbers) % (2**32 - 1) + 1
         channel = self._channels[number] = Channel(self, number)
         try:
             yield channel
@@ -111,25 +115,25 @@ class GuestConnection:
             del self._channels[number]
             channel.inbox.close()
 
-    def send(self, number: int, message: Frame) -> None:
+    def send(self, number: int, message: GuestMessage) -> None:
         """A failure shows as the end of the link."""
         with suppress(OSError):
             for frame in frames.split(number, json_chunks(message)):
-                with self._sending:  # a frame at a time, so that a cancel can pass a large write
+                with self._send_lock:  # a frame at a time, so that a cancel can pass a large write
                     self._stream.sendall(frame)
 
-    def pulse(self) -> None:
+    def ping(self) -> None:
         """Tells a busy guest that its worker is alive, and finds out whether it is. Never blocks."""
         if not self._is_busy:
             return
         # Counted in pulses, not seconds, so that a worker that stood still does not blame its guests.
-        self._silent_pulses += 1
-        if self._silent_pulses > MAX_SILENT_PULSES:
+        self._missed_pings += 1
+        if self._missed_pings > MAX_MISSED_PINGS:
             self.close("stopped answering")
-        elif self._sending.acquire(blocking=False):
+        elif self._send_lock.acquire(blocking=False):
             with suppress(OSError):
                 self._stream.send(_PING, socket.MSG_DONTWAIT)
-            self._sending.release()
+            self._send_lock.release()
 
     def close(self, fault: str | None = None) -> None:
         self.fault = self.fault or fault
@@ -140,14 +144,14 @@ class GuestConnection:
     def _is_busy(self) -> bool:
         return bool(self._channels)
 
-    def _read(self) -> None:
+    def _read_loop(self) -> None:
         reader = frames.Reader()
         try:
             while data := self._stream.recv(frames.MAX_FRAME):
-                self._silent_pulses = 0
+                self._missed_pings = 0
                 for number, piece, more in reader.feed(data):
                     if number == frames.CONTROL_CHANNEL:
-                        self._hear_control(piece, is_last=not more)
+                        self._handle_control(piece, is_last=not more)
                     elif channel := self._channels.get(number):
                         channel.inbox.add(piece, is_last=not more)
         except (frames.FrameError, ProtocolError):
@@ -156,7 +160,7 @@ class GuestConnection:
             pass
         finally:
             self.close("ended" if self._is_busy else None)
-            with self._sending:
+            with self._send_lock:
                 self._stream.close()
             self.ended.set()
             for channel in list(self._channels.values()):
@@ -164,16 +168,16 @@ class GuestConnection:
             self._hello.put(None)
             self._on_end()
 
-    def _hear_control(self, piece: bytes, *, is_last: bool) -> None:
-        self._control += piece
-        if len(self._control) > MAX_CONTROL_BYTES:
+    def _handle_control(self, piece: bytes, *, is_last: bool) -> None:
+        self._control_buffer += piece
+        if len(self._control_buffer) > MAX_CONTROL_BYTES:
             raise ProtocolError
         if not is_last:
             return
-        message, self._control = parse(self._control, MAX_CONTROL_VALUES), b""
-        if not self._is_greeted:  # read here, because events follow the hello at once
-            hello = read_as(Hello, message)
-            self._is_greeted, self.secrets = True, hello.secrets
+        message, self._control_buffer = parse_message(self._control_buffer, MAX_CONTROL_VALUES), b""
+        if not self._has_hello:  # read here, because events follow the hello at once
+            hello = parse_as(Hello, message)
+            self._has_hello, self.secrets = True, hello.secrets
             self._hello.put(hello)
         elif message.get("kind") == "event":
             self._on_event(message)

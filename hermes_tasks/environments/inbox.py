@@ -14,12 +14,12 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.environments.replies import ProtocolError
 
-Frame = dict[str, Any]
+GuestMessage = dict[str, Any]
 MAX_UNREAD_BYTES = 128 * 1024 * 1024
 MAX_VALUES = 200_000
-"""In one message. Parsed, a value takes up to `_VALUE_BYTES`, however short it is as JSON."""
-_VALUE_BYTES = 100
-_HEAP_BYTES = 128 * 1024
+"""In one message. Parsed, a value takes up to `_BYTES_PER_VALUE`, however short it is as JSON."""
+_BYTES_PER_VALUE = 100
+_MAX_IN_MEMORY_BYTES = 128 * 1024
 _OVERHEAD_BYTES = 2000  # counted for each message, so that their number is bounded too
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
@@ -33,7 +33,7 @@ class Inbox:
         self._spool: SpooledTemporaryFile[bytes] | None = None
         self._start = self._end = 0
         """Of the message that is arriving, in the spool."""
-        self._unread = 0
+        self._unread_bytes = 0
         self._is_closed = False
         self._lock = threading.Lock()
 
@@ -41,13 +41,13 @@ class Inbox:
         with self._lock:
             if self._is_closed:
                 return
-            self._unread += len(piece) + _OVERHEAD_BYTES * is_last
-            if self._unread > MAX_UNREAD_BYTES:
+            self._unread_bytes += len(piece) + _OVERHEAD_BYTES * is_last
+            if self._unread_bytes > MAX_UNREAD_BYTES:
                 raise ProtocolError
-            if is_last and self._start == self._end and self._unread <= _HEAP_BYTES:
+            if is_last and self._start == self._end and self._unread_bytes <= _MAX_IN_MEMORY_BYTES:
                 self.ready.put(piece)
                 return
-            self._spool = self._spool or SpooledTemporaryFile(_HEAP_BYTES)  # noqa: SIM115
+            self._spool = self._spool or SpooledTemporaryFile(_MAX_IN_MEMORY_BYTES)  # noqa: SIM115
             self._spool.seek(self._end)
             self._end += self._spool.write(piece)
             if is_last:
@@ -55,11 +55,13 @@ class Inbox:
                 self._start = self._end
 
     @contextmanager
-    def opened(self, entry: bytes | range, owner: str) -> Iterator[Frame]:
+    def read_message(self, entry: bytes | range, owner: str) -> Iterator[GuestMessage]:
         """Parses an entry of `ready`, and reserves its memory for the block. Its `body` is a `Payload`."""
         text, body = self._take(entry)
-        with reserve(_cost_of_parsing(text), CancelScope.shielded(owner)):  # a cancel's answer is read too
-            message = parse(text.read())
+        with reserve(
+            _estimate_parse_memory(text), CancelScope.shielded(owner)
+        ):  # a cancel's answer is read too
+            message = parse_message(text.read())
             message.pop("body", None)
             yield message if body is None else message | {"body": body}
 
@@ -69,7 +71,7 @@ class Inbox:
             self._drop_spool()
 
     def _take(self, entry: bytes | range) -> tuple[Payload, Payload | None]:
-        chunks = iter([entry]) if isinstance(entry, bytes) else self._chunks(entry)
+        chunks = iter([entry]) if isinstance(entry, bytes) else self._read_spool(entry)
         rest: list[bytes] = []
 
         def first_line() -> Iterator[bytes]:
@@ -83,17 +85,17 @@ class Inbox:
         text = Payload(first_line())
         body = Payload(it for part in (rest, chunks) for it in part) if rest else None
         with self._lock:
-            self._unread -= len(entry) + _OVERHEAD_BYTES
+            self._unread_bytes -= len(entry) + _OVERHEAD_BYTES
             if isinstance(entry, range) and entry.stop == self._end:
                 self._drop_spool()
         return text, body
 
-    def _chunks(self, place: range) -> Iterator[bytes]:
-        for start in place[::CHUNK_BYTES]:
+    def _read_spool(self, span: range) -> Iterator[bytes]:
+        for start in span[::CHUNK_BYTES]:
             with self._lock:
                 assert self._spool is not None
                 self._spool.seek(start)
-                chunk = self._spool.read(min(CHUNK_BYTES, place.stop - start))
+                chunk = self._spool.read(min(CHUNK_BYTES, span.stop - start))
             yield chunk
 
     def _drop_spool(self) -> None:
@@ -102,10 +104,10 @@ class Inbox:
         self._spool, self._start, self._end = None, 0, 0
 
 
-def parse(text: bytes, most_values: int = MAX_VALUES) -> Frame:
-    if len(text) > most_values and _separators(text) > most_values:  # some of them may be in strings
-        outside, strings = _STRING.subn(b"", text, count=most_values)
-        if strings == most_values or _separators(outside) > most_values:
+def parse_message(text: bytes, max_values: int = MAX_VALUES) -> GuestMessage:
+    if len(text) > max_values and _count_separators(text) > max_values:  # some of them may be in strings
+        outside, strings = _STRING.subn(b"", text, count=max_values)
+        if strings == max_values or _count_separators(outside) > max_values:
             raise ProtocolError
     try:
         message = json.loads(text)
@@ -116,16 +118,16 @@ def parse(text: bytes, most_values: int = MAX_VALUES) -> Frame:
     return message
 
 
-def _cost_of_parsing(text: Payload) -> int:
+def _estimate_parse_memory(text: Payload) -> int:
     """The bytes, their text and the parsed strings. One wide character makes a text four times as large."""
     if text.size < 4096:
         return 0
     values, width = 0, 1
     for chunk in text.chunks():
-        values += _separators(chunk)
+        values += _count_separators(chunk)
         width = width if chunk.isascii() and b"\\u" not in chunk else 4
-    return text.size * (1 + 2 * width) + min(values, MAX_VALUES) * _VALUE_BYTES
+    return text.size * (1 + 2 * width) + min(values, MAX_VALUES) * _BYTES_PER_VALUE
 
 
-def _separators(text: bytes) -> int:
+def _count_separators(text: bytes) -> int:
     return len(text) - len(text.translate(None, b"[{,:"))

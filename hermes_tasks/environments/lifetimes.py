@@ -6,14 +6,14 @@ from weakref import WeakKeyDictionary
 
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.shaping import live_values
-from hermes_tasks.environments.environment import Environment, briefly
+from hermes_tasks.environments.environment import Environment, short_deadline
 from hermes_tasks.environments.lifecycle import Lifecycle
-from hermes_tasks.environments.provisioner import lifetimes_of
+from hermes_tasks.environments.provisioner import lifetime_fields
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store.environments import EnvironmentSpec
 
 
-class Lifetimes:
+class LifetimeUpdater:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._applied: WeakKeyDictionary[Environment, Settings] = WeakKeyDictionary()
@@ -25,30 +25,32 @@ class Lifetimes:
             record = environment.record
             if record.profile in served and self._applied.get(environment) is not served[record.profile]:
                 update = partial(self.update, environment)
-                self._lifecycle.chores.add(record.place, f"{record.id} lifetimes", update)
+                self._lifecycle.jobs.add(record.place, f"{record.id} lifetimes", update)
 
     def update(self, environment: Environment) -> None:
         """Brings an environment's record, guest and backend up to date."""
-        record, backend, maker = environment.record, environment.backend, self._lifecycle.maker
+        record, backend, provisioner = environment.record, environment.backend, self._lifecycle.provisioner
         if (settings := self._lifecycle.places.served().get(record.profile)) is None:
             return
         terminal = settings.profile.terminal
         if record.fingerprint.startswith(settings.fingerprint):  # a session's overrides add to it
             backend.terminal = backend.terminal.model_copy(update=live_values(terminal))
-        updated = record.model_copy(update=lifetimes_of(terminal))
+        updated = record.model_copy(update=lifetime_fields(terminal))
         if updated != record:
-            maker.set_lifetimes(updated)
+            provisioner.set_lifetimes(updated)
         # The record of one that was taken over may have been updated while its guest was out of reach.
-        if updated != record or record.id not in maker.made:
+        if updated != record or record.id not in provisioner.created:
             with suppress(CallFailedError):  # it has died
-                environment.request("linger", {"seconds": maker.lingering(updated)}, Message, briefly())
+                environment.request(
+                    "linger", {"seconds": provisioner.linger_seconds(updated)}, Message, short_deadline()
+                )
         environment.record, self._applied[environment] = updated, settings
 
 
-def review_with_current_lifetimes(lifecycle: Lifecycle, facts: EnvironmentSpec) -> None:
+def reconcile_with_current_lifetimes(lifecycle: Lifecycle, environment_spec: EnvironmentSpec) -> None:
     """Reviews an environment that is due, which a worker with other settings may have left."""
-    if settings := lifecycle.places.served().get(facts.profile):
-        updated = facts.model_copy(update=lifetimes_of(settings.profile.terminal))
-        if updated != facts:
-            lifecycle.maker.set_lifetimes(updated)
-    lifecycle.review(facts)
+    if settings := lifecycle.places.served().get(environment_spec.profile):
+        updated = environment_spec.model_copy(update=lifetime_fields(settings.profile.terminal))
+        if updated != environment_spec:
+            lifecycle.provisioner.set_lifetimes(updated)
+    lifecycle.reconcile(environment_spec)

@@ -15,7 +15,7 @@ from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.lifecycle import Lifecycle
-from hermes_tasks.environments.lifetimes import Lifetimes
+from hermes_tasks.environments.lifetimes import LifetimeUpdater
 from hermes_tasks.environments.output import Emit
 from hermes_tasks.model.errors import BrokerUnavailableError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
@@ -25,7 +25,7 @@ from hermes_tasks.store import sessions
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, through_outages
 
-ATTEMPTS = 5
+MAX_START_ATTEMPTS = 5
 _OTHER_FILES = "It has another workspace, so do not count on the earlier files."
 _MOVED = f"The session now runs somewhere else than when it was last open. {_OTHER_FILES}"
 _VANISHED = "The workspace is empty, though it had files before. Something outside the session removed them."
@@ -44,7 +44,7 @@ _WHY_REPLACED = {
 logger = logging.getLogger(__name__)
 
 
-class _Start:
+class _PendingStart:
     """One attempt to get a session's environment, which goes on whatever becomes of its callers."""
 
     def __init__(self, fingerprint: str) -> None:
@@ -52,13 +52,13 @@ class _Start:
         self.outcome: Future[Environment | None] = Future()
         self.listeners: list[Emit] = []
         self.is_wanted = True
-        self._told = ""
+        self._last_message = ""
 
     def progress(self, message: str) -> None:
         if not self.is_wanted:
             raise call_error("session_closed", started=False)
-        if message and message != self._told:
-            self._told = message
+        if message and message != self._last_message:
+            self._last_message = message
             for emit in list(self.listeners):
                 emit("progress", {"message": message})
 
@@ -70,14 +70,14 @@ class _Start:
         return self.outcome.result()
 
 
-class Environments:
+class EnvironmentManager:
     def __init__(self, store: Store, lifecycle: Lifecycle) -> None:
         self._store = store
         self._lifecycle = lifecycle
-        self._lifetimes = Lifetimes(lifecycle)
-        self._starts: dict[str, _Start] = {}
+        self._lifetimes = LifetimeUpdater(lifecycle)
+        self._starts: dict[str, _PendingStart] = {}
         self._lock = threading.Lock()
-        threading.Thread(target=self._pulse, name="guest-pulse", daemon=True).start()
+        threading.Thread(target=self._ping_loop, name="guest-pulse", daemon=True).start()
 
     @contextmanager
     def on_demand(
@@ -98,7 +98,7 @@ class Environments:
             with first:
                 if not entered:
                     entered.append(self._enter(call, settings, cancel_scope, emit))
-                    notices.extend(self._news(call, settings, entered[0]))
+                    notices.extend(self._notices_for(call, settings, entered[0]))
             return entered[0]
 
         try:
@@ -106,8 +106,8 @@ class Environments:
         finally:
             if entered and entered[0].leave():
                 record = entered[0].record
-                self._lifecycle.chores.add(
-                    record.place, f"{record.id} left", lambda: self._lifecycle.review(record)
+                self._lifecycle.jobs.add(
+                    record.place, f"{record.id} left", lambda: self._lifecycle.reconcile(record)
                 )
 
     def close(self, call: ClaimedCall) -> None:
@@ -125,16 +125,16 @@ class Environments:
     ) -> Environment:
         environment = self._lifecycle.held.get(call.session.environment or "")
         is_fresh = False
-        for attempt in range(ATTEMPTS):
+        for attempt in range(MAX_START_ATTEMPTS):
             # A start that this call began has read the settings later than the call did.
-            suits = environment is not None and (
+            is_suitable = environment is not None and (
                 is_fresh or environment.record.fingerprint == settings.fingerprint
             )
-            if environment is not None and suits and environment.enter():
+            if environment is not None and is_suitable and environment.enter():
                 return environment
             with self._lock:
                 is_fresh = call.session.token not in self._starts
-                start = self._starts.setdefault(call.session.token, _Start(settings.fingerprint))
+                start = self._starts.setdefault(call.session.token, _PendingStart(settings.fingerprint))
             if not attempt and start.fingerprint != settings.fingerprint:
                 start.is_wanted = False  # it may be pulling an image that nobody wants now
             if is_fresh:
@@ -142,7 +142,7 @@ class Environments:
             environment = start.wait(cancel_scope, emit)
         raise _unavailable("It keeps ending as soon as it has started")
 
-    def _start(self, call: ClaimedCall, start: _Start) -> None:
+    def _start(self, call: ClaimedCall, start: _PendingStart) -> None:
         environment, failure = None, None
         try:
             environment = self._obtain(call, start)
@@ -169,11 +169,11 @@ class Environments:
         else:
             start.outcome.set_exception(failure)
 
-    def _obtain(self, call: ClaimedCall, start: _Start) -> Environment | None:
+    def _obtain(self, call: ClaimedCall, start: _PendingStart) -> Environment | None:
         """A call that was claimed just before an outage starts just after it."""
         return through_outages(partial(self._lifecycle.obtain, call, start.progress), lambda: start.is_wanted)
 
-    def _news(self, call: ClaimedCall, settings: Settings, environment: Environment) -> list[str]:
+    def _notices_for(self, call: ClaimedCall, settings: Settings, environment: Environment) -> list[str]:
         """Each of the sessions that share an environment is told once that it is a new one."""
         record = environment.record
         if call.session.seen == record.id:
@@ -194,11 +194,11 @@ class Environments:
             *settings.notices,
         ]
 
-    def _pulse(self) -> None:
+    def _ping_loop(self) -> None:
         while True:
             time.sleep(TIMINGS.guest_ping_interval)
             for environment in list(self._lifecycle.held.values()):
-                environment.link.pulse()
+                environment.connection.ping()
             with suppress(RuntimeError):  # no thread can be started just now
                 self._lifetimes.follow_settings()
 

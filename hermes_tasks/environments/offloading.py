@@ -13,8 +13,8 @@ from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
 
 T = TypeVar("T")
 _LEARNED = "learned"
-_TINY_BYTES = 1024
-_SMALL_BYTES = 128 * 1024
+_MAX_DIRECT_BYTES = 1024
+_MAX_INLINE_BYTES = 128 * 1024
 _OUTPUT_LIMITS = Limits(cpu_seconds=60, wall_seconds=600, answer_bytes=64 * MIB)
 """A profile may keep far more output than the default."""
 
@@ -32,25 +32,25 @@ class MaskingContext(Protocol):
     def notices(self) -> list[str]: ...
 
 
-def run_masking(
+def run_with_masker(
     context: MaskingContext, work: "partial[T]", what: str, limits: Limits, *, is_small: bool
 ) -> T:
     """Like `run_in_child`. `work` is given `mask`, and the call's masker learns the secrets that it meets."""
-    return _run(work, context.mask, context.cancel_scope, what, limits, is_small)
+    return _run_in_child(work, context.mask, context.cancel_scope, what, limits, is_small)
 
 
 def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
-    """Like `run_masking`, for `size` bytes of a job's output, which a cancelled call shows too."""
-    if size <= _TINY_BYTES:
+    """Like `run_with_masker`, for `size` bytes of a job's output, which a cancelled call shows too."""
+    if size <= _MAX_DIRECT_BYTES:
         return work(mask=context.mask)
-    if size <= _SMALL_BYTES:
+    if size <= _MAX_INLINE_BYTES:
         with suppress(inline.NotInlineError):
             return inline.run(partial(work, mask=context.mask), context.cancel_scope)
-    what, regardless = (
+    what, uncancellable = (
         "It ran, but reading its output",
         CancelScope.shielded(context.cancel_scope.root_session),
     )
-    return _run(work, context.mask, regardless, what, _OUTPUT_LIMITS, False)
+    return _run_in_child(work, context.mask, uncancellable, what, _OUTPUT_LIMITS, False)
 
 
 class MaskedStream:
@@ -62,14 +62,16 @@ class MaskedStream:
         self._held = StreamState()
 
     def take(self, text: str, *, is_last: bool) -> Iterator[str]:
-        for start in range(0, len(text) or 1, _SMALL_BYTES):
-            piece = text[start : start + _SMALL_BYTES]
-            work = partial(_mask_piece, self._held, piece, is_last and start + _SMALL_BYTES >= len(text))
-            if len(self._held.text) + len(piece) <= _TINY_BYTES:
+        for start in range(0, len(text) or 1, _MAX_INLINE_BYTES):
+            piece = text[start : start + _MAX_INLINE_BYTES]
+            work = partial(_mask_piece, self._held, piece, is_last and start + _MAX_INLINE_BYTES >= len(text))
+            if len(self._held.text) + len(piece) <= _MAX_DIRECT_BYTES:
                 masked, self._held = work(mask=self._mask)
             else:
                 what = "Masking the output"
-                masked, self._held = _run(work, self._mask, self._cancel_scope, what, _OUTPUT_LIMITS, True)
+                masked, self._held = _run_in_child(
+                    work, self._mask, self._cancel_scope, what, _OUTPUT_LIMITS, True
+                )
             yield masked
 
 
@@ -77,10 +79,10 @@ def _mask_piece(held: StreamState, piece: str, is_last: bool, mask: Masker) -> t
     return mask.mask_chunk(held, piece, is_last=is_last)
 
 
-def _run(
+def _run_in_child(
     work: "partial[T]", mask: Masker, cancel_scope: CancelScope, what: str, limits: Limits, is_small: bool
 ) -> T:
-    task, imports = partial(_learning, work, mask), [work.func.__module__]
+    task, imports = partial(_run_and_collect_secrets, work, mask), [work.func.__module__]
     try:
         value, learned = run_in_child(task, cancel_scope, what, limits, is_small=is_small, imports=imports)
     except CallFailedError as error:
@@ -91,7 +93,7 @@ def _run(
     return value
 
 
-def _learning(work: "partial[T]", mask: Masker) -> tuple[T, LearnedSecrets]:
+def _run_and_collect_secrets(work: "partial[T]", mask: Masker) -> tuple[T, LearnedSecrets]:
     try:
         return work(mask=mask), mask.learned()
     except CallFailedError as error:  # its message may quote a file to a program

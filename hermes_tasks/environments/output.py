@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import head_length, join_truncated
 from hermes_tasks.environments.offloading import MaskedStream, MaskingContext, run_on_output
-from hermes_tasks.environments.replies import Captured, Chunk, ProtocolError, read_as
+from hermes_tasks.environments.replies import CapturedOutput, OutputChunk, ProtocolError, parse_as
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.result import CallFailedError
 
 if TYPE_CHECKING:
     from hermes_tasks.environments.guest_connection import Channel
 
-LIVE_BYTES = 1024 * 1024
+MAX_LIVE_BYTES = 1024 * 1024
 CUT_NOTICE = "The middle of the output was cut. To see all of it, send it to a file and read that."
 REDRAWN_NOTICE = (
     "Carriage returns or backspaces overwrote some text, as on a terminal. "
@@ -30,12 +30,12 @@ Emit = Callable[[str, dict[str, Any]], None]
 # Control sequences, control strings, and the short escapes, as ECMA-48 lays them out.
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 _OPEN_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z")
-_LONGEST_HELD_BACK = 512
-_MERGED_BYTES = 64 * 1024
-_SLOW_SECONDS = 0.025
+_MAX_ESCAPE_CHARS = 512
+_MAX_MERGED_BYTES = 64 * 1024
+_SLOW_FLUSH_SECONDS = 0.025
 """The time between a guest's batches of output."""
-_FRAMES_PER_WORDING = 20
-_COST_OF_REDRAWS = 4
+_COUNTER_FRAMES_PER_LABEL = 20
+_REDRAW_COST_FACTOR = 4
 """Per byte, compared with that of masking."""
 _CURSOR_MOVE = re.compile(rb"\x1b\[[0-9]{0,5}[A-GJK]")
 _PROGRESS = re.compile(r"\d ?%|\d(?:/| of )\d+(?![\d/])|\d ?[kKMG]i?B|(?:\.\.\.|…|  )\Z")
@@ -50,16 +50,16 @@ def log_text(data: bytes, has_ended: bool, mask: Masker) -> str:
     return mask.stream()(plain_text(data, NO_MASK), has_ended)
 
 
-def trimmed(text: str, *, keep_start: bool = False, keep_end: bool = False) -> str:
+def trim_blank_lines(text: str, *, keep_start: bool = False, keep_end: bool = False) -> str:
     """Removes the last line break, and the empty lines at either end unless they are kept. Spaces stay."""
     # Where line ends are mixed, as in a diff of a CRLF file, a carriage return is part of its line.
-    ending = "\r\n" if 0 < text.count("\r\n") == text.count("\n") else "\n"
-    text = text if keep_start else text.lstrip(ending)
+    line_end = "\r\n" if 0 < text.count("\r\n") == text.count("\n") else "\n"
+    text = text if keep_start else text.lstrip(line_end)
     # With diff.suppressBlankEmpty, a hunk can end in an empty line.
-    return text.removesuffix(ending) if keep_end or "\n@@ -" in text else text.rstrip(ending)
+    return text.removesuffix(line_end) if keep_end or "\n@@ -" in text else text.rstrip(line_end)
 
 
-def _choose_view(captured: Captured, notices: list[str], *, may_be_data: bool) -> Captured:
+def _choose_view(captured: CapturedOutput, notices: list[str], *, may_be_data: bool) -> CapturedOutput:
     """Returns the stream as it was written if its carriage returns are data, or else with redraws applied.
 
     The two cannot always be told apart, so there is a notice if text that may be data was overwritten.
@@ -78,8 +78,8 @@ def _choose_view(captured: Captured, notices: list[str], *, may_be_data: bool) -
         frames += overwritten
         marked += sum(line[0] == "\r" or bool(_PROGRESS.search(it)) for it in overwritten)
     # Many frames with the same words, such as "epoch 17", are a counter.
-    wordings = {re.sub(r"[\W\d]+", "", it) for it in frames}
-    is_counter = all(wordings) and len(frames) > _FRAMES_PER_WORDING * len(wordings)
+    labels = {re.sub(r"[\W\d]+", "", it) for it in frames}
+    is_counter = all(labels) and len(frames) > _COUNTER_FRAMES_PER_LABEL * len(labels)
     is_progress = 2 * marked > len(frames) or is_counter
     if may_be_data and not is_progress:
         return written
@@ -89,48 +89,57 @@ def _choose_view(captured: Captured, notices: list[str], *, may_be_data: bool) -
 
 
 @dataclass(frozen=True)
-class Bounded:
+class FormattedOutput:
     text: str
     total_bytes: int
     omitted_bytes: int = 0
 
 
-def present(
-    context: MaskingContext, captured: Captured, most: int, *, may_be_data: bool, in_bytes: bool = False
-) -> Bounded:
-    """Returns a stream as a model is to see it: with or without its redraws, masked, and within `most`."""
-    size = captured.size + (captured.as_written.size * _COST_OF_REDRAWS if captured.as_written else 0)
-    output, notices = run_on_output(context, partial(_present, captured, most, may_be_data, in_bytes), size)
+def format_output(
+    context: MaskingContext,
+    captured: CapturedOutput,
+    limit: int,
+    *,
+    may_be_data: bool,
+    in_bytes: bool = False,
+) -> FormattedOutput:
+    """Returns a stream as a model is to see it: with or without its redraws, masked, and within `limit`."""
+    size = captured.size + (captured.as_written.size * _REDRAW_COST_FACTOR if captured.as_written else 0)
+    output, notices = run_on_output(
+        context, partial(_format_output, captured, limit, may_be_data, in_bytes), size
+    )
     context.notices.extend(notices)
     return output
 
 
-def _present(
-    captured: Captured, most: int, may_be_data: bool, in_bytes: bool, mask: Masker
-) -> tuple[Bounded, list[str]]:
+def _format_output(
+    captured: CapturedOutput, limit: int, may_be_data: bool, in_bytes: bool, mask: Masker
+) -> tuple[FormattedOutput, list[str]]:
     notices: list[str] = []
-    return _bounded(_choose_view(captured, notices, may_be_data=may_be_data), most, mask, in_bytes), notices
+    return _mask_and_truncate(
+        _choose_view(captured, notices, may_be_data=may_be_data), limit, mask, in_bytes
+    ), notices
 
 
-def _bounded(captured: Captured, most: int, mask: Masker, in_bytes: bool) -> Bounded:
-    """At most `most` characters, or bytes, from the two ends of the stream, and a marker between them."""
+def _mask_and_truncate(captured: CapturedOutput, limit: int, mask: Masker, in_bytes: bool) -> FormattedOutput:
+    """At most `limit` characters, or bytes, from the two ends of the stream, and a marker between them."""
     whole, head, tail = captured.size >= captured.total, captured.head.read(), captured.tail.read()
     start = plain_text(head + tail if whole else head, mask)
-    if whole and len(start.encode() if in_bytes else start) <= most:
-        return Bounded(start, captured.total)
+    if whole and len(start.encode() if in_bytes else start) <= limit:
+        return FormattedOutput(start, captured.total)
     end = start if whole else plain_text(tail, mask)
-    first, last = head_length(most), most - head_length(most)
+    first, last = head_length(limit), limit - head_length(limit)
     if in_bytes:
         start, end = (part.decode(errors="ignore") for part in (start.encode()[:first], end.encode()[-last:]))
     else:
         start, end = start[:first], end[-last:]
     omitted = max(1, captured.total - len(start.encode()) - len(end.encode()))
-    return Bounded(
+    return FormattedOutput(
         join_truncated(start, end, f"{omitted:,} of {captured.total:,} bytes"), captured.total, omitted
     )
 
 
-class LiveOutput:
+class LiveOutputEmitter:
     """Makes events of output. A character, escape or secret split between chunks waits for its rest.
 
     The guest may send `budget` bytes, and the events may hold as many. They differ where a mask or a
@@ -138,9 +147,9 @@ class LiveOutput:
     """
 
     def __init__(self, emit: Emit | None, mask: Masker, cancel_scope: CancelScope) -> None:
-        self.budget = LIVE_BYTES if emit else 0
+        self.budget = MAX_LIVE_BYTES if emit else 0
         self._emit: Emit = emit or (lambda *_: None)
-        self._room = self._room_in_events = self.budget
+        self._bytes_left = self._event_bytes_left = self.budget
         self._has_stopped = self._is_slow = False
         self._merged: dict[str, bytearray] = defaultdict(bytearray)
         self._decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
@@ -149,64 +158,64 @@ class LiveOutput:
         self._held: dict[str, str] = defaultdict(str)
         self._masked: dict[str, MaskedStream] = defaultdict(partial(MaskedStream, mask, cancel_scope))
 
-    def __enter__(self) -> "LiveOutput":
+    def __enter__(self) -> "LiveOutputEmitter":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.flush()
 
-    def hear(self, message: dict[str, Any], channel: "Channel | None" = None) -> None:
+    def on_message(self, message: dict[str, Any], channel: "Channel | None" = None) -> None:
         """Merges chunks while more are unread, since masking each one may mean a wait on a busy worker."""
-        if message.get("kind") == "output_ended" and self._room == 0:
+        if message.get("kind") == "output_ended" and self._bytes_left == 0:
             self.flush()
-            self._room = -1
+            self._bytes_left = -1
             self._stop()
             return
-        chunk = read_as(Chunk, message)
-        self._room -= len(chunk.data)
-        if self._room < 0:
+        chunk = parse_as(OutputChunk, message)
+        self._bytes_left -= len(chunk.data)
+        if self._bytes_left < 0:
             raise ProtocolError
         # The order between the two streams is kept unless that would mean falling further behind.
         if chunk.stream not in self._merged and not self._is_slow:
             self.flush()
         merged = self._merged[chunk.stream]
         merged += chunk.data
-        if channel is None or channel.inbox.ready.empty() or len(merged) >= _MERGED_BYTES:
+        if channel is None or channel.inbox.ready.empty() or len(merged) >= _MAX_MERGED_BYTES:
             self.flush()
 
     def flush(self) -> None:
         if self._merged:
             began = time.monotonic()
             for stream in list(self._merged):
-                self._pass_on(stream, bytes(self._merged.pop(stream)), final=False)
-            self._is_slow = time.monotonic() - began > _SLOW_SECONDS
+                self._emit_text(stream, bytes(self._merged.pop(stream)), final=False)
+            self._is_slow = time.monotonic() - began > _SLOW_FLUSH_SECONDS
 
     def finish(self) -> None:
         self.flush()
-        if self._room >= 0:
+        if self._bytes_left >= 0:
             for stream in self._decoders:
-                self._pass_on(stream, b"", final=True)
+                self._emit_text(stream, b"", final=True)
 
-    def _pass_on(self, stream: str, data: bytes, *, final: bool) -> None:
+    def _emit_text(self, stream: str, data: bytes, *, final: bool) -> None:
         if self._has_stopped:
             return
         text = self._held[stream] + self._decoders[stream].decode(data, final)
-        unfinished = None if final else _OPEN_ESCAPE.search(text, max(0, len(text) - _LONGEST_HELD_BACK))
+        unfinished = None if final else _OPEN_ESCAPE.search(text, max(0, len(text) - _MAX_ESCAPE_CHARS))
         ready = unfinished.start() if unfinished else len(text)
         self._held[stream] = text[ready:]
         try:
             for masked in self._masked[stream].take(_ESCAPE.sub("", text[:ready]), is_last=final):
                 encoded = masked.encode()
-                if shown := encoded[: self._room_in_events].decode(errors="ignore"):
+                if shown := encoded[: self._event_bytes_left].decode(errors="ignore"):
                     self._emit("output", {"text": shown, "stream": stream})
-                self._room_in_events -= len(encoded)
-                if self._room_in_events < 0:
+                self._event_bytes_left -= len(encoded)
+                if self._event_bytes_left < 0:
                     self._stop()
                     return
         except CallFailedError:  # it must not hold up a cancel, or fail the call
             self._stop("here")
 
-    def _stop(self, where: str = f"after {LIVE_BYTES >> 20} MiB") -> None:
+    def _stop(self, where: str = f"after {MAX_LIVE_BYTES >> 20} MiB") -> None:
         if not self._has_stopped:
             self._has_stopped = True
             text = f"Live output stops {where}. The result will have the last of it."

@@ -35,7 +35,7 @@ class BackendProvider(Protocol):
         """A backend that may not have answered before has said where it is."""
 
 
-def place_of(backend: Backend) -> str:
+def place_id(backend: Backend) -> str:
     """A digest, like the next, so that no setting goes to Redis."""
     context = backend.context
     # A worker that joins `up` names workspaces by the plain namespace, so it cannot find those of `up`.
@@ -43,5 +43,5 @@ def place_of(backend: Backend) -> str:
     return digest_of(backend.place(), *[context.namespace] * is_embedded)
 
 
-def destination_of(backend: Backend) -> str:
+def destination_id(backend: Backend) -> str:
     return digest_of(backend.terminal.backend, backend.destination)

@@ -12,10 +12,10 @@ from hermes_tasks.backends.base import Backend, BackendError, Spec, UnreachableE
 from hermes_tasks.backends.crashes import log_guest_error
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.environment import Environment, briefly, exchange
-from hermes_tasks.environments.guest_connection import Frame, GuestConnection, GuestDisconnectedError
-from hermes_tasks.environments.notifier import Notifier
-from hermes_tasks.environments.places import BackendProvider, destination_of, place_of
+from hermes_tasks.environments.environment import Environment, exchange, short_deadline
+from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError, GuestMessage
+from hermes_tasks.environments.places import BackendProvider, destination_id, place_id
+from hermes_tasks.environments.process_events import ProcessEventWriter
 from hermes_tasks.environments.replies import ProtocolError
 from hermes_tasks.environments.warm_pool import WarmEnvironment, WarmPool
 from hermes_tasks.masking.masker import Masker
@@ -27,7 +27,7 @@ from hermes_tasks.store.connection import Store, digest_of
 from hermes_tasks.store.environments import EnvironmentSpec, EnvironmentStore
 from hermes_tasks.store.lifetimes import set_lifetimes
 
-GREETING_SECONDS = 10
+HANDSHAKE_TIMEOUT = 10
 MAX_ERRORS_LOGGED = 10
 """For each link. A crash is logged besides."""
 Progress = Callable[[str], None]
@@ -40,71 +40,91 @@ class Provisioner:
         store: Store,
         records: EnvironmentStore,
         places: BackendProvider,
-        on_link_end: Callable[[str, GuestConnection], None],
+        on_connection_end: Callable[[str, GuestConnection], None],
         *,
         linger: bool,
     ) -> None:
-        self.made: dict[str, Backend] = {}
+        self.created: dict[str, Backend] = {}
         """The environments that this worker has begun to make and has neither destroyed nor let go."""
-        self.used: dict[str, Backend] = {}
+        self.used_places: dict[str, Backend] = {}
         """The places where it has made any."""
-        self.spares = WarmPool(places, records, self._start_spare)
+        self.warm_pool = WarmPool(places, records, self._start_warm)
         self._records = records
         self._places = places
-        self._on_link_end = on_link_end
+        self._on_connection_end = on_connection_end
         self._store = store
         self._linger = linger
-        self._notifier = Notifier(store)
+        self._notifier = ProcessEventWriter(store)
 
     def create(self, call: ClaimedCall, settings: Settings, progress: Progress) -> Environment:
-        spare = self.spares.take(call.profile, settings)
-        if spare and (environment := self._adopt(call, spare)):
+        warm = self.warm_pool.take(call.profile, settings)
+        if warm and (environment := self._adopt(call, warm)):
             return environment
         backend = self._places.backend(settings.profile.terminal)
-        facts = _facts(secrets.token_hex(16), call, settings, backend, place_of(backend))
-        spec = self._spec(facts.id, call.profile, settings)
-        spec = replace(spec, workspace=facts.session, progress=progress, secret=call.session.secret)
-        fence = self._reserve(facts, backend)
+        environment_spec = _environment_spec(
+            secrets.token_hex(16), call, settings, backend, place_id(backend)
+        )
+        spec = self._spec(environment_spec.id, call.profile, settings)
+        spec = replace(
+            spec, workspace=environment_spec.session, progress=progress, secret=call.session.secret
+        )
+        fencing_token = self._reserve(environment_spec, backend)
         try:
-            link = self._start(backend, replace(spec, linger_seconds=self.lingering(facts)), settings, fence)
+            connection = self._start(
+                backend,
+                replace(spec, linger_seconds=self.linger_seconds(environment_spec)),
+                settings,
+                fencing_token,
+            )
         except Exception as error:
-            self.destroy(None if isinstance(error, UnreachableError) else backend, facts.id)
+            self.destroy(None if isinstance(error, UnreachableError) else backend, environment_spec.id)
             raise
-        return self._activate(facts, backend, link)
+        return self._activate(environment_spec, backend, connection)
 
-    def _adopt(self, call: ClaimedCall, spare: WarmEnvironment) -> Environment | None:
+    def _adopt(self, call: ClaimedCall, warm: WarmEnvironment) -> Environment | None:
         """Gives None if the session has to start one of its own after all."""
-        assert spare.link is not None
-        facts = _facts(spare.id, call, spare.settings, spare.backend, spare.place)
+        assert warm.connection is not None
+        environment_spec = _environment_spec(warm.id, call, warm.settings, warm.backend, warm.place)
         try:
-            fence = self._reserve(facts, spare.backend)
-            is_suited = not facts.has_own_workspace or spare.backend.adopt(spare.id, facts.session)
+            fencing_token = self._reserve(environment_spec, warm.backend)
+            is_suited = not environment_spec.has_own_workspace or warm.backend.adopt(
+                warm.id, environment_spec.session
+            )
         except (CallFailedError, HermesTasksError):
-            self.spares.give_back(spare)
+            self.warm_pool.put_back(warm)
             raise
         except BackendError:  # nobody knows whose its workspace is now
-            spare.link.close()
-            self.destroy(spare.backend, facts.id)
+            warm.connection.close()
+            self.destroy(warm.backend, environment_spec.id)
             return None
         if not is_suited:
-            self.spares.give_back(spare)
-            self.destroy(None, facts.id)
+            self.warm_pool.put_back(warm)
+            self.destroy(None, environment_spec.id)
             return None
-        terms = {"spare": spare.id, "workspace": facts.session, "secret": call.session.secret, "fence": fence}
+        arguments = {
+            "spare": warm.id,
+            "workspace": environment_spec.session,
+            "secret": call.session.secret,
+            "fence": fencing_token,
+        }
         try:
             exchange(
-                spare.link, "adopt", terms | {"linger_seconds": self.lingering(facts)}, Message, briefly()
+                warm.connection,
+                "adopt",
+                arguments | {"linger_seconds": self.linger_seconds(environment_spec)},
+                Message,
+                short_deadline(),
             )
         except CallFailedError:
-            spare.link.close()
-            self.destroy(spare.backend, facts.id)
+            warm.connection.close()
+            self.destroy(warm.backend, environment_spec.id)
             return None
-        spare.link.session_secret = call.session.secret
-        return self._activate(facts, spare.backend, spare.link)
+        warm.connection.session_secret = call.session.secret
+        return self._activate(environment_spec, warm.backend, warm.connection)
 
-    def _start_spare(self, spare: WarmEnvironment) -> GuestConnection:
-        spec = self._spec(spare.id, spare.profile, spare.settings)
-        return self._start(spare.backend, spec, spare.settings, fence=1)
+    def _start_warm(self, warm: WarmEnvironment) -> GuestConnection:
+        spec = self._spec(warm.id, warm.profile, warm.settings)
+        return self._start(warm.backend, spec, warm.settings, fencing_token=1)
 
     def _spec(self, environment: str, profile: str, settings: Settings) -> Spec:
         """That of an environment which no session has, and which ends with its stream."""
@@ -113,75 +133,83 @@ class Provisioner:
         secret, listed = secrets.token_hex(16), settings.profile.security.secret_variables
         return Spec(environment, environment, profile, lambda _: None, secret, variables, 0, listed)
 
-    def set_lifetimes(self, facts: EnvironmentSpec) -> None:
-        set_lifetimes(self._store, self._records.lease(), facts)
+    def set_lifetimes(self, environment_spec: EnvironmentSpec) -> None:
+        set_lifetimes(self._store, self._records.lease(), environment_spec)
 
-    def lingering(self, facts: EnvironmentSpec) -> float:
+    def linger_seconds(self, environment_spec: EnvironmentSpec) -> float:
         """Returns how long the environment's guest waits for a worker to come back."""
-        return facts.lifetime_seconds if self._linger else 0
+        return environment_spec.lifetime_seconds if self._linger else 0
 
-    def _reserve(self, facts: EnvironmentSpec, backend: Backend) -> int:
-        self._places.note(backend, facts.place)
-        fence = self._records.reserve(facts, destination_of(backend))
-        self.made[facts.id] = self.used[facts.place] = backend
-        return fence
+    def _reserve(self, environment_spec: EnvironmentSpec, backend: Backend) -> int:
+        self._places.note(backend, environment_spec.place)
+        fencing_token = self._records.reserve(environment_spec, destination_id(backend))
+        self.created[environment_spec.id] = self.used_places[environment_spec.place] = backend
+        return fencing_token
 
-    def _start(self, backend: Backend, spec: Spec, settings: Settings, fence: int) -> GuestConnection:
-        if (link := self.greet(backend.create(spec), spec.id, spec.profile, spec.secret, fence)) is None:
+    def _start(self, backend: Backend, spec: Spec, settings: Settings, fencing_token: int) -> GuestConnection:
+        if (
+            connection := self.handshake(
+                backend.create(spec), spec.id, spec.profile, spec.secret, fencing_token
+            )
+        ) is None:
             raise BackendError("Its guest did not answer")
-        if given := _secrets_given(spec, settings):
-            link.secrets = given
+        if given := _secrets_in_environment(spec, settings):
+            connection.secrets = given
             try:
-                exchange(link, "secrets", given, Message, briefly())
+                exchange(connection, "secrets", given, Message, short_deadline())
             except CallFailedError:
-                link.close()
+                connection.close()
                 raise BackendError("Its guest did not answer") from None
-        return link
+        return connection
 
-    def _activate(self, facts: EnvironmentSpec, backend: Backend, link: GuestConnection) -> Environment:
+    def _activate(
+        self, environment_spec: EnvironmentSpec, backend: Backend, connection: GuestConnection
+    ) -> Environment:
         try:
-            record = self._records.activate(facts.id, destination_of(backend))
+            record = self._records.activate(environment_spec.id, destination_id(backend))
         except HermesTasksError:
-            link.close()  # its record brings a sweep to it
+            connection.close()  # its record brings a sweep to it
             raise
         if record is None:
-            link.close()
-            self.destroy(backend, facts.id)
+            connection.close()
+            self.destroy(backend, environment_spec.id)
             raise call_error("broker_reset", started=False)
-        return Environment(record, backend, link)
+        return Environment(record, backend, connection)
 
-    def greet(
-        self, stream: socket.socket, environment: str, profile: str, secret: str, fence: int
+    def handshake(
+        self, stream: socket.socket, environment: str, profile: str, secret: str, fencing_token: int
     ) -> GuestConnection | None:
         errors, has_crashed = 0, False
 
-        def on_event(event: Frame) -> None:
+        def on_event(event: GuestMessage) -> None:
             nonlocal errors, has_crashed
             if event.get("type") not in ("guest_error", "guest_crash"):
-                self._notifier.tell(environment, mask(), event)
+                self._notifier.enqueue(environment, mask(), event)
             elif event["type"] == "guest_crash" and not has_crashed:
                 has_crashed = True
                 log_guest_error(environment, event.get("text"), is_fatal=True, mask=mask())
-                link.close("crashed")
+                connection.close("crashed")
             elif (errors := errors + 1) <= MAX_ERRORS_LOGGED:
                 log_guest_error(environment, event.get("text"), is_fatal=False, mask=mask())
 
         def mask() -> Masker:
-            masker = self._places.mask(profile).for_session(link.session_secret)
-            masker.add(link.secrets)
+            masker = self._places.mask(profile).for_session(connection.session_secret)
+            masker.add(connection.secrets)
             return masker
 
         def on_end() -> None:
-            if link.fault and not has_crashed:
-                logger.warning("The guest of the environment %s %s during a call.", environment, link.fault)
-            self._on_link_end(environment, link)
+            if connection.fault and not has_crashed:
+                logger.warning(
+                    "The guest of the environment %s %s during a call.", environment, connection.fault
+                )
+            self._on_connection_end(environment, connection)
 
-        link = GuestConnection(stream, on_event, on_end)
+        connection = GuestConnection(stream, on_event, on_end)
         with suppress(GuestDisconnectedError, ProtocolError):
-            if (refusal := link.greet(secret, fence, GREETING_SECONDS)) is None:
-                return link
+            if (refusal := connection.handshake(secret, fencing_token, HANDSHAKE_TIMEOUT)) is None:
+                return connection
             logger.warning("The guest of the environment %s refused this worker's %r.", environment, refusal)
-        link.close()
+        connection.close()
         return None
 
     def destroy(self, backend: Backend | None, environment: str) -> None:
@@ -190,19 +218,19 @@ class Provisioner:
                 backend.destroy(environment)
         except Exception as error:  # whatever a backend's fault, the record must go
             logger.warning("The environment %s is left for a sweep to remove. %s.", environment, error)
-        self.made.pop(environment, None)
+        self.created.pop(environment, None)
         self._notifier.flush()  # a process of which nothing more is heard counts as lost
         self._records.remove(environment)
 
 
-def _secrets_given(spec: Spec, settings: Settings) -> dict[str, str]:
+def _secrets_in_environment(spec: Spec, settings: Settings) -> dict[str, str]:
     """Only those that the environment has anyway. It must learn none of the worker's others."""
     password = settings.profile.terminal.sudo_password
     values = [*spec.variables.values(), password.get_secret_value() if password else ""]
     return {it: name for it, name in settings.secrets.items() if it and any(it in value for value in values)}
 
 
-def _facts(
+def _environment_spec(
     environment: str, call: ClaimedCall, settings: Settings, backend: Backend, place: str
 ) -> EnvironmentSpec:
     session, terminal = call.session, settings.profile.terminal
@@ -217,11 +245,11 @@ def _facts(
         fingerprint=settings.fingerprint,
         persistent=backend.persistent,
         borrowed=backend.borrowed_folder and digest_of(backend.borrowed_folder),
-        **lifetimes_of(terminal),
+        **lifetime_fields(terminal),
     )
 
 
-def lifetimes_of(terminal: Terminal) -> dict[str, Any]:
+def lifetime_fields(terminal: Terminal) -> dict[str, Any]:
     """Returns the facts of an environment that can change while it runs."""
     return {
         "lifetime_seconds": terminal.lifetime_seconds,

@@ -9,17 +9,17 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Message
 
 
-def _unpack(value: object) -> object:
+def _decode_base64(value: object) -> object:
     return a2b_base64(value) if isinstance(value, str) else value
 
 
-def _unpack_to_payload(value: object) -> object:
+def _decode_base64_to_payload(value: object) -> object:
     return Payload(a2b_base64(value)) if isinstance(value, str) else value
 
 
-Packed = Annotated[bytes, BeforeValidator(_unpack)]
-PackedPayload = Annotated[InstanceOf[Payload], BeforeValidator(_unpack_to_payload)]
-Shell = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.[0-9a-f]{16}$")]
+Base64Bytes = Annotated[bytes, BeforeValidator(_decode_base64)]
+Base64Payload = Annotated[InstanceOf[Payload], BeforeValidator(_decode_base64_to_payload)]
+SessionRef = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.[0-9a-f]{16}$")]
 ReplyT = TypeVar("ReplyT", bound=Message)
 
 
@@ -27,7 +27,7 @@ class ProtocolError(Exception):
     """The guest said something that no guest of ours would."""
 
 
-def read_as(model: type[ReplyT], message: dict[str, Any]) -> ReplyT:
+def parse_as(model: type[ReplyT], message: dict[str, Any]) -> ReplyT:
     try:
         return model.model_validate(message)
     except ValidationError as error:
@@ -39,29 +39,29 @@ class Hello(Message):
     secrets: dict[str, Annotated[str, Field(max_length=1000)]] = Field({}, max_length=1000)
 
 
-class Envelope(Message):
+class FinalMessage(Message):
     kind: Literal["done", "failed", "stopped"]
     notices: list[str] = Field(max_length=1000)
 
 
-class Refusal(Message):
+class FailureReply(Message):
     code: Literal["tool_failed", "limit_exceeded", "tool_unavailable", "blocked"]
     message: str
     facts: dict[str, Any]
 
 
-class Chunk(Message):
+class OutputChunk(Message):
     stream: Literal["stdout", "stderr"]
-    data: Packed
+    data: Base64Bytes
 
 
-class Captured(Message):
+class CapturedOutput(Message):
     """The start and the end of a stream. They are the whole of it if their lengths add up to `total`."""
 
-    head: PackedPayload
-    tail: PackedPayload
+    head: Base64Payload
+    tail: Base64Payload
     total: int
-    as_written: "Captured | None" = None
+    as_written: "CapturedOutput | None" = None
     """The same stream before redraws were applied, if it had any."""
 
     @property
@@ -69,10 +69,10 @@ class Captured(Message):
         return self.head.size + self.tail.size
 
 
-class Ended(Message):
+class JobResult(Message):
     exit_code: int
     stopped: bool
-    stdout: Captured
+    stdout: CapturedOutput
 
 
 class ProcessState(Message):
@@ -85,13 +85,13 @@ class ProcessState(Message):
     exit_code: int | None
     ending: Literal["exited", "process.kill", "environment", "lost"]
     """What ended it, if it has an exit code."""
-    output: Packed = Field(max_length=1_000_000)
+    output: Base64Bytes = Field(max_length=1_000_000)
     dropped_lines: int = Field(ge=0, lt=2**46)
 
 
 class ProcessEvent(Message):
     type: Literal["process_started", "process_matched", "process_exited"]
-    shell: Shell
+    shell: SessionRef
     call_id: str = Field(max_length=100)
     process: ProcessState
     """Its output is the line that matched, or else its log."""
@@ -100,20 +100,20 @@ class ProcessEvent(Message):
     pattern: str = Field("", max_length=1000)
 
 
-class Activity(Message):
+class ActivityReply(Message):
     idle_seconds: float = Field(ge=0, allow_inf_nan=False)
 
 
-class WorkspaceState(Message):
+class WorkspaceReply(Message):
     workspace_is_empty: bool
 
 
-class Exited(WorkspaceState):
-    seen_files: dict[Shell, list[tuple[str, int, int]]]
+class ExitReply(WorkspaceReply):
+    seen_files: dict[SessionRef, list[tuple[str, int, int]]]
     """For each session, the versions of the files that it last saw, oldest first."""
 
 
-class Info(Message):
+class InfoReply(Message):
     os: str
     os_release: str
     machine: str

@@ -5,41 +5,41 @@ from functools import partial
 
 from hermes_tasks.backends.base import NAME, Backend
 from hermes_tasks.environments.lifecycle import Lifecycle
-from hermes_tasks.environments.lifetimes import review_with_current_lifetimes
+from hermes_tasks.environments.lifetimes import reconcile_with_current_lifetimes
 from hermes_tasks.environments.places import BackendGroup
 from hermes_tasks.environments.workspaces import report_workspaces
 
-LONGEST_BETWEEN_SCANS = 300
+MAX_SCAN_INTERVAL = 300
 logger = logging.getLogger(__name__)
 
 
 def sweep(lifecycle: Lifecycle, *, orphans: bool) -> None:
     """Returns at once. The work goes to other threads, so that a host that is down holds up no other."""
-    reached, attempt = lifecycle.places.reached(), lifecycle.chores.backoff.attempt
-    attempt("", "Looking for expired environments", partial(_review_due, lifecycle, reached))
-    for place, reach in reached.items():
-        attempt(place, "Starting a scan", partial(_start_scan, lifecycle, place, reach, orphans))
+    reached, attempt = lifecycle.places.reached(), lifecycle.jobs.backoff.attempt
+    attempt("", "Looking for expired environments", partial(_reconcile_due, lifecycle, reached))
+    for place, group in reached.items():
+        attempt(place, "Starting a scan", partial(_start_scan, lifecycle, place, group, orphans))
 
 
-def _review_due(lifecycle: Lifecycle, reached: dict[str, BackendGroup]) -> None:
+def _reconcile_due(lifecycle: Lifecycle, reached: dict[str, BackendGroup]) -> None:
     for record in lifecycle.records.due(reached):
-        review = partial(review_with_current_lifetimes, lifecycle, record)
-        lifecycle.chores.add(record.place, record.id, review)
+        reconcile = partial(reconcile_with_current_lifetimes, lifecycle, record)
+        lifecycle.jobs.add(record.place, record.id, reconcile)
 
 
-def _start_scan(lifecycle: Lifecycle, place: str, reach: BackendGroup, orphans: bool) -> None:
+def _start_scan(lifecycle: Lifecycle, place: str, group: BackendGroup, orphans: bool) -> None:
     # A scan may mean logging in to a host, so it is made no more often than anything there can expire.
-    periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in reach.terminals)
-    if lifecycle.records.take_turn_to_scan(place, max(1, min(LONGEST_BETWEEN_SCANS, *periods))):
-        lifecycle.chores.add(place, place, partial(_scan, lifecycle, place, reach, orphans))
+    periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in group.terminals)
+    if lifecycle.records.take_turn_to_scan(place, max(1, min(MAX_SCAN_INTERVAL, *periods))):
+        lifecycle.jobs.add(place, place, partial(_scan, lifecycle, place, group, orphans))
 
 
-def _scan(lifecycle: Lifecycle, place: str, reach: BackendGroup, orphans: bool) -> None:
-    attempt = partial(lifecycle.chores.backoff.attempt, place)
+def _scan(lifecycle: Lifecycle, place: str, group: BackendGroup, orphans: bool) -> None:
+    attempt = partial(lifecycle.jobs.backoff.attempt, place)
     if orphans:
-        attempt("Looking for orphans", partial(_remove_orphans, lifecycle, place, reach.backend))
-    for name in report_workspaces(lifecycle, place, reach):
-        remove = partial(_remove_overdue, lifecycle, place, reach.backend, name)
+        attempt("Looking for orphans", partial(_remove_orphans, lifecycle, place, group.backend))
+    for name in report_workspaces(lifecycle, place, group):
+        remove = partial(_remove_overdue, lifecycle, place, group.backend, name)
         attempt(f"Removing the workspace {name}", remove)
 
 
@@ -51,7 +51,7 @@ def _remove_orphans(lifecycle: Lifecycle, place: str, backend: Backend) -> None:
     # Listed first: one that is made after this has its record already.
     listed = list(filter(NAME.fullmatch, backend.environments()))
     for orphan in lifecycle.records.unrecorded(listed):
-        lifecycle.chores.backoff.attempt(place, f"Removing the environment {orphan}", partial(remove, orphan))
+        lifecycle.jobs.backoff.attempt(place, f"Removing the environment {orphan}", partial(remove, orphan))
 
 
 def _remove_overdue(lifecycle: Lifecycle, place: str, backend: Backend, workspace: str) -> None:

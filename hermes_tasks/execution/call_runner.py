@@ -13,8 +13,8 @@ from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.manager import Environments
-from hermes_tasks.environments.replies import Info
+from hermes_tasks.environments.manager import EnvironmentManager
+from hermes_tasks.environments.replies import InfoReply
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.approvals import ApprovalWaiter
 from hermes_tasks.execution.gate import Gate, unexpected
@@ -47,7 +47,7 @@ class CallRunner:
         store: Store,
         config_watcher: ConfigWatcher,
         queue_selector: QueueSelector,
-        environments: Environments,
+        environments: EnvironmentManager,
         lease: Lease,
         active_calls: ActiveCalls,
     ) -> None:
@@ -157,7 +157,7 @@ class CallRunner:
                 return transfer(self._store, claimed, context, recorder, plan_mode=config.scope.plan_mode)
             info = {
                 "backend": context.profile.terminal.backend,
-                **context.request("info", {}, Info).model_dump(),
+                **context.request("info", {}, InfoReply).model_dump(),
             }
             return sanitize_result(Result(status="ok", value=info), context)
 

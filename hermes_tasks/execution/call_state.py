@@ -11,7 +11,7 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.replies import Info
+from hermes_tasks.environments.replies import InfoReply
 from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.execution.sanitize import longest_text
 from hermes_tasks.masking.secret_assignments import make_approval_finder
@@ -48,7 +48,7 @@ class CallState:
     began: float = field(default_factory=time.monotonic)
 
     def directory(self) -> str:
-        self.cwd = self.context.request("info", {}, Info).cwd
+        self.cwd = self.context.request("info", {}, InfoReply).cwd
         return self.cwd
 
     def show(

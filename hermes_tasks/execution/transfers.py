@@ -10,8 +10,8 @@ from pydantic import Field
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import shorten
-from hermes_tasks.environments.guest_connection import Channel, Frame
-from hermes_tasks.environments.replies import Packed, ProtocolError, read_as
+from hermes_tasks.environments.guest_connection import Channel, GuestMessage
+from hermes_tasks.environments.replies import Base64Bytes, ProtocolError, parse_as
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.sanitize import sanitize_result
 from hermes_tasks.guest.archive import CHUNK, WINDOW
@@ -29,7 +29,7 @@ _CUT_OFF = "The transfer was cut off, because its client or the broker went away
 
 
 class _Moved(Message):
-    data: Packed = Field(b"", max_length=CHUNK)
+    data: Base64Bytes = Field(b"", max_length=CHUNK)
     taken: int = Field(0, ge=0)
 
 
@@ -90,8 +90,8 @@ class _Relay:
         if self._conduit is not None:
             self._conduit.close()
 
-    def _from_guest(self, message: Frame, channel: Channel) -> None:
-        moved, conduit = read_as(_Moved, message), self._conduit
+    def _from_guest(self, message: GuestMessage, channel: Channel) -> None:
+        moved, conduit = parse_as(_Moved, message), self._conduit
         if conduit is None:  # its first message only says that it is ready
             self._channel = channel
             self._conduit = TransferChannel(self._store.address, self._context.id, "worker")

@@ -10,7 +10,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.environment import Environment, Listener
-from hermes_tasks.environments.output import Emit, LiveOutput
+from hermes_tasks.environments.output import Emit, LiveOutputEmitter
 from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import Result
@@ -86,6 +86,6 @@ class ToolContext:
                 operation, arguments, reply, limit, shell=self.shell, notices=self.notices, listener=listener
             )
 
-    def live_output(self, until: CancelScope) -> LiveOutput:
+    def live_output(self, until: CancelScope) -> LiveOutputEmitter:
         """A nested call's output is its program's to show or not."""
-        return LiveOutput(None if self.nested else self.emit, self.mask, until)
+        return LiveOutputEmitter(None if self.nested else self.emit, self.mask, until)

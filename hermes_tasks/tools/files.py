@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import Field, InstanceOf
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.offloading import run_masking
+from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File, Loaded, Plan
@@ -45,7 +45,7 @@ class Committed(Message):
 @contextmanager
 def editing(context: ToolContext) -> Iterator[None]:
     """Waits for the session's other edits, for as long as the call may."""
-    lock = context.environment().editing
+    lock = context.environment().edit_lock
     while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
         context.cancel_scope.raise_if_cancelled()
     try:
@@ -72,7 +72,7 @@ def work_out(context: ToolContext, work: "partial[T]", size: int, *, is_small: b
         answer_bytes=2 * MIB + 4 * context.profile.tool_output.max_bytes,
         payload_bytes=_MAX_WRITTEN_BYTES,
     )
-    return run_masking(context, work, "Nothing was changed: this edit", limits, is_small=is_small)
+    return run_with_masker(context, work, "Nothing was changed: this edit", limits, is_small=is_small)
 
 
 def commit(

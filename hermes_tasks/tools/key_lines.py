@@ -1,9 +1,9 @@
 """Masking the lines of private keys in a part of a file."""
 
-from hermes_tasks.environments.replies import Packed
+from hermes_tasks.environments.replies import Base64Bytes
 from hermes_tasks.masking.masker import Masker
 
-KeyBlocks = list[tuple[int, Packed]]
+KeyBlocks = list[tuple[int, Base64Bytes]]
 """Parts of a file that may be private keys, each as its first line's number and its lines."""
 
 

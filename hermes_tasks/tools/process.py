@@ -14,7 +14,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import cut_middle
 from hermes_tasks.environments.offloading import run_on_output
 from hermes_tasks.environments.output import log_text
-from hermes_tasks.environments.replies import Packed, ProcessState
+from hermes_tasks.environments.replies import Base64Bytes, ProcessState
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.tools.context import ToolContext
@@ -66,7 +66,7 @@ class _Input(Message):
     body: InstanceOf[Payload]
     """The command."""
     cwd: str = Field(max_length=10_000)
-    typed: Packed
+    typed: Base64Bytes
 
 
 def input_of(context: ToolContext, process_id: str) -> tuple[Payload, str, str]:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.offloading import run_masking
+from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, partial_reads, window
 from hermes_tasks.tools.context import ToolContext
@@ -27,7 +27,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         "fence": context.fence,
     }
     answer = context.request("read", request, files.Answer).body
-    shown = run_masking(
+    shown = run_with_masker(
         context,
         partial(window.present, answer, asked),
         "Reading these lines",

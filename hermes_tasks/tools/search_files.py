@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.environments.offloading import run_masking
+from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools import files, matches
 from hermes_tasks.tools.context import ToolContext
@@ -27,7 +27,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     }
     answer, output = context.request("search", query, files.Answer).body, context.profile.tool_output
     room = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * context.nested)
-    return run_masking(
+    return run_with_masker(
         context,
         partial(matches.present, answer, query, room),
         "Listing these matches",

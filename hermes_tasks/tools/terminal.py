@@ -9,11 +9,11 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
-    present,
+    format_output,
     stopped_exit_code,
-    trimmed,
+    trim_blank_lines,
 )
-from hermes_tasks.environments.replies import Ended
+from hermes_tasks.environments.replies import JobResult
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.context import ToolContext
@@ -87,16 +87,16 @@ def _await(context: ToolContext, command: Arguments, timeout: float) -> dict[str
     context.environment()  # its start does not count against the timeout
     with context.cancel_scope.child(timeout) as until, context.live_output(until) as live:
         request["live_bytes"] = live.budget
-        ended = context.request("command", request, Ended, until=until, listener=live.hear)
+        ended = context.request("command", request, JobResult, until=until, listener=live.on_message)
     live.finish()
     prints_files = bool(_PRINTS_FILES.search(_ends_of(command["command"])))
     stdout = ended.stdout
     if context.nested:  # a program may parse or save it
         stdout = stdout.as_written or stdout
-    output = present(context, stdout, most, may_be_data=prints_files)
+    output = format_output(context, stdout, most, may_be_data=prints_files)
     if output.omitted_bytes:
         context.notices.append(CUT_NOTICE)
-    text = trimmed(output.text, keep_start=context.nested or prints_files, keep_end=context.nested)
+    text = trim_blank_lines(output.text, keep_start=context.nested or prints_files, keep_end=context.nested)
     value: dict[str, Any] = {"output": text, "exit_code": ended.exit_code, "error": None}
     if ended.stopped:
         raise _stopped(value, until.reason or "requested", None if context.cancel_scope.reason else timeout)

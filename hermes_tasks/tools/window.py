@@ -5,7 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.replies import Packed
+from hermes_tasks.environments.replies import Base64Bytes
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.tools.key_lines import KeyBlocks, masked_key_lines
@@ -25,7 +25,7 @@ class _Window(Message):
     size: int
     target: str = ""
     binary: bool = False
-    data: Packed = b""
+    data: Base64Bytes = b""
     total_lines: int = 0
     key_blocks: KeyBlocks = []
 

@@ -17,7 +17,7 @@ from hermes_tasks.config.loading import Reader, Source
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.snapshot import Snapshot, has_changed, load_snapshot
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.places import BackendGroup, destination_of, place_of
+from hermes_tasks.environments.places import BackendGroup, destination_id, place_id
 from hermes_tasks.execution.observer import CallObserver
 from hermes_tasks.execution.runtime_config import LoadedConfig, WorkerServices
 from hermes_tasks.masking.masker import Masker
@@ -84,12 +84,12 @@ class ConfigWatcher:
     def reached(self) -> dict[str, BackendGroup]:
         reached: dict[str, BackendGroup] = {}
         for backend in self._backends().values():
-            if place := self._places.get(destination_of(backend)):
+            if place := self._places.get(destination_id(backend)):
                 reached.setdefault(place, BackendGroup(backend, [])).terminals.append(backend.terminal)
         return reached
 
     def note(self, backend: Backend, place: str) -> None:
-        if self._places.get(destination := destination_of(backend)) != place:
+        if self._places.get(destination := destination_id(backend)) != place:
             self._places[destination] = place
             self._announce()
 
@@ -97,7 +97,7 @@ class ConfigWatcher:
         version, backends = self._version, self._backends()
         profiles = {}
         for name, settings in version.snapshot.served.items():
-            destination = destination_of(backends[name]) if name in backends else UNREACHED
+            destination = destination_id(backends[name]) if name in backends else UNREACHED
             place = self._places.get(destination, UNREACHED)
             profiles[name] = ServedProfile(
                 backend=settings.profile.terminal.backend,
@@ -128,10 +128,10 @@ class ConfigWatcher:
 
         def ask(backend: Backend) -> None:
             with suppress(BackendError):
-                self.note(backend, place_of(backend))
+                self.note(backend, place_id(backend))
 
         for backend in self._backends().values():
-            destination = destination_of(backend)
+            destination = destination_id(backend)
             earlier = self._locating.get(destination)
             if destination not in self._places and not (earlier and earlier.is_alive()):
                 self._locating[destination] = threading.Thread(target=ask, args=(backend,), daemon=True)

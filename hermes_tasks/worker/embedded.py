@@ -44,13 +44,13 @@ def _leave_nothing(worker: Worker, is_temporary: bool) -> None:
     give_up_at = time.monotonic() + (0 if worker.store.address.socket_path else RESULT_PATIENCE)
     while worker.active_calls.claimed and time.monotonic() < give_up_at:
         time.sleep(0.01)
-    worker.lifecycle.maker.spares.close()
-    made = dict(worker.lifecycle.maker.made)
-    worker.lifecycle.let_go_of_all()
+    worker.lifecycle.provisioner.warm_pool.close()
+    made = dict(worker.lifecycle.provisioner.created)
+    worker.lifecycle.detach_all()
     with ThreadPoolExecutor(16) as threads:
         for environment, backend in made.items():
             threads.submit(backend.destroy, environment)
-    for backend in worker.lifecycle.maker.used.values() if is_temporary else ():
+    for backend in worker.lifecycle.provisioner.used_places.values() if is_temporary else ():
         _remove_workspaces(backend)
     if not worker.store.address.socket_path:
         records = worker.lifecycle.records

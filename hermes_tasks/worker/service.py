@@ -28,9 +28,9 @@ from hermes_tasks.config.loading import Source
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.environments.lifecycle import Lifecycle
-from hermes_tasks.environments.manager import Environments
+from hermes_tasks.environments.manager import EnvironmentManager
 from hermes_tasks.environments.sweep import sweep
-from hermes_tasks.environments.workspaces import WorkspaceWork
+from hermes_tasks.environments.workspaces import WorkspaceMaintenance
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.call_runner import CallRunner
 from hermes_tasks.execution.runtime_config import WorkerServices
@@ -115,7 +115,7 @@ class Worker:
         """Gives the process's exit code. `on_signal` takes the place of the usual way of stopping."""
         jobs.server.start()
         with ExitStack() as stack:
-            let_go, work = self.lifecycle.let_go_of_all, WorkspaceWork(self.lifecycle)
+            let_go, work = self.lifecycle.detach_all, WorkspaceMaintenance(self.lifecycle)
             self._lease = Lease(
                 self.store.address,
                 self.identity,
@@ -126,10 +126,10 @@ class Worker:
             )
             stack.callback(self._lease.release)
             stack.callback(let_go)
-            stack.callback(self.lifecycle.maker.spares.close)
-            self.lifecycle.maker.spares.keep_filled()
+            stack.callback(self.lifecycle.provisioner.warm_pool.close)
+            self.lifecycle.provisioner.warm_pool.keep_filled()
             stack.callback(Revokes(self.store).close)
-            environments = Environments(self.store, self.lifecycle)
+            environments = EnvironmentManager(self.store, self.lifecycle)
             runner = CallRunner(
                 self.store,
                 self.config_watcher,

@@ -14,7 +14,7 @@ from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import exchange
 from hermes_tasks.environments.guest_connection import GuestConnection
-from hermes_tasks.environments.replies import Ended, Info
+from hermes_tasks.environments.replies import InfoReply, JobResult
 from hermes_tasks.guest import frames
 from hermes_tasks.model.result import CallFailedError
 from support.machine import descendants
@@ -31,46 +31,46 @@ def backend(tmp_path, no_process_is_left):
     backend.destroy(SPEC.id)
 
 
-def link_over(stream):
+def connect_over(stream):
     return GuestConnection(stream, on_event=print, on_end=lambda: None)
 
 
-def ask(link, operation, reply, **arguments):
-    return exchange(link, operation, arguments, reply, CancelScope())
+def ask(connection, operation, reply, **arguments):
+    return exchange(connection, operation, arguments, reply, CancelScope())
 
 
 def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
-    owner = link_over(backend.create(SPEC))
-    assert owner.greet("secret", 5, TIMEOUT) is None
-    assert link_over(backend.attach(SPEC.id)).greet("guess", 9, TIMEOUT) == "secret"
-    assert link_over(backend.attach(SPEC.id)).greet("secret", 4, TIMEOUT) == "fence"
-    assert ask(owner, "info", Info).cwd.endswith("session")
-    assert link_over(backend.attach(SPEC.id)).greet("secret", 6, TIMEOUT) is None
+    owner = connect_over(backend.create(SPEC))
+    assert owner.handshake("secret", 5, TIMEOUT) is None
+    assert connect_over(backend.attach(SPEC.id)).handshake("guess", 9, TIMEOUT) == "secret"
+    assert connect_over(backend.attach(SPEC.id)).handshake("secret", 4, TIMEOUT) == "fence"
+    assert ask(owner, "info", InfoReply).cwd.endswith("session")
+    assert connect_over(backend.attach(SPEC.id)).handshake("secret", 6, TIMEOUT) is None
     assert owner.ended.wait(TIMEOUT)
 
 
 def test_attaching_needs_the_same_protocol(backend, monkeypatch):
-    link = link_over(backend.create(SPEC))
+    connection = connect_over(backend.create(SPEC))
     monkeypatch.setattr(frames, "PROTOCOL", frames.PROTOCOL + 1)
-    assert link.greet("secret", 1, TIMEOUT) == "protocol"
+    assert connection.handshake("secret", 1, TIMEOUT) == "protocol"
 
 
 def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, timings):
     timings(guest_silence_timeout=0.5)
-    link = link_over(backend.create(SPEC))
-    link.greet("secret", 1, TIMEOUT)
+    connection = connect_over(backend.create(SPEC))
+    connection.handshake("secret", 1, TIMEOUT)
     with pytest.raises(CallFailedError, match="environment ended"):
-        ask(link, "command", Ended, command=str(sleeper), pty=False, workdir=None, **OUTPUT)
+        ask(connection, "command", JobResult, command=str(sleeper), pty=False, workdir=None, **OUTPUT)
     eventually(lambda: not sleeper.count())
 
 
 def test_an_idle_guest_lets_its_interpreter_go_and_starts_another(backend, monkeypatch):
     monkeypatch.setattr("hermes_tasks.backends.bundle.WARM_SECONDS", 0.1)
-    link = link_over(backend.create(SPEC))
-    link.greet("secret", 1, TIMEOUT)
+    connection = connect_over(backend.create(SPEC))
+    connection.handshake("secret", 1, TIMEOUT)
     at_rest = descendants()
     for _ in range(2):
-        assert ask(link, "program", Ended, code="exit(7)", call_id="call", **OUTPUT).exit_code == 7
+        assert ask(connection, "program", JobResult, code="exit(7)", call_id="call", **OUTPUT).exit_code == 7
         eventually(lambda: descendants() <= at_rest, "the interpreter to end")
 
 
@@ -81,10 +81,10 @@ def test_an_idle_guest_lets_its_interpreter_go_and_starts_another(backend, monke
 )
 def test_garbage_from_a_guest_loses_the_call(answer):
     ours, theirs = socket.socketpair()
-    link = link_over(ours)
-    link.send = lambda _, message: message["op"] == "info" and theirs.sendall(answer)
+    connection = connect_over(ours)
+    connection.send = lambda _, message: message["op"] == "info" and theirs.sendall(answer)
     with theirs, pytest.raises(CallFailedError, match="sent garbage"):
-        ask(link, "info", Info)
+        ask(connection, "info", InfoReply)
 
 
 def oldest_python():
@@ -95,10 +95,10 @@ def oldest_python():
 def test_the_guest_runs_on_python_3_8(backend):
     python = oldest_python() or pytest.skip("Python 3.8 is missing.")
     backend.terminal = Terminal(python=str(python))
-    link = link_over(backend.create(SPEC))
-    link.greet("secret", 1, TIMEOUT)
-    assert ask(link, "info", Info).python.startswith("3.8.")
-    ended = ask(link, "command", Ended, command="echo 1", pty=True, workdir=None, **OUTPUT)
+    connection = connect_over(backend.create(SPEC))
+    connection.handshake("secret", 1, TIMEOUT)
+    assert ask(connection, "info", InfoReply).python.startswith("3.8.")
+    ended = ask(connection, "command", JobResult, command="echo 1", pty=True, workdir=None, **OUTPUT)
     assert ended.stdout.head.read() == b"1\n"
     program = "import sys; print(sys.version_info[:2])"
-    assert ask(link, "program", Ended, code=program, **OUTPUT).stdout.head.read() == b"(3, 8)\n"
+    assert ask(connection, "program", JobResult, code=program, **OUTPUT).stdout.head.read() == b"(3, 8)\n"

@@ -12,7 +12,7 @@ from hermes_tasks.environments import guest_connection
 @pytest.fixture
 def overdue(monkeypatch):
     """Gives a link, a channel and the messages of a request whose time to stop has passed."""
-    monkeypatch.setattr(guest_connection, "STOP_SECONDS", -1)
+    monkeypatch.setattr(guest_connection, "STOP_TIMEOUT", -1)
     ours, theirs = socket.socketpair()
     cancel_scope = CancelScope()
     cancel_scope.cancel("requested")

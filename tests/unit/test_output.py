@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.environments import output
 from hermes_tasks.environments.inbox import Inbox
-from hermes_tasks.environments.output import LiveOutput, plain_text
+from hermes_tasks.environments.output import LiveOutputEmitter, plain_text
 from hermes_tasks.masking.masker import NO_MASK
 
 pieces = st.sampled_from(
@@ -20,9 +20,9 @@ pieces = st.sampled_from(
 @given(st.lists(pieces).map(b"".join), st.integers(1, 9))
 def test_live_output_is_the_same_text_wherever_it_is_split(data, size):
     texts = []
-    live = LiveOutput(lambda _, facts: texts.append(facts["text"]), NO_MASK, CancelScope())
+    live = LiveOutputEmitter(lambda _, facts: texts.append(facts["text"]), NO_MASK, CancelScope())
     for start in range(0, len(data), size):
-        live.hear(
+        live.on_message(
             {
                 "kind": "output",
                 "stream": "stdout",
@@ -40,11 +40,13 @@ def test_live_output_is_the_same_text_wherever_it_is_split(data, size):
     ids=["in-order", "by-stream-when-slow"],
 )
 def test_unread_chunks_are_merged_and_none_is_lost_with_the_guest(monkeypatch, slow_seconds, expected):
-    monkeypatch.setattr(output, "_SLOW_SECONDS", slow_seconds)
+    monkeypatch.setattr(output, "_SLOW_FLUSH_SECONDS", slow_seconds)
     events, channel = [], SimpleNamespace(inbox=Inbox())
     sent = [("stdout", b"a" * 2000)] * 40 + [("stderr", b"b"), ("stdout", b"c"), ("stdout", b"d")]
     channel.inbox.ready.put(None)  # as when the link has ended
-    with LiveOutput(lambda _, facts: events.append(facts), NO_MASK, CancelScope()) as live:
+    with LiveOutputEmitter(lambda _, facts: events.append(facts), NO_MASK, CancelScope()) as live:
         for stream, data in sent:
-            live.hear({"kind": "output", "stream": stream, "data": base64.b64encode(data).decode()}, channel)
+            live.on_message(
+                {"kind": "output", "stream": stream, "data": base64.b64encode(data).decode()}, channel
+            )
     assert events == [{"text": it, "stream": "stderr" if it == "b" else "stdout"} for it in expected]

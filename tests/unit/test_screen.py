@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hermes_tasks.environments.output import trimmed
+from hermes_tasks.environments.output import trim_blank_lines
 from hermes_tasks.guest.screen import Screen
 
 
@@ -86,4 +86,4 @@ def test_the_result_does_not_depend_on_where_the_stream_is_split(pieces, size, k
     ],
 )
 def test_trimming_takes_only_line_breaks(text, left):
-    assert trimmed(text) == left
+    assert trim_blank_lines(text) == left

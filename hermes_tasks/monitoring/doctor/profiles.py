@@ -22,7 +22,7 @@ from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.sources import McpServer, Plugin
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError
-from hermes_tasks.environments.provisioner import GREETING_SECONDS
+from hermes_tasks.environments.provisioner import HANDSHAKE_TIMEOUT
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.listing import Origin
 from hermes_tasks.monitoring.doctor.findings import Check, Finding
@@ -72,9 +72,9 @@ def _backend(profile: str, terminal: Terminal, context: Context, deadline: float
         except UnreachableError:
             cleanup.pop_all()
             raise
-        with closing(GuestConnection(stream, lambda _: None, lambda: None)) as link:
+        with closing(GuestConnection(stream, lambda _: None, lambda: None)) as connection:
             try:
-                refusal = link.greet(secret, 1, GREETING_SECONDS)
+                refusal = connection.handshake(secret, 1, HANDSHAKE_TIMEOUT)
             except GuestDisconnectedError:
                 raise BackendError("Its guest did not answer") from None
     if refusal:

@@ -13,7 +13,7 @@ from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.guarding import Security
 from hermes_tasks.config.web import Web
-from hermes_tasks.environments.offloading import run_masking
+from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
@@ -56,7 +56,9 @@ async def search(context: "ToolContext", query: str, count: int) -> Rows:
         failure = None if response.is_success else (response.status_code, describe(response))
         work = partial(_read, provider, failure, body, hide_key)
         # It may block, since the loop has no other work.
-        return run_masking(context, work, "Reading its answer", Limits(), is_small=body.size <= INLINE_BYTES)
+        return run_with_masker(
+            context, work, "Reading its answer", Limits(), is_small=body.size <= INLINE_BYTES
+        )
     except CallFailedError as error:
         message = f"The search through {provider.name} failed. {error.message}"
         raise CallFailedError(error.code, hide_key(message), **error.details) from None

@@ -8,7 +8,7 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import INLINE_BYTES
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.web import PROVIDER_VARIABLES
-from hermes_tasks.environments.offloading import run_masking
+from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.offload.jobs import MIB, Limits
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.web import extra, running
@@ -34,7 +34,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     ask = partial(providers.search, context, query, _PAGE_SIZE)
     rows = running.run(_cache.get(context, query, ask), context.cancel_scope)
     work = partial(providers.permitted, rows, limit, context.profile.security)
-    results, blocked = run_masking(
+    results, blocked = run_with_masker(
         context, work, "Reading the results", _LIMITS, is_small=rows.lines.size <= INLINE_BYTES
     )
     if blocked:

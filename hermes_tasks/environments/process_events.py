@@ -12,77 +12,81 @@ from typing import Any
 from hermes_tasks.common.text import replace_surrogates
 from hermes_tasks.common.throttle import Throttle
 from hermes_tasks.environments.output import plain_text
-from hermes_tasks.environments.replies import ProcessEvent, read_as
+from hermes_tasks.environments.replies import ProcessEvent, parse_as
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import processes, sessions
 from hermes_tasks.store.connection import Store, through_outages
 
 # Sizes are in bytes.
-MIN_EVENT_SIZE = 16_000
-MAX_OWN_SIZE = 16_000_000
-CROWDED_SIZE = 32_000_000
-MAX_OWN_SIZE_IF_CROWDED = 1_100_000
-TEXT_CHARS = 2000
-FLUSH_SECONDS = 5
+MIN_EVENT_BYTES = 16_000
+MAX_ENVIRONMENT_BYTES = 16_000_000
+CONGESTION_BYTES = 32_000_000
+MAX_ENVIRONMENT_BYTES_IF_CONGESTED = 1_100_000
+MAX_TEXT_CHARS = 2000
+FLUSH_TIMEOUT = 5
 logger = logging.getLogger(__name__)
 
 
-class Notifier:
+class ProcessEventWriter:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waiting: SimpleQueue[tuple[str, int, Callable[[], object]]] = SimpleQueue()
-        self._sizes: Counter[str] = Counter()
+        self._queue: SimpleQueue[tuple[str, int, Callable[[], object]]] = SimpleQueue()
+        self._queued_bytes: Counter[str] = Counter()
         """Of what is waiting, by environment."""
         self._lock = threading.Lock()
-        self._logged = Throttle()
-        threading.Thread(target=self._deliver, name="process-events", daemon=True).start()
+        self._log_throttle = Throttle()
+        threading.Thread(target=self._run, name="process-events", daemon=True).start()
 
-    def tell(self, environment: str, mask: Masker, message: dict[str, Any]) -> None:
+    def enqueue(self, environment: str, mask: Masker, message: dict[str, Any]) -> None:
         """Drops the event if too much of this environment's is waiting, so that it displaces no other's."""
-        event = read_as(ProcessEvent, message)
-        size = max(MIN_EVENT_SIZE, _size_of(event.model_dump()))
+        event = parse_as(ProcessEvent, message)
+        size = max(MIN_EVENT_BYTES, _size_of(event.model_dump()))
         with self._lock:
-            most = MAX_OWN_SIZE if self._sizes.total() < CROWDED_SIZE else MAX_OWN_SIZE_IF_CROWDED
-            if has_room := self._sizes[environment] + size <= most:
-                self._sizes[environment] += size
+            limit = (
+                MAX_ENVIRONMENT_BYTES
+                if self._queued_bytes.total() < CONGESTION_BYTES
+                else MAX_ENVIRONMENT_BYTES_IF_CONGESTED
+            )
+            if has_room := self._queued_bytes[environment] + size <= limit:
+                self._queued_bytes[environment] += size
         if has_room:
-            self._waiting.put((environment, size, partial(self._store_event, environment, mask, event)))
-        elif self._logged.allows(environment):
+            self._queue.put((environment, size, partial(self._store_event, environment, mask, event)))
+        elif self._log_throttle.allows(environment):
             logger.warning("Events of the environment %s are dropped: too many are waiting.", environment)
 
     def flush(self) -> None:
         """Waits briefly until all that it has been told is stored."""
         done = threading.Event()
-        self._waiting.put(("", 0, done.set))
-        done.wait(FLUSH_SECONDS)
+        self._queue.put(("", 0, done.set))
+        done.wait(FLUSH_TIMEOUT)
 
-    def _deliver(self) -> None:
+    def _run(self) -> None:
         while True:
-            environment, size, step = self._waiting.get()
+            environment, size, step = self._queue.get()
             try:
                 through_outages(step, seconds=math.inf)
             except HermesTasksError as error:
-                if self._logged.allows(str(error)):
+                if self._log_throttle.allows(str(error)):
                     logger.error("An event of a background process was dropped. %s", error)
             except Exception:  # this thread serves every session
                 logger.exception("An event of a background process was dropped")
             with self._lock:
-                self._sizes -= Counter({environment: size})
+                self._queued_bytes -= Counter({environment: size})
 
     def _store_event(self, environment: str, mask: Masker, event: ProcessEvent) -> None:
         state, output = event.process, plain_text(event.process.output, mask)
-        facts = {"call_id": mask(event.call_id), "process_id": state.id, "text": output[-TEXT_CHARS:]}
+        fields = {"call_id": mask(event.call_id), "process_id": state.id, "text": output[-MAX_TEXT_CHARS:]}
         texts = {name: mask(replace_surrogates(getattr(state, name))) for name in ("command", "cwd")}
         process = state.model_dump() | texts | {"output": output}
         if event.type == "process_matched":
-            sessions.emit(self._store, event.shell, event.type, facts | {"pattern": mask(event.pattern)})
+            sessions.emit(self._store, event.shell, event.type, fields | {"pattern": mask(event.pattern)})
         elif event.type == "process_started":
             process["output"] = ""  # it may end in the middle of a secret
             processes.note_start(self._store, environment, event.shell, process, event.call_id, event.notify)
         else:
-            told = facts | {"exit_code": state.exit_code or 0} if event.notify else None
-            processes.note_end(self._store, environment, event.shell, process, told)
+            notification = fields | {"exit_code": state.exit_code or 0} if event.notify else None
+            processes.note_end(self._store, environment, event.shell, process, notification)
 
 
 def _size_of(value: object) -> int:
