@@ -1,1 +1,1 @@
-"""Small tools that several packages use: cancellation, threads, text and large data."""
+"""Small helpers that several packages use: cancellation, threads, logging, text and large data."""

@@ -1,4 +1,7 @@
-"""The worker's budget for large data on its heap. A thread reserves the memory before it reads the data."""
+"""Limits how much large data a worker holds in memory at once.
+
+A thread calls `reserve` before it reads or builds something large, and waits if the budget is used up.
+"""
 
 import itertools
 import threading
@@ -10,6 +13,7 @@ from dataclasses import dataclass, field
 from hermes_tasks.common.cancellation import CancelScope
 
 UNCOUNTED_BYTES = 256 * 1024
+"""A reservation up to this size is granted at once, and is not counted."""
 SHARED_BYTES = 24 * 1024 * 1024
 
 
@@ -20,80 +24,88 @@ class _Reservation:
     thread: int = field(default_factory=threading.get_ident)
     is_granted: bool = False
     is_shared: bool = False
+    """Whether it was granted within the capacity, and not as the one thread that may exceed it."""
     woken: threading.Event = field(default_factory=threading.Event)
 
 
 class MemoryBudget:
-    """Threads share `capacity` bytes, and one thread at a time may go over it by any amount.
+    """A number of bytes that threads share by reserving them.
 
-    That thread never waits here, so threads that hold some memory and ask for more cannot deadlock.
-    Of the sessions that wait, the one that was served longest ago goes first.
+    One thread at a time may exceed `capacity`, by any amount. That thread never waits here, so threads that
+    hold a reservation and ask for another cannot deadlock. Among the waiting sessions, the least recently
+    served goes first.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._shared: Counter[str] = Counter()
-        self._over: list[_Reservation] = []
+        self._over_budget: list[_Reservation] = []
         self._waiting: list[_Reservation] = []
         self._last_served: dict[str, int] = {}
-        self._turns = itertools.count(1)
+        self._grant_numbers = itertools.count(1)
         self._lock = threading.Lock()
 
     @contextmanager
     def reserve(self, size: int, cancel_scope: CancelScope) -> Iterator[None]:
-        """Waits until `size` bytes may be used, and holds them for the block. A cancel ends the wait.
+        """Wait until `size` bytes are available, and hold them for the block. Raise if cancelled meanwhile.
 
         Do not wait for a person, a command, a server or another call's lock inside the block.
         """
         if size <= UNCOUNTED_BYTES:
             yield
             return
-        request = _Reservation(size, cancel_scope.root_session)
+        reservation = _Reservation(size, cancel_scope.root_session)
         try:
             with self._lock:
-                self._waiting.append(request)
+                self._waiting.append(reservation)
                 self._grant()
-            with cancel_scope.on_cancel(lambda _: request.woken.set()):
-                while not request.is_granted:
+            with cancel_scope.on_cancel(lambda _: reservation.woken.set()):
+                while not reservation.is_granted:
                     cancel_scope.raise_if_cancelled()
-                    request.woken.wait(cancel_scope.remaining())
+                    reservation.woken.wait(cancel_scope.remaining())
             yield
         finally:
-            self._release(request)
+            self._release(reservation)
 
-    def _release(self, request: _Reservation) -> None:
+    def _release(self, reservation: _Reservation) -> None:
         with self._lock:
-            if request.is_shared:
-                self._shared -= Counter({request.session: request.size})
+            if reservation.is_shared:
+                self._shared -= Counter({reservation.session: reservation.size})
+            elif reservation.is_granted:
+                self._over_budget.remove(reservation)
             else:
-                (self._over if request.is_granted else self._waiting).remove(request)
+                self._waiting.remove(reservation)
             self._grant()
             if not self._waiting:
                 self._last_served.clear()
 
     def _grant(self) -> None:
-        while request := min(filter(self._can_start, self._waiting), key=self._turn, default=None):
-            self._waiting.remove(request)
-            self._last_served[request.session] = next(self._turns)
-            if self._fits(request):
-                request.is_shared = True
-                self._shared[request.session] += request.size
+        while reservation := min(filter(self._can_start, self._waiting), key=self._priority, default=None):
+            self._waiting.remove(reservation)
+            self._last_served[reservation.session] = next(self._grant_numbers)
+            if self._fits(reservation):
+                reservation.is_shared = True
+                self._shared[reservation.session] += reservation.size
             else:
-                self._over.append(request)
-            request.is_granted = True
-            request.woken.set()
+                self._over_budget.append(reservation)
+            reservation.is_granted = True
+            reservation.woken.set()
 
-    def _turn(self, request: _Reservation) -> int:
-        return self._last_served.get(request.session, 0)
+    def _priority(self, reservation: _Reservation) -> int:
+        return self._last_served.get(reservation.session, 0)
 
-    def _can_start(self, request: _Reservation) -> bool:
-        return self._fits(request) or not self._over or self._over[0].thread == request.thread
-
-    def _fits(self, request: _Reservation) -> bool:
-        """No session gets more than half, so one whose calls stall leaves room for the others."""
+    def _can_start(self, reservation: _Reservation) -> bool:
         return (
-            self._shared.total() + request.size <= self._capacity
-            and self._shared[request.session] + request.size <= self._capacity // 2
+            self._fits(reservation)
+            or not self._over_budget
+            or self._over_budget[0].thread == reservation.thread
+        )
+
+    def _fits(self, reservation: _Reservation) -> bool:
+        """Return whether the budget has room. A session gets at most half, in case its calls stall."""
+        return (
+            self._shared.total() + reservation.size <= self._capacity
+            and self._shared[reservation.session] + reservation.size <= self._capacity // 2
         )
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing JSON whose large parts are not on the heap."""
+"""Reads and writes JSON whose large parts stay in files instead of memory."""
 
 import json
 import secrets
@@ -18,25 +18,26 @@ _PLACEHOLDER = secrets.token_hex(16)
 
 @dataclass(frozen=True)
 class Encoded:
-    """A JSON value that is passed on without being parsed. It is UTF-8, on one line."""
+    """A JSON value that is passed on without being parsed. Its text is UTF-8, on one line."""
 
     json: Payload
     value_count: int = 0
-    """Of the values and keys in it, if they were counted."""
+    """The number of values and keys in it, or 0 if they were not counted."""
 
     @property
     def is_object(self) -> bool:
         return self.json.read(0, 1) == b"{"
 
     def with_keys(self, **more: Any) -> "Encoded":
-        """Returns this object with more keys at its end, where they win over any of the same name."""
-        end = b"," * (self.json.read(0, 2) != b"{}") + b"".join(json_chunks(more))[1:]
+        """Return this object with keys appended. When it is parsed, they override keys of the same name."""
+        separator = b"" if self.json.read(0, 2) == b"{}" else b","
+        end = separator + b"".join(json_chunks(more)).removeprefix(b"{")
         return replace(self, json=Payload(chain(_without_last_byte(self.json.chunks()), [end])))
 
 
 @dataclass(frozen=True)
 class Unparsed:
-    """A tool's large answer. The gate has a child process call `read` on it to get the result's value."""
+    """A tool's large response. The gate calls `read` on it in a child process to get the result's value."""
 
     data: Payload
     read: Callable[[bytes], Any]
@@ -44,22 +45,22 @@ class Unparsed:
 
 
 def parse_if_small(data: Payload, read: Callable[[bytes], Any]) -> Any:
-    """Returns what a tool is to return for an answer of any size."""
+    """Return `read(data)` if `data` is small. Otherwise return an `Unparsed`, for the gate to parse."""
     return read(data.read()) if data.size <= INLINE_BYTES else Unparsed(data, read)
 
 
 def json_chunks(value: Any) -> Iterator[bytes]:
-    """Yields `value` as one line of JSON. A `Payload` in it becomes a string, and an `Encoded` its value."""
+    """Yield `value` as one line of JSON. A `Payload` in it becomes a string, and an `Encoded` its value."""
     parts: list[Payload | Encoded] = []
 
-    def set_aside(part: object) -> str:
+    def substitute(part: object) -> str:
         if not isinstance(part, Payload | Encoded):
             raise TypeError(f"A value of type {type(part).__name__} is not JSON.")
         parts.append(part)
         return _PLACEHOLDER
 
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=set_aside)
-    # Passing surrogates keeps the names and variables of a system that is not all UTF-8.
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=substitute)
+    # `surrogatepass` preserves file names and environment variables that are not valid UTF-8.
     first, *rest = text.encode("utf-8", "surrogatepass").split(f'"{_PLACEHOLDER}"'.encode())
     del text
     yield first
@@ -69,7 +70,7 @@ def json_chunks(value: Any) -> Iterator[bytes]:
 
 
 def result_chunks(result: "Result") -> Iterator[bytes]:
-    """Yields a result as the JSON that `Result.model_validate_json` reads. Its value may be `Encoded`."""
+    """Yield a result as the JSON that `Result.model_validate_json` reads. Its value may be `Encoded`."""
     if not isinstance(result.value, Encoded):
         return iter([result.model_dump_json(exclude={"text"}, exclude_defaults=True).encode()])
     rest = result.model_dump(mode="json", exclude={"text", "value"}, exclude_defaults=True)

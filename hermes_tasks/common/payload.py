@@ -1,4 +1,4 @@
-"""Data that a call keeps while it waits. Large data is kept in a file, so that it takes none of the heap."""
+"""`Payload`: bytes that a call holds while it waits, kept in a temporary file if they are large."""
 
 import codecs
 import os
@@ -10,13 +10,17 @@ from typing import IO
 INLINE_BYTES = 64 * 1024
 CHUNK_BYTES = 64 * 1024
 MAX_INLINE_PAYLOADS = 256
-"""How many payloads of over `_TINY_BYTES` are in memory at once. Further ones are kept in files too."""
+"""How many payloads of over `_TINY_BYTES` may be in memory at once. Further ones go to files."""
 _TINY_BYTES = 4096
 _inline: "weakref.WeakSet[Payload]" = weakref.WeakSet()
 
 
 class Payload:
-    """Bytes that any thread may read, once they are all there. The file has no name and goes with them."""
+    """A sequence of bytes that stays in memory while it is small, and otherwise moves to a file.
+
+    Once it is complete, any thread may read it. The file is anonymous, and is closed when the payload is
+    garbage-collected.
+    """
 
     def __init__(self, data: bytes | Iterable[bytes] = b"") -> None:
         self.size = 0
@@ -26,7 +30,7 @@ class Payload:
             self.append(chunk)
 
     def append(self, chunk: bytes) -> None:
-        """Only for whoever is making it."""
+        """Add a chunk. Only the thread that creates the payload may do so, before it shares the payload."""
         self.size += len(chunk)
         if self._file is None and self._stays_inline():
             self._data += chunk
@@ -54,12 +58,12 @@ class Payload:
         return Payload, (self.read(),)
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
-        """Returns all of it by default. Reserve the memory for that first."""
+        """Return `size` bytes from `start`, or by default everything. Reserve the memory first."""
         size = self.size if size is None else size
         return os.pread(self._file.fileno(), size, start) if self._file else self._data[start : start + size]
 
     def text(self) -> str:
-        """Returns all of it as text, which can take four times its size, and six while it is decoded."""
+        """Return everything as text. That can take four times the size, and six times during decoding."""
         return self.read().decode()
 
     def chunks(self) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Making text fit for a message or a result."""
+"""Shortens and cleans text for messages, logs and results."""
 
 import difflib
 import re
@@ -8,7 +8,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid word, or all of them if none is near."""
+    """Return a sentence that suggests the closest valid word, or lists all of them if none is close."""
     choices = sorted(valid)
     nearest = difflib.get_close_matches(wrong[:100].lower(), choices, n=1)
     if nearest:
@@ -16,31 +16,33 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(choices)}." if choices else "There is none to choose from."
 
 
-def shorten(text: str, most: int = 100) -> str:
-    """`text` on one line and with its control characters spelled out, fit for a message or a log."""
-    return escape_unprintable(text[:most]) + "…" * (len(text) > most)
+def shorten(text: str, max_chars: int = 100) -> str:
+    """Return the start of `text` on one line, with control characters escaped, for a message or a log."""
+    ellipsis = "…" if len(text) > max_chars else ""
+    return escape_unprintable(text[:max_chars]) + ellipsis
 
 
 def escape_unprintable(text: str) -> str:
     return text if text.isprintable() else "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
-def head_length(most: int) -> int:
-    """How much of a text cut to `most` comes from its start. The end, which has the verdict, gets more."""
-    return most * 2 // 5
+def head_length(max_chars: int) -> int:
+    """Return how much of a truncated text comes from its start. The end has the outcome, so it gets more."""
+    return max_chars * 2 // 5
 
 
 def join_truncated(start: str, end: str, omitted: str) -> str:
     return f"{start}\n\n... [OUTPUT TRUNCATED: {omitted} omitted] ...\n\n{end}"
 
 
-def cut_middle(text: str, most: int) -> str:
-    if len(text) <= most:
+def cut_middle(text: str, max_chars: int) -> str:
+    """Return `text`, with its middle replaced by a marker if it is longer than `max_chars`."""
+    if len(text) <= max_chars:
         return text
-    first = head_length(most)
-    return join_truncated(text[:first], text[first - most :], f"{len(text) - most:,} characters")
+    first = head_length(max_chars)
+    return join_truncated(text[:first], text[first - max_chars :], f"{len(text) - max_chars:,} characters")
 
 
 def replace_surrogates(text: str) -> str:
-    """Without the lone surrogates that stand for a name's or a file's bytes that are not UTF-8."""
+    """Replace lone surrogates, which stand for bytes that are not UTF-8, with U+FFFD."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -1,4 +1,4 @@
-"""Work that may never end, and so cannot go in an executor, whose threads hold up a process's exit."""
+"""Runs a function in a daemon thread."""
 
 import threading
 from collections.abc import Callable
@@ -9,6 +9,10 @@ T = TypeVar("T")
 
 
 def run_in_thread(name: str, work: Callable[[], T]) -> Future[T]:
+    """Start `work` in a daemon thread, and return a future for its result.
+
+    Use this for work that may never end. An executor's threads would keep the process from exiting.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:

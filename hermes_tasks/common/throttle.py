@@ -1,10 +1,10 @@
-"""Keeps a failure that repeats from flooding the log."""
+"""Keeps a repeating failure from flooding the log."""
 
 import threading
 import time
 from collections.abc import Hashable
 
-INTERVAL_SECONDS = 60
+REPEAT_INTERVAL = 60
 MAX_KEYS = 100
 
 
@@ -18,7 +18,7 @@ class Throttle:
     def allows(self, key: Hashable) -> bool:
         now = time.monotonic()
         with self._lock:
-            recent = {it: at for it, at in self._allowed_at.items() if now - at < INTERVAL_SECONDS}
+            recent = {it: at for it, at in self._allowed_at.items() if now - at < REPEAT_INTERVAL}
             is_allowed = key not in recent and len(recent) < MAX_KEYS
             self._allowed_at = recent | {key: now} if is_allowed else recent
             return is_allowed

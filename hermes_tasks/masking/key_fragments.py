@@ -1,6 +1,7 @@
-"""Finding lines from the middle of a private key in a command's output, as `grep` and `sed` print them.
+"""Finds lines from the middle of a private key in a command's output, as `grep` and `sed` print them.
 
-With no BEGIN or END line in sight, only their form tells: random base64 of PEM's width or of OpenSSH's.
+Without a BEGIN or END line, only the form identifies them: random base64, in lines as wide as those of PEM or
+of OpenSSH.
 """
 
 import re
@@ -21,7 +22,7 @@ _FULL_LINE = re.compile(
     rf"(?:^\+|(?<![{_BASE64}]))([{_BASE64}]{{{OPENSSH_WIDTH}}}|[{_BASE64}]{{{PEM_WIDTH}}}){_END_OF_LINE}",
     re.MULTILINE,
 )
-# The start of one of grep's rows, a line number, a diff's sign and a string's quote.
+# What may precede a line, in order: grep's `file:12:`, a line number, a diff's sign and a string's quote.
 _PREFIX = re.compile(
     r"(?P<row>[^\s:./]*+[./][^\s:]*+:(?! \S| \Z)|(?:\S*[:-])?\d++[:-])?"
     r"(?:[ \t]*+\d++[\t|])?[-+>]?[ \t]*+[\"']?"
@@ -37,9 +38,10 @@ _HEADER_CHARS = 400
 
 
 def find_fragment_lines(text: str) -> Iterator[LineSpan]:
-    """Yields the start and end of each such line's base64.
+    """Yield the start and end of the base64 in each line that looks like part of a key.
 
-    A lone line of PEM's width counts only as one of grep's rows, since a random token looks the same.
+    A single line of PEM's width counts only if it is a row of grep's output, because a random token looks the
+    same.
     """
     for run in _find_runs(text):
         (first, first_end), last_end = run[0], run[-1][1]
@@ -51,7 +53,7 @@ def find_fragment_lines(text: str) -> Iterator[LineSpan]:
 
 
 def start_of_unfinished(text: str) -> int:
-    """Returns where such a line may begin that goes on past the end of `text`, or else that end."""
+    """Return the offset of a key line that may continue past the end of `text`, or else `len(text)`."""
     tail_start = max(0, len(text) - 3 * (MAX_PREFIX_CHARS + OPENSSH_WIDTH))
     for run in _find_runs(tail := text[tail_start:]):
         start, end = run[-1]
@@ -63,7 +65,7 @@ def start_of_unfinished(text: str) -> int:
 
 
 def _find_runs(text: str) -> Iterator[list[LineSpan]]:
-    """Yields each series of adjacent lines of one width, if any of them looks random."""
+    """Yield each run of adjacent base64 lines of equal width in which at least one line looks random."""
     if b"a" * PEM_WIDTH not in text.encode("ascii", "replace").translate(_TO_ONE_LETTER):
         return
     runs: list[list[LineSpan]] = []
@@ -79,6 +81,7 @@ def _find_runs(text: str) -> Iterator[list[LineSpan]]:
 
 
 def _match_prefix(text: str, start: int) -> re.Match[str] | None:
+    """Match the text before `start` on its line, if that is something that tools put before a file's line."""
     before = text[max(0, start - MAX_PREFIX_CHARS) : start]
     return _PREFIX.fullmatch(before.rpartition("\n")[2])
 
@@ -93,6 +96,6 @@ def _looks_random(line: str) -> bool:
 
 
 def _has_armor(text: str, start: int, end: int) -> bool:
-    """Whether a BEGIN or an END line says what the lines are, such as a certificate."""
+    """Return whether a nearby BEGIN or END line identifies the lines, for example as a certificate."""
     before = _ARMOR.findall(text, max(0, start - _HEADER_CHARS), start)
     return before[-1:] == ["BEGIN"] or bool(_BEFORE_AN_END.match(text, end))

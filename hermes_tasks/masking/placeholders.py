@@ -1,4 +1,4 @@
-"""Tells a placeholder, a dummy or an ordinary name from the secret whose form it has."""
+"""Tells real secrets from placeholders, dummy values and ordinary names that have the same form."""
 
 import base64
 import json
@@ -38,11 +38,12 @@ _MAX_NAME_CHARS = 200
 
 
 def is_dummy_word(value: str) -> bool:
-    """Whether it is a bare word such as `postgres`, `password` or `changeme`."""
+    """Return whether `value` is a bare word such as `postgres`, `password` or `changeme`."""
     return bool(_DUMMY_WORD.fullmatch(value))
 
 
 def is_placeholder_password(password: str, user: str) -> bool:
+    """Return whether the password in a URL is a dummy, a template or the name of a variable."""
     if (password == user and re.fullmatch(r"[A-Za-z_-]+\d?", user)) or (user, password) == ("scott", "tiger"):
         return True
     if ("[" in user and "]" in password) or password.startswith(("[^", "([^", "(.", ".*", ".+")):
@@ -57,7 +58,7 @@ def is_placeholder_password(password: str, user: str) -> bool:
 
 
 def is_dummy_token(body: str) -> bool:
-    """`body` is what follows the token's prefix."""
+    """Return whether a token is evidently made up. `body` is the part after the token's prefix."""
     return len(body) <= _MAX_NAME_CHARS and (bool(_DUMMY_MARKER.search(body)) or _is_ascending(body))
 
 
@@ -66,8 +67,8 @@ def is_dummy_or_name(body: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """Whether it is, or has in it, something other than words and small numbers."""
-    if "://" in value:  # a host's name may be random, and is no secret
+    """Return whether `value` contains something other than words and small numbers."""
+    if "://" in value:  # a host name may look random, but is not a secret
         parts = _URL_PART.findall(_URL_HOST.sub("", value, count=1))
     else:
         parts = [re.sub(r"[^A-Za-z\d]+", "-", value)[:_MAX_NAME_CHARS]] if len(value) >= 8 else []
@@ -75,7 +76,7 @@ def looks_random(value: str) -> bool:
 
 
 def is_example_jwt(payload: str) -> bool:
-    """Whether its claims are all like `{"some": "payload"}`, and so grant nothing."""
+    """Return whether a JWT has only example claims, such as `{"some": "payload"}`, and so grants nothing."""
     try:
         claims = json.loads(base64.urlsafe_b64decode(payload + "==")) if len(payload) < 200 else None
     except ValueError:
@@ -84,19 +85,19 @@ def is_example_jwt(payload: str) -> bool:
 
 
 def _is_ascending(body: str) -> bool:
-    """As `1234567890abcdef` does."""
+    """Return whether the characters mostly count upwards, as in `1234567890abcdef`."""
     steps = [ord(second) - ord(first) for first, second in pairwise(body.lower())]
     return steps.count(1) >= 0.65 * len(steps)
 
 
 def _is_name(body: str) -> bool:
-    """Whether it is mostly words, as `learn-clustering-lesson-2` is."""
+    """Return whether `body` consists mostly of words, as `learn-clustering-lesson-2` does."""
     parts = re.split(r"[-_.]", body)
     if not all(map(_PLAIN_PART.fullmatch, parts)):
         return False
     pieces = _PIECE.findall(body)
     words, letters = list(filter(_is_word, pieces)), len("".join(pieces))
-    if _CAMEL_CASE.search(body):  # random letters of both cases fall into short words by chance
+    if _CAMEL_CASE.search(body):  # stricter, because random mixed-case letters form short words by chance
         return sum(len(it) for it in words if not it.isupper()) >= 0.9 * letters
     return bool(words) and len("".join(words)) >= 0.6 * letters
 

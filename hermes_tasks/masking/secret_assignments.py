@@ -1,6 +1,7 @@
-"""Secrets that a command or a program gives away by their names, as in `export STRIPE_KEY=...`.
+"""Finds secrets by the name or option that they are assigned to, as in `export STRIPE_KEY=...`.
 
-These rules are for the record of a call. They would alter too much of the files that a model reads.
+These rules apply to the audit, approval requests and logs. They are not applied to results, because they
+would change too much of the files that a model reads.
 """
 
 import re
@@ -61,12 +62,13 @@ _COULD_BE_CODE = re.compile(r"[\s;&|<>()]")
 
 
 def find_assigned_secrets(text: str) -> Iterator[Span]:
+    """Yield the span of each value that a command or a program assigns to a secret-looking name."""
     if not _CUE.search(text.lower()):
         return
     for pattern in _BY_NAME:
         position = 0
         while found := pattern.search(text, position):
-            # A quoted value may hold more of them, as in --key "API_KEY=..."
+            # A quoted value may contain further assignments, as in --key "API_KEY=..."
             position = found.end("name") if found["quoted"] else found.end()
             if (span := _value_span(found)) and _is_named_secret(found["name"], text[slice(*span)]):
                 position = span[1]
@@ -76,10 +78,10 @@ def find_assigned_secrets(text: str) -> Iterator[Span]:
 
 
 def make_approval_finder(arguments: object) -> Callable[[str], Iterator[Span]]:
-    """Returns a function like `find_assigned_secrets` that also knows fields such as `{"password": ...}`.
+    """Return a function like `find_assigned_secrets` that also knows fields such as `{"password": ...}`.
 
-    Whoever approves a call has to see all that it does, so it skips a value that could be code, and one
-    that is also another field's.
+    An approver must see everything that a call does. The function therefore skips a value that could be code,
+    or that also appears in a field without a secret-looking name.
     """
     fields = list(_string_fields(arguments))
     named = {value: name for name, value in fields if _is_named_secret(name, value) and _is_literal(value)}
@@ -95,6 +97,7 @@ def make_approval_finder(arguments: object) -> Callable[[str], Iterator[Span]]:
 
 
 def _string_fields(value: object, name: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each string in a JSON value, with the nearest key above it."""
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, dict | list):
@@ -103,7 +106,7 @@ def _string_fields(value: object, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _value_span(found: re.Match[str]) -> tuple[int, int] | None:
-    """Returns the place of the value, unless that is an expression or the start of a sentence."""
+    """Return the span of the assigned value, or None if it is an expression or the start of a sentence."""
     parts = found.groupdict()
     if parts.get("quoted"):
         return found.span("quoted") if _is_literal(parts["quoted"]) else None
@@ -119,9 +122,9 @@ def _value_span(found: re.Match[str]) -> tuple[int, int] | None:
 
 
 def _is_code(found: re.Match[str]) -> bool:
-    """Whether a value without quotes is a call, a subscript, or the line in `test_token.py:12`."""
-    is_place = found.groupdict().get("sign") == ":" and found["bare"][0].isdigit() and "." in found["name"]
-    return is_place or found.string.startswith("(", found.end("bare")) or found["bare"].endswith("[")
+    """Return whether an unquoted value is a call, a subscript, or the line number in `test_token.py:12`."""
+    is_line = found.groupdict().get("sign") == ":" and found["bare"][0].isdigit() and "." in found["name"]
+    return is_line or found.string.startswith("(", found.end("bare")) or found["bare"].endswith("[")
 
 
 def _is_literal(value: str) -> bool:
@@ -137,7 +140,7 @@ def _is_named_secret(name: str, value: str) -> bool:
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
         return True
-    # Most keys in a program are those of tables and sorts.
+    # "key" alone is not enough: most keys in a program are dictionary keys and sort keys.
     is_key = any(it.endswith("key") for it in words)
     return is_key and (name.isupper() or not _KINDS_OF_KEY.isdisjoint(words) or _looks_random(value))
 

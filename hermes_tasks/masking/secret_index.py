@@ -1,4 +1,4 @@
-"""Finding known values and well-known shapes of secret in a text."""
+"""Finds known values and well-known formats of secret in a text."""
 
 import json
 import re
@@ -11,16 +11,21 @@ from ahocorasick_rs import BytesAhoCorasick
 from hermes_tasks.masking.secret_shapes import SHAPES, SecretShape
 
 MIN_SECRET_CHARS = 6
-"""Masking anything shorter would spoil ordinary text, and show what the secret is."""
+"""Masking a shorter value would damage ordinary text, and the damage would reveal the value."""
 _SCANNED_CHARS = 65_536
 _CUE_CHARS = 16
-"""The automaton looks only for the start of a value, since it can take kilobytes for each character."""
+"""The automaton holds only the start of each value, because it can use kilobytes for each character."""
 Span = tuple[int, int, str]
 """A secret's start, end and name."""
 
 
 class SecretIndex:
-    """It never changes, so maskers and threads can share it. `secrets` maps each value to its name."""
+    """A search index over known secrets, given as a map from value to name, and over `SHAPES`.
+
+    One Aho-Corasick pass looks for cues: the first characters of each value, and the fixed strings of each
+    format. Only what has a cue in the text is then searched for in full. An index is immutable, so maskers
+    and threads can share it.
+    """
 
     def __init__(self, secrets: Mapping[str, str], *, has_shapes: bool) -> None:
         self.secrets = dict(secrets)
@@ -38,13 +43,13 @@ class SecretIndex:
         self._scanned_at_once = _SCANNED_CHARS + max(map(len, self._cues), default=0)
 
     def has_cue(self, text: str) -> bool:
-        """Says quickly whether `find` can find anything."""
+        """Return False if `find` certainly finds nothing in `text`. This is much faster than `find`."""
         if len(text) > _SCANNED_CHARS:
             return True
         return len(text) >= MIN_SECRET_CHARS and bool(self._search(as_bytes(text)))
 
     def find(self, text: str) -> Iterator[Span]:
-        """Yields the known values first. Spans may overlap."""
+        """Yield the spans of known values, then those of well-known formats. Spans may overlap."""
         cues = self._cues_in(text)
         for value in (it for cue in cues for it in self._by_start.get(cue, ())):
             start = text.find(value)
@@ -59,7 +64,7 @@ class SecretIndex:
         return any(map(text.__contains__, self._forms))
 
     def start_of_unfinished(self, text: str, earliest: int) -> int:
-        """Returns where a secret may begin that goes on past the end of `text`, or else that end."""
+        """Return the offset of a secret that may continue past the end of `text`, or else `len(text)`."""
         end = min((_start_of_unfinished(value, text) for value in self._forms), default=len(text))
         for shape in self._shapes_with(self._cues_in(text)):
             if found := shape.unfinished.search(text, earliest):
@@ -70,7 +75,7 @@ class SecretIndex:
         return (shape for shape in self._shapes if not cues.isdisjoint(shape.cues))
 
     def _cues_in(self, text: str) -> set[str]:
-        """Searches in parts that overlap, since the search lists every match."""
+        """Return the cues in `text`. It is scanned in overlapping parts, to bound the list of matches."""
         return {
             self._cues[number]
             for start in range(0, len(text), _SCANNED_CHARS)
@@ -88,7 +93,7 @@ def as_bytes(text: str) -> bytes:
 
 
 def _spellings(value: str) -> set[str]:
-    """Each line of it, as it is and as JSON or a URL would spell it."""
+    """Return each line of a secret in three spellings: plain, JSON-escaped and URL-encoded."""
     lines = [
         it for it in map(str.strip, value.splitlines()) if len(it) >= MIN_SECRET_CHARS and it[:5] != "-----"
     ]

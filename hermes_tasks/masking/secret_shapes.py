@@ -1,4 +1,4 @@
-"""The secrets that can be recognised by their form alone."""
+"""The formats of secret that can be recognised without knowing the value, such as API keys and JWTs."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,18 +14,21 @@ from hermes_tasks.masking.placeholders import (
 
 
 class SecretShape(NamedTuple):
+    """One format of secret, and how to find it."""
+
     name: str
     cues: list[str]
+    """Fixed strings. A text that has none of them is not searched for this shape."""
     find: Callable[[str], Iterator[tuple[int, int]]]
     """Yields the start and end of each secret in a text."""
     unfinished: re.Pattern[str]
-    """Its group `secret` may be a secret that goes on past the end of the text."""
+    """Matches at the end of a text. Its group `secret` may be the start of a secret."""
 
 
 def _make_finder(
     whole: re.Pattern[str], is_harmless: Callable[[re.Match[str]], bool]
 ) -> Callable[[str], Iterator[tuple[int, int]]]:
-    """The group `secret` is what to mask, unless `is_harmless` says that it only looks like a secret."""
+    """Return a function that yields the group `secret` of each match that is not `is_harmless`."""
     return lambda text: (it.span("secret") for it in whole.finditer(text) if not is_harmless(it))
 
 
@@ -36,7 +39,8 @@ def _token_shape(
     alphabet: str = r"\w-",
     is_harmless: Callable[[re.Match[str]], bool] = lambda it: is_dummy_or_name(it["body"]),
 ) -> SecretShape:
-    # The look back comes second, so that the search can skip to a prefix.
+    """Return the shape of a token that is one of the space-separated `prefixes`, followed by `body`."""
+    # The lookbehind follows the prefix, so that the regex engine can skip ahead to a prefix.
     start = "|".join(rf"{it}(?<![\w-]{it})" for it in map(re.escape, prefixes.split()))
     return SecretShape(
         name,
