@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.guest import tree
-from hermes_tasks.store.scripts import script_named
+from hermes_tasks.store.scripts import load_script
 from support.every_site import OTHER_SITES, SITES
 from support.home import home_without_profile
 from support.machine import Sleeper, descendants, open_folder, reap_orphans
@@ -93,10 +93,10 @@ def timings(monkeypatch):
     def set_timings(**seconds):
         for name, value in seconds.items():
             monkeypatch.setattr(TIMINGS, name, value)
-        script_named.cache_clear()
+        load_script.cache_clear()
 
     yield set_timings
-    script_named.cache_clear()
+    load_script.cache_clear()
 
 
 @pytest.fixture

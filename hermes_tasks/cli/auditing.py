@@ -14,7 +14,7 @@ from hermes_tasks.cli import options
 from hermes_tasks.common.timings import TIMINGS
 
 if TYPE_CHECKING:
-    from hermes_tasks.store.audit import Entry, Trail
+    from hermes_tasks.store.audit import AuditEntry, AuditReader
 
 _LOOK_SECONDS = 0.25
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
@@ -52,16 +52,16 @@ def audit(
     **filters: Any,
 ) -> None:
     """Show each call's start and end, oldest first."""
-    from hermes_tasks.store.audit import Trail
+    from hermes_tasks.store.audit import AuditReader
 
     with options.store(broker, namespace) as store:
-        trail = Trail(store, profile, since)
+        trail = AuditReader(store, profile, since)
         for entry in _followed(trail) if follow else trail.read():
             if _is_wanted(entry, **filters):
                 click.echo(json.dumps(entry) if as_json else _line(entry))
 
 
-def _followed(trail: "Trail") -> Iterator["Entry"]:
+def _followed(trail: "AuditReader") -> Iterator["AuditEntry"]:
     from hermes_tasks.model.errors import BrokerUnavailableError
 
     give_up_at = 0.0
@@ -76,7 +76,7 @@ def _followed(trail: "Trail") -> Iterator["Entry"]:
 
 
 def _is_wanted(
-    entry: "Entry", call: str | None, tool: str | None, session: str | None, **exact: str | None
+    entry: "AuditEntry", call: str | None, tool: str | None, session: str | None, **exact: str | None
 ) -> bool:
     from hermes_tasks.common.text import shorten
 
@@ -88,7 +88,7 @@ def _is_wanted(
     )
 
 
-def _line(entry: "Entry") -> str:
+def _line(entry: "AuditEntry") -> str:
     words = [
         entry["time"],
         entry["id"],

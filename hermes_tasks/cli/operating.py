@@ -24,7 +24,7 @@ def status(watch: bool, as_json: bool, broker: str | None, namespace: str) -> No
     from hermes_tasks.store import fleet_status, workspaces
 
     def show() -> None:
-        sections = fleet_status.status(store) | {"stranded": workspaces.stranded(store)}
+        sections = fleet_status.status(store) | {"stranded": workspaces.find_stranded(store)}
         if as_json:
             click.echo(json.dumps(sections))
             return
@@ -53,7 +53,7 @@ def calls(limit: int, as_json: bool, broker: str | None, namespace: str) -> None
     from hermes_tasks.store import fleet_status
 
     with options.store(broker, namespace) as store:
-        rows = fleet_status.calls(store, limit)
+        rows = fleet_status.list_calls(store, limit)
     if as_json:
         click.echo(json.dumps(rows))
     else:
@@ -80,13 +80,13 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
             for event in call.events():
                 click.echo(event.model_dump_json())
             return
-        printer, tree = EventPrinter(shows_nested=call.id in fleet_status.unfinished(store)), CallTree()
+        printer, tree = EventPrinter(shows_nested=call.id in fleet_status.unfinished_calls(store)), CallTree()
         try:
             for event in call.events():
                 printer.show(event)
                 tree.add(event)
         finally:
-            for row in fleet_status.describe(store, [call.id]) if tree else ():
+            for row in fleet_status.describe_calls(store, [call.id]) if tree else ():
                 click.echo("\n".join(["", *tree.lines(row)]))
 
 
@@ -125,11 +125,11 @@ def delete(session: str, profile: str, broker: str | None, namespace: str) -> No
     from hermes_tasks.client.client import Client
     from hermes_tasks.client.concurrency import BLOCKING, run_sync
     from hermes_tasks.common.text import shorten
-    from hermes_tasks.store.sessions import key_of
+    from hermes_tasks.store.sessions import session_key
 
     with Client(broker, namespace=namespace) as client:
         connection = client._connection
-        key = key_of(connection.store, profile, session)
+        key = session_key(connection.store, profile, session)
         deleted = run_sync(deleting.delete(connection, BLOCKING, key, key, profile, only_if_known=True))
     if not deleted.was_known:
         raise HermesTasksError(f"The profile '{shorten(profile)}' has no session '{shorten(session)}'.")

@@ -58,6 +58,6 @@ class Prompt:
 
     def _is_open(self, request: ApprovalRequest) -> bool:
         try:
-            return request.id in approvals.open_ids(self._connection.store)
+            return request.id in approvals.open_request_ids(self._connection.store)
         except HermesTasksError:  # the command is ending, or the broker is away for a moment
             return not self._connection.is_closed

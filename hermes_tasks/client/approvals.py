@@ -13,7 +13,7 @@ from hermes_tasks.client.notifications import NotificationListener
 from hermes_tasks.model.approvals import ApprovalRequest, Choice
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.store import approvals
-from hermes_tasks.store.connection import Store, through_outages
+from hermes_tasks.store.connection import Store, retry_while_unavailable
 
 LOOK_SECONDS = 1
 OnApproval = Callable[[ApprovalRequest], str | None]
@@ -45,9 +45,11 @@ class ApprovalDispatcher:
                 bell.wait(LOOK_SECONDS)
 
     def _look(self) -> None:
-        ids = approvals.open_ids(self._store, self._bells.channel)
+        ids = approvals.open_request_ids(self._store, self._bells.channel)
         self._askers = {it: self._askers[it] for it in ids if it in self._askers}
-        self._askers |= approvals.askers(self._store, [it for it in ids if it not in self._askers])
+        self._askers |= approvals.requesting_sessions(
+            self._store, [it for it in ids if it not in self._askers]
+        )
         for request_id, sessions in self._askers.items():
             callbacks = [it for it in map(self._callbacks.get, sessions) if it is not None]
             if callbacks:
@@ -64,7 +66,7 @@ class ApprovalDispatcher:
         if choice and not self._bells.is_closed:
             answer = partial(approvals.answer, self._store, request.id, choice, whoever_is_here())
             with suppress(BrokerUnavailableError):
-                through_outages(answer, lambda: not self._bells.is_closed)
+                retry_while_unavailable(answer, lambda: not self._bells.is_closed)
 
 
 def as_choice(given: object) -> Choice:

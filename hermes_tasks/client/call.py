@@ -17,7 +17,7 @@ from hermes_tasks.model.events import Event, Finished
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import Proposal, Result
 from hermes_tasks.store import calls, events
-from hermes_tasks.store.connection import through_outages
+from hermes_tasks.store.connection import retry_while_unavailable
 from hermes_tasks.store.events import EventPage
 
 OnProposals = Callable[[list[Proposal]], object]
@@ -75,7 +75,7 @@ class Call:
         self, manner: ConcurrencyBackend, after: str | None, timeout: float | None
     ) -> AsyncGenerator[Event, None]:
         def read(channel: str, cursor: str) -> EventPage:
-            return self._seen(events.read_call(self._connection.store, self.id, channel, cursor))
+            return self._seen(events.read_call_events(self._connection.store, self.id, channel, cursor))
 
         topic = events.call_topic(self._connection.store, self.id)
         async with aclosing(self._connection.follow(manner, topic, read, after, timeout)) as readings:
@@ -105,7 +105,7 @@ class Call:
 
         def keep_trying() -> None:
             with suppress(HermesTasksError):
-                through_outages(self.cancel)
+                retry_while_unavailable(self.cancel)
 
         try:
             self.cancel()
@@ -128,7 +128,7 @@ class Call:
         return reading
 
     def _forgotten(self) -> Result:
-        if self._result is None and time.time() - self._seen_at >= calls.RESULT_SECONDS:
+        if self._result is None and time.time() - self._seen_at >= calls.RESULT_TTL:
             raise UnknownCallError(f"The result of call {self.id} has expired.")
         return self._result or call_error("broker_reset").result()
 

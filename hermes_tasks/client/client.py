@@ -107,17 +107,17 @@ class Client:
 
     def grants(self) -> list[Grant]:
         """What answers of `session` and `always` still allow."""
-        return approvals.grants(self._connection.store)
+        return approvals.list_grants(self._connection.store)
 
     def withdraw(self, grant_id: str) -> bool:
         """Says whether there was such a grant."""
-        return approvals.withdraw(self._connection.store, grant_id)
+        return approvals.withdraw_grant(self._connection.store, grant_id)
 
     def apply(self, proposal_id: str) -> Call:
         """Runs a proposed call. Applying it again gives the same call."""
         store = self._connection.store
         self._connection.attend()
-        application = calls.application_of(store, proposal_id, str(uuid.uuid4()))
+        application = calls.call_for_proposal(store, proposal_id, str(uuid.uuid4()))
         if isinstance(application, str):
             return self.get_call(application)
         submission = Submitter(store, application, "").send() if application else None
@@ -134,7 +134,7 @@ class Client:
     def _offer_of(self, profile: str) -> ToolManifest | None:
         store = self._connection.store
         is_name = re.fullmatch(NAME_PATTERN, profile)
-        if is_name and (offer := workers.offer(store, profile)):
+        if is_name and (offer := workers.read_tool_manifest(store, profile)):
             return offer
         known = workers.known_profiles(store)
         if is_name and (known is None or profile in known):

@@ -21,7 +21,7 @@ from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.model.result import Result
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.events import BEGINNING, EventPage
+from hermes_tasks.store.events import FIRST_CURSOR, EventPage
 
 if TYPE_CHECKING:
     from hermes_tasks.embedded.stack import EmbeddedStack
@@ -88,7 +88,7 @@ class ClientContext:
         timeout: float | None,
     ) -> AsyncGenerator[EventPage, None]:
         """Each reading that has something, up to the last. `read` takes a channel to ring and a cursor."""
-        cursor, bells = after or BEGINNING, self.bells
+        cursor, bells = after or FIRST_CURSOR, self.bells
         if not re.fullmatch(r"\d{1,18}-\d{1,18}", cursor):
             raise ValueError(f"{after!r} is not the cursor of an event.")
         deadline = math.inf if timeout is None else time.monotonic() + timeout

@@ -18,7 +18,7 @@ from hermes_tasks.model.listing import sanitised
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.toolsets import RESERVED
 from hermes_tasks.store import gateway_tools
-from hermes_tasks.store.connection import Store, through_outages
+from hermes_tasks.store.connection import Store, retry_while_unavailable
 
 GatewayTools = dict[str, FunctionTool]
 
@@ -74,13 +74,13 @@ class GatewayToolExecutor:
     def _beat(self) -> None:
         if taken := dict(self._taken):
             with suppress(HermesTasksError):
-                for errand_id in gateway_tools.keep(self._store, taken):
+                for errand_id in gateway_tools.renew_calls(self._store, taken):
                     taken[errand_id].cancel("requested")
 
     def _run(self, errand_id: str) -> None:
         try:
             with suppress(HermesTasksError):  # its worker then finds nobody at it
-                if errand := gateway_tools.take(self._store, errand_id, self._bells.channel):
+                if errand := gateway_tools.claim_call(self._store, errand_id, self._bells.channel):
                     self._taken[errand_id] = CancelScope()
                     self._report(errand_id, self._outcome(errand_id, errand))
         finally:
@@ -94,6 +94,6 @@ class GatewayToolExecutor:
         return tool.run(json.loads(errand.arguments), context)
 
     def _report(self, errand_id: str, outcome: str) -> None:
-        finish = partial(gateway_tools.finish, self._store, errand_id, self._bells.channel, outcome)
+        finish = partial(gateway_tools.finish_call, self._store, errand_id, self._bells.channel, outcome)
         with suppress(BrokerUnavailableError), turn_to_write(outcome):
-            through_outages(finish, lambda: not self._bells.is_closed)
+            retry_while_unavailable(finish, lambda: not self._bells.is_closed)

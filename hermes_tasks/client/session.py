@@ -111,7 +111,7 @@ class Session:
         selection = Selection.of(
             toolsets, disabled_toolsets, additional_tools, plan_mode=plan_mode, depth=self._depth + 1
         )
-        offer = workers.offer(self._connection.store, self.profile, self._record.key)
+        offer = workers.read_tool_manifest(self._connection.store, self.profile, self._record.key)
         selection.check(offer, self._record.has_gateway_tools)
         return Session(
             self._connection, SessionRecord(self.profile, str(id), [selection], self._record.key), self
@@ -119,7 +119,7 @@ class Session:
 
     def definitions(self, format: Format = "openai") -> list[dict[str, Any]]:
         """The session's tools, in the form of `openai`, `openai-responses`, `anthropic` or `mcp`."""
-        offer = workers.offer(self._connection.store, self.profile, self._record.key)
+        offer = workers.read_tool_manifest(self._connection.store, self.profile, self._record.key)
         if offer is None:
             raise UnknownProfileError(f"No worker has published the profile {self.profile!r}. Start one.")
         record = self._reopen()
@@ -174,7 +174,7 @@ class Session:
         key, token = self._record.key, self._record.token
 
         def read(channel: str, cursor: str) -> events.EventPage:
-            return events.read_session(self._connection.store, key, token, channel, cursor)
+            return events.read_session_events(self._connection.store, key, token, channel, cursor)
 
         topic = events.session_topic(self._connection.store, key)
         async with aclosing(self._connection.follow(manner, topic, read, after, timeout)) as readings:
@@ -220,7 +220,7 @@ class Session:
         connection, key = self._connection, self._record.key
         listings = [it.listing for it in connection.gateway_tools[key].values()]
         connection.attend()
-        gateway_tools.give_tools(connection.store, key, connection.bells.channel, listings)
+        gateway_tools.set_tools(connection.store, key, connection.bells.channel, listings)
         self._record = replace(self._record, has_gateway_tools=bool(listings))
 
     def _check_open(self) -> None:
@@ -254,7 +254,7 @@ class Session:
             tool=str(tool),
             arguments=text,
             operation=operation,
-            timeout=None if timeout is None else min(max(timeout, 0), calls.LONGEST_TIMEOUT),
+            timeout=None if timeout is None else min(max(timeout, 0), calls.MAX_TIMEOUT),
             idempotency_key=None if key is None else str(key),
             refusal=refusal,
             gateway=self._connection.bells.channel if has_tools else "",

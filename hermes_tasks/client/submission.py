@@ -6,7 +6,7 @@ from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store import calls
 from hermes_tasks.store.calls import NewCall, Submission
-from hermes_tasks.store.connection import RETRY_SECONDS, Store, UnansweredError
+from hermes_tasks.store.connection import RETRY_INTERVAL, Store, UnansweredError
 
 
 class Submitter:
@@ -22,21 +22,21 @@ class Submitter:
 
     def send(self) -> Submission:
         while True:
-            sighting, began = self._store.sighting, time.monotonic()
-            not_after = sighting.clock_in(self._give_up_at - began)
+            clock_sample, began = self._store.clock_sample, time.monotonic()
+            not_after = clock_sample.server_time_in(self._give_up_at - began)
             try:
                 submission = calls.submit(
                     self._store, self._call, self._waiter, not_after, self._unanswered_in
                 )
             except BrokerUnavailableError as error:
                 if isinstance(error, UnansweredError):
-                    self._unanswered_in = self._unanswered_in or sighting.epoch
+                    self._unanswered_in = self._unanswered_in or clock_sample.epoch
                 if not self._unanswered_in:
                     raise
                 if time.monotonic() >= self._give_up_at:
                     doubt = f"The call {self._call.id} was stored before that, or never will be."
                     raise BrokerUnavailableError(f"{str(error).rstrip('.')}. {doubt}") from error
-                time.sleep(RETRY_SECONDS)
+                time.sleep(RETRY_INTERVAL)
                 continue
             if submission.outcome != "late":
                 return submission

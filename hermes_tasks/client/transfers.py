@@ -108,7 +108,7 @@ class _Mover(ABC):
     def _prepare(self) -> None: ...
 
     @abstractmethod
-    def _move(self, conduit: TransferChannel) -> bool:
+    def _move(self, transfer_channel: TransferChannel) -> bool:
         """Says whether there was a chunk to move."""
 
     @abstractmethod
@@ -120,10 +120,10 @@ class _Mover(ABC):
         async with aclosing(call._events(manner, None, None)) as events:  # no connections while it is queued
             if (await anext(events)).type == "finished":
                 return
-        conduit = await manner.do(partial(self._step, partial(self._connect, call, bell)))
+        transfer_channel = await manner.do(partial(self._step, partial(self._connect, call, bell)))
         look_at = time.monotonic() + TIMINGS.result_poll_interval
-        while not conduit.is_broken:
-            if await manner.do(partial(self._step, partial(self._move, conduit))):
+        while not transfer_channel.is_broken:
+            if await manner.do(partial(self._step, partial(self._move, transfer_channel))):
                 await self._report()
             elif await manner.hear(bell, TIMINGS.result_poll_interval):
                 return
@@ -131,7 +131,7 @@ class _Mover(ABC):
                 look_at = time.monotonic() + TIMINGS.result_poll_interval
                 if await _has_ended(manner, call):
                     return
-        await manner.do(conduit.close)
+        await manner.do(transfer_channel.close)
 
     def _connect(self, call: Call, bell: Waiter) -> TransferChannel:
         def hear(_: TransferChannel, data: bytes) -> None:
@@ -139,9 +139,9 @@ class _Mover(ABC):
                 self._arrived.append(data)
             bell.ring()
 
-        conduit = TransferChannel(self._session._connection.store.address, call.id, "client")
-        self._resources.enter_context(closing(conduit)).open(hear)
-        return conduit
+        transfer_channel = TransferChannel(self._session._connection.store.address, call.id, "client")
+        self._resources.enter_context(closing(transfer_channel)).open(hear)
+        return transfer_channel
 
     async def _report(self) -> None:
         (when, total), now = self._reported, time.monotonic()
@@ -181,10 +181,13 @@ class Upload(_Mover):
         self._files = archive.Packer(os.path.join(os.getcwd(), os.path.expanduser(self._source)))
         self._chunks = self._resources.enter_context(closing(self._files.chunks()))
 
-    def _move(self, conduit: TransferChannel) -> bool:
-        has_room = conduit.has_met and conduit.sent - conduit.taken_there < archive.WINDOW
+    def _move(self, transfer_channel: TransferChannel) -> bool:
+        has_room = (
+            transfer_channel.peer_connected
+            and transfer_channel.sent - transfer_channel.taken_by_peer < archive.WINDOW
+        )
         if chunk := next(self._chunks, b"") if has_room else b"":
-            conduit.send(chunk)
+            transfer_channel.send(chunk)
         return bool(chunk)
 
     def _conclude(self, result: Result) -> Transfer:
@@ -205,12 +208,12 @@ class Download(_Mover):
         target = archive.target_of(os.path.expanduser(self._destination), self._name)
         self._files = self._resources.enter_context(closing(archive.Unpacker(target, is_trusted=False)))
 
-    def _move(self, conduit: TransferChannel) -> bool:
+    def _move(self, transfer_channel: TransferChannel) -> bool:
         if not self._arrived:
             return False
         chunk = self._arrived.popleft()
         self._files.feed(chunk)
-        conduit.send(taken=conduit.taken + len(chunk))
+        transfer_channel.send(taken=transfer_channel.taken + len(chunk))
         return True
 
     def _conclude(self, result: Result) -> Transfer:

@@ -22,7 +22,7 @@ from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentRecord, EnvironmentSpec, EnvironmentStore
 from hermes_tasks.store.locks import SessionLocks
-from hermes_tasks.store.workspaces import WorkspaceRecords
+from hermes_tasks.store.workspaces import WorkspaceStore
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Lifecycle:
         self._store = store
         self.held: dict[str, Environment] = {}
         self.records = EnvironmentStore(store, lease)
-        self.workspaces = WorkspaceRecords(store)
+        self.workspaces = WorkspaceStore(store)
         self.locks = SessionLocks(store)
         self.jobs = BackgroundJobs()
         self.places = places
@@ -44,8 +44,8 @@ class Lifecycle:
     def obtain(self, call: ClaimedCall, progress: Progress, *, create: bool = True) -> Environment | None:
         """The session's environment, as its settings are once the lock is had."""
         session = call.session
-        with self.locks.holding(session.key):
-            state = self.records.session(session.key, session.token)
+        with self.locks.hold(session.key):
+            state = self.records.read_session(session.key, session.token)
             if not (state.is_open and state.is_ours):
                 raise call_error("worker_lost" if state.is_open else "session_closed", started=False)
             settings = self.places.settings(call.profile).overridden(state.cwd, state.image)
@@ -61,7 +61,7 @@ class Lifecycle:
 
     def reconcile(self, environment_spec: EnvironmentSpec) -> None:
         """Ends an environment that is dead, retired, idle or too old, or else says when to look again."""
-        with self.locks.holding(environment_spec.session):
+        with self.locks.hold(environment_spec.session):
             record = self.records.read(environment_spec.id)
             if (
                 record is None
@@ -77,7 +77,7 @@ class Lifecycle:
     def close(self, call: ClaimedCall) -> None:
         """Ends all that is left of a session which has been closed."""
         session = call.session
-        with self.locks.holding(session.key):
+        with self.locks.hold(session.key):
             held = [it.record.id for it in list(self.held.values()) if it.record.token == session.token]
             for environment in {*held, *filter(None, [session.environment])}:
                 if record := self.records.read(environment):
@@ -86,7 +86,7 @@ class Lifecycle:
 
     def remove_deleted(self, backend: Backend, place: str, name: str) -> None:
         """Removes a deleted session's workspace, unless another worker is busy with the session."""
-        with self.locks.holding(name):
+        with self.locks.hold(name):
             self._remove_if_deleted(backend, place, name, even_if_held=False)
 
     def detach_all(self) -> None:
@@ -220,7 +220,9 @@ class Lifecycle:
             with suppress(HermesTasksError):  # it must be destroyed all the same
                 seen_files.save(self._store, record, exited.seen_files)
                 if record.has_own_workspace:
-                    self.workspaces.note_files(record.place, record.session, not exited.workspace_is_empty)
+                    self.workspaces.record_has_files(
+                        record.place, record.session, not exited.workspace_is_empty
+                    )
         self.provisioner.destroy(backend, record.id)
         is_empty = exited and exited.workspace_is_empty
         # One that took files over may not see them all: on some volumes its predecessor's writes come late.
@@ -232,7 +234,9 @@ class Lifecycle:
 
     def _has_successor(self, record: EnvironmentRecord) -> bool:
         others = (it.record.session for it in list(self.held.values()))
-        return record.session in others or self.records.session(record.session, "").environment is not None
+        return (
+            record.session in others or self.records.read_session(record.session, "").environment is not None
+        )
 
 
 def _has_lost_files(environment: Environment) -> bool:

@@ -23,7 +23,7 @@ from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import sessions
 from hermes_tasks.store.calls import ClaimedCall
-from hermes_tasks.store.connection import Store, through_outages
+from hermes_tasks.store.connection import Store, retry_while_unavailable
 
 MAX_START_ATTEMPTS = 5
 _OTHER_FILES = "It has another workspace, so do not count on the earlier files."
@@ -171,20 +171,22 @@ class EnvironmentManager:
 
     def _obtain(self, call: ClaimedCall, start: _PendingStart) -> Environment | None:
         """A call that was claimed just before an outage starts just after it."""
-        return through_outages(partial(self._lifecycle.obtain, call, start.progress), lambda: start.is_wanted)
+        return retry_while_unavailable(
+            partial(self._lifecycle.obtain, call, start.progress), lambda: start.is_wanted
+        )
 
     def _notices_for(self, call: ClaimedCall, settings: Settings, environment: Environment) -> list[str]:
         """Each of the sessions that share an environment is told once that it is a new one."""
         record = environment.record
-        if call.session.seen == record.id:
+        if call.session.last_environment == record.id:
             return []
         with suppress(BrokerUnavailableError, StoreError):  # it is then told again
-            sessions.note_seen(self._store, call.session.shell, record.id)
-        if call.session.seen is None:
+            sessions.record_last_environment(self._store, call.session.session_ref, record.id)
+        if call.session.last_environment is None:
             news = [_VANISHED] if environment.has_lost_files else [_MOVED] if record.has_moved else []
-            is_root = call.session.shell.startswith(call.session.key)
+            is_root = call.session.session_ref.startswith(call.session.key)
             return [*(news if is_root else []), *settings.notices]
-        if call.session.seen == "forgotten":
+        if call.session.last_environment == "forgotten":
             return [_FORGOTTEN, *settings.notices]
         files = "The workspace's files are kept." if record.files_kept else _OTHER_FILES
         files = _VANISHED if environment.has_lost_files else files

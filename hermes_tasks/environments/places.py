@@ -8,7 +8,7 @@ from hermes_tasks.backends.base import Backend
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.masking.masker import Masker
-from hermes_tasks.store.connection import digest_of
+from hermes_tasks.store.connection import make_digest
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def place_id(backend: Backend) -> str:
     context = backend.context
     # A worker that joins `up` names workspaces by the plain namespace, so it cannot find those of `up`.
     is_embedded = context.namespace.endswith(f"-embedded-{context.state.id[:12]}")
-    return digest_of(backend.place(), *[context.namespace] * is_embedded)
+    return make_digest(backend.place(), *[context.namespace] * is_embedded)
 
 
 def destination_id(backend: Backend) -> str:
-    return digest_of(backend.terminal.backend, backend.destination)
+    return make_digest(backend.terminal.backend, backend.destination)

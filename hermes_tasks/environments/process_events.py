@@ -16,7 +16,7 @@ from hermes_tasks.environments.replies import ProcessEvent, parse_as
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import processes, sessions
-from hermes_tasks.store.connection import Store, through_outages
+from hermes_tasks.store.connection import Store, retry_while_unavailable
 
 # Sizes are in bytes.
 MIN_EVENT_BYTES = 16_000
@@ -65,7 +65,7 @@ class ProcessEventWriter:
         while True:
             environment, size, step = self._queue.get()
             try:
-                through_outages(step, seconds=math.inf)
+                retry_while_unavailable(step, seconds=math.inf)
             except HermesTasksError as error:
                 if self._log_throttle.allows(str(error)):
                     logger.error("An event of a background process was dropped. %s", error)
@@ -80,13 +80,17 @@ class ProcessEventWriter:
         texts = {name: mask(replace_surrogates(getattr(state, name))) for name in ("command", "cwd")}
         process = state.model_dump() | texts | {"output": output}
         if event.type == "process_matched":
-            sessions.emit(self._store, event.shell, event.type, fields | {"pattern": mask(event.pattern)})
+            sessions.emit_event(
+                self._store, event.shell, event.type, fields | {"pattern": mask(event.pattern)}
+            )
         elif event.type == "process_started":
             process["output"] = ""  # it may end in the middle of a secret
-            processes.note_start(self._store, environment, event.shell, process, event.call_id, event.notify)
+            processes.record_start(
+                self._store, environment, event.shell, process, event.call_id, event.notify
+            )
         else:
             notification = fields | {"exit_code": state.exit_code or 0} if event.notify else None
-            processes.note_end(self._store, environment, event.shell, process, notification)
+            processes.record_end(self._store, environment, event.shell, process, notification)
 
 
 def _size_of(value: object) -> int:

@@ -23,7 +23,7 @@ from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store.calls import ClaimedCall
-from hermes_tasks.store.connection import Store, digest_of
+from hermes_tasks.store.connection import Store, make_digest
 from hermes_tasks.store.environments import EnvironmentSpec, EnvironmentStore
 from hermes_tasks.store.lifetimes import set_lifetimes
 
@@ -244,7 +244,7 @@ def _environment_spec(
         place=place,
         fingerprint=settings.fingerprint,
         persistent=backend.persistent,
-        borrowed=backend.borrowed_folder and digest_of(backend.borrowed_folder),
+        borrowed=backend.borrowed_folder and make_digest(backend.borrowed_folder),
         **lifetime_fields(terminal),
     )
 

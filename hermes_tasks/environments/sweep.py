@@ -22,7 +22,7 @@ def sweep(lifecycle: Lifecycle, *, orphans: bool) -> None:
 
 
 def _reconcile_due(lifecycle: Lifecycle, reached: dict[str, BackendGroup]) -> None:
-    for record in lifecycle.records.due(reached):
+    for record in lifecycle.records.list_due(reached):
         reconcile = partial(reconcile_with_current_lifetimes, lifecycle, record)
         lifecycle.jobs.add(record.place, record.id, reconcile)
 
@@ -30,7 +30,7 @@ def _reconcile_due(lifecycle: Lifecycle, reached: dict[str, BackendGroup]) -> No
 def _start_scan(lifecycle: Lifecycle, place: str, group: BackendGroup, orphans: bool) -> None:
     # A scan may mean logging in to a host, so it is made no more often than anything there can expire.
     periods = (min(it.lifetime_seconds, it.workspace_retention_seconds) for it in group.terminals)
-    if lifecycle.records.take_turn_to_scan(place, max(1, min(MAX_SCAN_INTERVAL, *periods))):
+    if lifecycle.records.try_start_scan(place, max(1, min(MAX_SCAN_INTERVAL, *periods))):
         lifecycle.jobs.add(place, place, partial(_scan, lifecycle, place, group, orphans))
 
 
@@ -50,12 +50,12 @@ def _remove_orphans(lifecycle: Lifecycle, place: str, backend: Backend) -> None:
 
     # Listed first: one that is made after this has its record already.
     listed = list(filter(NAME.fullmatch, backend.environments()))
-    for orphan in lifecycle.records.unrecorded(listed):
+    for orphan in lifecycle.records.find_orphans(listed):
         lifecycle.jobs.backoff.attempt(place, f"Removing the environment {orphan}", partial(remove, orphan))
 
 
 def _remove_overdue(lifecycle: Lifecycle, place: str, backend: Backend, workspace: str) -> None:
-    with lifecycle.locks.holding(workspace, wait=False) as is_held:
+    with lifecycle.locks.hold(workspace, wait=False) as is_held:
         if is_held and lifecycle.workspaces.is_overdue(workspace):
             logger.info("Removing the workspace %s, which is past its retention.", workspace)
             backend.remove_workspace(workspace)

@@ -158,7 +158,7 @@ class WarmPool:
         state = [it.id for it in environments], sum(it.connection is not None for it in environments)
         at, known = self._last_claim
         if (environments or known) and (state != known or time.monotonic() > at + CLAIM_INTERVAL):
-            self._records.claim_spares(*state)
+            self._records.mark_warm(*state)
             self._last_claim = time.monotonic(), state if environments else None
 
     def _provision(self, warm: WarmEnvironment) -> None:
@@ -182,7 +182,7 @@ class WarmPool:
         with suppress(BackendError, HermesTasksError, OSError):  # a sweep then does
             warm.backend.destroy(warm.id)
             warm.backend.remove_workspace(warm.id)
-            self._records.forget_spare(warm.id)
+            self._records.unmark_warm(warm.id)
 
     def _in_background(
         self, work: Callable[[WarmEnvironment], None], warm: WarmEnvironment

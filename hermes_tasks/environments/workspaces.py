@@ -6,7 +6,7 @@ from functools import partial
 from hermes_tasks.backends.base import NAME, Backend
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.places import BackendGroup, destination_id
-from hermes_tasks.store.workspaces import Reporter
+from hermes_tasks.store.workspaces import PlaceReporter
 
 BATCH_TIME_LIMIT = 0.8
 
@@ -14,7 +14,7 @@ BATCH_TIME_LIMIT = 0.8
 def report_workspaces(lifecycle: Lifecycle, place: str, group: BackendGroup) -> list[str]:
     """Tells Redis which workspaces a place holds, and gives those that are past their retention."""
     backend = group.backend
-    reporter = Reporter(
+    reporter = PlaceReporter(
         worker=backend.context.owner,
         backend=backend.terminal.backend,
         destination=destination_id(backend),
@@ -23,7 +23,7 @@ def report_workspaces(lifecycle: Lifecycle, place: str, group: BackendGroup) -> 
     try:
         names = list(filter(NAME.fullmatch, backend.workspaces()))
     except Exception:
-        lifecycle.workspaces.listing_failed(place)
+        lifecycle.workspaces.record_listing_failure(place)
         raise
     return lifecycle.workspaces.report(place, reporter, names)
 
@@ -48,12 +48,12 @@ class WorkspaceMaintenance:
 
     def _do_all(self, place: str, group: BackendGroup) -> None:
         lifecycle = self._lifecycle
-        work = lifecycle.workspaces.work(place)
+        work = lifecycle.workspaces.pending_work(place)
         if work.must_list:
             self._attempt(
                 place, "Listing the workspaces", partial(report_workspaces, lifecycle, place, group)
             )
-            work = lifecycle.workspaces.work(place)
+            work = lifecycle.workspaces.pending_work(place)
         # It stops soon for all but what is urgent, so that the next heartbeat can bring more of that.
         stop_at = time.monotonic() + BATCH_TIME_LIMIT
         for name, is_removal in (work.urgent | work.other).items():
@@ -65,4 +65,4 @@ class WorkspaceMaintenance:
                 self._attempt(place, what, partial(step, group.backend, place, name))
 
     def _measure(self, backend: Backend, place: str, name: str) -> None:
-        self._lifecycle.workspaces.measured(place, name, backend.workspace_modified(name))
+        self._lifecycle.workspaces.record_modified(place, name, backend.workspace_modified(name))

@@ -17,7 +17,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.policy import smart
 from hermes_tasks.policy.findings import Finding
 from hermes_tasks.store import approvals
-from hermes_tasks.store.approvals import Answer, Question
+from hermes_tasks.store.approvals import ApprovalAnswer, ApprovalQuestion
 from hermes_tasks.store.connection import Store
 from hermes_tasks.tools.context import ToolContext
 
@@ -40,14 +40,16 @@ class ApprovalWaiter:
         request: Callable[[Payload, datetime], AbstractContextManager[ApprovalRequest]],
         *,
         is_whole: Callable[[], bool],
-    ) -> Answer:
+    ) -> ApprovalAnswer:
         """`request` is made from what `show` gives, and is kept only while it is sent.
 
         `is_whole` says whether its text has all of the arguments.
         """
         settings = context.profile.approvals
         rules = [it.rule for it in findings]
-        question = Question(self._recorder.call_id, self._recorder.lease, context.id, rules, settings.timeout)
+        question = ApprovalQuestion(
+            self._recorder.call_id, self._recorder.lease, context.id, rules, settings.timeout
+        )
         step = partial(self._step, context, question)
         if (answer := step(None)).choice == "granted":
             return answer
@@ -65,10 +67,10 @@ class ApprovalWaiter:
     def _await(
         self,
         context: ToolContext,
-        step: Callable[[_Request | None], Answer],
+        step: Callable[[_Request | None], ApprovalAnswer],
         request: _Request,
         seconds: float,
-    ) -> Answer:
+    ) -> ApprovalAnswer:
         expires_at, woken, answer = time.monotonic() + seconds, threading.Event(), step(request)
         with (
             self._active_calls.awaiting_answer(self._recorder.call_id, woken),
@@ -80,16 +82,18 @@ class ApprovalWaiter:
                 # A replica that took over may not have the request.
                 answer = step(request if answer.choice == "unasked" else None)
                 if was_cancelled:
-                    return Answer("withdrawn")
+                    return ApprovalAnswer("withdrawn")
                 if (left := expires_at - time.monotonic()) < -TIMINGS.outage_timeout:
-                    return Answer("timeout")
+                    return ApprovalAnswer("timeout")
                 if answer.choice == "waiting":
                     woken.wait(min(LOOK_SECONDS, left + 0.01) if left > 0 else LOOK_SECONDS)
         return answer
 
-    def _step(self, context: ToolContext, question: Question, request: _Request | None) -> Answer:
+    def _step(
+        self, context: ToolContext, question: ApprovalQuestion, request: _Request | None
+    ) -> ApprovalAnswer:
         try:
             with request() if request else nullcontext() as made:
                 return approvals.ask(self._store, question, made, withdraws=bool(context.cancel_scope.reason))
         except BrokerUnavailableError:
-            return Answer("waiting")
+            return ApprovalAnswer("waiting")

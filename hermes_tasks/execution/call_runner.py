@@ -32,7 +32,7 @@ from hermes_tasks.monitoring.logs import AboutCall
 from hermes_tasks.store import calls, processes
 from hermes_tasks.store.arguments import fetch_arguments
 from hermes_tasks.store.calls import ClaimedCall
-from hermes_tasks.store.connection import Store, through_outages
+from hermes_tasks.store.connection import Store, retry_while_unavailable
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.worker.config_watcher import ConfigWatcher
 from hermes_tasks.worker.lease import Lease
@@ -136,7 +136,7 @@ class CallRunner:
         ) as environment:
             context = ToolContext(
                 id=claimed.id,
-                shell=claimed.session.shell,
+                shell=claimed.session.session_ref,
                 session_name=claimed.caller,
                 profile_name=claimed.profile,
                 profile=config.settings.profile,
@@ -147,12 +147,14 @@ class CallRunner:
                 acquire=environment,
                 gate=gate.run,
                 catalog=resolver,
-                ended_processes=partial(processes.ended, self._store, session.shell),
+                ended_processes=partial(processes.read_ended, self._store, session.session_ref),
                 notices=notices,
             )
             if claimed.operation == "tool":
                 fetch = partial(self._fetch_arguments, claimed, cancel_scope)
-                return gate.run(context, claimed.tool, fetch if claimed.left_in_redis else claimed.arguments)
+                return gate.run(
+                    context, claimed.tool, fetch if claimed.large_arguments_size else claimed.arguments
+                )
             if claimed.operation in ("upload", "download"):
                 return transfer(self._store, claimed, context, recorder, plan_mode=config.scope.plan_mode)
             info = {
@@ -163,18 +165,18 @@ class CallRunner:
 
     def _fetch_arguments(self, claimed: ClaimedCall, cancel_scope: CancelScope) -> Payload:
         def fetch() -> Payload | None:
-            with reserve(3 * claimed.left_in_redis, cancel_scope):
+            with reserve(3 * claimed.large_arguments_size, cancel_scope):
                 return fetch_arguments(self._store, claimed.id)
 
         with suppress(BrokerUnavailableError):
-            if found := through_outages(fetch, lambda: not cancel_scope.reason, math.inf):
+            if found := retry_while_unavailable(fetch, lambda: not cancel_scope.reason, math.inf):
                 return found
         raise call_error(cancel_scope.reason or "broker_reset", started=False)
 
     def _through_outages(self, step: Callable[[], T]) -> T | None:
         """Gives up only when the worker is told to stop at once."""
         with suppress(BrokerUnavailableError):
-            return through_outages(step, lambda: not self._active_calls.halted, math.inf)
+            return retry_while_unavailable(step, lambda: not self._active_calls.halted, math.inf)
         return None
 
 

@@ -22,7 +22,7 @@ from hermes_tasks.model.toolsets import BASIC_TOOLSETS
 from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.findings import Finding
-from hermes_tasks.store.approvals import Answer
+from hermes_tasks.store.approvals import ApprovalAnswer
 from hermes_tasks.tools.context import ToolContext
 
 NO_WAY_AROUND = "Do not try to get the same effect in another way."
@@ -86,7 +86,7 @@ class CallState:
                 **json.loads(shown.read()),
             )
 
-    def heed(self, answer: Answer, findings: list[Finding]) -> None:
+    def heed(self, answer: ApprovalAnswer, findings: list[Finding]) -> None:
         if answer.choice == "withdrawn":
             raise call_error(self.context.cancel_scope.reason or "requested", started=False)
         self.facts["approver"] = f"grant:{answer.approver}" if answer.choice == "granted" else answer.approver

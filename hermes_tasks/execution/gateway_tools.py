@@ -22,8 +22,8 @@ from hermes_tasks.model.reasons import CHECK_FIRST, call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import gateway_tools
 from hermes_tasks.store.calls import ClaimedSession
-from hermes_tasks.store.connection import Store, through_outages
-from hermes_tasks.store.gateway_tools import Progress
+from hermes_tasks.store.connection import Store, retry_while_unavailable
+from hermes_tasks.store.gateway_tools import GatewayCallProgress
 from hermes_tasks.tools.context import ToolContext
 
 LOOK_SECONDS = {"offered": 0.25, "taken": 1}
@@ -60,7 +60,7 @@ class GatewayToolProxy:
             return []
         if (shelf := self._shelves.get(digest)) is None:
             try:
-                digest, listings = gateway_tools.tools_of(self._store, session.key)
+                digest, listings = gateway_tools.get_tools(self._store, session.key)
             except BrokerUnavailableError:
                 return [_Supply(None)]
             shelf = self._shelves.get(digest) or ToolRegistry(GATEWAY, "", listings, self._run)
@@ -93,7 +93,7 @@ class GatewayToolProxy:
                 woken.clear()
                 withdraws = bool(limit.reason) or time.monotonic() >= give_up_at
                 progress = self._step(context.id, withdraws=withdraws) or (
-                    Progress("lost") if withdraws else None
+                    GatewayCallProgress("lost") if withdraws else None
                 )
             if progress.state == "done":
                 return parse_if_small(self._outcome(context, progress), value_of)
@@ -102,25 +102,25 @@ class GatewayToolProxy:
                 limit.cancel(context.cancel_scope.reason or "requested")  # Redis has heard of a cancel first
             raise call_error(limit.reason, started=started) if limit.reason else _gone(started=started)
 
-    def _outcome(self, context: ToolContext, progress: Progress) -> Payload:
+    def _outcome(self, context: ToolContext, progress: GatewayCallProgress) -> Payload:
         if progress.outcome:
             return Payload(progress.outcome.encode())
 
         def fetch() -> Payload:
             with reserve(3 * progress.outcome_bytes, context.cancel_scope):
-                return gateway_tools.take_outcome(self._store, context.id)
+                return gateway_tools.fetch_outcome(self._store, context.id)
 
         try:
-            outcome = through_outages(fetch, lambda: not context.cancel_scope.reason)
+            outcome = retry_while_unavailable(fetch, lambda: not context.cancel_scope.reason)
         except (BrokerUnavailableError, CallFailedError):
             outcome = Payload()
         if not outcome.size:
             raise call_error(reason) if (reason := context.cancel_scope.reason) else _gone(started=True)
         return outcome
 
-    def _step(self, call_id: str, *new: Any, withdraws: bool = False) -> Progress | None:
+    def _step(self, call_id: str, *new: Any, withdraws: bool = False) -> GatewayCallProgress | None:
         try:
-            return gateway_tools.step(self._store, call_id, self._lease(), *new, withdraws=withdraws)
+            return gateway_tools.advance_call(self._store, call_id, self._lease(), *new, withdraws=withdraws)
         except BrokerUnavailableError:
             return None
 

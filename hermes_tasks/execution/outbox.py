@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.text import replace_surrogates
-from hermes_tasks.store.archive import output_data
+from hermes_tasks.store.archive import encode_output_event
 from hermes_tasks.store.calls import Report
 from hermes_tasks.store.packing import STREAMS
 
@@ -33,7 +33,9 @@ class Item:
     """The place of output in its stream."""
 
     def report(self) -> Report:
-        data = output_data(self.start, self.text, with_text=True) if self.kind in STREAMS else self.text
+        data = (
+            encode_output_event(self.start, self.text, with_text=True) if self.kind in STREAMS else self.text
+        )
         return Report(self.number, self.kind, data)
 
 
@@ -100,7 +102,7 @@ class Outbox:
         reports = []
         for item in self._waiting:
             if item.kind in STREAMS:
-                data = output_data(lengths[item.kind], item.text, with_text=False)
+                data = encode_output_event(lengths[item.kind], item.text, with_text=False)
                 reports.append(Report(item.number, item.kind, data))
                 output[item.kind].append(item.text)
                 lengths[item.kind] += len(item.text)

@@ -14,7 +14,7 @@ from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB
 from hermes_tasks.model.result import CallFailedError, Message, Proposal, Result
 from hermes_tasks.policy.calls import AcceptedCall
-from hermes_tasks.store.calls import Proposed
+from hermes_tasks.store.calls import ProposedCall
 from hermes_tasks.tools.context import ToolContext
 
 MAX_SHOWN_BYTES = 8 * MIB
@@ -87,7 +87,7 @@ class Proposals:
         shown = []
         for it in self._entries:
             self._recorder.proposed.append(
-                Proposed(it.id, it.tool, self._file.read(it.arguments_size), it.binding)
+                ProposedCall(it.id, it.tool, self._file.read(it.arguments_size), it.binding)
             )
             shown.append(Proposal(id=it.id, tool=it.tool, **json.loads(self._file.read(it.shown_size))))
         if result.status == "ok":

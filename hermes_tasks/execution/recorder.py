@@ -13,8 +13,8 @@ from hermes_tasks.execution.outbox import BATCH_ITEMS, Outbox
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.result import Result
 from hermes_tasks.store import audit, calls
-from hermes_tasks.store.archive import GAP_NOTICE, Archive, archive_of
-from hermes_tasks.store.calls import Proposed, Report
+from hermes_tasks.store.archive import GAP_NOTICE, Archive, build_archive
+from hermes_tasks.store.calls import ProposedCall, Report
 from hermes_tasks.store.connection import Store
 
 SENDERS = 4
@@ -68,8 +68,8 @@ class CallRecorder:
         self.call_id = call_id
         self.lease = lease
         self.notices: list[str] = []
-        self.ending: audit.Entry | None = None
-        self.proposed: list[Proposed] = []
+        self.ending: audit.AuditEntry | None = None
+        self.proposed: list[ProposedCall] = []
         """These two are stored with the result."""
         self._store = store
         self._flusher = flusher
@@ -87,7 +87,7 @@ class CallRecorder:
                 self.notices.append(GAP_NOTICE)
             self._schedule()
 
-    def note(self, entry: audit.Entry, *, at_once: bool) -> None:
+    def note(self, entry: audit.AuditEntry, *, at_once: bool) -> None:
         """What is about to run is on record first. An end can share a round trip with the next start."""
         with self._lock:
             self._outbox.add_entry(entry)
@@ -120,7 +120,7 @@ class CallRecorder:
             with self._lock:
                 self._is_closed = True
                 reports, output, has_all_output = self._outbox.remainder()
-            self._last = result, archive_of(result, output, has_all_output=has_all_output), reports
+            self._last = result, build_archive(result, output, has_all_output=has_all_output), reports
         _, archive, reports = self._last
         is_stored = calls.finish(
             self._store, self.call_id, self.lease, archive, self.ending, self.proposed, reports

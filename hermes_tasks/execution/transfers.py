@@ -18,7 +18,7 @@ from hermes_tasks.guest.archive import CHUNK, WINDOW
 from hermes_tasks.model.result import CallFailedError, Message, Result
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.transfer_channel import BEAT_SECONDS, TransferChannel
+from hermes_tasks.store.transfer_channel import HEARTBEAT_INTERVAL, TransferChannel
 from hermes_tasks.tools.context import ToolContext
 
 MAX_SILENT_BEATS = 15
@@ -73,7 +73,7 @@ class _Relay:
         self._store = store
         self._context = context
         self._limit = limit
-        self._conduit: TransferChannel | None = None
+        self._transfer_channel: TransferChannel | None = None
         self._failure: CallFailedError | None = None
         # Counted in beats, so that a worker that stood still does not blame its client.
         self._silent_beats = self._still_beats = self._position = 0
@@ -87,36 +87,42 @@ class _Relay:
             raise (self._failure if error.code == "cancelled" and self._failure else error) from None
 
     def close(self) -> None:
-        if self._conduit is not None:
-            self._conduit.close()
+        if self._transfer_channel is not None:
+            self._transfer_channel.close()
 
     def _from_guest(self, message: GuestMessage, channel: Channel) -> None:
-        moved, conduit = parse_as(_Moved, message), self._conduit
-        if conduit is None:  # its first message only says that it is ready
+        moved, transfer_channel = parse_as(_Moved, message), self._transfer_channel
+        if transfer_channel is None:  # its first message only says that it is ready
             self._channel = channel
-            self._conduit = TransferChannel(self._store.address, self._context.id, "worker")
-            self._conduit.open(self._from_client, self._on_beat)
-        elif (moved.data or moved.taken > conduit.taken) and not self._limit.reason:
-            if moved.taken > conduit.received or conduit.sent - conduit.taken_there >= WINDOW:
+            self._transfer_channel = TransferChannel(self._store.address, self._context.id, "worker")
+            self._transfer_channel.open(self._from_client, self._on_beat)
+        elif (moved.data or moved.taken > transfer_channel.taken) and not self._limit.reason:
+            if (
+                moved.taken > transfer_channel.received
+                or transfer_channel.sent - transfer_channel.taken_by_peer >= WINDOW
+            ):
                 raise ProtocolError
-            conduit.send(moved.data, moved.taken)
+            transfer_channel.send(moved.data, moved.taken)
 
-    def _from_client(self, conduit: TransferChannel, data: bytes) -> None:
+    def _from_client(self, transfer_channel: TransferChannel, data: bytes) -> None:
         self._silent_beats = 0
-        if conduit.is_broken:
+        if transfer_channel.is_broken:
             self._fail(CallFailedError("tool_failed", _CUT_OFF))
         else:
             packed = b2a_base64(data, newline=False).decode()
-            self._channel.send({"op": "reply", "data": packed, "taken": conduit.taken_there})
+            self._channel.send({"op": "reply", "data": packed, "taken": transfer_channel.taken_by_peer})
 
-    def _on_beat(self, conduit: TransferChannel, is_heard: bool) -> None:
-        self._silent_beats += UNHEARD_BEAT if conduit.has_met and not is_heard else 1
-        position, patience = conduit.taken + conduit.taken_there, self._context.profile.terminal.timeout
+    def _on_beat(self, transfer_channel: TransferChannel, is_heard: bool) -> None:
+        self._silent_beats += UNHEARD_BEAT if transfer_channel.peer_connected and not is_heard else 1
+        position, patience = (
+            transfer_channel.taken + transfer_channel.taken_by_peer,
+            self._context.profile.terminal.timeout,
+        )
         self._still_beats = self._still_beats + 1 if position == self._position else 0
         self._position = position
         if self._silent_beats > MAX_SILENT_BEATS:
             self._fail(CallFailedError("tool_failed", _CUT_OFF))
-        elif self._still_beats * BEAT_SECONDS > patience:
+        elif self._still_beats * HEARTBEAT_INTERVAL > patience:
             message = f"The transfer stood still for {patience:g} s, the profile's terminal.timeout."
             self._fail(CallFailedError("timeout", message, reason="time_limit", started=True))
 

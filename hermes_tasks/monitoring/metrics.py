@@ -78,7 +78,7 @@ class StateMetrics(Collector):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         # Its own connection, so that scrapes and calls do not wait for each other.
-        self._store = Store(worker.store.address, connections=1, reply_seconds=REPLY_SECONDS)
+        self._store = Store(worker.store.address, connections=1, reply_timeout=REPLY_SECONDS)
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self._worker.config_watcher.current().snapshot
@@ -110,7 +110,7 @@ class StateMetrics(Collector):
         yield _gauge("tool_source_tools", "Tools that a source has listed.", "profile toolset", tools)
 
 
-def _of_the_broker(reading: metrics.Reading) -> Iterator[Metric]:
+def _of_the_broker(reading: metrics.BrokerMetrics) -> Iterator[Metric]:
     yield _gauge("own_queue_depth", "Messages in this worker's own queue.", "", {(): reading.own_queue})
     yield _gauge("queue_depth", "Messages in a profile's shared queue.", "profile backend", reading.queues)
     yield _gauge("calls_held_back", "Calls that wait behind a limit.", "profile", reading.held_back)

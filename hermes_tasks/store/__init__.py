@@ -1,1 +1,1 @@
-"""Every Redis key and Lua script, behind typed functions. `lua/common.lua` has the map of keys."""
+"""Every Redis key and Lua script, behind typed functions. `lua/lib/common.lua` has the map of keys."""

@@ -14,7 +14,7 @@ def abort(store: Store, call_id: str, lease: str = "") -> str | None:
 
 
 @contextmanager
-def aborting_on_error(store: Store, call_id: str) -> Iterator[None]:
+def abort_on_error(store: Store, call_id: str) -> Iterator[None]:
     """Lets a `StoreError` through, and first ends whatever part of a queued call has been stored."""
     try:
         yield

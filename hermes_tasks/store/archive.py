@@ -1,4 +1,4 @@
-"""The stored form of a call's events and of its result. `lua/archiving.lua` has the layout."""
+"""The stored form of a call's events and of its result. `lua/lib/archive.lua` has the layout."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ class Archive(NamedTuple):
     has_all_output: bool
 
 
-def archive_of(
+def build_archive(
     result: Result, output: Mapping[str, Sequence[str]] | None = None, *, has_all_output: bool = False
 ) -> Archive:
     """`output` has the pieces of each stream that the call's last events refer to."""
@@ -38,7 +38,7 @@ def archive_of(
     return Archive(result.status, _outline(result), packed, message, has_all_output)
 
 
-def output_data(start: int, text: str, *, with_text: bool) -> bytes:
+def encode_output_event(start: int, text: str, *, with_text: bool) -> bytes:
     """Returns an output event's data. `start` is its place in its stream, in characters."""
     return b"%d %d " % (start, len(text)) + (pack(text.encode()) if with_text else b"")
 

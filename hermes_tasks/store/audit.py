@@ -9,23 +9,23 @@ from hermes_tasks.model.errors import StoreError
 from hermes_tasks.model.formats import FORMAT, NewerFormatError
 from hermes_tasks.store.connection import Store
 
-PAGE = 500
-Entry = dict[str, Any]
+PAGE_SIZE = 500
+AuditEntry = dict[str, Any]
 
 
-class Trail:
+class AuditReader:
     """Each reading goes on from the last, with the profiles' entries merged by time."""
 
     def __init__(
-        self, store: Store, profile: str | None, since: datetime | None, *, skips_damaged: bool = False
+        self, store: Store, profile: str | None, since: datetime | None, *, skip_damaged: bool = False
     ) -> None:
-        self._skips_damaged = skips_damaged
+        self._skip_damaged = skip_damaged
         self._store = store
         self._profile = profile
         self._start = str(max(0, int(since.timestamp() * 1000))) if since else "-"
         self._cursors: dict[str, str] = {}
 
-    def read(self) -> Iterator[Entry]:
+    def read(self) -> Iterator[AuditEntry]:
         with self._store.commands() as commands:
             profiles = sorted(commands.smembers(self._store.key("audited")))
         wanted = [it for it in profiles if self._profile in (None, it)]
@@ -35,23 +35,23 @@ class Trail:
             self._cursors[profile] = f"({cursor}"
             yield entry
 
-    def _entries_of(self, profile: str) -> Iterator[tuple[str, str, Entry]]:
+    def _entries_of(self, profile: str) -> Iterator[tuple[str, str, AuditEntry]]:
         start = self._cursors.get(profile, self._start)
         while True:
             try:
                 with self._store.commands() as commands:
-                    page = commands.xrange(self._store.key("audit", profile), start, "+", PAGE)
+                    page = commands.xrange(self._store.key("audit", profile), start, "+", PAGE_SIZE)
             except StoreError:
-                if self._skips_damaged:
+                if self._skip_damaged:
                     return
                 raise
             yield from ((profile, cursor, _entry(profile, cursor, stored)) for cursor, stored in page)
-            if len(page) < PAGE:
+            if len(page) < PAGE_SIZE:
                 return
             start = f"({page[-1][0]}"
 
 
-def _entry(profile: str, cursor: str, stored: dict[str, str]) -> Entry:
+def _entry(profile: str, cursor: str, stored: dict[str, str]) -> AuditEntry:
     if int(found := stored.pop("format")) > FORMAT:
         raise NewerFormatError(f"The audit entry {cursor}", found)
     time = datetime.fromtimestamp(int(cursor.partition("-")[0]) / 1000, UTC)

@@ -11,16 +11,16 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.model.errors import StoreError
 from hermes_tasks.model.reasons import overloaded
 from hermes_tasks.model.result import Message, Result
-from hermes_tasks.store.aborting import abort, aborting_on_error
-from hermes_tasks.store.archive import Archive, archive_of
-from hermes_tasks.store.celery_control import control_channel, revoke_message
-from hermes_tasks.store.connection import ForbiddenError, Store, digest_of, is_id
+from hermes_tasks.store.aborting import abort, abort_on_error
+from hermes_tasks.store.archive import Archive, build_archive
+from hermes_tasks.store.celery_control import build_revoke_message, control_channel
+from hermes_tasks.store.connection import ForbiddenError, Store, is_valid_id, make_digest
 
 Operation = Literal["tool", "info", "upload", "download", "close", "close_children"]
 TASK_NAMES = ("execute_code", "run_code", "call_tool")
-RESULT_SECONDS = 3600
-LONGEST_TIMEOUT = 24 * 3600
-"""Both as in `lua/common.lua`."""
+RESULT_TTL = 3600
+MAX_TIMEOUT = 24 * 3600
+"""Both as in `lua/lib/common.lua`."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class NewCall:
     """The channel of its client, if that has the session's gateway tools."""
 
 
-class Proposed(NamedTuple):
+class ProposedCall(NamedTuple):
     id: str
     tool: str
     arguments: bytes
@@ -66,11 +66,11 @@ class ClaimedSession(Message):
     cwd: str | None = None
     image: str | None = None
     environment: str | None = None
-    shell: str
+    session_ref: str
     """The calling session's key and token."""
     selections: str
     """The calling session's, and those of all that it was delegated from."""
-    seen: str | None = None
+    last_environment: str | None = None
     """The environment that the calling session last used."""
     gateway_tools: str | None = None
     """The digest of their listings."""
@@ -82,7 +82,7 @@ class ClaimedCall(Message):
     tool: str
     operation: Operation
     arguments: str
-    left_in_redis: int = 0
+    large_arguments_size: int = 0
     """The size of arguments that are too large to come with the claim. `arguments` is then empty."""
     session: ClaimedSession
     caller: str
@@ -103,13 +103,13 @@ class Submission(NamedTuple):
     refusal: Result | None
 
 
-def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_in: str) -> Submission:
-    """`lua/submit.lua` explains the last two."""
+def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_epoch: str) -> Submission:
+    """`lua/scripts/submit.lua` explains the last two."""
     # No key of a caller's can be that of a proposal, which has more parts.
     key = ["proposal", call.proposal] if call.proposal else [call.idempotency_key or ""]
     keyed = bool(call.proposal) or call.idempotency_key is not None
-    tool, refusal = shorten(call.tool, 200), call.refusal and archive_of(call.refusal)
-    with aborting_on_error(store, call.id):
+    tool, refusal = shorten(call.tool, 200), call.refusal and build_archive(call.refusal)
+    with abort_on_error(store, call.id):
         outcome, call_id, epoch, now, *past = store.run(
             "submit",
             call.id,
@@ -120,17 +120,17 @@ def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_
             call.operation,
             call.arguments,
             "" if call.timeout is None else math.ceil(call.timeout * 1000),
-            digest_of(call.session, *key) if keyed else "",
-            digest_of(call.tool, call.arguments) if keyed else "",
+            make_digest(call.session, *key) if keyed else "",
+            make_digest(call.tool, call.arguments) if keyed else "",
             refusal.outline if refusal else "",
             waiter,
             not_after,
-            unanswered_in,
+            unanswered_epoch,
             call.proposal,
             call.gateway,
             refusal.packed if refusal else "",
         )
-    store.note(epoch, now)
+    store.record_clock(epoch, now)
     return Submission(outcome, call_id, overloaded(**json.loads(past[0])).result() if past else None)
 
 
@@ -157,11 +157,11 @@ def finish(
     lease: str,
     result: Result | Archive,
     audited: dict[str, Any] | None = None,
-    proposed: Iterable[Proposed] = (),
+    proposed: Iterable[ProposedCall] = (),
     reports: Sequence[Report] = (),
 ) -> bool:
-    """`lua/finish.lua` explains it. Says whether the call was still this lease's."""
-    archive = archive_of(result) if isinstance(result, Result) else result
+    """`lua/scripts/finish.lua` explains it. Says whether the call was still this lease's."""
+    archive = build_archive(result) if isinstance(result, Result) else result
     try:
         return bool(
             store.run(
@@ -183,9 +183,9 @@ def finish(
         return False
 
 
-def application_of(store: Store, proposal_id: str, call_id: str) -> NewCall | str | None:
+def call_for_proposal(store: Store, proposal_id: str, call_id: str) -> NewCall | str | None:
     """The call that would apply it, or the id of the one that has, or None if there is no such proposal."""
-    if not is_id(proposal_id) or (found := store.run("read_proposal", proposal_id)) is None:
+    if not is_valid_id(proposal_id) or (found := store.run("read_proposal", proposal_id)) is None:
         return None
     session, profile, tool, arguments, applied = found
     return applied or NewCall(call_id, session, profile, tool, arguments, proposal=proposal_id)
@@ -195,7 +195,7 @@ def cancel(store: Store, call_id: str, reason: str, *, revoke: bool = False) -> 
     """Whether the call was still unfinished. A `revoke` is only for Celery's own tools to see."""
     exchange = store.address.namespace
     broadcast = (
-        (control_channel(store.address, exchange), revoke_message(exchange, call_id)) if revoke else ()
+        (control_channel(store.address, exchange), build_revoke_message(exchange, call_id)) if revoke else ()
     )
     try:
         return bool(store.run("cancel", call_id, reason, *broadcast))
@@ -209,4 +209,4 @@ def cancel(store: Store, call_id: str, reason: str, *, revoke: bool = False) -> 
 
 def exists(store: Store, call_id: str) -> bool:
     with store.commands() as commands:
-        return is_id(call_id) and bool(commands.exists(store.key("call", call_id)))
+        return is_valid_id(call_id) and bool(commands.exists(store.key("call", call_id)))

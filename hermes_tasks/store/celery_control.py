@@ -14,7 +14,7 @@ def control_channel(address: BrokerAddress, exchange: str) -> str:
     return f"/{database}.{exchange}.pidbox"
 
 
-def revoke_message(exchange: str, task_id: str) -> str:
+def build_revoke_message(exchange: str, task_id: str) -> str:
     command = {"method": "revoke", "arguments": {"task_id": task_id}, "destination": None}
     return json.dumps(
         {
@@ -31,7 +31,7 @@ def revoke_message(exchange: str, task_id: str) -> str:
     )
 
 
-def revoked_in(message: str) -> list[str]:
+def parse_revoked_ids(message: str) -> list[str]:
     try:
         command = json.loads(b64decode(json.loads(message)["body"]))
         ids = command["arguments"]["task_id"] if command["method"] in ("revoke", "terminate") else []

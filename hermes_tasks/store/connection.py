@@ -17,10 +17,10 @@ from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
 from hermes_tasks.store.connection_pool import LastReply, make_pool
-from hermes_tasks.store.scripts import CAUGHT, script_named, with_file_names
+from hermes_tasks.store.scripts import CAUGHT, add_file_names, load_script
 
-CONNECTIONS = 16
-RETRY_SECONDS = 0.25
+DEFAULT_CONNECTIONS = 16
+RETRY_INTERVAL = 0.25
 SUITABLE_BROKERS = (
     "Use a plain Redis 7 or later, or Valkey. docs/fleet.md lists the services that cannot serve."
 )
@@ -60,7 +60,7 @@ class ClockSample(NamedTuple):
     milliseconds: int = 0
     seen_at: float = 0
 
-    def clock_in(self, seconds: float) -> int:
+    def server_time_in(self, seconds: float) -> int:
         """No later than what the broker's clock will then say."""
         return self.milliseconds + int((time.monotonic() - self.seen_at + seconds) * 1000)
 
@@ -69,15 +69,15 @@ class Store:
     def __init__(
         self,
         address: BrokerAddress,
-        connections: int = CONNECTIONS,
-        reply_seconds: float | None = None,
+        connections: int = DEFAULT_CONNECTIONS,
+        reply_timeout: float | None = None,
         *,
         is_binary: bool = False,
     ) -> None:
         self.address = address
-        self.sighting = ClockSample()
+        self.clock_sample = ClockSample()
         self._last_reply = LastReply()
-        timeout = reply_seconds or TIMINGS.reply_timeout
+        timeout = reply_timeout or TIMINGS.reply_timeout
         self._pool = make_pool(address, connections, timeout, self._last_reply, is_binary)
         self._redis = redis.Redis.from_pool(self._pool)
 
@@ -106,17 +106,17 @@ class Store:
             connection = self._pool.get_connection()
             try:
                 try:
-                    reply = _evaluate(connection, script_named(script, False), given, is_binary)
+                    reply = _evaluate(connection, load_script(script, False), given, is_binary)
                 except redis.exceptions.OutOfMemoryError:
-                    reply = _evaluate(connection, script_named(script, True), given, is_binary)
+                    reply = _evaluate(connection, load_script(script, True), given, is_binary)
             except (redis.ConnectionError, redis.TimeoutError, OSError) as error:
                 raise UnansweredError(_unavailable(error, self.address)) from error
             finally:
                 self._pool.release(connection)
         return self._without_caught_errors(script, reply)
 
-    def note(self, epoch: str, milliseconds: int) -> None:
-        self.sighting = ClockSample(epoch, milliseconds, time.monotonic())
+    def record_clock(self, epoch: str, milliseconds: int) -> None:
+        self.clock_sample = ClockSample(epoch, milliseconds, time.monotonic())
 
     def ping(self) -> None:
         with self.commands() as commands:
@@ -130,7 +130,7 @@ class Store:
         if not (isinstance(reply, list) and reply and reply[0] in (CAUGHT, CAUGHT.encode())):
             return reply
         for message in reply[1]:
-            cause = with_file_names(
+            cause = add_file_names(
                 script, message if isinstance(message, str) else message.decode(errors="replace")
             )
             log_store_error(f"A step of the script {script} failed in the broker at {self.address}: {cause}")
@@ -161,7 +161,7 @@ def _translated(error: Exception, address: BrokerAddress, script: str | None = N
     if script is None:
         return StoreError(f"A command failed in the broker at {address}: {reply}")
     return StoreError(
-        f"The script {script} failed in the broker at {address}: {with_file_names(script, reply)}"
+        f"The script {script} failed in the broker at {address}: {add_file_names(script, reply)}"
     )
 
 
@@ -206,12 +206,12 @@ def _ask(connection: Any, is_binary: bool, *command: str | bytes | int) -> Any:
         raise
 
 
-def is_id(text: str) -> bool:
+def is_valid_id(text: str) -> bool:
     """Whether it can stand in a key without reaching another."""
     return text.isascii() and ":" not in text
 
 
-def digest_of(*parts: str) -> str:
+def make_digest(*parts: str) -> str:
     """A fixed-length name for any texts, so that none of them can reach into a key or a path."""
     digest = hashlib.sha256()
     for part in parts:
@@ -220,7 +220,7 @@ def digest_of(*parts: str) -> str:
     return digest.hexdigest()[:32]
 
 
-def through_outages(
+def retry_while_unavailable(
     step: Callable[[], T], is_wanted: Callable[[], object] = lambda: True, seconds: float | None = None
 ) -> T:
     """Only for a step that is safe to repeat. Raises its error after `seconds`, or once it is not wanted."""
@@ -231,4 +231,4 @@ def through_outages(
         except BrokerUnavailableError as error:
             if isinstance(error, StoreError) or time.monotonic() >= give_up_at or not is_wanted():
                 raise
-            time.sleep(RETRY_SECONDS)
+            time.sleep(RETRY_INTERVAL)

@@ -70,14 +70,14 @@ class _MasterPool(SentinelConnectionPool, redis.BlockingConnectionPool):
 
 
 def make_pool(
-    address: BrokerAddress, connections: int, reply_seconds: float, last_reply: LastReply, is_binary: bool
+    address: BrokerAddress, connections: int, reply_timeout: float, last_reply: LastReply, is_binary: bool
 ) -> Any:
     options: dict[str, Any] = {
         "max_connections": connections,
         "queue_class": partial(_FreeConnections, last_reply),
-        "timeout": reply_seconds,
+        "timeout": reply_timeout,
         "socket_connect_timeout": CONNECT_SECONDS,
-        "socket_timeout": reply_seconds,
+        "socket_timeout": reply_timeout,
         "decode_responses": not is_binary,
         "protocol": 2,
         "retry": Retry(NoBackoff(), 0),  # a blind retry could repeat a write

@@ -10,7 +10,7 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.records import read_records
 
 
-def server(store: Store) -> dict[str, Any]:
+def server_info(store: Store) -> dict[str, Any]:
     """Its `INFO`, and `appendfsync` where the user may ask for that."""
     with store.commands() as commands:
         facts = dict(commands.info())
@@ -19,10 +19,10 @@ def server(store: Store) -> dict[str, Any]:
     return facts
 
 
-def try_scripts(store: Store) -> None:
+def check_scripts(store: Store) -> None:
     """Raises unless scripts can read the namespace's keys and the server's state. It writes nothing."""
     store.run("check_server")
-    store.run("read_offer", "default", "")
+    store.run("read_tool_manifest", "default", "")
 
 
 def seconds_since_beat(store: Store) -> float | None:
@@ -31,7 +31,7 @@ def seconds_since_beat(store: Store) -> float | None:
     return None if tick is None else seconds + microseconds / 1e6 - int(tick) / 1000
 
 
-def places(store: Store) -> dict[str, dict[str, str]]:
+def places_by_profile(store: Store) -> dict[str, dict[str, str]]:
     """For each profile that has been published, the live workers that serve it and the place of each."""
     with store.commands() as commands:
         found: dict[str, dict[str, str]] = {name: {} for name in commands.hkeys(store.key("offers"))}

@@ -1,4 +1,4 @@
-"""The records of environments. `lua/environments.lua` has the rules."""
+"""The records of environments. `lua/scripts/environments.lua` has the rules."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -54,7 +54,7 @@ class EnvironmentRecord(EnvironmentSpec):
     """Whether its session has left a workspace behind at another place."""
 
 
-class SessionState(Message):
+class SessionStatus(Message):
     is_open: bool
     is_ours: bool
     was_deleted: bool
@@ -68,8 +68,8 @@ class EnvironmentStore:
         self.lease = lease
         self._store = store
 
-    def session(self, key: str, token: str) -> SessionState:
-        return SessionState.model_validate_json(self._step("session", key, token))
+    def read_session(self, key: str, token: str) -> SessionStatus:
+        return SessionStatus.model_validate_json(self._step("session", key, token))
 
     def read(self, environment: str) -> EnvironmentRecord | None:
         return _record(self._step("read", environment))
@@ -101,7 +101,7 @@ class EnvironmentStore:
     def remove(self, environment: str) -> None:
         self._step("remove", environment)
 
-    def due(self, places: Iterable[str]) -> list[EnvironmentRecord]:
+    def list_due(self, places: Iterable[str]) -> list[EnvironmentRecord]:
         """Leaves out a record that is damaged, which expires by itself."""
         found = []
         for text in self._step("due", *places):
@@ -111,22 +111,22 @@ class EnvironmentStore:
                 log_store_error(f"The record of the environment {json.loads(text).get('id')} is damaged.")
         return found
 
-    def unrecorded(self, environments: list[str]) -> list[str]:
+    def find_orphans(self, environments: list[str]) -> list[str]:
         with self._store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
             for environment in environments:
                 pipeline.exists(*(self._store.key(it, environment) for it in ("environment", "spare")))
             return [it for it, exists in zip(environments, pipeline.execute(), strict=True) if not exists]
 
-    def claim_spares(self, environments: list[str], ready: int) -> None:
+    def mark_warm(self, environments: list[str], ready: int) -> None:
         self._step("claim_spares", str(ready), *environments)
 
-    def forget_spare(self, environment: str) -> None:
+    def unmark_warm(self, environment: str) -> None:
         with self._store.commands() as commands:
             commands.delete(self._store.key("spare", environment))
 
-    def take_turn_to_scan(self, place: str, seconds: float) -> bool:
+    def try_start_scan(self, place: str, seconds: float) -> bool:
         """Of all the workers that reach a place, one in so many seconds."""
-        return bool(self._store.run("lock", self._store.key("scan", place), 1, int(seconds * 1000)))
+        return bool(self._store.run("acquire_lock", self._store.key("scan", place), 1, int(seconds * 1000)))
 
     def _step(self, name: str, *arguments: str) -> Any:
         return self._store.run("environments", name, self.lease(), *arguments)

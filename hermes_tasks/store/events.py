@@ -9,7 +9,7 @@ from hermes_tasks.model.result import Result
 from hermes_tasks.store.archive import read_archive, read_entry
 from hermes_tasks.store.connection import Store
 
-BEGINNING = "0-0"
+FIRST_CURSOR = "0-0"
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ def session_topic(store: Store, session: str) -> str:
 
 
 def read_result(store: Store, call_id: str, channel: str) -> EventPage:
-    return _reading(call_id, None, *store.run("await_result", call_id, channel, is_binary=True))
+    return _reading(call_id, None, *store.run("read_result", call_id, channel, is_binary=True))
 
 
-def read_call(store: Store, call_id: str, channel: str, after: str) -> EventPage:
+def read_call_events(store: Store, call_id: str, channel: str, after: str) -> EventPage:
     return _reading(call_id, after, *store.run("read_call_events", call_id, channel, after, is_binary=True))
 
 
-def read_session(store: Store, session: str, token: str, channel: str, after: str) -> EventPage:
+def read_session_events(store: Store, session: str, token: str, channel: str, after: str) -> EventPage:
     reply = store.run("read_session_events", session, token, channel, after, is_binary=True)
     return _reading("", after, *reply)
 

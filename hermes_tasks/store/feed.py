@@ -7,17 +7,17 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from hermes_tasks.store import fleet_status
-from hermes_tasks.store.audit import Entry, Trail
+from hermes_tasks.store.audit import AuditEntry, AuditReader
 from hermes_tasks.store.calls import TASK_NAMES
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.records import read_records
 
-BATCH = 500
+BATCH_SIZE = 500
 _AUDITED = ("tool", "upload", "download")
 _FIELDS = "state operation status task tool profile worker created started finished"
 
 
-class Change(NamedTuple):
+class CallChange(NamedTuple):
     """It has nothing of a call's arguments or output. Times are in seconds."""
 
     id: str
@@ -34,20 +34,20 @@ class Change(NamedTuple):
     parent_id: str | None = None
 
 
-class Feed:
+class CallFeed:
     """Ends come from the audit trail, which the script that ends a call writes, whatever the cause."""
 
-    def __init__(self, store: Store, since: datetime, unfinished: Iterable[Change] = ()) -> None:
+    def __init__(self, store: Store, since: datetime, unfinished: Iterable[CallChange] = ()) -> None:
         self._store = store
-        self._trail = Trail(store, None, since, skips_damaged=True)
+        self._trail = AuditReader(store, None, since, skip_damaged=True)
         self._unfinished = {it.id: it for it in unfinished}
-        self._ends: list[Entry] = []
+        self._ends: list[AuditEntry] = []
         """Read from the trail and not yet given, which an outage must not lose."""
 
-    def read(self) -> Iterator[Change]:
+    def read(self) -> Iterator[CallChange]:
         """What has changed since the last reading. A nested call is given only once it has ended."""
         # In this order, a call that has left the unfinished ones has its end in the part of the trail read.
-        states = fleet_status.unfinished(self._store)
+        states = fleet_status.unfinished_calls(self._store)
         yield from self._ended()
         known = {call_id: it.status for call_id, it in self._unfinished.items()}
         moved = [it for it in states | known if states.get(it) != known.get(it)]
@@ -68,10 +68,10 @@ class Feed:
                 if change != before:
                     yield change
 
-    def _ended(self) -> Iterator[Change]:
+    def _ended(self) -> Iterator[CallChange]:
         ends = (entry for entry in self._trail.read() if entry["phase"] == "end")
         while True:
-            for entry in islice(ends, BATCH):
+            for entry in islice(ends, BATCH_SIZE):
                 self._ends.append(entry)
             if not self._ends:
                 return
@@ -83,17 +83,17 @@ class Feed:
                 yield _from_trail(entry, records.get(entry["id"], {}))
 
 
-def _from_record(call_id: str, record: dict[str, Any]) -> Change:
+def _from_record(call_id: str, record: dict[str, Any]) -> CallChange:
     started, finished = (record[it] and int(record[it]) / 1000 for it in ("started", "finished"))
     facts = {name: record[name] for name in ("task", "tool", "profile", "worker")}
     status, created = record["status"] or record["state"], int(record["created"]) / 1000
-    return Change(call_id, status, created=created, started=started, finished=finished, **facts)
+    return CallChange(call_id, status, created=created, started=started, finished=finished, **facts)
 
 
-def _from_trail(entry: Entry, record: dict[str, Any]) -> Change:
+def _from_trail(entry: AuditEntry, record: dict[str, Any]) -> CallChange:
     finished = datetime.fromisoformat(entry["time"]).timestamp()
     began = finished - (entry["duration"] or 0)
-    return Change(
+    return CallChange(
         task=entry["tool"] if entry["tool"] in TASK_NAMES else "call_tool",
         tool=entry["tool"] or "",
         created=int(record["created"]) / 1000 if record else began,

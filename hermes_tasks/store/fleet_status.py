@@ -73,14 +73,14 @@ def _environment(record: Row, worker: str | None) -> Row:
     }
 
 
-def calls(store: Store, latest: int) -> list[Row]:
+def list_calls(store: Store, latest: int) -> list[Row]:
     """Every unfinished call and the `latest` of all, newest first."""
     with store.commands() as commands:
         ids = commands.lrange(store.key("recent"), 0, min(latest, 10**6) - 1)
-    return describe(store, [*ids, *unfinished(store)])
+    return describe_calls(store, [*ids, *unfinished_calls(store)])
 
 
-def unfinished(store: Store) -> dict[str, str]:
+def unfinished_calls(store: Store) -> dict[str, str]:
     """Each call's id, and whether it is `queued` or `running`."""
     with store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
         pipeline.zrange(store.key("queued"), 0, -1)
@@ -90,7 +90,7 @@ def unfinished(store: Store) -> dict[str, str]:
     return dict.fromkeys(queued, "queued") | dict.fromkeys(chain(*running), "running")
 
 
-def describe(store: Store, ids: list[str]) -> list[Row]:
+def describe_calls(store: Store, ids: list[str]) -> list[Row]:
     with store.commands() as commands:
         now = _now(commands)
     records = read_records(

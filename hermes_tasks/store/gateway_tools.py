@@ -13,7 +13,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.listing import Listing
 from hermes_tasks.model.reasons import overloaded
-from hermes_tasks.store.connection import Store, digest_of
+from hermes_tasks.store.connection import Store, make_digest
 from hermes_tasks.store.records import read_records
 
 TOPIC = "errands"
@@ -25,11 +25,11 @@ _NO_ROOM = json.dumps(
 )
 
 
-class Progress(NamedTuple):
+class GatewayCallProgress(NamedTuple):
     state: Literal["offered", "taken", "done", "withdrawn", "abandoned", "lost"]
-    beats: object = 0
+    heartbeats: object = 0
     outcome: str = ""
-    """Empty if it is too large to come unasked. `take_outcome` fetches it."""
+    """Empty if it is too large to come unasked. `fetch_outcome` fetches it."""
     outcome_bytes: int = 0
 
 
@@ -47,12 +47,12 @@ def _listings() -> TypeAdapter[list[Listing]]:
     return TypeAdapter(list[Listing])
 
 
-def give_tools(store: Store, session: str, channel: str, listings: list[Listing]) -> None:
+def set_tools(store: Store, session: str, channel: str, listings: list[Listing]) -> None:
     text = _listings().dump_json(listings, exclude_defaults=True).decode()
-    store.run("give_tools", session, channel, digest_of(text) if listings else "", text)
+    store.run("set_gateway_tools", session, channel, make_digest(text) if listings else "", text)
 
 
-def tools_of(store: Store, session: str) -> tuple[str, list[Listing]]:
+def get_tools(store: Store, session: str) -> tuple[str, list[Listing]]:
     """With their digest."""
     record = read_records(store, "session", [session], "gateway_digest gateway_tools").get(session)
     return (
@@ -60,44 +60,44 @@ def tools_of(store: Store, session: str) -> tuple[str, list[Listing]]:
     )
 
 
-def step(
+def advance_call(
     store: Store,
-    errand_id: str,
+    gateway_call_id: str,
     lease: str,
     tool: str = "",
     arguments: bytes = b"",
     *,
     withdraws: bool = False,
-) -> Progress:
-    """`lua/errand.lua` explains it."""
-    parent = errand_id.partition(".")[0]
-    reply = store.run("errand", parent, lease, errand_id, tool, arguments, int(withdraws))
+) -> GatewayCallProgress:
+    """`lua/scripts/advance_gateway_call.lua` explains it."""
+    parent = gateway_call_id.partition(".")[0]
+    reply = store.run("advance_gateway_call", parent, lease, gateway_call_id, tool, arguments, int(withdraws))
     if reply[0] == "overloaded":
         raise overloaded(**json.loads(reply[2]))
-    return Progress(*reply)
+    return GatewayCallProgress(*reply)
 
 
-def take_outcome(store: Store, errand_id: str) -> Payload:
+def fetch_outcome(store: Store, gateway_call_id: str) -> Payload:
     """Returns a large outcome, or nothing if it is gone, and frees the room that it took in Redis."""
     with store.commands() as commands, commands.client() as connection:
         data = connection.execute_command(
-            "HGET", store.key("errand", errand_id), "outcome", **{NEVER_DECODE: True}
+            "HGET", store.key("errand", gateway_call_id), "outcome", **{NEVER_DECODE: True}
         )
         connection.ping()  # the parser keeps its buffer until the next reply
     with suppress(BrokerUnavailableError):  # it expires soon in any case
-        store.run("forget_errand", errand_id)
+        store.run("delete_gateway_call", gateway_call_id)
     return Payload(data or b"")
 
 
-def take(store: Store, errand_id: str, channel: str) -> GatewayCall | None:
-    taken = store.run("take_errand", errand_id, channel)
+def claim_call(store: Store, gateway_call_id: str, channel: str) -> GatewayCall | None:
+    taken = store.run("claim_gateway_call", gateway_call_id, channel)
     return None if taken is None else GatewayCall(*taken)
 
 
-def keep(store: Store, ids: Iterable[str]) -> list[str]:
+def renew_calls(store: Store, ids: Iterable[str]) -> list[str]:
     """Gives those that nobody waits for any more."""
-    return list(store.run("keep_errands", *ids))
+    return list(store.run("renew_gateway_calls", *ids))
 
 
-def finish(store: Store, errand_id: str, channel: str, outcome: str) -> None:
-    store.run("finish_errand", errand_id, channel, outcome, _NO_ROOM)
+def finish_call(store: Store, gateway_call_id: str, channel: str, outcome: str) -> None:
+    store.run("finish_gateway_call", gateway_call_id, channel, outcome, _NO_ROOM)

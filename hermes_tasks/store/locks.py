@@ -22,7 +22,7 @@ class SessionLocks:
         self._guard = threading.Lock()
 
     @contextmanager
-    def holding(self, session: str, *, wait: bool = True) -> Iterator[bool]:
+    def hold(self, session: str, *, wait: bool = True) -> Iterator[bool]:
         """Gives False if it is taken and was not to be waited for."""
         with self._guard:
             turn = self._turns.setdefault(session, threading.Semaphore())
@@ -31,7 +31,10 @@ class SessionLocks:
             return
         try:
             name, token = self._store.key("lock", session), secrets.token_hex(16)
-            while not (is_held := self._store.run("lock", name, token, int(TIMINGS.lock * 1000))) and wait:
+            while (
+                not (is_held := self._store.run("acquire_lock", name, token, int(TIMINGS.lock * 1000)))
+                and wait
+            ):
                 time.sleep(CONTEST_SECONDS)
             if is_held:
                 with self._renewed(name, token):
@@ -48,7 +51,7 @@ class SessionLocks:
 
         def keep_for(seconds: float) -> None:
             with suppress(BrokerUnavailableError):
-                self._store.run("keep_lock", name, token, int(seconds * 1000))
+                self._store.run("renew_lock", name, token, int(seconds * 1000))
 
         def renew() -> None:
             while not done.wait(TIMINGS.lock_renewal_interval):

@@ -18,11 +18,11 @@ FLEET_FAILURES = (
     "worker_lost",
     "broker_reset",
 )
-MOST_PAGES = 100
+MAX_AUDIT_PAGES = 100
 """Of one profile's audit in one reading. The rest is left for the next."""
 
 
-class Reading(NamedTuple):
+class BrokerMetrics(NamedTuple):
     """Each mapping is by profile, and then by backend or code."""
 
     own_queue: int
@@ -34,10 +34,11 @@ class Reading(NamedTuple):
     beat_age_seconds: float
 
 
-def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list[str]) -> Reading:
+def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list[str]) -> BrokerMetrics:
     """`backends` has those of the worker's profiles. The `others` may have no worker to tell of failures."""
     parents = [
-        it["call"] for it in read_records(store, "approval", approvals.open_ids(store), "call").values()
+        it["call"]
+        for it in read_records(store, "approval", approvals.open_request_ids(store), "call").values()
     ]
     asking = read_records(store, "call", parents, "profile")
     asked = Counter(asking[it]["profile"] for it in parents if it in asking)
@@ -52,7 +53,7 @@ def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list
         last_beat = (
             max(sweeps) if sweeps else min((int(it["started"]) for it in leases.values()), default=now * 1000)
         )
-        return Reading(
+        return BrokerMetrics(
             own_queue=commands.llen(own_queue),
             queues={it: commands.llen(".".join((store.address.namespace, *it))) for it in backends.items()},
             held_back={(it,): commands.zcard(store.key("profile", it, "waiting")) for it in backends},
@@ -64,7 +65,7 @@ def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list
 
 
 def _failures(store: Store, profile: str) -> dict[str, int]:
-    for _ in range(MOST_PAGES):
+    for _ in range(MAX_AUDIT_PAGES):
         has_more, *counts = store.run("count_failures", profile, *FLEET_FAILURES)
         if not has_more:
             break

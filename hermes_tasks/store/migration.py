@@ -1,4 +1,4 @@
-"""What the first worker of this format reads from an earlier one's data. `lua/formats.lua` stores it."""
+"""Reads what the first worker of this format needs from the data of an earlier format."""
 
 from hermes_tasks.model.formats import FORMAT
 from hermes_tasks.store.connection import Store

@@ -9,26 +9,28 @@ from redis.client import NEVER_DECODE
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.packing import pack, unpack
 
-Facts = dict[str, Any]
+ProcessFields = dict[str, Any]
 _FETCHED_AT_ONCE = 4
 _DROPPED_LOG = "Its output was dropped to keep the session within its storage budget."
 
 
-def note_start(
-    store: Store, environment: str, shell: str, process: Facts, call_id: str, notify: bool
+def record_start(
+    store: Store, environment: str, shell: str, process: ProcessFields, call_id: str, notify: bool
 ) -> None:
     """Its session can then be told of its end even if the guest dies without a word."""
     started = {"shell": shell, "process": process, "call_id": call_id, "notify": notify}
     store.run("update_process", "started", environment, shell, process["id"], _json(started))
 
 
-def note_end(store: Store, environment: str, shell: str, process: Facts, event: Facts | None) -> None:
+def record_end(
+    store: Store, environment: str, shell: str, process: ProcessFields, event: ProcessFields | None
+) -> None:
     text = "" if event is None else _json(event)
     facts, log = _json(process | {"output": _DROPPED_LOG}), pack(process["output"].encode())
     store.run("update_process", "ended", environment, shell, process["id"], facts, text, log)
 
 
-def ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> Iterator[Facts]:
+def read_ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> Iterator[ProcessFields]:
     """Those of a session's processes that ended in the last 30 minutes and whose id is wanted.
 
     They are fetched a few at a time, since each has its log.
@@ -46,5 +48,5 @@ def ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> Iterato
                 yield json.loads(facts) | ({"output": unpack(log).decode()} if log else {})
 
 
-def _json(facts: Facts) -> str:
+def _json(facts: ProcessFields) -> str:
     return json.dumps(facts, ensure_ascii=False)

@@ -15,7 +15,7 @@ _HEADER_LINES = 2
 
 
 @cache
-def script_named(name: str, is_full: bool) -> tuple[str, str]:
+def load_script(name: str, is_full: bool) -> tuple[str, str]:
     """Its SHA-1 and its source. A full Redis refuses the usual form outright, and is then sent the other."""
     *libraries, body = map(_text, _files_of(name))
     timings = ", ".join(f"{name} = {round(seconds * 1000)}" for name, seconds in asdict(TIMINGS).items())
@@ -32,7 +32,7 @@ def script_named(name: str, is_full: bool) -> tuple[str, str]:
     return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
 
 
-def with_file_names(name: str, message: str) -> str:
+def add_file_names(name: str, message: str) -> str:
     """Turns the line numbers in a script's error into those of the files that it was put together from."""
 
     def place(found: re.Match[str]) -> str:
@@ -47,12 +47,12 @@ def with_file_names(name: str, message: str) -> str:
 
 
 def _files_of(name: str) -> list[str]:
-    return list(dict.fromkeys(["isolation", "common", *_with_what_it_uses(name)]))
+    return list(dict.fromkeys(["lib/isolation", "lib/common", *_with_what_it_uses(f"scripts/{name}")]))
 
 
 def _with_what_it_uses(name: str) -> list[str]:
     used = _text(name).partition("\n")[0].partition("-- uses:")[2].split()
-    return [*(part for library in used for part in _with_what_it_uses(library)), name]
+    return [*(part for library in used for part in _with_what_it_uses(f"lib/{library}")), name]
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.formats import OlderWorkersError
 from hermes_tasks.model.scope import Selection
-from hermes_tasks.store.connection import Store, digest_of
+from hermes_tasks.store.connection import Store, make_digest
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Deletion(NamedTuple):
     """Those that are to remove its files."""
 
 
-def key_of(store: Store, profile: str, name: str, parent: str | None = None) -> str:
-    return digest_of(store.address.namespace, profile, name, *filter(None, [parent]))
+def session_key(store: Store, profile: str, name: str, parent: str | None = None) -> str:
+    return make_digest(store.address.namespace, profile, name, *filter(None, [parent]))
 
 
 def open_session(store: Store, asked: SessionRecord) -> SessionRecord | None:
     """Gives None for a child whose parent is gone."""
-    key = key_of(store, asked.profile, asked.name, asked.parent)
+    key = session_key(store, asked.profile, asked.name, asked.parent)
     new = {
         "profile": asked.profile,
         "name": shorten(asked.name, 200),
@@ -55,7 +55,7 @@ def open_session(store: Store, asked: SessionRecord) -> SessionRecord | None:
     if opened is None:
         return None
     token, selections, cwd, image, epoch, now, tools = opened
-    store.note(epoch, now)
+    store.record_clock(epoch, now)
     return replace(
         asked,
         key=key,
@@ -96,11 +96,11 @@ def pending_removals(store: Store, key: str, profile: str, places: list[str]) ->
     return busy, away
 
 
-def note_seen(store: Store, shell: str, environment: str) -> None:
+def record_last_environment(store: Store, shell: str, environment: str) -> None:
     _update(store, shell, "seen", environment)
 
 
-def emit(store: Store, shell: str, kind: str, facts: dict[str, Any]) -> None:
+def emit_event(store: Store, shell: str, kind: str, facts: dict[str, Any]) -> None:
     _update(store, shell, kind, json.dumps(facts, ensure_ascii=False))
 
 

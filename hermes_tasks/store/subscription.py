@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from hermes_tasks.model.errors import BrokerUnavailableError
-from hermes_tasks.store.connection import RETRY_SECONDS, Store
+from hermes_tasks.store.connection import RETRY_INTERVAL, Store
 
 QUIET_SECONDS = 5
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Subscription:
                 if not self._closed.is_set():
                     logger.exception("The listener failed, and starts again")
             self._on_gap()
-            self._closed.wait(RETRY_SECONDS)
+            self._closed.wait(RETRY_INTERVAL)
 
     def _listen(self) -> None:
         self._pubsub.subscribe(*self._channels)

@@ -14,7 +14,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
 
-BEAT_SECONDS = 1
+HEARTBEAT_INTERVAL = 1
 _HEADER = struct.Struct(">QQ")
 
 
@@ -22,8 +22,8 @@ class TransferChannel:
     """One end. It has connections of its own, so that no other call waits behind a chunk."""
 
     def __init__(self, address: BrokerAddress, call_id: str, end: Literal["client", "worker"]) -> None:
-        self.sent = self.received = self.taken = self.taken_there = 0
-        self.has_met = False
+        self.sent = self.received = self.taken = self.taken_by_peer = 0
+        self.peer_connected = False
         """Until then, what is sent may have no listener."""
         self.is_broken = False
         self._store = Store(address, 2, is_binary=True)
@@ -42,7 +42,7 @@ class TransferChannel:
         """`on_beat` is told whether anyone listens at the other end. Each has a thread of its own."""
 
         def beat() -> None:
-            while not self._closed.wait(BEAT_SECONDS):
+            while not self._closed.wait(HEARTBEAT_INTERVAL):
                 on_beat(self, self._is_listening and self.send())
 
         self._subscription = Subscription(
@@ -76,10 +76,10 @@ class TransferChannel:
         self.send()
 
     def _accept(self, message: bytes) -> bytes:
-        offset, self.taken_there = _HEADER.unpack_from(message)
+        offset, self.taken_by_peer = _HEADER.unpack_from(message)
         self.is_broken = self.is_broken or offset != self.received
-        if not self.has_met:  # it may have missed our greeting
-            self.has_met = True
+        if not self.peer_connected:  # it may have missed our greeting
+            self.peer_connected = True
             self.send()
         data = b"" if self.is_broken else message[_HEADER.size :]
         self.received += len(data)

@@ -16,7 +16,7 @@ from hermes_tasks.store.migration import earlier_workers
 
 class WorkerIdentity(Message):
     name: str
-    seat: str
+    worker_id: str
     """The same for a worker and its restarts, and for no two that are alive."""
     queue: str
     host: str
@@ -38,7 +38,7 @@ class ServedProfile(Message):
 class WorkerManifest(Message):
     concurrency: int
     profiles: dict[str, ServedProfile]
-    offers: dict[str, str]
+    tool_manifests: dict[str, str]
     """Empty for a profile that it knows of and does not serve."""
     sources: str = "[]"
     """The condition of its MCP servers and plugins, as JSON."""
@@ -60,7 +60,7 @@ def join(store: Store, identity: WorkerIdentity, service: WorkerManifest, *, had
 
 
 def publish(store: Store, lease: str, service: WorkerManifest) -> None:
-    store.run("publish", lease, service.model_dump_json())
+    store.run("publish_manifest", lease, service.model_dump_json())
 
 
 def heartbeat(store: Store, lease: str) -> Heartbeat | None:
@@ -93,8 +93,8 @@ def request_sweeps(store: Store, spacing_seconds: float) -> None:
     store.run("request_sweeps", int(spacing_seconds * 1000))
 
 
-def offer(store: Store, profile: str, session: str = "") -> ToolManifest | None:
-    published = store.run("read_offer", profile, session)
+def read_tool_manifest(store: Store, profile: str, session: str = "") -> ToolManifest | None:
+    published = store.run("read_tool_manifest", profile, session)
     if not published:
         return None
     facts = json.loads(published)

@@ -110,7 +110,7 @@ class ConfigWatcher:
         return WorkerManifest(
             concurrency=version.snapshot.concurrency,
             profiles=profiles,
-            offers=dict.fromkeys(version.snapshot.others, "") | offers,
+            tool_manifests=dict.fromkeys(version.snapshot.others, "") | offers,
             sources=json.dumps(
                 [_masked(it, self.mask(it["profile"])) for it in self.services.library.status()]
             ),

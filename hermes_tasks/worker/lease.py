@@ -13,7 +13,7 @@ from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.formats import OlderWorkersError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.store import approvals, calls, workers
-from hermes_tasks.store.connection import RETRY_SECONDS, Store
+from hermes_tasks.store.connection import RETRY_INTERVAL, Store
 from hermes_tasks.store.subscription import Subscription
 from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
 
@@ -35,7 +35,7 @@ class Lease:
         """`on_work` is given the places where there is work to do on workspaces, and must not wait."""
         self.name = identity.name
         # Its own connections, so that no load of calls can hold up a heartbeat or a cancel.
-        self._store = store = Store(address, connections=3, reply_seconds=REPLY_SECONDS)
+        self._store = store = Store(address, connections=3, reply_timeout=REPLY_SECONDS)
         self._identity = identity
         self._service = service
         self._active_calls = active_calls
@@ -86,7 +86,7 @@ class Lease:
             except OlderWorkersError:
                 if time.monotonic() > give_up_at:
                     raise
-                time.sleep(RETRY_SECONDS)
+                time.sleep(RETRY_INTERVAL)
 
     def _hear(self, message: str) -> None:
         call_id, _, reason = message.partition(" ")
@@ -110,7 +110,7 @@ class Lease:
                 was_reachable = False
             except Exception:  # without this thread the worker would be alive, and of no use
                 logger.exception("A heartbeat failed")
-            self._due.wait(TIMINGS.heartbeat_interval if was_reachable else RETRY_SECONDS)
+            self._due.wait(TIMINGS.heartbeat_interval if was_reachable else RETRY_INTERVAL)
             self._due.clear()
 
     def _beat(self) -> None:

@@ -7,7 +7,7 @@ from celery.signals import task_revoked
 
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import calls
-from hermes_tasks.store.celery_control import control_channel, revoked_in
+from hermes_tasks.store.celery_control import control_channel, parse_revoked_ids
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
 
@@ -34,7 +34,7 @@ class Revokes:
         self._subscription.close()
 
     def _hear(self, envelope: str) -> None:
-        for task_id in revoked_in(envelope):
+        for task_id in parse_revoked_ids(envelope):
             self._cancel(task_id)
 
     def _on_revoked(self, request: Any, **_: Any) -> None:

@@ -81,7 +81,7 @@ class Worker:
         seat = WorkerNameLock.take(state, address.namespace, name)
         self.identity = WorkerIdentity(
             name=seat.name,
-            seat=seat.id,
+            worker_id=seat.id,
             # New at each start, so that nothing meant for an earlier process is waiting in it.
             queue=f"{address.namespace}.worker.{seat.name}.{secrets.token_hex(4)}",
             host=socket.gethostname(),

@@ -17,8 +17,8 @@ from support.sessions import APPEND, Tools
 from support.waiting import TIMEOUT, eventually
 
 
-def one_connection(fleet, reply_seconds):
-    return closing(Store(BrokerAddress.parse(fleet.redis.url, "hermes"), 1, reply_seconds))
+def one_connection(fleet, reply_timeout):
+    return closing(Store(BrokerAddress.parse(fleet.redis.url, "hermes"), 1, reply_timeout))
 
 
 @pytest.mark.parametrize("reply", ["status_reply", "error_reply"])

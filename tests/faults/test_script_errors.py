@@ -9,8 +9,8 @@ import pytest
 from hermes_tasks import BrokerUnavailableError
 from hermes_tasks.model.errors import StoreError
 from hermes_tasks.store import scripts
-from hermes_tasks.store.connection import through_outages
-from hermes_tasks.store.feed import Feed
+from hermes_tasks.store.connection import retry_while_unavailable
+from hermes_tasks.store.feed import CallFeed
 from support.sessions import APPEND, Tools, keep_busy, outcome_of, run_until
 from support.waiting import TIMEOUT, eventually
 
@@ -80,7 +80,7 @@ def test_a_submit_that_fails_leaves_nothing_behind(module_fleet, tools):
 
 def test_damaged_records_stop_no_heartbeat_reaping_or_feed(module_fleet, tools):
     admin, worker = module_fleet.redis.admin, module_fleet.workers[0]
-    feed = Feed(tools.session._connection.store, datetime.now(UTC))
+    feed = CallFeed(tools.session._connection.store, datetime.now(UTC))
     admin.sadd("hermes:audited", "other")
     with (
         damaged(module_fleet, "call:bad"),
@@ -124,9 +124,11 @@ def test_damaged_records_stop_no_heartbeat_reaping_or_feed(module_fleet, tools):
 )
 def test_only_an_outage_is_tried_again(module_fleet, monkeypatch, source, is_outage):
     name, real, tries = uuid.uuid4().hex, scripts._text, []
-    monkeypatch.setattr(scripts, "_text", lambda it: f"{source}\n" if it == name else real(it))
+    monkeypatch.setattr(scripts, "_text", lambda it: f"{source}\n" if it == f"scripts/{name}" else real(it))
     with module_fleet.client() as client, pytest.raises(BrokerUnavailableError if is_outage else StoreError):
-        through_outages(lambda: tries.append(1) or client._connection.store.run(name), lambda: len(tries) < 2)
+        retry_while_unavailable(
+            lambda: tries.append(1) or client._connection.store.run(name), lambda: len(tries) < 2
+        )
     assert len(tries) == 1 + is_outage
 
 

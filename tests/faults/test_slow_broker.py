@@ -4,14 +4,14 @@ from contextlib import closing
 
 import pytest
 
-from hermes_tasks.store.scripts import script_named
+from hermes_tasks.store.scripts import load_script
 from support.machine import open_folder
 from support.proxy import Proxy
 from support.services import Fleet
 from support.sessions import Tools
 from support.waiting import TIMEOUT, eventually, output_until
 
-REPORT = script_named("report", False)[0].encode()
+REPORT = load_script("report", False)[0].encode()
 CHATTY = """import sys, time
 for n in range(400):
     print(n, flush=True)

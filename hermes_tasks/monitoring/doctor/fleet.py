@@ -8,7 +8,7 @@ from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.monitoring.doctor import exposure
 from hermes_tasks.monitoring.doctor.findings import Finding
 from hermes_tasks.store import diagnostics, fleet_status
-from hermes_tasks.store.connection import RETRY_SECONDS, SUITABLE_BROKERS, Store, UnsuitableBrokerError
+from hermes_tasks.store.connection import RETRY_INTERVAL, SUITABLE_BROKERS, Store, UnsuitableBrokerError
 from hermes_tasks.worker.config_watcher import UNREACHED
 
 NEARLY_FULL = 0.9
@@ -23,7 +23,7 @@ def broker(store: Store) -> Iterator[Finding]:
 
 
 def _broker(store: Store) -> Iterator[Finding]:
-    facts = diagnostics.server(store)
+    facts = diagnostics.server_info(store)
     version = str(facts["redis_version"])
     if int(version.partition(".")[0]) < 7:
         yield Finding("fault", f"It is Redis {version}.", "Use Redis 7 or later, or Valkey.")
@@ -32,7 +32,7 @@ def _broker(store: Store) -> Iterator[Finding]:
     elif facts.get("role") != "master":
         yield Finding("fault", "It is not a master.", "Give the master's URL, or a redis+sentinel:// one.")
     else:
-        diagnostics.try_scripts(store)
+        diagnostics.check_scripts(store)
         kind = f"Valkey {facts['valkey_version']}" if "valkey_version" in facts else f"Redis {version}"
         yield Finding("ok", f"{kind} answers at {store.address}.")
     yield from _memory(facts)
@@ -78,7 +78,7 @@ def workers(store: Store) -> Iterator[Finding]:
         yield Finding("fault", message, "Start one with `hermes-tasks worker`, or check --namespace.")
     for name in (it["name"] for it in status["workers"] if not it["alive"]):
         yield Finding("warning", f"{name} has stopped answering.", "Read its log, and start it again.")
-    for profile, places in sorted(diagnostics.places(store).items()):
+    for profile, places in sorted(diagnostics.places_by_profile(store).items()):
         if alive and not places:
             fix = "If it is in use, start a worker whose pool has it."
             yield Finding("warning", f"No worker serves the profile {profile}.", fix)
@@ -96,5 +96,5 @@ def beat(store: Store) -> Iterator[Finding]:
             message = "No beat is running, so idle environments and leftovers are never removed."
             yield Finding("fault", message, "Start one with `hermes-tasks beat`.")
             return
-        time.sleep(RETRY_SECONDS)
+        time.sleep(RETRY_INTERVAL)
     yield Finding("ok", "It is ticking.")

@@ -11,7 +11,7 @@ MOST_NAMED = 10
 
 
 def stranded(store: Store) -> Iterator[Finding]:
-    rows = workspaces.stranded(store)
+    rows = workspaces.find_stranded(store)
     for row in rows[:MOST_NAMED]:
         which = f"The session '{shorten(row['session'])}' of the profile {row['profile']}"
         which = which if row["session"] is not None else f"The session of the workspace {row['workspace']}"

@@ -13,9 +13,9 @@ from typing import Any
 
 from hermes_tasks.broker.app import node_name
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.store.calls import RESULT_SECONDS
+from hermes_tasks.store.calls import RESULT_TTL
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.feed import Change, Feed
+from hermes_tasks.store.feed import CallChange, CallFeed
 
 LOOK_SECONDS = 0.25
 _NOBODY = ""
@@ -30,8 +30,8 @@ class Mirror:
         self._state = state
         self._loop = loop
         left_open = list(_unfinished_in(state))
-        since = min([time.time() - RESULT_SECONDS, *(it.created for it in left_open)])
-        self._feed = Feed(store, datetime.fromtimestamp(since, UTC), left_open)
+        since = min([time.time() - RESULT_TTL, *(it.created for it in left_open)])
+        self._feed = CallFeed(store, datetime.fromtimestamp(since, UTC), left_open)
 
     def run(self) -> None:
         was_reachable = True
@@ -48,7 +48,7 @@ class Mirror:
                 logger.exception("Reading the calls failed")
             time.sleep(LOOK_SECONDS)
 
-    def _show(self, change: Change) -> None:
+    def _show(self, change: CallChange) -> None:
         state = self._state
         if (task := state.tasks.data.get(change.id)) and task.ready:
             return
@@ -72,7 +72,7 @@ class Mirror:
                 state.metrics.number_of_prefetched_tasks.remove(_NOBODY, change.task)
 
 
-def _events(change: Change) -> Iterator[tuple[str, float, dict[str, Any]]]:
+def _events(change: CallChange) -> Iterator[tuple[str, float, dict[str, Any]]]:
     yield "received", change.created, {"args": "()"}
     if change.started:
         yield "started", change.started, {}
@@ -87,9 +87,9 @@ def _events(change: Change) -> Iterator[tuple[str, float, dict[str, Any]]]:
         yield kind, change.finished, facts
 
 
-def _unfinished_in(state: Any) -> Iterator[Change]:
+def _unfinished_in(state: Any) -> Iterator[CallChange]:
     """Those that `--persistent` has brought back."""
     for task in state.tasks.values():
         with suppress(KeyError, TypeError, ValueError, SyntaxError):  # ended, or another application's
             label = literal_eval(task.kwargs)
-            yield Change(task.uuid, _UNFINISHED[task.state], task.name, created=task.received, **label)
+            yield CallChange(task.uuid, _UNFINISHED[task.state], task.name, created=task.received, **label)

@@ -28,6 +28,6 @@ def revoke(store: Store, broadcast: Callable[..., Any], call_id: str, **options:
     except HermesTasksError as error:  # its Redis user may be one that cannot write
         # A draining worker obeys without a reply.
         is_confirmed = broadcast(call_id, reply=True, limit=1, timeout=CONFIRM_SECONDS, **options)
-        if not is_confirmed and call_id in fleet_status.unfinished(store):
+        if not is_confirmed and call_id in fleet_status.unfinished_calls(store):
             raise ConnectionError(f"No worker confirmed the revoke. {error}") from error
     return True

@@ -1,3 +1,0 @@
--- uses: sweeping
-await_successor(ARGV[2])
-remove_worker(ARGV[2])

@@ -1,8 +1,0 @@
--- uses: family
--- A profile's tools as the session's own worker has them, since workers may differ while a change spreads.
-local profile, session = unpack(ARGV, 2)
-
-local chain = lineage(session)
-local owner = chain and field(key('session', chain[#chain].key), 'owner')
-return owner and field(key('lease', owner), 'offer:' .. profile)
-  or redis.call('HGET', key('offers'), profile)
