@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from hermes_tasks.guest import tree
+from hermes_tasks.protocol import process_tree
 from support.every_site import SITES
 from support.machine import Sleeper, open_folder
 from support.services import Fleet
@@ -127,7 +127,7 @@ def main():
     parser.add_argument("--megabytes", type=int, default=1000)
     options = parser.parse_args()
     logging.getLogger("support").setLevel(logging.ERROR)
-    tree.adopt_orphans()
+    process_tree.adopt_orphans()
     with SITES[options.site]() as site, open_folder() as folder, closing(Fleet(folder, site)) as fleet:
         source, back = folder / "source", folder / "back"
         with source.open("wb") as file:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from hermes_tasks.common.timings import TIMINGS
-from hermes_tasks.guest import tree
+from hermes_tasks.protocol import process_tree
 from hermes_tasks.store.scripts import load_script
 from support.every_site import OTHER_SITES, SITES
 from support.home import home_without_profile
@@ -19,7 +19,7 @@ from support.waiting import eventually
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=300, database=None)
 settings.load_profile("seeded")
-tree.adopt_orphans()
+process_tree.adopt_orphans()
 # A shell ignores it for a job in the background, and every process that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A version manager's shim would add a fifth of a second to the start of each program.

@@ -1,20 +1,13 @@
 """The guest as it is sent to an environment: source code, which needs no installing."""
 
 import json
-import marshal
 import re
 import socket
-import sys
 import time
-from base64 import b64encode
 from collections.abc import Callable, Iterable
-from functools import cache
-from importlib.resources import files
-from importlib.util import find_spec
-from types import CodeType
 from typing import Any
 
-from hermes_tasks.backends import variables
+from hermes_tasks.backends import guest_sources, variables
 from hermes_tasks.backends.base import BackendError, Spec
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.terminal import Terminal
@@ -30,7 +23,7 @@ def python_running(python: str, code: str) -> list[str]:
 
 
 def anchor(python: str, *arguments: str) -> list[str]:
-    return [*python_running(python, _sources()["anchor"]), *arguments]
+    return [*python_running(python, guest_sources.get_sources()["guest.bootstrap"]), *arguments]
 
 
 def settings(
@@ -66,24 +59,12 @@ def _login_profile(terminal: Terminal, spec: Spec) -> dict[str, Any] | None:
 
 
 def line(entry: str, modules: Iterable[str] | None = None, **facts: object) -> bytes:
-    sources = _sources() if modules is None else {name: _sources()[name] for name in modules}
+    sources = (
+        guest_sources.get_sources()
+        if modules is None
+        else {name: guest_sources.get_sources()[name] for name in modules}
+    )
     return json.dumps({"entry": entry, "sources": sources, **facts}).encode() + b"\n"
-
-
-@cache
-def bytecode() -> dict[str, str]:
-    """For a guest whose Python turns out to be the worker's. Compiling is most of a guest's start."""
-
-    def named(code: CodeType, filename: str) -> CodeType:
-        inner = tuple(named(it, filename) if isinstance(it, CodeType) else it for it in code.co_consts)
-        return code.replace(co_filename=filename, co_consts=inner)
-
-    def packed(name: str) -> str:
-        loader: Any = getattr(find_spec(f"hermes_tasks.guest.{name}"), "loader", None)
-        code = named(loader.get_code(loader.name), f"<guest {name}>")
-        return b64encode(marshal.dumps(code)).decode()
-
-    return {"python": sys.version, **{name: packed(name) for name in _sources() if name != "__init__"}}
 
 
 def read_line(stream: socket.socket, seconds: float, tick: Callable[[], object] = lambda: None) -> bytes:
@@ -115,9 +96,3 @@ def answer_in(text: bytes) -> dict[str, Any]:
     if "error" in answer:
         raise BackendError(str(answer["error"])[:1000])
     return answer
-
-
-@cache
-def _sources() -> dict[str, str]:
-    modules = (file for file in (files("hermes_tasks") / "guest").iterdir() if file.name.endswith(".py"))
-    return {file.name.removesuffix(".py"): file.read_text(encoding="utf-8") for file in modules}

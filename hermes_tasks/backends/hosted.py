@@ -15,12 +15,11 @@ from typing import Any
 
 import psutil
 
-from hermes_tasks.backends import bundle, cgroups, limits
+from hermes_tasks.backends import bundle, cgroups, guest_sources, limits
 from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
 from hermes_tasks.backends.crashes import log_guest_error, log_guest_exit
-from hermes_tasks.guest.bridge import names_in, newest_change
-from hermes_tasks.guest.crashes import read_crash
-from hermes_tasks.guest.folders import remove_tree
+from hermes_tasks.protocol.crash_report import read_crash
+from hermes_tasks.protocol.folders import names_in, newest_change, remove_tree
 
 logger = logging.getLogger(__name__)
 
@@ -209,7 +208,9 @@ def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec, files
         with suppress(OSError):
             if files:
                 socket.send_fds(sender, [b" "], files)
-            sender.sendall(bundle.line("server", settings=launch.settings, bytecode=bundle.bytecode()))
+            sender.sendall(
+                bundle.line("guest.server", settings=launch.settings, bytecode=guest_sources.get_bytecode())
+            )
         for fd in (*files, sender.detach()):
             os.close(fd)
 

@@ -19,10 +19,16 @@ _MARKER = b"@hermes-tasks-bridge@\n"
 # One line, for any login shell. It speaks first, so that whatever a start-up file printed can be skipped.
 _FIRST_STAGE = (
     'import json,os,sys;os.write(1,b"@hermes-tasks-"+b"bridge@"+bytes([10]));'
-    'bundle=json.loads(next(filter(bytes.strip,sys.stdin.buffer)));exec(bundle["sources"]["loader"])'
+    'bundle=json.loads(next(filter(bytes.strip,sys.stdin.buffer)));exec(bundle["sources"]["guest.loader"])'
 )
 _FOR_PROMPTS = b"\n" * 8  # a start-up file may read a line or two
-_BRIDGE_MODULES = ("loader", "bridge", "crashes", "folders", "tree")
+_BRIDGE_MODULES = (
+    "guest.loader",
+    "guest.stdio_proxy",
+    "protocol.crash_report",
+    "protocol.folders",
+    "protocol.process_tree",
+)
 logger = logging.getLogger(__name__)
 
 
@@ -61,7 +67,9 @@ def ask_bridge(
                 said = (said + line)[-500:]
             stream.settimeout(seconds)
             stream.sendall(
-                bundle.line("bridge", None if "settings" in request else _BRIDGE_MODULES, **request)
+                bundle.line(
+                    "guest.stdio_proxy", None if "settings" in request else _BRIDGE_MODULES, **request
+                )
             )
             answer = bundle.answer_in(bundle.read_line(stream, seconds))
         except TimeoutError:

@@ -19,9 +19,9 @@ from hermes_tasks.client.concurrency import ConcurrencyBackend
 from hermes_tasks.client.notifications import Waiter
 from hermes_tasks.common.text import shorten
 from hermes_tasks.common.timings import TIMINGS
-from hermes_tasks.guest import archive
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import DROPPED_NOTICE, Result
+from hermes_tasks.protocol import archive
 from hermes_tasks.store.transfer_channel import TransferChannel
 
 if TYPE_CHECKING:

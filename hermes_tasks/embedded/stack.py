@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlsplit
 
 from hermes_tasks.embedded.persistence import Persistence
-from hermes_tasks.guest.folders import remove_tree
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError, HermesTasksError
+from hermes_tasks.protocol.folders import remove_tree
 
 if TYPE_CHECKING:
     from hermes_tasks.config.loading import Source

@@ -15,9 +15,9 @@ from contextlib import suppress
 from typing import Any
 
 from hermes_tasks.embedded.persistence import Persistence
-from hermes_tasks.guest import tree
-from hermes_tasks.guest.folders import remove_tree
 from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.protocol import process_tree
+from hermes_tasks.protocol.folders import remove_tree
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SERVER_PATIENCE = 20
@@ -29,7 +29,7 @@ def main() -> None:
     if not line:
         return
     plan = json.loads(line)
-    tree.adopt_orphans()
+    process_tree.adopt_orphans()
     signals, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -63,7 +63,7 @@ def main() -> None:
         for child in reversed(children):
             child.kill()
             child.wait()
-        tree.kill_descendants()
+        process_tree.kill_descendants()
         if persistence and is_complete:
             persistence.record_stop()
         with suppress(OSError):
@@ -104,7 +104,7 @@ def _open_port(
 
 def _start(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
     def die_with_supervisor() -> None:
-        tree.prctl(tree.PR_SET_PDEATHSIG, signal.SIGKILL)
+        process_tree.prctl(process_tree.PR_SET_PDEATHSIG, signal.SIGKILL)
 
     return subprocess.Popen(argv, stdin=subprocess.PIPE, preexec_fn=die_with_supervisor, **options)
 

@@ -13,7 +13,7 @@ from hermes_tasks.common.encoded import json_chunks
 from hermes_tasks.environments.inbox import GuestMessage as GuestMessage
 from hermes_tasks.environments.inbox import Inbox, parse_message
 from hermes_tasks.environments.replies import Hello, ProtocolError, parse_as
-from hermes_tasks.guest import frames
+from hermes_tasks.protocol import frames
 
 MAX_MISSED_PINGS = 15
 STOP_TIMEOUT = 10

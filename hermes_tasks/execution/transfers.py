@@ -14,8 +14,8 @@ from hermes_tasks.environments.guest_connection import Channel, GuestMessage
 from hermes_tasks.environments.replies import Base64Bytes, ProtocolError, parse_as
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.sanitize import sanitize_result
-from hermes_tasks.guest.archive import CHUNK, WINDOW
 from hermes_tasks.model.result import CallFailedError, Message, Result
+from hermes_tasks.protocol.archive import CHUNK, WINDOW
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.transfer_channel import HEARTBEAT_INTERVAL, TransferChannel

@@ -5,16 +5,14 @@ from __future__ import annotations
 import faulthandler
 import os
 import signal
-import stat
 import time
 from contextlib import suppress
+
+from ..protocol.crash_report import MAX_CHARS, encode_report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterable
-
-MAX_CHARS = 8000
-_HEADING = b"Fatal Python error: "  # as faulthandler begins its reports
 
 
 class SignalError(BaseException):
@@ -51,31 +49,15 @@ class CrashLog:
 
     def write(self, text: str) -> None:
         with suppress(OSError):
-            os.write(self._fd, _report(text))
+            os.write(self._fd, encode_report(text))
 
 
 def wait_with_report(text: str, home: str, seconds: float) -> None:
     """Keeps a container, which ends with this process, until a worker has read the report from `home`."""
     with open(os.path.join(home, "log"), "xb") as log:
-        log.write(_report(text))
+        log.write(encode_report(text))
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for name in os.listdir("/dev/fd"):  # so that a worker finds no guest to attach to
         with suppress(OSError):
             os.close(int(name))
     time.sleep(seconds)
-
-
-def _report(text: str) -> bytes:
-    return _HEADING + text.encode("utf-8", "backslashreplace")
-
-
-def read_crash(home: str) -> str:
-    """Returns the report of a crash from the `log` in a guest's folder, or an empty text."""
-    with suppress(OSError):
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with open(os.open(os.path.join(home, "log"), flags), "rb") as log:
-            status = os.fstat(log.fileno())
-            if stat.S_ISREG(status.st_mode):
-                log.seek(max(0, status.st_size - 8 * MAX_CHARS))
-                return log.read(8 * MAX_CHARS).partition(_HEADING)[2].decode("utf-8", "replace")
-    return ""

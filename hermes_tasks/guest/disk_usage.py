@@ -7,8 +7,8 @@ import os
 import stat
 from contextlib import suppress
 
-from . import tree
-from .folders import walk_tree
+from ..protocol import process_tree
+from ..protocol.folders import walk_tree
 from .mounted_files import mount_points
 
 TYPE_CHECKING = False
@@ -124,7 +124,7 @@ class Measurement:
 
     def _count_deleted_files(self, devices: set[int]) -> Iterator[None]:
         """A deleted file keeps its space for as long as a process has it open."""
-        for pid in tree.descendants():
+        for pid in process_tree.descendants():
             with suppress(OSError):
                 for number in os.listdir(f"/proc/{pid}/fd"):
                     with suppress(OSError):

@@ -8,9 +8,9 @@ import os
 import stat
 from contextlib import ExitStack, suppress
 
+from ..protocol.folders import missing_folders
 from . import mounted_files
 from .fence import locate
-from .folders import missing_folders
 from .reading import open_regular
 from .requests import RefusalError
 from .text import SNIFF_BYTES, encoding_of

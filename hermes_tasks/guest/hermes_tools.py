@@ -7,7 +7,8 @@ import os
 import socket
 import time
 
-from . import descriptors, frames
+from ..protocol import frames
+from . import descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

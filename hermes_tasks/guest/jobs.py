@@ -12,7 +12,8 @@ import time
 from contextlib import nullcontext, suppress
 from importlib import import_module
 
-from . import descriptors, keeper, tree
+from ..protocol import process_tree
+from . import descriptors, keeper
 from .loop import Loop, Timer
 from .pipes import ChildEnds, Pipe
 
@@ -49,7 +50,7 @@ class Job:
         return self.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL)
 
     def processes(self) -> list[int]:
-        return [] if self.alone else tree.descendants(self._handle.pid)
+        return [] if self.alone else process_tree.descendants(self._handle.pid)
 
     def abort(self) -> None:
         """Kills it with its keeper, so that its processes are gone when this returns."""
@@ -142,10 +143,10 @@ class KeeperHandle:
         self._control.close()
         job = self.job
         if job is not None and job.pid and job.exit_code is None:
-            tree.send(-job.pid, signal.SIGKILL)
+            process_tree.send(-job.pid, signal.SIGKILL)
         # Without a way to adopt its orphans, the keeper must be left to kill them as it ends.
-        if job is None or tree.LINUX:
-            tree.send(self.pid, signal.SIGKILL)
+        if job is None or process_tree.LINUX:
+            process_tree.send(self.pid, signal.SIGKILL)
         with suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
         self._pool.forget(self)
@@ -224,7 +225,7 @@ class KeeperPool:
 
     def forget(self, handle: KeeperHandle) -> None:
         del self._handles[handle.pid]
-        tree.kill_descendants(spare=self._handles)
+        process_tree.kill_descendants(spare=self._handles)
 
     def kill_jobs_of(self, owner: object, *, only_left_over: bool = False) -> None:
         for handle in list(self._handles.values()):
@@ -234,7 +235,7 @@ class KeeperPool:
 
     def close(self) -> None:
         self.is_closed = True
-        tree.kill_descendants()
+        process_tree.kill_descendants()
         for handle in list(self._handles.values()):
             handle.dismiss()
 

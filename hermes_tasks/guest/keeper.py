@@ -15,7 +15,8 @@ import signal
 import socket
 from contextlib import suppress
 
-from . import descriptors, tree
+from ..protocol import process_tree
+from . import descriptors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ OUTLIVED_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 class Keeper:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
-        self._adopts = tree.adopt_orphans()
+        self._adopts = process_tree.adopt_orphans()
         self._leader: int | None = None
         self._exit_code: int | None = None
         self._written = 0
@@ -106,7 +107,7 @@ class Keeper:
 
     def _spawn(self, job: dict[str, Any], fds: list[int]) -> bool:
         """Starts a plain command without copying this process. After a failure, a fork finds out why."""
-        if "argv" not in job or job["pty"] or job.get("file_size") or not tree.LINUX:
+        if "argv" not in job or job["pty"] or job.get("file_size") or not process_tree.LINUX:
             return False
         moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in zip(job["fds"], fds)]
         try:
@@ -176,24 +177,24 @@ class Keeper:
         # Once the leader is reaped its number may be reused, so the group is used only if it is all we have.
         if self._leader is None or (self._exit_code is not None and self._adopts):
             return False
-        return tree.send(-self._leader, signum)
+        return process_tree.send(-self._leader, signum)
 
     def _terminate(self) -> None:
         self._signal_group(signal.SIGTERM)
-        for pid in tree.descendants():
+        for pid in process_tree.descendants():
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) != self._leader or self._exit_code is not None:
-                    tree.send(pid, signal.SIGTERM)
+                    process_tree.send(pid, signal.SIGTERM)
 
     def _kill(self) -> None:
         self._signal_group(signal.SIGKILL)
-        statuses = tree.kill_descendants()
+        statuses = process_tree.kill_descendants()
         leader = self._leader
         if (
             leader
             and self._exit_code is None
             and leader not in statuses
-            and tree.send(leader, signal.SIGKILL)
+            and process_tree.send(leader, signal.SIGKILL)
         ):
             statuses[leader] = os.waitpid(leader, 0)[1]
         self._collect(statuses, killed=True)

@@ -17,6 +17,7 @@ from importlib.machinery import ModuleSpec  # noqa: E402
 from types import ModuleType  # noqa: E402
 
 PACKAGE = "_hermes_guest"
+PACKAGES = (PACKAGE, f"{PACKAGE}.guest", f"{PACKAGE}.protocol")
 
 
 class SourceImporter:
@@ -26,9 +27,9 @@ class SourceImporter:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")
-        if package != PACKAGE or (module and module not in self.sources):
-            return None
-        return ModuleSpec(name, self, is_package=not module)  # type: ignore[arg-type]
+        if name in PACKAGES or (package == PACKAGE and module in self.sources):
+            return ModuleSpec(name, self, is_package=name in PACKAGES)  # type: ignore[arg-type]
+        return None
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -37,8 +38,9 @@ class SourceImporter:
         name = module.__name__.partition(".")[2]
         if name in self.bytecode:
             exec(marshal.loads(a2b_base64(self.bytecode[name])), module.__dict__)
-        elif name:
-            exec(compile(self.sources[name], f"<guest {name}>", "exec", dont_inherit=True), module.__dict__)
+        elif name in self.sources:
+            filename = f"<guest {name.rpartition('.')[2]}>"
+            exec(compile(self.sources[name], filename, "exec", dont_inherit=True), module.__dict__)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from ..protocol.archive import ArchiveError, Unpacker, is_real_folder, move
+from ..protocol.folders import remove_tree
 from . import mounted_files
-from .archive import ArchiveError, Unpacker, is_real_folder, move
-from .folders import remove_tree
 from .requests import RefusalError
 
 

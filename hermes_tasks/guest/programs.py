@@ -9,7 +9,8 @@ import socket
 import sys
 from contextlib import ExitStack, suppress
 
-from . import descriptors, frames, spawned
+from ..protocol import frames
+from . import descriptors, spawned
 from .capture import Capture, LiveOutput
 from .foreground import Foreground, answer
 from .jobs import KeeperPool, keep_only
@@ -23,7 +24,15 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 DOOR_FD = 230
-INTERPRETER_MODULES = ("descriptors", "frames", "hermes_tools", "interpreter", "keeper", "spawned", "tree")
+INTERPRETER_MODULES = (
+    "guest.descriptors",
+    "guest.hermes_tools",
+    "guest.interpreter",
+    "guest.keeper",
+    "guest.spawned",
+    "protocol.frames",
+    "protocol.process_tree",
+)
 # An interpreter reads these only as it starts, so a change needs a new one.
 STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "LD_", "DYLD_", "HOME", "PYENV_")
 
@@ -206,7 +215,7 @@ class Programs:
 
     def _become_interpreter(self, control: socket.socket, python: str, cwd: str, errors: int) -> None:
         bundle = {
-            "entry": "interpreter",
+            "entry": "guest.interpreter",
             "sources": {name: self._sources[name] for name in INTERPRETER_MODULES},
             "bytecode": {name: self._bytecode.get(name) for name in ("python", *INTERPRETER_MODULES)},
         }
@@ -215,6 +224,6 @@ class Programs:
         keep_only(control).detach()
         try:
             os.chdir(cwd)
-            os.execve(python, [python, "-u", "-c", self._sources["loader"]], self._shell.variables)
+            os.execve(python, [python, "-u", "-c", self._sources["guest.loader"]], self._shell.variables)
         except OSError as error:
             os.write(2, os.fsencode(f"Cannot run {python}: {error.strerror}\n"))

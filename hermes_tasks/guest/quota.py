@@ -10,7 +10,7 @@ import os
 import resource
 import time
 
-from . import tree
+from ..protocol import process_tree
 from .disk_usage import MIB, Measurement, disks_of, freed_by_removing, occupied_by
 from .requests import RefusalError, Request, failure
 from .writers import Writers
@@ -355,4 +355,4 @@ class Quota:
             self._first_excess = min(self._used, self._first_excess or self._used)
         elif self._first_excess is not None:
             self._first_excess = None
-            tree.set_soft_limit(resource.RLIMIT_FSIZE, resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+            process_tree.set_soft_limit(resource.RLIMIT_FSIZE, resource.getrlimit(resource.RLIMIT_FSIZE)[0])

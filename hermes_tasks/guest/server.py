@@ -12,8 +12,9 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from . import crashes, frames, tree
-from .folders import make_folders, remove_tree
+from ..protocol import frames, process_tree
+from ..protocol.folders import make_folders, remove_tree
+from . import crashes
 from .jobs import KeeperPool
 from .loop import READ, Loop, Timer
 from .operations import Operations
@@ -310,8 +311,10 @@ def main(bundle: dict[str, Any]) -> None:
         log = crashes.CrashLog()
         server = None
         try:
-            tree.adopt_orphans()
-            tree.prctl(tree.PR_SET_DUMPABLE, 0)  # or a command could reopen the worker's stream through /proc
+            process_tree.adopt_orphans()
+            process_tree.prctl(
+                process_tree.PR_SET_DUMPABLE, 0
+            )  # or a command could reopen the worker's stream through /proc
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for signum in STOP_SIGNALS:
                 signal.signal(signum, crashes.raise_signal_error)

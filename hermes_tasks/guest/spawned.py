@@ -24,7 +24,7 @@ VARIABLE = "HERMES_TOOLS_PROGRAM"
 SOCKET_SUFFIX = ".socket"
 _MAIN = "_hermes_program"
 _PACKAGE = "_hermes_guest"
-_NEEDED = ("descriptors", "frames", "hermes_tools")
+_NEEDED = ("guest.descriptors", "protocol.frames", "guest.hermes_tools")
 
 
 def compile_program(code: str) -> CodeType:
@@ -52,7 +52,7 @@ def write_modules(home: str, sources: dict[str, str]) -> None:
     files = {
         "__pycache__": "",  # as a file it keeps Python from making a folder, which the guest would not remove
         f"{_MAIN}.py": "__import__('hermes_tools')._run_main(globals())\n",
-        "hermes_tools.py": f"{sources['spawned']}\n_become_hermes_tools({needed!r})\n",
+        "hermes_tools.py": f"{sources['guest.spawned']}\n_become_hermes_tools({needed!r})\n",
     }
     with suppress(OSError):
         for name, text in files.items():
@@ -70,13 +70,14 @@ def prepare_parent(main: ModuleType, code: str, script: str) -> None:
 
 
 def _become_hermes_tools(sources: dict[str, str]) -> None:
-    package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
+    for name in (_PACKAGE, f"{_PACKAGE}.guest", f"{_PACKAGE}.protocol"):
+        sys.modules[name] = ModuleType(name)
     for name, source in sources.items():
         module = sys.modules[f"{_PACKAGE}.{name}"] = ModuleType(f"{_PACKAGE}.{name}")
-        module.__package__ = _PACKAGE
-        setattr(package, name, module)
-        exec(compile(source, f"<guest {name}>", "exec", dont_inherit=True), module.__dict__)
-    tools: Any = package.hermes_tools
+        module.__package__, _, leaf = module.__name__.rpartition(".")
+        setattr(sys.modules[module.__package__], leaf, module)
+        exec(compile(source, f"<guest {leaf}>", "exec", dont_inherit=True), module.__dict__)
+    tools: Any = sys.modules[f"{_PACKAGE}.guest.hermes_tools"]
     key, _, script = os.environ[VARIABLE].partition(":")
     door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     with_short_path(script + SOCKET_SUFFIX, door.connect)

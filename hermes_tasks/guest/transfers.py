@@ -6,7 +6,7 @@ import os
 import socket
 from contextlib import closing, suppress
 
-from . import archive
+from ..protocol import archive
 from .fence import Fence
 from .foreground import call_in_child
 from .jobs import Job, KeeperPool

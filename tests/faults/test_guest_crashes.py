@@ -6,14 +6,14 @@ import socket
 
 import pytest
 
-from hermes_tasks.backends import bundle
+from hermes_tasks.backends import guest_sources
 from hermes_tasks.backends.base import Context, Spec
 from hermes_tasks.backends.crashes import log_guest_error
 from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.guest import frames
 from hermes_tasks.masking.masker import Masker
+from hermes_tasks.protocol import frames
 from support.docker_site import backend_on
 from support.machine import descendants, guest_of
 from support.sessions import Tools, keep_busy, outcome_of, profile
@@ -64,9 +64,11 @@ class Stream:
 
 @pytest.fixture
 def faulty_guest(monkeypatch):
-    sources = bundle._sources()
-    monkeypatch.setattr(bundle, "_sources", lambda: sources | {"server": sources["server"] + FAULTY})
-    monkeypatch.setattr(bundle, "bytecode", dict)
+    sources = guest_sources.get_sources()
+    monkeypatch.setattr(
+        guest_sources, "get_sources", lambda: sources | {"guest.server": sources["guest.server"] + FAULTY}
+    )
+    monkeypatch.setattr(guest_sources, "get_bytecode", dict)
 
 
 @pytest.fixture

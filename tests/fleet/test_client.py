@@ -202,7 +202,7 @@ def test_a_client_loads_neither_celery_nor_the_workers_code(fleet):
 import sys, hermes_tasks
 hermes_tasks.Client(sys.argv[1]).session('light').call('read_file', {'path': 'none'})
 loaded = {name for name in sys.modules if name.startswith('hermes_tasks.')}
-for_transfers = {'hermes_tasks.guest', 'hermes_tasks.guest.archive', 'hermes_tasks.guest.folders'}
+for_transfers = {'hermes_tasks.protocol', 'hermes_tasks.protocol.archive', 'hermes_tasks.protocol.folders'}
 print(*{name.split('.')[1] for name in loaded - for_transfers})
 print('celery' in sys.modules)
 """

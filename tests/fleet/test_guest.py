@@ -15,8 +15,8 @@ from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import exchange
 from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.replies import InfoReply, JobResult
-from hermes_tasks.guest import frames
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.protocol import frames
 from support.machine import descendants
 from support.waiting import TIMEOUT, eventually
 

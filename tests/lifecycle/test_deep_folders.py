@@ -9,8 +9,7 @@ from contextlib import closing
 import pytest
 
 from hermes_tasks import Client, HermesTasksError
-from hermes_tasks.guest.bridge import newest_change
-from hermes_tasks.guest.folders import make_folders, remove_tree
+from hermes_tasks.protocol.folders import make_folders, newest_change, remove_tree
 from support.machine import open_folder
 from support.services import Fleet
 from support.sessions import Tools, profile

@@ -5,8 +5,18 @@ from contextlib import closing
 
 import pytest
 
-from hermes_tasks.guest import archive
-from hermes_tasks.guest.archive import END, FILE, FOLDER, LINK, TOTAL, ArchiveError, Packer, Unpacker, record
+from hermes_tasks.protocol import archive
+from hermes_tasks.protocol.archive import (
+    END,
+    FILE,
+    FOLDER,
+    LINK,
+    TOTAL,
+    ArchiveError,
+    Packer,
+    Unpacker,
+    record,
+)
 
 
 def file(name, mode=0o644):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hermes_tasks.guest import frames
+from hermes_tasks.protocol import frames
 
 values = st.recursive(
     st.none()

@@ -11,13 +11,13 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-from hermes_tasks.guest import tree
+from hermes_tasks.protocol import process_tree
 
 LAST_WORDS_SECONDS = 1
 
 
 def main() -> None:
-    tree.adopt_orphans()
+    process_tree.adopt_orphans()
     try:
         child = subprocess.Popen(sys.argv[1:], stderr=subprocess.PIPE)
     except OSError as error:
@@ -30,7 +30,7 @@ def main() -> None:
     relay.start()
     threading.Thread(target=_kill_on_hang_up, args=(child,), daemon=True).start()
     code = child.wait()
-    tree.kill_descendants()
+    process_tree.kill_descendants()
     relay.join(LAST_WORDS_SECONDS)
     with suppress(OSError):
         os.write(

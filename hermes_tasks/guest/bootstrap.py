@@ -52,4 +52,4 @@ if __name__ == "__main__":
         score, kills_seen, *events = memoryview(extras[0][2]).cast("i")
         bundle["settings"]["files"] = {"score": score, "kills_seen": kills_seen, "events": events}
     bundle["settings"].update(listener=listener.detach(), stream=stream.detach())
-    exec(bundle["sources"]["loader"])
+    exec(bundle["sources"]["guest.loader"])

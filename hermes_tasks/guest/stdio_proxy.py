@@ -16,9 +16,9 @@ import time
 from contextlib import suppress
 from importlib import import_module
 
-from . import tree
-from .crashes import read_crash
-from .folders import remove_tree, stat_tree
+from ..protocol import process_tree
+from ..protocol.crash_report import read_crash
+from ..protocol.folders import names_in, newest_change, remove_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,9 @@ ANCHOR_PATIENCE = 30
 def main(bundle: dict[str, Any]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("This Python is older than 3.8.")
-    tree.prctl(tree.PR_SET_DUMPABLE, 0)  # or a command could reopen the worker's stream through /proc
+    process_tree.prctl(
+        process_tree.PR_SET_DUMPABLE, 0
+    )  # or a command could reopen the worker's stream through /proc
     path = os.path.expanduser(bundle["path"])
     actions = {
         "spawn": _spawn,
@@ -90,7 +92,9 @@ def _deliver(home: str, bundle: dict[str, Any]) -> None:
             return
         time.sleep(0.005)
     sources, settings = bundle["sources"], bundle["settings"]
-    guest.sendall(json.dumps({"entry": "server", "sources": sources, "settings": settings}).encode() + b"\n")
+    guest.sendall(
+        json.dumps({"entry": "guest.server", "sources": sources, "settings": settings}).encode() + b"\n"
+    )
     _relay(guest)
 
 
@@ -124,32 +128,8 @@ def _list(folder: str, _: dict[str, Any]) -> None:
     _answer(names=names_in(folder))
 
 
-def names_in(folder: str) -> list[str]:
-    """A folder that is missing is empty. One that cannot be read is an error, since it may hold files."""
-    try:
-        return os.listdir(folder)
-    except FileNotFoundError:
-        return []
-
-
 def _modified(folder: str, _: dict[str, Any]) -> None:
     _answer(modified=newest_change(folder))
-
-
-def newest_change(workspace: str) -> float:
-    """The latest modification time of the folder or of anything in it, or 0 if it is empty or gone.
-
-    A time in the future is ignored, since it comes from an archive and not from a change.
-    """
-    latest = time.time() + 60
-    times = (it.st_mtime if it.st_mtime < latest else 0.0 for it in stat_tree(workspace))
-    newest = max(times, default=None)
-    if newest is None:
-        return 0.0
-    with suppress(OSError):
-        if newest < (own := os.stat(workspace).st_mtime) < latest:
-            return own
-    return newest
 
 
 def _connect(home: str) -> socket.socket | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 from contextlib import suppress
 
 TYPE_CHECKING = False
@@ -22,6 +23,30 @@ def stat_tree(root: str) -> Iterator[os.stat_result]:
     with suppress(OSError):
         for _, _, status in walk_tree(os.path.realpath(root), _open, lambda _: None):
             yield status
+
+
+def names_in(folder: str) -> list[str]:
+    """A folder that is missing is empty. One that cannot be read is an error, since it may hold files."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def newest_change(workspace: str) -> float:
+    """The latest modification time of the folder or of anything in it, or 0 if it is empty or gone.
+
+    A time in the future is ignored, since it comes from an archive and not from a change.
+    """
+    latest = time.time() + 60
+    times = (it.st_mtime if it.st_mtime < latest else 0.0 for it in stat_tree(workspace))
+    newest = max(times, default=None)
+    if newest is None:
+        return 0.0
+    with suppress(OSError):
+        if newest < (own := os.stat(workspace).st_mtime) < latest:
+            return own
+    return newest
 
 
 def remove_tree(root: str | os.PathLike[str]) -> None:

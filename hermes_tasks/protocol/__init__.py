@@ -1,0 +1,1 @@
+"""The code that a worker and a guest share."""

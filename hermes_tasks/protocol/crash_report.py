@@ -1,0 +1,26 @@
+"""The report that a crashed guest leaves in its folder, for a worker to log later."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import suppress
+
+MAX_CHARS = 8000
+_HEADING = b"Fatal Python error: "  # as faulthandler begins its reports
+
+
+def encode_report(text: str) -> bytes:
+    return _HEADING + text.encode("utf-8", "backslashreplace")
+
+
+def read_crash(home: str) -> str:
+    """Returns the report of a crash from the `log` in a guest's folder, or an empty text."""
+    with suppress(OSError):
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(os.path.join(home, "log"), flags), "rb") as log:
+            status = os.fstat(log.fileno())
+            if stat.S_ISREG(status.st_mode):
+                log.seek(max(0, status.st_size - 8 * MAX_CHARS))
+                return log.read(8 * MAX_CHARS).partition(_HEADING)[2].decode("utf-8", "replace")
+    return ""
