@@ -23,9 +23,7 @@ def warm_pool(stack):
     fleet = Fleet(stack, {"default": {"terminal": terminal}}, site.env)
 
     def wait_for_the_pool():
-        eventually(
-            lambda: fleet_status.status(fleet.client._connection.store)["workers"][0]["warm"], "a spare"
-        )
+        eventually(lambda: fleet_status.status(fleet.client._context.store)["workers"][0]["warm"], "a spare")
 
     def ours():
         wait_for_the_pool()

@@ -8,7 +8,7 @@ from redis.connection import parse_url
 
 from hermes_tasks.broker.kombu_patches import patch_connection
 from hermes_tasks.common.timings import TIMINGS
-from hermes_tasks.model.address import CONNECT_SECONDS, BrokerAddress
+from hermes_tasks.model.address import CONNECT_TIMEOUT, BrokerAddress
 
 
 class App(Celery):  # type: ignore[misc]
@@ -51,7 +51,7 @@ def make_app(address: BrokerAddress) -> App:
             "ack_emulation": False,
             "priority_steps": [0],
             "socket_timeout": 5,
-            "socket_connect_timeout": CONNECT_SECONDS,
+            "socket_connect_timeout": CONNECT_TIMEOUT,
             "health_check_interval": 3,  # after which it gives up a read that a dead server will never answer
             **_sentinel_options(address),
         },

@@ -5,8 +5,8 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.config.settings import Settings
-from hermes_tasks.model.scope import ManifestEntry, Selection, ToolManifest
-from hermes_tasks.model.toolsets import is_read_only, with_custom
+from hermes_tasks.toolsets.names import build_toolsets, is_read_only
+from hermes_tasks.toolsets.scope import ManifestEntry, Selection, ToolManifest
 
 
 def offer_of(settings: Settings, built_in: Iterable[Tool[Any]]) -> ToolManifest:
@@ -24,7 +24,7 @@ def offer_of(settings: Settings, built_in: Iterable[Tool[Any]]) -> ToolManifest:
             )
             for it in built_in
         ],
-        toolsets=with_custom(profile.custom_toolsets, profile.sources),
+        toolsets=build_toolsets(profile.custom_toolsets, profile.sources),
         ceilings=[
             Selection(toolsets=profile.toolsets, disabled_toolsets=settings.disabled_toolsets),
             Selection(toolsets=settings.managed_toolsets),

@@ -11,9 +11,9 @@ from hermes_tasks.catalog.search.index import Document, Index
 from hermes_tasks.catalog.tool import Arguments, ContextT, Tool
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.arguments import check_nesting
-from hermes_tasks.model.listing import MCP_PREFIX, Listing, Origin, sanitised
+from hermes_tasks.model.listing import MCP_PREFIX, Listing, Origin, sanitize_name
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.toolsets import RESERVED
+from hermes_tasks.toolsets.names import RESERVED_TOOL_NAMES
 
 MAX_TOOLS = 20_000
 MAX_NAME_CHARS = 128
@@ -37,7 +37,7 @@ class ToolRegistry(Generic[ContextT]):
         self.tools: dict[str, Tool[ContextT]] = {}
         self.refused = dict(refused or {})
         for listing in listings:
-            name = origin.prefix + sanitised(listing.name)
+            name = origin.prefix + sanitize_name(listing.name)
             try:
                 identity = self._identity(name, listing)
             except (ValueError, CallFailedError) as error:
@@ -67,7 +67,7 @@ class ToolRegistry(Generic[ContextT]):
     def _identity(self, name: str, listing: Listing) -> str:
         if not 0 < len(listing.name) <= MAX_NAME_CHARS:
             raise ValueError(f"Its name must have 1 to {MAX_NAME_CHARS} characters.")
-        if name in RESERVED or (self.origin.kind == "plugin" and name.startswith(MCP_PREFIX)):
+        if name in RESERVED_TOOL_NAMES or (self.origin.kind == "plugin" and name.startswith(MCP_PREFIX)):
             raise ValueError("Its name is reserved.")
         if name in self.tools:
             raise ValueError(f"An earlier tool has the name {name}.")

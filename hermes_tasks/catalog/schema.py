@@ -19,7 +19,7 @@ from jsonschema_rs import (
 )
 
 from hermes_tasks.common.text import shorten, suggest
-from hermes_tasks.model.arguments import decode_arguments, has_more_values, is_deeper
+from hermes_tasks.model.arguments import decode_arguments, has_more_values, is_nested_deeper
 from hermes_tasks.model.result import CallFailedError
 
 MAX_VIOLATIONS = 50
@@ -133,7 +133,7 @@ class Schema:
         if (
             self._may_backtrack
             or (self._patterns and len(json.dumps(value, ensure_ascii=False)) > _CHEAP_CHARS)
-            or (self._may_recurse and is_deeper(value, _CHEAP_DEPTH))
+            or (self._may_recurse and is_nested_deeper(value, _CHEAP_DEPTH))
             or (self._is_foreign and has_more_values(value, MAX_VALUES_EXPLAINED))
         ):
             raise TooCostlyError

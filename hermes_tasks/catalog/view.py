@@ -11,11 +11,11 @@ from hermes_tasks.catalog.registry import ToolRegistry
 from hermes_tasks.catalog.search.index import search
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.model.listing import Origin, sanitised
+from hermes_tasks.model.listing import Origin, sanitize_name
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.scope import Scope, may_have
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.offload.jobs import ChildFailedError, run_in_child
+from hermes_tasks.toolsets.scope import Scope, may_provide
 
 if TYPE_CHECKING:
     from hermes_tasks.catalog.search.semantic import Embedder
@@ -58,7 +58,7 @@ class View:
         down = None
         for supply in self._supplies:
             origin = supply.origin
-            if not (may_have(origin, name) and self._scope.admitted(origin, [name])):
+            if not (may_provide(origin, name) and self._scope.filter_in_scope(origin, [name])):
                 continue
             is_likely = bool(origin.prefix) or (supply.shelf is not None and name in supply.shelf.tools)
             shelf = supply.ready(
@@ -76,7 +76,7 @@ class View:
 
     def find_in_namespace(self, path: str) -> Tool[Any] | None:
         """`path` is a namespace and a short name, with a dot between."""
-        namespace, _, short_name = map(sanitised, path.rpartition("."))
+        namespace, _, short_name = map(sanitize_name, path.rpartition("."))
         for origin in (it.origin for it in self._supplies if it.origin.namespace == namespace):
             if (tool := self.find(origin.prefix + short_name)) and tool.origin == origin:
                 return tool
@@ -101,7 +101,7 @@ class View:
 
     def near(self, name: str, built_in: Iterable[str]) -> list[str]:
         """The names that may have been meant."""
-        shelves, wanted = self.shelves(), sanitised(name[:200]).lower()
+        shelves, wanted = self.shelves(), sanitize_name(name[:200]).lower()
         alike = [it.name for it in self.search(shelves, name[:200], 30)]
         spellings = {it.lower(): it for it in built_in}
         for shelf, names in zip(shelves, self._visible(shelves), strict=True):
@@ -115,7 +115,7 @@ class View:
     def _visible(self, shelves: Sequence[ToolRegistry[Any]]) -> Iterator[set[str]]:
         taken: set[str] = set()
         for shelf in shelves:
-            names = self._scope.admitted(shelf.origin, shelf.tools) - taken
+            names = self._scope.filter_in_scope(shelf.origin, shelf.tools) - taken
             taken |= names
             yield names
 

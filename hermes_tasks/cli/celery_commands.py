@@ -12,7 +12,7 @@ import click
 from celery.platforms import create_pidlock
 from click.core import ParameterSource
 
-from hermes_tasks.cli.exits import exit_code_for
+from hermes_tasks.cli.exits import exit_code_for_error
 from hermes_tasks.cli.process_title import hide_secret_options
 from hermes_tasks.cli.serving import run_beat, run_worker
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, BrokerAddress
@@ -121,4 +121,4 @@ def _explained() -> Iterator[None]:
         yield
     except HermesTasksError as error:
         click.echo(f"hermes-tasks: {error}", err=True)
-        raise SystemExit(exit_code_for(error)) from None
+        raise SystemExit(exit_code_for_error(error)) from None

@@ -8,7 +8,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, 
 if TYPE_CHECKING:
     from hermes_tasks.model.result import Result
 
-MISUSED = 2
+USAGE_ERROR = 2
 TIMED_OUT = 124
 FAILED = 125
 """The fleet failed, as opposed to the command or the tool."""
@@ -31,11 +31,11 @@ def exit_code(result: "Result", *, of_process: bool) -> int:
     return FAILED if result._is_dropped else 0  # or a pipeline would take no output for the answer
 
 
-def exit_code_for(error: HermesTasksError) -> int:
-    return FAILED if isinstance(error, BrokerUnavailableError | StoreError) else MISUSED
+def exit_code_for_error(error: HermesTasksError) -> int:
+    return FAILED if isinstance(error, BrokerUnavailableError | StoreError) else USAGE_ERROR
 
 
-def interrupt_at_signals() -> None:
+def interrupt_on_signals() -> None:
     """Each acts as Ctrl-C does, so that the command can clear up."""
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     for signum in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):

@@ -4,18 +4,8 @@ from typing import Any
 
 import click
 
-from hermes_tasks.cli import (
-    approving,
-    auditing,
-    checking,
-    copying,
-    mcp,
-    operating,
-    running,
-    serving,
-    watching,
-)
-from hermes_tasks.cli.exits import INTERRUPTED, exit_code_for
+from hermes_tasks.cli import approve, audit, check, mcp, operating, run, serving, upload, watching
+from hermes_tasks.cli.exits import INTERRUPTED, exit_code_for_error
 from hermes_tasks.cli.process_title import hide_secret_options
 from hermes_tasks.model.errors import HermesTasksError
 
@@ -27,7 +17,7 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except HermesTasksError as error:
             click.echo(f"hermes-tasks: {error}", err=True)
-            ctx.exit(exit_code_for(error))
+            ctx.exit(exit_code_for_error(error))
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
 
@@ -36,8 +26,8 @@ class _Group(click.Group):
     cls=_Group,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     commands=[
-        running.run,
-        running.call,
+        run.run,
+        run.call,
         serving.worker,
         serving.beat,
         watching.up,
@@ -48,14 +38,14 @@ class _Group(click.Group):
         operating.logs,
         operating.cancel,
         operating.delete,
-        approving.approve,
-        approving.deny,
-        approving.grants,
-        approving.withdraw,
-        auditing.audit,
-        checking.check,
-        copying.upload,
-        copying.download,
+        approve.approve,
+        approve.deny,
+        approve.grants,
+        approve.withdraw,
+        audit.audit,
+        check.check,
+        upload.upload,
+        upload.download,
         mcp.mcp,
     ],
 )

@@ -15,14 +15,14 @@ from hermes_tasks.cli import options
 from hermes_tasks.model.errors import ConfigError
 
 if TYPE_CHECKING:
-    from hermes_tasks.gateways.mcp.service import Service
-    from hermes_tasks.gateways.mcp.tokens import Holder
+    from hermes_tasks.gateways.mcp.service import McpService
+    from hermes_tasks.gateways.mcp.tokens import TokenBinding
 
 TOKEN_VARIABLE = "HERMES_TASKS_MCP_TOKEN"
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _McpOptions:
     profile: str
     toolsets: list[str] | None
     session: str | None
@@ -36,13 +36,15 @@ class _Settings:
     state_dir: str | None
 
 
-def _names(_context: object, _option: object, text: str | None) -> list[str] | None:
+def _parse_names(_context: object, _option: object, text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split()
 
 
 @click.command()
 @options.profile
-@click.option("--toolsets", metavar="A,B", callback=_names, help="By default, all that the profile has.")
+@click.option(
+    "--toolsets", metavar="A,B", callback=_parse_names, help="By default, all that the profile has."
+)
 @click.option("--session", metavar="ID", help="A session to use and leave open. By default, a new one.")
 @click.option("--http", is_flag=True, help="Serve streamable HTTP instead of stdio.")
 @click.option("--host", metavar="ADDRESS", default="127.0.0.1", show_default=True, help="Where to listen.")
@@ -71,7 +73,7 @@ def mcp(context: click.Context, /, **given: Any) -> None:
 
     HTTP needs --token-file, or one token in HERMES_TASKS_MCP_TOKEN for --profile and --toolsets.
     """
-    settings = _Settings(**given)
+    settings = _McpOptions(**given)
     for name in ("session",) if settings.http else ("host", "port", "token_file"):
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             problem = "is for stdio: each token has its own session" if settings.http else "needs --http"
@@ -82,30 +84,30 @@ def mcp(context: click.Context, /, **given: Any) -> None:
     (_serve_http if settings.http else _serve_stdio)(settings)
 
 
-def _serve_stdio(settings: _Settings) -> None:
+def _serve_stdio(settings: _McpOptions) -> None:
     import asyncio
 
     cwd = None if settings.broker else options.current_folder(settings.config, settings.profile)
-    asyncio.run(_service(settings).over_stdio(settings.session, settings.toolsets, cwd))
+    asyncio.run(_make_service(settings).run_stdio(settings.session, settings.toolsets, cwd))
 
 
-def _serve_http(settings: _Settings) -> None:
+def _serve_http(settings: _McpOptions) -> None:
     import asyncio
     from ipaddress import ip_address
 
-    holders = _holders(settings)
+    bindings = _read_tokens(settings)
     if not (settings.broker or settings.state_dir):
         settings = replace(settings, state_dir=_lock_default_state_folder())
 
-    from hermes_tasks.gateways.mcp.http import PATH, listen, origin_of
+    from hermes_tasks.gateways.mcp.http import PATH, get_origin, listen
 
     with listen(settings.host, settings.port) as listener:
         if not ip_address(listener.getsockname()[0]).is_loopback:
             click.echo(
                 "Other machines can connect, and tokens travel unencrypted: put TLS in front.", err=True
             )
-        announce = partial(click.echo, f"The MCP server is ready at {origin_of(listener)}{PATH}")
-        asyncio.run(_service(settings).over_http(holders, listener, announce))
+        announce = partial(click.echo, f"The MCP server is ready at {get_origin(listener)}{PATH}")
+        asyncio.run(_make_service(settings).run_http(bindings, listener, announce))
 
 
 def _lock_default_state_folder() -> str:
@@ -125,11 +127,11 @@ def _lock_default_state_folder() -> str:
     return str(folder)
 
 
-def _service(settings: _Settings) -> "Service":
+def _make_service(settings: _McpOptions) -> "McpService":
     from hermes_tasks.client.aio import AsyncClient
     from hermes_tasks.client.client import Client
     from hermes_tasks.embedded.stack import EmbeddedStack
-    from hermes_tasks.gateways.mcp.service import Service
+    from hermes_tasks.gateways.mcp.service import McpService
 
     def connect() -> AsyncClient:
         if settings.broker:
@@ -137,20 +139,22 @@ def _service(settings: _Settings) -> "Service":
         stack = partial(EmbeddedStack, settings.config, settings.state_dir, is_personal=not settings.http)
         return AsyncClient._around(lambda: Client._owning(stack()))
 
-    return Service(connect, settings.profile, is_embedded=not settings.broker)
+    return McpService(connect, settings.profile, is_embedded=not settings.broker)
 
 
-def _holders(settings: _Settings) -> dict[str, "Holder"]:
+def _read_tokens(settings: _McpOptions) -> dict[str, "TokenBinding"]:
     from hermes_tasks.config.loading import validate
-    from hermes_tasks.gateways.mcp.tokens import Holder, read_holders
+    from hermes_tasks.gateways.mcp.tokens import TokenBinding, read_token_file
 
     token = os.environ.pop(TOKEN_VARIABLE, "")  # an embedded worker has no use for it
     if token and settings.token_file:
         raise click.UsageError(f"Give either --token-file or {TOKEN_VARIABLE}, and not both.")
     if token:
-        return {"default": validate(Holder, TOKEN_VARIABLE, {"token": token, "toolsets": settings.toolsets})}
+        return {
+            "default": validate(TokenBinding, TOKEN_VARIABLE, {"token": token, "toolsets": settings.toolsets})
+        }
     if not settings.token_file:
         raise click.UsageError(f"HTTP needs a bearer token. Set {TOKEN_VARIABLE}, or give --token-file.")
     if settings.toolsets is not None:
         raise click.UsageError("With --token-file, give each token its toolsets in that file.")
-    return read_holders(settings.token_file)
+    return read_token_file(settings.token_file)

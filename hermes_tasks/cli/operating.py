@@ -10,8 +10,8 @@ from hermes_tasks.cli import options
 from hermes_tasks.cli.exits import FAILED
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 
-_STOP_SECONDS = 15
-_WATCH_SECONDS = 1
+_CANCEL_TIMEOUT = 15
+_WATCH_INTERVAL = 1
 
 
 @click.command()
@@ -36,7 +36,7 @@ def status(watch: bool, as_json: bool, broker: str | None, namespace: str) -> No
     with options.store(broker, namespace) as store:
         show()
         while watch:
-            time.sleep(_WATCH_SECONDS)
+            time.sleep(_WATCH_INTERVAL)
             try:
                 show()
             except BrokerUnavailableError as error:
@@ -69,8 +69,8 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
 
     Ctrl-C leaves it running.
     """
+    from hermes_tasks.cli.call_tree import CallTree
     from hermes_tasks.cli.printing import EventPrinter
-    from hermes_tasks.cli.tree import CallTree
     from hermes_tasks.client.client import Client
     from hermes_tasks.store import fleet_status
 
@@ -102,7 +102,7 @@ def cancel(call_id: str, as_json: bool, broker: str | None, namespace: str) -> N
         call = client.get_call(call_id)
         was_unfinished = call.cancel()
         try:
-            final = call.result(_STOP_SECONDS).status
+            final = call.result(_CANCEL_TIMEOUT).status
         except TimeoutError:
             click.echo("hermes-tasks: The call is marked, but its worker has not yet stopped it.", err=True)
             sys.exit(FAILED)
@@ -121,16 +121,16 @@ def delete(session: str, profile: str, broker: str | None, namespace: str) -> No
 
     Its id then starts afresh, even if its files were out of reach.
     """
-    from hermes_tasks.client import deleting
+    from hermes_tasks.client import deletion
     from hermes_tasks.client.client import Client
-    from hermes_tasks.client.concurrency import BLOCKING, run_sync
+    from hermes_tasks.client.concurrency import SYNC, run_sync
     from hermes_tasks.common.text import shorten
     from hermes_tasks.store.sessions import session_key
 
     with Client(broker, namespace=namespace) as client:
-        connection = client._connection
+        connection = client._context
         key = session_key(connection.store, profile, session)
-        deleted = run_sync(deleting.delete(connection, BLOCKING, key, key, profile, only_if_known=True))
+        deleted = run_sync(deletion.delete(connection, SYNC, key, key, profile, only_if_known=True))
     if not deleted.was_known:
         raise HermesTasksError(f"The profile '{shorten(profile)}' has no session '{shorten(session)}'.")
     later = " A worker that is away or busy has yet to remove its files." if deleted.has_files_left else ""

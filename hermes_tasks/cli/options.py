@@ -21,7 +21,7 @@ def _option(flag: str, metavar: str, text: str, variable: str, **settings: Any) 
     )
 
 
-def together(*decorators: Decorator) -> Decorator:
+def combine(*decorators: Decorator) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -30,14 +30,14 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-deployment = together(
+deployment = combine(
     _option("--broker", "URL", "The Redis server.", URL_VARIABLE),
     _option(
         "--namespace", "NAME", "Prefix of its keys.", "HERMES_TASKS_NAMESPACE", default=DEFAULT_NAMESPACE
     ),
 )
 config = _option("--config", "FILE", "The worker's profiles.", "HERMES_TASKS_CONFIG")
-worker_files = together(
+worker_files = combine(
     config,
     _option("--state-dir", "FOLDER", "Where the worker keeps workspaces.", "HERMES_TASKS_STATE_DIR"),
 )

@@ -21,7 +21,7 @@ from hermes_tasks.model.result import DROPPED_NOTICE, Result
 from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, Finding
 from hermes_tasks.store.archive import GAP_NOTICE
 
-_TOO_LONG = ("text", "reason", "refused")
+_LONG_FIELDS = ("text", "reason", "refused")
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
@@ -39,32 +39,36 @@ class EventPrinter:
                 self._streamed, self._line_is_open = True, not event.text.endswith("\n")
                 click.echo(event.text, nl=False, err=event.stream == "stderr", color=True)
             case NestedStarted() if self._shows_nested:
-                self._remark(f"[{_number(event)}] {event.tool} {event.summary}")
+                self._print_note(f"[{_nested_call_number(event)}] {event.tool} {event.summary}")
             case NestedFinished() if self._shows_nested:
-                self._remark(f"[{_number(event)}] {event.status} in {event.duration * 1000:.0f} ms")
+                self._print_note(
+                    f"[{_nested_call_number(event)}] {event.status} in {event.duration * 1000:.0f} ms"
+                )
             case ApprovalRequested() if not self._is_prompting:
-                self._remark(f"Request {event.request_id} asks approval for {event.request.text}")
+                self._print_note(f"Request {event.request_id} asks approval for {event.request.text}")
             case ApprovalAnswered():
-                self._remark(f"Approval: {event.choice}" + f", by {event.approver}" * bool(event.approver))
+                self._print_note(
+                    f"Approval: {event.choice}" + f", by {event.approver}" * bool(event.approver)
+                )
             case Progress():
                 self._stream_was_cut = self._streamed
-                self._remark(event.message)
+                self._print_note(event.message)
             case Finished():
-                self._conclude(event.result)
+                self._print_result(event.result)
 
-    def _conclude(self, result: Result) -> None:
+    def _print_result(self, result: Result) -> None:
         value = result.value if isinstance(result.value, dict) else {}
         if result._is_dropped:
             code = f", with the exit code {value['exit_code']}" if "exit_code" in value else ""
-            self._remark(f"hermes-tasks: {DROPPED_NOTICE} The status is {result.status}{code}.")
+            self._print_note(f"hermes-tasks: {DROPPED_NOTICE} The status is {result.status}{code}.")
             return
         has_gap = GAP_NOTICE in result.notices
-        is_a_run = "output" in value and "exit_code" in value and "session_id" not in value
-        if self._stream_was_cut and is_a_run:
+        has_process_output = "output" in value and "exit_code" in value and "session_id" not in value
+        if self._stream_was_cut and has_process_output:
             click.echo(value["output"].rpartition("omitted] ...\n\n")[2].removesuffix("\n"))
-        elif has_gap and is_a_run and not self._streamed:
+        elif has_gap and has_process_output and not self._streamed:
             click.echo(value["output"].removesuffix("\n"))
-        elif not is_a_run and result.status == "ok":
+        elif not has_process_output and result.status == "ok":
             is_of_run_code = (
                 isinstance(value.get("calls"), int) and "result" in value
             )  # its log has been shown
@@ -72,20 +76,20 @@ class EventPrinter:
                 click.echo(
                     shown if isinstance(shown, str) else json.dumps(shown, indent=2, ensure_ascii=False)
                 )
-        if has_gap or not is_a_run or result.status != "ok" or not value.get("stdout_truncated"):
+        if has_gap or not has_process_output or result.status != "ok" or not value.get("stdout_truncated"):
             for notice in result.notices:
-                self._remark(notice)
+                self._print_note(notice)
         for proposal in result.proposals:
-            self._remark(f"Proposed as {proposal.id}, and not run: {proposal.text}")
+            self._print_note(f"Proposed as {proposal.id}, and not run: {proposal.text}")
         if result.error is not None:
-            self._remark(f"hermes-tasks: {result.error.message}")
+            self._print_note(f"hermes-tasks: {result.error.message}")
 
-    def _remark(self, text: str) -> None:
+    def _print_note(self, text: str) -> None:
         start, self._line_is_open = "\n" * self._line_is_open, False
         click.secho(start + "\n".join(shorten(line, 2000) for line in text.split("\n")), dim=True, err=True)
 
 
-def _number(event: Event) -> str:
+def _nested_call_number(event: Event) -> str:
     return event.call_id.rpartition(".")[2]
 
 
@@ -93,7 +97,7 @@ def print_status(sections: dict[str, Any]) -> None:
     for number, (title, rows) in enumerate(sections.items()):
         click.secho("\n" * bool(number) + title.capitalize(), bold=True)
         print_table(
-            [{name: it for name, it in row.items() if name not in _TOO_LONG} for row in rows], "None."
+            [{name: it for name, it in row.items() if name not in _LONG_FIELDS} for row in rows], "None."
         )
     if sections["stranded"]:
         click.echo(f"\n{STRANDED_FIX}")
@@ -115,17 +119,20 @@ def print_findings(findings: Sequence[Finding]) -> None:
         click.echo(f"{status}  {it.check:{width}}  " + text.replace("\n", "\n" + " " * (width + 11)))
 
 
-def print_table(rows: Sequence[dict[str, Any]], nothing: str) -> None:
+def print_table(rows: Sequence[dict[str, Any]], if_empty: str) -> None:
     if not rows:
-        click.echo(nothing)
+        click.echo(if_empty)
         return
-    cells = [[name.upper() for name in rows[0]], *([_cell(value) for value in row.values()] for row in rows)]
+    cells = [
+        [name.upper() for name in rows[0]],
+        *([_format_cell(value) for value in row.values()] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _cell(value: object) -> str:
+def _format_cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "-" if value is None else shorten(",".join(value) if isinstance(value, list) else str(value), 60)

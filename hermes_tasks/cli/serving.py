@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from hermes_tasks.cli import options
-from hermes_tasks.cli.exits import exit_code_for
+from hermes_tasks.cli.exits import exit_code_for_error
 
 if TYPE_CHECKING:
     from hermes_tasks.model.address import BrokerAddress
@@ -133,4 +133,4 @@ def _logging(log_format: str, broker: str | None, namespace: str) -> Iterator["B
         if log_format != "json":
             raise
         logger.error("%s", error)
-        sys.exit(exit_code_for(error))
+        sys.exit(exit_code_for_error(error))

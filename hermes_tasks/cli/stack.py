@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 
 import click
 
-from hermes_tasks.cli.exits import interrupt_at_signals
+from hermes_tasks.cli.exits import interrupt_on_signals
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.embedded.persistence import Persistence
 from hermes_tasks.embedded.stack import EmbeddedStack
-from hermes_tasks.embedded.up_folder import Addresses, StackFolder
+from hermes_tasks.embedded.up_folder import Addresses, UpFolder
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, URL_VARIABLE, BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
 from hermes_tasks.monitoring import flower
@@ -25,11 +25,11 @@ from hermes_tasks.monitoring import flower
 LOOPBACK = "127.0.0.1"
 FLOWER_PORT = 5555
 PORTS = range(10_000, 30_000)
-START_SECONDS = 600
+START_TIMEOUT = 600
 """Redis first replays its append-only file, which may be large."""
 
 
-class Options(NamedTuple):
+class UpOptions(NamedTuple):
     broker: str | None
     namespace: str
     port: int | None
@@ -39,11 +39,11 @@ class Options(NamedTuple):
     state_dir: str | None
 
 
-def run(options: Options) -> None:
+def run(options: UpOptions) -> None:
     profiles = load_snapshot(options.config).served
     state = StateFolder.open(options.state_dir)
     with _reporting_file_errors():
-        folder = StackFolder(state)
+        folder = UpFolder(state)
         last = folder.load()
         persistence = Persistence(str(folder.path / "redis"), folder.broker_lock)
         persistence.check()
@@ -51,17 +51,17 @@ def run(options: Options) -> None:
     address = BrokerAddress.parse(
         f"redis://:{addresses.password}@{LOOPBACK}:{addresses.port}/0", options.namespace
     )
-    others = {}
+    extra_services = {}
     if flower.is_installed():
         arguments = [f"--port={_choose_flower_port(options.flower_port, addresses)}"]
-        others["hermes_tasks.monitoring.flower.server"] = {
+        extra_services["hermes_tasks.monitoring.flower.server"] = {
             "arguments": arguments,
             "login": addresses.flower_login,
         }
-    interrupt_at_signals()
+    interrupt_on_signals()
     names = [f"worker-{number + 1}" for number in range(options.workers)]
-    stack = EmbeddedStack(options.config, state.path, address, names, others, persistence)
-    with closing(stack.ready(START_SECONDS)), suppress(KeyboardInterrupt):
+    stack = EmbeddedStack(options.config, state.path, address, names, extra_services, persistence)
+    with closing(stack.wait_until_ready(START_TIMEOUT)), suppress(KeyboardInterrupt):
         with _reporting_file_errors():  # only now, so that a start that fails changes no address
             folder.save(addresses)
         if last and (last.port, last.password) != (addresses.port, addresses.password):
@@ -69,16 +69,16 @@ def run(options: Options) -> None:
         lines = {
             "Broker": f"{address}",
             "Workers": f"{', '.join(names)}, with beat, serving {', '.join(profiles)}",
-            "Flower": stack.answers.get("flower", flower.MISSING),
+            "Flower": stack.statuses.get("flower", flower.MISSING),
             "Files": state.path,
         }
         click.echo("\n".join([*(f"{name:9}{text}" for name, text in lines.items()), *_advice(address)]))
-        while answer := stack.next_answer():
-            click.echo(" ".join(["Started again:", *answer.values()]))
+        while status := stack.read_status():
+            click.echo(" ".join(["Started again:", *status.values()]))
         raise BrokerUnavailableError("The broker, a worker or Flower has stopped, and so has the rest.")
 
 
-def _choose_addresses(options: Options, last: Addresses | None) -> Addresses:
+def _choose_addresses(options: UpOptions, last: Addresses | None) -> Addresses:
     """Prefer --port, then the URL that is given, then the last run's."""
     port, password = (last.port, last.password) if last else (0, secrets.token_hex(16))
     if options.broker:

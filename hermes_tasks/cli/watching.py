@@ -45,7 +45,7 @@ def up(
     """
     from hermes_tasks.cli import stack
 
-    stack.run(stack.Options(broker, namespace, port, flower_port, workers, config, state_dir))
+    stack.run(stack.UpOptions(broker, namespace, port, flower_port, workers, config, state_dir))
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -91,13 +91,13 @@ def doctor(timeout: float, as_json: bool, **given: str | None) -> None:
     Run it where a worker runs, with that worker's options. It exits with 1 if it finds a fault.
     """
     from hermes_tasks.cli.printing import print_findings
-    from hermes_tasks.monitoring.doctor.runner import examine
+    from hermes_tasks.monitoring.doctor.runner import run_checks
 
-    findings = examine(timeout, **given)
-    is_well = all(it.status != "fault" for it in findings)
+    findings = run_checks(timeout, **given)
+    is_healthy = all(it.status != "fault" for it in findings)
     if as_json:
-        click.echo(json.dumps({"ok": is_well, "checks": [it._asdict() for it in findings]}))
+        click.echo(json.dumps({"ok": is_healthy, "checks": [it._asdict() for it in findings]}))
     else:
         print_findings(findings)
     sys.stdout.flush()
-    os._exit(0 if is_well else 1)  # an ordinary exit would wait for a library's thread that is stuck
+    os._exit(0 if is_healthy else 1)  # an ordinary exit would wait for a library's thread that is stuck

@@ -15,45 +15,45 @@ from hermes_tasks.client.session import Arguments, Session
 from hermes_tasks.client.transfers import Download, OnProgress, Transfer, Upload
 from hermes_tasks.model.address import DEFAULT_NAMESPACE
 from hermes_tasks.model.approvals import ApprovalRequest, Grant
-from hermes_tasks.model.definitions import Format
 from hermes_tasks.model.events import Event
-from hermes_tasks.model.functions import FunctionTool
 from hermes_tasks.model.result import Proposal, Result
+from hermes_tasks.plugin.function_tool import FunctionTool
+from hermes_tasks.toolsets.definitions import Format
 
-THREADS = 16
+IO_THREADS = 16
 T = TypeVar("T")
 
 
 class AsyncCall:
     """Like `Call`."""
 
-    def __init__(self, call: Call, manner: AsyncioBackend) -> None:
+    def __init__(self, call: Call, concurrency: AsyncioBackend) -> None:
         self.id = call.id
         self._call = call
-        self._manner = manner
+        self._concurrency = concurrency
 
     def __repr__(self) -> str:
         return f"AsyncCall({self.id!r})"
 
     async def result(self, timeout: float | None = None) -> Result:
         """`TimeoutError`, or cancelling the task, stops the waiting and not the call."""
-        return await self._call._await_result(self._manner, timeout)
+        return await self._call._await_result(self._concurrency, timeout)
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> AsyncIterator[Event]:
-        return AsyncEvents(partial(self._call._events, self._manner), after, timeout)
+        return AsyncEvents(partial(self._call._events, self._concurrency), after, timeout)
 
     async def cancel(self) -> bool:
-        return await self._manner.do(self._call.cancel)
+        return await self._concurrency.run_io(self._call.cancel)
 
 
 class AsyncSession:
     """Like `Session`."""
 
-    def __init__(self, session: Session, manner: AsyncioBackend) -> None:
+    def __init__(self, session: Session, concurrency: AsyncioBackend) -> None:
         self.id = session.id
         self.profile = session.profile
         self._session = session
-        self._manner = manner
+        self._concurrency = concurrency
 
     def __repr__(self) -> str:
         return f"Async{self._session!r}"
@@ -69,7 +69,7 @@ class AsyncSession:
         send = partial(
             self._session.submit, tool, arguments, idempotency_key=idempotency_key, timeout=timeout
         )
-        return AsyncCall(await self._manner.do(send), self._manner)
+        return AsyncCall(await self._concurrency.run_io(send), self._concurrency)
 
     async def call(
         self,
@@ -80,8 +80,8 @@ class AsyncSession:
         timeout: float | None = None,
     ) -> Result:
         """Cancelling the task cancels the call."""
-        describe = partial(self._session._describe, tool, arguments, idempotency_key, timeout)
-        return await self._session._call(self._manner, describe)
+        describe = partial(self._session._build_request, tool, arguments, idempotency_key, timeout)
+        return await self._session._call(self._concurrency, describe)
 
     async def delegate(
         self,
@@ -100,33 +100,37 @@ class AsyncSession:
             additional_tools=additional_tools,
             plan_mode=plan_mode,
         )
-        return AsyncSession(await self._manner.do(delegate), self._manner)
+        return AsyncSession(await self._concurrency.run_io(delegate), self._concurrency)
 
     async def definitions(self, format: Format = "openai") -> list[dict[str, Any]]:
-        return await self._manner.do(partial(self._session.definitions, format))
+        return await self._concurrency.run_io(partial(self._session.definitions, format))
 
     async def info(self) -> dict[str, Any]:
-        return await self._session._info(self._manner)
+        return await self._session._info(self._concurrency)
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> AsyncIterator[Event]:
-        return AsyncEvents(partial(self._session._events, self._manner), after, timeout)
+        return AsyncEvents(partial(self._session._events, self._concurrency), after, timeout)
 
     async def upload(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
     ) -> Transfer:
         """Cancelling the task cancels the transfer, here and in `download`."""
-        return await Upload(self._session, self._manner, source, destination, _on_this_loop(progress)).run()
+        return await Upload(
+            self._session, self._concurrency, source, destination, _bind_to_current_loop(progress)
+        ).run()
 
     async def download(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
     ) -> Transfer:
-        return await Download(self._session, self._manner, source, destination, _on_this_loop(progress)).run()
+        return await Download(
+            self._session, self._concurrency, source, destination, _bind_to_current_loop(progress)
+        ).run()
 
     async def close(self) -> None:
-        await self._session._close(self._manner)
+        await self._session._close(self._concurrency)
 
     async def delete(self) -> None:
-        await self._session._delete(self._manner)
+        await self._session._delete(self._concurrency)
 
 
 class AsyncClient:
@@ -187,13 +191,13 @@ class AsyncClient:
             cwd=cwd,
             image=image,
             gateway_tools=tools,
-            on_approval=None if on_approval is None else partial(_awaited_on, loop, on_approval),
-            on_proposals=None if on_proposals is None else partial(_awaited_on, loop, on_proposals),
+            on_approval=None if on_approval is None else partial(_call_on_loop, loop, on_approval),
+            on_proposals=None if on_proposals is None else partial(_call_on_loop, loop, on_proposals),
         )
-        return AsyncSession(await self._with_client(open_session), self._manner)
+        return AsyncSession(await self._with_client(open_session), self._concurrency)
 
     async def get_call(self, id: str) -> AsyncCall:
-        return AsyncCall(await self._with_client(lambda it: it.get_call(id)), self._manner)
+        return AsyncCall(await self._with_client(lambda it: it.get_call(id)), self._concurrency)
 
     async def approvals(self) -> list[ApprovalRequest]:
         return await self._with_client(Client.approvals)
@@ -208,7 +212,7 @@ class AsyncClient:
         return await self._with_client(lambda it: it.withdraw(grant_id))
 
     async def apply(self, proposal_id: str) -> AsyncCall:
-        return AsyncCall(await self._with_client(lambda it: it.apply(proposal_id)), self._manner)
+        return AsyncCall(await self._with_client(lambda it: it.apply(proposal_id)), self._concurrency)
 
     async def close(self) -> None:
         def close() -> None:
@@ -216,22 +220,22 @@ class AsyncClient:
             if self._client.exception() is None:
                 self._client.result().close()
 
-        await asyncio.shield(self._manner.consult(close))
+        await asyncio.shield(self._concurrency.run_callback(close))
 
     def _begin(self, make: Callable[[], Client]) -> None:
-        self._threads = ThreadPoolExecutor(THREADS, "hermes-tasks")
-        self._manner = AsyncioBackend(self._threads)
+        self._threads = ThreadPoolExecutor(IO_THREADS, "hermes-tasks")
+        self._concurrency = AsyncioBackend(self._threads)
         self._client: Future[Client] = self._threads.submit(make)
 
     async def _with_client(self, work: Callable[[Client], T]) -> T:
-        return await self._manner.do(lambda: work(self._client.result()))
+        return await self._concurrency.run_io(lambda: work(self._client.result()))
 
 
-def _on_this_loop(progress: OnProgress | None) -> OnProgress | None:
-    return None if progress is None else partial(_awaited_on, asyncio.get_running_loop(), progress)
+def _bind_to_current_loop(progress: OnProgress | None) -> OnProgress | None:
+    return None if progress is None else partial(_call_on_loop, asyncio.get_running_loop(), progress)
 
 
-def _awaited_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *given: object) -> Any:
+def _call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *given: object) -> Any:
     async def wait(awaitable: Awaitable[Any]) -> Any:
         return await awaitable
 

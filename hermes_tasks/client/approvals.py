@@ -15,37 +15,39 @@ from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.store import approvals
 from hermes_tasks.store.connection import Store, retry_while_unavailable
 
-LOOK_SECONDS = 1
+POLL_INTERVAL = 1
 OnApproval = Callable[[ApprovalRequest], str | None]
 logger = logging.getLogger(__name__)
 
 
-def whoever_is_here() -> str:
+def default_approver() -> str:
     return f"{os.environ.get('USER') or os.getuid()}@{socket.gethostname()}"
 
 
 class ApprovalDispatcher:
     """Each callback runs in a thread of its own, so that it may take long and make calls itself."""
 
-    def __init__(self, store: Store, bells: NotificationListener, callbacks: dict[str, OnApproval]) -> None:
+    def __init__(
+        self, store: Store, listener: NotificationListener, callbacks: dict[str, OnApproval]
+    ) -> None:
         """`callbacks` are by session key, and may change."""
         self._store = store
-        self._bells = bells
+        self._listener = listener
         self._callbacks = callbacks
         self._askers: dict[str, list[str]] = {}
         """Of the open requests. One that has been handed over has none."""
         threading.Thread(target=self._attend, name="hermes-tasks-approvals", daemon=True).start()
 
     def _attend(self) -> None:
-        with self._bells.listening(approvals.topic(self._store)) as bell:
-            while not self._bells.is_closed:
+        with self._listener.subscribe(approvals.topic(self._store)) as waiter:
+            while not self._listener.is_closed:
                 with suppress(HermesTasksError):  # whoever waits for the call is told
                     if self._callbacks:
                         self._look()
-                bell.wait(LOOK_SECONDS)
+                waiter.wait(POLL_INTERVAL)
 
     def _look(self) -> None:
-        ids = approvals.open_request_ids(self._store, self._bells.channel)
+        ids = approvals.open_request_ids(self._store, self._listener.channel)
         self._askers = {it: self._askers[it] for it in ids if it in self._askers}
         self._askers |= approvals.requesting_sessions(
             self._store, [it for it in ids if it not in self._askers]
@@ -59,17 +61,17 @@ class ApprovalDispatcher:
 
     def _consult(self, callback: OnApproval, request: ApprovalRequest) -> None:
         try:
-            choice = None if (given := callback(request)) is None else as_choice(given)
+            choice = None if (given := callback(request)) is None else parse_choice(given)
         except Exception:
             logger.exception("on_approval failed, so the request %s is denied", request.id)
             choice = "deny"
-        if choice and not self._bells.is_closed:
-            answer = partial(approvals.answer, self._store, request.id, choice, whoever_is_here())
+        if choice and not self._listener.is_closed:
+            answer = partial(approvals.answer, self._store, request.id, choice, default_approver())
             with suppress(BrokerUnavailableError):
-                retry_while_unavailable(answer, lambda: not self._bells.is_closed)
+                retry_while_unavailable(answer, lambda: not self._listener.is_closed)
 
 
-def as_choice(given: object) -> Choice:
+def parse_choice(given: object) -> Choice:
     choices: tuple[Choice, ...] = get_args(Choice)
     if given not in choices:
         raise ValueError(f"An answer is one of {', '.join(choices)}, and not {given!r}.")

@@ -10,7 +10,7 @@ from functools import partial
 
 from pydantic_core import to_jsonable_python
 
-from hermes_tasks.client.concurrency import BLOCKING, ConcurrencyBackend, iterate_sync, run_sync
+from hermes_tasks.client.concurrency import SYNC, ConcurrencyBackend, iterate_sync, run_sync
 from hermes_tasks.client.context import ClientContext
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, UnknownCallError
 from hermes_tasks.model.events import Event, Finished
@@ -29,13 +29,13 @@ class Call:
 
     def __init__(
         self,
-        connection: ClientContext,
+        context: ClientContext,
         call_id: str,
         result: Result | None = None,
         on_proposals: OnProposals | None = None,
     ) -> None:
         self.id = call_id
-        self._connection = connection
+        self._context = context
         self._result = result
         self._seen_at = time.time()
         self._on_proposals = on_proposals
@@ -46,61 +46,61 @@ class Call:
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits for the end. `TimeoutError` and Ctrl-C stop the waiting, not the call."""
-        return run_sync(self._await_result(BLOCKING, timeout))
+        return run_sync(self._await_result(SYNC, timeout))
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> Iterator[Event]:
         """Its events from the start, or after a cursor, up to and including `run_sync`."""
-        return iterate_sync(self._events(BLOCKING, after, timeout))
+        return iterate_sync(self._events(SYNC, after, timeout))
 
     def cancel(self) -> bool:
         """Asks for the call to stop, and says whether it was still unfinished. `result()` waits for that."""
-        return calls.cancel(self._connection.store, self.id, "requested", revoke=True)
+        return calls.cancel(self._context.store, self.id, "requested", revoke=True)
 
-    async def _await_result(self, manner: ConcurrencyBackend, timeout: float | None) -> Result:
+    async def _await_result(self, concurrency: ConcurrencyBackend, timeout: float | None) -> Result:
         if self._result is not None:
-            return await self._concluded(manner, self._result)
+            return await self._concluded(concurrency, self._result)
 
         def read(channel: str, _after: str) -> EventPage:
-            return self._seen(events.read_result(self._connection.store, self.id, channel))
+            return self._seen(events.read_result(self._context.store, self.id, channel))
 
-        topic = events.result_topic(self._connection.store, self.id)
+        topic = events.result_topic(self._context.store, self.id)
         try:
-            (reading,) = [it async for it in self._connection.follow(manner, topic, read, None, timeout)]
+            (page,) = [it async for it in self._context.follow(concurrency, topic, read, None, timeout)]
         except BrokerUnavailableError as error:
             # Whoever came by `session.call` has no other way to learn its id.
             raise BrokerUnavailableError(f"The call {self.id} may still run. {error}") from error
-        return await self._concluded(manner, reading.result or self._forgotten())
+        return await self._concluded(concurrency, page.result or self._forgotten())
 
     async def _events(
-        self, manner: ConcurrencyBackend, after: str | None, timeout: float | None
+        self, concurrency: ConcurrencyBackend, after: str | None, timeout: float | None
     ) -> AsyncGenerator[Event, None]:
         def read(channel: str, cursor: str) -> EventPage:
-            return self._seen(events.read_call_events(self._connection.store, self.id, channel, cursor))
+            return self._seen(events.read_call_events(self._context.store, self.id, channel, cursor))
 
-        topic = events.call_topic(self._connection.store, self.id)
-        async with aclosing(self._connection.follow(manner, topic, read, after, timeout)) as readings:
-            async for reading in readings:
-                if reading.result is not None:
-                    kept = await self._concluded(manner, reading.result)
+        topic = events.call_topic(self._context.store, self.id)
+        async with aclosing(self._context.follow(concurrency, topic, read, after, timeout)) as pages:
+            async for page in pages:
+                if page.result is not None:
+                    kept = await self._concluded(concurrency, page.result)
                     # Otherwise the stored one is given, since it says whether earlier events are gone.
-                    if reading.result.proposals:
-                        reading.events[-1] = reading.events[-1].model_copy(update={"result": kept})
-                for event in reading.events:
+                    if page.result.proposals:
+                        page.events[-1] = page.events[-1].model_copy(update={"result": kept})
+                for event in page.events:
                     yield event
-                if reading.state == "gone":
+                if page.state == "gone":
                     self._result = result = self._forgotten()
                     now = datetime.now(UTC)
                     cursor = f"{int(now.timestamp() * 1000)}-0"
                     yield Finished(type="finished", call_id=self.id, time=now, cursor=cursor, result=result)
 
-    async def _concluded(self, manner: ConcurrencyBackend, result: Result) -> Result:
+    async def _concluded(self, concurrency: ConcurrencyBackend, result: Result) -> Result:
         return (
-            await manner.consult(partial(self._conclude, result))
+            await concurrency.run_callback(partial(self._conclude, result))
             if result.proposals
             else self._conclude(result)
         )
 
-    def _abandon(self) -> None:
+    def _cancel_in_background(self) -> None:
         """Cancels it for a caller who is leaving, and so cannot be told that this has to be tried again."""
 
         def keep_trying() -> None:
@@ -122,10 +122,10 @@ class Call:
                     self._result = _as_shown_by(self._on_proposals, result)
             return self._result
 
-    def _seen(self, reading: EventPage) -> EventPage:
-        if reading.state == "unfinished":
+    def _seen(self, page: EventPage) -> EventPage:
+        if page.state == "unfinished":
             self._seen_at = time.time()
-        return reading
+        return page
 
     def _forgotten(self) -> Result:
         if self._result is None and time.time() - self._seen_at >= calls.RESULT_TTL:

@@ -17,48 +17,48 @@ T = TypeVar("T")
 
 
 class ConcurrencyBackend(Protocol):
-    async def do(self, work: Callable[[], T]) -> T:
+    async def run_io(self, work: Callable[[], T]) -> T:
         """For a short exchange with Redis."""
 
-    async def consult(self, callback: Callable[[], T]) -> T:
+    async def run_callback(self, callback: Callable[[], T]) -> T:
         """For the gateway's own code, which may take long and make calls."""
 
-    def see_to(self, work: Callable[[], object]) -> None:
+    def run_detached(self, work: Callable[[], object]) -> None:
         """For what has to be done for a caller who is leaving."""
 
-    def bell(self) -> Waiter: ...
+    def new_waiter(self) -> Waiter: ...
 
-    async def hear(self, bell: Any, seconds: float) -> str: ...
+    async def wait(self, waiter: Any, seconds: float) -> str: ...
 
 
 class SyncBackend:
-    async def do(self, work: Callable[[], T]) -> T:
+    async def run_io(self, work: Callable[[], T]) -> T:
         return work()
 
-    async def consult(self, callback: Callable[[], T]) -> T:
+    async def run_callback(self, callback: Callable[[], T]) -> T:
         return callback()
 
-    def see_to(self, work: Callable[[], object]) -> None:
+    def run_detached(self, work: Callable[[], object]) -> None:
         work()
 
-    def bell(self) -> Waiter:
+    def new_waiter(self) -> Waiter:
         return Waiter()
 
-    async def hear(self, bell: Waiter, seconds: float) -> str:
-        return bell.wait(seconds)
+    async def wait(self, waiter: Waiter, seconds: float) -> str:
+        return waiter.wait(seconds)
 
 
-BLOCKING = SyncBackend()
+SYNC = SyncBackend()
 
 
 class _LoopWaiter(Waiter):
     def __init__(self) -> None:
-        self.rings: asyncio.Queue[str] = asyncio.Queue()
+        self.payloads: asyncio.Queue[str] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
 
-    def ring(self, payload: str = "") -> None:
+    def notify(self, payload: str = "") -> None:
         with suppress(RuntimeError):  # its loop has been closed
-            self._loop.call_soon_threadsafe(self.rings.put_nowait, payload)
+            self._loop.call_soon_threadsafe(self.payloads.put_nowait, payload)
 
 
 class AsyncioBackend:
@@ -67,30 +67,30 @@ class AsyncioBackend:
     def __init__(self, threads: Executor) -> None:
         self._threads = threads
 
-    async def do(self, work: Callable[[], T]) -> T:
+    async def run_io(self, work: Callable[[], T]) -> T:
         try:
             done = self._threads.submit(work)
         except RuntimeError:
             raise HermesTasksError("The client is closed.") from None
         return await asyncio.wrap_future(done)
 
-    async def consult(self, callback: Callable[[], T]) -> T:
+    async def run_callback(self, callback: Callable[[], T]) -> T:
         own = ThreadPoolExecutor(1, "hermes-tasks-callback")
         done = own.submit(callback)
         own.shutdown(wait=False)
         return await asyncio.wrap_future(done)
 
-    def see_to(self, work: Callable[[], object]) -> None:
+    def run_detached(self, work: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the client is closed
             self._threads.submit(work)
 
-    def bell(self) -> Waiter:
+    def new_waiter(self) -> Waiter:
         return _LoopWaiter()
 
-    async def hear(self, bell: _LoopWaiter, seconds: float) -> str:
+    async def wait(self, waiter: _LoopWaiter, seconds: float) -> str:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                return await bell.rings.get()
+                return await waiter.payloads.get()
         return ""
 
 

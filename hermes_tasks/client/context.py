@@ -41,7 +41,7 @@ class ClientContext:
         self.is_closed = False
         self._warned_at = -math.inf
         self._lock = threading.Lock()
-        self._bells: tuple[int, NotificationListener] | None = None
+        self._listener: tuple[int, NotificationListener] | None = None
         self.on_approval: dict[str, OnApproval] = {}
         """By session key."""
         self.gateway_tools: dict[str, GatewayTools] = {}
@@ -56,71 +56,71 @@ class ClientContext:
         return self._store
 
     @property
-    def bells(self) -> NotificationListener:
+    def listener(self) -> NotificationListener:
         """Made on first use in each process, since a thread does not survive a fork."""
         with self._lock:
-            if self._bells is None or self._bells[0] != os.getpid():
-                self._bells = (os.getpid(), NotificationListener(self.store))
-                weakref.finalize(self, _silence, *self._bells).atexit = False
-            return self._bells[1]
+            if self._listener is None or self._listener[0] != os.getpid():
+                self._listener = (os.getpid(), NotificationListener(self.store))
+                weakref.finalize(self, _silence, *self._listener).atexit = False
+            return self._listener[1]
 
-    def attend(self) -> None:
+    def start_dispatchers(self) -> None:
         """Sees to it that this process's callbacks are called, if it has any."""
         if self.on_approval:
-            bells = self.bells
+            listener = self.listener
             with self._lock:
-                if self._attended is not bells:
-                    self._attended = bells
-                    ApprovalDispatcher(self._store, bells, self.on_approval)
+                if self._attended is not listener:
+                    self._attended = listener
+                    ApprovalDispatcher(self._store, listener, self.on_approval)
         if self.gateway_tools:
-            bells = self.bells
+            listener = self.listener
             with self._lock:
-                if self._served is not bells:
-                    self._served = bells
-                    GatewayToolExecutor(self._store, bells, self.gateway_tools)
+                if self._served is not listener:
+                    self._served = listener
+                    GatewayToolExecutor(self._store, listener, self.gateway_tools)
 
     async def follow(
         self,
-        manner: ConcurrencyBackend,
+        concurrency: ConcurrencyBackend,
         topic: str,
         read: Callable[[str, str], EventPage],
         after: str | None,
         timeout: float | None,
     ) -> AsyncGenerator[EventPage, None]:
         """Each reading that has something, up to the last. `read` takes a channel to ring and a cursor."""
-        cursor, bells = after or FIRST_CURSOR, self.bells
+        cursor, listener = after or FIRST_CURSOR, self.listener
         if not re.fullmatch(r"\d{1,18}-\d{1,18}", cursor):
             raise ValueError(f"{after!r} is not the cursor of an event.")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         down_since: float | None = None
-        with bells.listening(topic, manner.bell()) as bell:
+        with listener.subscribe(topic, concurrency.new_waiter()) as waiter:
             while True:
                 try:
-                    reading, down_since = await manner.do(partial(read, bells.channel, cursor)), None
+                    page, down_since = await concurrency.run_io(partial(read, listener.channel, cursor)), None
                 except BrokerUnavailableError as error:
-                    reading, down_since = EventPage("unfinished", []), self._endure(error, down_since)
-                if reading.events or reading.state != "unfinished":
-                    yield reading
-                    if reading.state != "unfinished":
+                    page, down_since = EventPage("unfinished", []), self._tolerate_outage(error, down_since)
+                if page.events or page.state != "unfinished":
+                    yield page
+                    if page.state != "unfinished":
                         return
-                    cursor = reading.events[-1].cursor
+                    cursor = page.events[-1].cursor
                     continue
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"Still waiting after {timeout:g} s.")
-                patience = min(left, _watchdog(bells.topics), reading.seconds_left or math.inf)
-                if payload := await manner.hear(bell, patience):
+                timeout_left = min(left, _watchdog(listener.topics), page.seconds_left or math.inf)
+                if payload := await concurrency.wait(waiter, timeout_left):
                     yield EventPage("done", [], result=Result.model_validate_json(payload))
                     return
 
     def close(self) -> None:
         self.is_closed = True
-        if self._bells is not None:
-            _silence(*self._bells)
+        if self._listener is not None:
+            _silence(*self._listener)
         self._store.close()
         if self.embedded is not None:
             self.embedded.close()
 
-    def _endure(self, error: BrokerUnavailableError, since: float | None) -> float:
+    def _tolerate_outage(self, error: BrokerUnavailableError, since: float | None) -> float:
         now = time.monotonic()
         # An embedded broker does not come back.
         if self.embedded is not None or (since is not None and now - since >= TIMINGS.outage_timeout):
@@ -137,6 +137,6 @@ def _watchdog(waiters: int) -> float:
     return random.uniform(TIMINGS.result_poll_interval, max(TIMINGS.result_poll_interval, slowest))
 
 
-def _silence(owner: int, bells: NotificationListener) -> None:
+def _silence(owner: int, listener: NotificationListener) -> None:
     if owner == os.getpid():  # a forked child shares the socket, and must not shut it down
-        bells.close()
+        listener.close()

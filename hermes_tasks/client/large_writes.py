@@ -9,26 +9,26 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-LARGE_CHARS = 1024 * 1024
-WAIT_SECONDS = 30
+LARGE_WRITE_CHARS = 1024 * 1024
+SLOT_TIMEOUT = 30
 """After that a write goes ahead, so that the timeouts of an outage do not add up."""
-_turn = threading.Lock()
+_slot = threading.Lock()
 
 
 @contextmanager
-def turn_to_write(text: str) -> Iterator[None]:
-    turn = _turn
-    is_held = len(text) > LARGE_CHARS and turn.acquire(timeout=WAIT_SECONDS)
+def large_write_slot(text: str) -> Iterator[None]:
+    slot = _slot
+    is_held = len(text) > LARGE_WRITE_CHARS and slot.acquire(timeout=SLOT_TIMEOUT)
     try:
         yield
     finally:
         if is_held:
-            turn.release()
+            slot.release()
 
 
-def _renew() -> None:
-    global _turn
-    _turn = threading.Lock()
+def _reset_slot() -> None:
+    global _slot
+    _slot = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_renew)
+os.register_at_fork(after_in_child=_reset_slot)

@@ -12,15 +12,15 @@ from hermes_tasks.store.subscription import Subscription
 
 class Waiter:
     def __init__(self) -> None:
-        self._rings: SimpleQueue[str] = SimpleQueue()
+        self._payloads: SimpleQueue[str] = SimpleQueue()
 
-    def ring(self, payload: str = "") -> None:
-        self._rings.put(payload)
+    def notify(self, payload: str = "") -> None:
+        self._payloads.put(payload)
 
     def wait(self, seconds: float) -> str:
         """Gives what came with the ring, if anything did."""
         with suppress(Empty):
-            return self._rings.get(timeout=max(0.0, seconds))
+            return self._payloads.get(timeout=max(0.0, seconds))
         return ""
 
 
@@ -30,7 +30,7 @@ class NotificationListener:
         self.is_closed = False
         self._by_topic: dict[str, set[Waiter]] = {}
         self._lock = threading.Lock()
-        self._subscription = Subscription(store, [self.channel], self._hear, self._ring_all)
+        self._subscription = Subscription(store, [self.channel], self._on_message, self._notify_all)
 
     @property
     def topics(self) -> int:
@@ -38,31 +38,31 @@ class NotificationListener:
         return len(self._by_topic)
 
     @contextmanager
-    def listening(self, topic: str, bell: Waiter | None = None) -> Iterator[Waiter]:
-        bell = bell or Waiter()
+    def subscribe(self, topic: str, waiter: Waiter | None = None) -> Iterator[Waiter]:
+        waiter = waiter or Waiter()
         with self._lock:
-            self._by_topic.setdefault(topic, set()).add(bell)
+            self._by_topic.setdefault(topic, set()).add(waiter)
         try:
-            yield bell
+            yield waiter
         finally:
             with self._lock:
-                self._by_topic[topic].remove(bell)
+                self._by_topic[topic].remove(waiter)
                 if not self._by_topic[topic]:
                     del self._by_topic[topic]
 
     def close(self) -> None:
         self.is_closed = True
         self._subscription.close()
-        self._ring_all()
+        self._notify_all()
 
-    def _hear(self, message: str) -> None:
+    def _on_message(self, message: str) -> None:
         topic, _, payload = message.partition(" ")
         with self._lock:
-            for bell in self._by_topic.get(topic, ()):
-                bell.ring(payload)
+            for waiter in self._by_topic.get(topic, ()):
+                waiter.notify(payload)
 
-    def _ring_all(self) -> None:
+    def _notify_all(self) -> None:
         with self._lock:
-            for bells in self._by_topic.values():
-                for bell in bells:
-                    bell.ring()
+            for listener in self._by_topic.values():
+                for waiter in listener:
+                    waiter.notify()

@@ -12,10 +12,10 @@ from hermes_tasks.store.connection import RETRY_INTERVAL, Store, UnansweredError
 class Submitter:
     """A call that arrives after its sender has given up is refused, so that it cannot run unseen."""
 
-    def __init__(self, store: Store, call: NewCall, waiter: str) -> None:
+    def __init__(self, store: Store, call: NewCall, reply_channel: str) -> None:
         self._store = store
         self._call = call
-        self._waiter = waiter
+        self._reply_channel = reply_channel
         self._give_up_at = time.monotonic() + TIMINGS.submit_timeout
         self._unanswered_in = ""
         """The epoch that an attempt with no reply may have reached."""
@@ -26,7 +26,7 @@ class Submitter:
             not_after = clock_sample.server_time_in(self._give_up_at - began)
             try:
                 submission = calls.submit(
-                    self._store, self._call, self._waiter, not_after, self._unanswered_in
+                    self._store, self._call, self._reply_channel, not_after, self._unanswered_in
                 )
             except BrokerUnavailableError as error:
                 if isinstance(error, UnansweredError):

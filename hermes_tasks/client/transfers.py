@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 OnProgress = Callable[[int, int], object]
-PROGRESS_SECONDS = 0.1
+PROGRESS_INTERVAL = 0.1
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
@@ -52,22 +52,22 @@ class TransferError(HermesTasksError):
         """Its call's, unless it failed on this side."""
 
 
-class _Mover(ABC):
+class _Transfer(ABC):
     _operation: Literal["upload", "download"]
     _files: archive.Packer | archive.Unpacker
 
     def __init__(
         self,
         session: "Session",
-        manner: ConcurrencyBackend,
+        concurrency: ConcurrencyBackend,
         source: Path,
         destination: Path | None,
         progress: OnProgress | None,
     ) -> None:
         self._session = session
-        self._manner = manner
-        self._source = _checked(source, "source")
-        self._destination = "." if destination is None else _checked(destination, "destination")
+        self._concurrency = concurrency
+        self._source = _check_path(source, "source")
+        self._destination = "." if destination is None else _check_path(destination, "destination")
         self._name = archive.name_of(self._source)
         self._progress = progress
         self._reported = (-math.inf, 0)
@@ -83,25 +83,27 @@ class _Mover(ABC):
         paths = {"source": self._source, "destination": self._destination, "name": self._name}
         arguments = {key: quote(os.fsencode(it)) for key, it in paths.items()}
         tool = f"session.{self._operation}"
-        describe = partial(self._session._describe, tool, arguments, None, None, self._operation)
+        describe = partial(self._session._build_request, tool, arguments, None, None, self._operation)
         try:
-            await self._manner.consult(partial(self._step, self._prepare))
-            result = await self._session._call(self._manner, describe, self._pump)
+            await self._concurrency.run_callback(partial(self._step, self._prepare))
+            result = await self._session._call(self._concurrency, describe, self._pump)
             self._unfinished = None
             if result.error is not None:
                 raise self._failure(result.error.message, result)
-            transfer = await self._manner.consult(partial(self._step, partial(self._conclude, result)))
+            transfer = await self._concurrency.run_callback(
+                partial(self._step, partial(self._conclude, result))
+            )
         except Exception:
-            await self._manner.consult(self._tidy)
+            await self._concurrency.run_callback(self._cleanup)
             raise
         except BaseException:
-            self._manner.see_to(self._tidy)
+            self._concurrency.run_detached(self._cleanup)
             raise
-        await self._manner.consult(self._tidy)
+        await self._concurrency.run_callback(self._cleanup)
         for notice in (*result.notices, *transfer.skipped):
             logger.warning("%s", shorten(notice, 2000))
         if self._progress is not None:
-            await self._manner.consult(partial(self._progress, transfer.size, transfer.size))
+            await self._concurrency.run_callback(partial(self._progress, transfer.size, transfer.size))
         return transfer
 
     @abstractmethod
@@ -114,41 +116,45 @@ class _Mover(ABC):
     @abstractmethod
     def _conclude(self, result: Result) -> Transfer: ...
 
-    async def _pump(self, call: Call, bell: Waiter) -> None:
+    async def _pump(self, call: Call, waiter: Waiter) -> None:
         """Until the call has ended. It is the worker that gives up on a transfer that has stopped."""
-        manner, self._unfinished = self._manner, call
-        async with aclosing(call._events(manner, None, None)) as events:  # no connections while it is queued
+        concurrency, self._unfinished = self._concurrency, call
+        async with aclosing(
+            call._events(concurrency, None, None)
+        ) as events:  # no connections while it is queued
             if (await anext(events)).type == "finished":
                 return
-        transfer_channel = await manner.do(partial(self._step, partial(self._connect, call, bell)))
+        transfer_channel = await concurrency.run_io(partial(self._step, partial(self._connect, call, waiter)))
         look_at = time.monotonic() + TIMINGS.result_poll_interval
         while not transfer_channel.is_broken:
-            if await manner.do(partial(self._step, partial(self._move, transfer_channel))):
+            if await concurrency.run_io(partial(self._step, partial(self._move, transfer_channel))):
                 await self._report()
-            elif await manner.hear(bell, TIMINGS.result_poll_interval):
+            elif await concurrency.wait(waiter, TIMINGS.result_poll_interval):
                 return
             elif time.monotonic() >= look_at:
                 look_at = time.monotonic() + TIMINGS.result_poll_interval
-                if await _has_ended(manner, call):
+                if await _has_ended(concurrency, call):
                     return
-        await manner.do(transfer_channel.close)
+        await concurrency.run_io(transfer_channel.close)
 
-    def _connect(self, call: Call, bell: Waiter) -> TransferChannel:
-        def hear(_: TransferChannel, data: bytes) -> None:
+    def _connect(self, call: Call, waiter: Waiter) -> TransferChannel:
+        def on_data(_: TransferChannel, data: bytes) -> None:
             if data:
                 self._arrived.append(data)
-            bell.ring()
+            waiter.notify()
 
-        transfer_channel = TransferChannel(self._session._connection.store.address, call.id, "client")
-        self._resources.enter_context(closing(transfer_channel)).open(hear)
+        transfer_channel = TransferChannel(self._session._context.store.address, call.id, "client")
+        self._resources.enter_context(closing(transfer_channel)).open(on_data)
         return transfer_channel
 
     async def _report(self) -> None:
         (when, total), now = self._reported, time.monotonic()
-        if self._progress is not None and (now - when >= PROGRESS_SECONDS or total != self._files.total):
+        if self._progress is not None and (now - when >= PROGRESS_INTERVAL or total != self._files.total):
             self._reported = (now, self._files.total)
             if self._files.done < self._files.total:  # the last is given when the copy is in place
-                await self._manner.consult(partial(self._progress, self._files.done, self._files.total))
+                await self._concurrency.run_callback(
+                    partial(self._progress, self._files.done, self._files.total)
+                )
 
     def _step(self, work: Callable[[], T]) -> T:
         with self._working:
@@ -162,9 +168,9 @@ class _Mover(ABC):
                 path = error.filename2 or error.filename
                 raise self._failure(f"{error.strerror}: {path}" if path else str(error)) from error
 
-    def _tidy(self) -> None:
-        if self._unfinished is not None and not self._session._connection.is_closed:
-            self._unfinished._abandon()
+    def _cleanup(self) -> None:
+        if self._unfinished is not None and not self._session._context.is_closed:
+            self._unfinished._cancel_in_background()
         with self._working:
             self._is_over = True
             self._resources.close()
@@ -174,7 +180,7 @@ class _Mover(ABC):
         return TransferError(f"Cannot {self._operation} {self._source!r}. {shorten(why, 2000)}", result)
 
 
-class Upload(_Mover):
+class Upload(_Transfer):
     _operation = "upload"
 
     def _prepare(self) -> None:
@@ -199,7 +205,7 @@ class Upload(_Mover):
         return Transfer(path, self._files.done, result.value["skipped"])
 
 
-class Download(_Mover):
+class Download(_Transfer):
     _operation = "download"
     _files: archive.Unpacker
 
@@ -221,15 +227,15 @@ class Download(_Mover):
         return Transfer(self._files.target, self._files.done, self._files.skipped)
 
 
-async def _has_ended(manner: ConcurrencyBackend, call: Call) -> bool:
+async def _has_ended(concurrency: ConcurrencyBackend, call: Call) -> bool:
     try:
-        await call._await_result(manner, 0)
+        await call._await_result(concurrency, 0)
     except TimeoutError:
         return False
     return True
 
 
-def _checked(path: Path, role: str) -> str:
+def _check_path(path: Path, role: str) -> str:
     text = os.fsdecode(path)
     try:
         if text and b"\0" not in os.fsencode(text):

@@ -13,8 +13,8 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Result
-from hermes_tasks.model.scope import MadeBy
 from hermes_tasks.tools.context import ToolContext
+from hermes_tasks.toolsets.scope import MadeBy
 
 MAX_CONCURRENT_CALLS = 64
 MAX_STANDING_ASIDE = 192

@@ -16,7 +16,7 @@ from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.sources import McpServer, ToolSearch
 from hermes_tasks.config.terminal import FIXED_KEYS, Terminal, is_as_fixed
 from hermes_tasks.config.web import Web
-from hermes_tasks.model.toolsets import BASIC_TOOLSETS, TOOLSETS, members
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS, TOOLSETS, expand_toolsets
 
 Translation = tuple[dict[str, Any], list[str]]
 _SECTIONS = ("terminal", "code_execution", "tool_output", "web", "approvals", "security")
@@ -147,4 +147,4 @@ def _tools(given: object) -> set[str]:
     names = [str(name).lower() for name in items] if isinstance(items, list) else []
     # A platform that is newer than our list has the same tools as the others.
     names = ["all" if it.startswith("hermes-") and it not in TOOLSETS else it for it in names]
-    return set(members(names, TOOLSETS))
+    return set(expand_toolsets(names, TOOLSETS))

@@ -24,13 +24,13 @@ from hermes_tasks.config.terminal import BackendName, Terminal
 from hermes_tasks.config.web import Web
 from hermes_tasks.model.arguments import MIB
 from hermes_tasks.model.listing import MCP_PREFIX, Origin
-from hermes_tasks.model.toolsets import BUILT_IN_TOOLS, TOOLSETS, is_of_a_source, with_custom
+from hermes_tasks.toolsets.names import BUILT_IN_TOOLS, TOOLSETS, build_toolsets, is_source_toolset
 
 
 def _known_toolset(name: str, info: ValidationInfo) -> str:
     # Where the custom ones are wrong, that is the one error worth reporting.
     known = [*TOOLSETS, *info.data.get("custom_toolsets", [name])]
-    if name not in known and not is_of_a_source(name):
+    if name not in known and not is_source_toolset(name):
         raise ValueError(f"there is no toolset {name!r}. {suggest(name, known)}")
     return name
 
@@ -49,7 +49,7 @@ def _resolvable(custom: dict[str, CustomToolset], info: ValidationInfo) -> dict[
         # A plugin's tool can have any name.
         if not (name in BUILT_IN_TOOLS or name.startswith(MCP_PREFIX) or info.data.get("plugins")):
             raise ValueError(f"there is no tool {name!r}. {suggest(name, BUILT_IN_TOOLS)}")
-    with_custom(custom)
+    build_toolsets(custom)
     return custom
 
 

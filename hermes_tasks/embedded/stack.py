@@ -23,8 +23,8 @@ from hermes_tasks.protocol.folders import remove_tree
 if TYPE_CHECKING:
     from hermes_tasks.config.loading import Source
 
-START_SECONDS = 60
-STOP_SECONDS = 60
+START_TIMEOUT = 60
+STOP_TIMEOUT = 60
 MAX_FOLDER_BYTES = 60  # a socket's whole path must fit in about a hundred
 
 
@@ -35,18 +35,18 @@ class EmbeddedStack:
         state_dir: str | os.PathLike[str] | None,
         address: BrokerAddress | None = None,
         workers: Sequence[str | None] = (None,),
-        others: Mapping[str, Mapping[str, Any]] | None = None,
+        extra_services: Mapping[str, Mapping[str, Any]] | None = None,
         persistence: Persistence | None = None,
         *,
         is_personal: bool = False,
     ) -> None:
         """With an `address` and `persistence` it listens on that port of loopback and keeps its data, and a
-        service that is killed starts again. `others` has the settings of further services, by the module
+        killed service starts again. `extra_services` has the settings of further services, by the module
         whose `main` runs each.
 
         With `is_personal`, a local profile that leaves `terminal.confine` unset has no sandbox.
 
-        It does not wait, so that its owner can load its own code meanwhile: call `ready`.
+        It does not wait, so that its owner can load its own code meanwhile: call `wait_until_ready`.
         """
         server = find_server()
         parent = tempfile.gettempdir()
@@ -58,7 +58,7 @@ class EmbeddedStack:
         path = str(folder / "redis.sock")
         private = f"unix://:{secrets.token_hex(24)}@{quote(path)}"
         self.address = address or BrokerAddress(private, DEFAULT_NAMESPACE)
-        self.answers: dict[str, str] = {}
+        self.statuses: dict[str, str] = {}
         """What the services said when they were ready."""
         settings = {"bind": "127.0.0.1", "port": "0"}
         settings |= {"unixsocket": path, "unixsocketperm": "600", "requirepass": self.address.passwords[0]}
@@ -72,7 +72,7 @@ class EmbeddedStack:
         }
         services = [
             *(("hermes_tasks.worker.embedded", {**files, "name": name}) for name in workers),
-            *(others or {}).items(),
+            *(extra_services or {}).items(),
         ]
         common = {"url": self.address.url, "namespace": self.address.namespace}
         plan = {
@@ -84,7 +84,10 @@ class EmbeddedStack:
                 f"{name} {json.dumps(value, ensure_ascii=False)}\n" for name, value in settings.items()
             ),
             "services": [
-                {"argv": _python_running(module), "input": json.dumps({**common, **own}, default=_plain)}
+                {
+                    "argv": _python_command(module),
+                    "input": json.dumps({**common, **own}, default=_to_json_value),
+                }
                 for module, own in services
             ],
             "restarts": address is not None,
@@ -94,7 +97,7 @@ class EmbeddedStack:
         }
         # In a session of its own, Ctrl-C reaches only the parent, which can then cancel its call.
         self._supervisor = subprocess.Popen(
-            _python_running("hermes_tasks.embedded.supervisor"),
+            _python_command("hermes_tasks.embedded.supervisor"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -108,20 +111,20 @@ class EmbeddedStack:
             self._supervisor.stdin.write(json.dumps(plan).encode() + b"\n")
             self._supervisor.stdin.flush()
 
-    def ready(self, seconds: float = START_SECONDS) -> Self:
+    def wait_until_ready(self, seconds: float = START_TIMEOUT) -> Self:
         try:
             for _ in range(self._starting):
-                if (said := self.next_answer(seconds)) is None:
+                if (status := self.read_status(seconds)) is None:
                     raise BrokerUnavailableError(
                         "The embedded broker did not start: its worker did not come up"
                     )
-                self.answers |= said
+                self.statuses |= status
         except BaseException:
             self.close()
             raise
         return self
 
-    def next_answer(self, seconds: float | None = None) -> dict[str, str] | None:
+    def read_status(self, seconds: float | None = None) -> dict[str, str] | None:
         """None if none comes in time, or once the stack has ended."""
         assert self._supervisor.stdout is not None
         pipe, line = self._supervisor.stdout.fileno(), b""
@@ -132,29 +135,29 @@ class EmbeddedStack:
                 if not (selector.select(seconds) and (byte := os.read(pipe, 1))):
                     return None
                 line += byte
-        said: dict[str, str] = json.loads(line)
-        if "config_error" in said:
-            raise ConfigError(said["config_error"])
-        if "error" in said:
-            raise BrokerUnavailableError(f"The embedded broker did not start: {said['error']}")
-        return said
+        status: dict[str, str] = json.loads(line)
+        if "config_error" in status:
+            raise ConfigError(status["config_error"])
+        if "error" in status:
+            raise BrokerUnavailableError(f"The embedded broker did not start: {status['error']}")
+        return status
 
 
-def answer(**facts: str) -> None:
+def report_status(**fields: str) -> None:
     """How a service tells the stack's owner that it is ready."""
-    os.write(1, json.dumps(facts).encode() + b"\n")
+    os.write(1, json.dumps(fields).encode() + b"\n")
 
 
 @contextmanager
-def answering() -> Iterator[None]:
+def reporting_errors() -> Iterator[None]:
     """How it tells that it cannot start."""
     try:
         yield
     except HermesTasksError as error:
-        answer(**{"config_error" if isinstance(error, ConfigError) else "error": str(error)})
+        report_status(**{"config_error" if isinstance(error, ConfigError) else "error": str(error)})
 
 
-def _plain(value: Any) -> object:
+def _to_json_value(value: Any) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return (
@@ -175,7 +178,7 @@ def find_server() -> str:
     return str(get_binary_path())
 
 
-def _python_running(module: str) -> list[str]:
+def _python_command(module: str) -> list[str]:
     # -P keeps the current folder, where a model may write, off the path. Ours is added for odd installs.
     paths = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path[1:])]
     # Collecting garbage while it loads would find none.
@@ -189,7 +192,7 @@ def _stop(supervisor: subprocess.Popen[bytes], folder: Path, owner: int) -> None
         return
     _close_pipes(supervisor)
     try:
-        supervisor.wait(STOP_SECONDS)
+        supervisor.wait(STOP_TIMEOUT)
     except subprocess.TimeoutExpired:
         supervisor.kill()
         supervisor.wait()
@@ -203,11 +206,11 @@ def _close_pipes(supervisor: subprocess.Popen[bytes]) -> None:
             pipe.close()
 
 
-def _let_go_after_fork() -> None:
+def _close_pipes_after_fork() -> None:
     """A forked child that held a lifeline would keep the stack alive after its owner's death."""
     for supervisor in _supervisors:
         _close_pipes(supervisor)
 
 
 _supervisors: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_let_go_after_fork)
+os.register_at_fork(after_in_child=_close_pipes_after_fork)

@@ -20,8 +20,8 @@ from hermes_tasks.protocol import process_tree
 from hermes_tasks.protocol.folders import remove_tree
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-SERVER_PATIENCE = 20
-WORKER_PATIENCE = 45
+SERVER_START_TIMEOUT = 20
+WORKER_STOP_TIMEOUT = 45
 
 
 def main() -> None:
@@ -44,18 +44,18 @@ def main() -> None:
             children.append(
                 server := _start(plan["server"], stdout=log, stderr=log, umask=0o077, pass_fds=locks)
             )
-        _feed(server, plan["server_input"])
+        _send_input(server, plan["server_input"])
         services = {_start(it["argv"]): it for it in plan["services"]}
         children += services
-        if _accepts(plan["socket"], server) and (
+        if _wait_for_socket(plan["socket"], server) and (
             not persistence or _open_port(plan, persistence, server, is_complete)
         ):
             is_complete = True
             _serve(plan, signals, children, services)
         else:
             with open(plan["server_log"], errors="replace") as text:
-                said = f"{plan['server'][0]} said: {text.read()[-500:]}"
-            raise BrokerUnavailableError(said + (persistence.advice if persistence else ""))
+                message = f"{plan['server'][0]} said: {text.read()[-500:]}"
+            raise BrokerUnavailableError(message + (persistence.advice if persistence else ""))
     except BrokerUnavailableError as error:
         with suppress(BrokenPipeError):
             os.write(1, json.dumps({"error": str(error)}).encode() + b"\n")
@@ -78,18 +78,18 @@ def _serve(
 ) -> None:
     """Run the services until it is time to stop. The first of `children` is the server."""
     for child, service in services.items():
-        _feed(child, service["input"])
-    while ended := _watch(signals, [children[0], *services]):
+        _send_input(child, service["input"])
+    while ended := _wait_for_child_exit(signals, [children[0], *services]):
         # Any other end was meant, or would come again.
         if not (plan["restarts"] and ended in services and ended.returncode == -signal.SIGKILL):
             break
         children.append(child := _start(services[ended]["argv"]))
         services[child] = services.pop(ended)
-        _feed(child, services[child]["input"])
+        _send_input(child, services[child]["input"])
     # A worker has containers and remote guests to remove, which no signal from here reaches.
     for child in services:
         child.terminate()
-    _await_exits(signals, list(services))
+    _wait_for_exits(signals, list(services))
 
 
 def _open_port(
@@ -109,15 +109,15 @@ def _start(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(argv, stdin=subprocess.PIPE, preexec_fn=die_with_supervisor, **options)
 
 
-def _feed(child: subprocess.Popen[bytes], text: str) -> None:
+def _send_input(child: subprocess.Popen[bytes], text: str) -> None:
     """Secrets go through standard input, which `ps` does not show and no grandchild inherits."""
     assert child.stdin is not None
     with suppress(BrokenPipeError), child.stdin:
         child.stdin.write(os.fsencode(text))
 
 
-def _accepts(path: str, server: subprocess.Popen[bytes]) -> bool:
-    deadline = time.monotonic() + SERVER_PATIENCE
+def _wait_for_socket(path: str, server: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + SERVER_START_TIMEOUT
     while server.poll() is None and time.monotonic() < deadline:
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(path) == 0:
@@ -126,7 +126,9 @@ def _accepts(path: str, server: subprocess.Popen[bytes]) -> bool:
     return False
 
 
-def _watch(signals: int, essential: list[subprocess.Popen[bytes]]) -> subprocess.Popen[bytes] | None:
+def _wait_for_child_exit(
+    signals: int, essential: list[subprocess.Popen[bytes]]
+) -> subprocess.Popen[bytes] | None:
     """Gives an essential child that has ended, or None when the parent has, or on a signal to stop."""
     while True:
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
@@ -137,8 +139,8 @@ def _watch(signals: int, essential: list[subprocess.Popen[bytes]]) -> subprocess
             return None
 
 
-def _await_exits(signals: int, children: list[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + WORKER_PATIENCE
+def _wait_for_exits(signals: int, children: list[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + WORKER_STOP_TIMEOUT
     while any(child.poll() is None for child in children):
         if not select.select([signals], [], [], max(0, deadline - time.monotonic()))[0]:
             return

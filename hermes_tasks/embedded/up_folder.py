@@ -11,7 +11,7 @@ import click
 from pydantic import BaseModel, Field, ValidationError
 
 from hermes_tasks.config.state import StateFolder
-from hermes_tasks.embedded.stack import STOP_SECONDS
+from hermes_tasks.embedded.stack import STOP_TIMEOUT
 from hermes_tasks.model.errors import ConfigError
 
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -25,7 +25,7 @@ class Addresses(BaseModel):
     flower_login: str = Field(pattern=r"^[!-9;-~]+:[ -~]+$")
 
 
-class StackFolder:
+class UpFolder:
     def __init__(self, state: StateFolder) -> None:
         """Lock the folder until this process ends, and wait until the last run's broker has stopped."""
         state.make_private()
@@ -71,7 +71,7 @@ class StackFolder:
 
     def _wait_for_broker(self) -> int:
         lock = _open_private(self.path / "broker.lock", os.O_RDWR | os.O_CREAT)
-        deadline = time.monotonic() + STOP_SECONDS
+        deadline = time.monotonic() + STOP_TIMEOUT
         if not _try_lock(lock):
             click.echo("Waiting for the last run's workers and broker to stop.", err=True)
         while not _try_lock(lock):

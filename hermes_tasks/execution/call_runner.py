@@ -28,7 +28,7 @@ from hermes_tasks.execution.transfers import transfer
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message, Result
-from hermes_tasks.monitoring.logs import AboutCall
+from hermes_tasks.monitoring.logs import CallLogContext
 from hermes_tasks.store import calls, processes
 from hermes_tasks.store.arguments import fetch_arguments
 from hermes_tasks.store.calls import ClaimedCall
@@ -67,7 +67,7 @@ class CallRunner:
         # Held from before the claim, because a cancel can follow the claim at once.
         with (
             self._active_calls.holding(call_id) as cancel_scope,
-            AboutCall(call_id),
+            CallLogContext(call_id),
             ExitStack() as until_stored,
         ):
             claimed = self._through_outages(partial(calls.claim, self._store, call_id, lease, attempt))

@@ -18,12 +18,12 @@ from hermes_tasks.masking.secret_assignments import make_approval_finder
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Result
-from hermes_tasks.model.toolsets import BASIC_TOOLSETS
 from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.findings import Finding
 from hermes_tasks.store.approvals import ApprovalAnswer
 from hermes_tasks.tools.context import ToolContext
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS
 
 NO_WAY_AROUND = "Do not try to get the same effect in another way."
 _HEAP_PER_SHOWN_BYTE = 20

@@ -20,10 +20,9 @@ from hermes_tasks.execution.sanitize import parsed_for_hooks, sanitize_result
 from hermes_tasks.execution.tool_resolver import ToolResolver
 from hermes_tasks.execution.validation import Examined, Expected, examine
 from hermes_tasks.model.arguments import encode_arguments
-from hermes_tasks.model.reasons import changed
+from hermes_tasks.model.reasons import tool_changed_error
 from hermes_tasks.model.result import CallFailedError, Receipt, Result
-from hermes_tasks.model.toolsets import BASIC_TOOLSETS, RESERVED
-from hermes_tasks.monitoring.logs import AboutCall, call_log
+from hermes_tasks.monitoring.logs import CallLogContext, call_log
 from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall
 from hermes_tasks.policy.findings import Finding, gravest
@@ -32,6 +31,7 @@ from hermes_tasks.policy.scope import reach
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.process import input_of
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS, RESERVED_TOOL_NAMES
 
 _IN_THE_ENVIRONMENT = frozenset((*BASIC_TOOLSETS["terminal"], *BASIC_TOOLSETS["file"]))
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Gate:
         state = CallState(
             context, name, arguments, {**facts, "backend": context.profile.terminal.backend}, self._config
         )
-        with AboutCall(context.id):
+        with CallLogContext(context.id):
             self._log("A call has started.", state)
             result = self._conclude(state, self._result_of(state))
             seconds, code = time.monotonic() - state.began, result.error and result.error.code
@@ -91,7 +91,7 @@ class Gate:
         except Exception as error:
             result = state.failure(unexpected(context.id, error))
         # A program is to parse what a deferred tool gives, and no model reads it.
-        is_whole, is_exact = context.nested and state.name not in RESERVED, _is_exact(state)
+        is_whole, is_exact = context.nested and state.name not in RESERVED_TOOL_NAMES, _is_exact(state)
         result = sanitize_result(result, context, is_whole=is_whole, is_exact=is_exact)
         if state.ran and self._config.policy.hooks.see_results:
             shown = sanitize_result(result, context) if is_exact else result  # a hook may log what it sees
@@ -143,13 +143,15 @@ class Gate:
         if tool.origin.kind == "plugin" and not self._same(
             state, tool, self._current_config(claimed.session.selections)
         ):
-            raise changed(started=True)
+            raise tool_changed_error(started=True)
         return Result(status="ok", value=value)
 
     def _accept(self, state: CallState) -> tuple[Tool[ToolContext], AcceptedCall]:
         """A call that is out of scope is audited with what it asked for, and told nothing of the tool."""
         context = state.context
-        if state.name not in RESERVED:  # a source is looked up as it is now, even from a long program
+        if (
+            state.name not in RESERVED_TOOL_NAMES
+        ):  # a source is looked up as it is now, even from a long program
             state.config = self._current_config(self._claimed.session.selections)
             context.mask.add(state.config.settings.secrets)
         try:
@@ -235,7 +237,7 @@ class Gate:
             and (has_same_rules or set(self._review(state, asked, now)) <= set(approved))
             and (not cwd or state.directory() == cwd)
         ):
-            raise changed(started=False)
+            raise tool_changed_error(started=False)
         return same
 
     def _beyond_the_proposal(
@@ -244,7 +246,7 @@ class Gate:
         """Applying it approves what was proposed. Whatever has been found since is asked about."""
         binding = Binding.model_validate_json(self._claimed.binding or "{}")
         if tool.identity != binding.identity:
-            raise changed(started=False)
+            raise tool_changed_error(started=False)
         if binding.cwd and state.directory() != binding.cwd:
             message = f"It was proposed in {shorten(binding.cwd, 500)}. Go back there, and apply it again."
             raise CallFailedError("tool_unavailable", message, started=False)
@@ -273,7 +275,9 @@ def _examine(state: CallState, tool: Tool[ToolContext] | None) -> Examined:
     """Also notes the call's summary, and lets go of the arguments as they came."""
     text = state.arguments() if callable(state.arguments) else state.arguments
     payloads = () if tool is None else ("arguments",) if tool.name == "tool_call" else tool.payloads
-    expected = Expected(tool.schema if tool else None, payloads, state.name in RESERVED, state.context.mask)
+    expected = Expected(
+        tool.schema if tool else None, payloads, state.name in RESERVED_TOOL_NAMES, state.context.mask
+    )
     found = examine(text, expected, state.context.cancel_scope)
     state.facts["summary"], state.arguments = found.summary, ""
     return found

@@ -16,10 +16,10 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.errors import BrokerUnavailableError
-from hermes_tasks.model.functions import value_of
 from hermes_tasks.model.listing import GATEWAY
-from hermes_tasks.model.reasons import CHECK_FIRST, call_error
+from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY, call_error
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.plugin.function_tool import decode_outcome
 from hermes_tasks.store import gateway_tools
 from hermes_tasks.store.calls import ClaimedSession
 from hermes_tasks.store.connection import Store, retry_while_unavailable
@@ -96,7 +96,7 @@ class GatewayToolProxy:
                     GatewayCallProgress("lost") if withdraws else None
                 )
             if progress.state == "done":
-                return parse_if_small(self._outcome(context, progress), value_of)
+                return parse_if_small(self._outcome(context, progress), decode_outcome)
             started = progress.state != "withdrawn"
             if progress.state != "lost" and time.monotonic() < give_up_at and not limit.reason:
                 limit.cancel(context.cancel_scope.reason or "requested")  # Redis has heard of a cancel first
@@ -127,7 +127,7 @@ class GatewayToolProxy:
 
 def _gone(*, started: bool) -> CallFailedError:
     message = (
-        f"The gateway was lost while it ran the tool, which is not sent again. {CHECK_FIRST}"
+        f"The gateway was lost while it ran the tool, which is not sent again. {CHECK_BEFORE_RETRY}"
         if started
         else "The gateway that has this tool is gone, so nothing was run."
     )

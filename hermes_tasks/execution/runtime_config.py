@@ -13,13 +13,13 @@ from hermes_tasks.config.settings import Settings
 from hermes_tasks.config.snapshot import Snapshot
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.reasons import call_error
-from hermes_tasks.model.scope import Scope
 from hermes_tasks.monitoring.logs import mask_in_logs
 from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.policy.review import Policy
 from hermes_tasks.store.calls import ClaimedSession
 from hermes_tasks.store.sessions import parse_selections
 from hermes_tasks.tools.context import ToolContext
+from hermes_tasks.toolsets.scope import Scope
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from hermes_tasks.catalog.view import ToolProvider, View
 from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.toolsets import BRIDGE, PROGRAMS, RESERVED
 from hermes_tasks.policy.scope import Reach, reach
 from hermes_tasks.tools.context import ToolContext
+from hermes_tasks.toolsets.names import DEFERRED_ACCESS_TOOLS, PROGRAM_TOOLS, RESERVED_TOOL_NAMES
 
 
 class ToolResolver:
@@ -37,11 +37,11 @@ class ToolResolver:
         if name in config.scope.unavailable:
             lack = self._built_in[name].lacks(config.settings.profile)
             raise CallFailedError("tool_unavailable", f"{name} is not available. {lack}", started=False)
-        known = [it for it in allowed.built_in if it not in BRIDGE or it in config.scope.tools]
+        known = [it for it in allowed.built_in if it not in DEFERRED_ACCESS_TOOLS or it in config.scope.tools]
         advice = suggest(name, known) if known else "It has no tools at all."
-        if name in (*PROGRAMS, *BRIDGE) and name in config.scope.tools:
+        if name in (*PROGRAM_TOOLS, *DEFERRED_ACCESS_TOOLS) and name in config.scope.tools:
             advice = "It cannot be reached from here: no program can be started, and these tools do not nest."
-        if allowed.has_deferred and config.scope.sources and name not in RESERVED:
+        if allowed.has_deferred and config.scope.sources and name not in RESERVED_TOOL_NAMES:
             view = self._view(context, config)
             if (
                 tool := view.find_in_namespace(name)
@@ -58,7 +58,10 @@ class ToolResolver:
 
     def names(self) -> list[str]:
         scope = self._current_config().scope
-        return [*(it for it in scope.tools if it not in PROGRAMS), *(it.namespace for it in scope.sources)]
+        return [
+            *(it for it in scope.tools if it not in PROGRAM_TOOLS),
+            *(it.namespace for it in scope.sources),
+        ]
 
     def search(self, context: ToolContext, query: str, limit: int) -> dict[str, Any]:
         config = self._current_config()

@@ -13,9 +13,9 @@ DEFAULT_NAMESPACE = "hermes"
 NAME_PATTERN = r"[A-Za-z0-9_-]{1,64}"
 """Of a namespace or a profile. Both go into keys and paths."""
 URL_VARIABLE = "HERMES_TASKS_BROKER_URL"
-CONNECT_SECONDS = 2
+CONNECT_TIMEOUT = 2
 SENTINEL_PORT = 26379
-SENTINEL_SECONDS = 1
+SENTINEL_TIMEOUT = 1
 _SCHEMES = {
     "redis": "redis",
     "valkey": "redis",
@@ -48,7 +48,7 @@ class Sentinels:
     def options(self, server_options: Mapping[str, Any]) -> dict[str, Any]:
         """For redis-py. They are reached as the servers are, under a login of their own."""
         tls = {name: value for name, value in server_options.items() if name.startswith("ssl_")}
-        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), SENTINEL_SECONDS)
+        timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), SENTINEL_TIMEOUT)
         return {**self.login, **timeouts, **tls, "ssl": self.is_tls, "protocol": 2}
 
 

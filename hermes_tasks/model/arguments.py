@@ -26,7 +26,7 @@ def encode_arguments(arguments: object) -> str:
         raise CallFailedError("invalid_arguments", "The arguments must be a JSON object.")
     check_nesting(value)
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True, default=_plain)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, sort_keys=True, default=_to_json_value)
     except (TypeError, ValueError) as error:
         raise CallFailedError("invalid_arguments", f"The arguments are not JSON: {error}.") from None
     _check_text(text)
@@ -38,7 +38,7 @@ def decode_arguments(text: str) -> Any:
     try:
         value = json.loads(text, strict=False) if text.strip() else {}
     except RecursionError:
-        raise _too_deep() from None
+        raise _nesting_error() from None
     except ValueError as error:
         raise CallFailedError("invalid_arguments", f"The arguments are not JSON: {error}.") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
@@ -49,36 +49,36 @@ def decode_arguments(text: str) -> Any:
 
 
 def check_nesting(value: object) -> None:
-    if is_deeper(value, MAX_NESTING):
-        raise _too_deep()
+    if is_nested_deeper(value, MAX_NESTING):
+        raise _nesting_error()
 
 
-def is_deeper(value: object, levels: int) -> bool:
+def is_nested_deeper(value: object, levels: int) -> bool:
     """Whether containers are nested more than `levels` deep, as they are in one that contains itself."""
     if not isinstance(value, list | tuple | dict | Mapping):
         return False
     if levels == 0:
         return True
     for item in value if isinstance(value, list | tuple) else value.values():
-        if type(item) not in _SCALARS and is_deeper(item, levels - 1):
+        if type(item) not in _SCALARS and is_nested_deeper(item, levels - 1):
             return True
     return False
 
 
-def count_values(value: object, most: int) -> int:
-    """Counts a JSON value and all that it holds, but no further than `most`."""
-    return sum(1 for _ in islice(_values(value), most))
+def count_values(value: object, limit: int) -> int:
+    """Counts a JSON value and all that it holds, but no further than `limit`."""
+    return sum(1 for _ in islice(_walk_values(value), limit))
 
 
-def has_more_values(value: object, most: int) -> bool:
-    return count_values(value, most + 1) > most
+def has_more_values(value: object, limit: int) -> bool:
+    return count_values(value, limit + 1) > limit
 
 
-def _values(value: object) -> Iterator[object]:
+def _walk_values(value: object) -> Iterator[object]:
     yield value
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _values(item)
+            yield from _walk_values(item)
 
 
 def _check_text(text: str) -> None:
@@ -95,7 +95,7 @@ def _check_text(text: str) -> None:
         raise CallFailedError("limit_exceeded", message, limit="arguments")
 
 
-def _plain(value: object) -> object:
+def _to_json_value(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, Mapping):
@@ -103,6 +103,6 @@ def _plain(value: object) -> object:
     raise TypeError(f"they hold a value of type {type(value).__name__}")
 
 
-def _too_deep() -> CallFailedError:
+def _nesting_error() -> CallFailedError:
     message = f"The arguments are nested more than {MAX_NESTING} levels deep."
     return CallFailedError("limit_exceeded", message, limit="nesting")

@@ -8,7 +8,7 @@ from hermes_tasks.model.result import Message
 MCP_PREFIX = "mcp__"
 
 
-def sanitised(name: str) -> str:
+def sanitize_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
@@ -22,7 +22,7 @@ class Origin(NamedTuple):
 
     @property
     def namespace(self) -> str:
-        return sanitised(self.name)
+        return sanitize_name(self.name)
 
     @property
     def prefix(self) -> str:

@@ -4,8 +4,8 @@ from typing import Any
 
 from hermes_tasks.model.result import CallFailedError, ErrorCode
 
-CHECK_FIRST = "Check what it did before you run it again."
-_ENDINGS: dict[str, tuple[ErrorCode, str]] = {
+CHECK_BEFORE_RETRY = "Check what it did before you run it again."
+_REASONS: dict[str, tuple[ErrorCode, str]] = {
     "requested": ("cancelled", "The call was cancelled."),
     "revoked": ("cancelled", "An operator revoked the call."),
     "session_closed": ("cancelled", "The call was cancelled because its session was closed."),
@@ -20,11 +20,14 @@ _ENDINGS: dict[str, tuple[ErrorCode, str]] = {
         "No live worker reaches this session's files. Its calls fail until their worker is back, or until "
         "the session is deleted.",
     ),
-    "worker_lost": ("worker_lost", f"The worker was lost while it ran the call. {CHECK_FIRST}"),
-    "broker_reset": ("broker_reset", f"The broker has lost its record of the call. {CHECK_FIRST}"),
-    "store_error": ("broker_reset", f"The broker failed on the call, and the log has why. {CHECK_FIRST}"),
+    "worker_lost": ("worker_lost", f"The worker was lost while it ran the call. {CHECK_BEFORE_RETRY}"),
+    "broker_reset": ("broker_reset", f"The broker has lost its record of the call. {CHECK_BEFORE_RETRY}"),
+    "store_error": (
+        "broker_reset",
+        f"The broker failed on the call, and the log has why. {CHECK_BEFORE_RETRY}",
+    ),
 }
-_TOO_MANY = {
+_LIMIT_UNITS = {
     "calls_per_minute": "calls in a minute",
     "queued_calls": "calls waiting for their turn",
     "environments": "environments",
@@ -33,24 +36,26 @@ _TOO_MANY = {
 }
 
 
-def overloaded(limit: str, most: int, retry_after: int) -> CallFailedError:
+def overloaded_error(limit: str, maximum: int, retry_after: int) -> CallFailedError:
     """`limit` is its key in the profile."""
     holder = "session" if ".session." in limit else "profile"
-    what = _TOO_MANY[limit.rpartition(".")[2]]
-    message = f"The {holder} is at its limit of {most:,} {what}. Nothing was run. Retry in {retry_after} s."
+    what = _LIMIT_UNITS[limit.rpartition(".")[2]]
+    message = (
+        f"The {holder} is at its limit of {maximum:,} {what}. Nothing was run. Retry in {retry_after} s."
+    )
     return CallFailedError("overloaded", message, limit=limit, retry_after=retry_after, started=False)
 
 
 def call_error(reason: str, *, started: bool = True, value: dict[str, Any] | None = None) -> CallFailedError:
-    code, message = _ENDINGS.get(reason, _ENDINGS["requested"])
+    code, message = _REASONS.get(reason, _REASONS["requested"])
     if not started:
         message += " Nothing was run."
     return CallFailedError(code, message, value=value, reason=reason, started=started)
 
 
-def changed(*, started: bool) -> CallFailedError:
+def tool_changed_error(*, started: bool) -> CallFailedError:
     message = (
-        f"The tool was changed or disabled while it ran, so its result is not accepted. {CHECK_FIRST}"
+        f"The tool was changed or disabled while it ran, so its result is not accepted. {CHECK_BEFORE_RETRY}"
         if started
         else "What the call would do has changed since it was made, so it did not run. Try again."
     )

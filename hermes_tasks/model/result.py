@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from hermes_tasks.common.encoded import Encoded
-from hermes_tasks.model.repeats import without_repeats
+from hermes_tasks.model.result_text import without_repeats
 
 Status = Literal["ok", "error", "denied", "proposed", "cancelled", "timeout", "lost"]
 ErrorCode = Literal[

@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client.exposition import choose_encoder
 
 from hermes_tasks.model.errors import ConfigError
-from hermes_tasks.monitoring.metrics import measure
+from hermes_tasks.monitoring.metrics import create_registry
 from hermes_tasks.worker.lease import Lease
 from hermes_tasks.worker.service import Worker
 
@@ -43,7 +43,7 @@ class _Server(ThreadingTCPServer):
         super().__init__((host, port), _Handler)
         self._worker = worker
         self._ready = ready
-        self._registry = measure(worker)
+        self._registry = create_registry(worker)
 
     def answer(self, path: str, accept: str) -> tuple[int, str, bytes]:
         if path == "/metrics":
@@ -51,13 +51,13 @@ class _Server(ThreadingTCPServer):
             return 200, content_type, encode(self._registry)
         if path not in ("/healthz", "/readyz"):
             return 404, _TEXT, b"There are /metrics, /healthz and /readyz.\n"
-        trouble = self._trouble(wants_ready=path == "/readyz")
-        return 503 if trouble else 200, _TEXT, f"{trouble or 'ok'}\n".encode()
+        problem = self._find_problem(wants_ready=path == "/readyz")
+        return 503 if problem else 200, _TEXT, f"{problem or 'ok'}\n".encode()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         logger.exception("A request to the monitor failed")
 
-    def _trouble(self, *, wants_ready: bool) -> str | None:
+    def _find_problem(self, *, wants_ready: bool) -> str | None:
         """An outage of Redis leaves a worker alive, since a restart would only kill its running calls."""
         lease: Lease | None = getattr(self._worker, "_lease", None)
         if lease and lease.is_stuck:

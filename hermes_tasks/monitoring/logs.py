@@ -19,7 +19,7 @@ _secrets: dict[str, str] = {}
 _call_id: ContextVar[str | None] = ContextVar("call_id", default=None)
 
 
-class AboutCall:
+class CallLogContext:
     """Whatever this thread logs within it has the call's id."""
 
     def __init__(self, call_id: str) -> None:

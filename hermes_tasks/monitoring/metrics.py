@@ -18,10 +18,10 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.worker.service import Worker
 
-MOST_DEFERRED_TOOLS = 100
+MAX_DEFERRED_TOOL_LABELS = 100
 """Those that get a label of their own. A catalog can have thousands, and a program can call them all."""
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600)
-REPLY_SECONDS = 2
+REPLY_TIMEOUT = 2
 SOURCE_STATES = ("up", "starting", "idle", "down", "disabled")
 _PREFIX = "hermes_tasks_"
 Labels = TypeVar("Labels", bound=tuple[str, ...])
@@ -67,7 +67,7 @@ class CallMetrics(CallObserver):
         if not tool.is_deferred:
             return tool.name
         with self._lock:
-            if len(self._named) < MOST_DEFERRED_TOOLS:
+            if len(self._named) < MAX_DEFERRED_TOOL_LABELS:
                 self._named.add((profile, tool.name))
             return tool.name if (profile, tool.name) in self._named else f"({tool.origin.toolset})"
 
@@ -78,22 +78,22 @@ class StateMetrics(Collector):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         # Its own connection, so that scrapes and calls do not wait for each other.
-        self._store = Store(worker.store.address, connections=1, reply_timeout=REPLY_SECONDS)
+        self._store = Store(worker.store.address, connections=1, reply_timeout=REPLY_TIMEOUT)
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self._worker.config_watcher.current().snapshot
         backends = {name: it.profile.terminal.backend for name, it in snapshot.served.items()}
         yield _gauge("concurrency", "Calls in hand at which it is full.", "", {(): snapshot.concurrency})
-        yield from self._of_the_worker(backends)
+        yield from self._worker_metrics(backends)
         try:
             reading = metrics.read(self._store, self._worker.identity.queue, backends, snapshot.others)
         except HermesTasksError:
             reading = None
         yield _gauge("broker_up", "Whether Redis answered this scrape.", "", {(): reading is not None})
         if reading is not None:
-            yield from _of_the_broker(reading)
+            yield from _broker_metrics(reading)
 
-    def _of_the_worker(self, backends: Mapping[str, str]) -> Iterator[Metric]:
+    def _worker_metrics(self, backends: Mapping[str, str]) -> Iterator[Metric]:
         worker = self._worker
         yield _gauge(
             "calls_running", "Top-level calls that run here.", "", {(): len(worker.active_calls.claimed)}
@@ -110,7 +110,7 @@ class StateMetrics(Collector):
         yield _gauge("tool_source_tools", "Tools that a source has listed.", "profile toolset", tools)
 
 
-def _of_the_broker(reading: metrics.BrokerMetrics) -> Iterator[Metric]:
+def _broker_metrics(reading: metrics.BrokerMetrics) -> Iterator[Metric]:
     yield _gauge("own_queue_depth", "Messages in this worker's own queue.", "", {(): reading.own_queue})
     yield _gauge("queue_depth", "Messages in a profile's shared queue.", "profile backend", reading.queues)
     yield _gauge("calls_held_back", "Calls that wait behind a limit.", "profile", reading.held_back)
@@ -131,7 +131,7 @@ def _gauge(name: str, text: str, labels: str, values: Mapping[Labels, float]) ->
     return family
 
 
-def measure(worker: Worker) -> CollectorRegistry:
+def create_registry(worker: Worker) -> CollectorRegistry:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)

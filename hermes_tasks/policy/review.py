@@ -15,13 +15,13 @@ from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.config.guarding import Rule, ToolDecision
 from hermes_tasks.config.settings import Settings
 from hermes_tasks.masking.masker import NO_MASK, Masker
-from hermes_tasks.model.toolsets import is_read_only
 from hermes_tasks.policy import masks, paths, tirith
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall
 from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
 from hermes_tasks.policy.commands.command import HOME
 from hermes_tasks.policy.findings import Finding, digest, gravest
 from hermes_tasks.policy.hooks import Hooks
+from hermes_tasks.toolsets.names import is_read_only
 
 _PLAN_MODE = "The session is in plan mode, in which only read-only tools run. Describe the change instead."
 _BY_TOOL = {

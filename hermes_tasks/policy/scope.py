@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from hermes_tasks.model.scope import MadeBy, Scope
-from hermes_tasks.model.toolsets import BRIDGE, PROGRAMS
+from hermes_tasks.toolsets.names import DEFERRED_ACCESS_TOOLS, PROGRAM_TOOLS
+from hermes_tasks.toolsets.scope import MadeBy, Scope
 
-_NOT_PLAIN = {*PROGRAMS, *BRIDGE}
+_NOT_PLAIN = {*PROGRAM_TOOLS, *DEFERRED_ACCESS_TOOLS}
 
 
 class Reach(NamedTuple):
@@ -27,5 +27,5 @@ def reach(scope: Scope, made_by: MadeBy, *, is_bridged: bool) -> Reach:
     if is_bridged:
         return Reach(plain, True)
     # With nothing deferred the bridge is not advertised, but `tool_describe` still has its use.
-    bridge = BRIDGE if scope.tools else ()
+    bridge = DEFERRED_ACCESS_TOOLS if scope.tools else ()
     return Reach((*(scope.tools if made_by == "gateway" else plain), *bridge), True)

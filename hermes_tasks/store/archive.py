@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.encoded import result_chunks
-from hermes_tasks.model.reasons import call_error, overloaded
+from hermes_tasks.model.reasons import call_error, overloaded_error
 from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result
 from hermes_tasks.store.packing import STREAMS, pack, pack_result, unpack, unpack_result
 
@@ -125,7 +125,7 @@ def _dropped(
 
 def _ended(reason: str, worker: str | None, details: Any = None) -> Result:
     if reason == "overloaded":
-        return overloaded(**details).result()
+        return overloaded_error(**details).result()
     # After a reset, that no worker is on record proves nothing.
     result = call_error(reason, started=worker is not None or reason == "broker_reset").result()
     return result.model_copy(update={"worker": worker})

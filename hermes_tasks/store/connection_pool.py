@@ -14,7 +14,7 @@ from redis.connection import parse_url
 from redis.retry import Retry
 from redis.sentinel import Sentinel, SentinelConnectionPool
 
-from hermes_tasks.model.address import CONNECT_SECONDS, BrokerAddress
+from hermes_tasks.model.address import CONNECT_TIMEOUT, BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 
 FOLLOW_SECONDS = 0.5
@@ -76,7 +76,7 @@ def make_pool(
         "max_connections": connections,
         "queue_class": partial(_FreeConnections, last_reply),
         "timeout": reply_timeout,
-        "socket_connect_timeout": CONNECT_SECONDS,
+        "socket_connect_timeout": CONNECT_TIMEOUT,
         "socket_timeout": reply_timeout,
         "decode_responses": not is_binary,
         "protocol": 2,

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hermes_tasks.model.reasons import call_error, overloaded
+from hermes_tasks.model.reasons import call_error, overloaded_error
 from hermes_tasks.model.result import Message
 from hermes_tasks.store.connection import Store, log_store_error
 
@@ -80,7 +80,7 @@ class EnvironmentStore:
         if "is_elsewhere" in reply:
             raise call_error("workspace_unreachable", started=False)
         if "overload" in reply:
-            raise overloaded(**reply["overload"])
+            raise overloaded_error(**reply["overload"])
         return int(reply["fence"])
 
     def activate(self, environment: str, destination: str) -> EnvironmentRecord | None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.formats import OlderWorkersError
-from hermes_tasks.model.scope import Selection
 from hermes_tasks.store.connection import Store, make_digest
+from hermes_tasks.toolsets.scope import Selection
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from redis.exceptions import NoPermissionError, ResponseError
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.formats import FORMAT, NewerFormatError, OlderWorkersError
 from hermes_tasks.model.result import Message
-from hermes_tasks.model.scope import ToolManifest
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.migration import earlier_workers
+from hermes_tasks.toolsets.scope import ToolManifest
 
 
 class WorkerIdentity(Message):

@@ -14,7 +14,7 @@ from hermes_tasks.environments.output import Emit, LiveOutputEmitter
 from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import Result
-from hermes_tasks.model.scope import MadeBy
+from hermes_tasks.toolsets.scope import MadeBy
 
 
 class Catalog(Protocol):

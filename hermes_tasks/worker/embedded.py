@@ -11,7 +11,7 @@ from functools import partial
 
 from hermes_tasks.backends.base import NAME, Backend, BackendError
 from hermes_tasks.config.snapshot import PERSONAL_POOL
-from hermes_tasks.embedded.stack import answer, answering
+from hermes_tasks.embedded.stack import report_status, reporting_errors
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import workers
@@ -28,13 +28,13 @@ def main() -> None:
     logging.getLogger("hermes_tasks" if name else "hermes_tasks.worker.config_watcher").setLevel(
         logging.WARNING
     )
-    with answering():
+    with reporting_errors():
         address = BrokerAddress(settings["url"], settings["namespace"])
         pool = PERSONAL_POOL if settings["is_personal"] else None
         worker = Worker(address, settings["config"], pool, settings["state_dir"], name, embedded=True)
         start_beat(worker.store)
         on_signal = partial(_leave_nothing, worker, settings["is_temporary"])
-        sys.exit(worker.run(partial(answer, worker=worker.identity.name), on_signal))
+        sys.exit(worker.run(partial(report_status, worker=worker.identity.name), on_signal))
 
 
 def _leave_nothing(worker: Worker, is_temporary: bool) -> None:

@@ -219,7 +219,7 @@ def test_a_warm_sandbox_has_the_paths_of_a_later_one(served):
     def spares():
         return {path.name for path in served.folder.glob("state/guests/*/*")}
 
-    store = served.gateway._connection.store
+    store = served.gateway._context.store
     eventually(lambda: fleet_status.status(store)["workers"][0]["warm"], "the warm pool to fill")
     ready, tools = spares(), served.open("warmed", profile="warm")
     paths = tools.sh("echo a > file; echo b > ~/file; pwd -P; echo ~")

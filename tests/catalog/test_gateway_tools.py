@@ -12,8 +12,8 @@ import pytest
 
 from hermes_tasks import ConfigError
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.model.functions import FunctionTool
 from hermes_tasks.plugin import Context, tool
+from hermes_tasks.plugin.function_tool import FunctionTool
 from support.catalog import code_of, names, ok
 from support.guarding import new_session
 from support.sessions import ONE_AT_A_TIME, Tools, outcome_of

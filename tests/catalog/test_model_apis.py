@@ -12,7 +12,7 @@ from hermes_tasks import AsyncClient
 from hermes_tasks.catalog.rewriting import without_large_bounds
 from hermes_tasks.catalog.schema import Schema
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.toolsets import RESERVED
+from hermes_tasks.toolsets.names import RESERVED_TOOL_NAMES
 from support.catalog import code_of, ok, plain
 from support.guarding import new_session
 from support.waiting import eventually
@@ -35,7 +35,7 @@ def bounds_in(value):
 @pytest.mark.parametrize("form", ["openai", "openai-responses", "anthropic", "mcp"])
 def test_no_definition_has_a_large_bound(client, form):
     definitions = new_session(client).session.definitions(form)
-    assert len(definitions) == len(RESERVED)
+    assert len(definitions) == len(RESERVED_TOOL_NAMES)
     assert max(bounds_in(definitions)) <= 32
     assert 5 in bounds_in(definitions)
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hermes_tasks import ConfigError
 from hermes_tasks.monitoring.http_server import start_monitor
-from hermes_tasks.monitoring.metrics import MOST_DEFERRED_TOOLS
+from hermes_tasks.monitoring.metrics import MAX_DEFERRED_TOOL_LABELS
 from support.catalog import plain
 from support.guarding import ASKS, MARK, install, new_session, requests_of
 from support.machine import COMMAND, ROOT, need, open_folder
@@ -166,7 +166,7 @@ def test_a_model_cannot_make_labels_without_end(worker, client):
         function.__name__ = f"real_{number}"
         return function
 
-    count = MOST_DEFERRED_TOOLS + 3
+    count = MAX_DEFERRED_TOOL_LABELS + 3
     tools = new_session(client, gateway_tools=list(map(numbered, range(count))))
     for number in range(3):
         tools.session.call(f'made_up_{number}"\n', {})

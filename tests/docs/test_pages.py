@@ -12,7 +12,7 @@ import requests
 import yaml
 
 from hermes_tasks import Client
-from hermes_tasks.gateways.mcp.tokens import read_holders
+from hermes_tasks.gateways.mcp.tokens import read_token_file
 from support.catalog import ok
 from support.guarding import ASKS, MARK, new_session
 from support.machine import ROOT, free_port, need, open_folder
@@ -108,7 +108,7 @@ def test_serving_mcp(operator, tmp_path):
 
     tokens = block("mcp", "tokens:").replace("…", "a" * 32, 1).replace("…", "b" * 32)
     (tmp_path / "tokens.yaml").write_text(tokens)
-    assert read_holders(str(tmp_path / "tokens.yaml"))["editor"].profile == "untrusted"
+    assert read_token_file(str(tmp_path / "tokens.yaml"))["editor"].profile == "untrusted"
 
 
 def test_what_is_given_to_prometheus(tmp_path):

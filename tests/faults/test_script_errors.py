@@ -80,7 +80,7 @@ def test_a_submit_that_fails_leaves_nothing_behind(module_fleet, tools):
 
 def test_damaged_records_stop_no_heartbeat_reaping_or_feed(module_fleet, tools):
     admin, worker = module_fleet.redis.admin, module_fleet.workers[0]
-    feed = CallFeed(tools.session._connection.store, datetime.now(UTC))
+    feed = CallFeed(tools.session._context.store, datetime.now(UTC))
     admin.sadd("hermes:audited", "other")
     with (
         damaged(module_fleet, "call:bad"),
@@ -127,7 +127,7 @@ def test_only_an_outage_is_tried_again(module_fleet, monkeypatch, source, is_out
     monkeypatch.setattr(scripts, "_text", lambda it: f"{source}\n" if it == f"scripts/{name}" else real(it))
     with module_fleet.client() as client, pytest.raises(BrokerUnavailableError if is_outage else StoreError):
         retry_while_unavailable(
-            lambda: tries.append(1) or client._connection.store.run(name), lambda: len(tries) < 2
+            lambda: tries.append(1) or client._context.store.run(name), lambda: len(tries) < 2
         )
     assert len(tries) == 1 + is_outage
 

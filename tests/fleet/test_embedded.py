@@ -67,7 +67,7 @@ def test_its_redis_is_private_and_the_password_is_in_no_arguments_or_variables(t
         assert (path.stat().st_mode & 0o77, path.parent.stat().st_mode & 0o77) == (0, 0)
         with pytest.raises(redis.AuthenticationError):
             redis.Redis(unix_socket_path=str(path), retry=None).ping()
-        password = client._connection.store.address.url.split(":")[2].partition("@")[0]
+        password = client._context.store.address.url.split(":")[2].partition("@")[0]
         for process in descendants() - before:
             assert password not in " ".join(process.cmdline())
             if os.access(f"/proc/{process.pid}/environ", os.R_OK):

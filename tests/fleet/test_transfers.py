@@ -54,7 +54,7 @@ def nothing_has_changed():
 
 
 def trail(fleet, session_id):
-    entries = audit.AuditReader(fleet.gateway._connection.store, None, None).read()
+    entries = audit.AuditReader(fleet.gateway._context.store, None, None).read()
     return [it for it in entries if it["session"] == session_id and it["tool"].startswith("session.")]
 
 

@@ -17,7 +17,7 @@ def recorded(fleet, fact):
 
 
 def ready_spares(client):
-    return sum(it["warm"] for it in fleet_status.status(client._connection.store)["workers"])
+    return sum(it["warm"] for it in fleet_status.status(client._context.store)["workers"])
 
 
 @on("local")

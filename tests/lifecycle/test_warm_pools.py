@@ -11,7 +11,7 @@ from support.waiting import eventually
 
 
 def warm(client):
-    return sum(it["warm"] for it in fleet_status.status(client._connection.store)["workers"])
+    return sum(it["warm"] for it in fleet_status.status(client._context.store)["workers"])
 
 
 def spares(fleet, client, count):

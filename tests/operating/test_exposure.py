@@ -52,7 +52,7 @@ def test_a_secret_in_an_mcp_servers_args_is_reported(monkeypatch):
 def test_a_broker_that_needs_no_password_is_reported_though_the_url_has_one(fleet):
     def warnings():
         store = Store(BrokerAddress.parse(fleet.redis.url, "hermes"))
-        found = [it.message for it in checks.broker(store) if it.status != "ok"]
+        found = [it.message for it in checks.check_broker(store) if it.status != "ok"]
         store.close()
         return found
 

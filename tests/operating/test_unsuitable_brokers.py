@@ -6,7 +6,7 @@ import pytest
 
 from hermes_tasks import BrokerUnavailableError
 from hermes_tasks.model.address import BrokerAddress
-from hermes_tasks.monitoring.doctor.fleet import broker
+from hermes_tasks.monitoring.doctor.fleet import check_broker
 from hermes_tasks.store.connection import Store
 from support.proxy import Proxy
 from support.services import Fleet
@@ -37,7 +37,7 @@ def hide_fields(data):
 
 def examine(url):
     with closing(Store(BrokerAddress.parse(url, "hermes"))) as store:
-        return list(broker(store))
+        return list(check_broker(store))
 
 
 def check_that_all_say(fleet, url, cause):

@@ -168,7 +168,7 @@ def test_damaged_files_and_a_taken_port_are_refused_and_nothing_is_lost(up):
 
 def test_what_is_given_wins_over_what_is_remembered():
     def choose(last, broker=None, port=None):
-        chosen = stack._choose_addresses(stack.Options(broker, "hermes", port, None, 1, None, None), last)
+        chosen = stack._choose_addresses(stack.UpOptions(broker, "hermes", port, None, 1, None, None), last)
         return chosen.port, chosen.password
 
     last, other = LAST.model_copy(update={"port": free_port()}), free_port()

@@ -32,5 +32,5 @@ def who(tools, server="plain"):
 
 
 def source(client, toolset, profile="default"):
-    rows = fleet_status.status(client._connection.store)["sources"]
+    rows = fleet_status.status(client._context.store)["sources"]
     return next((it for it in rows if (it["profile"], it["toolset"]) == (profile, toolset)), {})

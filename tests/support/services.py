@@ -119,7 +119,7 @@ class Fleet:
 
     def environments(self):
         with self.client() as client:
-            return fleet_status.status(client._connection.store)["environments"]
+            return fleet_status.status(client._context.store)["environments"]
 
     def worker(self, *arguments, **options):
         return self.start_worker(*arguments, **options).ready()

@@ -23,12 +23,12 @@ from hermes_tasks.environments.output import plain_text
 from hermes_tasks.masking.masker import NO_MASK
 from hermes_tasks.model.listing import Listing, Origin
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.scope import Scope
 from hermes_tasks.offload import inline, jobs
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
 from hermes_tasks.offload.processes import ForkServer
 from hermes_tasks.offload.slots import Slots
 from hermes_tasks.tools import lint
+from hermes_tasks.toolsets.scope import Scope
 from support import child_work as work
 from support.waiting import TIMEOUT, eventually
 

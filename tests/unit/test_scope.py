@@ -6,8 +6,8 @@ from hermes_tasks import ConfigError
 from hermes_tasks.catalog import manifest
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.config.snapshot import load_snapshot
-from hermes_tasks.model.scope import Selection
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
+from hermes_tasks.toolsets.scope import Selection
 
 CUSTOM = {
     "reading": {"tools": "search_files, read_file"},

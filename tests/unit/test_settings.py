@@ -5,8 +5,8 @@ from hermes_tasks.backends.docker_options import container_options
 from hermes_tasks.catalog.manifest import offer_of
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.toolsets import TOOLSETS
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
+from hermes_tasks.toolsets.names import TOOLSETS
 from support.sessions import profile
 
 HERMES = """\

@@ -21,8 +21,8 @@ from types import ModuleType
 from typing import Any
 
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.model.functions import Context, FunctionTool, options_of
 from hermes_tasks.model.result import Result
+from hermes_tasks.plugin.function_tool import Context, FunctionTool, get_tool_options
 
 
 class Host:
@@ -102,7 +102,7 @@ def _functions(loaded: object) -> list[Any]:
     if isinstance(loaded, ModuleType):
         modules = [it for name, it in list(sys.modules.items()) if name.startswith(f"{loaded.__name__}.")]
         found = [it for module in (loaded, *modules) for it in vars(module).values()]
-    if not (functions := list(dict.fromkeys(filter(options_of, found)))):
+    if not (functions := list(dict.fromkeys(filter(get_tool_options, found)))):
         sys.exit("It has no function under `@hermes_tasks.plugin.tool`.")
     return functions
 

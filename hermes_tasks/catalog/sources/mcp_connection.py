@@ -30,7 +30,7 @@ from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.sources import McpServer
-from hermes_tasks.model.reasons import CHECK_FIRST
+from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY
 from hermes_tasks.model.result import CallFailedError
 
 PROBE_SECONDS = 5
@@ -112,7 +112,7 @@ class McpLink:
                 message = "The server needs credentials, and no longer accepts the worker's."
             if self._refusal:  # it may have forgotten our session
                 self._doubted.set()
-                message += f"{self._refusal} {CHECK_FIRST}"
+                message += f"{self._refusal} {CHECK_BEFORE_RETRY}"
             raise CallFailedError("tool_failed", message) from None
         except (ValueError, RuntimeError) as error:
             raise unreadable(error) from None

@@ -21,9 +21,9 @@ from hermes_tasks.common.encoded import Encoded, json_chunks, parse_if_small, re
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.config.sources import Plugin
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
-from hermes_tasks.model.functions import value_of
 from hermes_tasks.model.listing import Listing
 from hermes_tasks.model.result import CallFailedError, Result
+from hermes_tasks.plugin.function_tool import decode_outcome
 
 STOP_SECONDS = 2
 LONGEST_LINE = 6 * MAX_ARGUMENT_BYTES
@@ -90,7 +90,7 @@ class _HostLink:
             is_done = limit.wait(outcome)
             self._tickets.pop(token, None)
         if is_done:
-            return parse_if_small(outcome.result(), value_of)
+            return parse_if_small(outcome.result(), decode_outcome)
         self._stop(context, outcome, name)
         raise InterruptedError
 

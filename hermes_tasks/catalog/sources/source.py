@@ -18,7 +18,7 @@ from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.sources import McpServer, SourceSettings
 from hermes_tasks.model.listing import Listing, Origin
-from hermes_tasks.model.reasons import CHECK_FIRST, call_error, changed
+from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY, call_error, tool_changed_error
 from hermes_tasks.model.result import CallFailedError
 
 MOST_RESTARTS = 3
@@ -127,7 +127,9 @@ class Source:
             except InterruptedError:
                 raise call_error(limit.reason or "requested") from None
             except ConnectionError:
-                message = f"The {self.origin} failed during the call, which is not sent again. {CHECK_FIRST}"
+                message = (
+                    f"The {self.origin} failed during the call, which is not sent again. {CHECK_BEFORE_RETRY}"
+                )
                 raise CallFailedError("tool_unavailable", message, started=True) from None
 
     @contextmanager
@@ -155,9 +157,9 @@ class Source:
                 if life is not None and life.is_retired and not self.problem:
                     continue
                 if life is None or life is not self._life or life.link is None:
-                    raise changed(started=False) if self._is_closed else self.unavailable()
+                    raise tool_changed_error(started=False) if self._is_closed else self.unavailable()
                 if self.shelf is None or identity not in self.shelf.identities:
-                    raise changed(started=False)
+                    raise tool_changed_error(started=False)
                 life.calls += 1
                 break
         try:

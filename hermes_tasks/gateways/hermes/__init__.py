@@ -9,41 +9,43 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-ROUTED = ("terminal", "process", "read_file", "write_file", "patch", "search_files", "execute_code")
+ROUTED_TOOLS = ("terminal", "process", "read_file", "write_file", "patch", "search_files", "execute_code")
 logger = logging.getLogger(__name__)
 
 
 def register(ctx: Any) -> None:
-    barrier = _Barrier()
-    ctx.register_middleware("tool_execution", barrier.stand)
+    middleware = _FailClosedMiddleware()
+    ctx.register_middleware("tool_execution", middleware.intercept)
     try:
         from hermes_tasks.gateways.hermes.routing import Router
 
         router = Router(ctx)
         router.install()
-        barrier.pass_on = router.pass_on
+        middleware.route = router.route
     except Exception as error:
-        barrier.problem = f"The plugin hermes-tasks could not start: {type(error).__name__}: {error}"
-        logger.error("%s Until that is mended, these are refused: %s.", barrier.problem, ", ".join(ROUTED))
+        middleware.problem = f"The plugin hermes-tasks could not start: {type(error).__name__}: {error}"
+        logger.error(
+            "%s Until that is mended, these are refused: %s.", middleware.problem, ", ".join(ROUTED_TOOLS)
+        )
 
 
-def failure(tool: str, message: str, status: str = "error") -> str:
+def error_result(tool: str, message: str, status: str = "error") -> str:
     shape = {"output": "", "exit_code": -1} if tool == "terminal" else {}
     return json.dumps({**shape, "status": status, "error": message}, ensure_ascii=False)
 
 
-class _Barrier:
+class _FailClosedMiddleware:
     def __init__(self) -> None:
-        self.pass_on: Callable[..., Any] | None = None
+        self.route: Callable[..., Any] | None = None
         self.problem = "The plugin hermes-tasks is still starting."
 
-    def stand(self, tool_name: str, args: Any, next_call: Callable[[Any], Any], **facts: Any) -> Any:
-        if tool_name not in ROUTED:
+    def intercept(self, tool_name: str, args: Any, next_call: Callable[[Any], Any], **metadata: Any) -> Any:
+        if tool_name not in ROUTED_TOOLS:
             return next_call(args)
-        if self.pass_on is None:
-            return failure(tool_name, f"Nothing ran. {self.problem}")
+        if self.route is None:
+            return error_result(tool_name, f"Nothing ran. {self.problem}")
         try:
-            return self.pass_on(tool_name, args, next_call, facts)
+            return self.route(tool_name, args, next_call, metadata)
         except Exception as error:  # Hermes answers a middleware's exception by running the tool without it
             logger.exception("The call of %s failed", tool_name)
-            return failure(tool_name, f"{type(error).__name__}: {error}")
+            return error_result(tool_name, f"{type(error).__name__}: {error}")

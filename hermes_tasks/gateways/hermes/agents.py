@@ -11,11 +11,11 @@ from collections.abc import Collection, Mapping
 
 from hermes_tasks.client.client import Client
 from hermes_tasks.client.session import Session
-from hermes_tasks.gateways.hermes import ROUTED
-from hermes_tasks.gateways.hermes.relay import Reach, Relay
-from hermes_tasks.model.toolsets import BASIC_TOOLSETS
+from hermes_tasks.gateways.hermes import ROUTED_TOOLS
+from hermes_tasks.gateways.hermes.relay import AgentTools, ToolRelay
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS
 
-TOOLS = frozenset((*ROUTED, *BASIC_TOOLSETS["web"]))
+FLEET_TOOLS = frozenset((*ROUTED_TOOLS, *BASIC_TOOLSETS["web"]))
 """Programs have the web tools too."""
 
 
@@ -26,23 +26,23 @@ class Conversation:
         self.used_at = time.monotonic()
         self._profile = profile
         self._name = name
-        self._relay = Relay()
+        self._relay = ToolRelay()
         self._session: Session | None = None
-        self._given: Mapping[str, object] = {}
+        self._registered_schemas: Mapping[str, object] = {}
 
     def session(self, needed: Collection[str] = ()) -> Session:
         self.used_at = time.monotonic()
         if self._session is None:
             self._session = self.client.session(self._name, profile=self._profile, gateway_tools=[])
-            self._given = {}
+            self._registered_schemas = {}
         return self._session
 
-    def offer(self, agent: str, reach: Reach | None) -> None:
+    def set_agent_tools(self, agent: str, agent_tools: AgentTools | None) -> None:
         """Sets the deferred tools of one agent's programs. The fleet is told of them when it next matters."""
-        self._relay.offer(agent, reach)
-        if reach is not None and (schemas := self._relay.schemas()) != self._given:
+        self._relay.set_agent_tools(agent, agent_tools)
+        if agent_tools is not None and (schemas := self._relay.schemas()) != self._registered_schemas:
             self.client.session(self._name, profile=self._profile, gateway_tools=self._relay.tools())
-            self._given = schemas
+            self._registered_schemas = schemas
 
     def close(self) -> None:
         with self.lock:
@@ -58,40 +58,40 @@ class Agent:
         self.is_main = parent is self.conversation
         self._parent = parent
         self._session: Session | None = None
-        self._within: Session | None = None
+        self._parent_session: Session | None = None
 
     def session(self, needed: Collection[str]) -> Session:
         """One that has these tools, since Hermes has allowed them."""
         with self.conversation.lock:
-            within = self._parent.session(needed)
-            if self._session is None or within is not self._within:
-                self._session, self._within = self._open(within, TOOLS), within
-            if not _scope_of(self._session).issuperset(needed):  # a scope cannot widen
+            parent_session = self._parent.session(needed)
+            if self._session is None or parent_session is not self._parent_session:
+                self._session, self._parent_session = self._open(parent_session, FLEET_TOOLS), parent_session
+            if not _tools_in_scope(self._session).issuperset(needed):  # a scope cannot widen
                 self.close()
-                self._session = self._open(within, TOOLS)
+                self._session = self._open(parent_session, FLEET_TOOLS)
             return self._session
 
-    def session_for_program(self, tools: frozenset[str], reach: Reach) -> Session:
+    def session_for_program(self, tools: frozenset[str], agent_tools: AgentTools) -> Session:
         """One that has these tools and no others. Hermes names an agent's tools only for a program."""
         with self.conversation.lock:
             session = self.session(tools)
-            if _scope_of(session) != tools:
+            if _tools_in_scope(session) != tools:
                 self._open(self._parent.session(()), tools)
                 session._reopen()
-            self.conversation.offer(self.name, reach)
+            self.conversation.set_agent_tools(self.name, agent_tools)
             return session
 
     def close(self) -> None:
         with self.conversation.lock:
-            self.conversation.offer(self.name, None)
+            self.conversation.set_agent_tools(self.name, None)
             if self._session is not None:
                 self._session.close()
             self._session = None
 
-    def _open(self, within: Session, tools: frozenset[str]) -> Session:
-        return within.delegate(self.name, toolsets=["gateway"], additional_tools=sorted(tools))
+    def _open(self, parent_session: Session, tools: frozenset[str]) -> Session:
+        return parent_session.delegate(self.name, toolsets=["gateway"], additional_tools=sorted(tools))
 
 
-def _scope_of(session: Session) -> frozenset[str]:
+def _tools_in_scope(session: Session) -> frozenset[str]:
     """By the broker's record, since an earlier gateway process may have narrowed it."""
-    return TOOLS.intersection(*(it.additional_tools for it in session._record.selections if it.depth))
+    return FLEET_TOOLS.intersection(*(it.additional_tools for it in session._record.selections if it.depth))

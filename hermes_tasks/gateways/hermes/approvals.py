@@ -11,7 +11,7 @@ from tools import approval, terminal_tool
 _VALUE_MARK = "  | "
 
 
-def deny_rule_for(tool: str, arguments: dict[str, Any]) -> str | None:
+def find_deny_rule(tool: str, arguments: dict[str, Any]) -> str | None:
     """The entry of Hermes' `approvals.deny` that forbids the call."""
     commands = []
     if tool == "terminal":
@@ -32,12 +32,12 @@ def _possible_commands(code: Any) -> list[Any]:
         return str(code).replace("'", '"').split('"')
 
 
-def ask(request: ApprovalRequest) -> tuple[str, str]:
+def ask_user(request: ApprovalRequest) -> tuple[str, str]:
     """Gives the choice and who made it. Only the tool call's thread knows the way to the user."""
     command = request.arguments.get("command") if request.tool == "terminal" else None
     if approval.is_approval_bypass_active() or approval._command_matches_permanent_allowlist(command):
         return "once", "hermes:settings"
-    subject, description = map(redact_sensitive_text, _wording(request))
+    subject, description = map(redact_sensitive_text, _format_request(request))
     session_key = approval.get_current_session_key()
     prompt = terminal_tool._get_approval_callback()
     if notify := approval._gateway_notify_cbs.get(session_key):
@@ -53,7 +53,7 @@ def ask(request: ApprovalRequest) -> tuple[str, str]:
     return choice if choice in ("once", "session", "always") else "deny", "hermes:user"
 
 
-def _wording(request: ApprovalRequest) -> tuple[str, str]:
+def _format_request(request: ApprovalRequest) -> tuple[str, str]:
     """The arguments go where Hermes shows a command, since some chats cut that short."""
     place, *lines = request.text.split("\n")
     count = len(request.reasons)

@@ -14,13 +14,15 @@ from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.model.events import ProcessExited, ProcessMatched
 from hermes_tasks.model.result import Result
 
-WATCH_SECONDS = 5
+WATCH_INTERVAL = 5
 """How often a gateway looks at an entry."""
-_ADDRESS = ("platform", "chat_id", "thread_id", "user_id", "user_name", "message_id")
+_CHAT_FIELDS = ("platform", "chat_id", "thread_id", "user_id", "user_name", "message_id")
 _NO_NOTICES = "No notice can reach this session after its turn. Use the process tool to poll or wait."
 
 
-def adopt(session: Session, arguments: dict[str, Any], result: Result, caller: dict[str, str]) -> Result:
+def register_process(
+    session: Session, arguments: dict[str, Any], result: Result, caller: dict[str, str]
+) -> Result:
     """Its exit was asked for whatever `arguments` say. Gives the result as they would have had it."""
     value, can_notify = dict(result.value), async_delivery_supported()
     wants_exit = bool(arguments.get("notify_on_complete"))
@@ -29,14 +31,14 @@ def adopt(session: Session, arguments: dict[str, Any], result: Result, caller: d
     if not can_notify and (value.pop("watch_patterns", None) or wants_exit):
         value |= {"notify_on_complete": False, "notify_unsupported": _NO_NOTICES}
     if process_registry.get(value["session_id"]) is None:  # the call may be a repeat
-        Mirror(session, str(arguments["command"]), value, caller).start()
+        ProcessMirror(session, str(arguments["command"]), value, caller).start()
     return result.model_copy(update={"value": value})
 
 
-def note_seen(arguments: dict[str, Any], result: Result) -> None:
+def mark_exit_seen(arguments: dict[str, Any], result: Result) -> None:
     """Hermes sends no notice of an exit that the model has seen through `process`."""
     entry = process_registry.get(str(arguments.get("session_id")).strip())
-    if entry is None or not isinstance(entry.env_ref, Mirror) or not isinstance(result.value, dict):
+    if entry is None or not isinstance(entry.env_ref, ProcessMirror) or not isinstance(result.value, dict):
         return
     if (status := result.value.get("status")) == "not_found":
         entry.env_ref.drop()
@@ -45,15 +47,15 @@ def note_seen(arguments: dict[str, Any], result: Result) -> None:
         (process_registry._poll_observed if is_poll else process_registry._completion_consumed).add(entry.id)
 
 
-class Mirror:
+class ProcessMirror:
     def __init__(
         self, session: Session, command: str, started: dict[str, Any], caller: dict[str, str]
     ) -> None:
         self._session = session
-        self._address = {name: get_session_env(f"HERMES_SESSION_{name.upper()}", "") for name in _ADDRESS}
+        self._chat = {name: get_session_env(f"HERMES_SESSION_{name.upper()}", "") for name in _CHAT_FIELDS}
         # Closing an agent kills the entries under its session's id. That ends a one-shot run's, while
         # a chat's agent is also closed whenever it leaves the cache.
-        is_one_shot = not async_delivery_supported() and self._address["platform"] != "api_server"
+        is_one_shot = not async_delivery_supported() and self._chat["platform"] != "api_server"
         self._entry = ProcessSession(
             id=started["session_id"],
             command=command,
@@ -66,14 +68,14 @@ class Mirror:
             notify_on_complete=started.get("notify_on_complete", False),
             watch_patterns=started.get("watch_patterns", []),
         )
-        self._address |= {"session_id": self._entry.id, "session_key": self._entry.session_key}
+        self._chat |= {"session_id": self._entry.id, "session_key": self._entry.session_key}
 
     def start(self) -> None:
         with process_registry._lock:
             process_registry._prune_if_needed()
             process_registry._running[self._entry.id] = self._entry
-        if self._entry.notify_on_complete and self._address["platform"]:
-            watcher = {**self._address, "check_interval": WATCH_SECONDS, "notify_on_complete": True}
+        if self._entry.notify_on_complete and self._chat["platform"]:
+            watcher = {**self._chat, "check_interval": WATCH_INTERVAL, "notify_on_complete": True}
             process_registry.pending_watchers.append(watcher)
         threading.Thread(target=self._follow, name="hermes-tasks-process", daemon=True).start()
 
@@ -96,18 +98,18 @@ class Mirror:
                     for event in self._session.events(cursor):
                         cursor = event.cursor
                         if isinstance(event, ProcessMatched) and event.process_id == self._entry.id:
-                            self._matched(event)
+                            self._on_match(event)
                         elif isinstance(event, ProcessExited) and event.process_id == self._entry.id:
-                            return self._exited(event)
+                            return self._on_exit(event)
                     break
         return self.drop()
 
-    def _matched(self, event: ProcessMatched) -> None:
+    def _on_match(self, event: ProcessMatched) -> None:
         if self._entry.watch_patterns:
             match = {"command": self._entry.command, "pattern": event.pattern, "output": event.text}
-            process_registry.completion_queue.put({"type": "watch_match", **self._address, **match})
+            process_registry.completion_queue.put({"type": "watch_match", **self._chat, **match})
 
-    def _exited(self, event: ProcessExited) -> None:
+    def _on_exit(self, event: ProcessExited) -> None:
         entry = self._entry
         with entry._lock:
             entry.output_buffer, entry.exit_code, entry.exited = event.text, event.exit_code, True

@@ -19,7 +19,7 @@ class Destination(NamedTuple):
     profile: str
 
 
-def destination(hermes_profile: str) -> Destination:
+def get_destination(hermes_profile: str) -> Destination:
     process = dict(os.environ)
     if get_hermes_home().resolve() != get_process_hermes_home().resolve():
         # That is the choice of the profile that launched the gateway, and may grant more than this one has.
@@ -28,9 +28,9 @@ def destination(hermes_profile: str) -> Destination:
     if not (url := variables.get(URL_VARIABLE, "").strip()):
         raise ConfigError(f"No broker is set. Put {URL_VARIABLE} in {get_hermes_home() / '.env'}.")
     # Hermes says "custom" for a home that it cannot name.
-    namesake = "default" if hermes_profile == "custom" else hermes_profile
+    same_name = "default" if hermes_profile == "custom" else hermes_profile
     return Destination(
         url,
         variables.get("HERMES_TASKS_NAMESPACE") or DEFAULT_NAMESPACE,
-        variables.get(PROFILE_VARIABLE) or namesake,
+        variables.get(PROFILE_VARIABLE) or same_name,
     )

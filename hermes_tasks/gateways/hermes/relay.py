@@ -11,20 +11,20 @@ from tools.interrupt import set_interrupt
 from tools.registry import registry
 from tools.tool_search import is_deferrable_tool_name
 
-from hermes_tasks.model.listing import sanitised
+from hermes_tasks.model.listing import sanitize_name
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.model.toolsets import RESERVED
 from hermes_tasks.plugin import Context, tool
+from hermes_tasks.toolsets.names import RESERVED_TOOL_NAMES
 from tools import terminal_tool
 
 Schema = dict[str, Any]
 
 
-class Reach:
+class AgentTools:
     """An agent's deferred tools, and how to call them as it. Made on the thread of its `execute_code`."""
 
     def __init__(self, enabled_tools: Collection[str], identity: dict[str, Any]) -> None:
-        self.schemas = {it["name"]: it for it in _deferred(enabled_tools)}
+        self.schemas = {it["name"]: it for it in _list_deferred_tools(enabled_tools)}
         self._identity = identity
         self._variables = contextvars.copy_context()
         self._prompt = terminal_tool._get_approval_callback()
@@ -51,43 +51,45 @@ class Reach:
         return value
 
 
-class Relay:
+class ToolRelay:
     """A conversation has one list of gateway tools, so each call is checked against its own agent's."""
 
     def __init__(self) -> None:
-        self._reaches: dict[str, Reach] = {}
+        self._by_agent: dict[str, AgentTools] = {}
 
-    def offer(self, agent: str, reach: Reach | None) -> None:
-        if reach is None:
-            self._reaches.pop(agent, None)
+    def set_agent_tools(self, agent: str, agent_tools: AgentTools | None) -> None:
+        if agent_tools is None:
+            self._by_agent.pop(agent, None)
         else:
-            self._reaches[agent] = reach
+            self._by_agent[agent] = agent_tools
 
     def schemas(self) -> dict[str, Schema]:
-        return {name: it for reach in self._reaches.values() for name, it in reach.schemas.items()}
+        return {
+            name: it for agent_tools in self._by_agent.values() for name, it in agent_tools.schemas.items()
+        }
 
     def tools(self) -> list[Callable[..., Any]]:
-        distinct = {sanitised(name): it for name, it in self.schemas().items()}
-        return [self._tool(it) for name, it in distinct.items() if name not in RESERVED]
+        distinct = {sanitize_name(name): it for name, it in self.schemas().items()}
+        return [self._tool(it) for name, it in distinct.items() if name not in RESERVED_TOOL_NAMES]
 
     def _tool(self, schema: Schema) -> Callable[..., Any]:
         name, parameters = schema["name"], schema.get("parameters") or {"type": "object"}
 
         @tool(name=name, description=schema.get("description"), parameters=parameters)
         def relayed(context: Context, /, **arguments: Any) -> Any:
-            reach = self._reaches.get(context.session)
-            if reach is None or name not in reach.schemas:
+            agent_tools = self._by_agent.get(context.session)
+            if agent_tools is None or name not in agent_tools.schemas:
                 raise CallFailedError("unknown_tool", f"This agent does not have the tool '{name}'.")
-            return reach.call(name, arguments, context)
+            return agent_tools.call(name, arguments, context)
 
         return relayed
 
 
-def _deferred(enabled_tools: Collection[str]) -> list[Schema]:
+def _list_deferred_tools(enabled_tools: Collection[str]) -> list[Schema]:
     from model_tools import get_tool_definitions
 
     # Once Hermes defers tools, only `tool_call` stands for them among the enabled ones.
-    if "tool_call" in enabled_tools and (toolsets := _toolsets()):
+    if "tool_call" in enabled_tools and (toolsets := _find_agent_toolsets()):
         definitions = get_tool_definitions(**toolsets, quiet_mode=True, skip_tool_search_assembly=True)
     else:
         definitions = registry.get_definitions(
@@ -96,7 +98,7 @@ def _deferred(enabled_tools: Collection[str]) -> list[Schema]:
     return [it["function"] for it in definitions if is_deferrable_tool_name(it["function"]["name"])]
 
 
-def _toolsets() -> dict[str, Any] | None:
+def _find_agent_toolsets() -> dict[str, Any] | None:
     """The agent's. Hermes gives them to its dispatcher, and to no handler, hook or middleware."""
     from model_tools import handle_function_call
 

@@ -11,38 +11,40 @@ from tools.interrupt import is_interrupted
 
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.client import Client
-from hermes_tasks.gateways.hermes.approvals import ask
+from hermes_tasks.gateways.hermes.approvals import ask_user
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import HermesTasksError, UnknownCallError
 from hermes_tasks.model.events import ApprovalRequested, Finished
 from hermes_tasks.model.result import Result
 
-LOOK_SECONDS = 0.02
+INTERRUPT_POLL_INTERVAL = 0.02
 """An interrupt is only a flag."""
-CANCEL_SECONDS = 10
-News = ApprovalRequest | Result | Exception
+CANCEL_TIMEOUT = 10
+Update = ApprovalRequest | Result | Exception
 
 
-def result_of(client: Client, call: Call) -> Result:
-    news: SimpleQueue[News] = SimpleQueue()
+def wait_for_result(client: Client, call: Call) -> Result:
+    updates: SimpleQueue[Update] = SimpleQueue()
     try:
-        threading.Thread(target=_follow, args=(call, news), name="hermes-tasks-call", daemon=True).start()
-        return _attend(client, call, news)
+        threading.Thread(
+            target=_read_events, args=(call, updates), name="hermes-tasks-call", daemon=True
+        ).start()
+        return _poll(client, call, updates)
     except BaseException:
-        call._abandon()
+        call._cancel_in_background()
         raise
 
 
-def _attend(client: Client, call: Call, news: SimpleQueue[News]) -> Result:
+def _poll(client: Client, call: Call, updates: SimpleQueue[Update]) -> Result:
     activity = dict.fromkeys(("start", "last_touch"), time.monotonic())
-    give_up_at = math.inf
-    while time.monotonic() < give_up_at:
-        if give_up_at == math.inf and is_interrupted():
+    deadline = math.inf
+    while time.monotonic() < deadline:
+        if deadline == math.inf and is_interrupted():
             call.cancel()
-            give_up_at = time.monotonic() + CANCEL_SECONDS
+            deadline = time.monotonic() + CANCEL_TIMEOUT
         touch_activity_if_due(activity, "waiting for a worker")  # or a gateway takes the agent for stuck
         try:
-            item = news.get(timeout=LOOK_SECONDS)
+            item = updates.get(timeout=INTERRUPT_POLL_INTERVAL)
         except Empty:
             continue
         if isinstance(item, Result):
@@ -50,19 +52,19 @@ def _attend(client: Client, call: Call, news: SimpleQueue[News]) -> Result:
         if isinstance(item, Exception):
             raise item
         # It may have been answered or withdrawn while another was being asked.
-        if give_up_at == math.inf and any(it.id == item.id for it in client.approvals()):
-            choice, approver = ask(item)
+        if deadline == math.inf and any(it.id == item.id for it in client.approvals()):
+            choice, approver = ask_user(item)
             with suppress(UnknownCallError):
                 client.answer(item.id, choice, approver=approver)
     raise HermesTasksError("It was interrupted, and its worker has not yet said that it stopped.")
 
 
-def _follow(call: Call, news: SimpleQueue[News]) -> None:
+def _read_events(call: Call, updates: SimpleQueue[Update]) -> None:
     try:
         for event in call.events():
             if isinstance(event, ApprovalRequested):
-                news.put(event.request)
+                updates.put(event.request)
             elif isinstance(event, Finished):
-                news.put(event.result)
+                updates.put(event.result)
     except Exception as error:
-        news.put(error)
+        updates.put(error)

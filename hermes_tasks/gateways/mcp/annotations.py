@@ -23,6 +23,6 @@ _ANNOTATIONS = {
 }
 
 
-def annotations_of(tool: str) -> ToolAnnotations:
+def get_annotations(tool: str) -> ToolAnnotations:
     """Plan mode counts `run_code` and `tool_call` as read-only, but a client never sees what they call."""
     return _ANNOTATIONS.get(tool, _DOES_ANYTHING)

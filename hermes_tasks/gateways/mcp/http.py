@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hermes_tasks.common.text import shorten
-from hermes_tasks.gateways.mcp.tokens import digest_of
+from hermes_tasks.gateways.mcp.tokens import token_digest
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.model.errors import ConfigError
 
@@ -22,7 +22,7 @@ PATH = "/mcp"
 MAX_BODY_BYTES = 4 * MAX_ARGUMENT_BYTES  # with room for JSON's escapes
 MAX_CONNECTIONS = 1000
 """Of one token, in the older protocol."""
-STOP_SECONDS = 3
+SHUTDOWN_TIMEOUT = 3
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -33,7 +33,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"Cannot listen on '{shorten(host)}', port {port}: {error}.") from None
 
 
-def origin_of(listener: socket.socket) -> str:
+def get_origin(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -46,15 +46,15 @@ async def serve_http(
 ) -> None:
     """`servers` are by their token."""
     managers = {
-        digest_of(token): StreamableHTTPSessionManager(
+        token_digest(token): StreamableHTTPSessionManager(
             server, max_request_body_size=MAX_BODY_BYTES, max_sessions=MAX_CONNECTIONS
         )
         for token, server in servers.items()
     }
-    door = _Door(managers, {origin_of(listener), f"http://localhost:{listener.getsockname()[1]}"})
+    router = _TokenRouter(managers, {get_origin(listener), f"http://localhost:{listener.getsockname()[1]}"})
     web = _WebServer(
         uvicorn.Config(
-            door, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=STOP_SECONDS
+            router, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=SHUTDOWN_TIMEOUT
         )
     )
     async with asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
@@ -71,7 +71,7 @@ class _WebServer(uvicorn.Server):
         return nullcontext()
 
 
-class _Door:
+class _TokenRouter:
     def __init__(self, managers: Mapping[str, StreamableHTTPSessionManager], origins: set[str]) -> None:
         """`managers` are by digest, so the time that a look-up takes says nothing about a token."""
         self._managers = managers
@@ -87,7 +87,7 @@ class _Door:
         if scope["path"].rstrip("/") != PATH:
             return PlainTextResponse(f"The server is at {PATH}.", 404)
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (manager := self._managers.get(digest_of(token.strip()))):
+        if scheme.lower() == "bearer" and (manager := self._managers.get(token_digest(token.strip()))):
             return manager.handle_request
         return PlainTextResponse(
             "Send the header 'Authorization: Bearer <token>'.", 401, {"WWW-Authenticate": "Bearer"}

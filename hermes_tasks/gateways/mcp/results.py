@@ -43,28 +43,30 @@ def progress_message(event: Event) -> str | None:
     return None
 
 
-def failure(message: str) -> types.CallToolResult:
+def error_result(message: str) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True)
 
 
-def tool_result(asked: types.CallToolRequestParams, result: Result, notes: list[str]) -> types.CallToolResult:
+def tool_result(
+    params: types.CallToolRequestParams, result: Result, notes: list[str]
+) -> types.CallToolResult:
     proposed = [f"Proposed as {it.id}, and not run: {it.text}" for it in result.proposals]
     result = result.model_copy(update={"notices": [*result.notices, *proposed, *notes]})
-    target = (asked.arguments or {}).get("name") if asked.name == "tool_call" else asked.name
+    target = (params.arguments or {}).get("name") if params.name == "tool_call" else params.name
     has_run = result.status == "ok" or (result.error is not None and result.error.code == "tool_failed")
     is_from_server = has_run and str(target).startswith(MCP_PREFIX) and not result._is_dropped
     if is_from_server and isinstance(result.value, dict):
         with suppress(ValidationError):  # a block that masking has spoilt
-            return _as_its_server_gave_it(result)
+            return _restore_mcp_result(result)
     media: list[types.ContentBlock] = []
-    text = result.model_copy(update={"value": _without_media(result.value, media)}).text
+    text = result.model_copy(update={"value": _extract_media(result.value, media)}).text
     answer = types.CallToolResult(content=[types.TextContent(text=text), *media], is_error=bool(result.error))
     if isinstance(result.value, dict):
         answer.structured_content = json.loads(text)  # with the notices, since some clients show only this
     return answer
 
 
-def _as_its_server_gave_it(result: Result) -> types.CallToolResult:
+def _restore_mcp_result(result: Result) -> types.CallToolResult:
     value = result.value
     blocks = value.get("content") or [{"type": "text", "text": value.get("error", value.get("result"))}]
     notices = [{"type": "text", "text": f"[{it}]"} for it in result.notices]
@@ -75,10 +77,10 @@ def _as_its_server_gave_it(result: Result) -> types.CallToolResult:
     return answer
 
 
-def _without_media(value: Any, media: list[types.ContentBlock]) -> Any:
+def _extract_media(value: Any, media: list[types.ContentBlock]) -> Any:
     """Moves the images and sounds that a program or a plugin returned into `media`."""
     if isinstance(value, list):
-        return [_without_media(it, media) for it in value]
+        return [_extract_media(it, media) for it in value]
     if not isinstance(value, dict):
         return value
     if isinstance(kind := value.get("type"), str) and kind in _MEDIA:
@@ -87,4 +89,4 @@ def _without_media(value: Any, media: list[types.ContentBlock]) -> Any:
             base64.b64decode(block.data, validate=True)
             media.append(block)
             return {**value, "data": f"[attachment {len(media)}]"}
-    return {key: _without_media(it, media) for key, it in value.items()}
+    return {key: _extract_media(it, media) for key, it in value.items()}

@@ -10,9 +10,9 @@ from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 
 from hermes_tasks.client.aio import AsyncSession
 from hermes_tasks.config.fields import DAY
-from hermes_tasks.gateways.mcp.annotations import annotations_of
-from hermes_tasks.gateways.mcp.approving import Approver
-from hermes_tasks.gateways.mcp.exchange import Exchange, Reply
+from hermes_tasks.gateways.mcp.annotations import get_annotations
+from hermes_tasks.gateways.mcp.approvals import Approver
+from hermes_tasks.gateways.mcp.tool_call import Reply, ToolCallHandler
 from hermes_tasks.model.errors import HermesTasksError
 
 NAME = "hermes-tasks"
@@ -24,11 +24,11 @@ def make_server(session: AsyncSession, approver: Approver) -> Server[Any]:
             definitions = await session.definitions("mcp")
         except HermesTasksError as error:
             raise MCPError(types.INTERNAL_ERROR, str(error)) from None
-        tools = [types.Tool(**it, annotations=annotations_of(it["name"])) for it in definitions]
+        tools = [types.Tool(**it, annotations=get_annotations(it["name"])) for it in definitions]
         return types.ListToolsResult(tools=tools)
 
-    async def call_tool(context: ServerRequestContext[Any], asked: types.CallToolRequestParams) -> Reply:
-        return await Exchange(approver, context, asked).serve(session)
+    async def call_tool(context: ServerRequestContext[Any], params: types.CallToolRequestParams) -> Reply:
+        return await ToolCallHandler(approver, context, params).serve(session)
 
     server = Server(
         NAME,

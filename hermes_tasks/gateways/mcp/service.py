@@ -8,46 +8,46 @@ import uuid
 from collections.abc import Callable, Mapping
 
 from hermes_tasks.client.aio import AsyncClient, AsyncSession
-from hermes_tasks.client.approvals import whoever_is_here
-from hermes_tasks.gateways.mcp.approving import Approver
+from hermes_tasks.client.approvals import default_approver
+from hermes_tasks.gateways.mcp.approvals import Approver
 from hermes_tasks.gateways.mcp.http import serve_http
 from hermes_tasks.gateways.mcp.server import make_server
 from hermes_tasks.gateways.mcp.stdio import serve_stdio
-from hermes_tasks.gateways.mcp.tokens import Holder, digest_of
+from hermes_tasks.gateways.mcp.tokens import TokenBinding, token_digest
 from hermes_tasks.model.errors import ConfigError, HermesTasksError, ScopeError, UnknownProfileError
 
 logger = logging.getLogger(__name__)
 
 
-class Service:
+class McpService:
     def __init__(self, connect: Callable[[], AsyncClient], profile: str, *, is_embedded: bool) -> None:
         self._connect = connect
         self._profile = profile
         self._is_embedded = is_embedded
 
-    async def over_stdio(self, session_id: str | None, toolsets: list[str] | None, cwd: str | None) -> None:
-        stop = _stop_at_a_signal()
+    async def run_stdio(self, session_id: str | None, toolsets: list[str] | None, cwd: str | None) -> None:
+        stop = _stop_on_signals()
         async with self._connect() as client:
             session = await client.session(
                 session_id or f"mcp-{uuid.uuid4()}", profile=self._profile, toolsets=toolsets, cwd=cwd
             )
-            name, allowances = f"mcp:{whoever_is_here()}", ("once", "session", "always")
-            server = make_server(session, Approver(client, name, allowances, self._is_embedded))
+            name, choices = f"mcp:{default_approver()}", ("once", "session", "always")
+            server = make_server(session, Approver(client, name, choices, self._is_embedded))
             try:
                 await serve_stdio(server, stop)
             finally:
                 if not session_id or self._is_embedded:
                     await _close(session)
 
-    async def over_http(
-        self, holders: Mapping[str, Holder], listener: socket.socket, on_ready: Callable[[], object]
+    async def run_http(
+        self, bindings: Mapping[str, TokenBinding], listener: socket.socket, on_ready: Callable[[], object]
     ) -> None:
-        stop = _stop_at_a_signal()
+        stop = _stop_on_signals()
         async with self._connect() as client:
-            sessions = {name: await self._session_of(client, name, it) for name, it in holders.items()}
+            sessions = {name: await self._open_session(client, name, it) for name, it in bindings.items()}
             # Not `always`, which would answer for the profile's other tokens.
             servers = {
-                holders[name].token: make_server(
+                bindings[name].token: make_server(
                     session, Approver(client, f"mcp:{name}", ("once", "session"), self._is_embedded)
                 )
                 for name, session in sessions.items()
@@ -60,12 +60,12 @@ class Service:
 
             await serve_http(servers, listener, on_ready, until=close_sessions)
 
-    async def _session_of(self, client: AsyncClient, name: str, holder: Holder) -> AsyncSession:
+    async def _open_session(self, client: AsyncClient, name: str, binding: TokenBinding) -> AsyncSession:
         # By the token too, since another server on this broker may give the same name to another.
-        session_id = f"mcp-{name}-{digest_of(holder.token)[:16]}"
+        session_id = f"mcp-{name}-{token_digest(binding.token)[:16]}"
         try:
             return await client.session(
-                session_id, profile=holder.profile or self._profile, toolsets=holder.toolsets
+                session_id, profile=binding.profile or self._profile, toolsets=binding.toolsets
             )
         except (ScopeError, UnknownProfileError) as error:
             raise ConfigError(f"The token '{name}': {error}") from None
@@ -78,7 +78,7 @@ async def _close(session: AsyncSession) -> None:
         logger.warning("The session %s was not closed. %s", session.id, error)
 
 
-def _stop_at_a_signal() -> asyncio.Event:
+def _stop_on_signals() -> asyncio.Event:
     """The same signal again ends the process at once."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 

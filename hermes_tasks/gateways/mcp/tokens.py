@@ -13,11 +13,11 @@ from hermes_tasks.model.errors import ConfigError
 MIN_TOKEN_CHARS = 16
 
 
-def digest_of(token: str) -> str:
+def token_digest(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-def _fit_for_a_header(token: str) -> str:
+def _validate_token(token: str) -> str:
     if not re.fullmatch(rf"[A-Za-z0-9._~+/=-]{{{MIN_TOKEN_CHARS},}}", token := token.strip()):
         raise ValueError(
             f"it needs at least {MIN_TOKEN_CHARS} characters, all of them letters, digits or ._~+/=- "
@@ -26,21 +26,21 @@ def _fit_for_a_header(token: str) -> str:
     return token
 
 
-class Holder(Section):
-    token: Annotated[str, AfterValidator(_fit_for_a_header), Field(repr=False)]
+class TokenBinding(Section):
+    token: Annotated[str, AfterValidator(_validate_token), Field(repr=False)]
     profile: Name | None = None
     toolsets: Annotated[list[str] | None, AsList] = None
 
 
 class _TokenFile(Section):
-    tokens: Annotated[dict[Name, Holder], Field(min_length=1)]
+    tokens: Annotated[dict[Name, TokenBinding], Field(min_length=1)]
 
 
-def read_holders(path: str) -> dict[str, Holder]:
+def read_token_file(path: str) -> dict[str, TokenBinding]:
     """By name."""
-    holders = validate(_TokenFile, *Reader().yaml(path)).tokens
+    bindings = validate(_TokenFile, *Reader().yaml(path)).tokens
     names: dict[str, str] = {}
-    for name, holder in holders.items():
-        if (first := names.setdefault(holder.token, name)) != name:
+    for name, binding in bindings.items():
+        if (first := names.setdefault(binding.token, name)) != name:
             raise ConfigError(f"{path}: '{first}' and '{name}' have the same token.")
-    return holders
+    return bindings

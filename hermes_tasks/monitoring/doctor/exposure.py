@@ -27,24 +27,24 @@ def needs_no_password(address: BrokerAddress) -> bool:
     return False
 
 
-def findings(store: Store, facts: dict[str, Any]) -> Iterator[Finding]:
+def check_exposure(store: Store, info: dict[str, Any]) -> Iterator[Finding]:
     if needs_no_password(store.address):
         message = "It needs no password, and whoever can write to it can run commands on the workers."
         yield Finding("warning", message, PASSWORD_FIX)
     with suppress(OSError, psutil.Error):  # then this user cannot tell
-        if (folder := _data_folder(store, facts)) and (file := _readable_file(folder)):
+        if (folder := _data_folder(store, info)) and (file := _readable_file(folder)):
             message = f"Other users can read {file}, which holds calls' arguments and results."
             yield Finding(
                 "warning", message, f"Run `chmod -R go= {folder}`, and start Redis with `umask 077`."
             )
 
 
-def _data_folder(store: Store, facts: dict[str, Any]) -> Path | None:
+def _data_folder(store: Store, info: dict[str, Any]) -> Path | None:
     """Return the server's folder if the server is a process of this machine."""
     if not (store.address.socket_path or urlsplit(store.address.url).hostname in _LOOPBACK):
         return None
     # Behind a tunnel or in a container, its number may be another process's here.
-    process = psutil.Process(int(facts.get("process_id", 0)))
+    process = psutil.Process(int(info.get("process_id", 0)))
     if not process.name().startswith(("redis", "valkey")):
         return None
     with store.commands() as commands, suppress(ResponseError, KeyError):

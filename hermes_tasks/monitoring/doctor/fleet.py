@@ -12,36 +12,36 @@ from hermes_tasks.store.connection import RETRY_INTERVAL, SUITABLE_BROKERS, Stor
 from hermes_tasks.worker.config_watcher import UNREACHED
 
 NEARLY_FULL = 0.9
-_THERE = "Run `hermes-tasks doctor` on that worker's machine, with its options."
+_RUN_DOCTOR_THERE = "Run `hermes-tasks doctor` on that worker's machine, with its options."
 
 
-def broker(store: Store) -> Iterator[Finding]:
+def check_broker(store: Store) -> Iterator[Finding]:
     try:
-        yield from _broker(store)
+        yield from _check_server(store)
     except UnsuitableBrokerError as error:
         yield Finding("fault", str(error).removesuffix(SUITABLE_BROKERS).strip(), SUITABLE_BROKERS)
 
 
-def _broker(store: Store) -> Iterator[Finding]:
-    facts = diagnostics.server_info(store)
-    version = str(facts["redis_version"])
+def _check_server(store: Store) -> Iterator[Finding]:
+    info = diagnostics.server_info(store)
+    version = str(info["redis_version"])
     if int(version.partition(".")[0]) < 7:
         yield Finding("fault", f"It is Redis {version}.", "Use Redis 7 or later, or Valkey.")
-    elif facts.get("cluster_enabled"):
+    elif info.get("cluster_enabled"):
         yield Finding("fault", "It is part of a cluster.", "Use one server, or several under Sentinel.")
-    elif facts.get("role") != "master":
+    elif info.get("role") != "master":
         yield Finding("fault", "It is not a master.", "Give the master's URL, or a redis+sentinel:// one.")
     else:
         diagnostics.check_scripts(store)
-        kind = f"Valkey {facts['valkey_version']}" if "valkey_version" in facts else f"Redis {version}"
+        kind = f"Valkey {info['valkey_version']}" if "valkey_version" in info else f"Redis {version}"
         yield Finding("ok", f"{kind} answers at {store.address}.")
-    yield from _memory(facts)
-    yield from _disk(facts)
-    yield from exposure.findings(store, facts)
+    yield from _check_memory(info)
+    yield from _check_persistence(info)
+    yield from exposure.check_exposure(store, info)
 
 
-def _memory(facts: dict[str, Any]) -> Iterator[Finding]:
-    if (policy := facts.get("maxmemory_policy")) is None:
+def _check_memory(info: dict[str, Any]) -> Iterator[Finding]:
+    if (policy := info.get("maxmemory_policy")) is None:
         yield Finding("warning", "It does not show its maxmemory-policy.", "Make sure that it is noeviction.")
     elif policy != "noeviction":
         yield Finding(
@@ -49,19 +49,19 @@ def _memory(facts: dict[str, Any]) -> Iterator[Finding]:
             f"Its maxmemory-policy is {policy}, so it may forget calls when it is full.",
             "Set `maxmemory-policy noeviction` in its configuration.",
         )
-    share = facts["used_memory"] / facts["maxmemory"] if facts.get("maxmemory") else 0
+    share = info["used_memory"] / info["maxmemory"] if info.get("maxmemory") else 0
     if share >= NEARLY_FULL:
         message = f"It uses {share:.0%} of its memory, and takes no new call when it is full."
         yield Finding("fault" if share >= 1 else "warning", message, "Raise its maxmemory.")
 
 
-def _disk(facts: dict[str, Any]) -> Iterator[Finding]:
+def _check_persistence(info: dict[str, Any]) -> Iterator[Finding]:
     fix = "Set `appendonly yes` and `appendfsync always`, as in broker_config/redis.conf."
-    if not facts.get("aof_enabled"):
+    if not info.get("aof_enabled"):
         yield Finding("warning", "It has no append-only file, so a restart loses calls and sessions.", fix)
-    elif facts.get("aof_last_write_status") != "ok":
+    elif info.get("aof_last_write_status") != "ok":
         yield Finding("fault", "It cannot write its append-only file.", "Make room on its disk.")
-    elif (when := facts.get("appendfsync")) is None:
+    elif (when := info.get("appendfsync")) is None:
         yield Finding(
             "ok", "It has an append-only file. This user may not see whether appendfsync is always."
         )
@@ -69,7 +69,7 @@ def _disk(facts: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("warning", f"Its appendfsync is {when}, so after a crash a call may start twice.", fix)
 
 
-def workers(store: Store) -> Iterator[Finding]:
+def check_workers(store: Store) -> Iterator[Finding]:
     status = fleet_status.status(store)
     if alive := [it["name"] for it in status["workers"] if it["alive"]]:
         yield Finding("ok", f"Alive: {', '.join(alive)}.")
@@ -83,16 +83,20 @@ def workers(store: Store) -> Iterator[Finding]:
             fix = "If it is in use, start a worker whose pool has it."
             yield Finding("warning", f"No worker serves the profile {profile}.", fix)
         for name in (name for name, place in places.items() if place == UNREACHED):
-            yield Finding("fault", f"{name} cannot reach the backend of the profile {profile}.", _THERE)
+            yield Finding(
+                "fault", f"{name} cannot reach the backend of the profile {profile}.", _RUN_DOCTOR_THERE
+            )
     for source in (it for it in status["sources"] if it["state"] == "down"):
         which = f"{source['toolset']} of the profile {source['profile']}"
-        yield Finding("fault", f"{which} is down on {source['worker']}. {source['reason']}", _THERE)
+        yield Finding(
+            "fault", f"{which} is down on {source['worker']}. {source['reason']}", _RUN_DOCTOR_THERE
+        )
 
 
-def beat(store: Store) -> Iterator[Finding]:
-    give_up_at = time.monotonic() + 1.5 * TIMINGS.sweep_interval  # one that has just started has yet to tick
+def check_beat(store: Store) -> Iterator[Finding]:
+    deadline = time.monotonic() + 1.5 * TIMINGS.sweep_interval  # one that has just started has yet to tick
     while (age := diagnostics.seconds_since_beat(store)) is None or age > 2 * TIMINGS.sweep_interval:
-        if time.monotonic() > give_up_at:
+        if time.monotonic() > deadline:
             message = "No beat is running, so idle environments and leftovers are never removed."
             yield Finding("fault", message, "Start one with `hermes-tasks beat`.")
             return

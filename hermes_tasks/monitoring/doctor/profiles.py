@@ -36,10 +36,10 @@ _BACKEND_FIXES = {
 _OTHER_BACKEND_FIX = "Check the backend's package, its credentials and its keys under terminal."
 
 
-def checks_of(name: str, settings: Settings, context: Context, deadline: float) -> Iterator[Check]:
+def build_checks(name: str, settings: Settings, context: Context, deadline: float) -> Iterator[Check]:
     mask, terminal = Masker(settings.secrets), settings.profile.terminal
     fix = _BACKEND_FIXES.get(terminal.backend, _OTHER_BACKEND_FIX)
-    yield Check(f"{name}: backend", partial(_backend, name, terminal, context, deadline), fix, mask)
+    yield Check(f"{name}: backend", partial(_check_backend, name, terminal, context, deadline), fix, mask)
     for origin, source in settings.profile.sources.items():
         if not source.enabled:
             continue
@@ -50,10 +50,12 @@ def checks_of(name: str, settings: Settings, context: Context, deadline: float) 
         else:
             fix = f"Check that the server is up, and the url and headers of mcp_servers.{origin.name}"
         fix += ". `enabled: false` turns it off."
-        yield Check(f"{name}: {origin.toolset}", partial(_source, name, origin, source, deadline), fix, mask)
+        yield Check(
+            f"{name}: {origin.toolset}", partial(_check_source, name, origin, source, deadline), fix, mask
+        )
 
 
-def _backend(profile: str, terminal: Terminal, context: Context, deadline: float) -> Iterator[Finding]:
+def _check_backend(profile: str, terminal: Terminal, context: Context, deadline: float) -> Iterator[Finding]:
     """Makes an environment, greets its guest and removes it."""
 
     def progress(doing: str) -> None:
@@ -81,7 +83,7 @@ def _backend(profile: str, terminal: Terminal, context: Context, deadline: float
         raise BackendError(f"Its guest refused this worker's {refusal}")
     yield Finding("ok", f"An environment starts on {terminal.backend}.")
     if terminal.backend == "local":
-        yield from _sandbox(terminal)
+        yield from _check_sandbox(terminal)
     named = {*terminal.env_passthrough, *terminal.docker_forward_env, *terminal.docker_env}
     withheld = [it for it in proxies_with_password() if it not in named]
     if withheld and terminal.backend in ("local", "docker", "singularity"):
@@ -91,7 +93,7 @@ def _backend(profile: str, terminal: Terminal, context: Context, deadline: float
         )
 
 
-def _sandbox(terminal: Terminal) -> Iterator[Finding]:
+def _check_sandbox(terminal: Terminal) -> Iterator[Finding]:
     """Says what is enforced on a local session."""
     if not terminal.is_sandboxed:
         problem = (
@@ -111,16 +113,18 @@ def _sandbox(terminal: Terminal) -> Iterator[Finding]:
         yield Finding("warning", "sudo cannot work in a sandbox.", "Set terminal.confine: false to use it.")
 
 
-def _source(profile: str, origin: Origin, settings: McpServer | Plugin, deadline: float) -> Iterator[Finding]:
+def _check_source(
+    profile: str, origin: Origin, settings: McpServer | Plugin, deadline: float
+) -> Iterator[Finding]:
     maker: Maker = (
         McpMaker(settings)
         if isinstance(settings, McpServer)
         else PluginMaker(origin.name, settings, issue_ticket)
     )
-    patience = min(settings.connect_timeout, max(0, deadline - time.monotonic()))
+    timeout = min(settings.connect_timeout, max(0, deadline - time.monotonic()))
     with closing(Source(profile, origin, settings, maker)) as source:
-        if (shelf := source.ready(CancelScope(), patience)) is None:
-            raise BackendError(source.problem or f"It did not list its tools within {patience:.0f} s.")
+        if (shelf := source.ready(CancelScope(), timeout)) is None:
+            raise BackendError(source.problem or f"It did not list its tools within {timeout:.0f} s.")
     yield Finding("ok", f"It lists {len(shelf.tools)} tool{'s' * (len(shelf.tools) != 1)}.")
     for tool, reason in list(shelf.refused.items())[:20]:
         yield Finding("warning", f"The tool {tool} is refused. {reason}", "Correct it there, or exclude it.")

@@ -20,17 +20,17 @@ from hermes_tasks.model.address import URL_VARIABLE, BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.monitoring.doctor import fleet, sessions
 from hermes_tasks.monitoring.doctor.findings import Check, Finding
-from hermes_tasks.monitoring.doctor.profiles import checks_of
+from hermes_tasks.monitoring.doctor.profiles import build_checks
 from hermes_tasks.store.connection import Store
 
-TIDYING_SECONDS = 3
+CLEANUP_TIMEOUT = 3
 _BROKER_FIX = (
     f"Check that it is running, and the host, port and login in {URL_VARIABLE}. "
     "broker_config/users.acl has the rights that its user needs."
 )
 
 
-class _Rounds:
+class _CheckRunner:
     """A check may start others, which are reported after it."""
 
     def __init__(self, seconds: float) -> None:
@@ -53,29 +53,29 @@ class _Rounds:
 
     def findings(self) -> Iterator[Finding]:
         for check, thread, found in self._started:
-            thread.join(max(0, self.deadline + TIDYING_SECONDS - time.monotonic()))
+            thread.join(max(0, self.deadline + CLEANUP_TIMEOUT - time.monotonic()))
             late = [Finding("fault", f"It gave no answer within {self._seconds:g} s.", check.fix)]
             for finding in found + late * thread.is_alive():
                 lines = check.mask(finding.message).strip().splitlines()
                 yield finding._replace(check=check.name, message="\n".join(shorten(it, 1000) for it in lines))
 
 
-def examine(seconds: float, **given: str | None) -> list[Finding]:
+def run_checks(seconds: float, **given: str | None) -> list[Finding]:
     logging.disable()  # what libraries log is among the findings, where it is masked
-    rounds, namespace = _Rounds(seconds), given["namespace"] or ""
+    runner, namespace = _CheckRunner(seconds), given["namespace"] or ""
     with tempfile.TemporaryDirectory(prefix="hermes-tasks-", ignore_cleanup_errors=True) as scratch:
         # A namespace and a folder of its own, so that no sweep takes its environments for orphans.
         context = Context(f"{namespace}-doctor", "doctor", StateFolder.open(scratch))
         if url := given["broker"]:
             address = BrokerAddress.parse(url, namespace)
             mask = Masker(dict.fromkeys(address.passwords, "broker_password"))
-            rounds.start(Check("broker", partial(_broker, rounds, Store(address)), _BROKER_FIX, mask))
+            runner.start(Check("broker", partial(_check_broker, runner, Store(address)), _BROKER_FIX, mask))
         else:
-            rounds.start(Check("broker", _no_broker, _BROKER_FIX))
+            runner.start(Check("broker", _no_broker, _BROKER_FIX))
         fix = "Correct the file, or name the profiles that this machine serves by --pool or --profile."
-        rounds.start(Check("configuration", partial(_configuration, rounds, context, given), fix))
+        runner.start(Check("configuration", partial(_check_configuration, runner, context, given), fix))
         order = {"broker": 0, "workers": 1, "beat": 2, "sessions": 3, "configuration": 4}
-        return sorted(rounds.findings(), key=lambda it: order.get(it.check, len(order)))
+        return sorted(runner.findings(), key=lambda it: order.get(it.check, len(order)))
 
 
 def _no_broker() -> Iterable[Finding]:
@@ -83,14 +83,16 @@ def _no_broker() -> Iterable[Finding]:
     return [Finding("warning", "None is set, so only this machine's profiles are checked.", fix)]
 
 
-def _broker(rounds: _Rounds, store: Store) -> Iterator[Finding]:
-    yield from fleet.broker(store)
-    rounds.start(Check("workers", partial(fleet.workers, store), _BROKER_FIX))
-    rounds.start(Check("beat", partial(fleet.beat, store), _BROKER_FIX))
-    rounds.start(Check("sessions", partial(sessions.stranded, store), _BROKER_FIX))
+def _check_broker(runner: _CheckRunner, store: Store) -> Iterator[Finding]:
+    yield from fleet.check_broker(store)
+    runner.start(Check("workers", partial(fleet.check_workers, store), _BROKER_FIX))
+    runner.start(Check("beat", partial(fleet.check_beat, store), _BROKER_FIX))
+    runner.start(Check("sessions", partial(sessions.check_stranded, store), _BROKER_FIX))
 
 
-def _configuration(rounds: _Rounds, context: Context, given: dict[str, str | None]) -> Iterator[Finding]:
+def _check_configuration(
+    runner: _CheckRunner, context: Context, given: dict[str, str | None]
+) -> Iterator[Finding]:
     only = given["profile"]
     snapshot = load_snapshot(given["config"], given["pool"] or (only and {"profiles": [only]}))
     served = {name: it for name, it in snapshot.served.items() if only in (None, name)}
@@ -106,5 +108,5 @@ def _configuration(rounds: _Rounds, context: Context, given: dict[str, str | Non
         shutil.copy(state / "known_hosts", context.state.path)
     context = replace(context, private_paths=(state, *snapshot.files))
     for name, settings in served.items():
-        for check in checks_of(name, settings, context, rounds.deadline):
-            rounds.start(check)
+        for check in build_checks(name, settings, context, runner.deadline):
+            runner.start(check)

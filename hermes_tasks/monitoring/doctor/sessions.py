@@ -7,18 +7,18 @@ from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, Finding
 from hermes_tasks.store import workspaces
 from hermes_tasks.store.connection import Store
 
-MOST_NAMED = 10
+MAX_LISTED = 10
 
 
-def stranded(store: Store) -> Iterator[Finding]:
+def check_stranded(store: Store) -> Iterator[Finding]:
     rows = workspaces.find_stranded(store)
-    for row in rows[:MOST_NAMED]:
+    for row in rows[:MAX_LISTED]:
         which = f"The session '{shorten(row['session'])}' of the profile {row['profile']}"
         which = which if row["session"] is not None else f"The session of the workspace {row['workspace']}"
         where = f", which were last seen on {row['worker']}" if row["worker"] else ""
         yield Finding(
             "warning", f"{which} is stranded: no live worker reaches its files{where}.", STRANDED_FIX
         )
-    if len(rows) > MOST_NAMED:
+    if len(rows) > MAX_LISTED:
         message = f"{len(rows):,} sessions are stranded in all."
         yield Finding("warning", message, "`hermes-tasks status` lists them.")

@@ -17,19 +17,19 @@ from hermes_tasks.store.calls import RESULT_TTL
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.feed import CallChange, CallFeed
 
-LOOK_SECONDS = 0.25
-_NOBODY = ""
+POLL_INTERVAL = 0.25
+_NO_WORKER = ""
 _UNFINISHED = {"RECEIVED": "queued", "STARTED": "running"}
-_ENDINGS = {"ok": "succeeded", "proposed": "succeeded", "cancelled": "revoked"}
+_FINAL_EVENTS = {"ok": "succeeded", "proposed": "succeeded", "cancelled": "revoked"}
 logger = logging.getLogger(__name__)
 
 
-class Mirror:
+class TaskMirror:
     def __init__(self, store: Store, state: Any, loop: Any) -> None:
         self._namespace = store.address.namespace
         self._state = state
         self._loop = loop
-        left_open = list(_unfinished_in(state))
+        left_open = list(_find_unfinished(state))
         since = min([time.time() - RESULT_TTL, *(it.created for it in left_open)])
         self._feed = CallFeed(store, datetime.fromtimestamp(since, UTC), left_open)
 
@@ -46,13 +46,13 @@ class Mirror:
                 was_reachable = False
             except Exception:  # without this thread the pages would look right, and be stale
                 logger.exception("Reading the calls failed")
-            time.sleep(LOOK_SECONDS)
+            time.sleep(POLL_INTERVAL)
 
     def _show(self, change: CallChange) -> None:
         state = self._state
         if (task := state.tasks.data.get(change.id)) and task.ready:
             return
-        hostname = node_name(self._namespace, change.worker) if change.worker else _NOBODY
+        hostname = node_name(self._namespace, change.worker) if change.worker else _NO_WORKER
         common = {
             "uuid": change.id,
             "name": change.task,
@@ -62,32 +62,32 @@ class Mirror:
             "clock": 0,
             "local_received": None,  # or it would count as a heartbeat of the worker
         }
-        for kind, moment, facts in _events(change):
+        for kind, moment, fields in _to_celery_events(change):
             if not (task and task.started and kind in ("received", "started")):
-                state.event({**common, **facts, "type": f"task-{kind}", "timestamp": moment})
-        if hostname == _NOBODY:  # Flower has made up a worker for it
+                state.event({**common, **fields, "type": f"task-{kind}", "timestamp": moment})
+        if hostname == _NO_WORKER:  # Flower has made up a worker for it
             state.tasks.data[change.id].worker = None
-            state.workers.pop(_NOBODY, None)
+            state.workers.pop(_NO_WORKER, None)
             with suppress(KeyError):
-                state.metrics.number_of_prefetched_tasks.remove(_NOBODY, change.task)
+                state.metrics.number_of_prefetched_tasks.remove(_NO_WORKER, change.task)
 
 
-def _events(change: CallChange) -> Iterator[tuple[str, float, dict[str, Any]]]:
+def _to_celery_events(change: CallChange) -> Iterator[tuple[str, float, dict[str, Any]]]:
     yield "received", change.created, {"args": "()"}
     if change.started:
         yield "started", change.started, {}
     if change.finished:
-        kind = _ENDINGS.get(change.status, "failed")
+        kind = _FINAL_EVENTS.get(change.status, "failed")
         outcome = ": ".join(dict.fromkeys(filter(None, [change.status, change.code])))
-        facts = {
+        fields = {
             "result": outcome,
             "exception": outcome if kind == "failed" else None,
             "runtime": change.started and max(0, round(change.finished - change.started, 3)),
         }
-        yield kind, change.finished, facts
+        yield kind, change.finished, fields
 
 
-def _unfinished_in(state: Any) -> Iterator[CallChange]:
+def _find_unfinished(state: Any) -> Iterator[CallChange]:
     """Those that `--persistent` has brought back."""
     for task in state.tasks.values():
         with suppress(KeyError, TypeError, ValueError, SyntaxError):  # ended, or another application's

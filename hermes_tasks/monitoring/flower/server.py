@@ -13,12 +13,12 @@ from flower.app import Flower
 from flower.urls import settings as web_settings
 
 from hermes_tasks.broker.app import make_app
-from hermes_tasks.embedded.stack import answer, answering
+from hermes_tasks.embedded.stack import report_status, reporting_errors
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.monitoring.flower.login import Metrics, Unauthorized, is_authorized
-from hermes_tasks.monitoring.flower.mirror import Mirror
-from hermes_tasks.monitoring.flower.revoking import Revoke, revoke
+from hermes_tasks.monitoring.flower.mirror import TaskMirror
+from hermes_tasks.monitoring.flower.revoke import Revoke, revoke
 from hermes_tasks.monitoring.flower.settings import LOOPBACK, configure
 from hermes_tasks.store.connection import Store
 
@@ -31,7 +31,7 @@ class _Flower(Flower):  # type: ignore[misc]
         self._prefix = f"/{options.url_prefix.strip('/')}" if options.url_prefix else ""
         metrics = re.escape(f"{self._prefix}/metrics")
         self.add_handlers(".*", [(r".*/api/task/revoke/(.+)", Revoke), (metrics, Metrics)])
-        self.events.on_event = partial(self.io_loop.add_callback, self._hear)
+        self.events.on_event = partial(self.io_loop.add_callback, self._on_event)
 
     def find_handler(self, request: Any, **options: Any) -> Any:
         """Flower leaves the login to each handler. Asking here also covers those that a release may add."""
@@ -40,7 +40,7 @@ class _Flower(Flower):  # type: ignore[misc]
             return self.get_handler_delegate(request, Unauthorized)
         return super().find_handler(request, **options)
 
-    def _hear(self, event: dict[str, Any]) -> None:
+    def _on_event(self, event: dict[str, Any]) -> None:
         if event["type"].startswith("worker-"):
             self.events.state.event(event)
         if event["type"] == "worker-heartbeat" and event["hostname"] not in self.workers:
@@ -59,7 +59,7 @@ def serve(
     except OSError as error:
         place = options.unix_socket or f"{options.address}:{options.port}"
         raise ConfigError(f"Flower cannot listen on {place}: {error.strerror}.") from None
-    mirror = Mirror(store, flower.events.state, flower.io_loop)
+    mirror = TaskMirror(store, flower.events.state, flower.io_loop)
     threading.Thread(target=mirror.run, name="mirror", daemon=True).start()
     for signum in (signal.SIGTERM, signal.SIGINT):
         flower.io_loop.asyncio_loop.add_signal_handler(signum, flower.stop)
@@ -80,7 +80,7 @@ def _url(options: Any, port: int | None) -> str:
 def main() -> None:
     """As a part of `up`."""
     settings = json.load(sys.stdin)
-    with answering():
+    with reporting_errors():
         options = configure(settings["arguments"], settings["login"], stays_local=True)
         address = BrokerAddress(settings["url"], settings["namespace"])
-        serve(address, options, settings["login"], lambda text: answer(flower=text))
+        serve(address, options, settings["login"], lambda text: report_status(flower=text))

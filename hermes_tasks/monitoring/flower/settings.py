@@ -24,7 +24,7 @@ def configure(arguments: Sequence[str], default_login: str, *, stays_local: bool
     options.logging = "warning"
     try:
         command.apply_env_options()
-        command.apply_options("flower", list(_joined(arguments)))
+        command.apply_options("flower", list(_normalize_arguments(arguments)))
     except (Error, ValueError, OSError) as error:
         raise ConfigError(f"An option of Flower's, or a FLOWER_* variable, is wrong: {error}") from None
     # Flower would take an unset variable for a login with an empty password.
@@ -47,7 +47,7 @@ def configure(arguments: Sequence[str], default_login: str, *, stays_local: bool
     return options
 
 
-def _joined(arguments: Sequence[str]) -> Iterator[str]:
+def _normalize_arguments(arguments: Sequence[str]) -> Iterator[str]:
     """Flower reads only `--name=value`, and passes over what it does not know, a misspelt login included."""
     known = {name.replace("-", "_"): value for name, value in options.as_dict().items()}
     words = iter(arguments)

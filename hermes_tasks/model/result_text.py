@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 _SPACE = re.compile(r"\s*")
-_CUT = re.compile(r"\n\n\.\.\. \[OUTPUT TRUNCATED: [0-9,]+ characters omitted\] \.\.\.\n\n")
+_TRUNCATION_MARKER = re.compile(r"\n\n\.\.\. \[OUTPUT TRUNCATED: [0-9,]+ characters omitted\] \.\.\.\n\n")
 
 
 def without_repeats(value: Any) -> Any:
@@ -23,7 +23,9 @@ def without_repeats(value: Any) -> Any:
         return value
     shown = dict(value)
     # A text that was cut cannot be compared, and has used up the model's room already.
-    if "structuredContent" in value and (_CUT.search(text) or _spells(text, value["structuredContent"])):
+    if "structuredContent" in value and (
+        _TRUNCATION_MARKER.search(text) or _is_same_payload(text, value["structuredContent"])
+    ):
         del shown["structuredContent"]
     if isinstance(blocks := value.get("content"), list):
         texts = [it["text"] for it in blocks if _is_text_block(it)]
@@ -36,7 +38,7 @@ def _is_text_block(block: object) -> bool:
     return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
 
 
-def _spells(text: str, payload: object) -> bool:
+def _is_same_payload(text: str, payload: object) -> bool:
     """Whether the text is the payload: as it is, as JSON, or with a block for each item of a list."""
     documents = _json_documents(text)
     payloads = [payload]

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from hermes_tasks.cli import options
-from hermes_tasks.cli.exits import exit_code, interrupt_at_signals
+from hermes_tasks.cli.exits import exit_code, interrupt_on_signals
 from hermes_tasks.model.errors import HermesTasksError
 
 if TYPE_CHECKING:
     from hermes_tasks.client.call import Call
     from hermes_tasks.client.session import Session
 
-_STOP_SECONDS = 15
-_TOOL_FOR = dict.fromkeys((".ts", ".mts", ".js", ".mjs"), "run_code")
-_call_options = options.together(
+_CANCEL_TIMEOUT = 15
+_TOOL_BY_SUFFIX = dict.fromkeys((".ts", ".mts", ".js", ".mjs"), "run_code")
+_call_options = options.combine(
     options.profile,
     click.option("--session", metavar="ID", help="A session to use and leave open. By default, a new one."),
     click.option(
@@ -36,7 +36,7 @@ _call_options = options.together(
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _CallOptions:
     profile: str
     session: str | None
     timeout: float | None
@@ -67,9 +67,9 @@ def run(file: BinaryIO, **settings: Any) -> None:
     except (SyntaxError, UnicodeError) as error:
         raise click.BadParameter(f"Save {file.name} as UTF-8 text ({error}).", param_hint="FILE") from None
     _make_call(
-        _TOOL_FOR.get(os.path.splitext(file.name)[1].lower(), "execute_code"),
+        _TOOL_BY_SUFFIX.get(os.path.splitext(file.name)[1].lower(), "execute_code"),
         {"code": code},
-        _Settings(**settings),
+        _CallOptions(**settings),
     )
 
 
@@ -87,11 +87,11 @@ def call(tool: str, arguments: str, **settings: Any) -> None:
     if arguments == "-":
         with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as stdin:
             arguments = stdin.read(MAX_ARGUMENT_BYTES + 1)
-    _make_call(tool, arguments, _Settings(**settings))
+    _make_call(tool, arguments, _CallOptions(**settings))
 
 
-def _make_call(tool: str, arguments: dict[str, str] | str, settings: _Settings) -> None:
-    interrupt_at_signals()
+def _make_call(tool: str, arguments: dict[str, str] | str, settings: _CallOptions) -> None:
+    interrupt_on_signals()
     with _open_session(settings) as session:
         submitted = session.submit(tool, arguments, timeout=settings.timeout)
         _follow(submitted, quietly=settings.as_json)
@@ -102,12 +102,12 @@ def _make_call(tool: str, arguments: dict[str, str] | str, settings: _Settings) 
 
 
 @contextmanager
-def _open_session(settings: _Settings) -> Iterator["Session"]:
+def _open_session(settings: _CallOptions) -> Iterator["Session"]:
     from hermes_tasks.embedded.stack import EmbeddedStack
 
     # First, so that its worker loads on another core while the client does on this one.
     stack = None if settings.broker else EmbeddedStack(settings.config, settings.state_dir, is_personal=True)
-    from hermes_tasks.cli.prompting import Prompt
+    from hermes_tasks.cli.approval_prompt import ApprovalPrompt
     from hermes_tasks.client.client import Client
 
     cwd = options.current_folder(settings.config, settings.profile) if stack else None
@@ -115,7 +115,7 @@ def _open_session(settings: _Settings) -> Iterator["Session"]:
     gc.freeze()  # or the exit would first search all that is loaded for garbage
     with client:
         name = settings.session or f"cli-{uuid.uuid4()}"
-        session = client.session(name, profile=settings.profile, cwd=cwd, on_approval=Prompt(client))
+        session = client.session(name, profile=settings.profile, cwd=cwd, on_approval=ApprovalPrompt(client))
         try:
             yield session
         finally:
@@ -146,6 +146,6 @@ def _follow(submitted: "Call", *, quietly: bool) -> None:
     except KeyboardInterrupt as interrupt:
         submitted.cancel()
         try:
-            show_events(_STOP_SECONDS)
+            show_events(_CANCEL_TIMEOUT)
         except TimeoutError:
             raise interrupt from None

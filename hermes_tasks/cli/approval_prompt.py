@@ -12,7 +12,7 @@ from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import approvals
 
-_LOOK_SECONDS = 0.25
+_POLL_INTERVAL = 0.25
 _CHOICES = {
     **dict.fromkeys(["o", "once", "y", "yes"], "once"),
     **dict.fromkeys(["s", "session"], "session"),
@@ -21,27 +21,27 @@ _CHOICES = {
 }
 
 
-class Prompt:
+class ApprovalPrompt:
     """An `on_approval` that puts one request at a time, and gives up on one that is answered elsewhere."""
 
     def __init__(self, client: Client) -> None:
-        self._connection = client._connection
-        self._turn = threading.Lock()
+        self._context = client._context
+        self._prompt_lock = threading.Lock()
 
     def __call__(self, request: ApprovalRequest) -> str | None:
-        with self._turn:
+        with self._prompt_lock:
             if not self._is_open(request):
                 return None
             click.echo(f"\nApproval is needed for {request.text}", err=True)
             if sys.stdin and sys.stdin.isatty():
                 return self._read_choice(request)
-            if self._connection.embedded is None:
+            if self._context.embedded is None:
                 click.echo(f"Answer with: hermes-tasks approve {request.id}", err=True)
             else:  # nobody else can reach its broker
                 click.echo(
                     "There is no terminal to ask at. See command_allowlist and approvals.mode.", err=True
                 )
-                approvals.answer(self._connection.store, request.id, "timeout", "")
+                approvals.answer(self._context.store, request.id, "timeout", "")
             return None
 
     def _read_choice(self, request: ApprovalRequest) -> str | None:
@@ -49,7 +49,7 @@ class Prompt:
             click.secho(
                 "Allow it [o]nce, for the [s]ession, [a]lways, or [D]eny? ", bold=True, nl=False, err=True
             )
-            while not select.select([0], [], [], _LOOK_SECONDS)[0]:
+            while not select.select([0], [], [], _POLL_INTERVAL)[0]:
                 if not self._is_open(request):
                     click.echo(err=True)
                     return None
@@ -58,6 +58,6 @@ class Prompt:
 
     def _is_open(self, request: ApprovalRequest) -> bool:
         try:
-            return request.id in approvals.open_request_ids(self._connection.store)
+            return request.id in approvals.open_request_ids(self._context.store)
         except HermesTasksError:  # the command is ending, or the broker is away for a moment
-            return not self._connection.is_closed
+            return not self._context.is_closed

@@ -15,7 +15,7 @@ _MEANINGS = {
     "session": "'session' also allows calls like it in this session",
     "always": "'always' allows them in the whole profile",
 }
-_WAYS = (
+_ALTERNATIVES = (
     "The user can add the command to command_allowlist or change approvals.tools in the profile, "
     "or use a client that supports elicitation."
 )
@@ -32,18 +32,18 @@ class Approver:
     client: AsyncClient
     name: str
     """For the audit."""
-    allowances: tuple[str, ...]
+    choices: tuple[str, ...]
     is_embedded: bool
 
     async def open_requests(self, call_id: str) -> list[ApprovalRequest]:
-        return [it for it in await self.client.approvals() if _is_of(call_id, it.id)]
+        return [it for it in await self.client.approvals() if _belongs_to_call(call_id, it.id)]
 
     def form(self, request: ApprovalRequest) -> types.ElicitRequestFormParams:
         choice = {
             "type": "string",
             "title": "Allow it",
-            "description": "; ".join(_MEANINGS[it] for it in self.allowances) + ".",
-            "enum": [*self.allowances, "deny"],
+            "description": "; ".join(_MEANINGS[it] for it in self.choices) + ".",
+            "enum": [*self.choices, "deny"],
             "default": "once",
         }
         return types.ElicitRequestFormParams(
@@ -51,30 +51,33 @@ class Approver:
             requested_schema={"type": "object", "properties": {"choice": choice}},
         )
 
-    async def pass_on(self, call_id: str, request_id: str, reply: object) -> None:
+    async def forward_answer(self, call_id: str, request_id: str, reply: object) -> None:
         """Whatever is not a clear yes denies. The client names the request, so it may be another call's."""
         choice: object = None
         if isinstance(reply, types.ElicitResult) and reply.action == "accept":
             choice = (reply.content or {}).get("choice", "once")
-        if _is_of(call_id, request_id):
-            await self._answer(request_id, str(choice) if choice in self.allowances else "deny", self.name)
+        if _belongs_to_call(call_id, request_id):
+            await self._answer(request_id, str(choice) if choice in self.choices else "deny", self.name)
 
-    async def do_without(self, request: ApprovalRequest) -> str:
+    async def handle_without_prompt(self, request: ApprovalRequest) -> str:
         """For a client that cannot ask. Gives what to tell it at once."""
         if self.is_embedded:  # nobody else can reach its broker
             await self._answer(request.id, "deny", f"{self.name} (cannot ask)")
-            return self.way_forward
+            return self.advice
         command = f"hermes-tasks approve {request.id}"
         logger.warning("The client cannot ask for approval of %s. Answer with: %s", request.tool, command)
         return f"Approval is needed for {request.text}\nAnswer with: {command}"
 
     @property
-    def way_forward(self) -> str:
+    def advice(self) -> str:
         if self.is_embedded:
-            return f"Nobody was asked, because this MCP client cannot show a request for approval. {_WAYS}"
+            return (
+                "Nobody was asked, because this MCP client cannot show a request for approval. "
+                f"{_ALTERNATIVES}"
+            )
         return (
             "This MCP client cannot show a request for approval. While a call waits, `hermes-tasks status` "
-            f"lists its request and `hermes-tasks approve ID` allows it. {_WAYS}"
+            f"lists its request and `hermes-tasks approve ID` allows it. {_ALTERNATIVES}"
         )
 
     async def _answer(self, request_id: str, choice: str, approver: str) -> None:
@@ -82,5 +85,5 @@ class Approver:
             await self.client.answer(request_id, choice, approver=approver)
 
 
-def _is_of(call_id: str, request_id: str) -> bool:
+def _belongs_to_call(call_id: str, request_id: str) -> bool:
     return request_id.partition(".")[0] == call_id

@@ -6,7 +6,7 @@ import click
 
 from hermes_tasks.cli import options
 
-_request = options.together(click.argument("request_id", metavar="ID"), options.deployment)
+_request = options.combine(click.argument("request_id", metavar="ID"), options.deployment)
 
 
 @click.command()

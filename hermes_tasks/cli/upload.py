@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from hermes_tasks.cli import options
-from hermes_tasks.cli.exits import exit_code, interrupt_at_signals
+from hermes_tasks.cli.exits import exit_code, interrupt_on_signals
 
-_copy_options = options.together(
+_copy_options = options.combine(
     click.argument("source"),
     click.argument("destination", required=False),
     click.option("--session", metavar="ID", required=True, help="The session, which is left open."),
@@ -51,15 +51,17 @@ def _copy(
     broker: str | None,
     namespace: str,
 ) -> None:
-    from hermes_tasks.cli.prompting import Prompt
+    from hermes_tasks.cli.approval_prompt import ApprovalPrompt
     from hermes_tasks.client.client import Client
     from hermes_tasks.client.transfers import TransferError
     from hermes_tasks.common.text import shorten
 
-    interrupt_at_signals()
+    interrupt_on_signals()
     try:
         with Client(broker, namespace=namespace) as client, _progress_bar() as progress:
-            move = getattr(client.session(session, profile=profile, on_approval=Prompt(client)), direction)
+            move = getattr(
+                client.session(session, profile=profile, on_approval=ApprovalPrompt(client)), direction
+            )
             transfer = move(source, destination, progress=progress)
     except TransferError as error:
         click.echo(f"hermes-tasks: {error}", err=True)
@@ -78,7 +80,9 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
                 click.progressbar(length=1, file=sys.stderr, item_show_func=lambda it: it)
             )
         bar.length = total or 1
-        bar.update((done if total else 1) - bar.pos, f"{_amount(done, total)} of {_amount(total, total)}")
+        bar.update(
+            (done if total else 1) - bar.pos, f"{_format_size(done, total)} of {_format_size(total, total)}"
+        )
         if done == total:
             stack.close()
 
@@ -86,5 +90,5 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
         yield show if sys.stderr.isatty() else None
 
 
-def _amount(count: int, total: int) -> str:
+def _format_size(count: int, total: int) -> str:
     return f"{count / 1e6:,.1f} MB" if total >= 1e6 else f"{count:,} B"

@@ -9,7 +9,7 @@ from hermes_tasks.model.events import Event, Finished, NestedFinished, NestedSta
 
 
 @dataclass
-class _Branch:
+class _NestedCall:
     tool: str
     summary: str = ""
     began: datetime | None = None
@@ -20,24 +20,24 @@ class _Branch:
 class CallTree:
     def __init__(self) -> None:
         self._began: datetime | None = None
-        self._branches: dict[str, _Branch] = {}
+        self._nested: dict[str, _NestedCall] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._branches)
+        return bool(self._nested)
 
     def add(self, event: Event) -> None:
         match event:
             case Started():
                 self._began = event.time
             case NestedStarted():
-                self._branches[event.call_id] = _Branch(event.tool, event.summary, event.time)
+                self._nested[event.call_id] = _NestedCall(event.tool, event.summary, event.time)
             case NestedFinished():
                 self._end(event.call_id, event.tool, event.status, event.duration)
             case Finished():
                 for receipt in event.result.calls:  # events are dropped while the broker is full
                     self._end(receipt.id, receipt.tool, receipt.status, receipt.duration)
-                for branch in self._branches.values():
-                    branch.status = "lost" if branch.status == "running" else branch.status
+                for nested in self._nested.values():
+                    nested.status = "lost" if nested.status == "running" else nested.status
 
     def lines(self, call: dict[str, Any]) -> list[str]:
         """`call` is its row in the overview. Each nested call shows when it began, and how long it took."""
@@ -46,20 +46,20 @@ class CallTree:
                 escape_unprintable(call["tool"]),
                 call["status"],
                 "",
-                _span(call["duration"]),
+                _format_duration(call["duration"]),
                 f"on {call['worker']}",
             ]
         ]
-        numbered = sorted((int(it.rpartition(".")[2]), branch) for it, branch in self._branches.items())
-        for number, branch in numbered:
-            offset = (branch.began - self._began).total_seconds() if self._began and branch.began else None
+        numbered = sorted((int(it.rpartition(".")[2]), nested) for it, nested in self._nested.items())
+        for number, nested in numbered:
+            offset = (nested.began - self._began).total_seconds() if self._began and nested.began else None
             rows.append(
                 [
-                    f"{'└' if number == numbered[-1][0] else '├'}─ {number} {shorten(branch.tool)}",
-                    branch.status,
-                    "" if offset is None else f"+{_span(offset)}",
-                    _span(branch.duration),
-                    shorten(branch.summary),
+                    f"{'└' if number == numbered[-1][0] else '├'}─ {number} {shorten(nested.tool)}",
+                    nested.status,
+                    "" if offset is None else f"+{_format_duration(offset)}",
+                    _format_duration(nested.duration),
+                    shorten(nested.summary),
                 ]
             )
         name, status, start, span, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
@@ -68,11 +68,11 @@ class CallTree:
         ]
 
     def _end(self, call_id: str, tool: str, status: str, duration: float) -> None:
-        branch = self._branches.setdefault(call_id, _Branch(tool))
-        branch.status, branch.duration = status, duration
+        nested = self._nested.setdefault(call_id, _NestedCall(tool))
+        nested.status, nested.duration = status, duration
 
 
-def _span(seconds: float | None) -> str:
+def _format_duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"

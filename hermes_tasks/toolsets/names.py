@@ -16,11 +16,18 @@ BASIC_TOOLSETS = {
     "code_mode": ["run_code"],
 }
 BUILT_IN_TOOLS = [tool for tools in BASIC_TOOLSETS.values() for tool in tools]
-PROGRAMS = ("execute_code", "run_code")
-BRIDGE = ("tool_search", "tool_describe", "tool_call")
+PROGRAM_TOOLS = ("execute_code", "run_code")
+DEFERRED_ACCESS_TOOLS = ("tool_search", "tool_describe", "tool_call")
 # The last two can do nothing but through other calls, which are judged in their turn.
-READ_ONLY = ("read_file", "search_files", "web_search", "web_extract", *BRIDGE, "run_code")
-RESERVED = frozenset((*BUILT_IN_TOOLS, *BRIDGE))
+READ_ONLY_TOOLS = (
+    "read_file",
+    "search_files",
+    "web_search",
+    "web_extract",
+    *DEFERRED_ACCESS_TOOLS,
+    "run_code",
+)
+RESERVED_TOOL_NAMES = frozenset((*BUILT_IN_TOOLS, *DEFERRED_ACCESS_TOOLS))
 _PLATFORMS = (
     "acp api-server bluebubbles cli cron dingtalk discord email feishu gateway homeassistant matrix "
     "mattermost qqbot signal slack sms telegram wecom wecom-callback weixin whatsapp yuanbao"
@@ -33,18 +40,18 @@ _GATEWAY_ONLY = (
 )
 
 
-def all_from(origin: Origin) -> str:
+def source_wildcard(origin: Origin) -> str:
     """Stands among tools' names for whichever tools a source has at the time."""
     return f"{origin.toolset}:*"
 
 
-def is_of_a_source(toolset: str) -> bool:
+def is_source_toolset(toolset: str) -> bool:
     return toolset.startswith(("mcp-", "plugin-"))
 
 
 TOOLSETS = {
     **BASIC_TOOLSETS,
-    GATEWAY.toolset: [all_from(GATEWAY)],
+    GATEWAY.toolset: [source_wildcard(GATEWAY)],
     **{name: ["web_search"] for name in ("search", "browser")},
     **dict.fromkeys(("safe", "hermes-webhook"), BASIC_TOOLSETS["web"]),
     "debugging": [tool for name in ("terminal", "web", "file") for tool in BASIC_TOOLSETS[name]],
@@ -53,7 +60,7 @@ TOOLSETS = {
 }
 
 
-class Composed(Protocol):
+class CustomToolsetLike(Protocol):
     @property
     def tools(self) -> list[str]: ...
 
@@ -61,30 +68,34 @@ class Composed(Protocol):
     def includes(self) -> list[str]: ...
 
 
-def members(names: Iterable[str], toolsets: Mapping[str, list[str]]) -> list[str]:
+def expand_toolsets(names: Iterable[str], toolsets: Mapping[str, list[str]]) -> list[str]:
     """In order, and each once."""
     return list(dict.fromkeys(tool for name in names for tool in toolsets.get(name, [])))
 
 
-def with_custom(custom: Mapping[str, Composed], sources: Iterable[Origin] = ()) -> dict[str, list[str]]:
+def build_toolsets(
+    custom: Mapping[str, CustomToolsetLike], sources: Iterable[Origin] = ()
+) -> dict[str, list[str]]:
     """Every toolset's tools. Raises `ValueError` for a name that is taken or unknown, and for a cycle."""
     for name, toolset in custom.items():
-        if name in TOOLSETS or is_of_a_source(name):
+        if name in TOOLSETS or is_source_toolset(name):
             raise ValueError(f"{name!r} is the name of a built-in toolset")
         for other in toolset.includes:
-            if other not in TOOLSETS and other not in custom and not is_of_a_source(other):
+            if other not in TOOLSETS and other not in custom and not is_source_toolset(other):
                 advice = suggest(other, [*TOOLSETS, *custom])
                 raise ValueError(f"{name!r} includes {other!r}, which is no toolset. {advice}")
     toolsets = dict(TOOLSETS)
     for origin in sources:
         # A configuration's names of toolsets are read in lower case.
-        toolsets[origin.toolset] = toolsets[origin.toolset.lower()] = [all_from(origin)]
-    everything = members([*BASIC_TOOLSETS, *filter(is_of_a_source, toolsets), GATEWAY.toolset], toolsets)
+        toolsets[origin.toolset] = toolsets[origin.toolset.lower()] = [source_wildcard(origin)]
+    everything = expand_toolsets(
+        [*BASIC_TOOLSETS, *filter(is_source_toolset, toolsets), GATEWAY.toolset], toolsets
+    )
     toolsets |= dict.fromkeys(("all", "*"), everything)
     try:
         for name in TopologicalSorter({name: it.includes for name, it in custom.items()}).static_order():
             if name in custom:
-                included = members(custom[name].includes, toolsets)
+                included = expand_toolsets(custom[name].includes, toolsets)
                 toolsets[name] = list(dict.fromkeys([*custom[name].tools, *included]))
     except CycleError as error:
         raise ValueError(f"they include each other in a cycle: {' -> '.join(error.args[1][::-1])}") from None
@@ -93,4 +104,4 @@ def with_custom(custom: Mapping[str, Composed], sources: Iterable[Origin] = ()) 
 
 def is_read_only(tool: str, marked: Iterable[str]) -> bool:
     """`marked` are the operator's globs. A tool's own claim counts for nothing."""
-    return tool in READ_ONLY or any(fnmatchcase(tool, it) for it in marked)
+    return tool in READ_ONLY_TOOLS or any(fnmatchcase(tool, it) for it in marked)

@@ -10,7 +10,7 @@ from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import calls, fleet_status
 from hermes_tasks.store.connection import Store
 
-CONFIRM_SECONDS = 3
+CONFIRM_TIMEOUT = 3
 
 
 class Revoke(TaskRevoke):  # type: ignore[misc]
@@ -27,7 +27,7 @@ def revoke(store: Store, broadcast: Callable[..., Any], call_id: str, **options:
         calls.cancel(store, call_id, "revoked", revoke=True)
     except HermesTasksError as error:  # its Redis user may be one that cannot write
         # A draining worker obeys without a reply.
-        is_confirmed = broadcast(call_id, reply=True, limit=1, timeout=CONFIRM_SECONDS, **options)
+        is_confirmed = broadcast(call_id, reply=True, limit=1, timeout=CONFIRM_TIMEOUT, **options)
         if not is_confirmed and call_id in fleet_status.unfinished_calls(store):
             raise ConnectionError(f"No worker confirmed the revoke. {error}") from error
     return True

@@ -9,7 +9,14 @@ from hermes_tasks.model.errors import ScopeError
 from hermes_tasks.model.formats import FORMAT
 from hermes_tasks.model.listing import GATEWAY, MCP_PREFIX, Origin
 from hermes_tasks.model.result import Message
-from hermes_tasks.model.toolsets import BRIDGE, RESERVED, TOOLSETS, all_from, is_of_a_source, members
+from hermes_tasks.toolsets.names import (
+    DEFERRED_ACCESS_TOOLS,
+    RESERVED_TOOL_NAMES,
+    TOOLSETS,
+    expand_toolsets,
+    is_source_toolset,
+    source_wildcard,
+)
 
 MadeBy = Literal["gateway", "python", "javascript", "plugin"]
 
@@ -46,17 +53,17 @@ class Selection(Message):
             depth=depth,
         )
 
-    def check(self, offer: "ToolManifest | None", gateway_tools: bool) -> None:
-        toolsets = offer.toolsets if offer else TOOLSETS
-        caveat = "" if offer else " Only the built-in ones are known until a worker has started."
+    def check(self, manifest: "ToolManifest | None", gateway_tools: bool) -> None:
+        toolsets = manifest.toolsets if manifest else TOOLSETS
+        caveat = "" if manifest else " Only the built-in ones are known until a worker has started."
         for name in [*(self.toolsets or []), *self.disabled_toolsets]:
-            if name not in toolsets and (offer or not is_of_a_source(name)):
+            if name not in toolsets and (manifest or not is_source_toolset(name)):
                 raise ScopeError(f"There is no toolset {name!r}. {suggest(name, toolsets)}{caveat}")
-        sources = [*(offer.sources if offer else []), *[GATEWAY] * gateway_tools]
+        sources = [*(manifest.sources if manifest else []), *[GATEWAY] * gateway_tools]
         for name in self.additional_tools:
-            may_come = not offer and name.startswith(MCP_PREFIX)
-            if not (name in RESERVED or may_come or any(may_have(it, name) for it in sources)):
-                raise ScopeError(f"There is no tool {name!r}. {suggest(name, RESERVED)}{caveat}")
+            may_come = not manifest and name.startswith(MCP_PREFIX)
+            if not (name in RESERVED_TOOL_NAMES or may_come or any(may_provide(it, name) for it in sources)):
+                raise ScopeError(f"There is no tool {name!r}. {suggest(name, RESERVED_TOOL_NAMES)}{caveat}")
 
     def with_gateway_tools(self) -> "Selection":
         """Giving them asks for them, as `additional_tools` does."""
@@ -65,9 +72,9 @@ class Selection(Message):
         return self.model_copy(update={"toolsets": [*self.toolsets, GATEWAY.toolset]})
 
 
-def may_have(origin: Origin, name: str) -> bool:
+def may_provide(origin: Origin, name: str) -> bool:
     """As far as can be told without its list of tools, which changes."""
-    is_possible = name not in RESERVED and ":" not in name and name.startswith(origin.prefix)
+    is_possible = name not in RESERVED_TOOL_NAMES and ":" not in name and name.startswith(origin.prefix)
     return is_possible and not (origin.kind == "plugin" and name.startswith(MCP_PREFIX))
 
 
@@ -96,9 +103,9 @@ class Scope:
     disabled: frozenset[str]
     plan_mode: bool
 
-    def admitted(self, origin: Origin, names: Iterable[str]) -> set[str]:
+    def filter_in_scope(self, origin: Origin, names: Iterable[str]) -> set[str]:
         """Those among a source's tools that are in scope."""
-        partial = [it for it in self.lists if all_from(origin) not in it]
+        partial = [it for it in self.lists if source_wildcard(origin) not in it]
         return set(names).intersection(*partial) - self.disabled if origin in self.sources else set()
 
 
@@ -121,20 +128,24 @@ class ToolManifest(Message):
         """A session's own come first, then its parent's. The first that names toolsets gives the order."""
         everything = [*selections, *(it.with_gateway_tools() for it in self.ceilings)]
         disabled = frozenset(
-            members((name for it in everything for name in it.disabled_toolsets), self.toolsets)
+            expand_toolsets((name for it in everything for name in it.disabled_toolsets), self.toolsets)
         )
-        asked = [self._asked_by(it, selections) for it in everything if it.toolsets is not None]
+        asked = [self._requested_tools(it, selections) for it in everything if it.toolsets is not None]
         lists = tuple(map(frozenset, asked))
         sources = tuple(
             origin
             for origin in [*self.sources, *[GATEWAY] * gateway_tools]
-            if all_from(origin) not in disabled
-            and all(all_from(origin) in it or any(may_have(origin, name) for name in it) for it in lists)
+            if source_wildcard(origin) not in disabled
+            and all(
+                source_wildcard(origin) in it or any(may_provide(origin, name) for name in it) for it in lists
+            )
         )
-        enabled = [it.name for it in self.tools if it.name not in disabled and it.name not in BRIDGE]
+        enabled = [
+            it.name for it in self.tools if it.name not in disabled and it.name not in DEFERRED_ACCESS_TOOLS
+        ]
         tools = list(filter(set(enabled).intersection(*lists).__contains__, asked[0] if asked else enabled))
         is_scoped = self.scoped_helpers or any(it.depth and it.toolsets is not None for it in selections)
-        bridge = BRIDGE if sources or (self.always_bridged and tools) else ()
+        bridge = DEFERRED_ACCESS_TOOLS if sources or (self.always_bridged and tools) else ()
         in_programs = [*(tools if is_scoped else enabled), *bridge * self.bridged_programs]
         helpers = [it.name for it in self.tools if it.helper and it.name in in_programs]
         lacking = [it.name for it in self.tools if not it.is_available and it.name in (*tools, *helpers)]
@@ -148,9 +159,9 @@ class ToolManifest(Message):
             any(it.plan_mode for it in selections),
         )
 
-    def _asked_by(self, selection: Selection, selections: Sequence[Selection]) -> list[str]:
+    def _requested_tools(self, selection: Selection, selections: Sequence[Selection]) -> list[str]:
         additional = selection.additional_tools
         if selection.is_resumed:  # it can keep those of the first opening, and add none
             first = [it for it in selections if it.depth == selection.depth and not it.is_resumed]
             additional = [name for name in additional if any(name in it.additional_tools for it in first)]
-        return list(dict.fromkeys([*members(selection.toolsets or [], self.toolsets), *additional]))
+        return list(dict.fromkeys([*expand_toolsets(selection.toolsets or [], self.toolsets), *additional]))

@@ -1,7 +1,7 @@
 """One `tools/call` request, from its arrival to its reply.
 
 Up to protocol 2025-11-25 a server asks for approval while the request stays open. From 2026-07-28 it replies
-with the question, and the client sends the request again with the answer and our `Place`. The call waits on
+with the question, and the client sends it again with the answer and `RequestState`. The call is on
 its worker meanwhile, and that second request only goes on following it.
 """
 
@@ -16,20 +16,20 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel, ValidationError
 
 from hermes_tasks.client.aio import AsyncCall, AsyncSession
-from hermes_tasks.gateways.mcp.approving import Approver, can_elicit
-from hermes_tasks.gateways.mcp.results import failure, progress_message, tool_result
+from hermes_tasks.gateways.mcp.approvals import Approver, can_elicit
+from hermes_tasks.gateways.mcp.results import error_result, progress_message, tool_result
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.events import ApprovalAnswered, ApprovalRequested, Event, Finished
-from hermes_tasks.model.reasons import CHECK_FIRST
+from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY
 
-QUIET_SECONDS = 5
+KEEPALIVE_INTERVAL = 5
 """Clients give up on a request that shows no progress."""
 Reply = types.CallToolResult | types.InputRequiredResult
 logger = logging.getLogger(__name__)
 
 
-class Place(BaseModel):
+class RequestState(BaseModel):
     """How far a call has been followed."""
 
     call_id: str
@@ -37,17 +37,17 @@ class Place(BaseModel):
     progress: int = 0
 
 
-class Exchange:
+class ToolCallHandler:
     def __init__(
-        self, approver: Approver, context: ServerRequestContext[Any], asked: types.CallToolRequestParams
+        self, approver: Approver, context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> None:
         self._approver = approver
         self._peer = context.session
         self._request_id = context.request_id
-        self._asked = asked
-        self._place = Place(call_id="")
+        self._params = params
+        self._state = RequestState(call_id="")
         self._prompts: dict[str, asyncio.Task[None]] = {}
-        self._turn = asyncio.Lock()
+        self._prompt_lock = asyncio.Lock()
         self._unasked: set[str] = set()
         """Requests that the user could not be shown, and that nobody else has answered."""
 
@@ -55,55 +55,57 @@ class Exchange:
         try:
             # Once it is on its way it has to be known here, or it could not be cancelled.
             with anyio.CancelScope(shield=True):
-                call = await self._find_call(session)
+                call = await self._submit_or_resume(session)
         except HermesTasksError as error:
-            return failure(str(error))
+            return error_result(str(error))
         try:
-            for request_id, reply in (self._asked.input_responses or {}).items():
-                await self._approver.pass_on(call.id, request_id, reply)
+            for request_id, reply in (self._params.input_responses or {}).items():
+                await self._approver.forward_answer(call.id, request_id, reply)
             return await self._follow(call)
         except HermesTasksError as error:
-            return failure(f"The call {call.id} may still run. {error} {CHECK_FIRST}")
+            return error_result(f"The call {call.id} may still run. {error} {CHECK_BEFORE_RETRY}")
         except BaseException:
-            call._manner.see_to(call._call._abandon)  # as `session.call` does: it outlasts an outage
+            call._concurrency.run_detached(
+                call._call._cancel_in_background
+            )  # as `session.call` does: it outlasts an outage
             raise
         finally:
-            await _withdraw(*self._prompts.values())
+            await _cancel_prompts(*self._prompts.values())
 
-    async def _find_call(self, session: AsyncSession) -> AsyncCall:
-        if self._asked.request_state is not None:
-            self._place = Place.model_validate_json(self._asked.request_state)
-            return await self._approver.client.get_call(self._place.call_id)
-        if self._asked.input_responses is not None:
+    async def _submit_or_resume(self, session: AsyncSession) -> AsyncCall:
+        if self._params.request_state is not None:
+            self._state = RequestState.model_validate_json(self._params.request_state)
+            return await self._approver.client.get_call(self._state.call_id)
+        if self._params.input_responses is not None:
             raise MCPError(
                 types.INVALID_PARAMS, "Send inputResponses with the requestState that asked for them."
             )
-        call = await session.submit(self._asked.name, self._asked.arguments)
-        self._place = Place(call_id=call.id)
+        call = await session.submit(self._params.name, self._params.arguments)
+        self._state = RequestState(call_id=call.id)
         return call
 
     async def _follow(self, call: AsyncCall) -> Reply:
         while True:
-            reported = self._place.progress
+            reported = self._state.progress
             try:
-                async for event in call.events(self._place.cursor, timeout=QUIET_SECONDS):
-                    if reply := await self._meet(event):
+                async for event in call.events(self._state.cursor, timeout=KEEPALIVE_INTERVAL):
+                    if reply := await self._handle_event(event):
                         return reply
-                    self._place.cursor = event.cursor
+                    self._state.cursor = event.cursor
             except TimeoutError:
-                if self._place.progress == reported:
+                if self._state.progress == reported:
                     await self._report("Not finished yet.")
 
-    async def _meet(self, event: Event) -> Reply | None:
+    async def _handle_event(self, event: Event) -> Reply | None:
         match event:
             case Finished():
-                notes = [self._approver.way_forward] if self._unasked else []
-                return tool_result(self._asked, event.result, notes)
+                notes = [self._approver.advice] if self._unasked else []
+                return tool_result(self._params, event.result, notes)
             case ApprovalRequested():
                 return await self._ask(event.request)
             case ApprovalAnswered():
                 if prompt := self._prompts.pop(event.request_id, None):
-                    await _withdraw(prompt)
+                    await _cancel_prompts(prompt)
                 if event.choice != "timeout" and not self._approver.is_embedded:
                     self._unasked.discard(event.request_id)
         if message := progress_message(event):
@@ -112,15 +114,15 @@ class Exchange:
 
     async def _ask(self, request: ApprovalRequest) -> types.InputRequiredResult | None:
         if not can_elicit(self._peer.client_capabilities):
-            await self._do_without(request)
+            await self._handle_without_prompt(request)
         elif self._peer.protocol_version not in MODERN_PROTOCOL_VERSIONS:
             self._prompts[request.id] = asyncio.create_task(self._prompt(request))
-        elif waiting := await self._approver.open_requests(self._place.call_id):
+        elif waiting := await self._approver.open_requests(self._state.call_id):
             # All at once, as clients allow few rounds. The place is before this event, so that a request
             # which the client leaves out of its answers is put again.
             return types.InputRequiredResult(
                 input_requests={it.id: types.ElicitRequest(params=self._approver.form(it)) for it in waiting},
-                request_state=self._place.model_dump_json(),
+                request_state=self._state.model_dump_json(),
             )
         return None
 
@@ -128,27 +130,27 @@ class Exchange:
         form = self._approver.form(request)
         try:
             try:
-                async with self._turn:
+                async with self._prompt_lock:
                     reply = await self._peer.elicit_form(
                         form.message, form.requested_schema, self._request_id
                     )
             except (MCPError, ValidationError):
-                await self._do_without(request)
+                await self._handle_without_prompt(request)
             else:
-                await self._approver.pass_on(self._place.call_id, request.id, reply)
+                await self._approver.forward_answer(self._state.call_id, request.id, reply)
         except HermesTasksError as error:
             logger.warning("The request %s was not answered. %s", request.id, error)
 
-    async def _do_without(self, request: ApprovalRequest) -> None:
+    async def _handle_without_prompt(self, request: ApprovalRequest) -> None:
         self._unasked.add(request.id)
-        await self._report(await self._approver.do_without(request))
+        await self._report(await self._approver.handle_without_prompt(request))
 
     async def _report(self, message: str) -> None:
-        self._place.progress += 1
-        await self._peer.report_progress(self._place.progress, message=message)
+        self._state.progress += 1
+        await self._peer.report_progress(self._state.progress, message=message)
 
 
-async def _withdraw(*prompts: asyncio.Task[None]) -> None:
+async def _cancel_prompts(*prompts: asyncio.Task[None]) -> None:
     """Waits for the notices to be sent, since over HTTP the reply closes the stream that carries them."""
     for prompt in prompts:
         prompt.cancel()

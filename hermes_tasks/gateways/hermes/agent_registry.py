@@ -13,17 +13,17 @@ from hermes_constants import get_hermes_home
 
 from hermes_tasks.client.client import Client
 from hermes_tasks.gateways.hermes.agents import Agent, Conversation
-from hermes_tasks.gateways.hermes.destination import destination
+from hermes_tasks.gateways.hermes.destination import get_destination
 from hermes_tasks.model.errors import HermesTasksError
 
-IDLE_SECONDS = 86400
+IDLE_TIMEOUT = 86400
 """Hermes announces no end for some conversations, such as a cron job's."""
 Key = tuple[str, str]
 """A Hermes profile and a session id."""
 logger = logging.getLogger(__name__)
 
 
-class Directory:
+class AgentRegistry:
     def __init__(self, hermes_profile: Callable[[], str]) -> None:
         self._hermes_profile = hermes_profile
         self._lock = threading.RLock()
@@ -36,20 +36,20 @@ class Directory:
         key = self._hermes_profile(), session_id
         with self._lock:
             if key not in self._agents:
-                self._agents[key] = self._find(*key)
+                self._agents[key] = self._find_or_create(*key)
             return self._agents[key]
 
-    def note_child(self, parent_session_id: str, child_session_id: str, **_: Any) -> None:
+    def on_subagent_start(self, parent_session_id: str, child_session_id: str, **_: Any) -> None:
         if parent_session_id and child_session_id and parent_session_id != child_session_id:
             self._parents[child_session_id] = parent_session_id
 
-    def end_child(self, child_session_id: str, **_: Any) -> None:
+    def on_subagent_stop(self, child_session_id: str, **_: Any) -> None:
         self.end(child_session_id)
         self._parents.pop(child_session_id, None)
 
     def end(self, session_id: str | None, **_: Any) -> None:
         with self._lock:
-            if not session_id or (agent := self._ending(session_id)) is None:
+            if not session_id or (agent := self._find_to_end(session_id)) is None:
                 return
             self._forget(agent)
         try:
@@ -64,7 +64,7 @@ class Directory:
             agents = [self._forget(it) for it in set(self._agents.values()) if it.is_main]
         _close(agents)
 
-    def _find(self, hermes_profile: str, session_id: str) -> Agent:
+    def _find_or_create(self, hermes_profile: str, session_id: str) -> Agent:
         lineage = self._lineage(session_id)
         for name in lineage:
             if known := self._agents.get((hermes_profile, name)):
@@ -72,28 +72,28 @@ class Directory:
         if parent := self._parents.get(lineage[0]):
             return Agent(lineage[0], self.agent(parent))
         self._end_idle()
-        url, namespace, profile = destination(hermes_profile)
+        url, namespace, profile = get_destination(hermes_profile)
         if (url, namespace) not in self._clients:
             self._clients[url, namespace] = Client(url, namespace=namespace)
         # Several Hermes profiles can share one of the fleet's.
         name = lineage[0] if hermes_profile in ("default", "custom") else f"{hermes_profile}/{lineage[0]}"
         return Agent(name, Conversation(self._clients[url, namespace], profile, name))
 
-    def _ending(self, session_id: str) -> Agent | None:
+    def _find_to_end(self, session_id: str) -> Agent | None:
         for name in reversed(self._lineage(session_id)):
             # A gateway ends expired sessions from outside their profile.
-            anyones = next((it for key, it in self._agents.items() if key[1] == name), None)
-            if agent := self._agents.get((self._hermes_profile(), name), anyones):
+            in_any_profile = next((it for key, it in self._agents.items() if key[1] == name), None)
+            if agent := self._agents.get((self._hermes_profile(), name), in_any_profile):
                 return agent
         return None
 
     def _lineage(self, session_id: str) -> list[str]:
         """Without a sub-agent's parent, which Hermes counts in once that has been compressed."""
-        ids = _recorded_lineage(session_id)
-        return ids[max((place for place, it in enumerate(ids) if it in self._parents), default=0) :]
+        ids = _read_lineage(session_id)
+        return ids[max((index for index, it in enumerate(ids) if it in self._parents), default=0) :]
 
     def _end_idle(self) -> None:
-        long_ago = time.monotonic() - IDLE_SECONDS
+        long_ago = time.monotonic() - IDLE_TIMEOUT
         if idle := [
             self._forget(it) for it in set(self._agents.values()) if it.conversation.used_at < long_ago
         ]:
@@ -112,7 +112,7 @@ def _close(agents: list[Agent]) -> None:
         logger.warning("A session was not closed, and is left to expire. %s", error)
 
 
-def _recorded_lineage(session_id: str) -> list[str]:
+def _read_lineage(session_id: str) -> list[str]:
     """The ids that a conversation has had, up to this one. Compressing it can give it a new one."""
     from hermes_state import SessionDB  # type: ignore[import-not-found]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, overload
 
-from hermes_tasks.model.functions import MARK, Context, Options
+from hermes_tasks.plugin.function_tool import OPTIONS_ATTRIBUTE, Context, ToolOptions
 
 __all__ = ["Context", "tool"]
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -36,11 +36,11 @@ def tool(function: Any = None, /, **options: Any) -> Any:
     for key in ("tags", "examples"):
         if isinstance(options.get(key), str):
             options[key] = [options[key]]
-    chosen = Options(**options)
+    chosen = ToolOptions(**options)
 
     def mark(function: Any) -> Any:
         function = function if inspect.isfunction(function) else partial(function)  # a method takes no mark
-        setattr(function, MARK, chosen)
+        setattr(function, OPTIONS_ATTRIBUTE, chosen)
         return function
 
     return mark if function is None else mark(function)

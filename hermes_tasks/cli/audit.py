@@ -16,11 +16,11 @@ from hermes_tasks.common.timings import TIMINGS
 if TYPE_CHECKING:
     from hermes_tasks.store.audit import AuditEntry, AuditReader
 
-_LOOK_SECONDS = 0.25
+_POLL_INTERVAL = 0.25
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
-def _moment(_context: object, _option: object, text: str | None) -> datetime | None:
+def _parse_time(_context: object, _option: object, text: str | None) -> datetime | None:
     if text and (ago := re.fullmatch(r"(\d{1,5}) ?([smhd])", text)):
         return datetime.now().astimezone() - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
     try:
@@ -38,7 +38,7 @@ def _moment(_context: object, _option: object, text: str | None) -> datetime | N
 @click.option(
     "--status", type=click.Choice(["ok", "error", "denied", "proposed", "cancelled", "timeout", "lost"])
 )
-@click.option("--since", metavar="WHEN", callback=_moment, help="Such as 2h, or 2026-01-31T09:00.")
+@click.option("--since", metavar="WHEN", callback=_parse_time, help="Such as 2h, or 2026-01-31T09:00.")
 @click.option("--follow", "-f", is_flag=True, help="Go on showing new entries.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 @options.deployment
@@ -56,26 +56,26 @@ def audit(
 
     with options.store(broker, namespace) as store:
         trail = AuditReader(store, profile, since)
-        for entry in _followed(trail) if follow else trail.read():
-            if _is_wanted(entry, **filters):
-                click.echo(json.dumps(entry) if as_json else _line(entry))
+        for entry in _follow(trail) if follow else trail.read():
+            if _matches(entry, **filters):
+                click.echo(json.dumps(entry) if as_json else _format_entry(entry))
 
 
-def _followed(trail: "AuditReader") -> Iterator["AuditEntry"]:
+def _follow(trail: "AuditReader") -> Iterator["AuditEntry"]:
     from hermes_tasks.model.errors import BrokerUnavailableError
 
-    give_up_at = 0.0
+    deadline = 0.0
     while True:
         try:
             yield from trail.read()
-            give_up_at = time.monotonic() + TIMINGS.outage_timeout
+            deadline = time.monotonic() + TIMINGS.outage_timeout
         except BrokerUnavailableError:
-            if time.monotonic() > give_up_at:
+            if time.monotonic() > deadline:
                 raise
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_INTERVAL)
 
 
-def _is_wanted(
+def _matches(
     entry: "AuditEntry", call: str | None, tool: str | None, session: str | None, **exact: str | None
 ) -> bool:
     from hermes_tasks.common.text import shorten
@@ -88,7 +88,7 @@ def _is_wanted(
     )
 
 
-def _line(entry: "AuditEntry") -> str:
+def _format_entry(entry: "AuditEntry") -> str:
     words = [
         entry["time"],
         entry["id"],

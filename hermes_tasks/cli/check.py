@@ -28,14 +28,14 @@ def check(command: str | None, jsonl: bool, profile: str, config: str | None) ->
     if jsonl == (command is not None):
         raise click.UsageError("Give either one command, in quotes, or --jsonl.")
     guard = BoundedGuard(load_snapshot(config, {"profiles": [profile]}).served[profile].profile, {})
-    for each in _commands_in(sys.stdin.buffer) if command is None else [command]:
+    for each in _read_commands(sys.stdin.buffer) if command is None else [command]:
         subject = Subject("shell", Payload(each.encode(errors="replace")))
         decision, reason, *_ = gravest(guard.judge(subject, str, CancelScope()))
         as_json = json.dumps({"decision": decision, "reason": reason})
         click.echo(as_json if jsonl else ": ".join(filter(None, [decision, reason])))
 
 
-def _commands_in(lines: BinaryIO) -> Iterator[str]:
+def _read_commands(lines: BinaryIO) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue

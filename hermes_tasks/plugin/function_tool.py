@@ -22,11 +22,11 @@ from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.listing import Listing
 from hermes_tasks.model.result import CallFailedError, Result
 
-MARK = "__hermes_tool__"
+OPTIONS_ATTRIBUTE = "__hermes_tool__"
 logger = logging.getLogger(__name__)
 
 
-def _no_ticket(tool: str, arguments: str) -> Result:
+def _refuse_call(tool: str, arguments: str) -> Result:
     message = "Only a plugin's tool that is called at top level, and not from a program, may call tools."
     return CallFailedError("blocked", message, started=False).result()
 
@@ -39,7 +39,7 @@ class Context:
     session: str
     call_id: str
     _cancel_scope: CancelScope = field(default_factory=CancelScope, repr=False)
-    _use_ticket: Callable[[str, str], Result] = field(default=_no_ticket, repr=False)
+    _use_ticket: Callable[[str, str], Result] = field(default=_refuse_call, repr=False)
 
     @property
     def cancelled(self) -> bool:
@@ -55,7 +55,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Options:
+class ToolOptions:
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -64,7 +64,7 @@ class Options:
     available: Callable[[], object] = lambda: True
 
 
-class _Untitled(GenerateJsonSchema):
+class _SchemaWithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
@@ -74,18 +74,20 @@ class FunctionTool:
         """Without `loop`, a coroutine gets its own. Raises `ConfigError` for parameters that are not JSON."""
         self._loop = loop
         self._function = function
-        self.options = options = options_of(function) or Options()
+        self.options = options = get_tool_options(function) or ToolOptions()
         inner = function.func if isinstance(function, partial) else function
         name = options.name or getattr(inner, "__name__", "")
         try:
-            self._signature = _signature_of(function, inner)
-            self._model = _model_of(self._signature)
-            schema = options.parameters or self._model.model_json_schema(schema_generator=_Untitled)
+            self._signature = _resolve_signature(function, inner)
+            self._model = _build_arguments_model(self._signature)
+            schema = options.parameters or self._model.model_json_schema(
+                schema_generator=_SchemaWithoutTitles
+            )
             self.listing = Listing(
                 name=name,
                 description=options.description or inspect.getdoc(inner) or "",
                 parameters={key: it for key, it in schema.items() if key != "title"},
-                returns=_returns(self._signature.return_annotation),
+                returns=_build_return_schema(self._signature.return_annotation),
                 tags=list(options.tags),
                 examples=list(options.examples),
             )
@@ -95,26 +97,26 @@ class FunctionTool:
             ) from error
 
     def run(self, arguments: dict[str, Any], context: Context) -> str:
-        """Gives the outcome as JSON for `value_of`."""
+        """Gives the outcome as JSON for `decode_outcome`."""
         try:
             bound = self._bind(arguments, context)
             if not self.options.available():
                 raise CallFailedError("tool_unavailable", "The tool is not available just now.")
             value = self._function(*bound.args, **bound.kwargs)
             if inspect.isawaitable(value):
-                work, loop = _until_cancelled(value, context._cancel_scope), self._loop
+                work, loop = _await_until_cancelled(value, context._cancel_scope), self._loop
                 value = asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
-            if len(outcome := _succeeded(value)) > MAX_ARGUMENT_BYTES:
+            if len(outcome := _encode_success(value)) > MAX_ARGUMENT_BYTES:
                 message = (
                     f"The tool ran, but its result is over {MAX_ARGUMENT_BYTES // MIB} MiB. Ask for less."
                 )
                 raise CallFailedError("limit_exceeded", message)
             return outcome
         except CallFailedError as error:
-            return failed(error)
+            return encode_failure(error)
         except BaseException as error:  # in a thread, even `SystemExit` would only leave the call unanswered
             logger.info("The tool %s failed", self.listing.name, exc_info=True)
-            return failed(CallFailedError("tool_failed", f"{type(error).__name__}: {error}"[:10_000]))
+            return encode_failure(CallFailedError("tool_failed", f"{type(error).__name__}: {error}"[:10_000]))
 
     def _bind(self, arguments: dict[str, Any], context: Context) -> inspect.BoundArguments:
         try:
@@ -139,20 +141,20 @@ class FunctionTool:
             ):
                 bound.arguments[name] = it.default  # itself, and not pydantic's copy
             elif it.kind != it.VAR_POSITIONAL:
-                bound.arguments[name] = context if _is_context(it) else getattr(parsed, _field(name))
+                bound.arguments[name] = context if _is_context(it) else getattr(parsed, _field_name(name))
         return bound
 
 
-def options_of(function: object) -> Options | None:
+def get_tool_options(function: object) -> ToolOptions | None:
     """It asks nothing of other objects, since a proxy may answer anything, or raise."""
-    while issubclass(type(function), partial) and MARK not in vars(function):
+    while issubclass(type(function), partial) and OPTIONS_ATTRIBUTE not in vars(function):
         function = cast(partial[Any], function).func
     function = function.__func__ if type(function) is MethodType else function
-    options = inspect.getattr_static(function, MARK, None)
-    return options if isinstance(options, Options) else None
+    options = inspect.getattr_static(function, OPTIONS_ATTRIBUTE, None)
+    return options if isinstance(options, ToolOptions) else None
 
 
-def _signature_of(function: Callable[..., Any], inner: Callable[..., Any]) -> inspect.Signature:
+def _resolve_signature(function: Callable[..., Any], inner: Callable[..., Any]) -> inspect.Signature:
     """With its annotations evaluated, and without what a `partial` has fixed, which is not the model's."""
     signature, fixed = inspect.signature(function), function.keywords if isinstance(function, partial) else ()
     names = getattr(inspect.unwrap(inner), "__globals__", None) or vars(inspect.getmodule(inner) or inspect)
@@ -172,26 +174,26 @@ def _signature_of(function: Callable[..., Any], inner: Callable[..., Any]) -> in
     return signature.replace(parameters=parameters, return_annotation=returns)
 
 
-def _succeeded(value: object) -> str:
+def _encode_success(value: object) -> str:
     # Plain data is not copied first. That holds the GIL for seconds, and a silent gateway counts as gone.
     with suppress(TypeError):
         return json.dumps({"value": value})
     return json.dumps({"value": to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null")})
 
 
-def failed(error: CallFailedError) -> str:
+def encode_failure(error: CallFailedError) -> str:
     return json.dumps({"code": error.code, "message": error.message})
 
 
-def value_of(outcome: bytes) -> Any:
+def decode_outcome(outcome: bytes) -> Any:
     """Or it raises what went wrong."""
-    facts = json.loads(outcome)
-    if "value" not in facts:
-        raise CallFailedError(facts["code"], facts["message"])
-    return facts["value"]
+    fields = json.loads(outcome)
+    if "value" not in fields:
+        raise CallFailedError(fields["code"], fields["message"])
+    return fields["value"]
 
 
-async def _until_cancelled(work: Awaitable[Any], cancel_scope: CancelScope) -> Any:
+async def _await_until_cancelled(work: Awaitable[Any], cancel_scope: CancelScope) -> Any:
     task = asyncio.ensure_future(work)
     with cancel_scope.on_cancel(lambda _: task.get_loop().call_soon_threadsafe(task.cancel)):
         return await task
@@ -201,15 +203,15 @@ def _is_context(parameter: inspect.Parameter) -> bool:
     return parameter.annotation in (Context, Context | None)
 
 
-def _field(name: str) -> str:
+def _field_name(name: str) -> str:
     """So that a parameter can be called `json`, `schema` or `_id`, which a model's field cannot."""
     return f"given_{name}"
 
 
-def _model_of(signature: inspect.Signature) -> Any:
+def _build_arguments_model(signature: inspect.Signature) -> Any:
     parameters = signature.parameters.values()
     fields: dict[str, Any] = {
-        _field(it.name): (
+        _field_name(it.name): (
             Annotated[Any if it.annotation is it.empty else it.annotation, Field(alias=it.name)],
             ... if it.default is it.empty else it.default,
         )
@@ -222,8 +224,10 @@ def _model_of(signature: inspect.Signature) -> Any:
     )
 
 
-def _returns(annotation: Any) -> dict[str, Any] | None:
+def _build_return_schema(annotation: Any) -> dict[str, Any] | None:
     with suppress(PydanticUserError):  # the tool works without
         if annotation is not inspect.Signature.empty:
-            return TypeAdapter(annotation).json_schema(mode="serialization", schema_generator=_Untitled)
+            return TypeAdapter(annotation).json_schema(
+                mode="serialization", schema_generator=_SchemaWithoutTitles
+            )
     return None
