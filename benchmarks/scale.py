@@ -10,7 +10,7 @@ from beside_celery import reading
 from services import Fleet
 from timing import Row, calling, medians
 
-from hermes_tasks.backends.bundle import WARM_SECONDS
+from hermes_tasks.backends.bundle import WARM_INTERPRETER_TTL
 from support.catalog import plain
 
 SESSIONS = 500
@@ -56,7 +56,7 @@ def sessions(stack):
     yield f"A warm interpreter: {(pss(worker.children(recursive=True)) - cold) / (SESSIONS // 10):.1f} MB PSS"
     for session in opened[SESSIONS // 10 :]:
         running(session)()
-    time.sleep(WARM_SECONDS + 1)
+    time.sleep(WARM_INTERPRETER_TTL + 1)
     guests = worker.children(recursive=True)
     yield Row("an idle environment, PSS | the limit", pss(guests) / SESSIONS, 15, "MB", 1)
     yield Row("their idle worker, PSS | the limit", pss([worker]), 150, "MB", 1)

@@ -10,13 +10,13 @@ from pathlib import Path
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
 
-NAME = re.compile(r"[0-9a-f]{32}")
+ID_PATTERN = re.compile(r"[0-9a-f]{32}")
 """Of an environment or a workspace. Whatever else a backend lists is not ours, and is left alone."""
 NEEDS_PYTHON = "It needs Python 3.8 or later: install one there, or give its path in terminal.python"
 
 
 @dataclass(frozen=True)
-class Context:
+class BackendContext:
     """What is the same for all of a worker's backends."""
 
     namespace: str
@@ -56,7 +56,7 @@ class UnreachableError(BackendError):
 class Backend(ABC):
     """One is made for each set of settings, so making one must be cheap and reach nothing."""
 
-    def __init__(self, context: Context, terminal: Terminal) -> None:
+    def __init__(self, context: BackendContext, terminal: Terminal) -> None:
         self.context = context
         self.terminal = terminal
 
@@ -104,7 +104,7 @@ class Backend(ABC):
         """Whether it can have a warm pool."""
         return not self.persistent or self.borrowed_folder is not None
 
-    def adopt(self, spare: str, workspace: str) -> bool:
+    def adopt(self, warm_id: str, workspace: str) -> bool:
         """Gives a running spare's persistent workspace a session's name, unless one has that already."""
         return False
 

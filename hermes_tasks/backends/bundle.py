@@ -12,21 +12,21 @@ from hermes_tasks.backends.base import BackendError, Spec
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.terminal import Terminal
 
-WARM_SECONDS = 30
+WARM_INTERPRETER_TTL = 30
 CONTAINER_HOME = "/tmp/.hermes-tasks"
 CONTAINER_WORKSPACE = "/workspace"
-_MAX_LINE = 8 * 1024 * 1024
+_MAX_LINE_BYTES = 8 * 1024 * 1024
 
 
-def python_running(python: str, code: str) -> list[str]:
+def python_command(python: str, code: str) -> list[str]:
     return [python, "-I", "-S", "-X", "utf8", "-c", code]
 
 
-def anchor(python: str, *arguments: str) -> list[str]:
-    return [*python_running(python, guest_sources.get_sources()["guest.bootstrap"]), *arguments]
+def bootstrap_command(python: str, *arguments: str) -> list[str]:
+    return [*python_command(python, guest_sources.get_sources()["guest.bootstrap"]), *arguments]
 
 
-def settings(
+def guest_settings(
     terminal: Terminal, spec: Spec, *, home: str, own_workspace: str | None, cwd: str | None
 ) -> dict[str, Any]:
     """Paths are as the guest sees them. It makes `own_workspace`, and a relative `cwd` starts from there."""
@@ -41,7 +41,7 @@ def settings(
         "shell_init_files": terminal.shell_init_files,
         "sudo_password": terminal.sudo_password and terminal.sudo_password.get_secret_value(),
         "silence_seconds": TIMINGS.guest_silence_timeout,
-        "warm_seconds": WARM_SECONDS,
+        "warm_seconds": WARM_INTERPRETER_TTL,
         "linger_seconds": spec.linger_seconds,
         "python_is_configured": terminal.python is not None,
     }
@@ -58,37 +58,37 @@ def _login_profile(terminal: Terminal, spec: Spec) -> dict[str, Any] | None:
     return None
 
 
-def line(entry: str, modules: Iterable[str] | None = None, **facts: object) -> bytes:
+def encode(entry: str, modules: Iterable[str] | None = None, **fields: object) -> bytes:
     sources = (
         guest_sources.get_sources()
         if modules is None
         else {name: guest_sources.get_sources()[name] for name in modules}
     )
-    return json.dumps({"entry": entry, "sources": sources, **facts}).encode() + b"\n"
+    return json.dumps({"entry": entry, "sources": sources, **fields}).encode() + b"\n"
 
 
-def read_line(stream: socket.socket, seconds: float, tick: Callable[[], object] = lambda: None) -> bytes:
+def read_line(stream: socket.socket, timeout: float, on_wait: Callable[[], object] = lambda: None) -> bytes:
     """Takes nothing past the line's end. Raises `EOFError` or `TimeoutError` if that does not come."""
-    deadline, taken = time.monotonic() + seconds, bytearray()
+    deadline, received = time.monotonic() + timeout, bytearray()
     stream.settimeout(1)
     try:
-        while not taken.endswith(b"\n"):
-            if time.monotonic() > deadline or len(taken) > _MAX_LINE:
+        while not received.endswith(b"\n"):
+            if time.monotonic() > deadline or len(received) > _MAX_LINE_BYTES:
                 raise TimeoutError
             try:
-                waiting = stream.recv(65536, socket.MSG_PEEK)
+                available = stream.recv(65536, socket.MSG_PEEK)
             except TimeoutError:
-                tick()
+                on_wait()
                 continue
-            if not waiting:
+            if not available:
                 raise EOFError
-            taken += stream.recv(waiting.find(b"\n") + 1 or len(waiting))
+            received += stream.recv(available.find(b"\n") + 1 or len(available))
     finally:
         stream.settimeout(None)
-    return bytes(taken)
+    return bytes(received)
 
 
-def answer_in(text: bytes) -> dict[str, Any]:
+def parse_answer(text: bytes) -> dict[str, Any]:
     try:
         answer = dict(json.loads(text))
     except (ValueError, TypeError, RecursionError):

@@ -19,13 +19,13 @@ import psutil
 CONTROLLERS = ("memory", "pids")
 WORKER_LEAF = "hermes-tasks-worker"
 """On version 2 a cgroup with limited children can have no processes, so the worker's go in this child."""
-REMOVAL_SECONDS = 5
-ABANDONED_SECONDS = 60
+REMOVAL_TIMEOUT = 5
+MIN_ABANDONED_AGE = 60
 _NAME = re.compile(r"hermes-tasks-[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
-class Parent:
+class ParentCgroup:
     """A cgroup in which the worker may make others."""
 
     path: Path
@@ -39,7 +39,7 @@ class Cgroup:
     def __init__(self, environment: str, parents: list[Path]) -> None:
         self.folders = [parent / f"hermes-tasks-{environment}" for parent in parents]
 
-    def create(self, parents: list[Parent], *, memory: int, processes: int) -> None:
+    def create(self, parents: list[ParentCgroup], *, memory: int, processes: int) -> None:
         """`memory` is in bytes, and 0 is no limit."""
         for parent, folder in zip(parents, self.folders, strict=True):
             folder.mkdir()
@@ -73,7 +73,7 @@ class Cgroup:
 
     def remove(self) -> None:
         """Kills all that is in it. If something cannot die, `remove_abandoned` gets the cgroup later."""
-        deadline = time.monotonic() + REMOVAL_SECONDS
+        deadline = time.monotonic() + REMOVAL_TIMEOUT
         for folder in self.folders:
             while not _remove_if_empty(folder) and time.monotonic() < deadline:
                 _kill_all(folder)
@@ -81,21 +81,21 @@ class Cgroup:
 
 
 @cache
-def parents() -> list[Parent]:
+def prepare_parents() -> list[ParentCgroup]:
     """The cgroups of this process that it may divide. On version 2 this may move it to `WORKER_LEAF`."""
-    usable = [parent for parent in writable() if not parent.is_v2 or _enable_controllers(parent)]
+    usable = [parent for parent in find_writable() if not parent.is_v2 or _enable_controllers(parent)]
     remove_abandoned(usable)
     return usable
 
 
-def writable(proc: Path = Path("/proc/self")) -> list[Parent]:
+def find_writable(proc: Path = Path("/proc/self")) -> list[ParentCgroup]:
     """As `parents`, but it only looks."""
     try:
         lines = [line.split(":", 2) for line in (proc / "cgroup").read_text("utf-8").splitlines()]
         mounts = [line.split() for line in (proc / "mountinfo").read_text("utf-8", "replace").splitlines()]
     except OSError:
         return []
-    found: dict[tuple[str, ...], Parent] = {}
+    found: dict[tuple[str, ...], ParentCgroup] = {}
     for _, names, own in lines:
         for _, _, _, root, target, *_, kind, _, options in (it for it in mounts if "cgroup" in it[-3]):
             is_v2 = kind == "cgroup2"
@@ -106,25 +106,25 @@ def writable(proc: Path = Path("/proc/self")) -> list[Parent]:
             with suppress(OSError):
                 if is_v2 and path.name == WORKER_LEAF:
                     path = path.parent
-                offered = _words(path / "cgroup.controllers") if is_v2 else names.split(",")
+                offered = _read_words(path / "cgroup.controllers") if is_v2 else names.split(",")
                 controllers = tuple(it for it in CONTROLLERS if it in offered)
                 if controllers and os.access(path, os.W_OK) and (not is_v2 or _can_be_emptied(path)):
-                    found[controllers] = Parent(path, controllers, is_v2)
+                    found[controllers] = ParentCgroup(path, controllers, is_v2)
     return list(found.values())
 
 
-def remove_abandoned(within: list[Parent]) -> None:
+def remove_abandoned(within: list[ParentCgroup]) -> None:
     """Removes the empty cgroups of guests that ended while no worker was there."""
     for parent in within:
         for folder in parent.path.glob("hermes-tasks-*"):
             with suppress(OSError):
-                if _NAME.fullmatch(folder.name) and time.time() - folder.stat().st_mtime > ABANDONED_SECONDS:
+                if _NAME.fullmatch(folder.name) and time.time() - folder.stat().st_mtime > MIN_ABANDONED_AGE:
                     _remove_if_empty(folder)
 
 
 def _can_be_emptied(path: Path) -> bool:
     """Whether the processes in a version 2 cgroup are the worker's to move."""
-    pids = set(map(int, _words(path / "cgroup.procs")))
+    pids = set(map(int, _read_words(path / "cgroup.procs")))
     if not pids or not (path / "cgroup.type").exists():  # the machine's root may keep its processes
         return True
     if path.suffix == ".service":  # systemd could not start the next worker in it
@@ -135,11 +135,11 @@ def _can_be_emptied(path: Path) -> bool:
     return pids <= {os.getpid(), *(it.pid for it in psutil.Process().children(recursive=True))}
 
 
-def _enable_controllers(parent: Parent) -> bool:
+def _enable_controllers(parent: ParentCgroup) -> bool:
     for _ in range(5):  # a process may fork while the others are moved
         try:
             if (parent.path / "cgroup.type").exists():
-                for pid in _words(parent.path / "cgroup.procs"):
+                for pid in _read_words(parent.path / "cgroup.procs"):
                     (parent.path / WORKER_LEAF).mkdir(exist_ok=True)
                     with suppress(ProcessLookupError):
                         _write(parent.path / WORKER_LEAF / "cgroup.procs", pid)
@@ -163,7 +163,7 @@ def _limit_memory(folder: Path, memory: int, *, is_v2: bool) -> None:
 
 def _children(pid: int) -> list[int]:
     try:
-        return list(map(int, _words(Path(f"/proc/{pid}/task/{pid}/children"))))
+        return list(map(int, _read_words(Path(f"/proc/{pid}/task/{pid}/children"))))
     except FileNotFoundError:  # psutil reads every process of the machine, so it is the second choice
         return [child.pid for child in psutil.Process(pid).children()]
 
@@ -186,7 +186,7 @@ def _kill_all(folder: Path) -> None:
     for path in _with_descendants(folder):
         with suppress(OSError):
             # A process of another pid namespace is listed as 0, which would mean the worker's own group.
-            for pid in filter(None, map(int, _words(path / "cgroup.procs"))):
+            for pid in filter(None, map(int, _read_words(path / "cgroup.procs"))):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
 
@@ -198,7 +198,7 @@ def _remove_if_empty(folder: Path) -> bool:
     return not folder.exists()
 
 
-def _words(path: Path) -> list[str]:
+def _read_words(path: Path) -> list[str]:
     return path.read_text("ascii").split()
 
 

@@ -9,20 +9,20 @@ from typing import Any
 
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, ImageBackend, Spec
-from hermes_tasks.backends.remote import Duplex, NoBridgeError, ask_bridge, attach_through
+from hermes_tasks.backends.remote import Duplex, ProxyExitedError, attach_via_proxy, call_proxy
 from hermes_tasks.model.result import CallFailedError
 
-QUIET_SECONDS: float = 3
-LABEL = "hermes-tasks"
+PROGRESS_DELAY: float = 3
+LABEL_PREFIX = "hermes-tasks"
 
 
 @contextmanager
-def told_if_slow(spec: Spec, message: str) -> Iterator[None]:
-    def tell() -> None:
+def report_if_slow(spec: Spec, message: str) -> Iterator[None]:
+    def report() -> None:
         with suppress(CallFailedError):  # it is no longer wanted, and is destroyed once it has started
             spec.progress(message)
 
-    timer = threading.Timer(QUIET_SECONDS, tell)
+    timer = threading.Timer(PROGRESS_DELAY, report)
     timer.start()
     try:
         yield
@@ -39,17 +39,17 @@ class ContainerBackend(ImageBackend):
         return self.terminal.cwd
 
     def labels(self, spec: Spec) -> dict[str, str]:
-        facts = {
+        values = {
             "namespace": self.context.namespace,
             "owner": self.context.owner,
             "profile": spec.profile,
             "environment": spec.id,
         }
-        return {f"{LABEL}.{name}": value for name, value in facts.items()}
+        return {f"{LABEL_PREFIX}.{name}": value for name, value in values.items()}
 
     def guest_settings(self, spec: Spec) -> dict[str, Any]:
         home, workspace = bundle.CONTAINER_HOME, bundle.CONTAINER_WORKSPACE
-        return bundle.settings(self.terminal, spec, home=home, own_workspace=workspace, cwd=self.cwd)
+        return bundle.guest_settings(self.terminal, spec, home=home, own_workspace=workspace, cwd=self.cwd)
 
     @abstractmethod
     def start(self, spec: Spec, argv: list[str]) -> None:
@@ -61,20 +61,24 @@ class ContainerBackend(ImageBackend):
 
     def create(self, spec: Spec) -> socket.socket:
         home = bundle.CONTAINER_HOME
-        self.start(spec, bundle.anchor(self.python, spec.id, home))
+        self.start(spec, bundle.bootstrap_command(self.python, spec.id, home))
         settings = self.guest_settings(spec) | {"in_container": True}
-        return ask_bridge(self._in(spec.id), self.python, action="deliver", path=home, settings=settings)[1]
+        return call_proxy(
+            self._executor_for(spec.id), self.python, action="deliver", path=home, settings=settings
+        )[1]
 
     def attach(self, environment: str) -> socket.socket | None:
         try:
-            return attach_through(self._in(environment), self.python, environment, bundle.CONTAINER_HOME)
-        except NoBridgeError:
+            return attach_via_proxy(
+                self._executor_for(environment), self.python, environment, bundle.CONTAINER_HOME
+            )
+        except ProxyExitedError:
             return None
 
-    def _in(self, environment: str) -> Callable[[list[str]], Duplex]:
+    def _executor_for(self, environment: str) -> Callable[[list[str]], Duplex]:
         def execute(argv: list[str]) -> Duplex:
             if (duplex := self.execute(environment, argv)) is None:
-                raise NoBridgeError(f"Its container stopped at once. {NEEDS_PYTHON}")
+                raise ProxyExitedError(f"Its container stopped at once. {NEEDS_PYTHON}")
             return duplex
 
         return execute

@@ -17,18 +17,18 @@ from functools import cache, partial
 import daytona
 from daytona import v2
 
-from hermes_tasks.backends.base import NAME, NEEDS_PYTHON, BackendError, Context, Spec
+from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, BackendContext, BackendError, Spec
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
-from hermes_tasks.backends.container import LABEL, ContainerBackend, told_if_slow
+from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, report_if_slow
 from hermes_tasks.backends.daytona_retries import retry_read, retry_write
 from hermes_tasks.backends.remote import Duplex
 from hermes_tasks.config.terminal import Terminal
 
-PLACE_SECONDS = 5
-IMPORT_SECONDS = 900
-START_SECONDS = 300
-REMOVAL_SECONDS = 600  # it includes writing the volume back
-RENEWAL_SECONDS: float = 30
+PLACE_TIMEOUT = 5
+IMAGE_BUILD_TIMEOUT = 900
+START_TIMEOUT = 300
+REMOVAL_TIMEOUT = 600  # it includes writing the volume back
+RENEWAL_INTERVAL: float = 30
 _CREDENTIALS = ("DAYTONA_API_KEY", "DAYTONA_JWT_TOKEN")
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def _client() -> daytona.DaytonaV2Client:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except daytona.DaytonaAuthenticationError:
@@ -51,23 +51,26 @@ def _translated() -> Iterator[None]:
     except (daytona.DaytonaConnectionError, v2.ClientTimeoutError):
         raise BackendError("Daytona cannot be reached, or did not answer in time") from None
     except Exception as error:  # the SDK lets the errors of its own libraries through
-        words = str(error)
+        message = str(error)
         for secret in filter(None, (os.environ.get(name, "").strip() for name in _CREDENTIALS)):
-            words = words.replace(secret, "***")
+            message = message.replace(secret, "***")
         advice = f"{NEEDS_PYTHON}. " if isinstance(error, v2.ProcessStartFailedError) else ""
-        raise BackendError(f"{advice}Daytona failed with {type(error).__name__}: {words[:500]}") from None
+        raise BackendError(f"{advice}Daytona failed with {type(error).__name__}: {message[:500]}") from None
 
 
 class DaytonaBackend(ContainerBackend):
-    def __init__(self, context: Context, terminal: Terminal) -> None:
+    def __init__(self, context: BackendContext, terminal: Terminal) -> None:
         super().__init__(context, terminal)
-        self._made: dict[str, str] = {}
+        self._sandbox_ids: dict[str, str] = {}
         """Sandboxes' ids by environment, because a search does not find one that is very new."""
 
     def place(self) -> str:
         """The project's id is the same for all of its keys."""
-        with _translated(), daytona.Daytona(daytona.DaytonaConfig(request_timeout=PLACE_SECONDS)) as brief:
-            client = brief.v2
+        with (
+            _translate_errors(),
+            daytona.Daytona(daytona.DaytonaConfig(request_timeout=PLACE_TIMEOUT)) as short_lived,
+        ):
+            client = short_lived.v2
             if os.environ.get("DAYTONA_JWT_TOKEN", "").strip():
                 return f"daytona {os.environ['DAYTONA_PROJECT_ID'].strip()}"
             key = retry_read(client.current_api_key, attempts=2)
@@ -75,7 +78,7 @@ class DaytonaBackend(ContainerBackend):
 
     def start(self, spec: Spec, argv: list[str]) -> None:
         image = self.terminal.daytona_image
-        with told_if_slow(spec, f"Starting a Daytona sandbox from {image}"), _translated():
+        with report_if_slow(spec, f"Starting a Daytona sandbox from {image}"), _translate_errors():
             create = partial(
                 _client().create_from_build,
                 v2.ImageBuilder.from_registry(image),
@@ -86,79 +89,88 @@ class DaytonaBackend(ContainerBackend):
                 persistent=False,  # the volume keeps the files, and can pass to a sandbox with other settings
                 user="root",
                 lifecycle_policy={
-                    "timeout_seconds": self._seconds_to_live,
+                    "timeout_seconds": self._sandbox_ttl,
                     "on_timeout": "delete",
                     "idle_expiry_seconds": v2.DISABLED,  # the project's default would end quiet work
                 },
                 network_policy=None if self.terminal.has_network else {"block_all": True},
-                build_timeout=IMPORT_SECONDS,
-                create_timeout_seconds=START_SECONDS,
+                build_timeout=IMAGE_BUILD_TIMEOUT,
+                create_timeout_seconds=START_TIMEOUT,
             )
             sandbox = retry_write(create)
-            self._made[spec.id] = sandbox.id
+            self._sandbox_ids[spec.id] = sandbox.id
             if sandbox.state != "started":
-                sandbox.wait(until="started", timeout=START_SECONDS)
+                sandbox.wait(until="started", timeout=START_TIMEOUT)
             retry_write(lambda: sandbox.process.start(argv=argv, cwd="/", keep_logs="none"))
 
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
-        with _translated(), suppress(daytona.DaytonaNotFoundError, v2.SandboxNotRunningError):
+        with _translate_errors(), suppress(daytona.DaytonaNotFoundError, v2.SandboxNotRunningError):
             if (sandbox := self._find(environment)) is not None and sandbox.state == "started":
                 process = retry_write(lambda: sandbox.process.start(argv=argv, cwd="/", stdin="open"))
-                seconds = self._seconds_to_live
-                return _Process(process, lambda: sandbox.update_lifecycle_policy(timeout_seconds=seconds))
+                seconds = self._sandbox_ttl
+                return _DaytonaProcess(
+                    process, lambda: sandbox.update_lifecycle_policy(timeout_seconds=seconds)
+                )
         return None
 
     def destroy(self, environment: str) -> None:
-        with _translated(), suppress(daytona.DaytonaNotFoundError):
+        with _translate_errors(), suppress(daytona.DaytonaNotFoundError):
             sandbox = self._find(environment)
             if sandbox is not None and sandbox.state == "destroying":
-                sandbox.wait(until="destroyed", timeout=REMOVAL_SECONDS)
+                sandbox.wait(until="destroyed", timeout=REMOVAL_TIMEOUT)
             elif sandbox is not None and sandbox.state != "destroyed":
-                retry_write(lambda: sandbox.delete(timeout=REMOVAL_SECONDS))
-        self._made.pop(environment, None)
+                retry_write(lambda: sandbox.delete(timeout=REMOVAL_TIMEOUT))
+        self._sandbox_ids.pop(environment, None)
 
     def environments(self) -> list[str]:
-        with _translated():
+        with _translate_errors():
             found = [it for it in self._search() if it.state not in ("destroying", "destroyed")]
         return list(
-            filter(NAME.fullmatch, ((it.labels or {}).get(f"{LABEL}.environment", "") for it in found))
+            filter(
+                ID_PATTERN.fullmatch,
+                ((it.labels or {}).get(f"{LABEL_PREFIX}.environment", "") for it in found),
+            )
         )
 
     def workspaces(self) -> list[str]:
-        prefix = self._volume("")
-        with _translated():
+        prefix = self._volume_name("")
+        with _translate_errors():
             names = [it.name for it in _client().volumes.iter() if it.status not in ("deleting", "deleted")]
         return list(
-            filter(NAME.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
+            filter(ID_PATTERN.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
         )
 
     def remove_workspace(self, workspace: str) -> None:
-        with _translated(), suppress(daytona.DaytonaNotFoundError):
-            retry_write(lambda: _client().volumes.delete(self._volume(workspace)))
+        with _translate_errors(), suppress(daytona.DaytonaNotFoundError):
+            retry_write(lambda: _client().volumes.delete(self._volume_name(workspace)))
 
     @property
-    def _seconds_to_live(self) -> int:
+    def _sandbox_ttl(self) -> int:
         """As long as a guest waits for another worker, and enough besides for two renewals to fail."""
-        waits = min(self.terminal.lifetime_seconds, self.terminal.max_age_seconds)
-        return math.ceil(waits + 3 * RENEWAL_SECONDS)
+        linger = min(self.terminal.lifetime_seconds, self.terminal.max_age_seconds)
+        return math.ceil(linger + 3 * RENEWAL_INTERVAL)
 
-    def _volume(self, workspace: str) -> str:
+    def _volume_name(self, workspace: str) -> str:
         return f"hermes-tasks-{self.context.namespace}-{workspace}"
 
     def _mount(self, workspace: str) -> v2.VolumeMount:
-        volume = retry_read(lambda: _client().volumes.get(self._volume(workspace), create=True))
+        volume = retry_read(lambda: _client().volumes.get(self._volume_name(workspace), create=True))
         return v2.VolumeMount(volume_id=volume.id, mount_path=CONTAINER_WORKSPACE)
 
-    def _search(self, **facts: str) -> Iterator[v2.Sandbox]:
+    def _search(self, **labels: str) -> Iterator[v2.Sandbox]:
         """The SDK tries each page three times."""
-        facts["namespace"] = self.context.namespace
-        return _client().search_iter(labels={f"{LABEL}.{name}": value for name, value in facts.items()})
+        labels["namespace"] = self.context.namespace
+        return _client().search_iter(
+            labels={f"{LABEL_PREFIX}.{name}": value for name, value in labels.items()}
+        )
 
     def _find(self, environment: str) -> v2.Sandbox | None:
-        known = self._made.get(environment) or next(
+        sandbox_id = self._sandbox_ids.get(environment) or next(
             (it.id for it in self._search(environment=environment)), None
         )
-        return retry_read(lambda: _client().get(known)) if known else None  # a search's state may be old
+        return (
+            retry_read(lambda: _client().get(sandbox_id)) if sandbox_id else None
+        )  # a search's state may be old
 
 
 def _resources(terminal: Terminal) -> v2.Resources:
@@ -170,7 +182,7 @@ def _resources(terminal: Terminal) -> v2.Resources:
     )
 
 
-class _Process:
+class _DaytonaProcess:
     """Each write is a request. Output is a log of limited size, which is followed by cursor."""
 
     def __init__(self, handle: v2.ProcessHandle, renew: Callable[[], object]) -> None:
@@ -179,11 +191,11 @@ class _Process:
         self._events = handle.stream_logs(encoding="base64")
         self._errors = b""
         self._closed = threading.Event()
-        threading.Thread(target=self._keep_renewing, args=(renew,), name="renewal", daemon=True).start()
+        threading.Thread(target=self._renew_until_closed, args=(renew,), name="renewal", daemon=True).start()
 
     def read(self) -> bytes:
         while True:
-            with _translated():
+            with _translate_errors():
                 event = retry_read(self._next_event)
             if event is None or event.type == "eof":
                 return b""
@@ -197,13 +209,13 @@ class _Process:
                 self._errors = (self._errors + data)[-1000:]
 
     def write(self, data: bytes) -> None:
-        with _translated():
+        with _translate_errors():
             retry_write(lambda: self._handle.write_stdin(data))
 
     def close(self) -> None:
         """Deleting the process stops it, which ends its log."""
         self._closed.set()
-        with _translated(), suppress(daytona.DaytonaNotFoundError):
+        with _translate_errors(), suppress(daytona.DaytonaNotFoundError):
             retry_write(self._handle.delete)
 
     def errors(self) -> str:
@@ -216,11 +228,11 @@ class _Process:
             self._events = self._handle.stream_logs(cursor=self._cursor, encoding="base64")
             raise
 
-    def _keep_renewing(self, renew: Callable[[], object]) -> None:
+    def _renew_until_closed(self, renew: Callable[[], object]) -> None:
         while not self._closed.is_set():
             try:
-                with _translated(), suppress(daytona.DaytonaNotFoundError):
+                with _translate_errors(), suppress(daytona.DaytonaNotFoundError):
                     retry_write(renew)
             except BackendError as error:
                 logger.warning("A sandbox's time to live was not renewed. %s.", error)
-            self._closed.wait(RENEWAL_SECONDS)
+            self._closed.wait(RENEWAL_INTERVAL)

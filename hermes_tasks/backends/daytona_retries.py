@@ -12,18 +12,18 @@ from daytona.v2._read_retry import retry_after_seconds
 
 from hermes_tasks.backends.retrying import CONNECTION_ATTEMPTS, backoff_seconds, with_retries
 
-BUSY_SECONDS: float = 60
+BUSY_TIMEOUT: float = 60
 T = TypeVar("T")
 
 
 def retry_read(request: Callable[[], T], attempts: int = CONNECTION_ATTEMPTS) -> T:
     """Repeats a request that changes nothing while the service is busy, or `attempts` times to connect."""
-    return with_retries(lambda: _while(_is_busy, request), (daytona.DaytonaConnectionError,), attempts)
+    return with_retries(lambda: _retry_while(_is_busy, request), (daytona.DaytonaConnectionError,), attempts)
 
 
 def retry_write(request: Callable[[], T]) -> T:
     """Repeats a request only after a 429. After any other failure it may have taken effect."""
-    return _while(_is_throttled, request)
+    return _retry_while(_is_throttled, request)
 
 
 def _is_throttled(error: v2.DaytonaError) -> bool:
@@ -35,14 +35,14 @@ def _is_busy(error: v2.DaytonaError) -> bool:
     return is_unavailable or _is_throttled(error)
 
 
-def _while(may_pass: Callable[[v2.DaytonaError], bool], request: Callable[[], T]) -> T:
-    deadline, attempt = time.monotonic() + BUSY_SECONDS, 0
+def _retry_while(is_transient: Callable[[v2.DaytonaError], bool], request: Callable[[], T]) -> T:
+    deadline, attempt = time.monotonic() + BUSY_TIMEOUT, 0
     while True:
         try:
             return request()
         except v2.DaytonaError as error:
             delay = max(retry_after_seconds(error), backoff_seconds(min(attempt, 4)))
-            if not may_pass(error) or time.monotonic() + delay > deadline:
+            if not is_transient(error) or time.monotonic() + delay > deadline:
                 raise
         time.sleep(delay)
         attempt += 1

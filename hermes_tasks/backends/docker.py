@@ -16,21 +16,26 @@ from typing import Any
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from hermes_tasks.backends import bundle, docker_git
-from hermes_tasks.backends.base import NAME, NEEDS_PYTHON, BackendError, Spec
-from hermes_tasks.backends.container import LABEL, ContainerBackend
-from hermes_tasks.backends.docker_daemon import daemon, identity, identity_labels, uses_containerd_store
+from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, BackendError, Spec
+from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend
+from hermes_tasks.backends.docker_daemon import (
+    daemon_identity,
+    docker_client,
+    identity_labels,
+    uses_containerd_store,
+)
 from hermes_tasks.backends.docker_options import (
     container_options,
     guest_limits,
-    mounted_as_workspace,
     reader_options,
+    workspace_mount_source,
 )
-from hermes_tasks.backends.remote import WALK_SECONDS, Duplex, ask_modified
+from hermes_tasks.backends.remote import WALK_TIMEOUT, Duplex, get_last_modified
 from hermes_tasks.common.threads import run_in_thread
 
-REMOVAL_SECONDS = 30
-EVENT_SECONDS = 2
-_FILES_IN = f"{LABEL}.files-in"
+REMOVAL_TIMEOUT = 30
+EVENT_TIMEOUT = 2
+_FILES_IN_LABEL = f"{LABEL_PREFIX}.files-in"
 _HEADER = struct.Struct(">BxxxI")
 # A new volume is root's, and in a container of another user root has no right to give it away.
 _OPEN_WORKSPACE = "os.chmod('/workspace', 0o777)"
@@ -38,12 +43,12 @@ logger = logging.getLogger(__name__)
 
 
 class DockerBackend(ContainerBackend):
-    _limits_disk = True
+    _can_limit_disk = True
     """Until the daemon says that its storage driver cannot."""
 
     @property
     def borrowed_folder(self) -> str | None:
-        return mounted_as_workspace(self.terminal)
+        return workspace_mount_source(self.terminal)
 
     @property
     def cwd(self) -> str | None:
@@ -54,14 +59,16 @@ class DockerBackend(ContainerBackend):
         return self.borrowed_folder is not None or super().persistent
 
     def place(self) -> str:
-        with daemon() as client:
-            return identity(client)
+        with docker_client() as client:
+            return daemon_identity(client)
 
     def create(self, spec: Spec) -> socket.socket:
-        with daemon() as client:
-            is_new = not client.api.volumes(filters={"name": self._volume(spec.workspace)})["Volumes"]
+        with docker_client() as client:
+            is_new = not client.api.volumes(filters={"name": self._volume_name(spec.workspace)})["Volumes"]
         if docker_git.VARIABLE in spec.variables:  # the profile's value would replace the container's
-            spec = replace(spec, variables={**spec.variables, **docker_git.trusting(spec.variables)})
+            spec = replace(
+                spec, variables={**spec.variables, **docker_git.safe_directory_variable(spec.variables)}
+            )
         try:
             return super().create(spec)
         except Exception:
@@ -76,36 +83,43 @@ class DockerBackend(ContainerBackend):
 
     can_adopt = True
 
-    def adopt(self, spare: str, workspace: str) -> bool:
+    def adopt(self, warm_id: str, workspace: str) -> bool:
         """A volume cannot be renamed, so an empty one of the session's name points at it."""
-        labels = {f"{LABEL}.namespace": self.context.namespace, _FILES_IN: self._volume(spare)}
-        with daemon() as client:  # given a name that exists, Docker gives that volume
+        labels = {
+            f"{LABEL_PREFIX}.namespace": self.context.namespace,
+            _FILES_IN_LABEL: self._volume_name(warm_id),
+        }
+        with docker_client() as client:  # given a name that exists, Docker gives that volume
             return (
-                _files_of(client.api.create_volume(self._volume(workspace), labels=labels))
-                == labels[_FILES_IN]
+                _resolve_volume(client.api.create_volume(self._volume_name(workspace), labels=labels))
+                == labels[_FILES_IN_LABEL]
             )
 
     def start(self, spec: Spec, argv: list[str]) -> None:
-        with daemon() as client:
+        with docker_client() as client:
             volume = self._volume_with_files(client, spec.workspace) if self.persistent else None
             labels = self.labels(spec) | identity_labels(client)
             options = container_options(self.terminal, labels, volume)
             image = _ensure_image(client, options, spec.progress)
-            built_in = dict(it.partition("=")[::2] for it in (image.get("Config") or {}).get("Env") or [])
-            options["environment"] |= docker_git.trusting(built_in)
+            image_variables = dict(
+                it.partition("=")[::2] for it in (image.get("Config") or {}).get("Env") or []
+            )
+            options["environment"] |= docker_git.safe_directory_variable(image_variables)
             has_volume = any(mount["Type"] == "volume" for mount in options["mounts"])
             if volume and has_volume:  # Podman drops the labels of a volume that it makes for a mount
                 client.api.create_volume(volume, labels=labels)
-            container = self._create(client, {**options, "name": _name(spec.id), "entrypoint": argv})
+            container = self._create_container(
+                client, {**options, "name": _container_name(spec.id), "entrypoint": argv}
+            )
             try:
                 container.start()
             except APIError as error:
-                if "exec" in (said := str(error.explanation)) and self.python in said:
-                    raise BackendError(f"{NEEDS_PYTHON}. Docker said: {said}") from None
+                if "exec" in (explanation := str(error.explanation)) and self.python in explanation:
+                    raise BackendError(f"{NEEDS_PYTHON}. Docker said: {explanation}") from None
                 raise
-            self._prepare(container, has_volume)
+            self._prepare_as_root(container, has_volume)
 
-    def _prepare(self, container: Any, has_volume: bool) -> None:
+    def _prepare_as_root(self, container: Any, has_volume: bool) -> None:
         """Does as root what a container needs when its files are not its user's."""
         is_root = container.attrs["Config"]["User"].partition(":")[0] in ("", "0", "root")
         targets = {posixpath.normpath(target) for _, target in self.terminal.host_mounts}
@@ -115,13 +129,13 @@ class DockerBackend(ContainerBackend):
         if steps:
             code = "\n".join(["import contextlib, os", *steps])
             with suppress(APIError):  # it has stopped, and the next step says why
-                container.exec_run(bundle.python_running(self.python, code), user="0")
+                container.exec_run(bundle.python_command(self.python, code), user="0")
 
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
-        with daemon() as client:
+        with docker_client() as client:
             try:
-                command = client.api.exec_create(_name(environment), argv, stdin=True, workdir="/")
-                return _Exec(client.api.exec_start(command, socket=True))
+                command = client.api.exec_create(_container_name(environment), argv, stdin=True, workdir="/")
+                return _DockerExec(client.api.exec_start(command, socket=True))
             except APIError as error:
                 # One that stops between the two steps gives any error at all.
                 if error.status_code in (404, 409) or not _is_running(client, environment):
@@ -129,84 +143,84 @@ class DockerBackend(ContainerBackend):
                 raise
 
     def destroy(self, environment: str) -> None:
-        with daemon() as client, suppress(NotFound):
+        with docker_client() as client, suppress(NotFound):
             try:
-                client.api.remove_container(_name(environment), v=True, force=True)
+                client.api.remove_container(_container_name(environment), v=True, force=True)
             except APIError as error:
                 if error.status_code != 409:  # which means that it is removing itself
                     raise
-                client.api.wait(_name(environment), timeout=REMOVAL_SECONDS, condition="removed")
+                client.api.wait(_container_name(environment), timeout=REMOVAL_TIMEOUT, condition="removed")
 
     def ran_out_of_memory(self, environment: str) -> bool:
         """The container has removed itself, so only the daemon's recent events can tell."""
         with suppress(BackendError, TimeoutError):
-            answer = run_in_thread("docker-events", lambda: _died_of_memory(environment))
-            return answer.result(EVENT_SECONDS + 1)
+            answer = run_in_thread("docker-events", lambda: _was_oom_killed(environment))
+            return answer.result(EVENT_TIMEOUT + 1)
         return False
 
     def environments(self) -> list[str]:
-        with daemon() as client:
-            found = client.api.containers(all=True, filters=self._ours)
+        with docker_client() as client:
+            found = client.api.containers(all=True, filters=self._namespace_filter)
         # By name as well, because a container made from a commit of one of ours inherits its labels.
-        pairs = ((it["Labels"].get(f"{LABEL}.environment", ""), it["Names"]) for it in found)
-        return [environment for environment, names in pairs if f"/{_name(environment)}" in names]
+        pairs = ((it["Labels"].get(f"{LABEL_PREFIX}.environment", ""), it["Names"]) for it in found)
+        return [environment for environment, names in pairs if f"/{_container_name(environment)}" in names]
 
     def workspaces(self) -> list[str]:
-        prefix = self._volume("")
-        with daemon() as client:
+        prefix = self._volume_name("")
+        with docker_client() as client:
             # By name, because a volume that Podman made for a mount has no labels.
             volumes = client.api.volumes(filters={"name": prefix})["Volumes"] or []
-        adopted = {_files_of(it) for it in volumes if _files_of(it) != it["Name"]}
+        adopted = {_resolve_volume(it) for it in volumes if _resolve_volume(it) != it["Name"]}
         names = (it["Name"] for it in volumes if it["Name"] not in adopted)
         return list(
-            filter(NAME.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
+            filter(ID_PATTERN.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
         )
 
     def workspace_modified(self, workspace: str) -> float | None:
         """Reads the volume from a container of its own, which ends by itself if this worker dies."""
-        reader, deadline = secrets.token_hex(16), time.monotonic() + WALK_SECONDS
+        reader, deadline = secrets.token_hex(16), time.monotonic() + WALK_TIMEOUT
 
-        def limit_pull(doing: str) -> None:
+        def limit_pull(message: str) -> None:
             if time.monotonic() > deadline:
-                raise BackendError(f"The workspace could not be read in time. {doing}")
+                raise BackendError(f"The workspace could not be read in time. {message}")
 
-        with daemon() as client:
+        with docker_client() as client:
             try:
                 volume = client.api.inspect_volume(self._volume_with_files(client, workspace))["Name"]
             except NotFound:
                 return 0
             options = reader_options(self.terminal, volume)
             _ensure_image(client, options, limit_pull)
-            argv = bundle.python_running(self.python, f"import time; time.sleep({WALK_SECONDS})")
-            container = client.containers.create(**options, name=_name(reader), entrypoint=argv)
+            argv = bundle.python_command(self.python, f"import time; time.sleep({WALK_TIMEOUT})")
+            container = client.containers.create(**options, name=_container_name(reader), entrypoint=argv)
             try:
                 container.start()
-                return ask_modified(self._in(reader), self.python, bundle.CONTAINER_WORKSPACE)
+                return get_last_modified(self._executor_for(reader), self.python, bundle.CONTAINER_WORKSPACE)
             finally:
                 self.destroy(reader)
 
     def remove_workspace(self, workspace: str) -> None:
-        with daemon() as client:
+        with docker_client() as client:
             for volume in dict.fromkeys(
-                [self._volume_with_files(client, workspace), self._volume(workspace)]
+                [self._volume_with_files(client, workspace), self._volume_name(workspace)]
             ):
                 with suppress(NotFound):
                     client.api.remove_volume(volume)
 
     def _volume_with_files(self, client: Any, workspace: str) -> str:
         with suppress(NotFound):
-            return _files_of(client.api.inspect_volume(self._volume(workspace)))
-        return self._volume(workspace)
+            return _resolve_volume(client.api.inspect_volume(self._volume_name(workspace)))
+        return self._volume_name(workspace)
 
     @property
-    def _ours(self) -> dict[str, str]:
-        return {"label": f"{LABEL}.namespace={self.context.namespace}"}
+    def _namespace_filter(self) -> dict[str, str]:
+        return {"label": f"{LABEL_PREFIX}.namespace={self.context.namespace}"}
 
-    def _volume(self, workspace: str) -> str:
+    def _volume_name(self, workspace: str) -> str:
         return f"hermes-tasks-{self.context.namespace}-{workspace}"
 
-    def _create(self, client: Any, options: dict[str, Any]) -> Any:
-        if self.terminal.container_disk and DockerBackend._limits_disk:
+    def _create_container(self, client: Any, options: dict[str, Any]) -> Any:
+        if self.terminal.container_disk and DockerBackend._can_limit_disk:
             if uses_containerd_store(client):  # it accepts the option, and ignores it
                 cause = "Docker's containerd image store cannot limit a container's disk."
             else:
@@ -217,29 +231,29 @@ class DockerBackend(ContainerBackend):
                     if "storage" not in str(error.explanation).lower():
                         raise
                     cause = f"Docker said: {error.explanation}"
-            DockerBackend._limits_disk = False
+            DockerBackend._can_limit_disk = False
             logger.info("container_disk is enforced only by polling. %s", cause)
         return client.containers.create(**options)
 
 
-def _files_of(volume: dict[str, Any]) -> str:
-    return str((volume["Labels"] or {}).get(_FILES_IN, volume["Name"]))
+def _resolve_volume(volume: dict[str, Any]) -> str:
+    return str((volume["Labels"] or {}).get(_FILES_IN_LABEL, volume["Name"]))
 
 
-def _name(environment: str) -> str:
+def _container_name(environment: str) -> str:
     return f"hermes-tasks-{environment}"
 
 
 def _is_running(client: Any, environment: str) -> bool:
-    return bool(client.api.containers(filters={"name": _name(environment)}, quiet=True))
+    return bool(client.api.containers(filters={"name": _container_name(environment)}, quiet=True))
 
 
-def _died_of_memory(environment: str) -> bool:
-    wanted = {"container": _name(environment), "event": ["oom", "die"]}
+def _was_oom_killed(environment: str) -> bool:
+    wanted = {"container": _container_name(environment), "event": ["oom", "die"]}
     times = {"oom": -math.inf, "die": math.inf}
-    with daemon() as client:
+    with docker_client() as client:
         with suppress(NotFound):
-            client.api.wait(_name(environment), timeout=EVENT_SECONDS)
+            client.api.wait(_container_name(environment), timeout=EVENT_TIMEOUT)
         # The two events come in either order, and may be a little late.
         for event in client.api.events(
             since=1, until=f"{time.time() + 0.5:.9f}", filters=wanted, decode=True
@@ -247,7 +261,7 @@ def _died_of_memory(environment: str) -> bool:
             times[event["Action"]] = event["timeNano"] / 1e9
             if event["Actor"]["Attributes"].get("exitCode", "137") != "137":
                 return False
-            if times["die"] - times["oom"] < EVENT_SECONDS:  # an earlier kill was a command's
+            if times["die"] - times["oom"] < EVENT_TIMEOUT:  # an earlier kill was a command's
                 return True
     return False
 
@@ -277,7 +291,7 @@ def _ensure_image(client: Any, options: dict[str, Any], progress: Callable[[str]
     return dict(client.api.inspect_image(image))
 
 
-class _Exec:
+class _DockerExec:
     """Input goes in raw. Output comes in pieces, each with a header that names its stream."""
 
     def __init__(self, connection: Any) -> None:

@@ -16,40 +16,44 @@ from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
 
 from hermes_tasks.backends.base import BackendError
-from hermes_tasks.backends.container import LABEL
+from hermes_tasks.backends.container import LABEL_PREFIX
 from hermes_tasks.backends.retrying import with_retries
 
-CONNECT_SECONDS = 5
-REQUEST_SECONDS = 120
-POOL_SIZE = 4
-MARKER = f"{LABEL}.daemon"
+CONNECT_TIMEOUT = 5
+REQUEST_TIMEOUT = 120
+CONNECTION_POOL_SIZE = 4
+MARKER = f"{LABEL_PREFIX}.daemon"
 """The name of the marker volume, and of the label that holds the daemon's identity."""
 
 
 @contextmanager
-def daemon() -> Iterator[Any]:
+def docker_client() -> Iterator[Any]:
     """Gives a client whose daemon has just answered, and turns the client's errors into `BackendError`."""
     try:
-        yield with_retries(_reached, (DockerException, requests.RequestException), attempts=3)
+        yield with_retries(_connect, (DockerException, requests.RequestException), attempts=3)
     except APIError as error:
         raise BackendError(f"Docker said: {error.explanation}") from error
     except (DockerException, OSError) as error:
         raise BackendError(f"Docker cannot be reached. Check DOCKER_HOST on the worker ({error})") from error
 
 
-def identity(client: Any) -> str:
+def daemon_identity(client: Any) -> str:
     """A text that stays the same for as long as the daemon has its volumes."""
-    info = client.info() if _id_lasts(client) else _first_info(client) | {"ID": _marked_identity(client)}
+    info = (
+        client.info()
+        if _has_stable_id(client)
+        else _cached_info(client) | {"ID": _identity_from_marker(client)}
+    )
     return f"{info['ID']} {info['DockerRootDir']}"  # daemons on one host can share an id
 
 
 def identity_labels(client: Any) -> dict[str, str]:
     """Labels for a new volume, from which a pruned marker is made again."""
-    return {} if _id_lasts(client) else {MARKER: _marked_identity(client)}
+    return {} if _has_stable_id(client) else {MARKER: _identity_from_marker(client)}
 
 
 def uses_containerd_store(client: Any) -> bool:
-    return ["driver-type", "io.containerd.snapshotter.v1"] in (_first_info(client).get("DriverStatus") or [])
+    return ["driver-type", "io.containerd.snapshotter.v1"] in (_cached_info(client).get("DriverStatus") or [])
 
 
 @cache
@@ -63,8 +67,8 @@ def _new_client(version: str) -> Any:
     if _address().startswith("ssh://"):
         from hermes_tasks.backends.docker_ssh import client_over_ssh  # paramiko is slow to import
 
-        return client_over_ssh(_address(), version, REQUEST_SECONDS, POOL_SIZE)
-    return docker.from_env(version=version, timeout=REQUEST_SECONDS, max_pool_size=POOL_SIZE)
+        return client_over_ssh(_address(), version, REQUEST_TIMEOUT, CONNECTION_POOL_SIZE)
+    return docker.from_env(version=version, timeout=REQUEST_TIMEOUT, max_pool_size=CONNECTION_POOL_SIZE)
 
 
 def _address() -> str:
@@ -72,44 +76,44 @@ def _address() -> str:
 
 
 def _ping(client: Any) -> Any:
-    return client.api.get(f"{client.api.base_url}/_ping", timeout=CONNECT_SECONDS)
+    return client.api.get(f"{client.api.base_url}/_ping", timeout=CONNECT_TIMEOUT)
 
 
-def _reached() -> Any:
+def _connect() -> Any:
     _ping(client := _client())
     return client
 
 
 @cache
-def _first_info(client: Any) -> dict[str, Any]:
+def _cached_info(client: Any) -> dict[str, Any]:
     return dict(client.info())
 
 
 @cache
-def _id_lasts(client: Any) -> bool:
+def _has_stable_id(client: Any) -> bool:
     """Podman makes up a new id for each request."""
-    return bool(_first_info(client)["ID"] == client.info()["ID"])
+    return bool(_cached_info(client)["ID"] == client.info()["ID"])
 
 
-def _marked_identity(client: Any) -> str:
+def _identity_from_marker(client: Any) -> str:
     with suppress(NotFound):
-        return _label_of(client.api.inspect_volume(MARKER))
+        return _marker_label(client.api.inspect_volume(MARKER))
     marked = client.api.volumes(filters={"label": MARKER})["Volumes"]
-    name = min(map(_label_of, marked)) if marked else _first_identity(_first_info(client))
+    name = min(map(_marker_label, marked)) if marked else _derive_identity(_cached_info(client))
     try:
         # Given a name that exists, the daemon answers with that volume, so the first worker wins a race.
-        return _label_of(client.api.create_volume(MARKER, labels={MARKER: name}))
+        return _marker_label(client.api.create_volume(MARKER, labels={MARKER: name}))
     except APIError as error:
         if "exists" not in str(error.explanation):
             raise
-        return _label_of(client.api.inspect_volume(MARKER))
+        return _marker_label(client.api.inspect_volume(MARKER))
 
 
-def _label_of(volume: dict[str, Any]) -> str:
+def _marker_label(volume: dict[str, Any]) -> str:
     return str(volume["Labels"][MARKER])
 
 
-def _first_identity(info: dict[str, Any]) -> str:
+def _derive_identity(info: dict[str, Any]) -> str:
     """It is not random, so that it comes out the same after every volume has been pruned."""
     address = urlsplit(_address())
     # Many machines have their distribution's default host name.

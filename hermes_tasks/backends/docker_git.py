@@ -17,6 +17,6 @@ with contextlib.suppress(OSError):
 """
 
 
-def trusting(variables: Mapping[str, str]) -> dict[str, str]:
+def safe_directory_variable(variables: Mapping[str, str]) -> dict[str, str]:
     """The variable, with what `variables` already has in it. That comes last, so it wins."""
     return {VARIABLE: f"'safe.directory=*' {variables.get(VARIABLE, '')}".strip()}

@@ -45,13 +45,13 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
         "mem_limit": terminal.container_memory * 1024 * 1024,
         "pids_limit": terminal.process_limit or -1,
         "user": terminal.docker_user or host_user,
-        "volumes": list(map(docker_args.volume, terminal.docker_volumes)),
-        "device_requests": [docker_args.gpus(terminal.docker_gpus)] if terminal.docker_gpus else [],
+        "volumes": list(map(docker_args.parse_volume, terminal.docker_volumes)),
+        "device_requests": [docker_args.parse_gpus(terminal.docker_gpus)] if terminal.docker_gpus else [],
     }
-    options = docker_args.options_of(docker_args.split(terminal.docker_extra_args), base)
+    options = docker_args.to_sdk_options(docker_args.parse_flags(terminal.docker_extra_args), base)
     options["labels"] = options.get("labels", {}) | labels
     options["memswap_limit"] = options["mem_limit"]  # or as much again could be had as swap
-    options["mounts"] = _workspace(terminal, labels, volume)
+    options["mounts"] = _workspace_mounts(terminal, labels, volume)
     if not terminal.has_network:
         options["network_mode"] = "none"
     variables = {}
@@ -86,7 +86,7 @@ def guest_limits(terminal: Terminal) -> dict[str, Any]:
     }
 
 
-def mounted_as_workspace(terminal: Terminal) -> str | None:
+def workspace_mount_source(terminal: Terminal) -> str | None:
     """What the profile puts at the workspace's path, in place of the session's own volume."""
     extra = terminal.docker_extra_options
     for source, target, *_ in (it.split(":") for it in [*terminal.docker_volumes, *extra.get("volumes", [])]):
@@ -101,8 +101,8 @@ def _capabilities(terminal: Terminal) -> list[str]:
     return [name for name in _CAPABILITIES if name not in dropped]
 
 
-def _workspace(terminal: Terminal, labels: dict[str, str], volume: str | None) -> list[Mount]:
-    borrowed = mounted_as_workspace(terminal)
+def _workspace_mounts(terminal: Terminal, labels: dict[str, str], volume: str | None) -> list[Mount]:
+    borrowed = workspace_mount_source(terminal)
     if borrowed is None:
         return [Mount(CONTAINER_WORKSPACE, volume, "volume", labels=labels)]
     is_cwd = terminal.docker_mount_cwd_to_workspace and borrowed == terminal.cwd

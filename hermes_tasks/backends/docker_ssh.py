@@ -24,11 +24,13 @@ from hermes_tasks.config.terminal import Terminal
 def client_over_ssh(address: str, version: str, timeout: int, pool_size: int) -> Any:
     """`address` is `ssh://[user@]host[:port][/path/of/socket]`, as for Docker's command line."""
     client = docker.DockerClient("unix:///unused", version=version, timeout=timeout)
-    client.api.mount("http+docker://", _Adapter(_Pool("localhost", maxsize=pool_size, address=address)))
+    client.api.mount(
+        "http+docker://", _SshAdapter(_SshConnectionPool("localhost", maxsize=pool_size, address=address))
+    )
     return client
 
 
-class _Connection(HTTPConnection):
+class _SshHttpConnection(HTTPConnection):
     def __init__(self, *arguments: Any, address: str, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._address = urlsplit(address)
@@ -48,19 +50,19 @@ class _Connection(HTTPConnection):
         try:
             return super().getresponse()
         except ConnectionError:
-            if said := self._command.errors().strip():
+            if stderr := self._command.errors().strip():
                 raise BackendError(
-                    f"Docker cannot be reached over SSH. The host said: {said[-500:]}"
+                    f"Docker cannot be reached over SSH. The host said: {stderr[-500:]}"
                 ) from None
             raise
 
 
-class _Pool(HTTPConnectionPool):
-    ConnectionCls = _Connection
+class _SshConnectionPool(HTTPConnectionPool):
+    ConnectionCls = _SshHttpConnection
 
 
-class _Adapter(UnixHTTPAdapter):
-    def __init__(self, pool: _Pool) -> None:
+class _SshAdapter(UnixHTTPAdapter):
+    def __init__(self, pool: _SshConnectionPool) -> None:
         super().__init__("unused")
         self._pool = pool
 

@@ -34,7 +34,7 @@ def for_guest(
 
 def describe(terminal: Terminal) -> str:
     """Says what would hold a sandbox that this process started."""
-    controllers = {name for parent in cgroups.writable() for name in parent.controllers}
+    controllers = {name for parent in cgroups.find_writable() for name in parent.controllers}
     polled = "polling, since root ignores the rlimit" if os.getuid() == 0 else "an rlimit and polling"
     memory = "a cgroup" if "memory" in controllers else "an rlimit and polling"
     processes = "a cgroup" if "pids" in controllers else polled
@@ -43,5 +43,5 @@ def describe(terminal: Terminal) -> str:
         (terminal.process_limit, f"processes (by {processes})", "processes"),
         (terminal.container_disk, "MiB of disk", "disk"),
     )
-    said = [f"{most:,} {unit}" if most else f"unlimited {name}" for most, unit, name in parts]
-    return f"A session has {said[0]}, {said[1]} and {said[2]}."
+    phrases = [f"{limit:,} {unit}" if limit else f"unlimited {name}" for limit, unit, name in parts]
+    return f"A session has {phrases[0]}, {phrases[1]} and {phrases[2]}."

@@ -9,18 +9,18 @@ from typing import Literal
 
 from hermes_tasks.backends import bundle, variables
 from hermes_tasks.backends.base import BackendError, Spec
-from hermes_tasks.backends.hosted import HostedBackend, Launch, remove_folder
 from hermes_tasks.backends.sandbox import bubblewrap, landlock
-from hermes_tasks.backends.sandbox.folders import Folders
-from hermes_tasks.backends.sandbox.view import View
+from hermes_tasks.backends.sandbox.folders import SandboxFolders
+from hermes_tasks.backends.sandbox.view import SandboxView
+from hermes_tasks.backends.subprocess_backend import LaunchPlan, SubprocessBackend, remove_folder
 from hermes_tasks.config.state import StateFolder
 
 
 def default_sandbox() -> Literal["bubblewrap", "Landlock"]:
     """Returns what enforces the default sandbox on this machine."""
-    if (first := bubblewrap.problem()) is None:
+    if (first := bubblewrap.unavailable_reason()) is None:
         return "bubblewrap"
-    if (second := landlock.problem()) is None:
+    if (second := landlock.unavailable_reason()) is None:
         return "Landlock"
     raise BackendError(
         f"Commands run in a sandbox, and this worker cannot make one: {second}, and {first}. To fix it, "
@@ -29,19 +29,19 @@ def default_sandbox() -> Literal["bubblewrap", "Landlock"]:
     )
 
 
-class LocalBackend(HostedBackend):
+class LocalBackend(SubprocessBackend):
     """In the default sandbox a session also has a home folder, which lasts as long as its workspace."""
 
-    def adopt(self, spare: str, workspace: str) -> bool:
+    def adopt(self, warm_id: str, workspace: str) -> bool:
         if not self.terminal.is_sandboxed:
             return True  # its guest goes to the session's folder by itself
         if self.terminal.confine:
-            return super().adopt(spare, workspace)
-        if (self._homes / workspace).exists() or not super().adopt(spare, workspace):
+            return super().adopt(warm_id, workspace)
+        if (self._homes / workspace).exists() or not super().adopt(warm_id, workspace):
             return False
         try:
-            (self._homes / spare).rename(self._homes / workspace)
-            bubblewrap.rename_workspace(self._guests / spare, spare, workspace)
+            (self._homes / warm_id).rename(self._homes / workspace)
+            bubblewrap.rename_workspace(self._guests / warm_id, warm_id, workspace)
         except OSError as error:
             raise BackendError(f"A warm environment cannot be handed over: {error.strerror}") from None
         return True
@@ -52,7 +52,7 @@ class LocalBackend(HostedBackend):
         except BackendError as error:
             with suppress(OSError):
                 (self._homes / spec.workspace).rmdir()
-            error.args = (bubblewrap.with_advice(str(error)),)
+            error.args = (bubblewrap.add_advice(str(error)),)
             raise
 
     def destroy(self, environment: str) -> None:
@@ -66,49 +66,52 @@ class LocalBackend(HostedBackend):
         remove_folder(self._homes / workspace)
         super().remove_workspace(workspace)
 
-    def launch(self, spec: Spec, home: Path) -> Launch:
+    def plan_launch(self, spec: Spec, home: Path) -> LaunchPlan:
         terminal = self.terminal
         cwd = terminal.cwd and os.path.abspath(os.path.expanduser(terminal.cwd))
         if cwd and not os.path.isdir(cwd):
             raise BackendError(f"The directory {cwd} does not exist")
         if not terminal.is_sandboxed:
-            return self._plain(spec, home, cwd)
-        return self._sandboxed(spec, home.resolve(), cwd)
+            return self._plan_unsandboxed(spec, home, cwd)
+        return self._plan_sandboxed(spec, home.resolve(), cwd)
 
-    def _plain(self, spec: Spec, guest: Path, cwd: str | None) -> Launch:
+    def _plan_unsandboxed(self, spec: Spec, guest: Path, cwd: str | None) -> LaunchPlan:
         own = None if cwd else str(self.own_workspace(spec))
         python = os.path.expanduser(self.terminal.python or sys.executable)
-        settings = bundle.settings(self.terminal, spec, home=str(guest), own_workspace=own, cwd=cwd)
-        return Launch(bundle.anchor(python, spec.id), variables.scrubbed(), settings)
+        settings = bundle.guest_settings(self.terminal, spec, home=str(guest), own_workspace=own, cwd=cwd)
+        return LaunchPlan(bundle.bootstrap_command(python, spec.id), variables.scrubbed(), settings)
 
-    def _sandboxed(self, spec: Spec, guest: Path, cwd: str | None) -> Launch:
+    def _plan_sandboxed(self, spec: Spec, guest: Path, cwd: str | None) -> LaunchPlan:
         terminal, state = self.terminal, self.context.state
         # The default state folder is hidden too, since `up` keeps its broker's password there.
-        view = View(terminal, [state.path, StateFolder.locate(None), *self.context.private_paths], cwd)
+        view = SandboxView(terminal, [state.path, StateFolder.locate(None), *self.context.private_paths], cwd)
         sandbox = "bubblewrap" if view.is_strict else default_sandbox()
         work = cwd or str(self.own_workspace(spec).resolve())
         if view.is_strict:
             (home := guest / "home").mkdir()
         else:
             home = state.folder("homes", self.context.namespace, spec.workspace).resolve()
-        folders = Folders(work, cwd is not None, home, guest)
+        folders = SandboxFolders(work, cwd is not None, home, guest)
         folders.tmp.mkdir()
         scratch: tuple[str, ...]
         if sandbox == "bubblewrap":
             launcher = bubblewrap.command(view, folders, network=terminal.sandbox_has_network)
-            scratch, more = bubblewrap.SCRATCH, {} if view.is_strict else {"TMPDIR": bubblewrap.TMP}
+            scratch, extra_variables = (
+                bubblewrap.SCRATCH,
+                {} if view.is_strict else {"TMPDIR": bubblewrap.TMP},
+            )
         else:
             launcher = landlock.command(view, folders, network=terminal.sandbox_has_network)
-            scratch, more = (str(home), str(folders.tmp)), landlock.variables(folders)
+            scratch, extra_variables = (str(home), str(folders.tmp)), landlock.variables(folders)
         seen_home, seen_tmp = scratch[:2]
         own = None if cwd else bundle.CONTAINER_WORKSPACE if view.is_strict else work
-        settings = bundle.settings(
+        settings = bundle.guest_settings(
             terminal, spec, home=f"{seen_tmp}/.hermes-tasks", own_workspace=own, cwd=cwd
         )
         if not view.is_strict:
             settings |= {"own_home": seen_home, "shell_init_files": view.init_files()}
-        argv = [*launcher, *bundle.anchor(view.python, spec.id)]
-        return Launch(argv, view.variables(seen_home) | more, settings, scratch=scratch)
+        argv = [*launcher, *bundle.bootstrap_command(view.python, spec.id)]
+        return LaunchPlan(argv, view.variables(seen_home) | extra_variables, settings, scratch=scratch)
 
     @property
     def _homes(self) -> Path:

@@ -16,23 +16,23 @@ from modal import exception
 from modal.config import config
 from modal.container_process import ContainerProcess
 
-from hermes_tasks.backends.base import NAME, BackendError, Spec
+from hermes_tasks.backends.base import ID_PATTERN, BackendError, Spec
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
-from hermes_tasks.backends.container import LABEL, ContainerBackend, told_if_slow
+from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, report_if_slow
 from hermes_tasks.backends.remote import Duplex
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.common.text import shorten
 
-PLACE_SECONDS = 5
-REMOVAL_SECONDS = 120
-LONGEST_SANDBOX_SECONDS = 24 * 3600
+PLACE_TIMEOUT = 5
+REMOVAL_TIMEOUT = 120
+MAX_SANDBOX_LIFETIME = 24 * 3600
 _IMAGE = re.compile(r"\w[\w.:@/-]*")  # it goes into a Dockerfile, and a session may have chosen it
 _CREDENTIALS = ("token_id", "token_secret", "access_token", "oauth_refresh_token", "oauth_jwt_key")
 T = TypeVar("T")
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except exception.AuthError:
@@ -43,13 +43,13 @@ def _translated() -> Iterator[None]:
     except (exception.ConnectionError, TimeoutError):
         raise BackendError("Modal cannot be reached, or did not answer in time") from None
     except Exception as error:  # the SDK lets the errors of its own libraries through
-        words = str(error)
+        message = str(error)
         for secret in filter(None, map(config.get, _CREDENTIALS)):
-            words = words.replace(secret, "***")
-        raise BackendError(f"Modal failed with {type(error).__name__}: {words[:500]}") from None
+            message = message.replace(secret, "***")
+        raise BackendError(f"Modal failed with {type(error).__name__}: {message[:500]}") from None
 
 
-def _within(seconds: float, request: Awaitable[T]) -> T:
+def _run_with_timeout(seconds: float, request: Awaitable[T]) -> T:
     """The SDK's blocking calls take no deadline."""
     return asyncio.run(asyncio.wait_for(request, seconds))
 
@@ -57,8 +57,10 @@ def _within(seconds: float, request: Awaitable[T]) -> T:
 class ModalBackend(ContainerBackend):
     def place(self) -> str:
         """The app's id is the same for every token of one workspace and Modal environment."""
-        with _translated():
-            app = _within(PLACE_SECONDS, modal.App.lookup.aio(self._app_name, create_if_missing=True))
+        with _translate_errors():
+            app = _run_with_timeout(
+                PLACE_TIMEOUT, modal.App.lookup.aio(self._app_name, create_if_missing=True)
+            )
         return f"modal {app.app_id}"
 
     def start(self, spec: Spec, argv: list[str]) -> None:
@@ -69,9 +71,12 @@ class ModalBackend(ContainerBackend):
         # A command that is running at the maximum age may finish.
         seconds = math.ceil(terminal.max_age_seconds + terminal.max_foreground_timeout)
         volumes: dict[str | os.PathLike[str], modal.Volume | modal.CloudBucketMount] = {}
-        with told_if_slow(spec, f"Starting a Modal sandbox from {terminal.modal_image}"), _translated():
+        with (
+            report_if_slow(spec, f"Starting a Modal sandbox from {terminal.modal_image}"),
+            _translate_errors(),
+        ):
             if self.persistent:
-                name = self._volume(spec.workspace)
+                name = self._volume_name(spec.workspace)
                 volumes[CONTAINER_WORKSPACE] = modal.Volume.from_name(name, create_if_missing=True)
             modal.Sandbox.create(
                 *argv,
@@ -79,7 +84,7 @@ class ModalBackend(ContainerBackend):
                 name=spec.id,
                 tags={name: _as_tag(value) for name, value in self.labels(spec).items()},
                 image=modal.Image.from_registry(terminal.modal_image).entrypoint([]),
-                timeout=min(seconds, LONGEST_SANDBOX_SECONDS),
+                timeout=min(seconds, MAX_SANDBOX_LIFETIME),
                 workdir="/",
                 cpu=(cpu, cpu) if cpu else None,  # a single number would be a request without a limit
                 memory=(memory, memory) if memory else None,
@@ -88,53 +93,53 @@ class ModalBackend(ContainerBackend):
             ).detach()
 
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
-        with _translated():
+        with _translate_errors():
             if (sandbox := self._find(environment)) is None:
                 return None
             try:
-                return _Exec(sandbox, sandbox.exec(*argv, workdir="/", text=False, bufsize=-1))
+                return _ModalProcess(sandbox, sandbox.exec(*argv, workdir="/", text=False, bufsize=-1))
             except Exception:
-                with _attached(sandbox):
+                with _detaching(sandbox):
                     if sandbox.poll() is None:
                         raise
                 return None
 
     def destroy(self, environment: str) -> None:
-        with _translated(), suppress(exception.NotFoundError):
+        with _translate_errors(), suppress(exception.NotFoundError):
             if (sandbox := self._find(environment)) is not None:
-                with _attached(sandbox):
+                with _detaching(sandbox):
                     # Its volume is committed as it ends, and the next sandbox must see that.
-                    _within(REMOVAL_SECONDS, sandbox.terminate.aio(wait=True))
+                    _run_with_timeout(REMOVAL_TIMEOUT, sandbox.terminate.aio(wait=True))
 
     def environments(self) -> list[str]:
-        ours = {f"{LABEL}.namespace": _as_tag(self.context.namespace)}
+        ours = {f"{LABEL_PREFIX}.namespace": _as_tag(self.context.namespace)}
         found = []
-        with _translated():
+        with _translate_errors():
             for sandbox in modal.Sandbox.list(app_id=self._app().app_id, tags=ours):
-                with _attached(sandbox), suppress(exception.NotFoundError):
-                    found.append(sandbox.get_tags().get(f"{LABEL}.environment", ""))
-        return list(filter(NAME.fullmatch, found))
+                with _detaching(sandbox), suppress(exception.NotFoundError):
+                    found.append(sandbox.get_tags().get(f"{LABEL_PREFIX}.environment", ""))
+        return list(filter(ID_PATTERN.fullmatch, found))
 
     def workspaces(self) -> list[str]:
-        prefix = self._volume("")
-        with _translated():
+        prefix = self._volume_name("")
+        with _translate_errors():
             volumes = with_retries(modal.Volume.objects.list, (exception.ConnectionError,))
         names = (volume.name or "" for volume in volumes)
         return list(
-            filter(NAME.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
+            filter(ID_PATTERN.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
         )
 
     def workspace_modified(self, workspace: str) -> float:
         """Lists the volume without starting a sandbox. A time in the future comes from an archive."""
         latest = time.time() + 60
-        with _translated(), suppress(exception.NotFoundError):
-            entries = modal.Volume.from_name(self._volume(workspace)).iterdir("/", recursive=True)
+        with _translate_errors(), suppress(exception.NotFoundError):
+            entries = modal.Volume.from_name(self._volume_name(workspace)).iterdir("/", recursive=True)
             return max((entry.mtime for entry in entries if entry.mtime < latest), default=0)
         return 0
 
     def remove_workspace(self, workspace: str) -> None:
-        with _translated():
-            modal.Volume.objects.delete(self._volume(workspace), allow_missing=True)
+        with _translate_errors():
+            modal.Volume.objects.delete(self._volume_name(workspace), allow_missing=True)
 
     @property
     def _app_name(self) -> str:
@@ -143,7 +148,7 @@ class ModalBackend(ContainerBackend):
         short = namespace if len(namespace) < 17 else hashlib.sha256(namespace.encode()).hexdigest()[:17]
         return f"hermes-tasks-{short}"
 
-    def _volume(self, workspace: str) -> str:
+    def _volume_name(self, workspace: str) -> str:
         return f"{self._app_name}-{workspace}"
 
     def _app(self) -> modal.App:
@@ -165,7 +170,7 @@ def _as_tag(value: str) -> str:
 
 
 @contextmanager
-def _attached(sandbox: modal.Sandbox) -> Iterator[None]:
+def _detaching(sandbox: modal.Sandbox) -> Iterator[None]:
     """Each handle may hold a connection of its own."""
     try:
         yield
@@ -173,7 +178,7 @@ def _attached(sandbox: modal.Sandbox) -> Iterator[None]:
         sandbox.detach()
 
 
-class _Exec:
+class _ModalProcess:
     """The SDK itself resumes a stream that was cut, at the byte where it stopped."""
 
     def __init__(self, sandbox: modal.Sandbox, process: ContainerProcess[bytes]) -> None:
@@ -185,20 +190,20 @@ class _Exec:
         self._collector.start()
 
     def read(self) -> bytes:
-        with _translated():
+        with _translate_errors():
             data = next(self._output, b"")
         if not data:
             self._collector.join(1)  # its last words come on another stream
         return data
 
     def write(self, data: bytes) -> None:
-        with _translated():
+        with _translate_errors():
             self._process.stdin.write(data)
             self._process.stdin.drain()
 
     def close(self) -> None:
         """The SDK cannot kill a command, but the bridge ends with its input, and its output with it."""
-        with _translated(), _attached(self._sandbox):
+        with _translate_errors(), _detaching(self._sandbox):
             self._process.stdin.write_eof()
             self._process.stdin.drain()
 

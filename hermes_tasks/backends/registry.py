@@ -2,11 +2,11 @@
 
 from importlib.metadata import EntryPoint
 
-from hermes_tasks.backends.base import Backend, BackendError, Context
+from hermes_tasks.backends.base import Backend, BackendContext, BackendError
 from hermes_tasks.config.terminal import BUILTIN_BACKENDS, Terminal, installed_backends
 
 
-def backend_for(context: Context, terminal: Terminal) -> Backend:
+def backend_for(context: BackendContext, terminal: Terminal) -> Backend:
     name = terminal.backend
     builtin = EntryPoint(name, f"{__package__}.{name}:{name.capitalize()}Backend", "")
     try:
@@ -14,8 +14,8 @@ def backend_for(context: Context, terminal: Terminal) -> Backend:
             context, terminal
         )
     except ImportError as error:
-        cure = f"Install hermes-tasks with its extra '{name}'" if name in BUILTIN_BACKENDS else "Install it"
+        advice = f"Install hermes-tasks with its extra '{name}'" if name in BUILTIN_BACKENDS else "Install it"
         raise BackendError(
-            f"The {name} backend needs the module {error.name} on the worker. {cure}"
+            f"The {name} backend needs the module {error.name} on the worker. {advice}"
         ) from error
     return backend

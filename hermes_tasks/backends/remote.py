@@ -13,16 +13,16 @@ from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, BackendError
 from hermes_tasks.backends.crashes import log_guest_error
 
-ANSWER_SECONDS = 30
-WALK_SECONDS = 300
+ANSWER_TIMEOUT = 30
+WALK_TIMEOUT = 300
 _MARKER = b"@hermes-tasks-bridge@\n"
 # One line, for any login shell. It speaks first, so that whatever a start-up file printed can be skipped.
 _FIRST_STAGE = (
     'import json,os,sys;os.write(1,b"@hermes-tasks-"+b"bridge@"+bytes([10]));'
     'bundle=json.loads(next(filter(bytes.strip,sys.stdin.buffer)));exec(bundle["sources"]["guest.loader"])'
 )
-_FOR_PROMPTS = b"\n" * 8  # a start-up file may read a line or two
-_BRIDGE_MODULES = (
+_BLANK_LINES = b"\n" * 8  # a start-up file may read a line or two
+_PROXY_MODULES = (
     "guest.loader",
     "guest.stdio_proxy",
     "protocol.crash_report",
@@ -48,43 +48,43 @@ class Duplex(Protocol):
         """What it has written to standard error, without waiting for more."""
 
 
-class NoBridgeError(BackendError):
+class ProxyExitedError(BackendError):
     """The command ended before it could answer."""
 
 
-def ask_bridge(
-    execute: Callable[[list[str]], Duplex], python: str, seconds: float = ANSWER_SECONDS, **request: Any
+def call_proxy(
+    execute: Callable[[list[str]], Duplex], python: str, timeout: float = ANSWER_TIMEOUT, **request: Any
 ) -> tuple[dict[str, Any], socket.socket]:
     """Its answer, and the stream after that."""
-    duplex = execute(bundle.python_running(python, _FIRST_STAGE))
+    duplex = execute(bundle.python_command(python, _FIRST_STAGE))
     with ExitStack() as on_failure:
         stream = on_failure.enter_context(as_socket(duplex))
-        said = b""
+        startup_output = b""
         try:
-            stream.sendall(_FOR_PROMPTS)
-            deadline = time.monotonic() + ANSWER_SECONDS
+            stream.sendall(_BLANK_LINES)
+            deadline = time.monotonic() + ANSWER_TIMEOUT
             while not (line := bundle.read_line(stream, deadline - time.monotonic())).endswith(_MARKER):
-                said = (said + line)[-500:]
-            stream.settimeout(seconds)
+                startup_output = (startup_output + line)[-500:]
+            stream.settimeout(timeout)
             stream.sendall(
-                bundle.line(
-                    "guest.stdio_proxy", None if "settings" in request else _BRIDGE_MODULES, **request
+                bundle.encode(
+                    "guest.stdio_proxy", None if "settings" in request else _PROXY_MODULES, **request
                 )
             )
-            answer = bundle.answer_in(bundle.read_line(stream, seconds))
+            answer = bundle.parse_answer(bundle.read_line(stream, timeout))
         except TimeoutError:
             raise BackendError("It did not answer in time. Does a start-up file wait for input?") from None
         except (EOFError, OSError):
-            words = (duplex.errors().strip() or said.decode(errors="replace").strip())[-500:]
-            raise NoBridgeError(NEEDS_PYTHON + (f". It said: {words}" if words else "")) from None
+            output = (duplex.errors().strip() or startup_output.decode(errors="replace").strip())[-500:]
+            raise ProxyExitedError(NEEDS_PYTHON + (f". It said: {output}" if output else "")) from None
         on_failure.pop_all()
         return answer, stream
 
 
-def attach_through(
+def attach_via_proxy(
     execute: Callable[[list[str]], Duplex], python: str, environment: str, home: str
 ) -> socket.socket | None:
-    answer, stream = ask_bridge(execute, python, action="attach", path=home)
+    answer, stream = call_proxy(execute, python, action="attach", path=home)
     if not answer.get("absent"):
         return stream
     stream.close()
@@ -92,9 +92,9 @@ def attach_through(
     return None
 
 
-def ask_modified(execute: Callable[[list[str]], Duplex], python: str, folder: str) -> float | None:
+def get_last_modified(execute: Callable[[list[str]], Duplex], python: str, folder: str) -> float | None:
     """When anything in a remote folder last changed, or None if the answer is not a time."""
-    answer, stream = ask_bridge(execute, python, WALK_SECONDS, action="modified", path=folder)
+    answer, stream = call_proxy(execute, python, WALK_TIMEOUT, action="modified", path=folder)
     stream.close()
     modified = answer.get("modified")
     return modified if isinstance(modified, float) and math.isfinite(modified) else None
@@ -111,21 +111,21 @@ def as_socket(duplex: Duplex) -> socket.socket:
         except Exception as error:  # each library has its own way to say that the connection is gone
             logger.debug("A stream broke: %r", error)
 
-    def inwards() -> None:
+    def copy_from_command() -> None:
         copy(duplex.read, theirs.sendall)
         with suppress(OSError):
             theirs.shutdown(socket.SHUT_RDWR)
 
-    def outwards() -> None:
+    def copy_to_command() -> None:
         with theirs:
             copy(lambda: theirs.recv(256 * 1024), duplex.write)
             with suppress(OSError):
                 theirs.shutdown(socket.SHUT_RD)
             with suppress(Exception):
                 duplex.close()
-            reader.join(ANSWER_SECONDS)
+            reader.join(ANSWER_TIMEOUT)
 
-    reader = threading.Thread(target=inwards, name="stream-in", daemon=True)
+    reader = threading.Thread(target=copy_from_command, name="stream-in", daemon=True)
     reader.start()
-    threading.Thread(target=outwards, name="stream-out", daemon=True).start()
+    threading.Thread(target=copy_to_command, name="stream-out", daemon=True).start()
     return ours

@@ -10,13 +10,13 @@ T = TypeVar("T")
 
 
 def with_retries(
-    connect: Callable[[], T], passing: tuple[type[Exception], ...], attempts: int = CONNECTION_ATTEMPTS
+    connect: Callable[[], T], transient: tuple[type[Exception], ...], attempts: int = CONNECTION_ATTEMPTS
 ) -> T:
     """Only for making a connection. Nothing that runs a command is ever tried again."""
     for attempt in range(attempts - 1):
         try:
             return connect()
-        except passing:
+        except transient:
             time.sleep(backoff_seconds(attempt))
     return connect()
 

@@ -6,17 +6,17 @@ from pathlib import Path
 
 from hermes_tasks.backends import bundle, variables
 from hermes_tasks.backends.base import BackendError, ImageBackend, Spec
-from hermes_tasks.backends.hosted import HostedBackend, Launch
+from hermes_tasks.backends.subprocess_backend import LaunchPlan, SubprocessBackend
 
-PULL_SECONDS = 1800
+PULL_TIMEOUT = 1800
 # What `--workdir` puts on the worker's disk.
 _SCRATCH = ("/tmp", "/var/tmp", "~")
 # For the launcher. `--containall` keeps them from the container.
-_OWN_VARIABLES = ("CACHEDIR", "TMPDIR", "CONFIGDIR", "DOCKER_USERNAME", "DOCKER_PASSWORD")
+_LAUNCHER_VARIABLES = ("CACHEDIR", "TMPDIR", "CONFIGDIR", "DOCKER_USERNAME", "DOCKER_PASSWORD")
 
 
-class SingularityBackend(HostedBackend, ImageBackend):
-    def launch(self, spec: Spec, home: Path) -> Launch:
+class SingularityBackend(SubprocessBackend, ImageBackend):
+    def plan_launch(self, spec: Spec, home: Path) -> LaunchPlan:
         terminal = self.terminal
         program = shutil.which("apptainer") or shutil.which("singularity")
         if program is None:
@@ -35,15 +35,17 @@ class SingularityBackend(HostedBackend, ImageBackend):
             image
             if "://" in image[1:] and image[0].isalpha()
             else os.path.abspath(os.path.expanduser(image)),
-            *bundle.anchor(self.python, spec.id),
+            *bundle.bootstrap_command(self.python, spec.id),
         ]
-        wanted = {f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in _OWN_VARIABLES}
+        wanted = {
+            f"{prefix}_{name}" for prefix in ("APPTAINER", "SINGULARITY") for name in _LAUNCHER_VARIABLES
+        }
         passed = {name: value for name, value in os.environ.items() if name in wanted}
-        settings = bundle.settings(
+        settings = bundle.guest_settings(
             terminal,
             spec,
             home=bundle.CONTAINER_HOME,
             own_workspace=bundle.CONTAINER_WORKSPACE,
             cwd=terminal.cwd,
         )
-        return Launch(argv, variables.scrubbed() | passed, settings, PULL_SECONDS, _SCRATCH)
+        return LaunchPlan(argv, variables.scrubbed() | passed, settings, PULL_TIMEOUT, _SCRATCH)

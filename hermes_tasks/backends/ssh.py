@@ -7,9 +7,15 @@ from typing import Any
 from hermes_tasks.backends import bundle, ssh_config, ssh_connection
 from hermes_tasks.backends.base import Backend, Spec
 from hermes_tasks.backends.crashes import log_guest_error
-from hermes_tasks.backends.remote import ANSWER_SECONDS, Duplex, ask_bridge, ask_modified, attach_through
+from hermes_tasks.backends.remote import (
+    ANSWER_TIMEOUT,
+    Duplex,
+    attach_via_proxy,
+    call_proxy,
+    get_last_modified,
+)
 
-REMOVAL_SECONDS = 600
+REMOVAL_TIMEOUT = 600
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -22,38 +28,38 @@ class SshBackend(Backend):
     def place(self) -> str:
         *jumps, target = ssh_config.route(self.terminal)
         # On each machine that name means another host.
-        nearer = (jumps[-1].host if jumps else socket.gethostname()) if target.host in _LOOPBACK else ""
-        return f"{target} {nearer}"
+        seen_from = (jumps[-1].host if jumps else socket.gethostname()) if target.host in _LOOPBACK else ""
+        return f"{target} {seen_from}"
 
     can_adopt = True
 
-    def adopt(self, spare: str, workspace: str) -> bool:
+    def adopt(self, warm_id: str, workspace: str) -> bool:
         return True  # its guest goes to the session's folder by itself
 
     def create(self, spec: Spec) -> socket.socket:
         cwd, home = self.terminal.cwd, self._path("guests", spec.id)
         own = None if cwd else self._path("workspaces", spec.workspace)
-        settings = bundle.settings(self.terminal, spec, home=home, own_workspace=own, cwd=cwd)
-        return ask_bridge(self._execute, self._python, action="spawn", path=home, settings=settings)[1]
+        settings = bundle.guest_settings(self.terminal, spec, home=home, own_workspace=own, cwd=cwd)
+        return call_proxy(self._execute, self._python, action="spawn", path=home, settings=settings)[1]
 
     def attach(self, environment: str) -> socket.socket | None:
-        return attach_through(self._execute, self._python, environment, self._path("guests", environment))
+        return attach_via_proxy(self._execute, self._python, environment, self._path("guests", environment))
 
     def destroy(self, environment: str) -> None:
-        answer = self._ask("destroy", self._path("guests", environment))
+        answer = self._run_action("destroy", self._path("guests", environment))
         log_guest_error(environment, answer.get("crash"), is_fatal=True)
 
     def environments(self) -> list[str]:
-        return list(map(str, self._ask("list", self._path("guests"))["names"]))
+        return list(map(str, self._run_action("list", self._path("guests"))["names"]))
 
     def workspaces(self) -> list[str]:
-        return list(map(str, self._ask("list", self._path("workspaces"))["names"]))
+        return list(map(str, self._run_action("list", self._path("workspaces"))["names"]))
 
     def workspace_modified(self, workspace: str) -> float | None:
-        return ask_modified(self._execute, self._python, self._path("workspaces", workspace))
+        return get_last_modified(self._execute, self._python, self._path("workspaces", workspace))
 
     def remove_workspace(self, workspace: str) -> None:
-        self._ask("destroy", self._path("workspaces", workspace), REMOVAL_SECONDS)
+        self._run_action("destroy", self._path("workspaces", workspace), REMOVAL_TIMEOUT)
 
     @property
     def _python(self) -> str:
@@ -62,8 +68,8 @@ class SshBackend(Backend):
     def _path(self, *parts: str) -> str:
         return "/".join(("~/.hermes-tasks", self.context.namespace, *parts))
 
-    def _ask(self, action: str, path: str, seconds: float = ANSWER_SECONDS) -> dict[str, Any]:
-        answer, stream = ask_bridge(self._execute, self._python, seconds, action=action, path=path)
+    def _run_action(self, action: str, path: str, timeout: float = ANSWER_TIMEOUT) -> dict[str, Any]:
+        answer, stream = call_proxy(self._execute, self._python, timeout, action=action, path=path)
         stream.close()
         return answer
 

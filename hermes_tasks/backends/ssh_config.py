@@ -21,9 +21,9 @@ import paramiko
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.config.terminal import Terminal
 
-KEEPALIVE_SECONDS = 15
+KEEPALIVE_INTERVAL = 15
 MAX_JUMPS = 8
-RESOLVE_SECONDS = 30  # a `Match exec` line may run a slow command
+RESOLVE_TIMEOUT = 30  # a `Match exec` line may run a slow command
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _KNOWN_HOSTS = {
     "globalknownhostsfile": "/etc/ssh/ssh_known_hosts",
@@ -45,13 +45,13 @@ class Hop:
     def __str__(self) -> str:
         return f"{self.user}@{self.host}:{self.port}"
 
-    def says_yes(self, option: str) -> bool:
+    def is_enabled(self, option: str) -> bool:
         return self.options.get(option, "no").lower() in ("yes", "true")
 
     @property
     def keepalive_seconds(self) -> int:
         parts = re.findall(r"(\d+)([smhdw]?)", self.options.get("serveraliveinterval", "").lower())
-        return sum(int(count) * _UNITS[unit] for count, unit in parts) or KEEPALIVE_SECONDS
+        return sum(int(count) * _UNITS[unit] for count, unit in parts) or KEEPALIVE_INTERVAL
 
     @property
     def host_key_name(self) -> str:
@@ -63,14 +63,14 @@ class Hop:
     def known_hosts_files(self) -> list[Path]:
         # The paths come on one line without quotes, so a space ends one only where another begins.
         lines = (self.options.get(option, default) for option, default in _KNOWN_HOSTS.items())
-        return [_in_home(path) for line in lines for path in re.split(r" +(?=[/~])", line)]
+        return [_expand_home(path) for line in lines for path in re.split(r" +(?=[/~])", line)]
 
     @property
     def agent_socket(self) -> str | None:
         given = self.options.get("identityagent", "SSH_AUTH_SOCK")
         if given == "SSH_AUTH_SOCK" or given.startswith("$"):
             return os.environ.get(given.removeprefix("$"))
-        return None if given == "none" else str(_in_home(given))
+        return None if given == "none" else str(_expand_home(given))
 
     def files(self, option: str) -> list[str]:
         """The paths of an option that may be repeated."""
@@ -84,10 +84,10 @@ def route(terminal: Terminal) -> list[Hop]:
     try:
         path = Path("~/.ssh/config").expanduser()
         text = path.read_text("utf-8-sig", "surrogateescape") if path.is_file() else ""
-        hops = [_hop(text, terminal.ssh_host or "", terminal.ssh_user, terminal.ssh_port)]
+        hops = [_resolve_hop(text, terminal.ssh_host or "", terminal.ssh_user, terminal.ssh_port)]
         jumps = terminal.ssh_jump_host or hops[0].options.get("proxyjump")
         while jumps and jumps.lower() != "none":
-            hops[:0] = [_hop(text, name.strip()) for name in jumps.split(",")]
+            hops[:0] = [_resolve_hop(text, name.strip()) for name in jumps.split(",")]
             jumps = hops[0].options.get("proxyjump")
             if len(hops) > MAX_JUMPS:
                 raise ValueError("its jump hosts go round in a circle")
@@ -96,25 +96,25 @@ def route(terminal: Terminal) -> list[Hop]:
     return hops
 
 
-def _hop(text: str, given: str, user: str | None = None, port: int | None = None) -> Hop:
+def _resolve_hop(text: str, given: str, user: str | None = None, port: int | None = None) -> Hop:
     """`given` is a name or an alias, perhaps as `user@host:port`."""
     named_user, _, address = given.removeprefix("ssh://").rpartition("@")
     parts = urlsplit(f"//[{address}]" if address.count(":") > 1 and "[" not in address else f"//{address}")
     name = address if address.lower() == parts.hostname else parts.hostname or ""
     # OpenSSH refuses to run for a user id that has no account.
-    read = _ask_openssh if shutil.which("ssh") and _account() else _ask_paramiko
+    read = _read_with_openssh if shutil.which("ssh") and _account() else _read_with_paramiko
     options = read(text, name, user or named_user, port or parts.port)
     user = options.get("user") or getpass.getuser()
     return Hop(options["hostname"], int(options.get("port", 22)), user, options)
 
 
-def _ask_paramiko(text: str, name: str, user: str, port: int | None) -> dict[str, Any]:
+def _read_with_paramiko(text: str, name: str, user: str, port: int | None) -> dict[str, Any]:
     # Put first, where they win, and where `%p` and `%r` in later lines stand for them.
     chosen = "".join(f"{key} {it}\n" for key, it in {"User": user, "Port": port}.items() if it)
     return dict(paramiko.SSHConfig.from_text(chosen + text).lookup(name))
 
 
-def _ask_openssh(text: str, name: str, user: str, port: int | None) -> dict[str, Any]:
+def _read_with_openssh(text: str, name: str, user: str, port: int | None) -> dict[str, Any]:
     # Naming a key keeps the default keys out of the list, since they are tried after the agent's.
     defaults = f"Match {_SPELLING_PROBE}\nHost *\nIdentityFile none\n"
     if (account := _account()) and account.pw_name != getpass.getuser():
@@ -151,10 +151,10 @@ def _run_ssh(config: str, arguments: list[str]) -> tuple[str, str]:
         argv = ["ssh", "-G", "-T", "-vv", "-F", file.name, "-o", lenient, *arguments]
         try:
             done = subprocess.run(
-                argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=RESOLVE_SECONDS, check=False
+                argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=RESOLVE_TIMEOUT, check=False
             )
         except subprocess.TimeoutExpired:
-            raise ValueError(f"ssh -G did not finish reading them in {RESOLVE_SECONDS} s") from None
+            raise ValueError(f"ssh -G did not finish reading them in {RESOLVE_TIMEOUT} s") from None
     log = os.fsdecode(done.stderr).replace(file.name, "~/.ssh/config")
     if done.returncode:
         causes = (line for line in log.splitlines() if not line.startswith(("debug", "OpenSSH_")))
@@ -191,7 +191,7 @@ def _account() -> pwd.struct_passwd | None:
     return None
 
 
-def _in_home(given: str) -> Path:
+def _expand_home(given: str) -> Path:
     """OpenSSH takes `~` for the account's home, where the worker takes it for `$HOME`."""
     path, account = Path(given).expanduser(), _account()
     if account and path.is_relative_to(account.pw_dir):

@@ -14,30 +14,30 @@ import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 from hermes_tasks.backends.base import BackendError, UnreachableError
-from hermes_tasks.backends.remote import ANSWER_SECONDS, Duplex
+from hermes_tasks.backends.remote import ANSWER_TIMEOUT, Duplex
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.backends.ssh_config import Hop, route
 from hermes_tasks.backends.ssh_keys import KeyLogin
 from hermes_tasks.config.terminal import Terminal
 
-CONNECT_SECONDS = 5
-LOGIN_SECONDS = 15
+CONNECT_TIMEOUT = 5
+LOGIN_TIMEOUT = 15
 # By default sshd starts to drop connections when 10 are logging in, and other workers need their share.
-_logging_in: dict[tuple[str, int], threading.Semaphore] = defaultdict(lambda: threading.Semaphore(4))
+_login_slots: dict[tuple[str, int], threading.Semaphore] = defaultdict(lambda: threading.Semaphore(4))
 _known_hosts_lock = threading.Lock()
 logging.getLogger("paramiko").setLevel(
     logging.CRITICAL
 )  # it logs a traceback for each failure that it raises
 
 
-class _DroppedError(BackendError):
+class _TransientError(BackendError):
     """The connection failed in a way that may pass."""
 
 
 def run(terminal: Terminal, known_hosts: Path, command: str) -> Duplex:
     """Starts a shell command on a connection of its own."""
     try:
-        running = _Command(_connect(terminal, known_hosts))
+        running = _SshCommand(_connect(terminal, known_hosts))
     except BackendError as error:
         raise UnreachableError(*error.args) from error
     try:
@@ -48,14 +48,14 @@ def run(terminal: Terminal, known_hosts: Path, command: str) -> Duplex:
     return running
 
 
-class _Command:
+class _SshCommand:
     _channel: paramiko.Channel
 
     def __init__(self, clients: list[paramiko.SSHClient]) -> None:
         self._clients = clients
 
     def start(self, command: str) -> None:
-        self._channel = _transport_of(self._clients[-1]).open_session(timeout=ANSWER_SECONDS)
+        self._channel = _get_transport(self._clients[-1]).open_session(timeout=ANSWER_TIMEOUT)
         self._channel.exec_command(command)
 
     def read(self) -> bytes:
@@ -92,10 +92,10 @@ def _connect(terminal: Terminal, known_hosts: Path) -> list[paramiko.SSHClient]:
             on_failure.pop_all()
         return clients
 
-    return with_retries(attempt, (_DroppedError,))
+    return with_retries(attempt, (_TransientError,))
 
 
-def _transport_of(client: paramiko.SSHClient) -> paramiko.Transport:
+def _get_transport(client: paramiko.SSHClient) -> paramiko.Transport:
     if (transport := client.get_transport()) is None:
         raise paramiko.SSHException("the connection is closed")
     return transport
@@ -109,19 +109,19 @@ def _log_in(
     known_hosts: Path,
 ) -> None:
     login = KeyLogin(hop, terminal.ssh_key)
-    is_strict = terminal.ssh_host_key_policy == "strict" or hop.says_yes("stricthostkeychecking")
+    is_strict = terminal.ssh_host_key_policy == "strict" or hop.is_enabled("stricthostkeychecking")
     _load_host_keys(client, hop, known_hosts)
-    client.set_missing_host_key_policy(_NewHostKeys(known_hosts, is_strict))
+    client.set_missing_host_key_policy(_NewHostKeyPolicy(known_hosts, is_strict))
     try:
-        with ExitStack() as on_failure, _turn(hop):
+        with ExitStack() as on_failure, _login_slot(hop):
             client.connect(
                 hop.host_key_name,  # given a socket, paramiko uses the name only to look up the key
                 username=hop.user,
                 auth_strategy=login,  # type: ignore[arg-type]
-                sock=on_failure.enter_context(_open(hop, jump)),
-                banner_timeout=CONNECT_SECONDS,
-                timeout=LOGIN_SECONDS,
-                auth_timeout=LOGIN_SECONDS,
+                sock=on_failure.enter_context(_open_socket(hop, jump)),
+                banner_timeout=CONNECT_TIMEOUT,
+                timeout=LOGIN_TIMEOUT,
+                auth_timeout=LOGIN_TIMEOUT,
             )
             on_failure.pop_all()
     except paramiko.BadHostKeyException:
@@ -134,19 +134,19 @@ def _log_in(
         if isinstance(error, paramiko.AuthenticationException) or (transport and transport.is_active()):
             advice = "Check ssh_user and ssh_key. A key with a passphrase must be in the agent"
             raise BackendError(f"The login as {hop} failed. {advice}") from error
-        raise _DroppedError(f"{hop} cannot be reached: {_cause(error)}") from error
-    _transport_of(client).set_keepalive(hop.keepalive_seconds)
+        raise _TransientError(f"{hop} cannot be reached: {_cause(error)}") from error
+    _get_transport(client).set_keepalive(hop.keepalive_seconds)
 
 
-def _turn(hop: Hop) -> threading.Semaphore:
+def _login_slot(hop: Hop) -> threading.Semaphore:
     with _known_hosts_lock:
-        return _logging_in[hop.host, hop.port]
+        return _login_slots[hop.host, hop.port]
 
 
-def _open(hop: Hop, jump: paramiko.SSHClient | None) -> Any:
+def _open_socket(hop: Hop, jump: paramiko.SSHClient | None) -> Any:
     if jump is not None:
-        return _transport_of(jump).open_channel(
-            "direct-tcpip", (hop.host, hop.port), ("", 0), timeout=LOGIN_SECONDS
+        return _get_transport(jump).open_channel(
+            "direct-tcpip", (hop.host, hop.port), ("", 0), timeout=LOGIN_TIMEOUT
         )
     if command := hop.options.get("proxycommand"):
         ours, theirs = socket.socketpair()
@@ -154,7 +154,7 @@ def _open(hop: Hop, jump: paramiko.SSHClient | None) -> Any:
             proxy = subprocess.Popen(command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno())
         threading.Thread(target=proxy.wait, name="proxy-reaper", daemon=True).start()
         return ours
-    connection = socket.create_connection((hop.host, hop.port), CONNECT_SECONDS)
+    connection = socket.create_connection((hop.host, hop.port), CONNECT_TIMEOUT)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a round trip can take 40 ms
     return connection
 
@@ -181,7 +181,7 @@ def _keys_for(name: str, path: Path) -> list[paramiko.PKey]:
     return keys
 
 
-class _NewHostKeys(paramiko.MissingHostKeyPolicy):
+class _NewHostKeyPolicy(paramiko.MissingHostKeyPolicy):
     def __init__(self, known_hosts: Path, is_strict: bool) -> None:
         self._known_hosts = known_hosts
         self._is_strict = is_strict

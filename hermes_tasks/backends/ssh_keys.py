@@ -15,7 +15,7 @@ from paramiko.pkey import PublicBlob, UnknownKeyType
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.ssh_config import Hop
 
-AGENT_SECONDS = 60  # an agent may ask its owner before it signs
+AGENT_TIMEOUT = 60  # an agent may ask its owner before it signs
 _DEFAULT_FILES = ("~/.ssh/id_rsa", "~/.ssh/id_ecdsa", "~/.ssh/id_ed25519")
 _PRIVATE_KEY_MAGIC = b"openssh-key-v1\0"
 _UNREADABLE = (OSError, ValueError, IndexError, paramiko.SSHException, UnknownKeyType)
@@ -37,8 +37,8 @@ class KeyLogin:
 
     def authenticate(self, transport: paramiko.Transport) -> None:
         is_refused = False
-        with closing(_Agent(self._hop.agent_socket)) as agent:
-            for key in self._offers(list(agent.get_keys())):
+        with closing(_SshAgent(self._hop.agent_socket)) as agent:
+            for key in self._candidates(list(agent.get_keys())):
                 try:
                     transport.auth_publickey(self._hop.user, key)
                 except paramiko.AuthenticationException:
@@ -51,24 +51,24 @@ class KeyLogin:
                     return
         raise paramiko.AuthenticationException("no key was accepted")
 
-    def _offers(self, held: list[paramiko.AgentKey]) -> Iterator[paramiko.PKey]:
+    def _candidates(self, agent_keys: list[paramiko.AgentKey]) -> Iterator[paramiko.PKey]:
         """Each key comes once with each of its certificates, and then alone."""
         files = self._named or list(map(os.path.expanduser, _DEFAULT_FILES))
         beside = (f"{path.removesuffix('-cert.pub').removesuffix('.pub')}-cert.pub" for path in files)
         certificates = [
             *filter(None, map(_public_blob, [*self._hop.files("certificatefile"), *beside])),
-            *(PublicBlob(key.name, key.blob) for key in held if "-cert-" in key.name),
+            *(PublicBlob(key.name, key.blob) for key in agent_keys if "-cert-" in key.name),
         ]
         offered: set[bytes] = set()
-        for key in self._keys(files, held):
-            own = [it for it in certificates if _key_in(it) == key.asbytes()]
+        for key in self._keys(files, agent_keys):
+            own = [it for it in certificates if _extract_public_key(it) == key.asbytes()]
             for certificate in (*own, None):
                 if (blob := certificate.key_blob if certificate else key.asbytes()) not in offered:
                     offered.add(blob)
                     yield _with_certificate(key, certificate)
 
-    def _keys(self, files: list[str], held: list[paramiko.AgentKey]) -> Iterator[paramiko.PKey]:
-        others = [] if self._hop.says_yes("identitiesonly") else held
+    def _keys(self, files: list[str], agent_keys: list[paramiko.AgentKey]) -> Iterator[paramiko.PKey]:
+        others = [] if self._hop.is_enabled("identitiesonly") else agent_keys
         if not self._named:
             yield from others
         for path in files:
@@ -76,17 +76,17 @@ class KeyLogin:
                 yield key
             else:  # it has a passphrase, or only its public half is on disk
                 public = _public_key(path)
-                yield from (it for it in held if it.asbytes() == public)
+                yield from (it for it in agent_keys if it.asbytes() == public)
         yield from others
 
 
-class _Agent(AgentSSH):
+class _SshAgent(AgentSSH):
     """The agent at a given socket. Paramiko's own class knows only `SSH_AUTH_SOCK`."""
 
     def __init__(self, path: str | None) -> None:
         super().__init__()
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(AGENT_SECONDS)
+        self._socket.settimeout(AGENT_TIMEOUT)
         if path:
             with suppress(OSError, paramiko.SSHException):  # an agent that is gone has no keys
                 self._socket.connect(path)
@@ -98,11 +98,11 @@ class _Agent(AgentSSH):
 
 def _with_certificate(key: paramiko.PKey, certificate: PublicBlob | None) -> paramiko.PKey:
     if isinstance(key, paramiko.AgentKey):
-        offer: paramiko.PKey = paramiko.AgentKey(key.agent, key.asbytes())
+        candidate: paramiko.PKey = paramiko.AgentKey(key.agent, key.asbytes())
     else:
-        offer = copy.copy(key)
-    offer.public_blob = certificate
-    return offer
+        candidate = copy.copy(key)
+    candidate.public_blob = certificate
+    return candidate
 
 
 def _private_key(path: str) -> paramiko.PKey | None:
@@ -115,7 +115,7 @@ def _private_key(path: str) -> paramiko.PKey | None:
 
 def _public_key(path: str) -> bytes | None:
     if blob := _public_blob(path) or _public_blob(f"{path}.pub"):
-        return _key_in(blob)
+        return _extract_public_key(blob)
     with suppress(*_UNREADABLE):  # OpenSSH's own format keeps the public half unencrypted
         data = base64.b64decode(Path(path).read_bytes().split(b"-----")[2])
         if data.startswith(_PRIVATE_KEY_MAGIC):
@@ -133,7 +133,7 @@ def _public_blob(path: str) -> PublicBlob | None:
     return None
 
 
-def _key_in(blob: PublicBlob) -> bytes:
+def _extract_public_key(blob: PublicBlob) -> bytes:
     """The public key itself, also when `blob` is a certificate for it."""
     with suppress(*_UNREADABLE):
         return paramiko.PKey.from_type_string(blob.key_type.partition("-cert-")[0], blob.key_blob).asbytes()

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.toolsets.names import build_toolsets, is_read_only
 from hermes_tasks.toolsets.scope import ManifestEntry, Selection, ToolManifest
 
 
-def offer_of(settings: Settings, built_in: Iterable[Tool[Any]]) -> ToolManifest:
+def offer_of(settings: ProfileSettings, built_in: Iterable[Tool[Any]]) -> ToolManifest:
     profile = settings.profile
     search = profile.tools.tool_search
     return ToolManifest(

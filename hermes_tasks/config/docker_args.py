@@ -13,14 +13,14 @@ from hermes_tasks.common.text import shorten, suggest
 Flag = tuple[str, str]
 
 
-def volume(text: str) -> str:
+def parse_volume(text: str) -> str:
     source, _, rest = text.partition(":")
     if not source or not rest.startswith("/"):
         raise ValueError("a volume is written as source:/target, or source:/target:ro")
     return f"{os.path.abspath(os.path.expanduser(source)) if source[0] in '.~' else source}:{rest}"
 
 
-def gpus(text: str) -> dict[str, Any]:
+def parse_gpus(text: str) -> dict[str, Any]:
     request: dict[str, Any] = {"Capabilities": [["gpu"]]}
     text = ",".join(next(csv.reader([text.strip()]), [])).removeprefix("count=")
     if text.startswith("device="):
@@ -30,7 +30,7 @@ def gpus(text: str) -> dict[str, Any]:
     return {**request, "Count": int(text) if text.isdigit() else -1}
 
 
-def checked(read: Callable[[str], object]) -> Callable[[str], str]:
+def as_validator(read: Callable[[str], object]) -> Callable[[str], str]:
     def check(text: str) -> str:
         read(text)
         return text
@@ -38,13 +38,13 @@ def checked(read: Callable[[str], object]) -> Callable[[str], str]:
     return check
 
 
-def _size(text: str) -> int:
+def _parse_size(text: str) -> int:
     if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?:([kmgt])i?)?b?", text.lower())):
         raise ValueError("a size is written as 512m or 2g")
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
 
 
-def _pair(separator: str, *, optional: bool = False) -> Callable[[str], dict[str, str]]:
+def _pair_parser(separator: str, *, optional: bool = False) -> Callable[[str], dict[str, str]]:
     def read(text: str) -> dict[str, str]:
         name, found, value = text.partition(separator)
         if not (found or optional):
@@ -54,49 +54,49 @@ def _pair(separator: str, *, optional: bool = False) -> Callable[[str], dict[str
     return read
 
 
-def _ulimit(text: str) -> list[dict[str, Any]]:
+def _parse_ulimit(text: str) -> list[dict[str, Any]]:
     name, _, limits = text.partition("=")
     soft, _, hard = limits.partition(":")
     return [{"Name": name, "Soft": int(soft), "Hard": int(hard or soft)}]
 
 
-def _security_option(text: str) -> list[str]:
+def _parse_security_option(text: str) -> list[str]:
     """Docker's own command line reads a seccomp profile itself, and sends its text."""
     name, _, value = text.partition("=")
     is_file = name == "seccomp" and value not in ("unconfined", "builtin")
     return [f"seccomp={Path(value).expanduser().read_text('utf-8-sig')}" if is_file else text]
 
 
-def _one(text: str) -> list[str]:
+def _as_list(text: str) -> list[str]:
     return [text]
 
 
 # Each flag's name in the SDK, and how its value is read. Lists and dicts add up when a flag is repeated.
 _FLAGS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "--add-host": ("extra_hosts", lambda text: _pair("=" if "=" in text else ":")(text)),
-    "--cap-add": ("cap_add", _one),
-    "--cap-drop": ("cap_drop", _one),
+    "--add-host": ("extra_hosts", lambda text: _pair_parser("=" if "=" in text else ":")(text)),
+    "--cap-add": ("cap_add", _as_list),
+    "--cap-drop": ("cap_drop", _as_list),
     "--cpus": ("nano_cpus", lambda text: int(float(text) * 1e9)),
     "--cpuset-cpus": ("cpuset_cpus", str),
-    "--device": ("devices", _one),
-    "--dns": ("dns", _one),
-    "--env": ("environment", _pair("=")),
-    "--gpus": ("device_requests", lambda text: [gpus(text)]),
-    "--group-add": ("group_add", _one),
+    "--device": ("devices", _as_list),
+    "--dns": ("dns", _as_list),
+    "--env": ("environment", _pair_parser("=")),
+    "--gpus": ("device_requests", lambda text: [parse_gpus(text)]),
+    "--group-add": ("group_add", _as_list),
     "--hostname": ("hostname", str),
-    "--label": ("labels", _pair("=", optional=True)),
-    "--memory": ("mem_limit", _size),
+    "--label": ("labels", _pair_parser("=", optional=True)),
+    "--memory": ("mem_limit", _parse_size),
     "--network": ("network_mode", str),
     "--pids-limit": ("pids_limit", int),
     "--platform": ("platform", str),
     "--read-only": ("read_only", lambda text: text != "false"),
     "--runtime": ("runtime", str),
-    "--security-opt": ("security_opt", _security_option),
-    "--shm-size": ("shm_size", _size),
-    "--tmpfs": ("tmpfs", _pair(":", optional=True)),
-    "--ulimit": ("ulimits", _ulimit),
+    "--security-opt": ("security_opt", _parse_security_option),
+    "--shm-size": ("shm_size", _parse_size),
+    "--tmpfs": ("tmpfs", _pair_parser(":", optional=True)),
+    "--ulimit": ("ulimits", _parse_ulimit),
     "--user": ("user", str),
-    "--volume": ("volumes", lambda text: [volume(text)]),
+    "--volume": ("volumes", lambda text: [parse_volume(text)]),
 }
 _SYNONYMS = {
     "-e": "--env",
@@ -107,7 +107,7 @@ _SYNONYMS = {
     "-v": "--volume",
     "--net": "--network",
 }
-_SO_ANYWAY = ("--init", "--rm")
+_IMPLIED_FLAGS = ("--init", "--rm")
 FLAG_FOR_KEY = {
     "container_cpu": "--cpus",
     "container_memory": "--memory",
@@ -122,32 +122,32 @@ FLAG_FOR_KEY = {
 }
 
 
-def split(arguments: list[str]) -> list[Flag]:
+def parse_flags(arguments: list[str]) -> list[Flag]:
     """A flag and its value may be one item or two."""
     words = (
         word for item in arguments for word in (shlex.split(item) if re.match(r"-[\w-]+\s", item) else [item])
     )
     flags = []
     for word in words:
-        if word in _SO_ANYWAY:
+        if word in _IMPLIED_FLAGS:
             continue
         is_joined = word[:2] in _SYNONYMS and word[2:3] not in ("", "=")
         given, has_value, value = (word[:2], "=", word[2:]) if is_joined else word.partition("=")
         flag = _SYNONYMS.get(given, given)
         if flag not in _FLAGS:
-            raise ValueError(f"the flag {shorten(given)} is not supported. {_advise(flag)}")
+            raise ValueError(f"the flag {shorten(given)} is not supported. {_suggest_flag(flag)}")
         if not has_value and flag != "--read-only" and not (value := next(words, "")):
             raise ValueError(f"{given} needs a value")
         flags.append((flag, value))
     return flags
 
 
-def _advise(flag: str) -> str:
+def _suggest_flag(flag: str) -> str:
     """Compared without the dashes, which would make any two look alike."""
     return suggest(flag.lstrip("-"), [name[2:] for name in _FLAGS]).replace("mean '", "mean '--")
 
 
-def options_of(flags: list[Flag], base: dict[str, Any] | None = None) -> dict[str, Any]:
+def to_sdk_options(flags: list[Flag], base: dict[str, Any] | None = None) -> dict[str, Any]:
     options = dict(base or {})
     for flag, text in flags:
         name, read = _FLAGS[flag]

@@ -10,36 +10,36 @@ from hermes_tasks.model.address import NAME_PATTERN
 DAY = 24 * 3600
 
 
-def word(value: object) -> object:
+def normalize_word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def listed(value: object) -> object:
+def split_commas(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
-def _number(value: object) -> object:
+def _reject_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
 
 
-def _not_a_broker_variable(name: str) -> str:
+def _reject_broker_variable(name: str) -> str:
     if name.upper().startswith(("HERMES_TASKS_", "CELERY_")):
         raise ValueError(f"{name} is the worker's own, and cannot be passed to commands")
     return name
 
 
-AsWord = BeforeValidator(word)
-AsList = BeforeValidator(listed)
-AsNumber = BeforeValidator(_number)
+AsWord = BeforeValidator(normalize_word)
+AsList = BeforeValidator(split_commas)
+AsNumber = BeforeValidator(_reject_bool)
 Name = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 Count = Annotated[int, AsNumber, Field(gt=0)]
 Amount = Annotated[int, AsNumber, Field(ge=0)]
 Seconds = Annotated[float, AsNumber, Field(gt=0, le=DAY / 2)]
 LongSeconds = Annotated[float, AsNumber, Field(gt=0, le=3650 * DAY)]
 Size = Annotated[Count, Field(ge=100, le=4 * 1024 * 1024)]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$"), AfterValidator(_not_a_broker_variable)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$"), AfterValidator(_reject_broker_variable)]
 
 
 class Section(BaseModel):
@@ -56,7 +56,7 @@ class Section(BaseModel):
         return {key: value for key, value in data.items() if key not in empty} | cleared
 
     @classmethod
-    def advise(cls, key: str) -> str:
+    def suggest_key(cls, key: str) -> str:
         """What to write instead of the unknown `key`, which may be a known one that is indented wrongly."""
         for name, field in cls.model_fields.items():
             if key in getattr(field.annotation, "model_fields", ()):
@@ -64,12 +64,12 @@ class Section(BaseModel):
         return suggest(key, cls.model_fields)
 
 
-def unsaid(section: type[Section]) -> Any:
+def default_section(section: type[Section]) -> Any:
     """A section's default. It is not validated, since building a validator for each slows every start."""
     return Field(default_factory=lambda: section.model_construct())
 
 
-def says_anything(value: object) -> bool:
+def is_set(value: object) -> bool:
     if isinstance(value, dict):
-        return any(map(says_anything, value.values()))
-    return bool(value) and word(value) not in ("false", "off", "no")
+        return any(map(is_set, value.values()))
+    return bool(value) and normalize_word(value) not in ("false", "off", "no")

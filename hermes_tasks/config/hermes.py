@@ -10,11 +10,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hermes_tasks.config.fields import Section, listed, says_anything, word
-from hermes_tasks.config.guarding import ApprovalModel
+from hermes_tasks.config.fields import Section, is_set, normalize_word, split_commas
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.config.security import ApprovalModel
 from hermes_tasks.config.sources import McpServer, ToolSearch
-from hermes_tasks.config.terminal import FIXED_KEYS, Terminal, is_as_fixed
+from hermes_tasks.config.terminal import FIXED_KEYS, Terminal, matches_fixed_value
 from hermes_tasks.config.web import Web
 from hermes_tasks.toolsets.names import BASIC_TOOLSETS, TOOLSETS, expand_toolsets
 
@@ -34,20 +34,20 @@ _LAUNCH_FOLDER = (".", "auto", "cwd")
 
 def from_config(config: Mapping[str, Any], default_backend: str) -> Translation:
     data = {key: config.get(key) for key in ("file_read_max_chars", "command_allowlist")}
-    data |= {"auxiliary": _auxiliary(config.get("auxiliary"))}
-    lacking = [key for key in _NOT_SUPPORTED if says_anything(config.get(key))]
+    data |= {"auxiliary": _translate_auxiliary(config.get("auxiliary"))}
+    unsupported = [key for key in _NOT_SUPPORTED if is_set(config.get(key))]
     for name in _SECTIONS:
         data[name] = section = config.get(name) or {}
         if isinstance(section, dict):  # or else validation refuses it
-            backend = word(section.get("backend")) or default_backend
-            data[name], left_out = _split(name, section, is_docker=backend == "docker")
-            lacking += [f"{name}.{key}" for key in left_out if f"{name}.{key}" not in _GATEWAY_ONLY]
+            backend = normalize_word(section.get("backend")) or default_backend
+            data[name], left_out = _split_section(name, section, is_docker=backend == "docker")
+            unsupported += [f"{name}.{key}" for key in left_out if f"{name}.{key}" not in _GATEWAY_ONLY]
     _defer_variables_in_init_files(data["terminal"])
-    data["mcp_servers"], left_out = _servers(config.get("mcp_servers") or {})
+    data["mcp_servers"], left_out = _translate_servers(config.get("mcp_servers") or {})
     tools = config.get("tools")
-    search, more = _suitable(ToolSearch, tools.get("tool_search") if isinstance(tools, dict) else None)
+    search, more = _keep_valid(ToolSearch, tools.get("tool_search") if isinstance(tools, dict) else None)
     data["tools"] = {"tool_search": search}
-    return data, [*lacking, *left_out, *(f"tools.tool_search.{key}" for key in more)]
+    return data, [*unsupported, *left_out, *(f"tools.tool_search.{key}" for key in more)]
 
 
 def from_variables(variables: Mapping[str, str]) -> Translation:
@@ -58,7 +58,7 @@ def from_variables(variables: Mapping[str, str]) -> Translation:
         if isinstance(Terminal.model_fields[key].default, list | dict):
             with suppress(ValueError):
                 given[key] = json.loads(given[key])
-    kept, left_out = _split("terminal", given, is_docker=True)
+    kept, left_out = _split_section("terminal", given, is_docker=True)
     return {"terminal": kept}, [names[key] for key in left_out]
 
 
@@ -69,8 +69,8 @@ def inline_blocklists(data: dict[str, Any], read: Callable[[str], str]) -> None:
     if not isinstance(blocklist, dict):
         return
     enabled = blocklist.get("enabled")
-    files, domains = (listed(blocklist.get(key) or []) for key in ("shared_files", "domains"))
-    if enabled is not None and not says_anything(enabled):
+    files, domains = (split_commas(blocklist.get(key) or []) for key in ("shared_files", "domains"))
+    if enabled is not None and not is_set(enabled):
         domains = []
     elif isinstance(files, list) and isinstance(domains, list):
         lines = [*domains, *(line for file in files for line in read(str(file)).splitlines())]
@@ -79,45 +79,53 @@ def inline_blocklists(data: dict[str, Any], read: Callable[[str], str]) -> None:
     security["website_blocklist"] = {"domains": domains}
 
 
-def _split(name: str, section: dict[str, Any], *, is_docker: bool) -> Translation:
+def _split_section(name: str, section: dict[str, Any], *, is_docker: bool) -> Translation:
     known = getattr(Profile.model_fields[name].annotation, "model_fields", ())
     kept, left_out = {}, []
     for key, value in section.items():
         # Hermes Agent's default directory is here a workspace for each session.
-        if value in (None, "") or is_as_fixed(key, value) or (key == "cwd" and value in _LAUNCH_FOLDER):
+        if (
+            value in (None, "")
+            or matches_fixed_value(key, value)
+            or (key == "cwd" and value in _LAUNCH_FOLDER)
+        ):
             continue
-        is_idle_and_wrong = key == "docker_extra_args" and not (is_docker or _suits(Terminal, key, value))
-        is_other_provider = name == "web" and key.endswith("backend") and not _suits(Web, key, value)
+        is_unused_and_invalid = key == "docker_extra_args" and not (
+            is_docker or _is_valid(Terminal, key, value)
+        )
+        is_other_provider = name == "web" and key.endswith("backend") and not _is_valid(Web, key, value)
         if (
             key in known
             and (name, key, value) != ("code_execution", "mode", "strict")
-            and not (is_idle_and_wrong or is_other_provider)
+            and not (is_unused_and_invalid or is_other_provider)
         ):
             kept[key] = value
-        elif key in FIXED_KEYS or says_anything(value):
+        elif key in FIXED_KEYS or is_set(value):
             left_out.append(key)
     return kept, left_out
 
 
 def _defer_variables_in_init_files(terminal: object) -> None:
     """Hermes Agent skips a file whose `${VAR}` is unset, so it is left for the environment to fill in."""
-    if isinstance(terminal, dict) and isinstance(files := listed(terminal.get("shell_init_files")), list):
+    if isinstance(terminal, dict) and isinstance(
+        files := split_commas(terminal.get("shell_init_files")), list
+    ):
         terminal["shell_init_files"] = [str(file).replace("${", "$${") for file in files if file]
 
 
-def _suits(section: type[Section], key: str, value: object) -> bool:
+def _is_valid(section: type[Section], key: str, value: object) -> bool:
     with suppress(ValidationError):
         return bool(section.model_validate({key: value}))
     return False
 
 
-def _suitable(section: type[Section], given: object) -> Translation:
+def _keep_valid(section: type[Section], given: object) -> Translation:
     settings = given if isinstance(given, dict) else {}
-    kept = {key: value for key, value in settings.items() if _suits(section, key, value)}
+    kept = {key: value for key, value in settings.items() if _is_valid(section, key, value)}
     return kept, [key for key in settings if key not in kept]
 
 
-def _servers(given: Any) -> tuple[Any, list[str]]:
+def _translate_servers(given: Any) -> tuple[Any, list[str]]:
     if not (isinstance(given, dict) and all(isinstance(it, dict) for it in given.values())):
         return given, []  # validation refuses it
     servers, left_out = {}, []
@@ -127,23 +135,23 @@ def _servers(given: Any) -> tuple[Any, list[str]]:
     return servers, left_out
 
 
-def _auxiliary(given: object) -> dict[str, Any]:
+def _translate_auxiliary(given: object) -> dict[str, Any]:
     model = given.get("approval") if isinstance(given, dict) else None
     if not (isinstance(model, dict) and model.get("base_url")):  # a provider's name means nothing here
         return {}
     return {"approval": {key: model.get(key) for key in ApprovalModel.model_fields}}
 
 
-def toolsets_switched_off(config: Mapping[str, Any]) -> list[str]:
+def disabled_toolsets(config: Mapping[str, Any]) -> list[str]:
     agent = config.get("agent")
-    disabled = listed(agent.get("disabled_toolsets") if isinstance(agent, dict) else None)
-    tools = _tools(config.get("toolsets") or "all") - _tools(disabled)
+    disabled = split_commas(agent.get("disabled_toolsets") if isinstance(agent, dict) else None)
+    tools = _expand_toolsets(config.get("toolsets") or "all") - _expand_toolsets(disabled)
     servers = [f"mcp-{str(it).removeprefix('mcp-')}" for it in disabled] if isinstance(disabled, list) else []
     return [name for name, its in BASIC_TOOLSETS.items() if not tools.intersection(its)] + servers
 
 
-def _tools(given: object) -> set[str]:
-    items = listed(given)
+def _expand_toolsets(given: object) -> set[str]:
+    items = split_commas(given)
     names = [str(name).lower() for name in items] if isinstance(items, list) else []
     # A platform that is newer than our list has the same tools as the others.
     names = ["all" if it.startswith("hermes-") and it not in TOOLSETS else it for it in names]

@@ -18,8 +18,8 @@ from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.config.fields import Section
 from hermes_tasks.model.errors import ConfigError
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | None
-Stamp = tuple[int, int, int] | None
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+FileStamp = tuple[int, int, int] | None
 SectionT = TypeVar("SectionT", bound=Section)
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
@@ -66,7 +66,7 @@ _TextLoader.yaml_implicit_resolvers = {
 }
 
 
-def stamp_of(path: Path) -> Stamp:
+def file_stamp(path: Path) -> FileStamp:
     try:
         info = os.stat(path)
     except OSError:
@@ -74,13 +74,15 @@ def stamp_of(path: Path) -> Stamp:
     return info.st_ino, info.st_size, info.st_mtime_ns
 
 
-class Reader:
+class ConfigReader:
     """Notes each file that it reads, or fails to, so that a change of any can be noticed."""
 
     def __init__(self) -> None:
-        self.files: dict[Path, Stamp] = {}
+        self.files: dict[Path, FileStamp] = {}
 
-    def yaml(self, source: Source, *, foreign: bool = False, allow_no_keys: bool = False) -> tuple[str, Any]:
+    def yaml(
+        self, source: ConfigSource, *, foreign: bool = False, allow_no_keys: bool = False
+    ) -> tuple[str, Any]:
         """What to call the source in a message, and its data. In another program's file, a key may repeat.
 
         A file with no settings is refused, unless it says `{}` and `allow_no_keys` is set.
@@ -112,7 +114,7 @@ class Reader:
             raise ConfigError(f"{path}: it is nested too deeply.") from None
 
     def dotenv(self, path: Path, *, optional: bool = False) -> dict[str, str]:
-        if optional and not self.note(path):
+        if optional and not self.track(path):
             return {}
         try:
             text = self._read(path).decode("utf-8-sig")
@@ -126,12 +128,12 @@ class Reader:
             if value is not None
         }
 
-    def note(self, path: Path) -> Stamp:
+    def track(self, path: Path) -> FileStamp:
         path = path.expanduser().absolute()
-        return self.files.setdefault(path, stamp_of(path))
+        return self.files.setdefault(path, file_stamp(path))
 
     def _read(self, path: Path) -> bytes:
-        self.note(path)
+        self.track(path)
         try:
             return path.expanduser().read_bytes()
         except OSError as error:
@@ -143,15 +145,15 @@ def validate(model: type[SectionT], source: str, data: Any, key: str = "") -> Se
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problems = [f"{source}: {_explain(model, problem, key)}" for problem in error.errors()]
+        problems = [f"{source}: {_describe_error(model, problem, key)}" for problem in error.errors()]
         raise ConfigError("\n".join(problems)) from None
 
 
-def _explain(model: type[Section], problem: ErrorDetails, prefix: str) -> str:
+def _describe_error(model: type[Section], problem: ErrorDetails, prefix: str) -> str:
     location = [str(part) for part in problem["loc"] if part != "[key]"]
     key = shorten(".".join([prefix, *location]).strip("."), 200) or "the top level"
     if problem["type"] == "extra_forbidden":
-        return f"unknown key {key}. {_section_at(model, location[:-1]).advise(location[-1])}"
+        return f"unknown key {key}. {_section_at(model, location[:-1]).suggest_key(location[-1])}"
     if problem["type"] == "literal_error":
         given, valid = str(problem["input"]), re.findall(r"'([\w-]+)'", problem["msg"])
         return f"{key} cannot be '{shorten(given)}'. {suggest(given, valid)}"

@@ -18,12 +18,12 @@ class Mount(NamedTuple):
     is_read_only: bool
 
     @classmethod
-    def of_volume(cls, volume: str) -> "Mount":
+    def from_volume(cls, volume: str) -> "Mount":
         source, target, *options = volume.split(":")
         return cls(source, target, is_read_only="ro" in ",".join(options).split(","))
 
     @classmethod
-    def of_device(cls, device: str) -> "Mount":
+    def from_device(cls, device: str) -> "Mount":
         paths = device.split(":")[:2]
         return cls(paths[0], paths[-1], is_read_only=False)
 

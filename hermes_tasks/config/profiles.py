@@ -16,9 +16,9 @@ from hermes_tasks.config.fields import (
     Seconds,
     Section,
     Size,
-    unsaid,
+    default_section,
 )
-from hermes_tasks.config.guarding import Approvals, Auxiliary, Commands, Security
+from hermes_tasks.config.security import Approvals, Auxiliary, Commands, Security
 from hermes_tasks.config.sources import McpServer, Plugin, Plugins, SourceName, Tools
 from hermes_tasks.config.terminal import BackendName, Terminal
 from hermes_tasks.config.web import Web
@@ -27,7 +27,7 @@ from hermes_tasks.model.listing import MCP_PREFIX, Origin
 from hermes_tasks.toolsets.names import BUILT_IN_TOOLS, TOOLSETS, build_toolsets, is_source_toolset
 
 
-def _known_toolset(name: str, info: ValidationInfo) -> str:
+def _validate_toolset(name: str, info: ValidationInfo) -> str:
     # Where the custom ones are wrong, that is the one error worth reporting.
     known = [*TOOLSETS, *info.data.get("custom_toolsets", [name])]
     if name not in known and not is_source_toolset(name):
@@ -35,16 +35,18 @@ def _known_toolset(name: str, info: ValidationInfo) -> str:
     return name
 
 
-def _tool_name(name: str) -> str:
+def _normalize_tool_name(name: str) -> str:
     return name.lower() if name.lower() in BUILT_IN_TOOLS else name
 
 
 class CustomToolset(Section):
-    tools: Annotated[list[Annotated[str, AfterValidator(_tool_name)]], AsList] = []
+    tools: Annotated[list[Annotated[str, AfterValidator(_normalize_tool_name)]], AsList] = []
     includes: Annotated[list[Annotated[str, AsWord]], AsList] = []
 
 
-def _resolvable(custom: dict[str, CustomToolset], info: ValidationInfo) -> dict[str, CustomToolset]:
+def _validate_custom_toolsets(
+    custom: dict[str, CustomToolset], info: ValidationInfo
+) -> dict[str, CustomToolset]:
     for name in (name for toolset in custom.values() for name in toolset.tools):
         # A plugin's tool can have any name.
         if not (name in BUILT_IN_TOOLS or name.startswith(MCP_PREFIX) or info.data.get("plugins")):
@@ -89,7 +91,7 @@ class SessionLimits(Section):
     stored_megabytes: Count = 64
 
 
-class Limits(Section):
+class ProfileLimits(Section):
     concurrent_calls: Count = 512
     queued_calls: Amount = 10_000
     calls_per_minute: Rate | None = None
@@ -98,26 +100,28 @@ class Limits(Section):
     stored_megabytes: Count = 512
     queue_timeout: Seconds = 600
     audit_entries: Count = 100_000
-    session: SessionLimits = unsaid(SessionLimits)
+    session: SessionLimits = default_section(SessionLimits)
 
 
 class Profile(Section):
     mcp_servers: dict[SourceName, McpServer] = {}
     plugins: Plugins = {}
-    tools: Tools = unsaid(Tools)
-    custom_toolsets: Annotated[dict[Annotated[Name, AsWord], CustomToolset], AfterValidator(_resolvable)] = {}
-    toolsets: Annotated[list[Annotated[str, AsWord, AfterValidator(_known_toolset)]], AsList] | None = None
-    terminal: Terminal = unsaid(Terminal)
-    code_execution: CodeExecution = unsaid(CodeExecution)
-    code_mode: CodeMode = unsaid(CodeMode)
-    tool_output: ToolOutput = unsaid(ToolOutput)
+    tools: Tools = default_section(Tools)
+    custom_toolsets: Annotated[
+        dict[Annotated[Name, AsWord], CustomToolset], AfterValidator(_validate_custom_toolsets)
+    ] = {}
+    toolsets: Annotated[list[Annotated[str, AsWord, AfterValidator(_validate_toolset)]], AsList] | None = None
+    terminal: Terminal = default_section(Terminal)
+    code_execution: CodeExecution = default_section(CodeExecution)
+    code_mode: CodeMode = default_section(CodeMode)
+    tool_output: ToolOutput = default_section(ToolOutput)
     file_read_max_chars: Size = 100_000
-    web: Web = unsaid(Web)
-    approvals: Approvals = unsaid(Approvals)
+    web: Web = default_section(Web)
+    approvals: Approvals = default_section(Approvals)
     command_allowlist: Commands = []
-    security: Security = unsaid(Security)
-    auxiliary: Auxiliary = unsaid(Auxiliary)
-    limits: Limits = unsaid(Limits)
+    security: Security = default_section(Security)
+    auxiliary: Auxiliary = default_section(Auxiliary)
+    limits: ProfileLimits = default_section(ProfileLimits)
 
     @property
     def sources(self) -> dict[Origin, McpServer | Plugin]:
@@ -128,31 +132,31 @@ class Profile(Section):
         }
 
 
-class WrittenProfile(Profile):
+class RawProfile(Profile):
     """A profile as the configuration has it, before the files that it points at are read."""
 
     hermes_config: str | None = None
     env_file: str | None = None
 
 
-class Config(Section):
+class ConfigFile(Section):
     """Only its outline: each profile is checked by itself, once its variables are known."""
 
     profiles: dict[Name, dict[str, Any] | None] = Field({"default": None}, min_length=1)
 
     @classmethod
-    def advise(cls, key: str) -> str:
-        if key in WrittenProfile.model_fields:
+    def suggest_key(cls, key: str) -> str:
+        if key in RawProfile.model_fields:
             return "It belongs in a profile: put it under 'profiles:' and 'default:'."
-        return super().advise(key)
+        return super().suggest_key(key)
 
 
-class Pool(Section):
+class PoolConfig(Section):
     backends: Annotated[list[BackendName], AsList] | None = None
     profiles: Annotated[list[Name], AsList] | None = None
     concurrency: Annotated[Count, Field(le=1024)] = 64
     grace_seconds: Annotated[float, AsNumber, Field(ge=0, le=DAY)] = 180
-    policy: Profile = unsaid(Profile)
+    policy: Profile = default_section(Profile)
 
     def serves(self, name: str, profile: Profile) -> bool:
         return (self.profiles is None or name in self.profiles) and (

@@ -51,15 +51,15 @@ def substitute(data: Any, variables: Mapping[str, str], missing: dict[str, str],
     return _REFERENCE.sub(value, data)
 
 
-def references_in(data: Any) -> Iterator[str]:
+def find_references(data: Any) -> Iterator[str]:
     if isinstance(data, str):
         yield from (name for escaped, name in _REFERENCE.findall(data) if not escaped)
     elif isinstance(data, Mapping | list):
         for item in data.values() if isinstance(data, Mapping) else data:
-            yield from references_in(item)
+            yield from find_references(item)
 
 
-def secrets_of(profile: Profile, variables: Mapping[str, str], used: Iterable[str]) -> dict[str, str]:
+def collect_secrets(profile: Profile, variables: Mapping[str, str], used: Iterable[str]) -> dict[str, str]:
     """Each value with its name. A variable is one if the profile says so, or uses it and its name says so."""
     names = [it for it in used if _is_secret(it, variables.get(it, ""))]
     secrets = {variables[it]: it for it in (*names, *profile.security.secret_variables) if it in variables}
@@ -69,10 +69,10 @@ def secrets_of(profile: Profile, variables: Mapping[str, str], used: Iterable[st
         "web_api_key": profile.web.api_key,
     }
     own = {value.get_secret_value(): name for name, value in keys.items() if value}
-    return own | dict(_given_to_sources(profile)) | secrets
+    return own | dict(_source_secrets(profile)) | secrets
 
 
-def _given_to_sources(profile: Profile) -> Iterator[tuple[str, str]]:
+def _source_secrets(profile: Profile) -> Iterator[tuple[str, str]]:
     for source in profile.sources.values():
         yield from ((value, name) for name, value in source.env.items() if _is_secret(name, value))
     for server in profile.mcp_servers.values():

@@ -9,21 +9,21 @@ from typing import TypeVar
 
 from hermes_tasks.config import docker_args
 from hermes_tasks.config.fields import Section
-from hermes_tasks.config.guarding import Blocklist, ToolDecision
-from hermes_tasks.config.loading import stamp_of
+from hermes_tasks.config.fingerprint import fingerprint_inputs
+from hermes_tasks.config.loading import file_stamp
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.config.secrets import secrets_of
-from hermes_tasks.config.shaping import shape_of
+from hermes_tasks.config.secrets import collect_secrets
+from hermes_tasks.config.security import Blocklist, ToolDecision
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.config.web import PROVIDER_KEYS
 from hermes_tasks.model.result import CallFailedError
 
 SectionT = TypeVar("SectionT", bound=Section)
-_STRETCH = 20_000
+_PBKDF2_ITERATIONS = 20_000
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProfileSettings:
     profile: Profile
     variables: Mapping[str, str] = field(repr=False)
     """What commands are given by name, beyond what their backend gives them."""
@@ -46,23 +46,28 @@ class Settings:
     """All that the worker's configuration was read from."""
 
     @classmethod
-    def of(
+    def resolve(
         cls,
         profile: Profile,
         policy: Profile,
-        own: Mapping[str, str],
-        ambient: Mapping[str, str],
+        profile_variables: Mapping[str, str],
+        worker_variables: Mapping[str, str],
         referenced: Iterable[str],
-    ) -> "Settings":
-        """`own` has the variables of the profile's file, `ambient` the worker's, and `referenced` are
-        those that the configuration names.
+    ) -> "ProfileSettings":
+        """`profile_variables` come from the profile file and `worker_variables` from the worker.
+        `referenced` are those that the configuration names.
         """
-        profile = under_policy(profile, policy)
-        profile = profile.model_copy(update={"web": profile.web.completed(own)})
+        profile = apply_policy(profile, policy)
+        profile = profile.model_copy(update={"web": profile.web.with_provider_from(profile_variables)})
         terminal = profile.terminal
         is_docker = terminal.backend == "docker"
         names = [*terminal.env_passthrough, *terminal.docker_forward_env * is_docker]
-        variables = {name: source[name] for source in (ambient, own) for name in names if name in source}
+        variables = {
+            name: source[name]
+            for source in (worker_variables, profile_variables)
+            for name in names
+            if name in source
+        }
         key = profile.web.api_key and profile.web.api_key.get_secret_value()
         withheld = tuple(name for name, value in variables.items() if key and value.strip() == key)
         variables = {name: value for name, value in variables.items() if name not in withheld}
@@ -74,14 +79,20 @@ class Settings:
             variables,
             frozenset(policy.terminal.model_fields_set),
             # Not the worker's variables: they differ between workers that must agree on it.
-            _fingerprint(terminal, {name: own[name] for name in names if name in own}),
+            _fingerprint(
+                terminal, {name: profile_variables[name] for name in names if name in profile_variables}
+            ),
             policy.toolsets,
             policy.approvals.tools,
-            secrets_of(profile, {**ambient, **own, **variables}, [*own, *variables, *referenced]),
+            collect_secrets(
+                profile,
+                {**worker_variables, **profile_variables, **variables},
+                [*profile_variables, *variables, *referenced],
+            ),
             withheld,
         )
 
-    def overridden(self, cwd: str | None, image: str | None) -> "Settings":
+    def with_overrides(self, cwd: str | None, image: str | None) -> "ProfileSettings":
         terminal = self.profile.terminal
         changes, notices = {}, []
         for name, key, value in (("cwd", "cwd", cwd), ("image", terminal.image_key, image)):
@@ -116,7 +127,7 @@ class Settings:
         shown = [*filter(None, [cwd]), *terminal.confine_paths] if terminal.is_sandboxed else []
         folders = [Path(folder).expanduser().resolve() for folder in shown]
         inside = (file for file in self.files if any(file.resolve().is_relative_to(it) for it in folders))
-        return [stamp[0] for stamp in map(stamp_of, inside) if stamp]
+        return [stamp[0] for stamp in map(file_stamp, inside) if stamp]
 
 
 def overlay(base: SectionT, top: Section) -> SectionT:
@@ -130,13 +141,13 @@ def overlay(base: SectionT, top: Section) -> SectionT:
     return base.model_copy(update=changes)
 
 
-def under_policy(profile: Profile, policy: Profile) -> Profile:
+def apply_policy(profile: Profile, policy: Profile) -> Profile:
     managed = policy.terminal.model_fields_set
     # Nor may a profile reach a managed setting by another of its names.
     barred = {flag for key, flag in docker_args.FLAG_FOR_KEY.items() if key in managed}
     if not (policy.terminal.docker_user or policy.terminal.docker_run_as_host_user):
         barred.discard("--user")  # or a profile's own user would give way to root
-    flags = docker_args.split(profile.terminal.docker_extra_args)
+    flags = docker_args.parse_flags(profile.terminal.docker_extra_args)
     terminal = profile.terminal.model_copy(
         update={
             "docker_extra_args": [f"{flag}={value}" for flag, value in flags if flag not in barred],
@@ -144,11 +155,13 @@ def under_policy(profile: Profile, policy: Profile) -> Profile:
             **({"docker_mount_cwd_to_workspace": False} if "--volume" in barred else {}),
         }
     )
-    merged = overlay(_yielding_the_web(profile, policy).model_copy(update={"terminal": terminal}), policy)
+    merged = overlay(
+        _clear_managed_web_settings(profile, policy).model_copy(update={"terminal": terminal}), policy
+    )
     return merged.model_copy(update={"toolsets": profile.toolsets})
 
 
-def _yielding_the_web(profile: Profile, policy: Profile) -> Profile:
+def _clear_managed_web_settings(profile: Profile, policy: Profile) -> Profile:
     """Or a profile could send the policy's key to an address of its own, or switch its blocklist off."""
     web, security = profile.web, profile.security
     if policy.web.provider or policy.web.api_key:
@@ -159,6 +172,6 @@ def _yielding_the_web(profile: Profile, policy: Profile) -> Profile:
 
 
 def _fingerprint(terminal: Terminal, variables: dict[str, str]) -> str:
-    text = json.dumps([shape_of(terminal), variables], sort_keys=True, default=str)
+    text = json.dumps([fingerprint_inputs(terminal), variables], sort_keys=True, default=str)
     # Stretched, because it goes to Redis and a password may be among its inputs.
-    return hashlib.pbkdf2_hmac("sha256", text.encode(), b"hermes-tasks", _STRETCH).hex()[:16]
+    return hashlib.pbkdf2_hmac("sha256", text.encode(), b"hermes-tasks", _PBKDF2_ITERATIONS).hex()[:16]

@@ -10,80 +10,88 @@ from typing import Any
 
 from hermes_tasks.common.text import suggest
 from hermes_tasks.config import hermes
-from hermes_tasks.config.loading import Reader, Source, Stamp, stamp_of, validate
-from hermes_tasks.config.profiles import Config, Pool, Profile, WrittenProfile
-from hermes_tasks.config.secrets import references_in, substitute
-from hermes_tasks.config.settings import Settings, overlay
+from hermes_tasks.config.loading import ConfigReader, ConfigSource, FileStamp, file_stamp, validate
+from hermes_tasks.config.profiles import ConfigFile, PoolConfig, Profile, RawProfile
+from hermes_tasks.config.secrets import find_references, substitute
+from hermes_tasks.config.settings import ProfileSettings, overlay
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import ConfigError
 
-PERSONAL_POOL: Source = MappingProxyType({})
+PERSONAL_POOL: ConfigSource = MappingProxyType({})
 """The pool for one person's own commands. It serves every profile, and sandboxes only those that ask."""
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    served: dict[str, Settings]
+class ConfigSnapshot:
+    served: dict[str, ProfileSettings]
     others: list[str]
     """The profiles that are configured, and are for other pools."""
     concurrency: int
     grace_seconds: float
     warnings: list[str]
-    files: dict[Path, Stamp]
+    files: dict[Path, FileStamp]
 
 
-def has_changed(files: Mapping[Path, Stamp]) -> bool:
-    return any(stamp_of(path) != stamp for path, stamp in files.items())
+def has_changed(files: Mapping[Path, FileStamp]) -> bool:
+    return any(file_stamp(path) != stamp for path, stamp in files.items())
 
 
-def load_snapshot(config: Source = None, pool: Source = None, reader: Reader | None = None) -> Snapshot:
-    reader = reader or Reader()
-    selection = _load_pool(reader, pool)
+def load_snapshot(
+    config: ConfigSource = None, pool: ConfigSource = None, reader: ConfigReader | None = None
+) -> ConfigSnapshot:
+    reader = reader or ConfigReader()
+    pool_config = _load_pool(reader, pool)
     source, data = reader.yaml(config)
-    outline = validate(Config, source, data)
-    for name in selection.profiles or []:
-        if name not in outline.profiles:
-            advice = suggest(name, outline.profiles)
+    config_file = validate(ConfigFile, source, data)
+    for name in pool_config.profiles or []:
+        if name not in config_file.profiles:
+            advice = suggest(name, config_file.profiles)
             raise ConfigError(f"The profile '{name}' is asked for, and is not configured. {advice}")
-    folder = _folder_of(config)
+    folder = _base_folder(config)
     served, warnings = {}, []
-    for name, written in outline.profiles.items():
-        draft = _Draft(reader, source, folder, name, written or {})
-        profile = _plain_by_default(draft.profile) if pool is PERSONAL_POOL else draft.profile
-        settings = Settings.of(profile, selection.policy, draft.variables, os.environ, draft.referenced)
+    for name, raw in config_file.profiles.items():
+        loader = _ProfileLoader(reader, source, folder, name, raw or {})
+        profile = _unsandboxed_by_default(loader.profile) if pool is PERSONAL_POOL else loader.profile
+        settings = ProfileSettings.resolve(
+            profile, pool_config.policy, loader.variables, os.environ, loader.referenced
+        )
         # Only then does it need its secrets, which other pools' machines need not have.
-        if selection.serves(name, settings.profile):
-            draft.check(settings)
-            served[name] = replace(settings, disabled_toolsets=draft.disabled_toolsets)
-            warnings += draft.warnings
+        if pool_config.serves(name, settings.profile):
+            loader.check(settings)
+            served[name] = replace(settings, disabled_toolsets=loader.disabled_toolsets)
+            warnings += loader.warnings
     served = {name: replace(settings, files=tuple(reader.files)) for name, settings in served.items()}
-    others = [name for name in outline.profiles if name not in served]
-    return Snapshot(served, others, selection.concurrency, selection.grace_seconds, warnings, reader.files)
+    others = [name for name in config_file.profiles if name not in served]
+    return ConfigSnapshot(
+        served, others, pool_config.concurrency, pool_config.grace_seconds, warnings, reader.files
+    )
 
 
-def _plain_by_default(profile: Profile) -> Profile:
+def _unsandboxed_by_default(profile: Profile) -> Profile:
     if profile.terminal.backend != "local" or profile.terminal.confine is not None:
         return profile
     return profile.model_copy(update={"terminal": profile.terminal.model_copy(update={"confine": False})})
 
 
-def _load_pool(reader: Reader, pool: Source) -> Pool:
+def _load_pool(reader: ConfigReader, pool: ConfigSource) -> PoolConfig:
     if pool is None:
-        return Pool.model_construct()
+        return PoolConfig.model_construct()
     source, data = reader.yaml(pool, allow_no_keys=True)
     missing: dict[str, str] = {}
-    selection = validate(Pool, source, substitute(data, os.environ, missing))
-    selection = selection.model_copy(update={"policy": _anchored(selection.policy, _folder_of(pool))})
+    pool_config = validate(PoolConfig, source, substitute(data, os.environ, missing))
+    pool_config = pool_config.model_copy(
+        update={"policy": _resolve_plugin_paths(pool_config.policy, _base_folder(pool))}
+    )
     if missing:
-        raise ConfigError("\n".join(_unset(source, missing)))
-    return selection
+        raise ConfigError("\n".join(_describe_missing(source, missing)))
+    return pool_config
 
 
-def _folder_of(source: Source) -> Path:
+def _base_folder(source: ConfigSource) -> Path:
     return Path(source).expanduser().parent if isinstance(source, str | os.PathLike) else Path()
 
 
-def _anchored(profile: Profile, folder: Path) -> Profile:
+def _resolve_plugin_paths(profile: Profile, folder: Path) -> Profile:
     """A plugin's path starts at the file that names it."""
     moved = {
         name: it.model_copy(update={"path": os.path.abspath(folder / os.path.expanduser(it.path))})
@@ -93,39 +101,43 @@ def _anchored(profile: Profile, folder: Path) -> Profile:
     return profile.model_copy(update={"plugins": profile.plugins | moved}) if moved else profile
 
 
-def _unset(source: str, missing: dict[str, str]) -> list[str]:
+def _describe_missing(source: str, missing: dict[str, str]) -> list[str]:
     return [f"{source}: {key} needs the variable {name}, which is not set." for key, name in missing.items()]
 
 
-def _read_text(reader: Reader, folder: Path, name: str) -> str:
+def _read_text(reader: ConfigReader, folder: Path, name: str) -> str:
     path = folder / os.path.expanduser(name)
-    reader.note(path)
+    reader.track(path)
     try:
         return path.read_text("utf-8-sig", errors="replace")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None
 
 
-class _Draft:
+class _ProfileLoader:
     """One profile, with the files that it points at read in."""
 
-    def __init__(self, reader: Reader, source: str, folder: Path, name: str, written: dict[str, Any]) -> None:
+    def __init__(
+        self, reader: ConfigReader, source: str, folder: Path, name: str, raw: dict[str, Any]
+    ) -> None:
         self.variables: dict[str, str] = {}
         self.referenced: list[str] = []
         self.warnings: list[str] = []
         self.disabled_toolsets: list[str] = []
         self._source, self._key = source, f"profiles.{name}"
         self._problems: list[str] = []
-        pointers = {key: written.get(key) for key in ("hermes_config", "env_file")}
-        pointed = self._fill(source, pointers, self._key)
+        file_keys = {key: raw.get(key) for key in ("hermes_config", "env_file")}
+        file_settings = self._substitute_and_validate(source, file_keys, self._key)
         try:
-            base = self._read_files(reader, folder, pointed)
+            base = self._read_files(reader, folder, file_settings)
         except ConfigError as error:
             base = Profile.model_construct()
             self._problems.append(str(error))
-        self.profile = _anchored(overlay(base, self._fill(source, written, self._key)), folder)
+        self.profile = _resolve_plugin_paths(
+            overlay(base, self._substitute_and_validate(source, raw, self._key)), folder
+        )
 
-    def check(self, settings: Settings) -> None:
+    def check(self, settings: ProfileSettings) -> None:
         effective = settings.profile
         if effective.terminal.backend == "ssh" and not (effective.terminal.ssh_host or self._problems):
             self._problems.append(
@@ -157,44 +169,44 @@ class _Draft:
         if self._problems:
             raise ConfigError("\n".join(dict.fromkeys(self._problems)))
 
-    def _read_files(self, reader: Reader, folder: Path, pointed: WrittenProfile) -> Profile:
-        env_file = pointed.env_file and folder / os.path.expanduser(pointed.env_file)
-        if not pointed.hermes_config:
+    def _read_files(self, reader: ConfigReader, folder: Path, file_settings: RawProfile) -> Profile:
+        env_file = file_settings.env_file and folder / os.path.expanduser(file_settings.env_file)
+        if not file_settings.hermes_config:
             self.variables = reader.dotenv(env_file) if env_file else {}
             return Profile.model_construct()
-        config = folder / os.path.expanduser(pointed.hermes_config)
+        config = folder / os.path.expanduser(file_settings.hermes_config)
         config = config / "config.yaml" if config.is_dir() else config
         env_file = env_file or config.with_name(".env")
-        self.variables = reader.dotenv(env_file, optional=not pointed.env_file)
+        self.variables = reader.dotenv(env_file, optional=not file_settings.env_file)
         source, data = reader.yaml(config, foreign=True)
         if not isinstance(data, dict):
             raise ConfigError(f"{source}: the top level must hold keys and values, written as 'key: value'.")
-        lower, lacking = hermes.from_variables(self.variables)
-        self._report(env_file, lacking)
+        lower, unsupported = hermes.from_variables(self.variables)
+        self._warn_unsupported(env_file, unsupported)
         base = overlay(Profile.model_construct(), validate(Profile, str(env_file), lower))
-        upper, lacking = hermes.from_config(data, base.terminal.backend)
-        self.disabled_toolsets = hermes.toolsets_switched_off(data)
+        upper, unsupported = hermes.from_config(data, base.terminal.backend)
+        self.disabled_toolsets = hermes.disabled_toolsets(data)
         hermes.inline_blocklists(upper, partial(_read_text, reader, config.parent))
-        self._report(source, lacking)
-        return overlay(base, self._fill(source, upper, ""))
+        self._warn_unsupported(source, unsupported)
+        return overlay(base, self._substitute_and_validate(source, upper, ""))
 
-    def _report(self, source: object, lacking: list[str]) -> None:
-        self.warnings += [f"{source}: {key} is not supported, and has no effect." for key in lacking]
+    def _warn_unsupported(self, source: object, unsupported: list[str]) -> None:
+        self.warnings += [f"{source}: {key} is not supported, and has no effect." for key in unsupported]
 
-    def _fill(self, source: str, data: dict[str, Any], key: str) -> WrittenProfile:
+    def _substitute_and_validate(self, source: str, data: dict[str, Any], key: str) -> RawProfile:
         missing: dict[str, str] = {}
         try:
             filled = substitute(data, {**os.environ, **self.variables}, missing, key)
-            self.referenced += references_in(data)
+            self.referenced += find_references(data)
         except RecursionError:
             raise ConfigError(f"{source}: a value contains itself.") from None
-        profile = validate(WrittenProfile, source, filled, key)
+        profile = validate(RawProfile, source, filled, key)
         disabled = tuple(
             f"{key}.{'mcp_servers' if origin.kind == 'mcp' else 'plugins'}.{origin.name}.".lstrip(".")
             for origin, it in profile.sources.items()
             if not it.enabled
         )
-        self._problems += _unset(
+        self._problems += _describe_missing(
             source, {at: it for at, it in missing.items() if not at.startswith(disabled)}
         )
         return profile

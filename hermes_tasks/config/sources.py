@@ -13,9 +13,9 @@ from hermes_tasks.config.fields import (
     LongSeconds,
     Seconds,
     Section,
-    says_anything,
-    unsaid,
-    word,
+    default_section,
+    is_set,
+    normalize_word,
 )
 
 
@@ -23,25 +23,25 @@ def _as_text(value: object) -> object:
     return json.dumps(value) if isinstance(value, bool) else "" if value is None else value
 
 
-def _no_nul(text: str) -> str:
+def _reject_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("it must not contain a NUL character")
     return text
 
 
-def _zero_is_never(value: object) -> object:
+def _zero_to_none(value: object) -> object:
     return None if value in (0, "0") else value
 
 
-def _deferral(value: object) -> object:
-    if word(value) in (False, "false", "off"):
+def _parse_enabled(value: object) -> object:
+    if normalize_word(value) in (False, "false", "off"):
         raise ValueError("it cannot be off, since these tools are always deferred. Use auto or on")
-    return "on" if word(value) in (True, "true") else word(value)
+    return "on" if normalize_word(value) in (True, "true") else normalize_word(value)
 
 
-Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_no_nul)]
+Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_reject_nul)]
 SourceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_. @/-]{0,63}$")]
-Never = BeforeValidator(_zero_is_never)
+ZeroIsNone = BeforeValidator(_zero_to_none)
 
 
 class SourceSettings(Section):
@@ -50,8 +50,8 @@ class SourceSettings(Section):
     scope: Annotated[Literal["profile", "session"], AsWord] = "profile"
     timeout: Seconds
     connect_timeout: Seconds = 60
-    idle_timeout_seconds: Annotated[LongSeconds | None, Never] = None
-    max_lifetime_seconds: Annotated[LongSeconds | None, Never] = None
+    idle_timeout_seconds: Annotated[LongSeconds | None, ZeroIsNone] = None
+    max_lifetime_seconds: Annotated[LongSeconds | None, ZeroIsNone] = None
 
 
 class McpTools(Section):
@@ -74,7 +74,7 @@ class McpServer(SourceSettings):
     timeout: Seconds = 300
     keepalive_interval: Seconds = 180
     supports_parallel_tool_calls: bool = True
-    tools: McpTools = unsaid(McpTools)
+    tools: McpTools = default_section(McpTools)
     # Hermes Agent's, which are accepted and reported as having no effect.
     auth: Any = None
     oauth: Any = Field(None, repr=False)
@@ -85,7 +85,7 @@ class McpServer(SourceSettings):
     @property
     def keys_without_effect(self) -> list[str]:
         keys = ("auth", "oauth", "sampling", "elicitation", "skip_preflight")
-        return [key for key in keys if says_anything(getattr(self, key))]
+        return [key for key in keys if is_set(getattr(self, key))]
 
 
 class Plugin(SourceSettings):
@@ -99,7 +99,7 @@ class Plugin(SourceSettings):
         return {"path": data} if isinstance(data, str) else data
 
 
-def _by_name(given: object) -> object:
+def _plugin_list_to_dict(given: object) -> object:
     """A list has paths, whose stems name their plugins, and the names of entry points."""
     if not (isinstance(given, list) and all(isinstance(it, str) for it in given)):
         return given
@@ -109,11 +109,11 @@ def _by_name(given: object) -> object:
     return named
 
 
-Plugins = Annotated[dict[SourceName, Plugin], BeforeValidator(_by_name), AsList]
+Plugins = Annotated[dict[SourceName, Plugin], BeforeValidator(_plugin_list_to_dict), AsList]
 
 
 class ToolSearch(Section):
-    enabled: Annotated[Literal["auto", "on"], BeforeValidator(_deferral)] = "auto"
+    enabled: Annotated[Literal["auto", "on"], BeforeValidator(_parse_enabled)] = "auto"
     threshold_pct: float | None = None
     """Hermes Agent's. It has no effect, since deferral does not depend on size."""
     search_default_limit: Count = 5
@@ -124,5 +124,5 @@ class ToolSearch(Section):
 
 
 class Tools(Section):
-    tool_search: ToolSearch = unsaid(ToolSearch)
+    tool_search: ToolSearch = default_section(ToolSearch)
     gateway_timeout: Seconds = 600

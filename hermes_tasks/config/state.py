@@ -28,7 +28,7 @@ class StateFolder:
         path = cls.locate(given)
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            return cls(path, _identify(path / "id"))
+            return cls(path, _read_or_create_id(path / "id"))
         except OSError as error:
             raise ConfigError(f"The state folder {path} cannot be used: {error.strerror}.") from None
 
@@ -55,13 +55,13 @@ class StateFolder:
         return path
 
 
-def _identify(file: Path) -> str:
+def _read_or_create_id(file: Path) -> str:
     if not file.exists():
         # Linked into place whole, so that workers starting together agree on one id.
-        draft = file.with_name(f"id.{secrets.token_hex(8)}")
-        draft.touch(0o600)
-        draft.write_text(secrets.token_hex(16), encoding="ascii")
+        temporary = file.with_name(f"id.{secrets.token_hex(8)}")
+        temporary.touch(0o600)
+        temporary.write_text(secrets.token_hex(16), encoding="ascii")
         with suppress(FileExistsError):
-            os.link(draft, file)
-        draft.unlink()
+            os.link(temporary, file)
+        temporary.unlink()
     return file.read_text(encoding="ascii").strip()

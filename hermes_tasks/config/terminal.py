@@ -45,7 +45,7 @@ def installed_backends() -> dict[str, EntryPoint]:
     return {point.name.lower(): point for point in found if point.name.lower() not in BUILTIN_BACKENDS}
 
 
-def _known_backend(name: str) -> str:
+def _validate_backend(name: str) -> str:
     name = {"apptainer": "singularity"}.get(name, name)
     if name not in BUILTIN_BACKENDS and name not in installed_backends():
         advice = suggest(name, [*BUILTIN_BACKENDS, *installed_backends()])
@@ -53,27 +53,27 @@ def _known_backend(name: str) -> str:
     return name
 
 
-def _words(value: object) -> object:
+def _split_words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-def _understood(arguments: list[str]) -> list[str]:
-    docker_args.options_of(docker_args.split(arguments))
+def _validate_docker_args(arguments: list[str]) -> list[str]:
+    docker_args.to_sdk_options(docker_args.parse_flags(arguments))
     return arguments
 
 
-def _enough_processes(count: int) -> int:
+def _validate_process_limit(count: int) -> int:
     if 0 < count < MIN_PROCESSES:
         raise ValueError(f"it must be at least {MIN_PROCESSES}, or 0 for no limit")
     return count
 
 
-def is_as_fixed(key: str, value: object) -> bool:
+def matches_fixed_value(key: str, value: object) -> bool:
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     return key in FIXED_KEYS and (value is None or text.lower() in ("", FIXED_KEYS[key]))
 
 
-BackendName = Annotated[str, AsWord, AfterValidator(_known_backend)]
+BackendName = Annotated[str, AsWord, AfterValidator(_validate_backend)]
 Mebibytes = Annotated[Amount, Field(lt=2**40)]
 Override = Annotated[Literal["cwd", "image"], AsWord]
 
@@ -110,25 +110,29 @@ class Terminal(Section):
     container_cpu: Annotated[float, AsNumber, Field(ge=0, le=4096)] = 1
     container_memory: Mebibytes = 5120
     container_disk: Mebibytes = 51200
-    max_processes: Annotated[Amount, Field(le=4_000_000), AfterValidator(_enough_processes)] | None = None
+    max_processes: Annotated[Amount, Field(le=4_000_000), AfterValidator(_validate_process_limit)] | None = (
+        None
+    )
     """Threads count too. Unset is 256 on Docker and 1,024 elsewhere."""
     container_persistent: bool = True
     container_network: bool = True
 
     docker_image: str = DEFAULT_IMAGE
     docker_network: bool = True
-    docker_gpus: Annotated[str, AfterValidator(docker_args.checked(docker_args.gpus))] | None = None
+    docker_gpus: Annotated[str, AfterValidator(docker_args.as_validator(docker_args.parse_gpus))] | None = (
+        None
+    )
     docker_user: str | None = None
     docker_run_as_host_user: bool = False
     docker_mount_cwd_to_workspace: bool = False
     docker_volumes: Annotated[
-        list[Annotated[str, AfterValidator(docker_args.checked(docker_args.volume))]], AsList
+        list[Annotated[str, AfterValidator(docker_args.as_validator(docker_args.parse_volume))]], AsList
     ] = []
     docker_env: dict[Variable, str] = Field({}, repr=False)
     docker_forward_env: Annotated[list[Variable], AsList] = []
-    docker_extra_args: Annotated[list[str], BeforeValidator(_words), AfterValidator(_understood)] = Field(
-        [], repr=False
-    )
+    docker_extra_args: Annotated[
+        list[str], BeforeValidator(_split_words), AfterValidator(_validate_docker_args)
+    ] = Field([], repr=False)
 
     singularity_image: str = f"docker://{DEFAULT_IMAGE}"
     modal_image: str = DEFAULT_IMAGE
@@ -138,14 +142,18 @@ class Terminal(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_what_is_so_anyway(cls, data: Any) -> Any:
+    def _drop_fixed_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if not is_as_fixed(key, value)}
+        return {key: value for key, value in data.items() if not matches_fixed_value(key, value)}
 
     @classmethod
-    def advise(cls, key: str) -> str:
-        return "This setting of Hermes Agent is not supported." if key in FIXED_KEYS else super().advise(key)
+    def suggest_key(cls, key: str) -> str:
+        return (
+            "This setting of Hermes Agent is not supported."
+            if key in FIXED_KEYS
+            else super().suggest_key(key)
+        )
 
     @property
     def image_key(self) -> str | None:
@@ -161,7 +169,7 @@ class Terminal(Section):
 
     @property
     def docker_extra_options(self) -> dict[str, Any]:
-        return docker_args.options_of(docker_args.split(self.docker_extra_args))
+        return docker_args.to_sdk_options(docker_args.parse_flags(self.docker_extra_args))
 
     @property
     def host_mounts(self) -> list[tuple[str, str]]:
@@ -171,8 +179,8 @@ class Terminal(Section):
     @property
     def docker_mounts(self) -> list[Mount]:
         extra = self.docker_extra_options
-        volumes = [*map(docker_args.volume, self.docker_volumes), *extra.get("volumes", [])]
-        mounts = [*map(Mount.of_volume, volumes), *map(Mount.of_device, extra.get("devices", []))]
+        volumes = [*map(docker_args.parse_volume, self.docker_volumes), *extra.get("volumes", [])]
+        mounts = [*map(Mount.from_volume, volumes), *map(Mount.from_device, extra.get("devices", []))]
         if self.docker_mount_cwd_to_workspace and self.cwd:
             mounts.append(Mount(self.cwd, "/workspace", is_read_only=False))
         return mounts

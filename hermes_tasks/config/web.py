@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr
 
-from hermes_tasks.config.fields import DAY, AsNumber, AsWord, Count, Seconds, Section, word
-from hermes_tasks.config.guarding import WebAddress
+from hermes_tasks.config.fields import DAY, AsNumber, AsWord, Count, Seconds, Section, normalize_word
+from hermes_tasks.config.security import WebAddress
 
 ProviderName = Literal["searxng", "brave", "tavily"]
 PROVIDER_KEYS = ("backend", "search_backend", "base_url", "api_key")
@@ -18,13 +18,13 @@ PROVIDER_VARIABLES: dict[ProviderName, str] = {
 }
 
 
-def _provider(value: object) -> object:
-    return "brave" if word(value) == "brave-free" else word(value)
+def _normalize_provider(value: object) -> object:
+    return "brave" if normalize_word(value) == "brave-free" else normalize_word(value)
 
 
 class Web(Section):
-    backend: Annotated[ProviderName, BeforeValidator(_provider)] | None = None
-    search_backend: Annotated[ProviderName, BeforeValidator(_provider)] | None = None
+    backend: Annotated[ProviderName, BeforeValidator(_normalize_provider)] | None = None
+    search_backend: Annotated[ProviderName, BeforeValidator(_normalize_provider)] | None = None
     extract_backend: Annotated[Literal["native"], AsWord] = "native"
     base_url: WebAddress | None = Field(None, repr=False)
     api_key: SecretStr | None = None
@@ -37,7 +37,7 @@ class Web(Section):
     def provider(self) -> ProviderName | None:
         return self.search_backend or self.backend
 
-    def completed(self, variables: Mapping[str, str]) -> "Web":
+    def with_provider_from(self, variables: Mapping[str, str]) -> "Web":
         """With what it leaves unsaid about the provider taken from the variables of the profile's file."""
         given = {name: value.strip() for name, value in variables.items() if value.strip()}
         provider = self.provider

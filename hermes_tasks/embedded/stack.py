@@ -21,7 +21,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError, Herme
 from hermes_tasks.protocol.folders import remove_tree
 
 if TYPE_CHECKING:
-    from hermes_tasks.config.loading import Source
+    from hermes_tasks.config.loading import ConfigSource
 
 START_TIMEOUT = 60
 STOP_TIMEOUT = 60
@@ -31,7 +31,7 @@ MAX_FOLDER_BYTES = 60  # a socket's whole path must fit in about a hundred
 class EmbeddedStack:
     def __init__(
         self,
-        config: "Source",
+        config: "ConfigSource",
         state_dir: str | os.PathLike[str] | None,
         address: BrokerAddress | None = None,
         workers: Sequence[str | None] = (None,),

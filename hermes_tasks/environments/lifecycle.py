@@ -7,7 +7,7 @@ from functools import partial
 
 from hermes_tasks.backends.base import Backend, BackendError
 from hermes_tasks.backends.retrying import with_retries
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.environment import Environment, short_deadline
 from hermes_tasks.environments.guest_connection import STOP_TIMEOUT, GuestConnection
@@ -48,7 +48,7 @@ class Lifecycle:
             state = self.records.read_session(session.key, session.token)
             if not (state.is_open and state.is_ours):
                 raise call_error("worker_lost" if state.is_open else "session_closed", started=False)
-            settings = self.places.settings(call.profile).overridden(state.cwd, state.image)
+            settings = self.places.settings(call.profile).with_overrides(state.cwd, state.image)
             if record := state.environment:
                 if record.fingerprint != settings.fingerprint and create:
                     self._terminate(record, "settings")
@@ -127,7 +127,7 @@ class Lifecycle:
                 return self.places.backend(own)
         return group.backend
 
-    def _create(self, call: ClaimedCall, settings: Settings, progress: Progress) -> Environment:
+    def _create(self, call: ClaimedCall, settings: ProfileSettings, progress: Progress) -> Environment:
         environment = self.provisioner.create(call, settings, progress)
         if environment.record.is_current:
             self._restore_seen_files(environment)

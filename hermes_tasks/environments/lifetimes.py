@@ -4,8 +4,8 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from hermes_tasks.config.settings import Settings
-from hermes_tasks.config.shaping import live_values
+from hermes_tasks.config.fingerprint import live_values
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.environment import Environment, short_deadline
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.provisioner import lifetime_fields
@@ -16,7 +16,7 @@ from hermes_tasks.store.environments import EnvironmentSpec
 class LifetimeUpdater:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
-        self._applied: WeakKeyDictionary[Environment, Settings] = WeakKeyDictionary()
+        self._applied: WeakKeyDictionary[Environment, ProfileSettings] = WeakKeyDictionary()
 
     def follow_settings(self) -> None:
         """Starts an update of each held environment whose profile has been reloaded. It does not wait."""

@@ -12,7 +12,7 @@ from functools import partial
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.timings import TIMINGS
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import LifetimeUpdater
@@ -83,7 +83,7 @@ class EnvironmentManager:
     def on_demand(
         self,
         call: ClaimedCall,
-        settings: Settings,
+        settings: ProfileSettings,
         cancel_scope: CancelScope,
         emit: Emit,
         notices: list[str],
@@ -121,7 +121,7 @@ class EnvironmentManager:
         return self._lifecycle.obtain(call, lambda _: None, create=False)
 
     def _enter(
-        self, call: ClaimedCall, settings: Settings, cancel_scope: CancelScope, emit: Emit
+        self, call: ClaimedCall, settings: ProfileSettings, cancel_scope: CancelScope, emit: Emit
     ) -> Environment:
         environment = self._lifecycle.held.get(call.session.environment or "")
         is_fresh = False
@@ -175,7 +175,9 @@ class EnvironmentManager:
             partial(self._lifecycle.obtain, call, start.progress), lambda: start.is_wanted
         )
 
-    def _notices_for(self, call: ClaimedCall, settings: Settings, environment: Environment) -> list[str]:
+    def _notices_for(
+        self, call: ClaimedCall, settings: ProfileSettings, environment: Environment
+    ) -> list[str]:
         """Each of the sessions that share an environment is told once that it is a new one."""
         record = environment.record
         if call.session.last_environment == record.id:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hermes_tasks.backends.base import Backend
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.store.connection import make_digest
@@ -20,10 +20,10 @@ class BackendGroup:
 
 
 class BackendProvider(Protocol):
-    def settings(self, profile: str) -> Settings:
+    def settings(self, profile: str) -> ProfileSettings:
         """As the worker's files have them now."""
 
-    def served(self) -> Mapping[str, Settings]: ...
+    def served(self) -> Mapping[str, ProfileSettings]: ...
 
     def mask(self, profile: str) -> Masker: ...
 

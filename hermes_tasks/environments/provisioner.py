@@ -10,7 +10,7 @@ from typing import Any
 
 from hermes_tasks.backends.base import Backend, BackendError, Spec, UnreachableError
 from hermes_tasks.backends.crashes import log_guest_error
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import Environment, exchange, short_deadline
 from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError, GuestMessage
@@ -56,7 +56,7 @@ class Provisioner:
         self._linger = linger
         self._notifier = ProcessEventWriter(store)
 
-    def create(self, call: ClaimedCall, settings: Settings, progress: Progress) -> Environment:
+    def create(self, call: ClaimedCall, settings: ProfileSettings, progress: Progress) -> Environment:
         warm = self.warm_pool.take(call.profile, settings)
         if warm and (environment := self._adopt(call, warm)):
             return environment
@@ -126,7 +126,7 @@ class Provisioner:
         spec = self._spec(warm.id, warm.profile, warm.settings)
         return self._start(warm.backend, spec, warm.settings, fencing_token=1)
 
-    def _spec(self, environment: str, profile: str, settings: Settings) -> Spec:
+    def _spec(self, environment: str, profile: str, settings: ProfileSettings) -> Spec:
         """That of an environment which no session has, and which ends with its stream."""
         address = self._store.address
         variables = {name: it for name, it in settings.variables.items() if not address.appears_in(it)}
@@ -146,7 +146,9 @@ class Provisioner:
         self.created[environment_spec.id] = self.used_places[environment_spec.place] = backend
         return fencing_token
 
-    def _start(self, backend: Backend, spec: Spec, settings: Settings, fencing_token: int) -> GuestConnection:
+    def _start(
+        self, backend: Backend, spec: Spec, settings: ProfileSettings, fencing_token: int
+    ) -> GuestConnection:
         if (
             connection := self.handshake(
                 backend.create(spec), spec.id, spec.profile, spec.secret, fencing_token
@@ -223,7 +225,7 @@ class Provisioner:
         self._records.remove(environment)
 
 
-def _secrets_in_environment(spec: Spec, settings: Settings) -> dict[str, str]:
+def _secrets_in_environment(spec: Spec, settings: ProfileSettings) -> dict[str, str]:
     """Only those that the environment has anyway. It must learn none of the worker's others."""
     password = settings.profile.terminal.sudo_password
     values = [*spec.variables.values(), password.get_secret_value() if password else ""]
@@ -231,7 +233,7 @@ def _secrets_in_environment(spec: Spec, settings: Settings) -> dict[str, str]:
 
 
 def _environment_spec(
-    environment: str, call: ClaimedCall, settings: Settings, backend: Backend, place: str
+    environment: str, call: ClaimedCall, settings: ProfileSettings, backend: Backend, place: str
 ) -> EnvironmentSpec:
     session, terminal = call.session, settings.profile.terminal
     return EnvironmentSpec(

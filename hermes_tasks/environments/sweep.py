@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 
-from hermes_tasks.backends.base import NAME, Backend
+from hermes_tasks.backends.base import ID_PATTERN, Backend
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import reconcile_with_current_lifetimes
 from hermes_tasks.environments.places import BackendGroup
@@ -49,7 +49,7 @@ def _remove_orphans(lifecycle: Lifecycle, place: str, backend: Backend) -> None:
         backend.destroy(environment)
 
     # Listed first: one that is made after this has its record already.
-    listed = list(filter(NAME.fullmatch, backend.environments()))
+    listed = list(filter(ID_PATTERN.fullmatch, backend.environments()))
     for orphan in lifecycle.records.find_orphans(listed):
         lifecycle.jobs.backoff.attempt(place, f"Removing the environment {orphan}", partial(remove, orphan))
 

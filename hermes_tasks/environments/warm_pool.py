@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from hermes_tasks.backends.base import Backend, BackendError
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.places import BackendProvider, place_id
 from hermes_tasks.model.errors import HermesTasksError
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False)
 class WarmEnvironment:
     profile: str
-    settings: Settings
+    settings: ProfileSettings
     backend: Backend
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     """Also the name of its workspace, until a session has it."""
@@ -40,7 +40,7 @@ class WarmEnvironment:
         is_old = time.monotonic() - self.started_at > self.settings.profile.terminal.max_age_seconds
         return self.connection is not None and (is_old or self.connection.ended.is_set())
 
-    def apply_settings(self, settings: Settings) -> bool:
+    def apply_settings(self, settings: ProfileSettings) -> bool:
         """Takes on `settings` if they have the same shape as its own, and says whether they do."""
         if settings.fingerprint != self.settings.fingerprint:
             return False
@@ -67,7 +67,7 @@ class WarmPool:
     def keep_filled(self) -> None:
         threading.Thread(target=self._run, name="warm-pools", daemon=True).start()
 
-    def take(self, profile: str, settings: Settings) -> WarmEnvironment | None:
+    def take(self, profile: str, settings: ProfileSettings) -> WarmEnvironment | None:
         with self._lock:
             for warm in self._environments:
                 if (
@@ -132,7 +132,7 @@ class WarmPool:
                 self._start_one(name, settings)
         self._renew_claims()
 
-    def _start_one(self, profile: str, settings: Settings) -> None:
+    def _start_one(self, profile: str, settings: ProfileSettings) -> None:
         key = profile, settings.fingerprint
         if time.monotonic() < self._retry_at.get(key, 0):
             return

@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from hermes_tasks.backends.base import NAME, Backend
+from hermes_tasks.backends.base import ID_PATTERN, Backend
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.places import BackendGroup, destination_id
 from hermes_tasks.store.workspaces import PlaceReporter
@@ -21,7 +21,7 @@ def report_workspaces(lifecycle: Lifecycle, place: str, group: BackendGroup) -> 
         retention_seconds=max(terminal.workspace_retention_seconds for terminal in group.terminals),
     )
     try:
-        names = list(filter(NAME.fullmatch, backend.workspaces()))
+        names = list(filter(ID_PATTERN.fullmatch, backend.workspaces()))
     except Exception:
         lifecycle.workspaces.record_listing_failure(place)
         raise
@@ -59,7 +59,7 @@ class WorkspaceMaintenance:
         for name, is_removal in (work.urgent | work.other).items():
             if name not in work.urgent and time.monotonic() > stop_at:
                 break
-            if NAME.fullmatch(name):
+            if ID_PATTERN.fullmatch(name):
                 step = lifecycle.remove_deleted if is_removal else self._measure
                 what = f"{'Deleting' if is_removal else 'Measuring'} the workspace {name}"
                 self._attempt(place, what, partial(step, group.backend, place, name))

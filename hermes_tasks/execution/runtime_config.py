@@ -9,8 +9,8 @@ from pathlib import Path
 from hermes_tasks.catalog.manifest import offer_of
 from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.config.settings import Settings
-from hermes_tasks.config.snapshot import Snapshot
+from hermes_tasks.config.settings import ProfileSettings
+from hermes_tasks.config.snapshot import ConfigSnapshot
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.monitoring.logs import mask_in_logs
@@ -39,7 +39,7 @@ class WorkerServices:
 class SessionConfig:
     """All that governs one session's calls."""
 
-    settings: Settings
+    settings: ProfileSettings
     scope: Scope
     policy: Policy
     mask: Masker
@@ -49,7 +49,7 @@ class SessionConfig:
 class LoadedConfig:
     """One snapshot, with all that is worked out from it. Nothing of it outlives a change."""
 
-    def __init__(self, snapshot: Snapshot, services: WorkerServices) -> None:
+    def __init__(self, snapshot: ConfigSnapshot, services: WorkerServices) -> None:
         self.snapshot = snapshot
         self.offers = offers = {
             name: offer_of(it, services.built_in.values()) for name, it in snapshot.served.items()
@@ -60,7 +60,7 @@ class LoadedConfig:
         served = snapshot.served
         self._policy: Callable[[str, str | None], Policy] = lru_cache(256)(
             lambda profile, cwd: Policy(
-                served[profile].overridden(cwd, None), services.own_paths, services.hooks
+                served[profile].with_overrides(cwd, None), services.own_paths, services.hooks
             )
         )
         self.masks = {
@@ -75,12 +75,12 @@ class LoadedConfig:
         services.library.follow({name: it.profile for name, it in served.items()})
 
     def config(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
-        settings = self.settings(profile).overridden(session.cwd, session.image)
+        settings = self.settings(profile).with_overrides(session.cwd, session.image)
         policy = self._policy(profile, session.cwd)
         scope = self._scope(profile, selections, bool(session.gateway_tools))
         return SessionConfig(settings, scope, policy, self.masks[profile].for_session(session.secret))
 
-    def settings(self, profile: str) -> Settings:
+    def settings(self, profile: str) -> ProfileSettings:
         if profile not in self.snapshot.served:
             raise call_error("no_worker", started=False)
         return self.snapshot.served[profile]

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import shorten
-from hermes_tasks.config.guarding import ToolDecision
+from hermes_tasks.config.security import ToolDecision
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.policy.calls import AcceptedCall

@@ -12,8 +12,8 @@ from typing import get_args
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
-from hermes_tasks.config.guarding import Rule, ToolDecision
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.security import CommandRule, ToolDecision
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.policy import masks, paths, tirith
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall
@@ -47,7 +47,7 @@ class Situation:
 
 
 class Policy:
-    def __init__(self, settings: Settings, own_paths: Sequence[Path], hooks: Hooks) -> None:
+    def __init__(self, settings: ProfileSettings, own_paths: Sequence[Path], hooks: Hooks) -> None:
         self.fence = paths.fence(settings.profile.terminal, [*own_paths, *settings.files])
         self.hooks = hooks
         self._settings = settings
@@ -141,10 +141,10 @@ class Policy:
         if files:
             pattern = re.compile(f"^({'|'.join(map(re.escape, files))})$")
             reason = "It changes the worker's configuration."
-            rules["write_configuration"] = Rule(reason=reason, programs=re.compile(">"), path=pattern)
+            rules["write_configuration"] = CommandRule(reason=reason, programs=re.compile(">"), path=pattern)
         if terminal.backend == "local" and not terminal.confine:
             pattern = re.compile(rf"(^| ){os.getpid()}( |$)")
-            rules["kill_worker"] = Rule(
+            rules["kill_worker"] = CommandRule(
                 reason="It kills the worker.",
                 programs=re.compile("kill"),
                 operands=pattern,

@@ -4,7 +4,7 @@ import logging
 from typing import Literal
 
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.config.guarding import ApprovalModel
+from hermes_tasks.config.security import ApprovalModel
 from hermes_tasks.policy.timeouts import patiently
 
 _INSTRUCTIONS = (

@@ -15,7 +15,7 @@ from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.common.text import shorten
-from hermes_tasks.config.guarding import Security
+from hermes_tasks.config.security import Security
 from hermes_tasks.policy.findings import Finding, digest
 from hermes_tasks.policy.timeouts import patiently
 

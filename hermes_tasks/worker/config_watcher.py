@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from hermes_tasks.backends.base import Backend, BackendError, Context
+from hermes_tasks.backends.base import Backend, BackendContext, BackendError
 from hermes_tasks.backends.registry import backend_for
 from hermes_tasks.common.text import shorten
-from hermes_tasks.config.loading import Reader, Source
-from hermes_tasks.config.settings import Settings
-from hermes_tasks.config.snapshot import Snapshot, has_changed, load_snapshot
+from hermes_tasks.config.loading import ConfigReader, ConfigSource
+from hermes_tasks.config.settings import ProfileSettings
+from hermes_tasks.config.snapshot import ConfigSnapshot, has_changed, load_snapshot
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.places import BackendGroup, destination_id, place_id
 from hermes_tasks.execution.observer import CallObserver
@@ -34,7 +34,12 @@ logger = logging.getLogger(__name__)
 
 class ConfigWatcher:
     def __init__(
-        self, config: Source, pool: Source, first: Snapshot, services: WorkerServices, context: Context
+        self,
+        config: ConfigSource,
+        pool: ConfigSource,
+        first: ConfigSnapshot,
+        services: WorkerServices,
+        context: BackendContext,
     ) -> None:
         self._publish: Callable[[WorkerManifest], None] | None = None
         self._sources = config, pool
@@ -67,10 +72,10 @@ class ConfigWatcher:
                     self._reload()
         return self._version
 
-    def settings(self, profile: str) -> Settings:
+    def settings(self, profile: str) -> ProfileSettings:
         return self.current().settings(profile)
 
-    def served(self) -> dict[str, Settings]:
+    def served(self) -> dict[str, ProfileSettings]:
         return self._version.snapshot.served
 
     def mask(self, profile: str) -> Masker:
@@ -139,13 +144,13 @@ class ConfigWatcher:
 
     def _reload(self) -> None:
         time.sleep(SETTLE_SECONDS)  # the first half of a file may be a right configuration too
-        reader = Reader()
+        reader = ConfigReader()
         try:
             snapshot = load_snapshot(*self._sources, reader)
         except ConfigError as error:
             if not has_changed(reader.files):
                 logger.error("The changed configuration is refused, and the old one stays.\n%s", error)
-            self._files = {**{path: reader.note(path) for path in self._files}, **reader.files}
+            self._files = {**{path: reader.track(path) for path in self._files}, **reader.files}
             return
         if not has_changed(snapshot.files):
             self._version = LoadedConfig(snapshot, self.services)

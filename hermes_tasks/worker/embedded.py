@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from hermes_tasks.backends.base import NAME, Backend, BackendError
+from hermes_tasks.backends.base import ID_PATTERN, Backend, BackendError
 from hermes_tasks.config.snapshot import PERSONAL_POOL
 from hermes_tasks.embedded.stack import report_status, reporting_errors
 from hermes_tasks.model.address import BrokerAddress
@@ -65,5 +65,5 @@ def _leave_nothing(worker: Worker, is_temporary: bool) -> None:
 
 def _remove_workspaces(backend: Backend) -> None:
     with suppress(BackendError):
-        for workspace in filter(NAME.fullmatch, backend.workspaces()):
+        for workspace in filter(ID_PATTERN.fullmatch, backend.workspaces()):
             backend.remove_workspace(workspace)

@@ -18,13 +18,13 @@ from celery.worker import state as celery_state
 from celery.worker.control import control_command
 from kombu import Queue
 
-from hermes_tasks.backends.base import Context
+from hermes_tasks.backends.base import BackendContext
 from hermes_tasks.broker.app import make_app, node_name
 from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.codemode.javascript import RUN_CODE
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.codemode.ticket import issue_ticket
-from hermes_tasks.config.loading import Source
+from hermes_tasks.config.loading import ConfigSource
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.environments.lifecycle import Lifecycle
@@ -62,8 +62,8 @@ class Worker:
     def __init__(
         self,
         address: BrokerAddress,
-        config: Source,
-        pool: Source,
+        config: ConfigSource,
+        pool: ConfigSource,
         state_dir: str | None,
         name: str | None = None,
         *,
@@ -90,7 +90,9 @@ class Worker:
         seat.check_in(self.identity.queue, workers.live_queues(self.store))
         # An embedded stack has a Redis of its own, so to a fleet's sweep its containers would look orphaned.
         namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
-        context = Context(namespace, seat.name, state, tuple(map(Path, filter(None, [address.socket_path]))))
+        context = BackendContext(
+            namespace, seat.name, state, tuple(map(Path, filter(None, [address.socket_path])))
+        )
         self._embedded = embedded
         services = WorkerServices(
             {it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *BRIDGE_TOOLS)},

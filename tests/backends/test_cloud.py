@@ -10,7 +10,7 @@ from importlib import import_module
 
 import pytest
 
-from hermes_tasks.backends.base import BackendError, Context, Spec
+from hermes_tasks.backends.base import BackendContext, BackendError, Spec
 from hermes_tasks.backends.registry import backend_for
 from hermes_tasks.config.terminal import Terminal
 from support.machine import open_folder
@@ -90,7 +90,9 @@ def make_backend(site, cloud, monkeypatch):
 
 
 def backend_named(name, namespace="hermes", **terminal):
-    return backend_for(Context(namespace, "worker@host", state=None), Terminal(backend=name, **terminal))
+    return backend_for(
+        BackendContext(namespace, "worker@host", state=None), Terminal(backend=name, **terminal)
+    )
 
 
 def started(backend, progress=lambda _: None):
@@ -320,7 +322,7 @@ def test_an_image_name_cannot_hold_build_steps(make_backend, cloud, site):
 @on_both
 def test_a_slow_start_is_told(make_backend, site, monkeypatch):
     backend, told, heard, run_first = make_backend(), [], threading.Event(), Box.run_first
-    monkeypatch.setattr("hermes_tasks.backends.container.QUIET_SECONDS", 0)
+    monkeypatch.setattr("hermes_tasks.backends.container.PROGRESS_DELAY", 0)
     monkeypatch.setattr(Box, "run_first", lambda *given: heard.wait(TIMEOUT) and run_first(*given))
     started(backend, lambda message: (told.append(message), heard.set()))
     assert told == [f"Starting a {site.name.title()} sandbox from {Terminal().modal_image}"]
@@ -329,7 +331,7 @@ def test_a_slow_start_is_told(make_backend, site, monkeypatch):
 @on_daytona
 def test_a_new_sandbox_is_used_and_renewed_before_a_search_finds_it(make_backend, cloud, monkeypatch):
     backend = make_backend(lifetime_seconds=100)
-    monkeypatch.setattr("hermes_tasks.backends.daytona.RENEWAL_SECONDS", 0.01)
+    monkeypatch.setattr("hermes_tasks.backends.daytona.RENEWAL_INTERVAL", 0.01)
     cloud.cause("stale_search")
     with closing(backend.execute(started(backend).id, ["cat"])):
         eventually(lambda: len(cloud.boxes()[0].notes()) > 2, "renewals")
@@ -346,7 +348,7 @@ def test_the_real_sdk_gives_up_on_a_service_that_never_answers(site, monkeypatch
         monkeypatch.setenv(site.address_variable, f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("MODAL_TOKEN_ID", "id")
         monkeypatch.setenv(site.secret_variable, CREDENTIAL)
-        monkeypatch.setattr(f"hermes_tasks.backends.{site.name}.PLACE_SECONDS", 0.5)
+        monkeypatch.setattr(f"hermes_tasks.backends.{site.name}.PLACE_TIMEOUT", 0.5)
         with pytest.raises(BackendError, match="did not answer in time"):
             backend_named(site.name).place()
 

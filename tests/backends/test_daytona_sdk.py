@@ -71,7 +71,7 @@ def service(monkeypatch):
 
         def open_stream():
             handle = sandbox.process.start(argv=["cat"], stdin="open")
-            return streams.enter_context(closing(daytona._Process(handle, renew=lambda: None)))
+            return streams.enter_context(closing(daytona._DaytonaProcess(handle, renew=lambda: None)))
 
         server.open = open_stream
         yield server
@@ -110,4 +110,4 @@ def test_a_service_that_stays_busy_is_given_up_on(service):
     service.refusals["logs"] = [(503, {}, {})] * 1000
     with pytest.raises(BackendError, match="Not now"):
         service.open().read()
-    assert daytona_retries.BUSY_SECONDS / 2 < sum(service.delays) <= daytona_retries.BUSY_SECONDS
+    assert daytona_retries.BUSY_TIMEOUT / 2 < sum(service.delays) <= daytona_retries.BUSY_TIMEOUT

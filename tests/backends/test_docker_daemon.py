@@ -65,7 +65,7 @@ def test_a_daemon_that_is_down_is_not_taken_for_one_without_workspaces(backend, 
 
 def test_a_containerd_image_store_is_said_to_ignore_the_disk_limit(backend, monkeypatch, caplog):
     """The daemon here is too old for that store, so its description of itself is changed."""
-    with docker_daemon.daemon() as client:
+    with docker_daemon.docker_client() as client:
         info = client.info() | {"DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]]}
     monkeypatch.setattr(client, "info", lambda: info)
     caplog.set_level("INFO")
@@ -117,7 +117,7 @@ def test_more_sessions_work_over_ssh_than_one_connection_may_have(ssh_host, flee
         assert list(outputs) == [session.id for session in sessions]
         list(threads.map(lambda session: session.close(), sessions))
     eventually(
-        lambda: len(psutil.Process(ssh_host.daemon.pid).children()) <= docker_daemon.POOL_SIZE,
+        lambda: len(psutil.Process(ssh_host.daemon.pid).children()) <= docker_daemon.CONNECTION_POOL_SIZE,
         "the environments' connections to close",
     )
 

@@ -52,9 +52,9 @@ def test_workers_that_race_agree_on_the_place_and_a_prune_does_not_change_it(pod
 
 def test_the_place_outlasts_a_new_host_name_while_any_volume_does(podman, backend, monkeypatch):
     place = backend.place()
-    monkeypatch.setattr(docker_daemon, "_first_identity", lambda _: "renamed")
+    monkeypatch.setattr(docker_daemon, "_derive_identity", lambda _: "renamed")
     assert backend.place() == place
-    with docker_daemon.daemon() as client:
+    with docker_daemon.docker_client() as client:
         client.volumes.create("a-workspace", labels=docker_daemon.identity_labels(client))
         client.api.remove_volume(docker_daemon.MARKER)
     assert backend.place() == place

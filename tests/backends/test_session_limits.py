@@ -40,7 +40,10 @@ while time.monotonic() < end:
 
 @pytest.fixture(scope="module")
 def served(site):
-    if site.pool == "local" and len({it for parent in cgroups.writable() for it in parent.controllers}) < 2:
+    if (
+        site.pool == "local"
+        and len({it for parent in cgroups.find_writable() for it in parent.controllers}) < 2
+    ):
         missing("A writable cgroup")
     with open_folder() as folder, closing(Fleet(folder, site)) as fleet:
         small = {"container_memory": MEMORY, "max_processes": PROCESSES}
@@ -155,7 +158,7 @@ def test_a_cgroup_has_the_default_limits_and_goes_with_its_environment(served, o
     tools = open_session("default")
     tools.sh("true")
     (guest,) = served.folder.glob("state/guests/*/*")
-    folders = [it.path / f"hermes-tasks-{guest.name}" for it in cgroups.writable()]
+    folders = [it.path / f"hermes-tasks-{guest.name}" for it in cgroups.find_writable()]
     names = ("memory.max", "memory.limit_in_bytes", "pids.max")
     limits = {int(file.read_text()) for it in folders for name in names for file in it.glob(name)}
     assert limits == {5120 << 20, 1024}

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import paramiko
 import pytest
 
-from hermes_tasks.backends.base import BackendError, Context
+from hermes_tasks.backends.base import BackendContext, BackendError
 from hermes_tasks.backends.ssh import SshBackend
 from hermes_tasks.backends.ssh_config import route
 from hermes_tasks.config.terminal import Terminal
@@ -33,7 +33,7 @@ def dot_ssh(short_path, monkeypatch):
 
 def backend_for(dot_ssh, config, host="build", **terminal):
     (dot_ssh / "config").write_text(config, "utf-8")
-    context = Context("hermes", "worker", SimpleNamespace(path=dot_ssh.parent))
+    context = BackendContext("hermes", "worker", SimpleNamespace(path=dot_ssh.parent))
     return SshBackend(context, Terminal(backend="ssh", ssh_host=host, **terminal))
 
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from hermes_tasks.backends import guest_sources
-from hermes_tasks.backends.base import Context, Spec
+from hermes_tasks.backends.base import BackendContext, Spec
 from hermes_tasks.backends.crashes import log_guest_error
 from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.config.state import StateFolder
@@ -73,7 +73,9 @@ def faulty_guest(monkeypatch):
 
 @pytest.fixture
 def backend(tmp_path, no_process_is_left, faulty_guest):
-    backend = LocalBackend(Context("hermes", "owner", StateFolder.open(tmp_path)), Terminal(confine=False))
+    backend = LocalBackend(
+        BackendContext("hermes", "owner", StateFolder.open(tmp_path)), Terminal(confine=False)
+    )
     yield backend
     backend.destroy(SPEC.id)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hermes_tasks.backends.base import Context, Spec
+from hermes_tasks.backends.base import BackendContext, Spec
 from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.state import StateFolder
@@ -26,7 +26,7 @@ OUTPUT = {"live_bytes": 0, "keep_bytes": 1000}
 
 @pytest.fixture
 def backend(tmp_path, no_process_is_left):
-    backend = LocalBackend(Context("hermes", "owner", StateFolder.open(tmp_path)), Terminal())
+    backend = LocalBackend(BackendContext("hermes", "owner", StateFolder.open(tmp_path)), Terminal())
     yield backend
     backend.destroy(SPEC.id)
 
@@ -65,7 +65,7 @@ def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, tim
 
 
 def test_an_idle_guest_lets_its_interpreter_go_and_starts_another(backend, monkeypatch):
-    monkeypatch.setattr("hermes_tasks.backends.bundle.WARM_SECONDS", 0.1)
+    monkeypatch.setattr("hermes_tasks.backends.bundle.WARM_INTERPRETER_TTL", 0.1)
     connection = connect_over(backend.create(SPEC))
     connection.handshake("secret", 1, TIMEOUT)
     at_rest = descendants()

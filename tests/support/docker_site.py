@@ -13,7 +13,7 @@ import requests
 import yaml
 
 from hermes_tasks.backends import docker_daemon
-from hermes_tasks.backends.base import Context
+from hermes_tasks.backends.base import BackendContext
 from hermes_tasks.backends.docker import DockerBackend
 from hermes_tasks.config.terminal import Terminal
 from support.images import root_file_system
@@ -102,8 +102,8 @@ def backend_on(site, monkeypatch, **terminal):
     """Gives a backend in this process, with a client that no other test has used."""
     monkeypatch.setenv("DOCKER_HOST", site.env["DOCKER_HOST"])
     monkeypatch.setattr(docker_daemon, "_client", cache(docker_daemon._client.__wrapped__))
-    monkeypatch.setattr(DockerBackend, "_limits_disk", True)
-    yield DockerBackend(Context("hermes", "worker", state=None), Terminal(**site.terminal | terminal))
+    monkeypatch.setattr(DockerBackend, "_can_limit_disk", True)
+    yield DockerBackend(BackendContext("hermes", "worker", state=None), Terminal(**site.terminal | terminal))
     if docker_daemon._client.cache_info().currsize:
         docker_daemon._client().close()
 

@@ -11,7 +11,7 @@ import psutil
 import yaml
 
 from hermes_tasks import Client
-from hermes_tasks.backends import hosted
+from hermes_tasks.backends import subprocess_backend
 from hermes_tasks.common.timings import OVERRIDES_VARIABLE, TIMINGS
 from hermes_tasks.store import fleet_status
 from support.brokers import Redis
@@ -144,7 +144,7 @@ class Fleet:
         # Guests wait for another worker, so those of sessions that were left open are told to end.
         end_guests(self.folder.glob("*/guests/*/*/pid"))
         for record in self.folder.glob("*/guests/*/*/cgroups"):
-            hosted._cgroup_of(record.parent).remove()
+            subprocess_backend._cgroup_for(record.parent).remove()
 
 
 def run_command(*arguments, **options):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hermes_tasks.backends import cgroups
-from hermes_tasks.backends.cgroups import Parent
+from hermes_tasks.backends.cgroups import ParentCgroup
 
 BOTH = ("memory", "pids")
 
@@ -18,7 +18,7 @@ def writable(folder, own, mounts):
         for root, name, kind, options in mounts
     )
     (folder / "mountinfo").write_text("".join(lines))
-    return cgroups.writable(folder)
+    return cgroups.find_writable(folder)
 
 
 def make_v2(path, pids, controllers="cpu memory pids"):
@@ -40,14 +40,14 @@ def make_v2(path, pids, controllers="cpu memory pids"):
 def test_on_version_2_it_divides_only_a_cgroup_that_is_its_own(tmp_path, name, pids, is_usable):
     path = make_v2(tmp_path / "fs" / name, pids)
     found = writable(tmp_path, f"0::/{name}\n", [("/", "fs", "cgroup2", "rw")])
-    assert found == [Parent(path, BOTH, is_v2=True)] * is_usable
+    assert found == [ParentCgroup(path, BOTH, is_v2=True)] * is_usable
 
 
 def test_a_service_that_starts_in_the_workers_child_gives_the_controllers_that_it_has(tmp_path):
     path = make_v2(tmp_path / "fs/worker.service", [], "pids")
     make_v2(path / cgroups.WORKER_LEAF, [os.getpid()])
     found = writable(tmp_path, f"0::/worker.service/{cgroups.WORKER_LEAF}\n", [("/", "fs", "cgroup2", "rw")])
-    assert found == [Parent(path, ("pids",), is_v2=True)]
+    assert found == [ParentCgroup(path, ("pids",), is_v2=True)]
 
 
 def test_on_version_1_each_controller_has_a_mount_which_may_start_below_the_top(tmp_path):
@@ -59,4 +59,4 @@ def test_on_version_1_each_controller_has_a_mount_which_may_start_below_the_top(
         ("/elsewhere", "pids", "cgroup", "rw,pids"),
     ]
     found = writable(tmp_path, "3:pids:/box\n2:cpu,cpuacct:/\n1:memory:/box/worker\n", mounts)
-    assert found == [Parent(tmp_path / "memory/worker", ("memory",), is_v2=False)]
+    assert found == [ParentCgroup(tmp_path / "memory/worker", ("memory",), is_v2=False)]

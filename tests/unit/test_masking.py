@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.config.secrets import secrets_of
+from hermes_tasks.config.secrets import collect_secrets
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.masking.masker import Masker, contains_mask
 
@@ -92,7 +92,7 @@ def test_a_profiles_secrets_are_known_by_their_names_or_listed(monkeypatch):
     ],
 )
 def test_a_variables_value_is_told_from_a_path(name, value, is_secret):
-    assert (value in secrets_of(Profile(), {name: value}, [name])) == is_secret
+    assert (value in collect_secrets(Profile(), {name: value}, [name])) == is_secret
 
 
 def test_values_that_start_alike_are_told_apart():

@@ -4,13 +4,13 @@ import string
 import pytest
 
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.config.secrets import secrets_of
+from hermes_tasks.config.secrets import collect_secrets
 
 HEX = "9f86d081884c7d659a2feaa0c55ad015"
 
 
 def is_secret(name, value):
-    return value in secrets_of(Profile(), {name: value}, [name])
+    return value in collect_secrets(Profile(), {name: value}, [name])
 
 
 @pytest.mark.parametrize(

@@ -122,15 +122,15 @@ def test_hermes_keys_that_change_nothing_are_accepted_and_others_refused():
 def test_the_fingerprint_follows_the_effective_settings_alone():
     plain = settings(backend="docker")
     assert plain.fingerprint == settings({"timeout": 180}, backend="Docker", timeout=5).fingerprint
-    assert plain.fingerprint == plain.overridden(None, plain.profile.terminal.docker_image).fingerprint
+    assert plain.fingerprint == plain.with_overrides(None, plain.profile.terminal.docker_image).fingerprint
     others = [settings(backend="docker", sudo_password=word) for word in "ab"]
-    others += [plain, plain.overridden("/a", None), plain.overridden(None, "/a")]
+    others += [plain, plain.with_overrides("/a", None), plain.with_overrides(None, "/a")]
     assert len({it.fingerprint for it in others}) == len(others)
 
 
 def test_an_override_that_the_profile_does_not_allow_runs_nothing():
     with pytest.raises(CallFailedError, match="cwd"):
-        settings(session_overrides=["image"]).overridden("/tmp", None)
+        settings(session_overrides=["image"]).with_overrides("/tmp", None)
 
 
 def test_a_profile_cannot_get_round_the_policy_by_another_name():
@@ -150,7 +150,7 @@ def test_a_policy_can_take_a_value_away_and_its_variables_win(monkeypatch):
     monkeypatch.setenv("PROXY", "worker")
     own = {"backend": "docker", "sudo_password": "x", "cwd": "/a", "env_passthrough": "PROXY"}
     effective = settings({"sudo_password": "", "cwd": None, "docker_env": {"PROXY": "policy"}}, **own)
-    terminal = effective.overridden("/b", None).profile.terminal
+    terminal = effective.with_overrides("/b", None).profile.terminal
     assert (terminal.sudo_password, terminal.cwd, effective.variables) == (None, None, {"PROXY": "policy"})
 
 

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.config.guarding import Security
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.config.security import Security
 from hermes_tasks.masking.masker import NO_MASK
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.web import addresses, domains, pages, running

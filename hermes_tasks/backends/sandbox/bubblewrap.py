@@ -12,8 +12,8 @@ from pathlib import Path
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
-from hermes_tasks.backends.sandbox.folders import Folders
-from hermes_tasks.backends.sandbox.view import View
+from hermes_tasks.backends.sandbox.folders import SandboxFolders
+from hermes_tasks.backends.sandbox.view import SandboxView
 
 HOME = "/home/session"
 TMP = "/var/tmp"
@@ -31,26 +31,36 @@ _APPARMOR_FIX = (
 )
 
 
-def with_advice(error: str) -> str:
+def add_advice(error: str) -> str:
     """Adds the fix to an error of bwrap's whose cause is known."""
     return f"{error}. {_APPARMOR_FIX}" if any(it in error for it in _APPARMOR_SYMPTOMS) else error
 
 
-def problem() -> str | None:
+def unavailable_reason() -> str | None:
     """Says why bubblewrap cannot be used here, if it cannot."""
     if (program := shutil.which("bwrap")) is None:
         return "bwrap is not on the worker's PATH"
     try:
         _probe(program)
     except BackendError as error:
-        return with_advice(str(error))
+        return add_advice(str(error))
     return None
 
 
 @cache
 def _probe(program: str) -> None:
     """A failure is not cached, so a fix takes effect without a restart."""
-    argv = [program, *_isolation(network=True), "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+    argv = [
+        program,
+        *_isolation_arguments(network=True),
+        "--ro-bind",
+        "/",
+        "/",
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+    ]
     try:
         done = subprocess.run(
             [*argv, "/bin/sh", "-c", ":"], capture_output=True, env={}, timeout=_PROBE_TIMEOUT, check=False
@@ -61,13 +71,13 @@ def _probe(program: str) -> None:
         raise BackendError(done.stderr.decode(errors="replace").strip()[-300:] or "bwrap failed")
 
 
-def command(view: View, folders: Folders, *, network: bool) -> list[str]:
+def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> list[str]:
     if (program := shutil.which("bwrap")) is None:
         raise BackendError(
             "terminal.confine needs bubblewrap. Install it, so that bwrap is on the worker's PATH"
         )
     override = not view.is_strict and folders.needs_override(view.readable)
-    argv = [program, *_isolation(network=network, override=override)]
+    argv = [program, *_isolation_arguments(network=network, override=override)]
     argv += ["--proc", "/proc", "--dev", "/dev"]
     for device in () if view.is_strict else (path for pattern in _GPUS for path in glob(pattern)):
         argv += ["--dev-bind", device, device]
@@ -79,9 +89,9 @@ def command(view: View, folders: Folders, *, network: bool) -> list[str]:
     ):
         argv += ["--bind", str(folder), seen_as]
     work = CONTAINER_WORKSPACE if view.is_strict and not folders.is_borrowed else folders.work
-    argv += [*_readable(view, work), *_account(folders.guest / "passwd")]
+    argv += [*_readable_arguments(view, work), *_passwd_arguments(folders.guest / "passwd")]
     if folders.is_borrowed:
-        argv += _bind("--bind", work, work, view.private, work)
+        argv += _bind_arguments("--bind", work, work, view.private, work)
     elif view.is_strict:
         argv += ["--bind", folders.work, work]
     else:
@@ -104,7 +114,7 @@ def _mount_points(guest: Path) -> Path:
     return guest / "mounts"
 
 
-def _isolation(*, network: bool, override: bool = False) -> list[str]:
+def _isolation_arguments(*, network: bool, override: bool = False) -> list[str]:
     # In a user namespace, root's capabilities would not reach another user's files.
     namespaces = ["ipc", "pid", "uts", "cgroup-try", *([] if override else ["user-try"])]
     argv = [f"--unshare-{name}" for name in (*namespaces, *([] if network else ["net"]))]
@@ -113,7 +123,7 @@ def _isolation(*, network: bool, override: bool = False) -> list[str]:
     return [*argv, "--cap-add", "CAP_DAC_OVERRIDE"] if override else argv
 
 
-def _account(file: Path) -> list[str]:
+def _passwd_arguments(file: Path) -> list[str]:
     """Java and ssh look for the home folder in /etc/passwd, whatever HOME says."""
     name = "session"
     with suppress(KeyError):
@@ -125,12 +135,16 @@ def _account(file: Path) -> list[str]:
     return ["--ro-bind", str(file), "/etc/passwd"]
 
 
-def _readable(view: View, work: str) -> list[str]:
+def _readable_arguments(view: SandboxView, work: str) -> list[str]:
     # Sorted, so that no folder is mounted over one inside it.
-    return [word for it in sorted(view.readable) for word in _bind("--ro-bind", it, it, view.hidden, work)]
+    return [
+        word
+        for it in sorted(view.readable)
+        for word in _bind_arguments("--ro-bind", it, it, view.hidden, work)
+    ]
 
 
-def _bind(option: str, folder: str, seen_as: str, hidden: Iterable[Path], work: str) -> list[str]:
+def _bind_arguments(option: str, folder: str, seen_as: str, hidden: Iterable[Path], work: str) -> list[str]:
     """Mounts a folder, and covers the hidden files that lie inside it."""
     root = os.path.realpath(folder)
     inside = {it.relative_to(root) for it in hidden if str(it).startswith(f"{root}/") and it.exists()}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Folders:
+class SandboxFolders:
     work: str
     """The session's own workspace, or the folder that it was given as `cwd`."""
     is_borrowed: bool

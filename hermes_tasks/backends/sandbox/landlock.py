@@ -11,8 +11,8 @@ from pathlib import Path
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.sandbox import landlock_launcher as launcher
-from hermes_tasks.backends.sandbox.folders import Folders
-from hermes_tasks.backends.sandbox.view import View
+from hermes_tasks.backends.sandbox.folders import SandboxFolders
+from hermes_tasks.backends.sandbox.view import SandboxView
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "nvidia*", "dri", "kfd")
 # Python's multiprocessing needs it. Without the right to list it, a session finds only its own files.
@@ -20,7 +20,7 @@ _SHARED_MEMORY = "/dev/shm"
 _INSTALL = "Install bubblewrap on the worker's machine"
 
 
-def problem() -> str | None:
+def unavailable_reason() -> str | None:
     """Says why Landlock cannot be used here, if it cannot."""
     if not (abi := launcher.abi()):
         return "the kernel has no Landlock"
@@ -29,7 +29,7 @@ def problem() -> str | None:
     return None
 
 
-def gaps() -> list[str]:
+def limitations() -> list[str]:
     """Returns what bubblewrap would enforce or allow, and this kernel's Landlock does not."""
     by_version = {
         launcher.RENAME_ABI: "A file cannot be renamed into another folder.",
@@ -44,7 +44,7 @@ def gaps() -> list[str]:
     ]
 
 
-def command(view: View, folders: Folders, *, network: bool) -> list[str]:
+def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> list[str]:
     if not network:
         raise BackendError(f"Landlock cannot switch the network off. {_INSTALL}, or unset confine_network")
     work = Path(folders.work).resolve()
@@ -55,18 +55,18 @@ def command(view: View, folders: Folders, *, network: bool) -> list[str]:
         )
     hidden = [str(it) for it in view.hidden if it.exists()]
     rules = {
-        "read": [part for path in (*view.readable, "/proc") for part in _without(path, hidden)],
+        "read": [part for path in (*view.readable, "/proc") for part in _split_around_hidden(path, hidden)],
         "write": [folders.work, str(folders.home), str(folders.tmp)],
         "device": [path for name in _DEVICES for path in glob(f"/dev/{name}")],
-        "shared": list(_without(_SHARED_MEMORY, hidden)),
+        "shared": list(_split_around_hidden(_SHARED_MEMORY, hidden)),
     }
-    order = {"rules": rules, "abi": launcher.abi(), "override": folders.needs_override(view.readable)}
+    config = {"rules": rules, "abi": launcher.abi(), "override": folders.needs_override(view.readable)}
     # In a file, since a folder that is given entry by entry can be too much for one argument.
-    (file := folders.guest / "landlock.json").write_text(json.dumps(order), encoding="ascii")
+    (file := folders.guest / "landlock.json").write_text(json.dumps(config), encoding="ascii")
     return [os.path.realpath(sys.executable), "-I", "-S", launcher.__file__, str(file)]
 
 
-def variables(folders: Folders) -> dict[str, str]:
+def variables(folders: SandboxFolders) -> dict[str, str]:
     """Makes a short link to the session's temporary folder, since a socket's path must be short."""
     link = _tmp_link(folders.guest)
     link.symlink_to(folders.tmp)
@@ -84,7 +84,7 @@ def _tmp_link(guest: Path) -> Path:
     return Path(tempfile.gettempdir(), f"hermes-tmp-{guest.name[:16]}")
 
 
-def _without(path: str, hidden: list[str]) -> Iterator[str]:
+def _split_around_hidden(path: str, hidden: list[str]) -> Iterator[str]:
     """A rule covers all that is below its folder, so a folder with a hidden file is given entry by entry."""
     real = os.path.realpath(path)
     if real in hidden:
@@ -95,4 +95,4 @@ def _without(path: str, hidden: list[str]) -> Iterator[str]:
     with suppress(OSError), os.scandir(real) as entries:
         for entry in entries:
             if not entry.is_symlink():
-                yield from _without(entry.path, hidden)
+                yield from _split_around_hidden(entry.path, hidden)

@@ -20,7 +20,7 @@ _EXECUTE, _WRITE, _READ, _LIST, _REMOVE_DIR, _REMOVE_FILE, _MAKE_CHAR, _MAKE_DIR
 _MAKE_BLOCK, _REFER, _TRUNCATE, _IOCTL, _CONNECT = (1 << bit for bit in (11, 13, 14, 15, 16))
 _ALL = (1 << 17) - 1
 _ADDED_IN = {_REFER: RENAME_ABI, _TRUNCATE: TRUNCATE_ABI, _IOCTL: DEVICE_ABI, _CONNECT: UNIX_SOCKET_ABI}
-_OF_A_FILE = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL | _CONNECT
+_FILE_RIGHTS = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL | _CONNECT
 _ACCESS = {
     "read": _EXECUTE | _READ | _LIST,
     "write": _ALL & ~(_MAKE_CHAR | _MAKE_BLOCK),
@@ -69,7 +69,7 @@ def _restrict_files(rules: dict[str, list[str]], version: int) -> None:
                 fd = os.open(path, os.O_PATH)
             except OSError:  # it is gone or closed to this user, so there is nothing to allow
                 continue
-            allowed = _ACCESS[kind] & handled & (_ALL if stat.S_ISDIR(os.fstat(fd).st_mode) else _OF_A_FILE)
+            allowed = _ACCESS[kind] & handled & (_ALL if stat.S_ISDIR(os.fstat(fd).st_mode) else _FILE_RIGHTS)
             _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, fd), 0)
             os.close(fd)
     _call("syscall", _RESTRICT_SELF, ruleset, 0)
@@ -78,9 +78,9 @@ def _restrict_files(rules: dict[str, list[str]], version: int) -> None:
 
 def _filter(numbers: dict[str, int], version: int) -> list[Instruction]:
     """Refuses the system calls that would get around an older Landlock."""
-    load, mask, if_equal, if_at_least, give = 0x20, 0x54, 0x15, 0x35, 0x06
-    allow, refuse, lack = (
-        (give, 0, 0, it) for it in (0x7FFF0000, 0x50000 | errno.EACCES, 0x50000 | errno.ENOSYS)
+    load, mask, if_equal, if_at_least, ret = 0x20, 0x54, 0x15, 0x35, 0x06
+    allow, refuse, no_such_call = (
+        (ret, 0, 0, it) for it in (0x7FFF0000, 0x50000 | errno.EACCES, 0x50000 | errno.ENOSYS)
     )
 
     def argument(index: int) -> Instruction:
@@ -94,15 +94,15 @@ def _filter(numbers: dict[str, int], version: int) -> list[Instruction]:
     # Docker's socket or the user's D-Bus would run commands outside. Programs' own tools use datagrams.
     is_unix = [argument(0), (if_equal, 0, 4, _AF_UNIX)]
     is_datagram = [argument(1), (mask, 0, 0, _SOCKET_TYPE_MASK), (if_equal, 1, 0, _SOCK_DGRAM)]
-    checks = {numbers["socket"]: [*is_unix, *is_datagram, refuse, allow], _IO_URING_SETUP: [lack]}
+    checks = {numbers["socket"]: [*is_unix, *is_datagram, refuse, allow], _IO_URING_SETUP: [no_such_call]}
     if version < TRUNCATE_ABI:
-        checks |= {numbers["truncate"]: [refuse], _OPENAT2: [lack]}
+        checks |= {numbers["truncate"]: [refuse], _OPENAT2: [no_such_call]}
         for name, flags in (("open", 1), ("openat", 2)):
             if name in numbers:
                 checks[numbers[name]] = truncating_without_write(flags)
     # A 32-bit program has other numbers for the same calls.
-    program = [(load, 0, 0, 4), (if_equal, 1, 0, numbers["audit"]), lack]
-    program += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), lack]
+    program = [(load, 0, 0, 4), (if_equal, 1, 0, numbers["audit"]), no_such_call]
+    program += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), no_such_call]
     for number, check in checks.items():
         program += [(if_equal, 0, len(check), number), *check]
     return [*program, allow]
@@ -116,13 +116,13 @@ def _restrict_system_calls(numbers: dict[str, int], version: int) -> None:
 
 def _main() -> None:
     with open(sys.argv[1], "rb") as file:
-        order, command = json.load(file), sys.argv[2:]
+        config, command = json.load(file), sys.argv[2:]
     try:
         _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-        _restrict_files(order["rules"], order["abi"])
-        if order["abi"] < UNIX_SOCKET_ABI:
-            _restrict_system_calls(_MACHINES[os.uname().machine], order["abi"])
-        kept = _CAP_DAC_OVERRIDE if order["override"] else 0
+        _restrict_files(config["rules"], config["abi"])
+        if config["abi"] < UNIX_SOCKET_ABI:
+            _restrict_system_calls(_MACHINES[os.uname().machine], config["abi"])
+        kept = _CAP_DAC_OVERRIDE if config["override"] else 0
         _call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), struct.pack("6I", kept, kept, 0, 0, 0, 0))
     except OSError as error:
         sys.exit(f"ERROR: Landlock could not be applied: {error.strerror}")

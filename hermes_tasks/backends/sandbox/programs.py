@@ -20,7 +20,7 @@ _VENV_HOME = re.compile(r"^home *= *(/.+)$", re.M)
 _SCRIPT_HEAD_BYTES = 1024
 
 
-def needed_by(search_path: str, programs: Iterable[str]) -> list[Path]:
+def find_required_paths(search_path: str, programs: Iterable[str]) -> list[Path]:
     """Returns the files and folders that run `programs` and those on `search_path`."""
     folders = [it for it in dict.fromkeys(search_path.split(":")) if os.path.isabs(it) and os.path.isdir(it)]
     # The times are part of the cache's key, so that a program that is installed later is found.
@@ -50,7 +50,7 @@ def _search(folders: tuple[tuple[str, int], ...], programs: tuple[str, ...]) -> 
             by_folder[program.parent] = []
             waiting += _base_pythons(program.parent.parent)
         by_folder[program.parent].append(program)
-        waiting += _run_by(program)
+        waiting += _next_programs(program)
     needed: list[Path] = []
     for folder, found in by_folder.items():
         needed += _installation(folder) or filter(has_program_header, found)
@@ -67,7 +67,7 @@ def _is_program(path: Path) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
-def _run_by(program: Path) -> Iterator[Path]:
+def _next_programs(program: Path) -> Iterator[Path]:
     """Yields the next link on the way to a program, or what a script runs."""
     with suppress(OSError):
         real_folder = program.parent.resolve()

@@ -52,7 +52,7 @@ _XML_COMMENT = re.compile(rb"<!--.*?-->", re.S)
 _SECRET_NAME = re.compile(r"(?i)^\.env|\.(env|pem|key)$|secret|credential|token")
 
 
-class View:
+class SandboxView:
     """The files that a sandbox can read, and the variables that go with them."""
 
     def __init__(self, terminal: Terminal, private: Iterable[Path], cwd: str | None) -> None:
@@ -65,11 +65,11 @@ class View:
         self._toolchain_variables: dict[str, str] = {}
         self.hidden = list(self.private)
         """What is left out of the readable folders."""
-        self._given = [os.path.abspath(os.path.expanduser(path)) for path in terminal.confine_paths]
-        for path in (*self._given, *filter(None, [cwd])):
-            if self._is_workers(path):
+        self._confine_paths = [os.path.abspath(os.path.expanduser(path)) for path in terminal.confine_paths]
+        for path in (*self._confine_paths, *filter(None, [cwd])):
+            if self._is_private(path):
                 raise BackendError(f"A sandbox cannot be given {path}, which has the worker's own files")
-        self.readable = [*_existing(_SYSTEM), *_existing(_FROM_ETC, "/etc"), *self._given]
+        self.readable = [*_glob_existing(_SYSTEM), *_glob_existing(_FROM_ETC, "/etc"), *self._confine_paths]
         if self.is_strict:
             self._add_strict()
         else:
@@ -82,8 +82,8 @@ class View:
         python = [os.path.dirname(self.python)] if os.path.isabs(self.python) else []
         folders = given["PATH"].split(":")
         if self.is_strict:
-            folders = [*python, *filter(self.shows, folders)]
-        dropped = {name for name, path in certificates().items() if not self.shows(path)}
+            folders = [*python, *filter(self.is_readable, folders)]
+        dropped = {name for name, path in certificates().items() if not self.is_readable(path)}
         if not self._terminal.sandbox_has_network:
             dropped |= proxies().keys()
         kept = {
@@ -101,28 +101,30 @@ class View:
         names = self._terminal.shell_init_files
         return [os.path.expanduser(re.sub(r"^\$(HOME|\{HOME\})/", "~/", name)) for name in names]
 
-    def shows(self, path: str) -> bool:
+    def is_readable(self, path: str) -> bool:
         return any(path == it or path.startswith(f"{it}/") for it in self.readable)
 
     def _add_strict(self) -> None:
         self.readable.insert(0, "/usr")
-        if not self._terminal.python and not self.shows(self.python):
+        if not self._terminal.python and not self.is_readable(self.python):
             # Not the whole prefix, which may be a home folder's `.local`.
-            self._add([os.path.dirname(self.python), *_existing("lib include", sys.base_prefix)])
+            self._add([os.path.dirname(self.python), *_glob_existing("lib include", sys.base_prefix)])
 
     def _add_default(self) -> None:
-        self._add([*_existing(_FROM_USR, "/usr"), *_existing(_FROM_USR, "/usr/local")])
+        self._add([*_glob_existing(_FROM_USR, "/usr"), *_glob_existing(_FROM_USR, "/usr/local")])
         self._add(_library_folders())
-        self._add([*_existing(_MORE_FROM_ETC, "/etc"), *_existing(_HARDWARE_AND_PACKAGES)])
-        self._add(filter(_has_no_credential, _existing(_PACKAGE_SETTINGS, "/etc")))
+        self._add([*_glob_existing(_MORE_FROM_ETC, "/etc"), *_glob_existing(_HARDWARE_AND_PACKAGES)])
+        self._add(filter(_has_no_credential, _glob_existing(_PACKAGE_SETTINGS, "/etc")))
         init_files = [it for it in self.init_files() if os.path.isabs(it) and os.path.isfile(it)]
         self._add(init_files)
-        needed = programs.needed_by(variables.scrubbed()["PATH"], filter(os.path.isabs, [self.python]))
+        needed = programs.find_required_paths(
+            variables.scrubbed()["PATH"], filter(os.path.isabs, [self.python])
+        )
         self._add(sorted(map(str, needed)))
-        asked_for = {Path(it).resolve() for it in (*init_files, *self._given)}
+        asked_for = {Path(it).resolve() for it in (*init_files, *self._confine_paths)}
         for folder in map(str, needed):
             if not _PACKAGED.search(folder):
-                self.hidden += (it for it in _secrets_in(folder) if it not in asked_for)
+                self.hidden += (it for it in _find_secret_files(folder) if it not in asked_for)
         with suppress(OSError):  # a gateway that starts its own worker has its .env there
             self.hidden += Path.cwd().glob(".env*")
         self._add_toolchains()
@@ -138,22 +140,22 @@ class View:
             # Its pip and gem would report a failure after each install, since the shims are read-only.
             self._toolchain_variables[f"BASH_FUNC_{shims['manager']}-rehash%%"] = "() { :; }"
         user_base = os.path.expanduser("~/.local")
-        if self.shows(f"{user_base}/lib") and _existing("lib/python*/site-packages/*", user_base):
+        if self.is_readable(f"{user_base}/lib") and _glob_existing("lib/python*/site-packages/*", user_base):
             self._toolchain_variables["PYTHONUSERBASE"] = user_base
-        if os.path.exists("/etc/gitconfig") and not self.shows("/etc/gitconfig"):
+        if os.path.exists("/etc/gitconfig") and not self.is_readable("/etc/gitconfig"):
             self._toolchain_variables["GIT_CONFIG_NOSYSTEM"] = "1"  # git stops at a file that it cannot read
 
     def _add(self, paths: Iterable[str]) -> None:
         for path in paths:
-            if not (self.shows(path) or self._is_workers(path)):
+            if not (self.is_readable(path) or self._is_private(path)):
                 self.readable.append(path)
 
-    def _is_workers(self, path: str) -> bool:
+    def _is_private(self, path: str) -> bool:
         real = os.path.join(os.path.realpath(path), "")
         return real == "/" or any(real.startswith(f"{it}/") for it in self.private)
 
 
-def _existing(patterns: str, folder: str = "/") -> list[str]:
+def _glob_existing(patterns: str, folder: str = "/") -> list[str]:
     found = (glob.glob(os.path.join(glob.escape(folder), it)) for it in patterns.split())
     return [path for paths in found for path in sorted(paths) if os.path.exists(path)]
 
@@ -161,21 +163,21 @@ def _existing(patterns: str, folder: str = "/") -> list[str]:
 def _library_folders() -> list[str]:
     """Returns those in which the dynamic linker looks, such as a GPU driver's."""
     lines: list[str] = []
-    for file in _existing("ld.so.conf ld.so.conf.d/*.conf", "/etc"):
+    for file in _glob_existing("ld.so.conf ld.so.conf.d/*.conf", "/etc"):
         with suppress(OSError):
             lines += Path(file).read_text(errors="replace").splitlines()
     return [os.path.normpath(it) for it in map(str.strip, lines) if os.path.isabs(it) and os.path.isdir(it)]
 
 
-def _secrets_in(folder: str) -> list[Path]:
+def _find_secret_files(folder: str) -> list[Path]:
     """Returns the files among a folder's programs that are named like a secret, or that set one."""
     named: list[Path] = []
     with suppress(OSError):
         named = [Path(folder, name) for name in os.listdir(folder) if _SECRET_NAME.search(name)]
-    settings = _existing(_ACTIVATION_FILES, folder)
+    settings = _glob_existing(_ACTIVATION_FILES, folder)
     if os.path.isdir(f"{folder}/conda-meta"):
-        for prefix in (folder, *_existing("envs/*", folder)):
-            settings += _existing(_CONDA_SETTINGS, prefix)
+        for prefix in (folder, *_glob_existing("envs/*", folder)):
+            settings += _glob_existing(_CONDA_SETTINGS, prefix)
     found = [it for it in named if os.path.isfile(it) and not _is_code(it)]
     found += (Path(it) for it in settings if os.path.isfile(it) and not _has_no_credential(it))
     return [it.resolve() for it in found]

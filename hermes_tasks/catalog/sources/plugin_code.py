@@ -6,7 +6,7 @@ import os
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from hermes_tasks.config.loading import Stamp, stamp_of
+from hermes_tasks.config.loading import FileStamp, file_stamp
 
 GROUP = "hermes_tasks.plugins"
 
@@ -19,7 +19,7 @@ class PluginCode:
         """What its host is to load: the path, or the entry point's value."""
         self._name = name
         self._roots = [Path(path)] if path else []
-        self._known: tuple[dict[Path, Stamp], str] = ({}, "")
+        self._known: tuple[dict[Path, FileStamp], str] = ({}, "")
 
     def content_hash(self) -> str:
         """Raises `OSError` if it is not there."""
@@ -27,7 +27,7 @@ class PluginCode:
         files = {file: root for root in self._roots for file in _code_in(root)}
         if not files:
             raise FileNotFoundError(f"There is no Python code at {self._roots[0]}.")
-        stamps, known = {file: stamp_of(file) for file in files}, self._known
+        stamps, known = {file: file_stamp(file) for file in files}, self._known
         if stamps != known[0]:
             digest = hashlib.sha256()
             for file, root in files.items():

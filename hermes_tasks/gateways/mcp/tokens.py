@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from hermes_tasks.config.fields import AsList, Name, Section
-from hermes_tasks.config.loading import Reader, validate
+from hermes_tasks.config.loading import ConfigReader, validate
 from hermes_tasks.model.errors import ConfigError
 
 MIN_TOKEN_CHARS = 16
@@ -38,7 +38,7 @@ class _TokenFile(Section):
 
 def read_token_file(path: str) -> dict[str, TokenBinding]:
     """By name."""
-    bindings = validate(_TokenFile, *Reader().yaml(path)).tokens
+    bindings = validate(_TokenFile, *ConfigReader().yaml(path)).tokens
     names: dict[str, str] = {}
     for name, binding in bindings.items():
         if (first := names.setdefault(binding.token, name)) != name:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from hermes_tasks.backends import limits
-from hermes_tasks.backends.base import BackendError, Context, Spec, UnreachableError
+from hermes_tasks.backends.base import BackendContext, BackendError, Spec, UnreachableError
 from hermes_tasks.backends.local import default_sandbox
 from hermes_tasks.backends.registry import backend_for
 from hermes_tasks.backends.sandbox import bubblewrap, landlock
@@ -18,7 +18,7 @@ from hermes_tasks.catalog.sources.source import Source
 from hermes_tasks.codemode.ticket import issue_ticket
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.network import proxies_with_password
-from hermes_tasks.config.settings import Settings
+from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.sources import McpServer, Plugin
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError
@@ -36,7 +36,9 @@ _BACKEND_FIXES = {
 _OTHER_BACKEND_FIX = "Check the backend's package, its credentials and its keys under terminal."
 
 
-def build_checks(name: str, settings: Settings, context: Context, deadline: float) -> Iterator[Check]:
+def build_checks(
+    name: str, settings: ProfileSettings, context: BackendContext, deadline: float
+) -> Iterator[Check]:
     mask, terminal = Masker(settings.secrets), settings.profile.terminal
     fix = _BACKEND_FIXES.get(terminal.backend, _OTHER_BACKEND_FIX)
     yield Check(f"{name}: backend", partial(_check_backend, name, terminal, context, deadline), fix, mask)
@@ -55,7 +57,9 @@ def build_checks(name: str, settings: Settings, context: Context, deadline: floa
         )
 
 
-def _check_backend(profile: str, terminal: Terminal, context: Context, deadline: float) -> Iterator[Finding]:
+def _check_backend(
+    profile: str, terminal: Terminal, context: BackendContext, deadline: float
+) -> Iterator[Finding]:
     """Makes an environment, greets its guest and removes it."""
 
     def progress(doing: str) -> None:
@@ -107,8 +111,10 @@ def _check_sandbox(terminal: Terminal) -> Iterator[Finding]:
     hidden = f"{sandbox} hides the{processes} of the worker and of other sessions."
     yield Finding("ok", f"The sandbox is enforced: {hidden} A session {network}. {limits.describe(terminal)}")
     if sandbox == "Landlock":
-        gaps = " ".join(["Landlock is weaker than bubblewrap.", *landlock.gaps()])
-        yield Finding("warning", gaps, f"Install bubblewrap, or make it work: {bubblewrap.problem()}.")
+        gaps = " ".join(["Landlock is weaker than bubblewrap.", *landlock.limitations()])
+        yield Finding(
+            "warning", gaps, f"Install bubblewrap, or make it work: {bubblewrap.unavailable_reason()}."
+        )
     if terminal.sudo_password:
         yield Finding("warning", "sudo cannot work in a sandbox.", "Set terminal.confine: false to use it.")
 

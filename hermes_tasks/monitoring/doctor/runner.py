@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from hermes_tasks.backends.base import Context
+from hermes_tasks.backends.base import BackendContext
 from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
@@ -65,7 +65,7 @@ def run_checks(seconds: float, **given: str | None) -> list[Finding]:
     runner, namespace = _CheckRunner(seconds), given["namespace"] or ""
     with tempfile.TemporaryDirectory(prefix="hermes-tasks-", ignore_cleanup_errors=True) as scratch:
         # A namespace and a folder of its own, so that no sweep takes its environments for orphans.
-        context = Context(f"{namespace}-doctor", "doctor", StateFolder.open(scratch))
+        context = BackendContext(f"{namespace}-doctor", "doctor", StateFolder.open(scratch))
         if url := given["broker"]:
             address = BrokerAddress.parse(url, namespace)
             mask = Masker(dict.fromkeys(address.passwords, "broker_password"))
@@ -91,7 +91,7 @@ def _check_broker(runner: _CheckRunner, store: Store) -> Iterator[Finding]:
 
 
 def _check_configuration(
-    runner: _CheckRunner, context: Context, given: dict[str, str | None]
+    runner: _CheckRunner, context: BackendContext, given: dict[str, str | None]
 ) -> Iterator[Finding]:
     only = given["profile"]
     snapshot = load_snapshot(given["config"], given["pool"] or (only and {"profiles": [only]}))

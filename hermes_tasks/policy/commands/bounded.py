@@ -9,8 +9,8 @@ from typing import Literal
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.config.guarding import Rule
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.config.security import CommandRule
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
 from hermes_tasks.policy.commands.guard import Circumstances, Guard
@@ -62,7 +62,7 @@ class Subject:
 
 
 class BoundedGuard:
-    def __init__(self, profile: Profile, for_this_worker: Mapping[str, Rule]) -> None:
+    def __init__(self, profile: Profile, for_this_worker: Mapping[str, CommandRule]) -> None:
         self._settings = profile, for_this_worker
         self._guard = Guard(profile, for_this_worker)
         self.rulebook = self._guard.rulebook
@@ -116,6 +116,10 @@ def _ask_for_directory() -> str:
 
 
 def _judge_in_child(
-    profile: Profile, rules: Mapping[str, Rule], subject: Subject, cwd: Callable[[], str], needs_cwd: bool
+    profile: Profile,
+    rules: Mapping[str, CommandRule],
+    subject: Subject,
+    cwd: Callable[[], str],
+    needs_cwd: bool,
 ) -> list[Finding]:
     return subject.judge(Guard(profile, rules), Circumstances(cwd, needs_cwd=needs_cwd))

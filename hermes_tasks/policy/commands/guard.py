@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from hermes_tasks.config.guarding import Rule
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.config.security import CommandRule
 from hermes_tasks.policy.commands.analysis import Trial
 from hermes_tasks.policy.commands.command import UNKNOWN, TooDeepError
 from hermes_tasks.policy.commands.rulebook import NOT_UNDERSTOOD, Rulebook
@@ -31,7 +31,7 @@ NOWHERE = Circumstances()
 
 
 class Guard:
-    def __init__(self, profile: Profile, for_this_worker: Mapping[str, Rule] | None = None) -> None:
+    def __init__(self, profile: Profile, for_this_worker: Mapping[str, CommandRule] | None = None) -> None:
         self.rulebook = Rulebook(profile, for_this_worker or {})
         self._whole_commands = set(profile.command_allowlist)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
 from hermes_tasks.common.text import shorten
-from hermes_tasks.config.guarding import Rule
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.config.security import CommandRule
 from hermes_tasks.policy.commands.table import built_in
 from hermes_tasks.policy.findings import Finding
 
@@ -15,7 +15,7 @@ NOT_UNDERSTOOD = ("unparsed", "unresolved", "too_deep")
 
 
 class Rulebook:
-    def __init__(self, profile: Profile, for_this_worker: Mapping[str, Rule]) -> None:
+    def __init__(self, profile: Profile, for_this_worker: Mapping[str, CommandRule]) -> None:
         approvals = profile.approvals
         self._listed = {entry.lower().replace(" ", "_") for entry in profile.command_allowlist}
         self._allowed = [_glob(entry, 0) for entry in profile.command_allowlist]
@@ -32,7 +32,7 @@ class Rulebook:
         self.is_empty = self._is_isolated and not self.has_operators_rules
 
     @cached_property
-    def _ours(self) -> dict[str, tuple[Rule, Finding]]:
+    def _ours(self) -> dict[str, tuple[CommandRule, Finding]]:
         """Read when first needed, which for most programs is never."""
         ours = {} if self._is_isolated else {**built_in().rules, **self._for_this_worker}
         return {
@@ -72,7 +72,7 @@ class Rulebook:
     def denies(self) -> bool:
         return bool(self._denied)
 
-    def _rules_for(self, program: str) -> list[tuple[Rule, Finding]]:
+    def _rules_for(self, program: str) -> list[tuple[CommandRule, Finding]]:
         rules = (*self._ours.values(), *self._theirs)
         return [it for it in rules if it[0].programs and it[0].programs.fullmatch(program)]
 

@@ -10,7 +10,7 @@ import yaml
 from pydantic import BeforeValidator
 
 from hermes_tasks.config.fields import Section
-from hermes_tasks.config.guarding import Pattern, Rule
+from hermes_tasks.config.security import CommandRule, Pattern
 from hermes_tasks.policy.commands.command import Command
 from hermes_tasks.policy.paths import CREDENTIALS, START_UP, SYSTEM
 
@@ -20,7 +20,7 @@ _LONGEST_HOOK = 300
 _SQL_NOISE = re.compile(r"""(?s)'[^']*'|("[^"]*")|(?:(?<=\s)--|^--\s)[^\n]*|/\*(?!!)(?:(?!/\*|\*/).)*+\*/""")
 
 
-def applies(rule: Rule, command: Command) -> bool:
+def applies(rule: CommandRule, command: Command) -> bool:
     """Whether the command meets the rule's conditions, apart from `programs` and `path`."""
     return (
         all(any(map(wanted.fullmatch, command.flags)) for wanted in rule.flags)
@@ -86,12 +86,12 @@ class Table(Section):
         return len(words := " ".join(command.arguments)) <= _LONGEST_HOOK and bool(hook.fullmatch(words))
 
     @cached_property
-    def rules(self) -> dict[str, Rule]:
+    def rules(self) -> dict[str, CommandRule]:
         parts, rules = _read("rules").split("\n---\n")
         paths = {"system": SYSTEM, "credentials": CREDENTIALS, "start_up": START_UP}
         for name, pattern in (_load(parts) | paths).items():
             rules = rules.replace(f"{{{name}}}", pattern)
-        return {name: Rule(**it) for name, it in _load(rules).items()}
+        return {name: CommandRule(**it) for name, it in _load(rules).items()}
 
     @cached_property
     def _by_name(self) -> dict[str, Program]:

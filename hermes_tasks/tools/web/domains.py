@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 import httpx
 
-from hermes_tasks.config.guarding import Security
+from hermes_tasks.config.security import Security
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.web.addresses import unwrapped
 

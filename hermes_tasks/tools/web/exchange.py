@@ -15,7 +15,7 @@ import httpx
 
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.common.text import shorten
-from hermes_tasks.config.guarding import Security
+from hermes_tasks.config.security import Security
 from hermes_tasks.config.web import Web
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.web.transport import PinnedTransport

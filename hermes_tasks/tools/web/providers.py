@@ -11,7 +11,7 @@ import httpx
 
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.common.text import shorten
-from hermes_tasks.config.guarding import Security
+from hermes_tasks.config.security import Security
 from hermes_tasks.config.web import Web
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.masking.masker import Masker

@@ -9,7 +9,7 @@ from functools import cache
 
 import httpx
 
-from hermes_tasks.config.guarding import Security
+from hermes_tasks.config.security import Security
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.web import addresses, domains
 

@@ -9,14 +9,23 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr
 
-from hermes_tasks.config.fields import AsList, AsWord, Name, Seconds, Section, Variable, unsaid, word
+from hermes_tasks.config.fields import (
+    AsList,
+    AsWord,
+    Name,
+    Seconds,
+    Section,
+    Variable,
+    default_section,
+    normalize_word,
+)
 
 
-def _switch(value: object) -> object:
-    return "off" if word(value) in (False, "false", "no") else word(value)
+def _parse_mode(value: object) -> object:
+    return "off" if normalize_word(value) in (False, "false", "no") else normalize_word(value)
 
 
-def _compiled(value: object) -> object:
+def _compile_pattern(value: object) -> object:
     try:
         return re.compile(value) if isinstance(value, str) else value
     except re.error as error:
@@ -28,13 +37,13 @@ def _one_or_more(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _web_address(url: str) -> str:
+def _validate_url(url: str) -> str:
     if not re.match(r"https?://[^/\s]", url):
         raise ValueError("it must start with http:// or https://")
     return url.rstrip("/")
 
 
-def _domain(given: str) -> str:
+def _normalize_domain(given: str) -> str:
     """As a URL's host is spelled on the wire. A scheme, a port and a path are dropped."""
     text = unicodedata.normalize("NFKC", given).strip().lower()
     with suppress(ValueError):
@@ -47,15 +56,15 @@ def _domain(given: str) -> str:
     return host
 
 
-WebAddress = Annotated[str, AfterValidator(_web_address)]
-Domains = Annotated[list[Annotated[str, AfterValidator(_domain)]], AsList]
-Pattern = Annotated[re.Pattern[str], BeforeValidator(_compiled)]
+WebAddress = Annotated[str, AfterValidator(_validate_url)]
+Domains = Annotated[list[Annotated[str, AfterValidator(_normalize_domain)]], AsList]
+Pattern = Annotated[re.Pattern[str], BeforeValidator(_compile_pattern)]
 AsOneOrMore = BeforeValidator(_one_or_more)
 Commands = Annotated[list[Annotated[str, AfterValidator(str.strip)]], AsOneOrMore]
 ToolDecision = Literal["allow", "ask", "propose", "deny"]
 
 
-class Rule(Section):
+class CommandRule(Section):
     """`policy/commands/rules.yaml` explains the keys."""
 
     decision: Annotated[Literal["ask", "block"], AsWord] = "ask"
@@ -69,13 +78,13 @@ class Rule(Section):
     statement: Pattern | None = None
 
 
-class OperatorRule(Rule):
+class OperatorRule(CommandRule):
     reason: str = "A rule of the operator's covers it."
     programs: Pattern
 
 
 class Approvals(Section):
-    mode: Annotated[Literal["manual", "smart", "off"], BeforeValidator(_switch)] = "manual"
+    mode: Annotated[Literal["manual", "smart", "off"], BeforeValidator(_parse_mode)] = "manual"
     timeout: Seconds = 60
     deny: Commands = []
     rules: dict[Name, OperatorRule] = {}
@@ -95,7 +104,7 @@ class Security(Section):
     redact_secrets: bool = True
     secret_variables: Annotated[list[Variable], AsList] = []
     allow_private_urls: bool = False
-    website_blocklist: Blocklist = unsaid(Blocklist)
+    website_blocklist: Blocklist = default_section(Blocklist)
     website_allowlist: Domains | None = None
 
 
@@ -107,4 +116,4 @@ class ApprovalModel(Section):
 
 
 class Auxiliary(Section):
-    approval: ApprovalModel = unsaid(ApprovalModel)
+    approval: ApprovalModel = default_section(ApprovalModel)

@@ -23,7 +23,7 @@ LIVE_KEYS = frozenset(
 )
 """The keys that shape no environment."""
 
-SHAPING_KEYS: dict[str, tuple[str, ...]] = {
+FINGERPRINT_KEYS: dict[str, tuple[str, ...]] = {
     "backend": BUILTIN_BACKENDS,
     "cwd": BUILTIN_BACKENDS,
     "python": BUILTIN_BACKENDS,
@@ -65,29 +65,33 @@ Another package's backend may read any of them.
 """
 
 
-def shape_of(terminal: Terminal) -> dict[str, Any]:
+def fingerprint_inputs(terminal: Terminal) -> dict[str, Any]:
     """Returns the settings that shape an environment, in one form however they were written."""
-    values, defaults = _effective(terminal), _effective(Terminal(backend=terminal.backend))
+    values, defaults = _effective_values(terminal), _effective_values(Terminal(backend=terminal.backend))
     # Without the defaults, so that a release that adds a key keeps the environments that are running.
-    shape = {key: value for key, value in values.items() if _shapes(key, terminal) and value != defaults[key]}
+    shape = {
+        key: value
+        for key, value in values.items()
+        if _affects_fingerprint(key, terminal) and value != defaults[key]
+    }
     return shape | {"backend": terminal.backend}
 
 
 def live_values(terminal: Terminal) -> dict[str, Any]:
     """Returns the settings that can change under a running environment."""
-    return {key: value for key, value in terminal if not _shapes(key, terminal)}
+    return {key: value for key, value in terminal if not _affects_fingerprint(key, terminal)}
 
 
-def _shapes(key: str, terminal: Terminal) -> bool:
+def _affects_fingerprint(key: str, terminal: Terminal) -> bool:
     if key in LIVE_KEYS:
         return False
     if terminal.backend not in BUILTIN_BACKENDS:
         return key != "max_age_seconds"
-    kinds = SHAPING_KEYS.get(key, BUILTIN_BACKENDS)
+    kinds = FINGERPRINT_KEYS.get(key, BUILTIN_BACKENDS)
     return terminal.backend in kinds or (terminal.is_sandboxed and "sandbox" in kinds)
 
 
-def _effective(terminal: Terminal) -> dict[str, Any]:
+def _effective_values(terminal: Terminal) -> dict[str, Any]:
     values = {key: float(value) if type(value) is int else value for key, value in terminal}
     return values | {
         "sudo_password": terminal.sudo_password and terminal.sudo_password.get_secret_value(),

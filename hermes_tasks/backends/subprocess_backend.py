@@ -25,27 +25,27 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchPlan:
     argv: list[str]
     """It must have the environment's id in it, which tells the process from a later one of its number."""
     env: dict[str, str]
     settings: dict[str, Any]
-    patience: float = 30
+    start_timeout: float = 30
     scratch: tuple[str, ...] = ()
     """The session's folders on disk besides its workspace, as the guest sees them. The quota counts them."""
 
 
-class HostedBackend(Backend):
+class SubprocessBackend(Backend):
     @abstractmethod
-    def launch(self, spec: Spec, home: Path) -> Launch: ...
+    def plan_launch(self, spec: Spec, home: Path) -> LaunchPlan: ...
 
     can_adopt = True
 
-    def adopt(self, spare: str, workspace: str) -> bool:
+    def adopt(self, warm_id: str, workspace: str) -> bool:
         """A mount follows its folder."""
         with suppress(OSError):
             if not (self._workspaces / workspace).exists():
-                return bool((self._workspaces / spare).rename(self._workspaces / workspace))
+                return bool((self._workspaces / warm_id).rename(self._workspaces / workspace))
         return False
 
     def place(self) -> str:
@@ -53,14 +53,14 @@ class HostedBackend(Backend):
 
     def create(self, spec: Spec) -> socket.socket:
         home = self.context.state.folder("guests", self.context.namespace, spec.id)
-        launch = self.launch(spec, home)
+        plan = self.plan_launch(spec, home)
         with ExitStack() as on_failure:
             on_failure.callback(_remove_if_empty, self._workspaces / spec.workspace)
-            stream = on_failure.enter_context(_start(launch, home, has_limits=self._has_limits))
-            files: list[int] = []
+            stream = on_failure.enter_context(_spawn_guest(plan, home, has_limits=self._has_limits))
+            descriptors: list[int] = []
             if self._has_limits:
-                launch = self._limit(launch, home, files)
-            _deliver(stream, launch, home / "log", spec, files)
+                plan = self._apply_limits(plan, home, descriptors)
+            _send_bundle(stream, plan, home / "log", spec, descriptors)
             on_failure.pop_all()
             return stream
 
@@ -74,18 +74,18 @@ class HostedBackend(Backend):
         home = self._guests / environment
         log_guest_error(environment, read_crash(str(home)), is_fatal=True)
         with suppress(OSError, ValueError, psutil.Error):
-            first = psutil.Process(int((home / "pid").read_bytes()))
-            if any(environment in word for word in first.cmdline()):
+            guest_process = psutil.Process(int((home / "pid").read_bytes()))
+            if any(environment in word for word in guest_process.cmdline()):
                 (home / "pid").unlink()  # so that this kill is not logged as a crash
-                _kill_tree(first)
-        _cgroup_of(home).remove()
+                _kill_tree(guest_process)
+        _cgroup_for(home).remove()
         remove_folder(home)
 
     def ran_out_of_memory(self, environment: str) -> bool:
         """A kill that the guest has seen was a command's."""
         home = self._guests / environment
         with suppress(OSError, ValueError), open(home / "kills", "rb") as seen:
-            return _cgroup_of(home).memory_kills() > int(seen.read(20) or 0)
+            return _cgroup_for(home).memory_kills() > int(seen.read(20) or 0)
         return False
 
     def environments(self) -> list[str]:
@@ -109,13 +109,13 @@ class HostedBackend(Backend):
     def _has_limits(self) -> bool:
         return self.terminal.is_sandboxed or self.terminal.backend == "singularity"
 
-    def _limit(self, launch: Launch, home: Path, files: list[int]) -> Launch:
-        """Limits a guest that still waits for its bundle, and adds to `files` those that it is to be sent."""
+    def _apply_limits(self, plan: LaunchPlan, home: Path, descriptors: list[int]) -> LaunchPlan:
+        """Limit a guest that still waits for its bundle, and add to `descriptors` those to send it."""
         terminal, pid = self.terminal, int((home / "pid").read_bytes())
-        parents = cgroups.parents() if terminal.container_memory or terminal.process_limit else []
+        parents = cgroups.prepare_parents() if terminal.container_memory or terminal.process_limit else []
         # For a later worker, whose own cgroup may be another.
         (home / "cgroups").write_bytes(b"\0".join(bytes(parent.path) for parent in parents))
-        cgroup = _cgroup_of(home)
+        cgroup = _cgroup_for(home)
         try:
             cgroup.create(
                 parents, memory=terminal.container_memory * limits.MIB, processes=terminal.process_limit
@@ -126,15 +126,15 @@ class HostedBackend(Backend):
             logger.warning("The environment %s gets rlimits, since its cgroup failed. %s", home.name, error)
             controllers, event_files = [], []
         try:
-            files.append(os.open(f"/proc/{pid}/oom_score_adj", os.O_WRONLY))
+            descriptors.append(os.open(f"/proc/{pid}/oom_score_adj", os.O_WRONLY))
         except OSError:
-            files.append(os.open(os.devnull, os.O_WRONLY))
-        files.append(os.open(home / "kills", os.O_WRONLY | os.O_CREAT, 0o600))
-        files += [os.open(path, os.O_RDONLY) for path in event_files]
-        settings = launch.settings
+            descriptors.append(os.open(os.devnull, os.O_WRONLY))
+        descriptors.append(os.open(home / "kills", os.O_WRONLY | os.O_CREAT, 0o600))
+        descriptors += [os.open(path, os.O_RDONLY) for path in event_files]
+        settings = plan.settings
         borrowed = [] if settings["own_workspace"] else [settings["cwd"]]
-        given = limits.for_guest(terminal, in_cgroup=controllers, scratch=launch.scratch, borrowed=borrowed)
-        return replace(launch, settings=settings | {"limits": given})
+        given = limits.for_guest(terminal, in_cgroup=controllers, scratch=plan.scratch, borrowed=borrowed)
+        return replace(plan, settings=settings | {"limits": given})
 
     @property
     def _guests(self) -> Path:
@@ -145,7 +145,7 @@ class HostedBackend(Backend):
         return self.context.state.path / "workspaces" / self.context.namespace
 
 
-def _start(launch: Launch, home: Path, *, has_limits: bool) -> socket.socket:
+def _spawn_guest(plan: LaunchPlan, home: Path, *, has_limits: bool) -> socket.socket:
     with (
         ExitStack() as on_failure,
         socket.socket(socket.AF_UNIX) as listener,
@@ -158,16 +158,16 @@ def _start(launch: Launch, home: Path, *, has_limits: bool) -> socket.socket:
         stream = on_failure.enter_context(_connect(home))
         try:
             child = subprocess.Popen(
-                launch.argv,
+                plan.argv,
                 stdin=listener.fileno(),  # the one descriptor that every launcher passes on
                 stdout=log,
                 stderr=log,
                 cwd="/",
-                env=launch.env,
+                env=plan.env,
                 start_new_session=True,
             )
         except OSError as error:
-            raise BackendError(f"{launch.argv[0]}: {error.strerror}. {NEEDS_PYTHON}") from None
+            raise BackendError(f"{plan.argv[0]}: {error.strerror}. {NEEDS_PYTHON}") from None
         threading.Thread(
             target=_reap, args=(child, home, has_limits), name="guest-reaper", daemon=True
         ).start()
@@ -190,49 +190,53 @@ def _reap(child: subprocess.Popen[bytes], home: Path, has_limits: bool) -> None:
         log_guest_exit(home.name, code)
 
 
-def _kill_tree(first: psutil.Process) -> None:
-    for process in [first, *first.children(recursive=True)]:
+def _kill_tree(guest_process: psutil.Process) -> None:
+    for process in [guest_process, *guest_process.children(recursive=True)]:
         with suppress(psutil.Error):
             process.kill()
 
 
-def _deliver(stream: socket.socket, launch: Launch, log: Path, spec: Spec, files: list[int]) -> None:
-    """Sends the bundle and `files`, which it closes."""
+def _send_bundle(
+    stream: socket.socket, plan: LaunchPlan, log: Path, spec: Spec, descriptors: list[int]
+) -> None:
+    """Sends the bundle and `descriptors`, which it closes."""
 
-    def said() -> str:
+    def log_tail() -> str:
         with suppress(OSError):
             return log.read_text(encoding="utf-8", errors="replace")[-500:].strip()
         return ""
 
     def send() -> None:
         with suppress(OSError):
-            if files:
-                socket.send_fds(sender, [b" "], files)
+            if descriptors:
+                socket.send_fds(sender, [b" "], descriptors)
             sender.sendall(
-                bundle.line("guest.server", settings=launch.settings, bytecode=guest_sources.get_bytecode())
+                bundle.encode("guest.server", settings=plan.settings, bytecode=guest_sources.get_bytecode())
             )
-        for fd in (*files, sender.detach()):
+        for fd in (*descriptors, sender.detach()):
             os.close(fd)
 
     # Sent from a thread, since nothing reads it while a launcher is still fetching its image.
     sender = stream.dup()
-    sender.settimeout(launch.patience)
+    sender.settimeout(plan.start_timeout)
     threading.Thread(target=send, name="guest-bundle", daemon=True).start()
     try:
-        line = bundle.read_line(stream, launch.patience, lambda: spec.progress(said().rpartition("\n")[2]))
+        line = bundle.read_line(
+            stream, plan.start_timeout, lambda: spec.progress(log_tail().rpartition("\n")[2])
+        )
     except (EOFError, OSError):
-        words = said()
+        output = log_tail()
         if (
-            words.startswith(("bwrap:", "FATAL:", "ERROR"))
-            and "execvp" not in words
-            and "executable" not in words
+            output.startswith(("bwrap:", "FATAL:", "ERROR"))
+            and "execvp" not in output
+            and "executable" not in output
         ):
-            raise BackendError(words) from None
-        raise BackendError(NEEDS_PYTHON + (f". It said: {words}" if words else "")) from None
-    bundle.answer_in(line)
+            raise BackendError(output) from None
+        raise BackendError(NEEDS_PYTHON + (f". It said: {output}" if output else "")) from None
+    bundle.parse_answer(line)
 
 
-def _cgroup_of(home: Path) -> cgroups.Cgroup:
+def _cgroup_for(home: Path) -> cgroups.Cgroup:
     parents = b""
     with suppress(OSError):
         parents = (home / "cgroups").read_bytes()

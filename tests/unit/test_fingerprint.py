@@ -2,7 +2,7 @@
 
 import pytest
 
-from hermes_tasks.config.shaping import LIVE_KEYS, SHAPING_KEYS
+from hermes_tasks.config.fingerprint import FINGERPRINT_KEYS, LIVE_KEYS
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.terminal import BUILTIN_BACKENDS, Terminal
 from support.sessions import profile
@@ -27,9 +27,9 @@ def fingerprint(**terminal):
 
 
 def test_every_key_is_classified_once():
-    """A new key goes into one of the two tables in `config/shaping.py`."""
-    assert sorted([*LIVE_KEYS, *SHAPING_KEYS]) == sorted(Terminal.model_fields)
-    assert {kind for kinds in SHAPING_KEYS.values() for kind in kinds} <= {*BUILTIN_BACKENDS, "sandbox"}
+    """A new key goes into one of the two tables in `config/fingerprint.py`."""
+    assert sorted([*LIVE_KEYS, *FINGERPRINT_KEYS]) == sorted(Terminal.model_fields)
+    assert {kind for kinds in FINGERPRINT_KEYS.values() for kind in kinds} <= {*BUILTIN_BACKENDS, "sandbox"}
 
 
 @pytest.mark.parametrize("backend", BUILTIN_BACKENDS)
