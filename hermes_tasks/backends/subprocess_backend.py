@@ -19,7 +19,7 @@ from hermes_tasks.backends import bundle, cgroups, guest_sources, limits
 from hermes_tasks.backends.base import NEEDS_PYTHON, Backend, BackendError, Spec
 from hermes_tasks.backends.crashes import log_guest_error, log_guest_exit
 from hermes_tasks.protocol.crash_report import read_crash
-from hermes_tasks.protocol.folders import names_in, newest_change, remove_tree
+from hermes_tasks.protocol.folders import get_latest_mtime, list_folder, remove_tree
 
 logger = logging.getLogger(__name__)
 
@@ -92,10 +92,10 @@ class SubprocessBackend(Backend):
         return [path.name for path in self._guests.glob("*")]
 
     def workspaces(self) -> list[str]:
-        return names_in(str(self._workspaces))
+        return list_folder(str(self._workspaces))
 
     def workspace_modified(self, workspace: str) -> float:
-        return newest_change(str(self._workspaces / workspace))
+        return get_latest_mtime(str(self._workspaces / workspace))
 
     def remove_workspace(self, workspace: str) -> None:
         remove_folder(self._workspaces / workspace)

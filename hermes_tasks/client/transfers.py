@@ -68,7 +68,7 @@ class _Transfer(ABC):
         self._concurrency = concurrency
         self._source = _check_path(source, "source")
         self._destination = "." if destination is None else _check_path(destination, "destination")
-        self._name = archive.name_of(self._source)
+        self._name = archive.get_copy_name(self._source)
         self._progress = progress
         self._reported = (-math.inf, 0)
         """When, and with what total."""
@@ -190,7 +190,7 @@ class Upload(_Transfer):
     def _move(self, transfer_channel: TransferChannel) -> bool:
         has_room = (
             transfer_channel.peer_connected
-            and transfer_channel.sent - transfer_channel.taken_by_peer < archive.WINDOW
+            and transfer_channel.sent - transfer_channel.taken_by_peer < archive.WINDOW_BYTES
         )
         if chunk := next(self._chunks, b"") if has_room else b"":
             transfer_channel.send(chunk)
@@ -211,7 +211,7 @@ class Download(_Transfer):
 
     def _prepare(self) -> None:
         """Where the copy goes is settled here, before the environment has said anything."""
-        target = archive.target_of(os.path.expanduser(self._destination), self._name)
+        target = archive.resolve_target(os.path.expanduser(self._destination), self._name)
         self._files = self._resources.enter_context(closing(archive.Unpacker(target, is_trusted=False)))
 
     def _move(self, transfer_channel: TransferChannel) -> bool:

@@ -11,7 +11,7 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import json_chunks
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
-from hermes_tasks.offload.processes import Child, ForkServer
+from hermes_tasks.offload.processes import ChildProcess, ForkServer
 
 LONGEST_LINE = 4 * MAX_ARGUMENT_BYTES
 _MAIN = f"{__package__}.engine.program:main"
@@ -20,7 +20,7 @@ _MAIN = f"{__package__}.engine.program:main"
 class Engine:
     """One program's process. Leaving it kills that."""
 
-    def __init__(self, process: Child) -> None:
+    def __init__(self, process: ChildProcess) -> None:
         self._process = process
         self._sending = threading.Lock()
 
@@ -73,7 +73,7 @@ class Engines:
 
     def __init__(self) -> None:
         self._server = ForkServer()
-        self._spare: Child | None = None
+        self._spare: ChildProcess | None = None
         self._lock = threading.Lock()
 
     def take(self) -> Engine:
@@ -89,7 +89,7 @@ class Engines:
             self._spare = self._spare or self._server.fork(_MAIN)
 
 
-def _has_ended(spare: Child) -> bool:
+def _has_ended(spare: ChildProcess) -> bool:
     """A spare says nothing, so its socket is readable only at its end."""
     poll = select.poll()
     poll.register(spare.socket, select.POLLIN)

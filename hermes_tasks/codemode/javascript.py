@@ -14,7 +14,7 @@ from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.engines import Engine, Engines
 from hermes_tasks.codemode.failures import Failure, Unhandled, failed, over, past, unhandled_notice
-from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
+from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, to_program_value
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import parse_if_small
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
@@ -135,7 +135,7 @@ class _Run:
     def _reply(self, number: int, tool: str, result: Result) -> None:
         self._unanswered.discard(number)
         if (error := result.error) is None:
-            self._engine.send({"id": number, "value": for_program(result)})
+            self._engine.send({"id": number, "value": to_program_value(result)})
             return
         is_named = error.code in ("invalid_arguments", "unknown_tool")
         why = error.code if is_named else _WHY.get(result.status, "failed")

@@ -17,7 +17,7 @@ from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.toolsets.scope import MadeBy
 
 MAX_CONCURRENT_CALLS = 64
-MAX_STANDING_ASIDE = 192
+MAX_SUSPENDED_CALLS = 192
 CALL_LIMIT = "call_limit"
 OWN_READS, SHARED_READS = 2, 16
 """How many reads and searches each program may always run at once, and how many more all programs share."""
@@ -50,7 +50,7 @@ class NestedCalls:
         self._queued: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._own_reads = threading.Semaphore(OWN_READS)
-        self._threads = ThreadPoolExecutor(at_once + MAX_STANDING_ASIDE, "nested-call")
+        self._threads = ThreadPoolExecutor(at_once + MAX_SUSPENDED_CALLS, "nested-call")
 
     def __enter__(self) -> "NestedCalls":
         return self
@@ -119,7 +119,7 @@ def _off_the_heap(result: Result) -> Result:
     return result.model_copy(update={"value": Encoded(Payload(json_chunks(result.value)))})
 
 
-def for_program(result: Result) -> Any:
+def to_program_value(result: Result) -> Any:
     if result.notices and isinstance(result.value, dict):
         return {**result.value, "notices": result.notices}
     if result.notices and isinstance(result.value, Encoded) and result.value.is_object:

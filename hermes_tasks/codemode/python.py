@@ -9,7 +9,7 @@ from pydantic import Field, InstanceOf
 
 from hermes_tasks.catalog.schema import invalid
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, for_program
+from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, to_program_value
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.guest_connection import MAX_UNANSWERED_BYTES, Channel, GuestMessage
 from hermes_tasks.environments.output import (
@@ -71,7 +71,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
 
 
 def _reply(channel: Channel, number: int, result: Result) -> None:
-    channel.send({"op": "reply", "id": number, "value": for_program(result)})
+    channel.send({"op": "reply", "id": number, "value": to_program_value(result)})
 
 
 def _accept(given: Payload) -> Payload:

@@ -11,8 +11,8 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.tools.context import ToolContext
 
-MOST_CALLS = 50
-MOST_AT_ONCE = 4
+MAX_CALLS = 50
+MAX_CONCURRENT_CALLS = 4
 
 
 @contextmanager
@@ -34,8 +34,8 @@ def issue_ticket(context: ToolContext, limit: CancelScope) -> Iterator[Ticket | 
         with lock:
             if validity.reason:
                 reply(ended)
-            elif nested.count >= MOST_CALLS:
-                message = f"A plugin's tool can make at most {MOST_CALLS} calls."
+            elif nested.count >= MAX_CALLS:
+                message = f"A plugin's tool can make at most {MAX_CALLS} calls."
                 reply(CallFailedError("limit_exceeded", message, limit="calls").result())
             else:
                 unanswered.add(reply)
@@ -43,7 +43,7 @@ def issue_ticket(context: ToolContext, limit: CancelScope) -> Iterator[Ticket | 
 
     with (
         limit.child() as validity,
-        NestedCalls(context, validity, "plugin", MOST_CALLS, MOST_AT_ONCE) as nested,
+        NestedCalls(context, validity, "plugin", MAX_CALLS, MAX_CONCURRENT_CALLS) as nested,
     ):
         try:
             yield use

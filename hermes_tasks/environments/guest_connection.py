@@ -145,9 +145,9 @@ class GuestConnection:
         return bool(self._channels)
 
     def _read_loop(self) -> None:
-        reader = frames.Reader()
+        reader = frames.FrameReader()
         try:
-            while data := self._stream.recv(frames.MAX_FRAME):
+            while data := self._stream.recv(frames.MAX_FRAME_BYTES):
                 self._missed_pings = 0
                 for number, piece, more in reader.feed(data):
                     if number == frames.CONTROL_CHANNEL:

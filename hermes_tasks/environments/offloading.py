@@ -9,13 +9,13 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.masking.masker import LearnedSecrets, Masker, StreamState
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
-from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 
 T = TypeVar("T")
 _LEARNED = "learned"
 _MAX_DIRECT_BYTES = 1024
 _MAX_INLINE_BYTES = 128 * 1024
-_OUTPUT_LIMITS = Limits(cpu_seconds=60, wall_seconds=600, answer_bytes=64 * MIB)
+_OUTPUT_LIMITS = ChildLimits(cpu_seconds=60, wall_seconds=600, answer_bytes=64 * MIB)
 """A profile may keep far more output than the default."""
 
 
@@ -33,7 +33,7 @@ class MaskingContext(Protocol):
 
 
 def run_with_masker(
-    context: MaskingContext, work: "partial[T]", what: str, limits: Limits, *, is_small: bool
+    context: MaskingContext, work: "partial[T]", what: str, limits: ChildLimits, *, is_small: bool
 ) -> T:
     """Like `run_in_child`. `work` is given `mask`, and the call's masker learns the secrets that it meets."""
     return _run_in_child(work, context.mask, context.cancel_scope, what, limits, is_small)
@@ -80,7 +80,12 @@ def _mask_piece(held: StreamState, piece: str, is_last: bool, mask: Masker) -> t
 
 
 def _run_in_child(
-    work: "partial[T]", mask: Masker, cancel_scope: CancelScope, what: str, limits: Limits, is_small: bool
+    work: "partial[T]",
+    mask: Masker,
+    cancel_scope: CancelScope,
+    what: str,
+    limits: ChildLimits,
+    is_small: bool,
 ) -> T:
     task, imports = partial(_run_and_collect_secrets, work, mask), [work.func.__module__]
     try:

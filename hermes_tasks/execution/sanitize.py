@@ -16,8 +16,8 @@ from hermes_tasks.common.text import cut_middle, replace_surrogates
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallError, CallFailedError, Result
-from hermes_tasks.offload.inline import checkpoint, turn
-from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+from hermes_tasks.offload.inline import checkpoint, hold_slot
+from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 from hermes_tasks.tools.context import ToolContext
 
 MAX_RESULT_CHARS = 16 * 1024 * 1024
@@ -59,9 +59,9 @@ def sanitize_result(
     longest = MAX_RESULT_CHARS if is_whole else longest_text(context)
     bounds = _Bounds(context.mask, longest, context.notices[:MAX_NOTICES], is_exact)
     if not isinstance(answer := result.value, Unparsed):
-        with turn(context.cancel_scope) if len(str(answer)) > _TINY_CHARS else nullcontext():
+        with hold_slot(context.cancel_scope) if len(str(answer)) > _TINY_CHARS else nullcontext():
             return _bounded(result, bounds)
-    limits = Limits(1024 * MIB if answer.data.size > 4 * MIB else 512 * MIB, 60, 600)
+    limits = ChildLimits(1024 * MIB if answer.data.size > 4 * MIB else 512 * MIB, 60, 600)
     work, what = partial(_read_and_bound, answer, bounds), "The tool ran, but reading its result"
     try:
         return run_in_child(

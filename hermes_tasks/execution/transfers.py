@@ -15,7 +15,7 @@ from hermes_tasks.environments.replies import Base64Bytes, ProtocolError, parse_
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.sanitize import sanitize_result
 from hermes_tasks.model.result import CallFailedError, Message, Result
-from hermes_tasks.protocol.archive import CHUNK, WINDOW
+from hermes_tasks.protocol.archive import CHUNK_BYTES, WINDOW_BYTES
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.transfer_channel import HEARTBEAT_INTERVAL, TransferChannel
@@ -29,7 +29,7 @@ _CUT_OFF = "The transfer was cut off, because its client or the broker went away
 
 
 class _Moved(Message):
-    data: Base64Bytes = Field(b"", max_length=CHUNK)
+    data: Base64Bytes = Field(b"", max_length=CHUNK_BYTES)
     taken: int = Field(0, ge=0)
 
 
@@ -99,7 +99,7 @@ class _Relay:
         elif (moved.data or moved.taken > transfer_channel.taken) and not self._limit.reason:
             if (
                 moved.taken > transfer_channel.received
-                or transfer_channel.sent - transfer_channel.taken_by_peer >= WINDOW
+                or transfer_channel.sent - transfer_channel.taken_by_peer >= WINDOW_BYTES
             ):
                 raise ProtocolError
             transfer_channel.send(moved.data, moved.taken)

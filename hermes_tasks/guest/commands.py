@@ -10,7 +10,7 @@ from .foreground import Foreground, answer
 from .jobs import KeeperPool
 from .pipes import ChildEnds, Pipe
 from .requests import Request
-from .shell import BACKGROUND_SCRIPT, COMMAND_FD, STATE_FD, Shell, foreground_script
+from .shell_state import BACKGROUND_SCRIPT, COMMAND_FD, STATE_FD, Shell, foreground_script
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

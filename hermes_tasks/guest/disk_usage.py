@@ -124,7 +124,7 @@ class Measurement:
 
     def _count_deleted_files(self, devices: set[int]) -> Iterator[None]:
         """A deleted file keeps its space for as long as a process has it open."""
-        for pid in process_tree.descendants():
+        for pid in process_tree.list_descendants():
             with suppress(OSError):
                 for number in os.listdir(f"/proc/{pid}/fd"):
                     with suppress(OSError):

@@ -8,11 +8,11 @@ import os
 import stat
 from contextlib import ExitStack, suppress
 
-from ..protocol.folders import missing_folders
+from ..protocol.folders import find_missing_folders
 from . import mounted_files
-from .fence import locate
+from .path_guard import locate
 from .reading import open_regular
-from .requests import RefusalError
+from .requests import RequestError
 from .text import SNIFF_BYTES, encoding_of
 
 TYPE_CHECKING = False
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def load(path: str, most: int) -> dict[str, Any]:
     """Describes a path, with up to `most` bytes of the file there."""
     if os.path.basename(path) in ("", ".", "..") or os.path.isdir(path):
-        raise RefusalError(f"{path} is a directory.")
+        raise RequestError(f"{path} is a directory.")
     facts: dict[str, Any] = {
         "path": locate(path),
         "target": os.path.realpath(path),
@@ -41,7 +41,7 @@ def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) 
     """Applies `steps`, the writes last, provided that the files in `stamps` are as they were loaded."""
     for path, stamp in stamps.items():
         if _stamp(path) != stamp:
-            raise RefusalError(f"{path} changed during the edit, so nothing was written. Try again.")
+            raise RequestError(f"{path} changed during the edit, so nothing was written. Try again.")
     with Transaction(workspace) as transaction:
         for step in steps:
             if step["action"] == "move":
@@ -165,7 +165,7 @@ class Transaction:
         self._undo.callback(_restore, backup, path)
 
     def _make_parents(self, path: str) -> None:
-        for folder in missing_folders(os.path.dirname(path)):
+        for folder in find_missing_folders(os.path.dirname(path)):
             os.mkdir(folder)
             self._undo.callback(os.rmdir, folder)
             self.dirs_created = True

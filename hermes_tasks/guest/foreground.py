@@ -7,7 +7,7 @@ import json
 from .jobs import Job, KeeperPool
 from .loop import Loop, Timer
 from .pipes import ChildEnds, Pipe
-from .requests import RefusalError, Request, failure, unpack
+from .requests import Request, RequestError, failure, unpack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def call_in_child(
         else:
             causes = pool.explain(job, b"") or ["It may have run out of memory."] * job.was_killed
             message = " ".join([f"The work ended abruptly, with exit code {job.exit_code}.", *causes])
-            request.finish(failure(RefusalError(message)))
+            request.finish(failure(RequestError(message)))
 
     run = Foreground(pool.loop, job, output, on_end, leave_children=False)
     request.on_cancel = run.stop

@@ -133,9 +133,9 @@ def _call(tool: str, arguments: dict[str, Any]) -> Any:
     try:
         for frame in frames.encode(0, {"tool": tool, "body": body}):
             line.sendall(frame)
-        decoder, replies = frames.Decoder(), []  # type: ignore[var-annotated]
+        decoder, replies = frames.MessageDecoder(), []  # type: ignore[var-annotated]
         while not replies:
-            data = line.recv(frames.MAX_FRAME)
+            data = line.recv(frames.MAX_FRAME_BYTES)
             if not data:
                 raise ConnectionError(f"The call of {tool} got no reply.")
             replies = decoder.feed(data)

@@ -19,9 +19,9 @@ from contextlib import suppress
 from importlib import invalidate_caches
 from types import ModuleType, TracebackType
 
-from . import hermes_tools, spawned
-from .keeper import Keeper
-from .spawned import FILENAME
+from . import hermes_tools, spawn_support
+from .spawn_support import FILENAME
+from .subreaper import Keeper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -117,13 +117,13 @@ def _run(job: dict[str, Any]) -> None:
     module = ModuleType("__main__")
     module.__dict__.update({name: getattr(hermes_tools, name) for name in hermes_tools.__all__})
     module.__dict__.update(__file__=job["script"], __builtins__=builtins)
-    spawned.prepare_parent(module, code, job["script"])
+    spawn_support.prepare_parent(module, code, job["script"])
     sys.modules["__main__"] = module
     sys.argv[:] = [job["script"]]
     sys.excepthook = _show_traceback
     threading.excepthook = _show_threads_traceback
     try:
-        exec(spawned.compile_program(code), module.__dict__)
+        exec(spawn_support.compile_program(code), module.__dict__)
     except SystemExit:
         raise
     except BaseException as error:

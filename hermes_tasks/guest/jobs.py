@@ -13,7 +13,7 @@ from contextlib import nullcontext, suppress
 from importlib import import_module
 
 from ..protocol import process_tree
-from . import descriptors, keeper
+from . import descriptors, subreaper
 from .loop import Loop, Timer
 from .pipes import ChildEnds, Pipe
 
@@ -50,7 +50,7 @@ class Job:
         return self.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL)
 
     def processes(self) -> list[int]:
-        return [] if self.alone else process_tree.descendants(self._handle.pid)
+        return [] if self.alone else process_tree.list_descendants(self._handle.pid)
 
     def abort(self) -> None:
         """Kills it with its keeper, so that its processes are gone when this returns."""
@@ -59,7 +59,7 @@ class Job:
 
     def terminate(self) -> None:
         if not self.alone:
-            self._handle.order(keeper.TERMINATE)
+            self._handle.order(subreaper.TERMINATE)
 
     def kill(self) -> None:
         if not self.alone:
@@ -92,7 +92,7 @@ class KeeperHandle:
             holder = ends.holding(json.dumps({**description, "fds": list(fds)}).encode())
             # If the keeper has just died, the job ends when its socket is read.
             with suppress(ConnectionError):
-                descriptors.send(self._control, keeper.RUN, [holder, *fds.values()])
+                descriptors.send(self._control, subreaper.RUN, [holder, *fds.values()])
         self.job = job
         return job
 
@@ -100,7 +100,7 @@ class KeeperHandle:
         self._pipe.write(order)
 
     def kill_tree(self) -> None:
-        self.order(keeper.KILL)
+        self.order(subreaper.KILL)
         if self._overdue is None:
             self._overdue = self._pool.loop.later(KEEPER_PATIENCE, self.dismiss)
 
@@ -143,10 +143,10 @@ class KeeperHandle:
         self._control.close()
         job = self.job
         if job is not None and job.pid and job.exit_code is None:
-            process_tree.send(-job.pid, signal.SIGKILL)
+            process_tree.send_signal(-job.pid, signal.SIGKILL)
         # Without a way to adopt its orphans, the keeper must be left to kill them as it ends.
         if job is None or process_tree.LINUX:
-            process_tree.send(self.pid, signal.SIGKILL)
+            process_tree.send_signal(self.pid, signal.SIGKILL)
         with suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
         self._pool.forget(self)
@@ -203,7 +203,7 @@ class KeeperPool:
                         self.limits.enter()
                     become_keeper(theirs)
                 finally:
-                    os._exit(keeper.CANNOT_START)
+                    os._exit(subreaper.CANNOT_START)
         self._handles[pid] = KeeperHandle(self, pid, ours, kind)
         return self._handles[pid]
 
@@ -264,14 +264,14 @@ def _function(job: dict[str, Any]) -> Any:
 
 
 def _serve_commands(control: socket.socket) -> None:
-    job = keeper.Keeper(keep_only(control)).serve(prepare=_function)
+    job = subreaper.Keeper(keep_only(control)).serve(prepare=_function)
     if "function" in job:
         from .requests import outcome
 
         with open(1, "w", closefd=False) as output:
             json.dump(outcome(lambda: _function(job)(**job["arguments"])), output)
         os._exit(0)
-    for signum in keeper.IGNORED_SIGNALS:
+    for signum in subreaper.IGNORED_SIGNALS:
         signal.signal(signum, signal.SIG_DFL)
     try:
         os.execve(job["argv"][0], job["argv"], job["env"])

@@ -65,7 +65,7 @@ class Limits:
     @contextmanager
     def forking(self) -> Iterator[None]:
         """A keeper that is forked inside this is killed before the guest is, and so are its jobs."""
-        usual = process_tree.read(os.getpid(), "oom_score_adj")
+        usual = process_tree.read_proc_file(os.getpid(), "oom_score_adj")
         self._set_score(b"1000")
         try:
             yield
@@ -98,7 +98,7 @@ class Limits:
             return
         # A running command ends by itself or can be killed, so it is no reason to kill another's server.
         running = {pid for job in self._pool.jobs() if job.exit_code is None for pid in job.processes()}
-        if self._processes <= _threads(set(process_tree.descendants()) - running) + SPARE_PROCESSES:
+        if self._processes <= _threads(set(process_tree.list_descendants()) - running) + SPARE_PROCESSES:
             max(left_over, key=lambda job: _threads(job.processes())).abort()
             self._notices.append(f"Processes left by an earlier command were killed. {self._too_many()}")
 
@@ -163,7 +163,7 @@ class Limits:
             return
         self._machine_threads = machine
         users = _threads(_pids(), os.getuid()) if self._sees_others else machine
-        self._others = max(0, users - _threads([os.getpid(), *process_tree.descendants()]))
+        self._others = max(0, users - _threads([os.getpid(), *process_tree.list_descendants()]))
         process_tree.set_soft_limit(resource.RLIMIT_NPROC, self._shared_limit)
 
     def _tick(self) -> None:
@@ -201,17 +201,17 @@ class Limits:
             pid = max(lasting, key=lasting.__getitem__)
             del lasting[pid]
             owners[pid].notices.append(f"{_OUT_OF_MEMORY} {self._too_large()}")
-            process_tree.send(pid, signal.SIGKILL)
+            process_tree.send_signal(pid, signal.SIGKILL)
         return fullness
 
 
 def _resident_size(pid: int) -> int:
-    return _kibibytes(process_tree.read(pid, "status"), b"Rss")
+    return _kibibytes(process_tree.read_proc_file(pid, "status"), b"Rss")
 
 
 def _proportional_size(pid: int) -> int:
     """Divides a shared page among its processes, unless this one keeps that private."""
-    return _kibibytes(process_tree.read(pid, "smaps_rollup"), b"Pss_") or _resident_size(pid)
+    return _kibibytes(process_tree.read_proc_file(pid, "smaps_rollup"), b"Pss_") or _resident_size(pid)
 
 
 def _kibibytes(text: bytes, prefix: bytes) -> int:

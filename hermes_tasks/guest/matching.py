@@ -8,9 +8,9 @@ import subprocess
 from contextlib import suppress
 from itertools import groupby, islice
 
-from . import dialect
+from . import ripgrep_regex
 from .reading import open_regular, open_text
-from .requests import RefusalError
+from .requests import RequestError
 from .text import SNIFF_BYTES, encoding_of
 
 TYPE_CHECKING = False
@@ -29,32 +29,32 @@ RIPGREP_OPTIONS = (
 
 def matching_lines(pattern: str, paths: Iterable[str], ripgrep: str | None) -> Matches:
     """Each text file among `paths`, in order, with the numbers of its matching lines."""
-    if dialect.spans_lines(pattern):
-        raise RefusalError("The search goes line by line, so a pattern cannot contain a newline.")
+    if ripgrep_regex.spans_lines(pattern):
+        raise RequestError("The search goes line by line, so a pattern cannot contain a newline.")
     text_files = filter(_is_text, paths)
-    if ripgrep is not None and len(pattern) < 30_000 and not dialect.names_return(pattern):
+    if ripgrep is not None and len(pattern) < 30_000 and not ripgrep_regex.names_return(pattern):
         # The pattern goes by standard input, since other sessions may be able to read a command line.
         argv = [ripgrep, *RIPGREP_OPTIONS.split(), "--file=-", "--"]
-        line = dialect.for_ripgrep(pattern).encode("utf-8", "surrogatepass") + b"\n"
+        line = ripgrep_regex.for_ripgrep(pattern).encode("utf-8", "surrogatepass") + b"\n"
         # What ripgrep refuses, such as a look-ahead, goes to Python, as it would with no ripgrep.
         if subprocess.run([*argv, "/dev/null"], input=line, capture_output=True, check=False).returncode == 1:
             return _with_ripgrep(argv, line, text_files)
     try:
-        expression = dialect.Expression(pattern)
+        expression = ripgrep_regex.Expression(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         reason = getattr(error, "msg", error)
-        raise RefusalError(f"Invalid regular expression: {reason}. Put \\ before a literal symbol.") from None
+        raise RequestError(f"Invalid regular expression: {reason}. Put \\ before a literal symbol.") from None
     return ((path, _with_python(expression, path)) for path in text_files)
 
 
 def _is_text(path: str) -> bool:
-    with suppress(OSError, RefusalError), open_regular(path) as file:
+    with suppress(OSError, RequestError), open_regular(path) as file:
         return encoding_of(file.read(SNIFF_BYTES)) is not None
     return False
 
 
-def _with_python(expression: dialect.Expression, path: str) -> Iterator[int]:
-    with suppress(OSError, RefusalError), open_text(path) as text:
+def _with_python(expression: ripgrep_regex.Expression, path: str) -> Iterator[int]:
+    with suppress(OSError, RequestError), open_text(path) as text:
         file = io.TextIOWrapper(text, "utf-8", "replace", newline="\n")
         for number, line in enumerate(file, 1):
             if expression.search(line):
@@ -73,7 +73,7 @@ def _with_ripgrep(argv: list[str], pattern: bytes, paths: Iterator[str]) -> Matc
             for path, rows in groupby(_rows(process.stdout or ()), lambda row: row[0]):
                 yield path.decode("utf-8", "surrogateescape"), (number for _, number in rows)
         if process.returncode not in (0, 1, 2):  # 2 is for a file that could not be read
-            raise RefusalError(f"ripgrep ended abruptly, with exit code {process.returncode}.")
+            raise RequestError(f"ripgrep ended abruptly, with exit code {process.returncode}.")
 
 
 def _rows(lines: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:

@@ -7,7 +7,7 @@ import os
 import re
 from contextlib import ExitStack, suppress
 
-from .requests import RefusalError
+from .requests import RequestError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def back_up(path: str, folders: Iterable[str]) -> str:
                 os.unlink(backup)
         else:
             return backup
-    raise RefusalError(f"{path} is a mount point and no backup of it could be made, so it was not written.")
+    raise RequestError(f"{path} is a mount point and no backup of it could be made, so it was not written.")
 
 
 def overwrite(path: str, content: BinaryIO) -> None:
@@ -89,7 +89,7 @@ def restore(backup: str, path: str) -> None:
             file.truncate()
             os.fsync(file.fileno())
     except OSError as error:
-        raise RefusalError(
+        raise RequestError(
             f"The write failed, and {path} could not be restored ({error.strerror}). "
             f"Its old content is in {backup}."
         ) from None

@@ -7,7 +7,7 @@ import os
 from ..protocol.archive import ArchiveError, Unpacker, is_real_folder, move
 from ..protocol.folders import remove_tree
 from . import mounted_files
-from .requests import RefusalError
+from .requests import RequestError
 
 
 class MountAwareUnpacker(Unpacker):
@@ -21,7 +21,7 @@ class MountAwareUnpacker(Unpacker):
         in_place = [(new, target) for new, target in parts if target in self._mounts and os.path.isfile(new)]
         try:
             mounted_files.overwrite_all(in_place, backups_in=os.path.dirname(self._drafts[0]))
-        except RefusalError as error:
+        except RequestError as error:
             raise ArchiveError(str(error)) from None
         for part in parts:
             if part not in in_place:

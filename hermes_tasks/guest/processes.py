@@ -8,9 +8,9 @@ import time
 
 from .commands import END_OF_INPUT, Command
 from .jobs import KeeperPool
-from .requests import RefusalError, Request, pack
+from .requests import Request, RequestError, pack
 from .screen import Screen
-from .shell import Shell
+from .shell_state import Shell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -84,16 +84,16 @@ class Process:
     def write(self, data: bytes) -> None:
         stdin = self._command.input
         if stdin is None or not stdin.writable:
-            raise RefusalError("The process's standard input is closed.")
+            raise RequestError("The process's standard input is closed.")
         if stdin.backlog + len(data) > MAX_UNREAD_INPUT:
-            raise RefusalError("The process is not reading its input.", "limit_exceeded")
+            raise RequestError("The process is not reading its input.", "limit_exceeded")
         if (
             self._command.pty
             and _reads_lines(stdin.fd)
             and max(map(len, data.split(b"\n"))) > MAX_TERMINAL_LINE
         ):
             message = f"A terminal takes lines of at most {MAX_TERMINAL_LINE} bytes. Do without 'pty'."
-            raise RefusalError(message, "limit_exceeded")
+            raise RequestError(message, "limit_exceeded")
         stdin.write(data)
         typed = self._open_line + data
         end = max(typed.rfind(b"\n"), typed.rfind(b"\r")) + 1
@@ -185,7 +185,7 @@ class Processes:
         if len(self._by_id) >= MAX_PROCESSES:
             if not finished:
                 message = f"{MAX_PROCESSES} background processes are running already. Kill one first."
-                raise RefusalError(message, "limit_exceeded")
+                raise RequestError(message, "limit_exceeded")
             del self._by_id[min(finished, key=lambda process: not process.job.alone).id]
         process = Process(self._pool, self._shell, request, self._announce)
         self._by_id[process.id] = process
@@ -197,7 +197,7 @@ class Processes:
             return
         process = self._by_id.get(request.arguments["id"])
         if process is None:
-            raise RefusalError("This session has no process with that id.", status="not_found")
+            raise RequestError("This session has no process with that id.", status="not_found")
         if action == "wait":
             process.wait(request)
         elif action == "kill":
@@ -207,7 +207,7 @@ class Processes:
         elif action in ("poll", "log"):
             request.done(**process.describe(LOG_BYTES if action == "log" else PREVIEW_BYTES))
         elif process.ended_at is not None:
-            raise RefusalError("The process has already exited.", status="already_exited")
+            raise RequestError("The process has already exited.", status="already_exited")
         else:
             if action == "close":
                 process.close_input()

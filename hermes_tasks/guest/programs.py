@@ -10,14 +10,14 @@ import sys
 from contextlib import ExitStack, suppress
 
 from ..protocol import frames
-from . import descriptors, spawned
+from . import descriptors, spawn_support
 from .capture import Capture, LiveOutput
 from .foreground import Foreground, answer
 from .jobs import KeeperPool, keep_only
 from .loop import READ, Loop
 from .pipes import ChildEnds, Pipe
 from .requests import Request
-from .shell import Shell, which
+from .shell_state import Shell, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ INTERPRETER_MODULES = (
     "guest.descriptors",
     "guest.hermes_tools",
     "guest.interpreter",
-    "guest.keeper",
-    "guest.spawned",
+    "guest.subreaper",
+    "guest.spawn_support",
     "protocol.frames",
     "protocol.process_tree",
 )
@@ -68,7 +68,7 @@ class Door:
         listener.setblocking(False)
         # In a folder that is full or gone, the program itself still has its tools.
         with suppress(OSError):
-            spawned.with_short_path(path, listener.bind)
+            spawn_support.with_short_path(path, listener.bind)
             self._loop.watch(listener.fileno(), READ, lambda: self._admit_child(listener))
 
     def _admit_child(self, listener: socket.socket) -> None:
@@ -96,7 +96,7 @@ class Door:
     def _listen(self, fd: int) -> None:
         self._count += 1
         number = self._count
-        decoder = frames.Decoder(frames.MAX_CALL_BYTES + frames.MAX_FRAME)
+        decoder = frames.MessageDecoder(frames.MAX_CALL_BYTES + frames.MAX_FRAME_BYTES)
 
         def on_data(data: bytes) -> None:
             try:
@@ -157,7 +157,7 @@ class Programs:
         stderr = Capture(live, "stderr", request.arguments["keep_bytes"])
         # multiprocessing's spawn method imports the main module again, from its file.
         script = os.path.join(self._home, f"program-{os.urandom(6).hex()}.py")
-        spawned.write_modules(self._home, self._sources)
+        spawn_support.write_modules(self._home, self._sources)
 
         def send_output() -> None:
             """So that what a program printed before a call is shown before that call."""
@@ -167,7 +167,7 @@ class Programs:
 
         def close_door() -> None:
             door.close()
-            for path in (script, script + spawned.SOCKET_SUFFIX):
+            for path in (script, script + spawn_support.SOCKET_SUFFIX):
                 with suppress(OSError):
                     os.unlink(path)
 
@@ -178,12 +178,12 @@ class Programs:
             fds = {0: ends.nothing(), 1: out_fd, 2: err_fd, DOOR_FD: ends.own(theirs.detach())}
             door = Door(loop, request, ours, send_output)
             on_failure.callback(close_door)
-            door.open_to_children(script + spawned.SOCKET_SUFFIX)
+            door.open_to_children(script + spawn_support.SOCKET_SUFFIX)
             description = {
                 "code": request.arguments["code"],
                 "script": script,
                 "cwd": cwd,
-                "env": {**self._shell.variables, "PWD": cwd, spawned.VARIABLE: f"{door.key}:{script}"},
+                "env": {**self._shell.variables, "PWD": cwd, spawn_support.VARIABLE: f"{door.key}:{script}"},
                 "door": DOOR_FD,
             }
             python = self.python()

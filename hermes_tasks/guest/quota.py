@@ -12,8 +12,8 @@ import time
 
 from ..protocol import process_tree
 from .disk_usage import MIB, Measurement, disks_of, freed_by_removing, occupied_by
-from .requests import RefusalError, Request, failure
-from .writers import Writers
+from .requests import Request, RequestError, failure
+from .write_monitor import Writers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -153,12 +153,12 @@ class Quota:
         """The most that the session may be able to add."""
         return self._ceiling - max(0, self._used - self._freed)
 
-    def refusal(self) -> RefusalError:
+    def refusal(self) -> RequestError:
         message = (
             f"Nothing was written, because it would go past {self._name()}. "
             f"The session holds {self._used / MIB:,.1f} MiB. Delete files first."
         )
-        return RefusalError(message, "limit_exceeded")
+        return RequestError(message, "limit_exceeded")
 
     def _name(self) -> str:
         if self._ceiling < self._limit:

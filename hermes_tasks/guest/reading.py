@@ -7,7 +7,7 @@ import os
 import stat
 from contextlib import contextmanager
 
-from .requests import RefusalError
+from .requests import RequestError
 from .text import as_utf8
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ def open_regular(path: str) -> io.BufferedReader:
     """Opens a file, and refuses a pipe or a device, which might never end."""
     mode = os.stat(path).st_mode
     if not stat.S_ISREG(mode):
-        raise RefusalError(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}.")
+        raise RequestError(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}.")
     raw = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
     return io.BufferedReader(raw, _BUFFER_BYTES)
 

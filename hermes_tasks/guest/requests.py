@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 
-class RefusalError(Exception):
+class RequestError(Exception):
     """The request cannot be done. The message is for the model; `code` is for the worker."""
 
     def __init__(self, message: str, code: str = "tool_failed", **facts: object) -> None:
@@ -49,7 +49,7 @@ class Request:
 
 
 def failure(error: Exception) -> dict[str, Any]:
-    if isinstance(error, RefusalError):
+    if isinstance(error, RequestError):
         return {"kind": "failed", "code": error.code, "message": str(error), "facts": error.facts}
     message = f"{type(error).__name__}: {error}"
     if isinstance(error, OSError) and error.strerror:

@@ -6,12 +6,12 @@ import os
 import re
 from functools import partial
 
-from .fence import Fence
 from .globs import Selection
 from .key_blocks import key_blocks
 from .matching import matching_lines
+from .path_guard import PathGuard
 from .reading import open_text, read_line
-from .requests import RefusalError
+from .requests import RequestError
 from .walking import walk
 
 TYPE_CHECKING = False
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 def search(query: dict[str, Any], root: str, ripgrep: str | None, workspace: str) -> dict[str, Any]:
     """Rows are `[path, number, text]`: a line's number and text, or a file's count of matches."""
     if not os.path.exists(root):
-        raise RefusalError(f"Path not found: {query['path']}")
-    files = partial(_files, Fence(query["fence"], workspace), root, query["path"])
+        raise RequestError(f"Path not found: {query['path']}")
+    files = partial(_files, PathGuard(query["fence"], workspace), root, query["path"])
     page = range(query["offset"], query["offset"] + query["limit"])
     globs = [query["file_glob"]] if query["file_glob"] else []
     rows: list[tuple[str, int, str]] = []
@@ -56,12 +56,14 @@ def search(query: dict[str, Any], root: str, ripgrep: str | None, workspace: str
     return {"rows": shown, "total": total, "key_blocks": keys}
 
 
-def _files(fence: Fence, root: str, given: str, globs: list[str], everything: bool = False) -> Iterator[str]:
+def _files(
+    fence: PathGuard, root: str, given: str, globs: list[str], everything: bool = False
+) -> Iterator[str]:
     is_folder = os.path.isdir(root)
     try:
         selection = Selection(globs, os.path.normpath(given if is_folder else os.path.dirname(given)))
     except re.error as error:
-        raise RefusalError(f"Invalid glob: {error.msg}.") from None
+        raise RequestError(f"Invalid glob: {error.msg}.") from None
     if is_folder:
         real = os.path.join(os.path.realpath(root), "")
         for name in walk(root, selection.decide, everything=everything or selection.names_hidden):

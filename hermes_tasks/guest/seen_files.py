@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 
 from .reading import open_regular
-from .requests import RefusalError
+from .requests import RequestError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class SeenFiles:
 
 
 def _version(path: str) -> tuple[int, int] | None:
-    with suppress(OSError, RefusalError), open_regular(path) as file:
+    with suppress(OSError, RequestError), open_regular(path) as file:
         info = os.fstat(file.fileno())
         is_small = info.st_size <= MAX_CHECKSUM_BYTES
         return info.st_size, binascii.crc32(file.read(info.st_size)) if is_small else info.st_mtime_ns

@@ -15,12 +15,12 @@ from contextlib import suppress
 from ..protocol import frames, process_tree
 from ..protocol.folders import make_folders, remove_tree
 from . import crashes
+from .handlers import Operations
 from .jobs import KeeperPool
 from .loop import READ, Loop, Timer
-from .operations import Operations
 from .pipes import Pipe
 from .processes import KEEP_FINISHED_SECONDS, MAX_PROCESSES
-from .requests import RefusalError, Request, failure
+from .requests import Request, RequestError, failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Connection:
     def __init__(self, server: Server, fd: int) -> None:
         self.requests: dict[int, Request] = {}
         self._server = server
-        self._decoder = frames.Decoder(MAX_HELLO_BYTES)
+        self._decoder = frames.MessageDecoder(MAX_HELLO_BYTES)
         self._heard_at = time.monotonic()
         self._timer: Timer | None = server.loop.later(HELLO_PATIENCE, self.close)
         self._pipe = Pipe(server.loop, fd, self._on_data)
@@ -87,17 +87,17 @@ class Connection:
             self.close()
             return
         self._stop_timer()
-        self._decoder.limit = 8 * frames.MAX_MESSAGE
+        self._decoder.limit = 8 * frames.MAX_MESSAGE_BYTES
         self._server.attach(self, hello["fence"])
 
     def _receive(self, channel: int, payload: bytes) -> None:
         """A message that makes no sense gets an error, and disturbs nothing that is running."""
         try:
             self._dispatch(channel, frames.parse(payload))
-        except (frames.FrameError, RefusalError) as error:
+        except (frames.FrameError, RequestError) as error:
             self._server.report_error(f"It refused a message: {error}.")
             if channel != frames.CONTROL_CHANNEL and channel not in self.requests:
-                refusal = RefusalError(f"The environment refused the request: {error}.")
+                refusal = RequestError(f"The environment refused the request: {error}.")
                 self.send(channel, {**failure(refusal), "notices": []})
 
     def _dispatch(self, channel: int, message: dict[str, Any]) -> None:
@@ -112,11 +112,11 @@ class Connection:
             if request is not None:
                 self._pass_reply(request, message)
         elif not isinstance(operation, str) or operation not in self._server.operations:
-            raise RefusalError(f"it has no operation {operation!r:.100}")
+            raise RequestError(f"it has no operation {operation!r:.100}")
         elif not (isinstance(arguments, dict) and isinstance(shell, str)):
-            raise RefusalError(f"{operation} needs arguments and a shell")
+            raise RequestError(f"{operation} needs arguments and a shell")
         elif request is not None or channel == frames.CONTROL_CHANNEL:
-            raise RefusalError(f"the channel of {operation} is in use")
+            raise RequestError(f"the channel of {operation} is in use")
         else:
             self._start(channel, operation, arguments, shell)
 
@@ -343,7 +343,7 @@ def _start(bundle: dict[str, Any]) -> Server | None:
     try:
         _settle(settings)
         server = Server(bundle)
-    except (OSError, RefusalError) as error:
+    except (OSError, RequestError) as error:
         os.write(settings["stream"], json.dumps({"error": failure(error)["message"]}).encode() + b"\n")
         # A container ends with this process, and with it the bridge that has yet to pass the answer on.
         select.select([settings["stream"]], [], [], REFUSAL_PATIENCE)
@@ -366,7 +366,7 @@ def _settle(settings: dict[str, Any]) -> None:
     if own and cwd.startswith(own + "/"):
         make_folders(cwd)
     if not os.path.isdir(cwd):
-        raise RefusalError(f"The directory {cwd} does not exist there")
+        raise RequestError(f"The directory {cwd} does not exist there")
     os.chdir("/")
 
 

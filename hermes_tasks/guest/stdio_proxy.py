@@ -18,7 +18,7 @@ from importlib import import_module
 
 from ..protocol import process_tree
 from ..protocol.crash_report import read_crash
-from ..protocol.folders import names_in, newest_change, remove_tree
+from ..protocol.folders import get_latest_mtime, list_folder, remove_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -125,11 +125,11 @@ def _destroy(folder: str, _: dict[str, Any]) -> None:
 
 
 def _list(folder: str, _: dict[str, Any]) -> None:
-    _answer(names=names_in(folder))
+    _answer(names=list_folder(folder))
 
 
 def _modified(folder: str, _: dict[str, Any]) -> None:
-    _answer(modified=newest_change(folder))
+    _answer(modified=get_latest_mtime(folder))
 
 
 def _connect(home: str) -> socket.socket | None:

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 
 from .loop import READ, Loop
-from .shell import which
+from .shell_state import which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ import socket
 from contextlib import closing, suppress
 
 from ..protocol import archive
-from .fence import Fence
 from .foreground import call_in_child
 from .jobs import Job, KeeperPool
 from .loop import READ, WRITE, Loop
 from .mounted_uploads import MountAwareUnpacker
-from .requests import RefusalError, Request, failure, pack, unpack
-from .shell import Shell
+from .path_guard import PathGuard
+from .requests import Request, RequestError, failure, pack, unpack
+from .shell_state import Shell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,10 @@ TIDYING_SECONDS = 8.0
 
 def upload(pool: KeeperPool, shell: Shell, request: Request) -> None:
     destination, name = shell.resolve(request.arguments["path"], request.notices), request.arguments["name"]
-    fence, target = Fence(request.arguments["fence"], shell.workspace), archive.target_of(destination, name)
+    fence, target = (
+        PathGuard(request.arguments["fence"], shell.workspace),
+        archive.resolve_target(destination, name),
+    )
     for path in (destination, target):
         fence.check(path, reading=False)
     quota = pool.quota
@@ -54,7 +57,7 @@ def upload(pool: KeeperPool, shell: Shell, request: Request) -> None:
 
 def download(pool: KeeperPool, shell: Shell, request: Request) -> None:
     source = shell.resolve(request.arguments["path"], request.notices)
-    Fence(request.arguments["fence"], shell.workspace).check(source, reading=True)
+    PathGuard(request.arguments["fence"], shell.workspace).check(source, reading=True)
     _start(pool, shell, request, "transfers.send", source)
 
 
@@ -99,7 +102,7 @@ class Relay:
 
     def _read(self, fd: int) -> None:
         try:
-            data = os.read(fd, archive.CHUNK)
+            data = os.read(fd, archive.CHUNK_BYTES)
         except BlockingIOError:
             return
         except OSError:
@@ -128,7 +131,7 @@ class Relay:
         if self._has_ended and self._taken == self._sent:
             self.close()
         elif fd is not None:
-            has_room = not self._has_ended and self._sent - self._taken < archive.WINDOW
+            has_room = not self._has_ended and self._sent - self._taken < archive.WINDOW_BYTES
             self._loop.watch(fd, READ, (lambda: self._read(fd)) if has_room else None)
             self._loop.watch(fd, WRITE, (lambda: self._write(fd)) if self._unwritten else None)
 
@@ -137,38 +140,38 @@ def receive(
     path: str, rules: dict[str, Any], workspace: str, room: float = float("inf"), refusal: str = ""
 ) -> dict[str, Any]:
     """In the child, as is the next. Standard input is the socket. It refuses more than `room` bytes."""
-    admits = _admits(Fence(rules, workspace), reading=False)
+    admits = _admits(PathGuard(rules, workspace), reading=False)
     try:
         with closing(MountAwareUnpacker(path, admits, is_trusted=True)) as unpacker:
             while not unpacker.is_complete:
-                data = os.read(0, archive.CHUNK)
+                data = os.read(0, archive.CHUNK_BYTES)
                 if not data:
                     return {"kind": "stopped"}
                 room -= len(data)
                 if room < 0:
-                    raise RefusalError(refusal, "limit_exceeded")
+                    raise RequestError(refusal, "limit_exceeded")
                 unpacker.feed(data)
             unpacker.commit()
     except archive.ArchiveError as error:
-        raise RefusalError(str(error)) from None
+        raise RequestError(str(error)) from None
     return {"path": path, "skipped": unpacker.skipped}
 
 
 def send(path: str, rules: dict[str, Any], workspace: str) -> dict[str, Any]:
     stream = socket.socket(fileno=os.dup(0))
     try:
-        for chunk in archive.Packer(path, _admits(Fence(rules, workspace), reading=True)).chunks():
+        for chunk in archive.Packer(path, _admits(PathGuard(rules, workspace), reading=True)).chunks():
             stream.sendall(chunk)
     except archive.ArchiveError as error:
-        raise RefusalError(str(error)) from None
+        raise RequestError(str(error)) from None
     stream.shutdown(socket.SHUT_WR)
     stream.recv(1)  # the relay hangs up once the client has taken it all
     return {}
 
 
-def _admits(fence: Fence, *, reading: bool) -> Callable[[str], bool]:
+def _admits(fence: PathGuard, *, reading: bool) -> Callable[[str], bool]:
     def admits(path: str) -> bool:
-        with suppress(RefusalError):
+        with suppress(RequestError):
             fence.check(path, reading=reading)
             return True
         # An upload that makes a project's folder neither shows nor replaces anything of the host's.

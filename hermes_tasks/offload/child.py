@@ -18,7 +18,7 @@ OUT_OF_MEMORY, ANSWER_TOO_LARGE = 71, 72
 _NICENESS = 5
 
 
-class Limits(NamedTuple):
+class ChildLimits(NamedTuple):
     memory_bytes: int = 512 * MIB
     """On top of what the process has when it starts. Its arguments count. At most 1 GiB."""
     cpu_seconds: float = 10
@@ -34,7 +34,7 @@ def main() -> None:
     # Here they belong in memory, where the limit counts them.
     payload.INLINE_BYTES = payload.MAX_INLINE_PAYLOADS = sys.maxsize
     with open(0, "rb", closefd=False) as source, open(0, "wb", closefd=False) as sink:
-        limits: Limits = pickle.load(source)
+        limits: ChildLimits = pickle.load(source)
         _apply(limits)
         try:
             answer = messages.encode(_outcome(source))
@@ -58,7 +58,7 @@ def _outcome(source: BinaryIO) -> tuple[Any, ...]:
         return type(error), error.args, vars(error)
 
 
-def _apply(limits: Limits) -> None:
+def _apply(limits: ChildLimits) -> None:
     os.nice(_NICENESS)
     # These signals kill it, even in the middle of a C function.
     signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)

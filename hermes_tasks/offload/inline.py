@@ -15,14 +15,14 @@ from weakref import WeakValueDictionary
 from hermes_tasks.common.cancellation import CancelScope
 
 T = TypeVar("T")
-CPU_SECONDS = 0.025
+MAX_CPU_SECONDS = 0.025
 _WAIT_SECONDS = 15
 """Turns are short and a slow session gets few, so waiting for a turn beats waiting for a child."""
 _SECONDS_BETWEEN_CHECKS = 0.25
 _BRIEF_CPU_SECONDS = 0.005
 _BARRED_SECONDS = 10
 _FREE_OVERRUNS = 2
-_turn = threading.Lock()
+_slot = threading.Lock()
 _session_locks: "WeakValueDictionary[str, threading.Lock]" = WeakValueDictionary()
 _finding_session_lock = threading.Lock()
 _barred_until: dict[str, float] = {}
@@ -39,10 +39,10 @@ def run(work: Callable[[], T], cancel_scope: CancelScope) -> T:
     owner = cancel_scope.root_session
     if _is_barred(owner):
         raise NotInlineError
-    with turn(cancel_scope, _WAIT_SECONDS) as has_turn:
+    with hold_slot(cancel_scope, _WAIT_SECONDS) as has_turn:
         if not has_turn or _is_barred(owner):  # by one of its jobs that went first
             raise NotInlineError
-        _running.deadline = time.thread_time() + CPU_SECONDS
+        _running.deadline = time.thread_time() + MAX_CPU_SECONDS
         try:
             return work()
         finally:
@@ -51,7 +51,7 @@ def run(work: Callable[[], T], cancel_scope: CancelScope) -> T:
             _running.deadline = math.inf
 
 
-def run_briefly(work: Callable[[], T]) -> T:
+def run_tiny(work: Callable[[], T]) -> T:
     """Runs tiny work without a turn, for about as long as the rest of a call takes."""
     _running.deadline = time.thread_time() + _BRIEF_CPU_SECONDS
     try:
@@ -61,13 +61,13 @@ def run_briefly(work: Callable[[], T]) -> T:
 
 
 @contextmanager
-def turn(cancel_scope: CancelScope, timeout: float = math.inf) -> Iterator[bool]:
+def hold_slot(cancel_scope: CancelScope, timeout: float = math.inf) -> Iterator[bool]:
     """Waits for the turn, and yields whether it has it. A cancel or the timeout ends the wait without it."""
     deadline = time.monotonic() + timeout
     with _finding_session_lock:
         session_lock = _session_locks.setdefault(cancel_scope.root_session, threading.Lock())
     with ExitStack() as held:
-        for lock in (session_lock, _turn):
+        for lock in (session_lock, _slot):
             if not (has_lock := _acquire(lock, cancel_scope, deadline)):
                 held.close()
                 break

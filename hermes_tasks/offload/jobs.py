@@ -15,21 +15,21 @@ from typing import Any, Literal, TypeVar, cast
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import child, inline, messages
-from hermes_tasks.offload.child import MIB, Limits
-from hermes_tasks.offload.processes import Child, ForkServer
-from hermes_tasks.offload.slots import Slots
+from hermes_tasks.offload.child import MIB, ChildLimits
+from hermes_tasks.offload.processes import ChildProcess, ForkServer
+from hermes_tasks.offload.slots import SlotPool
 
-__all__ = ["MIB", "ChildFailedError", "Limits", "run_in_child", "server"]
+__all__ = ["MIB", "ChildFailedError", "ChildLimits", "fork_server", "run_in_child"]
 T = TypeVar("T")
 Cause = Literal["memory", "time", "answer", "start"]
 logger = logging.getLogger(__name__)
-server = ForkServer()
+fork_server = ForkServer()
 _SLOT_BYTES = 512 * MIB
-_slots = Slots(4)
-_quick_slots = Slots(2)
+_slots = SlotPool(4)
+_quick_slots = SlotPool(2)
 """For a short try while the others are all taken, so that a cheap job does not wait for costly ones."""
 _QUICK_CPU_SECONDS = 0.25
-_DEFAULT_LIMITS = Limits()
+_DEFAULT_LIMITS = ChildLimits()
 _CAUSES: dict[int, Cause] = {
     -signal.SIGPROF: "time",
     -signal.SIGALRM: "time",
@@ -56,7 +56,7 @@ def run_in_child(
     work: "partial[T]",
     cancel_scope: CancelScope,
     what: str,
-    limits: Limits = _DEFAULT_LIMITS,
+    limits: ChildLimits = _DEFAULT_LIMITS,
     *,
     is_small: bool = False,
     imports: Sequence[str] = (),
@@ -75,21 +75,21 @@ def run_in_child(
             return inline.run(work, cancel_scope)
     attempt = partial(_attempt, work, cancel_scope, what, imports)
     count = math.ceil(limits.memory_bytes / _SLOT_BYTES)
-    with _slots.holding(count, cancel_scope, wait=False) as is_free:
+    with _slots.hold(count, cancel_scope, wait=False) as is_free:
         if is_free:
             return attempt(limits)
     # With the same limit on memory, or work that catches `MemoryError` would answer differently in a crowd.
-    with _quick_slots.holding(1, cancel_scope), suppress(ChildFailedError):
+    with _quick_slots.hold(1, cancel_scope), suppress(ChildFailedError):
         return attempt(limits._replace(cpu_seconds=min(limits.cpu_seconds, _QUICK_CPU_SECONDS)))
-    with _slots.holding(count, cancel_scope):
+    with _slots.hold(count, cancel_scope):
         return attempt(limits)
 
 
 def _attempt(
-    work: "partial[T]", cancel_scope: CancelScope, what: str, imports: Sequence[str], limits: Limits
+    work: "partial[T]", cancel_scope: CancelScope, what: str, imports: Sequence[str], limits: ChildLimits
 ) -> T:
     try:
-        with closing(server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
+        with closing(fork_server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
             outcome = _exchange(process, work, limits, cancel_scope)
             if outcome is None:
                 # A crash counts as memory: it is how a library in C or Rust meets that limit.
@@ -113,7 +113,7 @@ def _exception(kind: type[Exception], arguments: tuple[Any, ...], attributes: di
 
 
 def _exchange(
-    process: Child, work: object, limits: Limits, cancel_scope: CancelScope
+    process: ChildProcess, work: object, limits: ChildLimits, cancel_scope: CancelScope
 ) -> tuple[Any, ...] | None:
     """Returns None if the child ends without an answer."""
     stream = _Stream(process.socket, cancel_scope)

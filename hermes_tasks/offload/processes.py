@@ -14,7 +14,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {forkserver.__name__} im
 _NEEDED_TO_START = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 
-class Child:
+class ChildProcess:
     """A forked process. `socket` leads to its standard input, and closing it kills the process."""
 
     def __init__(self, requests: socket.socket, names: tuple[str, ...]) -> None:
@@ -60,11 +60,11 @@ class ForkServer:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
 
-    def fork(self, *names: str) -> Child:
+    def fork(self, *names: str) -> ChildProcess:
         """The last name is the child's `module:function`. The server first imports the others, once."""
         with self._lock:
             self.start()
-            return Child(self._requests, names)
+            return ChildProcess(self._requests, names)
 
     def start(self) -> None:
         with self._lock:

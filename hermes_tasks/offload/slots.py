@@ -22,7 +22,7 @@ class _Request:
     """Is given the time at which it got its slots."""
 
 
-class Slots:
+class SlotPool:
     """No session holds more than half of them, and the one that has used them least lately goes next."""
 
     def __init__(self, count: int) -> None:
@@ -34,7 +34,7 @@ class Slots:
         self._lock = threading.Lock()
 
     @contextmanager
-    def holding(self, count: int, cancel_scope: CancelScope, *, wait: bool = True) -> Iterator[bool]:
+    def hold(self, count: int, cancel_scope: CancelScope, *, wait: bool = True) -> Iterator[bool]:
         """Yields whether it has the slots, which it always does if it may wait."""
         request = _Request(cancel_scope.root_session, min(count, self._count // 2))
         with self._lock:

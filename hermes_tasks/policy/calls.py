@@ -14,7 +14,7 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, count_values
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 
 T = TypeVar("T")
 MAX_VALUES_FOR_HOOKS = 100_000
@@ -85,10 +85,12 @@ def as_json(arguments: object) -> Payload:
     return Payload(json.dumps(arguments, ensure_ascii=False, separators=(",", ":")).encode())
 
 
-def limits_for(size: int) -> Limits:
+def limits_for(size: int) -> ChildLimits:
     """Parsed JSON can take fifty times the size of its text."""
     memory = 1024 * MIB if size > 4 * MIB else 512 * MIB
-    return Limits(memory_bytes=memory, cpu_seconds=5 + 2 * size / MIB, payload_bytes=4 * MAX_ARGUMENT_BYTES)
+    return ChildLimits(
+        memory_bytes=memory, cpu_seconds=5 + 2 * size / MIB, payload_bytes=4 * MAX_ARGUMENT_BYTES
+    )
 
 
 def _with_whole_call(function: Callable[..., T], call: ToolCall, whole: Payload, *more: object) -> T:

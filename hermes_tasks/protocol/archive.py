@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 HEADER = struct.Struct(">cHHQ")
 TOTAL, FILE, FOLDER, END, LINK, SPECIAL, SENSITIVE = b"T", b"F", b"D", b"E", b"L", b"P", b"S"
-CHUNK = 256 * 1024
-WINDOW = 4 * CHUNK
+CHUNK_BYTES = 256 * 1024
+WINDOW_BYTES = 4 * CHUNK_BYTES
 """A sender stops when this much of what it has sent has not been taken."""
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
@@ -42,14 +42,14 @@ class ArchiveError(Exception):
     """The message is for whoever asked for the transfer."""
 
 
-def name_of(source: str) -> str:
+def get_copy_name(source: str) -> str:
     """The name that a copy takes. With none, a folder's content is copied in its place."""
     path = source.rstrip("/")
     name = os.path.basename(path)
     return "" if name in (".", "..") or path == "~" else name
 
 
-def target_of(destination: str, name: str) -> str:
+def resolve_target(destination: str, name: str) -> str:
     """The path of the copy. Links are followed on the way to it, and one that is in its place is not."""
     if name and (os.path.isdir(destination) or os.path.basename(destination) in ("", ".", "..")):
         return os.path.join(os.path.realpath(destination), name)
@@ -57,7 +57,7 @@ def target_of(destination: str, name: str) -> str:
     return os.path.join(os.path.realpath(folder), last) if name else os.path.realpath(destination)
 
 
-def record(kind: bytes, name: str = "", mode: int = 0, size: int = 0) -> bytes:
+def encode_record(kind: bytes, name: str = "", mode: int = 0, size: int = 0) -> bytes:
     encoded = os.fsencode(name)
     return HEADER.pack(kind, mode & 0o777, len(encoded), size) + encoded
 
@@ -71,12 +71,12 @@ class Packer:
         self.total = sum(info.st_size for kind, _, info in self._walk() if kind == FILE)
 
     def chunks(self) -> Generator[bytes, None, None]:
-        held = bytearray(record(TOTAL, size=self.total))
+        held = bytearray(encode_record(TOTAL, size=self.total))
         for piece in self._pieces():
             held += piece
-            while len(held) >= CHUNK:
-                yield bytes(held[:CHUNK])
-                del held[:CHUNK]
+            while len(held) >= CHUNK_BYTES:
+                yield bytes(held[:CHUNK_BYTES])
+                del held[:CHUNK_BYTES]
         if held:
             yield bytes(held)
 
@@ -87,9 +87,9 @@ class Packer:
                 yield from self._file(path, name)
             elif kind == LINK:
                 text = os.fsencode(os.readlink(path))
-                yield record(LINK, name, size=len(text)) + text
+                yield encode_record(LINK, name, size=len(text)) + text
             else:
-                yield record(kind, name, info.st_mode)
+                yield encode_record(kind, name, info.st_mode)
 
     def _file(self, path: str, name: str) -> Iterator[bytes]:
         # It may have become a pipe since it was listed.
@@ -97,9 +97,9 @@ class Packer:
             info = os.fstat(file.fileno())
             left = info.st_size
             self.total = max(self.total, self.done + left)
-            yield record(FILE, name, info.st_mode, left)
+            yield encode_record(FILE, name, info.st_mode, left)
             while left:
-                data = file.read(min(left, CHUNK))
+                data = file.read(min(left, CHUNK_BYTES))
                 if not data:
                     raise ArchiveError(f"{path} became shorter while it was read.")
                 left -= len(data)

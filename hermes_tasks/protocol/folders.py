@@ -25,7 +25,7 @@ def stat_tree(root: str) -> Iterator[os.stat_result]:
             yield status
 
 
-def names_in(folder: str) -> list[str]:
+def list_folder(folder: str) -> list[str]:
     """A folder that is missing is empty. One that cannot be read is an error, since it may hold files."""
     try:
         return os.listdir(folder)
@@ -33,7 +33,7 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
-def newest_change(workspace: str) -> float:
+def get_latest_mtime(workspace: str) -> float:
     """The latest modification time of the folder or of anything in it, or 0 if it is empty or gone.
 
     A time in the future is ignored, since it comes from an archive and not from a change.
@@ -77,7 +77,7 @@ def remove_tree(root: str | os.PathLike[str]) -> None:
         raise OSError(errors[0].errno, errors[0].strerror, path)
 
 
-def missing_folders(path: str) -> list[str]:
+def find_missing_folders(path: str) -> list[str]:
     """Returns the folders on the way to `path` that do not exist, outermost first, and then `path` itself."""
     missing = []
     while path and not os.path.isdir(path):
@@ -88,7 +88,7 @@ def missing_folders(path: str) -> list[str]:
 
 def make_folders(path: str) -> None:
     """Makes a folder and its missing parents."""
-    for folder in missing_folders(path):
+    for folder in find_missing_folders(path):
         try:
             os.mkdir(folder)
         except FileExistsError:

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 PROTOCOL = 2
 CONTROL_CHANNEL = 0
 HEADER = struct.Struct(">IIB")
-MAX_FRAME = 64 * 1024
-MAX_MESSAGE = 96 * 1024 * 1024
+MAX_FRAME_BYTES = 64 * 1024
+MAX_MESSAGE_BYTES = 96 * 1024 * 1024
 MAX_CALL_BYTES = 17 * 1024 * 1024
 """Of a program's call. The worker applies the exact limit on arguments, which is lower."""
 MAX_UNANSWERED_BYTES = 18 * 1024 * 1024
@@ -36,8 +36,8 @@ def encode(channel: int, message: dict[str, Any]) -> Iterator[bytes]:
     if "body" in message:
         parts += [b"\n", message["body"]]
     size = sum(map(len, parts))
-    if size > MAX_MESSAGE:
-        raise ValueError(f"a message of {size} bytes is over the limit of {MAX_MESSAGE}")
+    if size > MAX_MESSAGE_BYTES:
+        raise ValueError(f"a message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}")
     return split(channel, parts)
 
 
@@ -47,10 +47,10 @@ def split(channel: int, parts: Iterable[bytes]) -> Iterator[bytes]:
     for part in parts:
         taken = 0
         while taken < len(part):
-            if len(piece) == MAX_FRAME:
-                yield HEADER.pack(MAX_FRAME, channel, True) + piece
+            if len(piece) == MAX_FRAME_BYTES:
+                yield HEADER.pack(MAX_FRAME_BYTES, channel, True) + piece
                 piece = b""
-            room = MAX_FRAME - len(piece)
+            room = MAX_FRAME_BYTES - len(piece)
             piece += part[taken : taken + room]
             taken += room
     yield HEADER.pack(len(piece), channel, False) + piece
@@ -67,7 +67,7 @@ def parse(payload: bytes) -> dict[str, Any]:
     return {**message, "body": body} if has_body else message
 
 
-class Reader:
+class FrameReader:
     """Turns received bytes into frames: each is its channel, its payload and whether more follows."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Reader:
         while len(self._buffer) >= HEADER.size:
             length, channel, more = HEADER.unpack_from(self._buffer)
             # Only a last frame may be short, so the count of held pieces is bounded with their bytes.
-            if length > MAX_FRAME or more > 1 or (more and length < MAX_FRAME):
+            if length > MAX_FRAME_BYTES or more > 1 or (more and length < MAX_FRAME_BYTES):
                 raise FrameError("a frame has an impossible header")
             end = HEADER.size + length
             if len(self._buffer) < end:
@@ -88,12 +88,12 @@ class Reader:
             yield channel, piece, bool(more)
 
 
-class Decoder:
+class MessageDecoder:
     """Turns received bytes into whole payloads, and holds at most `limit` bytes of unfinished ones."""
 
-    def __init__(self, limit: int = 2 * MAX_MESSAGE) -> None:
+    def __init__(self, limit: int = 2 * MAX_MESSAGE_BYTES) -> None:
         self.limit = limit
-        self._reader = Reader()
+        self._reader = FrameReader()
         self._unfinished: dict[int, list[bytes]] = {}
         self._held = 0
 
@@ -107,6 +107,6 @@ class Decoder:
                 self._held += len(piece)
             else:
                 earlier = self._unfinished.pop(channel, [])
-                self._held -= len(earlier) * MAX_FRAME
+                self._held -= len(earlier) * MAX_FRAME_BYTES
                 payloads.append((channel, b"".join([*earlier, piece])))
         return payloads

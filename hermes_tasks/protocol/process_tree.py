@@ -34,7 +34,7 @@ def adopt_orphans() -> bool:
     return prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
-def generations(spare: Container[int] = (), root: int | None = None) -> list[list[int]]:
+def list_generations(spare: Container[int] = (), root: int | None = None) -> list[list[int]]:
     """The children of `root` or of this process, then theirs, and so on, without the trees under `spare`."""
     if not LINUX:
         return []
@@ -48,33 +48,33 @@ def generations(spare: Container[int] = (), root: int | None = None) -> list[lis
         found.append(parents)
 
 
-def descendants(root: int | None = None) -> list[int]:
+def list_descendants(root: int | None = None) -> list[int]:
     """Parents come before their children."""
-    return [pid for pids in generations(root=root) for pid in pids]
+    return [pid for pids in list_generations(root=root) for pid in pids]
 
 
-def read(pid: int, name: str) -> bytes:
+def read_proc_file(pid: int, name: str) -> bytes:
     """One of a process's files in /proc. It is empty if the process is gone or keeps it private."""
     with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return file.read(8192)
     return b""
 
 
-def status(pid: int) -> list[bytes]:
+def read_stat(pid: int) -> list[bytes]:
     """The fields of its `stat` file, from the state on."""
-    return read(pid, "stat").rpartition(b")")[2].split()
+    return read_proc_file(pid, "stat").rpartition(b")")[2].split()
 
 
 def set_soft_limit(kind: int, value: int) -> None:
     """Sets an rlimit of every descendant, as far as its hard limit allows."""
-    for pid in descendants():
+    for pid in list_descendants():
         with suppress(OSError, ValueError):
             hard = resource.prlimit(pid, kind)[1]
             is_allowed = hard == resource.RLIM_INFINITY or 0 <= value <= hard
             resource.prlimit(pid, kind, (value if is_allowed else hard, hard))
 
 
-def send(pid: int, signum: int) -> bool:
+def send_signal(pid: int, signum: int) -> bool:
     try:
         os.kill(pid, signum)
     except (ProcessLookupError, PermissionError):
@@ -87,7 +87,9 @@ def kill_descendants(spare: Container[int] = ()) -> dict[int, int]:
     statuses: dict[int, int] = {}
     while True:
         # Parents go first: a shell that saw its child die would go on to its next command.
-        killed = [[pid for pid in pids if send(pid, signal.SIGKILL)] for pids in generations(spare)]
+        killed = [
+            [pid for pid in pids if send_signal(pid, signal.SIGKILL)] for pids in list_generations(spare)
+        ]
         if not killed or not killed[0]:
             return statuses
         for pid in killed[0]:

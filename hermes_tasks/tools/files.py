@@ -11,7 +11,7 @@ from pydantic import Field, InstanceOf
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.model.result import CallFailedError, Message
-from hermes_tasks.offload.jobs import MIB, Limits
+from hermes_tasks.offload.jobs import MIB, ChildLimits
 from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File, Loaded, Plan
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.patching.v4a import MAX_FILES
@@ -65,7 +65,7 @@ def load(context: ToolContext, wanted: dict[str, int | None]) -> Loaded:
 
 def work_out(context: ToolContext, work: "partial[T]", size: int, *, is_small: bool) -> T:
     """Runs a function of `planning` on `size` bytes of files, arguments and replacements."""
-    limits = Limits(
+    limits = ChildLimits(
         memory_bytes=(512 if size < 8 * MIB else 1024) * MIB,
         cpu_seconds=30 + size / MIB,
         wall_seconds=300,

@@ -17,7 +17,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
-from hermes_tasks.offload.jobs import ChildFailedError, Limits, run_in_child
+from hermes_tasks.offload.jobs import ChildFailedError, ChildLimits, run_in_child
 from hermes_tasks.tools.contents import Plan
 
 Report = dict[str, str]
@@ -26,7 +26,7 @@ MAX_YAML_BYTES = 128 * 1024  # its parser takes seconds for a megabyte
 MAX_SECONDS = 15
 """For one check, with its wait for a child process. The checks of a patch have twice as long in all."""
 _OUT_OF_TIME = "There was no time left for the check."
-_LIMITS = Limits(cpu_seconds=5)
+_LIMITS = ChildLimits(cpu_seconds=5)
 _MAX_YAML_DEPTH = 100
 _NAME = "<written file>"
 _TEMPLATE_TAG = re.compile(r"(?<!\$)\{\{|\{[%#]|<%|\$\{(?!\{)")

@@ -7,7 +7,7 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.masking.masker import contains_mask
-from hermes_tasks.offload.jobs import Limits, run_in_child
+from hermes_tasks.offload.jobs import ChildLimits, run_in_child
 from hermes_tasks.tools import files, lint, planning
 from hermes_tasks.tools.contents import WHOLE, Loaded, Plan
 from hermes_tasks.tools.context import ToolContext
@@ -66,7 +66,9 @@ def _plan_v4a(context: ToolContext, patch: Payload) -> tuple[Loaded, Plan]:
         partial(planning.needs_of_patch, patch),
         context.cancel_scope,
         "Nothing was changed: reading this patch",
-        Limits(memory_bytes=1024**3 if patch.size > 4 * 1024**2 else Limits().memory_bytes, cpu_seconds=30),
+        ChildLimits(
+            memory_bytes=1024**3 if patch.size > 4 * 1024**2 else ChildLimits().memory_bytes, cpu_seconds=30
+        ),
         is_small=patch.size <= _SMALL_ARGUMENT_BYTES,
     )
     loaded = files.load(context, needs.wanted)

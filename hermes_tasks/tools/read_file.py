@@ -5,7 +5,7 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.offloading import run_with_masker
-from hermes_tasks.offload.jobs import MIB, Limits
+from hermes_tasks.offload.jobs import MIB, ChildLimits
 from hermes_tasks.tools import files, partial_reads, window
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import path
@@ -31,7 +31,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         context,
         partial(window.present, answer, asked),
         "Reading these lines",
-        Limits(answer_bytes=MIB + 3 * room * _BYTES_PER_CHARACTER),
+        ChildLimits(answer_bytes=MIB + 3 * room * _BYTES_PER_CHARACTER),
         is_small=answer.size <= files.SMALL_BYTES,
     )
     context.notices.extend(shown.notices)

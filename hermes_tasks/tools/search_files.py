@@ -5,7 +5,7 @@ from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.offloading import run_with_masker
-from hermes_tasks.offload.jobs import MIB, Limits
+from hermes_tasks.offload.jobs import MIB, ChildLimits
 from hermes_tasks.tools import files, matches
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import NO_NUL, path
@@ -31,7 +31,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         context,
         partial(matches.present, answer, query, room),
         "Listing these matches",
-        Limits(answer_bytes=MIB + 4 * room),
+        ChildLimits(answer_bytes=MIB + 4 * room),
         is_small=answer.size <= files.SMALL_BYTES,
     )
 

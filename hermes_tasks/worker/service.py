@@ -115,7 +115,7 @@ class Worker:
 
     def run(self, on_ready: Callable[[], object], on_signal: Callable[[], object] | None = None) -> int:
         """Gives the process's exit code. `on_signal` takes the place of the usual way of stopping."""
-        jobs.server.start()
+        jobs.fork_server.start()
         with ExitStack() as stack:
             let_go, work = self.lifecycle.detach_all, WorkspaceMaintenance(self.lifecycle)
             self._lease = Lease(

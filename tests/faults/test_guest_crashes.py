@@ -38,7 +38,7 @@ class Stream:
     """The worker's end, without a link that would send only what is right."""
 
     def __init__(self, stream):
-        self.socket, self._decoder, self._messages = stream, frames.Decoder(), []
+        self.socket, self._decoder, self._messages = stream, frames.MessageDecoder(), []
         stream.settimeout(TIMEOUT)
         self.send(0, {"secret": SPEC.secret, "protocol": frames.PROTOCOL, "fence": 1})
         assert self.take(0)["refusal"] is None

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from hermes_tasks import Client, HermesTasksError
-from hermes_tasks.protocol.folders import make_folders, newest_change, remove_tree
+from hermes_tasks.protocol.folders import get_latest_mtime, make_folders, remove_tree
 from support.machine import open_folder
 from support.services import Fleet
 from support.sessions import Tools, profile
@@ -96,7 +96,7 @@ def test_the_newest_change_is_found_at_any_depth(tmp_path):
     later = int(time.time()) + 30
     subprocess.run([sys.executable, "-c", f"{DIG}os.utime('found.txt', (0, {later}))"], cwd=root, check=True)
     try:
-        assert newest_change(str(root)) == later
+        assert get_latest_mtime(str(root)) == later
     finally:
         remove_tree(root)
-    assert (os.listdir(tmp_path), newest_change(str(tmp_path)), newest_change(str(root))) == ([], 0, 0)
+    assert (os.listdir(tmp_path), get_latest_mtime(str(tmp_path)), get_latest_mtime(str(root))) == ([], 0, 0)

@@ -15,25 +15,25 @@ from hermes_tasks.protocol.archive import (
     ArchiveError,
     Packer,
     Unpacker,
-    record,
+    encode_record,
 )
 
 
 def file(name, mode=0o644):
-    return record(FILE, name, mode, 3) + b"new"
+    return encode_record(FILE, name, mode, 3) + b"new"
 
 
 def link(name, text):
-    return record(LINK, name, size=len(text)) + text.encode()
+    return encode_record(LINK, name, size=len(text)) + text.encode()
 
 
 def folder(name, *entries):
-    return record(FOLDER, name, 0o755) + b"".join(entries) + record(END)
+    return encode_record(FOLDER, name, 0o755) + b"".join(entries) + encode_record(END)
 
 
 def unpack(target, stream):
     with closing(Unpacker(str(target), is_trusted=False)) as unpacker:
-        stream = record(TOTAL) + stream
+        stream = encode_record(TOTAL) + stream
         for start in range(0, len(stream), 7):
             unpacker.feed(stream[start : start + 7])
         unpacker.commit()
@@ -48,9 +48,9 @@ BAD_STREAMS = {
     "a file through a link": folder("", link("a", "b"), file("a")),
     "a folder through a link": folder("", link("a", "."), folder("a", file("b"))),
     "a link for the whole": link("", "elsewhere"),
-    "an endless link": folder("", record(LINK, "a", size=2**40)),
-    "an unknown kind": folder("", record(b"?", "a")),
-    "too deep": record(FOLDER, "a", 0o755) * 200,
+    "an endless link": folder("", encode_record(LINK, "a", size=2**40)),
+    "an unknown kind": folder("", encode_record(b"?", "a")),
+    "too deep": encode_record(FOLDER, "a", 0o755) * 200,
     "too short": folder("", file("a"))[:-1],
     "too long": file("") + file("second"),
 }
@@ -102,7 +102,7 @@ def test_entries_and_remarks_are_bounded(tmp_path, monkeypatch):
 
 
 def test_a_file_that_shrinks_is_not_passed_off_as_whole(tmp_path):
-    (tmp_path / "log").write_bytes(bytes(3 * archive.CHUNK))
+    (tmp_path / "log").write_bytes(bytes(3 * archive.CHUNK_BYTES))
     chunks = Packer(str(tmp_path / "log")).chunks()
     next(chunks)
     (tmp_path / "log").write_bytes(b"")

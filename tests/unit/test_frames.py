@@ -15,7 +15,7 @@ values = st.recursive(
     max_leaves=5,
 )
 # The padding brings a message to either side of a frame's edge.
-sizes = st.sampled_from([0, frames.MAX_FRAME, 2 * frames.MAX_FRAME]).flatmap(
+sizes = st.sampled_from([0, frames.MAX_FRAME_BYTES, 2 * frames.MAX_FRAME_BYTES]).flatmap(
     lambda edge: st.integers(max(0, edge - 40), edge + 5)
 )
 messages = st.builds(lambda value, size: {"v": value, "p": "x" * size}, values, sizes)
@@ -27,7 +27,7 @@ def test_messages_survive_any_interleaving_and_any_splitting(sent, random):
     stream = b""
     while pending := list(filter(None, pending)):
         stream += random.choice(pending).pop(0)
-    decoder, received = frames.Decoder(), {channel: [] for channel in sent}
+    decoder, received = frames.MessageDecoder(), {channel: [] for channel in sent}
     cuts = sorted(random.randint(0, len(stream)) for _ in range(8))
     for start, stop in zip([0, *cuts], [*cuts, len(stream)], strict=True):
         for channel, payload in decoder.feed(stream[start:stop]):
@@ -39,20 +39,23 @@ def test_messages_survive_any_interleaving_and_any_splitting(sent, random):
 def test_garbage_gives_objects_or_a_frame_error_and_nothing_else(tail, place, damage):
     good = b"".join(frames.encode(1, {"kind": "done"}))
     with suppress(frames.FrameError):
-        for _, payload in frames.Decoder().feed(good[:place] + damage + good[place + len(damage) :] + tail):
+        for _, payload in frames.MessageDecoder().feed(
+            good[:place] + damage + good[place + len(damage) :] + tail
+        ):
             assert isinstance(frames.parse(payload), dict)
 
 
-@pytest.mark.parametrize("header", [(frames.MAX_FRAME + 1, 1, 0), (1, 1, 1), (1, 1, 2)])
+@pytest.mark.parametrize("header", [(frames.MAX_FRAME_BYTES + 1, 1, 0), (1, 1, 1), (1, 1, 2)])
 def test_an_impossible_header_is_refused_before_its_payload(header):
     with pytest.raises(frames.FrameError):
-        frames.Decoder().feed(frames.HEADER.pack(*header))
+        frames.MessageDecoder().feed(frames.HEADER.pack(*header))
 
 
 def test_unfinished_messages_are_bounded_across_channels():
-    decoder = frames.Decoder(limit=2 * frames.MAX_FRAME)
+    decoder = frames.MessageDecoder(limit=2 * frames.MAX_FRAME_BYTES)
     starts = [
-        frames.HEADER.pack(frames.MAX_FRAME, channel, 1) + bytes(frames.MAX_FRAME) for channel in range(3)
+        frames.HEADER.pack(frames.MAX_FRAME_BYTES, channel, 1) + bytes(frames.MAX_FRAME_BYTES)
+        for channel in range(3)
     ]
     assert decoder.feed(starts[0] + starts[1]) == []
     with pytest.raises(frames.FrameError):

@@ -24,26 +24,26 @@ from hermes_tasks.masking.masker import NO_MASK
 from hermes_tasks.model.listing import Listing, Origin
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline, jobs
-from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
+from hermes_tasks.offload.jobs import MIB, ChildFailedError, ChildLimits, run_in_child
 from hermes_tasks.offload.processes import ForkServer
-from hermes_tasks.offload.slots import Slots
+from hermes_tasks.offload.slots import SlotPool
 from hermes_tasks.tools import lint
 from hermes_tasks.toolsets.scope import Scope
 from support import child_work as work
 from support.waiting import TIMEOUT, eventually
 
-DEFAULT = Limits()
+DEFAULT = ChildLimits()
 
 
 @pytest.fixture(scope="module", autouse=True)
 def server():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKERS_TOKEN", "s3cret")
-        patch.setattr(jobs, "server", ForkServer())
-        jobs.server.start()
-        yield jobs.server
-        jobs.server._requests.close()
-        assert jobs.server._process.wait(TIMEOUT) == 0
+        patch.setattr(jobs, "fork_server", ForkServer())
+        jobs.fork_server.start()
+        yield jobs.fork_server
+        jobs.fork_server._requests.close()
+        assert jobs.fork_server._process.wait(TIMEOUT) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -114,20 +114,20 @@ def test_a_refusal_frees_the_works_data_without_a_collection():
 @pytest.mark.parametrize(
     ("job", "limits", "cause"),
     [
-        ((work.allocate, 100 * MIB), Limits(memory_bytes=50 * MIB), "memory"),
-        ((work.reverse, Payload(bytes(8 * MIB))), Limits(memory_bytes=4 * MIB), "memory"),
+        ((work.allocate, 100 * MIB), ChildLimits(memory_bytes=50 * MIB), "memory"),
+        ((work.reverse, Payload(bytes(8 * MIB))), ChildLimits(memory_bytes=4 * MIB), "memory"),
         ((work.crash,), DEFAULT, "memory"),
-        ((work.spin_in_c,), Limits(cpu_seconds=0.1), "time"),
-        ((work.sleep, TIMEOUT), Limits(wall_seconds=0.1), "time"),
+        ((work.spin_in_c,), ChildLimits(cpu_seconds=0.1), "time"),
+        ((work.sleep, TIMEOUT), ChildLimits(wall_seconds=0.1), "time"),
         ((work.answer, 2 * MIB), DEFAULT, "answer"),
-        ((work.answer, 2 * MIB, Payload), Limits(payload_bytes=MIB), "answer"),
+        ((work.answer, 2 * MIB, Payload), ChildLimits(payload_bytes=MIB), "answer"),
     ],
 )
 def test_a_limit_ends_only_that_child(job, limits, cause):
     with pytest.raises(ChildFailedError) as failure:
         run(*job, limits=limits)
     assert (failure.value.code, failure.value.cause) == ("limit_exceeded", cause)
-    assert run(work.allocate, 30 * MIB, limits=Limits(memory_bytes=50 * MIB)) == 30 * MIB
+    assert run(work.allocate, 30 * MIB, limits=ChildLimits(memory_bytes=50 * MIB)) == 30 * MIB
 
 
 @pytest.mark.parametrize("code", ["cancelled", "timeout"])
@@ -153,7 +153,7 @@ def test_a_killed_server_takes_its_children_and_is_replaced(server, threads, tmp
 
 
 def test_small_work_runs_inline_until_it_proves_slow(monkeypatch):
-    monkeypatch.setattr(inline, "CPU_SECONDS", 0.1)  # more than a collection takes
+    monkeypatch.setattr(inline, "MAX_CPU_SECONDS", 0.1)  # more than a collection takes
     for _ in range(3):
         assert run(work.pid, is_small=True) == os.getpid()
         assert run(work.spin, 0.15, is_small=True) != os.getpid()
@@ -173,11 +173,11 @@ def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
 
     def take_turn(owner):
         arrived.append(owner)
-        with inline.turn(of(owner)):
+        with inline.hold_slot(of(owner)):
             order.append(owner)
             time.sleep(0.01)
 
-    with ThreadPoolExecutor(51) as crowd, inline.turn(of("first")):
+    with ThreadPoolExecutor(51) as crowd, inline.hold_slot(of("first")):
         for count, owner in enumerate(["busy"] * 50 + ["quiet"], 1):
             crowd.submit(take_turn, owner)
             eventually(lambda count=count: len(arrived) == count)
@@ -189,10 +189,10 @@ def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
     call = SimpleNamespace(cancel_scope=of("a"), mask=NO_MASK)
 
     def take_turn():
-        with inline.turn(call.cancel_scope):
+        with inline.hold_slot(call.cancel_scope):
             return "done"
 
-    with inline.turn(of("busy")):
+    with inline.hold_slot(of("busy")):
         job = threads.submit(run, work.pid, is_small=True, until=call.cancel_scope)
         output = threads.submit(run_on_output, call, partial(plain_text, b"a" * 2000), 2000)
         turn = threads.submit(take_turn)
@@ -203,7 +203,7 @@ def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
 
 
 def test_a_worker_that_is_short_of_processes_gives_no_verdict_on_data(monkeypatch):
-    monkeypatch.setattr(jobs.server, "fork", Mock(side_effect=BlockingIOError))
+    monkeypatch.setattr(jobs.fork_server, "fork", Mock(side_effect=BlockingIOError))
     broken = Payload(b"[" + b"1," * 50_000)
     assert lint.check("a.json", broken, of("a"))["status"] == "skipped"
     with pytest.raises(ChildFailedError, match="short of processes"):
@@ -216,7 +216,7 @@ def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
     shelf = ToolRegistry(origin, "", listings, print)
     supply = SimpleNamespace(origin=origin, problem=None, ready=lambda *_: shelf)
     view = View([supply], Scope((), (), (), (origin,), (), frozenset(), False), of("a"))
-    monkeypatch.setattr(jobs.server, "fork", fork := Mock(wraps=jobs.server.fork))
+    monkeypatch.setattr(jobs.fork_server, "fork", fork := Mock(wraps=jobs.fork_server.fork))
     assert view.near("list_the_itmes_of_791900", [])[0] == "mcp__many__list_the_items_of_791900"
     assert fork.call_count == 1
 
@@ -244,16 +244,16 @@ def test_a_cheap_job_passes_when_every_slot_is_taken(threads, tmp_path):
 
 
 def test_the_session_that_has_used_least_goes_next_and_a_cancel_leaves_the_queue(threads):
-    slots, order = Slots(2), []
+    slots, order = SlotPool(2), []
 
     def take(cancel_scope):
-        with slots.holding(1, cancel_scope):
+        with slots.hold(1, cancel_scope):
             order.append(cancel_scope.root_session)
 
     take(of("used"))
     waiting = [of(name) for name in ("used", "leaves", "fresh")]
-    with slots.holding(1, of("stays")), ExitStack() as other:
-        other.enter_context(slots.holding(1, of("goes")))
+    with slots.hold(1, of("stays")), ExitStack() as other:
+        other.enter_context(slots.hold(1, of("goes")))
         turns = []
         for cancel_scope in waiting:
             turns.append(threads.submit(take, cancel_scope))

@@ -1,13 +1,13 @@
 import pytest
 
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.guest.fence import Fence
-from hermes_tasks.guest.requests import RefusalError
+from hermes_tasks.guest.path_guard import PathGuard
+from hermes_tasks.guest.requests import RequestError
 from hermes_tasks.policy import paths
 
 
 def refused(names, *, reading=True, workspace="/workspace", **terminal):
-    fence = Fence(paths.fence(Terminal(**terminal), []), workspace)
+    fence = PathGuard(paths.fence(Terminal(**terminal), []), workspace)
     return [name for name in names if fence.covers(name, reading=reading)]
 
 
@@ -50,6 +50,6 @@ def test_a_folder_that_stands_in_for_the_workspace_is_the_hosts(terminal):
 def test_a_link_in_the_workspaces_place_does_not_make_its_target_the_sessions(tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "workspace").symlink_to("home")
-    fence = Fence(paths.fence(Terminal(confine=False), []), str(tmp_path / "workspace"))
-    with pytest.raises(RefusalError, match="is refused"):
+    fence = PathGuard(paths.fence(Terminal(confine=False), []), str(tmp_path / "workspace"))
+    with pytest.raises(RequestError, match="is refused"):
         fence.check(str(tmp_path / "workspace/.env"), reading=True)

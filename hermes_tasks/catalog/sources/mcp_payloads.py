@@ -22,7 +22,7 @@ from hermes_tasks.common.encoded import Encoded, json_chunks
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 
 _KEY = f"hermes-tasks/{secrets.token_hex(8)}"
 """Holds a stand-in's token. It never leaves the worker, so no model or server can forge one."""
@@ -124,5 +124,5 @@ class Payloads:
 
 
 def _offload(work: "partial[Any]", data: Payload, cancel_scope: CancelScope, what: str) -> Any:
-    limits = Limits(1024 * MIB if data.size > 4 * MIB else 512 * MIB, 30, 300)
+    limits = ChildLimits(1024 * MIB if data.size > 4 * MIB else 512 * MIB, 30, 300)
     return run_in_child(work, cancel_scope, what, limits, is_small=data.size <= _SMALL_BYTES)

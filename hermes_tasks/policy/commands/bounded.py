@@ -12,7 +12,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.security import CommandRule
 from hermes_tasks.offload import inline
-from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits, run_in_child
+from hermes_tasks.offload.jobs import MIB, ChildFailedError, ChildLimits, run_in_child
 from hermes_tasks.policy.commands.guard import Circumstances, Guard
 from hermes_tasks.policy.findings import Finding, digest
 
@@ -86,12 +86,12 @@ class BoundedGuard:
             here = partial(subject.judge, self._guard, stoppable)
             if subject.size <= _TINY_BYTES:
                 with suppress(inline.NotInlineError):
-                    return inline.run_briefly(here)
+                    return inline.run_tiny(here)
             with suppress(inline.NotInlineError):
                 return inline.run(here, cancel_scope)
         work = partial(_judge_in_child, *self._settings, subject, circumstances.cwd, circumstances.needs_cwd)
         factor = 2 if subject.size > MIB // 2 else 1
-        limits = Limits(MEMORY_BYTES * factor, CPU_SECONDS * factor)
+        limits = ChildLimits(MEMORY_BYTES * factor, CPU_SECONDS * factor)
         try:
             return run_in_child(work, cancel_scope, "Checking the command", limits, imports=[_PRELOADED])
         except ChildFailedError as error:

@@ -9,7 +9,7 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.offload.jobs import MIB, Limits, run_in_child
+from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 from hermes_tasks.tools.web import converter
 from hermes_tasks.tools.web.converter import Page
 
@@ -23,7 +23,7 @@ async def convert(
         with suppress(UnicodeDecodeError):
             return Page(Payload(), Payload(body.read().decode("utf-8-sig").encode()), was_html=False)
     work = partial(converter.convert, body, charset, url, is_html)
-    limits = Limits(memory_bytes=1024 * MIB) if body.size > MIB else Limits()
+    limits = ChildLimits(memory_bytes=1024 * MIB) if body.size > MIB else ChildLimits()
     with cancel_scope.child() as wanted:
         try:
             return await asyncio.to_thread(

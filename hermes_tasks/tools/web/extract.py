@@ -8,7 +8,7 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.offload.jobs import MIB, ChildFailedError, Limits
+from hermes_tasks.offload.jobs import MIB, ChildFailedError, ChildLimits
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache
@@ -55,7 +55,7 @@ def _entry(context: ToolContext, url: str, page: Page | str, limit: int) -> dict
     if isinstance(page, str):
         return {"url": url, "title": "", "content": "", "error": page}
     is_small = page.title.size + page.content.size <= _SMALL_BYTES
-    work, limits = partial(excerpt, page, limit), Limits(answer_bytes=MIB + 4 * limit)
+    work, limits = partial(excerpt, page, limit), ChildLimits(answer_bytes=MIB + 4 * limit)
     try:
         title, content, is_cut = run_with_masker(context, work, "Reading the page", limits, is_small=is_small)
     except ChildFailedError as error:

@@ -17,7 +17,7 @@ from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
-from hermes_tasks.offload.jobs import Limits
+from hermes_tasks.offload.jobs import ChildLimits
 from hermes_tasks.tools.web import domains
 from hermes_tasks.tools.web.exchange import describe, exchanging
 
@@ -57,7 +57,7 @@ async def search(context: "ToolContext", query: str, count: int) -> Rows:
         work = partial(_read, provider, failure, body, hide_key)
         # It may block, since the loop has no other work.
         return run_with_masker(
-            context, work, "Reading its answer", Limits(), is_small=body.size <= INLINE_BYTES
+            context, work, "Reading its answer", ChildLimits(), is_small=body.size <= INLINE_BYTES
         )
     except CallFailedError as error:
         message = f"The search through {provider.name} failed. {error.message}"

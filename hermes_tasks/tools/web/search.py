@@ -9,7 +9,7 @@ from hermes_tasks.common.payload import INLINE_BYTES
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.web import PROVIDER_VARIABLES
 from hermes_tasks.environments.offloading import run_with_masker
-from hermes_tasks.offload.jobs import MIB, Limits
+from hermes_tasks.offload.jobs import MIB, ChildLimits
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.web import extra, running
 from hermes_tasks.tools.web.cache import Cache
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # The most that Brave and Tavily give. A request costs the same for fewer, and the lists may take some away.
 _PAGE_SIZE = 20
-_LIMITS = Limits(answer_bytes=2 * MIB)
+_LIMITS = ChildLimits(answer_bytes=2 * MIB)
 _BRAVE_QUERY_CHARS, _BRAVE_QUERY_WORDS = 400, 50
 _BRAVE_LIMITS = f"{_BRAVE_QUERY_CHARS} characters and {_BRAVE_QUERY_WORDS} words"
 _cache: "Cache[Rows]" = Cache()

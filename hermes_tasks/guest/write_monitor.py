@@ -20,11 +20,16 @@ class Activity:
         self.written = 0
         self.marks = []
         for pid in job.processes():
-            words = process_tree.read(pid, "io").split()
+            words = process_tree.read_proc_file(pid, "io").split()
             counts = dict(zip(words[::2], map(int, words[1::2])))
             self.written += max(counts.get(b"wchar:", 0), counts.get(b"write_bytes:", 0))
             self.marks.append(
-                (pid, counts, process_tree.status(pid)[7:15], process_tree.read(pid, "schedstat"))
+                (
+                    pid,
+                    counts,
+                    process_tree.read_stat(pid)[7:15],
+                    process_tree.read_proc_file(pid, "schedstat"),
+                )
             )
 
 
@@ -51,12 +56,14 @@ class Writers:
         for job, written in self.active().items():
             # Parents stop first and go on last, so a shell never sees that its child was stopped.
             for pid in job.processes() if written > most else ():
-                if process_tree.status(pid)[:1] != [b"T"] and process_tree.send(pid, signal.SIGSTOP):
+                if process_tree.read_stat(pid)[:1] != [b"T"] and process_tree.send_signal(
+                    pid, signal.SIGSTOP
+                ):
                     self._paused.append(pid)
 
     def resume(self) -> None:
         while self._paused:
-            process_tree.send(self._paused.pop(), signal.SIGCONT)
+            process_tree.send_signal(self._paused.pop(), signal.SIGCONT)
 
     def stop(self, growth: int, notice: str, *, any_active: bool) -> bool:
         """Stops the jobs that account for `growth`, and says whether there were any.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
-from . import contents, editing, transfers, windows
-from .fence import Fence
+from . import bodies, editing, paging, transfers
 from .foreground import call_in_child
 from .jobs import KeeperPool
-from .requests import RefusalError, Request
+from .path_guard import PathGuard
+from .requests import Request, RequestError
 from .seen_files import SeenFiles
-from .shell import Shell, which
+from .shell_state import Shell, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,14 +24,14 @@ class FileOperations:
     def __init__(self, pool: KeeperPool, shell_of: Callable[[Request], Shell]) -> None:
         self._pool = pool
         self._shell_of = shell_of
-        self._fence: tuple[object, Fence] | None = None
+        self._fence: tuple[object, PathGuard] | None = None
         """The latest, after what it was made from."""
         self._seen: dict[str, SeenFiles] = {}
         self.by_name: dict[str, Callable[[Request], None]] = {
-            "read": contents.answering_in_body(self._read),
+            "read": bodies.answering_in_body(self._read),
             "load": self._load,
-            "commit": lambda request: contents.receive_steps(request, self._commit_within_quota),
-            "search": contents.answering_in_body(self._search),
+            "commit": lambda request: bodies.receive_steps(request, self._commit_within_quota),
+            "search": bodies.answering_in_body(self._search),
             "upload": lambda request: transfers.upload(pool, shell_of(request), request),
             "download": lambda request: transfers.download(pool, shell_of(request), request),
             "restore_seen_files": self._restore_seen_files,
@@ -59,7 +59,7 @@ class FileOperations:
         shell, rules = self._shell_of(request), request.arguments["fence"]
         path = shell.resolve(path, request.notices)
         if self._fence is None or self._fence[0] != (rules, shell.workspace):
-            self._fence = (rules, shell.workspace), Fence(rules, shell.workspace)
+            self._fence = (rules, shell.workspace), PathGuard(rules, shell.workspace)
         self._fence[1].check(path, reading=reading)
         return path
 
@@ -74,9 +74,9 @@ class FileOperations:
         self._seen_by(request).remember(os.path.realpath(path))
         # A file of size 0 may be one of the kernel's, which can be of any length.
         if os.path.isfile(path) and not 0 < os.path.getsize(path) <= READ_AT_ONCE_BYTES:
-            call_in_child(self._pool, request, "windows.read_window", "/", **arguments)
+            call_in_child(self._pool, request, "paging.read_page", "/", **arguments)
         else:
-            request.done(**windows.read_window(**arguments))
+            request.done(**paging.read_window(**arguments))
 
     def _load(self, request: Request) -> None:
         room = limit = request.arguments["limit"]
@@ -90,9 +90,9 @@ class FileOperations:
                     message = (
                         f"One edit can change at most {limit >> 20} MiB of files, and {path} goes past that."
                     )
-                    raise RefusalError(f"{message} Use the terminal.", "limit_exceeded")
+                    raise RequestError(f"{message} Use the terminal.", "limit_exceeded")
                 files[-1] = editing.load(files[-1]["path"], limit)
-        contents.send_files(request, files)
+        bodies.send_files(request, files)
 
     def _commit_within_quota(self, request: Request) -> None:
         if self._pool.quota is None:

@@ -177,14 +177,14 @@ class Keeper:
         # Once the leader is reaped its number may be reused, so the group is used only if it is all we have.
         if self._leader is None or (self._exit_code is not None and self._adopts):
             return False
-        return process_tree.send(-self._leader, signum)
+        return process_tree.send_signal(-self._leader, signum)
 
     def _terminate(self) -> None:
         self._signal_group(signal.SIGTERM)
-        for pid in process_tree.descendants():
+        for pid in process_tree.list_descendants():
             with suppress(ProcessLookupError):
                 if os.getpgid(pid) != self._leader or self._exit_code is not None:
-                    process_tree.send(pid, signal.SIGTERM)
+                    process_tree.send_signal(pid, signal.SIGTERM)
 
     def _kill(self) -> None:
         self._signal_group(signal.SIGKILL)
@@ -194,7 +194,7 @@ class Keeper:
             leader
             and self._exit_code is None
             and leader not in statuses
-            and process_tree.send(leader, signal.SIGKILL)
+            and process_tree.send_signal(leader, signal.SIGKILL)
         ):
             statuses[leader] = os.waitpid(leader, 0)[1]
         self._collect(statuses, killed=True)

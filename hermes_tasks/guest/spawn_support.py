@@ -52,7 +52,7 @@ def write_modules(home: str, sources: dict[str, str]) -> None:
     files = {
         "__pycache__": "",  # as a file it keeps Python from making a folder, which the guest would not remove
         f"{_MAIN}.py": "__import__('hermes_tools')._run_main(globals())\n",
-        "hermes_tools.py": f"{sources['guest.spawned']}\n_become_hermes_tools({needed!r})\n",
+        "hermes_tools.py": f"{sources['guest.spawn_support']}\n_become_hermes_tools({needed!r})\n",
     }
     with suppress(OSError):
         for name, text in files.items():

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
-from . import commands, startup, sudo
-from .file_operations import FileOperations
+from . import commands, shell_startup, sudo
+from .file_handlers import FileOperations
 from .jobs import KeeperPool
 from .processes import Processes
 from .programs import Programs
 from .requests import Request
-from .shell import Shell
+from .shell_state import Shell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Operations:
         self._announce = announce
         self._desks: dict[str, Desk] = {}
         _apply_limits(pool, bundle["settings"])
-        self._initial = shell = startup.initial_shell(pool, bundle["settings"])
+        self._initial = shell = shell_startup.initial_shell(pool, bundle["settings"])
         shell.terminal_prelude = sudo.arrange(pool.loop, bundle["settings"], shell.variables)
         self.files = FileOperations(pool, lambda request: self._desk(request).shell)
         self.by_name: dict[str, Callable[[Request], None]] = {

@@ -6,11 +6,11 @@ import os
 import re
 import time
 
-from . import definitions
+from . import shell_definitions
 from .commands import Command
 from .jobs import KeeperPool
-from .requests import RefusalError, Request
-from .shell import PAGERS, SAVE_STATE, Shell, which
+from .requests import Request, RequestError
+from .shell_state import PAGERS, SAVE_STATE, Shell, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ def initial_shell(pool: KeeperPool, settings: dict[str, Any]) -> Shell:
     search_path = shell.variables.get("PATH", "")
     shell.definitions = {
         (kind, name): code
-        for (kind, name), code in definitions.without_unused_variables(shell.definitions).items()
-        if kind != definitions.ALIAS or not which(os.fsdecode(name), search_path)
+        for (kind, name), code in shell_definitions.without_unused_variables(shell.definitions).items()
+        if kind != shell_definitions.ALIAS or not which(os.fsdecode(name), search_path)
     }
     return shell
 
@@ -71,7 +71,7 @@ def _log_in(pool: KeeperPool, shell: Shell, rules: dict[str, Any], deadline: flo
             del shell.variables[name]
     for (kind, word), code in list(shell.definitions.items()):
         value = os.fsdecode(code.partition(b"=")[2].strip(b'"'))
-        if kind == definitions.VARIABLE and _is_withheld(rules["withheld"], os.fsdecode(word), value):
+        if kind == shell_definitions.VARIABLE and _is_withheld(rules["withheld"], os.fsdecode(word), value):
             del shell.definitions[kind, word]
 
 
@@ -116,7 +116,7 @@ def _source(pool: KeeperPool, shell: Shell, path: str, deadline: float, workdir:
     request = Request({"command": code, "workdir": workdir, "pty": False}, "", lambda *_: None)
     try:
         command = Command(pool, shell, request, len, foreground=True)
-    except RefusalError:  # there is no bash, which the first command will say
+    except RequestError:  # there is no bash, which the first command will say
         return
     shell.startup_notices = request.notices  # it has taken the earlier ones
     loop, job = pool.loop, command.job

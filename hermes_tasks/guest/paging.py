@@ -6,7 +6,7 @@ import os
 
 from .key_blocks import key_blocks
 from .reading import open_regular, skip_lines, take_lines
-from .requests import RefusalError, pack
+from .requests import RequestError, pack
 from .text import as_utf8
 
 TYPE_CHECKING = False
@@ -18,7 +18,7 @@ def read_window(path: str, offset: int, limit: int, line_bytes: int, total_bytes
     try:
         file = open_regular(path)
     except FileNotFoundError:
-        raise RefusalError(f"File not found: {path}", similar_files=_similar_files(path)) from None
+        raise RequestError(f"File not found: {path}", similar_files=_similar_files(path)) from None
     with file:
         size = os.fstat(file.fileno()).st_size
         text = as_utf8(file)

@@ -7,14 +7,14 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 
-from .requests import RefusalError
+from .requests import RequestError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 
-class Fence:
+class PathGuard:
     """Sensitive names count only among the host's files. The session's own files can have any name."""
 
     def __init__(self, rules: dict[str, Any], workspace: str) -> None:
@@ -59,7 +59,7 @@ class Fence:
             real != named and any(map(self._on_host, places)) and self._is_sensitive(named, reading=reading)
         ):
             shown = named if real == named else f"{named}, which leads to {real},"
-            raise RefusalError(
+            raise RequestError(
                 f"{shown} is refused: the file tools keep off the host's system configuration, credentials, "
                 ".env files and shell start-up files, and the worker's own files. "
                 "Ask the user for what you need of it.",

@@ -6,12 +6,12 @@ import codecs
 import os
 import re
 
-from . import definitions
-from .requests import RefusalError
+from . import shell_definitions
+from .requests import RequestError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .definitions import Definitions
+    from .shell_definitions import Definitions
 
 COMMAND_FD, STATE_FD = 230, 231
 MAX_VARIABLE = 128 * 1024 - 1  # Linux starts no process that is given a longer one
@@ -75,7 +75,7 @@ class Snapshot:
         self.definitions = defined
 
     def script_input(self, command: bytes) -> bytes:
-        code = definitions.restoring_code(self.definitions)
+        code = shell_definitions.restoring_code(self.definitions)
         if code and "POSIXLY_CORRECT" in self.variables:  # in that mode a function named a-b ends the shell
             code.insert(0, b"__hermes_posix=$POSIXLY_CORRECT; builtin set +o posix")
             code.append(b'builtin export POSIXLY_CORRECT="$__hermes_posix"')
@@ -108,7 +108,7 @@ class Shell:
 
     def bash(self) -> str:
         if self._bash is None:
-            raise RefusalError(
+            raise RequestError(
                 "This environment has no bash. Install it to run commands.", "tool_unavailable"
             )
         return self._bash
@@ -128,7 +128,7 @@ class Shell:
     def workdir(self, workdir: str | None, notices: list[str]) -> str:
         path = self.resolve(workdir, notices) if workdir else self.cwd(notices)
         if not _can_enter(path):
-            raise RefusalError(
+            raise RequestError(
                 f"The workdir {workdir} is not a directory that can be entered.", exit_code=126
             )
         return path
@@ -157,7 +157,7 @@ class Shell:
         if cwd is not None and new_cwd != cwd and os.path.isabs(new_cwd):
             self._cwd = new_cwd
         self._absorb_exports(exports, before.variables, notices)
-        defined = definitions.parse(*printed, every_variable=every_variable)
+        defined = shell_definitions.parse(*printed, every_variable=every_variable)
         if defined != before.definitions:
             self._absorb_definitions(defined, before.definitions, notices)
         return True
@@ -171,7 +171,7 @@ class Shell:
             if before.get(key) == code:
                 continue
             size -= len(self.definitions.pop(key, b""))
-            if size + len(code) > definitions.MAX_BYTES:
+            if size + len(code) > shell_definitions.MAX_BYTES:
                 too_large.append(key[1].decode(errors="replace"))
             else:
                 self.definitions[key] = code
@@ -179,7 +179,8 @@ class Shell:
         if too_large:
             notices.append(
                 f"{', '.join(too_large[:5])}{' and more' * (len(too_large) > 5)} could not be kept: "
-                f"functions, aliases and their variables may take {definitions.MAX_BYTES >> 20} MiB in all."
+                "functions, aliases and their variables may take "
+                f"{shell_definitions.MAX_BYTES >> 20} MiB in all."
             )
 
     def _absorb_exports(self, exports: bytes, variables: dict[str, str], notices: list[str]) -> None:
