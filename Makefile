@@ -4,13 +4,32 @@ BIN := $(abspath $(VENV))/bin
 HERMES := $(VENV)/hermes
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: compiled demo test lint chaos bench soak broker hermes constraints
+.PHONY: compiled demo quick test test-dependencies lint chaos bench soak broker hermes constraints
 
 demo: $(VENV)/.base broker
 	$(BIN)/python examples/demo/run.py
 
+# What to run before each commit. It needs no Docker, no SSH server and no root.
+quick: lint broker compiled
+	$(BIN)/pytest --numprocesses 3 tests/smoke tests/store tests/dependencies tests/unit $(ARGS)
+
 test: $(VENV)/.dev broker hermes compiled
 	HERMES_AGENT_VENV=$(abspath $(HERMES)) $(BIN)/pytest --numprocesses 4 $(ARGS)
+
+# Runs the smoke test on the lowest and on the newest versions that pyproject.toml allows.
+# The extras raise some of the lowest versions, so the base package is also tried alone.
+test-dependencies: $(VENV)/.dev broker
+	$(call smoke,lowest-direct,.,-m 'not extra')
+	$(call smoke,lowest-direct,.[flower$(COMMA)hiredis$(COMMA)mcp$(COMMA)web],tests/dependencies)
+	$(call smoke,highest,.[all],tests/dependencies)
+
+COMMA := ,
+# Takes uv's resolution, what to install, and more arguments for pytest.
+define smoke
+$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/smoke
+$(BIN)/uv pip install --quiet --python $(VENV)/smoke --resolution $(1) --editable '$(2)' -r tests/smoke/requirements.txt
+$(VENV)/smoke/bin/pytest tests/smoke $(3) $(ARGS)
+endef
 
 chaos: $(VENV)/.dev broker
 	$(BIN)/pytest tests/chaos --capture no --chaos-calls 10000 --chaos-rounds 30 $(ARGS)
