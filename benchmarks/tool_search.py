@@ -10,7 +10,7 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
-from hermes_tasks.catalog.search.index import Document, Index, search
+from hermes_tasks.catalog.search.index import Index, SearchDocument, search
 from hermes_tasks.catalog.search.semantic import DEFAULT_MODEL, Embedder
 
 RECALL_TARGETS = {"BM25": 0.70, "semantic": 0.82}
@@ -27,7 +27,9 @@ def document(tool, suffix=""):
     server, name = tool["server"], tool["name"] + suffix
     properties = tool["inputSchema"].get("properties", {})
     parameters = [f"{key} {it.get('description', '')}" for key, it in properties.items()]
-    return Document(f"mcp__{server}__{name}", name, server, tool["description"] or "", (), (), parameters)
+    return SearchDocument(
+        f"mcp__{server}__{name}", name, server, tool["description"] or "", (), (), parameters
+    )
 
 
 def best(query, indexes, embedder):

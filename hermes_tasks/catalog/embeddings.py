@@ -16,61 +16,63 @@ from hermes_tasks.common.threads import run_in_thread
 if TYPE_CHECKING:
     from hermes_tasks.catalog.search.semantic import Embedder
 
-PATIENCE_SECONDS = 60
-RETRY_SECONDS = 300
+READY_TIMEOUT = 60
+RETRY_INTERVAL = 300
 logger = logging.getLogger(__name__)
 
 
-class _Work(NamedTuple):
-    began: float
-    outcome: "Future[Any]"
+class _Job(NamedTuple):
+    started_at: float
+    future: "Future[Any]"
     """Its result is None if it failed."""
 
 
 class EmbeddingCache:
     def __init__(self) -> None:
-        self._models: dict[str, tuple[_Work, WeakKeyDictionary[Index, _Work]]] = {}
+        self._models: dict[str, tuple[_Job, WeakKeyDictionary[Index, _Job]]] = {}
         self._lock = threading.Lock()
-        self._one_at_a_time = threading.Lock()
+        self._embed_lock = threading.Lock()
 
-    def prepare(self, model: str, index: Index) -> _Work:
+    def prepare(self, model: str, index: Index) -> _Job:
         with self._lock:
-            if model not in self._models or _may_be_retried(self._models[model][0]):
-                self._models[model] = _begin(partial(_load, model)), WeakKeyDictionary()
+            if model not in self._models or _is_retry_due(self._models[model][0]):
+                self._models[model] = _start_job(partial(_load_embedder, model)), WeakKeyDictionary()
             loading, by_index = self._models[model]
             if index not in by_index:
-                by_index[index] = _begin(partial(self._embed, loading, index))
+                by_index[index] = _start_job(partial(self._embed, loading, index))
             return by_index[index]
 
-    def embedder(self, model: str, indexes: Sequence[Index], cancel_scope: CancelScope) -> "Embedder | None":
+    def get_embedder(
+        self, model: str, indexes: Sequence[Index], cancel_scope: CancelScope
+    ) -> "Embedder | None":
         """If it is ready for all of them, or gets so within a minute of their start."""
-        works = [self.prepare(model, index) for index in indexes]
-        latest = max((it.began for it in works), default=0)
-        with cancel_scope.child(latest + PATIENCE_SECONDS - time.monotonic()) as limit:
-            is_ready = limit.wait(*(it.outcome for it in works if not it.outcome.done()))
-        embedders = {it.outcome.result() for it in works} if is_ready else set()
+        jobs = [self.prepare(model, index) for index in indexes]
+        latest = max((it.started_at for it in jobs), default=0)
+        with cancel_scope.child(latest + READY_TIMEOUT - time.monotonic()) as timeout_scope:
+            is_ready = timeout_scope.wait(*(it.future for it in jobs if not it.future.done()))
+        embedders = {it.future.result() for it in jobs} if is_ready else set()
         return embedders.pop() if len(embedders) == 1 else None
 
-    def _embed(self, loading: _Work, index: Index) -> "Embedder | None":
-        embedder: Embedder | None = loading.outcome.result()
+    def _embed(self, loading: _Job, index: Index) -> "Embedder | None":
+        embedder: Embedder | None = loading.future.result()
         if embedder is not None:
-            with self._one_at_a_time:
+            with self._embed_lock:
                 index.embed(embedder)
         return embedder
 
 
-def _load(model: str) -> "Embedder":
+def _load_embedder(model: str) -> "Embedder":
     from hermes_tasks.catalog.search.semantic import Embedder
 
     return Embedder(model)
 
 
-def _may_be_retried(loading: _Work) -> bool:
-    has_failed = loading.outcome.done() and loading.outcome.result() is None
-    return has_failed and time.monotonic() > loading.began + RETRY_SECONDS
+def _is_retry_due(loading: _Job) -> bool:
+    has_failed = loading.future.done() and loading.future.result() is None
+    return has_failed and time.monotonic() > loading.started_at + RETRY_INTERVAL
 
 
-def _begin(work: Callable[[], object]) -> _Work:
+def _start_job(work: Callable[[], object]) -> _Job:
     def run() -> object:
         try:
             return work()
@@ -81,4 +83,4 @@ def _begin(work: Callable[[], object]) -> _Work:
             )
             return None
 
-    return _Work(time.monotonic(), run_in_thread("embeddings", run))
+    return _Job(time.monotonic(), run_in_thread("embeddings", run))

@@ -3,26 +3,26 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hermes_tasks.catalog.declarations.declared import Declared
-from hermes_tasks.catalog.declarations.python import python
-from hermes_tasks.catalog.declarations.typescript import typescript
+from hermes_tasks.catalog.declarations.declared import ToolDeclaration
+from hermes_tasks.catalog.declarations.python import render_python
+from hermes_tasks.catalog.declarations.typescript import render_typescript
 from hermes_tasks.catalog.rewriting import without_large_bounds
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.model.listing import Origin
 
-SUMMARY_CHARS = 400
+MAX_SUMMARY_CHARS = 400
 
 
-def namespaces(origins: Iterable[Origin], counts: Iterable[int]) -> list[dict[str, Any]]:
+def namespace_entries(origins: Iterable[Origin], counts: Iterable[int]) -> list[dict[str, Any]]:
     return [
         {"name": origin.namespace, "source": origin.kind, "toolset": origin.toolset, "tools": count}
         for origin, count in zip(origins, counts, strict=True)
     ]
 
 
-def match(tool: Tool[Any]) -> dict[str, Any]:
+def search_entry(tool: Tool[Any]) -> dict[str, Any]:
     text = " ".join(tool.description.split())
-    summary = text if len(text) <= SUMMARY_CHARS else f"{text[: SUMMARY_CHARS - 1]}…"
+    summary = text if len(text) <= MAX_SUMMARY_CHARS else f"{text[: MAX_SUMMARY_CHARS - 1]}…"
     return {
         "name": tool.name,
         "source": tool.origin.kind,
@@ -31,14 +31,16 @@ def match(tool: Tool[Any]) -> dict[str, Any]:
     }
 
 
-def description(tool: Tool[Any], form: str) -> dict[str, Any]:
+def describe_tool(tool: Tool[Any], form: str) -> dict[str, Any]:
     value: dict[str, Any] = {"name": tool.name, "description": tool.description}
-    returns = tool.returns and without_large_bounds(tool.returns, in_words=False)
+    returns = tool.returns and without_large_bounds(tool.returns, describe_bounds=False)
     if form == "json":
         value["parameters"] = tool.shown_parameters
         value |= {"returns": returns} if returns else {}
     else:
         path = (tool.origin.namespace, tool.short_name) if tool.is_deferred else (tool.name,)
-        declared = Declared(tool.name, path, tool.description, tool.shown_parameters, returns)
-        value["declaration"] = typescript([declared]) if form == "typescript" else python(declared)
+        declared = ToolDeclaration(tool.name, path, tool.description, tool.shown_parameters, returns)
+        value["declaration"] = (
+            render_typescript([declared]) if form == "typescript" else render_python(declared)
+        )
     return value | {key: list(it) for key, it in (("tags", tool.tags), ("examples", tool.examples)) if it}

@@ -9,17 +9,17 @@ from hermes_tasks.toolsets.names import build_toolsets, is_read_only
 from hermes_tasks.toolsets.scope import ManifestEntry, Selection, ToolManifest
 
 
-def offer_of(settings: ProfileSettings, built_in: Iterable[Tool[Any]]) -> ToolManifest:
+def build_manifest(settings: ProfileSettings, built_in: Iterable[Tool[Any]]) -> ToolManifest:
     profile = settings.profile
     search = profile.tools.tool_search
     return ToolManifest(
         tools=[
             ManifestEntry(
                 name=it.name,
-                description=f"{it.description} {it.in_profile(profile)}".strip(),
+                description=f"{it.description} {it.describe_profile(profile)}".strip(),
                 parameters=it.shown_parameters,
-                helper=it.helper,
-                is_available=it.lacks(profile) is None,
+                helper=it.helper_signature,
+                is_available=it.unavailable_reason(profile) is None,
                 is_read_only=is_read_only(it.name, profile.approvals.read_only),
             )
             for it in built_in

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, Generic
 
-from hermes_tasks.catalog.schema import compiled
-from hermes_tasks.catalog.search.index import Document, Index
+from hermes_tasks.catalog.schema import compile_schema
+from hermes_tasks.catalog.search.index import Index, SearchDocument
 from hermes_tasks.catalog.tool import Arguments, ContextT, Tool
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.arguments import check_nesting
@@ -62,7 +62,7 @@ class ToolRegistry(Generic[ContextT]):
 
     @cached_property
     def index(self) -> Index:
-        return Index(list(map(_document, self.tools.values())))
+        return Index(list(map(_search_document, self.tools.values())))
 
     def _identity(self, name: str, listing: Listing) -> str:
         if not 0 < len(listing.name) <= MAX_NAME_CHARS:
@@ -79,7 +79,7 @@ class ToolRegistry(Generic[ContextT]):
             raise ValueError(f"Its description and schemas are over {MAX_LISTING_CHARS // 1024} KiB.")
         for which, schema in (("input", listing.parameters), ("output", listing.returns or {})):
             try:
-                compiled(schema)
+                compile_schema(schema)
             except ValueError as error:
                 raise ValueError(f"Its {which} schema does not compile: {error}") from None
         if "object" not in listing.parameters.get("type", "object"):
@@ -87,12 +87,12 @@ class ToolRegistry(Generic[ContextT]):
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _document(tool: Tool[Any]) -> Document:
+def _search_document(tool: Tool[Any]) -> SearchDocument:
     parameters = [
         f"{name} {it.get('description', '') if isinstance(it, dict) else ''}"
         for name, it in tool.parameters.get("properties", {}).items()
     ]
-    return Document(
+    return SearchDocument(
         tool.name,
         tool.short_name,
         tool.origin.namespace,

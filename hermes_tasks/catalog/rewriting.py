@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-LARGEST_SHOWN_BOUND = 32
+MAX_SHOWN_BOUND = 32
 """llama.cpp, and so LM Studio, compiles all tools into one grammar, which fails at 2,000 repetitions.
 Nested bounds can multiply, so this is under the square root of that."""
 
 _Schema = dict[str, Any]
-_HOLD_DATA = ("const", "default", "enum", "example", "examples")
-_HOLD_NAMED_SCHEMAS = (
+_DATA_KEYWORDS = ("const", "default", "enum", "example", "examples")
+_SCHEMA_MAP_KEYWORDS = (
     "$defs",
     "definitions",
     "dependencies",
@@ -32,15 +32,17 @@ _BOUNDS = {
 _REPETITION = re.compile(r"\{([0-9]{0,18})(?:,([0-9]{0,18}))?\}")
 
 
-def without_large_bounds(schema: _Schema, *, in_words: bool) -> _Schema:
-    """Returns a copy to show a model. With `in_words`, descriptions state the bounds that were removed."""
+def without_large_bounds(schema: _Schema, *, describe_bounds: bool) -> _Schema:
+    """Returns a copy to show a model. With `describe_bounds`, descriptions state the bounds that were removed."""
     # Removing a bound from a negation or a condition could forbid arguments that are valid.
-    return _rewrite(schema, partial(_drop_large_bounds, in_words=in_words), (*_HOLD_DATA, "not", "if"))
+    return _rewrite(
+        schema, partial(_drop_large_bounds, describe_bounds=describe_bounds), (*_DATA_KEYWORDS, "not", "if")
+    )
 
 
 def without_unset_keywords(schema: _Schema) -> _Schema:
     """Returns a copy without the keywords that a server's JSON encoder wrote although they had no value."""
-    return _rewrite(schema, _drop_unset_keywords, _HOLD_DATA)
+    return _rewrite(schema, _drop_unset_keywords, _DATA_KEYWORDS)
 
 
 def _rewrite(schema: _Schema, step: Callable[[_Schema], _Schema], skipped: tuple[str, ...]) -> _Schema:
@@ -51,29 +53,29 @@ def _rewrite(schema: _Schema, step: Callable[[_Schema], _Schema], skipped: tuple
 
     rewritten = step(schema)
     for keyword, value in rewritten.items():
-        if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+        if keyword in _SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
             rewritten[keyword] = {name: visit(it) for name, it in value.items()}
         elif keyword not in skipped:
             rewritten[keyword] = visit(value)
     return rewritten
 
 
-def _drop_large_bounds(schema: _Schema, *, in_words: bool) -> _Schema:
+def _drop_large_bounds(schema: _Schema, *, describe_bounds: bool) -> _Schema:
     large = {
         keyword: sentence.format(schema[keyword])
         for keyword, sentence in _BOUNDS.items()
-        if isinstance(schema.get(keyword), int | float) and schema[keyword] > LARGEST_SHOWN_BOUND
+        if isinstance(schema.get(keyword), int | float) and schema[keyword] > MAX_SHOWN_BOUND
     }
-    if isinstance(pattern := schema.get("pattern"), str) and _repeats_often(pattern):
+    if isinstance(pattern := schema.get("pattern"), str) and _has_large_repetition(pattern):
         large["pattern"] = f"Must match the regular expression {pattern}"
     kept = {keyword: value for keyword, value in schema.items() if keyword not in large}
-    if large and in_words:
+    if large and describe_bounds:
         kept["description"] = " ".join([str(schema.get("description", "")), *large.values()]).strip()
     return kept
 
 
-def _repeats_often(pattern: str) -> bool:
-    return any(int(it or 0) > LARGEST_SHOWN_BOUND for pair in _REPETITION.findall(pattern) for it in pair)
+def _has_large_repetition(pattern: str) -> bool:
+    return any(int(it or 0) > MAX_SHOWN_BOUND for pair in _REPETITION.findall(pattern) for it in pair)
 
 
 def _drop_unset_keywords(schema: _Schema) -> _Schema:
@@ -82,5 +84,5 @@ def _drop_unset_keywords(schema: _Schema) -> _Schema:
         keyword: value
         for keyword, value in schema.items()
         if (value is not None or keyword in ("const", "default"))
-        and not (value == [] and keyword in _HOLD_NAMED_SCHEMAS)
+        and not (value == [] and keyword in _SCHEMA_MAP_KEYWORDS)
     }

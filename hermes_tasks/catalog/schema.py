@@ -24,8 +24,8 @@ from hermes_tasks.model.result import CallFailedError
 
 MAX_VIOLATIONS = 50
 MAX_VALUES_EXPLAINED = 2000
-_CHEAP_DEPTH = 4
-_CHEAP_CHARS = 2048
+_MAX_CHEAP_DEPTH = 4
+_MAX_CHEAP_CHARS = 2048
 """Without backtracking, a pattern still takes the text's length times its own, with repeats written out."""
 _REFERENCE = re.compile(r'"\$(ref|dynamicRef|recursiveRef)"')
 _BACKTRACKS = re.compile(r"\(\?[^:]|\\[1-9bBgGkK]|[*+?}]\+")
@@ -40,7 +40,7 @@ _TYPE_NAMES = {
     "object": "an object",
     "string": "a string",
 }
-_RULES = {
+_CONSTRAINT_MESSAGES = {
     "minimum": "must be at least {}",
     "maximum": "must be at most {}",
     "minLength": "must be at least {} characters long",
@@ -55,7 +55,7 @@ _RULES = {
 }
 
 
-def compiled(schema: dict[str, Any]) -> Validator:
+def compile_schema(schema: dict[str, Any]) -> Validator:
     """Raises `ValueError`. A `$ref` to anywhere else is one, and is never fetched."""
     try:
         return validator_for(schema, offline=True, validate_formats=False)
@@ -73,35 +73,35 @@ class TooCostlyError(Exception):
     """Checking these arguments against this schema could take long."""
 
 
-class Checked(NamedTuple):
+class CheckResult(NamedTuple):
     arguments: dict[str, Any] | None = None
     """In their declared types, with the defaults filled in. Those that break the schema are left out."""
     problems: Sequence[str] = ()
-    wrong: Sequence[str] = ()
+    invalid_names: Sequence[str] = ()
     """The parameters whose values break the schema."""
 
 
 class Schema:
-    def __init__(self, tool: str, schema: dict[str, Any], is_foreign: bool = False) -> None:
+    def __init__(self, tool: str, schema: dict[str, Any], is_external: bool = False) -> None:
         """A foreign tool gets valid arguments untouched, and fills in its own defaults."""
         self._tool = tool
         self._schema = schema
-        self._is_foreign = is_foreign
-        self._validator = compiled(schema)
-        self._patterns = list(_patterns_in(schema)) if is_foreign else []
+        self._is_external = is_external
+        self._validator = compile_schema(schema)
+        self._patterns = list(_find_patterns(schema)) if is_external else []
         self._may_backtrack = any(map(_BACKTRACKS.search, self._patterns))
-        self._may_recurse = is_foreign and bool(_REFERENCE.search(json.dumps(schema)))
-        properties = {} if is_foreign else schema.get("properties", {})
+        self._may_recurse = is_external and bool(_REFERENCE.search(json.dumps(schema)))
+        properties = {} if is_external else schema.get("properties", {})
         self.defaults = {name: it["default"] for name, it in properties.items() if "default" in it}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Schema, (self._tool, self._schema, self._is_foreign)
+        return Schema, (self._tool, self._schema, self._is_external)
 
-    def check(self, given: object, *, only_if_cheap: bool = False) -> Checked:
+    def check(self, given: object, *, only_if_cheap: bool = False) -> CheckResult:
         """With `only_if_cheap`, it raises `TooCostlyError` where even small arguments can take long."""
         if only_if_cheap:
             self._require_cheap(given)
-        is_exact = self._is_foreign and self._validator.is_valid(given)
+        is_exact = self._is_external and self._validator.is_valid(given)
         arguments: Any = given if is_exact else _coerce(given, self._schema)
         if only_if_cheap and not is_exact:
             self._require_cheap(arguments)
@@ -109,32 +109,34 @@ class Schema:
         explained = (text for it in errors for text in _explain(it, self._schema))
         problems = list(islice(explained, MAX_VIOLATIONS))
         if not isinstance(arguments, dict):
-            return Checked(None, problems or ["The arguments must be an object."])
+            return CheckResult(None, problems or ["The arguments must be an object."])
         if not errors:
-            return Checked({**self.defaults, **arguments})
-        declared = {} if self._is_foreign else self._schema["properties"]
-        wrong = [name for name in declared if any(it.instance_path[:1] == [name] for it in errors)]
+            return CheckResult({**self.defaults, **arguments})
+        declared = {} if self._is_external else self._schema["properties"]
+        invalid_names = [name for name in declared if any(it.instance_path[:1] == [name] for it in errors)]
         merged = {**self.defaults, **arguments}
-        sound = {name: merged[name] for name in declared if name in merged and name not in wrong}
-        return Checked(sound, problems, wrong)
+        valid = {name: merged[name] for name in declared if name in merged and name not in invalid_names}
+        return CheckResult(valid, problems, invalid_names)
 
-    def accept(self, checked: Checked, rules: Callable[[dict[str, Any]], Iterable[str]]) -> dict[str, Any]:
-        """Returns the arguments, or raises an error that names all that the schema and `rules` found."""
-        broken = () if checked.arguments is None else rules(checked.arguments)
+    def accept(
+        self, checked: CheckResult, validate: Callable[[dict[str, Any]], Iterable[str]]
+    ) -> dict[str, Any]:
+        """Returns the arguments, or raises an error that names all that the schema and `validate` found."""
+        violations_found = () if checked.arguments is None else validate(checked.arguments)
         # One that is of the wrong type is not missing as well.
-        prefixes = tuple(f"'{it}'" for it in checked.wrong)
-        problems = [*checked.problems, *(it for it in broken if not it.startswith(prefixes))]
+        prefixes = tuple(f"'{it}'" for it in checked.invalid_names)
+        problems = [*checked.problems, *(it for it in violations_found if not it.startswith(prefixes))]
         if violations := list(dict.fromkeys(problems))[:MAX_VIOLATIONS]:
-            raise invalid(self._tool, *violations)
+            raise invalid_arguments_error(self._tool, *violations)
         return checked.arguments or {}
 
     def _require_cheap(self, value: object) -> None:
         """Time can be exponential in a text's length with backtracking, and in the depth with references."""
         if (
             self._may_backtrack
-            or (self._patterns and len(json.dumps(value, ensure_ascii=False)) > _CHEAP_CHARS)
-            or (self._may_recurse and is_nested_deeper(value, _CHEAP_DEPTH))
-            or (self._is_foreign and has_more_values(value, MAX_VALUES_EXPLAINED))
+            or (self._patterns and len(json.dumps(value, ensure_ascii=False)) > _MAX_CHEAP_CHARS)
+            or (self._may_recurse and is_nested_deeper(value, _MAX_CHEAP_DEPTH))
+            or (self._is_external and has_more_values(value, MAX_VALUES_EXPLAINED))
         ):
             raise TooCostlyError
 
@@ -149,17 +151,17 @@ class Schema:
         return []
 
 
-def _patterns_in(part: object) -> Iterator[str]:
+def _find_patterns(part: object) -> Iterator[str]:
     if isinstance(part, dict):
         by_name = part.get("patternProperties")
         patterns = [part.get("pattern"), *(by_name if isinstance(by_name, dict) else ())]
         yield from (it for it in patterns if isinstance(it, str))
     if isinstance(part, dict | list):
         for item in part.values() if isinstance(part, dict) else part:
-            yield from _patterns_in(item)
+            yield from _find_patterns(item)
 
 
-def invalid(tool: str, *violations: str) -> CallFailedError:
+def invalid_arguments_error(tool: str, *violations: str) -> CallFailedError:
     message = f"Invalid arguments for {tool}: {' '.join(violations)}"
     return CallFailedError("invalid_arguments", message, violations=list(violations))
 
@@ -169,7 +171,7 @@ def _coerce(value: Any, schema: Any) -> Any:
         return value
     kind = schema.get("type")
     if isinstance(value, str):
-        value = _from_text(value, schema)
+        value = _coerce_string(value, schema)
     if kind == "integer" and isinstance(value, float) and value.is_integer():
         return int(value)
     if kind == "boolean" and isinstance(value, int) and value in (0, 1):
@@ -191,7 +193,7 @@ def _is_nullable(schema: Any) -> bool:
     return "null" in schema.get("type", ()) or any(map(_is_nullable, schema.get("anyOf", ())))
 
 
-def _from_text(text: str, schema: dict[str, Any]) -> Any:
+def _coerce_string(text: str, schema: dict[str, Any]) -> Any:
     kind, word = schema.get("type"), text.strip().lower() if len(text) < 100 else None
     if word and word in schema.get("enum", ()) and text not in schema["enum"]:
         return word
@@ -203,10 +205,10 @@ def _from_text(text: str, schema: dict[str, Any]) -> Any:
         return float(word) if "." in word else int(word)
     if kind == "boolean" and word in ("true", "false", "1", "0"):
         return word in ("true", "1")
-    return _container(text, kind) if kind in ("array", "object") else text
+    return _parse_container(text, kind) if kind in ("array", "object") else text
 
 
-def _container(text: str, kind: str) -> Any:
+def _parse_container(text: str, kind: str) -> Any:
     try:
         value = decode_arguments(text)
     except CallFailedError as error:
@@ -228,16 +230,16 @@ def _explain(error: ValidationError, schema: Any) -> Iterator[str]:
         case "required":
             yield f"'{prefix}{rule}' is required."
         case "additionalProperties":
-            known = _properties_beside(error, schema)
+            known = _sibling_properties(error, schema)
             for name in rule:
                 yield f"There is no parameter '{shorten(prefix + name)}'. {suggest(name, known)}"
         case "falseSchema" if error.schema_path[-1:] == ["additionalProperties"]:
             yield f"{subject} must be empty: there are no parameters."
         case "type":
-            yield f"{subject} must be {' or '.join(_TYPE_NAMES[it] for it in rule)}, not {_show(given)}."
+            yield f"{subject} must be {' or '.join(_TYPE_NAMES[it] for it in rule)}, not {_format_value(given)}."
         case "enum":
             choices = shorten(", ".join(map(str, rule)), 1000)
-            yield f"{subject} cannot be {_show(given)}. Choose from: {choices}."
+            yield f"{subject} cannot be {_format_value(given)}. Choose from: {choices}."
         case "minLength" | "minItems" | "minProperties" if rule == 1:
             yield f"{subject} must not be empty."
         case "pattern" if isinstance(error.kind, ValidationErrorKind.BacktrackLimitExceeded):
@@ -246,8 +248,8 @@ def _explain(error: ValidationError, schema: Any) -> Iterator[str]:
             yield f"{subject} must not contain a NUL character."
         case "anyOf" | "oneOf":
             yield from _explain_choice(error, schema, subject)
-        case keyword if keyword in _RULES:
-            yield f"{subject} {_RULES[keyword].format(shorten(str(rule), 300))}."
+        case keyword if keyword in _CONSTRAINT_MESSAGES:
+            yield f"{subject} {_CONSTRAINT_MESSAGES[keyword].format(shorten(str(rule), 300))}."
         case _:
             yield f"{subject}: {shorten(error.message, 200)}."
 
@@ -262,14 +264,14 @@ def _explain_choice(error: ValidationError, schema: Any, subject: str) -> Iterat
     if len(candidates) == 1 and candidates[0]:
         yield from (text for it in candidates[0] for text in _explain(it, schema))
     else:
-        yield f"{subject} cannot be {_show(error.instance)}: it has to fit one of the declared forms."
+        yield f"{subject} cannot be {_format_value(error.instance)}: it has to fit one of the declared forms."
 
 
-def _properties_beside(error: ValidationError, schema: Any) -> Iterable[str]:
+def _sibling_properties(error: ValidationError, schema: Any) -> Iterable[str]:
     with suppress(LookupError, TypeError):  # it is in a part that has an `$id` of its own
         return list(reduce(getitem, error.schema_path[:-1], schema)["properties"])
     return ()
 
 
-def _show(value: object) -> str:
+def _format_value(value: object) -> str:
     return shorten(json.dumps(value, ensure_ascii=False), 60)

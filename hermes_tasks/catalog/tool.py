@@ -21,21 +21,21 @@ class Tool(Generic[ContextT]):
     parameters: dict[str, Any]
     run: Callable[[ContextT, Arguments], Any]
     """Gives the result's value, or raises `CallFailedError`."""
-    failure: dict[str, Any] = field(default_factory=dict)
+    failure_value: dict[str, Any] = field(default_factory=dict)
     """The keys that its results have even when it fails."""
-    denial: dict[str, Any] = field(default_factory=dict)
+    denial_value: dict[str, Any] = field(default_factory=dict)
     """How they differ when it is denied."""
-    helper: str | None = None
+    helper_signature: str | None = None
     """How a Python program calls it, if one can."""
-    in_profile: Callable[[Profile], str] = lambda _: ""
+    describe_profile: Callable[[Profile], str] = lambda _: ""
     """What its description adds about a profile's settings."""
-    lacks: Callable[[Profile], str | None] = lambda _: None
+    unavailable_reason: Callable[[Profile], str | None] = lambda _: None
     """Why it cannot run under a profile, and what would put that right. It is then not advertised."""
     returns: dict[str, Any] | None = None
     """The schema of its value."""
-    rules: Callable[[ContextT, Arguments], Iterable[str]] = lambda *_: ()
+    validate: Callable[[ContextT, Arguments], Iterable[str]] = lambda *_: ()
     """Violations that a schema cannot express. It is not given the arguments that break the schema."""
-    payloads: Sequence[str] = ()
+    payload_parameters: Sequence[str] = ()
     """The string parameters that can be large. `run` gets each as a `Payload` of UTF-8."""
     takes_json: bool = False
     """Whether `run` gets `{"json": Payload}`, all the arguments as JSON, in order to pass them on."""
@@ -56,11 +56,11 @@ class Tool(Generic[ContextT]):
     @property
     def shown_parameters(self) -> dict[str, Any]:
         """The schema that a model sees. A built-in tool's bounds are too generous to be worth words."""
-        return without_large_bounds(self.parameters, in_words=self.is_deferred)
+        return without_large_bounds(self.parameters, describe_bounds=self.is_deferred)
 
     @cached_property
     def schema(self) -> Schema:
-        return Schema(self.name, self.parameters, is_foreign=self.is_deferred)
+        return Schema(self.name, self.parameters, is_external=self.is_deferred)
 
 
 def parameters(*required: str, **properties: dict[str, Any]) -> dict[str, Any]:

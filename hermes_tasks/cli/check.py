@@ -22,15 +22,15 @@ def check(command: str | None, jsonl: bool, profile: str, config: str | None) ->
     from hermes_tasks.common.cancellation import CancelScope
     from hermes_tasks.common.payload import Payload
     from hermes_tasks.config.snapshot import load_snapshot
-    from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
-    from hermes_tasks.policy.findings import gravest
+    from hermes_tasks.policy.commands.bounded import BoundedGuard, GuardInput
+    from hermes_tasks.policy.findings import most_severe
 
     if jsonl == (command is not None):
         raise click.UsageError("Give either one command, in quotes, or --jsonl.")
     guard = BoundedGuard(load_snapshot(config, {"profiles": [profile]}).served[profile].profile, {})
     for each in _read_commands(sys.stdin.buffer) if command is None else [command]:
-        subject = Subject("shell", Payload(each.encode(errors="replace")))
-        decision, reason, *_ = gravest(guard.judge(subject, str, CancelScope()))
+        subject = GuardInput("shell", Payload(each.encode(errors="replace")))
+        decision, reason, *_ = most_severe(guard.check(subject, str, CancelScope()))
         as_json = json.dumps({"decision": decision, "reason": reason})
         click.echo(as_json if jsonl else ": ".join(filter(None, [decision, reason])))
 

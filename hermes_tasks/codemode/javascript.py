@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from hermes_tasks.catalog.schema import invalid
+from hermes_tasks.catalog.schema import invalid_arguments_error
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.engines import Engine, Engines
 from hermes_tasks.codemode.failures import Failure, Unhandled, failed, over, past, unhandled_notice
@@ -216,7 +216,7 @@ def _run(engines: Engines, context: ToolContext, arguments: Arguments) -> Any:
         raise past("source", limits)
     code = source.read(start).decode()
     if not code.strip():
-        raise invalid("run_code", "'code' must not be empty.")
+        raise invalid_arguments_error("run_code", "'code' must not be empty.")
     with (
         context.cancel_scope.child(limits.timeout) as program,
         NestedCalls(
@@ -251,7 +251,7 @@ RUN_CODE = Tool(
     "or fails throws an ApiError with `details`.",
     parameters("code", code=parameter("string", "The program.")),
     partial(_run, Engines()),
-    payloads=("code",),
-    in_profile=_in_profile,
-    failure={"calls": 0},
+    payload_parameters=("code",),
+    describe_profile=_in_profile,
+    failure_value={"calls": 0},
 )

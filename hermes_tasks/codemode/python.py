@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field, InstanceOf
 
-from hermes_tasks.catalog.schema import invalid
+from hermes_tasks.catalog.schema import invalid_arguments_error
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, to_program_value
 from hermes_tasks.common.payload import Payload
@@ -80,9 +80,11 @@ def _accept(given: Payload) -> Payload:
         message = f"The program is over the limit of {MAX_PROGRAM_BYTES // MIB} MiB. Put its data in files."
         raise CallFailedError("limit_exceeded", message, limit="source")
     if not any(map(str.strip, code.text_chunks())):
-        raise invalid("execute_code", "'code' must not be empty.")
+        raise invalid_arguments_error("execute_code", "'code' must not be empty.")
     if any(b"\0" in it for it in code.chunks()):
-        raise invalid("execute_code", "'code' must not contain a NUL character. Is it in UTF-16?")
+        raise invalid_arguments_error(
+            "execute_code", "'code' must not contain a NUL character. Is it in UTF-16?"
+        )
     return code
 
 
@@ -144,9 +146,15 @@ EXECUTE_CODE = Tool(
     "shell_quote(s) and retry(fn, max_attempts=3, delay=2).",
     parameters("code", code=parameter("string", "The program. Print its result.")),
     _run,
-    payloads=("code",),
-    in_profile=lambda profile: (
+    payload_parameters=("code",),
+    describe_profile=lambda profile: (
         f"The limits: {profile.code_execution.timeout:g} s, {profile.code_execution.max_tool_calls} calls."
     ),
-    failure={"status": "error", "output": "", "exit_code": -1, "tool_calls_made": 0, "duration_seconds": 0},
+    failure_value={
+        "status": "error",
+        "output": "",
+        "exit_code": -1,
+        "tool_calls_made": 0,
+        "duration_seconds": 0,
+    },
 )

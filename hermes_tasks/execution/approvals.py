@@ -58,7 +58,7 @@ class ApprovalWaiter:
             if settings.mode == "smart" and all(it.is_built_in for it in findings) and is_whole():
                 model = context.profile.auxiliary.approval
                 if (
-                    choice := smart.opinion(model, json.loads(shown.read())["text"], context.cancel_scope)
+                    choice := smart.ask_model(model, json.loads(shown.read())["text"], context.cancel_scope)
                 ) and (answer := step(None)).choice == "unasked":
                     return answer._replace(choice=choice, approver=f"model:{model.model}")
             expires = datetime.now(UTC) + timedelta(seconds=settings.timeout)

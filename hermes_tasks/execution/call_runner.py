@@ -112,14 +112,14 @@ class CallRunner:
         def current_config(selections: str = session.selections) -> SessionConfig:
             return self._config_watcher.current().config(claimed.profile, session, selections)
 
-        def supplies() -> list[ToolProvider]:
+        def providers() -> list[ToolProvider]:
             return [
                 *services.library.sources(claimed.profile, session.token),
-                *self._errands.supplies(session),
+                *self._errands.providers(session),
             ]
 
         config, emit, notices = current_config(), recorder.emit, recorder.notices
-        resolver = ToolResolver(services.built_in, supplies, current_config, services.library.meanings)
+        resolver = ToolResolver(services.built_in, providers, current_config, services.library.embeddings)
         asker = ApprovalWaiter(self._store, self._active_calls, recorder)
         gate = Gate(
             claimed,

@@ -39,7 +39,7 @@ class CallState:
     """As JSON, or a function that fetches them."""
     facts: dict[str, Any]
     config: SessionConfig
-    is_bridged: bool = False
+    via_tool_call: bool = False
     """It came by `tool_call`, and `name` is now the target's."""
     tool: Tool[ToolContext] | None = None
     cwd: str = ""
@@ -63,10 +63,14 @@ class CallState:
         context, profile = self.context, self.context.profile
         if not self.cwd and _depends_on_directory(tool.name, asked.call.arguments):
             self.directory()
-        where = f"the {tool.origin}" if tool.is_deferred else descriptions.place(profile.terminal, self.cwd)
+        where = (
+            f"the {tool.origin}"
+            if tool.is_deferred
+            else descriptions.describe_location(profile.terminal, self.cwd)
+        )
         rules = [it.rule for it in findings] if can_grant else []
         given = (tool.schema.defaults, _reasons(findings), where, context.mask, rules, longest_text(context))
-        return asked.apply(descriptions.show, context.cancel_scope, *given, is_slow=True)
+        return asked.apply(descriptions.render_call, context.cancel_scope, *given, is_slow=True)
 
     @contextmanager
     def request(
@@ -102,9 +106,9 @@ class CallState:
         self.facts["decision"] = "approve"
 
     def failure(self, error: CallFailedError) -> Result:
-        result = error.result(self.tool.failure if self.tool else None)
+        result = error.result(self.tool.failure_value if self.tool else None)
         if self.tool and result.status == "denied":
-            result.value.update(self.tool.denial)
+            result.value.update(self.tool.denial_value)
         return result
 
 

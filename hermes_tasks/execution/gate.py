@@ -25,12 +25,12 @@ from hermes_tasks.model.result import CallFailedError, Receipt, Result
 from hermes_tasks.monitoring.logs import CallLogContext, call_log
 from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall
-from hermes_tasks.policy.findings import Finding, gravest
-from hermes_tasks.policy.review import Situation
-from hermes_tasks.policy.scope import reach
+from hermes_tasks.policy.findings import Finding, most_severe
+from hermes_tasks.policy.review import PolicyContext
+from hermes_tasks.policy.scope import get_allowed_tools
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.tools.context import ToolContext
-from hermes_tasks.tools.process import input_of
+from hermes_tasks.tools.process import get_process_input
 from hermes_tasks.toolsets.names import BASIC_TOOLSETS, RESERVED_TOOL_NAMES
 
 _IN_THE_ENVIRONMENT = frozenset((*BASIC_TOOLSETS["terminal"], *BASIC_TOOLSETS["file"]))
@@ -93,7 +93,7 @@ class Gate:
         # A program is to parse what a deferred tool gives, and no model reads it.
         is_whole, is_exact = context.nested and state.name not in RESERVED_TOOL_NAMES, _is_exact(state)
         result = sanitize_result(result, context, is_whole=is_whole, is_exact=is_exact)
-        if state.ran and self._config.policy.hooks.see_results:
+        if state.ran and self._config.policy.hooks.has_post_call:
             shown = sanitize_result(result, context) if is_exact else result  # a hook may log what it sees
             try:
                 self._show_to_hooks(state.ran, shown, context.cancel_scope.root_session)
@@ -103,7 +103,7 @@ class Gate:
 
     def _show_to_hooks(self, ran: AcceptedCall, result: Result, owner: str) -> None:
         with parsed_for_hooks(result, owner) as whole:
-            if reason := self._config.policy.hooks.objection(ran, whole, owner):
+            if reason := self._config.policy.hooks.run_post_call(ran, whole, owner):
                 message = f"The call ran, but its result is withheld. {reason}"
                 raise CallFailedError("blocked", message, started=True)
 
@@ -117,7 +117,7 @@ class Gate:
         findings = self._review(state, asked, state.config)
         if self._is_applying(context):
             findings = self._beyond_the_proposal(state, tool, findings)
-        state.facts["decision"] = decision = gravest(findings).decision
+        state.facts["decision"] = decision = most_severe(findings).decision
         if self._is_applying(context) and not findings:
             state.facts |= {"decision": "approve", "approver": f"proposal:{claimed.proposal}"}
         self._recorder.note({**state.facts}, at_once=not context.cancel_scope.reason)
@@ -136,7 +136,7 @@ class Gate:
         context.cancel_scope.raise_if_cancelled()
         state.ran = asked
         arguments = {"json": asked.encoded()} if tool.takes_json else dict(asked.call.arguments)
-        arguments |= {name: asked.payload(name) for name in tool.payloads if name in arguments}
+        arguments |= {name: asked.payload(name) for name in tool.payload_parameters if name in arguments}
         value = tool.run(
             replace(context, mask=context.mask.for_program()) if _is_exact(state) else context, arguments
         )
@@ -166,13 +166,13 @@ class Gate:
             if found.refusal:
                 code, message, details = found.refusal
                 raise CallFailedError(code, message, **details)
-            arguments = tool.schema.accept(found.checked, partial(tool.rules, context))
+            arguments = tool.schema.accept(found.checked, partial(tool.validate, context))
         except CallFailedError as error:
-            if tool.is_deferred or state.is_bridged or context.made_by == "javascript":
+            if tool.is_deferred or state.via_tool_call or context.made_by == "javascript":
                 error.message += f" See its declaration: tool_describe with the name '{tool.name}'."
             raise
         if tool.name == "tool_call":
-            state.name, state.is_bridged, state.tool = arguments["name"].strip(), True, None
+            state.name, state.via_tool_call, state.tool = arguments["name"].strip(), True, None
             state.facts["tool"] = shorten(context.mask(state.name))
             state.arguments = found.payloads.get("arguments") or encode_arguments(arguments["arguments"])
             del found
@@ -183,7 +183,7 @@ class Gate:
         return tool, AcceptedCall(asked, found.may_hold_mask, found.as_json, found.payloads)
 
     def _tool_for(self, state: CallState, config: SessionConfig) -> Tool[ToolContext]:
-        allowed = reach(config.scope, state.context.made_by, is_bridged=state.is_bridged)
+        allowed = get_allowed_tools(config.scope, state.context.made_by, via_tool_call=state.via_tool_call)
         if self._is_applying(state.context) and "." in (
             self._claimed.proposal or ""
         ):  # a program proposed it
@@ -204,17 +204,17 @@ class Gate:
 
     def _review(self, state: CallState, asked: AcceptedCall, config: SessionConfig) -> list[Finding]:
         context, tool = state.context, state.tool
-        situation = Situation(
+        policy_context = PolicyContext(
             config.scope.plan_mode,
             context.cancel_scope,
             state.directory,
-            partial(input_of, context),
+            partial(get_process_input, context),
             f"{tool.origin.name}:{tool.identity}" if tool and tool.origin.kind == "plugin" else None,
-            state.is_bridged,
+            state.via_tool_call,
             mask=context.mask,
         )
-        findings = config.policy.review(asked, situation)
-        if (worst := gravest(findings)).decision == "block":
+        findings = config.policy.review(asked, policy_context)
+        if (worst := most_severe(findings)).decision == "block":
             state.facts["decision"] = "deny"
             advice = f" No approval can allow it. {NO_WAY_AROUND}" if worst.rule else ""
             raise CallFailedError("blocked", f"The call is blocked. {worst.reason}{advice}", started=False)
@@ -274,7 +274,7 @@ class Gate:
 def _examine(state: CallState, tool: Tool[ToolContext] | None) -> Examined:
     """Also notes the call's summary, and lets go of the arguments as they came."""
     text = state.arguments() if callable(state.arguments) else state.arguments
-    payloads = () if tool is None else ("arguments",) if tool.name == "tool_call" else tool.payloads
+    payloads = () if tool is None else ("arguments",) if tool.name == "tool_call" else tool.payload_parameters
     expected = Expected(
         tool.schema if tool else None, payloads, state.name in RESERVED_TOOL_NAMES, state.context.mask
     )

@@ -34,15 +34,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Supply:
-    shelf: ToolRegistry[Any] | None
+    registry: ToolRegistry[Any] | None
     origin = GATEWAY
     problem = None
     needs_credentials = False
 
-    def ready(self, cancel_scope: CancelScope, patience: float = 0) -> ToolRegistry[Any] | None:
-        return self.shelf
+    def wait_for_registry(self, cancel_scope: CancelScope, timeout: float = 0) -> ToolRegistry[Any] | None:
+        return self.registry
 
-    def unavailable(self) -> CallFailedError:
+    def unavailable_error(self) -> CallFailedError:
         return _gone(started=False)
 
 
@@ -55,22 +55,22 @@ class GatewayToolProxy:
         """By digest, since many sessions have the same tools. The last one used comes last."""
         self._lock = threading.Lock()
 
-    def supplies(self, session: ClaimedSession) -> list[_Supply]:
+    def providers(self, session: ClaimedSession) -> list[_Supply]:
         if not (digest := session.gateway_tools):
             return []
-        if (shelf := self._shelves.get(digest)) is None:
+        if (registry := self._shelves.get(digest)) is None:
             try:
                 digest, listings = gateway_tools.get_tools(self._store, session.key)
             except BrokerUnavailableError:
                 return [_Supply(None)]
-            shelf = self._shelves.get(digest) or ToolRegistry(GATEWAY, "", listings, self._run)
-            for name, reason in shelf.refused.items():
+            registry = self._shelves.get(digest) or ToolRegistry(GATEWAY, "", listings, self._run)
+            for name, reason in registry.refused.items():
                 logger.warning("The gateway's tool %s is refused. %s", name, reason)
         with self._lock:
-            self._shelves[digest] = self._shelves.pop(digest, shelf)
+            self._shelves[digest] = self._shelves.pop(digest, registry)
             if len(self._shelves) > MOST_SHELVES:
                 del self._shelves[next(iter(self._shelves))]
-        return [_Supply(shelf)]
+        return [_Supply(registry)]
 
     def _run(self, name: str, _identity: str, context: ToolContext, arguments: Arguments) -> Any:
         woken = threading.Event()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from hermes_tasks.catalog.manifest import offer_of
+from hermes_tasks.catalog.manifest import build_manifest
 from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.config.settings import ProfileSettings
@@ -52,7 +52,7 @@ class LoadedConfig:
     def __init__(self, snapshot: ConfigSnapshot, services: WorkerServices) -> None:
         self.snapshot = snapshot
         self.offers = offers = {
-            name: offer_of(it, services.built_in.values()) for name, it in snapshot.served.items()
+            name: build_manifest(it, services.built_in.values()) for name, it in snapshot.served.items()
         }
         self._scope: Callable[[str, str, bool], Scope] = lru_cache(1024)(
             lambda profile, selections, gateway: offers[profile].scope(parse_selections(selections), gateway)
@@ -72,7 +72,7 @@ class LoadedConfig:
         mask_in_logs(services.secrets, *(it.secrets for it in snapshot.served.values()))
         for warning in snapshot.warnings:
             logger.warning("%s", warning)
-        services.library.follow({name: it.profile for name, it in served.items()})
+        services.library.apply_profiles({name: it.profile for name, it in served.items()})
 
     def config(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
         settings = self.settings(profile).with_overrides(session.cwd, session.image)

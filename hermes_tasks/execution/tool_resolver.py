@@ -6,11 +6,11 @@ from typing import Any
 from hermes_tasks.catalog import entries
 from hermes_tasks.catalog.embeddings import EmbeddingCache
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.catalog.view import ToolProvider, View
+from hermes_tasks.catalog.view import CatalogView, ToolProvider
 from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.policy.scope import Reach, reach
+from hermes_tasks.policy.scope import AllowedTools, get_allowed_tools
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.toolsets.names import DEFERRED_ACCESS_TOOLS, PROGRAM_TOOLS, RESERVED_TOOL_NAMES
 
@@ -19,23 +19,23 @@ class ToolResolver:
     def __init__(
         self,
         built_in: Mapping[str, Tool[ToolContext]],
-        supplies: Callable[[], Sequence[ToolProvider]],
+        providers: Callable[[], Sequence[ToolProvider]],
         current_config: Callable[[], SessionConfig],
-        meanings: EmbeddingCache,
+        embeddings: EmbeddingCache,
     ) -> None:
         self._built_in = built_in
-        self._supplies = supplies
+        self._providers = providers
         self._current_config = current_config
-        self._meanings = meanings
+        self._embeddings = embeddings
 
     def tool(
-        self, context: ToolContext, name: str, config: SessionConfig, allowed: Reach
+        self, context: ToolContext, name: str, config: SessionConfig, allowed: AllowedTools
     ) -> Tool[ToolContext]:
         """A tool that is out of scope looks like one that does not exist."""
         if name in allowed.built_in:
             return self._built_in[name]
         if name in config.scope.unavailable:
-            lack = self._built_in[name].lacks(config.settings.profile)
+            lack = self._built_in[name].unavailable_reason(config.settings.profile)
             raise CallFailedError("tool_unavailable", f"{name} is not available. {lack}", started=False)
         known = [it for it in allowed.built_in if it not in DEFERRED_ACCESS_TOOLS or it in config.scope.tools]
         advice = suggest(name, known) if known else "It has no tools at all."
@@ -49,7 +49,7 @@ class ToolResolver:
                 else view.find(name)
             ):
                 return tool
-            near = view.near(name, known)
+            near = view.suggest_names(name, known)
             advice = (
                 f"Did you mean {' or '.join(map(repr, near))}?" if near else "Use tool_search to find one."
             )
@@ -66,34 +66,36 @@ class ToolResolver:
     def search(self, context: ToolContext, query: str, limit: int) -> dict[str, Any]:
         config = self._current_config()
         view, settings = self._view(context, config), config.settings.profile.tools.tool_search
-        shelves = view.shelves()
+        registries = view.registries()
         context.notices.extend(_left_out(view))
-        counts = view.counts(shelves)
+        counts = view.counts(registries)
         value = {"query": query, "total_available": sum(counts), "matches": []}
         if not query:
-            return value | {"namespaces": entries.namespaces([it.origin for it in shelves], counts)}
+            return value | {"namespaces": entries.namespace_entries([it.origin for it in registries], counts)}
         embedder = None
-        if settings.semantic and shelves:
-            embedder = self._meanings.embedder(
-                settings.model, [it.index for it in shelves], context.cancel_scope
+        if settings.semantic and registries:
+            embedder = self._embeddings.get_embedder(
+                settings.model, [it.index for it in registries], context.cancel_scope
             )
             context.notices.extend(
                 ["Semantic search is not ready, so only keywords were used."] * (not embedder)
             )
-        found = view.search(shelves, query, limit, embedder)
-        if query in reach(config.scope, context.made_by, is_bridged=True).built_in:
+        found = view.search(registries, query, limit, embedder)
+        if query in get_allowed_tools(config.scope, context.made_by, via_tool_call=True).built_in:
             found = [self._built_in[query], *found][:limit]
-        return value | {"matches": list(map(entries.match, found))}
+        return value | {"matches": list(map(entries.search_entry, found))}
 
     def describe(self, context: ToolContext, name: str, form: str) -> dict[str, Any]:
         config = self._current_config()
-        allowed = reach(config.scope, context.made_by, is_bridged=context.made_by == "python")
-        return entries.description(self.tool(context, name, config, allowed), form)
+        allowed = get_allowed_tools(config.scope, context.made_by, via_tool_call=context.made_by == "python")
+        return entries.describe_tool(self.tool(context, name, config, allowed), form)
 
-    def _view(self, context: ToolContext, config: SessionConfig) -> View:
-        return View(self._supplies(), config.scope, context.cancel_scope)
+    def _view(self, context: ToolContext, config: SessionConfig) -> CatalogView:
+        return CatalogView(self._providers(), config.scope, context.cancel_scope)
 
 
-def _left_out(view: View) -> list[str]:
+def _left_out(view: CatalogView) -> list[str]:
     states = {True: "needs credentials", False: "is down or still starting"}
-    return [f"The {it.origin} {states[it.needs_credentials]}, so its tools are left out." for it in view.down]
+    return [
+        f"The {it.origin} {states[it.needs_credentials]}, so its tools are left out." for it in view.skipped
+    ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from hermes_tasks.catalog.schema import Checked, Schema, TooCostlyError
+from hermes_tasks.catalog.schema import CheckResult, Schema, TooCostlyError
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.masking.masker import Masker, contains_mask
@@ -18,7 +18,7 @@ from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import run_in_child
 from hermes_tasks.policy import descriptions
-from hermes_tasks.policy.calls import as_json, limits_for
+from hermes_tasks.policy.calls import as_json, parsing_limits
 
 KEPT_CHARS = 2048
 KEPT_VALUES = 100
@@ -44,7 +44,7 @@ class Examined:
     """`AcceptedCall` explains the last three."""
 
     summary: str
-    checked: Checked = field(default_factory=Checked)
+    checked: CheckResult = field(default_factory=CheckResult)
     refusal: tuple[Any, str, dict[str, Any]] | None = None
     """An error's code, message and details."""
     may_hold_mask: bool = True
@@ -58,7 +58,7 @@ def examine(text: str | Payload, expected: Expected, cancel_scope: CancelScope) 
         with suppress(TooCostlyError, inline.NotInlineError):
             return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancel_scope)
     work = partial(_examine_in_child, text, expected)
-    return run_in_child(work, cancel_scope, "Checking the arguments", limits_for(len(text)))
+    return run_in_child(work, cancel_scope, "Checking the arguments", parsing_limits(len(text)))
 
 
 def _examine_in_child(text: str | Payload, expected: Expected) -> Examined:
@@ -71,7 +71,9 @@ def _examine(text: str | Payload, expected: Expected, *, only_if_cheap: bool) ->
     mask = expected.mask.also_masking(find_assigned_secrets)
     summary = descriptions.summarise(given, mask, is_built_in=expected.is_built_in)
     try:
-        checked = expected.schema.check(given, only_if_cheap=only_if_cheap) if expected.schema else Checked()
+        checked = (
+            expected.schema.check(given, only_if_cheap=only_if_cheap) if expected.schema else CheckResult()
+        )
     except CallFailedError as error:
         return Examined(summary, refusal=(error.code, error.message, error.details))
     if checked.arguments is None or (
@@ -81,7 +83,7 @@ def _examine(text: str | Payload, expected: Expected, *, only_if_cheap: bool) ->
     return _as_payloads(summary, checked, expected)
 
 
-def _as_payloads(summary: str, checked: Checked, expected: Expected) -> Examined:
+def _as_payloads(summary: str, checked: CheckResult, expected: Expected) -> Examined:
     """Leaves parsed only what a built-in tool's rules and the policy have to look at."""
     arguments = checked.arguments or {}
     kept = dict(arguments) if expected.is_built_in else {}
@@ -89,7 +91,7 @@ def _as_payloads(summary: str, checked: Checked, expected: Expected) -> Examined
     kept |= {name: _abridged(it) for name, it in large.items()}
     if has_more_values(kept, MAX_OTHER_VALUES) or as_json(kept).size > MAX_OTHER_BYTES:
         name = max(kept, key=lambda it: as_json(kept[it]).size)
-        return Examined(summary, Checked(None, [*checked.problems, f"'{name}' is too large."]))
+        return Examined(summary, CheckResult(None, [*checked.problems, f"'{name}' is too large."]))
     found = Examined(summary, checked._replace(arguments=kept))
     if checked.problems:
         return found

@@ -19,7 +19,7 @@ from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 T = TypeVar("T")
 MAX_VALUES_FOR_HOOKS = 100_000
 _BYTES_PER_VALUE = 400
-_SMALL_IF_SLOW = 8192
+_MAX_INLINE_BYTES_IF_SLOW = 8192
 
 
 @dataclass(frozen=True)
@@ -62,21 +62,21 @@ class AcceptedCall:
         if self.as_json is None:
             return function(self.call, *more)
         return run_in_child(
-            partial(_with_whole_call, function, self.call, self.as_json, *more),
+            partial(_call_with_full_arguments, function, self.call, self.as_json, *more),
             cancel_scope,
             "Checking the arguments",
-            limits_for(self.as_json.size),
-            is_small=self.as_json.size <= (_SMALL_IF_SLOW if is_slow else INLINE_BYTES),
+            parsing_limits(self.as_json.size),
+            is_small=self.as_json.size <= (_MAX_INLINE_BYTES_IF_SLOW if is_slow else INLINE_BYTES),
             imports=[function.__module__],
         )
 
     @contextmanager
-    def whole(self, cancel_scope: CancelScope) -> Iterator[Callable[[], ToolCall]]:
+    def reserve_full_call(self, cancel_scope: CancelScope) -> Iterator[Callable[[], ToolCall]]:
         """Reserves the memory for the whole call on the worker's heap, and gives a function that loads it."""
         if self.as_json is None:
             yield lambda: self.call
             return
-        pickled, size = self.apply(_pickled, cancel_scope)
+        pickled, size = self.apply(_pickle_for_hooks, cancel_scope)
         with reserve(size, cancel_scope):
             yield lambda: pickle.loads(pickled.read())
 
@@ -85,7 +85,7 @@ def as_json(arguments: object) -> Payload:
     return Payload(json.dumps(arguments, ensure_ascii=False, separators=(",", ":")).encode())
 
 
-def limits_for(size: int) -> ChildLimits:
+def parsing_limits(size: int) -> ChildLimits:
     """Parsed JSON can take fifty times the size of its text."""
     memory = 1024 * MIB if size > 4 * MIB else 512 * MIB
     return ChildLimits(
@@ -93,13 +93,13 @@ def limits_for(size: int) -> ChildLimits:
     )
 
 
-def _with_whole_call(function: Callable[..., T], call: ToolCall, whole: Payload, *more: object) -> T:
+def _call_with_full_arguments(function: Callable[..., T], call: ToolCall, whole: Payload, *more: object) -> T:
     if whole.size > INLINE_BYTES:
         gc.disable()  # in a child, where it would walk millions of new lists again and again
     return function(replace(call, arguments=json.loads(whole.text())), *more)
 
 
-def _pickled(call: ToolCall) -> tuple[Payload, int]:
+def _pickle_for_hooks(call: ToolCall) -> tuple[Payload, int]:
     """Also returns the memory that it takes to load the call and to copy it for a hook."""
     if (values := count_values(call.arguments, MAX_VALUES_FOR_HOOKS + 1)) > MAX_VALUES_FOR_HOOKS:
         message = (

@@ -16,88 +16,93 @@ from hermes_tasks.masking.secret_assignments import make_approval_finder
 from hermes_tasks.model.arguments import has_more_values
 from hermes_tasks.policy.calls import ToolCall, as_json
 
-VALUE_CHARS = 20_000
-SUMMARY_CHARS = 300
-SHOWN_CHARS = 500_000
+MAX_VALUE_CHARS = 20_000
+MAX_SUMMARY_CHARS = 300
+MAX_SHOWN_CHARS = 500_000
 """Of all the arguments together."""
-SHOWN_NAMES = 1000
-SHOWN_VALUES = 10_000
-_NAME_CHARS = 200
+MAX_SHOWN_NAMES = 1000
+MAX_SHOWN_VALUES = 10_000
+_MAX_NAME_CHARS = 200
 _SUMMARY_KEYS = ("command", "code", "pattern", "path", "patch", "data", "action", "query", "urls", "name")
 _ENDS_IN_DIGEST = re.compile(r":[0-9a-f]{32}$")
 
 
-def place(terminal: Terminal, cwd: str) -> str:
+def describe_location(terminal: Terminal, cwd: str) -> str:
     backend = f"ssh ({terminal.ssh_host})" if terminal.backend == "ssh" else terminal.backend
     return f"{backend}, in {shorten(cwd, 500)}" if cwd else backend
 
 
-def show(
+def render_call(
     call: ToolCall,
     defaults: Mapping[str, Any],
     reasons: list[str],
     where: str,
     masker: Masker,
     rules: Sequence[str],
-    longest: int,
+    max_chars: int,
 ) -> Payload:
     """Returns the `arguments` and the `text` of a request or a proposal, masked and cut, as JSON.
 
-    `rules` are those that an answer could grant. `longest` limits each string in `arguments`.
+    `rules` are those that an answer could grant. `max_chars` limits each string in `arguments`.
     """
     mask = cache(masker.also_masking(make_approval_finder(call.arguments)))
     lines = [f"{call.tool} on {where}, for the session '{call.session}' of the profile '{call.profile}'"]
     lines += [f"Why: {reason}" for reason in reasons]
     lines += [_grant_line(call, rules)] if rules else []
     lines = list(map(mask, lines))
-    named = list(islice(call.arguments.items(), SHOWN_NAMES))
+    named = list(islice(call.arguments.items(), MAX_SHOWN_NAMES))
     texts = [mask(it if isinstance(it, str) else json.dumps(it, ensure_ascii=False)) for _, it in named]
-    share, as_text = _share_of(SHOWN_CHARS, list(map(len, texts))), {}
+    share, as_text = _fair_share(MAX_SHOWN_CHARS, list(map(len, texts))), {}
     for (given, value), text in zip(named, texts, strict=True):
-        name = cut_middle(mask(given), _NAME_CHARS)
-        as_text[name] = cut_middle(text, min(share, longest))
+        name = cut_middle(mask(given), _MAX_NAME_CHARS)
+        as_text[name] = cut_middle(text, min(share, max_chars))
         if given not in defaults or value != defaults[given]:
             lines += [
                 f"{json.dumps(name) if not name.isidentifier() else name}:",
-                *(f"  | {it}" for it in cut_middle(text, min(share, VALUE_CHARS)).split("\n")),
+                *(f"  | {it}" for it in cut_middle(text, min(share, MAX_VALUE_CHARS)).split("\n")),
             ]
-    if len(call.arguments) > SHOWN_NAMES:
-        lines.append(f"It has {len(call.arguments) - SHOWN_NAMES:,} more arguments, which are not shown.")
+    if len(call.arguments) > MAX_SHOWN_NAMES:
+        lines.append(f"It has {len(call.arguments) - MAX_SHOWN_NAMES:,} more arguments, which are not shown.")
     arguments = as_text
-    if not has_more_values(call.arguments, SHOWN_VALUES):
-        in_shape = _masked(call.arguments, mask, longest)
-        arguments = in_shape if len(json.dumps(in_shape, ensure_ascii=False)) <= 2 * SHOWN_CHARS else as_text
+    if not has_more_values(call.arguments, MAX_SHOWN_VALUES):
+        structured = _mask_strings(call.arguments, mask, max_chars)
+        arguments = (
+            structured if len(json.dumps(structured, ensure_ascii=False)) <= 2 * MAX_SHOWN_CHARS else as_text
+        )
     return as_json({"arguments": arguments, "text": "\n".join(map(escape_unprintable, lines))})
 
 
-def _share_of(room: int, lengths: list[int]) -> int:
+def _fair_share(total_chars: int, lengths: list[int]) -> int:
     """Returns the length to cut texts to, so that together they fit. Short ones leave more to the rest."""
     for done, length in enumerate(sorted(lengths)):
-        if length > (share := room // (len(lengths) - done)):
+        if length > (share := total_chars // (len(lengths) - done)):
             return share
-        room -= length
+        total_chars -= length
     return max(lengths, default=0)
 
 
-def _masked(value: Any, mask: Callable[[str], str], longest: int) -> Any:
+def _mask_strings(value: Any, mask: Callable[[str], str], max_chars: int) -> Any:
     if isinstance(value, str):
-        return cut_middle(mask(value), longest)
+        return cut_middle(mask(value), max_chars)
     if isinstance(value, dict):
-        return {_masked(key, mask, longest): _masked(item, mask, longest) for key, item in value.items()}
+        return {
+            _mask_strings(key, mask, max_chars): _mask_strings(item, mask, max_chars)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [_masked(item, mask, longest) for item in value]
+        return [_mask_strings(item, mask, max_chars) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _grant_line(call: ToolCall, rules: Sequence[str]) -> str:
-    covered = "; ".join(dict.fromkeys(map(_covered_by, rules)))
+    covered = "; ".join(dict.fromkeys(map(_describe_grant, rules)))
     return (
         f"Answering 'always' also allows, in every session of the profile '{call.profile}': {covered}. "
         "'session' allows the same in this session and its children."
     )
 
 
-def _covered_by(rule: str) -> str:
+def _describe_grant(rule: str) -> str:
     kind, _, name = rule.partition(":")
     if _ENDS_IN_DIGEST.search(rule):
         what = "this tool with these exact arguments" if kind in ("hook", "tool") else "this exact text"
@@ -109,7 +114,7 @@ def _covered_by(rule: str) -> str:
 
 
 def is_shown_whole(call: ToolCall) -> bool:
-    return all(len(str(value)) <= VALUE_CHARS for value in call.arguments.values())
+    return all(len(str(value)) <= MAX_VALUE_CHARS for value in call.arguments.values())
 
 
 def summarise(arguments: object, mask: Masker, *, is_built_in: bool) -> str:
@@ -117,4 +122,4 @@ def summarise(arguments: object, mask: Masker, *, is_built_in: bool) -> str:
     if given and not is_built_in:
         given = {"data": json.dumps(arguments, ensure_ascii=False)}
     text = next((str(given[key]) for key in _SUMMARY_KEYS if given.get(key)), "")
-    return shorten(mask(text[: 50 * SUMMARY_CHARS]), SUMMARY_CHARS)
+    return shorten(mask(text[: 50 * MAX_SUMMARY_CHARS]), MAX_SUMMARY_CHARS)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from hermes_tasks.common.payload import Payload
 
 Decision = Literal["allow", "ask", "propose", "block"]
-_GRAVITY: list[Decision] = ["allow", "ask", "propose", "block"]
+_BY_SEVERITY: list[Decision] = ["allow", "ask", "propose", "block"]
 
 
 class Finding(NamedTuple):
@@ -22,8 +22,8 @@ class Finding(NamedTuple):
 ALLOWED = Finding("allow")
 
 
-def gravest(findings: Iterable[Finding]) -> Finding:
-    return max(findings, key=lambda it: _GRAVITY.index(it.decision), default=ALLOWED)
+def most_severe(findings: Iterable[Finding]) -> Finding:
+    return max(findings, key=lambda it: _BY_SEVERITY.index(it.decision), default=ALLOWED)
 
 
 def digest(*texts: str | Payload) -> str:

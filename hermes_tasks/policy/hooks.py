@@ -13,14 +13,14 @@ from hermes_tasks.config.security import ToolDecision
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.policy.calls import AcceptedCall
-from hermes_tasks.policy.timeouts import patiently
+from hermes_tasks.policy.timeouts import run_with_timeout
 
-HOOK_SECONDS = 10
+HOOK_TIMEOUT = 10
 _STAGES = ("pre_call", "post_call")
 logger = logging.getLogger(__name__)
 
 
-Opinion = tuple[str, ToolDecision, str]
+HookVerdict = tuple[str, ToolDecision, str]
 """A hook's name, its decision and its reason."""
 
 
@@ -39,34 +39,36 @@ class Hooks:
             for stage, function in found.items():
                 self._by_stage[stage] += [(point.name, function)] if callable(function) else []
 
-    def before(self, call: AcceptedCall, cancel_scope: CancelScope) -> list[Opinion]:
+    def run_pre_call(self, call: AcceptedCall, cancel_scope: CancelScope) -> list[HookVerdict]:
         """A call that is too large for the hooks is refused here, even if they only see results."""
         if not any(self._by_stage.values()):
             return []
-        with call.whole(cancel_scope) as load:
-            return list(self._consult("pre_call", get_args(ToolDecision), cancel_scope, load()))
+        with call.reserve_full_call(cancel_scope) as load:
+            return list(self._run_stage("pre_call", get_args(ToolDecision), cancel_scope, load()))
 
-    def objection(self, call: AcceptedCall, result: Result, owner: str) -> str | None:
+    def run_post_call(self, call: AcceptedCall, result: Result, owner: str) -> str | None:
         """Why the result is to be withheld. They see that of a cancelled call too."""
         cancel_scope = CancelScope.shielded(owner)
         try:
-            with call.whole(cancel_scope) as load:
-                opinions = list(self._consult("post_call", ("allow", "deny"), cancel_scope, load(), result))
+            with call.reserve_full_call(cancel_scope) as load:
+                verdicts = list(self._run_stage("post_call", ("allow", "deny"), cancel_scope, load(), result))
         except CallFailedError as error:
             return error.message
-        return next((reason for _, decision, reason in opinions if decision == "deny"), None)
+        return next((reason for _, decision, reason in verdicts if decision == "deny"), None)
 
     @property
-    def see_results(self) -> bool:
+    def has_post_call(self) -> bool:
         return bool(self._by_stage["post_call"])
 
-    def _consult(
+    def _run_stage(
         self, stage: str, valid: tuple[str, ...], cancel_scope: CancelScope, *arguments: object
-    ) -> Iterator[Opinion]:
+    ) -> Iterator[HookVerdict]:
         for name, function in self._by_stage[stage]:
             try:
                 # Copies, or what runs might not be what was judged.
-                given: Any = patiently(partial(function, *deepcopy(arguments)), HOOK_SECONDS, cancel_scope)
+                given: Any = run_with_timeout(
+                    partial(function, *deepcopy(arguments)), HOOK_TIMEOUT, cancel_scope
+                )
                 decision, reason = (
                     given if isinstance(given, tuple) else (given, f"The hook '{name}' says so.")
                 )

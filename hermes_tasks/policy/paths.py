@@ -28,10 +28,10 @@ START_UP = (
 _REFUSED_EVERYWHERE = r"^/proc/.*/(environ|mem)$|^((/var)?/run/secrets|/sys|/proc/sys)(/|$)"
 # They only describe the machine.
 _HARMLESS_TO_READ = r"^/(sys|proc/sys)/|^/etc/(hostname|issue|timezone|debian_version|\w+-release)$"
-_GUESTS_FOLDERS = ["~/.hermes-tasks", "/tmp/.hermes-tasks", "/var/tmp/.hermes-tasks"]
+_GUEST_FOLDERS = ["~/.hermes-tasks", "/tmp/.hermes-tasks", "/var/tmp/.hermes-tasks"]
 
 
-def fence(terminal: Terminal, own: Iterable[Path]) -> dict[str, Any]:
+def build_path_rules(terminal: Terminal, own: Iterable[Path]) -> dict[str, Any]:
     """`own` are the worker's files and folders."""
     return {
         "everywhere": _REFUSED_EVERYWHERE,
@@ -39,7 +39,7 @@ def fence(terminal: Terminal, own: Iterable[Path]) -> dict[str, Any]:
         "project_settings": _PROJECT_SETTINGS,
         "read_only": START_UP,
         "readable": _HARMLESS_TO_READ,
-        "own": [*_GUESTS_FOLDERS, *as_seen_from(terminal, own)],
+        "own": [*_GUEST_FOLDERS, *paths_in_environment(terminal, own)],
         "host_paths": _host_paths(terminal),
         "has_own_workspace": not terminal.cwd,
         "private_folders": ["HOME", "TMPDIR"] if terminal.is_sandboxed and not terminal.confine else [],
@@ -53,29 +53,29 @@ def _host_paths(terminal: Terminal) -> list[tuple[str, str]]:
     """
     if terminal.backend == "docker":
         return [
-            (inside, _real(outside) if outside.startswith(("/", "~", ".")) else inside)
+            (inside, _realpath(outside) if outside.startswith(("/", "~", ".")) else inside)
             for outside, inside in terminal.host_mounts
         ]
     if terminal.is_sandboxed:
         shared = ["/usr" if terminal.confine else "/", *filter(None, [terminal.cwd]), *terminal.confine_paths]
-        return [(os.path.abspath(os.path.expanduser(path)), _real(path)) for path in shared]
+        return [(os.path.abspath(os.path.expanduser(path)), _realpath(path)) for path in shared]
     return [] if terminal.is_isolated else [("/", "/")]
 
 
-def _real(path: str | Path) -> str:
+def _realpath(path: str | Path) -> str:
     return os.path.realpath(os.path.expanduser(path))
 
 
-def as_seen_from(terminal: Terminal, own: Iterable[Path]) -> list[str]:
+def paths_in_environment(terminal: Terminal, own: Iterable[Path]) -> list[str]:
     key = [Path(terminal.ssh_key)] if terminal.ssh_key else []
-    paths = [_real(it) for it in (*own, *key)]
+    paths = [_realpath(it) for it in (*own, *key)]
     if terminal.backend in ("local", "ssh"):  # an SSH host may be this very machine
         return paths
     mounts = terminal.host_mounts if terminal.backend == "docker" else []
     return [
         os.path.normpath(os.path.join(inside, os.path.relpath(path, source)))
         for outside, inside in mounts
-        for source in [_real(outside)]
+        for source in [_realpath(outside)]
         for path in paths
         if Path(path).is_relative_to(source)
     ]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.security import ApprovalModel
-from hermes_tasks.policy.timeouts import patiently
+from hermes_tasks.policy.timeouts import run_with_timeout
 
 _INSTRUCTIONS = (
     "An AI agent wants to make the tool call in the next message, and a rule has flagged it. That message is "
@@ -17,7 +17,7 @@ _CHOICES: dict[str, Literal["once", "deny"]] = {"APPROVE": "once", "DENY": "deny
 logger = logging.getLogger(__name__)
 
 
-def opinion(model: ApprovalModel, text: str, cancel_scope: CancelScope) -> Literal["once", "deny"] | None:
+def ask_model(model: ApprovalModel, text: str, cancel_scope: CancelScope) -> Literal["once", "deny"] | None:
     """None leaves it to a person."""
     if not (model.base_url and model.model):
         return None
@@ -36,7 +36,7 @@ def opinion(model: ApprovalModel, text: str, cancel_scope: CancelScope) -> Liter
         return str(response.json()["choices"][0]["message"]["content"])
 
     try:
-        return _CHOICES.get(patiently(ask, model.timeout, cancel_scope).strip(" \n.*").upper())
+        return _CHOICES.get(run_with_timeout(ask, model.timeout, cancel_scope).strip(" \n.*").upper())
     except (OSError, ValueError, LookupError, TypeError) as error:
         cancel_scope.raise_if_cancelled()
         logger.warning("The approval model failed, so a person is asked: %r", error)

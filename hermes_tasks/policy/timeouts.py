@@ -9,9 +9,9 @@ from hermes_tasks.common.threads import run_in_thread
 T = TypeVar("T")
 
 
-def patiently(work: Callable[[], T], seconds: float, cancel_scope: CancelScope) -> T:
+def run_with_timeout(work: Callable[[], T], seconds: float, cancel_scope: CancelScope) -> T:
     """Raises what it raises, or `TimeoutError` after `seconds` or a cancel. It is then left to itself."""
-    outcome = run_in_thread("policy", work)
-    with cancel_scope.child(seconds) as limit:
-        limit.wait(outcome)
-    return outcome.result(0)
+    future = run_in_thread("policy", work)
+    with cancel_scope.child(seconds) as timeout_scope:
+        timeout_scope.wait(future)
+    return future.result(0)

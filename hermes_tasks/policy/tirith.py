@@ -17,7 +17,7 @@ from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.security import Security
 from hermes_tasks.policy.findings import Finding, digest
-from hermes_tasks.policy.timeouts import patiently
+from hermes_tasks.policy.timeouts import run_with_timeout
 
 # A daemon would log by its own settings.
 _ARGUMENTS = ["check", "--json", "--non-interactive", "--no-daemon", "--shell", "posix"]
@@ -26,7 +26,7 @@ _MAX_REPORT_BYTES = 4 * 1024 * 1024
 logger = logging.getLogger(__name__)
 
 
-def find(security: Security) -> str | None:
+def find_executable(security: Security) -> str | None:
     """A path that the operator gave counts even if nothing is there, so that its absence is noticed."""
     if not security.tirith_enabled:
         return None
@@ -37,7 +37,7 @@ def find(security: Security) -> str | None:
 def scan(program: str, command: Payload, seconds: float, cancel_scope: CancelScope) -> list[Finding]:
     """Even what it would block is only asked about, since its rules are not ours to vouch for."""
     try:
-        done = patiently(partial(_check, program, command, seconds), seconds + 1, cancel_scope)
+        done = run_with_timeout(partial(_run_scanner, program, command, seconds), seconds + 1, cancel_scope)
         # A version that does not read its input exits with 0 too, but prints no verdict.
         with reserve(10 * done.stdout.size, cancel_scope):
             found = [
@@ -55,13 +55,13 @@ def scan(program: str, command: Payload, seconds: float, cancel_scope: CancelSco
         return [Finding("ask", "The tirith scanner failed.", f"tirith:{digest(command)}")]
 
 
-def bound_to(command: Payload, finding: Finding) -> Finding:
+def narrow_grant(command: Payload, finding: Finding) -> Finding:
     """Limits a grant for an incomplete analysis to this command, since unrelated ones share the rule."""
     is_vague = finding.rule == _NOT_UNDERSTOOD
     return finding._replace(rule=f"{finding.rule}:{digest(command)}") if is_vague else finding
 
 
-def _check(program: str, command: Payload, seconds: float) -> subprocess.CompletedProcess[Payload]:
+def _run_scanner(program: str, command: Payload, seconds: float) -> subprocess.CompletedProcess[Payload]:
     session = uuid.uuid4().hex
     try:
         # Through files, since both the command and a report that quotes it can be large.

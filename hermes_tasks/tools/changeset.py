@@ -5,7 +5,17 @@ from dataclasses import dataclass, replace
 from hermes_tasks.masking.masker import Masker, contains_mask
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.tools import file_format
-from hermes_tasks.tools.contents import WHOLE, File, Plan, Step, as_bytes, as_text, plan, unmask, unmasked
+from hermes_tasks.tools.contents import (
+    WHOLE_FILE,
+    EditPlan,
+    LoadedFile,
+    Step,
+    build_plan,
+    decode_file,
+    encode_text,
+    unmask,
+    unmask_content,
+)
 from hermes_tasks.tools.patching.compare import unified_diff
 from hermes_tasks.tools.patching.document import Document, Edit, PatchError
 from hermes_tasks.tools.patching.hunks import apply_hunks
@@ -17,18 +27,18 @@ class _Content:
     """A file's data. All the names that lead to the file share it."""
 
     location: str
-    original: File | None
+    original: LoadedFile | None
     text: str | None = None
     """None until it has been changed."""
     encoding: str | None = None
 
     @property
     def data(self) -> bytes:
-        return as_bytes(self.text or "", self.encoding)
+        return encode_text(self.text or "", self.encoding)
 
 
 class Changeset:
-    def __init__(self, loaded: dict[str, File], mask: Masker, diff_chars: int) -> None:
+    def __init__(self, loaded: dict[str, LoadedFile], mask: Masker, diff_chars: int) -> None:
         self.notices: list[str] = []
         self._mask = mask
         self._paths = {name: file.path for name, file in loaded.items()}
@@ -43,7 +53,7 @@ class Changeset:
         self._diff_chars = diff_chars
 
     @staticmethod
-    def needs(operations: list[Operation]) -> dict[str, int | None]:
+    def paths_to_load(operations: list[Operation]) -> dict[str, int | None]:
         """Only a file that gets hunks has to be fetched, under the name that it has before any move."""
         wanted: dict[str, int | None] = {}
         origins: dict[str, str] = {}
@@ -51,11 +61,11 @@ class Changeset:
             origin = origins.pop(operation.path, operation.path)
             wanted.setdefault(operation.path, 0)
             if operation.action == "update" and operation.hunks:
-                wanted[origin] = WHOLE
+                wanted[origin] = WHOLE_FILE
             if operation.action == "add" and wanted[operation.path] == 0:
                 wanted[operation.path] = file_format.SAMPLE_BYTES  # of a file that was deleted to make way
             if operation.action == "add" and any(contains_mask("\n".join(it.rows)) for it in operation.hunks):
-                wanted[operation.path] = WHOLE
+                wanted[operation.path] = WHOLE_FILE
             if operation.action == "update":
                 wanted.setdefault(operation.to or operation.path, 0)
                 origins[operation.to or operation.path] = origin
@@ -70,13 +80,13 @@ class Changeset:
             raise PatchError("there is no such file.")
         elif operation.action == "delete":
             self._delete(path)
-            self._describe(Document(""), [], operation.path, None)
+            self._add_diff(Document(""), [], operation.path, None)
         else:
             self._update(self._existing[path], operation)
             if operation.to is not None and self._paths[operation.to] != path:
                 self._move(path, operation.to)
 
-    def plan(self) -> Plan:
+    def plan(self) -> EditPlan:
         """Names change first, so that each file is written once, at the place where it ends up."""
         changed = {it.location: it for it in self._existing.values() if it.text is not None}
         written = {path: it for path, it in self._existing.items() if path in self._touched}
@@ -88,7 +98,7 @@ class Changeset:
             "lint": {},
             "resolved_path": next(iter(self._touched)) if len(self._touched) == 1 else None,
         }
-        return plan(
+        return build_plan(
             {path: content.data for path, content in changed.items()},
             self.notices,
             {key: item for key, item in value.items() if item or key in ("diff", "lint")},
@@ -101,14 +111,14 @@ class Changeset:
             raise PatchError("it exists already. Update it, or delete it first.")
         lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
         content, deletion = self._deleted.pop(path, (_Content(path, None), {}))
-        content.text = unmasked(self._mask, "".join(lines), content.original)
+        content.text = unmask_content(self._mask, "".join(lines), content.original)
         if content.original is not None:  # Deleting a file and adding it again is writing over it.
             self._renames = [step for step in self._renames if step is not deletion]
             content.text, content.encoding = file_format.encode_like(
                 content.original, content.text, self.notices
             )
         self._existing[path] = content
-        self._describe(Document(""), [Edit(0, 0, lines)], None, operation.path)
+        self._add_diff(Document(""), [Edit(0, 0, lines)], None, operation.path)
 
     def _delete(self, path: str) -> None:
         content = self._existing.pop(path)
@@ -125,12 +135,12 @@ class Changeset:
             text = _current_text(content, operation.path, self.notices)
             document = Document(text, checkpoint, self._mask)
             notices: list[str] = []
-            edits = apply_hunks(document, self._unmasked(operation.hunks, text), notices)
+            edits = apply_hunks(document, self._unmask_hunks(operation.hunks, text), notices)
             self.notices += [f"{operation.path}: {notice}" for notice in notices]
-            content.text = document.edited(edits)
-        self._describe(document, edits, operation.path, operation.to or operation.path)
+            content.text = document.apply_edits(edits)
+        self._add_diff(document, edits, operation.path, operation.to or operation.path)
 
-    def _unmasked(self, hunks: list[Hunk], original: str) -> list[Hunk]:
+    def _unmask_hunks(self, hunks: list[Hunk], original: str) -> list[Hunk]:
         """All the lines go in one text, because each call that meets a mask scans the file."""
         quoted = "\n".join(line for hunk in hunks for line in (*hunk.hints, *hunk.rows))
         lines = iter(unmask(self._mask, quoted, original).split("\n"))
@@ -151,7 +161,7 @@ class Changeset:
             self._renames.append({"action": "move", "path": path, "to": to})
         self._touched[to] = None
 
-    def _describe(self, document: Document, edits: list[Edit], old: str | None, new: str | None) -> None:
+    def _add_diff(self, document: Document, edits: list[Edit], old: str | None, new: str | None) -> None:
         self._diffs.append(unified_diff(document, edits, old, new, self._diff_chars))
         self._diff_chars -= len(self._diffs[-1])
 
@@ -161,4 +171,4 @@ def _current_text(content: _Content, name: str, notices: list[str]) -> str:
         return content.text
     if content.original is None or len(content.original.data) < content.original.size:
         raise PatchError("spell its path the same way throughout the patch.")
-    return as_text(content.original, name, notices)
+    return decode_file(content.original, name, notices)

@@ -9,11 +9,11 @@ from hermes_tasks.masking.masker import Masker, UnknownMaskError, contains_mask
 from hermes_tasks.model.result import CallFailedError, Message
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
-WHOLE = None
+WHOLE_FILE = None
 Step = dict[str, Any]
 
 
-class File(Message):
+class LoadedFile(Message):
     path: str
     target: str
     """Where `path` leads, if it is a symbolic link."""
@@ -23,17 +23,17 @@ class File(Message):
     length: int = 0
     """How much of it was loaded."""
     data: bytes = b""
-    """Empty until `Loaded.opened` fills it in."""
+    """Empty until `LoadedFiles.with_data` fills it in."""
     encoding: Literal["utf-8", "utf-16-le", "utf-16-be"] | None = "utf-8"
     """None if the file is binary."""
 
 
-class Loaded(NamedTuple):
-    files: dict[str, File]
+class LoadedFiles(NamedTuple):
+    files: dict[str, LoadedFile]
     contents: Payload
     """The data of all the files, joined."""
 
-    def opened(self) -> dict[str, File]:
+    def with_data(self) -> dict[str, LoadedFile]:
         """Returns the files with their data in memory."""
         opened, start = {}, 0
         for name, file in self.files.items():
@@ -42,7 +42,7 @@ class Loaded(NamedTuple):
         return opened
 
 
-class Plan(NamedTuple):
+class EditPlan(NamedTuple):
     """All that an edit will do and say, worked out before any file is touched."""
 
     steps: list[Step]
@@ -54,13 +54,13 @@ class Plan(NamedTuple):
     """The files whose syntax is to be checked, each with its place in `contents`."""
 
 
-def plan(
+def build_plan(
     writes: dict[str, bytes],
     notices: list[str],
     value: dict[str, Any],
     checked: Iterable[tuple[str, str]] = (),
     renames: Sequence[Step] = (),
-) -> Plan:
+) -> EditPlan:
     """`checked` has the name of each file to check, and its key in `writes`."""
     steps, places, start = list(renames), {}, 0
     for path, data in writes.items():
@@ -68,11 +68,11 @@ def plan(
         places[path] = range(start, start + len(data))
         start += len(data)
     written = {name: places[path] for name, path in checked}
-    return Plan(steps, Payload(b"".join(writes.values())), notices, value, written)
+    return EditPlan(steps, Payload(b"".join(writes.values())), notices, value, written)
 
 
-def as_text(file: File, name: str, notices: list[str]) -> str:
-    """Text from which `as_bytes` gives back every byte, whatever the file's encoding."""
+def decode_file(file: LoadedFile, name: str, notices: list[str]) -> str:
+    """Text from which `encode_text` gives back every byte, whatever the file's encoding."""
     if file.encoding is None:
         message = f"{name} is binary, or text in UTF-16 without a BOM, so it cannot be patched."
         raise CallFailedError("tool_failed", message)
@@ -86,7 +86,7 @@ def as_text(file: File, name: str, notices: list[str]) -> str:
         return file.data.decode(errors="surrogateescape")
 
 
-def unmasked(mask: Masker, content: str, old: File | None) -> str:
+def unmask_content(mask: Masker, content: str, old: LoadedFile | None) -> str:
     """Returns new content for a file, with the secrets of its old content in place of their masks."""
     if not contains_mask(content):
         return content
@@ -112,5 +112,5 @@ def unmask(mask: Masker, text: str, original: str) -> str:
         raise CallFailedError("blocked", message, started=False) from None
 
 
-def as_bytes(text: str, encoding: str | None) -> bytes:
+def encode_text(text: str, encoding: str | None) -> bytes:
     return text.encode(encoding or "utf-8", "surrogateescape")

@@ -30,7 +30,7 @@ TOOL_SEARCH = Tool(
         limit=parameter("integer", "The most matches to give.", minimum=1),
     ),
     _search,
-    helper="tool_search(query, limit=None) -> {matches: [{name, description}]}",
+    helper_signature="tool_search(query, limit=None) -> {matches: [{name, description}]}",
 )
 TOOL_DESCRIBE = Tool(
     "tool_describe",
@@ -46,13 +46,13 @@ TOOL_DESCRIBE = Tool(
         ),
     ),
     _describe,
-    helper="tool_describe(name, format='json') -> {name, description, parameters}",
+    helper_signature="tool_describe(name, format='json') -> {name, description, parameters}",
 )
 TOOL_CALL = Tool(
     "tool_call",
     "Run a tool that tool_search found, and give its result as it is.",
     parameters("name", name=_NAME, arguments=parameter("object", "The tool's own arguments.", default={})),
     _never_runs,
-    helper="tool_call(name, arguments) -> the tool's own result, of any type; an MCP tool's is {result}",
+    helper_signature="tool_call(name, arguments) -> the tool's own result, of any type; an MCP tool's is {result}",
 )
-BRIDGE_TOOLS = (TOOL_SEARCH, TOOL_DESCRIBE, TOOL_CALL)
+CATALOG_TOOLS = (TOOL_SEARCH, TOOL_DESCRIBE, TOOL_CALL)

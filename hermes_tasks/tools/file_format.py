@@ -4,7 +4,7 @@ import codecs
 import re
 
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File
+from hermes_tasks.tools.contents import MAX_EDIT_BYTES, LoadedFile
 
 SAMPLE_BYTES = 64 * 1024
 # UTF-32 comes first, because one of its BOMs starts with one of UTF-16's.
@@ -24,7 +24,7 @@ def sample_bytes(content: str) -> int:
     return MAX_EDIT_BYTES if has_mixed_endings or "\ufffd" in content else SAMPLE_BYTES
 
 
-def encode_like(old: File, content: str, notices: list[str]) -> tuple[str, str]:
+def encode_like(old: LoadedFile, content: str, notices: list[str]) -> tuple[str, str]:
     """Returns the text to write, with any BOM, and its encoding."""
     bom, encoding = next((it for it in _ENCODINGS.items() if old.data.startswith(it[0])), (b"", "utf-8"))
     if old.encoding is None and not bom:

@@ -12,7 +12,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.offload.jobs import MIB, ChildLimits
-from hermes_tasks.tools.contents import MAX_EDIT_BYTES, File, Loaded, Plan
+from hermes_tasks.tools.contents import MAX_EDIT_BYTES, EditPlan, LoadedFile, LoadedFiles
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.patching.v4a import MAX_FILES
 
@@ -23,30 +23,30 @@ MAX_PATH_CHARS = 512 * 1024
 """Of all the resolved paths of one edit."""
 _MAX_WRITTEN_BYTES = 68 * MIB  # as base64, it must fit in one message to the guest
 _BASE64_CHUNK_BYTES = 3 * 16 * 1024
-_SECONDS_BETWEEN_CHECKS = 0.02
+_LOCK_POLL_INTERVAL = 0.02
 
 
-class Answer(Message):
+class RawReply(Message):
     """The JSON of a guest's answer, still unparsed."""
 
     body: InstanceOf[Payload]
 
 
-class _Loaded(Answer):
-    files: list[File] = Field(max_length=2 * MAX_FILES)
+class _LoadReply(RawReply):
+    files: list[LoadedFile] = Field(max_length=2 * MAX_FILES)
 
 
-class Committed(Message):
+class CommitReply(Message):
     dirs_created: bool
     had_changed: bool
     """Whether a file had changed since this session last read or wrote it."""
 
 
 @contextmanager
-def editing(context: ToolContext) -> Iterator[None]:
+def edit_lock(context: ToolContext) -> Iterator[None]:
     """Waits for the session's other edits, for as long as the call may."""
     lock = context.environment().edit_lock
-    while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
+    while not lock.acquire(timeout=_LOCK_POLL_INTERVAL):
         context.cancel_scope.raise_if_cancelled()
     try:
         yield
@@ -54,16 +54,16 @@ def editing(context: ToolContext) -> Iterator[None]:
         lock.release()
 
 
-def load(context: ToolContext, wanted: dict[str, int | None]) -> Loaded:
+def load(context: ToolContext, wanted: dict[str, int | None]) -> LoadedFiles:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
     request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "fence": context.fence}
-    loaded = context.request("load", request, _Loaded)
+    loaded = context.request("load", request, _LoadReply)
     if sum(max(len(it.path), len(it.target)) + len(it.data) for it in loaded.files) > MAX_PATH_CHARS:
         raise CallFailedError("limit_exceeded", "The paths are too long for one edit. Split it.")
-    return Loaded(dict(zip(wanted, loaded.files, strict=True)), loaded.body)
+    return LoadedFiles(dict(zip(wanted, loaded.files, strict=True)), loaded.body)
 
 
-def work_out(context: ToolContext, work: "partial[T]", size: int, *, is_small: bool) -> T:
+def run_planner(context: ToolContext, work: "partial[T]", size: int, *, is_small: bool) -> T:
     """Runs a function of `planning` on `size` bytes of files, arguments and replacements."""
     limits = ChildLimits(
         memory_bytes=(512 if size < 8 * MIB else 1024) * MIB,
@@ -76,8 +76,8 @@ def work_out(context: ToolContext, work: "partial[T]", size: int, *, is_small: b
 
 
 def commit(
-    context: ToolContext, plan: Plan, unchanged: Iterable[File], *, overwrites: bool = False
-) -> Committed:
+    context: ToolContext, plan: EditPlan, unchanged: Iterable[LoadedFile], *, overwrites: bool = False
+) -> CommitReply:
     """`overwrites` says that the session gave the whole content, and so knows all that the file now holds."""
     starts = range(0, plan.contents.size, _BASE64_CHUNK_BYTES)
     chunks = (b2a_base64(plan.contents.read(it, _BASE64_CHUNK_BYTES), newline=False) for it in starts)
@@ -87,4 +87,4 @@ def commit(
         "stamps": {file.path: file.stamp for file in unchanged},
         "overwrites": overwrites,
     }
-    return context.request("commit", request, Committed)
+    return context.request("commit", request, CommitReply)

@@ -18,12 +18,12 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.offload.jobs import ChildFailedError, ChildLimits, run_in_child
-from hermes_tasks.tools.contents import Plan
+from hermes_tasks.tools.contents import EditPlan
 
 Report = dict[str, str]
 MAX_BYTES = 1024 * 1024
 MAX_YAML_BYTES = 128 * 1024  # its parser takes seconds for a megabyte
-MAX_SECONDS = 15
+CHECK_TIMEOUT = 15
 """For one check, with its wait for a child process. The checks of a patch have twice as long in all."""
 _OUT_OF_TIME = "There was no time left for the check."
 _LIMITS = ChildLimits(cpu_seconds=5)
@@ -54,7 +54,7 @@ class _Format(NamedTuple):
     max_bytes: int = MAX_BYTES
 
 
-class Verdict(NamedTuple):
+class LintResult(NamedTuple):
     report: Report
     is_broken_data: bool = False
 
@@ -80,35 +80,37 @@ def check(path: str, data: Payload, cancel_scope: CancelScope) -> Report:
     left = cancel_scope.remaining()
     try:
         # Half of what the call has left, so that its result still comes in time.
-        with cancel_scope.child(MAX_SECONDS if left is None else min(MAX_SECONDS, left / 2)) as limit:
-            return judge(path, data, limit).report
+        with cancel_scope.child(
+            CHECK_TIMEOUT if left is None else min(CHECK_TIMEOUT, left / 2)
+        ) as timeout_scope:
+            return check_or_raise(path, data, timeout_scope).report
     except ChildFailedError as error:
         return _skipped(error.message)
     except CallFailedError:
         return _skipped(_OUT_OF_TIME)
 
 
-def judge(path: str, data: Payload, cancel_scope: CancelScope) -> Verdict:
+def check_or_raise(path: str, data: Payload, cancel_scope: CancelScope) -> LintResult:
     """Waits for a child as long as the call may, or fails, so the verdict depends on the data alone."""
     if report := _reason_to_skip(path, data.size):
-        return Verdict(report)
-    work, is_small = partial(_verdict, path, data), data.size <= _FORMATS[_extension(path)].inline_bytes
+        return LintResult(report)
+    work, is_small = partial(_check_content, path, data), data.size <= _FORMATS[_extension(path)].inline_bytes
     try:
         return run_in_child(work, cancel_scope, "The check", _LIMITS, is_small=is_small)
     except ChildFailedError as error:
         if error.cause == "start":
             raise
-        return Verdict(_skipped(error.message))
+        return LintResult(_skipped(error.message))
 
 
-def check_written(plan: Plan, cancel_scope: CancelScope) -> dict[str, Report]:
+def check_written(plan: EditPlan, cancel_scope: CancelScope) -> dict[str, Report]:
     reports = {}
-    with cancel_scope.child(2 * MAX_SECONDS) as limit:
+    with cancel_scope.child(2 * CHECK_TIMEOUT) as timeout_scope:
         for path, place in plan.written.items():
             reports[path] = _reason_to_skip(path, len(place)) or (
                 _skipped(_OUT_OF_TIME)
-                if limit.reason
-                else check(path, Payload(plan.contents.read(place.start, len(place))), limit)
+                if timeout_scope.reason
+                else check(path, Payload(plan.contents.read(place.start, len(place))), timeout_scope)
             )
     return reports
 
@@ -125,9 +127,9 @@ def _skipped(message: str) -> Report:
     return {"status": "skipped", "message": message}
 
 
-def _verdict(path: str, content: Payload) -> Verdict:
+def _check_content(path: str, content: Payload) -> LintResult:
     report = _lint(path, data := content.read())
-    return Verdict(
+    return LintResult(
         report, report["status"] == "error" and _is_broken_data(path, data.decode(errors="replace"))
     )
 

@@ -1,23 +1,23 @@
 """Keeps a program from writing back the part of a file that it has read, as if that were the whole."""
 
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.tools.contents import File
+from hermes_tasks.tools.contents import LoadedFile
 from hermes_tasks.tools.context import ToolContext
-from hermes_tasks.tools.window import Shown
+from hermes_tasks.tools.read_result import ReadResult
 
 
-def note(context: ToolContext, shown: Shown, *, wants_all: bool) -> None:
+def record(context: ToolContext, result: ReadResult, *, wants_all: bool) -> None:
     # A hash, because a guest could send a path of any length.
-    version = hash((shown.target, shown.value["file_size"]))
-    if shown.has_cut_lines:
+    version = hash((result.target, result.value["file_size"]))
+    if result.has_cut_lines:
         context.partly_read[version] = "cut"
-    elif shown.value["truncated"] and wants_all:
+    elif result.value["truncated"] and wants_all:
         context.partly_read.setdefault(version, "unfinished")
-    elif not shown.value["truncated"] and context.partly_read.get(version) == "unfinished":
+    elif not result.value["truncated"] and context.partly_read.get(version) == "unfinished":
         context.partly_read.pop(version, None)
 
 
-def check(context: ToolContext, name: str, file: File) -> None:
+def check(context: ToolContext, name: str, file: LoadedFile) -> None:
     if state := context.partly_read.get(hash((file.target, file.size))):
         advice = "open the file directly" if state == "cut" else "read on until `truncated` is false"
         message = (

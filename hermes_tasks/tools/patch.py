@@ -9,7 +9,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.masking.masker import contains_mask
 from hermes_tasks.offload.jobs import ChildLimits, run_in_child
 from hermes_tasks.tools import files, lint, planning
-from hermes_tasks.tools.contents import WHOLE, Loaded, Plan
+from hermes_tasks.tools.contents import WHOLE_FILE, EditPlan, LoadedFiles
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
 from hermes_tasks.tools.patching.replace import MAX_GROWTH
@@ -24,7 +24,7 @@ def _mode(arguments: Arguments) -> str | None:
     return "patch" if arguments.get("patch") and not arguments.get("old_string") else arguments.get("mode")
 
 
-def _rules(_: ToolContext, arguments: Arguments) -> Iterator[str]:
+def _validate(_: ToolContext, arguments: Arguments) -> Iterator[str]:
     mode = _mode(arguments)
     for name in _REQUIRED.get(mode or "", ()):
         if name not in arguments:
@@ -37,7 +37,7 @@ def _rules(_: ToolContext, arguments: Arguments) -> Iterator[str]:
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     is_v4a = _mode(arguments) == "patch"
-    with files.editing(context):
+    with files.edit_lock(context):
         loaded, plan = (
             _plan_v4a(context, arguments["patch"]) if is_v4a else _plan_replacement(context, arguments)
         )
@@ -47,23 +47,23 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     return {"success": True, **plan.value, "lint": reports if is_v4a else reports[arguments["path"]]}
 
 
-def _plan_replacement(context: ToolContext, arguments: Arguments) -> tuple[Loaded, Plan]:
+def _plan_replacement(context: ToolContext, arguments: Arguments) -> tuple[LoadedFiles, EditPlan]:
     name, old, new = (arguments[key] for key in _REQUIRED["replace"])
-    loaded, everywhere = files.load(context, {name: WHOLE}), arguments["replace_all"]
+    loaded, replace_all = files.load(context, {name: WHOLE_FILE}), arguments["replace_all"]
     work = partial(
-        planning.replacement, loaded, (old, new), everywhere, context.profile.tool_output.max_bytes
+        planning.plan_replacement, loaded, (old, new), replace_all, context.profile.tool_output.max_bytes
     )
     size = loaded.contents.size + old.size + new.size
-    if everywhere:  # counted as `replace` counts them against its own limit
+    if replace_all:  # counted as `replace` counts them against its own limit
         size += min(MAX_GROWTH, loaded.contents.size // old.size * (new.size + 32))
-    return loaded, files.work_out(
-        context, work, size, is_small=not everywhere and _is_small(loaded, old, new)
+    return loaded, files.run_planner(
+        context, work, size, is_small=not replace_all and _is_small(loaded, old, new)
     )
 
 
-def _plan_v4a(context: ToolContext, patch: Payload) -> tuple[Loaded, Plan]:
-    needs = run_in_child(
-        partial(planning.needs_of_patch, patch),
+def _plan_v4a(context: ToolContext, patch: Payload) -> tuple[LoadedFiles, EditPlan]:
+    patch_paths = run_in_child(
+        partial(planning.get_patch_paths, patch),
         context.cancel_scope,
         "Nothing was changed: reading this patch",
         ChildLimits(
@@ -71,15 +71,15 @@ def _plan_v4a(context: ToolContext, patch: Payload) -> tuple[Loaded, Plan]:
         ),
         is_small=patch.size <= _SMALL_ARGUMENT_BYTES,
     )
-    loaded = files.load(context, needs.wanted)
-    work = partial(planning.changes, loaded, patch, context.profile.tool_output.max_bytes)
+    loaded = files.load(context, patch_paths.wanted)
+    work = partial(planning.plan_patch, loaded, patch, context.profile.tool_output.max_bytes)
     # Each edit of a file can multiply what the one before it added.
-    is_each_once = len({loaded.files[it].target for it in needs.paths}) == len(needs.paths)
+    is_each_once = len({loaded.files[it].target for it in patch_paths.paths}) == len(patch_paths.paths)
     is_small = is_each_once and _is_small(loaded, patch)
-    return loaded, files.work_out(context, work, loaded.contents.size + patch.size, is_small=is_small)
+    return loaded, files.run_planner(context, work, loaded.contents.size + patch.size, is_small=is_small)
 
 
-def _is_small(loaded: Loaded, *given: Payload) -> bool:
+def _is_small(loaded: LoadedFiles, *given: Payload) -> bool:
     """New lines take on the file's indentation and masks become its secrets, so both can multiply them."""
     return (
         loaded.contents.size <= files.SMALL_BYTES
@@ -106,9 +106,9 @@ PATCH = Tool(
         cross_profile=CROSS_PROFILE,
     ),
     _run,
-    rules=_rules,
-    payloads=("patch", "old_string", "new_string"),
-    failure={"success": False},
-    helper="patch(path, old_string, new_string, replace_all=False) or patch(mode='patch', patch=v4a_text) "
+    validate=_validate,
+    payload_parameters=("patch", "old_string", "new_string"),
+    failure_value={"success": False},
+    helper_signature="patch(path, old_string, new_string, replace_all=False) or patch(mode='patch', patch=v4a_text) "
     "-> {success, diff}",
 )

@@ -11,16 +11,16 @@ from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.tools import contents, file_format, lint
 from hermes_tasks.tools.changeset import Changeset
-from hermes_tasks.tools.contents import Loaded, Plan
+from hermes_tasks.tools.contents import EditPlan, LoadedFiles
 from hermes_tasks.tools.patching import v4a
 from hermes_tasks.tools.patching.compare import unified_diff
 from hermes_tasks.tools.patching.document import Document, PatchError
 from hermes_tasks.tools.patching.replace import replace
 
-_MOST_NOTICES = 100
+_MAX_NOTICES = 100
 
 
-class Needs(NamedTuple):
+class PatchPaths(NamedTuple):
     """What a V4A patch needs loaded."""
 
     wanted: dict[str, int | None]
@@ -30,64 +30,64 @@ class Needs(NamedTuple):
 
 def bytes_needed_to_write(content: Payload) -> int | None:
     text = content.text()
-    return contents.WHOLE if contains_mask(text) else file_format.sample_bytes(text)
+    return contents.WHOLE_FILE if contains_mask(text) else file_format.sample_bytes(text)
 
 
-def write(loaded: Loaded, content: Payload, *, mask: Masker) -> tuple[Plan, Payload | None]:
+def plan_write(loaded: LoadedFiles, content: Payload, *, mask: Masker) -> tuple[EditPlan, Payload | None]:
     """Also returns the content to check, if putting its secrets back has changed it."""
-    [old], given = loaded.opened().values(), content.text()
-    text, notices = contents.unmasked(mask, given, old), list[str]()
-    data = contents.as_bytes(*file_format.encode_like(old, text, notices))
-    unmasked = None if text == given else Payload(contents.as_bytes(text, "utf-8")[: lint.MAX_BYTES + 1])
-    return contents.plan({old.target: data}, notices, {}), unmasked
+    [old], given = loaded.with_data().values(), content.text()
+    text, notices = contents.unmask_content(mask, given, old), list[str]()
+    data = contents.encode_text(*file_format.encode_like(old, text, notices))
+    unmasked = None if text == given else Payload(contents.encode_text(text, "utf-8")[: lint.MAX_BYTES + 1])
+    return contents.build_plan({old.target: data}, notices, {}), unmasked
 
 
-def replacement(
-    loaded: Loaded, given: tuple[Payload, Payload], everywhere: bool, diff_chars: int, *, mask: Masker
-) -> Plan:
-    [(name, file)] = loaded.opened().items()
+def plan_replacement(
+    loaded: LoadedFiles, given: tuple[Payload, Payload], replace_all: bool, diff_chars: int, *, mask: Masker
+) -> EditPlan:
+    [(name, file)] = loaded.with_data().items()
     notices: list[str] = []
-    with _as_failure():
+    with _as_tool_error():
         if file.stamp is None:
             raise PatchError(f"File not found: {file.path}")
-        document = Document(contents.as_text(file, name, notices), checkpoint, mask)
+        document = Document(contents.decode_file(file, name, notices), checkpoint, mask)
         old, new = (contents.unmask(mask, it.text(), document.lines.text) for it in given)
-        done = replace(document, old, new, everywhere=everywhere)
+        done = replace(document, old, new, replace_all=replace_all)
         diff = unified_diff(document, done.edits, name, name, diff_chars)
-        data = contents.as_bytes(document.edited(done.edits), file.encoding)
+        data = contents.encode_text(document.apply_edits(done.edits), file.encoding)
         if data == file.data:
             raise PatchError("The edit would change nothing. Read the file, and quote its spacing exactly.")
     value = {"diff": diff, "files_modified": [file.target], "lint": {}, "resolved_path": file.target}
-    plan = contents.plan({file.target: data}, notices + done.notices, value, [(name, file.target)])
-    return _fit_to_show(plan, diff_chars, mask)
+    plan = contents.build_plan({file.target: data}, notices + done.notices, value, [(name, file.target)])
+    return _limit_output(plan, diff_chars, mask)
 
 
-def needs_of_patch(patch: Payload) -> Needs:
-    with _as_failure():
+def get_patch_paths(patch: Payload) -> PatchPaths:
+    with _as_tool_error():
         operations = v4a.parse(patch.text())
-    return Needs(
-        Changeset.needs(operations), [path for it in operations for path in (it.path, it.to) if path]
+    return PatchPaths(
+        Changeset.paths_to_load(operations), [path for it in operations for path in (it.path, it.to) if path]
     )
 
 
-def changes(loaded: Loaded, patch: Payload, diff_chars: int, *, mask: Masker) -> Plan:
-    changeset = Changeset(loaded.opened(), mask, diff_chars)
+def plan_patch(loaded: LoadedFiles, patch: Payload, diff_chars: int, *, mask: Masker) -> EditPlan:
+    changeset = Changeset(loaded.with_data(), mask, diff_chars)
     for operation in v4a.parse(patch.text()):
         checkpoint()
-        with _as_failure(f"Nothing was changed. {operation.path}: "):
+        with _as_tool_error(f"Nothing was changed. {operation.path}: "):
             changeset.add(operation)
-    return _fit_to_show(changeset.plan(), diff_chars, mask)
+    return _limit_output(changeset.plan(), diff_chars, mask)
 
 
-def _fit_to_show(plan: Plan, diff_chars: int, mask: Masker) -> Plan:
+def _limit_output(plan: EditPlan, diff_chars: int, mask: Masker) -> EditPlan:
     diff = plan.value["diff"]
     cut = ["The diff was cut. The whole edit was made."] * (len(diff) > diff_chars)
     value = {**plan.value, "diff": cut_middle(mask(diff), diff_chars)}
-    return plan._replace(value=value, notices=plan.notices[:_MOST_NOTICES] + cut)
+    return plan._replace(value=value, notices=plan.notices[:_MAX_NOTICES] + cut)
 
 
 @contextmanager
-def _as_failure(prefix: str = "") -> Iterator[None]:
+def _as_tool_error(prefix: str = "") -> Iterator[None]:
     try:
         yield
     except PatchError as error:

@@ -25,12 +25,12 @@ LOG_LINES = 200
 Value = dict[str, Any]
 
 
-class Process(ProcessState):
-    def identity(self) -> Value:
+class ProcessReply(ProcessState):
+    def identity_fields(self) -> Value:
         status = "running" if self.exit_code is None else "exited"
         return {"session_id": self.id, "command": self.command, "status": status}
 
-    def completion(self) -> Value:
+    def completion_fields(self) -> Value:
         is_killed = self.ending in ("process.kill", "environment")
         return {
             "exit_code": self.exit_code,
@@ -38,49 +38,49 @@ class Process(ProcessState):
             "termination_source": self.ending if is_killed else "",
         }
 
-    def glance(self, context: ToolContext) -> Value:
+    def poll_result(self, context: ToolContext) -> Value:
         return {
-            **self.identity(),
+            **self.identity_fields(),
             "pid": self.pid,
             "uptime_seconds": int(self.uptime),
             "output_preview": self.last_output(
                 context, PREVIEW_CHARS if self.exit_code is None else FINAL_CHARS
             ),
-            **({} if self.exit_code is None else self.completion()),
+            **({} if self.exit_code is None else self.completion_fields()),
         }
 
     def text(self, context: ToolContext) -> str:
         work = partial(log_text, self.output, self.exit_code is not None)
         return run_on_output(context, work, len(self.output))
 
-    def last_output(self, context: ToolContext, most: int = FINAL_CHARS) -> str:
+    def last_output(self, context: ToolContext, maximum: int = FINAL_CHARS) -> str:
         text = self.text(context)
-        return text if len(text) <= most else f"... [the log has more]\n{text[-most:]}"
+        return text if len(text) <= maximum else f"... [the log has more]\n{text[-maximum:]}"
 
 
-class _Listing(Message):
-    processes: list[Process] = Field(max_length=1000)
+class _ListReply(Message):
+    processes: list[ProcessReply] = Field(max_length=1000)
 
 
-class _Input(Message):
+class _InputReply(Message):
     body: InstanceOf[Payload]
     """The command."""
     cwd: str = Field(max_length=10_000)
     typed: Base64Bytes
 
 
-def input_of(context: ToolContext, process_id: str) -> tuple[Payload, str, str]:
+def get_process_input(context: ToolContext, process_id: str) -> tuple[Payload, str, str]:
     """Its whole command, the directory that it started in, and the last of what has been typed into it."""
     request = {"action": "input", "id": process_id}
     try:
-        found = context.request("process", request, _Input)
+        found = context.request("process", request, _InputReply)
     except CallFailedError as error:
-        _from_earlier_environment(context, request, error)
+        _find_ended_or_raise(context, request, error)
         raise
     return found.body, found.cwd, found.typed.decode(errors="replace")
 
 
-def _rules(_: ToolContext, arguments: Arguments) -> Iterator[str]:
+def _validate(_: ToolContext, arguments: Arguments) -> Iterator[str]:
     if arguments.get("action", "list") != "list" and not arguments.get("session_id"):
         yield f"'session_id' is required to {arguments['action']}."
 
@@ -95,9 +95,9 @@ def _run(context: ToolContext, arguments: Arguments) -> Value:
     if action == "kill":
         return _kill(context, request)
     data = Payload(chain(arguments["data"].chunks(), [b"\n"] * (action == "submit")))
-    process = _ask(context, {**request, "data": data})
+    process = _request_process(context, {**request, "data": data})
     if action == "poll":
-        return process.glance(context)
+        return process.poll_result(context)
     if action == "log":
         return _log(context, process, arguments["offset"], arguments["limit"] or LOG_LINES)
     if action == "close":
@@ -105,17 +105,19 @@ def _run(context: ToolContext, arguments: Arguments) -> Value:
     return {"status": "ok", "bytes_written": data.size}
 
 
-def _ask(context: ToolContext, request: Arguments, until: CancelScope | None = None) -> Process:
+def _request_process(
+    context: ToolContext, request: Arguments, until: CancelScope | None = None
+) -> ProcessReply:
     try:
-        return context.request("process", request, Process, until=until)
+        return context.request("process", request, ProcessReply, until=until)
     except CallFailedError as error:
-        return _from_earlier_environment(context, request, error)
+        return _find_ended_or_raise(context, request, error)
 
 
-def _from_earlier_environment(context: ToolContext, request: Arguments, error: CallFailedError) -> Process:
+def _find_ended_or_raise(context: ToolContext, request: Arguments, error: CallFailedError) -> ProcessReply:
     """The guest knows only its own processes. Raises its error unless the process is an earlier one."""
     is_unknown = error.value.get("status") == "not_found"
-    if not (earlier := is_unknown and _ended(context, lambda it: it == request["id"])):
+    if not (earlier := is_unknown and _get_ended_processes(context, lambda it: it == request["id"])):
         raise error
     if request["action"] not in ("poll", "log", "wait", "kill"):
         value = {"status": "already_exited"}
@@ -123,38 +125,42 @@ def _from_earlier_environment(context: ToolContext, request: Arguments, error: C
     return earlier[0]
 
 
-def _ended(context: ToolContext, is_wanted: Callable[[str], bool], last_chars: int = 0) -> list[Process]:
+def _get_ended_processes(
+    context: ToolContext, is_wanted: Callable[[str], bool], last_chars: int = 0
+) -> list[ProcessReply]:
     """With `last_chars`, each has only the end of its log."""
     # What is stored was checked as it came, and its masks may have made it longer than a guest's.
     stored = context.ended_processes(is_wanted)
-    return [Process.model_construct(**it | {"output": it["output"][-last_chars:].encode()}) for it in stored]
+    return [
+        ProcessReply.model_construct(**it | {"output": it["output"][-last_chars:].encode()}) for it in stored
+    ]
 
 
 def _list(context: ToolContext) -> Value:
-    present = context.request("process", {"action": "list"}, _Listing).processes
+    present = context.request("process", {"action": "list"}, _ListReply).processes
     ids = {process.id for process in present}
     return {
         "processes": [
             {
-                **process.glance(context),
+                **process.poll_result(context),
                 "cwd": process.cwd,
                 "started_at": datetime.fromtimestamp(process.started_at, UTC).isoformat(timespec="seconds"),
                 "output_preview": process.last_output(context, 200),
             }
-            for process in [*_ended(context, lambda it: it not in ids, FINAL_CHARS), *present]
+            for process in [*_get_ended_processes(context, lambda it: it not in ids, FINAL_CHARS), *present]
         ]
     }
 
 
-def _wait(context: ToolContext, request: Arguments, asked: float | None) -> Value:
-    most = context.profile.terminal.timeout
-    seconds = min(asked or most, most)
+def _wait(context: ToolContext, request: Arguments, requested: float | None) -> Value:
+    maximum = context.profile.terminal.timeout
+    seconds = min(requested or maximum, maximum)
     context.environment()
     with context.cancel_scope.child(seconds) as until:
-        process = _ask(context, request, until)
-    value = {**process.identity(), "output": process.last_output(context)}
+        process = _request_process(context, request, until)
+    value = {**process.identity_fields(), "output": process.last_output(context)}
     if process.exit_code is not None:
-        return {**value, **process.completion()}
+        return {**value, **process.completion_fields()}
     if reason := context.cancel_scope.reason:
         raise call_error(reason, value={**value, "status": "interrupted"})
     return {**value, "status": "timeout", "timeout_note": f"It is still running after {seconds:g} s."}
@@ -162,18 +168,18 @@ def _wait(context: ToolContext, request: Arguments, asked: float | None) -> Valu
 
 def _kill(context: ToolContext, request: Arguments) -> Value:
     grace = context.profile.terminal.daemon_term_grace_seconds
-    was_running = _ask(context, {**request, "action": "poll"}).exit_code is None
+    was_running = _request_process(context, {**request, "action": "poll"}).exit_code is None
     # Sent even so, for the children that it may have left.
-    process = _ask(context, {**request, "grace": grace}, context.cancel_scope)
+    process = _request_process(context, {**request, "grace": grace}, context.cancel_scope)
     return {
-        **process.identity(),
-        **process.completion(),
+        **process.identity_fields(),
+        **process.completion_fields(),
         "status": "killed" if was_running and process.ending == "process.kill" else "already_exited",
         "output": process.last_output(context),
     }
 
 
-def _log(context: ToolContext, process: Process, offset: int, limit: int) -> Value:
+def _log(context: ToolContext, process: ProcessReply, offset: int, limit: int) -> Value:
     text = process.text(context)
     lines = text.removesuffix("\n").split("\n") if text else []
     start = max(0, offset - process.dropped_lines if offset else len(lines) - limit)
@@ -181,7 +187,7 @@ def _log(context: ToolContext, process: Process, offset: int, limit: int) -> Val
         context.notices.append(f"The first {process.dropped_lines:,} lines are no longer kept.")
     shown = lines[start : start + limit]
     return {
-        **process.identity(),
+        **process.identity_fields(),
         "output": cut_middle("\n".join(shown), context.profile.tool_output.max_bytes),
         "total_lines": process.dropped_lines + len(lines),
         "showing": f"{len(shown)} lines",
@@ -204,7 +210,7 @@ PROCESS = Tool(
         limit=parameter("integer", "The most log lines to give.", minimum=0, default=LOG_LINES),
     ),
     _run,
-    rules=_rules,
-    payloads=("data",),
-    failure={"status": "error"},
+    validate=_validate,
+    payload_parameters=("data",),
+    failure_value={"status": "error"},
 )

@@ -6,7 +6,7 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.offload.jobs import MIB, ChildLimits
-from hermes_tasks.tools import files, partial_reads, window
+from hermes_tasks.tools import files, partial_reads, read_result
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import path
 
@@ -15,29 +15,31 @@ _DEFAULT_LINES = 500
 
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
-    output, room = context.profile.tool_output, context.profile.file_read_max_chars
+    output, max_chars = context.profile.tool_output, context.profile.file_read_max_chars
     offset, limit = max(1, arguments["offset"]), min(arguments["limit"], output.max_lines)
-    asked = window.Asked(arguments["path"], offset, limit, output.max_line_length, room, context.nested)
+    read_request = read_result.ReadRequest(
+        arguments["path"], offset, limit, output.max_line_length, max_chars, context.nested
+    )
     request = {
-        "path": asked.path,
+        "path": read_request.path,
         "offset": offset,
         "limit": limit,
-        "line_bytes": (asked.widest + 2) * _BYTES_PER_CHARACTER,
-        "total_bytes": room * _BYTES_PER_CHARACTER,
+        "line_bytes": (read_request.max_line_chars + 2) * _BYTES_PER_CHARACTER,
+        "total_bytes": max_chars * _BYTES_PER_CHARACTER,
         "fence": context.fence,
     }
-    answer = context.request("read", request, files.Answer).body
-    shown = run_with_masker(
+    reply = context.request("read", request, files.RawReply).body
+    result = run_with_masker(
         context,
-        partial(window.present, answer, asked),
+        partial(read_result.build_result, reply, read_request),
         "Reading these lines",
-        ChildLimits(answer_bytes=MIB + 3 * room * _BYTES_PER_CHARACTER),
-        is_small=answer.size <= files.SMALL_BYTES,
+        ChildLimits(answer_bytes=MIB + 3 * max_chars * _BYTES_PER_CHARACTER),
+        is_small=reply.size <= files.SMALL_BYTES,
     )
-    context.notices.extend(shown.notices)
+    context.notices.extend(result.notices)
     if context.nested:
-        partial_reads.note(context, shown, wants_all=offset == 1 and arguments["limit"] >= _DEFAULT_LINES)
-    return shown.value
+        partial_reads.record(context, result, wants_all=offset == 1 and arguments["limit"] >= _DEFAULT_LINES)
+    return result.value
 
 
 READ_FILE = Tool(
@@ -50,6 +52,6 @@ READ_FILE = Tool(
         limit=parameter("integer", "The most lines to give.", minimum=1, default=_DEFAULT_LINES),
     ),
     _run,
-    failure=window.NOTHING,
-    helper="read_file(path, offset=1, limit=500) -> {text, content (numbered), total_lines, truncated}",
+    failure_value=read_result.EMPTY_RESULT,
+    helper_signature="read_file(path, offset=1, limit=500) -> {text, content (numbered), total_lines, truncated}",
 )

@@ -6,7 +6,7 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.offload.jobs import MIB, ChildLimits
-from hermes_tasks.tools import files, matches
+from hermes_tasks.tools import files, search_result
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import NO_NUL, path
 
@@ -22,17 +22,17 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         "target": _ALIASES.get(arguments["target"], arguments["target"]),
         "file_glob": arguments.get("file_glob"),
         "limit": min(arguments["limit"], context.profile.tool_output.max_lines),
-        "line_bytes": 4 * (matches.ROW_CHARS + 1),
+        "line_bytes": 4 * (search_result.MAX_ROW_CHARS + 1),
         "fence": context.fence,
     }
-    answer, output = context.request("search", query, files.Answer).body, context.profile.tool_output
-    room = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * context.nested)
+    reply, output = context.request("search", query, files.RawReply).body, context.profile.tool_output
+    max_chars = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * context.nested)
     return run_with_masker(
         context,
-        partial(matches.present, answer, query, room),
+        partial(search_result.build_result, reply, query, max_chars),
         "Listing these matches",
-        ChildLimits(answer_bytes=MIB + 4 * room),
-        is_small=answer.size <= files.SMALL_BYTES,
+        ChildLimits(answer_bytes=MIB + 4 * max_chars),
+        is_small=reply.size <= files.SMALL_BYTES,
     )
 
 
@@ -65,7 +65,7 @@ SEARCH_FILES = Tool(
         context=parameter("integer", "Lines to show around each match.", minimum=0, maximum=1000, default=0),
     ),
     _run,
-    failure={"total_count": 0, "matches": [], "truncated": False},
-    helper="search_files(pattern, target='content', path='.', file_glob=None, limit=50, offset=0, "
+    failure_value={"total_count": 0, "matches": [], "truncated": False},
+    helper_signature="search_files(pattern, target='content', path='.', file_glob=None, limit=50, offset=0, "
     "output_mode='content', context=0) -> {matches: [{path, line, content}], total_count, truncated}",
 )

@@ -18,7 +18,7 @@ from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import NO_NUL, path
-from hermes_tasks.tools.process import Process
+from hermes_tasks.tools.process import ProcessReply
 
 _BACKGROUND_ONLY = ("notify_on_complete", "watch_patterns")
 _BYTES_PER_CHARACTER = 4
@@ -29,7 +29,7 @@ _SANDBOX_ADVICE = (
     "new virtual environment. "
 )
 # Programs for which exit code 1 is an answer and not a failure.
-_MEANING_OF_ONE = {
+_EXIT_CODE_1_MEANINGS = {
     **dict.fromkeys(["grep", "egrep", "fgrep", "rg", "git grep", "pgrep"], "No match was found"),
     **dict.fromkeys(["diff", "cmp", "git diff"], "The inputs differ"),
     **dict.fromkeys(["test", "["], "The condition is false"),
@@ -44,26 +44,26 @@ _PRINTS_FILES = re.compile(
 )
 
 
-def _rules(context: ToolContext, arguments: Arguments) -> Iterator[str]:
+def _validate(context: ToolContext, arguments: Arguments) -> Iterator[str]:
     if context.nested and any(arguments.get(name) for name in ("background", "pty", *_BACKGROUND_ONLY)):
         yield "Inside a program it takes only 'command', 'timeout' and 'workdir'."
     if not arguments.get("command", "given").strip():
         yield "'command' must not be empty."
-    most = context.profile.terminal.max_foreground_timeout
-    if arguments.get("timeout", 0) > most and not arguments.get("background"):
-        yield f"'timeout' must be at most {most:g}. Use 'background' for longer work."
+    maximum = context.profile.terminal.max_foreground_timeout
+    if arguments.get("timeout", 0) > maximum and not arguments.get("background"):
+        yield f"'timeout' must be at most {maximum:g}. Use 'background' for longer work."
 
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     command = {name: arguments.get(name) for name in ("command", "workdir", "pty")}
     if arguments["background"]:
-        return _start(context, command, arguments)
+        return _run_background(context, command, arguments)
     if any(arguments.get(name) for name in _BACKGROUND_ONLY):
         context.notices.append("'notify_on_complete' and 'watch_patterns' apply only with 'background'.")
-    return _await(context, command, arguments.get("timeout") or context.profile.terminal.timeout)
+    return _run_foreground(context, command, arguments.get("timeout") or context.profile.terminal.timeout)
 
 
-def _in_profile(profile: Profile) -> str:
+def _describe_profile(profile: Profile) -> str:
     terminal = profile.terminal
     if terminal.is_sandboxed:
         where, has_network = "in a sandbox", terminal.sandbox_has_network
@@ -77,35 +77,41 @@ def _in_profile(profile: Profile) -> str:
     )
 
 
-def _await(context: ToolContext, command: Arguments, timeout: float) -> dict[str, Any]:
-    most = context.profile.tool_output.max_bytes
+def _run_foreground(context: ToolContext, command: Arguments, timeout: float) -> dict[str, Any]:
+    maximum = context.profile.tool_output.max_bytes
     request = {
         **command,
         "parent": context.id.partition(".")[0] if context.nested else None,
-        "keep_bytes": most * _BYTES_PER_CHARACTER,
+        "keep_bytes": maximum * _BYTES_PER_CHARACTER,
     }
     context.environment()  # its start does not count against the timeout
     with context.cancel_scope.child(timeout) as until, context.live_output(until) as live:
         request["live_bytes"] = live.budget
         ended = context.request("command", request, JobResult, until=until, listener=live.on_message)
     live.finish()
-    prints_files = bool(_PRINTS_FILES.search(_ends_of(command["command"])))
+    prints_files = bool(_PRINTS_FILES.search(_head_and_tail(command["command"])))
     stdout = ended.stdout
     if context.nested:  # a program may parse or save it
         stdout = stdout.as_written or stdout
-    output = format_output(context, stdout, most, may_be_data=prints_files)
+    output = format_output(context, stdout, maximum, may_be_data=prints_files)
     if output.omitted_bytes:
         context.notices.append(CUT_NOTICE)
     text = trim_blank_lines(output.text, keep_start=context.nested or prints_files, keep_end=context.nested)
     value: dict[str, Any] = {"output": text, "exit_code": ended.exit_code, "error": None}
     if ended.stopped:
-        raise _stopped(value, until.reason or "requested", None if context.cancel_scope.reason else timeout)
-    if ended.exit_code == 1 and not output.text.startswith("bash: ") and (meaning := _meaning(command)):
+        raise _stopped_error(
+            value, until.reason or "requested", None if context.cancel_scope.reason else timeout
+        )
+    if (
+        ended.exit_code == 1
+        and not output.text.startswith("bash: ")
+        and (meaning := _explain_exit_code_1(command))
+    ):
         value["exit_code_meaning"] = meaning
     return value
 
 
-def _stopped(value: dict[str, Any], reason: str, own_timeout: float | None) -> CallFailedError:
+def _stopped_error(value: dict[str, Any], reason: str, own_timeout: float | None) -> CallFailedError:
     error = call_error(reason)
     mark = "Command timed out" if error.code == "timeout" else "Command interrupted"
     if error.code == "timeout" and own_timeout is not None:
@@ -120,28 +126,28 @@ def _stopped(value: dict[str, Any], reason: str, own_timeout: float | None) -> C
     return error
 
 
-def _ends_of(command: Payload) -> str:
+def _head_and_tail(command: Payload) -> str:
     """Returns a command without the middle of a long one, which is data."""
     if command.size <= 2 * _END_BYTES:
         return command.text()
     return (command.read(0, _END_BYTES) + command.read(command.size - _END_BYTES)).decode(errors="replace")
 
 
-def _meaning(command: Arguments) -> str | None:
-    *earlier, last = re.split(r"(&&|\|\||[|;\n])", _ends_of(command["command"])[-1000:].strip())
+def _explain_exit_code_1(command: Arguments) -> str | None:
+    *earlier, last = re.split(r"(&&|\|\||[|;\n])", _head_and_tail(command["command"])[-1000:].strip())
     program = _LAST_PROGRAM.match(last)
     # After `&&` the code may be that of an earlier command, which did fail.
     if program is None or "&&" in earlier:
         return None
-    return _MEANING_OF_ONE.get(" ".join(program[1].split()))
+    return _EXIT_CODE_1_MEANINGS.get(" ".join(program[1].split()))
 
 
-def _start(context: ToolContext, command: Arguments, arguments: Arguments) -> dict[str, Any]:
+def _run_background(context: ToolContext, command: Arguments, arguments: Arguments) -> dict[str, Any]:
     watching = {
         "notify_on_complete": arguments["notify_on_complete"],
         "watch_patterns": arguments.get("watch_patterns", []),
     }
-    process = context.request("background", {**command, **watching, "call_id": context.id}, Process)
+    process = context.request("background", {**command, **watching, "call_id": context.id}, ProcessReply)
     return {
         "output": "Background process started",
         "session_id": process.id,
@@ -178,10 +184,10 @@ TERMINAL = Tool(
         ),
     ),
     _run,
-    in_profile=_in_profile,
-    rules=_rules,
-    payloads=("command",),
-    failure={"output": "", "exit_code": -1, "status": "error"},
-    denial={"status": "blocked"},
-    helper="terminal(command, timeout=None, workdir=None) -> {output, exit_code}",
+    describe_profile=_describe_profile,
+    validate=_validate,
+    payload_parameters=("command",),
+    failure_value={"output": "", "exit_code": -1, "status": "error"},
+    denial_value={"status": "blocked"},
+    helper_signature="terminal(command, timeout=None, workdir=None) -> {output, exit_code}",
 )

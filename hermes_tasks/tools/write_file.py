@@ -8,25 +8,25 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import run_in_child
 from hermes_tasks.tools import files, lint, partial_reads, planning
-from hermes_tasks.tools.contents import WHOLE
+from hermes_tasks.tools.contents import WHOLE_FILE
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
 
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     name, content = arguments["path"], arguments["content"]
-    survey, what = partial(planning.bytes_needed_to_write, content), "Nothing was changed: this edit"
-    needed = run_in_child(survey, context.cancel_scope, what, is_small=content.size <= files.SMALL_BYTES)
-    has_masks = needed is WHOLE
-    with files.editing(context):
+    measure, what = partial(planning.bytes_needed_to_write, content), "Nothing was changed: this edit"
+    needed = run_in_child(measure, context.cancel_scope, what, is_small=content.size <= files.SMALL_BYTES)
+    has_masks = needed is WHOLE_FILE
+    with files.edit_lock(context):
         loaded = files.load(context, {name: needed})
         old, size = loaded.files[name], content.size + loaded.contents.size
         if content:
             partial_reads.check(context, name, old)
         # A mask may stand for a secret of any length.
         is_small = size <= files.SMALL_BYTES and not has_masks
-        plan, unmasked = files.work_out(
-            context, partial(planning.write, loaded, content), size, is_small=is_small
+        plan, unmasked = files.run_planner(
+            context, partial(planning.plan_write, loaded, content), size, is_small=is_small
         )
         content = content if unmasked is None else unmasked
         replaces_data = lint.is_data(name) and old.size > 0
@@ -50,8 +50,8 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
 
 def _check_data(context: ToolContext, name: str, content: Payload, target: str) -> lint.Report:
     """Returns the report, unless the content is broken and would destroy data that is not."""
-    report, is_broken = lint.judge(name, content, context.cancel_scope)
-    if is_broken and _parses(context, name):
+    report, is_broken = lint.check_or_raise(name, content, context.cancel_scope)
+    if is_broken and _has_valid_data(context, name):
         message = (
             f"The content does not parse, so the file was left as it is: {report['output']}. "
             "If that is intended, use patch or the terminal."
@@ -60,11 +60,11 @@ def _check_data(context: ToolContext, name: str, content: Payload, target: str) 
     return report
 
 
-def _parses(context: ToolContext, name: str) -> bool:
+def _has_valid_data(context: ToolContext, name: str) -> bool:
     """Says whether the file has data that broken content would destroy. One that cannot be checked has."""
     data = files.load(context, {name: lint.MAX_BYTES + 1}).contents
     is_blank = not any(map(bytes.strip, data.chunks()))
-    return not is_blank and lint.judge(name, data, context.cancel_scope).report["status"] != "error"
+    return not is_blank and lint.check_or_raise(name, data, context.cancel_scope).report["status"] != "error"
 
 
 WRITE_FILE = Tool(
@@ -79,7 +79,7 @@ WRITE_FILE = Tool(
         cross_profile=CROSS_PROFILE,
     ),
     _run,
-    payloads=("content",),
-    failure={"bytes_written": 0, "dirs_created": False},
-    helper="write_file(path, content) -> {bytes_written, lint}",
+    payload_parameters=("content",),
+    failure_value={"bytes_written": 0, "dirs_created": False},
+    helper_signature="write_file(path, content) -> {bytes_written, lint}",
 )

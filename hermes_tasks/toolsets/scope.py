@@ -145,12 +145,12 @@ class ToolManifest(Message):
         ]
         tools = list(filter(set(enabled).intersection(*lists).__contains__, asked[0] if asked else enabled))
         is_scoped = self.scoped_helpers or any(it.depth and it.toolsets is not None for it in selections)
-        bridge = DEFERRED_ACCESS_TOOLS if sources or (self.always_bridged and tools) else ()
-        in_programs = [*(tools if is_scoped else enabled), *bridge * self.bridged_programs]
+        catalog_tools = DEFERRED_ACCESS_TOOLS if sources or (self.always_bridged and tools) else ()
+        in_programs = [*(tools if is_scoped else enabled), *catalog_tools * self.bridged_programs]
         helpers = [it.name for it in self.tools if it.helper and it.name in in_programs]
         lacking = [it.name for it in self.tools if not it.is_available and it.name in (*tools, *helpers)]
         return Scope(
-            tuple(name for name in (*tools, *bridge) if name not in lacking),
+            tuple(name for name in (*tools, *catalog_tools) if name not in lacking),
             tuple(name for name in helpers if name not in lacking),
             tuple(lacking),
             sources,

@@ -42,7 +42,7 @@ from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
-from hermes_tasks.tools.deferred import BRIDGE_TOOLS
+from hermes_tasks.tools.deferred import CATALOG_TOOLS
 from hermes_tasks.worker import resources
 from hermes_tasks.worker.config_watcher import ConfigWatcher
 from hermes_tasks.worker.lease import Lease
@@ -95,7 +95,7 @@ class Worker:
         )
         self._embedded = embedded
         services = WorkerServices(
-            {it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *BRIDGE_TOOLS)},
+            {it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *CATALOG_TOOLS)},
             SourceManager(issue_ticket),
             Hooks(),
             (state.path, *context.private_paths),

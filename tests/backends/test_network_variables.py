@@ -72,7 +72,7 @@ def test_a_proxy_is_passed_on_unless_it_holds_a_password(monkeypatch, address, i
     monkeypatch.setenv("https_proxy", address)
     for given in (
         variables.scrubbed(),
-        process_handle.variables({}),
+        process_handle.build_environment({}),
         variables.for_container(Terminal(backend="docker")),
     ):
         assert given.get("https_proxy") == (address if is_given else None)
@@ -81,7 +81,7 @@ def test_a_proxy_is_passed_on_unless_it_holds_a_password(monkeypatch, address, i
 def test_a_servers_own_proxy_replaces_the_workers_in_both_spellings(monkeypatch):
     monkeypatch.setenv("https_proxy", PROXY)
     monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/ca.pem")
-    given = process_handle.variables({"HTTPS_PROXY": "own"})
+    given = process_handle.build_environment({"HTTPS_PROXY": "own"})
     assert (given.get("https_proxy"), given["HTTPS_PROXY"], given["NODE_EXTRA_CA_CERTS"]) == (
         None,
         "own",

@@ -77,7 +77,7 @@ def test_a_deferred_tool_states_its_bounds_in_words_and_is_held_to_them(client):
 )
 def test_bounds_are_removed_wherever_a_schema_can_stand(place):
     schema = place(LONG)
-    assert without_large_bounds(schema, in_words=False) == place({"type": "string"})
+    assert without_large_bounds(schema, describe_bounds=False) == place({"type": "string"})
     assert set(bounds_in(schema)) == {2000}
 
 
@@ -90,7 +90,7 @@ def test_data_small_bounds_and_negations_are_left_alone():
         "maximum": 9999,
         "pattern": "a{2,8}",
     }
-    assert without_large_bounds(schema, in_words=True) == schema
+    assert without_large_bounds(schema, describe_bounds=True) == schema
 
 
 @pytest.mark.parametrize(
@@ -105,11 +105,11 @@ def test_data_small_bounds_and_negations_are_left_alone():
     ids=lambda it: next(iter(it))[:13] if isinstance(it, dict) else "",
 )
 def test_each_kind_of_bound_is_put_in_words_and_named_when_broken(bound, given, words, violation):
-    shown = without_large_bounds({"description": "A thing.", **bound}, in_words=True)
+    shown = without_large_bounds({"description": "A thing.", **bound}, describe_bounds=True)
     assert list(shown) == ["description"]
     assert shown["description"].startswith("A thing. ")
     assert shown["description"].endswith(words)
-    schema = Schema("tool", {"properties": {"a": bound}}, is_foreign=True)
+    schema = Schema("tool", {"properties": {"a": bound}}, is_external=True)
     with pytest.raises(CallFailedError, match=re.escape(violation)):
         schema.accept(schema.check({"a": given}), lambda _: ())
 

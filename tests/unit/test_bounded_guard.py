@@ -9,17 +9,17 @@ from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB
 from hermes_tasks.policy.commands import bounded
-from hermes_tasks.policy.commands.bounded import BoundedGuard, Subject
-from hermes_tasks.policy.commands.guard import Circumstances, Guard
+from hermes_tasks.policy.commands.bounded import BoundedGuard, GuardInput
+from hermes_tasks.policy.commands.guard import Guard, GuardContext
 
-PADDING = "#" * bounded.INLINE_BYTES + "\n"
+PADDING = "#" * bounded.MAX_INLINE_BYTES + "\n"
 PIPELINE = "a|" * 200_000 + "a"
 ASKS = {"rules": {"Destroy": {"programs": "terraform"}}}
 
 
-def judge(kind, text, cwd="/work", cancel_scope=None, **profile):
-    subject = Subject(kind, Payload(text.encode()))
-    return BoundedGuard(Profile(**profile), {}).judge(subject, lambda: cwd, cancel_scope or CancelScope())
+def check(kind, text, cwd="/work", cancel_scope=None, **profile):
+    subject = GuardInput(kind, Payload(text.encode()))
+    return BoundedGuard(Profile(**profile), {}).check(subject, lambda: cwd, cancel_scope or CancelScope())
 
 
 @pytest.mark.parametrize("padding", ["", PADDING], ids=["inline", "child"])
@@ -37,8 +37,8 @@ def judge(kind, text, cwd="/work", cancel_scope=None, **profile):
     ],
 )
 def test_it_finds_the_same_wherever_it_runs(padding, kind, text, cwd, decisions):
-    found = judge(kind, padding + text, cwd, approvals=ASKS)
-    plainly = getattr(Guard(Profile(approvals=ASKS)), kind)(padding + text, Circumstances(lambda: cwd))
+    found = check(kind, padding + text, cwd, approvals=ASKS)
+    plainly = getattr(Guard(Profile(approvals=ASKS)), kind)(padding + text, GuardContext(lambda: cwd))
     assert (found, [it.decision for it in found[:1]]) == (plainly, decisions)
 
 
@@ -61,7 +61,7 @@ def test_it_finds_the_same_wherever_it_runs(padding, kind, text, cwd, decisions)
 )
 def test_out_of_time_or_memory_it_fails_closed(monkeypatch, limit, value, kind, text, profile, decision):
     monkeypatch.setattr(bounded, limit, value)
-    (finding,) = judge(kind, text, **profile)
+    (finding,) = check(kind, text, **profile)
     assert (finding.decision, finding.rule[:9]) == (decision, "too_deep:")
 
 
@@ -69,12 +69,12 @@ def test_an_ordinary_command_waits_neither_for_other_work_nor_for_a_child(monkey
     monkeypatch.setattr(inline, "_BRIEF_CPU_SECONDS", 1)  # more than a collection takes
     monkeypatch.delattr(bounded, "run_in_child")
     with inline._slot:
-        assert [it.decision for it in judge("shell", "cd a && echo a > hosts; rm -r b")] == ["ask"]
+        assert [it.decision for it in check("shell", "cd a && echo a > hosts; rm -r b")] == ["ask"]
 
 
 def test_a_cancel_is_not_taken_for_a_verdict():
     cancel_scope = CancelScope()
     cancel_scope.cancel_after(0.05, "deadline")
     with pytest.raises(CallFailedError) as raised:
-        judge("shell", PIPELINE, cancel_scope=cancel_scope)
+        check("shell", PIPELINE, cancel_scope=cancel_scope)
     assert (raised.value.code, raised.value.details["started"]) == ("timeout", False)

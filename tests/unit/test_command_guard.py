@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.policy.commands.guard import Circumstances, Guard
-from hermes_tasks.policy.commands.table import built_in
-from hermes_tasks.policy.findings import gravest
+from hermes_tasks.policy.commands.guard import Guard, GuardContext
+from hermes_tasks.policy.commands.table import load_table
+from hermes_tasks.policy.findings import most_severe
 from support.services import run_command
 
 ALLOWED = r"""
@@ -317,7 +317,7 @@ GUARD = Guard(Profile())
 
 
 def judge(command, **profile):
-    return gravest((Guard(Profile(**profile)) if profile else GUARD).shell(command))
+    return most_severe((Guard(Profile(**profile)) if profile else GUARD).shell(command))
 
 
 @pytest.mark.parametrize(("command", "decision"), CASES.items())
@@ -407,7 +407,7 @@ def test_the_allowlist_lifts_an_operators_rule_by_name_unless_it_blocks(decision
 
 
 def patterns():
-    table = built_in()
+    table = load_table()
     for name, section in (*table.rules.items(), *table.languages.items(), *table.programs.items()):
         for key, value in section:
             is_searched = key not in ("programs", "unless") and (name, key) != ("python", "acts")
@@ -529,7 +529,7 @@ def test_with_approvals_off_only_the_blocks_stay():
     [("echo x > hosts", "/etc", "ask"), ("rm -rf *", "/", "block"), ("rm -rf ..", "/home/me/a", "block")],
 )
 def test_a_relative_path_starts_from_the_sessions_directory(command, cwd, decision):
-    assert gravest(GUARD.shell(command, Circumstances(lambda: cwd))).decision == decision
+    assert most_severe(GUARD.shell(command, GuardContext(lambda: cwd))).decision == decision
 
 
 @pytest.mark.parametrize(
@@ -550,7 +550,7 @@ def test_a_relative_path_starts_from_the_sessions_directory(command, cwd, decisi
     ],
 )
 def test_a_program_is_asked_about_if_it_acts_by_itself(code, decision):
-    assert gravest(GUARD.python(code)).decision == decision
+    assert most_severe(GUARD.python(code)).decision == decision
 
 
 @pytest.mark.parametrize(
@@ -569,7 +569,7 @@ def test_a_program_is_asked_about_if_it_acts_by_itself(code, decision):
     ],
 )
 def test_typed_text_is_judged_as_the_input_of_its_process(command, text, decision):
-    assert gravest(GUARD.typed(text, command)).decision == decision
+    assert most_severe(GUARD.typed(text, command)).decision == decision
 
 
 @pytest.mark.parametrize(
@@ -589,5 +589,6 @@ def test_typed_text_is_judged_as_the_input_of_its_process(command, text, decisio
 )
 def test_typed_text_is_judged_after_the_earlier_lines(command, earlier, text, decision):
     assert (
-        gravest(GUARD.typed(text, command, Circumstances(lambda: "/home/me"), earlier)).decision == decision
+        most_severe(GUARD.typed(text, command, GuardContext(lambda: "/home/me"), earlier)).decision
+        == decision
     )

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hermes_tasks.catalog.declarations.declared import Declared
-from hermes_tasks.catalog.declarations.python import python
-from hermes_tasks.catalog.declarations.typescript import typescript
+from hermes_tasks.catalog.declarations.declared import ToolDeclaration
+from hermes_tasks.catalog.declarations.python import render_python
+from hermes_tasks.catalog.declarations.typescript import render_typescript
 from support.machine import need
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -27,13 +27,13 @@ def ref(name):
 
 
 def tool(parameters, returns=None, description="", name="run"):
-    return Declared(name, ("run",), description, parameters, returns)
+    return ToolDeclaration(name, ("run",), description, parameters, returns)
 
 
 def load(declared):
     """What the stub defines, once every quoted annotation in it has been evaluated."""
     defined = {}
-    exec(python(declared).encode(), defined)
+    exec(render_python(declared).encode(), defined)
     for value in list(defined.values()):
         if getattr(value, "__annotations__", None):
             get_type_hints(value, defined, {**defined})
@@ -82,12 +82,12 @@ FORMS = [
 @pytest.mark.parametrize(("schema", "in_typescript", "in_python"), FORMS)
 def test_each_form_of_schema_has_its_type(schema, in_typescript, in_python):
     declared = tool(record("x", x=schema))
-    assert f"run(args: {{ x: {in_typescript} }})" in typescript([declared])
-    assert f"def run(*, x: {in_python}) -> Any:" in python(declared)
+    assert f"run(args: {{ x: {in_typescript} }})" in render_typescript([declared])
+    assert f"def run(*, x: {in_python}) -> Any:" in render_python(declared)
     assert list(hints(load(declared))) == ["x", "return"]
 
 
-STATUS = Declared(
+STATUS = ToolDeclaration(
     "mcp__git__status",
     ("git", "status"),
     "Shows the tree.\nIt changes nothing.",
@@ -97,7 +97,9 @@ STATUS = Declared(
 
 
 def test_typescript_reads_as_one_would_write_it():
-    assert typescript([Declared("todo", ("todo",), "Lists tasks.", record(), None), STATUS]) == (
+    assert render_typescript(
+        [ToolDeclaration("todo", ("todo",), "Lists tasks.", record(), None), STATUS]
+    ) == (
         """\
 declare const api: {
   /** Lists tasks. */
@@ -118,7 +120,7 @@ declare const api: {
 
 
 def test_python_reads_as_one_would_write_it():
-    assert python(STATUS) == (
+    assert render_python(STATUS) == (
         '''\
 from typing import TypedDict
 
@@ -148,12 +150,12 @@ def mcp__git__status(*, path: str, depth: int = 2) -> "Result":
     ],
 )
 def test_the_argument_is_optional_when_nothing_is_required(parameters, is_needed):
-    assert ("run(args: " if is_needed else "run(args?: ") in typescript([tool(parameters)])
+    assert ("run(args: " if is_needed else "run(args?: ") in render_typescript([tool(parameters)])
 
 
 def test_a_path_can_be_a_number_a_reserved_word_or_both_a_tool_and_a_namespace():
     paths = [("new",), ("12306", "delete"), ("git",), ("git", "3d")]
-    text = typescript([Declared("x", path, "", record(), None) for path in paths])
+    text = render_typescript([ToolDeclaration("x", path, "", record(), None) for path in paths])
     keys = re.findall(r'(?m)^ +([\w"]*)[(:]', text)
     assert keys == ['"new"', '"12306"', "delete", "git", "", '"3d"']
 
@@ -191,12 +193,12 @@ def test_python_merges_the_parts_of_its_parameters():
 def test_a_local_reference_is_followed(pointer, rest):
     declared = tool({**record(x={"$ref": pointer}), **rest})
     assert hints(load(declared))["x"] is int
-    assert re.search(r"type Run_\w+ = number;", typescript([declared]))
+    assert re.search(r"type Run_\w+ = number;", render_typescript([declared]))
 
 
 def test_a_schema_can_refer_to_its_root():
     declared = tool(record("name", name=STRING, children={"items": {"$ref": "#"}}))
-    assert "type Run_Root = { name: string; children?: Run_Root[] };" in typescript([declared])
+    assert "type Run_Root = { name: string; children?: Run_Root[] };" in render_typescript([declared])
     defined = load(declared)
     root = defined["Root"]
     assert hints(defined)["children"] == hints(defined, "Root")["children"] == list[root]
@@ -212,13 +214,13 @@ def test_a_reference_in_an_embedded_resource_stays_in_it():
 def test_a_recursive_union_can_be_part_of_another():
     tree = {"anyOf": [STRING, {"items": ref("tree")}]}
     declared = tool({**record("x", x={**ref("tree"), "nullable": True}), "$defs": {"tree": tree}})
-    assert "type Run_Tree = string | Run_Tree[];" in typescript([declared])
+    assert "type Run_Tree = string | Run_Tree[];" in render_typescript([declared])
     assert {str, type(None)} < set(get_args(hints(load(declared))["x"]))
 
 
 def test_a_type_that_is_only_itself_is_unknown():
     declared = tool({**record(x=ref("a")), "$defs": {"a": {"anyOf": [STRING, ref("b")]}, "b": ref("a")}})
-    assert "type Run_A = unknown;" in typescript([declared])
+    assert "type Run_A = unknown;" in render_typescript([declared])
     assert hints(load(declared))["x"] is Any
 
 
@@ -228,7 +230,7 @@ def test_types_of_one_name_are_kept_apart():
     )
     found = hints(load(declared))
     assert (found["a"], found["b"], found["none"].__required_keys__) == (Any, str, {"c"})
-    assert len(set(re.findall(r"type (\w+)", typescript([declared, declared])))) == 4
+    assert len(set(re.findall(r"type (\w+)", render_typescript([declared, declared])))) == 4
 
 
 def chain(size, link):
@@ -265,8 +267,8 @@ def wide(size):
 @pytest.mark.parametrize("make", [doubling, aliased, extended, nested, wide])
 def test_output_grows_no_faster_than_the_schema(make):
     small, large = tool(make(300)), tool(make(1200))
-    assert len(typescript([large])) < 5 * len(typescript([small]))
-    assert len(python(large)) < 5 * len(python(small))
+    assert len(render_typescript([large])) < 5 * len(render_typescript([small]))
+    assert len(render_python(large)) < 5 * len(render_python(small))
     assert "run" in load(large)
 
 
@@ -282,17 +284,17 @@ def test_text_stays_text(text):
     defined = load(declared)
     assert get_args(hints(defined)["a"]) == (defined["run"].__kwdefaults__["a"],) == (text,)
     assert set(hints(defined, "B")) == {text, f"-{text}"}
-    assert len(ast.parse(python(declared._replace(name=text))).body) == 3
+    assert len(ast.parse(render_python(declared._replace(name=text))).body) == 3
 
     def skeleton(declared):
-        source = typescript([declared]).encode().decode()
+        source = render_typescript([declared]).encode().decode()
         assert source.replace("\n", "").isprintable()
         assert " @ts-" not in source
         code = re.sub(r'/\*(?s:.*?)\*/|"(?:[^"\\\n]|\\.)*"', "", source)
         return re.sub(r"\s", "", code)
 
     assert skeleton(declared) == skeleton(awkward_tool("plain text"))
-    assert json.loads(re.search(r"a\?: (.*);", typescript([declared]))[1]) == text
+    assert json.loads(re.search(r"a\?: (.*);", render_typescript([declared]))[1]) == text
 
 
 def test_the_compiler_accepts_the_declarations_and_holds_calls_to_them(tmp_path):
@@ -307,7 +309,7 @@ def test_the_compiler_accepts_the_declarations_and_holds_calls_to_them(tmp_path)
     paths = [("new",), ("12306", "delete"), ("git",), ("git", "3d"), ("a-b", "constructor")]
     paths += [("awkward", f"tool{index}") for index in range(len(awkward) - len(paths))]
     declared = [it._replace(path=path) for it, path in zip(awkward, paths, strict=True)]
-    (tmp_path / "api.ts").write_text(typescript([STATUS, *declared]), "utf-8")
+    (tmp_path / "api.ts").write_text(render_typescript([STATUS, *declared]), "utf-8")
     (tmp_path / "program.ts").write_text(
         """
         api.git.status({ path: "." }).then((status): boolean => status.clean);
@@ -347,4 +349,4 @@ ANYTHING = st.recursive(
 @given(st.dictionaries(KEYWORDS, ANYTHING, max_size=5))
 def test_a_malformed_schema_still_gives_declarations(schema):
     assert callable(load(tool(schema, schema))["run"])
-    assert "run(args" in typescript([tool(schema, schema)])
+    assert "run(args" in render_typescript([tool(schema, schema)])

@@ -12,5 +12,5 @@ def test_an_edit_stops_waiting_for_another_at_its_deadline():
     environment, cancel_scope = SimpleNamespace(edit_lock=threading.Lock()), CancelScope()
     call = SimpleNamespace(environment=lambda: environment, cancel_scope=cancel_scope)
     cancel_scope.cancel_after(0.05, "deadline")
-    with environment.edit_lock, pytest.raises(CallFailedError, match="ran out"), files.editing(call):
+    with environment.edit_lock, pytest.raises(CallFailedError, match="ran out"), files.edit_lock(call):
         pass

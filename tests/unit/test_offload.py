@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from hermes_tasks.catalog.registry import ToolRegistry
-from hermes_tasks.catalog.view import View
+from hermes_tasks.catalog.view import CatalogView
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.offloading import run_on_output
@@ -207,17 +207,17 @@ def test_a_worker_that_is_short_of_processes_gives_no_verdict_on_data(monkeypatc
     broken = Payload(b"[" + b"1," * 50_000)
     assert lint.check("a.json", broken, of("a"))["status"] == "skipped"
     with pytest.raises(ChildFailedError, match="short of processes"):
-        lint.judge("a.json", broken, of("a"))
+        lint.check_or_raise("a.json", broken, of("a"))
 
 
 def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
     origin = Origin("mcp", "many")
     listings = [Listing(name=f"list_the_items_of_{it * 7919}", parameters={}) for it in range(3000)]
-    shelf = ToolRegistry(origin, "", listings, print)
-    supply = SimpleNamespace(origin=origin, problem=None, ready=lambda *_: shelf)
-    view = View([supply], Scope((), (), (), (origin,), (), frozenset(), False), of("a"))
+    registry = ToolRegistry(origin, "", listings, print)
+    provider = SimpleNamespace(origin=origin, problem=None, wait_for_registry=lambda *_: registry)
+    view = CatalogView([provider], Scope((), (), (), (origin,), (), frozenset(), False), of("a"))
     monkeypatch.setattr(jobs.fork_server, "fork", fork := Mock(wraps=jobs.fork_server.fork))
-    assert view.near("list_the_itmes_of_791900", [])[0] == "mcp__many__list_the_items_of_791900"
+    assert view.suggest_names("list_the_itmes_of_791900", [])[0] == "mcp__many__list_the_items_of_791900"
     assert fork.call_count == 1
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from hermes_tasks.tools.patching.compare import changes, unified_diff
-from hermes_tasks.tools.patching.document import Document, PatchError, split_lines, words_of
+from hermes_tasks.tools.patching.compare import find_changes, unified_diff
+from hermes_tasks.tools.patching.document import Document, PatchError, normalize_line, split_lines
 from hermes_tasks.tools.patching.replace import replace
 
 scraps = st.text("ab \t\n", max_size=30)
@@ -15,9 +15,9 @@ endings = st.sampled_from(["\n", "\r\n"])
 line_tails = st.sampled_from(["", " ", " caf\udce9", "\r x", " “q”", "\x0c"])
 
 
-def patched(text, old, new, everywhere=False):
+def patched(text, old, new, replace_all=False):
     document = Document(text)
-    return document.edited(replace(document, old, new, everywhere=everywhere).edits)
+    return document.apply_edits(replace(document, old, new, replace_all=replace_all).edits)
 
 
 def apply_diff(text, diff):
@@ -42,9 +42,9 @@ def test_an_exact_replacement_is_that_of_str_replace_in_the_files_own_endings(
 ):
     text = before + old + after
     assume("\n" in text)
-    assume(not replace(Document(text), old, new, everywhere=True).notices)
+    assume(not replace(Document(text), old, new, replace_all=True).notices)
     expected = text.replace(old, new).replace("\n", ending)
-    assert patched(text.replace("\n", ending), old, new, everywhere=True) == expected
+    assert patched(text.replace("\n", ending), old, new, replace_all=True) == expected
 
 
 @given(st.lists(st.tuples(line_tails, endings), min_size=1, max_size=12), st.booleans(), st.data())
@@ -68,15 +68,15 @@ def test_a_line_with_a_different_word_never_matches(lines, data):
         *lines[place + 1 :],
     ]
     with pytest.raises(PatchError, match="not found"):
-        patched("\n".join(lines), "\n".join(quoted), "", everywhere=True)
+        patched("\n".join(lines), "\n".join(quoted), "", replace_all=True)
 
 
 @given(st.text("abc\n\n", min_size=1, max_size=80), st.text("ab\n", min_size=1, max_size=2), scraps)
 def test_the_diff_turns_the_old_text_into_the_new(text, old, new):
     assume(old in text)
     document = Document(text)
-    edits = replace(document, old, new, everywhere=True).edits
-    assert apply_diff(text, unified_diff(document, edits, "f", "f", 10**6)) == document.edited(edits)
+    edits = replace(document, old, new, replace_all=True).edits
+    assert apply_diff(text, unified_diff(document, edits, "f", "f", 10**6)) == document.apply_edits(edits)
 
 
 @given(st.randoms(use_true_random=False), st.integers(0, 3))
@@ -87,7 +87,7 @@ def test_changes_account_for_every_line_of_long_texts(random, step):
         place = random.randrange(len(new))
         new[place : place + random.randrange(300)] = ["new"] * random.randrange(500)
     rebuilt, done = [], 0
-    for start, stop, first, last in changes(old, new):
+    for start, stop, first, last in find_changes(old, new):
         rebuilt, done = rebuilt + old[done:start] + new[first:last], stop
     assert rebuilt + old[done:] == new
 
@@ -162,7 +162,7 @@ def test_a_single_wrong_line_gets_the_nearest_one():
 
 def test_a_replacement_that_would_be_enormous_is_refused():
     with pytest.raises(PatchError, match="too many"):
-        patched("a" * 100_000, "a", "b" * 100_000, everywhere=True)
+        patched("a" * 100_000, "a", "b" * 100_000, replace_all=True)
 
 
 @pytest.mark.parametrize(
@@ -170,12 +170,12 @@ def test_a_replacement_that_would_be_enormous_is_refused():
     [("  a", "  b\n  c", True), ("a", "b\nc", True), ("a", "b\n    c", False), ("  a", "  b", False)],
 )
 def test_new_lines_whose_depth_is_in_doubt_come_with_a_notice(old, new, is_told):
-    assert bool(replace(Document("f:\n    a\n"), old, new, everywhere=False).notices) == is_told
+    assert bool(replace(Document("f:\n    a\n"), old, new, replace_all=False).notices) == is_told
 
 
 @given(st.text("a \t\r\n\x0c\u00a0\u3000“", max_size=30))
 def test_the_loose_text_has_the_words_of_each_line(text):
-    assert Document(text).loose[:] == [words_of(line) + "\n" for line in split_lines(text)]
+    assert Document(text).normalized[:] == [normalize_line(line) + "\n" for line in split_lines(text)]
 
 
 @pytest.mark.parametrize("ending", ["\r\n", " "])
@@ -197,4 +197,4 @@ def test_long_work_can_be_interrupted(old):
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        replace(Document("a  b\n" * 10, check), old, "new", everywhere=True)
+        replace(Document("a  b\n" * 10, check), old, "new", replace_all=True)

@@ -17,7 +17,7 @@ CUSTOM = {
 
 def offer_of(**profile):
     settings = load_snapshot({"profiles": {"default": profile}}).served["default"]
-    return manifest.offer_of(settings, [*BUILTIN_TOOLS[:6], EXECUTE_CODE])
+    return manifest.build_manifest(settings, [*BUILTIN_TOOLS[:6], EXECUTE_CODE])
 
 
 def scope_of(*selections):

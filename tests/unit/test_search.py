@@ -7,13 +7,15 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from hermes_tasks.catalog.search import bm25
-from hermes_tasks.catalog.search.index import Document, Index, search
+from hermes_tasks.catalog.search.index import Index, SearchDocument, search
 from hermes_tasks.catalog.search.semantic import DEFAULT_MODEL, Embedder
 from support.machine import ROOT, missing
 
 
 def document(namespace, name, description, tags=(), examples=(), parameters=()):
-    return Document(f"mcp__{namespace}__{name}", name, namespace, description, tags, examples, parameters)
+    return SearchDocument(
+        f"mcp__{namespace}__{name}", name, namespace, description, tags, examples, parameters
+    )
 
 
 CATALOG = [
@@ -87,7 +89,7 @@ def test_a_full_name_beats_a_short_one_which_beats_another_spelling():
     documents = [
         document("a", "readFile", "read file read file"),
         document("b", "read_file", "read file"),
-        Document("read_file", "read_file", "", "Something else entirely.", (), (), ()),
+        SearchDocument("read_file", "read_file", "", "Something else entirely.", (), (), ()),
     ]
     found = search("read_file", [Index(documents)], lambda *_: True, 5)
     assert found == [(0, it.name) for it in reversed(documents)]

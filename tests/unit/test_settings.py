@@ -2,7 +2,7 @@ import pytest
 
 from hermes_tasks import ConfigError
 from hermes_tasks.backends.docker_options import container_options
-from hermes_tasks.catalog.manifest import offer_of
+from hermes_tasks.catalog.manifest import build_manifest
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
@@ -78,7 +78,7 @@ def test_hermes_files_give_the_settings_and_the_profiles_own_keys_win(with_herme
 def test_hermes_toolsets_only_take_away(with_hermes):
     def scope(own):
         effective = with_hermes("TERMINAL_SSH_HOST=far", own).served["default"]
-        return offer_of(effective, BUILTIN_TOOLS[:6]).scope([], False)
+        return build_manifest(effective, BUILTIN_TOOLS[:6]).scope([], False)
 
     assert scope("toolsets: [terminal, file]").tools == tuple(TOOLSETS["file"])
     with_own_source = scope("mcp_servers: {own: {command: own}}")
@@ -178,7 +178,7 @@ def test_a_policys_toolsets_are_a_ceiling():
         {"policy": {"toolsets": "file, web"}},
     )
     served = load_snapshot(config, pool).served
-    tools = [offer_of(it, BUILTIN_TOOLS[:6]).scope([], False).tools for it in served.values()]
+    tools = [build_manifest(it, BUILTIN_TOOLS[:6]).scope([], False).tools for it in served.values()]
     assert tools == [tuple(TOOLSETS["file"]), (), tuple(TOOLSETS["file"])]
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.policy.commands.guard import Circumstances, Guard
+from hermes_tasks.policy.commands.guard import Guard, GuardContext
 from hermes_tasks.policy.commands.parsing import parse
-from hermes_tasks.policy.findings import gravest
+from hermes_tasks.policy.findings import most_severe
 
 GUARD = Guard(Profile())
 # One command a line, with ⏎ for its own line ends, under a heading that gives the decision.
@@ -44,7 +44,7 @@ CONTEXTS = ["{}\n", 'x "$( {}\n)"', "f() {{ {}\n}}", "case x in y) {}\n;; esac",
 
 
 def decision_on(command, guard=GUARD, cwd=""):
-    return gravest(guard.shell(command, Circumstances(lambda: cwd))).decision
+    return most_severe(guard.shell(command, GuardContext(lambda: cwd))).decision
 
 
 @pytest.mark.parametrize("decision", ["allow", "ask", "block"])

@@ -16,7 +16,7 @@ CLASSES = "class A:\n    def go(self):\n        return 1\nclass B:\n    def run(
 def patched(text, body, notices=None):
     document = Document(text)
     (operation,) = parse(f"*** Begin Patch\n*** Update File: f\n{body}\n*** End Patch")
-    return document.edited(apply_hunks(document, operation.hunks, [] if notices is None else notices))
+    return document.apply_edits(apply_hunks(document, operation.hunks, [] if notices is None else notices))
 
 
 @given(

@@ -18,7 +18,7 @@ from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.security import Security
 from hermes_tasks.masking.masker import NO_MASK
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.tools.web import addresses, domains, pages, running
+from hermes_tasks.tools.web import addresses, domains, event_loop, pages
 from hermes_tasks.tools.web.cache import Cache
 
 PUBLIC = "93.184.216.34 172.32.0.1 2606:4700::1 ::ffff:93.184.216.34 64:ff9b::5db8:d822 2002:5db8:d822::"
@@ -75,7 +75,7 @@ def test_the_lists_err_on_the_side_of_refusing():
 @given(st.lists(st.sampled_from([*"a1.:/@[]%#?\\ \0é。-", "xn--", "::1", "99999", "0x"])).map("".join))
 def test_any_text_is_a_url_or_is_refused(text):
     with suppress(CallFailedError):
-        url = pages.accept(f"http://{text}", NO_MASK)
+        url = pages.validate_url(f"http://{text}", NO_MASK)
         domains.check(url, Security())
         assert httpx.Request("GET", url).headers["Host"]
 
@@ -102,7 +102,7 @@ def network(monkeypatch):
 
 def fetch(url, cancel_scope=None):
     cancel_scope = cancel_scope or CancelScope()
-    return running.run(pages.fetch(httpx.URL(url), Profile(), cancel_scope), cancel_scope).content.text()
+    return event_loop.run(pages.fetch(httpx.URL(url), Profile(), cancel_scope), cancel_scope).content.text()
 
 
 def test_the_addresses_that_were_checked_are_the_ones_that_are_tried(network):

@@ -35,7 +35,7 @@ def provider_of(profile):
 )
 def test_hermes_keys_and_variables_choose_the_provider(load, hermes, provider):
     profile, warnings = load(EVERY, hermes)
-    assert (provider_of(profile), WEB_SEARCH.lacks(profile), warnings) == (provider, None, [])
+    assert (provider_of(profile), WEB_SEARCH.unavailable_reason(profile), warnings) == (provider, None, [])
 
 
 def test_another_provider_is_reported_in_hermes_file_and_refused_in_ours(load):
@@ -57,12 +57,12 @@ def test_another_provider_is_reported_in_hermes_file_and_refused_in_ours(load):
     ],
 )
 def test_search_says_what_it_lacks(load, dotenv, web, advice):
-    assert advice in WEB_SEARCH.lacks(load(dotenv, web=web)[0])
+    assert advice in WEB_SEARCH.unavailable_reason(load(dotenv, web=web)[0])
 
 
 def test_a_missing_library_names_the_extra():
-    assert extra.missing("httpx", "trafilatura") is None
-    assert "extra 'web'" in extra.missing("httpx", "not_installed")
+    assert extra.missing_reason("httpx", "trafilatura") is None
+    assert "extra 'web'" in extra.missing_reason("httpx", "not_installed")
 
 
 def test_hermes_blocklist_takes_in_its_files(load, tmp_path):

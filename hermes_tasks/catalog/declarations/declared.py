@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 
-class Declared(NamedTuple):
+class ToolDeclaration(NamedTuple):
     name: str
     path: tuple[str, ...]
     """Where it is under `api`, in one segment or two."""

@@ -18,7 +18,7 @@ MAX_MERGED_FIELDS = 20_000
 """For one tool. After them, a merged record is any object."""
 
 
-class Merger:
+class RecordMerger:
     def __init__(self, definitions: dict[str, Definition]) -> None:
         self._definitions = definitions
         self._merged: dict[Shape, Record | None] = {}
@@ -46,23 +46,23 @@ class Merger:
             for name, field in record.fields.items():
                 versions.setdefault(name, []).append(field)
         fields = {
-            name: _either(it, len(records)) if isinstance(shape, Union) else _both(it)
+            name: _union_field(it, len(records)) if isinstance(shape, Union) else _intersection_field(it)
             for name, it in versions.items()
         }
         others = [it.others for it in records if it.others]
         return Record(fields, union(others) if others else None)
 
 
-def _either(versions: list[Field], records: int) -> Field:
+def _union_field(versions: list[Field], records: int) -> Field:
     required = sum(it.required for it in versions) == records
-    return replace(_described(versions), shape=union(it.shape for it in versions), required=required)
+    return replace(_best_documented(versions), shape=union(it.shape for it in versions), required=required)
 
 
-def _both(versions: list[Field]) -> Field:
+def _intersection_field(versions: list[Field]) -> Field:
     # A later schema usually narrows an earlier one.
     shape = next((it.shape for it in reversed(versions) if it.shape is not Basic.UNKNOWN), Basic.UNKNOWN)
-    return replace(_described(versions), shape=shape, required=any(it.required for it in versions))
+    return replace(_best_documented(versions), shape=shape, required=any(it.required for it in versions))
 
 
-def _described(versions: list[Field]) -> Field:
+def _best_documented(versions: list[Field]) -> Field:
     return max(versions, key=lambda it: (bool(it.description), it.default is not None))

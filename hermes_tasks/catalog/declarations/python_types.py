@@ -5,7 +5,7 @@ import keyword
 from collections import deque
 from typing import NamedTuple
 
-from hermes_tasks.catalog.declarations.merging import Merger
+from hermes_tasks.catalog.declarations.merging import RecordMerger
 from hermes_tasks.catalog.declarations.reading import Definition
 from hermes_tasks.catalog.declarations.shapes import (
     Array,
@@ -19,7 +19,7 @@ from hermes_tasks.catalog.declarations.shapes import (
     Union,
     union,
 )
-from hermes_tasks.catalog.declarations.text import Names, one_line
+from hermes_tasks.catalog.declarations.text import NameAllocator, one_line
 
 TYPING_NAMES = ("Any", "Literal", "Never", "NotRequired", "TypeAlias", "TypedDict", "Union", "Unpack")
 MAX_MERGED_LENGTH = 50_000
@@ -35,20 +35,20 @@ _BASIC = {
 }
 
 
-class _Unwritten(NamedTuple):
+class _PendingDefinition(NamedTuple):
     name: str
     shape: Shape
     description: str = ""
 
 
-class Types:
-    def __init__(self, definitions: dict[str, Definition], names: Names) -> None:
-        self.merger = Merger(definitions)
+class TypeRenderer:
+    def __init__(self, definitions: dict[str, Definition], names: NameAllocator) -> None:
+        self.merger = RecordMerger(definitions)
         self.imports: set[str] = set()
         self._definitions = definitions
         self._names = names
         self._named: dict[Shape, str] = {}
-        self._unwritten: deque[_Unwritten] = deque()
+        self._pending: deque[_PendingDefinition] = deque()
         self._mentions = 0
         self._merged_length = 0
 
@@ -56,17 +56,17 @@ class Types:
         """Quoted if it names a type of ours, so that those can be defined in any order."""
         before = self._mentions
         text = self._type(shape, label)
-        return text if self._mentions == before else string(text)
+        return text if self._mentions == before else string_literal(text)
 
-    def typing(self, name: str) -> str:
+    def import_from_typing(self, name: str) -> str:
         self.imports.add(name)
         return name
 
     def definitions(self) -> list[str]:
         """Of every type that an annotation has named."""
         written = []
-        while self._unwritten:
-            name, shape, description = self._unwritten.popleft()
+        while self._pending:
+            name, shape, description = self._pending.popleft()
             comment = f"# {one_line(description)}\n" if one_line(description) else ""
             written.append(comment + self._definition(name, shape))
         return written
@@ -74,12 +74,14 @@ class Types:
     def _definition(self, name: str, shape: Shape) -> str:
         is_merged = isinstance(shape, Intersection)
         if is_merged and self._merged_length > MAX_MERGED_LENGTH:
-            return f"{name} = dict[str, {self.typing('Any')}]"
+            return f"{name} = dict[str, {self.import_from_typing('Any')}]"
         record = self.merger.record(shape) if isinstance(shape, Record | Intersection) else None
         if record and record.fields:
             text = self._typed_dict(name, record)
         else:
-            text = f"{name}: {self.typing('TypeAlias')} = {self.annotation(record or shape, name)}"
+            text = (
+                f"{name}: {self.import_from_typing('TypeAlias')} = {self.annotation(record or shape, name)}"
+            )
         self._merged_length += len(text) if is_merged else 0
         return text
 
@@ -88,17 +90,21 @@ class Types:
         members = []
         for key, field in record.fields.items():
             text = self.annotation(field.shape, key)
-            text = text if field.required else f"{self.typing('NotRequired')}[{text}]"
-            member = f"{key}: {text}" if is_class else f"{string(key)}: {text},"
-            members.append(f"    {member}  # {note(field)}" if note(field) else f"    {member}")
+            text = text if field.required else f"{self.import_from_typing('NotRequired')}[{text}]"
+            member = f"{key}: {text}" if is_class else f"{string_literal(key)}: {text},"
+            members.append(
+                f"    {member}  # {field_comment(field)}" if field_comment(field) else f"    {member}"
+            )
         if is_class:
-            return "\n".join([f"class {name}({self.typing('TypedDict')}):", *members])
-        return "\n".join([f'{name} = {self.typing("TypedDict")}("{name}", {{', *members, "})"])
+            return "\n".join([f"class {name}({self.import_from_typing('TypedDict')}):", *members])
+        return "\n".join([f'{name} = {self.import_from_typing("TypedDict")}("{name}", {{', *members, "})"])
 
     def _type(self, shape: Shape, label: str) -> str:
         match shape:
             case Basic():
-                return _BASIC.get(shape) or self.typing("Any" if shape is Basic.UNKNOWN else "Never")
+                return _BASIC.get(shape) or self.import_from_typing(
+                    "Any" if shape is Basic.UNKNOWN else "Never"
+                )
             case Constant():
                 return self._union((shape,), label)
             case Union(members):
@@ -115,22 +121,22 @@ class Types:
         self._mentions += 1
         if shape not in self._named:
             if isinstance(shape, Named):
-                unwritten = _Unwritten(shape.name, *self._definitions[shape.name])
+                pending = _PendingDefinition(shape.name, *self._definitions[shape.name])
             else:
-                unwritten = _Unwritten(self._names.new(label), shape)
-            self._named[shape] = unwritten.name
-            self._unwritten.append(unwritten)
+                pending = _PendingDefinition(self._names.new(label), shape)
+            self._named[shape] = pending.name
+            self._pending.append(pending)
         return self._named[shape]
 
     def _union(self, members: tuple[Shape, ...], label: str) -> str:
         values = [json.loads(it.json) for it in members if isinstance(it, Constant)]
-        literals = [literal(it) for it in values if not isinstance(it, float)]
-        texts = [f"{self.typing('Literal')}[{', '.join(literals)}]"] if literals else []
+        literals = [python_literal(it) for it in values if not isinstance(it, float)]
+        texts = [f"{self.import_from_typing('Literal')}[{', '.join(literals)}]"] if literals else []
         texts += ["float"] if len(literals) < len(values) else []
         texts += [self._type(it, label) for it in members if not isinstance(it, Constant)]
         texts = list(dict.fromkeys(texts))
         if len(texts) > MAX_CHAINED_MEMBERS or any(map(self._may_be_quoted_alias, members)):
-            return f"{self.typing('Union')}[{', '.join(texts)}]"
+            return f"{self.import_from_typing('Union')}[{', '.join(texts)}]"
         return " | ".join(texts)
 
     def _may_be_quoted_alias(self, shape: Shape) -> bool:
@@ -154,13 +160,13 @@ def is_identifier(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name[:2] != "__"
 
 
-def note(field: Field) -> str:
+def field_comment(field: Field) -> str:
     return (one_line(field.description) + (f" Default: {field.default}" if field.default else "")).strip()
 
 
-def literal(value: object) -> str:
-    return string(value) if isinstance(value, str) else repr(value)
+def python_literal(value: object) -> str:
+    return string_literal(value) if isinstance(value, str) else repr(value)
 
 
-def string(text: str) -> str:
+def string_literal(text: str) -> str:
     return repr(text) if '"' in text or "'" in text else f'"{repr(text)[1:-1]}"'

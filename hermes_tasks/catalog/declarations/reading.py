@@ -7,7 +7,7 @@ from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple, TypeVar
 
-from hermes_tasks.catalog.declarations.declared import Declared
+from hermes_tasks.catalog.declarations.declared import ToolDeclaration
 from hermes_tasks.catalog.declarations.references import find_targets
 from hermes_tasks.catalog.declarations.shapes import (
     Array,
@@ -23,7 +23,7 @@ from hermes_tasks.catalog.declarations.shapes import (
     operands,
     union,
 )
-from hermes_tasks.catalog.declarations.text import escaped
+from hermes_tasks.catalog.declarations.text import escape_unprintable
 
 MAX_DEPTH = 20
 _BASIC = {it.value: it for it in Basic if it not in (Basic.UNKNOWN, Basic.NEVER)}
@@ -45,15 +45,15 @@ class Signature(NamedTuple):
     definitions: dict[str, Definition]
 
 
-def read(tool: Declared, new_name: Callable[[str], str]) -> Signature:
+def read(tool: ToolDeclaration, new_name: Callable[[str], str]) -> Signature:
     """Whatever a reference points to is defined once, so the shapes are no larger than the schemas."""
     definitions: dict[str, Definition] = {}
-    parameters = _Reader(tool.parameters, new_name).read(definitions)
-    returns = _Reader(tool.returns, new_name).read(definitions)
-    return Signature(parameters, returns, _without_loops(definitions))
+    parameters = _SchemaReader(tool.parameters, new_name).read(definitions)
+    returns = _SchemaReader(tool.returns, new_name).read(definitions)
+    return Signature(parameters, returns, _break_cycles(definitions))
 
 
-class _Reader:
+class _SchemaReader:
     def __init__(self, root: Any, new_name: Callable[[str], str]) -> None:
         self._root = root
         self._new_name = new_name
@@ -141,7 +141,7 @@ def _get(schema: dict[str, Any], keyword: str, kind: type[_KindT]) -> _KindT:
 
 def _json(value: Any) -> str | None:
     try:
-        return escaped(json.dumps(value, ensure_ascii=False, allow_nan=False))
+        return escape_unprintable(json.dumps(value, ensure_ascii=False, allow_nan=False))
     except (TypeError, ValueError, RecursionError):
         return None
 
@@ -159,7 +159,7 @@ def _constant(value: Any, depth: int) -> Shape:
     return Constant(text) if (text := _json(value)) else Basic.UNKNOWN
 
 
-def _without_loops(definitions: dict[str, Definition]) -> dict[str, Definition]:
+def _break_cycles(definitions: dict[str, Definition]) -> dict[str, Definition]:
     """`A = A | B` means nothing, so it becomes unknown. So does too long a chain of names."""
     uses = {
         name: [it.name for it in operands(definition.shape) if isinstance(it, Named)]

@@ -17,7 +17,7 @@ class Target(NamedTuple):
 
 def find_targets(root: Any) -> dict[int, Target]:
     """By the `id()` of the subschema that holds the reference. One that leads nowhere is left out."""
-    places: dict[str, Any] = {_ROOT: root}
+    schemas_by_uri: dict[str, Any] = {_ROOT: root}
     references: list[tuple[int, str, str]] = []
     pending, seen = [(root, _ROOT)], set()
     while pending:
@@ -27,13 +27,13 @@ def find_targets(root: Any) -> dict[int, Target]:
         seen.add(id(schema))
         if identifier := _text(schema, "$id", "id"):
             base, anchor = _locate(base, identifier)
-            places.setdefault(f"{base}#{anchor}" if anchor else base, schema)
+            schemas_by_uri.setdefault(f"{base}#{anchor}" if anchor else base, schema)
         if anchor := _text(schema, "$anchor", "$dynamicAnchor"):
-            places.setdefault(f"{base}#{anchor}", schema)
+            schemas_by_uri.setdefault(f"{base}#{anchor}", schema)
         if (reference := _text(schema, *_REFERENCES)) != "":
             references.append((id(schema), base, reference))
         pending += [(child, base) for child in _children(schema)]
-    found = ((holder, _resolve(places, base, reference)) for holder, base, reference in references)
+    found = ((holder, _resolve(schemas_by_uri, base, reference)) for holder, base, reference in references)
     return {holder: target for holder, target in found if isinstance(target.schema, dict | bool)}
 
 
@@ -57,14 +57,14 @@ def _locate(base: str, reference: str) -> tuple[str, str]:
         return address, fragment
 
 
-def _resolve(places: dict[str, Any], base: str, reference: str) -> Target:
+def _resolve(schemas_by_uri: dict[str, Any], base: str, reference: str) -> Target:
     address, fragment = _locate(base, reference)
     if fragment and not fragment.startswith("/"):
-        return Target(places.get(f"{address}#{fragment}"), fragment)
+        return Target(schemas_by_uri.get(f"{address}#{fragment}"), fragment)
     steps = [it.replace("~1", "/").replace("~0", "~") for it in fragment.split("/")[1:]]
-    schema = _follow(places.get(address), steps)
+    schema = _follow(schemas_by_uri.get(address), steps)
     if schema is None and reference.startswith("#"):  # generators put ids on subschemas and mean nothing
-        schema = _follow(places[_ROOT], steps)
+        schema = _follow(schemas_by_uri[_ROOT], steps)
     return Target(schema, steps[-1] if steps else "Root")
 
 

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 MAX_NAME_LENGTH = 40
 
 
-class Names:
+class NameAllocator:
     """Gives out type names, each once."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._uses = Counter(reserved)
 
     def new(self, *labels: str) -> str:
-        wanted = name = "_".join(map(_capitalised, labels))
+        wanted = name = "_".join(map(_to_type_name, labels))
         while self._uses[name]:
             self._uses[wanted] += 1
             name = f"{wanted}{self._uses[wanted]}"
@@ -24,7 +24,7 @@ class Names:
         return name
 
 
-def lines(prose: str) -> list[str]:
+def printable_lines(prose: str) -> list[str]:
     """Without blank lines, or characters that do not print."""
     cleaned = (
         "".join(it if it.isprintable() else " " for it in line).rstrip()
@@ -34,14 +34,14 @@ def lines(prose: str) -> list[str]:
 
 
 def one_line(prose: str) -> str:
-    return " ".join(line.strip() for line in lines(prose))
+    return " ".join(line.strip() for line in printable_lines(prose))
 
 
-def escaped(json_text: str) -> str:
+def escape_unprintable(json_text: str) -> str:
     """The same JSON, with an escape for each character that does not print."""
     return "".join(it if it.isprintable() else json.dumps(it)[1:-1] for it in json_text)
 
 
-def _capitalised(label: str) -> str:
+def _to_type_name(label: str) -> str:
     name = "".join(word[0].upper() + word[1:] for word in re.findall("[A-Za-z0-9]+", label))
     return (name if name[:1].isalpha() else f"Type{name}")[:MAX_NAME_LENGTH]

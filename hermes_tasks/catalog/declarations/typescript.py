@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import cache, partial
 
-from hermes_tasks.catalog.declarations.declared import Declared
+from hermes_tasks.catalog.declarations.declared import ToolDeclaration
 from hermes_tasks.catalog.declarations.reading import Signature, read
 from hermes_tasks.catalog.declarations.shapes import (
     Array,
@@ -18,26 +18,31 @@ from hermes_tasks.catalog.declarations.shapes import (
     Shape,
     Union,
 )
-from hermes_tasks.catalog.declarations.text import Names, escaped, lines, one_line
+from hermes_tasks.catalog.declarations.text import (
+    NameAllocator,
+    escape_unprintable,
+    one_line,
+    printable_lines,
+)
 
 _IDENTIFIER = re.compile(r"[A-Za-z_$][A-Za-z0-9_$]*")
 
 
-def typescript(tools: Sequence[Declared]) -> str:
-    names = Names()
+def render_typescript(tools: Sequence[ToolDeclaration]) -> str:
+    names = NameAllocator()
     aliases: list[str] = []
-    groups: dict[str, list[tuple[Declared, Signature]]] = {}
+    groups: dict[str, list[tuple[ToolDeclaration, Signature]]] = {}
     for tool in tools:
         # Two labels make a name with `_`, which keeps it apart from globals such as `Node`.
         signature = read(tool, partial(names.new, tool.path[-1]))
         groups.setdefault(tool.path[0], []).append((tool, signature))
         for name, it in signature.definitions.items():
-            aliases += [*_comment(lines(it.description)), f"type {name} = {_type(it.shape)};"]
+            aliases += [*_comment(printable_lines(it.description)), f"type {name} = {_type(it.shape)};"]
     members = [line for name, group in groups.items() for line in _group(name, group)]
     return "\n".join([f"declare const api: {_block(members)};", *aliases, ""])
 
 
-def _group(name: str, group: list[tuple[Declared, Signature]]) -> list[str]:
+def _group(name: str, group: list[tuple[ToolDeclaration, Signature]]) -> list[str]:
     if all(len(tool.path) == 1 for tool, _ in group):
         return [line for tool, signature in group for line in _method(_key(name), tool, signature)]
     # A tool that has the name of a namespace becomes its call signature.
@@ -45,11 +50,14 @@ def _group(name: str, group: list[tuple[Declared, Signature]]) -> list[str]:
     return [f"{_key(name)}: {_block([line for method in methods for line in method])};"]
 
 
-def _method(key: str, tool: Declared, signature: Signature) -> list[str]:
+def _method(key: str, tool: ToolDeclaration, signature: Signature) -> list[str]:
     shape = signature.parameters
     is_empty = isinstance(shape, Record) and not shape.fields and shape.others in (None, Basic.NEVER)
     argument = f"args{'' if _needs_argument(signature) else '?'}: {'{}' if is_empty else _type(shape)}"
-    return [*_comment(lines(tool.description)), f"{key}({argument}): Promise<{_type(signature.returns)}>;"]
+    return [
+        *_comment(printable_lines(tool.description)),
+        f"{key}({argument}): Promise<{_type(signature.returns)}>;",
+    ]
 
 
 def _needs_argument(signature: Signature) -> bool:
@@ -118,7 +126,7 @@ def _field(name: str, field: Field) -> list[str]:
 
 def _key(name: str) -> str:
     is_plain = _IDENTIFIER.fullmatch(name) and name != "new"  # which would declare a constructor
-    return name if is_plain else escaped(json.dumps(name, ensure_ascii=False))
+    return name if is_plain else escape_unprintable(json.dumps(name, ensure_ascii=False))
 
 
 def _block(members: list[str]) -> str:

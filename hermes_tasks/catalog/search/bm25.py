@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hermes_tasks.catalog.search.document import Document
-from hermes_tasks.catalog.search.words import document_terms, query_terms, squashed
+from hermes_tasks.catalog.search.document import SearchDocument
+from hermes_tasks.catalog.search.words import document_terms, normalize_name, query_terms
 
 MAX_FIELD_LENGTH = 2_000
 MAX_QUERY_TERMS = 64
@@ -25,28 +25,28 @@ MIN_PREFIX_LENGTH = 3
 MIN_INFIX_LENGTH = 5
 
 
-class _Field(NamedTuple):
-    text: Callable[[Document], str]
+class _WeightedField(NamedTuple):
+    text: Callable[[SearchDocument], str]
     weight: float
-    usual_terms: int
+    typical_length: int
     """In place of the catalog's average, so that one source's weights do not depend on another's."""
 
 
 _FIELDS = (
-    _Field(lambda it: it.short_name, 3, 3),
-    _Field(lambda it: it.namespace, 1, 2),
-    _Field(lambda it: it.description, 1, 20),
-    _Field(lambda it: "\n".join(it.tags), 1.5, 5),
-    _Field(lambda it: "\n".join(it.examples), 0.7, 20),
-    _Field(lambda it: "\n".join(it.parameters), 0.3, 20),
+    _WeightedField(lambda it: it.short_name, 3, 3),
+    _WeightedField(lambda it: it.namespace, 1, 2),
+    _WeightedField(lambda it: it.description, 1, 20),
+    _WeightedField(lambda it: "\n".join(it.tags), 1.5, 5),
+    _WeightedField(lambda it: "\n".join(it.examples), 0.7, 20),
+    _WeightedField(lambda it: "\n".join(it.parameters), 0.3, 20),
 )
 _Matches = tuple[Sequence[int], Sequence[float]]
 """Rows, and a term's weight in each."""
-_NOTHING: _Matches = (), ()
+_NO_MATCHES: _Matches = (), ()
 
 
 class Postings:
-    def __init__(self, documents: Sequence[Document]) -> None:
+    def __init__(self, documents: Sequence[SearchDocument]) -> None:
         self.size = len(documents)
         rows: defaultdict[str, array[int]] = defaultdict(lambda: array("I"))
         weights: defaultdict[str, array[float]] = defaultdict(lambda: array("f"))
@@ -61,10 +61,10 @@ class Postings:
         self._named = dict(named)
         self._name_lines = "".join(f"\n{word}" for word in named) + "\n"
 
-    def partial(self, term: str) -> _Matches:
+    def fragment_matches(self, term: str) -> _Matches:
         """The other tools, that have the term only as a fragment of their name."""
         if len(term) < MIN_PREFIX_LENGTH or term.isdigit():
-            return _NOTHING
+            return _NO_MATCHES
         lines, fragment = self._name_lines, term if len(term) >= MIN_INFIX_LENGTH else f"\n{term}"
         rows: set[int] = set()
         end = 0
@@ -73,8 +73,8 @@ class Postings:
             word = lines[lines.rindex("\n", 0, found + 1) + 1 : end]
             rows.update(self._named[word])
         if not rows:
-            return _NOTHING
-        rows.difference_update(self.terms.get(term, _NOTHING)[0])
+            return _NO_MATCHES
+        rows.difference_update(self.terms.get(term, _NO_MATCHES)[0])
         return list(rows), [FRAGMENT_WEIGHT] * len(rows)
 
 
@@ -82,41 +82,41 @@ def score(query: str, parts: Sequence[Postings]) -> list[dict[int, float]]:
     """For each part, the score of every row that matches."""
     size = sum(part.size for part in parts)
     terms = list(dict.fromkeys(query_terms(query)))[:MAX_QUERY_TERMS]
-    wholes = {term: [part.terms.get(term, _NOTHING) for part in parts] for term in terms}
-    counts = {term: sum([len(rows) for rows, _ in found]) for term, found in wholes.items()}
+    exact_matches = {term: [part.terms.get(term, _NO_MATCHES) for part in parts] for term in terms}
+    counts = {term: sum([len(rows) for rows, _ in found]) for term, found in exact_matches.items()}
     scores: list[dict[int, float]] = [{} for _ in parts]
-    read = 0
+    postings_read = 0
     for rank, term in enumerate(sorted(terms, key=counts.__getitem__)):
         is_rare = rank < MAX_FRAGMENTS and counts[term] < COMMON_TERM_TOOLS
-        fragments = [part.partial(term) for part in parts] if is_rare else []
+        fragments = [part.fragment_matches(term) for part in parts] if is_rare else []
         count = counts[term] + sum(len(rows) for rows, _ in fragments)
-        if read and read + count > MAX_POSTINGS:
+        if postings_read and postings_read + count > MAX_POSTINGS:
             break
-        read += count
-        rarity = math.log(1 + (size - count + 0.5) / (count + 0.5))
-        _add(scores, wholes[term], rarity)
-        _add(scores, fragments, rarity)
+        postings_read += count
+        idf = math.log(1 + (size - count + 0.5) / (count + 0.5))
+        _add_scores(scores, exact_matches[term], idf)
+        _add_scores(scores, fragments, idf)
     return scores
 
 
-def _add(scores: list[dict[int, float]], found: list[_Matches], rarity: float) -> None:
+def _add_scores(scores: list[dict[int, float]], found: list[_Matches], idf: float) -> None:
     for totals, (rows, weights) in zip(scores, found, strict=False):
         if rows:
             for row, weight in zip(rows, weights, strict=True):
-                totals[row] = totals.get(row, 0.0) + rarity * weight
+                totals[row] = totals.get(row, 0.0) + idf * weight
 
 
-def _frequencies(document: Document) -> dict[str, float]:
+def _frequencies(document: SearchDocument) -> dict[str, float]:
     frequencies: dict[str, float] = {}
     for field in _FIELDS:
         counts = Counter(document_terms(field.text(document)[:MAX_FIELD_LENGTH]))
-        weight = field.weight / (1 - LENGTH_PENALTY + LENGTH_PENALTY * counts.total() / field.usual_terms)
+        weight = field.weight / (1 - LENGTH_PENALTY + LENGTH_PENALTY * counts.total() / field.typical_length)
         for term, count in counts.items():
             frequencies[term] = frequencies.get(term, 0.0) + weight * count
     return frequencies
 
 
-def _name_words(document: Document) -> set[str]:
+def _name_words(document: SearchDocument) -> set[str]:
     names = [it[:MAX_FIELD_LENGTH] for it in (document.short_name, document.namespace)]
     words = [word for name in names for word in re.split(r"[\W_]+", name)]
-    return {*map(squashed, names + words), *query_terms(" ".join(names))} - {""}
+    return {*map(normalize_name, names + words), *query_terms(" ".join(names))} - {""}

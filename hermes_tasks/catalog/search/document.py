@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Document(NamedTuple):
+class SearchDocument(NamedTuple):
     name: str
     """In full, such as `mcp__git__git_status`."""
     short_name: str

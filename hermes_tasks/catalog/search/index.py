@@ -7,13 +7,13 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from hermes_tasks.catalog.search import bm25
-from hermes_tasks.catalog.search.document import Document
-from hermes_tasks.catalog.search.words import query_terms, spaced, squashed
+from hermes_tasks.catalog.search.document import SearchDocument
+from hermes_tasks.catalog.search.words import normalize_name, query_terms, split_identifier
 
 if TYPE_CHECKING:
     from hermes_tasks.catalog.search.semantic import Embedder, Vectors
 
-__all__ = ["Document", "Index", "search"]
+__all__ = ["Index", "SearchDocument", "search"]
 
 MAX_QUERY_LENGTH = 1_000
 BM25_WEIGHT = 0.02
@@ -44,19 +44,23 @@ class _Hit(NamedTuple):
 
 
 class Index:
-    def __init__(self, documents: Sequence[Document]) -> None:
+    def __init__(self, documents: Sequence[SearchDocument]) -> None:
         self._documents = sorted(documents, key=lambda it: it.name)  # so that rows break ties
         self._postings = bm25.Postings(self._documents)
         self._by_name: dict[str, list[int]] = {}
         for row, it in enumerate(self._documents):
-            for name in {squashed(it.name), squashed(it.short_name), squashed(it.namespace + it.short_name)}:
+            for name in {
+                normalize_name(it.name),
+                normalize_name(it.short_name),
+                normalize_name(it.namespace + it.short_name),
+            }:
                 self._by_name.setdefault(name, []).append(row)
         self._embedded: tuple[Embedder, Vectors] | None = None
 
     def embed(self, embedder: "Embedder") -> None:
         """Slow, but searches can go on meanwhile."""
         if not self.is_embedded(embedder):
-            self._embedded = embedder, embedder.vectors([_summary(it) for it in self._documents])
+            self._embedded = embedder, embedder.vectors([_embedding_text(it) for it in self._documents])
 
     def is_embedded(self, embedder: "Embedder") -> bool:
         return self._vectors(embedder) is not None
@@ -65,7 +69,7 @@ class Index:
         embedded = self._embedded
         return embedded[1] if embedded and embedded[0] is embedder else None
 
-    def _ranked(self, query: str, key: str, totals: dict[int, float], position: int) -> Iterator[_Hit]:
+    def _rank(self, query: str, key: str, totals: dict[int, float], position: int) -> Iterator[_Hit]:
         named = {}
         for row in self._by_name.get(key, ()):
             it = self._documents[row]
@@ -89,21 +93,21 @@ def search(
     query = query.strip()[:MAX_QUERY_LENGTH]
     scores = bm25.score(query, [index._postings for index in indexes])
     if embedder is not None and any(query_terms(query)):
-        scores = _with_meaning(query, indexes, scores, embedder)
-    key = squashed(query)
-    ranked = heapq.merge(*(index._ranked(query, key, scores[at], at) for at, index in enumerate(indexes)))
+        scores = _add_semantic_scores(query, indexes, scores, embedder)
+    key = normalize_name(query)
+    ranked = heapq.merge(*(index._rank(query, key, scores[at], at) for at, index in enumerate(indexes)))
     allowed = ((it.position, it.name) for it in ranked if is_allowed(it.position, it.name))
     return list(islice(allowed, max(limit, 0)))
 
 
-def _with_meaning(
+def _add_semantic_scores(
     query: str, indexes: Sequence[Index], scores: list[dict[int, float]], embedder: "Embedder"
 ) -> list[dict[int, float]]:
     vectors = [it for index in indexes if (it := index._vectors(embedder)) is not None]
     top = max((max(totals.values()) for totals in scores if totals), default=0.0)
     # Nonsense gets a vector too, and some tool is always near it.
     needed = MIN_FAMILIARITY if top else MIN_FAMILIARITY_ALONE
-    if len(vectors) < len(indexes) or embedder.familiarity(spaced(query)) < needed:
+    if len(vectors) < len(indexes) or embedder.familiarity(split_identifier(query)) < needed:
         return scores
     is_keywords = top and len(query.split()) <= MAX_KEYWORDS
     weight = max(BM25_WEIGHT, KEYWORD_BONUS / top) if is_keywords else BM25_WEIGHT
@@ -113,10 +117,12 @@ def _with_meaning(
             for row, cosine in enumerate(cosines)
             if cosine >= MIN_SIMILARITY or row in totals
         }
-        for totals, cosines in zip(scores, embedder.similarities(spaced(query), vectors), strict=True)
+        for totals, cosines in zip(
+            scores, embedder.similarities(split_identifier(query), vectors), strict=True
+        )
     ]
 
 
-def _summary(document: Document) -> str:
+def _embedding_text(document: SearchDocument) -> str:
     details = " ".join([document.description, *document.tags, *document.examples])
-    return f"{spaced(document.short_name)}: {details}"[: bm25.MAX_FIELD_LENGTH]
+    return f"{split_identifier(document.short_name)}: {details}"[: bm25.MAX_FIELD_LENGTH]

@@ -20,7 +20,7 @@ from hermes_tasks.common.text import replace_surrogates
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 128
 CACHED_TEXTS = 16_384
-MIN_LETTERS_IN_A_TOKEN = 3
+MIN_LETTERS_PER_TOKEN = 3
 _CHINESE_SAMPLE = "搜索网页并查询数据"
 
 Vectors = NDArray[np.float32]
@@ -30,10 +30,10 @@ class Embedder:
     """Threads can share one. `model` is a folder or a Hugging Face name, of a model that pools by mean."""
 
     def __init__(self, model: str = DEFAULT_MODEL) -> None:
-        self._tokenizer = _load_tokenizer(_find(model, "tokenizer.json"))
+        self._tokenizer = _load_tokenizer(_find_model_file(model, "tokenizer.json"))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
-        weights = _find(model, "onnx/model.onnx", "model.onnx")
+        weights = _find_model_file(model, "onnx/model.onnx", "model.onnx")
         self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         self._inputs = [it.name for it in self._session.get_inputs()]
         decoded = self._tokenizer.decode(self._tokenizer.encode(_CHINESE_SAMPLE).ids)
@@ -62,7 +62,7 @@ class Embedder:
 
     def _knows(self, word: str) -> bool:
         ids = self._tokenizer.encode(word, add_special_tokens=False).ids
-        is_whole = len(ids) == 1 or len(word) >= MIN_LETTERS_IN_A_TOKEN * len(ids)
+        is_whole = len(ids) == 1 or len(word) >= MIN_LETTERS_PER_TOKEN * len(ids)
         return is_whole and bool(self._tokenizer.decode(ids))  # the unknown token decodes to nothing
 
     def _vector(self, text: str) -> Vectors:
@@ -87,7 +87,7 @@ def _load_tokenizer(path: str) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
-def _find(model: str, *names: str) -> str:
+def _find_model_file(model: str, *names: str) -> str:
     folder = Path(model).expanduser()
     cause = None
     for name in names:

@@ -19,7 +19,9 @@ UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
 _WORD = re.compile(f"(?:[^\\W_{_UNSPACED}]|[\u0900-\u0963\u0970-\u0dff])+")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _CONTRACTION = re.compile(r"(?<=\w)['\u2019](?:s|t|d|m|re|ve|ll)\b")
-_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z][A-Za-z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=[A-Za-z]{3})(?=[0-9])")
+_CAMEL_CASE_BOUNDARY = re.compile(
+    r"(?<=[a-z0-9])(?=[A-Z][A-Za-z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=[A-Za-z]{3})(?=[0-9])"
+)
 _STOP_WORDS = """
     a about also am an and any are as at be been being both but by can could did do does doing don during
     each for from had has have having he hello her here hey hi him his how i if in into is it its just may
@@ -34,31 +36,31 @@ _STEMMER_LOCK = threading.Lock()
 
 def document_terms(text: str) -> Iterator[str]:
     yield from query_terms(text)
-    for run in UNSPACED_RUN.findall(_fold(text)):
+    for run in UNSPACED_RUN.findall(_strip_accents(text)):
         if len(run) > 1:
             yield from run  # for a query of one character
 
 
 def query_terms(text: str) -> Iterator[str]:
     """Stems, and pairs of characters where a script has no spaces."""
-    text = _fold(text)
+    text = _strip_accents(text)
     for word in _WORD.findall(_CONTRACTION.sub("", text)):
         yield from _word_terms(word[:MAX_WORD_LENGTH])
     for run in UNSPACED_RUN.findall(text):
         yield from (run[start : start + 2] for start in range(max(len(run) - 1, 1)))
 
 
-def spaced(name: str) -> str:
+def split_identifier(name: str) -> str:
     """`getUser_id` as `get User id`."""
-    return _HUMP.sub(" ", re.sub(r"[_.-]+", " ", name)).strip()
+    return _CAMEL_CASE_BOUNDARY.sub(" ", re.sub(r"[_.-]+", " ", name)).strip()
 
 
-def squashed(name: str) -> str:
+def normalize_name(name: str) -> str:
     """What `readFile`, `read_file` and `Read file` have in common."""
-    return re.sub(r"[\W_]+", "", _fold(name).casefold())
+    return re.sub(r"[\W_]+", "", _strip_accents(name).casefold())
 
 
-def _fold(text: str) -> str:
+def _strip_accents(text: str) -> str:
     if text.isascii():
         return text
     return unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
@@ -66,7 +68,7 @@ def _fold(text: str) -> str:
 
 @lru_cache(maxsize=32_768)
 def _word_terms(word: str) -> tuple[str, ...]:
-    parts = _HUMP.split(word)
+    parts = _CAMEL_CASE_BOUNDARY.split(word)
     if len(parts) > 1:
         parts = [*(it for it in parts if not it.isdigit()), word]  # whole too: `github` finds `GitHub`
     with _STEMMER_LOCK:

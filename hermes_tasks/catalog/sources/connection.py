@@ -8,7 +8,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.listing import Listing
 
 
-class Caller(Protocol):
+class CallInfo(Protocol):
     """The part of a call that a source needs."""
 
     @property
@@ -26,35 +26,35 @@ class Caller(Protocol):
     def progress(self, message: str) -> None: ...
 
 
-class Reports(NamedTuple):
+class ConnectionCallbacks(NamedTuple):
     """What a link tells its source, from any thread."""
 
-    listed: Callable[[list[Listing], Mapping[str, str]], object]
+    on_listed: Callable[[list[Listing], Mapping[str, str]], object]
     """With those that it had to refuse, and why."""
-    failed: Callable[[str], object]
-    unauthorized: Callable[[str], object]
-    """Like `failed`, for a server that is up but turns away the worker's credentials, or the lack of them."""
-    replace: Callable[[], object]
+    on_failed: Callable[[str], object]
+    on_unauthorized: Callable[[str], object]
+    """Like `on_failed`, for a server that is up but turns away the worker's credentials, or the lack of them."""
+    on_stale: Callable[[], object]
     """New calls are to go to a new link, and this one is closed once its own have ended."""
 
 
 class SourceConnection(Protocol):
-    def call(self, name: str, context: Any, arguments: Payload, limit: CancelScope) -> Any:
+    def call(self, name: str, context: Any, arguments: Payload, timeout_scope: CancelScope) -> Any:
         """The arguments are JSON. A large answer is returned `Unparsed`.
 
-        Raises `InterruptedError` if `limit` ends first, and `ConnectionError` if the link does.
+        Raises `InterruptedError` if `timeout_scope` ends first, and `ConnectionError` if the link does.
         """
 
-    def close(self, *, at_once: bool) -> None:
+    def close(self, *, force: bool) -> None:
         """Without waiting."""
 
 
-class Maker(Protocol):
+class Connector(Protocol):
     @property
     def is_process(self) -> bool: ...
 
     def revision(self) -> str:
         """Changes when a new link would lead to other code. Raises `OSError` if there is none."""
 
-    def open(self, label: str, reports: Reports) -> SourceConnection:
+    def open(self, label: str, callbacks: ConnectionCallbacks) -> SourceConnection:
         """Without waiting."""

@@ -25,20 +25,20 @@ from hermes_tasks.model.result import Result
 from hermes_tasks.plugin.function_tool import Context, FunctionTool, get_tool_options
 
 
-class Host:
+class PluginHost:
     def __init__(self) -> None:
         self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)  # what a plugin prints goes to the worker's log
         self._tools: dict[str, FunctionTool] = {}
         self._calls: dict[str, CancelScope] = {}
-        self._uses: dict[int, Future[Result]] = {}
+        self._ticket_calls: dict[int, Future[Result]] = {}
         self._numbers = itertools.count()
-        self._writing = threading.Lock()
+        self._write_lock = threading.Lock()
 
     def serve(self, target: str) -> None:
         listings, refused = [], {}
-        for function in _functions(_load(target)):
+        for function in _find_tool_functions(_import_plugin(target)):
             try:
                 if (tool := FunctionTool(function)).options.available():
                     listings.append(tool.listing.model_dump(mode="json"))
@@ -54,31 +54,35 @@ class Host:
                 case "cancel" if cancel_scope := self._calls.get(message["id"]):
                     cancel_scope.cancel("requested")
                 case "used":
-                    self._uses.pop(message["number"]).set_result(Result.model_validate(message["result"]))
+                    self._ticket_calls.pop(message["number"]).set_result(
+                        Result.model_validate(message["result"])
+                    )
 
     def _run(self, message: dict[str, Any]) -> None:
         call_id = message["id"]
-        ticket = {"_use_ticket": partial(self._use, message["ticket"])} if message["ticket"] else {}
+        ticket = (
+            {"_use_ticket": partial(self._call_with_ticket, message["ticket"])} if message["ticket"] else {}
+        )
         context = Context(message["profile"], message["session"], call_id, self._calls[call_id], **ticket)
         outcome = self._tools[message["tool"]].run(message["arguments"], context)
         del self._calls[call_id]
         self._send(outcome, op="done", id=call_id)
 
-    def _use(self, ticket: str, tool: str, arguments: str) -> Result:
+    def _call_with_ticket(self, ticket: str, tool: str, arguments: str) -> Result:
         number = next(self._numbers)
-        result = self._uses[number] = Future()
+        result = self._ticket_calls[number] = Future()
         self._send(arguments, op="use", number=number, ticket=ticket, tool=tool)
         return result.result()
 
     def _send(self, text: str = "", **message: Any) -> None:
         body = text.encode()
         line = json.dumps({**message, "body_bytes": len(body)}).encode() + b"\n"
-        with self._writing:
+        with self._write_lock:
             self._output.writelines((line, body))
             self._output.flush()
 
 
-def _load(target: str) -> object:
+def _import_plugin(target: str) -> object:
     sys.dont_write_bytecode = True  # it would hide an edit made within the same second
     path = Path(target)
     if not path.is_absolute():
@@ -96,7 +100,7 @@ def _load(target: str) -> object:
     return module
 
 
-def _functions(loaded: object) -> list[Any]:
+def _find_tool_functions(loaded: object) -> list[Any]:
     """An entry point may name a module, a tool or a list of tools. A package has its submodules' too."""
     found = list(loaded) if isinstance(loaded, list | tuple) else [loaded]
     if isinstance(loaded, ModuleType):
@@ -110,12 +114,12 @@ def _functions(loaded: object) -> list[Any]:
 def main(target: str) -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     try:
-        Host().serve(target)
+        PluginHost().serve(target)
     except Exception as error:
         logging.exception("The plugin cannot be loaded")
         where = traceback.extract_tb(error.__traceback__)[-1]
-        place = (
+        location = (
             "" if isinstance(error, SyntaxError) else f" ({Path(where.filename).name}, line {where.lineno})"
         )
-        sys.exit(f"{type(error).__name__}: {error}{place}")  # its last line is what `status` shows
+        sys.exit(f"{type(error).__name__}: {error}{location}")  # its last line is what `status` shows
     os._exit(0)  # a thread of the plugin's must not keep it alive

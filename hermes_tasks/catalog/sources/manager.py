@@ -7,20 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from hermes_tasks.catalog.embeddings import EmbeddingCache
-from hermes_tasks.catalog.sources.connection import Maker
-from hermes_tasks.catalog.sources.mcp import McpMaker
-from hermes_tasks.catalog.sources.plugin import IssueTicket, PluginMaker
+from hermes_tasks.catalog.sources.connection import Connector
+from hermes_tasks.catalog.sources.mcp import McpConnector
+from hermes_tasks.catalog.sources.plugin import IssueTicket, PluginConnector
 from hermes_tasks.catalog.sources.source import Source
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.sources import McpServer
 from hermes_tasks.model.listing import Origin
 
-TEND_SECONDS = 0.25
-MOST_REFUSALS_SHOWN = 20
+SUPERVISE_INTERVAL = 0.25
+MAX_REFUSALS_SHOWN = 20
 logger = logging.getLogger(__name__)
 
 
-class _Key(NamedTuple):
+class _SourceKey(NamedTuple):
     profile: str
     origin: Origin
     session: str = ""
@@ -29,25 +29,25 @@ class _Key(NamedTuple):
 class SourceManager:
     def __init__(self, issue_ticket: IssueTicket) -> None:
         self.on_change: Callable[[], object] = lambda: None
-        self.meanings = EmbeddingCache()
+        self.embeddings = EmbeddingCache()
         self._issue_ticket = issue_ticket
         self._profiles: Mapping[str, Profile] = {}
-        self._sources: dict[_Key, Source] = {}
+        self._sources: dict[_SourceKey, Source] = {}
         self._has_sources = threading.Event()
         self._lock = threading.Lock()
-        threading.Thread(target=self._tend, name="sources", daemon=True).start()
+        threading.Thread(target=self._supervise, name="sources", daemon=True).start()
 
-    def follow(self, profiles: Mapping[str, Profile]) -> None:
+    def apply_profiles(self, profiles: Mapping[str, Profile]) -> None:
         """A source whose settings are the same goes on as it is."""
         wanted = {
-            _Key(name, origin): settings
+            _SourceKey(name, origin): settings
             for name, profile in profiles.items()
             for origin, settings in profile.sources.items()
             if settings.enabled
         }
         with self._lock:
             self._profiles = profiles
-        self._drop(lambda key, source: wanted.get(key._replace(session="")) != source.settings)
+        self._close_sources(lambda key, source: wanted.get(key._replace(session="")) != source.settings)
         for name in profiles:
             self.sources(name, "")
         if wanted:
@@ -59,20 +59,20 @@ class SourceManager:
             configured = self._profiles[profile].sources if profile in self._profiles else {}
             found = []
             for origin, settings in configured.items():
-                key = _Key(profile, origin, session if settings.scope == "session" else "")
+                key = _SourceKey(profile, origin, session if settings.scope == "session" else "")
                 if settings.enabled and (session or settings.scope == "profile"):
                     if key not in self._sources:
-                        maker: Maker = (
-                            McpMaker(settings)
+                        connector: Connector = (
+                            McpConnector(settings)
                             if isinstance(settings, McpServer)
-                            else PluginMaker(origin.name, settings, self._issue_ticket)
+                            else PluginConnector(origin.name, settings, self._issue_ticket)
                         )
-                        self._sources[key] = Source(profile, origin, settings, maker)
+                        self._sources[key] = Source(profile, origin, settings, connector)
                     found.append(self._sources[key])
             return found
 
     def end_session(self, session: str) -> None:
-        self._drop(lambda key, _: key.session == session)
+        self._close_sources(lambda key, _: key.session == session)
 
     def status(self) -> list[dict[str, Any]]:
         with self._lock:
@@ -82,48 +82,48 @@ class SourceManager:
             earlier: dict[str, Origin] = {}
             for origin in profile.sources:
                 own = [it for key, it in sources.items() if key[:2] == (name, origin)]
-                rows.append({"profile": name, "toolset": origin.toolset, **_condition(own, earlier)})
+                rows.append({"profile": name, "toolset": origin.toolset, **_source_status(own, earlier)})
                 if not profile.sources[origin].enabled:
                     rows[-1]["state"] = "disabled"
         return rows
 
-    def _drop(self, is_unwanted: Callable[[_Key, Source], bool]) -> None:
+    def _close_sources(self, is_unwanted: Callable[[_SourceKey, Source], bool]) -> None:
         with self._lock:
             keys = [key for key, source in self._sources.items() if is_unwanted(key, source)]
             dropped = list(map(self._sources.pop, keys))
         for source in dropped:
             source.close()
 
-    def _tend(self) -> None:
+    def _supervise(self) -> None:
         known: object = None
         while self._has_sources.wait():
             try:
-                self._drop(self._has_expired)
+                self._close_sources(self._has_expired)
                 for key, source in list(self._sources.items()):
-                    source.tend()
+                    source.supervise()
                     search = self._profiles[key.profile].tools.tool_search
-                    if search.semantic and source.shelf is not None:
-                        self.meanings.prepare(search.model, source.shelf.index)
+                    if search.semantic and source.registry is not None:
+                        self.embeddings.prepare(search.model, source.registry.index)
                 if (
-                    now := [(it.state, it.problem, it.shelf) for it in list(self._sources.values())]
+                    now := [(it.state, it.problem, it.registry) for it in list(self._sources.values())]
                 ) != known:
                     known = now
                     self.on_change()
             except Exception:
                 logger.exception("Tending the tool sources failed")
-            time.sleep(TEND_SECONDS)
+            time.sleep(SUPERVISE_INTERVAL)
 
-    def _has_expired(self, key: _Key, source: Source) -> bool:
+    def _has_expired(self, key: _SourceKey, source: Source) -> bool:
         profile = self._profiles.get(key.profile)
         lifetime = profile.terminal.lifetime_seconds if profile else 0
         return bool(key.session) and source.is_idle_for(source.settings.idle_timeout_seconds or lifetime)
 
 
-def _condition(own: list[Source], earlier: dict[str, Origin]) -> dict[str, Any]:
+def _source_status(own: list[Source], earlier: dict[str, Origin]) -> dict[str, Any]:
     """Of one source, or the worst of the sessions'. `earlier` has the names that are taken, and grows."""
     source = max(own, key=lambda it: (bool(it.problem), it.state == "up"), default=None)
-    shelf = source and source.shelf
-    tools, refused = (dict(shelf.tools), dict(shelf.refused)) if shelf else ({}, {})
+    registry = source and source.registry
+    tools, refused = (dict(registry.tools), dict(registry.refused)) if registry else ({}, {})
     for name, tool in list(tools.items()):
         if earlier.setdefault(name, tool.origin) != tool.origin:
             refused[tools.pop(name).short_name] = f"The {earlier[name]} has a tool of the same name."
@@ -131,5 +131,5 @@ def _condition(own: list[Source], earlier: dict[str, Origin]) -> dict[str, Any]:
         "state": source.state if source else "idle",
         "tools": len(tools),
         "reason": source and source.problem,
-        "refused": dict(list(refused.items())[:MOST_REFUSALS_SHOWN]),
+        "refused": dict(list(refused.items())[:MAX_REFUSALS_SHOWN]),
     }

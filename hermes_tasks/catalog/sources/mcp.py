@@ -3,11 +3,11 @@
 import hashlib
 import json
 
-from hermes_tasks.catalog.sources.connection import Reports, SourceConnection
+from hermes_tasks.catalog.sources.connection import ConnectionCallbacks, SourceConnection
 from hermes_tasks.config.sources import McpServer
 
 
-class McpMaker:
+class McpConnector:
     def __init__(self, server: McpServer) -> None:
         self.is_process = server.command is not None
         self._server = server
@@ -18,9 +18,9 @@ class McpMaker:
     def revision(self) -> str:
         return self._revision
 
-    def open(self, label: str, reports: Reports) -> SourceConnection:
+    def open(self, label: str, callbacks: ConnectionCallbacks) -> SourceConnection:
         try:
-            from hermes_tasks.catalog.sources.mcp_connection import McpLink
+            from hermes_tasks.catalog.sources.mcp_connection import McpConnection
         except ImportError as error:
             raise OSError(f"{error}. Install this package with its extra 'mcp'.") from error
-        return McpLink(self._server, label, reports)
+        return McpConnection(self._server, label, callbacks)

@@ -9,17 +9,19 @@ from functools import partial
 
 import httpx2
 
-from hermes_tasks.catalog.sources.mcp_payloads import Incoming, Payloads
+from hermes_tasks.catalog.sources.mcp_payloads import IncomingMessage, LargeMessages
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.config.sources import McpServer
 
 _LINE_END = re.compile(rb"\r\n?|\n")
 _DATA = b"data:"
-_LONGEST_FIELD = 8192
+_MAX_FIELD_BYTES = 8192
 
 
-def http_client(
-    server: McpServer, payloads: Payloads, on_response: Callable[[httpx2.Response], Awaitable[None]]
+def create_http_client(
+    server: McpServer,
+    large_messages: LargeMessages,
+    on_response: Callable[[httpx2.Response], Awaitable[None]],
 ) -> httpx2.AsyncClient:
     authority = os.path.expanduser(server.ssl_verify) if isinstance(server.ssl_verify, str) else None
     context = ssl.create_default_context(cafile=authority)
@@ -34,23 +36,23 @@ def http_client(
         timeout=httpx2.Timeout(None, connect=server.connect_timeout),
         limits=httpx2.Limits(max_connections=None),
         event_hooks={
-            "request": [partial(_swap_request, payloads)],
-            "response": [on_response, partial(_swap_response, payloads)],
+            "request": [partial(_swap_request, large_messages)],
+            "response": [on_response, partial(_swap_response, large_messages)],
         },
     )
 
 
-async def _swap_request(payloads: Payloads, request: httpx2.Request) -> None:
+async def _swap_request(large_messages: LargeMessages, request: httpx2.Request) -> None:
     with suppress(httpx2.RequestNotRead):  # after a redirect it has its real body already
-        if (body := payloads.outgoing(request.content)).size != len(request.content):
+        if (body := large_messages.expand_outgoing(request.content)).size != len(request.content):
             request.stream, request.headers["Content-Length"] = _RequestBody(body), str(body.size)
 
 
-async def _swap_response(payloads: Payloads, response: httpx2.Response) -> None:
+async def _swap_response(large_messages: LargeMessages, response: httpx2.Response) -> None:
     real = httpx2.Response(
         response.status_code, headers=response.headers, stream=response.stream, request=response.request
     )
-    response.stream = _ResponseBody(real, payloads)
+    response.stream = _ResponseBody(real, large_messages)
     response.headers.pop("Content-Encoding", None)
 
 
@@ -66,16 +68,16 @@ class _RequestBody(httpx2.AsyncByteStream):
 class _ResponseBody(httpx2.AsyncByteStream):
     """A body as it came, but with a stand-in for each large message."""
 
-    def __init__(self, real: httpx2.Response, payloads: Payloads) -> None:
+    def __init__(self, real: httpx2.Response, large_messages: LargeMessages) -> None:
         self._real = real
-        self._payloads = payloads
+        self._large_messages = large_messages
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        message = Incoming()
+        message = IncomingMessage()
         if not self._real.headers.get("Content-Type", "").lower().startswith("text/event-stream"):
             async for chunk in self._real.aiter_bytes(CHUNK_BYTES):
                 message.append(chunk)
-            yield await self._payloads.incoming(message)
+            yield await self._large_messages.shrink_incoming(message)
             return
         start = b""  # of the line, or all of it unless it is data
         async for piece, is_last in _line_pieces(self._real.aiter_bytes()):
@@ -83,9 +85,9 @@ class _ResponseBody(httpx2.AsyncByteStream):
                 message.append(piece)
             elif (start := start + piece).startswith(_DATA):
                 message.append(b"\n" * bool(message.data) + start.removeprefix(_DATA))
-            start = start[:_LONGEST_FIELD]
+            start = start[:_MAX_FIELD_BYTES]
             if is_last and not start and message.data:
-                data, message = await self._payloads.incoming(message), Incoming()
+                data, message = await self._large_messages.shrink_incoming(message), IncomingMessage()
                 yield b"".join(_DATA + line + b"\n" for line in data.splitlines())
             if is_last:
                 if not start.startswith(_DATA):

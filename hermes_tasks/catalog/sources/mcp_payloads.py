@@ -16,7 +16,7 @@ from typing import Any
 import anyio
 from mcp import types
 
-from hermes_tasks.catalog.sources.mcp_values import stand_in_for_arguments, stand_in_for_message
+from hermes_tasks.catalog.sources.mcp_values import make_arguments_placeholder, make_message_placeholder
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
@@ -24,10 +24,10 @@ from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 
-_KEY = f"hermes-tasks/{secrets.token_hex(8)}"
+_TOKEN_KEY = f"hermes-tasks/{secrets.token_hex(8)}"
 """Holds a stand-in's token. It never leaves the worker, so no model or server can forge one."""
 MAX_MESSAGE_BYTES = 4 * MAX_ARGUMENT_BYTES
-UNCLAIMED_SECONDS = 30
+UNCLAIMED_REPLY_TTL = 30
 """How long an answer is kept whose call may have been cancelled."""
 _SMALL_BYTES = 256 * 1024
 _END_BYTES = 200
@@ -36,7 +36,7 @@ _FIRST_ID = re.compile(rb'\A\s*\{\s*(?:"jsonrpc"\s*:\s*"2.0"\s*,\s*)?' + _ID + r
 _LAST_ID = re.compile(_ID + rb'\s*(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*\Z')
 
 
-class Incoming:
+class IncomingMessage:
     """One message as it arrives. Past the limit only its two ends are kept, which may tell whose it is."""
 
     def __init__(self) -> None:
@@ -56,12 +56,12 @@ class Incoming:
         return json.dumps({"jsonrpc": "2.0", "id": json.loads(found[1]), "error": error}).encode()
 
 
-class Payloads:
+class LargeMessages:
     """Those of one connection."""
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self._kept: dict[str, Payload] = {}
+        self._by_token: dict[str, Payload] = {}
 
     @contextmanager
     def arguments(self, data: Payload, cancel_scope: CancelScope) -> Iterator[dict[str, Any]]:
@@ -69,37 +69,37 @@ class Payloads:
         if data.size <= INLINE_BYTES:
             yield json.loads(data.read())
             return
-        work, token = partial(stand_in_for_arguments, data), secrets.token_hex(16)
+        work, token = partial(make_arguments_placeholder, data), secrets.token_hex(16)
         small = _offload(work, data, cancel_scope, "Sending the arguments")
-        self._kept[token] = data
+        self._by_token[token] = data
         try:
-            yield {**small, _KEY: token}
+            yield {**small, _TOKEN_KEY: token}
         finally:
-            del self._kept[token]
+            del self._by_token[token]
 
-    def outgoing(self, message: bytes) -> Payload:
+    def expand_outgoing(self, message: bytes) -> Payload:
         """Returns a message with its real arguments. It is empty if their call has ended meanwhile."""
-        if _KEY.encode() in message:
+        if _TOKEN_KEY.encode() in message:
             request = json.loads(message)
             match request:
-                case {"method": "tools/call", "params": {"arguments": dict(given)}} if _KEY in given:
-                    if (data := self._kept.get(str(given[_KEY]))) is None:
+                case {"method": "tools/call", "params": {"arguments": dict(given)}} if _TOKEN_KEY in given:
+                    if (data := self._by_token.get(str(given[_TOKEN_KEY]))) is None:
                         return Payload()
                     request["params"]["arguments"] = Encoded(data)
                     return Payload(json_chunks(request))
         return Payload(message)
 
-    async def incoming(self, message: Incoming) -> bytes:
+    async def shrink_incoming(self, message: IncomingMessage) -> bytes:
         """Returns the message to hand to the SDK, which is empty if there is none."""
         data = message.data
         if data.size <= INLINE_BYTES:
             return data.read()
         if data.size > MAX_MESSAGE_BYTES:
-            most = MAX_MESSAGE_BYTES // MIB
-            return message.as_error(f"The server's reply is over the limit of {most} MiB. Ask for less.")
+            max_mib = MAX_MESSAGE_BYTES // MIB
+            return message.as_error(f"The server's reply is over the limit of {max_mib} MiB. Ask for less.")
         token, cancel_scope = secrets.token_hex(16), CancelScope()
         cancel_scope.root_session = self._label  # whose call it answers is not known yet
-        work = partial(stand_in_for_message, data, {_KEY: token})
+        work = partial(make_message_placeholder, data, {_TOKEN_KEY: token})
         try:
             small = await anyio.to_thread.run_sync(
                 _offload, work, data, cancel_scope, "Reading the server's reply", abandon_on_cancel=True
@@ -110,15 +110,15 @@ class Payloads:
             cancel_scope.cancel("requested")
         if small is None:
             return data.read()
-        self._kept[token] = data
-        asyncio.get_running_loop().call_later(UNCLAIMED_SECONDS, self._kept.pop, token, None)
+        self._by_token[token] = data
+        asyncio.get_running_loop().call_later(UNCLAIMED_REPLY_TTL, self._by_token.pop, token, None)
         return bytes(small)
 
-    def answer(self, result: types.Result) -> Payload | None:
+    def take_reply(self, result: types.Result) -> Payload | None:
         """Returns the whole reply that a result stands in for, if it is a stand-in."""
-        if (token := (result.meta or {}).get(_KEY)) is None:
+        if (token := (result.meta or {}).get(_TOKEN_KEY)) is None:
             return None
-        if (data := self._kept.pop(str(token), None)) is None:
+        if (data := self._by_token.pop(str(token), None)) is None:
             raise ValueError("it was not picked up in time.")
         return data
 

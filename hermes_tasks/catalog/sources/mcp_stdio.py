@@ -11,19 +11,23 @@ from anyio.abc import ByteReceiveStream, ByteSendStream, ObjectReceiveStream, Ob
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from hermes_tasks.catalog.sources.mcp_payloads import Incoming, Payloads
+from hermes_tasks.catalog.sources.mcp_payloads import IncomingMessage, LargeMessages
 from hermes_tasks.common.payload import INLINE_BYTES
 from hermes_tasks.common.text import shorten
 
-EXIT_SECONDS = 2
-MOST_LARGE_AT_ONCE = 8
+EXIT_TIMEOUT = 2
+MAX_CONCURRENT_LARGE_MESSAGES = 8
 _CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
 logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
 async def stdio_streams(
-    argv: list[str], env: Mapping[str, str], cwd: str | None, stderr: socket.socket, payloads: Payloads
+    argv: list[str],
+    env: Mapping[str, str],
+    cwd: str | None,
+    stderr: socket.socket,
+    large_messages: LargeMessages,
 ) -> AsyncIterator[Any]:
     process = await anyio.open_process(argv, env=env, cwd=cwd, stderr=stderr.fileno(), start_new_session=True)
     to_sdk, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
@@ -33,28 +37,30 @@ async def stdio_streams(
     with to_sdk, received, sent, from_sdk:
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(_read, process.stdout, to_sdk, payloads)
-                tasks.start_soon(_write, from_sdk, process.stdin, to_sdk, payloads)
+                tasks.start_soon(_read, process.stdout, to_sdk, large_messages)
+                tasks.start_soon(_write, from_sdk, process.stdin, to_sdk, large_messages)
                 yield received, sent
                 tasks.cancel_scope.cancel()
         finally:
             await _stop(process)
 
 
-async def _read(pipe: ByteReceiveStream, to_sdk: ObjectSendStream[Any], payloads: Payloads) -> None:
-    room = anyio.Semaphore(MOST_LARGE_AT_ONCE)
+async def _read(
+    pipe: ByteReceiveStream, to_sdk: ObjectSendStream[Any], large_messages: LargeMessages
+) -> None:
+    slots = anyio.Semaphore(MAX_CONCURRENT_LARGE_MESSAGES)
 
-    async def deliver(line: Incoming) -> None:
-        text = (await payloads.incoming(line)).decode(errors="replace")
+    async def deliver(line: IncomingMessage) -> None:
+        text = (await large_messages.shrink_incoming(line)).decode(errors="replace")
         with suppress(*_CLOSED):
             if text.strip() and (message := _parse(text, line)):
                 await to_sdk.send(message)
 
-    async def deliver_large(line: Incoming) -> None:
+    async def deliver_large(line: IncomingMessage) -> None:
         await deliver(line)
-        room.release()
+        slots.release()
 
-    line = Incoming()
+    line = IncomingMessage()
     async with to_sdk, anyio.create_task_group() as tasks:
         with suppress(*_CLOSED):
             async for chunk in pipe:
@@ -64,13 +70,13 @@ async def _read(pipe: ByteReceiveStream, to_sdk: ObjectSendStream[Any], payloads
                     if line.data.size <= INLINE_BYTES:
                         await deliver(line)
                     else:  # aside, so that it holds up no other call's answer
-                        await room.acquire()
+                        await slots.acquire()
                         tasks.start_soon(deliver_large, line)
-                    line = Incoming()
+                    line = IncomingMessage()
                 line.append(rest)
 
 
-def _parse(text: str, line: Incoming) -> SessionMessage | None:
+def _parse(text: str, line: IncomingMessage) -> SessionMessage | None:
     for attempt in (text, line.as_error("The server's reply cannot be read: it is not valid JSON-RPC.")):
         with suppress(ValueError):
             return SessionMessage(types.jsonrpc_message_adapter.validate_json(attempt, by_name=False))
@@ -82,12 +88,12 @@ async def _write(
     from_sdk: ObjectReceiveStream[SessionMessage],
     pipe: ByteSendStream,
     to_sdk: ObjectSendStream[Any],
-    payloads: Payloads,
+    large_messages: LargeMessages,
 ) -> None:
     try:
         async for it in from_sdk:
             text = it.message.model_dump_json(by_alias=True, exclude_unset=True)
-            if message := payloads.outgoing(text.encode()):
+            if message := large_messages.expand_outgoing(text.encode()):
                 message.append(b"\n")
                 for chunk in message.chunks():
                     await pipe.send(chunk)
@@ -99,10 +105,10 @@ async def _write(
 async def _stop(process: Process) -> None:
     """Closes its input and gives it time to exit. After that its keeper kills it, with all it has started."""
     assert process.stdin is not None
-    with anyio.move_on_after(EXIT_SECONDS, shield=True), suppress(*_CLOSED):
+    with anyio.move_on_after(EXIT_TIMEOUT, shield=True), suppress(*_CLOSED):
         await process.stdin.aclose()
         await process.wait()
-    with anyio.move_on_after(EXIT_SECONDS, shield=True), suppress(*_CLOSED):
+    with anyio.move_on_after(EXIT_TIMEOUT, shield=True), suppress(*_CLOSED):
         if process.returncode is None:
             process.terminate()
         await process.aclose()

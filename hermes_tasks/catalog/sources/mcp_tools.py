@@ -14,8 +14,8 @@ from pydantic import ValidationError
 
 from hermes_tasks.catalog.registry import MAX_TOOLS
 from hermes_tasks.catalog.rewriting import without_unset_keywords
-from hermes_tasks.catalog.schema import compiled
-from hermes_tasks.catalog.sources.mcp_payloads import Payloads
+from hermes_tasks.catalog.schema import compile_schema
+from hermes_tasks.catalog.sources.mcp_payloads import LargeMessages
 from hermes_tasks.catalog.sources.mcp_values import read_reply, tool_value, utility_value
 from hermes_tasks.catalog.tool import Arguments, parameter, parameters
 from hermes_tasks.common.cancellation import CancelScope
@@ -26,7 +26,7 @@ from hermes_tasks.config.sources import McpTools
 from hermes_tasks.model.listing import Listing
 from hermes_tasks.model.result import CallFailedError
 
-PROGRESS_AT_ONCE = 20
+PROGRESS_BURST = 20
 MAX_UTILITY_BYTES = 1024 * 1024
 MAX_PAGES_WITHOUT_NEW_TOOLS = 100
 _PAGED = parameters(cursor=parameter("string", "The last page's nextCursor."))
@@ -57,74 +57,76 @@ _UTILITIES = {
 class ServerTools:
     client: Client
 
-    def __init__(self, chosen: McpTools, payloads: Payloads) -> None:
-        self._payloads = payloads
+    def __init__(self, tool_filter: McpTools, large_messages: LargeMessages) -> None:
+        self._large_messages = large_messages
         self.refused: dict[str, str] = {}
         """Those of the last list that break the protocol."""
-        self._chosen = chosen
+        self._tool_filter = tool_filter
         self._utilities: list[Listing] = []
 
-    async def sift(self, message: Any, call_next: Any) -> Any:
+    async def repair_reply(self, message: Any, call_next: Any) -> Any:
         """A middleware that repairs replies, since the SDK is stricter than real servers are."""
         reply = await call_next(message)
         if message.method == "tools/list" and isinstance(reply.get("tools"), list):
-            return self._sound_tools(reply)
+            return self._drop_invalid_tools(reply)
         if message.method == "tools/call" and reply.get("structuredContent") is not None:
             # Before protocol 2026-07-28 the SDK takes only an object. `call` unwraps it.
             return {"content": [], **reply, "structuredContent": {"value": reply["structuredContent"]}}
         return reply
 
-    def _sound_tools(self, page: dict[str, Any]) -> dict[str, Any]:
+    def _drop_invalid_tools(self, page: dict[str, Any]) -> dict[str, Any]:
         """The SDK would refuse a whole page for one of its tools."""
-        sound = []
-        for tool in (_repaired(it) for it in page["tools"] if isinstance(it, dict)):
+        valid = []
+        for tool in (_repair_tool(it) for it in page["tools"] if isinstance(it, dict)):
             try:
                 validate_server_result("tools/list", self.client.protocol_version, {**page, "tools": [tool]})
-                sound.append(tool)
+                valid.append(tool)
             except ValidationError as error:
                 wrong = error.errors()[0]
                 where = ".".join(map(str, wrong["loc"][2:]))
                 self.refused[shorten(str(tool.get("name")))] = shorten(f"Its {where}: {wrong['msg']}.", 300)
-        return {**page, "tools": sound}
+        return {**page, "tools": valid}
 
     async def list(self) -> list[Listing]:
         self.refused = {}
         capabilities = self.client.server_capabilities
-        tools = await _every_page(self.client) if capabilities.tools else []
+        tools = await _list_all_pages(self.client) if capabilities.tools else []
         taken = {it.name for it in tools}
         self._utilities = [
             it
             for kind, listings in _UTILITIES.items()
-            if getattr(self._chosen, kind) and getattr(capabilities, kind)
+            if getattr(self._tool_filter, kind) and getattr(capabilities, kind)
             for it in listings
             if it.name not in taken
         ]
-        return [*(_listing(it) for it in tools if self._is_chosen(it.name)), *self._utilities]
+        return [*(_to_listing(it) for it in tools if self._passes_filter(it.name)), *self._utilities]
 
-    def arguments(self, name: str, data: Payload, limit: CancelScope) -> AbstractContextManager[Arguments]:
+    def arguments(
+        self, name: str, data: Payload, timeout_scope: CancelScope
+    ) -> AbstractContextManager[Arguments]:
         """Gives what `call` takes for a call's arguments as JSON."""
         if not self._is_utility(name):
-            return self._payloads.arguments(data, limit)
+            return self._large_messages.arguments(data, timeout_scope)
         if data.size > MAX_UTILITY_BYTES:
             message = f"The arguments of {name} are over the limit of {MAX_UTILITY_BYTES >> 20} MiB."
             raise CallFailedError("limit_exceeded", message, limit="arguments", started=False)
         return nullcontext(json.loads(data.read()))
 
     async def call(self, name: str, arguments: Arguments, progress: Callable[[str], object]) -> Any:
-        told, began = 0, time.monotonic()
+        reported, started_at = 0, time.monotonic()
 
         async def on_progress(done: float, total: float | None, message: str | None) -> None:
-            nonlocal told
+            nonlocal reported
             # The clock allows ever more, so a flood fills neither Redis nor the event loop.
-            if told < PROGRESS_AT_ONCE + time.monotonic() - began:
-                told += 1
+            if reported < PROGRESS_BURST + time.monotonic() - started_at:
+                reported += 1
                 progress(message or (f"{done:g} of {total:g}" if total else f"{done:g}"))
 
         if is_utility := self._is_utility(name):
             result = await getattr(self.client, name)(**arguments)
         else:
             result = await self.client.call_tool(name, arguments, progress_callback=on_progress)  # type: ignore[arg-type]
-        if data := self._payloads.answer(result):
+        if data := self._large_messages.take_reply(result):
             return Unparsed(data, partial(read_reply, is_utility))
         plain = result.model_dump(mode="json", by_alias=True, exclude_none=True)
         if is_utility:
@@ -134,13 +136,13 @@ class ServerTools:
     def _is_utility(self, name: str) -> bool:
         return any(it.name == name for it in self._utilities)
 
-    def _is_chosen(self, name: str) -> bool:
-        if self._chosen.include:
-            return any(fnmatchcase(name, it) for it in self._chosen.include)
-        return not any(fnmatchcase(name, it) for it in self._chosen.exclude)
+    def _passes_filter(self, name: str) -> bool:
+        if self._tool_filter.include:
+            return any(fnmatchcase(name, it) for it in self._tool_filter.include)
+        return not any(fnmatchcase(name, it) for it in self._tool_filter.exclude)
 
 
-async def _every_page(client: Client) -> list[types.Tool]:
+async def _list_all_pages(client: Client) -> list[types.Tool]:
     """Follows the cursors until there is none, or until the server repeats itself."""
     tools: dict[str, types.Tool] = {}
     cursors: set[str | None] = set()
@@ -162,29 +164,29 @@ async def _every_page(client: Client) -> list[types.Tool]:
     return list(tools.values())
 
 
-def _repaired(tool: dict[str, Any]) -> dict[str, Any]:
+def _repair_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """Keeps only the fields that are used here, so that a flaw in another does not cost the tool."""
     if isinstance(schema := tool.get("inputSchema") or {}, dict):  # many leave the obvious unsaid
         schema = {"type": "object", **without_unset_keywords(schema)}
     texts = {key: tool[key] for key in ("name", "title", "description") if isinstance(tool.get(key), str)}
-    return {**texts, "inputSchema": schema, "outputSchema": _returns(tool.get("outputSchema"))}
+    return {**texts, "inputSchema": schema, "outputSchema": _result_schema(tool.get("outputSchema"))}
 
 
-def _returns(output_schema: object) -> dict[str, Any]:
+def _result_schema(output_schema: object) -> dict[str, Any]:
     """The schema of a result's value. An output schema only informs, so one that is unusable is left out."""
     properties: dict[str, Any] = {"result": {"type": "string"}}
     if isinstance(output_schema, dict):
         # With an id of its own, so that its `$ref`s still lead into it.
         structured = {**without_unset_keywords(output_schema), "$id": "urn:output"}
         with suppress(ValueError):
-            compiled({"properties": {"structuredContent": structured}})
+            compile_schema({"properties": {"structuredContent": structured}})
             properties["structuredContent"] = structured
     returns = {"type": "object", "properties": properties, "required": list(properties)}
     properties["content"] = {"type": "array", "description": "Every block, if any is not text."}
     return returns
 
 
-def _listing(tool: types.Tool) -> Listing:
+def _to_listing(tool: types.Tool) -> Listing:
     return Listing(
         name=tool.name,
         description=tool.description or tool.title or "",

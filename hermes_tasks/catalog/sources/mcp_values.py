@@ -8,19 +8,19 @@ from hermes_tasks.common.text import cut_middle, replace_surrogates
 from hermes_tasks.model.result import CallFailedError
 
 _LISTS = ("content", "contents", "messages", "prompts", "resources")
-_MOST_SMALL_ITEMS = 100
-_SMALL_CHARS = 500
-_ERROR_CHARS = 5000
+_MAX_SMALL_ITEMS = 100
+_MAX_SMALL_CHARS = 500
+_MAX_ERROR_CHARS = 5000
 
 
 def tool_value(result: dict[str, Any]) -> dict[str, Any]:
     """Returns the value for the result of `tools/call`, or raises the tool's failure."""
     blocks = result.get("content") or []
     if not (isinstance(blocks, list) and all(isinstance(it, dict) for it in blocks)):
-        raise unreadable("its content is not a list of blocks.")
+        raise unreadable_reply_error("its content is not a list of blocks.")
     texts = [it.get("text") for it in blocks if it.get("type") == "text"]
     if not all(isinstance(it, str) for it in texts):
-        raise unreadable("a text block has no text.")
+        raise unreadable_reply_error("a text block has no text.")
     more: dict[str, Any] = {}
     if result.get("structuredContent") is not None:
         more["structuredContent"] = result["structuredContent"]
@@ -42,11 +42,11 @@ def read_reply(is_utility: bool, data: bytes) -> dict[str, Any]:
     return (utility_value if is_utility else tool_value)(_parse(data)["result"])
 
 
-def unreadable(reason: object) -> CallFailedError:
+def unreadable_reply_error(reason: object) -> CallFailedError:
     return CallFailedError("tool_failed", f"The server's reply cannot be read: {reason}")
 
 
-def stand_in_for_message(data: Payload, meta: dict[str, str]) -> bytes | None:
+def make_message_placeholder(data: Payload, meta: dict[str, str]) -> bytes | None:
     """Returns a small message for the SDK in place of a large one, or None if the SDK needs all of it.
 
     That is so for what no model asks for, such as a list of tools. A result gets `meta` as its `_meta`.
@@ -54,24 +54,24 @@ def stand_in_for_message(data: Payload, meta: dict[str, str]) -> bytes | None:
     try:
         message = _parse(data.read())
     except ValueError as error:
-        raise unreadable(error) from None
+        raise unreadable_reply_error(error) from None
     if not isinstance(message, dict):
-        raise unreadable("it is not an object.")
-    small, result, error_facts = _small_items(message), message.get("result"), message.get("error")
+        raise unreadable_reply_error("it is not an object.")
+    small, result, error_fields = _small_items(message), message.get("result"), message.get("error")
     if isinstance(result, dict):
         emptied: dict[str, Any] = {key: [] for key in _LISTS if key in result}
         if not (emptied or "structuredContent" in result):
             return None
         small["result"] = _small_items(result) | (emptied or {"content": []}) | {"_meta": meta}
-    elif isinstance(error_facts, dict):
-        text = replace_surrogates(cut_middle(str(error_facts.get("message", "")), _ERROR_CHARS))
-        small["error"] = _small_items(error_facts) | {"message": text}
+    elif isinstance(error_fields, dict):
+        text = replace_surrogates(cut_middle(str(error_fields.get("message", "")), _MAX_ERROR_CHARS))
+        small["error"] = _small_items(error_fields) | {"message": text}
     elif "id" not in small:  # a notification, which nothing waits for
         return b""
     return json.dumps(small).encode()
 
 
-def stand_in_for_arguments(data: Payload) -> dict[str, Any]:
+def make_arguments_placeholder(data: Payload) -> dict[str, Any]:
     """Returns the small ones, which the SDK may have to repeat in headers."""
     return _small_items(json.loads(data.read()))
 
@@ -83,8 +83,8 @@ def _parse(data: bytes) -> Any:
 def _small_items(items: dict[str, Any]) -> dict[str, Any]:
     small = {}
     for key, it in items.items():
-        if not isinstance(it, list | dict) and len(key) + len(str(it)) <= _SMALL_CHARS:
+        if not isinstance(it, list | dict) and len(key) + len(str(it)) <= _MAX_SMALL_CHARS:
             small[key] = it
-            if len(small) == _MOST_SMALL_ITEMS:
+            if len(small) == _MAX_SMALL_ITEMS:
                 break
     return small

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from hermes_tasks.catalog.sources import process_handle
-from hermes_tasks.catalog.sources.connection import Caller, Reports, SourceConnection
+from hermes_tasks.catalog.sources.connection import CallInfo, ConnectionCallbacks, SourceConnection
 from hermes_tasks.catalog.sources.plugin_code import PluginCode
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks, parse_if_small, result_chunks
@@ -25,15 +25,17 @@ from hermes_tasks.model.listing import Listing
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.plugin.function_tool import decode_outcome
 
-STOP_SECONDS = 2
-LONGEST_LINE = 6 * MAX_ARGUMENT_BYTES
-_START = f"import sys; sys.path[:1] = sys.argv[2:]; from {__package__}.host import main; main(sys.argv[1])"
+CANCEL_TIMEOUT = 2
+MAX_LINE_BYTES = 6 * MAX_ARGUMENT_BYTES
+_START_HOST = (
+    f"import sys; sys.path[:1] = sys.argv[2:]; from {__package__}.host import main; main(sys.argv[1])"
+)
 Ticket = Callable[[str, Payload, Callable[[Result], None]], None]
 """Starts a call of a built-in tool: it takes its name, its arguments as JSON and where the result goes."""
 IssueTicket = Callable[[Any, CancelScope], AbstractContextManager[Ticket | None]]
 
 
-class PluginMaker:
+class PluginConnector:
     is_process = True
 
     def __init__(self, name: str, settings: Plugin, issue_ticket: IssueTicket) -> None:
@@ -44,74 +46,79 @@ class PluginMaker:
     def revision(self) -> str:
         return self._code.content_hash()
 
-    def open(self, label: str, reports: Reports) -> SourceConnection:
-        return _HostLink(self._code.target, self._settings, self._issue_ticket, label, reports)
+    def open(self, label: str, callbacks: ConnectionCallbacks) -> SourceConnection:
+        return _PluginConnection(self._code.target, self._settings, self._issue_ticket, label, callbacks)
 
 
-class _HostLink:
+class _PluginConnection:
     def __init__(
-        self, target: str, settings: Plugin, issue_ticket: IssueTicket, label: str, reports: Reports
+        self,
+        target: str,
+        settings: Plugin,
+        issue_ticket: IssueTicket,
+        label: str,
+        callbacks: ConnectionCallbacks,
     ) -> None:
         self._settings = settings
         self._issue_ticket = issue_ticket
-        self._reports = reports
+        self._callbacks = callbacks
         self._calls: dict[str, Future[Payload]] = {}
         self._tickets: dict[str, Ticket] = {}
         self._outbox: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._is_closed = False
         self._lock = threading.Lock()
-        self._tether = process_handle.ProcessHandle(label, reports.failed)
-        with self._tether.stderr as stderr:
+        self._process_handle = process_handle.ProcessHandle(label, callbacks.on_failed)
+        with self._process_handle.stderr as stderr:
             self._process = subprocess.Popen(
-                process_handle.kept(
-                    sys.executable, "-u", "-c", _START, target, *map(os.path.abspath, sys.path)
+                process_handle.under_subreaper(
+                    sys.executable, "-u", "-c", _START_HOST, target, *map(os.path.abspath, sys.path)
                 ),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr.fileno(),
-                env=process_handle.variables(settings.env),
+                env=process_handle.build_environment(settings.env),
                 start_new_session=True,
             )
         for work in (self._read, self._write):
             threading.Thread(target=work, name="plugin", daemon=True).start()
 
-    def call(self, name: str, context: Caller, arguments: Payload, limit: CancelScope) -> Any:
-        outcome: Future[Payload] = Future()
+    def call(self, name: str, context: CallInfo, arguments: Payload, timeout_scope: CancelScope) -> Any:
+        future: Future[Payload] = Future()
         with self._lock:
             if self._is_closed:
                 raise ConnectionError
-            self._calls[context.id] = outcome
-        with self._issue_ticket(context, limit) as ticket:
+            self._calls[context.id] = future
+        with self._issue_ticket(context, timeout_scope) as ticket:
             token = secrets.token_hex(16) if ticket else ""
             if ticket:
                 self._tickets[token] = ticket
             identity = {"id": context.id, "profile": context.profile_name, "session": context.session_name}
             self._send(op="call", tool=name, arguments=Encoded(arguments), ticket=token, **identity)
-            is_done = limit.wait(outcome)
+            is_done = timeout_scope.wait(future)
             self._tickets.pop(token, None)
         if is_done:
-            return parse_if_small(outcome.result(), decode_outcome)
-        self._stop(context, outcome, name)
+            return parse_if_small(future.result(), decode_outcome)
+        self._cancel_call(context, future, name)
         raise InterruptedError
 
-    def close(self, *, at_once: bool) -> None:
+    def close(self, *, force: bool) -> None:
         with self._lock:
             self._is_closed, calls, self._calls = True, self._calls, {}
-        self._tether.cut()
+        self._process_handle.kill()
         self._outbox.put(None)
-        for outcome in calls.values():
-            outcome.set_exception(ConnectionError())
+        for future in calls.values():
+            future.set_exception(ConnectionError())
 
-    def _stop(self, context: Caller, outcome: "Future[Payload]", name: str) -> None:
+    def _cancel_call(self, context: CallInfo, future: "Future[Payload]", name: str) -> None:
         """A thread cannot be killed, so one that does not stop when asked takes its host with it."""
         self._send(op="cancel", id=context.id)
-        with CancelScope().child(STOP_SECONDS) as grace:
-            if grace.wait(outcome):
+        with CancelScope().child(CANCEL_TIMEOUT) as grace:
+            if grace.wait(future):
                 return
         if context.cancel_scope.reason:  # which is no fault of the plugin's, or of its other calls
-            self._reports.replace()
+            self._callbacks.on_stale()
         else:
-            self._reports.failed(f"Its tool {name} hung past its {self._settings.timeout:g} s.")
+            self._callbacks.on_failed(f"Its tool {name} hung past its {self._settings.timeout:g} s.")
 
     def _send(self, **message: Any) -> None:
         self._outbox.put(message)
@@ -130,37 +137,39 @@ class _HostLink:
         assert self._process.stdout is not None
         with self._process.stdout as pipe:
             try:
-                while (line := pipe.readline(LONGEST_LINE)).endswith(b"\n") or len(line) == LONGEST_LINE:
+                while (line := pipe.readline(MAX_LINE_BYTES)).endswith(b"\n") or len(line) == MAX_LINE_BYTES:
                     message = json.loads(line)
-                    self._hear(message, _read_body(pipe, message["body_bytes"]))
+                    self._on_message(message, _read_body(pipe, message["body_bytes"]))
             except EOFError:  # its keeper says why
                 pass
             except Exception as error:
-                self._reports.failed(f"Its host broke the protocol: {error!r}")
+                self._callbacks.on_failed(f"Its host broke the protocol: {error!r}")
         self._process.wait()
 
-    def _hear(self, message: dict[str, Any], body: Payload) -> None:
+    def _on_message(self, message: dict[str, Any], body: Payload) -> None:
         match message["op"]:
             case "listed":
-                self._reports.listed(list(map(Listing.model_validate, message["tools"])), message["refused"])
+                self._callbacks.on_listed(
+                    list(map(Listing.model_validate, message["tools"])), message["refused"]
+                )
             case "done":
                 with self._lock:
-                    outcome = self._calls.pop(message["id"], None)
-                if outcome is not None:
-                    outcome.set_result(body)
+                    future = self._calls.pop(message["id"], None)
+                if future is not None:
+                    future.set_result(body)
             case "use":
-                reply = partial(self._answer, message["number"])
+                reply = partial(self._send_ticket_result, message["number"])
                 if ticket := self._tickets.get(message["ticket"]):
                     ticket(str(message["tool"]), body, reply)
                 else:
                     reply(CallFailedError("blocked", "The ticket's call has ended.", started=False).result())
 
-    def _answer(self, number: int, result: Result) -> None:
+    def _send_ticket_result(self, number: int, result: Result) -> None:
         self._send(op="used", number=number, result=Encoded(Payload(result_chunks(result))))
 
 
 def _read_body(pipe: IO[bytes], size: int) -> Payload:
-    if size > LONGEST_LINE:
+    if size > MAX_LINE_BYTES:
         raise ValueError(f"a body of {size:,} bytes")
     body = Payload()
     while body.size < size:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hermes_tasks.config.loading import FileStamp, file_stamp
 
-GROUP = "hermes_tasks.plugins"
+ENTRY_POINT_GROUP = "hermes_tasks.plugins"
 
 
 class PluginCode:
@@ -24,7 +24,7 @@ class PluginCode:
     def content_hash(self) -> str:
         """Raises `OSError` if it is not there."""
         self._roots = self._roots or self._find_entry_point()
-        files = {file: root for root in self._roots for file in _code_in(root)}
+        files = {file: root for root in self._roots for file in _find_code_files(root)}
         if not files:
             raise FileNotFoundError(f"There is no Python code at {self._roots[0]}.")
         stamps, known = {file: file_stamp(file) for file in files}, self._known
@@ -36,16 +36,16 @@ class PluginCode:
         return known[1]
 
     def _find_entry_point(self) -> list[Path]:
-        for point in entry_points(group=GROUP, name=self._name):
+        for point in entry_points(group=ENTRY_POINT_GROUP, name=self._name):
             if spec := importlib.util.find_spec(point.module.partition(".")[0]):
                 self.target = point.value
                 return list(map(Path, spec.submodule_search_locations or [spec.origin or ""]))
         raise FileNotFoundError(
-            f"It has no path, and no package has the entry point '{self._name}' in {GROUP}."
+            f"It has no path, and no package has the entry point '{self._name}' in {ENTRY_POINT_GROUP}."
         )
 
 
-def _code_in(root: Path) -> list[Path]:
+def _find_code_files(root: Path) -> list[Path]:
     """Not its data, which it may write itself, nor a folder that cannot be imported."""
     if root.is_file():
         return [root]

@@ -14,18 +14,20 @@ from pathlib import Path
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.network import certificates, proxies
 
-LONGEST_LINE = 16_384
+MAX_LINE_CHARS = 16_384
 _INHERITED = re.compile(r"PATH|HOME|USER|LOGNAME|LANG|LC_[A-Z]+|TERM|SHELL|TMPDIR|TZ|XDG_\w+")
-_START = f"import sys; sys.path.append(sys.argv.pop(1)); from {__package__}.subreaper import main; main()"
+_START_SUBREAPER = (
+    f"import sys; sys.path.append(sys.argv.pop(1)); from {__package__}.subreaper import main; main()"
+)
 logger = logging.getLogger(__name__)
 
 
-def kept(*argv: str) -> list[str]:
+def under_subreaper(*argv: str) -> list[str]:
     """The command that runs `argv` under a keeper."""
-    return [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[3]), *argv]
+    return [sys.executable, "-I", "-S", "-c", _START_SUBREAPER, str(Path(__file__).parents[3]), *argv]
 
 
-def variables(own: Mapping[str, str]) -> dict[str, str]:
+def build_environment(own: Mapping[str, str]) -> dict[str, str]:
     """No secret of the worker's, or of another source's."""
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     # Programs differ in which spelling of a proxy variable they prefer, so the source's own replaces both.
@@ -35,24 +37,26 @@ def variables(own: Mapping[str, str]) -> dict[str, str]:
 
 
 class ProcessHandle:
-    def __init__(self, label: str, on_end: Callable[[str], object]) -> None:
+    def __init__(self, label: str, on_exit: Callable[[str], object]) -> None:
         """`stderr` is for the keeper. Close it once that has been started."""
         self._socket, self.stderr = socket.socketpair()
-        threading.Thread(target=self._listen, args=(label, on_end), name="source-log", daemon=True).start()
+        threading.Thread(
+            target=self._read_stderr, args=(label, on_exit), name="source-log", daemon=True
+        ).start()
 
-    def cut(self) -> None:
+    def kill(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
-    def _listen(self, label: str, on_end: Callable[[str], object]) -> None:
-        last_words: deque[str] = deque(maxlen=2)
+    def _read_stderr(self, label: str, on_exit: Callable[[str], object]) -> None:
+        last_lines: deque[str] = deque(maxlen=2)
         with (
             suppress(OSError),
             self._socket,
             self._socket.makefile(encoding="utf-8", errors="replace") as lines,
         ):
-            while line := lines.readline(LONGEST_LINE):
-                if text := shorten(line.strip(), LONGEST_LINE):
+            while line := lines.readline(MAX_LINE_CHARS):
+                if text := shorten(line.strip(), MAX_LINE_CHARS):
                     logger.info("%s: %s", label, text)
-                    last_words.appendleft(text)
-        on_end(" It last wrote: ".join(last_words) or "Its keeper was killed.")
+                    last_lines.appendleft(text)
+        on_exit(" It last wrote: ".join(last_lines) or "Its keeper was killed.")

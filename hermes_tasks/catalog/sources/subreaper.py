@@ -13,7 +13,7 @@ from typing import IO
 
 from hermes_tasks.protocol import process_tree
 
-LAST_WORDS_SECONDS = 1
+STDERR_DRAIN_TIMEOUT = 1
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
     threading.Thread(target=_kill_on_hang_up, args=(child,), daemon=True).start()
     code = child.wait()
     process_tree.kill_descendants()
-    relay.join(LAST_WORDS_SECONDS)
+    relay.join(STDERR_DRAIN_TIMEOUT)
     with suppress(OSError):
         os.write(
             2, (f"\nIt exited with code {code}." if code >= 0 else f"\nSignal {-code} killed it.").encode()

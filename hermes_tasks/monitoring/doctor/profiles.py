@@ -11,9 +11,9 @@ from hermes_tasks.backends.base import BackendContext, BackendError, Spec, Unrea
 from hermes_tasks.backends.local import default_sandbox
 from hermes_tasks.backends.registry import backend_for
 from hermes_tasks.backends.sandbox import bubblewrap, landlock
-from hermes_tasks.catalog.sources.connection import Maker
-from hermes_tasks.catalog.sources.mcp import McpMaker
-from hermes_tasks.catalog.sources.plugin import PluginMaker
+from hermes_tasks.catalog.sources.connection import Connector
+from hermes_tasks.catalog.sources.mcp import McpConnector
+from hermes_tasks.catalog.sources.plugin import PluginConnector
 from hermes_tasks.catalog.sources.source import Source
 from hermes_tasks.codemode.ticket import issue_ticket
 from hermes_tasks.common.cancellation import CancelScope
@@ -122,15 +122,15 @@ def _check_sandbox(terminal: Terminal) -> Iterator[Finding]:
 def _check_source(
     profile: str, origin: Origin, settings: McpServer | Plugin, deadline: float
 ) -> Iterator[Finding]:
-    maker: Maker = (
-        McpMaker(settings)
+    connector: Connector = (
+        McpConnector(settings)
         if isinstance(settings, McpServer)
-        else PluginMaker(origin.name, settings, issue_ticket)
+        else PluginConnector(origin.name, settings, issue_ticket)
     )
     timeout = min(settings.connect_timeout, max(0, deadline - time.monotonic()))
-    with closing(Source(profile, origin, settings, maker)) as source:
-        if (shelf := source.ready(CancelScope(), timeout)) is None:
+    with closing(Source(profile, origin, settings, connector)) as source:
+        if (registry := source.wait_for_registry(CancelScope(), timeout)) is None:
             raise BackendError(source.problem or f"It did not list its tools within {timeout:.0f} s.")
-    yield Finding("ok", f"It lists {len(shelf.tools)} tool{'s' * (len(shelf.tools) != 1)}.")
-    for tool, reason in list(shelf.refused.items())[:20]:
+    yield Finding("ok", f"It lists {len(registry.tools)} tool{'s' * (len(registry.tools) != 1)}.")
+    for tool, reason in list(registry.refused.items())[:20]:
         yield Finding("warning", f"The tool {tool} is refused. {reason}", "Correct it there, or exclude it.")

@@ -13,11 +13,11 @@ from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.security import CommandRule
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, ChildLimits, run_in_child
-from hermes_tasks.policy.commands.guard import Circumstances, Guard
+from hermes_tasks.policy.commands.guard import Guard, GuardContext
 from hermes_tasks.policy.findings import Finding, digest
 
-INLINE_BYTES = 32 * 1024
-INLINE_PYTHON_CHARS = 8192
+MAX_INLINE_BYTES = 32 * 1024
+MAX_INLINE_PYTHON_CHARS = 8192
 """Python's parser cannot be interrupted."""
 CPU_SECONDS = 20
 MEMORY_BYTES = 512 * MIB
@@ -31,7 +31,7 @@ class _NeedsDirectoryError(Exception):
 
 
 @dataclass(frozen=True)
-class Subject:
+class GuardInput:
     """What the guard is to judge."""
 
     kind: Literal["shell", "python", "write", "submit", "close"]
@@ -47,67 +47,69 @@ class Subject:
     def size(self) -> int:
         return self.text.size + len(self.command or "") + len(self.typed)
 
-    def judge(self, guard: Guard, circumstances: Circumstances) -> list[Finding]:
+    def check(self, guard: Guard, context: GuardContext) -> list[Finding]:
         if self.kind == "shell":
-            return guard.shell(self.text.text(), circumstances)
+            return guard.shell(self.text.text(), context)
         if self.kind == "python":
-            return guard.python(self.text.text(), circumstances, may_spawn=self.may_spawn)
+            return guard.python(self.text.text(), context, may_spawn=self.may_spawn)
         end = max(map(self.typed.rfind, "\n\r")) + 1
         earlier, text = self.typed[:end], self.typed[end:]
         text += self.text.text() if self.kind != "close" else ""
         if self.kind == "write":  # a line does nothing until it is ended
             text = text[: max(map(text.rfind, "\n\r\x04")) + 1]
         command = self.command.read().decode(errors="replace") if self.command else ""
-        return guard.typed(text, command, circumstances, earlier) if text else []
+        return guard.typed(text, command, context, earlier) if text else []
 
 
 class BoundedGuard:
-    def __init__(self, profile: Profile, for_this_worker: Mapping[str, CommandRule]) -> None:
-        self._settings = profile, for_this_worker
-        self._guard = Guard(profile, for_this_worker)
+    def __init__(self, profile: Profile, worker_rules: Mapping[str, CommandRule]) -> None:
+        self._settings = profile, worker_rules
+        self._guard = Guard(profile, worker_rules)
         self.rulebook = self._guard.rulebook
 
-    def judge(self, subject: Subject, cwd: Callable[[], str], cancel_scope: CancelScope) -> list[Finding]:
+    def check(
+        self, guard_input: GuardInput, cwd: Callable[[], str], cancel_scope: CancelScope
+    ) -> list[Finding]:
         """`cwd` may wait for the environment, so it is called with no lock or child process held."""
         if self.rulebook.is_empty:
             return []
-        if subject.command is not None:
-            return self._judge(subject, Circumstances(partial(str, cwd())), cancel_scope)
+        if guard_input.command is not None:
+            return self._check(guard_input, GuardContext(partial(str, cwd())), cancel_scope)
         with suppress(_NeedsDirectoryError):
-            return self._judge(subject, Circumstances(_ask_for_directory), cancel_scope)
-        return self._judge(subject, Circumstances(partial(str, cwd()), needs_cwd=True), cancel_scope)
+            return self._check(guard_input, GuardContext(_ask_for_directory), cancel_scope)
+        return self._check(guard_input, GuardContext(partial(str, cwd()), needs_cwd=True), cancel_scope)
 
-    def _judge(
-        self, subject: Subject, circumstances: Circumstances, cancel_scope: CancelScope
+    def _check(
+        self, guard_input: GuardInput, context: GuardContext, cancel_scope: CancelScope
     ) -> list[Finding]:
-        if subject.size <= INLINE_BYTES:
+        if guard_input.size <= MAX_INLINE_BYTES:
             importlib.import_module(_PRELOADED)  # reading the tables is not the text's cost
-            stoppable = replace(circumstances, check=inline.checkpoint, before_parsing=_require_short)
-            here = partial(subject.judge, self._guard, stoppable)
-            if subject.size <= _TINY_BYTES:
+            stoppable = replace(context, checkpoint=inline.checkpoint, before_parsing=_require_short)
+            check_inline = partial(guard_input.check, self._guard, stoppable)
+            if guard_input.size <= _TINY_BYTES:
                 with suppress(inline.NotInlineError):
-                    return inline.run_tiny(here)
+                    return inline.run_tiny(check_inline)
             with suppress(inline.NotInlineError):
-                return inline.run(here, cancel_scope)
-        work = partial(_judge_in_child, *self._settings, subject, circumstances.cwd, circumstances.needs_cwd)
-        factor = 2 if subject.size > MIB // 2 else 1
+                return inline.run(check_inline, cancel_scope)
+        work = partial(_check_in_child, *self._settings, guard_input, context.cwd, context.needs_cwd)
+        factor = 2 if guard_input.size > MIB // 2 else 1
         limits = ChildLimits(MEMORY_BYTES * factor, CPU_SECONDS * factor)
         try:
             return run_in_child(work, cancel_scope, "Checking the command", limits, imports=[_PRELOADED])
         except ChildFailedError as error:
             if error.cause == "start":
                 raise
-            return self._not_followed(subject)
+            return self._too_deep_findings(guard_input)
 
-    def _not_followed(self, subject: Subject) -> list[Finding]:
+    def _too_deep_findings(self, guard_input: GuardInput) -> list[Finding]:
         """The text may break any rule, so it is blocked wherever a rule can block."""
-        text = digest(subject.command or "", subject.typed, subject.text)
+        text = digest(guard_input.command or "", guard_input.typed, guard_input.text)
         finding = self.rulebook.finding("too_deep")
         return [finding._replace(rule=f"too_deep:{text}")] if finding else []
 
 
 def _require_short(code: str) -> None:
-    if len(code) > INLINE_PYTHON_CHARS:
+    if len(code) > MAX_INLINE_PYTHON_CHARS:
         raise inline.NotInlineError
 
 
@@ -115,11 +117,11 @@ def _ask_for_directory() -> str:
     raise _NeedsDirectoryError
 
 
-def _judge_in_child(
+def _check_in_child(
     profile: Profile,
     rules: Mapping[str, CommandRule],
-    subject: Subject,
+    guard_input: GuardInput,
     cwd: Callable[[], str],
     needs_cwd: bool,
 ) -> list[Finding]:
-    return subject.judge(Guard(profile, rules), Circumstances(cwd, needs_cwd=needs_cwd))
+    return guard_input.check(Guard(profile, rules), GuardContext(cwd, needs_cwd=needs_cwd))

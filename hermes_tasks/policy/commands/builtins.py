@@ -2,16 +2,16 @@
 
 import re
 
-from hermes_tasks.policy.commands.command import UNKNOWN, marks_in
+from hermes_tasks.policy.commands.command import UNKNOWN, extract_markers
 from hermes_tasks.policy.commands.syntax import DECLARATIONS
-from hermes_tasks.policy.commands.variables import BREAK, Variables
+from hermes_tasks.policy.commands.variables import FIELD_BREAK, Variables
 
 
 def run_builtin(words: list[str], stdin: str, variables: Variables, *, is_in_loop: bool) -> None:
     changes: dict[str, list[str]] = {}
     match words:
         case ["read" | "mapfile" | "readarray" | "getopts", *names]:
-            changes = {it: [marks_in(stdin) or UNKNOWN] for it in names if it.isidentifier()}
+            changes = {it: [extract_markers(stdin) or UNKNOWN] for it in names if it.isidentifier()}
         case ["printf", "-v", name, *_]:
             changes = {name: [UNKNOWN]}
         case ["unset", *names]:
@@ -19,19 +19,19 @@ def run_builtin(words: list[str], stdin: str, variables: Variables, *, is_in_loo
                 name: [UNKNOWN] * bool(index) for name, index, _ in (it.partition("[") for it in names)
             }
         case ["set", first, *_] if not first.startswith(("-", "+")):
-            changes = {"@": [BREAK.join(words[1:])]}
+            changes = {"@": [FIELD_BREAK.join(words[1:])]}
         case ["set", *arguments] if "--" in arguments:
-            changes = {"@": [BREAK.join(arguments[arguments.index("--") + 1 :])]}
+            changes = {"@": [FIELD_BREAK.join(arguments[arguments.index("--") + 1 :])]}
         case ["shift", *given]:
             count = UNKNOWN if is_in_loop else "".join(given) or "1"
-            changes = {"@": [_shifted(it, count) for it in variables.get("@")]}
+            changes = {"@": [_shift(it, count) for it in variables.get("@")]}
         case [declaration, *arguments] if declaration in DECLARATIONS:  # as in `export "A=b"`
             changes = {name: [value] for name, sign, value in (it.partition("=") for it in arguments) if sign}
     for name, values in changes.items():
         variables.set(name, values)
 
 
-def _shifted(parameters: str, count: str) -> str:
+def _shift(parameters: str, count: str) -> str:
     if not re.fullmatch("[0-9]", count):
-        return UNKNOWN + marks_in(parameters)
-    return BREAK.join(parameters.split(BREAK)[int(count) :]) or marks_in(parameters)
+        return UNKNOWN + extract_markers(parameters)
+    return FIELD_BREAK.join(parameters.split(FIELD_BREAK)[int(count) :]) or extract_markers(parameters)

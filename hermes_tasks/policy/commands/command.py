@@ -12,18 +12,18 @@ MANY = "\ue002"
 """Any number of names, as from `xargs`, `find` or `pgrep`."""
 OUR_PROCESS = "\ue003"
 """The id of the gateway, a worker or the guest."""
-SETTINGS = f"_={UNKNOWN} "
+SETUP_CODE = f"_={UNKNOWN} "
 """Stands for the shell code that a tool prints to set itself up, as `pyenv init -` does."""
 GENERATED = UNKNOWN * 2
 """Text that was decoded or computed on the spot. Unlike an existing script, nobody can have read it."""
 ONE_PROCESS = f"pid{UNKNOWN}"
 """The id of what listens on one port."""
 HOME = "/home/user"
-LONGEST_VALUE = 4096
+MAX_VALUE_CHARS = 4096
 """Of a variable or path that is followed, so that doubling one again and again costs nothing."""
-MOST_CODE = 2 * 1024 * 1024
+MAX_CODE_CHARS = 2 * 1024 * 1024
 """Longer text would hold the worker up, so it is followed only if it is nearly all data."""
-_MOST_SAMPLES = 8
+_MAX_SAMPLES = 8
 
 
 class TooDeepError(Exception):
@@ -34,27 +34,27 @@ def is_known(text: str) -> bool:
     return not (UNKNOWN in text or DOWNLOADED in text or MANY in text or OUR_PROCESS in text)
 
 
-def marks_in(text: str) -> str:
+def extract_markers(text: str) -> str:
     """Returns what is known of the unknown parts of `text`, which still holds when it is cut or edited."""
     return "".join(it for it in (UNKNOWN, DOWNLOADED, MANY, OUR_PROCESS) if it in text)
 
 
-def samples(names: list[str]) -> list[str]:
+def sample_paths(names: list[str]) -> list[str]:
     """Returns the names worth trying one by one: the absolute paths that are nearest to the root."""
-    return sorted(dict.fromkeys(it for it in names if it.startswith("/")), key=len)[:_MOST_SAMPLES]
+    return sorted(dict.fromkeys(it for it in names if it.startswith("/")), key=len)[:_MAX_SAMPLES]
 
 
-def with_home(path: str) -> str:
+def expand_home(path: str) -> str:
     return re.sub(r"^~(?=/|$)", HOME, path)
 
 
-def located(path: str, cwd: str) -> str:
+def resolve_path(path: str, cwd: str) -> str:
     path = posixpath.normpath(posixpath.join(cwd, path))
     return "/" + path.lstrip("/") if path.startswith("//") else path
 
 
 @dataclass(frozen=True)
-class Command:
+class ExpandedCommand:
     program: str
     arguments: list[str]
     stdin: str = ""
@@ -72,7 +72,7 @@ class Command:
     def operands(self) -> list[str]:
         return self._parts[1]
 
-    def values_of(self, *flags: str) -> list[str]:
+    def option_values(self, *flags: str) -> list[str]:
         return [self.flags[flag] for flag in flags if flag in self.flags]
 
     def after_options(self, operands: int = 0) -> list[str]:

@@ -7,13 +7,13 @@ from itertools import product
 
 from hermes_tasks.policy.commands.command import HOME, UNKNOWN
 from hermes_tasks.policy.commands.syntax import Parameter, Substitution, Text, Word
-from hermes_tasks.policy.commands.table import built_in
-from hermes_tasks.policy.commands.variables import BREAK, MOST_VALUES, Values, Variables
+from hermes_tasks.policy.commands.table import load_table
+from hermes_tasks.policy.commands.variables import FIELD_BREAK, MAX_VALUES, Values, Variables
 
 _TILDE = re.compile(r"(^|(?<==))~([a-z_][\w-]*+)?(?=/|$)")
 _BRACES = re.compile(r"\{([^{},]*+(?:,[^{},]*+){1,50})\}")
-_LONGEST_WITH_BRACES = 1000
-_MOST_FROM_BRACES = 64
+_MAX_BRACE_WORD_CHARS = 1000
+_MAX_BRACE_RESULTS = 64
 _EXPANDS = re.compile(r"[~{]")
 _SPACE = re.compile(r"[ \t\n]+")
 
@@ -21,25 +21,25 @@ _Key = str | Substitution
 
 
 class Expansion:
-    """Runs each substitution once, on creation. `readings` then gives the ways to read the words."""
+    """Runs each substitution once, on creation. `variants` then gives the ways to read the words."""
 
     def __init__(
         self,
         words: Iterable[Word],
         variables: Variables,
         substitute: Callable[[Substitution], Values],
-        spend: Callable[[int], None],
+        charge: Callable[[int], None],
     ) -> None:
-        self._variables, self._substitute, self._spend = variables, substitute, spend
+        self._variables, self._substitute, self._charge = variables, substitute, charge
         self._choices: dict[_Key, Values] = {}
         for word in words:
             self._prepare(word)
 
-    def readings(self) -> list["Reading"]:
+    def variants(self) -> list["Variant"]:
         if not self._choices:
-            return [Reading({}, set(), self._spend)]
+            return [Variant({}, set(), self._charge)]
         choices = {key: values for key, values in self._choices.items() if values}
-        if math.prod(len(it) for it in choices.values() if it[1:]) <= MOST_VALUES:
+        if math.prod(len(it) for it in choices.values() if it[1:]) <= MAX_VALUES:
             chosen = [dict(zip(choices, it, strict=True)) for it in product(*choices.values())]
         else:  # each value is still tried, though not with each of the others
             chosen = [
@@ -48,7 +48,7 @@ class Expansion:
             ]
             chosen.append({key: UNKNOWN if values[1:] else values[0] for key, values in choices.items()})
         uncertain = {key for key, values in choices.items() if values[1:]}
-        return [Reading(it, uncertain, self._spend) for it in chosen]
+        return [Variant(it, uncertain, self._charge) for it in chosen]
 
     def _prepare(self, word: Word) -> None:
         for part in word:
@@ -56,17 +56,17 @@ class Expansion:
                 self._choices[part] = self._substitute(part)
             elif isinstance(part, Parameter):
                 self._prepare(part.argument)
-                name = _variable_of(part)
+                name = _variable_name(part)
                 self._choices[name] = tuple(
                     dict.fromkeys([*self._choices.get(name, ()), *self._values(part)])
                 )
                 if part.operator.endswith("="):
-                    default = Reading({}, set(), self._spend).text(part.argument) or UNKNOWN
+                    default = Variant({}, set(), self._charge).text(part.argument) or UNKNOWN
                     self._variables.set(name, [it or default for it in self._choices[name] or [""]])
 
     def _values(self, part: Parameter) -> Values:
         """Includes the empty value of a variable that may be unset, where the script counts on that."""
-        name = _variable_of(part)
+        name = _variable_name(part)
         values = self._variables.get(name)
         if name == "@" or not self._variables.may_be_unset(name):
             return values
@@ -76,15 +76,15 @@ class Expansion:
         return (*values, "") if values and (part.operator or "echo" in values) else values
 
 
-class Reading:
+class Variant:
     """One value for each variable that is set, and for each substitution."""
 
-    def __init__(self, chosen: dict[_Key, str], uncertain: set[_Key], spend: Callable[[int], None]) -> None:
-        self._chosen, self._uncertain, self._spend = chosen, uncertain, spend
+    def __init__(self, chosen: dict[_Key, str], uncertain: set[_Key], charge: Callable[[int], None]) -> None:
+        self._chosen, self._uncertain, self._charge = chosen, uncertain, charge
 
     def text(self, word: Word) -> str:
         """Expands a word that is not split, as in an assignment."""
-        return "".join(self._pieces(word, splits=False)).replace(BREAK, " ")
+        return "".join(self._pieces(word, splits=False)).replace(FIELD_BREAK, " ")
 
     def fields(self, words: Iterable[Word]) -> list[str]:
         return [field for word in words for field in self._fields(word)]
@@ -93,9 +93,9 @@ class Reading:
         """As `fields`, but takes a variable such as `$CC` for the program that it usually names."""
         match words[:1]:
             case [[Parameter() as it] | [Text(text=""), Parameter() as it]] if (
-                it.name not in self._chosen and not it.argument and it.name in built_in().variables
+                it.name not in self._chosen and not it.argument and it.name in load_table().variables
             ):
-                return [*built_in().variables[it.name].split(), *self.fields(words[1:])]
+                return [*load_table().variables[it.name].split(), *self.fields(words[1:])]
         return self.fields(words)
 
     def _fields(self, word: Word) -> list[str]:
@@ -105,9 +105,9 @@ class Reading:
         if not text:
             is_list = any(isinstance(it, Parameter) and "@" in (it.name, it.index) for it in word)
             return [""] if any(it.is_quoted for it in word) and not is_list else []
-        fields = list(filter(None, text.split(BREAK)))
+        fields = list(filter(None, text.split(FIELD_BREAK)))
         if "{" in text and any(isinstance(it, Text) and not it.is_quoted and "{" in it.text for it in word):
-            return [it for field in fields for it in _with_braces_expanded(field)]
+            return [it for field in fields for it in _expand_braces(field)]
         return fields
 
     def _pieces(self, word: Word, *, splits: bool) -> Iterator[str]:
@@ -116,7 +116,7 @@ class Reading:
             if isinstance(part, Text):
                 has_tilde = not (index or part.is_quoted) and "~" in part.text
                 text = _TILDE.sub(_home, part.text) if has_tilde else part.text
-                yield _SPACE.sub(BREAK, text) if splits and not part.is_quoted else text
+                yield _SPACE.sub(FIELD_BREAK, text) if splits and not part.is_quoted else text
                 continue
             is_split = splits and not part.is_quoted
             value = (
@@ -126,11 +126,11 @@ class Reading:
                 value, is_split = "".join(self._pieces(value, splits=is_split)), False
             key = part if isinstance(part, Substitution) else part.name
             is_certain = key in self._chosen and key not in self._uncertain
-            self._spend(len(value) // 10)
+            self._charge(len(value) // 10)
             # Scripts test for an empty value before `rm -r "$dir"/*`, and nobody could approve a block.
             if not (value or is_certain or is_alone):
                 value = UNKNOWN
-            yield _SPACE.sub(BREAK, value) if is_split else value
+            yield _SPACE.sub(FIELD_BREAK, value) if is_split else value
 
     def _parameter(self, part: Parameter) -> str | Word:
         """Returns its value, or the word that stands in for that."""
@@ -148,19 +148,19 @@ class Reading:
         return UNKNOWN if value is None else value
 
     def _element(self, part: Parameter) -> str | None:
-        value = self._chosen.get(_variable_of(part))
+        value = self._chosen.get(_variable_name(part))
         if value is None or part.name == "@" or part.index == "@":
             return value
         if "*" in (part.name, part.index):
-            return value.replace(BREAK, " ")
+            return value.replace(FIELD_BREAK, " ")
         number = _number(part.name) - 1 if _is_positional(part.name) else _number(part.index or "0")
-        elements = value.split(BREAK) if value or not _is_positional(part.name) else []
+        elements = value.split(FIELD_BREAK) if value or not _is_positional(part.name) else []
         if number < len(elements):
             return elements[number]
         return UNKNOWN if UNKNOWN in value else None
 
 
-def _variable_of(part: Parameter) -> str:
+def _variable_name(part: Parameter) -> str:
     return "@" if part.name == "*" or _is_positional(part.name) else part.name
 
 
@@ -176,12 +176,12 @@ def _home(tilde: re.Match[str]) -> str:
     return "/root" if tilde[2] == "root" else HOME
 
 
-def _with_braces_expanded(word: str) -> list[str]:
+def _expand_braces(word: str) -> list[str]:
     done: list[str] = []
     pending = [word]
     while pending:
         word = pending.pop()
-        has_room = len(word) <= _LONGEST_WITH_BRACES and len(done) + len(pending) < _MOST_FROM_BRACES
+        has_room = len(word) <= _MAX_BRACE_WORD_CHARS and len(done) + len(pending) < _MAX_BRACE_RESULTS
         if has_room and (found := _BRACES.search(word)):
             pending += [word[: found.start()] + it + word[found.end() :] for it in found[1].split(",")[::-1]]
         else:

@@ -6,8 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
 
-from hermes_tasks.policy.commands.command import LONGEST_VALUE, MANY, UNKNOWN, Command, is_known, located
-from hermes_tasks.policy.commands.table import Program
+from hermes_tasks.policy.commands.command import (
+    MANY,
+    MAX_VALUE_CHARS,
+    UNKNOWN,
+    ExpandedCommand,
+    is_known,
+    resolve_path,
+)
+from hermes_tasks.policy.commands.table import ProgramSpec
 from hermes_tasks.policy.paths import CREDENTIALS
 
 _RUN_BY_FIND = ("-exec", "-execdir", "-ok", "-okdir")
@@ -20,40 +27,40 @@ _SED_EDIT = re.compile(rf"(?s)(?!.*[!,]\$?d)(\$ ?a|\d*+(s\W|/)[^\w\[/|]{{0,9}}[\
 
 def is_project_env_file(path: str, cwd: str) -> bool:
     """Whether it is an env file at or below the directory, and that is not a place for the user's own."""
-    folder = posixpath.dirname(located(path, cwd)) or "."
+    folder = posixpath.dirname(resolve_path(path, cwd)) or "."
     return bool(
         _ENV_FILE.fullmatch(path) and not _NOT_A_PROJECT.search(folder) and not re.search(CREDENTIALS, folder)
     )
 
 
-def keeps_settings(command: Command) -> bool:
+def preserves_content(command: ExpandedCommand) -> bool:
     """Whether it appends to a file, edits some of its lines, or makes it only if it is missing."""
     if command.program == "cp":
-        return bool(command.values_of("-n", "--no-clobber"))
+        return bool(command.option_values("-n", "--no-clobber"))
     if command.program == "sed":
-        scripts = command.values_of("-e", "--expression") or list(filter(None, command.operands[:2]))[:1]
-        return any(map(_SED_EDIT.match, scripts)) and not command.values_of("-n", "--quiet", "--silent")
-    return command.program == "tee" and bool(command.values_of("-a", "--append"))
+        scripts = command.option_values("-e", "--expression") or list(filter(None, command.operands[:2]))[:1]
+        return any(map(_SED_EDIT.match, scripts)) and not command.option_values("-n", "--quiet", "--silent")
+    return command.program == "tee" and bool(command.option_values("-a", "--append"))
 
 
-def paths_of(command: Command) -> list[str]:
+def get_rule_paths(command: ExpandedCommand) -> list[str]:
     """Returns the normalised paths that a rule's `path` is matched against."""
     paths = command.operands
     if command.program == "dd":
         paths = [re.sub("^[io]f=", "", it) for it in paths if re.match("[io]f=", it) or not is_known(it[:1])]
         paths = [it if is_known(it[:1]) else f"/{it}" for it in paths]  # a variable may hold a whole path
-    return [located(it, command.cwd) for it in paths if it]
+    return [resolve_path(it, command.cwd) for it in paths if it]
 
 
-def written_by(command: Command, program: Program) -> Iterator[tuple[str, str | None]]:
+def get_written_paths(command: ExpandedCommand, program: ProgramSpec) -> Iterator[tuple[str, str | None]]:
     """Yields each path that it writes to, with the file whose content goes there, if there is one."""
     if command.program == "tar":
-        yield from ((path, path) for path in _written_by_tar(command))
+        yield from ((path, path) for path in _get_tar_targets(command))
     if program.writes_unless.intersection(command.flags):
         return
-    named = command.values_of(*program.writes_to)
+    named = command.option_values(*program.writes_to)
     if program.writes in ("last", "moves"):
-        yield from _copies(command.operands, named, is_moved=program.writes == "moves")
+        yield from _get_copy_targets(command.operands, named, is_moved=program.writes == "moves")
         return
     yield from ((path, None) for path in named)
     if program.writes_with and not program.writes_with.intersection(command.flags):
@@ -63,34 +70,36 @@ def written_by(command: Command, program: Program) -> Iterator[tuple[str, str | 
     elif program.writes == "first":
         yield from ((path, path) for path in command.operands[: not named])
     elif program.writes == "operands":
-        is_script_first = program.writes_with and not command.values_of(*program.code, "-f", "--file")
+        is_script_first = program.writes_with and not command.option_values(*program.code, "-f", "--file")
         is_edited = program.keeps_content or program.writes_with
         yield from ((it, it if is_edited else None) for it in command.operands[bool(is_script_first) :])
 
 
-def _copies(operands: list[str], named: list[str], *, is_moved: bool) -> Iterator[tuple[str, str | None]]:
+def _get_copy_targets(
+    operands: list[str], named: list[str], *, is_moved: bool
+) -> Iterator[tuple[str, str | None]]:
     *sources, target = [*operands, *named[:1]] or [""]
     if not (sources or named):
         return
     yield target, next(iter(sources), None)
-    if len(target) <= LONGEST_VALUE:  # it may be a folder
+    if len(target) <= MAX_VALUE_CHARS:  # it may be a folder
         yield from ((posixpath.join(target, posixpath.basename(it)), it) for it in sources)
     if is_moved:
         yield from ((it, None) for it in sources)
 
 
-def _written_by_tar(command: Command) -> list[str]:
+def _get_tar_targets(command: ExpandedCommand) -> list[str]:
     if command.arguments and command.arguments[0].isalpha():  # as in `tar xzf`
         command = replace(command, arguments=[f"-{command.arguments[0]}", *command.arguments[1:]])
-    if command.values_of("-c", "--create"):
-        return command.values_of("-f", "--file")
-    if not command.values_of("-x", "--extract", "--get"):
+    if command.option_values("-c", "--create"):
+        return command.option_values("-f", "--file")
+    if not command.option_values("-x", "--extract", "--get"):
         return []
     # What is unpacked into the root may land anywhere.
-    return ["/etc" if it == "/" else it for it in command.values_of("-C", "--directory") or ["."]]
+    return ["/etc" if it == "/" else it for it in command.option_values("-C", "--directory") or ["."]]
 
 
-def search_of(find: Command) -> tuple[list[str], list[list[str]]]:
+def parse_find(find: ExpandedCommand) -> tuple[list[str], list[list[str]]]:
     """Returns what it finds, and the commands that it runs on that."""
     words = find.arguments[len(list(takewhile({"-H", "-L", "-P"}.__contains__, find.arguments))) :]
     roots = list(takewhile(lambda it: not it.startswith(("-", "(", "!")), words))

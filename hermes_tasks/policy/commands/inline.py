@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
-from hermes_tasks.policy.commands.table import Language
+from hermes_tasks.policy.commands.table import LanguageSpec
 
 _STRING = re.compile(r"""(["'`])(.*?)\1""")
 
 
-class Survey(NamedTuple):
+class InlineAnalysis(NamedTuple):
     commands: list[list[str]]
     """Those that it starts and that are written out in full."""
     acts: int
@@ -16,7 +16,7 @@ class Survey(NamedTuple):
     written: list[str]
 
 
-def survey(code: str, language: Language) -> Survey:
+def analyze(code: str, language: LanguageSpec) -> InlineAnalysis:
     written = [it["path"] for it in language.writes.finditer(code)] if language.writes else []
     can_run = not language.imports or language.imports.search(code)
     calls = list(language.runs.finditer(code)) if language.runs and can_run else []
@@ -26,4 +26,4 @@ def survey(code: str, language: Language) -> Survey:
     rest = rest if is_all_seen else code
     acts = language.acts.findall(language.data.sub('""', rest) if language.data else rest)
     commands = [[text for _, text in _STRING.findall(it["words"])] for it in calls]
-    return Survey([it if it[1:] else ["sh", "-c", *it] for it in commands], len(acts), written)
+    return InlineAnalysis([it if it[1:] else ["sh", "-c", *it] for it in commands], len(acts), written)

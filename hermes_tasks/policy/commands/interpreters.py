@@ -3,13 +3,13 @@
 import re
 from typing import NamedTuple
 
-from hermes_tasks.policy.commands.command import Command
-from hermes_tasks.policy.commands.table import Program
+from hermes_tasks.policy.commands.command import ExpandedCommand
+from hermes_tasks.policy.commands.table import ProgramSpec
 
 _SWITCHED_OFF = re.compile(r"^\+[a-zA-Z]*?([oO]?)$")
 
 
-class Given(NamedTuple):
+class InterpreterInput(NamedTuple):
     code: list[str]
     """From its command line, or its input."""
     script: str | None
@@ -17,23 +17,23 @@ class Given(NamedTuple):
     """From `$0` on, for a shell."""
 
 
-def given_to(command: Command, program: Program) -> Given:
+def get_interpreter_input(command: ExpandedCommand, program: ProgramSpec) -> InterpreterInput:
     """A script's own arguments are not the interpreter's."""
     words, is_shell = command.arguments, program.language == "shell"
     if is_shell:  # `+x` and `+o` are options too
         words = [_SWITCHED_OFF.sub(r"-x\1", it) for it in words]
-    rest = Command(command.program, words, valued=program.valued).after_options()
+    rest = ExpandedCommand(command.program, words, valued=program.valued).after_options()
     own = words if program.wraps else words[: len(words) - len(rest)]
-    flags = Command(command.program, own, valued=program.valued).flags
+    flags = ExpandedCommand(command.program, own, valued=program.valued).flags
     if program.only_checks.intersection(flags):
-        return Given([], None, [])
+        return InterpreterInput([], None, [])
     if given := [flag for flag in program.code if flag in flags and flags[flag] != "-"]:
         code = [flags[flag] if flag in program.valued else "".join(rest[:1]) for flag in given]
-        return Given(code, None, [] if program.wraps else rest[1:])
+        return InterpreterInput(code, None, [] if program.wraps else rest[1:])
     if program.code.intersection(rest[:1]):  # as in `deno eval`
-        return Given(rest[1:], None, [])
+        return InterpreterInput(rest[1:], None, [])
     if program.language == "awk":
-        return Given(rest[:1], None, [])
+        return InterpreterInput(rest[:1], None, [])
     if (is_shell and "-s" in flags) or "-" in own or rest[:1] in ([], ["/dev/stdin"]):
-        return Given([command.stdin] if command.stdin and "-m" not in flags else [], None, [])
-    return Given([], None if (is_shell and program.wraps) or "-m" in flags else rest[0], rest)
+        return InterpreterInput([command.stdin] if command.stdin and "-m" not in flags else [], None, [])
+    return InterpreterInput([], None if (is_shell and program.wraps) or "-m" in flags else rest[0], rest)

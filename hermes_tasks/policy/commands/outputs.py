@@ -10,18 +10,20 @@ from hermes_tasks.policy.commands.command import (
     ONE_PROCESS,
     OUR_PROCESS,
     UNKNOWN,
-    Command,
-    marks_in,
+    ExpandedCommand,
+    extract_markers,
 )
-from hermes_tasks.policy.commands.table import Program
+from hermes_tasks.policy.commands.table import ProgramSpec
 
 _ONE_LINE = re.compile(r"-n? ?1( |$)")
 
 
-def output_of(command: Command, program: Program, read_files: Callable[[list[str]], str]) -> str:
+def predict_output(
+    command: ExpandedCommand, program: ProgramSpec, read_files: Callable[[list[str]], str]
+) -> str:
     arguments = " ".join(command.arguments)
     if program.decodes and program.decodes.search(arguments):
-        return GENERATED + marks_in(command.stdin)
+        return GENERATED + extract_markers(command.stdin)
     if program.finds_one and program.finds_one.search(arguments):
         return ONE_PROCESS
     if program.lists and program.lists.search(arguments):
@@ -33,7 +35,7 @@ def output_of(command: Command, program: Program, read_files: Callable[[list[str
             return ("\n".join(words[1:]) if is_format else " ".join(words)).replace("\\n", "\n")
         case "[" | "test" | "true" | "false" | ":":
             return ""
-        case "which" | "type" if command.program == "which" or command.values_of("-p", "-P"):
+        case "which" | "type" if command.program == "which" or command.option_values("-p", "-P"):
             return " ".join(command.operands)
         case "cat" if command.operands not in ([], ["-"]):
             return read_files(command.operands)

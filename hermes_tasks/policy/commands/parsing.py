@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hermes_tasks.policy.commands.command import MOST_CODE
-from hermes_tasks.policy.commands.scanning import Progress, Scanner
+from hermes_tasks.policy.commands.command import MAX_CODE_CHARS
+from hermes_tasks.policy.commands.scanning import Scanner, ScanState
 from hermes_tasks.policy.commands.syntax import (
     DECLARATIONS,
     Assignment,
@@ -29,9 +29,9 @@ from hermes_tasks.policy.commands.syntax import (
     Word,
 )
 
-_MOST_STEPS = 200_000
-"""For text over `MOST_CODE`. Data takes few."""
-_MOST_REREADING = 4
+_MAX_STEPS = 200_000
+"""For text over `MAX_CODE_CHARS`. Data takes few."""
+_MAX_REREAD_FACTOR = 4
 _END = r"(?=(?:\\\n)*+(?:[ \t\n|&;()<>]|\Z))"
 _OPENING = rf"(?:(?:if|while|until|for|select|case|function|\{{|\[\[){_END}|\()"
 _OPENER = re.compile(_OPENING)
@@ -58,11 +58,11 @@ class Script(NamedTuple):
     has_error: bool
 
 
-def parse(source: str, check: Callable[[], None] = lambda: None) -> Script:
-    """Calls `check` now and then, which may raise to stop it."""
-    steps = _MOST_STEPS if len(source) > MOST_CODE else sys.maxsize
-    progress = Progress(steps, _MOST_REREADING * len(source) + 50_000, check)
-    return Script(_Parser(source, progress).script(), progress.has_error)
+def parse(source: str, checkpoint: Callable[[], None] = lambda: None) -> Script:
+    """Calls `checkpoint` now and then, which may raise to stop it."""
+    steps = _MAX_STEPS if len(source) > MAX_CODE_CHARS else sys.maxsize
+    state = ScanState(steps, _MAX_REREAD_FACTOR * len(source) + 50_000, checkpoint)
+    return Script(_Parser(source, state).script(), state.has_error)
 
 
 class _Parser(Scanner):
@@ -77,20 +77,20 @@ class _Parser(Scanner):
         statements: list[Statement] = []
         self.skip_lines()
         while not self._is_at_end():
-            start, statement = self.at, self._chain()
+            start, statement = self.position, self._chain()
             separator = self.match(_SEPARATOR)
             is_background = separator and separator[0] == "&"
             statements.append(Block([statement], "background") if is_background else statement)
             self.require(separator or self.peek() == "\n" or self._is_at_end())
-            self.at += self.at == start
+            self.position += self.position == start
             self.skip_lines()
         return Block(statements)
 
     def _is_at_end(self) -> bool:
-        return self.at >= len(self.source) or bool(_CLOSER.match(self.source, self.at))
+        return self.position >= len(self.source) or bool(_CLOSER.match(self.source, self.position))
 
     def _keyword(self, keyword: str) -> bool:
-        found = _KEYWORD.match(self.source, self.at)
+        found = _KEYWORD.match(self.source, self.position)
         return bool(found and found[0] == keyword and self.take(keyword))
 
     def _block_until(self, keyword: str) -> Block:
@@ -139,7 +139,7 @@ class _Parser(Scanner):
         return Redirected(body, redirects) if redirects else body
 
     def _compound(self, opener: str) -> Statement:
-        start = self.at
+        start = self.position
         match opener:
             case "(":
                 statements = self.block().statements
@@ -160,7 +160,7 @@ class _Parser(Scanner):
                 self.skip_blanks()
                 self.match(_PARENTHESES)
                 return self._function(name)
-        return Loop(Block([self._block_until("do"), self._block_until("done")]), self.at - start)
+        return Loop(Block([self._block_until("do"), self._block_until("done")]), self.position - start)
 
     def _if(self) -> Statement:
         statements: list[Statement] = [self._block_until("then"), Block([self.block()], "optional")]
@@ -204,9 +204,9 @@ class _Parser(Scanner):
         self.skip_blanks()
         self.take(";")
         self.skip_lines()
-        start, is_braced = self.at, self._keyword("{")
+        start, is_braced = self.position, self._keyword("{")
         self.require(is_braced or self._keyword("do"))
-        return Loop(self._block_until("}" if is_braced else "done"), self.at - start, variable, words)
+        return Loop(self._block_until("}" if is_braced else "done"), self.position - start, variable, words)
 
     def _words(self, skip: Callable[[], None]) -> list[Word]:
         words = []
@@ -233,19 +233,19 @@ class _Parser(Scanner):
     def _regular_expression(self) -> Word:
         parts = self.word()
         while (character := self.peek()) in ("(", "|"):
-            self.at += 1
+            self.position += 1
             parts += self.bracketed(")") if character == "(" else []
             parts += self.word()
         return parts
 
     def _function(self, name: Word) -> Statement:
         self.skip_lines()
-        start = self.at
+        start = self.position
         self.require(_OPENER.match(self.source, start))
-        return Function(_literal(name), self._command(), self.source[start : self.at])
+        return Function(_literal(name), self._command(), self.source[start : self.position])
 
     def _simple(self) -> Statement:
-        command, start, end, is_in_one_piece = Simple(), self.at, self.at, True
+        command, start, end, is_in_one_piece = Simple(), self.position, self.position, True
         if self._is_at_end():
             self.require(False)
             return command
@@ -261,11 +261,11 @@ class _Parser(Scanner):
                 command.words.append(word)
             else:
                 break
-            end, is_in_one_piece = self.at, not command.redirects
+            end, is_in_one_piece = self.position, not command.redirects
             self.skip_blanks()
         if len(command.words) == 1 and not command.assignments and self.match(_PARENTHESES):
             return self._function(command.words[0])
-        self.require(self.at > start)
+        self.require(self.position > start)
         command.source = self.source[start:end] if is_in_one_piece else ""
         return command
 
@@ -274,7 +274,7 @@ class _Parser(Scanner):
             return None
         name, index, operator = found.groups()
         if index:
-            return Assignment(name, "[]=", [self.inner(index).expansions(), self.word()])
+            return Assignment(name, "[]=", [self.nested_scanner(index).expansions(), self.word()])
         is_array = self.take("(")
         words = self._words(self.skip_lines) if is_array else [self.word()]
         self.require(not is_array or self.take(")"))
@@ -284,10 +284,10 @@ class _Parser(Scanner):
         if not (found := self.match(_REDIRECT)):
             return None
         self.skip_blanks()
-        start = self.at
+        start = self.position
         redirect = Redirect(found[1] or "", found[2] or found[4], self._required_word())
         if redirect.operator in ("<<", "<<-"):
-            self.expect_document(redirect, self.source[start : self.at])
+            self.expect_heredoc(redirect, self.source[start : self.position])
         return redirect
 
 

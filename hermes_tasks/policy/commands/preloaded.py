@@ -1,5 +1,5 @@
 """Reads the guard's tables on import, so that the fork server does it once for all of its children."""
 
-from hermes_tasks.policy.commands.table import built_in
+from hermes_tasks.policy.commands.table import load_table
 
-RULES = built_in().rules
+RULES = load_table().rules

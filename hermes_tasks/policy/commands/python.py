@@ -11,22 +11,22 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from hermes_tasks.policy.commands.command import DOWNLOADED, UNKNOWN
-from hermes_tasks.policy.commands.spawning import Spawn, Spawns
+from hermes_tasks.policy.commands.spawning import Spawn, SpawnFinder
 
 # Most programs have none of these, and need no parsing.
-_CUES = re.compile(
+_KEYWORDS = re.compile(
     r"subprocess|rmtree|pexpect|\bpty\b|system|exec|eval|spawn|fork|removedirs|killpg|open|write_(text|bytes)"
 )
 _FETCHERS = re.compile(r".*\b(urlopen|urlretrieve|web_extract)|(requests|httpx|urllib3|aiohttp)\.\w+")
 _EVALUATORS = ("exec", "eval", "builtins.exec", "builtins.eval")
-_MOST_DIRECTORIES = 4
-_SURE_TO_FIT = 50_000
+_MAX_DIRECTORIES = 4
+_MAX_SHORT_CODE_CHARS = 50_000
 UNKNOWN_NAME = "_unknown_"
 """Stands for text that the shell put into the code. It is valid both in a string and outside one."""
 _WRITERS = ("write_text", "write_bytes")
 
 
-class Survey(NamedTuple):
+class PythonAnalysis(NamedTuple):
     names: list[str]
     """The full names that it uses, whatever they were imported as. The calls in `spawns` are left out."""
     calls: list[tuple[str, str]]
@@ -37,26 +37,26 @@ class Survey(NamedTuple):
     spawns: list[Spawn]
 
 
-def survey(code: str, before_parsing: Callable[[str], None]) -> Survey:
-    if not _CUES.search(code):
-        return Survey([], [], [], [], [])
+def analyze(code: str, before_parsing: Callable[[str], None]) -> PythonAnalysis:
+    if not _KEYWORDS.search(code):
+        return PythonAnalysis([], [], [], [], [])
     before_parsing(code)
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
         try:
-            return _Program(ast.parse(code)).survey()
+            return _Analyzer(ast.parse(code)).analyze()
         except MemoryError:
             # The parser raises it for deep nesting too. Long code may be valid, and hide what is blocked.
-            if len(code) > _SURE_TO_FIT:
+            if len(code) > _MAX_SHORT_CODE_CHARS:
                 raise
     # It may be right for the environment's newer Python, or be lines typed at a prompt with a slip in one.
     imported = re.findall(r"(?m)^ *from (\w{1,99}) import ([\w, ]+)", code)
     names = [f"{module}.{name}" for module, listed in imported for name in re.findall(r"\w+", listed)]
     origins = {alias: module for module, alias in re.findall(r"\b(\w{1,99}) as (\w+)", code)}
     names += [f"{origins.get(owner, owner)}.{it}" for owner, it in re.findall(r"\b(\w++)\.(?=(\w+))", code)]
-    return Survey(names, [], [], [], [])
+    return PythonAnalysis(names, [], [], [], [])
 
 
-class _Program:
+class _Analyzer:
     def __init__(self, tree: ast.AST) -> None:
         self._nodes = list(ast.walk(tree))
         self._origins: dict[str, str] = {}
@@ -68,37 +68,39 @@ class _Program:
                 self._origins |= {it.asname or it.name: f"{node.module}.{it.name}" for it in node.names}
                 self._starred += [node.module for it in node.names if it.name == "*"]
 
-    def survey(self) -> Survey:
+    def analyze(self) -> PythonAnalysis:
         calls = [node for node in self._nodes if isinstance(node, ast.Call)]
         calls.sort(key=lambda it: (it.lineno, it.col_offset))
-        names = [name for node in self._nodes for name in self._names_of(node)]
-        evaluated = [it.args[0] for it in calls if it.args and set(self._names_of(it.func)) & {*_EVALUATORS}]
+        names = [name for node in self._nodes for name in self._qualified_names(node)]
+        evaluated = [
+            it.args[0] for it in calls if it.args and set(self._qualified_names(it.func)) & {*_EVALUATORS}
+        ]
         fetches = any(map(_FETCHERS.fullmatch, set(names)))
-        known = Spawns(self._nodes, self._names_of)
-        written = [_constant(it) or known.path(it) for it in map(_written_by, calls) if it]
+        known = SpawnFinder(self._nodes, self._qualified_names)
+        written = [_constant_text(it) or known.path(it) for it in map(_get_written_path, calls) if it]
         # What it saves from the network or evaluates may decide what a command does, however that is written.
         saves = fetches and (written or any(it.endswith("urlretrieve") for it in names))
         spawns = {} if saves or evaluated else self._spawns(calls, known)
         annotations = {getattr(it, key, None) for it in self._nodes for key in ("annotation", "returns")}
         used = [it for it in self._nodes if it not in spawns and it not in annotations]
-        return Survey(
-            [name for node in used for name in self._names_of(node)],
+        return PythonAnalysis(
+            [name for node in used for name in self._qualified_names(node)],
             [
                 (name, text)
                 for call in calls
-                if call.func not in spawns and call.args and (text := _constant(call.args[0]))
-                for name in self._names_of(call.func)
+                if call.func not in spawns and call.args and (text := _constant_text(call.args[0]))
+                for name in self._qualified_names(call.func)
             ],
             [it for it in written if it != UNKNOWN],
-            [_constant(it) or (DOWNLOADED if fetches else UNKNOWN) for it in evaluated],
+            [_constant_text(it) or (DOWNLOADED if fetches else UNKNOWN) for it in evaluated],
             [it for found in spawns.values() for it in found],
         )
 
-    def _spawns(self, calls: list[ast.Call], spawns: Spawns) -> dict[ast.AST, list[Spawn]]:
+    def _spawns(self, calls: list[ast.Call], spawns: SpawnFinder) -> dict[ast.AST, list[Spawn]]:
         """Maps the function of each call whose command is known to what it starts."""
-        moves = [it for it in calls if any(name.endswith("chdir") for name in self._names_of(it.func))]
+        moves = [it for it in calls if any(name.endswith("chdir") for name in self._qualified_names(it.func))]
         targets = list(dict.fromkeys(spawns.path(it.args[0]) if it.args else UNKNOWN for it in moves))
-        if len(targets) >= _MOST_DIRECTORIES:
+        if len(targets) >= _MAX_DIRECTORIES:
             return {}
         directories = dict.fromkeys([".", *targets, *accumulate(targets, posixpath.join)])
         return {
@@ -106,10 +108,11 @@ class _Program:
                 it._replace(cwd=posixpath.join(start, it.cwd)) for it in found for start in directories
             ]
             for call in calls
-            if (found := spawns.of(call)) and UNKNOWN_NAME not in str([(it.words, it.stdin) for it in found])
+            if (found := spawns.find(call))
+            and UNKNOWN_NAME not in str([(it.words, it.stdin) for it in found])
         }
 
-    def _names_of(self, node: ast.AST) -> Iterator[str]:
+    def _qualified_names(self, node: ast.AST) -> Iterator[str]:
         match node:
             case ast.Name(id=name):
                 yield self._origins.get(name, name)
@@ -129,29 +132,29 @@ class _Program:
                 yield f"{owner}.{name}"
 
 
-def _constant(node: ast.AST) -> str:
+def _constant_text(node: ast.AST) -> str:
     match node:
         case ast.Constant(value=str(text)):
             return text
         case ast.List(elts=words) | ast.Tuple(elts=words):
-            return " ".join(shlex.quote(text) if (text := _constant(it)) else '"$_"' for it in words)
+            return " ".join(shlex.quote(text) if (text := _constant_text(it)) else '"$_"' for it in words)
         case ast.Attribute(value=ast.Name(id="sys"), attr="executable"):
             return "python"
         case ast.Call(func=ast.Name(id="compile"), args=[source, *_]):
-            return _constant(source)
+            return _constant_text(source)
         # As in `os.path.expanduser("~/a")` and `Path("/a")`.
         case ast.Call(func=ast.Attribute(attr="expanduser" | "Path") | ast.Name(id="Path"), args=[only]):
-            return _constant(only)
+            return _constant_text(only)
     return ""
 
 
-def _written_by(call: ast.Call) -> ast.expr | None:
+def _get_written_path(call: ast.Call) -> ast.expr | None:
     match call.func:
         case ast.Name(id="open") if call.args:
             modes = [*call.args[1:2], *(it.value for it in call.keywords if it.arg == "mode")]
-            return call.args[0] if any(set(_constant(it)) & set("wax+") for it in modes) else None
+            return call.args[0] if any(set(_constant_text(it)) & set("wax+") for it in modes) else None
         case ast.Attribute(value=path, attr="open") if call.args:
-            return path if re.fullmatch(r"[wax][bt+]*|r[bt]?\+b?", _constant(call.args[0])) else None
+            return path if re.fullmatch(r"[wax][bt+]*|r[bt]?\+b?", _constant_text(call.args[0])) else None
         case ast.Attribute(value=path, attr=method) if method in _WRITERS:
             return path
     return None

@@ -13,7 +13,7 @@ from hermes_tasks.policy.commands.syntax import Block, Parameter, Redirect, Subs
 _BLANKS = re.compile(r"(?:[ \t]++|\\\n)*+(?:#[^\n]*+)?")
 _UNQUOTED = re.compile(r"""[^ \t\n|&;()<>\\'"`$]++""")
 _IN_QUOTES = re.compile(r"""(?:[^\\"`$]|\\[^\\"`$\n])++""")
-_IN_DOCUMENT = re.compile(r"(?:[^\\`$]++|\\[^\\`$\n])++")
+_IN_HEREDOC = re.compile(r"(?:[^\\`$]++|\\[^\\`$\n])++")
 _IN_BRACKETS = re.compile(r"""[^\\'"`$()\[\]}]++""")
 _SINGLE_QUOTED = re.compile(r"'([^']*+)('?)")
 _ANSI_QUOTED = re.compile(r"(?s)\$'((?:[^\\']++|\\.)*+)('?)")
@@ -28,23 +28,23 @@ _OPENERS = {")": "(", "]": "["}
 
 
 @dataclass
-class Progress:
+class ScanState:
     """What the scanners of one script share."""
 
     steps_left: int
     rereading_left: int
-    check: Callable[[], None]
+    checkpoint: Callable[[], None]
     has_error: bool = False
 
 
 class Scanner(ABC):
     """A syntax error is recorded and reading goes on, so that the commands after it are still found."""
 
-    def __init__(self, source: str, progress: Progress) -> None:
+    def __init__(self, source: str, state: ScanState) -> None:
         self.source = source
-        self.at = 0
-        self.progress = progress
-        self._documents: list[tuple[Redirect, str]] = []
+        self.position = 0
+        self.state = state
+        self._heredocs: list[tuple[Redirect, str]] = []
         self._not_arithmetic: set[int] = set()
         self._is_in_substitution = False
 
@@ -57,28 +57,28 @@ class Scanner(ABC):
         """Reads statements up to the end."""
 
     def peek(self, length: int = 1) -> str:
-        return self.source[self.at : self.at + length]
+        return self.source[self.position : self.position + length]
 
     def take(self, text: str) -> bool:
-        is_next = self.source.startswith(text, self.at)
-        self.at += len(text) * is_next
+        is_next = self.source.startswith(text, self.position)
+        self.position += len(text) * is_next
         return is_next
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self.source, self.at):
-            self.at = found.end()
+        if found := pattern.match(self.source, self.position):
+            self.position = found.end()
         return found
 
     def require(self, condition: object) -> None:
         if not condition:
-            self.progress.has_error = True
+            self.state.has_error = True
 
     def step(self) -> None:
-        self.progress.steps_left -= 1
-        if self.progress.steps_left < 0 or self.progress.rereading_left < 0:
+        self.state.steps_left -= 1
+        if self.state.steps_left < 0 or self.state.rereading_left < 0:
             raise TooDeepError
-        if not self.progress.steps_left % 1024:
-            self.progress.check()
+        if not self.state.steps_left % 1024:
+            self.state.checkpoint()
 
     def skip_blanks(self) -> None:
         self.match(_BLANKS)
@@ -86,15 +86,15 @@ class Scanner(ABC):
     def skip_lines(self) -> None:
         self.skip_blanks()
         while self.take("\n"):
-            documents, self._documents = self._documents, []
-            for redirect, delimiter in documents:
-                redirect.word = self._document(delimiter, strips_tabs=redirect.operator == "<<-")
+            heredocs, self._heredocs = self._heredocs, []
+            for redirect, delimiter in heredocs:
+                redirect.word = self._read_heredoc(delimiter, strips_tabs=redirect.operator == "<<-")
             self.skip_blanks()
 
-    def expect_document(self, redirect: Redirect, delimiter: str) -> None:
+    def expect_heredoc(self, redirect: Redirect, delimiter: str) -> None:
         """Its body starts on the next line. `delimiter` still has its quotes."""
         redirect.word = []
-        self._documents.append((redirect, delimiter.replace("\\\n", "")))
+        self._heredocs.append((redirect, delimiter.replace("\\\n", "")))
 
     def word(self) -> Word:
         """Reads one word, which is empty if none starts here."""
@@ -106,8 +106,8 @@ class Scanner(ABC):
                 if plain[0][-1] in "?*+@!=" and self.take("("):  # an extended glob, or `eval a=(b)`
                     parts += [Text("(", False), *self.bracketed(")"), Text(")", False)]
             elif (sign := self.peek(2)) in ("<(", ">("):
-                self.at += 2
-                parts.append(Substitution(sign[0], self._substituted(), True))
+                self.position += 2
+                parts.append(Substitution(sign[0], self._substitution_body(), True))
             elif sign and sign[0] in "\\'\"`$":
                 parts += self._special(is_quoted=False)
             else:
@@ -122,14 +122,14 @@ class Scanner(ABC):
             if plain := self.match(_IN_BRACKETS):
                 parts.append(Text(plain[0], is_quoted))
                 if closer == "}" and not is_quoted and plain[0][-1] in "<>" and self.take("("):
-                    parts.append(Substitution(plain[0][-1], self._substituted(), True))
+                    parts.append(Substitution(plain[0][-1], self._substitution_body(), True))
             elif character == "'" and is_quoted:  # such quotes pair up, but what is in them is expanded
                 quote = Text("'", True)
-                parts += [quote, *self.inner(self._quoted(_SINGLE_QUOTED)).expansions(), quote]
+                parts += [quote, *self.nested_scanner(self._quoted(_SINGLE_QUOTED)).expansions(), quote]
             elif character in "\\'\"`$":
                 parts += self._special(is_quoted=is_quoted and self.peek(2) != "$'")
             else:
-                self.at += 1
+                self.position += 1
                 depth += (character == _OPENERS.get(closer)) - (character == closer)
                 if not depth:
                     return parts
@@ -139,15 +139,15 @@ class Scanner(ABC):
 
     def arithmetic(self) -> Word | None:
         """Reads `((...))`. Reads nothing if it turns out to be a subshell in a subshell, as in `((a); b)`."""
-        start, had_error, documents = self.at, self.progress.has_error, self._documents[:]
+        start, had_error, heredocs = self.position, self.state.has_error, self._heredocs[:]
         if start in self._not_arithmetic or not self.take("(("):
             return None
         parts = self.bracketed(")", is_quoted=True)
         if self.take(")"):
             return [Parameter("", True, argument=parts)]
         self._not_arithmetic.add(start)
-        self.progress.rereading_left -= self.at - start + len(documents)
-        self.at, self.progress.has_error, self._documents = start, had_error, documents
+        self.state.rereading_left -= self.position - start + len(heredocs)
+        self.position, self.state.has_error, self._heredocs = start, had_error, heredocs
         return None
 
     def expansions(self, closer: str = "") -> Word:
@@ -155,7 +155,7 @@ class Scanner(ABC):
         parts: Word = [Text("", True)]
         while character := self.peek():
             self.step()
-            if plain := self.match(_IN_QUOTES if closer else _IN_DOCUMENT):
+            if plain := self.match(_IN_QUOTES if closer else _IN_HEREDOC):
                 parts.append(Text(plain[0], True))
             elif character == closer:
                 break
@@ -164,25 +164,25 @@ class Scanner(ABC):
         self.require(self.take(closer))
         return parts
 
-    def inner(self, source: str) -> Self:
-        self.progress.rereading_left -= len(source)
-        return type(self)(source, self.progress)
+    def nested_scanner(self, source: str) -> Self:
+        self.state.rereading_left -= len(source)
+        return type(self)(source, self.state)
 
     def _special(self, *, is_quoted: bool) -> Word:
         """Reads what a backslash, a quote, a backquote or a dollar sign starts."""
         match self.peek():
             case "\\":
                 escaped = self.peek(2)
-                self.at += len(escaped)
+                self.position += len(escaped)
                 return [] if escaped == "\\\n" else [Text(escaped[-1], True)]
             case "'":
                 return [Text(self._quoted(_SINGLE_QUOTED), True)]
             case '"':
-                self.at += 1
+                self.position += 1
                 return self.expansions('"')
             case "`":
                 escapes = r'\\([$`\\"])' if is_quoted else r"\\([$`\\])"
-                body = self.inner(re.sub(escapes, r"\1", self._quoted(_BACKQUOTED))).script()
+                body = self.nested_scanner(re.sub(escapes, r"\1", self._quoted(_BACKQUOTED))).script()
                 return [Substitution("$", body, is_quoted)]
         return self._dollar(is_quoted=is_quoted)
 
@@ -190,12 +190,12 @@ class Scanner(ABC):
         if variable := self.match(_VARIABLE):
             return [Parameter(variable[1], is_quoted)]
         if not is_quoted and self.peek(2) == "$'":
-            return [Text(unescaped(self._quoted(_ANSI_QUOTED)), True)]
-        self.at += 1
+            return [Text(unescape(self._quoted(_ANSI_QUOTED)), True)]
+        self.position += 1
         if self.peek(2) == "((" and (parts := self.arithmetic()):
             return parts
         if self.take("("):
-            return [Substitution("$", self._substituted(), is_quoted)]
+            return [Substitution("$", self._substitution_body(), is_quoted)]
         if self.take("["):
             return [Parameter("", True, argument=self.bracketed("]", is_quoted=True))]
         if self.take("{"):
@@ -209,32 +209,34 @@ class Scanner(ABC):
         self.require(found[2])
         return found[1]
 
-    def _substituted(self) -> Block:
-        outer = self._documents, self._is_in_substitution
-        self._documents, self._is_in_substitution = [], True
+    def _substitution_body(self) -> Block:
+        outer = self._heredocs, self._is_in_substitution
+        self._heredocs, self._is_in_substitution = [], True
         body = self.block()
         self.require(self.take(")"))
-        outer[0].extend(self._documents)
-        self._documents, self._is_in_substitution = outer
+        outer[0].extend(self._heredocs)
+        self._heredocs, self._is_in_substitution = outer
         return body
 
-    def _document(self, written: str, *, strips_tabs: bool) -> Word:
+    def _read_heredoc(self, written: str, *, strips_tabs: bool) -> Word:
         delimiter = _QUOTING.sub(lambda it: "".join(it.groups("")), written)
         is_quoted, lines = delimiter != written, []
-        while self.at < len(self.source) and (found := self.match(_LINE if is_quoted else _CONTINUED_LINE)):
+        while self.position < len(self.source) and (
+            found := self.match(_LINE if is_quoted else _CONTINUED_LINE)
+        ):
             line = found[0] if is_quoted else found[0].replace("\\\n", "")
             line = line.lstrip("\t") if strips_tabs else line
             if self._is_in_substitution and line.startswith(delimiter) and ")" in line[len(delimiter) :]:
-                self.at -= len(line) - len(delimiter)  # bash lets `EOF)` end both
+                self.position -= len(line) - len(delimiter)  # bash lets `EOF)` end both
                 break
             self.take("\n")
             if line == delimiter:
                 break
             lines.append(line)
         body = "\n".join([*lines, ""])
-        return [Text(body, True)] if is_quoted else self.inner(body).expansions()
+        return [Text(body, True)] if is_quoted else self.nested_scanner(body).expansions()
 
 
-def unescaped(text: str) -> str:
+def unescape(text: str) -> str:
     r"""Replaces escapes such as `\n` and `\x41`."""
     return _ESCAPE.sub(lambda it: codecs.decode(it[0], "unicode_escape"), text)

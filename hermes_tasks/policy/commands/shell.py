@@ -8,28 +8,28 @@ from typing import Protocol
 
 from hermes_tasks.policy.commands import syntax
 from hermes_tasks.policy.commands.builtins import run_builtin
-from hermes_tasks.policy.commands.command import MANY, UNKNOWN, marks_in, samples
-from hermes_tasks.policy.commands.expansion import Expansion, Reading
+from hermes_tasks.policy.commands.command import MANY, UNKNOWN, extract_markers, sample_paths
+from hermes_tasks.policy.commands.expansion import Expansion, Variant
 from hermes_tasks.policy.commands.parsing import parse
-from hermes_tasks.policy.commands.variables import BREAK, Values, Variables
+from hermes_tasks.policy.commands.variables import FIELD_BREAK, Values, Variables
 
-_MOST_REPETITION = 100_000
+_MAX_REPEATED_CHARS = 100_000
 """Characters of loops and functions that are walked again for other values. After that those are unknown."""
-_MOST_CALL_DEPTH = 8
-_MOST_DEFINITIONS = 4
+_MAX_CALL_DEPTH = 8
+_MAX_DEFINITIONS = 4
 _TESTS_SOMETHING = re.compile(r"\b(if|case|for|read|test|return)\b|\[|\(\(")
 
 
-class Machine(Protocol):
+class Simulator(Protocol):
     def execute(self, words: list[str], stdin: str, source: str) -> str:
         """Judges a command, and returns what it would print."""
 
-    def spend(self, characters: int) -> None:
+    def charge(self, characters: int) -> None:
         """Raises once too much has been read, or if the call has been cancelled."""
 
     def subshell(self) -> AbstractContextManager[None]: ...
 
-    def later_call(self) -> AbstractContextManager[None]:
+    def assume_later_call(self) -> AbstractContextManager[None]:
         """Within it the directory is unknown, and a command's name may be, without a finding."""
 
     def read(self, path: str) -> str: ...
@@ -39,57 +39,57 @@ class Machine(Protocol):
     def pipe(self, text: str) -> str:
         """Returns a path from which `text` can be read."""
 
-    def note(self, rule: str) -> None:
+    def report(self, rule: str) -> None:
         """Records that the script breaks a rule by its form alone, as a fork bomb does."""
 
 
-class Shell:
-    def __init__(self, machine: Machine) -> None:
+class ShellWalker:
+    def __init__(self, simulator: Simulator) -> None:
         self.variables = Variables()
-        self._machine = machine
+        self._simulator = simulator
         self._functions: dict[str, list[syntax.Function]] = {}
         """The latest definitions of each name, since it may depend on the path taken which one holds."""
         self._defined: dict[syntax.Function, None] = {}
         """Those of the script that is being walked."""
         self._calls: dict[syntax.Function, int] = {}
         """Each running function, with the number of forks around its call."""
-        self._unjudged: dict[syntax.Function, bool] = {}
+        self._unchecked: dict[syntax.Function, bool] = {}
         """The functions with no call yet (False), or with a call that was not followed (True)."""
-        self._repetition_left = _MOST_REPETITION
+        self._repetition_left = _MAX_REPEATED_CHARS
         self._forks = self._loops = 0
 
     def run(
         self, script: str, stdin: str = "", parameters: Sequence[str] = (), *, may_be_prose: bool = False
     ) -> str:
         """`parameters` start with `$0`. With `may_be_prose`, a syntax error is no finding."""
-        self._machine.spend(len(script))
-        parsed = parse(script, lambda: self._machine.spend(0))
-        outer = self._defined, self._unjudged
-        self._defined, self._unjudged = {}, {}
-        given = {"0": parameters[:1], "@": [BREAK.join(parameters[1:])]} if parameters else {}
+        self._simulator.charge(len(script))
+        parsed = parse(script, lambda: self._simulator.charge(0))
+        outer = self._defined, self._unchecked
+        self._defined, self._unchecked = {}, {}
+        given = {"0": parameters[:1], "@": [FIELD_BREAK.join(parameters[1:])]} if parameters else {}
         with self.variables.temporarily(given):
             output = self._statement(parsed.body, stdin)
         if parsed.has_error:
             if not may_be_prose:
-                self._machine.note("unparsed")
+                self._simulator.report("unparsed")
             # An unclosed quote may hide commands, and a block must not become a question.
             for piece in dict.fromkeys(re.split(r"[\n;]|&&|\|\|", script)):
                 self._statement(parse(piece).body, "")
-        self._judge_remaining_functions(stdin)
-        self._defined, self._unjudged = outer
+        self._check_remaining_functions(stdin)
+        self._defined, self._unchecked = outer
         return output
 
-    def _judge_remaining_functions(self, stdin: str) -> None:
+    def _check_remaining_functions(self, stdin: str) -> None:
         """Walks each function with unknown arguments, since it stays defined for later commands."""
-        judged = set()
-        while self._unjudged:
-            function, is_called = self._unjudged.popitem()
-            if (function, is_called) not in judged:
-                judged.add((function, is_called))
+        checked = set()
+        while self._unchecked:
+            function, is_called = self._unchecked.popitem()
+            if (function, is_called) not in checked:
+                checked.add((function, is_called))
                 self._walk_alone(function, (UNKNOWN,) * is_called, stdin)
         # These were harmless as called, but a default such as `${1:--f}` may not have been used.
-        with self._machine.later_call():
-            for function in [it for it in self._defined if (it, False) not in judged]:
+        with self._simulator.assume_later_call():
+            for function in [it for it in self._defined if (it, False) not in checked]:
                 self._walk_alone(function, (), stdin)
 
     def _walk_alone(self, function: syntax.Function, arguments: Values, stdin: str) -> None:
@@ -103,9 +103,9 @@ class Shell:
                 return self._simple(node, stdin)
             case syntax.Block():
                 with self._scope_of(node):
-                    return _joined([self._statement(it, stdin) for it in node.statements])
+                    return _join_outputs([self._statement(it, stdin) for it in node.statements])
             case syntax.Chain():
-                return _joined(self._chain(node, stdin))
+                return _join_outputs(self._chain(node, stdin))
             case syntax.Pipeline():
                 with self._forked():
                     for stage in node.stages:
@@ -119,7 +119,7 @@ class Shell:
             case syntax.Function():
                 self._define(node)
             case syntax.Expression():
-                self._readings(node.words, stdin)
+                self._expand(node.words, stdin)
         return ""
 
     def _scope_of(self, block: syntax.Block) -> AbstractContextManager[object]:
@@ -134,7 +134,7 @@ class Shell:
 
     @contextmanager
     def _subshell(self) -> Iterator[None]:
-        with self._machine.subshell(), self.variables.subshell():
+        with self._simulator.subshell(), self.variables.subshell():
             yield
 
     @contextmanager
@@ -158,7 +158,7 @@ class Shell:
                 parts[-1].append(statement)
         first = self._statement(chain.links[0][1], stdin)
         outputs = [self._statement(syntax.Block(it, "optional"), stdin) for it in parts]
-        return [_joined([first, outputs[0]]), *outputs[1:]]
+        return [_join_outputs([first, outputs[0]]), *outputs[1:]]
 
     def _can_repeat(self, characters: int) -> bool:
         if characters > self._repetition_left:
@@ -167,21 +167,21 @@ class Shell:
         return True
 
     def _loop(self, loop: syntax.Loop, stdin: str) -> str:
-        words = [it for reading in self._readings(loop.words, stdin) for it in reading.fields(loop.words)]
+        words = [it for variant in self._expand(loop.words, stdin) for it in variant.fields(loop.words)]
         values = list(dict.fromkeys(MANY if MANY in it or it == "*" else it for it in words)) or [UNKNOWN]
         if not self._can_repeat(loop.size * (len(values) - 1)):
             # Inner loops are passed through once, or their passes would multiply.
-            values = [*([] if self._loops else samples(values)), MANY if MANY in values else UNKNOWN]
+            values = [*([] if self._loops else sample_paths(values)), MANY if MANY in values else UNKNOWN]
         self._loops += 1
         with self.variables.branch() as replaced:
-            outputs = [self._pass(loop, value, stdin) for value in values]
+            outputs = [self._iteration(loop, value, stdin) for value in values]
             # The next pass starts with what this one assigned.
             if replaced.keys() - {loop.variable} and self._can_repeat(loop.size):
-                outputs.append(self._pass(loop, values[-1], stdin))
+                outputs.append(self._iteration(loop, values[-1], stdin))
         self._loops -= 1
-        return _joined(dict.fromkeys(outputs))
+        return _join_outputs(dict.fromkeys(outputs))
 
-    def _pass(self, loop: syntax.Loop, value: str, stdin: str) -> str:
+    def _iteration(self, loop: syntax.Loop, value: str, stdin: str) -> str:
         with self.variables.branch():  # the loop may end after any pass
             if loop.variable:
                 self.variables.set(loop.variable, [value])
@@ -189,25 +189,25 @@ class Shell:
 
     def _define(self, function: syntax.Function) -> None:
         earlier = [it for it in self._functions.get(function.name, []) if it is not function]
-        self._functions[function.name] = [*earlier, function][-_MOST_DEFINITIONS:]
+        self._functions[function.name] = [*earlier, function][-_MAX_DEFINITIONS:]
         self._defined[function] = None
-        self._unjudged.setdefault(function, False)
+        self._unchecked.setdefault(function, False)
 
     def _call(self, function: syntax.Function, arguments: list[str], stdin: str) -> str:
         if function in self._calls and function.is_alias:
             return UNKNOWN
-        self._machine.spend(len(function.source) // 100)
+        self._simulator.charge(len(function.source) // 100)
         if self._forks > self._calls.get(function, self._forks) and not _TESTS_SOMETHING.search(
             function.source
         ):
-            self._machine.note("fork_bomb")
-        is_too_deep = function in self._calls or len(self._calls) >= _MOST_CALL_DEPTH
+            self._simulator.report("fork_bomb")
+        is_too_deep = function in self._calls or len(self._calls) >= _MAX_CALL_DEPTH
         if is_too_deep or not self._can_repeat(len(function.source)):
-            self._unjudged[function] = True
+            self._unchecked[function] = True
             return UNKNOWN
-        if not self._unjudged.get(function):
-            self._unjudged.pop(function, None)
-        return self._walk_function(function, (BREAK.join(arguments),), stdin)
+        if not self._unchecked.get(function):
+            self._unchecked.pop(function, None)
+        return self._walk_function(function, (FIELD_BREAK.join(arguments),), stdin)
 
     def _walk_function(self, function: syntax.Function, arguments: Values, stdin: str) -> str:
         self._calls[function] = self._forks
@@ -216,10 +216,10 @@ class Shell:
         self._calls.pop(function, None)
         return output
 
-    def _readings(self, words: Iterable[syntax.Word], stdin: str) -> list[Reading]:
+    def _expand(self, words: Iterable[syntax.Word], stdin: str) -> list[Variant]:
         return Expansion(
-            words, self.variables, lambda it: self._substitute(it, stdin), self._machine.spend
-        ).readings()
+            words, self.variables, lambda it: self._substitute(it, stdin), self._simulator.charge
+        ).variants()
 
     def _substitute(self, substitution: syntax.Substitution, stdin: str) -> Values:
         with self._subshell():
@@ -229,40 +229,40 @@ class Shell:
                 case _:
                     outputs = [self._statement(substitution.body, stdin)]
         if substitution.sign != "$":
-            return (self._machine.pipe(outputs[0]),)
+            return (self._simulator.pipe(outputs[0]),)
         return tuple(dict.fromkeys(it.rstrip("\n") for it in outputs))
 
     def _redirected(self, node: syntax.Redirected, stdin: str) -> str:
-        readings = self._readings(_targets(node.redirects), stdin)
-        stdin = _joined(dict.fromkeys(self._input(node.redirects, it, stdin) for it in readings))
+        variants = self._expand(_redirect_words(node.redirects), stdin)
+        stdin = _join_outputs(dict.fromkeys(self._input(node.redirects, it, stdin) for it in variants))
         output = self._statement(node.body, stdin)
-        return _one_of([self._output(node.redirects, it, output) for it in readings])
+        return _merge_alternatives([self._output(node.redirects, it, output) for it in variants])
 
-    def _input(self, redirects: list[syntax.Redirect], reading: Reading, stdin: str) -> str:
+    def _input(self, redirects: list[syntax.Redirect], variant: Variant, stdin: str) -> str:
         inputs = [
-            reading.text(it.word) if "<<" in it.operator else self._machine.read(reading.text(it.word))
+            variant.text(it.word) if "<<" in it.operator else self._simulator.read(variant.text(it.word))
             for it in redirects
             if it.operator.startswith("<") and it.operator != "<&"
         ]
         # Any descriptor may be read, as in `bash /dev/fd/3 3<<EOF`.
-        return _joined(inputs) if inputs else stdin
+        return _join_outputs(inputs) if inputs else stdin
 
-    def _output(self, redirects: list[syntax.Redirect], reading: Reading, output: str) -> str:
+    def _output(self, redirects: list[syntax.Redirect], variant: Variant, output: str) -> str:
         passed_on = output
         for redirect in redirects:
-            if reader := _reader(redirect):
+            if reader := _output_substitution(redirect):
                 self._substitute(reader, output)
             elif ">" in redirect.operator:
-                path = reading.text(redirect.word)
+                path = variant.text(redirect.word)
                 if redirect.operator != ">&" or not re.fullmatch(r"\d*-?", path):
-                    self._machine.write(path, output, appends=">>" in redirect.operator)
+                    self._simulator.write(path, output, appends=">>" in redirect.operator)
                 if path == "/dev/null" and redirect.descriptor in ("", "1"):
                     passed_on = ""
         return passed_on
 
     def _simple(self, command: syntax.Simple, stdin: str) -> str:
-        readings = self._readings([*command.words, *_targets(command.redirects)], stdin)
-        commands = [it.command(command.words) for it in readings]
+        variants = self._expand([*command.words, *_redirect_words(command.redirects)], stdin)
+        commands = [it.command(command.words) for it in variants]
         name = commands[0][0] if commands[0] else ""
         if name in ("local", "declare", "typeset") and "-g" not in commands[0]:
             for variable in (*commands[0][1:], *(it.name for it in command.assignments)):
@@ -280,61 +280,61 @@ class Shell:
                     for variable in (assignment.name, *self.variables.get(assignment.name)):
                         self.variables.set(variable, [UNKNOWN])
             outputs = []
-            for reading, words in zip(readings, commands, strict=True):
-                given = self._input(command.redirects, reading, stdin)
-                with self.variables.branch() if readings[1:] else nullcontext():
+            for variant, words in zip(variants, commands, strict=True):
+                given = self._input(command.redirects, variant, stdin)
+                with self.variables.branch() if variants[1:] else nullcontext():
                     # With no words it may be `$(<file)`.
                     output = (
                         self._execute(words, given, command.source) if words else given * (given != stdin)
                     )
-                outputs.append(self._output(command.redirects, reading, output))
-        return _one_of(outputs)
+                outputs.append(self._output(command.redirects, variant, output))
+        return _merge_alternatives(outputs)
 
     def _execute(self, words: list[str], stdin: str, source: str) -> str:
-        builtin = _without(words, "builtin", "command")
+        builtin = _strip_prefixes(words, "builtin", "command")
         run_builtin(builtin, stdin, self.variables, is_in_loop=bool(self._loops))
         match builtin:
             case ["alias", *definitions]:
                 for name, _, text in (it.partition("=") for it in definitions if "=" in it):
                     self._define(syntax.Function(name, parse(f'{text} "$@"').body, text, is_alias=True))
             case ["export", "-f", *names]:  # for a program such as `parallel`, whose calls are not followed
-                self._unjudged |= {it: True for name in names for it in self._functions.get(name, [])}
-        output = self._machine.execute(words, stdin, source)
-        name, *arguments = _without(words, "time", "-p", "coproc") or words
+                self._unchecked |= {it: True for name in names for it in self._functions.get(name, [])}
+        output = self._simulator.execute(words, stdin, source)
+        name, *arguments = _strip_prefixes(words, "time", "-p", "coproc") or words
         if functions := self._functions.get(name):
             outputs = [self._call(it, arguments, stdin) for it in functions]
             # The program of that name counts too, since the definition may not have been reached.
-            return _joined([*outputs, output if output != UNKNOWN else ""])
+            return _join_outputs([*outputs, output if output != UNKNOWN else ""])
         return output
 
     def _assign(self, assignment: syntax.Assignment, stdin: str) -> None:
         name, words = assignment.name, assignment.words
         values = [
-            BREAK.join(it.fields(words)) if assignment.is_array else it.text(words[-1])
-            for it in self._readings(words, stdin)
+            FIELD_BREAK.join(it.fields(words)) if assignment.is_array else it.text(words[-1])
+            for it in self._expand(words, stdin)
         ]
         if assignment.operator == "[]=":
-            values = [UNKNOWN + marks_in("".join(values))]
+            values = [UNKNOWN + extract_markers("".join(values))]
         elif assignment.operator == "+=":
-            between = BREAK * assignment.is_array
+            between = FIELD_BREAK * assignment.is_array
             values = [old + between + it for old in self.variables.get(name) or [UNKNOWN] for it in values]
         self.variables.set(name, values)
 
 
-def _without(words: list[str], *prefixes: str) -> list[str]:
+def _strip_prefixes(words: list[str], *prefixes: str) -> list[str]:
     return list(dropwhile(prefixes.__contains__, words))
 
 
-def _joined(outputs: Iterable[str]) -> str:
+def _join_outputs(outputs: Iterable[str]) -> str:
     return "\n".join(filter(None, outputs))
 
 
-def _one_of(outputs: list[str]) -> str:
+def _merge_alternatives(outputs: list[str]) -> str:
     """Where they differ, the result starts with unknown text, so that none passes for the only one."""
-    return outputs[0] if len(set(outputs)) == 1 else _joined([UNKNOWN, *outputs])
+    return outputs[0] if len(set(outputs)) == 1 else _join_outputs([UNKNOWN, *outputs])
 
 
-def _reader(redirect: syntax.Redirect) -> syntax.Substitution | None:
+def _output_substitution(redirect: syntax.Redirect) -> syntax.Substitution | None:
     """Returns the command in `> >(command)`."""
     match redirect.word:
         case [syntax.Substitution(sign=">") as reader] if ">" in redirect.operator:
@@ -342,5 +342,5 @@ def _reader(redirect: syntax.Redirect) -> syntax.Substitution | None:
     return None
 
 
-def _targets(redirects: list[syntax.Redirect]) -> list[syntax.Word]:
-    return [it.word for it in redirects if not _reader(it)]
+def _redirect_words(redirects: list[syntax.Redirect]) -> list[syntax.Word]:
+    return [it.word for it in redirects if not _output_substitution(it)]

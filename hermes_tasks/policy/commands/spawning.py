@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from hermes_tasks.policy.commands.command import LONGEST_VALUE, UNKNOWN, with_home
+from hermes_tasks.policy.commands.command import MAX_VALUE_CHARS, UNKNOWN, expand_home
 
 _BY_ARGUMENTS = re.compile(r"subprocess\.(run|call|check_call|check_output|Popen)")
 _BY_SHELL = re.compile(r"os\.(system|popen)|subprocess\.get(status)?output|\w+\.create_subprocess_shell")
@@ -18,9 +18,9 @@ _HARMLESS_KEYWORDS = {
     *("input", "shell", "start_new_session", "stderr", "stdin", "stdout", "text", "timeout"),
     "universal_newlines",
 }
-_MOST_STEPS = 200
-_MOST_VALUES = 20
-_MOST_CHARACTERS = 200_000
+_MAX_STEPS = 200
+_MAX_VALUES = 20
+_MAX_CHARACTERS = 200_000
 """Of all the commands in one program, since each of many calls may name the same long one."""
 
 
@@ -31,16 +31,18 @@ class Spawn(NamedTuple):
     """None if it reads the program's own input."""
 
 
-class Spawns:
-    def __init__(self, nodes: Sequence[ast.AST], names_of: Callable[[ast.AST], Iterable[str]]) -> None:
-        self._names_of = names_of
+class SpawnFinder:
+    def __init__(self, nodes: Sequence[ast.AST], qualified_names: Callable[[ast.AST], Iterable[str]]) -> None:
+        self._qualified_names = qualified_names
         self._values: dict[str, list[ast.expr]] = {}
-        self._bindings = Counter(name for node in nodes for name in _bound_by(node))
+        self._bindings = Counter(name for node in nodes for name in _bound_names(node))
         # A list that is used for anything else may have been changed by it.
         self._other_uses = Counter(
             it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Load)
         )
-        self._sets_variables = any({"os.environ", "os.putenv"}.intersection(names_of(it)) for it in nodes)
+        self._sets_variables = any(
+            {"os.environ", "os.putenv"}.intersection(qualified_names(it)) for it in nodes
+        )
         self._steps = self._characters = 0
         for node in nodes:
             match node:
@@ -48,7 +50,9 @@ class Spawns:
                     self._values[name] = [value]
                 case ast.For(target=ast.Name(id=name), iter=ast.List(elts=values) | ast.Tuple(elts=values)):
                     self._values[name] = values
-                case ast.Call(args=[ast.Name(id=name), *_]) if self._calls(node, _BY_ARGUMENTS, "^print$"):
+                case ast.Call(args=[ast.Name(id=name), *_]) if self._is_call_to(
+                    node, _BY_ARGUMENTS, "^print$"
+                ):
                     self._other_uses[name] -= 1
                 case (
                     ast.FormattedValue(value=ast.Name(id=name))
@@ -56,18 +60,20 @@ class Spawns:
                 ):
                     self._other_uses[name] -= 1
 
-    def of(self, call: ast.Call) -> list[Spawn]:
+    def find(self, call: ast.Call) -> list[Spawn]:
         """Returns each command that the call may start, or none unless all of them are known."""
-        if self._characters > _MOST_CHARACTERS or not self._calls(call, _BY_ARGUMENTS, _BY_SHELL, _BY_WORDS):
+        if self._characters > _MAX_CHARACTERS or not self._is_call_to(
+            call, _BY_ARGUMENTS, _BY_SHELL, _BY_WORDS
+        ):
             return []
         self._steps = 0
         keywords = {it.arg: it.value for it in call.keywords}
         arguments = [*call.args, *filter(None, [keywords.get("args")])]
-        if self._calls(call, _BY_WORDS):
+        if self._is_call_to(call, _BY_WORDS):
             arguments = [ast.List(arguments, ast.Load())]
-        shell = keywords.get("shell", ast.Constant(self._calls(call, _BY_SHELL)))
+        shell = keywords.get("shell", ast.Constant(self._is_call_to(call, _BY_SHELL)))
         stdin = self._text(keywords["input"]) if "input" in keywords else None
-        if "stdin" in keywords and "subprocess.DEVNULL" in self._names_of(keywords["stdin"]):
+        if "stdin" in keywords and "subprocess.DEVNULL" in self._qualified_names(keywords["stdin"]):
             stdin = ""
         if (
             len(arguments) != 1
@@ -80,7 +86,7 @@ class Spawns:
         commands = [
             self._words(each, bool(shell.value))
             for it in self._alternatives(arguments[0])
-            for each in self._with_each_value(it)
+            for each in self._expand_loop_variable(it)
         ]
         if ("env" in keywords or self._sets_variables) and "$" in str(commands):  # those are not followed
             return []
@@ -90,21 +96,21 @@ class Spawns:
         self._steps = 0
         return self._text(node) or UNKNOWN
 
-    def _calls(self, call: ast.Call, *patterns: re.Pattern[str] | str) -> bool:
-        return any(re.fullmatch(it, name) for name in self._names_of(call.func) for it in patterns)
+    def _is_call_to(self, call: ast.Call, *patterns: re.Pattern[str] | str) -> bool:
+        return any(re.fullmatch(it, name) for name in self._qualified_names(call.func) for it in patterns)
 
     def _alternatives(self, node: ast.expr) -> list[ast.expr]:
         if not isinstance(node, ast.Name) or self._bindings[node.id] != 1:
             return [node]
         values = self._values.get(node.id, [])
-        if not 0 < len(values) <= _MOST_VALUES:
+        if not 0 < len(values) <= _MAX_VALUES:
             return [node]
         is_shared = self._other_uses[node.id] and any(isinstance(it, ast.List | ast.Call) for it in values)
         return [node] if is_shared else values
 
-    def _with_each_value(self, node: ast.expr) -> list[ast.expr]:
+    def _expand_loop_variable(self, node: ast.expr) -> list[ast.expr]:
         """Returns a list of words once for each value of the loop variable in it."""
-        words = node.elts if isinstance(node, ast.List) and len(node.elts) <= _MOST_STEPS else []
+        words = node.elts if isinstance(node, ast.List) and len(node.elts) <= _MAX_STEPS else []
         for index, word in enumerate(words):
             if (values := self._alternatives(word))[1:]:
                 return [ast.List([*words[:index], it, *words[index + 1 :]], ast.Load()) for it in values]
@@ -117,7 +123,7 @@ class Spawns:
                 words = [self._text(it) for it in elements]
             case ast.Call(func=ast.Attribute(value=text, attr="split"), args=[], keywords=[]):
                 words = [*(self._text(text) or "").split()]
-            case ast.Call(args=[text], keywords=[]) if self._calls(node, r"shlex\.split"):
+            case ast.Call(args=[text], keywords=[]) if self._is_call_to(node, r"shlex\.split"):
                 with suppress(ValueError):
                     words = [*shlex.split(self._concatenation([text]) or "")]
             case _:
@@ -129,7 +135,7 @@ class Spawns:
         """Returns the string that `node` always is."""
         self._steps += not isinstance(node, ast.Constant)
         self._characters += 1
-        if self._steps > _MOST_STEPS or self._characters > _MOST_CHARACTERS:
+        if self._steps > _MAX_STEPS or self._characters > _MAX_CHARACTERS:
             return None
         match node:
             case ast.Constant(value=str() | bytes() | int() as constant) if _is_printable(constant):
@@ -144,15 +150,17 @@ class Spawns:
                 return self._concatenation([left, right])
             case ast.FormattedValue(value=value, conversion=-1, format_spec=None):
                 return self._text(value)
-            case ast.Call(args=[only], keywords=[]) if self._calls(node, r"str|pathlib\.Path"):
+            case ast.Call(args=[only], keywords=[]) if self._is_call_to(node, r"str|pathlib\.Path"):
                 return self._text(only)
             case ast.Call(func=ast.Attribute(attr="expanduser"), args=[only]):
-                return (path := self._text(only)) and with_home(path)
-        return "python" if "sys.executable" in self._names_of(node) else None
+                return (path := self._text(only)) and expand_home(path)
+        return "python" if "sys.executable" in self._qualified_names(node) else None
 
     def _concatenation(self, parts: list[ast.expr]) -> str | None:
         texts = [text for it in parts if (text := self._text(it)) is not None]
-        return "".join(texts) if len(texts) == len(parts) and sum(map(len, texts)) <= LONGEST_VALUE else None
+        return (
+            "".join(texts) if len(texts) == len(parts) and sum(map(len, texts)) <= MAX_VALUE_CHARS else None
+        )
 
 
 def _is_printable(constant: str | bytes | int) -> bool:
@@ -160,7 +168,7 @@ def _is_printable(constant: str | bytes | int) -> bool:
     return not isinstance(constant, int) or constant.bit_length() <= 64
 
 
-def _bound_by(node: ast.AST) -> list[str]:
+def _bound_names(node: ast.AST) -> list[str]:
     match node:
         case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
             return [name]

@@ -11,27 +11,27 @@ from pydantic import BeforeValidator
 
 from hermes_tasks.config.fields import Section
 from hermes_tasks.config.security import CommandRule, Pattern
-from hermes_tasks.policy.commands.command import Command
+from hermes_tasks.policy.commands.command import ExpandedCommand
 from hermes_tasks.policy.paths import CREDENTIALS, START_UP, SYSTEM
 
 Words = Annotated[frozenset[str], BeforeValidator(str.split)]
-_LONGEST_HOOK = 300
+_MAX_HOOK_CHARS = 300
 # MySQL runs what is in `/*! */`.
 _SQL_NOISE = re.compile(r"""(?s)'[^']*'|("[^"]*")|(?:(?<=\s)--|^--\s)[^\n]*|/\*(?!!)(?:(?!/\*|\*/).)*+\*/""")
 
 
-def applies(rule: CommandRule, command: Command) -> bool:
+def rule_matches(rule: CommandRule, command: ExpandedCommand) -> bool:
     """Whether the command meets the rule's conditions, apart from `programs` and `path`."""
     return (
         all(any(map(wanted.fullmatch, command.flags)) for wanted in rule.flags)
         and not (rule.unless and any(map(rule.unless.fullmatch, command.flags)))
-        and _finds(rule.operands, (" ".join(it) for it in [command.operands]))
-        and _finds(rule.arguments, (" ".join(it) for it in [command.arguments]))
-        and _finds(rule.statement, _statements(command))
+        and _matches_any(rule.operands, (" ".join(it) for it in [command.operands]))
+        and _matches_any(rule.arguments, (" ".join(it) for it in [command.arguments]))
+        and _matches_any(rule.statement, _sql_statements(command))
     )
 
 
-class Wrapper(Section):
+class WrapperSpec(Section):
     after: Pattern | None = None
     operands: int = 0
     operand_options: Words = frozenset()
@@ -44,9 +44,9 @@ class Wrapper(Section):
     unless: Words = frozenset()
 
 
-class Program(Section):
+class ProgramSpec(Section):
     valued: Words = frozenset()
-    wraps: Wrapper | None = None
+    wraps: WrapperSpec | None = None
     language: str | None = None
     code: Words = frozenset()
     only_checks: Words = frozenset()
@@ -61,7 +61,7 @@ class Program(Section):
     decodes: Pattern | None = None
 
 
-class Language(Section):
+class LanguageSpec(Section):
     acts: Pattern
     data: Pattern | None = None
     writes: Pattern | None = None
@@ -70,20 +70,20 @@ class Language(Section):
     hides: Pattern | None = None
 
 
-class Table(Section):
-    programs: dict[str, Program]
+class ProgramTable(Section):
+    programs: dict[str, ProgramSpec]
     hooks: dict[str, Pattern]
     variables: dict[str, str]
-    languages: dict[str, Language]
+    languages: dict[str, LanguageSpec]
 
-    def program(self, name: str) -> Program:
+    def program(self, name: str) -> ProgramSpec:
         """Returns what is known of a program, taking `python3.12` for `python`."""
         return self._by_name.get(name) or self._by_name.get(name.rstrip("0123456789.")) or _ORDINARY
 
-    def is_hook(self, command: Command) -> bool:
+    def is_hook(self, command: ExpandedCommand) -> bool:
         if not (hook := self._hooks_by_name.get(command.program)):
             return False
-        return len(words := " ".join(command.arguments)) <= _LONGEST_HOOK and bool(hook.fullmatch(words))
+        return len(words := " ".join(command.arguments)) <= _MAX_HOOK_CHARS and bool(hook.fullmatch(words))
 
     @cached_property
     def rules(self) -> dict[str, CommandRule]:
@@ -94,7 +94,7 @@ class Table(Section):
         return {name: CommandRule(**it) for name, it in _load(rules).items()}
 
     @cached_property
-    def _by_name(self) -> dict[str, Program]:
+    def _by_name(self) -> dict[str, ProgramSpec]:
         return {name: program for names, program in self.programs.items() for name in names.split()}
 
     @cached_property
@@ -102,23 +102,23 @@ class Table(Section):
         return {name: hook for names, hook in self.hooks.items() for name in names.split()}
 
 
-_ORDINARY = Program.model_construct()
+_ORDINARY = ProgramSpec.model_construct()
 _load = partial(yaml.load, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 @cache
-def built_in() -> Table:
-    return Table(**_load(_read("programs")))
+def load_table() -> ProgramTable:
+    return ProgramTable(**_load(_read("programs")))
 
 
 def _read(name: str) -> str:
     return (files(__package__) / f"{name}.yaml").read_text(encoding="utf-8")
 
 
-def _finds(pattern: Pattern | None, texts: Iterable[str]) -> bool:
+def _matches_any(pattern: Pattern | None, texts: Iterable[str]) -> bool:
     return pattern is None or any(map(pattern.search, texts))
 
 
-def _statements(command: Command) -> Iterator[str]:
+def _sql_statements(command: ExpandedCommand) -> Iterator[str]:
     for text in (*command.arguments, command.stdin):
         yield from _SQL_NOISE.sub(lambda it: " name " if it[1] else " ", text).split(";")

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from hermes_tasks.policy.commands.command import HOME, LONGEST_VALUE, OUR_PROCESS, UNKNOWN, marks_in
+from hermes_tasks.policy.commands.command import HOME, MAX_VALUE_CHARS, OUR_PROCESS, UNKNOWN, extract_markers
 
-BREAK = "\ue004"
+FIELD_BREAK = "\ue004"
 """Stands between the elements of an array, and between the words that an expansion is split into."""
-MOST_VALUES = 16
+MAX_VALUES = 16
 _UNSET = "\ue005"
 """Is among the values of a variable that only some paths through the script set."""
 
@@ -39,7 +39,7 @@ class Variables:
     def set(self, name: str, values: Iterable[str]) -> None:
         if self._replaced:
             self._replaced[-1].setdefault(name, self._stored(name))
-        self._values[name] = _bounded(values)
+        self._values[name] = _limit_values(values)
 
     def make_local(self, name: str) -> None:
         if self._locals:
@@ -70,13 +70,15 @@ class Variables:
     @contextmanager
     def temporarily(self, values: Mapping[str, Iterable[str]]) -> Iterator[None]:
         old = {name: self._stored(name) for name in values}
-        self._values |= {name: _bounded(it) for name, it in values.items()}
+        self._values |= {name: _limit_values(it) for name, it in values.items()}
         yield
         self._values |= old
 
 
-def _bounded(values: Iterable[str]) -> Values:
-    kept = tuple(dict.fromkeys(it if len(it) <= LONGEST_VALUE else UNKNOWN + marks_in(it) for it in values))
-    if len(kept) <= MOST_VALUES:
+def _limit_values(values: Iterable[str]) -> Values:
+    kept = tuple(
+        dict.fromkeys(it if len(it) <= MAX_VALUE_CHARS else UNKNOWN + extract_markers(it) for it in values)
+    )
+    if len(kept) <= MAX_VALUES:
         return kept
-    return tuple(dict.fromkeys([*kept[: MOST_VALUES - 1], UNKNOWN + marks_in("".join(kept))]))
+    return tuple(dict.fromkeys([*kept[: MAX_VALUES - 1], UNKNOWN + extract_markers("".join(kept))]))

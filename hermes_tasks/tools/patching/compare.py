@@ -5,21 +5,23 @@ from difflib import SequenceMatcher
 
 from hermes_tasks.tools.patching.document import Document, Edit
 
-CONTEXT = 3
+CONTEXT_LINES = 3
 # The matcher's time grows with the square of its input, or worse.
-_MOST_TO_ALIGN = 400
+_ALIGN_WINDOW_LINES = 400
 Change = tuple[int, int, int, int]
 
 
 def common_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
     """How many items the two share at their start, and how many more at their end."""
-    most = min(len(old), len(new))
-    head = next((count for count in range(most) if old[count] != new[count]), most)
-    tail = next((count for count in range(most - head) if old[-1 - count] != new[-1 - count]), most - head)
+    maximum = min(len(old), len(new))
+    head = next((count for count in range(maximum) if old[count] != new[count]), maximum)
+    tail = next(
+        (count for count in range(maximum - head) if old[-1 - count] != new[-1 - count]), maximum - head
+    )
     return head, tail
 
 
-def changes(old: list[str], new: list[str]) -> Iterator[Change]:
+def find_changes(old: list[str], new: list[str]) -> Iterator[Change]:
     """The ranges of `old` that differ, each with the range of `new` that stands in its place."""
     head, tail = common_ends(old, new)
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
@@ -31,13 +33,13 @@ def _align(old: list[str], new: list[str]) -> Iterator[Change]:
     """A window at a time. Each goes on from the last lines that the one before found in both."""
     done = taken = 0
     while done < len(old) or taken < len(new):
-        part, counterpart = old[done : done + _MOST_TO_ALIGN], new[taken : taken + _MOST_TO_ALIGN]
+        part, counterpart = old[done : done + _ALIGN_WINDOW_LINES], new[taken : taken + _ALIGN_WINDOW_LINES]
         if len(part) <= 1 and len(counterpart) <= 1:
             steps = [("equal" if part == counterpart else "replace", 0, len(part), 0, len(counterpart))]
         else:
             steps = list(SequenceMatcher(None, part, counterpart).get_opcodes())
         is_last = done + len(part) == len(old) and taken + len(counterpart) == len(new)
-        if not is_last and steps[-1][0] != "equal" and steps[-1][1] + steps[-1][3] > _MOST_TO_ALIGN // 4:
+        if not is_last and steps[-1][0] != "equal" and steps[-1][1] + steps[-1][3] > _ALIGN_WINDOW_LINES // 4:
             steps.pop()
         for kind, start, stop, first, last in steps:
             if kind != "equal":
@@ -45,14 +47,23 @@ def _align(old: list[str], new: list[str]) -> Iterator[Change]:
         done, taken = done + steps[-1][2], taken + steps[-1][4]
 
 
-def unified_diff(document: Document, edits: list[Edit], old: str | None, new: str | None, most: int) -> str:
-    """Built from the edits, so its cost does not depend on the size of the file. It stops past `most`."""
+def unified_diff(
+    document: Document, edits: list[Edit], old: str | None, new: str | None, maximum: int
+) -> str:
+    """Built from the edits, so its cost does not depend on the size of the file. It stops past `maximum`."""
     parts = [f"--- {_label('a', old)}\n+++ {_label('b', new)}\n"]
-    before, shift = document.shown, 0
+    before, shift = document.masked, 0
     has_secrets = before is not document.lines
-    after = Document(document.edited(edits), document.check, document.mask).shown if has_secrets else None
-    for group in _grouped(_narrowed(document, edits)):
-        start, stop = max(0, group[0].start - CONTEXT), min(len(document.lines), group[-1].stop + CONTEXT)
+    after = (
+        Document(document.apply_edits(edits), document.checkpoint, document.mask).masked
+        if has_secrets
+        else None
+    )
+    for group in _group_edits(_narrow_edits(document, edits)):
+        start, stop = (
+            max(0, group[0].start - CONTEXT_LINES),
+            min(len(document.lines), group[-1].stop + CONTEXT_LINES),
+        )
         rows, done, growth = [], start, 0
         for edit in group:
             rows += [" " + line for line in before[done : edit.start]]
@@ -66,23 +77,23 @@ def unified_diff(document: Document, edits: list[Edit], old: str | None, new: st
         ended = (row if row.endswith("\n") else f"{row}\n\\ No newline at end of file\n" for row in rows)
         parts.append(header + "".join(ended))
         shift += growth
-        most -= len(parts[-1])
-        if most < 0:
+        maximum -= len(parts[-1])
+        if maximum < 0:
             break
     return "".join(parts)
 
 
-def _narrowed(document: Document, edits: list[Edit]) -> Iterator[Edit]:
+def _narrow_edits(document: Document, edits: list[Edit]) -> Iterator[Edit]:
     for edit in edits:
-        changed = changes(document.lines[edit.start : edit.stop], edit.lines)
-        for start, stop, first, last in document.checked(changed):
+        changed = find_changes(document.lines[edit.start : edit.stop], edit.lines)
+        for start, stop, first, last in document.with_checkpoints(changed):
             yield Edit(edit.start + start, edit.start + stop, edit.lines[first:last])
 
 
-def _grouped(edits: Iterator[Edit]) -> Iterator[list[Edit]]:
+def _group_edits(edits: Iterator[Edit]) -> Iterator[list[Edit]]:
     group: list[Edit] = []
     for edit in edits:
-        if group and edit.start - group[-1].stop > 2 * CONTEXT:
+        if group and edit.start - group[-1].stop > 2 * CONTEXT_LINES:
             yield group
             group = []
         group.append(edit)

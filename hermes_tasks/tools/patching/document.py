@@ -11,7 +11,7 @@ from typing import TypeVar, overload
 
 BOM = "\ufeff"
 # One character for one, so that a position in plain text is the same in the original.
-PLAIN = str.maketrans("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f", "''''\"\"\"\"")
+STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f", "''''\"\"\"\"")
 _SPACES = {point: ord(" ") for point in range(0x3001) if chr(point).isspace() and chr(point) not in " \n"}
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _SECOND_BYTE = re.compile("[0-9@-~]")  # digits are, in GB18030
@@ -40,21 +40,21 @@ def split_lines(text: str) -> list[str]:
     return [line + "\n" for line in ended] + [last] * bool(last)
 
 
-def ending_of(line: str) -> str:
+def line_ending(line: str) -> str:
     return "\r\n" if line.endswith("\r\n") else "\n" * line.endswith("\n")
 
 
-def content_of(line: str) -> str:
-    return line[: len(line) - len(ending_of(line))]
+def strip_ending(line: str) -> str:
+    return line[: len(line) - len(line_ending(line))]
 
 
-def indent_of(line: str) -> str:
+def get_indent(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-def words_of(line: str) -> str:
+def normalize_line(line: str) -> str:
     """What is left of a line when its spacing and the style of its quotes are forgiven."""
-    return " ".join((line if line.isascii() else line.translate(PLAIN)).split())
+    return " ".join((line if line.isascii() else line.translate(STRAIGHT_QUOTES)).split())
 
 
 class Lines:
@@ -103,31 +103,31 @@ class Lines:
 
 class Document:
     def __init__(
-        self, text: str, check: Callable[[], None] = lambda: None, mask: Callable[[str], str] = str
+        self, text: str, checkpoint: Callable[[], None] = lambda: None, mask: Callable[[str], str] = str
     ) -> None:
-        """`check` is called often during long work, which it can end by raising.
+        """`checkpoint` is called often during long work, which it can end by raising.
 
         `mask` hides the secrets in a text, and keeps its lines.
         """
         self.bom = BOM * text.startswith(BOM)
         self.lines = Lines(text[len(self.bom) :])
-        self.check = check
+        self.checkpoint = checkpoint
         self.mask = mask
 
-    def checked(self, items: Iterable[ItemT]) -> Iterator[ItemT]:
+    def with_checkpoints(self, items: Iterable[ItemT]) -> Iterator[ItemT]:
         for item in items:
-            self.check()
+            self.checkpoint()
             yield item
 
     def numbered(self, lines: Lines) -> Iterator[tuple[int, str]]:
-        """Like `checked(enumerate(lines))`, and several times faster."""
-        for start in self.checked(range(0, len(lines), _LINES_PER_CHECK)):
+        """Like `with_checkpoints(enumerate(lines))`, and several times faster."""
+        for start in self.with_checkpoints(range(0, len(lines), _LINES_PER_CHECK)):
             yield from enumerate(lines[start : start + _LINES_PER_CHECK], start)
 
     @cached_property
-    def shown(self) -> Lines:
+    def masked(self) -> Lines:
         """The lines to quote. The file is masked whole, since a part may not show what is a secret."""
-        self.check()
+        self.checkpoint()
         text = self.mask(self.lines.text)
         return self.lines if text == self.lines.text else Lines(text)
 
@@ -138,15 +138,15 @@ class Document:
         return Lines(text.replace("\r\n", "\n")) if "\r\n" in text else self.lines
 
     @cached_property
-    def loose(self) -> Lines:
-        """The `words_of` each line and a line feed, made without splitting the text."""
+    def normalized(self) -> Lines:
+        """The `normalize_line` each line and a line feed, made without splitting the text."""
         text = self.lines.text
         if text and not text.endswith("\n"):
             text += "\n"
-        for point, plain in self.checked((PLAIN | _SPACES).items()):
+        for point, plain in self.with_checkpoints((STRAIGHT_QUOTES | _SPACES).items()):
             text = text.replace(chr(point), chr(plain))
         while "  " in text:
-            self.check()
+            self.checkpoint()
             text = text.replace("  ", " ")
         text = text.replace(" \n", "\n").replace("\n ", "\n").removeprefix(" ")
         return self.lines if text == self.lines.text else Lines(text)
@@ -154,7 +154,7 @@ class Document:
     def ending_near(self, number: int) -> str:
         """The ending for a new line there. A last line may have none, and then the one before it decides."""
         number = min(number, len(self.lines) - 1)
-        return next(filter(None, map(ending_of, self.lines[max(0, number - 1) : number + 1][::-1])), "\n")
+        return next(filter(None, map(line_ending, self.lines[max(0, number - 1) : number + 1][::-1])), "\n")
 
     @cached_property
     def has_other_encoding(self) -> bool:
@@ -184,7 +184,7 @@ class Document:
                 f"Nothing was changed. Keep to ASCII, or {_CONVERT}"
             )
 
-    def edited(self, edits: list[Edit]) -> str:
+    def apply_edits(self, edits: list[Edit]) -> str:
         parts, done = [self.bom], 0
         for edit in edits:
             if self.has_other_encoding:
@@ -194,7 +194,7 @@ class Document:
         return "".join([*parts, self.lines.joined(done, len(self.lines))])
 
 
-def tokens_of(line: str) -> list[str]:
+def split_words(line: str) -> list[str]:
     return re.findall(r"\w+", line)
 
 

@@ -12,10 +12,10 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.tools.patching.document import (
     Document,
     PatchError,
-    indent_of,
+    get_indent,
+    normalize_line,
+    split_words,
     splits_a_word,
-    tokens_of,
-    words_of,
 )
 
 # Brackets, comments and labels are often level with a block's first line, and yet do not end the block.
@@ -24,7 +24,7 @@ _DEFINES = ("def ", "class ", "fn ", "func ", "function ", "struct ", "interface
 
 
 @dataclass(frozen=True, slots=True)
-class Scope:
+class HintScope:
     line: int
     last: int
     """The line that opens the next block outside it, at which a hunk may still begin."""
@@ -32,7 +32,7 @@ class Scope:
     """Whether `line` opens a block. If not, it is only a line that comes before the hunk."""
 
 
-def overlapping(scopes: list[Scope], start: int, stop: int) -> Iterator[Scope]:
+def overlapping(scopes: list[HintScope], start: int, stop: int) -> Iterator[HintScope]:
     first = bisect_left(scopes, start, key=lambda scope: scope.last)
     return map(scopes.__getitem__, range(first, bisect_left(scopes, stop, key=lambda scope: scope.line)))
 
@@ -40,39 +40,39 @@ def overlapping(scopes: list[Scope], start: int, stop: int) -> Iterator[Scope]:
 class Hints:
     def __init__(self, document: Document, hints: list[str]) -> None:
         self._document = document
-        self._lines = _mentions(document, list(dict.fromkeys(hints)))
-        self._scopes = _scopes_of(document, {line for lines in self._lines.values() for line in lines})
-        self._found: dict[tuple[str, ...], list[Scope]] = {(): []}
+        self._lines = _find_mentions(document, list(dict.fromkeys(hints)))
+        self._scopes = _find_scopes(document, {line for lines in self._lines.values() for line in lines})
+        self._found: dict[tuple[str, ...], list[HintScope]] = {(): []}
         self.unknown = [hint for hint in self._lines if not self.knows(hint)]
 
     def knows(self, hint: str) -> bool:
         return bool(self._lines[hint])
 
-    def scopes(self, hints: list[str]) -> list[Scope]:
+    def scopes(self, hints: list[str]) -> list[HintScope]:
         """What the last hint names, each being looked for under the one before. Unknown ones are skipped."""
         known = tuple(filter(self.knows, hints))
         if known not in self._found:
-            scopes = [Scope(-1, len(self._document.lines), is_block=True)]
-            for hint in self._document.checked(known):
-                if not (scopes := self._named(hint, scopes)):
+            scopes = [HintScope(-1, len(self._document.lines), is_block=True)]
+            for hint in self._document.with_checkpoints(known):
+                if not (scopes := self._resolve_hint(hint, scopes)):
                     shown = shorten(self._document.mask(hint))
                     raise PatchError(f"is to be under '{shown}', which is not under the '@@' before it.")
             self._found[known] = scopes
         return self._found[known]
 
-    def _named(self, hint: str, outer: list[Scope]) -> list[Scope]:
-        lines, words = self._lines[hint], words_of(hint)
-        ranks: dict[tuple[bool, ...], list[Scope]] = {}
-        for around in self._document.checked(outer):
+    def _resolve_hint(self, hint: str, outer: list[HintScope]) -> list[HintScope]:
+        lines, words = self._lines[hint], normalize_line(hint)
+        ranks: dict[tuple[bool, ...], list[HintScope]] = {}
+        for around in self._document.with_checkpoints(outer):
             inside = lines[bisect_right(lines, around.line) : bisect_left(lines, around.last)]
-            for scope in map(self._scopes.__getitem__, self._document.checked(inside)):
-                text = self._document.loose[scope.line][:-1]
+            for scope in map(self._scopes.__getitem__, self._document.with_checkpoints(inside)):
+                text = self._document.normalized[scope.line][:-1]
                 is_defined = any(keyword + words in text for keyword in _DEFINES)
                 ranks.setdefault((text == words, is_defined, scope.is_block), []).append(scope)
-        return _apart(ranks[max(ranks)]) if ranks else []
+        return _remove_overlaps(ranks[max(ranks)]) if ranks else []
 
 
-def _apart(scopes: list[Scope]) -> list[Scope]:
+def _remove_overlaps(scopes: list[HintScope]) -> list[HintScope]:
     """Where scopes overlap, a line belongs to the nearest one above it."""
     apart, last = [], 0
     for scope, following in zip_longest(scopes, scopes[1:]):
@@ -81,23 +81,29 @@ def _apart(scopes: list[Scope]) -> list[Scope]:
     return apart
 
 
-def _mentions(document: Document, hints: list[str]) -> dict[str, list[int]]:
+def _find_mentions(document: Document, hints: list[str]) -> dict[str, list[int]]:
     """The lines that have each hint in them as whole words."""
     if not hints:
         return {}
-    keys = {hint: tokens_of(hint) or [words_of(hint) + "\n"] for hint in document.checked(hints)}
+    keys = {
+        hint: split_words(hint) or [normalize_line(hint) + "\n"] for hint in document.with_checkpoints(hints)
+    }
     index = {key: array("I") for hint in hints for key in keys[hint]}
-    for number, line in document.numbered(document.loose):
-        for key in index.keys() & (tokens_of(line) or [line]):
+    for number, line in document.numbered(document.normalized):
+        for key in index.keys() & (split_words(line) or [line]):
             index[key].append(number)
     mentions = {}
-    for hint in document.checked(hints):
-        rarest, words = min(map(index.__getitem__, keys[hint]), key=len), words_of(hint)
-        mentions[hint] = [line for line in document.checked(rarest) if _has(document.loose[line], words)]
+    for hint in document.with_checkpoints(hints):
+        rarest, words = min(map(index.__getitem__, keys[hint]), key=len), normalize_line(hint)
+        mentions[hint] = [
+            line
+            for line in document.with_checkpoints(rarest)
+            if _contains_words(document.normalized[line], words)
+        ]
     return mentions
 
 
-def _has(line: str, words: str) -> bool:
+def _contains_words(line: str, words: str) -> bool:
     start = -1
     while (start := line.find(words, start + 1)) >= 0:
         if not (splits_a_word(line, start) or splits_a_word(line, start + len(words))):
@@ -105,14 +111,14 @@ def _has(line: str, words: str) -> bool:
     return False
 
 
-def _scopes_of(document: Document, wanted: set[int]) -> dict[int, Scope]:
+def _find_scopes(document: Document, wanted: set[int]) -> dict[int, HintScope]:
     """A scope ends where a block opens further out than its line, or level with it if that opens one too."""
     end = len(document.lines)
-    scopes = {number: Scope(number, end, is_block=False) for number in wanted}
+    scopes = {number: HintScope(number, end, is_block=False) for number in wanted}
     unended: list[tuple[int, int]] = []  # a heap, with the deepest first
     previous, previous_depth = -1, len(document.lines.text)
     for number, line in document.numbered(document.lines) if wanted else ():
-        depth = len(indent_of(line))
+        depth = len(get_indent(line))
         if _STATEMENT.match(line):
             if depth > previous_depth:
                 while unended and -unended[0][0] > previous_depth:

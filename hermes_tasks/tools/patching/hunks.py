@@ -6,31 +6,31 @@ from itertools import dropwhile, groupby, islice, pairwise
 from operator import not_
 
 from hermes_tasks.common.text import shorten
-from hermes_tasks.tools.patching.candidates import nearest
+from hermes_tasks.tools.patching.candidates import describe_nearest
 from hermes_tasks.tools.patching.compare import Change, common_ends
 from hermes_tasks.tools.patching.document import Document, Edit, PatchError
-from hermes_tasks.tools.patching.fits import Fits, index_lines
-from hermes_tasks.tools.patching.hints import Hints, Scope, overlapping
+from hermes_tasks.tools.patching.hints import Hints, HintScope, overlapping
+from hermes_tasks.tools.patching.matching import HunkMatcher, index_lines
 from hermes_tasks.tools.patching.rewrite import rewrite
 from hermes_tasks.tools.patching.v4a import Hunk
 
-_SHOWN_PLACES = 5
+_MAX_SHOWN_MATCHES = 5
 
 
 def apply_hunks(document: Document, hunks: list[Hunk], notices: list[str]) -> list[Edit]:
-    placer = _Placer(document, hunks)
+    locator = _HunkLocator(document, hunks)
     edits = []
-    for number, hunk in enumerate(document.checked(hunks), 1):
+    for number, hunk in enumerate(document.with_checkpoints(hunks), 1):
         try:
-            at, hunk = placer.place(hunk)
+            at, hunk = locator.locate(hunk)
         except PatchError as error:
             raise PatchError(f"hunk {number} {error}") from None
-        old, new, changed = _sides(hunk)
+        old, new, changed = _split_sides(hunk)
         if changed:
             edits.append(_without_context(document, rewrite(document, at, old, new, changed)))
         # The next hunk may begin with the context that this one ends with.
-        placer.cursor, placer.last_hints = at + (changed[-1][1] if changed else len(old)), hunk.hints
-    if unknown := placer.hints.unknown:
+        locator.cursor, locator.last_hints = at + (changed[-1][1] if changed else len(old)), hunk.hints
+    if unknown := locator.hints.unknown:
         others = f" (and {len(unknown) - 1} more)" * (len(unknown) > 1)
         notices.append(
             f"The text after '@@', '{shorten(document.mask(unknown[0]))}'{others}, is not in the file. "
@@ -42,7 +42,7 @@ def apply_hunks(document: Document, hunks: list[Hunk], notices: list[str]) -> li
     return edits
 
 
-def _sides(hunk: Hunk) -> tuple[list[str], list[str], list[Change]]:
+def _split_sides(hunk: Hunk) -> tuple[list[str], list[str], list[Change]]:
     old: list[str] = []
     new: list[str] = []
     changed = []
@@ -61,34 +61,36 @@ def _without_context(document: Document, edit: Edit) -> Edit:
     return Edit(edit.start + head, edit.stop - tail, edit.lines[head : len(edit.lines) - tail])
 
 
-class _Placer:
+class _HunkLocator:
     def __init__(self, document: Document, hunks: list[Hunk]) -> None:
         self._document = document
         rows = (row[1:] for hunk in hunks for row in hunk.rows if row[:1] != "+")
         self._index = index_lines(document, rows)
-        self._written_lines = document.loose.line_at(len(document.loose.text.rstrip("\n")) - 1) + 1
+        self._written_lines = document.normalized.line_at(len(document.normalized.text.rstrip("\n")) - 1) + 1
         self.hints = Hints(document, [hint for hunk in hunks for hint in hunk.hints])
         self.cursor = 0
         self.last_hints: list[str] = []
 
-    def place(self, hunk: Hunk) -> tuple[int, Hunk]:
+    def locate(self, hunk: Hunk) -> tuple[int, Hunk]:
         """Empty rows at a hunk's start are context if they fit, and else only a gap after its heading."""
-        old = _sides(hunk)[0]
+        old = _split_sides(hunk)[0]
         if not old:
-            return self._insertion(hunk), hunk
-        fits = Fits(self._document, self._index, old)
-        if (at := self._fitting(hunk, fits)) is not None:
+            return self._find_insertion_point(hunk), hunk
+        matcher = HunkMatcher(self._document, self._index, old)
+        if (at := self._find_match(hunk, matcher)) is not None:
             return at, hunk
         if not hunk.rows[0] and any(old):
-            return self.place(replace(hunk, rows=list(dropwhile(not_, hunk.rows))))
-        if not (places := list(islice(fits.between(0, len(self._document.lines)), _SHOWN_PLACES))):
-            raise PatchError(f"was not found. {nearest(self._document, old)}")
+            return self.locate(replace(hunk, rows=list(dropwhile(not_, hunk.rows))))
+        if not (positions := list(islice(matcher.between(0, len(self._document.lines)), _MAX_SHOWN_MATCHES))):
+            raise PatchError(f"was not found. {describe_nearest(self._document, old)}")
         wanted = [f"under '{shorten(self._document.mask(hint))}'" for hint in hunk.hints[-1:]] + [
             "at the end of the file"
         ] * hunk.at_end
-        raise PatchError(f"is to be {' and '.join(wanted)}, but fits only elsewhere: {_named(places)}.")
+        raise PatchError(
+            f"is to be {' and '.join(wanted)}, but fits only elsewhere: {_format_lines(positions)}."
+        )
 
-    def _insertion(self, hunk: Hunk) -> int:
+    def _find_insertion_point(self, hunk: Hunk) -> int:
         """Where a hunk goes that has only new lines."""
         end = len(self._document.lines)
         scopes = self.hints.scopes(hunk.hints)
@@ -105,48 +107,56 @@ class _Placer:
             hint = shorten(self._document.mask(hunk.hints[-1]))
             raise PatchError(f"is to follow '{hint}', which was not found.")
         later = (scope for scope in overlapping(scopes, self.cursor, end) if scope.line >= self.cursor)
-        return _only([scope.line for scope in list(islice(later, _SHOWN_PLACES)) or scopes]) + 1
+        return (
+            _require_unique([scope.line for scope in list(islice(later, _MAX_SHOWN_MATCHES)) or scopes]) + 1
+        )
 
-    def _fitting(self, hunk: Hunk, fits: Fits) -> int | None:
+    def _find_match(self, hunk: Hunk, matcher: HunkMatcher) -> int | None:
         scopes = self.hints.scopes(hunk.hints)
-        lowest = self._written_lines - fits.length if hunk.at_end else 0
+        lowest = self._written_lines - matcher.length if hunk.at_end else 0
         stated = hunk.numbered.start if hunk.numbered else -1
-        is_below_hint = not scopes or scopes[0].line < stated + fits.length
-        if stated >= lowest and is_below_hint and fits.is_exact(stated):
+        is_below_hint = not scopes or scopes[0].line < stated + matcher.length
+        if stated >= lowest and is_below_hint and matcher.is_exact(stated):
             return stated
         # A hint that names nothing may have meant any of the places, so their order cannot decide.
         is_trusted = all(map(self.hints.knows, hunk.hints))
         for start in (max(lowest, self.cursor * is_trusted), lowest):
             if scopes:
                 skipped = start if hunk.hints == self.last_hints else lowest
-                found = (at for at in _under(scopes, fits, start, skipped, is_trusted) if at >= start)
-                places = [place for place, _ in islice(groupby(found), _SHOWN_PLACES)]
+                found = (
+                    at
+                    for at in _matches_in_scopes(scopes, matcher, start, skipped, is_trusted)
+                    if at >= start
+                )
+                positions = [place for place, _ in islice(groupby(found), _MAX_SHOWN_MATCHES)]
             else:
-                places = fits.best(start, len(self._document.lines), _SHOWN_PLACES)
-            if places:
-                return _only(places)
+                positions = matcher.best(start, len(self._document.lines), _MAX_SHOWN_MATCHES)
+            if positions:
+                return _require_unique(positions)
         return None
 
 
-def _under(scopes: list[Scope], fits: Fits, start: int, skipped: int, is_trusted: bool) -> Iterator[int]:
+def _matches_in_scopes(
+    scopes: list[HintScope], matcher: HunkMatcher, start: int, skipped: int, is_trusted: bool
+) -> Iterator[int]:
     """The places that each scope from line `start` on offers, leaving out those before `skipped`."""
-    for scope in overlapping(scopes, max(start, fits.bounds.start), fits.bounds.stop + fits.length):
+    for scope in overlapping(scopes, max(start, matcher.bounds.start), matcher.bounds.stop + matcher.length):
         # The context may begin above the hinted line.
-        low, high = max(skipped, scope.line - fits.length + 1), scope.last + 1
-        first = next(fits.between(low, high), None)
+        low, high = max(skipped, scope.line - matcher.length + 1), scope.last + 1
+        first = next(matcher.between(low, high), None)
         if first is not None and is_trusted and (first <= scope.line + 1 or not scope.is_block):
             yield first
         else:
-            yield from fits.best(low, high, _SHOWN_PLACES)
+            yield from matcher.best(low, high, _MAX_SHOWN_MATCHES)
 
 
-def _only(places: list[int]) -> int:
-    if len(places) > 1:
+def _require_unique(positions: list[int]) -> int:
+    if len(positions) > 1:
         raise PatchError(
-            f"matches at {_named(places)}. Add context, or name each enclosing line after an '@@' of its own."
+            f"matches at {_format_lines(positions)}. Add context, or name each enclosing line after an '@@' of its own."
         )
-    return places[0]
+    return positions[0]
 
 
-def _named(places: list[int]) -> str:
-    return f"line{'s' * (len(places) > 1)} {', '.join(str(place + 1) for place in places[:_SHOWN_PLACES])}"
+def _format_lines(positions: list[int]) -> str:
+    return f"line{'s' * (len(positions) > 1)} {', '.join(str(place + 1) for place in positions[:_MAX_SHOWN_MATCHES])}"

@@ -5,27 +5,29 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from hermes_tasks.tools.patching.candidates import nearest
-from hermes_tasks.tools.patching.compare import changes
+from hermes_tasks.tools.patching.candidates import describe_nearest
+from hermes_tasks.tools.patching.compare import find_changes
 from hermes_tasks.tools.patching.document import (
     BOM,
     Document,
     Edit,
     Lines,
     PatchError,
-    ending_of,
-    indent_of,
+    get_indent,
+    line_ending,
+    normalize_line,
     split_lines,
     splits_a_word,
-    words_of,
 )
 from hermes_tasks.tools.patching.rewrite import rewrite, splice
 
 MAX_GROWTH = 32 * 1024 * 1024
-_SHOWN_PLACES = 10
+_MAX_SHOWN_MATCHES = 10
 _INDENT = re.compile(r"[ \t]*")
-_FORGIVEN = "old_string matched only with its spacing or quotes forgiven. Check the diff."
-_OUTDENTED = "old_string began after some of its line's indentation. Check the indentation in the diff."
+_FUZZY_MATCH_NOTICE = "old_string matched only with its spacing or quotes forgiven. Check the diff."
+_INDENTATION_NOTICE = (
+    "old_string began after some of its line's indentation. Check the indentation in the diff."
+)
 Span = tuple[int, int, str]
 """From where to where in a text, and what is to stand there."""
 
@@ -36,44 +38,52 @@ class Replacement:
     notices: list[str] = field(default_factory=list)
 
 
-def replace(document: Document, old: str, new: str, *, everywhere: bool) -> Replacement:
+def replace(document: Document, old: str, new: str, *, replace_all: bool) -> Replacement:
     if document.bom:
         old, new = old.removeprefix(BOM) or old, new.removeprefix(BOM)
-    if "\r" in old and (old.endswith("\r") or _fold(old) == _fold(new)):
+    if "\r" in old and (old.endswith("\r") or _to_line_feeds(old) == _to_line_feeds(new)):
         # The edit is about line endings themselves.
-        return Replacement(_literally(document, old, new, everywhere) or _not_found(document, old))
+        return Replacement(
+            _replace_literal(document, old, new, replace_all) or _raise_not_found(document, old)
+        )
     if "\r\n" in old:
-        old, new = _fold(old), _fold(new)
-    if (replacement := _exactly(document, old, new, everywhere)).edits:
+        old, new = _to_line_feeds(old), _to_line_feeds(new)
+    if (replacement := _replace_exact(document, old, new, replace_all)).edits:
         return replacement
-    edits = _by_lines(document, old, new, everywhere) or _within_lines(document, old, new, everywhere)
-    return Replacement(edits or _not_found(document, old), [_FORGIVEN])
+    edits = _replace_fuzzy_lines(document, old, new, replace_all) or _replace_fuzzy_fragment(
+        document, old, new, replace_all
+    )
+    return Replacement(edits or _raise_not_found(document, old), [_FUZZY_MATCH_NOTICE])
 
 
-def _fold(text: str) -> str:
+def _to_line_feeds(text: str) -> str:
     return text.replace("\r\n", "\n")
 
 
-def _not_found(document: Document, old: str) -> list[Edit]:
-    candidates = nearest(document, old.strip("\n").split("\n"))
+def _raise_not_found(document: Document, old: str) -> list[Edit]:
+    candidates = describe_nearest(document, old.strip("\n").split("\n"))
     raise PatchError(f"old_string was not found, so nothing was changed. {candidates}")
 
 
-def _occurrences(text: str, old: str, everywhere: bool) -> Iterator[int]:
+def _occurrences(text: str, old: str, replace_all: bool) -> Iterator[int]:
     """Overlapping ones count against a single replacement, which could mean any of them."""
     position = text.find(old)
     while position >= 0:
         yield position
-        position = text.find(old, position + (len(old) if everywhere else 1))
+        position = text.find(old, position + (len(old) if replace_all else 1))
 
 
-def _chosen(places: Iterator[int], everywhere: bool, new: str, index: Lines | None = None) -> list[int]:
-    """`places` are line numbers, or with `index` positions in its text."""
-    found = list(islice(places, MAX_GROWTH // (len(new) + 32) + 2 if everywhere else _SHOWN_PLACES + 1))
-    if len(found) > 1 and not everywhere:
-        numbers = (index.line_at(place) if index else place for place in found[:_SHOWN_PLACES])
+def _select_matches(
+    positions: Iterator[int], replace_all: bool, new: str, index: Lines | None = None
+) -> list[int]:
+    """`positions` are line numbers, or with `index` positions in its text."""
+    found = list(
+        islice(positions, MAX_GROWTH // (len(new) + 32) + 2 if replace_all else _MAX_SHOWN_MATCHES + 1)
+    )
+    if len(found) > 1 and not replace_all:
+        numbers = (index.line_at(place) if index else place for place in found[:_MAX_SHOWN_MATCHES])
         lines = ", ".join(str(number + 1) for number in numbers)
-        count = f"more than {_SHOWN_PLACES}" if len(found) > _SHOWN_PLACES else len(found)
+        count = f"more than {_MAX_SHOWN_MATCHES}" if len(found) > _MAX_SHOWN_MATCHES else len(found)
         raise PatchError(
             f"old_string has {count} matches (at lines {lines}), so nothing was changed. "
             "Add the lines around the one you mean, or set replace_all."
@@ -83,34 +93,34 @@ def _chosen(places: Iterator[int], everywhere: bool, new: str, index: Lines | No
     return found
 
 
-def _literally(document: Document, old: str, new: str, everywhere: bool) -> list[Edit]:
+def _replace_literal(document: Document, old: str, new: str, replace_all: bool) -> list[Edit]:
     index = document.lines
-    places = _chosen(_occurrences(index.text, old, everywhere), everywhere, new, index)
-    return _edits(document, index, ((place, place + len(old), new) for place in places))
+    positions = _select_matches(_occurrences(index.text, old, replace_all), replace_all, new, index)
+    return _spans_to_edits(document, index, ((place, place + len(old), new) for place in positions))
 
 
-def _exactly(document: Document, old: str, new: str, everywhere: bool) -> Replacement:
+def _replace_exact(document: Document, old: str, new: str, replace_all: bool) -> Replacement:
     """Matches anywhere in a line. A line feed in `old` stands for either kind of ending."""
     index = document.exact
-    places = _chosen(_occurrences(index.text, old, everywhere), everywhere, new, index)
-    indent = indent_of(old)
+    positions = _select_matches(_occurrences(index.text, old, replace_all), replace_all, new, index)
+    indent = get_indent(old)
     # Only where lines come or go does it matter how much of the indentation was quoted.
     is_at_stake = bool(old.partition("\n")[0].strip()) and "\n" in old + new
     is_one_line = "\n" not in old.rstrip()
-    added = (len(indent_of(line)) for line in new.split("\n")[1:] if line.strip())
+    added = (len(get_indent(line)) for line in new.split("\n")[1:] if line.strip())
     shallowest = min(added, default=MAX_GROWTH) if is_one_line else MAX_GROWTH
     spans, notices = [], []
-    for place in document.checked(places):
+    for place in document.with_checkpoints(positions):
         margin = _margin(index, place) if is_at_stake else ""
         if margin and (indent or shallowest < len(margin)):
-            notices = [_OUTDENTED]
+            notices = [_INDENTATION_NOTICE]
         if margin and indent and is_one_line:
             # The line was quoted too shallow, and so are those that replace it.
             shifted = "".join(margin + line if line.strip() else line for line in split_lines(new))
             spans.append((place - len(margin), place + len(old), shifted))
         else:
             spans.append((place, place + len(old), new))
-    return Replacement(_edits(document, index, spans), notices)
+    return Replacement(_spans_to_edits(document, index, spans), notices)
 
 
 def _margin(index: Lines, place: int) -> str:
@@ -119,23 +129,23 @@ def _margin(index: Lines, place: int) -> str:
     return match[0] if match else ""
 
 
-def _edits(document: Document, index: Lines, spans: Iterable[Span]) -> list[Edit]:
+def _spans_to_edits(document: Document, index: Lines, spans: Iterable[Span]) -> list[Edit]:
     """The spans are in the text of `index`, which may have other endings than the file."""
 
-    def checked() -> Iterator[Span]:
-        for span in document.checked(spans):
+    def with_checkpoints() -> Iterator[Span]:
+        for span in document.with_checkpoints(spans):
             document.check_boundary(index.text, span[0])
             yield span
 
     return [
         Edit(first, first + len(split_lines(before)), split_lines(after))
         if index is document.lines
-        else _with_own_endings(document, first, before, after)
-        for first, before, after in _spliced(index, checked())
+        else _restore_line_endings(document, first, before, after)
+        for first, before, after in _apply_spans(index, with_checkpoints())
     ]
 
 
-def _spliced(index: Lines, spans: Iterable[Span]) -> Iterator[tuple[int, str, str]]:
+def _apply_spans(index: Lines, spans: Iterable[Span]) -> Iterator[tuple[int, str, str]]:
     """For each run of lines that the spans touch: its first line, its text, and its text after them."""
     parts: list[str] = []
     first = last = done = 0
@@ -155,70 +165,70 @@ def _spliced(index: Lines, spans: Iterable[Span]) -> Iterator[tuple[int, str, st
         yield run()
 
 
-def _with_own_endings(document: Document, first: int, before: str, after: str) -> Edit:
+def _restore_line_endings(document: Document, first: int, before: str, after: str) -> Edit:
     """`before` is the text from line `first` with plain line feeds, and `after` is what it becomes."""
     old, new = split_lines(before), split_lines(after)
     actual = document.lines[first : first + len(old)]
     lines: list[str] = []
     done = 0
-    for start, stop, begin, end in document.checked(changes(old, new)):
+    for start, stop, begin, end in document.with_checkpoints(find_changes(old, new)):
         lines += actual[done:start]
         for count, line in enumerate(new[begin:end]):
             # The last of the new lines ends where the last of the old ones did.
             place = stop - 1 if begin + count == end - 1 else min(start + count, stop - 1)
-            is_plain = ending_of(line) == "\n"
+            is_plain = line_ending(line) == "\n"
             lines.append(line[:-1] + document.ending_near(first + max(0, place)) if is_plain else line)
         done = stop
     return Edit(first, first + len(old), lines + actual[done:])
 
 
-def _by_lines(document: Document, old: str, new: str, everywhere: bool) -> list[Edit]:
+def _replace_fuzzy_lines(document: Document, old: str, new: str, replace_all: bool) -> list[Edit]:
     """Matches whole lines that have the same words."""
     if not old.strip():
         return []
-    old_lines, new_lines = old.split("\n"), _fold(new).split("\n")
+    old_lines, new_lines = old.split("\n"), _to_line_feeds(new).split("\n")
     # A newline at either end only says that the lines are meant whole.
     for end in (0, -1):
         if not old_lines[end].strip():
             del old_lines[end]
             if new_lines and not new_lines[end].strip():
                 del new_lines[end]
-    found = document.loose.find(list(map(words_of, old_lines)), overlap=not everywhere)
-    places = _chosen(found, everywhere, new)
-    changed = list(document.checked(changes(old_lines, new_lines))) if places else []
-    return [rewrite(document, place, old_lines, new_lines, changed) for place in places]
+    found = document.normalized.find(list(map(normalize_line, old_lines)), overlap=not replace_all)
+    positions = _select_matches(found, replace_all, new)
+    changed = list(document.with_checkpoints(find_changes(old_lines, new_lines))) if positions else []
+    return [rewrite(document, place, old_lines, new_lines, changed) for place in positions]
 
 
-def _within_lines(document: Document, old: str, new: str, everywhere: bool) -> list[Edit]:
+def _replace_fuzzy_fragment(document: Document, old: str, new: str, replace_all: bool) -> list[Edit]:
     """Matches part of one line, but never part of a word."""
-    words = words_of(old)
+    words = normalize_line(old)
     if not words or "\n" in old or old != old.strip():
         return []
-    index = document.loose
-    found = _occurrences(index.text, words, everywhere)
+    index = document.normalized
+    found = _occurrences(index.text, words, replace_all)
     whole = (
         place
-        for place in document.checked(found)
+        for place in document.with_checkpoints(found)
         if not (splits_a_word(index.text, place) or splits_a_word(index.text, place + len(words)))
     )
-    places = _chosen(whole, everywhere, new, index)
-    ends = _exact_positions(document, (end for place in places for end in (place, place + len(words) - 1)))
+    positions = _select_matches(whole, replace_all, new, index)
+    ends = _exact_positions(document, (end for place in positions for end in (place, place + len(words) - 1)))
     spans = (
         (first, last + 1, splice(document.exact.text[first : last + 1], old, new))
         for first, last in zip(ends, ends, strict=True)
     )
-    return _edits(document, document.exact, spans)
+    return _spans_to_edits(document, document.exact, spans)
 
 
 def _exact_positions(document: Document, positions: Iterable[int]) -> Iterator[int]:
     """Where characters of the loose text, in order and none of them a space, are in the exact text."""
     number = shift = -1
     for position in positions:
-        if (line := document.loose.line_at(position)) != number:
+        if (line := document.normalized.line_at(position)) != number:
             number, shift = line, 0
             gaps = re.finditer(r"^\s+|\s{2,}", document.exact[number])
             gap = next(gaps, None)
-        column = position - document.loose.starts[number]
+        column = position - document.normalized.starts[number]
         while gap and gap.start() <= column + shift:
             shift += len(gap[0]) - bool(gap.start())
             gap = next(gaps, None)

@@ -6,8 +6,8 @@ from fractions import Fraction
 from itertools import pairwise
 
 from hermes_tasks.tools.patching.compare import Change, common_ends
-from hermes_tasks.tools.patching.document import Document, Edit, content_of, ending_of, indent_of
-from hermes_tasks.tools.patching.quotes import restyled, straightening
+from hermes_tasks.tools.patching.document import Document, Edit, get_indent, line_ending, strip_ending
+from hermes_tasks.tools.patching.quotes import restyle_quotes, straightening_table
 
 _NEARBY_LINES = 50
 
@@ -15,44 +15,49 @@ _NEARBY_LINES = 50
 def rewrite(document: Document, at: int, old: list[str], new: list[str], changed: list[Change]) -> Edit:
     """`old` matches the file from line `at`. What it shares with `new` keeps the file's own bytes."""
     actual = document.lines[at : at + len(old)]
-    indents = _Indents(old, actual)
+    indents = _IndentMap(old, actual)
     if indents.lack_scale:
         nearby = document.lines[max(0, at - _NEARBY_LINES) : at + _NEARBY_LINES]
-        indents.scale = Fraction(_step(nearby), _step(old[:1] + new))
-    straight = straightening("".join(actual), "".join(old))
+        indents.scale = Fraction(_guess_indent_width(nearby), _guess_indent_width(old[:1] + new))
+    straight = straightening_table("".join(actual), "".join(old))
     lines: list[str] = []
     done = 0
-    for start, stop, first, last in document.checked(changed):
+    for start, stop, first, last in document.with_checkpoints(changed):
         lines += actual[done:start]
         indents.learn(done, max(stop, min(start + 1, len(old)) if start == 0 else start))
-        for place, line in enumerate(document.checked(new[first:last]), start):
+        for place, line in enumerate(document.with_checkpoints(new[first:last]), start):
             is_paired = stop - start == last - first
             indents.learn(place, place + is_paired)
-            if is_paired and old[place].strip() and line.strip() and old[place] != content_of(actual[place]):
-                line = _changed_line(content_of(actual[place]), old[place], line, indents)
+            if (
+                is_paired
+                and old[place].strip()
+                and line.strip()
+                and old[place] != strip_ending(actual[place])
+            ):
+                line = _changed_line(strip_ending(actual[place]), old[place], line, indents)
             else:
                 line = indents.apply(line).translate(straight)
             lines.append(line + document.ending_near(at + max(0, min(place, stop - 1))))
         done = stop
-    return _well_ended(document, Edit(at, at + len(old), lines + actual[done:]))
+    return _keep_missing_final_newline(document, Edit(at, at + len(old), lines + actual[done:]))
 
 
-def _well_ended(document: Document, edit: Edit) -> Edit:
+def _keep_missing_final_newline(document: Document, edit: Edit) -> Edit:
     """A file that did not end in a newline still does not, and only its last line goes without."""
-    if edit.stop < len(document.lines) or not document.lines or ending_of(document.lines[-1]):
+    if edit.stop < len(document.lines) or not document.lines or line_ending(document.lines[-1]):
         return edit
     start, lines = edit.start, edit.lines
     if start == len(document.lines):
         start, lines = start - 1, [document.lines[-1], *lines]
     newline = document.ending_near(edit.stop)
-    lines = [line if ending_of(line) else line + newline for line in lines]
-    if lines and content_of(lines[-1]):
-        lines[-1] = content_of(lines[-1])
+    lines = [line if line_ending(line) else line + newline for line in lines]
+    if lines and strip_ending(lines[-1]):
+        lines[-1] = strip_ending(lines[-1])
     return Edit(start, edit.stop, lines)
 
 
-def _changed_line(actual: str, old: str, new: str, indents: "_Indents") -> str:
-    indent = indent_of(indents.apply(new))
+def _changed_line(actual: str, old: str, new: str, indents: "_IndentMap") -> str:
+    indent = get_indent(indents.apply(new))
     return indent + splice(actual.lstrip(" \t"), old.lstrip(" \t"), new.lstrip(" \t"))
 
 
@@ -63,7 +68,7 @@ def splice(actual: str, old: str, new: str) -> str:
     end = len(actual) - _position(actual[::-1], old[::-1], tail)
     if not tail and not old[-1:].isspace():
         end = len(actual.rstrip())
-    new = restyled(actual, old, new)
+    new = restyle_quotes(actual, old, new)
     return actual[:start] + new[head : len(new) - tail] + actual[end:] if start <= end else new
 
 
@@ -79,12 +84,12 @@ def _position(actual: str, old: str, length: int) -> int:
     return position
 
 
-class _Indents:
+class _IndentMap:
     """Translates the model's indentation into the file's, by the lines that were matched."""
 
     def __init__(self, old: list[str], actual: list[str]) -> None:
         self._pairs = [
-            (indent_of(given), indent_of(found)) if given.strip() else None
+            (get_indent(given), get_indent(found)) if given.strip() else None
             for given, found in zip(old, actual, strict=True)
         ]
         pairs = list(filter(None, self._pairs))
@@ -104,7 +109,7 @@ class _Indents:
         self._known.update(filter(None, self._pairs[start:stop]))
 
     def apply(self, line: str) -> str:
-        given = indent_of(line)
+        given = get_indent(line)
         if not line.strip():
             return line
         if given in self._known:
@@ -132,9 +137,9 @@ def _scale(pairs: list[tuple[str, str]]) -> Fraction | None:
     return None
 
 
-def _step(lines: list[str]) -> int:
+def _guess_indent_width(lines: list[str]) -> int:
     """How many characters one level of indentation most likely has in `lines`."""
-    indents = [indent_of(line) for line in lines if line.strip()]
+    indents = [get_indent(line) for line in lines if line.strip()]
     if sum("\t" in indent for indent in indents) * 2 > sum(map(bool, indents)):
         return 1
     steps = Counter(abs(len(one) - len(other)) for one, other in pairwise(indents))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from hermes_tasks.common.text import shorten
-from hermes_tasks.tools.patching.document import BOM, PatchError, indent_of
+from hermes_tasks.tools.patching.document import BOM, PatchError, get_indent
 
 MAX_FILES = 1000
 _HEADER = re.compile(r"\*\*\*\s*(Update File|Add File|Delete File|Move File|Move to):(.*)", re.I)
@@ -36,9 +36,9 @@ def parse(patch: str) -> list[Operation]:
     operations: list[Operation] = []
     for number, line in _body(patch):
         try:
-            _take(operations, line)
+            _parse_line(operations, line)
         except PatchError as error:
-            raise _at_line(number, line, error) from None
+            raise _line_error(number, line, error) from None
     for operation in operations:
         for hunk in operation.hunks:
             while hunk.rows and not hunk.rows[-1]:
@@ -54,7 +54,7 @@ def parse(patch: str) -> list[Operation]:
 def _body(patch: str) -> list[tuple[int, str]]:
     """The numbered lines between the markers, less any indentation that they all have."""
     lines = re.split(r"\r?\n", patch.removeprefix(BOM))
-    margin = next((indent_of(line) for line in lines if _HEADER.fullmatch(line.lstrip())), "")
+    margin = next((get_indent(line) for line in lines if _HEADER.fullmatch(line.lstrip())), "")
     rows = [line.removeprefix(margin) if line.startswith(margin) else line.lstrip() for line in lines]
     markers = [
         (index, found[1].lower()) for index, row in enumerate(rows) if (found := _MARKER.fullmatch(row))
@@ -68,46 +68,46 @@ def _body(patch: str) -> list[tuple[int, str]]:
         if index not in body:
             # A code fence or prose is ignored there, but a change must not be.
             if _HEADER.fullmatch(row) or _ROW.match(row):
-                raise _at_line(index + 1, row, "it is not between '*** Begin Patch' and '*** End Patch'.")
+                raise _line_error(index + 1, row, "it is not between '*** Begin Patch' and '*** End Patch'.")
         elif row and not lines[index].startswith(margin) and not _MARKER.fullmatch(row):
-            raise _at_line(index + 1, row, "it is indented less than the first header.")
+            raise _line_error(index + 1, row, "it is indented less than the first header.")
     return [(index + 1, rows[index]) for index in body]
 
 
-def _at_line(number: int, line: str, cause: object) -> PatchError:
+def _line_error(number: int, line: str, cause: object) -> PatchError:
     return PatchError(f"Line {number} of the patch, '{shorten(line, 80)}': {cause}")
 
 
-def _take(operations: list[Operation], line: str) -> None:
+def _parse_line(operations: list[Operation], line: str) -> None:
     current = operations[-1] if operations else None
     if header := _HEADER.fullmatch(line):
-        _take_header(operations, header[1].lower(), header[2].strip())
+        _parse_header(operations, header[1].lower(), header[2].strip())
     elif marker := _MARKER.fullmatch(line):
         if marker[1].lower() == "end of file" and current and current.hunks:
             current.hunks[-1].at_end = True
     elif current is not None and current.action != "delete":
-        _take_row(current, line)
+        _parse_row(current, line)
     elif line.strip() and not (current and line.startswith(("-", "@@"))):
         raise PatchError("it needs a header before it, such as '*** Update File: path'.")
 
 
-def _take_header(operations: list[Operation], kind: str, rest: str) -> None:
+def _parse_header(operations: list[Operation], kind: str, rest: str) -> None:
     if len(operations) >= MAX_FILES:
         raise PatchError(f"one patch can name at most {MAX_FILES} files.")
     if kind == "move to":
         if not operations or operations[-1].action != "update" or operations[-1].to:
             raise PatchError("it must follow an '*** Update File:' header.")
-        operations[-1].to = _path(rest)
+        operations[-1].to = _check_path(rest)
     elif kind == "move file":
         source, arrow, destination = rest.partition("->")
         if not arrow:
             raise PatchError("write it as '*** Move File: old -> new'.")
-        operations.append(Operation("update", _path(source.strip()), _path(destination.strip())))
+        operations.append(Operation("update", _check_path(source.strip()), _check_path(destination.strip())))
     else:
-        operations.append(Operation(kind.split()[0], _path(rest)))
+        operations.append(Operation(kind.split()[0], _check_path(rest)))
 
 
-def _take_row(operation: Operation, line: str) -> None:
+def _parse_row(operation: Operation, line: str) -> None:
     hunks = operation.hunks
     if line.startswith("\\ No newline"):
         return
@@ -116,7 +116,7 @@ def _take_row(operation: Operation, line: str) -> None:
         hunks.append(Hunk())
     hunk = hunks[-1]
     if is_heading:
-        _take_heading(hunk, line[2:].strip())
+        _parse_hunk_heading(hunk, line[2:].strip())
     if operation.action == "add" and (hunk.hints or len(hunks) > 1 or not (is_heading or line[:1] in "+")):
         raise PatchError("each line of a new file must start with '+'.")
     if is_heading:
@@ -127,7 +127,7 @@ def _take_row(operation: Operation, line: str) -> None:
         hunk.rows.append(line)
 
 
-def _take_heading(hunk: Hunk, hint: str) -> None:
+def _parse_hunk_heading(hunk: Hunk, hint: str) -> None:
     hunk.rows.clear()  # empty lines before it
     if numbers := _LINE_NUMBERS.match(hint):
         length = int(numbers[2] or 1)
@@ -137,7 +137,7 @@ def _take_heading(hunk: Hunk, hint: str) -> None:
         hunk.hints.append(hint)
 
 
-def _path(path: str) -> str:
+def _check_path(path: str) -> str:
     if not path or "\0" in path or len(path) > 4096:
         raise PatchError("that is not a path.")
     if ".." in path.split("/"):

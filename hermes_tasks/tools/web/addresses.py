@@ -16,7 +16,7 @@ _ENDING_IN_IPV4 = [ip_network(it) for it in ("::ffff:0:0/96", "::ffff:0:0:0/96",
 
 
 def is_allowed(text: str, *, allow_private: bool) -> bool:
-    address = unwrapped(ip_address(text))
+    address = unwrap_ipv4(ip_address(text))
     if address.is_link_local or address.is_multicast or any(address in it for it in _METADATA):
         return False
     return allow_private or (
@@ -26,7 +26,7 @@ def is_allowed(text: str, *, allow_private: bool) -> bool:
     )
 
 
-def unwrapped(address: Address) -> Address:
+def unwrap_ipv4(address: Address) -> Address:
     """The IPv4 address that a mapped, NAT64 or 6to4 address leads to."""
     if isinstance(address, IPv4Address):
         return address

@@ -11,11 +11,11 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.tools.context import ToolContext
 
 T = TypeVar("T")
-_MOST_ENTRIES = 256
-_MOST_BYTES = 16 * 1024 * 1024
+_MAX_ENTRIES = 256
+_MAX_BYTES = 16 * 1024 * 1024
 
 
-class _Entry(NamedTuple, Generic[T]):
+class _CacheEntry(NamedTuple, Generic[T]):
     value: T
     size: int
     expires: float
@@ -23,7 +23,7 @@ class _Entry(NamedTuple, Generic[T]):
 
 class Cache(Generic[T]):
     def __init__(self) -> None:
-        self._entries: dict[bytes, _Entry[T]] = {}
+        self._entries: dict[bytes, _CacheEntry[T]] = {}
         self._lock = threading.Lock()
 
     async def get(self, context: ToolContext, subject: str, fetch: Callable[[], Awaitable[T]]) -> T:
@@ -34,25 +34,27 @@ class Cache(Generic[T]):
         if entry and entry.expires > time.monotonic():
             return entry.value
         value = await fetch()
-        self._keep(key, _Entry(value, _size_of(value), time.monotonic() + context.profile.web.cache_seconds))
+        self._store(
+            key, _CacheEntry(value, _size_of(value), time.monotonic() + context.profile.web.cache_seconds)
+        )
         return value
 
-    def _keep(self, key: bytes, entry: _Entry[T]) -> None:
-        now, room = time.monotonic(), _MOST_BYTES
+    def _store(self, key: bytes, entry: _CacheEntry[T]) -> None:
+        now, bytes_left = time.monotonic(), _MAX_BYTES
         with self._lock:
             self._entries.pop(key, None)
             newest_first, self._entries = {key: entry, **self._entries}, {}
             for name, it in newest_first.items():
-                if it.expires > now and it.size <= room and len(self._entries) < _MOST_ENTRIES:
+                if it.expires > now and it.size <= bytes_left and len(self._entries) < _MAX_ENTRIES:
                     self._entries[name] = it
-                    room -= it.size
+                    bytes_left -= it.size
 
 
 def _key(context: ToolContext, subject: str) -> bytes:
     web, security = context.profile.web, context.profile.security
     secret = web.api_key and web.api_key.get_secret_value()
-    facts = (context.profile_name, web.model_dump_json(), secret, security.model_dump_json(), subject)
-    return hashlib.sha256(ascii(facts).encode()).digest()
+    fields = (context.profile_name, web.model_dump_json(), secret, security.model_dump_json(), subject)
+    return hashlib.sha256(ascii(fields).encode()).digest()
 
 
 def _size_of(value: object) -> int:

@@ -10,9 +10,9 @@ from hermes_tasks.common.text import join_truncated, replace_surrogates
 from hermes_tasks.masking.masker import Masker
 
 LIBRARIES = ("charset_normalizer", "trafilatura")
-_LONGEST_TITLE = 500
+_MAX_TITLE_CHARS = 500
 _ESCAPE = re.compile(r"\\(?=[^a-zA-Z0-9\s])")
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 # Browsers read these labels as their supersets, so pages rely on it.
 _SUPERSETS = {"iso8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
 
@@ -44,7 +44,7 @@ def excerpt(page: Page, limit: int, *, mask: Masker) -> Excerpt:
     if is_cut := len(text) > limit:
         head = limit * 3 // 4
         text = join_truncated(text[:head], text[head - limit :], f"{len(text) - limit:,} characters")
-    return Excerpt(mask(page.title.text())[:_LONGEST_TITLE], text, is_cut)
+    return Excerpt(mask(page.title.text())[:_MAX_TITLE_CHARS], text, is_cut)
 
 
 def _masked_markdown(text: str, mask: Masker) -> str:
@@ -55,18 +55,18 @@ def _masked_markdown(text: str, mask: Masker) -> str:
 
 
 def _decode(body: bytes, charset: str | None) -> str:
-    marked = next((name for mark, name in _MARKS.items() if body.startswith(mark)), None)
+    marked = next((name for mark, name in _BOMS.items() if body.startswith(mark)), None)
     for label in filter(None, (marked, charset, None if body.isascii() else "utf-8")):
         with suppress(LookupError, ValueError):
-            return body.decode(_widened(label))
+            return body.decode(_superset_encoding(label))
     import charset_normalizer
 
     # It heeds a declaration inside the page before it guesses.
     guess = charset_normalizer.from_bytes(body).best()
-    return body.decode(_widened(guess.encoding) if guess else "utf-8", "replace")
+    return body.decode(_superset_encoding(guess.encoding) if guess else "utf-8", "replace")
 
 
-def _widened(label: str) -> str:
+def _superset_encoding(label: str) -> str:
     return _SUPERSETS.get(codecs.lookup(label).name, label)
 
 

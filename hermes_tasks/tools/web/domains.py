@@ -10,7 +10,7 @@ import httpx
 
 from hermes_tasks.config.security import Security
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.tools.web.addresses import unwrapped
+from hermes_tasks.tools.web.addresses import unwrap_ipv4
 
 _HOST = re.compile(rb"[\w.:-]{1,254}")
 
@@ -18,10 +18,10 @@ _HOST = re.compile(rb"[\w.:-]{1,254}")
 def parse(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text.strip())
-        is_sound = bool(url.host and _HOST.fullmatch(url.raw_host)) and 0 < (url.port or 80) < 2**16
+        is_valid = bool(url.host and _HOST.fullmatch(url.raw_host)) and 0 < (url.port or 80) < 2**16
     except (httpx.InvalidURL, ValueError):
-        is_sound = False
-    if not (is_sound and url.scheme in ("http", "https")):
+        is_valid = False
+    if not (is_valid and url.scheme in ("http", "https")):
         raise CallFailedError("tool_failed", "This is not a valid URL that starts with http:// or https://.")
     return url
 
@@ -44,7 +44,7 @@ def _canonical(host: str) -> str:
     with suppress(OSError):
         return socket.inet_ntoa(socket.inet_aton(host))
     with suppress(ValueError):
-        return str(unwrapped(ip_address(host)))
+        return str(unwrap_ipv4(ip_address(host)))
     return host
 
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 
 @cache
-def missing(*modules: str) -> str | None:
+def missing_reason(*modules: str) -> str | None:
     if all(map(find_spec, modules)):
         return None
     return "The worker lacks the extra 'web'. Install this package with it, and restart the worker."

@@ -10,12 +10,12 @@ from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, ChildLimits
 from hermes_tasks.tools.context import ToolContext
-from hermes_tasks.tools.web import extra, running
+from hermes_tasks.tools.web import event_loop, extra
 from hermes_tasks.tools.web.cache import Cache
 from hermes_tasks.tools.web.converter import Page, excerpt
 
-_MOST_URLS = 5
-_LEAST_CHARS, _MOST_CHARS = 2000, 500_000
+_MAX_URLS = 5
+_MIN_CHARS, _MAX_CHARS = 2000, 500_000
 _SMALL_BYTES = 64 * 1024
 _cache: Cache[Page] = Cache()
 
@@ -25,10 +25,10 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     urls = [
         it if isinstance(it, str) else str(it.get("url") or it.get("href") or "") for it in arguments["urls"]
     ]
-    limit = _within_range(
+    limit = _clamp_char_limit(
         arguments.get("char_limit", context.profile.web.extract_char_limit), context.profile
     )
-    outcomes = running.run(_fetch_all(context, urls), context.cancel_scope)
+    outcomes = event_loop.run(_fetch_all(context, urls), context.cancel_scope)
     return {"results": [_entry(context, url, outcomes[url], limit) for url in urls]}
 
 
@@ -43,7 +43,7 @@ async def _fetch(context: ToolContext, given: str) -> Page | str:
     from hermes_tasks.tools.web import pages
 
     try:
-        url = pages.accept(given, context.mask)
+        url = pages.validate_url(given, context.mask)
         return await _cache.get(
             context, str(url), partial(pages.fetch, url, context.profile, context.cancel_scope)
         )
@@ -61,19 +61,19 @@ def _entry(context: ToolContext, url: str, page: Page | str, limit: int) -> dict
     except ChildFailedError as error:
         return _entry(context, url, error.message, limit)
     if is_cut:
-        most = _within_range(_MOST_CHARS, context.profile)
-        advice = f" `char_limit` can be up to {most:,}." * (limit < most)
+        maximum = _clamp_char_limit(_MAX_CHARS, context.profile)
+        advice = f" `char_limit` can be up to {maximum:,}." * (limit < maximum)
         context.notices.append(f"The middle of each page over {limit:,} characters is left out.{advice}")
     return {"url": url, "title": title, "content": content, "error": None}
 
 
-def _within_range(limit: int, profile: Profile) -> int:
+def _clamp_char_limit(limit: int, profile: Profile) -> int:
     """The gate would cut a text that is longer than any other tool's a second time."""
     longest = max(profile.tool_output.max_bytes, profile.file_read_max_chars)
-    return max(_LEAST_CHARS, min(limit, _MOST_CHARS, longest))
+    return max(_MIN_CHARS, min(limit, _MAX_CHARS, longest))
 
 
-def _rules(_: ToolContext, arguments: Arguments) -> list[str]:
+def _validate(_: ToolContext, arguments: Arguments) -> list[str]:
     return ["'urls' must not be empty."] if arguments.get("urls") == [] else []
 
 
@@ -88,19 +88,19 @@ WEB_EXTRACT = Tool(
         "urls",
         urls=parameter(
             "array",
-            f"From 1 to {_MOST_URLS} http or https URLs.",
+            f"From 1 to {_MAX_URLS} http or https URLs.",
             items={"anyOf": [_TEXT, {"type": "object", "properties": {"url": _TEXT}}]},
-            maxItems=_MOST_URLS,
+            maxItems=_MAX_URLS,
         ),
         char_limit=parameter("integer", "The most characters of each page. A longer one loses its middle."),
     ),
     _run,
-    failure={"results": []},
-    helper="web_extract(urls, char_limit=None) -> {results: [{url, title, content, error}]}",
-    in_profile=lambda profile: (
-        f"`char_limit` is {_within_range(profile.web.extract_char_limit, profile):,} unless you give one."
+    failure_value={"results": []},
+    helper_signature="web_extract(urls, char_limit=None) -> {results: [{url, title, content, error}]}",
+    describe_profile=lambda profile: (
+        f"`char_limit` is {_clamp_char_limit(profile.web.extract_char_limit, profile):,} unless you give one."
     ),
-    lacks=lambda _: extra.missing("httpx", "trafilatura"),
+    unavailable_reason=lambda _: extra.missing_reason("httpx", "trafilatura"),
     returns={
         "type": "object",
         "properties": {
@@ -111,5 +111,5 @@ WEB_EXTRACT = Tool(
         },
         "required": ["results"],
     },
-    rules=_rules,
+    validate=_validate,
 )

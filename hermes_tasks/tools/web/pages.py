@@ -13,10 +13,10 @@ from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.web import domains
 from hermes_tasks.tools.web.converter import Page
-from hermes_tasks.tools.web.converting import convert
-from hermes_tasks.tools.web.exchange import Exchange, describe, exchanging
+from hermes_tasks.tools.web.http_session import HttpSession, describe_status, open_session
+from hermes_tasks.tools.web.offloading import convert
 
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 _MAX_URL_BYTES = 8192
 """Most servers take no more. A fetch keeps several parsed copies on the worker's heap."""
 _ACCEPT = "text/html, application/xhtml+xml, text/markdown, text/plain;q=0.9, */*;q=0.5"
@@ -26,7 +26,7 @@ _STARTS_AS_HTML = re.compile(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|
 _CREDENTIAL = re.compile(r"(?i)api[-_]?key|((access|auth)[-_]?)?token|(client[-_]?)?secret|passw(or)?d")
 
 
-def accept(text: str, mask: Masker) -> httpx.URL:
+def validate_url(text: str, mask: Masker) -> httpx.URL:
     """A model's URL. A page can talk a model into carrying a secret away in one."""
     if len(text.encode()) > _MAX_URL_BYTES:
         raise CallFailedError("limit_exceeded", f"The URL is over the limit of {_MAX_URL_BYTES:,} bytes.")
@@ -38,11 +38,11 @@ def accept(text: str, mask: Masker) -> httpx.URL:
 
 
 async def fetch(url: httpx.URL, profile: Profile, cancel_scope: CancelScope) -> Page:
-    async with exchanging(profile.web, profile.security) as exchange:
-        response, body = await _follow(exchange, url)
+    async with open_session(profile.web, profile.security) as session:
+        response, body = await _follow_redirects(session, url)
         if not response.is_success:
-            raise CallFailedError("tool_failed", f"The server answered {describe(response)}")
-        kind = _type_of(response) or _sniff(body)
+            raise CallFailedError("tool_failed", f"The server answered {describe_status(response)}")
+        kind = _content_type(response) or _sniff(body)
         if not _is_text(kind):
             message = f"This is {shorten(kind)}, and only HTML and text can be read. Use another tool for it."
             raise CallFailedError("tool_failed", message)
@@ -56,22 +56,22 @@ async def fetch(url: httpx.URL, profile: Profile, cancel_scope: CancelScope) -> 
     return page
 
 
-async def _follow(exchange: Exchange, url: httpx.URL) -> tuple[httpx.Response, Payload]:
+async def _follow_redirects(session: HttpSession, url: httpx.URL) -> tuple[httpx.Response, Payload]:
     """Left to follow them itself, httpx would read each redirect's body, however long."""
-    request = exchange.client.build_request("GET", url, headers={"Accept": _ACCEPT})
-    for _ in range(_MOST_REDIRECTS + 1):
-        response, body = await exchange.send(request, _may_be_text)
+    request = session.client.build_request("GET", url, headers={"Accept": _ACCEPT})
+    for _ in range(_MAX_REDIRECTS + 1):
+        response, body = await session.send(request, _may_be_text)
         if response.next_request is None:
             return response, body
         request = response.next_request
-    raise CallFailedError("tool_failed", f"The server redirected more than {_MOST_REDIRECTS} times.")
+    raise CallFailedError("tool_failed", f"The server redirected more than {_MAX_REDIRECTS} times.")
 
 
 def _may_be_text(response: httpx.Response) -> bool:
-    return response.is_success and _is_text(_type_of(response) or "text/plain")
+    return response.is_success and _is_text(_content_type(response) or "text/plain")
 
 
-def _type_of(response: httpx.Response) -> str:
+def _content_type(response: httpx.Response) -> str:
     given: str = response.headers.get("Content-Type", "")
     return re.split("[;,]", given)[0].strip().lower()
 

@@ -19,12 +19,12 @@ from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.inline import checkpoint
 from hermes_tasks.offload.jobs import ChildLimits
 from hermes_tasks.tools.web import domains
-from hermes_tasks.tools.web.exchange import describe, exchanging
+from hermes_tasks.tools.web.http_session import describe_status, open_session
 
 if TYPE_CHECKING:  # the fork server would load every backend with it
     from hermes_tasks.tools.context import ToolContext
 
-_LONGEST_TITLE, _LONGEST_DESCRIPTION = 500, 2000
+_MAX_TITLE_CHARS, _MAX_DESCRIPTION_CHARS = 500, 2000
 _Row = tuple[str, str, str]
 
 
@@ -48,12 +48,12 @@ async def search(context: "ToolContext", query: str, count: int) -> Rows:
     # A provider may quote the key, and this holds even where the profile masks nothing.
     hide_key = Masker({_key(web): "web_api_key"}, shapes=False)
     try:
-        async with exchanging(web, None) as exchange:
+        async with open_session(web, None) as session:
             # No redirect is followed, since the key would go with it.
-            request = provider.request(exchange.client, web, query, count)
+            request = provider.request(session.client, web, query, count)
             request.headers["Accept"] = "application/json"
-            response, body = await exchange.send(request, lambda it: not it.is_redirect)
-        failure = None if response.is_success else (response.status_code, describe(response))
+            response, body = await session.send(request, lambda it: not it.is_redirect)
+        failure = None if response.is_success else (response.status_code, describe_status(response))
         work = partial(_read, provider, failure, body, hide_key)
         # It may block, since the loop has no other work.
         return run_with_masker(
@@ -64,7 +64,9 @@ async def search(context: "ToolContext", query: str, count: int) -> Rows:
         raise CallFailedError(error.code, hide_key(message), **error.details) from None
 
 
-def permitted(rows: Rows, limit: int, security: Security, mask: Masker) -> tuple[list[dict[str, Any]], int]:
+def filter_results(
+    rows: Rows, limit: int, security: Security, mask: Masker
+) -> tuple[list[dict[str, Any]], int]:
     """Returns the first results that the lists of domains let through, and how many those blocked."""
     results: list[dict[str, Any]] = []
     blocked = 0
@@ -79,9 +81,9 @@ def permitted(rows: Rows, limit: int, security: Security, mask: Masker) -> tuple
             continue
         results.append(
             {
-                "title": mask(title)[:_LONGEST_TITLE],
+                "title": mask(title)[:_MAX_TITLE_CHARS],
                 "url": url,
-                "description": mask(description)[:_LONGEST_DESCRIPTION],
+                "description": mask(description)[:_MAX_DESCRIPTION_CHARS],
                 "position": len(results) + 1,
             }
         )
@@ -98,7 +100,7 @@ def _read(
     if failure:
         status, description = failure
         advice = provider.advice.get(_error_code(answer)) or provider.advice.get(status)
-        parts = [description, advice, shorten(mask(hide_key(_complaint(answer))), 300)]
+        parts = [description, advice, shorten(mask(hide_key(_error_message(answer))), 300)]
         raise CallFailedError("tool_failed", f"It answered {' '.join(filter(None, parts))}")
     try:
         rows = provider.rows(answer)
@@ -117,7 +119,7 @@ def _error_code(answer: Any) -> str:
     return ""
 
 
-def _complaint(answer: Any) -> str:
+def _error_message(answer: Any) -> str:
     """SearXNG has it in `error`, Brave in `error.detail`, and Tavily in `detail.error`."""
     while isinstance(answer, dict):
         answer = answer.get("error") or answer.get("detail")
@@ -135,7 +137,7 @@ def _rows(results: list[dict[str, Any]], description: str) -> list[_Row]:
     ]
 
 
-def _ask_searxng(client: httpx.AsyncClient, web: Web, query: str, _: int) -> httpx.Request:
+def _searxng_request(client: httpx.AsyncClient, web: Web, query: str, _: int) -> httpx.Request:
     url = f"{web.base_url}".removesuffix("/search") + "/search"
     return client.build_request("GET", url, params={"q": query, "format": "json"})
 
@@ -150,7 +152,7 @@ def _read_searxng(answer: Any) -> list[_Row]:
     return _rows(answer["results"], "content")
 
 
-def _ask_brave(client: httpx.AsyncClient, web: Web, query: str, count: int) -> httpx.Request:
+def _brave_request(client: httpx.AsyncClient, web: Web, query: str, count: int) -> httpx.Request:
     return client.build_request(
         "GET",
         f"{web.base_url or 'https://api.search.brave.com'}/res/v1/web/search",
@@ -166,7 +168,7 @@ def _read_brave(answer: Any) -> list[_Row]:
     return [(html.unescape(title), url, html.unescape(description)) for title, url, description in rows]
 
 
-def _ask_tavily(client: httpx.AsyncClient, web: Web, query: str, count: int) -> httpx.Request:
+def _tavily_request(client: httpx.AsyncClient, web: Web, query: str, count: int) -> httpx.Request:
     return client.build_request(
         "POST",
         f"{web.base_url or 'https://api.tavily.com'}/search",
@@ -185,7 +187,7 @@ _CHECK_KEY: dict[int | str, str] = dict.fromkeys(
 )
 _ALLOW_JSON = "The operator should add `json` to `search.formats` in its settings.yml."
 _PROVIDERS: dict[str | None, _Provider] = {
-    "searxng": _Provider("SearXNG", _ask_searxng, _read_searxng, {403: _ALLOW_JSON}),
-    "brave": _Provider("Brave", _ask_brave, _read_brave, _CHECK_KEY),
-    "tavily": _Provider("Tavily", _ask_tavily, _read_tavily, _CHECK_KEY),
+    "searxng": _Provider("SearXNG", _searxng_request, _read_searxng, {403: _ALLOW_JSON}),
+    "brave": _Provider("Brave", _brave_request, _read_brave, _CHECK_KEY),
+    "tavily": _Provider("Tavily", _tavily_request, _read_tavily, _CHECK_KEY),
 }

@@ -11,7 +11,7 @@ from hermes_tasks.config.web import PROVIDER_VARIABLES
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.offload.jobs import MIB, ChildLimits
 from hermes_tasks.tools.context import ToolContext
-from hermes_tasks.tools.web import extra, running
+from hermes_tasks.tools.web import event_loop, extra
 from hermes_tasks.tools.web.cache import Cache
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     if query != arguments["query"].strip():
         context.notices.append("A secret in the query was masked before it was sent.")
     ask = partial(providers.search, context, query, _PAGE_SIZE)
-    rows = running.run(_cache.get(context, query, ask), context.cancel_scope)
-    work = partial(providers.permitted, rows, limit, context.profile.security)
+    rows = event_loop.run(_cache.get(context, query, ask), context.cancel_scope)
+    work = partial(providers.filter_results, rows, limit, context.profile.security)
     results, blocked = run_with_masker(
         context, work, "Reading the results", _LIMITS, is_small=rows.lines.size <= INLINE_BYTES
     )
@@ -46,7 +46,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     return {"success": True, "data": {"web": results}}
 
 
-def _lacks(profile: Profile) -> str | None:
+def _unavailable_reason(profile: Profile) -> str | None:
     web = profile.web
     if web.provider is None:
         names = ", ".join(PROVIDER_VARIABLES.values())
@@ -59,10 +59,10 @@ def _lacks(profile: Profile) -> str | None:
         return f"The address of {web.provider} must start with http:// or https://."
     if web.api_key and not re.fullmatch(r"\s*[!-~]+\s*", web.api_key.get_secret_value()):
         return f"The API key for {web.provider} has characters that no key has. Copy it again."
-    return extra.missing("httpx")
+    return extra.missing_reason("httpx")
 
 
-def _rules(context: ToolContext, arguments: Arguments) -> list[str]:
+def _validate(context: ToolContext, arguments: Arguments) -> list[str]:
     query = arguments.get("query", "absent").strip()
     if not query:
         return ["'query' must not be empty."]
@@ -74,7 +74,7 @@ def _rules(context: ToolContext, arguments: Arguments) -> list[str]:
     return []
 
 
-def _in_profile(profile: Profile) -> str:
+def _describe_profile(profile: Profile) -> str:
     return f"A query can have at most {_BRAVE_LIMITS}." if profile.web.provider == "brave" else ""
 
 
@@ -95,10 +95,10 @@ WEB_SEARCH = Tool(
         limit=parameter("integer", "The most results to give.", minimum=1, maximum=100, default=5),
     ),
     _run,
-    failure={"success": False},
-    helper="web_search(query, limit=5) -> {data: {web: [{title, url, description, position}]}}",
-    in_profile=_in_profile,
-    lacks=_lacks,
+    failure_value={"success": False},
+    helper_signature="web_search(query, limit=5) -> {data: {web: [{title, url, description, position}]}}",
+    describe_profile=_describe_profile,
+    unavailable_reason=_unavailable_reason,
     returns=_object(success={"type": "boolean"}, data=_object(web={"type": "array", "items": _RESULT})),
-    rules=_rules,
+    validate=_validate,
 )

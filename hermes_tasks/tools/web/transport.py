@@ -13,7 +13,7 @@ from hermes_tasks.config.security import Security
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.web import addresses, domains
 
-_SECONDS_BEFORE_NEXT_ADDRESS = 4
+_CONNECT_TIMEOUT_PER_ADDRESS = 4
 
 
 class PinnedTransport(httpx.AsyncBaseTransport):
@@ -23,19 +23,19 @@ class PinnedTransport(httpx.AsyncBaseTransport):
         """Without `security` any host will do: that is for an address that the operator gave."""
         self._security = security
         # A kept connection is found by its address, and would serve a name that it was not verified for.
-        self._wire = httpx.AsyncHTTPTransport(
-            verify=_trust(), limits=httpx.Limits(max_keepalive_connections=0)
+        self._transport = httpx.AsyncHTTPTransport(
+            verify=_ssl_context(), limits=httpx.Limits(max_keepalive_connections=0)
         )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         *earlier, last = await self._addresses(domains.parse(str(request.url)))
         for address in earlier:
             with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-                return await self._send(request, address, _SECONDS_BEFORE_NEXT_ADDRESS)
+                return await self._send(request, address, _CONNECT_TIMEOUT_PER_ADDRESS)
         return await self._send(request, last, None)
 
     async def aclose(self) -> None:
-        await self._wire.aclose()
+        await self._transport.aclose()
 
     async def _addresses(self, url: httpx.URL) -> list[str]:
         if self._security is None:
@@ -48,16 +48,18 @@ class PinnedTransport(httpx.AsyncBaseTransport):
             )
         return found
 
-    async def _send(self, request: httpx.Request, address: str, patience: float | None) -> httpx.Response:
+    async def _send(
+        self, request: httpx.Request, address: str, connect_timeout: float | None
+    ) -> httpx.Response:
         name = request.url.raw_host.decode().rstrip(".")
         pinned = httpx.Request(
             request.method,
             request.url.copy_with(host=address),
             headers=request.headers,
             stream=request.stream,
-            extensions={"sni_hostname": name, "timeout": {"connect": patience}},
+            extensions={"sni_hostname": name, "timeout": {"connect": connect_timeout}},
         )
-        return await self._wire.handle_async_request(pinned)
+        return await self._transport.handle_async_request(pinned)
 
 
 async def _resolve(host: bytes) -> list[str]:
@@ -75,5 +77,5 @@ async def _resolve(host: bytes) -> list[str]:
 
 
 @cache
-def _trust() -> ssl.SSLContext:
+def _ssl_context() -> ssl.SSLContext:
     return httpx.create_ssl_context()

@@ -11,7 +11,7 @@ from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.tools.key_lines import KeyBlocks, masked_key_lines
 
 _IMAGES = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".ico"}
-NOTHING = {
+EMPTY_RESULT = {
     "content": "",
     "total_lines": 0,
     "file_size": 0,
@@ -21,7 +21,7 @@ NOTHING = {
 }
 
 
-class _Window(Message):
+class _ReadReply(Message):
     size: int
     target: str = ""
     binary: bool = False
@@ -30,21 +30,21 @@ class _Window(Message):
     key_blocks: KeyBlocks = []
 
 
-class Asked(NamedTuple):
+class ReadRequest(NamedTuple):
     path: str
     offset: int
     limit: int
     line_chars: int
-    room: int
+    max_chars: int
     is_nested: bool
 
     @property
-    def widest(self) -> int:
+    def max_line_chars(self) -> int:
         """A program gets its lines whole, because it may well write them back."""
-        return self.room if self.is_nested else min(self.line_chars, self.room)
+        return self.max_chars if self.is_nested else min(self.line_chars, self.max_chars)
 
 
-class Shown(NamedTuple):
+class ReadResult(NamedTuple):
     value: dict[str, Any]
     notices: list[str]
     target: str
@@ -52,11 +52,11 @@ class Shown(NamedTuple):
     has_cut_lines: bool
 
 
-def present(answer: Payload, asked: Asked, *, mask: Masker) -> Shown:
-    window, notices = _Window.model_validate(json.loads(answer.read())), []
-    offset, widest = asked.offset, asked.widest
+def build_result(reply: Payload, read_request: ReadRequest, *, mask: Masker) -> ReadResult:
+    window, notices = _ReadReply.model_validate(json.loads(reply.read())), []
+    offset, max_line_chars = read_request.offset, read_request.max_line_chars
     if window.binary:
-        is_image = os.path.splitext(asked.path)[1].lower() in _IMAGES
+        is_image = os.path.splitext(read_request.path)[1].lower() in _IMAGES
         message = (
             "This file is binary, or text in UTF-16 without a BOM. Use the terminal to inspect or convert it."
         )
@@ -67,51 +67,64 @@ def present(answer: Payload, asked: Asked, *, mask: Masker) -> Shown:
     lines = text.removesuffix("\n").split("\n") if text else []
     if in_keys := masked_key_lines(mask, window.key_blocks):
         lines = [in_keys.get(number, line) for number, line in enumerate(lines, offset)]
-    rows = _numbered(
-        lines, offset, min(asked.line_chars, asked.room), asked.room, count_whole=asked.is_nested
+    rows = _number_lines(
+        lines,
+        offset,
+        min(read_request.line_chars, read_request.max_chars),
+        read_request.max_chars,
+        count_whole=read_request.is_nested,
     )
     value = {
-        **NOTHING,
+        **EMPTY_RESULT,
         "content": "\n".join(rows),
         "total_lines": window.total_lines,
         "file_size": window.size,
     }
     shown, last = lines[: len(rows)], offset + len(rows) - 1
-    has_long_lines = max(map(len, shown), default=0) > widest
-    if asked.is_nested:
+    has_long_lines = max(map(len, shown), default=0) > max_line_chars
+    if read_request.is_nested:
         ends_in_newline = len(shown) < len(lines) or text.endswith("\n")
         value["text"] = (
-            "\n".join([it[:widest] for it in shown] if has_long_lines else shown) + "\n" * ends_in_newline
+            "\n".join([it[:max_line_chars] for it in shown] if has_long_lines else shown)
+            + "\n" * ends_in_newline
         )
     if last < window.total_lines:
         hint = f"Lines {offset} to {last} of {window.total_lines} are shown. Go on with offset={last + 1}."
         value |= {"truncated": True, "hint": hint, "next_offset": last + 1}
-        if len(rows) < asked.limit:
+        if len(rows) < read_request.limit:
             value["truncated_by"] = "bytes"
-        if asked.is_nested:
+        if read_request.is_nested:
             notices.append(f"`text` is only part of the file, so do not write it back as the whole. {hint}")
     elif not rows and offset > 1:
         value["hint"] = f"The file has only {window.total_lines} lines."
     if has_long_lines:
-        notices.append(f"Lines over {widest:,} characters were cut. Use the terminal to see them whole.")
-        value["truncated"] = asked.is_nested or value["truncated"]
+        notices.append(
+            f"Lines over {max_line_chars:,} characters were cut. Use the terminal to see them whole."
+        )
+        value["truncated"] = read_request.is_nested or value["truncated"]
     if "\ufffd" in text and (
-        sum(line.count("\ufffd", 0, widest) for line in shown) > window.data.count("\ufffd".encode())
+        sum(line.count("\ufffd", 0, max_line_chars) for line in shown) > window.data.count("\ufffd".encode())
     ):
         notices.append("The file is not all UTF-8. Other bytes are shown as \ufffd; patch keeps them.")
-    return Shown(value, notices, window.target, has_long_lines)
+    return ReadResult(value, notices, window.target, has_long_lines)
 
 
-def _numbered(lines: list[str], first: int, widest: int, room: int, *, count_whole: bool) -> list[str]:
-    """As many rows as fit in `room` characters, and at least one."""
+def _number_lines(
+    lines: list[str], first: int, max_line_chars: int, max_chars: int, *, count_whole: bool
+) -> list[str]:
+    """As many rows as fit in `max_chars` characters, and at least one."""
     rows = [f"{number}|{line}" for number, line in enumerate(lines, first)]
-    if sum(map(len, rows)) + len(rows) <= room and max(map(len, lines), default=0) <= widest:
+    if sum(map(len, rows)) + len(rows) <= max_chars and max(map(len, lines), default=0) <= max_line_chars:
         return rows
     rows = []
     for number, line in enumerate(lines, first):
-        row = f"{number}|{line}" if len(line) <= widest else f"{number}|{line[:widest]}... [truncated]"
-        room -= max(len(row), len(line) * count_whole) + bool(rows)
-        if room < 0 and rows:
+        row = (
+            f"{number}|{line}"
+            if len(line) <= max_line_chars
+            else f"{number}|{line[:max_line_chars]}... [truncated]"
+        )
+        max_chars -= max(len(row), len(line) * count_whole) + bool(rows)
+        if max_chars < 0 and rows:
             break
         rows.append(row)
     return rows

@@ -5,23 +5,23 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
-from hermes_tasks.tools.patching.document import Document, words_of
+from hermes_tasks.tools.patching.document import Document, normalize_line
 
 
 def index_lines(document: Document, lines: Iterable[str]) -> Mapping[str, Sequence[int]]:
     """The numbers of the file's lines that have the words of each of `lines`."""
-    index = {words_of(line) + "\n": array("I") for line in document.checked(lines)}
-    for number, words in document.numbered(document.loose):
+    index = {normalize_line(line) + "\n": array("I") for line in document.with_checkpoints(lines)}
+    for number, words in document.numbered(document.normalized):
         if words in index:
             index[words].append(number)
     return index
 
 
-class Fits:
+class HunkMatcher:
     """Tries only the places where the rarest of the lines stands."""
 
     def __init__(self, document: Document, index: Mapping[str, Sequence[int]], old: list[str]) -> None:
-        loose = [words_of(line) + "\n" for line in old]
+        loose = [normalize_line(line) + "\n" for line in old]
         self.length = len(old)
         self._document = document
         self._exact, self._loose = "\n".join(old), "".join(loose)
@@ -33,15 +33,18 @@ class Fits:
 
     def between(self, start: int, stop: int) -> Iterator[int]:
         """The places that fit, with spacing and quotes forgiven."""
-        loose = self._document.loose
+        loose = self._document.normalized
         first, last = (bisect_left(self._anchors, max(0, line) + self._offset) for line in (start, stop))
-        places = (self._anchors[count] - self._offset for count in self._document.checked(range(first, last)))
-        return (place for place in places if loose.text.startswith(self._loose, loose.starts[place]))
+        positions = (
+            self._anchors[count] - self._offset
+            for count in self._document.with_checkpoints(range(first, last))
+        )
+        return (place for place in positions if loose.text.startswith(self._loose, loose.starts[place]))
 
-    def best(self, start: int, stop: int, most: int) -> list[int]:
+    def best(self, start: int, stop: int, maximum: int) -> list[int]:
         """The places that fit exactly, or failing those the others."""
-        exact = list(islice(filter(self.is_exact, self.between(start, stop)), most))
-        return exact or list(islice(self.between(start, stop), most))
+        exact = list(islice(filter(self.is_exact, self.between(start, stop)), maximum))
+        return exact or list(islice(self.between(start, stop), maximum))
 
     def is_exact(self, place: int) -> bool:
         lines = self._document.exact

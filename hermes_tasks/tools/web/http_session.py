@@ -21,44 +21,46 @@ from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.web.transport import PinnedTransport
 
 _BACKOFF_SECONDS = (0.5, 1.0)
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+_RETRY_STATUSES = (408, 429, 500, 502, 503, 504)
 _HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; hermes-tasks)", "Accept-Encoding": "gzip"}
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_Wanted = Callable[[httpx.Response], bool]
+_BodyFilter = Callable[[httpx.Response], bool]
 
 
 @dataclass(frozen=True)
-class Exchange:
+class HttpSession:
     client: httpx.AsyncClient
     max_bytes: int
     deadline: float
 
-    async def send(self, request: httpx.Request, wanted: _Wanted) -> tuple[httpx.Response, Payload]:
-        """The body is read only if it is `wanted`, going by the status and the headers."""
+    async def send(self, request: httpx.Request, wants_body: _BodyFilter) -> tuple[httpx.Response, Payload]:
+        """The body is read only if it is `wants_body`, going by the status and the headers."""
         for backoff in _BACKOFF_SECONDS:
             pause = backoff * random.uniform(0.5, 1)
             try:
-                response, body = await self._attempt(request, wanted)
+                response, body = await self._attempt(request, wants_body)
             except httpx.TransportError as error:
-                if not (_may_pass(error) and self._has_time_for(pause)):
-                    raise _unreachable(error) from None
+                if not (_is_transient(error) and self._has_time_for(pause)):
+                    raise _transport_error(error) from None
             else:
                 pause = max(pause, _retry_after(response))
-                if not (response.status_code in _WORTH_RETRYING and self._has_time_for(pause)):
+                if not (response.status_code in _RETRY_STATUSES and self._has_time_for(pause)):
                     return response, body
             await asyncio.sleep(pause)
         try:
-            return await self._attempt(request, wanted)
+            return await self._attempt(request, wants_body)
         except httpx.TransportError as error:
-            raise _unreachable(error) from None
+            raise _transport_error(error) from None
 
     def _has_time_for(self, pause: float) -> bool:
         return time.monotonic() + pause < self.deadline
 
-    async def _attempt(self, request: httpx.Request, wanted: _Wanted) -> tuple[httpx.Response, Payload]:
+    async def _attempt(
+        self, request: httpx.Request, wants_body: _BodyFilter
+    ) -> tuple[httpx.Response, Payload]:
         try:
             async with aclosing(await self.client.send(request, stream=True)) as response:
-                return response, await self._body(response) if wanted(response) else Payload()
+                return response, await self._body(response) if wants_body(response) else Payload()
         except ssl.SSLError as error:  # httpx translates only those of the handshake
             raise httpx.ReadError("TLS failed") from error
         except (httpx.InvalidURL, ValueError):
@@ -93,17 +95,17 @@ class Exchange:
 
 
 @asynccontextmanager
-async def exchanging(web: Web, security: Security | None) -> AsyncIterator[Exchange]:
+async def open_session(web: Web, security: Security | None) -> AsyncIterator[HttpSession]:
     """All that is done inside it, from the lookup to the conversion, shares one deadline."""
     client = httpx.AsyncClient(transport=PinnedTransport(security), headers=_HEADERS, trust_env=False)
     try:
         async with client, asyncio.timeout(web.timeout):
-            yield Exchange(client, web.max_bytes, time.monotonic() + web.timeout)
+            yield HttpSession(client, web.max_bytes, time.monotonic() + web.timeout)
     except TimeoutError:
         raise CallFailedError("timeout", f"It timed out after {web.timeout:g} s.") from None
 
 
-def describe(response: httpx.Response) -> str:
+def describe_status(response: httpx.Response) -> str:
     """A status in our own words, since a server's reason phrase may say anything."""
     text = f"HTTP {response.status_code}"
     with suppress(ValueError):
@@ -120,13 +122,13 @@ def _retry_after(response: httpx.Response) -> float:
     return 0
 
 
-def _may_pass(error: httpx.TransportError) -> bool:
-    return not isinstance(_root_of(error), ssl.SSLCertVerificationError)
+def _is_transient(error: httpx.TransportError) -> bool:
+    return not isinstance(_root_cause(error), ssl.SSLCertVerificationError)
 
 
-def _unreachable(error: httpx.TransportError) -> CallFailedError:
+def _transport_error(error: httpx.TransportError) -> CallFailedError:
     """Without the library's text, which may quote a header or a part of the answer."""
-    root = _root_of(error)
+    root = _root_cause(error)
     if isinstance(root, ssl.SSLCertVerificationError):
         message = f"The server's certificate is not trusted: {root.verify_message.rstrip('.')}."
     elif isinstance(root, ssl.SSLError):
@@ -138,6 +140,6 @@ def _unreachable(error: httpx.TransportError) -> CallFailedError:
     return CallFailedError("tool_failed", message)
 
 
-def _root_of(error: BaseException) -> BaseException:
+def _root_cause(error: BaseException) -> BaseException:
     cause = error.__cause__ or error.__context__
-    return error if cause is None or isinstance(error, ssl.SSLError) else _root_of(cause)
+    return error if cause is None or isinstance(error, ssl.SSLError) else _root_cause(cause)

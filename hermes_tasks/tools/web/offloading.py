@@ -24,10 +24,15 @@ async def convert(
             return Page(Payload(), Payload(body.read().decode("utf-8-sig").encode()), was_html=False)
     work = partial(converter.convert, body, charset, url, is_html)
     limits = ChildLimits(memory_bytes=1024 * MIB) if body.size > MIB else ChildLimits()
-    with cancel_scope.child() as wanted:
+    with cancel_scope.child() as conversion_scope:
         try:
             return await asyncio.to_thread(
-                run_in_child, work, wanted, "Converting the page", limits, imports=converter.LIBRARIES
+                run_in_child,
+                work,
+                conversion_scope,
+                "Converting the page",
+                limits,
+                imports=converter.LIBRARIES,
             )
         except RuntimeError as error:
             logger.warning(
@@ -35,4 +40,4 @@ async def convert(
             )
             raise CallFailedError("tool_failed", "The page could not be converted to text.") from None
         finally:
-            wanted.cancel("requested")  # the thread outlives a task that was cancelled
+            conversion_scope.cancel("requested")  # the thread outlives a task that was cancelled

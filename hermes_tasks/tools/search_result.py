@@ -8,28 +8,29 @@ from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import Message
 from hermes_tasks.tools.key_lines import KeyBlocks, masked_key_lines
 
-ROW_CHARS = 500
+MAX_ROW_CHARS = 500
 _ROW_OVERHEAD = 40  # characters of JSON around a row
 
 
-class _Page(Message):
+class _SearchReply(Message):
     rows: list[tuple[str, int, str]]
     total: int
     key_blocks: dict[str, KeyBlocks]
 
 
-def present(answer: Payload, query: dict[str, Any], room: int, *, mask: Masker) -> dict[str, Any]:
-    """`room` is the most characters to give."""
-    page = _Page.model_validate(json.loads(answer.read()))
+def build_result(reply: Payload, query: dict[str, Any], max_chars: int, *, mask: Masker) -> dict[str, Any]:
+    """`max_chars` is the most characters to give."""
+    page = _SearchReply.model_validate(json.loads(reply.read()))
     in_keys = {
         (name, number): line.rstrip("\r")
         for name, blocks in page.key_blocks.items()
         for number, line in masked_key_lines(mask, blocks).items()
     }
     rows = [
-        (name, number, _cut(in_keys.get((name, number)) or mask(text))) for name, number, text in page.rows
+        (name, number, _truncate(in_keys.get((name, number)) or mask(text)))
+        for name, number, text in page.rows
     ]
-    rows = _fitting(rows, room)
+    rows = _rows_that_fit(rows, max_chars)
     following = query["offset"] + len(rows)
     value: dict[str, Any] = {"total_count": page.total, "matches": [], "truncated": following < page.total}
     if query["target"] == "files" or query["output_mode"] == "files_only":
@@ -45,13 +46,13 @@ def present(answer: Payload, query: dict[str, Any], room: int, *, mask: Masker) 
     return value
 
 
-def _cut(text: str) -> str:
-    return text[:ROW_CHARS] + "... [truncated]" * (len(text) > ROW_CHARS)
+def _truncate(text: str) -> str:
+    return text[:MAX_ROW_CHARS] + "... [truncated]" * (len(text) > MAX_ROW_CHARS)
 
 
-def _fitting(rows: list[tuple[str, int, str]], room: int) -> list[tuple[str, int, str]]:
+def _rows_that_fit(rows: list[tuple[str, int, str]], max_chars: int) -> list[tuple[str, int, str]]:
     for count, (name, _, text) in enumerate(rows):
-        room -= len(name) + len(text) + _ROW_OVERHEAD
-        if room < 0:
+        max_chars -= len(name) + len(text) + _ROW_OVERHEAD
+        if max_chars < 0:
             return rows[: max(1, count)]
     return rows
