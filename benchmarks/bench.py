@@ -48,7 +48,8 @@ def main():
             with ExitStack() as stack:
                 for line in parts[name](stack):
                     print(line, flush=True)
-                    rows += [line] * isinstance(line, Row)
+                    if isinstance(line, Row):
+                        rows.append(line)
         except pytest.skip.Exception as reason:
             print(f"The part '{name}' is skipped: {reason}")
     if given.chart:

@@ -20,7 +20,7 @@ def chart(rows):
     for place, row in enumerate(rows):
         work, backend = row.work.partition(" | ")[0], row.work.rpartition(" ")[2]
         y, faster = 32 + place * STEP, row.peer / row.ours
-        width, target = (max(0, DECADE * math.log10(it)) for it in (faster, 1 / row.most))
+        width, target = (max(0, DECADE * math.log10(it)) for it in (faster, 1 / row.target))
         parts += [
             f'<text x="{LEFT - 8}" y="{y + 13}" text-anchor="end">{escape(work)}, {backend}</text>',
             f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="17" fill="{COLOURS[backend]}"/>',

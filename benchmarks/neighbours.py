@@ -113,7 +113,9 @@ def main():
             "slowest quiet call {slowest_quiet:4.1f} s"
         ).format(**row)
         trouble = {"reaped": row["reaped"], "quiet": dict(row["quiet"]), **row["wrong"]}
-        print(json.dumps(row) if options.json else line + f"   OVER {trouble}" * (not is_within_bounds(row)))
+        if not is_within_bounds(row):
+            line += f"   OVER {trouble}"
+        print(json.dumps(row) if options.json else line)
         sys.stdout.flush()
     sys.exit(not all(map(is_within_bounds, rows)))
 

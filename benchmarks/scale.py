@@ -1,4 +1,4 @@
-"""Many sessions on one worker, and ten times the work."""
+"""Measures many sessions on one worker, and how time and memory grow with ten times the work."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -135,7 +135,7 @@ def growth(stack):
 
 
 def peak_growth(profiles, work, size):
-    """In a new worker, which has no freed memory to use again."""
+    """Measure peak memory growth in a new worker, which has no freed memory to reuse."""
     with ExitStack() as stack:
         fleet = Fleet(stack, profiles)
         sample, process = work(fleet, size), Path(f"/proc/{fleet.worker.pid}")

@@ -16,7 +16,7 @@ from hermes_tasks.embedded.stack import find_server
 
 class Fleet:
     def __init__(self, stack, profiles=None, env=None):
-        """The guard and the audit are on, as they are by default."""
+        """Start the services. The guard and the audit are on, as they are by default."""
         self._stack = stack
         self._env = os.environ | (env or {})
         self.folder = folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

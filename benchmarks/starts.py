@@ -1,4 +1,4 @@
-"""How long first things take: a session in Docker, and the command line."""
+"""Measures start-up times: a session's first call in Docker, and the command line."""
 
 import os
 import signal

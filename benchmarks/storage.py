@@ -16,7 +16,7 @@ from support.storage import build_log, noise
 
 
 def cases(count):
-    """Yields a name, the files to write, and the calls to make."""
+    """Yield each case: its name, the files to write first, and the calls to make."""
     texts = (it.read_text() for it in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     heads = ["".join(it.splitlines(True)[:500]) for it in texts if it.count("\n") >= 500][:count]
     reads = [("read_file", {"path": str(number), "limit": 500}) for number in range(len(heads))]

@@ -1,4 +1,4 @@
-"""Timing things in turns, and judging the ratios."""
+"""Timing several kinds of work in alternation, and comparing their ratios with the targets."""
 
 import statistics
 import sys
@@ -11,19 +11,19 @@ class Row(NamedTuple):
     ours: float
     peer: float
     unit: str
-    most: float
-    """That `ours` may be, as a multiple of `peer`."""
+    target: float
+    """The target: the highest acceptable value of `ours / peer`."""
 
     @property
     def holds(self):
-        return self.ours <= self.most * self.peer
+        return self.ours <= self.target * self.peer
 
     def __str__(self):
         def times(ratio):
             return f"{1 / ratio:.1f}x less" if 0 < ratio < 0.67 else f"{ratio:.2f}x"
 
         figures = f"{self.ours:10.2f}{self.peer:11.2f} {self.unit:3}{times(self.ours / self.peer):>13}"
-        return f"{self.work:52}{figures}{times(self.most):>13}  {'ok' if self.holds else 'MISSED'}"
+        return f"{self.work:52}{figures}{times(self.target):>13}  {'ok' if self.holds else 'MISSED'}"
 
 
 HEADING = f"{'Work':52}{'ours':>10}{'peer':>11}    {'ratio':>13}{'target':>13}"
@@ -41,7 +41,7 @@ def timed(work, *arguments):
 
 
 def medians(turns, *samplers, warm_up=True):
-    """Each sampler is a function that gives a time, and how many samples to take of it in a turn."""
+    """Return each sampler's median. A sampler is a timing function and its number of samples in a turn."""
     samples = [[] for _ in samplers]
     for sample, _ in samplers if warm_up else ():
         sample()

@@ -49,7 +49,7 @@ def recall(tools, queries, embedder):
 
 
 def times(tools, size, queries, embedder):
-    """Seconds to build, and milliseconds for each query."""
+    """Return the seconds that it takes to build the index, and the milliseconds for each query."""
     # The suffix keeps a repeated tool out of the embedder's cache.
     documents = [document(it, f"_{size + number}") for number, it in enumerate(islice(cycle(tools), size))]
     began = time.perf_counter()

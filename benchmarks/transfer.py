@@ -41,7 +41,7 @@ def kilobytes(pid, name):
 
 
 def guest_of(session):
-    """Found from a command's ancestors, because in a container it has another number."""
+    """Find the guest among a command's ancestors, because in a container it has another process id."""
     sleeper = Sleeper()
     call = keep_busy(session, sleeper)
     (command,) = eventually(sleeper.processes)
@@ -52,7 +52,7 @@ def guest_of(session):
 
 
 def measure(move, processes, guest):
-    """The kernel's high-water marks, which miss no spike. Those of the guest's processes are added up."""
+    """Measure peak memory by the kernel's high-water marks. The guest's processes are added up."""
 
     def everyone():
         return {**processes, "guest": [it.pid for it in (guest, *guest.children(recursive=True))]}
@@ -99,7 +99,7 @@ def latency(session, goes_on=lambda: True):
 
 
 def latency_during(session, move, *paths):
-    """The transfer is stopped once there are enough samples."""
+    """Measure a call's latency during a transfer, which is stopped once there are enough samples."""
     has_begun, is_enough = threading.Event(), threading.Event()
 
     def progress(*_):

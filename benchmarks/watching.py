@@ -17,7 +17,7 @@ import redis
 from hermes_tasks import Client
 
 KILLED_AT_MEGABYTES = 1500
-"""So that a worker without bounds cannot exhaust the machine."""
+"""The worker is killed at this size, so that it cannot exhaust the machine."""
 
 
 def outcome(result):
@@ -26,7 +26,7 @@ def outcome(result):
 
 @contextmanager
 def watching(fleet):
-    """Gives a dictionary that has the figures after the block."""
+    """Watch the worker during the block. The yielded dictionary has the figures afterwards."""
     context, figures = multiprocessing.get_context("spawn"), {}
     ours, theirs = context.Pipe()
     watcher = context.Process(target=_watch, args=(fleet.server, fleet.worker.pid, theirs), daemon=True)

@@ -37,7 +37,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share a backend's services, or a module's, go to the same process."""
+    """Send tests that share a backend's or a module's services to the same xdist process."""
     if not config.getoption("--every-case"):
         items[:] = select_cases(items)
     for item in items:
@@ -50,7 +50,7 @@ def site_of(item):
 
 
 def select_cases(items):
-    """Every tool test runs on every backend. Of its cases `local` gets all, and each other one a third."""
+    """Keep every case of a tool test for `local`, and a third of its cases for each other backend."""
     cases = defaultdict(list)
     for item in items:
         if item.path.parent.name == "tools" and site_of(item) != "local":
@@ -70,7 +70,7 @@ def _orphans_are_reaped():
 
 @pytest.fixture(scope="session")
 def sites():
-    """Gives a backend's services by its name. Each is started on first use."""
+    """A function that returns a site by its name, and starts the site on first use."""
     with ExitStack() as stack:
         yield cache(lambda name: stack.enter_context((SITES | OTHER_SITES)[name]()))
 
@@ -88,7 +88,7 @@ def _no_ambient_settings(monkeypatch):
 
 @pytest.fixture
 def timings(monkeypatch):
-    """Sets lease and waiting times, in this process and in the workers that the test starts afterwards."""
+    """A function that sets lease and waiting times, here and in workers that the test starts later."""
 
     def set_timings(**seconds):
         for name, value in seconds.items():
@@ -121,14 +121,14 @@ def fleet(no_process_is_left):
 
 @pytest.fixture
 def start_fleet(short_path, no_process_is_left):
-    """For a fleet with another kind of broker."""
+    """A function that starts a fleet with options, such as another kind of broker."""
     with ExitStack() as stack:
         yield lambda **options: stack.enter_context(closing(Fleet(short_path, **options)))
 
 
 @pytest.fixture(scope="module")
 def module_fleet():
-    """One with a local worker, for tests that leave it as they found it."""
+    """A fleet with one local worker, shared by a module's tests. They must leave it as they found it."""
     with open_folder() as folder, closing(Fleet(folder)) as fleet:
         fleet.worker("only")
         yield fleet

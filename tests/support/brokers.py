@@ -52,7 +52,7 @@ def copy_configuration(folder, password, changes=()):
 
 
 def tls_options(folder):
-    """For a server with a new certificate, which is `folder / "crt"`."""
+    """Make a certificate at `folder / "crt"`, and return the Redis options that use it."""
     certificate, key = folder / "crt", folder / "key"
     request = "req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([need("openssl"), *request.split(), "-keyout", key, "-out", certificate], check=True)
@@ -88,7 +88,7 @@ class Server:
 
 
 class Redis(Server):
-    """It has the shipped users, copies of `worker` (`hermes` and the spares), and one to look inside with."""
+    """A Redis server with the shipped users, some copies of the user `worker`, and an admin user."""
 
     def __init__(self, folder, config="redis.conf", options=(), server=None, password=None):
         super().__init__(folder, "tester", password or secrets.token_hex(8), server)
@@ -105,7 +105,7 @@ class Redis(Server):
         self.start()
 
     def url_of(self, user):
-        """As one of the shipped users."""
+        """Return the URL that logs in as one of the shipped users."""
         return f"redis://{user}:{password_of(user, self.password)}@127.0.0.1:{self.port}/0"
 
 
@@ -127,7 +127,7 @@ class Sentinel(Server):
 
 
 class Replicated:
-    """A master with its Sentinels, which stands in for a `Redis`. It has a replica once one is added."""
+    """A master and its Sentinels, usable in place of a `Redis`. `add_replica` gives it a replica."""
 
     def __init__(self, folder, sentinels=1):
         folder.mkdir()
@@ -154,7 +154,7 @@ class Replicated:
         eventually(lambda: all(map(self._knows_all, self.sentinels)), "the Sentinels to find it")
 
     def let_replica_fall_behind(self):
-        """It has all that was written before this, and gets nothing that is written after."""
+        """Wait for the replica to catch up, then stop it from receiving any later write."""
         offset = self.admin.info()["master_repl_offset"]
         eventually(lambda: self.replica.admin.info()["slave_repl_offset"] >= offset, "it to catch up")
         self.admin.execute_command("ACL", "SETUSER", "failover", "-psync")

@@ -1,4 +1,4 @@
-"""The processes that a worker's fork servers have running, and the memory that they spare it."""
+"""Finding a worker's fork servers and their children, and reading the worker's peak memory."""
 
 import re
 from contextlib import suppress
@@ -17,7 +17,8 @@ def fork_servers(pid):
     found = []
     for process in psutil.Process(pid).children():
         with suppress(psutil.Error):
-            found += [process] * ("offload.forkserver" in " ".join(process.cmdline()))
+            if "offload.forkserver" in " ".join(process.cmdline()):
+                found.append(process)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Functions for child processes. Each is bounded in itself, whether or not a limit stops it."""
+"""Functions to run in child processes. Each ends by itself, even if the limit under test fails."""
 
 import os
 import time
@@ -44,7 +44,7 @@ def spin_in_c():
 
 
 def wait_for(gate):
-    """Leaves a file named for its process beside `gate`, and uses CPU time until `gate` is there."""
+    """Create a file named for this process beside `gate`, then use CPU time until `gate` exists."""
     Path(f"{gate}-{os.getpid()}").touch()
     end = time.monotonic() + 60
     while not gate.exists() and time.monotonic() < end:

@@ -99,7 +99,7 @@ class Podman(Docker):
 
 @contextmanager
 def backend_on(site, monkeypatch, **terminal):
-    """Gives a backend in this process, with a client that no other test has used."""
+    """Yield a Docker backend in this process, with a client that no other test has used."""
     monkeypatch.setenv("DOCKER_HOST", site.env["DOCKER_HOST"])
     monkeypatch.setattr(docker_daemon, "_client", cache(docker_daemon._client.__wrapped__))
     monkeypatch.setattr(DockerBackend, "_can_limit_disk", True)
@@ -110,7 +110,7 @@ def backend_on(site, monkeypatch, **terminal):
 
 @contextmanager
 def registry_in(folder, **settings):
-    """Runs an image registry on loopback, and gives its address."""
+    """Run an image registry on loopback, and yield its address."""
     address = f"127.0.0.1:{free_port()}"
     settings |= {"version": 0.1, "storage": {"filesystem": {"rootdirectory": str(folder)}}}
     (folder / "registry.yml").write_text(yaml.safe_dump(settings | {"http": {"addr": address}}))
@@ -129,7 +129,7 @@ def registry_in(folder, **settings):
 
 
 def push_empty_image(site, registry, **options):
-    """Returns the name of an image that the registry has and the daemon has not."""
+    """Return the name of an image that is in the registry but not in the daemon."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
         tar.addfile(tarfile.TarInfo("empty"))

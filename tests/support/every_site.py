@@ -17,4 +17,4 @@ SITES = {
     "local": Site,
 }
 OTHER_SITES = {"old-landlock": OldLandlock}
-"""Those on which the tool suite does not run."""
+"""The sites on which the tool suite does not run."""

@@ -16,14 +16,15 @@ def new_session(client, **options):
 
 
 def marks(tools):
-    """How often `MARK` has run."""
+    """Count how many times the command `MARK` has run."""
     return int(tools.sh("ls marks 2>/dev/null | wc -l"))
 
 
 def requests_of(call, count=1):
     found = []
     for event in call.events(timeout=TIMEOUT):
-        found += [event.request] if event.type == "approval_requested" else []
+        if event.type == "approval_requested":
+            found.append(event.request)
         if len(found) == count:
             return found
     raise AssertionError(f"It ended after {len(found)} requests: {call.result()}")
@@ -36,7 +37,7 @@ def audit(fleet, *filters):
 
 
 def install(folder, group, **points):
-    """Gives the variables with which a process finds these entry points."""
+    """Write these entry points to `folder`, and return the variables that make a process find them."""
     metadata = folder / "extension-1.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: extension\nVersion: 1\n")

@@ -7,7 +7,7 @@ _SETTINGS = (".cache", ".config", ".docker", ".gitconfig", ".pip", ".pyenv")
 
 
 def home_without_profile():
-    """A local environment reads the login profile, and that of whoever runs the tests must not sway them."""
+    """Return an empty home folder, so that the developer's own login profile cannot affect a test."""
     home = Path(tempfile.mkdtemp(prefix="hermes-tasks-home-"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     for name in _SETTINGS:

@@ -1,4 +1,4 @@
-"""An operator's hook, which goes by the name of the file."""
+"""An operator's hook for the tests. It decides by the name of the file that a call is about."""
 
 import hashlib
 

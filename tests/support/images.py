@@ -25,7 +25,7 @@ SETUP = (
 
 
 def root_file_system():
-    """A tar file. It is kept between runs, and test processes take turns to make it."""
+    """Return the path of the file system's tar file. It is built once and kept between runs."""
     name = hashlib.sha256(f"{SUITE} {PACKAGES} {SETUP}".encode()).hexdigest()[:12]
     archive = Path(tempfile.gettempdir(), f"hermes-tasks-test-{os.getuid()}-{name}.tar")
     with open(archive.with_suffix(".lock"), "w") as lock:

@@ -55,12 +55,12 @@ def is_alive(process):
 
 
 def descendants():
-    """The test process adopts orphans, so nothing that it started can leave this set while it lives."""
+    """Return this process's live descendants. It adopts orphans, so none can escape the set."""
     return {process for process in psutil.Process().children(recursive=True) if is_alive(process)}
 
 
 def reap_orphans():
-    """Or thousands would pile up, and slow each look at the processes. A `Popen` keeps its own exit code."""
+    """Reap adopted zombies, which slow every scan of processes. Those that a `Popen` owns are left."""
     dead = {it.pid for it in psutil.Process().children() if not is_alive(it)}
     if len(dead) > 20:
         for pid in dead - {getattr(it, "pid", 0) for it in gc.get_objects() if type(it) is subprocess.Popen}:
@@ -69,13 +69,13 @@ def reap_orphans():
 
 
 def guest_of(sleeper):
-    """As this machine numbers it: the parent of the command's keeper."""
+    """Return the guest process that runs `sleeper`: the parent of the command's subreaper."""
     (command,) = eventually(sleeper.processes)
     return command.parent().parent()
 
 
 def end_guests(pid_files):
-    """Only processes that descend from this one, whatever the files say."""
+    """Kill the guests that these pid files name, but only if they descend from this process."""
     pids = set()
     for path in pid_files:
         with suppress(OSError, ValueError):
@@ -92,7 +92,7 @@ def end_guests(pid_files):
 
 
 class Sleeper:
-    """A long sleep that can be told from every other, wherever it runs on this machine."""
+    """A `sleep` command with a unique duration, by which a test finds its processes on this machine."""
 
     def __init__(self):
         self.seconds = f"300.{uuid.uuid4().int % 10**12}"

@@ -2,5 +2,5 @@ import re
 
 
 def untagged(text):
-    """Takes the tag off each mask, since it differs from one session to the next."""
+    """Remove the tag from each mask, since tags differ between sessions."""
     return re.sub(r"(\[redacted-secret:\w+):[0-9a-f]{8}\]", r"\1]", text)

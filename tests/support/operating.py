@@ -14,7 +14,7 @@ CELERY = [sys.executable, "-m", "celery", "-A", "hermes_tasks"]
 
 
 def start(fleet, argv, **variables):
-    """A service that ends with the fleet."""
+    """Start a service that is stopped with the fleet."""
     env = clean_environment(HERMES_TASKS_BROKER_URL=fleet.redis.url) | variables
     fleet.workers.append(Worker(fleet.folder / f"service-{len(fleet.workers)}.log", argv, env))
     return fleet.workers[-1]

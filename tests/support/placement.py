@@ -7,7 +7,7 @@ from support.waiting import eventually
 
 
 def two_workers(fleet, **options):
-    """They share no disk. Each has the state folder of its name."""
+    """Start the workers `one` and `two`, each with a state folder of its own."""
     started = {name: fleet.start_worker(name, state=name, **options) for name in ("one", "two")}
     return {name: worker.ready() for name, worker in started.items()}
 
@@ -17,7 +17,7 @@ def other_than(name):
 
 
 def visit(client, name, command, **options):
-    """Opens a session, runs a command and closes it, as a gateway does at each of its runs."""
+    """Open a session, run a command and close the session, as a gateway does on each run."""
     session = client.session(name, **options)
     result = Tools(session).terminal(command=command)
     session.close()
@@ -26,7 +26,7 @@ def visit(client, name, command, **options):
 
 
 def outcome_after_a_long_wait(fleet, session):
-    """How a call ends once it has waited for a minute, with Redis steady throughout."""
+    """Return a call's outcome after a wait of a minute, which is simulated by editing times in Redis."""
     call, redis = session.submit("terminal", {"command": "touch ran"}), fleet.redis.admin
     record = f"hermes:call:{call.id}"
 

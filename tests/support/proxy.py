@@ -1,4 +1,4 @@
-"""A way to a server on loopback that can fail as a network does: in silence, or by being slow."""
+"""A TCP proxy to a server on loopback. It can drop traffic silently or delay it, as a network does."""
 
 import socket
 import threading
@@ -8,10 +8,10 @@ from contextlib import suppress
 
 class Proxy:
     def __init__(self, server, delay=0):
-        """Each piece of a request is held up for `delay` seconds."""
+        """Proxy to `server`, and delay each chunk of a request by `delay` seconds."""
         self.delay = delay
         self.holds = lambda request: False
-        """A request for which this is true waits until it is no longer."""
+        """A chunk of a request is held back for as long as this function returns true for it."""
         self.passes_requests = self.passes_replies = True
         self._target = ("127.0.0.1", server.port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -23,7 +23,7 @@ class Proxy:
         self.passes_requests = self.passes_replies = False
 
     def mend(self):
-        """What was dropped meanwhile stays dropped, and its connection never works again."""
+        """Pass traffic again. A connection that has lost data stays broken."""
         self.passes_requests = self.passes_replies = True
 
     def reset_connections(self):

@@ -42,7 +42,7 @@ class Landlock(_Default):
 
 
 class OldLandlock(Landlock):
-    """Its worker uses no more of Landlock than Debian 12's kernel has."""
+    """A site whose worker uses only the Landlock features of Debian 12's kernel."""
 
     version = min(2, landlock_launcher.abi())
     entry = [

@@ -28,7 +28,7 @@ def clean_environment(**extra):
 
 
 class Worker:
-    """Or beat."""
+    """A worker or another service in a subprocess, with its output in a log file."""
 
     def __init__(self, log, argv, env):
         self._log = log
@@ -51,7 +51,7 @@ class Worker:
         return self
 
     def descriptors(self, redis_port):
-        """Those that are not connections to Redis, which are pooled."""
+        """Count the open descriptors, leaving out the pooled connections to Redis."""
         process = psutil.Process(self.process.pid)
         return process.num_fds() - sum(it.raddr[1:] == (redis_port,) for it in process.net_connections("tcp"))
 
@@ -83,7 +83,7 @@ class Fleet:
         url=None,
         env=None,
     ):
-        """`pool` is a file's content, or the name of one in `workers/`. Each profile is put on `site`."""
+        """Start a worker on `site`. `pool` is a pool file's content, or the name of a file in `workers/`."""
         site = site or self.site
         files = self.folder / f"worker-{len(self.workers)}"
         files.mkdir()

@@ -17,13 +17,13 @@ class Tools:
         return lambda **arguments: self.session.call(tool, arguments, timeout=60)
 
     def sh(self, command, **arguments):
-        """The output of a command that must succeed."""
+        """Run a command that must succeed, and return its output."""
         result = self.terminal(command=command, **arguments)
         assert (result.status, result.value["exit_code"]) == ("ok", 0), result
         return result.value["output"]
 
     def run(self, code):
-        """The output of a program that must succeed."""
+        """Run a Python program that must succeed, and return its output."""
         result = self.execute_code(code=code)
         assert result.status == "ok", result
         return result.value["output"]
@@ -41,19 +41,19 @@ class Tools:
 
 
 def profile(**terminal):
-    """A configuration's profiles: just `default`, with these `terminal` settings."""
+    """Return profiles that hold only `default`, with these `terminal` settings."""
     return {"default": {"terminal": terminal}}
 
 
 def keep_busy(session, sleeper, **options):
-    """Gives a call whose command is running, and will not end by itself."""
+    """Submit a command that does not end by itself, and return its call once it is running."""
     call = session.submit("terminal", {"command": f"echo in; {sleeper}"}, **options)
     output_until(call, "in")
     return call
 
 
 def run_until(session, file, then="", **options):
-    """Gives a call whose command is running, and goes on when `file` is there."""
+    """Submit a command that waits for `file` and then runs `then`. Return its call once it is waiting."""
     command = f"echo in; until [ -e {file} ]; do sleep .05; done; {then}"
     call = session.submit("terminal", {"command": command}, **options)
     output_until(call, "in")
@@ -66,7 +66,7 @@ def outcome_of(call):
 
 
 def session_opener(client, prefix, default_profile):
-    """A fixture's body: yields a function that opens sessions, and closes them after the test."""
+    """Yield a function that opens sessions, and close them afterwards. A fixture uses it as its body."""
     sessions = []
 
     def open_session(profile=default_profile):

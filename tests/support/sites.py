@@ -1,4 +1,4 @@
-"""A site is a backend as the tests have it: its services, and what a worker needs in order to use them."""
+"""Sites. A site is one backend set up for tests: its services, and the settings that a worker needs."""
 
 from contextlib import ExitStack
 
@@ -13,7 +13,7 @@ class Site:
 
     pool = {"backends": ["local"]}
     pooled_connections = 0
-    """How many a worker may keep open to its service between calls."""
+    """How many connections to the backend's service a worker may keep open between calls."""
 
     def __init__(self):
         self.terminal = {"backend": "local", "confine": False}
@@ -38,7 +38,7 @@ class Site:
         return COMMAND
 
     def write_config(self, path, profiles):
-        """In one step, as a careful operator would. Nothing is asked about, unless a profile says so."""
+        """Write a worker's configuration atomically. Approvals are off unless a profile sets them."""
         placed = {
             name: {"approvals": {"mode": "off"}, **it, "terminal": self.terminal | it.get("terminal", {})}
             for name, it in profiles.items()
@@ -47,14 +47,14 @@ class Site:
         path.with_suffix(".new").replace(path)
 
     def environments(self, fleet):
-        """What is really there, whatever the records say. Likewise the next."""
+        """List the environments that really exist, whatever the records in Redis say."""
         return [path.name for path in fleet.folder.glob("*/guests/*/*")]
 
     def workspaces(self, fleet):
         return [path.name for path in fleet.folder.glob("*/workspaces/*/*")]
 
     def clear(self):
-        """Removes what a test has left in a service that the next one uses too."""
+        """Remove what a test has left in a service that the next test also uses."""
 
 
 class Confined(Site):
@@ -65,5 +65,5 @@ class Confined(Site):
 
 
 def on(*names):
-    """Runs a test, or a module's tests, on each of these sites."""
+    """Return a mark that runs a test, or a module's tests, on each of these sites."""
     return pytest.mark.parametrize("site", names, indirect=True)

@@ -30,7 +30,7 @@ def bytes_of(fleet, pattern):
 
 
 def charged(fleet, profile):
-    """What the profile's sessions are charged with in all, once that is checked against their ledgers."""
+    """Return the bytes charged to the profile's sessions, after checking the sum against their ledgers."""
     script = """
     local totals, sums = redis.call('ZRANGE', KEYS[1], 0, -1, 'WITHSCORES'), {}
     for index = 1, #totals, 2 do
@@ -51,7 +51,7 @@ def charged(fleet, profile):
 
 
 def age_ledgers(fleet, seconds):
-    """Moves every entry's expiry closer, as if that much time had passed."""
+    """Move the expiry of every ledger entry closer, as if that much time had passed."""
     script = """
     for _, name in ipairs(KEYS) do
       local members = redis.call('TYPE', name).ok == 'zset' and redis.call('ZRANGE', name, 0, -1) or {}

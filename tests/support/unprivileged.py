@@ -18,7 +18,7 @@ USER, UID = "tester", 61234
 
 class Unprivileged(Site):
     entry = COMMAND[1:]
-    """What its Python is told to run."""
+    """The arguments that follow `python` in the worker's command."""
 
     def start(self):
         self.path = "/usr/local/bin:/usr/bin:/bin"

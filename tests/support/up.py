@@ -19,7 +19,7 @@ class Up:
         self._services, self._clients = [], []
 
     def start(self, *arguments, command=COMMAND):
-        """Starts it under a umask that hides nothing, and returns a client."""
+        """Start `up` with a umask of 0, and return a client."""
         argv = ["sh", "-c", 'umask 0 && exec "$@"', "sh", *command, "up", *arguments]
         self.service = Worker(self.folder / f"up-{len(self._services)}.log", argv, self.env)
         self._services.append(self.service)
@@ -40,7 +40,7 @@ class Up:
         return [first, *first.children(recursive=True)]
 
     def cut_power(self):
-        """Kills everything before any of it can react."""
+        """Kill all the processes before any of them can react."""
         processes = [it for it in self.processes() if is_alive(it)]
         for act in (psutil.Process.suspend, psutil.Process.kill):
             for process in processes:

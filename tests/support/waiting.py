@@ -6,7 +6,7 @@ TIMEOUT = 30
 
 
 def eventually(condition, what="the condition", seconds=TIMEOUT):
-    """It looks less often as it goes on, since looking takes the CPU from what it waits for."""
+    """Poll until `condition` returns a true value, and return that. Polling slows down to spare the CPU."""
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began
@@ -16,7 +16,7 @@ def eventually(condition, what="the condition", seconds=TIMEOUT):
 
 
 def output_until(call, text):
-    """Follows a call until it has printed `text`, and gives all that it has printed."""
+    """Follow a call until it has printed `text`, and return all that it has printed."""
     seen = ""
     for event in call.events(timeout=TIMEOUT):
         seen += event.text if event.type == "output" else ""

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 @contextmanager
 def http_server(respond, tls=None):
-    """`respond(request)` gives a body, or a status, headers and a body: bytes, pieces of bytes, or JSON."""
+    """Serve `respond(request)`: a body, or a status, headers and a body. A body is bytes, chunks or JSON."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -42,13 +42,13 @@ def http_server(respond, tls=None):
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
             port = server.server_port
-            yield SimpleNamespace(url=f"http{'s' * bool(tls)}://127.0.0.1:{port}", port=port, seen=seen)
+            yield SimpleNamespace(url=f"http{'s' if tls else ''}://127.0.0.1:{port}", port=port, seen=seen)
         finally:
             server.shutdown()
 
 
 class Routes(dict):
-    """A `respond` for `http_server`. Each path has a reply, or a function that gives one."""
+    """A `respond` for `http_server` that maps each path to a reply, or to a function that returns one."""
 
     def __call__(self, request):
         reply = self.get(request.path, (404, {}, b""))
@@ -56,7 +56,7 @@ class Routes(dict):
 
 
 def in_turn(*replies):
-    """The last is repeated."""
+    """Return a `respond` that sends these replies in order, and then repeats the last."""
     left = list(replies)
     return lambda _: left.pop(0) if len(left) > 1 else left[0]
 

@@ -26,7 +26,7 @@ class Cloud:
         self.folder = Path(folder or os.environ[FOLDER_VARIABLE])
 
     def create(self, request):
-        """`request` has at least `volume` and `block_network`."""
+        """Create a sandbox. `request` has at least `volume` and `block_network`."""
         draft = self.folder / "drafts" / uuid.uuid4().hex
         for part in ("tmp", "workspace", "processes"):
             (draft / part).mkdir(parents=True)
@@ -59,7 +59,7 @@ class Cloud:
         return any(self.folder.glob(f"faults/{fault}/*"))
 
     def suffers(self, fault):
-        """Uses up one of the times that it was caused."""
+        """Return whether this fault is due, and if so use up one of its occurrences."""
         for token in self.folder.glob(f"faults/{fault}/*"):
             with suppress(FileNotFoundError):
                 token.unlink()
@@ -182,5 +182,5 @@ class Command:
 
 
 def _birth_of(pid):
-    """Tells a process from a later one with the same number."""
+    """Return a process's start time, which tells it from a later process with the same id."""
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]

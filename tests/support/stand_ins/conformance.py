@@ -1,4 +1,4 @@
-"""Holds a stand-in to the installed SDK."""
+"""Checks that a stand-in has the same names and signatures as the installed SDK."""
 
 import inspect
 from functools import wraps

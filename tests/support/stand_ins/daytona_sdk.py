@@ -33,7 +33,7 @@ def _reach():
 
 
 def _made(kind, **known):
-    """One of the SDK's own data classes, with nothing in the fields that do not matter."""
+    """Build one of the SDK's own data classes, with the fields that do not matter left empty."""
     return kind(**{field.name: None for field in dataclasses.fields(kind)} | known)
 
 
