@@ -13,7 +13,7 @@ from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES
 from hermes_tasks.offload.processes import ChildProcess, ForkServer
 
-LONGEST_LINE = 4 * MAX_ARGUMENT_BYTES
+MAX_LINE_BYTES = 4 * MAX_ARGUMENT_BYTES
 _MAIN = f"{__package__}.engine.program:main"
 
 
@@ -32,20 +32,20 @@ class Engine:
 
     def send(self, message: dict[str, Any]) -> None:
         with self._sending, suppress(OSError):  # its reader finds out why
-            held = b""
+            buffer = b""
             for chunk in chain(json_chunks(message), [b"\n"]):
-                if len(held) >= CHUNK_BYTES:
-                    self._process.socket.sendall(held)
-                    held = b""
-                held += chunk
-            self._process.socket.sendall(held)
+                if len(buffer) >= CHUNK_BYTES:
+                    self._process.socket.sendall(buffer)
+                    buffer = b""
+                buffer += chunk
+            self._process.socket.sendall(buffer)
 
-    def batches(self, cancel_scope: CancelScope) -> Iterator[list[Payload]]:
+    def read_batches(self, cancel_scope: CancelScope) -> Iterator[list[Payload]]:
         """Its lines, as many at a time as have come, until it ends or is cancelled."""
         poll, unfinished = select.poll(), Payload()
         poll.register(self._process.socket, select.POLLIN)
         with cancel_scope.on_cancel(lambda _: self._process.kill()), suppress(ConnectionError):
-            while not cancel_scope.reason and unfinished.size < LONGEST_LINE:
+            while not cancel_scope.reason and unfinished.size < MAX_LINE_BYTES:
                 if not poll.poll(min(cancel_scope.remaining() or 0, 60) * 1000):
                     continue
                 if not (data := self._process.socket.recv(CHUNK_BYTES)):
@@ -56,7 +56,7 @@ class Engine:
                     *lines, unfinished = unfinished, *map(Payload, others)
                     yield lines
 
-    def ending(self) -> tuple[int | None, int]:
+    def wait(self) -> tuple[int | None, int]:
         """Waits until it is dead, and gives its exit code and its peak memory."""
         with suppress(OSError):
             return self._process.wait()
@@ -68,29 +68,29 @@ class Engine:
             self._process.close()
 
 
-class Engines:
+class EngineFactory:
     """They have a fork server of their own, so that a program's process holds nothing but the engine."""
 
     def __init__(self) -> None:
         self._server = ForkServer()
-        self._spare: ChildProcess | None = None
+        self._warm: ChildProcess | None = None
         self._lock = threading.Lock()
 
     def take(self) -> Engine:
         with self._lock:
-            spare, self._spare = self._spare, None
-        if spare is not None and _has_ended(spare):
-            spare.close()
-            spare = None
-        return Engine(spare or self._server.fork(_MAIN))
+            warm, self._warm = self._warm, None
+        if warm is not None and _has_ended(warm):
+            warm.close()
+            warm = None
+        return Engine(warm or self._server.fork(_MAIN))
 
-    def replenish(self) -> None:
+    def prefork(self) -> None:
         with self._lock, suppress(OSError):  # the next to take one finds out
-            self._spare = self._spare or self._server.fork(_MAIN)
+            self._warm = self._warm or self._server.fork(_MAIN)
 
 
-def _has_ended(spare: ChildProcess) -> bool:
+def _has_ended(warm: ChildProcess) -> bool:
     """A spare says nothing, so its socket is readable only at its end."""
     poll = select.poll()
-    poll.register(spare.socket, select.POLLIN)
+    poll.register(warm.socket, select.POLLIN)
     return bool(poll.poll(0))

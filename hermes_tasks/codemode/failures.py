@@ -7,7 +7,7 @@ from hermes_tasks.config.profiles import CodeMode
 from hermes_tasks.model.arguments import MIB
 from hermes_tasks.model.result import CallFailedError, Message
 
-_ABSENT = re.compile(
+_MISSING_FEATURE = re.compile(
     r"(setTimeout|setInterval|fetch|require|process|window|Buffer|Deno) is not defined|could not load"
 )
 _ONLY_TOOLS = "There are no timers, network, files or imports: use the tools in `api`."
@@ -19,38 +19,38 @@ class _Thrown(Message):
     line: int | None = None
 
 
-class Failure(_Thrown):
+class ProgramFailure(_Thrown):
     error: Literal["syntax_error", "program_error"]
 
 
-class Unhandled(_Thrown):
+class UnhandledRejection(_Thrown):
     """The first of the errors in promises that nothing awaited or caught."""
 
     count: int
 
 
-def failed(failure: Failure, code: str) -> CallFailedError:
-    facts, summary = _described(failure, code, "The program failed")
-    return CallFailedError("tool_failed", summary, value={"error": failure.error, **facts})
+def program_error(failure: ProgramFailure, code: str) -> CallFailedError:
+    fields, summary = _describe(failure, code, "The program failed")
+    return CallFailedError("tool_failed", summary, value={"error": failure.error, **fields})
 
 
-def unhandled_notice(first: Unhandled, code: str) -> str:
+def describe_unhandled(first: UnhandledRejection, code: str) -> str:
     which = "A promise that nothing awaited has failed"
     if first.count > 1:
         which = f"{first.count:,} promises that nothing awaited have failed, the first"
-    return f"{which} with {_described(first, code, 'a value')[1]}"
+    return f"{which} with {_describe(first, code, 'a value')[1]}"
 
 
-def _described(thrown: _Thrown, code: str, default_name: str) -> tuple[dict[str, object], str]:
+def _describe(thrown: _Thrown, code: str, default_name: str) -> tuple[dict[str, object], str]:
     """Returns its facts, and a sentence with them."""
     line = thrown.line and min(thrown.line, len(code.splitlines()))
-    message = f"{thrown.message}. {_ONLY_TOOLS}" if _ABSENT.match(thrown.message) else thrown.message
-    facts = _Thrown(name=thrown.name, message=message, line=line).model_dump(exclude_none=True)
+    message = f"{thrown.message}. {_ONLY_TOOLS}" if _MISSING_FEATURE.match(thrown.message) else thrown.message
+    fields = _Thrown(name=thrown.name, message=message, line=line).model_dump(exclude_none=True)
     where = f" in line {line}" if line else ""
-    return facts, f"{thrown.name or default_name}{where}: {message}"
+    return fields, f"{thrown.name or default_name}{where}: {message}"
 
 
-def past(limit: str, limits: CodeMode) -> CallFailedError:
+def limit_error(limit: str, limits: CodeMode) -> CallFailedError:
     what = {
         "source": f"{limits.max_source_bytes:,} bytes of source. Have tools fetch its data",
         "cpu": f"{limits.cpu_seconds:g} s of computing. Look for an endless loop, or do less",
@@ -59,9 +59,9 @@ def past(limit: str, limits: CodeMode) -> CallFailedError:
         "stack": f"{limits.max_stack_bytes // 1024:,} KiB of stack. Recurse less, or use a loop",
         "calls": f"{limits.max_tool_calls:,} tool calls. Do more with each call, or split the work",
     }
-    return over(limit, f"The program is past its limit of {what[limit]}.")
+    return custom_limit_error(limit, f"The program is past its limit of {what[limit]}.")
 
 
-def over(limit: str, message: str) -> CallFailedError:
+def custom_limit_error(limit: str, message: str) -> CallFailedError:
     value = {"error": "limit_exceeded", "limit": limit, "message": message}
     return CallFailedError("limit_exceeded", message, value=value, limit=limit)

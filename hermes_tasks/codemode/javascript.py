@@ -12,8 +12,15 @@ from typing import Any
 
 from hermes_tasks.catalog.schema import invalid_arguments_error
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.codemode.engines import Engine, Engines
-from hermes_tasks.codemode.failures import Failure, Unhandled, failed, over, past, unhandled_notice
+from hermes_tasks.codemode.engines import Engine, EngineFactory
+from hermes_tasks.codemode.failures import (
+    ProgramFailure,
+    UnhandledRejection,
+    custom_limit_error,
+    describe_unhandled,
+    limit_error,
+    program_error,
+)
 from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, to_program_value
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import parse_if_small
@@ -32,10 +39,10 @@ _CALL = re.compile(rb'call ([0-9]{1,9}) ("(?:[^"\\]|\\.)*+") ')
 _HEAD_BYTES = 4096
 """Of a call's line, enough for all but its arguments."""
 _FAILURE_BYTES = 128 * 1024
-_WHY = {"denied": "denied", "cancelled": "aborted"}
+_ERROR_KINDS = {"denied": "denied", "cancelled": "aborted"}
 
 
-class _Run:
+class _ProgramRun:
     """Everything that the engine sends is checked, as if the program had taken it over."""
 
     def __init__(
@@ -49,7 +56,7 @@ class _Run:
         self._program = program
         self._nested = nested
         self._ceiling = 0
-        self._unhandled: Unhandled | None = None
+        self._unhandled: UnhandledRejection | None = None
         self._unanswered: set[int] = set()
 
     def result(self, code: str) -> Payload:
@@ -67,41 +74,41 @@ class _Run:
                 "result_chars": MAX_RESULT_BYTES,
             }
         )
-        for lines in self._engine.batches(self._program):
-            for line in self._without_logs(lines):
+        for lines in self._engine.read_batches(self._program):
+            for line in self._consume_logs(lines):
                 if self._program.reason:
                     break
-                if _kind(line) == b"returned":
-                    return self._returned(_after(len(b"returned "), line))
-                self._hear(line, code)
-        raise self._stopped()
+                if _get_kind(line) == b"returned":
+                    return self._check_returned(_slice_from(len(b"returned "), line))
+                self._handle_line(line, code)
+        raise self._explain_stop()
 
-    def _without_logs(self, lines: list[Payload]) -> Iterator[Payload]:
+    def _consume_logs(self, lines: list[Payload]) -> Iterator[Payload]:
         """Lines of the log that came together are one event."""
-        for kind, group in groupby(lines, _kind):
+        for kind, group in groupby(lines, _get_kind):
             if kind != b"log":
                 yield from group
             elif (room := self._limits.max_log_bytes - len(self._log)) >= 0:
-                data = replace_surrogates("".join(map(self._logged, group))).encode()
+                data = replace_surrogates("".join(map(self._parse_log_line, group))).encode()
                 self._log += data[: room + 1]
                 self._emit_log(data[:room].decode(errors="ignore"), is_last=False)
 
-    def _logged(self, line: Payload) -> str:
-        most = 6 * self._limits.max_log_bytes + _HEAD_BYTES  # an escape takes six bytes
-        text = line.read(len(b"log "), most).decode(errors="replace")
-        if not text.startswith('"') or line.size > most:
-            raise past("memory", self._limits)
+    def _parse_log_line(self, line: Payload) -> str:
+        max_bytes = 6 * self._limits.max_log_bytes + _HEAD_BYTES  # an escape takes six bytes
+        text = line.read(len(b"log "), max_bytes).decode(errors="replace")
+        if not text.startswith('"') or line.size > max_bytes:
+            raise limit_error("memory", self._limits)
         return str(json.loads(text))
 
     def finish_log(self) -> dict[str, str]:
         """Returns the result's `logs`. Where the log is cut, the start of a secret is left out."""
-        most = self._limits.max_log_bytes
-        is_cut = len(self._log) > most
+        max_bytes = self._limits.max_log_bytes
+        is_cut = len(self._log) > max_bytes
         self._emit_log("", is_last=not is_cut)
-        work = partial(_whole_log, self._log[:most], is_cut)
+        work = partial(_mask_log, self._log[:max_bytes], is_cut)
         text = run_on_output(self._context, work, len(self._log)).removesuffix("\n")
         if is_cut:
-            self._context.notices.append(f"The log was cut at {most:,} bytes.")
+            self._context.notices.append(f"The log was cut at {max_bytes:,} bytes.")
             text += "\n[The log is cut here.]"
         return {"logs": text} if self._log else {}
 
@@ -114,23 +121,25 @@ class _Run:
         except CallFailedError:  # the result has the rest
             self._masked_log = None
 
-    def _hear(self, line: Payload, code: str) -> None:
-        kind, _, facts = line.read(0, _FAILURE_BYTES).partition(b" ")
+    def _handle_line(self, line: Payload, code: str) -> None:
+        kind, _, fields = line.read(0, _FAILURE_BYTES).partition(b" ")
         if kind == b"ceiling":
-            self._ceiling = int(facts)
+            self._ceiling = int(fields)
         elif head := _CALL.match(line.read(0, _HEAD_BYTES)):
             self._unanswered.add(int(head[1]))
             if self._nested.held_bytes + line.size > self._limits.max_memory_bytes:
-                raise past("memory", self._limits)
+                raise limit_error("memory", self._limits)
             tool = replace_surrogates(json.loads(head[2]))
-            self._nested.start(tool, _after(head.end(), line), partial(self._reply, int(head[1]), tool))
+            self._nested.start(tool, _slice_from(head.end(), line), partial(self._reply, int(head[1]), tool))
         elif kind == b"unhandled" and not self._unhandled:
-            self._unhandled = Unhandled.model_validate(json.loads(facts.decode(errors="replace")))
-            self._context.notices.append(unhandled_notice(self._unhandled, code))
+            self._unhandled = UnhandledRejection.model_validate(json.loads(fields.decode(errors="replace")))
+            self._context.notices.append(describe_unhandled(self._unhandled, code))
         elif kind == b"failed":
-            raise failed(Failure.model_validate(json.loads(facts.decode(errors="replace"))), code)
+            raise program_error(
+                ProgramFailure.model_validate(json.loads(fields.decode(errors="replace"))), code
+            )
         else:
-            raise past("memory", self._limits)
+            raise limit_error("memory", self._limits)
 
     def _reply(self, number: int, tool: str, result: Result) -> None:
         self._unanswered.discard(number)
@@ -138,17 +147,17 @@ class _Run:
             self._engine.send({"id": number, "value": to_program_value(result)})
             return
         is_named = error.code in ("invalid_arguments", "unknown_tool")
-        why = error.code if is_named else _WHY.get(result.status, "failed")
-        facts = {
-            "error": why,
+        kind = error.code if is_named else _ERROR_KINDS.get(result.status, "failed")
+        fields = {
+            "error": kind,
             "code": error.code,
             "tool": tool,
             "message": error.message,
             "value": result.value,
         }
-        self._engine.send({"id": number, "details": {**error.details, **facts}})
+        self._engine.send({"id": number, "details": {**error.details, **fields}})
 
-    def _returned(self, text: Payload) -> Payload:
+    def _check_returned(self, text: Payload) -> Payload:
         if self._unanswered:
             self._context.notices.append(
                 f"The program returned before {len(self._unanswered)} of its calls, which were cancelled. "
@@ -159,61 +168,61 @@ class _Run:
                 "The program gave nothing. `return` a value, and `await` async functions."
             )
         if text.size > MAX_RESULT_BYTES:
-            raise _returned_too_much()
+            raise _result_too_large_error()
         return text
 
-    def _stopped(self) -> CallFailedError:
-        reason, (code, peak) = self._program.reason, self._engine.ending()
+    def _explain_stop(self) -> CallFailedError:
+        reason, (code, peak) = self._program.reason, self._engine.wait()
         if reason in (CALL_LIMIT, "time_limit"):
-            return past("calls" if reason == CALL_LIMIT else "wall", self._limits)
+            return limit_error("calls" if reason == CALL_LIMIT else "wall", self._limits)
         if reason is not None:
             error = call_error(reason)
             error.value = {"error": "aborted", "message": error.message}
             return error
         if code is not None and abs(code) == signal.SIGSEGV:
-            return past("stack", self._limits)
+            return limit_error("stack", self._limits)
         if peak > self._ceiling > 0:
-            return past("memory", self._limits)
+            return limit_error("memory", self._limits)
         if code == -signal.SIGPROF:
-            return past("cpu", self._limits)
+            return limit_error("cpu", self._limits)
         message = f"The program's process ended unexpectedly, with the code {code}."
         return CallFailedError("tool_failed", message, value={"error": "aborted", "message": message})
 
 
-def _whole_log(log: bytes, is_cut: bool, mask: Masker) -> str:
+def _mask_log(log: bytes, is_cut: bool, mask: Masker) -> str:
     return mask.stream()(log.decode(errors="ignore"), not is_cut)
 
 
-def _kind(line: Payload) -> bytes:
+def _get_kind(line: Payload) -> bytes:
     return line.read(0, 10).partition(b" ")[0]
 
 
-def _after(start: int, line: Payload) -> Payload:
+def _slice_from(start: int, line: Payload) -> Payload:
     return Payload(line.read(it, CHUNK_BYTES) for it in range(start, line.size, CHUNK_BYTES))
 
 
-def _value(more: dict[str, Any], returned: bytes) -> dict[str, Any]:
+def _parse_result(extra: dict[str, Any], returned: bytes) -> dict[str, Any]:
     with suppress(RecursionError, CallFailedError):
         check_nesting(value := json.loads(returned.decode(errors="replace")))
-        return {"result": value, **more}
-    error = _returned_too_much()
-    error.value |= more
+        return {"result": value, **extra}
+    error = _result_too_large_error()
+    error.value |= extra
     raise error
 
 
-def _returned_too_much() -> CallFailedError:
+def _result_too_large_error() -> CallFailedError:
     message = (
         f"What the program returned is over {MAX_RESULT_BYTES // MIB} MiB as JSON, or nested more than "
         f"{MAX_NESTING} deep. Return less."
     )
-    return over("memory", message)
+    return custom_limit_error("memory", message)
 
 
-def _run(engines: Engines, context: ToolContext, arguments: Arguments) -> Any:
+def _run(engines: EngineFactory, context: ToolContext, arguments: Arguments) -> Any:
     source, limits = arguments["code"], context.profile.code_mode
     start = len(BOM_UTF8) * (source.read(0, len(BOM_UTF8)) == BOM_UTF8)
     if source.size - start > limits.max_source_bytes:
-        raise past("source", limits)
+        raise limit_error("source", limits)
     code = source.read(start).decode()
     if not code.strip():
         raise invalid_arguments_error("run_code", "'code' must not be empty.")
@@ -224,18 +233,18 @@ def _run(engines: Engines, context: ToolContext, arguments: Arguments) -> Any:
         ) as nested,
         engines.take() as engine,
     ):
-        run = _Run(context, engine, program, nested)
+        run = _ProgramRun(context, engine, program, nested)
         try:
             returned = run.result(code)
         except CallFailedError as error:
             error.value |= {"calls": nested.count, **run.finish_log()}
             raise
         finally:
-            engines.replenish()
-        return parse_if_small(returned, partial(_value, {"calls": nested.count, **run.finish_log()}))
+            engines.prefork()
+        return parse_if_small(returned, partial(_parse_result, {"calls": nested.count, **run.finish_log()}))
 
 
-def _in_profile(profile: Profile) -> str:
+def _describe_limits(profile: Profile) -> str:
     limits = profile.code_mode
     times = f"{limits.timeout:g} s, {limits.cpu_seconds:g} s of computing"
     return f"The limits: {times}, {limits.max_tool_calls} calls."
@@ -250,8 +259,8 @@ RUN_CODE = Tool(
     "format: 'typescript'})` gives a declaration. `Promise.all` runs calls side by side. One that is refused "
     "or fails throws an ApiError with `details`.",
     parameters("code", code=parameter("string", "The program.")),
-    partial(_run, Engines()),
+    partial(_run, EngineFactory()),
     payload_parameters=("code",),
-    describe_profile=_in_profile,
+    describe_profile=_describe_limits,
     failure_value={"calls": 0},
 )

@@ -24,7 +24,7 @@ OWN_READS, SHARED_READS = 2, 16
 _READS = ("read_file", "search_files")
 _SMALL_CHARS = 16 * 1024
 _shared_reads = threading.Semaphore(SHARED_READS)
-_submitting = threading.Lock()
+_submit_lock = threading.Lock()
 """All executors share one lock, held while a thread starts. Programs wait for it one at a time, so that the
 worker's consumer, which needs it for each call, does not queue behind them all."""
 
@@ -37,20 +37,20 @@ class NestedCalls:
         parent: ToolContext,
         program: CancelScope,
         made_by: MadeBy,
-        most: int,
-        at_once: int = MAX_CONCURRENT_CALLS,
+        max_calls: int,
+        max_concurrent: int = MAX_CONCURRENT_CALLS,
     ) -> None:
         self.count = 0
         self.held_bytes = 0
         """The size of the arguments of the calls that have no result yet."""
         self._parent = replace(parent, made_by=made_by)
         self._program = program
-        self._most = most
-        self._room = at_once
+        self._max_calls = max_calls
+        self._free_slots = max_concurrent
         self._queued: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._own_reads = threading.Semaphore(OWN_READS)
-        self._threads = ThreadPoolExecutor(at_once + MAX_SUSPENDED_CALLS, "nested-call")
+        self._threads = ThreadPoolExecutor(max_concurrent + MAX_SUSPENDED_CALLS, "nested-call")
 
     def __enter__(self) -> "NestedCalls":
         return self
@@ -64,41 +64,41 @@ class NestedCalls:
         self._threads.shutdown()
 
     def start(self, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
-        if self.count >= self._most:
+        if self.count >= self._max_calls:
             self._program.cancel(CALL_LIMIT)
         if not self._program.reason:
             self.count += 1
-            self._hold(arguments.size)
+            self._add_held_bytes(arguments.size)
             self._queued.append(partial(self._run, f"{self._parent.id}.{self.count}", tool, arguments, reply))
-            self._make_room(0)
+            self._release_slots(0)
 
-    def _hold(self, size: int) -> None:
+    def _add_held_bytes(self, size: int) -> None:
         with self._lock:
             self.held_bytes += size
 
-    def _make_room(self, places: int) -> None:
+    def _release_slots(self, count: int) -> None:
         with self._lock:
-            self._room += places
-            while self._queued and self._room > 0:
-                self._room -= 1
-                with _submitting:
+            self._free_slots += count
+            while self._queued and self._free_slots > 0:
+                self._free_slots -= 1
+                with _submit_lock:
                     self._threads.submit(self._queued.popleft())
 
     def _run(self, call_id: str, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         try:
-            with self._room_to_read(tool), self._program.child() as cancel_scope:
-                cancel_scope.on_aside = lambda is_aside: self._make_room(1 if is_aside else -1)
+            with self._read_slot(tool), self._program.child() as cancel_scope:
+                cancel_scope.on_aside = lambda is_aside: self._release_slots(1 if is_aside else -1)
                 context = replace(self._parent, id=call_id, cancel_scope=cancel_scope, notices=[])
-                result = _off_the_heap(self._parent.gate(context, tool, arguments))
-            self._hold(-arguments.size)
+                result = _spill_large_result(self._parent.gate(context, tool, arguments))
+            self._add_held_bytes(-arguments.size)
             # A program that is being stopped must not be woken to run its next line.
             if not self._program.reason:
                 reply(result)
         finally:
-            self._make_room(1)
+            self._release_slots(1)
 
     @contextmanager
-    def _room_to_read(self, tool: str) -> Iterator[None]:
+    def _read_slot(self, tool: str) -> Iterator[None]:
         """Reads end quickly and all at once, so their results would pile up on the heap."""
         if tool not in _READS:
             yield
@@ -112,7 +112,7 @@ class NestedCalls:
                 yield
 
 
-def _off_the_heap(result: Result) -> Result:
+def _spill_large_result(result: Result) -> Result:
     """A program may be slow to take its results, and large ones wait for it as JSON in a file."""
     if result.error or isinstance(result.value, Encoded) or len(str(result.value)) <= _SMALL_CHARS:
         return result

@@ -37,10 +37,10 @@ class _ToolCall(Message):
 
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
-    code, limits = _accept(arguments["code"]), context.profile.code_execution
+    code, limits = _validate_code(arguments["code"]), context.profile.code_execution
     keep_bytes = 2 * max(context.profile.tool_output.max_bytes, STDERR_BYTES)  # escapes will be taken out
     context.environment()  # its start does not count against the timeout
-    began = time.monotonic()
+    started_at = time.monotonic()
     with (
         context.cancel_scope.child(limits.timeout) as program,
         NestedCalls(context, program, "python", limits.max_tool_calls) as nested,
@@ -52,29 +52,29 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
                 live.on_message(message, channel)
                 return
             live.flush()
-            asked = parse_as(_ToolCall, message)
-            if nested.held_bytes + asked.body.size > MAX_UNANSWERED_BYTES:
+            tool_call = parse_as(_ToolCall, message)
+            if nested.held_bytes + tool_call.body.size > MAX_UNANSWERED_BYTES:
                 raise ProtocolError
-            nested.start(asked.tool, asked.body, partial(_reply, channel, asked.id))
+            nested.start(tool_call.tool, tool_call.body, partial(_reply, channel, tool_call.id))
 
         request = {"code": code, "call_id": context.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
         ended = context.request("program", request, _ProgramEnded, until=program, listener=hear)
         reason = program.reason if ended.stopped or program.reason == CALL_LIMIT else None
         live.finish()
-    value = _describe(context, ended) | {
+    value = _build_value(context, ended) | {
         "tool_calls_made": nested.count,
-        "duration_seconds": round(time.monotonic() - began, 3),
+        "duration_seconds": round(time.monotonic() - started_at, 3),
     }
     if reason is None and ended.exit_code == 0:
         return value
-    raise _failed(value) if reason is None else _stopped(context, value, reason)
+    raise _exit_error(value) if reason is None else _stop_error(context, value, reason)
 
 
 def _reply(channel: Channel, number: int, result: Result) -> None:
     channel.send({"op": "reply", "id": number, "value": to_program_value(result)})
 
 
-def _accept(given: Payload) -> Payload:
+def _validate_code(given: Payload) -> Payload:
     code = Payload(it.removeprefix(BOM_UTF8) if n == 0 else it for n, it in enumerate(given.chunks()))
     if code.size > MAX_PROGRAM_BYTES:
         message = f"The program is over the limit of {MAX_PROGRAM_BYTES // MIB} MiB. Put its data in files."
@@ -88,7 +88,7 @@ def _accept(given: Payload) -> Payload:
     return code
 
 
-def _describe(context: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
+def _build_value(context: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
     stdout = format_output(
         context, ended.stdout, context.profile.tool_output.max_bytes, may_be_data=True, in_bytes=True
     )
@@ -110,7 +110,7 @@ def _describe(context: ToolContext, ended: _ProgramEnded) -> dict[str, Any]:
     return value
 
 
-def _failed(value: dict[str, Any]) -> CallFailedError:
+def _exit_error(value: dict[str, Any]) -> CallFailedError:
     stderr, code = value.pop("stderr", ""), value["exit_code"]
     summary = f"The program exited with code {code}." if code > 0 else f"Signal {-code} killed the program."
     if stderr.strip():
@@ -119,7 +119,7 @@ def _failed(value: dict[str, Any]) -> CallFailedError:
     return CallFailedError("tool_failed", summary, value={**value, "status": "error"})
 
 
-def _stopped(context: ToolContext, value: dict[str, Any], reason: str) -> CallFailedError:
+def _stop_error(context: ToolContext, value: dict[str, Any], reason: str) -> CallFailedError:
     limits = context.profile.code_execution
     if reason == CALL_LIMIT:
         message = (

@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import json
 
-from .requests import Request, unpack
+from .requests import Request, decode_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,16 +25,16 @@ def send_files(request: Request, files: list[dict[str, Any]]) -> None:
 
 def receive_steps(request: Request, commit: Callable[[Request], None]) -> None:
     """Gives each step that has a `length` its `data`, and calls `commit`."""
-    with io.BytesIO(unpack(request.arguments.pop("contents"))) as contents:
+    with io.BytesIO(decode_bytes(request.arguments.pop("contents"))) as contents:
         for step in request.arguments["steps"]:
             step["data"] = contents.read(step.get("length", 0))
     commit(request)
 
 
-def answering_in_body(operation: Callable[[Request], None]) -> Callable[[Request], None]:
+def with_reply_in_body(handler: Callable[[Request], None]) -> Callable[[Request], None]:
     """Returns the operation with the facts of its answer moved into the body, as JSON."""
 
-    def run(request: Request) -> None:
+    def wrapper(request: Request) -> None:
         def finish(message: dict[str, Any], last: bool) -> None:
             if message["kind"] == "done":
                 message = {"kind": "done", "body": json.dumps(message).encode()}
@@ -42,7 +42,7 @@ def answering_in_body(operation: Callable[[Request], None]) -> Callable[[Request
 
         inner = Request(request.arguments, request.shell, finish)
         inner.notices = request.notices
-        operation(inner)
+        handler(inner)
         request.on_cancel = inner.on_cancel
 
-    return run
+    return wrapper

@@ -10,10 +10,10 @@ import signal
 import socket
 import sys
 
-PATIENCE = 120
+BUNDLE_TIMEOUT = 120
 
 
-def be_init(guest: int) -> None:
+def run_as_init(guest: int) -> None:
     """Reaps orphans, and ends the container when the guest ends or is stopped, as its quota would be.
 
     No process in a container can stop the first one.
@@ -36,20 +36,20 @@ if __name__ == "__main__":
         sys.exit("This Python is older than 3.8.")
     if len(sys.argv) > 2:
         if os.getpid() == 1 and (child := os.fork()):
-            be_init(child)
+            run_as_init(child)
         os.makedirs(sys.argv[2], mode=0o700, exist_ok=True)
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(os.path.join(sys.argv[2], "socket"))
         listener.listen()
     else:
         listener = socket.socket(fileno=os.dup(0))
-    listener.settimeout(PATIENCE)
+    listener.settimeout(BUNDLE_TIMEOUT)
     stream = listener.accept()[0]
-    first, extras, _, _ = stream.recvmsg(1, socket.CMSG_SPACE(64))
+    first, ancillary, _, _ = stream.recvmsg(1, socket.CMSG_SPACE(64))
     with stream.makefile("rb") as lines:
         bundle = json.loads(first + lines.readline())
-    if extras:
-        score, kills_seen, *events = memoryview(extras[0][2]).cast("i")
+    if ancillary:
+        score, kills_seen, *events = memoryview(ancillary[0][2]).cast("i")
         bundle["settings"]["files"] = {"score": score, "kills_seen": kills_seen, "events": events}
     bundle["settings"].update(listener=listener.detach(), stream=stream.detach())
     exec(bundle["sources"]["guest.loader"])

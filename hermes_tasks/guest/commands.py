@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 
-from .capture import Capture, LiveOutput
-from .foreground import Foreground, answer
-from .jobs import KeeperPool
-from .pipes import ChildEnds, Pipe
+from .capture import LiveOutputSender, OutputCapture
+from .foreground import ForegroundJob, send_result
+from .jobs import JobRunner
+from .pipes import ChildDescriptors, Pipe
 from .requests import Request
-from .shell_state import BACKGROUND_SCRIPT, COMMAND_FD, STATE_FD, Shell, foreground_script
+from .shell_state import BACKGROUND_SCRIPT, COMMAND_FD, STATE_FD, ShellState, build_foreground_script
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,13 +25,13 @@ LEFT_RUNNING_NOTICE = (
 ROWS, COLUMNS = 40, 160
 
 
-class Command:
+class ShellCommand:
     """A started command. One in the foreground has no input, and saves its shell's state when it ends."""
 
     def __init__(
         self,
-        pool: KeeperPool,
-        shell: Shell,
+        runner: JobRunner,
+        shell: ShellState,
         request: Request,
         on_output: Callable[[bytes], object],
         *,
@@ -39,30 +39,30 @@ class Command:
     ) -> None:
         self.pty: bool = request.arguments["pty"]
         self.cwd = shell.workdir(request.arguments["workdir"], request.notices)
-        self.before = shell.snapshot(pty=self.pty)
+        self.snapshot = shell.snapshot(pty=self.pty)
         self.input: Pipe | None = None
         self._state: Pipe | None = None
         self._saved = bytearray()
-        script = foreground_script(request.arguments["command"]) if foreground else BACKGROUND_SCRIPT
-        argv = [shell.bash(), "--norc", "-c", shell.terminal_prelude * self.pty + script, "bash"]
-        with ChildEnds(pool.loop) as ends:
+        script = build_foreground_script(request.arguments["command"]) if foreground else BACKGROUND_SCRIPT
+        argv = [shell.bash(), "--norc", "-c", shell.pty_prelude * self.pty + script, "bash"]
+        with ChildDescriptors(runner.loop) as child_fds:
             if self.pty:
-                self.output, stdout = ends.split(*_open_terminal(), on_output)
+                self.output, stdout = child_fds.split(*_open_terminal(), on_output)
                 self.input, stdin = self.output, stdout
             else:
-                self.output, stdout = ends.output(on_output)
-                self.input, stdin = (None, ends.nothing()) if foreground else ends.input()
-            text = self.before.script_input(request.arguments["command"].encode())
-            fds = {0: stdin, 1: stdout, 2: stdout, COMMAND_FD: ends.holding(text)}
+                self.output, stdout = child_fds.output(on_output)
+                self.input, stdin = (None, child_fds.devnull()) if foreground else child_fds.input()
+            text = self.snapshot.build_script_input(request.arguments["command"].encode())
+            fds = {0: stdin, 1: stdout, 2: stdout, COMMAND_FD: child_fds.memory_file(text)}
             if foreground:
-                self._state, fds[STATE_FD] = ends.output(self._save)
-            env = {**self.before.variables, "PWD": self.cwd}
-            self.job = pool.run({"argv": argv, "env": env, "cwd": self.cwd, "pty": self.pty}, fds)
+                self._state, fds[STATE_FD] = child_fds.output(self._save)
+            env = {**self.snapshot.variables, "PWD": self.cwd}
+            self.job = runner.run({"argv": argv, "env": env, "cwd": self.cwd, "pty": self.pty}, fds)
             self.job.owners = (shell, request.arguments.get("parent"))
         request.notices += shell.startup_notices
         shell.startup_notices = []
 
-    def take_state(self) -> bytes:
+    def read_saved_state(self) -> bytes:
         if self._state is not None:
             self._state.drain()
             self._state.close()
@@ -73,32 +73,32 @@ class Command:
             self._saved += data
 
 
-def run(pool: KeeperPool, shell: Shell, request: Request) -> None:
-    live = LiveOutput(pool.loop, request)
-    output = Capture(live, "stdout", request.arguments["keep_bytes"])
-    command = Command(pool, shell, request, output.add, foreground=True)
+def run(runner: JobRunner, shell: ShellState, request: Request) -> None:
+    live = LiveOutputSender(runner.loop, request)
+    output = OutputCapture(live, "stdout", request.arguments["keep_bytes"])
+    command = ShellCommand(runner, shell, request, output.add, foreground=True)
 
     def on_end() -> None:
-        saved = command.take_state()
+        saved = command.read_saved_state()
         if not foreground.stopped:
             cwd = None if request.arguments["workdir"] else command.cwd
-            was_saved = shell.absorb(saved, command.before, request.notices, cwd=cwd)
+            was_saved = shell.apply_saved_state(saved, command.snapshot, request.notices, cwd=cwd)
             if not was_saved and re.search(r"\b(cd|export|source)\s", request.arguments["command"]):
                 request.notices.append(
                     "The shell ended abruptly, so its directory and variables were not kept."
                 )
-        if not command.output.closed and not command.job.alone:
+        if not command.output.closed and not command.job.is_tree_gone:
             request.notices.append(LEFT_RUNNING_NOTICE)
         live.flush()
-        answer(pool, request, command.job, stopped=foreground.stopped, stdout=output.summary())
+        send_result(runner, request, command.job, stopped=foreground.stopped, stdout=output.summary())
 
     def end_input() -> None:
         # Nobody types at a foreground terminal, and each end of input answers one read only.
         if command.input is not None and not request.finished:
             command.input.write(END_OF_INPUT)
-            pool.loop.later(END_OF_INPUT_INTERVAL, end_input)
+            runner.loop.call_later(END_OF_INPUT_INTERVAL, end_input)
 
-    foreground = Foreground(pool.loop, command.job, command.output, on_end, leave_children=True)
+    foreground = ForegroundJob(runner.loop, command.job, command.output, on_end, leave_children=True)
     request.on_cancel = foreground.stop
     end_input()
 

@@ -15,23 +15,23 @@ if TYPE_CHECKING:
     from typing import Iterable
 
 
-class SignalError(BaseException):
+class StopSignalError(BaseException):
     """The guest was told to stop."""
 
 
-def raise_signal_error(signum: int, _frame: object) -> None:
-    raise SignalError(f"It was killed by {signal.Signals(signum).name}.")
+def raise_stop_signal(signum: int, _frame: object) -> None:
+    raise StopSignalError(f"It was killed by {signal.Signals(signum).name}.")
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, SignalError):
+    if isinstance(error, StopSignalError):
         return str(error)
     import traceback  # it would slow every start
 
     return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
-def without_secrets(text: str, secrets: Iterable[str]) -> str:
+def redact_secrets(text: str, secrets: Iterable[str]) -> str:
     """Also shortens the text, which afterwards could leave a part of a secret that no mask knows."""
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "[secret]").replace(repr(secret)[1:-1], "[secret]")

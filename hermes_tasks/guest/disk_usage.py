@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ..protocol import process_tree
 from ..protocol.folders import walk_tree
-from .mounted_files import mount_points
+from .mounted_files import list_mount_points
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Disk:
         return taken + (before.f_ffree - self._last.f_ffree) * ENTRY_BYTES
 
 
-def disks_of(folders: list[str]) -> list[Disk]:
+def find_disks(folders: list[str]) -> list[Disk]:
     by_device = {}
     for folder in folders:
         with suppress(OSError):
@@ -54,19 +54,19 @@ def disks_of(folders: list[str]) -> list[Disk]:
     return [Disk(folder) for folder in by_device.values()]
 
 
-def occupied_by(length: int) -> int:
+def estimate_disk_usage(length: int) -> int:
     """What a file of this length will count for."""
     return max(1, -(-length // ENTRY_BYTES)) * ENTRY_BYTES
 
 
-def freed_by_removing(path: str) -> int:
+def estimate_freed_bytes(path: str) -> int:
     with suppress(OSError):
         status = os.lstat(path)
         return max(status.st_blocks * 512, ENTRY_BYTES) if status.st_nlink == 1 else 0
     return 0
 
 
-class Measurement:
+class UsageScan:
     """One count of the `own` folders, and of what has changed in the `borrowed` ones since `started_at`."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Measurement:
         self.own = self.added = 0
         self.recent = 0
         """The part that is in files which have changed since `recent_from`."""
-        self.unwritten = 0
+        self.preallocated = 0
         """The part of that which `fallocate` has set aside."""
         self.is_complete = True
         self._roots = {os.path.realpath(it): it in own for it in (*own, *borrowed)}
@@ -102,13 +102,13 @@ class Measurement:
         """Yields after each entry, so that the caller can do other work in between."""
         for root in self._roots:
             with suppress(OSError):
-                self._boundaries.add(_identity(os.stat(root)))
+                self._boundaries.add(_file_id(os.stat(root)))
         devices = {device for device, _ in self._boundaries}
         inside = tuple(os.path.join(root, "") for root in self._roots)
-        for path in (it for it in mount_points() if it.startswith(inside)):
+        for path in (it for it in list_mount_points() if it.startswith(inside)):
             with suppress(OSError):  # a writable mount from the same disk, such as an image's volume, counts
                 if os.stat(path).st_dev not in devices or os.statvfs(path).f_flag & os.ST_RDONLY:
-                    self._boundaries.add(_identity(os.stat(path)))
+                    self._boundaries.add(_file_id(os.stat(path)))
         for root, is_own in self._roots.items():
             try:
                 for folder, name, status in walk_tree(root, self._open_folder, lambda _: None):
@@ -136,17 +136,17 @@ class Measurement:
     def _count(self, name: str, folder: int | None, status: os.stat_result, *, is_own: bool) -> None:
         size = max(status.st_blocks * 512, ENTRY_BYTES)
         if status.st_nlink != 1 and not stat.S_ISDIR(status.st_mode):
-            if _identity(status) in self._counted:
+            if _file_id(status) in self._counted:
                 return
-            self._counted.add(_identity(status))
+            self._counted.add(_file_id(status))
         if status.st_ctime >= self._recent_from:
             if size > ENTRY_BYTES * 16 and stat.S_ISREG(status.st_mode):
                 with suppress(OSError):
-                    unwritten = _unwritten(name, folder, size)
-                    if unwritten and self._release:
+                    preallocated = _count_preallocated(name, folder, size)
+                    if preallocated and self._release:
                         size = _release(name, folder)
                     else:
-                        self.unwritten += unwritten
+                        self.preallocated += preallocated
             self.recent += size
         if is_own:
             self.own += size
@@ -155,7 +155,7 @@ class Measurement:
 
     def _open_folder(self, name: str, parent: int | None) -> int:
         status = os.stat(name, dir_fd=parent, follow_symlinks=False)
-        if parent is not None and _identity(status) in self._boundaries:
+        if parent is not None and _file_id(status) in self._boundaries:
             raise OSError(errno.EXDEV, "It is a mount point, or is counted by itself")
         # Taking away one's own right to read a folder must hide nothing.
         is_locked = status.st_mode & _READABLE != _READABLE and stat.S_ISDIR(status.st_mode)
@@ -171,11 +171,11 @@ class Measurement:
                     os.chmod(name, mode, dir_fd=folder)
 
 
-def _identity(status: os.stat_result) -> tuple[int, int]:
+def _file_id(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _holes(fd: int) -> Iterator[tuple[int, int]]:
+def _iter_holes(fd: int) -> Iterator[tuple[int, int]]:
     """Yields the start and the end of each part of a file that was never written."""
     size, end = os.fstat(fd).st_size, 0
     while end < size and (start := os.lseek(fd, end, os.SEEK_HOLE)) < size:
@@ -188,11 +188,11 @@ def _holes(fd: int) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
-def _unwritten(name: str, folder: int | None, occupied: int) -> int:
+def _count_preallocated(name: str, folder: int | None, occupied: int) -> int:
     """It is 0 unless most of the file is so, since some file systems allocate ahead of a writer."""
     fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
     try:
-        written = os.fstat(fd).st_size - sum(end - start for start, end in _holes(fd))
+        written = os.fstat(fd).st_size - sum(end - start for start, end in _iter_holes(fd))
     finally:
         os.close(fd)
     return occupied - written if occupied > 2 * written + 16 * ENTRY_BYTES else 0
@@ -212,7 +212,7 @@ def _release(name: str, folder: int | None) -> int:
         # A lease is refused while anyone else has the file open, and holds up whoever opens it meanwhile.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        for start, end in list(_holes(fd)):
+        for start, end in list(_iter_holes(fd)):
             fallocate(fd, punch_hole_and_keep_size, ctypes.c_int64(start), ctypes.c_int64(end - start))
         os.ftruncate(fd, os.fstat(fd).st_size)  # for what was set aside past the end
         return max(os.fstat(fd).st_blocks * 512, ENTRY_BYTES)

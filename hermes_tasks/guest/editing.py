@@ -10,45 +10,45 @@ from contextlib import ExitStack, suppress
 
 from ..protocol.folders import find_missing_folders
 from . import mounted_files
-from .path_guard import locate
+from .path_guard import resolve_parent
 from .reading import open_regular
 from .requests import RequestError
-from .text import SNIFF_BYTES, encoding_of
+from .text import SNIFF_BYTES, detect_encoding
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 
-def load(path: str, most: int) -> dict[str, Any]:
-    """Describes a path, with up to `most` bytes of the file there."""
+def load(path: str, max_bytes: int) -> dict[str, Any]:
+    """Describes a path, with up to `max_bytes` bytes of the file there."""
     if os.path.basename(path) in ("", ".", "..") or os.path.isdir(path):
         raise RequestError(f"{path} is a directory.")
-    facts: dict[str, Any] = {
-        "path": locate(path),
+    metadata: dict[str, Any] = {
+        "path": resolve_parent(path),
         "target": os.path.realpath(path),
-        "stamp": _stamp(path),
+        "stamp": _read_stamp(path),
     }
-    if facts["stamp"] is not None:
+    if metadata["stamp"] is not None:
         with open_regular(path) as file:
             size = os.fstat(file.fileno()).st_size
-            data = file.read(max(min(most, size or most), SNIFF_BYTES))
-            facts.update(size=size, data=data[:most], encoding=encoding_of(data))
-    return facts
+            data = file.read(max(min(max_bytes, size or max_bytes), SNIFF_BYTES))
+            metadata.update(size=size, data=data[:max_bytes], encoding=detect_encoding(data))
+    return metadata
 
 
-def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) -> Transaction:
+def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) -> EditTransaction:
     """Applies `steps`, the writes last, provided that the files in `stamps` are as they were loaded."""
     for path, stamp in stamps.items():
-        if _stamp(path) != stamp:
+        if _read_stamp(path) != stamp:
             raise RequestError(f"{path} changed during the edit, so nothing was written. Try again.")
-    with Transaction(workspace) as transaction:
+    with EditTransaction(workspace) as transaction:
         for step in steps:
             if step["action"] == "move":
                 transaction.move(step["path"], step["to"])
             elif step["action"] == "delete":
                 transaction.delete(step["path"])
-        transaction.mend_links()
+        transaction.repair_moved_links()
         writes = [step for step in steps if step["action"] == "write"]
         for step in writes:
             transaction.write(step["path"], step["data"], last=step is writes[-1])
@@ -57,7 +57,7 @@ def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) 
     return transaction
 
 
-class Transaction:
+class EditTransaction:
     """Changes files one by one, each atomically, and undoes them all if one fails."""
 
     def __init__(self, workspace: str) -> None:
@@ -68,7 +68,7 @@ class Transaction:
         self._backups: list[str] = []
         self._origins: dict[str, str] = {}
 
-    def __enter__(self) -> Transaction:
+    def __enter__(self) -> EditTransaction:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -86,7 +86,7 @@ class Transaction:
         try:
             self._replace(path, data, old, last=last)
         except OSError:
-            if old is None or path not in mounted_files.mount_points():
+            if old is None or path not in mounted_files.list_mount_points():
                 raise
             self._write_in_place(path, data)
         else:
@@ -104,24 +104,24 @@ class Transaction:
         mounted_files.overwrite(path, io.BytesIO(data))
 
     def _replace(self, path: str, data: bytes, old: os.stat_result | None, *, last: bool) -> None:
-        draft = _beside(path)
+        temporary = _make_sibling_path(path)
         try:
             # Private until it has the old file's mode, which may be narrower than the default.
             with open(
-                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb"
+                os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb"
             ) as file:
                 file.write(data)
                 if old is not None:  # or a power cut could leave neither the old content nor the new
                     file.flush()
                     os.fsync(file.fileno())
             if old is not None:
-                _copy_attributes(path, old, draft)
+                _copy_attributes(path, old, temporary)
                 if not last:
                     self._keep_backup(path)
-            os.replace(draft, path)
+            os.replace(temporary, path)
         except OSError as error:
             with suppress(OSError):
-                os.unlink(draft)
+                os.unlink(temporary)
             raise OSError(error.errno, error.strerror, path) from None
         if old is None:
             self._undo.callback(os.unlink, path)
@@ -132,20 +132,20 @@ class Transaction:
 
     def delete(self, path: str) -> None:
         self._origins.pop(path, None)
-        self._backups.append(_beside(path))
+        self._backups.append(_make_sibling_path(path))
         self._rename(path, self._backups[-1])
 
-    def mend_links(self) -> None:
+    def repair_moved_links(self) -> None:
         """Makes each relative link that was moved lead to its file again, wherever that is now."""
         moved = {origin: path for path, origin in self._origins.items()}
         for origin, path in moved.items():
             text = os.readlink(path) if os.path.islink(path) else "/"
             if not os.path.isabs(text):
-                meant = _located(origin, text)
-                meant = moved.get(meant, meant)
-                if _located(path, text) != meant:
+                intended = _resolve_link_text(origin, text)
+                intended = moved.get(intended, intended)
+                if _resolve_link_text(path, text) != intended:
                     self.delete(path)
-                    os.symlink(os.path.relpath(meant, os.path.dirname(path)), path)
+                    os.symlink(os.path.relpath(intended, os.path.dirname(path)), path)
                     self._undo.callback(os.unlink, path)
 
     def _rename(self, path: str, to: str) -> None:
@@ -156,7 +156,7 @@ class Transaction:
         self._undo.callback(os.rename, to, path)
 
     def _keep_backup(self, path: str) -> None:
-        backup = _beside(path)
+        backup = _make_sibling_path(path)
         try:
             os.link(path, backup)
         except OSError:  # a file system without hard links
@@ -171,7 +171,7 @@ class Transaction:
             self.dirs_created = True
 
 
-def _stamp(path: str) -> list[int] | None:
+def _read_stamp(path: str) -> list[int] | None:
     try:
         info = os.stat(path)
     except FileNotFoundError:
@@ -179,13 +179,13 @@ def _stamp(path: str) -> list[int] | None:
     return [info.st_ino, info.st_size, info.st_mtime_ns]
 
 
-def _beside(path: str) -> str:
-    return mounted_files.temporary_in(os.path.dirname(path))
+def _make_sibling_path(path: str) -> str:
+    return mounted_files.make_temporary_path(os.path.dirname(path))
 
 
-def _located(link: str, text: str) -> str:
+def _resolve_link_text(link: str, text: str) -> str:
     """What a link at `link` that says `text` names, which may be another link."""
-    return locate(os.path.join(os.path.dirname(link), text))
+    return resolve_parent(os.path.join(os.path.dirname(link), text))
 
 
 def _restore(backup: str, path: str) -> None:
@@ -194,14 +194,14 @@ def _restore(backup: str, path: str) -> None:
         os.unlink(backup)
 
 
-def _copy_attributes(path: str, old: os.stat_result, draft: str) -> None:
+def _copy_attributes(path: str, old: os.stat_result, temporary: str) -> None:
     for owner in (old.st_uid, -1):
         with suppress(PermissionError):
-            os.chown(draft, owner, old.st_gid)
-    os.chmod(draft, stat.S_IMODE(old.st_mode))
+            os.chown(temporary, owner, old.st_gid)
+    os.chmod(temporary, stat.S_IMODE(old.st_mode))
     with suppress(OSError, AttributeError):  # access lists live here, where the system has them
         for name in os.listxattr(path):
-            os.setxattr(draft, name, os.getxattr(path, name))
+            os.setxattr(temporary, name, os.getxattr(path, name))
 
 
 def _drop_bytecode(path: str) -> None:

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import json
 
-from .jobs import Job, KeeperPool
-from .loop import Loop, Timer
-from .pipes import ChildEnds, Pipe
-from .requests import Request, RequestError, failure, unpack
+from .jobs import Job, JobRunner
+from .loop import EventLoop, Timer
+from .pipes import ChildDescriptors, Pipe
+from .requests import Request, RequestError, decode_bytes, encode_error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
 # For output still on its way through a child such as `tee` when the first process has exited.
-LAST_OUTPUT_PATIENCE = 0.1
-LAST_OUTPUT_ROUNDS = 15
-EXPLAINED_BYTES = 4096
+LAST_OUTPUT_INTERVAL = 0.1
+MAX_LAST_OUTPUT_POLLS = 15
+OUTPUT_TAIL_BYTES = 4096
 KILLED_NOTICE = "A process was killed with SIGKILL. If nothing of yours sent that, it ran out of memory."
 
 
-class Foreground:
+class ForegroundJob:
     """Calls `on_end` once, when the job is over and its output has been read."""
 
     def __init__(
-        self, loop: Loop, job: Job, output: Pipe, on_end: Callable[[], object], *, leave_children: bool
+        self, loop: EventLoop, job: Job, output: Pipe, on_end: Callable[[], object], *, leave_children: bool
     ) -> None:
         self.stopped = False
         self._loop = loop
@@ -32,7 +32,7 @@ class Foreground:
         self._output = output
         self._on_end: Callable[[], object] | None = on_end
         self._leave_children = leave_children
-        self._patience: Timer | None = None
+        self._silence_timer: Timer | None = None
         job.on_change = output.on_close = self._check
 
     def stop(self) -> None:
@@ -43,28 +43,28 @@ class Foreground:
     def _check(self) -> None:
         if self._job.exit_code is None or self._on_end is None:
             return
-        if self._job.alone:
+        if self._job.is_tree_gone:
             self._end()
         elif self.stopped or not self._leave_children:
             self._job.kill()
         elif self._output.closed:
             self._end()
-        elif self._patience is None:
-            self._await_silence(-1, LAST_OUTPUT_ROUNDS)
+        elif self._silence_timer is None:
+            self._wait_for_silence(-1, MAX_LAST_OUTPUT_POLLS)
 
-    def _await_silence(self, bytes_before: int, rounds: int) -> None:
+    def _wait_for_silence(self, bytes_before: int, polls_left: int) -> None:
         received = self._output.received
-        if received == bytes_before or not rounds:
+        if received == bytes_before or not polls_left:
             self._end()
         else:
-            self._patience = self._loop.later(
-                LAST_OUTPUT_PATIENCE, lambda: self._await_silence(received, rounds - 1)
+            self._silence_timer = self._loop.call_later(
+                LAST_OUTPUT_INTERVAL, lambda: self._wait_for_silence(received, polls_left - 1)
             )
 
     def _end(self) -> None:
         on_end, self._on_end = self._on_end, None
-        if self._patience is not None:
-            self._patience.cancel()
+        if self._silence_timer is not None:
+            self._silence_timer.cancel()
         self._output.drain()
         # A child that lives on keeps a reader, or its next write would kill it.
         self._output.on_data = len
@@ -72,31 +72,33 @@ class Foreground:
             on_end()
 
 
-def answer(pool: KeeperPool, request: Request, job: Job, *, stopped: bool, **streams: dict[str, Any]) -> None:
+def send_result(
+    runner: JobRunner, request: Request, job: Job, *, stopped: bool, **streams: dict[str, Any]
+) -> None:
     """Answers for a command or a program that has ended, and tells of the limits that it hit."""
-    texts = (unpack(it["head"]) + unpack(it["tail"]) for it in streams.values() if job.exit_code)
-    notices = pool.explain(job, b"".join(text[-EXPLAINED_BYTES:] for text in texts))
+    texts = (decode_bytes(it["head"]) + decode_bytes(it["tail"]) for it in streams.values() if job.exit_code)
+    notices = runner.explain(job, b"".join(text[-OUTPUT_TAIL_BYTES:] for text in texts))
     request.notices += notices or [KILLED_NOTICE] * (job.was_killed and not stopped)
 
     def finish() -> None:
         request.done(exit_code=job.exit_code, stopped=stopped, **streams)
 
-    if pool.quota is None or stopped:
+    if runner.quota is None or stopped:
         finish()
     else:
         request.on_cancel = finish
-        pool.quota.after_job(request.notices, finish)
+        runner.quota.after_job(request.notices, finish)
 
 
 def call_in_child(
-    pool: KeeperPool, request: Request, function: str, cwd: str, stdin: int | None = None, **arguments: Any
+    runner: JobRunner, request: Request, function: str, cwd: str, stdin: int | None = None, **arguments: Any
 ) -> Job:
     """Answers with the result of `module.function`, run where it can take long and be killed."""
     result = bytearray()
-    with ChildEnds(pool.loop) as ends:
-        output, stdout = ends.output(result.extend)
-        fds = {0: ends.nothing() if stdin is None else stdin, 1: stdout, 2: ends.nothing()}
-        job = pool.run({"function": function, "arguments": arguments, "cwd": cwd}, fds)
+    with ChildDescriptors(runner.loop) as child_fds:
+        output, stdout = child_fds.output(result.extend)
+        fds = {0: child_fds.devnull() if stdin is None else stdin, 1: stdout, 2: child_fds.devnull()}
+        job = runner.run({"function": function, "arguments": arguments, "cwd": cwd}, fds)
 
     def on_end() -> None:
         if job.exit_code == 0:
@@ -105,10 +107,10 @@ def call_in_child(
         elif run.stopped:
             request.finish({"kind": "stopped"})
         else:
-            causes = pool.explain(job, b"") or ["It may have run out of memory."] * job.was_killed
+            causes = runner.explain(job, b"") or ["It may have run out of memory."] * job.was_killed
             message = " ".join([f"The work ended abruptly, with exit code {job.exit_code}.", *causes])
-            request.finish(failure(RequestError(message)))
+            request.finish(encode_error(RequestError(message)))
 
-    run = Foreground(pool.loop, job, output, on_end, leave_children=False)
+    run = ForegroundJob(runner.loop, job, output, on_end, leave_children=False)
     request.on_cancel = run.stop
     return job

@@ -35,32 +35,32 @@ def _translate(token: str, at_end: bool) -> str:
     return re.escape(token[-1] if token.startswith("\\") else token)
 
 
-class Selection:
+class GlobFilter:
     """What globs choose, as for `rg -g`: one with a leading `!` excludes, and every other must match."""
 
     def __init__(self, globs: list[str], folder: str) -> None:
         """A glob may start from the folder that is searched, or from where `folder` names it."""
         self._prefixes = {"", "" if folder == "." or folder.startswith("/") else folder + "/"}
-        self._wanted: list[re.Pattern[str]] = []
-        self._unwanted: list[tuple[re.Pattern[str], bool]] = []
-        self.names_hidden = False
+        self._includes: list[re.Pattern[str]] = []
+        self._excludes: list[tuple[re.Pattern[str], bool]] = []
+        self.selects_hidden = False
         for glob in globs:
             bare = re.sub(r"^!?(?:\./)?", "", glob)
             if glob.startswith("!"):
-                self._unwanted.append((compile_glob(bare.rstrip("/")), bare.endswith("/")))
+                self._excludes.append((compile_glob(bare.rstrip("/")), bare.endswith("/")))
             else:
-                self._wanted.append(compile_glob(bare))
-                self.names_hidden |= bool(re.search(r"(^|/)\.(?!\./)", bare))
+                self._includes.append(compile_glob(bare))
+                self.selects_hidden |= bool(re.search(r"(^|/)\.(?!\./)", bare))
 
     def decide(self, name: str, is_folder: bool) -> bool | None:
         """None where the globs have no say."""
         if any(
-            self._matches(it, name) for it, only_folders in self._unwanted if is_folder or not only_folders
+            self._matches(it, name) for it, only_folders in self._excludes if is_folder or not only_folders
         ):
             return False
-        if is_folder or not self._wanted:
+        if is_folder or not self._includes:
             return None
-        return all(self._matches(pattern, name) for pattern in self._wanted)
+        return all(self._matches(pattern, name) for pattern in self._includes)
 
     def _matches(self, pattern: re.Pattern[str], name: str) -> bool:
         return any(pattern.match(prefix + name) for prefix in self._prefixes)

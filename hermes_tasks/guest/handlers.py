@@ -6,60 +6,64 @@ import os
 import sys
 
 from . import commands, shell_startup, sudo
-from .file_handlers import FileOperations
-from .jobs import KeeperPool
-from .processes import Processes
-from .programs import Programs
+from .file_handlers import FileHandlers
+from .jobs import JobRunner
+from .processes import ProcessTable
+from .programs import ProgramRunner
 from .requests import Request
-from .shell_state import Shell
+from .shell_state import ShellState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
 
-class Desk:
+class SessionState:
     """What each of the sessions that share an environment has for itself."""
 
-    def __init__(self, shell: Shell, processes: Processes, programs: Programs) -> None:
+    def __init__(self, shell: ShellState, processes: ProcessTable, programs: ProgramRunner) -> None:
         self.shell = shell
         self.processes = processes
         self.programs = programs
 
 
-class Operations:
+class RequestHandlers:
     def __init__(
-        self, pool: KeeperPool, bundle: dict[str, Any], announce: Callable[[dict[str, Any]], None]
+        self, runner: JobRunner, bundle: dict[str, Any], emit_event: Callable[[dict[str, Any]], None]
     ) -> None:
-        self._pool = pool
+        self._runner = runner
         self._bundle = bundle
-        self._announce = announce
-        self._desks: dict[str, Desk] = {}
-        _apply_limits(pool, bundle["settings"])
-        self._initial = shell = shell_startup.initial_shell(pool, bundle["settings"])
-        shell.terminal_prelude = sudo.arrange(pool.loop, bundle["settings"], shell.variables)
-        self.files = FileOperations(pool, lambda request: self._desk(request).shell)
-        self.by_name: dict[str, Callable[[Request], None]] = {
-            "command": lambda request: commands.run(pool, self._desk(request).shell, request),
-            "background": lambda request: self._desk(request).processes.start(request),
-            "process": lambda request: self._desk(request).processes.act(request),
-            "program": lambda request: self._desk(request).programs.run(request),
-            **self.files.by_name,
+        self._emit_event = emit_event
+        self._sessions: dict[str, SessionState] = {}
+        _apply_limits(runner, bundle["settings"])
+        self._initial = shell = shell_startup.build_initial_shell(runner, bundle["settings"])
+        shell.pty_prelude = sudo.configure(runner.loop, bundle["settings"], shell.variables)
+        self.files = FileHandlers(runner, lambda request: self._get_session(request).shell)
+        self.handlers: dict[str, Callable[[Request], None]] = {
+            "command": lambda request: commands.run(runner, self._get_session(request).shell, request),
+            "background": lambda request: self._get_session(request).processes.start(request),
+            "process": lambda request: self._get_session(request).processes.handle_action(request),
+            "program": lambda request: self._get_session(request).programs.run(request),
+            **self.files.handlers,
             "info": self._info,
             "close_shells": self._close_shells,
         }
 
-    def _desk(self, request: Request) -> Desk:
+    def _get_session(self, request: Request) -> SessionState:
         name = request.shell
-        if name not in self._desks:
+        if name not in self._sessions:
             shell = self._initial.copy(self._bundle["settings"]["workspace"])
-            processes = Processes(self._pool, shell, lambda event: self._announce({**event, "shell": name}))
-            self._desks[name] = Desk(shell, processes, Programs(self._pool, shell, self._bundle))
-        return self._desks[name]
+            processes = ProcessTable(
+                self._runner, shell, lambda event: self._emit_event({**event, "shell": name})
+            )
+            self._sessions[name] = SessionState(
+                shell, processes, ProgramRunner(self._runner, shell, self._bundle)
+            )
+        return self._sessions[name]
 
     def _close_shells(self, request: Request) -> None:
-        for name in self._desks.keys() & request.arguments["shells"]:
-            self._pool.kill_jobs_of(self._desks.pop(name).shell)
+        for name in self._sessions.keys() & request.arguments["shells"]:
+            self._runner.kill_jobs_of(self._sessions.pop(name).shell)
         self.files.forget(request.arguments["shells"])
         request.done()
 
@@ -70,16 +74,16 @@ class Operations:
             os_release=system.release,
             machine=system.machine,
             python="{}.{}.{}".format(*sys.version_info),
-            cwd=self._desk(request).shell.cwd(request.notices),
-            workspace=self._desk(request).shell.workspace,
+            cwd=self._get_session(request).shell.cwd(request.notices),
+            workspace=self._get_session(request).shell.workspace,
         )
 
 
-def _apply_limits(pool: KeeperPool, settings: dict[str, Any]) -> None:
+def _apply_limits(runner: JobRunner, settings: dict[str, Any]) -> None:
     """Only a sandbox or a container has any, so no other guest spends time on importing them."""
     if "limits" in settings:
-        from .limits import Limits
-        from .quota import Quota
+        from .limits import ResourceLimits
+        from .quota import DiskQuota
 
-        pool.limits = Limits(pool, settings)
-        pool.quota = Quota(pool, settings) if settings["limits"]["disk"] else None
+        runner.limits = ResourceLimits(runner, settings)
+        runner.quota = DiskQuota(runner, settings) if settings["limits"]["disk"] else None

@@ -30,19 +30,19 @@ __all__ = [
     "write_file",
 ]
 
-_door: socket.socket
-_knock = b"C"
-_idle_lines: list[socket.socket] = []
+_tool_socket: socket.socket
+_key = b"C"
+_idle_connections: list[socket.socket] = []
 
 
-def connect(door_fd: int, knock: bytes = _knock) -> None:
-    global _door, _knock
-    _knock = knock
+def connect(tool_socket_fd: int, key: bytes = _key) -> None:
+    global _tool_socket, _key
+    _key = key
     for name in __all__:  # so that a function can be pickled for a child process
         globals()[name].__module__ = "hermes_tools"
-    os.set_inheritable(door_fd, False)
-    _door = socket.socket(fileno=door_fd)
-    os.register_at_fork(after_in_child=_drop_lines)
+    os.set_inheritable(tool_socket_fd, False)
+    _tool_socket = socket.socket(fileno=tool_socket_fd)
+    os.register_at_fork(after_in_child=_close_connections)
 
 
 def terminal(command: str, timeout: int | None = None, workdir: str | None = None) -> Any:
@@ -129,37 +129,37 @@ def _call(tool: str, arguments: dict[str, Any]) -> Any:
     body = text.encode("utf-8", "backslashreplace")
     if len(body) > frames.MAX_CALL_BYTES:
         return {"error": "The arguments are over the limit of 16 MiB. Send the data in parts."}
-    line = _take_line()
+    connection = _take_connection()
     try:
         for frame in frames.encode(0, {"tool": tool, "body": body}):
-            line.sendall(frame)
+            connection.sendall(frame)
         decoder, replies = frames.MessageDecoder(), []  # type: ignore[var-annotated]
         while not replies:
-            data = line.recv(frames.MAX_FRAME_BYTES)
+            data = connection.recv(frames.MAX_FRAME_BYTES)
             if not data:
                 raise ConnectionError(f"The call of {tool} got no reply.")
             replies = decoder.feed(data)
     except BaseException:
-        line.close()  # or the next call would get this one's reply
+        connection.close()  # or the next call would get this one's reply
         raise
-    _idle_lines.append(line)
+    _idle_connections.append(connection)
     return frames.parse(replies[0][1])["value"]
 
 
-def _take_line() -> socket.socket:
+def _take_connection() -> socket.socket:
     try:
-        return _idle_lines.pop()
+        return _idle_connections.pop()
     except IndexError:
         ours, theirs = socket.socketpair()
     ours.settimeout(None)  # the program may have set a default
     with theirs:
-        descriptors.send(_door, _knock, [theirs.fileno()])
+        descriptors.send(_tool_socket, _key, [theirs.fileno()])
     return ours
 
 
-def _drop_lines() -> None:
-    while _idle_lines:
-        _idle_lines.pop().close()
+def _close_connections() -> None:
+    while _idle_connections:
+        _idle_connections.pop().close()
 
 
 def _path_as_text(value: object) -> str:

@@ -21,7 +21,7 @@ from types import ModuleType, TracebackType
 
 from . import hermes_tools, spawn_support
 from .spawn_support import FILENAME
-from .subreaper import Keeper
+from .subreaper import Subreaper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,12 +29,12 @@ if TYPE_CHECKING:
 
 
 def main(bundle: dict[str, Any]) -> None:
-    nothing = os.open(os.devnull, os.O_RDWR)
+    devnull = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 2):
-        os.dup2(nothing, fd)
-    os.close(nothing)
-    keeper = Keeper(socket.socket(fileno=3))
-    keeper.report(watched=_startup_files())
+        os.dup2(devnull, fd)
+    os.close(devnull)
+    subreaper = Subreaper(socket.socket(fileno=3))
+    subreaper.report(watched=_stat_startup_files())
     preloaded: dict[str, list[str]] = {}
     for name in sys.modules:
         if (package := name.partition(".")[0]) not in bundle["startup_modules"]:
@@ -42,17 +42,17 @@ def main(bundle: dict[str, Any]) -> None:
     invalidate_caches()
     sys.path_importer_cache.clear()
     gc.freeze()  # a child then neither copies nor collects what is loaded
-    job = keeper.serve_ahead(_rehearse)
-    _start_afresh(job, preloaded)
+    job = subreaper.serve_preforked(_prewarm)
+    _reset_interpreter(job, preloaded)
     modules = {*sys.modules, "hermes_tools"}
     _run(job)
     # A module that it has loaded may have an end of its own, in C too.
     if sys.modules.keys() <= modules and not atexit._ncallbacks() and threading.active_count() == 1:
         with suppress(Exception):  # whatever it has done to its streams
-            _leave_quickly()
+            _try_fast_exit()
 
 
-def _startup_files() -> dict[str, int | None]:
+def _stat_startup_files() -> dict[str, int | None]:
     """What this interpreter read as it started. When a package is installed, one of them changes."""
     folders = [*site.getsitepackages(), site.getusersitepackages()]
     stamps: dict[str, int | None] = dict.fromkeys([sys.executable, *folders])
@@ -66,19 +66,19 @@ def _startup_files() -> dict[str, int | None]:
     return stamps
 
 
-def _rehearse() -> None:
+def _prewarm() -> None:
     """A child copies each page as it first writes to it, which is most of a short program's time."""
     with open(os.devnull, "rb") as file:
         json.loads(file.read() + json.dumps({"env": dict(os.environ), "modules": [*sys.modules]}).encode())
     time.tzset()
     socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).close()
-    with open(0, encoding="utf-8", closefd=False), _unbuffered(2) as nothing:
-        code = "for it in (1, 'a'):\n    print(f'{it}', file=nothing)"
-        exec(compile(io.StringIO(code).read(), FILENAME, "exec"), {"nothing": nothing})
+    with open(0, encoding="utf-8", closefd=False), _open_unbuffered(2) as devnull:
+        code = "for it in (1, 'a'):\n    print(f'{it}', file=devnull)"
+        exec(compile(io.StringIO(code).read(), FILENAME, "exec"), {"devnull": devnull})
     gc.freeze()
 
 
-def _start_afresh(job: dict[str, Any], preloaded: dict[str, list[str]]) -> None:
+def _reset_interpreter(job: dict[str, Any], preloaded: dict[str, list[str]]) -> None:
     """Makes this child look like an interpreter that was just started in the session's directory."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     inherited = dict(os.environ)
@@ -94,15 +94,15 @@ def _start_afresh(job: dict[str, Any], preloaded: dict[str, list[str]]) -> None:
             del sys.modules[name]
     # The inherited ones believe that they can seek, having been opened on another file.
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
-    sys.stdout = sys.__stdout__ = _unbuffered(1)  # type: ignore[misc]
-    sys.stderr = sys.__stderr__ = _unbuffered(2)  # type: ignore[misc]
+    sys.stdout = sys.__stdout__ = _open_unbuffered(1)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _open_unbuffered(2)  # type: ignore[misc]
 
 
 def _has_module(name: str) -> bool:
     return os.access(f"{name}.py", os.F_OK) or os.access(f"{name}/__init__.py", os.F_OK)
 
 
-def _unbuffered(fd: int) -> io.TextIOWrapper[Any]:
+def _open_unbuffered(fd: int) -> io.TextIOWrapper[Any]:
     raw = io.FileIO(fd, "w", closefd=False)
     return io.TextIOWrapper(raw, encoding="utf-8", errors="backslashreplace", write_through=True)
 
@@ -112,7 +112,7 @@ def _run(job: dict[str, Any]) -> None:
     code: str = job["code"]
     with suppress(OSError), open(job["script"], "w", encoding="utf-8") as script:
         script.write(code)
-    hermes_tools.connect(job["door"])
+    hermes_tools.connect(job["tool_socket"])
     sys.modules["hermes_tools"] = hermes_tools
     module = ModuleType("__main__")
     module.__dict__.update({name: getattr(hermes_tools, name) for name in hermes_tools.__all__})
@@ -121,7 +121,7 @@ def _run(job: dict[str, Any]) -> None:
     sys.modules["__main__"] = module
     sys.argv[:] = [job["script"]]
     sys.excepthook = _show_traceback
-    threading.excepthook = _show_threads_traceback
+    threading.excepthook = _show_thread_traceback
     try:
         exec(spawn_support.compile_program(code), module.__dict__)
     except SystemExit:
@@ -131,16 +131,16 @@ def _run(job: dict[str, Any]) -> None:
         sys.exit(1)
 
 
-def _leave_quickly() -> None:
+def _try_fast_exit() -> None:
     """Taking the interpreter down is much of a short program's time, and most leave nothing that needs it."""
     streams = [sys.stdin, sys.stdout, sys.stderr]
     if streams != [sys.__stdin__, sys.__stdout__, sys.__stderr__]:
         return
     own = {id(it) for it in (*streams, *(it.buffer for it in streams), sys.stdin.buffer.raw)}  # type: ignore[union-attr]
     # Only those made since the fork are listed. One with a finaliser, such as a file, needs the usual end.
-    made = gc.get_objects()
-    finalised = {kind for kind in set(map(type, made)) - {socket.socket} if hasattr(kind, "__del__")}
-    if all(id(it) in own for it in made if type(it) in finalised):
+    new_objects = gc.get_objects()
+    finalised = {kind for kind in set(map(type, new_objects)) - {socket.socket} if hasattr(kind, "__del__")}
+    if all(id(it) in own for it in new_objects if type(it) in finalised):
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
@@ -156,7 +156,7 @@ def _show_traceback(kind: type[BaseException], error: BaseException, trace: Trac
     sys.stderr.write("".join(report.format()))
 
 
-def _show_threads_traceback(failure: threading.ExceptHookArgs) -> None:
+def _show_thread_traceback(failure: threading.ExceptHookArgs) -> None:
     """Python's own hook looks for source lines only in files."""
     if failure.exc_value is not None and failure.exc_type is not SystemExit:
         sys.stderr.write(f"Exception in thread {threading.current_thread().name}:\n")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 
-from .reading import BLOCK, open_text, read_line, skip_lines
-from .requests import pack
+from .reading import BLOCK_BYTES, open_text, read_line, skip_lines
+from .requests import encode_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,10 +17,10 @@ MAX_KEY_LINES = 250
 _MARKER = re.compile(rb"-----(BEGIN|END) [A-Z0-9 ]{0,30}PRIVATE KEY")
 
 
-def key_blocks(path: str, numbers: Sequence[int], line_bytes: int) -> list[tuple[int, str]]:
+def find_key_blocks(path: str, numbers: Sequence[int], line_bytes: int) -> list[tuple[int, str]]:
     """Returns each block's first line number and its packed lines. `numbers` are in order."""
     blocks: list[range] = []
-    for block in _possible_keys(_markers(path, numbers[-1] + MAX_KEY_LINES)) if numbers else ():
+    for block in _iter_key_ranges(_find_markers(path, numbers[-1] + MAX_KEY_LINES)) if numbers else ():
         nearest = bisect_left(numbers, block.start)
         if nearest < len(numbers) and numbers[nearest] in block:
             overlaps = blocks and block.start < blocks[-1].stop
@@ -30,17 +30,19 @@ def key_blocks(path: str, numbers: Sequence[int], line_bytes: int) -> list[tuple
         with open_text(path) as file:
             for block in blocks:
                 skip_lines(file, block.start - number)
-                found.append((block.start, pack(b"".join(read_line(file, line_bytes) for _ in block))))
+                found.append(
+                    (block.start, encode_bytes(b"".join(read_line(file, line_bytes) for _ in block)))
+                )
                 number = block.stop
     return found
 
 
-def _markers(path: str, last: int) -> list[tuple[int, bool]]:
+def _find_markers(path: str, last: int) -> list[tuple[int, bool]]:
     """Returns the numbers of the BEGIN and END lines up to about line `last`, and which are BEGIN lines."""
     markers, number = [], 1
     with open_text(path) as file:
         while number <= last:
-            text, counted = file.read(BLOCK // 16) + file.readline(BLOCK), 0
+            text, counted = file.read(BLOCK_BYTES // 16) + file.readline(BLOCK_BYTES), 0
             if not text:
                 break
             for marker in _MARKER.finditer(text) if b"PRIVATE KEY" in text else ():
@@ -51,7 +53,7 @@ def _markers(path: str, last: int) -> list[tuple[int, bool]]:
     return markers
 
 
-def _possible_keys(markers: list[tuple[int, bool]]) -> Iterator[range]:
+def _iter_key_ranges(markers: list[tuple[int, bool]]) -> Iterator[range]:
     """Yields the lines from each BEGIN line to the next marker, and to each END line from the one before."""
     for index, (number, is_begin) in enumerate(markers):
         if is_begin:

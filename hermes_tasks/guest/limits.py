@@ -15,11 +15,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterable, Iterator
 
-    from .jobs import Job, KeeperPool
+    from .jobs import Job, JobRunner
     from .loop import Timer
 
 MIN_INTERVAL, MAX_INTERVAL = 0.1, 1.0
-SPARE_PROCESSES = 8
+RESERVED_PROCESSES = 8
 """For the guest and its launcher, and for a small command: a keeper, a shell and a pipeline."""
 SHARED_HEADROOM = 4
 """Where sessions share RLIMIT_NPROC's count, it is this many times the limit above the others' threads.
@@ -41,21 +41,23 @@ _NO_PROCESS = (
 )
 
 
-class Limits:
-    def __init__(self, pool: KeeperPool, settings: dict[str, Any]) -> None:
+class ResourceLimits:
+    def __init__(self, runner: JobRunner, settings: dict[str, Any]) -> None:
         limits = settings["limits"]
-        self._pool = pool
+        self._runner = runner
         self._memory: int = limits["memory"]
         self._processes: int = limits["processes"]
-        self._holds_memory = bool(self._memory) and "memory" not in limits["in_cgroup"]
-        self._holds_processes = bool(self._processes) and "pids" not in limits["in_cgroup"]
-        self._shares_count = self._holds_processes and not _is_counted_apart(limits["worker_namespaces"])
+        self._enforces_memory = bool(self._memory) and "memory" not in limits["in_cgroup"]
+        self._enforces_processes = bool(self._processes) and "pids" not in limits["in_cgroup"]
+        self._shares_nproc_count = self._enforces_processes and not _has_own_nproc_count(
+            limits["worker_namespaces"]
+        )
         self._sees_others = _namespace("pid") == limits["worker_namespaces"].get("pid")
-        self._others = self._machine_threads = 0
-        files = settings.get("files") or {"events": _own_event_files()}  # a sandbox cannot open them itself
+        self._other_threads = self._machine_threads = 0
+        files = settings.get("files") or {"events": _open_event_files()}  # a sandbox cannot open them itself
         self._event_files: list[int] = files["events"]
-        self._kills_seen: int | None = files.get("kills_seen")
-        self._score: int | None = _own_score() or files.get("score")
+        self._kills_seen_fd: int | None = files.get("kills_seen")
+        self._oom_score_fd: int | None = _open_oom_score() or files.get("score")
         self._events = self._read_events()
         self._timer: Timer | None = None
         self._notices: list[str] = []
@@ -63,82 +65,93 @@ class Limits:
         """Each process's memory at the last poll, if their sum was past the limit."""
 
     @contextmanager
-    def forking(self) -> Iterator[None]:
+    def raised_oom_score(self) -> Iterator[None]:
         """A keeper that is forked inside this is killed before the guest is, and so are its jobs."""
-        usual = process_tree.read_proc_file(os.getpid(), "oom_score_adj")
-        self._set_score(b"1000")
+        current = process_tree.read_proc_file(os.getpid(), "oom_score_adj")
+        self._set_oom_score(b"1000")
         try:
             yield
         finally:
-            self._set_score(usual)
+            self._set_oom_score(current)
 
-    def enter(self) -> None:
+    def apply_rlimits(self) -> None:
         """Sets the rlimits, in a new keeper."""
-        if self._holds_memory:
+        if self._enforces_memory:
             # RLIMIT_AS would count what node, Go and the JVM reserve and never use. This one still counts
             # the JVM's first heap, a 64th of the machine's memory, so that is added. Polling is exact.
             first_heap = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 64
-            _lower(resource.RLIMIT_DATA, self._memory + first_heap)
-        if self._shares_count:
+            _lower_rlimit(resource.RLIMIT_DATA, self._memory + first_heap)
+        if self._shares_nproc_count:
             # A quarter of the user's threads is kept for the worker, whatever the sessions do.
-            usual = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-            _lower(resource.RLIMIT_NPROC, self._shared_limit, usual * 3 // 4 if usual > 0 else None)
-        elif self._holds_processes:
-            _lower(resource.RLIMIT_NPROC, self._processes, self._processes)
+            current = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+            _lower_rlimit(
+                resource.RLIMIT_NPROC, self._shared_limit, current * 3 // 4 if current > 0 else None
+            )
+        elif self._enforces_processes:
+            _lower_rlimit(resource.RLIMIT_NPROC, self._processes, self._processes)
 
     @property
     def _shared_limit(self) -> int:
-        return self._others + SHARED_HEADROOM * self._processes
+        return self._other_threads + SHARED_HEADROOM * self._processes
 
     def make_room(self) -> None:
         """Only a command can kill what a finished one has left running, and a command needs processes."""
-        self._follow_others()
-        left_over = [job for job in self._pool.jobs() if job.exit_code is not None]
-        if not (left_over and self._processes):
+        self._update_shared_limit()
+        leftovers = [job for job in self._runner.jobs() if job.exit_code is not None]
+        if not (leftovers and self._processes):
             return
         # A running command ends by itself or can be killed, so it is no reason to kill another's server.
-        running = {pid for job in self._pool.jobs() if job.exit_code is None for pid in job.processes()}
-        if self._processes <= _threads(set(process_tree.list_descendants()) - running) + SPARE_PROCESSES:
-            max(left_over, key=lambda job: _threads(job.processes())).abort()
-            self._notices.append(f"Processes left by an earlier command were killed. {self._too_many()}")
+        running = {pid for job in self._runner.jobs() if job.exit_code is None for pid in job.processes()}
+        if (
+            self._processes
+            <= _count_threads(set(process_tree.list_descendants()) - running) + RESERVED_PROCESSES
+        ):
+            max(leftovers, key=lambda job: _count_threads(job.processes())).abort()
+            self._notices.append(
+                f"Processes left by an earlier command were killed. {self._describe_process_limit()}"
+            )
 
     def before_job(self) -> tuple[list[int], list[str]]:
         """Starts watching. Returns the counts for `explain`, and the job's first notices."""
-        if self._timer is None and (self._holds_memory or self._holds_processes):
-            self._timer = self._pool.loop.later(MIN_INTERVAL, self._tick)
+        if self._timer is None and (self._enforces_memory or self._enforces_processes):
+            self._timer = self._runner.loop.call_later(MIN_INTERVAL, self._poll)
         notices, self._notices = self._notices, []
         return self._events, notices
 
     def explain(self, job: Job, output: bytes, *, is_background: bool) -> list[str]:
         """Returns a notice for each limit that was hit while the job ran. `output` is the end of its own."""
-        told, self._events = self._events, self._read_events()
-        before = job.events_before or told
+        previous, self._events = self._events, self._read_events()
+        before = job.cgroup_counts_at_start or previous
         if is_background and not job.was_killed:  # what has been told was another job's
-            before = told if job.exit_code else self._events
+            before = previous if job.exit_code else self._events
         killed, refused = (now > then for now, then in zip(self._events, before))
         notices = []
         if killed:
-            notices.append(f"{_OUT_OF_MEMORY} {self._too_large()}")
-        elif job.exit_code and self._holds_memory and re.search(_NO_MEMORY, output):
-            notices.append(f"It seems to have run out of memory. {self._too_large()} {_RESERVING}")
+            notices.append(f"{_OUT_OF_MEMORY} {self._describe_memory_limit()}")
+        elif job.exit_code and self._enforces_memory and re.search(_NO_MEMORY, output):
+            notices.append(
+                f"It seems to have run out of memory. {self._describe_memory_limit()} {_RESERVING}"
+            )
         if refused:
-            notices.append(f"A process or a thread could not be started. {self._too_many()}")
-        elif job.exit_code and self._holds_processes and re.search(_NO_PROCESS, output):
-            notices.append(f"It seems that a process or a thread could not be started. {self._too_many()}")
+            notices.append(f"A process or a thread could not be started. {self._describe_process_limit()}")
+        elif job.exit_code and self._enforces_processes and re.search(_NO_PROCESS, output):
+            notices.append(
+                f"It seems that a process or a thread could not be started. {self._describe_process_limit()}"
+            )
         return notices
 
-    def _too_large(self) -> str:
+    def _describe_memory_limit(self) -> str:
         limit = f"The session's limit is {self._memory >> 20:,} MiB (terminal.container_memory)."
         return limit if self._memory else "The machine had no more."
 
-    def _too_many(self) -> str:
+    def _describe_process_limit(self) -> str:
         limit = f"The session's limit is {self._processes:,} processes and threads (terminal.max_processes)."
         return limit if self._processes else "The machine allows no more."
 
-    def _set_score(self, score: bytes) -> None:
-        if self._score is not None:
+    def _set_oom_score(self, score: bytes) -> None:
+        if self._oom_score_fd is not None:
             with suppress(OSError):
-                os.write(self._score, score)
+                os.write(self._oom_score_fd, score)
 
     def _read_events(self) -> list[int]:
         """How many processes the cgroup has killed for memory, and how many forks it has refused."""
@@ -148,43 +161,45 @@ class Limits:
                 if found := re.search(rb"\Amax (\d+)|^oom_kill (\d+)", os.pread(fd, 4096, 0), re.M):
                     counts[found[1] is not None] = int(found[1] or found[2])
         if (
-            counts[0] and self._kills_seen is not None
+            counts[0] and self._kills_seen_fd is not None
         ):  # so the worker can tell if a later kill is the guest's
             with suppress(OSError):
-                os.pwrite(self._kills_seen, b"%d" % counts[0], 0)
+                os.pwrite(self._kills_seen_fd, b"%d" % counts[0], 0)
         return counts
 
-    def _follow_others(self) -> None:
+    def _update_shared_limit(self) -> None:
         """RLIMIT_NPROC counts all the user's threads here, so it must move with those of other sessions."""
-        if not self._shares_count:
+        if not self._shares_nproc_count:
             return
         machine = _machine_threads()
         if machine and abs(machine - self._machine_threads) <= self._processes // 2:
             return
         self._machine_threads = machine
-        users = _threads(_pids(), os.getuid()) if self._sees_others else machine
-        self._others = max(0, users - _threads([os.getpid(), *process_tree.list_descendants()]))
+        users = _count_threads(_list_pids(), os.getuid()) if self._sees_others else machine
+        self._other_threads = max(0, users - _count_threads([os.getpid(), *process_tree.list_descendants()]))
         process_tree.set_soft_limit(resource.RLIMIT_NPROC, self._shared_limit)
 
-    def _tick(self) -> None:
+    def _poll(self) -> None:
         """Counts for the session. An rlimit is for one process or for a whole user, and root ignores one."""
         self._timer, started = None, time.process_time()
-        self._follow_others()
-        owners = {pid: job for job in self._pool.jobs() for pid in job.processes()}
-        fullness = self._check_processes(owners) if self._holds_processes and owners else 0.0
-        if self._holds_memory:
+        self._update_shared_limit()
+        owners = {pid: job for job in self._runner.jobs() for pid in job.processes()}
+        fullness = self._check_processes(owners) if self._enforces_processes and owners else 0.0
+        if self._enforces_memory:
             fullness = max(fullness, self._check_memory(owners))
-        if jobs := self._pool.jobs():  # one may have no process yet
+        if jobs := self._runner.jobs():  # one may have no process yet
             is_young = any(time.monotonic() - job.started_at < 5 for job in jobs)
             interval = MIN_INTERVAL if is_young or fullness > 0.5 else MAX_INTERVAL
             interval = max(interval, min(MAX_INTERVAL, 50 * (time.process_time() - started)))
-            self._timer = self._pool.loop.later(MIN_INTERVAL if fullness > 1 else interval, self._tick)
+            self._timer = self._runner.loop.call_later(MIN_INTERVAL if fullness > 1 else interval, self._poll)
 
     def _check_processes(self, owners: dict[int, Job]) -> float:
-        threads = _threads(owners)
+        threads = _count_threads(owners)
         if threads > self._processes:
-            job = max(set(owners.values()), key=lambda job: _threads(job.processes()))
-            job.notices.append(f"It was killed, because it had too many processes. {self._too_many()}")
+            job = max(set(owners.values()), key=lambda job: _count_threads(job.processes()))
+            job.notices.append(
+                f"It was killed, because it had too many processes. {self._describe_process_limit()}"
+            )
             job.abort()
         return threads / self._processes
 
@@ -196,39 +211,41 @@ class Limits:
         earlier, self._sizes_past_limit = self._sizes_past_limit, sizes if fullness > 1 else {}
         # Only what two polls have seen counts. One poll counts pages twice if a process that shares them
         # ends meanwhile, or is between a vfork and its exec.
-        lasting = {pid: min(size, earlier[pid]) for pid, size in sizes.items() if pid in earlier}
-        while sum(lasting.values()) << 10 > self._memory:
-            pid = max(lasting, key=lasting.__getitem__)
-            del lasting[pid]
-            owners[pid].notices.append(f"{_OUT_OF_MEMORY} {self._too_large()}")
+        confirmed = {pid: min(size, earlier[pid]) for pid, size in sizes.items() if pid in earlier}
+        while sum(confirmed.values()) << 10 > self._memory:
+            pid = max(confirmed, key=confirmed.__getitem__)
+            del confirmed[pid]
+            owners[pid].notices.append(f"{_OUT_OF_MEMORY} {self._describe_memory_limit()}")
             process_tree.send_signal(pid, signal.SIGKILL)
         return fullness
 
 
 def _resident_size(pid: int) -> int:
-    return _kibibytes(process_tree.read_proc_file(pid, "status"), b"Rss")
+    return _parse_anonymous_kib(process_tree.read_proc_file(pid, "status"), b"Rss")
 
 
 def _proportional_size(pid: int) -> int:
     """Divides a shared page among its processes, unless this one keeps that private."""
-    return _kibibytes(process_tree.read_proc_file(pid, "smaps_rollup"), b"Pss_") or _resident_size(pid)
+    return _parse_anonymous_kib(process_tree.read_proc_file(pid, "smaps_rollup"), b"Pss_") or _resident_size(
+        pid
+    )
 
 
-def _kibibytes(text: bytes, prefix: bytes) -> int:
+def _parse_anonymous_kib(text: bytes, prefix: bytes) -> int:
     """The memory that no file on disk backs."""
     return sum(map(int, re.findall(rb"^%s(?:Anon|Shmem):\s+(\d+)" % prefix, text, re.M)))
 
 
-def _lower(kind: int, soft: int, hard: int | None = None) -> None:
+def _lower_rlimit(kind: int, soft: int, hard: int | None = None) -> None:
     """Neither limit is ever raised."""
-    usual_soft, usual_hard = resource.getrlimit(kind)
+    current_soft, current_hard = resource.getrlimit(kind)
 
-    def least(*values: int | None) -> int:
+    def minimum(*values: int | None) -> int:
         finite = (it for it in values if it is not None and it != resource.RLIM_INFINITY)
         return min(finite, default=resource.RLIM_INFINITY)
 
     with suppress(OSError, ValueError, OverflowError):
-        resource.setrlimit(kind, (least(soft, hard, usual_soft), least(hard, usual_hard)))
+        resource.setrlimit(kind, (minimum(soft, hard, current_soft), minimum(hard, current_hard)))
 
 
 def _namespace(kind: str) -> int | None:
@@ -237,19 +254,19 @@ def _namespace(kind: str) -> int | None:
     return None
 
 
-def _is_counted_apart(worker_namespaces: dict[str, int]) -> bool:
+def _has_own_nproc_count(worker_namespaces: dict[str, int]) -> bool:
     """Since Linux 5.14, RLIMIT_NPROC counts the threads of each user namespace by themselves."""
     version = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
     return version >= [5, 14] and _namespace("user") not in (None, worker_namespaces.get("user"))
 
 
-def _pids() -> list[int]:
+def _list_pids() -> list[int]:
     with suppress(OSError):
         return [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return []
 
 
-def _threads(pids: Iterable[int], user: int | None = None) -> int:
+def _count_threads(pids: Iterable[int], user: int | None = None) -> int:
     count = 0
     for pid in pids:
         with suppress(OSError):
@@ -264,7 +281,7 @@ def _machine_threads() -> int:
     return 0
 
 
-def _own_event_files() -> list[int]:
+def _open_event_files() -> list[int]:
     """Only in a container is the top of the cgroup file system the session's own."""
     found = []
     for name in _EVENT_FILES:
@@ -273,7 +290,7 @@ def _own_event_files() -> list[int]:
     return found
 
 
-def _own_score() -> int | None:
+def _open_oom_score() -> int | None:
     """The file is root's while the guest is not dumpable. No job runs yet that could use the moment."""
     process_tree.prctl(process_tree.PR_SET_DUMPABLE, 1)
     try:

@@ -26,7 +26,7 @@ class Timer:
         self._pending.discard(self)
 
 
-class Loop:
+class EventLoop:
     def __init__(self) -> None:
         self.running = True
         self._selector = selectors.DefaultSelector()
@@ -46,7 +46,7 @@ class Loop:
         if after and before != after:
             self._selector.register(fd, after)
 
-    def later(self, delay: float, callback: Callback) -> Timer:
+    def call_later(self, delay: float, callback: Callback) -> Timer:
         return Timer(self._timers, delay, callback)
 
     def run(self) -> None:

@@ -11,7 +11,7 @@ from itertools import groupby, islice
 from . import ripgrep_regex
 from .reading import open_regular, open_text
 from .requests import RequestError
-from .text import SNIFF_BYTES, encoding_of
+from .text import SNIFF_BYTES, detect_encoding
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,33 +27,33 @@ RIPGREP_OPTIONS = (
 )
 
 
-def matching_lines(pattern: str, paths: Iterable[str], ripgrep: str | None) -> Matches:
+def find_matching_lines(pattern: str, paths: Iterable[str], ripgrep: str | None) -> Matches:
     """Each text file among `paths`, in order, with the numbers of its matching lines."""
-    if ripgrep_regex.spans_lines(pattern):
+    if ripgrep_regex.contains_newline(pattern):
         raise RequestError("The search goes line by line, so a pattern cannot contain a newline.")
     text_files = filter(_is_text, paths)
-    if ripgrep is not None and len(pattern) < 30_000 and not ripgrep_regex.names_return(pattern):
+    if ripgrep is not None and len(pattern) < 30_000 and not ripgrep_regex.contains_carriage_return(pattern):
         # The pattern goes by standard input, since other sessions may be able to read a command line.
         argv = [ripgrep, *RIPGREP_OPTIONS.split(), "--file=-", "--"]
-        line = ripgrep_regex.for_ripgrep(pattern).encode("utf-8", "surrogatepass") + b"\n"
+        line = ripgrep_regex.prepare_for_ripgrep(pattern).encode("utf-8", "surrogatepass") + b"\n"
         # What ripgrep refuses, such as a look-ahead, goes to Python, as it would with no ripgrep.
         if subprocess.run([*argv, "/dev/null"], input=line, capture_output=True, check=False).returncode == 1:
-            return _with_ripgrep(argv, line, text_files)
+            return _match_with_ripgrep(argv, line, text_files)
     try:
-        expression = ripgrep_regex.Expression(pattern)
+        expression = ripgrep_regex.RipgrepRegex(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         reason = getattr(error, "msg", error)
         raise RequestError(f"Invalid regular expression: {reason}. Put \\ before a literal symbol.") from None
-    return ((path, _with_python(expression, path)) for path in text_files)
+    return ((path, _match_with_python(expression, path)) for path in text_files)
 
 
 def _is_text(path: str) -> bool:
     with suppress(OSError, RequestError), open_regular(path) as file:
-        return encoding_of(file.read(SNIFF_BYTES)) is not None
+        return detect_encoding(file.read(SNIFF_BYTES)) is not None
     return False
 
 
-def _with_python(expression: ripgrep_regex.Expression, path: str) -> Iterator[int]:
+def _match_with_python(expression: ripgrep_regex.RipgrepRegex, path: str) -> Iterator[int]:
     with suppress(OSError, RequestError), open_text(path) as text:
         file = io.TextIOWrapper(text, "utf-8", "replace", newline="\n")
         for number, line in enumerate(file, 1):
@@ -61,7 +61,7 @@ def _with_python(expression: ripgrep_regex.Expression, path: str) -> Iterator[in
                 yield number
 
 
-def _with_ripgrep(argv: list[str], pattern: bytes, paths: Iterator[str]) -> Matches:
+def _match_with_ripgrep(argv: list[str], pattern: bytes, paths: Iterator[str]) -> Matches:
     while True:
         batch = list(islice(paths, FILES_PER_RUN))
         if not batch:
@@ -70,13 +70,13 @@ def _with_ripgrep(argv: list[str], pattern: bytes, paths: Iterator[str]) -> Matc
             assert process.stdin is not None
             with suppress(BrokenPipeError), process.stdin:
                 process.stdin.write(pattern)
-            for path, rows in groupby(_rows(process.stdout or ()), lambda row: row[0]):
+            for path, rows in groupby(_parse_ripgrep_output(process.stdout or ()), lambda row: row[0]):
                 yield path.decode("utf-8", "surrogateescape"), (number for _, number in rows)
         if process.returncode not in (0, 1, 2):  # 2 is for a file that could not be read
             raise RequestError(f"ripgrep ended abruptly, with exit code {process.returncode}.")
 
 
-def _rows(lines: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
+def _parse_ripgrep_output(lines: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
     start = b""  # of a path that has a newline in it
     for line in lines:
         path, separator, rest = line.partition(b"\0")

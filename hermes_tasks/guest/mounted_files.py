@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import BinaryIO, Iterable
 
 
-def mount_points() -> set[str]:
+def list_mount_points() -> set[str]:
     """`os.path.ismount` misses a bind mount from the same file system."""
     with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
         escaped = [line.split(b" ")[4] for line in mounts]
@@ -23,7 +23,7 @@ def mount_points() -> set[str]:
     return set()
 
 
-def temporary_in(folder: str) -> str:
+def make_temporary_path(folder: str) -> str:
     return os.path.join(folder, f".hermes-{os.urandom(6).hex()}.tmp")
 
 
@@ -31,7 +31,7 @@ def back_up(path: str, folders: Iterable[str]) -> str:
     """Copies the file into the first of `folders` that can be written, and returns the copy's path."""
     import shutil
 
-    for backup in map(temporary_in, folders):
+    for backup in map(make_temporary_path, folders):
         try:
             fd = os.open(backup, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with open(fd, "wb") as copy, open(path, "rb") as file:

@@ -11,16 +11,16 @@ from .requests import RequestError
 
 
 class MountAwareUnpacker(Unpacker):
-    def _folder_for_draft(self, near: str) -> str:
-        self._mounts = mounted_files.mount_points()
+    def _choose_staging_parent(self, near: str) -> str:
+        self._mounts = mounted_files.list_mount_points()
         is_mounted_file = self.target in self._mounts and os.path.isfile(self.target)
         return "/tmp" if is_mounted_file and not os.access(near, os.W_OK) else near
 
-    def _place(self) -> None:
+    def _move_into_place(self) -> None:
         parts = self._split_at_mounts()
         in_place = [(new, target) for new, target in parts if target in self._mounts and os.path.isfile(new)]
         try:
-            mounted_files.overwrite_all(in_place, backups_in=os.path.dirname(self._drafts[0]))
+            mounted_files.overwrite_all(in_place, backups_in=os.path.dirname(self._staging_folders[0]))
         except RequestError as error:
             raise ArchiveError(str(error)) from None
         for part in parts:
@@ -37,12 +37,12 @@ class MountAwareUnpacker(Unpacker):
         parts: list[tuple[str, str]] = []
         inside = os.path.join(self.target, "")
         for mount in sorted((it for it in self._mounts if it.startswith(inside)), reverse=True):
-            new = os.path.join(self._copy, mount[len(inside) :])
-            is_in_sight = mount != inside and os.path.lexists(new) and os.path.exists(mount)
-            if not is_in_sight or os.path.realpath(mount) != mount:  # a later mount may cover it
+            new = os.path.join(self._staged_path, mount[len(inside) :])
+            is_visible = mount != inside and os.path.lexists(new) and os.path.exists(mount)
+            if not is_visible or os.path.realpath(mount) != mount:  # a later mount may cover it
                 continue
             if is_real_folder(new):
-                part = self._new_draft(mount)
+                part = self._new_staged_path(mount)
                 try:
                     shutil.copytree(new, part, symlinks=True)
                 except shutil.Error as error:
@@ -51,7 +51,7 @@ class MountAwareUnpacker(Unpacker):
             elif os.path.islink(new):
                 raise ArchiveError(f"{mount} is a mount point, so a link cannot take its place.")
             else:
-                part = os.path.join(self._drafts[0], str(len(parts)))
+                part = os.path.join(self._staging_folders[0], str(len(parts)))
                 os.rename(new, part)
             parts.append((part, mount))
-        return [*parts, (self._copy, self.target)]
+        return [*parts, (self._staged_path, self.target)]

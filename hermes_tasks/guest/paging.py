@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from .key_blocks import key_blocks
+from .key_blocks import find_key_blocks
 from .reading import open_regular, skip_lines, take_lines
-from .requests import RequestError, pack
+from .requests import RequestError, encode_bytes
 from .text import as_utf8
 
 TYPE_CHECKING = False
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def read_window(path: str, offset: int, limit: int, line_bytes: int, total_bytes: int) -> dict[str, Any]:
+def read_page(path: str, offset: int, limit: int, line_bytes: int, total_bytes: int) -> dict[str, Any]:
     try:
         file = open_regular(path)
     except FileNotFoundError:
@@ -28,8 +28,8 @@ def read_window(path: str, offset: int, limit: int, line_bytes: int, total_bytes
         lines = take_lines(text, limit, line_bytes, total_bytes)
         total_lines = lines_seen + len(lines) + skip_lines(text, None)
     is_part = len(lines) < total_lines
-    keys = key_blocks(path, range(offset, offset + len(lines)), line_bytes) if is_part else []
-    window = {"data": pack(b"".join(lines)), "total_lines": total_lines, "key_blocks": keys}
+    keys = find_key_blocks(path, range(offset, offset + len(lines)), line_bytes) if is_part else []
+    window = {"data": encode_bytes(b"".join(lines)), "total_lines": total_lines, "key_blocks": keys}
     return {"size": size, "target": os.path.realpath(path), **window}
 
 

@@ -6,19 +6,19 @@ import os
 import select
 import time
 
-from .loop import READ, WRITE, Loop
+from .loop import READ, WRITE, EventLoop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
-CHUNK = 256 * 1024
+CHUNK_BYTES = 256 * 1024
 
 
 class Pipe:
     """Owns one descriptor. What arrives goes to `on_data`; what is written waits until it can be sent."""
 
-    def __init__(self, loop: Loop, fd: int, on_data: Callable[[bytes], object] | None = None) -> None:
+    def __init__(self, loop: EventLoop, fd: int, on_data: Callable[[bytes], object] | None = None) -> None:
         self.fd = fd
         self.closed = False
         self.received = 0
@@ -50,7 +50,7 @@ class Pipe:
             self._unsent += data
             self._flush()
 
-    def send_rest(self, deadline: float) -> None:
+    def flush_blocking(self, deadline: float) -> None:
         """Sends what is waiting without the loop, and blocks for that until `deadline` at most."""
         writable = select.poll()
         writable.register(self.fd, select.POLLOUT)
@@ -76,7 +76,7 @@ class Pipe:
 
     def _read(self) -> bool:
         try:
-            data = os.read(self.fd, CHUNK)
+            data = os.read(self.fd, CHUNK_BYTES)
         except BlockingIOError:
             return False
         except OSError:  # how a terminal or a reset socket says that it has ended
@@ -90,7 +90,7 @@ class Pipe:
 
     def _flush(self) -> None:
         try:
-            del self._unsent[: os.write(self.fd, self._unsent[:CHUNK])]
+            del self._unsent[: os.write(self.fd, self._unsent[:CHUNK_BYTES])]
         except BlockingIOError:
             pass
         except OSError:
@@ -102,22 +102,22 @@ class Pipe:
             self.close()
 
 
-class ChildEnds:
+class ChildDescriptors:
     """The descriptors meant for a child, which this process closes once the child has them."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
         self._fds: list[int] = []
-        self._ours: list[Pipe] = []
+        self._parent_pipes: list[Pipe] = []
 
-    def __enter__(self) -> ChildEnds:
+    def __enter__(self) -> ChildDescriptors:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         for fd in self._fds:
             os.close(fd)
         if error_type is not None:
-            for pipe in self._ours:
+            for pipe in self._parent_pipes:
                 pipe.close()
 
     def own(self, fd: int) -> int:
@@ -125,8 +125,8 @@ class ChildEnds:
         return fd
 
     def split(self, ours: int, theirs: int, on_data: Callable[[bytes], object] | None) -> tuple[Pipe, int]:
-        self._ours.append(Pipe(self._loop, ours, on_data))
-        return self._ours[-1], self.own(theirs)
+        self._parent_pipes.append(Pipe(self._loop, ours, on_data))
+        return self._parent_pipes[-1], self.own(theirs)
 
     def output(self, on_data: Callable[[bytes], object]) -> tuple[Pipe, int]:
         return self.split(*os.pipe(), on_data)
@@ -135,10 +135,10 @@ class ChildEnds:
         theirs, ours = os.pipe()
         return self.split(ours, theirs, None)
 
-    def nothing(self) -> int:
+    def devnull(self) -> int:
         return self.own(os.open(os.devnull, os.O_RDWR))
 
-    def holding(self, data: bytes) -> int:
+    def memory_file(self, data: bytes) -> int:
         """A nameless file that holds `data`. Unlike an argument, it can be of any length."""
         if hasattr(os, "memfd_create"):
             fd = self.own(os.memfd_create("hermes-tasks"))

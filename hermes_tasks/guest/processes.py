@@ -6,23 +6,23 @@ import os
 import re
 import time
 
-from .commands import END_OF_INPUT, Command
-from .jobs import KeeperPool
-from .requests import Request, RequestError, pack
+from .commands import END_OF_INPUT, ShellCommand
+from .jobs import JobRunner
+from .requests import Request, RequestError, encode_bytes
 from .screen import Screen
-from .shell_state import Shell
+from .shell_state import ShellState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-    Announce = Callable[[dict[str, Any]], None]
+    EventCallback = Callable[[dict[str, Any]], None]
 
 MAX_PROCESSES = 64
-KEEP_FINISHED_SECONDS = 30 * 60
+FINISHED_PROCESS_TTL = 30 * 60
 LOG_BYTES = 200_000
 PREVIEW_BYTES = 8000
-COMMAND_CHARS = 1000
+MAX_COMMAND_CHARS = 1000
 MAX_UNREAD_INPUT = 32 * 1024 * 1024
 WATCH_INTERVAL = 15.0
 MAX_TERMINAL_LINE = 4095
@@ -31,14 +31,16 @@ KEPT_HISTORY_BYTES = 16 * 1024
 _FRAME_END = re.compile(rb"[\r\n]")
 
 
-class Process:
-    def __init__(self, pool: KeeperPool, shell: Shell, request: Request, announce: Announce) -> None:
+class BackgroundProcess:
+    def __init__(
+        self, runner: JobRunner, shell: ShellState, request: Request, emit_event: EventCallback
+    ) -> None:
         arguments = request.arguments
         self.id = f"proc_{os.urandom(6).hex()}"
         self.ended_at: float | None = None
-        self._pool = pool
-        self._announce = announce
-        self._text: str = arguments["command"]
+        self._runner = runner
+        self._emit_event = emit_event
+        self._command_text: str = arguments["command"]
         self._call_id: str = arguments["call_id"]
         self._notify_on_complete: bool = arguments["notify_on_complete"]
         self._quiet_until = {pattern.encode(): 0.0 for pattern in arguments["watch_patterns"]}
@@ -46,40 +48,40 @@ class Process:
         self._log = Screen()
         self._recent = bytearray()
         self._dropped_lines = 0
-        self._ending = "exited"
-        self._has_told_start = False
+        self._end_reason = "exited"
+        self._has_emitted_start = False
         self._earlier_lines = self._open_line = b""
         self._waiters: dict[Request, Callable[[], object]] = {request: self._has_started}
-        self._command = Command(pool, shell, request, self._on_output)
+        self._command = ShellCommand(runner, shell, request, self._on_output)
         self.job = self._command.job
         self.job.on_change = self._on_change
 
     def describe(self, output_bytes: int = PREVIEW_BYTES) -> dict[str, Any]:
         return {
             "id": self.id,
-            "command": self._text[:COMMAND_CHARS],
+            "command": self._command_text[:MAX_COMMAND_CHARS],
             "cwd": self._command.cwd,
             "pid": self.job.pid,
             "started_at": self._started_at,
             "uptime": (self.ended_at or time.time()) - self._started_at,
             "exit_code": self.job.exit_code,
-            "ending": self._ending,
-            "output": pack(self._log.contents()[-output_bytes:]),
+            "ending": self._end_reason,
+            "output": encode_bytes(self._log.contents()[-output_bytes:]),
             "dropped_lines": self._dropped_lines,
         }
 
     def wait(self, request: Request) -> None:
-        request.on_cancel = lambda: self._answer(request)
+        request.on_cancel = lambda: self._reply(request)
         self._waiters[request] = lambda: self.ended_at
-        self._answer_waiters()
+        self._reply_to_waiters()
 
     def kill(self, request: Request) -> None:
         if self.ended_at is None:
-            self._ending = "process.kill"
+            self._end_reason = "process.kill"
         self.job.terminate()
-        self._pool.loop.later(request.arguments["grace"], self.job.kill)
-        self._waiters[request] = lambda: self.job.alone
-        self._answer_waiters()
+        self._runner.loop.call_later(request.arguments["grace"], self.job.kill)
+        self._waiters[request] = lambda: self.job.is_tree_gone
+        self._reply_to_waiters()
 
     def write(self, data: bytes) -> None:
         stdin = self._command.input
@@ -89,7 +91,7 @@ class Process:
             raise RequestError("The process is not reading its input.", "limit_exceeded")
         if (
             self._command.pty
-            and _reads_lines(stdin.fd)
+            and _is_canonical_mode(stdin.fd)
             and max(map(len, data.split(b"\n"))) > MAX_TERMINAL_LINE
         ):
             message = f"A terminal takes lines of at most {MAX_TERMINAL_LINE} bytes. Do without 'pty'."
@@ -104,8 +106,8 @@ class Process:
         self._earlier_lines = lines
 
     def describe_input(self) -> dict[str, Any]:
-        typed = pack(self._earlier_lines + self._open_line)
-        return {"body": self._text.encode(errors="replace"), "cwd": self._command.cwd, "typed": typed}
+        typed = encode_bytes(self._earlier_lines + self._open_line)
+        return {"body": self._command_text.encode(errors="replace"), "cwd": self._command.cwd, "typed": typed}
 
     def close_input(self) -> None:
         if self._command.pty:
@@ -119,30 +121,30 @@ class Process:
         return self.job.pid is not None or self.ended_at is not None
 
     def _on_change(self) -> None:
-        if not self._has_told_start:
-            self._has_told_start = True
-            self._tell("process_started", b"")
+        if not self._has_emitted_start:
+            self._has_emitted_start = True
+            self._emit("process_started", b"")
         if self.job.exit_code is not None:
             self._command.output.drain()
         if self.job.exit_code is not None and self.ended_at is None:
             self.ended_at = time.time()
             if self._command.input is not None and not self._command.pty:
                 self._command.input.close()
-            if self._pool.is_closed and self._ending == "exited":
-                self._ending = "environment"
-            if self._ending == "exited":
+            if self._runner.is_closed and self._end_reason == "exited":
+                self._end_reason = "environment"
+            if self._end_reason == "exited":
                 last = bytes(self._log.contents()[-PREVIEW_BYTES:])
-                for notice in self._pool.explain(self.job, last, is_background=True):
+                for notice in self._runner.explain(self.job, last, is_background=True):
                     self._log.feed(f"\n[{notice}]\n".encode())
-            self._tell("process_exited", self._log.contents()[-LOG_BYTES:])
-        self._answer_waiters()
+            self._emit("process_exited", self._log.contents()[-LOG_BYTES:])
+        self._reply_to_waiters()
 
-    def _answer_waiters(self) -> None:
+    def _reply_to_waiters(self) -> None:
         for request, is_ready in list(self._waiters.items()):
             if is_ready():
-                self._answer(request)
+                self._reply(request)
 
-    def _answer(self, request: Request) -> None:
+    def _reply(self, request: Request) -> None:
         self._waiters.pop(request, None)
         request.done(**self.describe())
 
@@ -165,35 +167,35 @@ class Process:
                 start = max(earliest, *(recent.rfind(it, earliest, found) + 1 for it in (b"\n", b"\r")))
                 line = recent[start : start + PREVIEW_BYTES]
                 end = _FRAME_END.search(line, found - start + len(pattern) - 1)
-                self._tell("process_matched", line[: end.start()] if end else line, pattern=pattern.decode())
+                self._emit("process_matched", line[: end.start()] if end else line, pattern=pattern.decode())
 
-    def _tell(self, event: str, output: bytes | bytearray, **facts: object) -> None:
-        process = {**self.describe(), "output": pack(output)}
-        about = {"call_id": self._call_id, "notify": self._notify_on_complete, "process": process}
-        self._announce({"type": event, **about, **facts})
+    def _emit(self, event: str, output: bytes | bytearray, **fields: object) -> None:
+        process = {**self.describe(), "output": encode_bytes(output)}
+        payload = {"call_id": self._call_id, "notify": self._notify_on_complete, "process": process}
+        self._emit_event({"type": event, **payload, **fields})
 
 
-class Processes:
-    def __init__(self, pool: KeeperPool, shell: Shell, announce: Announce) -> None:
-        self._pool = pool
+class ProcessTable:
+    def __init__(self, runner: JobRunner, shell: ShellState, emit_event: EventCallback) -> None:
+        self._runner = runner
         self._shell = shell
-        self._announce = announce
-        self._by_id: dict[str, Process] = {}
+        self._emit_event = emit_event
+        self._by_id: dict[str, BackgroundProcess] = {}
 
     def start(self, request: Request) -> None:
-        finished = [process for process in self._remembered() if process.ended_at is not None]
+        finished = [process for process in self._list_unexpired() if process.ended_at is not None]
         if len(self._by_id) >= MAX_PROCESSES:
             if not finished:
                 message = f"{MAX_PROCESSES} background processes are running already. Kill one first."
                 raise RequestError(message, "limit_exceeded")
-            del self._by_id[min(finished, key=lambda process: not process.job.alone).id]
-        process = Process(self._pool, self._shell, request, self._announce)
+            del self._by_id[min(finished, key=lambda process: not process.job.is_tree_gone).id]
+        process = BackgroundProcess(self._runner, self._shell, request, self._emit_event)
         self._by_id[process.id] = process
 
-    def act(self, request: Request) -> None:
+    def handle_action(self, request: Request) -> None:
         action = request.arguments["action"]
         if action == "list":
-            request.done(processes=[process.describe() for process in self._remembered()])
+            request.done(processes=[process.describe() for process in self._list_unexpired()])
             return
         process = self._by_id.get(request.arguments["id"])
         if process is None:
@@ -215,15 +217,15 @@ class Processes:
                 process.write(request.arguments["data"].encode())
             request.done(**process.describe())
 
-    def _remembered(self) -> list[Process]:
-        oldest = time.time() - KEEP_FINISHED_SECONDS
+    def _list_unexpired(self) -> list[BackgroundProcess]:
+        oldest = time.time() - FINISHED_PROCESS_TTL
         for process in list(self._by_id.values()):
-            if process.job.alone and (process.ended_at or oldest) < oldest:
+            if process.job.is_tree_gone and (process.ended_at or oldest) < oldest:
                 del self._by_id[process.id]
         return list(self._by_id.values())
 
 
-def _reads_lines(terminal: int) -> bool:
+def _is_canonical_mode(terminal: int) -> bool:
     import termios
 
     return bool(termios.tcgetattr(terminal)[3] & termios.ICANON)

@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import BinaryIO, Iterator
 
-BLOCK = 1024 * 1024
+BLOCK_BYTES = 1024 * 1024
 _BUFFER_BYTES = 64 * 1024
 
 
@@ -34,15 +34,15 @@ def open_text(path: str) -> Iterator[io.BufferedReader]:
         yield as_utf8(file) or io.BufferedReader(io.BytesIO())
 
 
-def read_line(file: BinaryIO, most: int) -> bytes:
-    """The next line, cut to `most` bytes before its newline."""
-    return _ended(file, file.readline(most))
+def read_line(file: BinaryIO, max_bytes: int) -> bytes:
+    """The next line, cut to `max_bytes` bytes before its newline."""
+    return _skip_rest_of_line(file, file.readline(max_bytes))
 
 
-def _ended(file: BinaryIO, line: bytes) -> bytes:
+def _skip_rest_of_line(file: BinaryIO, line: bytes) -> bytes:
     rest = line
     while rest and not rest.endswith(b"\n"):
-        rest = file.readline(BLOCK)
+        rest = file.readline(BLOCK_BYTES)
     return line if line.endswith(b"\n") or not rest else line + b"\n"
 
 
@@ -51,7 +51,7 @@ def take_lines(file: BinaryIO, limit: int, line_bytes: int, room: int) -> list[b
     for _ in range(limit):
         line = file.readline(line_bytes)
         if line[-1:] != b"\n":
-            line = _ended(file, line)
+            line = _skip_rest_of_line(file, line)
         if not line:
             break
         lines.append(line)

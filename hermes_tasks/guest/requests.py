@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 class RequestError(Exception):
     """The request cannot be done. The message is for the model; `code` is for the worker."""
 
-    def __init__(self, message: str, code: str = "tool_failed", **facts: object) -> None:
+    def __init__(self, message: str, code: str = "tool_failed", **fields: object) -> None:
         super().__init__(message)
         self.code = code
-        self.facts = facts
+        self.fields = fields
 
 
 class Request:
@@ -34,12 +34,12 @@ class Request:
         self.on_finish: Callable[[], object] = lambda: None
         self._send = send
 
-    def send(self, kind: str, **facts: object) -> None:
+    def send(self, kind: str, **fields: object) -> None:
         if not self.finished:
-            self._send({"kind": kind, **facts}, False)
+            self._send({"kind": kind, **fields}, False)
 
-    def done(self, **facts: object) -> None:
-        self.finish({"kind": "done", **facts})
+    def done(self, **fields: object) -> None:
+        self.finish({"kind": "done", **fields})
 
     def finish(self, message: dict[str, Any]) -> None:
         if not self.finished:
@@ -48,9 +48,9 @@ class Request:
             self.on_finish()
 
 
-def failure(error: Exception) -> dict[str, Any]:
+def encode_error(error: Exception) -> dict[str, Any]:
     if isinstance(error, RequestError):
-        return {"kind": "failed", "code": error.code, "message": str(error), "facts": error.facts}
+        return {"kind": "failed", "code": error.code, "message": str(error), "facts": error.fields}
     message = f"{type(error).__name__}: {error}"
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
@@ -61,16 +61,16 @@ def failure(error: Exception) -> dict[str, Any]:
     return failed if isinstance(error, OSError) else {**failed, "traceback": describe(error)}
 
 
-def outcome(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def run_and_encode(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     try:
         return {"kind": "done", **work()}
     except Exception as error:
-        return failure(error)
+        return encode_error(error)
 
 
-def pack(data: bytes | bytearray) -> str:
+def encode_bytes(data: bytes | bytearray) -> str:
     return binascii.b2a_base64(data, newline=False).decode()
 
 
-def unpack(text: str) -> bytes:
+def decode_bytes(text: str) -> bytes:
     return binascii.a2b_base64(text)

@@ -54,33 +54,33 @@ _TOKEN = re.compile(
 )
 
 
-def spans_lines(pattern: str) -> bool:
+def contains_newline(pattern: str) -> bool:
     return any(token in ("\n", r"\n") for token in _TOKEN.findall(pattern))
 
 
-def names_return(pattern: str) -> bool:
+def contains_carriage_return(pattern: str) -> bool:
     """Whether it asks for a carriage return, which ripgrep takes for a line's end and never matches."""
     positive = (token for token in _TOKEN.findall(pattern) if not token.startswith("[^"))
     return any(it.lower() in ("\r", r"\x0d") or it == r"\r" for it in _MEMBER.findall("".join(positive)))
 
 
-def for_ripgrep(pattern: str) -> str:
+def prepare_for_ripgrep(pattern: str) -> str:
     """To ripgrep, `\\A` and `\\z` can mean the ends of whatever part of a file it has in memory."""
     return "".join(_LINE_ANCHORS.get(token, token) for token in _TOKEN.findall(pattern))
 
 
-class Expression:
+class RipgrepRegex:
     """Raises `re.error` for a pattern that is wrong, or that only ripgrep can read."""
 
     def __init__(self, pattern: str) -> None:
-        self._tokens = _TOKEN.findall(for_ripgrep(pattern))
-        self._sees_return = names_return(pattern)
-        _refuse_what_differs(self._tokens)
+        self._tokens = _TOKEN.findall(prepare_for_ripgrep(pattern))
+        self._matches_cr = contains_carriage_return(pattern)
+        _reject_incompatible_syntax(self._tokens)
         self._for_ascii = self._compile(is_ascii=True)
 
     def search(self, line: str) -> re.Match[str] | None:
         if line.endswith("\n"):
-            line = line[: -2 if line.endswith("\r\n") and not self._sees_return else -1]
+            line = line[: -2 if line.endswith("\r\n") and not self._matches_cr else -1]
         return (self._for_ascii if line.isascii() else self._for_unicode).search(line)
 
     @cached_property
@@ -108,27 +108,29 @@ class Expression:
                 parts.append(")" * len(open_flags[-1]) + "|" + "".join(open_flags[-1]))
             else:
                 parts.append(self._translate(token, is_ascii))
-        return _compiled("".join(parts) + ")" * len(open_flags[0]))
+        return _compile_quietly("".join(parts) + ")" * len(open_flags[0]))
 
     def _translate(self, token: str, is_ascii: bool) -> str:
         if token in _BOUNDARIES:
             is_native = is_ascii and token == r"\b"
             return token if is_native else _BOUNDARIES[token].format(self._translate(r"\w", is_ascii))
         if token == "$":
-            return r"(?=\r?\Z)" if self._sees_return else r"\Z"
+            return r"(?=\r?\Z)" if self._matches_cr else r"\Z"
         if token == ".":
-            return "." if self._sees_return else r"[^\r\n]"
+            return "." if self._matches_cr else r"[^\r\n]"
         if re.match(r"\\[pPwWsSD]", token):
             token = f"[{token}]"
         if not token.startswith("[") or len(token) == 1:
-            return _member(token, is_ascii)
+            return _translate_class_member(token, is_ascii)
         is_negated = token.startswith("[^")
-        members = "".join(_member(it, is_ascii) for it in _MEMBER.findall(token[1 + is_negated : -1]))
-        chosen = f"[{'^' * is_negated}{members}]"
-        return chosen if self._sees_return else _without_return(chosen)
+        members = "".join(
+            _translate_class_member(it, is_ascii) for it in _MEMBER.findall(token[1 + is_negated : -1])
+        )
+        char_class = f"[{'^' * is_negated}{members}]"
+        return char_class if self._matches_cr else _exclude_line_endings(char_class)
 
 
-def _refuse_what_differs(tokens: list[str]) -> None:
+def _reject_incompatible_syntax(tokens: list[str]) -> None:
     """Python would accept these, and mean something else by them."""
     for index, token in enumerate(tokens):
         if index and re.fullmatch(_REPEAT, token) and re.fullmatch(_REPEAT, tokens[index - 1]):
@@ -139,58 +141,61 @@ def _refuse_what_differs(tokens: list[str]) -> None:
                 raise re.error("nested character classes and operations on them need ripgrep")
 
 
-def _without_return(chosen: str) -> str:
-    return rf"(?:(?![\r\n]){chosen})" if _compiled(chosen).search("\r\n") else chosen
+def _exclude_line_endings(char_class: str) -> str:
+    return rf"(?:(?![\r\n]){char_class})" if _compile_quietly(char_class).search("\r\n") else char_class
 
 
-def _compiled(source: str) -> re.Pattern[str]:
+def _compile_quietly(source: str) -> re.Pattern[str]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return re.compile(source)
 
 
 @lru_cache(maxsize=None)
-def _member(token: str, is_ascii: bool) -> str:
+def _translate_class_member(token: str, is_ascii: bool) -> str:
     """What stands for `token` inside a class."""
     name = token[2:].strip("{}")
     if token.startswith("[:") and token[2:-2].lstrip("^") in _POSIX_CLASSES:
         members = _POSIX_CLASSES[token[2:-2].lstrip("^")]
-        return _outside(members) if token[2] == "^" else members
+        return _complement(members) if token[2] == "^" else members
     if token[:2] == r"\p":
-        return _unicode_class(name)
+        return _translate_unicode_class(name)
     if token == r"\s":
         return _SPACE
     if token == r"\w" and not is_ascii:
-        return _ranges(lambda char: unicodedata.category(char).startswith(_WORD_CATEGORIES)) + _ALSO_WORD
+        return (
+            _build_ranges(lambda char: unicodedata.category(char).startswith(_WORD_CATEGORIES)) + _ALSO_WORD
+        )
     if token[:2] in (r"\P", r"\S") or (token == r"\W" and not is_ascii):
-        return _outside(_member(token[:2].lower() + token[2:], is_ascii))
+        return _complement(_translate_class_member(token[:2].lower() + token[2:], is_ascii))
     if re.fullmatch(r"\\[xuU]\{[0-9a-fA-F]{1,8}\}", token):
         return f"\\U{name:0>8}"
     return token
 
 
-def _unicode_class(name: str) -> str:
+def _translate_unicode_class(name: str) -> str:
     """The ranges of a general category such as `Lu`, or of a script, told by its characters' names."""
     script = {"HAN": ("CJK UNIFIED", "CJK COMPATIBILITY IDEOGRAPH")}.get(name.upper(), (name.upper() + " ",))
     if len(name) <= 2:
-        ranges = _ranges(lambda char: unicodedata.category(char).startswith(name.capitalize()))
+        ranges = _build_ranges(lambda char: unicodedata.category(char).startswith(name.capitalize()))
     else:
-        ranges = _ranges(lambda char: unicodedata.name(char, "").startswith(script))
+        ranges = _build_ranges(lambda char: unicodedata.name(char, "").startswith(script))
     if not ranges:
         raise re.error(f"the Unicode class {name} is unknown, or needs ripgrep")
     return ranges
 
 
-def _ranges(is_member: Callable[[str], bool]) -> str:
+def _build_ranges(is_member: Callable[[str], bool]) -> str:
     runs = (list(run) for member, run in groupby(map(chr, range(sys.maxunicode + 1)), is_member) if member)
     return "".join(f"\\U{ord(run[0]):08x}-\\U{ord(run[-1]):08x}" for run in runs)
 
 
-def _outside(members: str) -> str:
+def _complement(members: str) -> str:
     """The ranges of all other characters. `members` has only ASCII characters, escapes and ranges."""
     atom = r"\\(?:x..|u.{4}|U.{8}|.)|."
     bounds = sorted(
-        (_point(low), _point(high or low)) for low, high in re.findall(f"({atom})(?:-({atom}))?", members)
+        (_code_point(low), _code_point(high or low))
+        for low, high in re.findall(f"({atom})(?:-({atom}))?", members)
     )
     ranges, start = [], 0
     for low, high in [*bounds, (sys.maxunicode + 1, 0)]:
@@ -200,5 +205,5 @@ def _outside(members: str) -> str:
     return "".join(ranges)
 
 
-def _point(atom: str) -> int:
+def _code_point(atom: str) -> int:
     return ord(atom.encode().decode("unicode_escape"))

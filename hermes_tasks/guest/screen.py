@@ -139,12 +139,12 @@ class Screen:
     def _forward(self, characters: int) -> None:
         cursor = len(self._text) - self._after_cursor
         ahead = self._text[cursor : cursor + characters * _MAX_BYTES_PER_CHARACTER]
-        self._after_cursor -= _size_of(ahead, slice(characters))
+        self._after_cursor -= _byte_length(ahead, slice(characters))
 
     def _back(self, characters: int) -> None:
         cursor = len(self._text) - self._after_cursor
         behind = self._text[max(0, cursor - characters * _MAX_BYTES_PER_CHARACTER) : cursor]
-        self._after_cursor += _size_of(behind.rpartition(b"\n")[2], slice(-characters, None))
+        self._after_cursor += _byte_length(behind.rpartition(b"\n")[2], slice(-characters, None))
 
     def _erase(self, size: int) -> None:
         del self._text[len(self._text) - size :]
@@ -154,5 +154,5 @@ class Screen:
         return len(self._text) - self._text.rfind(b"\n") - 1
 
 
-def _size_of(text: bytearray, characters: slice) -> int:
+def _byte_length(text: bytearray, characters: slice) -> int:
     return len(text.decode("utf-8", "surrogateescape")[characters].encode("utf-8", "surrogateescape"))

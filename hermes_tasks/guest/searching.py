@@ -6,9 +6,9 @@ import os
 import re
 from functools import partial
 
-from .globs import Selection
-from .key_blocks import key_blocks
-from .matching import matching_lines
+from .globs import GlobFilter
+from .key_blocks import find_key_blocks
+from .matching import find_matching_lines
 from .path_guard import PathGuard
 from .reading import open_text, read_line
 from .requests import RequestError
@@ -23,7 +23,7 @@ def search(query: dict[str, Any], root: str, ripgrep: str | None, workspace: str
     """Rows are `[path, number, text]`: a line's number and text, or a file's count of matches."""
     if not os.path.exists(root):
         raise RequestError(f"Path not found: {query['path']}")
-    files = partial(_files, PathGuard(query["fence"], workspace), root, query["path"])
+    files = partial(_iter_files, PathGuard(query["fence"], workspace), root, query["path"])
     page = range(query["offset"], query["offset"] + query["limit"])
     globs = [query["file_glob"]] if query["file_glob"] else []
     rows: list[tuple[str, int, str]] = []
@@ -32,42 +32,44 @@ def search(query: dict[str, Any], root: str, ripgrep: str | None, workspace: str
     if query["target"] == "files":
         plain = not re.search(r"[*?\[{/]", query["pattern"])
         glob = f"*{query['pattern']}*" if plain else query["pattern"]
-        found = files([*globs, glob], everything=query["pattern"].startswith("."))
+        found = files([*globs, glob], include_generated=query["pattern"].startswith("."))
         paths = sorted(found, key=_newest_first)
         rows, total = [(path, 0, "") for path in paths[page.start : page.stop]], len(paths)
     else:
-        for path, numbers in matching_lines(query["pattern"], files(globs), ripgrep):
+        for path, numbers in find_matching_lines(query["pattern"], files(globs), ripgrep):
             if query["output_mode"] == "content":
                 wanted = []
-                for number in _with_context(path, numbers, query["context"]):
+                for number in _add_context_lines(path, numbers, query["context"]):
                     if total in page:
                         wanted.append(number)
                     total += 1
-                blocks = key_blocks(path, wanted, query["line_bytes"])
+                blocks = find_key_blocks(path, wanted, query["line_bytes"])
                 if blocks:
-                    keys[_as_given(path, root, query["path"])] = blocks
+                    keys[_to_display_path(path, root, query["path"])] = blocks
                 rows += _read_rows(path, wanted, query["line_bytes"])
                 continue
             count = sum(1 for _ in numbers)
             if count and total in page:
                 rows.append((path, count, ""))
             total += bool(count)
-    shown = [(_as_given(path, root, query["path"]), number, text) for path, number, text in rows]
+    shown = [(_to_display_path(path, root, query["path"]), number, text) for path, number, text in rows]
     return {"rows": shown, "total": total, "key_blocks": keys}
 
 
-def _files(
-    fence: PathGuard, root: str, given: str, globs: list[str], everything: bool = False
+def _iter_files(
+    path_guard: PathGuard, root: str, given: str, globs: list[str], include_generated: bool = False
 ) -> Iterator[str]:
     is_folder = os.path.isdir(root)
     try:
-        selection = Selection(globs, os.path.normpath(given if is_folder else os.path.dirname(given)))
+        selection = GlobFilter(globs, os.path.normpath(given if is_folder else os.path.dirname(given)))
     except re.error as error:
         raise RequestError(f"Invalid glob: {error.msg}.") from None
     if is_folder:
         real = os.path.join(os.path.realpath(root), "")
-        for name in walk(root, selection.decide, everything=everything or selection.names_hidden):
-            if not fence.covers(real + name, reading=True):
+        for name in walk(
+            root, selection.decide, include_generated=include_generated or selection.selects_hidden
+        ):
+            if not path_guard.is_blocked(real + name, reading=True):
                 yield os.path.join(root, name)
     elif selection.decide(os.path.basename(root), False) is not False:
         yield root
@@ -80,7 +82,7 @@ def _newest_first(path: str) -> int:
         return 0
 
 
-def _with_context(path: str, numbers: Iterator[int], context: int) -> Iterator[int]:
+def _add_context_lines(path: str, numbers: Iterator[int], context: int) -> Iterator[int]:
     if not context:
         yield from numbers
         return
@@ -106,5 +108,5 @@ def _read_rows(path: str, numbers: list[int], line_bytes: int) -> list[tuple[str
     return rows
 
 
-def _as_given(path: str, root: str, given: str) -> str:
+def _to_display_path(path: str, root: str, given: str) -> str:
     return given if path == root else os.path.join(given, path[len(os.path.join(root, "")) :])

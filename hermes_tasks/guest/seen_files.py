@@ -40,7 +40,7 @@ class SeenFiles:
         """A file that was never seen has not changed. Nor has one that is gone: a write loses nothing."""
         return path in self._versions and _version(path) not in (None, self._versions[path])
 
-    def follow(self, steps: list[dict[str, Any]], outdated: set[str]) -> None:
+    def record_edit(self, steps: list[dict[str, Any]], outdated: set[str]) -> None:
         """Records the session's own edit. Files in `outdated` still hold a change that it has not seen."""
         outdated = set(outdated)
         for step in steps:

@@ -15,34 +15,34 @@ from contextlib import suppress
 from ..protocol import frames, process_tree
 from ..protocol.folders import make_folders, remove_tree
 from . import crashes
-from .handlers import Operations
-from .jobs import KeeperPool
-from .loop import READ, Loop, Timer
+from .handlers import RequestHandlers
+from .jobs import JobRunner
+from .loop import READ, EventLoop, Timer
 from .pipes import Pipe
-from .processes import KEEP_FINISHED_SECONDS, MAX_PROCESSES
-from .requests import Request, RequestError, failure
+from .processes import FINISHED_PROCESS_TTL, MAX_PROCESSES
+from .requests import Request, RequestError, encode_error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-REFUSAL_PATIENCE = 5
+START_ERROR_TIMEOUT = 5
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-HELLO_PATIENCE = 30.0
-CRASH_REPORT_SECONDS = 5
+HELLO_TIMEOUT = 30.0
+CRASH_REPORT_TIMEOUT = 5
 MAX_HELLO_BYTES = 4096
 MAX_UNDELIVERED_EVENTS = 256
 
 
-class Connection:
+class WorkerConnection:
     """One stream. Until its hello is accepted it can do nothing else."""
 
-    def __init__(self, server: Server, fd: int) -> None:
+    def __init__(self, server: GuestServer, fd: int) -> None:
         self.requests: dict[int, Request] = {}
         self._server = server
         self._decoder = frames.MessageDecoder(MAX_HELLO_BYTES)
-        self._heard_at = time.monotonic()
-        self._timer: Timer | None = server.loop.later(HELLO_PATIENCE, self.close)
+        self._last_received_at = time.monotonic()
+        self._timer: Timer | None = server.loop.call_later(HELLO_TIMEOUT, self.close)
         self._pipe = Pipe(server.loop, fd, self._on_data)
         self._pipe.on_close = self._on_close
 
@@ -56,10 +56,10 @@ class Connection:
         """Says whether the worker has heard it, which it shows by closing the stream."""
         if self._pipe.closed:
             return False
-        deadline = time.monotonic() + CRASH_REPORT_SECONDS
+        deadline = time.monotonic() + CRASH_REPORT_TIMEOUT
         self._pipe.on_close, self._pipe.on_data = None, len
         self.send(frames.CONTROL_CHANNEL, {"kind": "event", "type": "guest_crash", "text": text})
-        self._pipe.send_rest(deadline)
+        self._pipe.flush_blocking(deadline)
         # A container ends with this process, and with it the bridge that has yet to pass the report on.
         while not self._pipe.closed and (left := deadline - time.monotonic()) > 0:
             select.select([self._pipe.fd], [], [], left)
@@ -67,7 +67,7 @@ class Connection:
         return self._pipe.closed
 
     def _on_data(self, data: bytes) -> None:
-        self._heard_at = time.monotonic()
+        self._last_received_at = time.monotonic()
         try:
             for channel, payload in self._decoder.feed(data):
                 if self._pipe.closed:
@@ -75,11 +75,11 @@ class Connection:
                 if self._server.attached is self:
                     self._receive(channel, payload)
                 else:
-                    self._greet(frames.parse(payload))
+                    self._handshake(frames.parse(payload))
         except frames.FrameError:
             self.close()
 
-    def _greet(self, hello: dict[str, Any]) -> None:
+    def _handshake(self, hello: dict[str, Any]) -> None:
         refusal = self._server.refusal(hello)
         secrets = self._server.secrets if refusal is None else {}
         self.send(frames.CONTROL_CHANNEL, {"kind": "hello", "refusal": refusal, "secrets": secrets})
@@ -98,7 +98,7 @@ class Connection:
             self._server.report_error(f"It refused a message: {error}.")
             if channel != frames.CONTROL_CHANNEL and channel not in self.requests:
                 refusal = RequestError(f"The environment refused the request: {error}.")
-                self.send(channel, {**failure(refusal), "notices": []})
+                self.send(channel, {**encode_error(refusal), "notices": []})
 
     def _dispatch(self, channel: int, message: dict[str, Any]) -> None:
         operation, arguments, shell = (message.get(it) for it in ("op", "arguments", "shell"))
@@ -124,7 +124,7 @@ class Connection:
         try:
             request.on_reply(message)
         except Exception as error:  # what waits for the reply would wait for ever
-            request.finish(failure(error))
+            request.finish(encode_error(error))
             request.on_cancel()
 
     def _start(self, channel: int, operation: str, arguments: dict[str, Any], shell: str) -> None:
@@ -141,7 +141,7 @@ class Connection:
         try:
             self._server.operations[operation](request)
         except Exception as error:
-            request.finish(failure(error))
+            request.finish(encode_error(error))
         if self._timer is None:
             self._check_heartbeat()
 
@@ -149,15 +149,15 @@ class Connection:
         """A frozen worker closes no stream, so silence during a request counts as a drop."""
         self._timer = None
         if self.requests:
-            left = self._heard_at + self._server.silence_seconds - time.monotonic()
+            left = self._last_received_at + self._server.silence_seconds - time.monotonic()
             if left > 0:
-                self._timer = self._server.loop.later(left, self._check_heartbeat)
+                self._timer = self._server.loop.call_later(left, self._check_heartbeat)
             else:
-                self._timer = self._server.loop.later(0.1, self._close_if_silent)
+                self._timer = self._server.loop.call_later(0.1, self._close_if_silent)
 
     def _close_if_silent(self) -> None:
         # A turn of the loop has passed, in case it was this process that stood still.
-        if time.monotonic() - self._heard_at > self._server.silence_seconds:
+        if time.monotonic() - self._last_received_at > self._server.silence_seconds:
             self.close()
         else:
             self._check_heartbeat()
@@ -174,17 +174,17 @@ class Connection:
         self._server.detach(self)
 
 
-class Server:
+class GuestServer:
     def __init__(self, bundle: dict[str, Any]) -> None:
         self._settings = settings = bundle["settings"]
-        self.loop = Loop()
-        self.pool = KeeperPool(self.loop, self._settings["warm_seconds"])
+        self.loop = EventLoop()
+        self.runner = JobRunner(self.loop, self._settings["warm_seconds"])
         self.used_at = time.monotonic()
-        operations = Operations(self.pool, bundle, self._announce)
+        operations = RequestHandlers(self.runner, bundle, self._emit_event)
         self._files = operations.files
         self._initial_variables = operations._initial.variables
         self.operations: dict[str, Callable[[Request], None]] = {
-            **operations.by_name,
+            **operations.handlers,
             "activity": self._activity,
             "adopt": self._adopt,
             "exit": self._exit,
@@ -194,12 +194,12 @@ class Server:
         }
         self.secrets: dict[str, str] = {}
         """Those that it was given, for a later worker whose configuration no longer has them."""
-        self.attached: Connection | None = None
+        self.attached: WorkerConnection | None = None
         self.silence_seconds: float = settings["silence_seconds"]
-        self._fence = 0
+        self._fencing_token = 0
         self._undelivered: deque[dict[str, Any]] = deque(maxlen=MAX_UNDELIVERED_EVENTS)
         self._sent_exits: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_PROCESSES)
-        self._lifetime = self.loop.later(HELLO_PATIENCE, self.stop)
+        self._exit_timer = self.loop.call_later(HELLO_TIMEOUT, self.stop)
         self._listener = socket.socket(fileno=settings["listener"])
         self._listener.setblocking(False)
         self.loop.watch(self._listener.fileno(), READ, self._accept)
@@ -209,28 +209,28 @@ class Server:
             return "secret"
         if hello.get("protocol") != frames.PROTOCOL:
             return "protocol"
-        if not isinstance(hello.get("fence"), int) or hello["fence"] < self._fence:
+        if not isinstance(hello.get("fence"), int) or hello["fence"] < self._fencing_token:
             return "fence"
         return None
 
-    def attach(self, connection: Connection, fence: int) -> None:
+    def attach(self, connection: WorkerConnection, fencing_token: int) -> None:
         evicted, self.attached = self.attached, connection
         if evicted is not None:
             evicted.close()
-        self._fence = fence
-        self._lifetime.cancel()
+        self._fencing_token = fencing_token
+        self._exit_timer.cancel()
         # The last worker may have died before it stored them. Redis drops what it has heard already.
         for sent_at, event in self._sent_exits:
-            if time.monotonic() - sent_at < KEEP_FINISHED_SECONDS:
+            if time.monotonic() - sent_at < FINISHED_PROCESS_TTL:
                 connection.send(frames.CONTROL_CHANNEL, {"kind": "event", **event})
         while self._undelivered:
-            self._announce(self._undelivered.popleft())
+            self._emit_event(self._undelivered.popleft())
 
-    def detach(self, connection: Connection) -> None:
+    def detach(self, connection: WorkerConnection) -> None:
         if self.attached is connection:
             self.attached = None
-            self._lifetime = self.loop.later(self._settings["linger_seconds"], self.stop)
-        elif not self._fence:  # its worker ended before the first hello, so there is nothing to keep
+            self._exit_timer = self.loop.call_later(self._settings["linger_seconds"], self.stop)
+        elif not self._fencing_token:  # its worker ended before the first hello, so there is nothing to keep
             self.stop()
 
     def stop(self) -> None:
@@ -240,36 +240,36 @@ class Server:
         # The worker hears nothing more of them: a command that is killed from here on did not end by itself.
         for request in self.attached.requests.values() if self.attached else ():
             request.finished = request is not but
-        self.pool.close()
+        self.runner.close()
 
     def report_error(self, text: str) -> None:
         """Sends a text to the log of this worker, or of the next."""
-        self._announce({"type": "guest_error", "text": self.without_secrets(text)})
+        self._emit_event({"type": "guest_error", "text": self.redact_secrets(text)})
 
-    def without_secrets(self, text: str) -> str:
-        return crashes.without_secrets(text, [self._settings["secret"], *self.secrets])
+    def redact_secrets(self, text: str) -> str:
+        return crashes.redact_secrets(text, [self._settings["secret"], *self.secrets])
 
     def _activity(self, request: Request) -> None:
-        idle = time.monotonic() - max(self.used_at, self.pool.last_job_ended)
-        request.done(idle_seconds=0 if self.pool.busy else idle)
+        idle = time.monotonic() - max(self.used_at, self.runner.last_job_ended)
+        request.done(idle_seconds=0 if self.runner.busy else idle)
 
     def _adopt(self, request: Request) -> None:
         """It was started for a warm pool, and is now one session's."""
-        terms, settings = request.arguments, self._settings
+        arguments, settings = request.arguments, self._settings
         folder, name = os.path.split(settings["own_workspace"] or "")
-        if name == terms["spare"]:
+        if name == arguments["spare"]:
             with suppress(OSError):
                 os.rmdir(settings["own_workspace"])
-            settings["own_workspace"] = os.path.join(folder, terms["workspace"])
-            _settle(settings)
+            settings["own_workspace"] = os.path.join(folder, arguments["workspace"])
+            _prepare_folders(settings)
         folder, name = os.path.split(settings.get("own_home") or "")
-        if name == terms["spare"]:
-            old, settings["own_home"] = settings["own_home"], os.path.join(folder, terms["workspace"])
+        if name == arguments["spare"]:
+            old, settings["own_home"] = settings["own_home"], os.path.join(folder, arguments["workspace"])
             for variables in (os.environ, self._initial_variables):
                 for name, value in list(variables.items()):
                     variables[name] = value.replace(old, settings["own_home"])
-        settings.update(secret=terms["secret"], linger_seconds=terms["linger_seconds"])
-        self._fence = terms["fence"]
+        settings.update(secret=arguments["secret"], linger_seconds=arguments["linger_seconds"])
+        self._fencing_token = arguments["fence"]
         request.done()
 
     def _set_linger(self, request: Request) -> None:
@@ -285,7 +285,7 @@ class Server:
         self._settings["linger_seconds"] = 0
         self.kill_everything(but=request)
         own = self._settings["own_workspace"]
-        request.done(workspace_is_empty=self._is_empty(), seen_files=self._files.lasting_seen_files(own))
+        request.done(workspace_is_empty=self._is_empty(), seen_files=self._files.export_seen_files(own))
 
     def _is_empty(self) -> bool:
         own, home = self._settings["own_workspace"], self._settings.get("own_home")
@@ -293,9 +293,9 @@ class Server:
 
     def _accept(self) -> None:
         with suppress(OSError):
-            Connection(self, self._listener.accept()[0].detach())
+            WorkerConnection(self, self._listener.accept()[0].detach())
 
-    def _announce(self, event: dict[str, Any]) -> None:
+    def _emit_event(self, event: dict[str, Any]) -> None:
         if self.attached is None:
             self._undelivered.append(event)
         else:
@@ -317,18 +317,18 @@ def main(bundle: dict[str, Any]) -> None:
             )  # or a command could reopen the worker's stream through /proc
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for signum in STOP_SIGNALS:
-                signal.signal(signum, crashes.raise_signal_error)
+                signal.signal(signum, crashes.raise_stop_signal)
             server = _start(bundle)
             if server is not None:
                 _serve(server)
         except BaseException as error:
             text = crashes.describe(error)
-            text = text if server is None else server.without_secrets(text)
+            text = text if server is None else server.redact_secrets(text)
             if not (server and server.attached and server.attached.report_crash(text)):
                 log.write(text)
                 has_left_report = True
                 settings = bundle["settings"]
-                if settings.get("in_container") and not isinstance(error, crashes.SignalError):
+                if settings.get("in_container") and not isinstance(error, crashes.StopSignalError):
                     crashes.wait_with_report(text, settings["home"], settings["linger_seconds"])
     finally:
         if not has_left_report:  # otherwise the worker that reads it removes the folder
@@ -337,23 +337,23 @@ def main(bundle: dict[str, Any]) -> None:
         os._exit(0)
 
 
-def _start(bundle: dict[str, Any]) -> Server | None:
+def _start(bundle: dict[str, Any]) -> GuestServer | None:
     """Answers the bundle with one line of JSON. From there on the stream carries frames."""
     settings = bundle["settings"]
     try:
-        _settle(settings)
-        server = Server(bundle)
+        _prepare_folders(settings)
+        server = GuestServer(bundle)
     except (OSError, RequestError) as error:
-        os.write(settings["stream"], json.dumps({"error": failure(error)["message"]}).encode() + b"\n")
+        os.write(settings["stream"], json.dumps({"error": encode_error(error)["message"]}).encode() + b"\n")
         # A container ends with this process, and with it the bridge that has yet to pass the answer on.
-        select.select([settings["stream"]], [], [], REFUSAL_PATIENCE)
+        select.select([settings["stream"]], [], [], START_ERROR_TIMEOUT)
         return None
     os.write(settings["stream"], b"{}\n")
-    Connection(server, settings["stream"])
+    WorkerConnection(server, settings["stream"])
     return server
 
 
-def _settle(settings: dict[str, Any]) -> None:
+def _prepare_folders(settings: dict[str, Any]) -> None:
     """Works out the folders, which only the environment can: `~` is its home, and not the worker's."""
     os.makedirs(settings["home"], mode=0o700, exist_ok=True)
     own = settings["own_workspace"] = settings["own_workspace"] and os.path.expanduser(
@@ -370,10 +370,10 @@ def _settle(settings: dict[str, Any]) -> None:
     os.chdir("/")
 
 
-def _serve(server: Server) -> None:
-    nothing = os.open(os.devnull, os.O_RDWR)
+def _serve(server: GuestServer) -> None:
+    devnull = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
-        os.dup2(nothing, fd)
+        os.dup2(devnull, fd)
     try:
         server.loop.run()
     finally:

@@ -7,10 +7,10 @@ import re
 import time
 
 from . import shell_definitions
-from .commands import Command
-from .jobs import KeeperPool
+from .commands import ShellCommand
+from .jobs import JobRunner
 from .requests import Request, RequestError
-from .shell_state import PAGERS, SAVE_STATE, Shell, which
+from .shell_state import PAGERS, SAVE_STATE, ShellState, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,37 +28,39 @@ _SOURCE = (
 )
 
 
-def initial_shell(pool: KeeperPool, settings: dict[str, Any]) -> Shell:
+def build_initial_shell(runner: JobRunner, settings: dict[str, Any]) -> ShellState:
     given: dict[str, str] = settings["variables"]
-    shell = Shell(settings["workspace"], {**settings["default_variables"], **os.environ, **given})
+    shell = ShellState(settings["workspace"], {**settings["default_variables"], **os.environ, **given})
     if not (settings["login_profile"] or settings["shell_init_files"]):
         return shell
     _release_standard_streams()
     pagers = {name: shell.variables[name] for name in PAGERS}
     deadline = time.monotonic() + TOTAL_TIMEOUT
     if settings["login_profile"]:
-        _log_in(pool, shell, settings["login_profile"], deadline)
+        _source_login_profile(runner, shell, settings["login_profile"], deadline)
         shell.variables.update({name: value for name, value in given.items() if name != "PATH"})
     for name in settings["shell_init_files"]:
         path = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda it: shell.variables.get(it[1] or it[2], it[0]), name)
-        _source(pool, shell, shell.resolve(path, []), deadline)
+        _source(runner, shell, shell.resolve(path, []), deadline)
     shell.variables.update(pagers)
     # An alias such as rm='rm -i' is meant for a person, and would make a command silently do nothing.
     search_path = shell.variables.get("PATH", "")
     shell.definitions = {
         (kind, name): code
-        for (kind, name), code in shell_definitions.without_unused_variables(shell.definitions).items()
+        for (kind, name), code in shell_definitions.drop_unused_variables(shell.definitions).items()
         if kind != shell_definitions.ALIAS or not which(os.fsdecode(name), search_path)
     }
     return shell
 
 
-def _log_in(pool: KeeperPool, shell: Shell, rules: dict[str, Any], deadline: float) -> None:
+def _source_login_profile(
+    runner: JobRunner, shell: ShellState, rules: dict[str, Any], deadline: float
+) -> None:
     before = dict(shell.variables)
     own = [path for path in (shell.resolve(name, []) for name in USER_PROFILES) if os.path.isfile(path)]
     for path in (SYSTEM_PROFILE, *own[:1]):
         old = shell.variables.get("PATH", "")
-        _source(pool, shell, path, deadline, workdir=os.path.dirname(path))
+        _source(runner, shell, path, deadline, workdir=os.path.dirname(path))
         new = shell.variables.get("PATH", "")
         # Debian's profile replaces PATH, and a version manager's would outrank the worker's own venv.
         shell.variables["PATH"] = (
@@ -78,8 +80,8 @@ def _log_in(pool: KeeperPool, shell: Shell, rules: dict[str, Any], deadline: flo
 def _keep_active_environment(variables: dict[str, str], before: dict[str, str]) -> None:
     """If the worker was started in a virtual or conda environment, its Python stays the first."""
     first = before.get("PATH", "").partition(":")[0]
-    marks = (os.path.join(first, os.pardir, name) for name in ("pyvenv.cfg", "conda-meta"))
-    if os.path.isabs(first) and any(map(os.path.exists, marks)):
+    markers = (os.path.join(first, os.pardir, name) for name in ("pyvenv.cfg", "conda-meta"))
+    if os.path.isabs(first) and any(map(os.path.exists, markers)):
         variables["PATH"] = ":".join(dict.fromkeys([first, *variables["PATH"].split(":")]))
         for name in {"VIRTUAL_ENV", "CONDA_PREFIX"} - before.keys():
             variables.pop(name, None)
@@ -95,16 +97,18 @@ def _is_withheld(pattern: str, name: str, value: str) -> bool:
 def _merge_paths(first: str, second: str) -> str:
     """Keeps the order of `first`. Any other folder goes in front of the one that follows it in `second`."""
     merged = list(dict.fromkeys(filter(None, first.split(":"))))
-    place = len(merged)
+    index = len(merged)
     for folder in reversed(list(dict.fromkeys(filter(None, second.split(":"))))):
         if folder in merged:
-            place = merged.index(folder)
+            index = merged.index(folder)
         else:
-            merged.insert(place, folder)
+            merged.insert(index, folder)
     return ":".join(merged)
 
 
-def _source(pool: KeeperPool, shell: Shell, path: str, deadline: float, workdir: str | None = None) -> None:
+def _source(
+    runner: JobRunner, shell: ShellState, path: str, deadline: float, workdir: str | None = None
+) -> None:
     """Each file has a bash of its own, so one that exits or hangs costs only its own remaining lines."""
     if not os.path.isfile(path):
         return
@@ -115,11 +119,11 @@ def _source(pool: KeeperPool, shell: Shell, path: str, deadline: float, workdir:
     code = _SOURCE + "'" + path.replace("'", "'\\''") + "'"
     request = Request({"command": code, "workdir": workdir, "pty": False}, "", lambda *_: None)
     try:
-        command = Command(pool, shell, request, len, foreground=True)
+        command = ShellCommand(runner, shell, request, len, foreground=True)
     except RequestError:  # there is no bash, which the first command will say
         return
     shell.startup_notices = request.notices  # it has taken the earlier ones
-    loop, job = pool.loop, command.job
+    loop, job = runner.loop, command.job
     job.counts_as_activity = False
 
     def stop() -> None:
@@ -129,18 +133,20 @@ def _source(pool: KeeperPool, shell: Shell, path: str, deadline: float, workdir:
     def on_change() -> None:
         loop.running = job.exit_code is None
 
-    timers = [loop.later(timeout, stop), loop.later(timeout + GRACE_SECONDS, job.kill)]
+    timers = [loop.call_later(timeout, stop), loop.call_later(timeout + GRACE_SECONDS, job.kill)]
     job.on_change = on_change
     loop.run()
     loop.running, job.on_change = True, lambda: None
     for timer in timers:
         timer.cancel()
-    shell.absorb(command.take_state(), command.before, shell.startup_notices, cwd=None, every_variable=True)
+    shell.apply_saved_state(
+        command.read_saved_state(), command.snapshot, shell.startup_notices, cwd=None, all_variables=True
+    )
 
 
 def _release_standard_streams() -> None:
     """A keeper would inherit them, and hold an SSH channel or the guest's listener open."""
-    nothing = os.open(os.devnull, os.O_RDWR)
+    devnull = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
-        os.dup2(nothing, fd)
-    os.close(nothing)
+        os.dup2(devnull, fd)
+    os.close(devnull)

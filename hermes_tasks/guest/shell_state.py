@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from .shell_definitions import Definitions
 
 COMMAND_FD, STATE_FD = 230, 231
-MAX_VARIABLE = 128 * 1024 - 1  # Linux starts no process that is given a longer one
-MAX_VARIABLES = 1024 * 1024
+MAX_VARIABLE_BYTES = 128 * 1024 - 1  # Linux starts no process that is given a longer one
+MAX_ENVIRONMENT_BYTES = 1024 * 1024
 PAGERS = {"PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat", "SYSTEMD_PAGER": "cat", "AWS_PAGER": ""}
 DEFAULT_VARIABLES = {
     "LANG": "en_US.UTF-8" if os.uname().sysname == "Darwin" else "C.UTF-8",
@@ -23,7 +23,7 @@ DEFAULT_VARIABLES = {
     **PAGERS,
 }
 # The shell's own bookkeeping, and options that would carry strict mode into the next command.
-_NOT_KEPT = re.compile(r"_|PWD|SHLVL|SHELLOPTS|BASHOPTS|__hermes_\w+")
+_UNSAVED_VARIABLES = re.compile(r"_|PWD|SHLVL|SHELLOPTS|BASHOPTS|__hermes_\w+")
 
 # The command comes first, then the definitions to restore, each ending in a NUL.
 _READ = f"IFS= LC_ALL=C builtin read -r -u {COMMAND_FD} -d ''"
@@ -57,35 +57,35 @@ _SHARE_EXIT_TRAP = (
 )
 
 
-def foreground_script(command: str) -> str:
+def build_foreground_script(command: str) -> str:
     # These traps mean something else inside a function, so a command that uses them keeps the plain builtin.
-    shares = "trap" in command and not re.search(r"\b(RETURN|DEBUG)\b|trap\s+(- )?ERR\b", command)
-    return _SHARE_EXIT_TRAP * shares + _FOREGROUND_SCRIPT
+    shares_trap = "trap" in command and not re.search(r"\b(RETURN|DEBUG)\b|trap\s+(- )?ERR\b", command)
+    return _SHARE_EXIT_TRAP * shares_trap + _FOREGROUND_SCRIPT
 
 
 _QUOTED = rb""" "[^"\\]*(?:\\.[^"\\]*)*" | \$'[^'\\]*(?:\\.[^'\\]*)*' """
 _EXPORT = re.compile(rb"^(?:declare\ -\w+|export)\ (\w+)=(%s)$" % _QUOTED, re.M | re.S | re.X)
 
 
-class Snapshot:
+class ShellSnapshot:
     """What a command starts with."""
 
     def __init__(self, variables: dict[str, str], defined: Definitions) -> None:
         self.variables = variables
         self.definitions = defined
 
-    def script_input(self, command: bytes) -> bytes:
-        code = shell_definitions.restoring_code(self.definitions)
+    def build_script_input(self, command: bytes) -> bytes:
+        code = shell_definitions.build_restore_script(self.definitions)
         if code and "POSIXLY_CORRECT" in self.variables:  # in that mode a function named a-b ends the shell
             code.insert(0, b"__hermes_posix=$POSIXLY_CORRECT; builtin set +o posix")
             code.append(b'builtin export POSIXLY_CORRECT="$__hermes_posix"')
         return b"\0".join([command, *code, b""])
 
 
-class Shell:
+class ShellState:
     def __init__(self, workspace: str, variables: dict[str, str]) -> None:
         self.workspace = workspace
-        self.terminal_prelude = ""
+        self.pty_prelude = ""
         """Run before a command that has a terminal."""
         self.variables = {**DEFAULT_VARIABLES, **variables}
         self.definitions: Definitions = {}
@@ -94,15 +94,15 @@ class Shell:
         self._cwd = workspace
         self._bash = which("bash", variables.get("PATH", "") + ":/bin:/usr/bin")
 
-    def copy(self, workspace: str) -> Shell:
-        shell = Shell(workspace, self.variables)
-        shell.terminal_prelude = self.terminal_prelude
+    def copy(self, workspace: str) -> ShellState:
+        shell = ShellState(workspace, self.variables)
+        shell.pty_prelude = self.pty_prelude
         shell.definitions = dict(self.definitions)
         shell.startup_notices = list(self.startup_notices)
         return shell
 
-    def snapshot(self, *, pty: bool) -> Snapshot:
-        return Snapshot(
+    def snapshot(self, *, pty: bool) -> ShellSnapshot:
+        return ShellSnapshot(
             {**({"TERM": "xterm-256color"} if pty else {}), **self.variables}, dict(self.definitions)
         )
 
@@ -133,14 +133,14 @@ class Shell:
             )
         return path
 
-    def absorb(
+    def apply_saved_state(
         self,
         saved: bytes,
-        before: Snapshot,
+        before: ShellSnapshot,
         notices: list[str],
         *,
         cwd: str | None,
-        every_variable: bool = False,
+        all_variables: bool = False,
     ) -> bool:
         """Takes what a command changed, and only that, so that concurrent commands do not undo each other.
 
@@ -156,13 +156,13 @@ class Shell:
         new_cwd = os.fsdecode(directory[:-1])
         if cwd is not None and new_cwd != cwd and os.path.isabs(new_cwd):
             self._cwd = new_cwd
-        self._absorb_exports(exports, before.variables, notices)
-        defined = shell_definitions.parse(*printed, every_variable=every_variable)
+        self._merge_exports(exports, before.variables, notices)
+        defined = shell_definitions.parse(*printed, all_variables=all_variables)
         if defined != before.definitions:
-            self._absorb_definitions(defined, before.definitions, notices)
+            self._merge_definitions(defined, before.definitions, notices)
         return True
 
-    def _absorb_definitions(self, after: Definitions, before: Definitions, notices: list[str]) -> None:
+    def _merge_definitions(self, after: Definitions, before: Definitions, notices: list[str]) -> None:
         for key in before.keys() - after.keys():
             self.definitions.pop(key, None)
         size = sum(map(len, self.definitions.values()))
@@ -183,17 +183,17 @@ class Shell:
                 f"{shell_definitions.MAX_BYTES >> 20} MiB in all."
             )
 
-    def _absorb_exports(self, exports: bytes, variables: dict[str, str], notices: list[str]) -> None:
+    def _merge_exports(self, exports: bytes, variables: dict[str, str], notices: list[str]) -> None:
         exported = {name.decode(): _unquote(value) for name, value in _EXPORT.findall(exports)}
         for name in variables.keys() - exported.keys():
             if name.isidentifier():
                 self.variables.pop(name, None)
         size = sum(len(os.fsencode(name + value)) for name, value in self.variables.items())
         for name, value in exported.items():
-            if variables.get(name) == value or _NOT_KEPT.fullmatch(name):
+            if variables.get(name) == value or _UNSAVED_VARIABLES.fullmatch(name):
                 continue
             length = len(os.fsencode(f"{name}={value}"))
-            if length > MAX_VARIABLE or size + length > MAX_VARIABLES:
+            if length > MAX_VARIABLE_BYTES or size + length > MAX_ENVIRONMENT_BYTES:
                 notices.append(f"The variable {name} was not kept: no command could start with one so large.")
             else:
                 self.variables[name] = value

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 FILENAME = "<program>"
-VARIABLE = "HERMES_TOOLS_PROGRAM"
+PROGRAM_VARIABLE = "HERMES_TOOLS_PROGRAM"
 """Holds the key to the program's socket, a colon, and the path of its script."""
-SOCKET_SUFFIX = ".socket"
+TOOL_SOCKET_SUFFIX = ".socket"
 _MAIN = "_hermes_program"
 _PACKAGE = "_hermes_guest"
-_NEEDED = ("guest.descriptors", "protocol.frames", "guest.hermes_tools")
+_REQUIRED_MODULES = ("guest.descriptors", "protocol.frames", "guest.hermes_tools")
 
 
 def compile_program(code: str) -> CodeType:
@@ -35,7 +35,7 @@ def compile_program(code: str) -> CodeType:
     return compile(code, FILENAME, "exec", dont_inherit=True)
 
 
-def with_short_path(path: str, use: Callable[[str], object]) -> None:
+def call_with_short_path(path: str, use: Callable[[str], object]) -> None:
     """A socket's path must fit in about a hundred bytes, so on Linux it goes through a descriptor."""
     folder, name = os.path.split(path)
     fd = os.open(folder, os.O_RDONLY)
@@ -48,7 +48,7 @@ def with_short_path(path: str, use: Callable[[str], object]) -> None:
 def write_modules(home: str, sources: dict[str, str]) -> None:
     if os.path.exists(f"{home}/hermes_tools.py"):
         return
-    needed = {name: sources[name] for name in _NEEDED}
+    needed = {name: sources[name] for name in _REQUIRED_MODULES}
     files = {
         "__pycache__": "",  # as a file it keeps Python from making a folder, which the guest would not remove
         f"{_MAIN}.py": "__import__('hermes_tools')._run_main(globals())\n",
@@ -78,10 +78,10 @@ def _become_hermes_tools(sources: dict[str, str]) -> None:
         setattr(sys.modules[module.__package__], leaf, module)
         exec(compile(source, f"<guest {leaf}>", "exec", dont_inherit=True), module.__dict__)
     tools: Any = sys.modules[f"{_PACKAGE}.guest.hermes_tools"]
-    key, _, script = os.environ[VARIABLE].partition(":")
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    with_short_path(script + SOCKET_SUFFIX, door.connect)
-    tools.connect(door.detach(), key.encode())
+    key, _, script = os.environ[PROGRAM_VARIABLE].partition(":")
+    tool_socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    call_with_short_path(script + TOOL_SOCKET_SUFFIX, tool_socket.connect)
+    tools.connect(tool_socket.detach(), key.encode())
 
     def run_main(namespace: dict[str, Any]) -> None:
         namespace.update({name: getattr(tools, name) for name in tools.__all__}, __file__=script)

@@ -24,7 +24,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-ANCHOR_PATIENCE = 30
+BOOTSTRAP_TIMEOUT = 30
 
 
 def main(bundle: dict[str, Any]) -> None:
@@ -40,23 +40,23 @@ def main(bundle: dict[str, Any]) -> None:
         "attach": _attach,
         "destroy": _destroy,
         "list": _list,
-        "modified": _modified,
+        "modified": _report_mtime,
     }
     try:
         actions[bundle["action"]](path, bundle)
     except OSError as error:
-        _answer(error=f"{error.strerror}: {error.filename or path}")
+        _reply(error=f"{error.strerror}: {error.filename or path}")
 
 
-def _answer(**facts: object) -> None:
-    _write(1, json.dumps(facts).encode() + b"\n")
+def _reply(**fields: object) -> None:
+    _write_all(1, json.dumps(fields).encode() + b"\n")
 
 
 def _spawn(home: str, bundle: dict[str, Any]) -> None:
     """Starts a guest that will outlive this process and its connection."""
-    mask = os.umask(0o077)
+    umask = os.umask(0o077)
     os.makedirs(home)
-    os.umask(mask)
+    os.umask(umask)
     os.chdir(home)  # a socket's whole path might be too long
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("socket")
@@ -85,10 +85,10 @@ def _spawn(home: str, bundle: dict[str, Any]) -> None:
 
 def _deliver(home: str, bundle: dict[str, Any]) -> None:
     """Hands the bundle to the anchor, a container's first process, which may not be listening quite yet."""
-    deadline = time.monotonic() + ANCHOR_PATIENCE
+    deadline = time.monotonic() + BOOTSTRAP_TIMEOUT
     while (guest := _connect(home)) is None:
         if time.monotonic() > deadline:
-            _answer(error="Its first process did not start")
+            _reply(error="Its first process did not start")
             return
         time.sleep(0.005)
     sources, settings = bundle["sources"], bundle["settings"]
@@ -100,13 +100,13 @@ def _deliver(home: str, bundle: dict[str, Any]) -> None:
 
 def _attach(home: str, _: dict[str, Any]) -> None:
     if (guest := _connect(home)) is not None:
-        _answer(absent=False)
+        _reply(absent=False)
         _relay(guest)
         return
     if crash := read_crash(home):
         with suppress(OSError):
             os.unlink(os.path.join(home, "log"))  # so that it is logged once
-    _answer(absent=True, crash=crash)
+    _reply(absent=True, crash=crash)
 
 
 def _destroy(folder: str, _: dict[str, Any]) -> None:
@@ -121,15 +121,15 @@ def _destroy(folder: str, _: dict[str, Any]) -> None:
             except BlockingIOError:
                 os.kill(int(file.read()), signal.SIGKILL)  # its keepers then kill what they hold
     remove_tree(folder)
-    _answer(crash=crash)
+    _reply(crash=crash)
 
 
 def _list(folder: str, _: dict[str, Any]) -> None:
-    _answer(names=list_folder(folder))
+    _reply(names=list_folder(folder))
 
 
-def _modified(folder: str, _: dict[str, Any]) -> None:
-    _answer(modified=get_latest_mtime(folder))
+def _report_mtime(folder: str, _: dict[str, Any]) -> None:
+    _reply(modified=get_latest_mtime(folder))
 
 
 def _connect(home: str) -> socket.socket | None:
@@ -151,9 +151,9 @@ def _relay(guest: socket.socket) -> None:
             for source in select.select(list(destinations), [], [])[0]:
                 if not (data := os.read(source, 256 * 1024)):
                     return
-                _write(destinations[source], data)
+                _write_all(destinations[source], data)
 
 
-def _write(fd: int, data: bytes) -> None:
+def _write_all(fd: int, data: bytes) -> None:
     while data:
         data = data[os.write(fd, data) :]

@@ -26,51 +26,51 @@ RUN, TERMINATE, KILL = b"R", b"T", b"K"
 CANNOT_START = 126
 IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)
 """By Python, or by whatever started the worker. A command would inherit that."""
-OUTLIVED_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+CAUGHT_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
-class Keeper:
+class Subreaper:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
-        self._adopts = process_tree.adopt_orphans()
+        self._adopts_orphans = process_tree.adopt_orphans()
         self._leader: int | None = None
         self._exit_code: int | None = None
         self._written = 0
-        self._wake, self._waker = os.pipe()
-        os.set_blocking(self._waker, False)
-        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
-        for signum in OUTLIVED_SIGNALS:
+        self._wakeup_read, self._wakeup_write = os.pipe()
+        os.set_blocking(self._wakeup_write, False)
+        signal.set_wakeup_fd(self._wakeup_write, warn_on_full_buffer=False)
+        for signum in CAUGHT_SIGNALS:
             signal.signal(signum, lambda *_: None)
 
     def serve(self, prepare: Callable[[dict[str, Any]], object] = len) -> dict[str, Any]:
         """Never returns in the keeper. Returns in each job's first process, with that job's description."""
         job = None
         while job is None:
-            job = self._attend(prepare)
+            job = self._poll(prepare)
         return job
 
-    def serve_ahead(self, rehearse: Callable[[], object]) -> dict[str, Any]:
-        """As `serve`, but each job's process is forked before the job comes, and may `rehearse` meanwhile."""
+    def serve_preforked(self, prewarm: Callable[[], object]) -> dict[str, Any]:
+        """As `serve`, but each job's process is forked before the job comes, and may `prewarm` meanwhile."""
         job = None
         while job is None:
-            job = (self._stand_by(rehearse) if self._leader is None else None) or self._attend(len)
+            job = (self._prefork(prewarm) if self._leader is None else None) or self._poll(len)
         return job
 
-    def report(self, **facts: object) -> None:
+    def report(self, **fields: object) -> None:
         with suppress(OSError):
-            self._control.sendall(json.dumps(facts).encode() + b"\n")
+            self._control.sendall(json.dumps(fields).encode() + b"\n")
 
-    def _attend(self, prepare: Callable[[dict[str, Any]], object]) -> dict[str, Any] | None:
-        if self._wake in select.select([self._control.fileno(), self._wake], [], [])[0]:
-            os.read(self._wake, 4096)
-            self._collect({})
+    def _poll(self, prepare: Callable[[dict[str, Any]], object]) -> dict[str, Any] | None:
+        if self._wakeup_read in select.select([self._control.fileno(), self._wakeup_read], [], [])[0]:
+            os.read(self._wakeup_read, 4096)
+            self._reap({})
             return None
         order, fds = descriptors.receive(self._control)
         if order == RUN:
             prepare(job := _read_job(fds[0]))
             if not self._spawn(job, fds[1:]) and self._fork(fds[1:]) == 0:
-                self._part()
-                return self._become(job, fds[1:])
+                self._detach_child()
+                return self._setup_child(job, fds[1:])
         elif order == TERMINATE:
             self._terminate()
         else:
@@ -79,31 +79,31 @@ class Keeper:
                 os._exit(0)
         return None
 
-    def _stand_by(self, rehearse: Callable[[], object]) -> dict[str, Any] | None:
+    def _prefork(self, prewarm: Callable[[], object]) -> dict[str, Any] | None:
         """The child takes the order itself. If either ends before that, so does the other."""
-        keepers, childs = socket.socketpair()
-        with keepers, childs:
+        parent_end, child_end = socket.socketpair()
+        with parent_end, child_end:
             try:
                 pid = os.fork()
             except OSError:
                 return None
             if pid:
-                childs.close()
-                if not keepers.recv(1):
+                child_end.close()
+                if not parent_end.recv(1):
                     os._exit(0)
-                self._lead(pid, [])
+                self._track(pid, [])
                 return None
-            keepers.close()
-            self._part()
-            rehearse()
+            parent_end.close()
+            self._detach_child()
+            prewarm()
             order = KILL
             while order != RUN:  # any other was for the job before
-                is_orphan = childs in select.select([self._control, childs], [], [])[0]
+                is_orphan = child_end in select.select([self._control, child_end], [], [])[0]
                 order, fds = (b"", []) if is_orphan else descriptors.receive(self._control)
                 if not order:
                     os._exit(0)
-            childs.send(RUN)
-        return self._become(_read_job(fds[0]), fds[1:])
+            child_end.send(RUN)
+        return self._setup_child(_read_job(fds[0]), fds[1:])
 
     def _spawn(self, job: dict[str, Any], fds: list[int]) -> bool:
         """Starts a plain command without copying this process. After a failure, a fork finds out why."""
@@ -122,18 +122,18 @@ class Keeper:
             return False
         finally:
             os.chdir("/")
-        self._lead(pid, fds)
+        self._track(pid, fds)
         return True
 
-    def _lead(self, pid: int | None, fds: list[int]) -> None:
+    def _track(self, pid: int | None, fds: list[int]) -> None:
         for fd in fds:
             os.close(fd)
         self._leader, self._exit_code = pid, None
-        self.report(**({"pid": pid} if pid else {"exit_code": CANNOT_START, "alone": True}))
+        self.report(**({"pid": pid} if pid else {"exit_code": CANNOT_START, "is_tree_gone": True}))
 
     def _fork(self, fds: list[int]) -> int | None:
         # Held back until the child has dropped the keeper's handlers, which would swallow them.
-        signal.pthread_sigmask(signal.SIG_BLOCK, OUTLIVED_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT_SIGNALS)
         try:
             pid = os.fork()
         except OSError as error:
@@ -141,19 +141,19 @@ class Keeper:
             os.write(fds[2], f"Cannot start a process: {error.strerror}. Are there too many?\n".encode())
         if pid != 0:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
-            self._lead(pid, fds)
+            self._track(pid, fds)
         return pid
 
-    def _part(self) -> None:
+    def _detach_child(self) -> None:
         signal.set_wakeup_fd(-1)
-        for signum in (*OUTLIVED_SIGNALS, signal.SIGQUIT):
+        for signum in (*CAUGHT_SIGNALS, signal.SIGQUIT):
             signal.signal(signum, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        os.close(self._wake)
-        os.close(self._waker)
+        os.close(self._wakeup_read)
+        os.close(self._wakeup_write)
         os.setsid()
 
-    def _become(self, job: dict[str, Any], fds: list[int]) -> dict[str, Any]:
+    def _setup_child(self, job: dict[str, Any], fds: list[int]) -> dict[str, Any]:
         self._control.close()
         for target, fd in zip(job["fds"], fds):
             os.dup2(fd, target)
@@ -175,7 +175,7 @@ class Keeper:
 
     def _signal_group(self, signum: int) -> bool:
         # Once the leader is reaped its number may be reused, so the group is used only if it is all we have.
-        if self._leader is None or (self._exit_code is not None and self._adopts):
+        if self._leader is None or (self._exit_code is not None and self._adopts_orphans):
             return False
         return process_tree.send_signal(-self._leader, signum)
 
@@ -197,30 +197,30 @@ class Keeper:
             and process_tree.send_signal(leader, signal.SIGKILL)
         ):
             statuses[leader] = os.waitpid(leader, 0)[1]
-        self._collect(statuses, killed=True)
+        self._reap(statuses, killed=True)
 
-    def _collect(self, statuses: dict[int, int], killed: bool = False) -> None:
+    def _reap(self, statuses: dict[int, int], killed: bool = False) -> None:
         try:
             while True:
                 pid, status = os.waitpid(-1, os.WNOHANG)
                 if not pid:
                     break
                 statuses[pid] = status
-            alone = False
+            is_tree_gone = False
         except ChildProcessError:
-            alone = True
+            is_tree_gone = True
         if self._leader is None:
             return
         exited_now = self._leader in statuses and self._exit_code is None
         if exited_now:
             status = statuses[self._leader]
             self._exit_code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        alone = alone and (killed or not self._signal_group(0))
-        if exited_now or alone:
+        is_tree_gone = is_tree_gone and (killed or not self._signal_group(0))
+        if exited_now or is_tree_gone:
             written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
-            self.report(exit_code=self._exit_code, alone=alone, written=written - self._written)
+            self.report(exit_code=self._exit_code, is_tree_gone=is_tree_gone, written=written - self._written)
             self._written = written
-        if alone:
+        if is_tree_gone:
             self._leader = None
 
 

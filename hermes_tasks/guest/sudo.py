@@ -8,7 +8,7 @@ import struct
 import sys
 from contextlib import suppress
 
-from .loop import READ, Loop
+from .loop import READ, EventLoop
 from .shell_state import which
 
 TYPE_CHECKING = False
@@ -31,7 +31,7 @@ os.write(1, guest.makefile("rb").read())'
 """
 
 
-def arrange(loop: Loop, settings: dict[str, Any], variables: dict[str, str]) -> str:
+def configure(loop: EventLoop, settings: dict[str, Any], variables: dict[str, str]) -> str:
     """May change `variables`. Gives what to run before a command that has a terminal."""
     real = which("sudo", variables.get("PATH", ""))
     if real is None:
@@ -46,37 +46,37 @@ def arrange(loop: Loop, settings: dict[str, Any], variables: dict[str, str]) -> 
         with open(os.open(f"{home}/{name}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
             file.write(script.format(**{key: quote(path) for key, path in paths.items()}))
     variables["PATH"] = f"{home}:{variables['PATH']}"
-    _Keyholder(loop, home, settings["sudo_password"])
+    _AskpassServer(loop, home, settings["sudo_password"])
     return ""
 
 
-class _Keyholder:
-    def __init__(self, loop: Loop, home: str, password: str) -> None:
+class _AskpassServer:
+    def __init__(self, loop: EventLoop, home: str, password: str) -> None:
         self._password = password.encode() + b"\n"
-        self._last_asker: int | None = None
+        self._last_sudo_pid: int | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         os.chdir(home)  # a socket's whole path might be too long
         self._listener.bind("password")
         os.chdir("/")
         self._listener.listen()
         self._listener.setblocking(False)
-        loop.watch(self._listener.fileno(), READ, self._answer)
+        loop.watch(self._listener.fileno(), READ, self._accept)
 
-    def _answer(self) -> None:
+    def _accept(self) -> None:
         with suppress(OSError, AttributeError), self._listener.accept()[0] as helper:
             credentials = helper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            asker = int(_status(struct.unpack("3i", credentials)[0])["PPid"])
-            facts = _status(asker)
+            sudo_pid = int(_read_status(struct.unpack("3i", credentials)[0])["PPid"])
+            status = _read_status(sudo_pid)
             # Only a real sudo, and only once: sending a wrong password again could lock the account.
             if (
-                facts["Name"].startswith("sudo")
-                and facts["Uid"].split()[1] == "0"
-                and asker != self._last_asker
+                status["Name"].startswith("sudo")
+                and status["Uid"].split()[1] == "0"
+                and sudo_pid != self._last_sudo_pid
             ):
-                self._last_asker = asker
+                self._last_sudo_pid = sudo_pid
                 helper.sendall(self._password)
 
 
-def _status(pid: int) -> dict[str, str]:
+def _read_status(pid: int) -> dict[str, str]:
     with open(f"/proc/{pid}/status", errors="replace") as file:
         return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}

@@ -13,7 +13,7 @@ SNIFF_BYTES = 8192
 _UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
-def encoding_of(start: bytes) -> str | None:
+def detect_encoding(start: bytes) -> str | None:
     """Returns the encoding of a file that begins with `start`, or None if the file is binary."""
     encoding = _UTF_16.get(start[:2], "utf-8")
     sample = start[:SNIFF_BYTES]
@@ -24,7 +24,7 @@ def encoding_of(start: bytes) -> str | None:
 def as_utf8(file: io.BufferedReader) -> io.BufferedReader | None:
     """Returns a stream of the file's text in UTF-8, without a BOM, or None if the file is binary."""
     start = file.read(SNIFF_BYTES)
-    encoding = encoding_of(start)
+    encoding = detect_encoding(start)
     file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
     if encoding is None:
         return None
@@ -34,13 +34,13 @@ def as_utf8(file: io.BufferedReader) -> io.BufferedReader | None:
 class _Utf16AsUtf8(io.RawIOBase):
     def __init__(self, file: io.BufferedReader) -> None:
         self._text = io.TextIOWrapper(file, "utf-16", "replace", newline="")
-        self._spare = b""
+        self._leftover = b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._spare or self._text.read(len(buffer)).encode()
+        data = self._leftover or self._text.read(len(buffer)).encode()
         count = min(len(data), len(buffer))
-        buffer[:count], self._spare = data[:count], data[count:]
+        buffer[:count], self._leftover = data[:count], data[count:]
         return count

@@ -8,46 +8,46 @@ from contextlib import closing, suppress
 
 from ..protocol import archive
 from .foreground import call_in_child
-from .jobs import Job, KeeperPool
-from .loop import READ, WRITE, Loop
+from .jobs import Job, JobRunner
+from .loop import READ, WRITE, EventLoop
 from .mounted_uploads import MountAwareUnpacker
 from .path_guard import PathGuard
-from .requests import Request, RequestError, failure, pack, unpack
-from .shell_state import Shell
+from .requests import Request, RequestError, decode_bytes, encode_bytes, encode_error
+from .shell_state import ShellState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-TIDYING_SECONDS = 8.0
+CLEANUP_TIMEOUT = 8.0
 """How long a cancelled upload has to remove its draft. The worker waits a little longer."""
 
 
-def upload(pool: KeeperPool, shell: Shell, request: Request) -> None:
+def upload(runner: JobRunner, shell: ShellState, request: Request) -> None:
     destination, name = shell.resolve(request.arguments["path"], request.notices), request.arguments["name"]
-    fence, target = (
+    path_guard, target = (
         PathGuard(request.arguments["fence"], shell.workspace),
         archive.resolve_target(destination, name),
     )
     for path in (destination, target):
-        fence.check(path, reading=False)
-    quota = pool.quota
+        path_guard.check(path, reading=False)
+    quota = runner.quota
 
     def start() -> None:
-        limit = {"room": quota.room, "refusal": str(quota.refusal())} if quota else {}
-        job, relay = _start(pool, shell, request, "transfers.receive", target, **limit)
+        limit = {"room": quota.room, "quota_message": str(quota.build_error())} if quota else {}
+        job, relay = _start(runner, shell, request, "transfers.receive", target, **limit)
         kill = request.on_cancel
 
         def stop() -> None:
             relay.close()
-            pool.loop.later(TIDYING_SECONDS, kill)
+            runner.loop.call_later(CLEANUP_TIMEOUT, kill)
 
         def refuse() -> None:
             if quota is not None:
-                request.finish(failure(quota.refusal()))
+                request.finish(encode_error(quota.build_error()))
             stop()
 
-        request.on_cancel, job.stop_writing = stop, refuse
+        request.on_cancel, job.on_quota_exceeded = stop, refuse
 
     if quota is None:
         start()
@@ -55,37 +55,37 @@ def upload(pool: KeeperPool, shell: Shell, request: Request) -> None:
         quota.admit(request, 1, start)
 
 
-def download(pool: KeeperPool, shell: Shell, request: Request) -> None:
+def download(runner: JobRunner, shell: ShellState, request: Request) -> None:
     source = shell.resolve(request.arguments["path"], request.notices)
     PathGuard(request.arguments["fence"], shell.workspace).check(source, reading=True)
-    _start(pool, shell, request, "transfers.send", source)
+    _start(runner, shell, request, "transfers.send", source)
 
 
 def _start(
-    pool: KeeperPool, shell: Shell, request: Request, function: str, path: str, **facts: Any
-) -> tuple[Job, Relay]:
+    runner: JobRunner, shell: ShellState, request: Request, function: str, path: str, **arguments: Any
+) -> tuple[Job, TransferRelay]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        facts.update(path=path, rules=request.arguments["fence"], workspace=shell.workspace)
-        job = call_in_child(pool, request, function, "/", theirs.fileno(), **facts)
-        return job, Relay(pool.loop, request, ours.detach())
+        arguments.update(path=path, rules=request.arguments["fence"], workspace=shell.workspace)
+        job = call_in_child(runner, request, function, "/", theirs.fileno(), **arguments)
+        return job, TransferRelay(runner.loop, request, ours.detach())
 
 
-class Relay:
+class TransferRelay:
     """Between the worker and the child's socket. It holds at most a window, whichever way the bytes go.
 
     It starts at the worker's first reply, which means that the client is listening.
     """
 
-    def __init__(self, loop: Loop, request: Request, fd: int) -> None:
+    def __init__(self, loop: EventLoop, request: Request, fd: int) -> None:
         self._loop = loop
         self._request = request
         self._fd: int | None = fd
         self._unwritten = bytearray()
-        self._written = self._sent = self._taken = 0
+        self._written = self._sent = self._acknowledged = 0
         self._has_ended = False
         os.set_blocking(fd, False)
-        request.on_reply, request.on_finish = self._hear, self.close
+        request.on_reply, request.on_finish = self._on_reply, self.close
         request.send("moved")
 
     def close(self) -> None:
@@ -95,10 +95,10 @@ class Relay:
             self._loop.watch(fd, WRITE, None)
             os.close(fd)
 
-    def _hear(self, message: dict[str, Any]) -> None:
-        self._unwritten += unpack(message["data"])
-        self._taken = message["taken"]
-        self._settle()
+    def _on_reply(self, message: dict[str, Any]) -> None:
+        self._unwritten += decode_bytes(message["data"])
+        self._acknowledged = message["taken"]
+        self._update_watches()
 
     def _read(self, fd: int) -> None:
         try:
@@ -110,8 +110,8 @@ class Relay:
         self._sent += len(data)
         self._has_ended = not data
         if data:
-            self._request.send("moved", data=pack(data))
-        self._settle()
+            self._request.send("moved", data=encode_bytes(data))
+        self._update_watches()
 
     def _write(self, fd: int) -> None:
         try:
@@ -124,32 +124,32 @@ class Relay:
         del self._unwritten[:count]
         self._written += count
         self._request.send("moved", taken=self._written)
-        self._settle()
+        self._update_watches()
 
-    def _settle(self) -> None:
+    def _update_watches(self) -> None:
         fd = self._fd
-        if self._has_ended and self._taken == self._sent:
+        if self._has_ended and self._acknowledged == self._sent:
             self.close()
         elif fd is not None:
-            has_room = not self._has_ended and self._sent - self._taken < archive.WINDOW_BYTES
+            has_room = not self._has_ended and self._sent - self._acknowledged < archive.WINDOW_BYTES
             self._loop.watch(fd, READ, (lambda: self._read(fd)) if has_room else None)
             self._loop.watch(fd, WRITE, (lambda: self._write(fd)) if self._unwritten else None)
 
 
 def receive(
-    path: str, rules: dict[str, Any], workspace: str, room: float = float("inf"), refusal: str = ""
+    path: str, rules: dict[str, Any], workspace: str, room: float = float("inf"), quota_message: str = ""
 ) -> dict[str, Any]:
     """In the child, as is the next. Standard input is the socket. It refuses more than `room` bytes."""
-    admits = _admits(PathGuard(rules, workspace), reading=False)
+    is_allowed = _build_path_filter(PathGuard(rules, workspace), reading=False)
     try:
-        with closing(MountAwareUnpacker(path, admits, is_trusted=True)) as unpacker:
+        with closing(MountAwareUnpacker(path, is_allowed, is_trusted=True)) as unpacker:
             while not unpacker.is_complete:
                 data = os.read(0, archive.CHUNK_BYTES)
                 if not data:
                     return {"kind": "stopped"}
                 room -= len(data)
                 if room < 0:
-                    raise RequestError(refusal, "limit_exceeded")
+                    raise RequestError(quota_message, "limit_exceeded")
                 unpacker.feed(data)
             unpacker.commit()
     except archive.ArchiveError as error:
@@ -160,7 +160,9 @@ def receive(
 def send(path: str, rules: dict[str, Any], workspace: str) -> dict[str, Any]:
     stream = socket.socket(fileno=os.dup(0))
     try:
-        for chunk in archive.Packer(path, _admits(PathGuard(rules, workspace), reading=True)).chunks():
+        for chunk in archive.Packer(
+            path, _build_path_filter(PathGuard(rules, workspace), reading=True)
+        ).chunks():
             stream.sendall(chunk)
     except archive.ArchiveError as error:
         raise RequestError(str(error)) from None
@@ -169,12 +171,12 @@ def send(path: str, rules: dict[str, Any], workspace: str) -> dict[str, Any]:
     return {}
 
 
-def _admits(fence: PathGuard, *, reading: bool) -> Callable[[str], bool]:
-    def admits(path: str) -> bool:
+def _build_path_filter(path_guard: PathGuard, *, reading: bool) -> Callable[[str], bool]:
+    def is_allowed(path: str) -> bool:
         with suppress(RequestError):
-            fence.check(path, reading=reading)
+            path_guard.check(path, reading=reading)
             return True
         # An upload that makes a project's folder neither shows nor replaces anything of the host's.
-        return not reading and fence.is_new_project_setting(path)
+        return not reading and path_guard.is_new_project_setting(path)
 
-    return admits
+    return is_allowed

@@ -17,7 +17,7 @@ _REPOSITORIES = {".hg", ".svn", ".bzr", ".jj"}
 _GENERATED = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 
-class Rule:
+class IgnoreRule:
     """One line of an ignore file in `folder`."""
 
     def __init__(self, folder: str, line: str) -> None:
@@ -30,15 +30,15 @@ class Rule:
         return (is_folder or not self._only_folders) and bool(self._pattern.match(path[self._start :]))
 
 
-def walk(root: str, decide: Callable[[str, bool], bool | None], *, everything: bool) -> Iterator[str]:
+def walk(root: str, decide: Callable[[str, bool], bool | None], *, include_generated: bool) -> Iterator[str]:
     """The regular files under `root`, relative to it and in order of name, without links and ignored ones.
 
     `decide` is given such a name and whether it is a folder. Its answer, if any, overrules ignore files.
-    `.git` is always left out. So, without `everything`, are the dot folders that tools fill.
+    `.git` is always left out. So, without `include_generated`, are the dot folders that tools fill.
     """
     root = os.path.realpath(root)
     os.scandir(root).close()  # only a folder further down may be unreadable in silence
-    rules, in_git = _inherited_rules(root)
+    rules, in_git = _read_inherited_rules(root)
     start = len(os.path.join(root, ""))
     pending = [(root, True, rules, in_git)]
     while pending:
@@ -49,45 +49,47 @@ def walk(root: str, decide: Callable[[str, bool], bool | None], *, everything: b
         with suppress(OSError):
             entries = sorted(os.scandir(path), key=lambda entry: entry.name, reverse=True)
             names = {entry.name for entry in entries}
-            if not everything and _is_filled_by_a_tool(path[start:], names):
+            if not include_generated and _is_generated_folder(path[start:], names):
                 continue
-            rules, in_git = _with_rules_of(path, names, rules, in_git)
+            rules, in_git = _add_folder_rules(path, names, rules, in_git)
             for entry in entries:
                 is_folder = entry.is_dir(follow_symlinks=False)
                 wanted = entry.name != ".git" and (is_folder or entry.is_file(follow_symlinks=False))
                 verdict = wanted and decide(entry.path[start:], is_folder)
-                if verdict or (verdict is None and not _ignored(entry.path, is_folder, rules)):
+                if verdict or (verdict is None and not _is_ignored(entry.path, is_folder, rules)):
                     pending.append((entry.path, is_folder, rules, in_git))
 
 
-def _is_filled_by_a_tool(folder: str, names: set[str]) -> bool:
+def _is_generated_folder(folder: str, names: set[str]) -> bool:
     """Outside a git repository no ignore file keeps `.venv` from crowding out the project's own matches."""
     is_hidden = "/." in "/" + folder
     return is_hidden and (os.path.basename(folder) in _REPOSITORIES or not _GENERATED.isdisjoint(names))
 
 
-def _ignored(path: str, is_folder: bool, rules: list[Rule]) -> bool:
+def _is_ignored(path: str, is_folder: bool, rules: list[IgnoreRule]) -> bool:
     return next((not rule.includes for rule in reversed(rules) if rule.matches(path, is_folder)), False)
 
 
-def _inherited_rules(root: str) -> tuple[list[Rule], bool]:
+def _read_inherited_rules(root: str) -> tuple[list[IgnoreRule], bool]:
     """The rules of the repository that `root` is in, unless they ignore what was asked for by name."""
     folders = [root]
     while not os.path.exists(os.path.join(folders[0], ".git")):
         if folders[0] == "/":
             return [], False
         folders.insert(0, os.path.dirname(folders[0]))
-    rules: list[Rule] = []
+    rules: list[IgnoreRule] = []
     for folder, child in zip(folders, folders[1:]):
-        rules, _ = _with_rules_of(folder, {".gitignore", ".ignore", ".rgignore"}, rules, True)
+        rules, _ = _add_folder_rules(folder, {".gitignore", ".ignore", ".rgignore"}, rules, True)
         if folder == folders[0]:
             rules = _read_rules(folder, ".git/info/exclude") + rules
-        if _ignored(child, True, rules):
+        if _is_ignored(child, True, rules):
             return [], True
     return rules, True
 
 
-def _with_rules_of(folder: str, names: set[str], rules: list[Rule], in_git: bool) -> tuple[list[Rule], bool]:
+def _add_folder_rules(
+    folder: str, names: set[str], rules: list[IgnoreRule], in_git: bool
+) -> tuple[list[IgnoreRule], bool]:
     if ".git" in names:
         rules, in_git = _read_rules(folder, ".git/info/exclude"), True
     for name in (".gitignore", ".ignore", ".rgignore")[not in_git :]:
@@ -96,7 +98,7 @@ def _with_rules_of(folder: str, names: set[str], rules: list[Rule], in_git: bool
     return rules, in_git
 
 
-def _read_rules(folder: str, name: str) -> list[Rule]:
+def _read_rules(folder: str, name: str) -> list[IgnoreRule]:
     path = os.path.join(folder, name)
     rules = []
     if os.path.isfile(path):
@@ -104,5 +106,5 @@ def _read_rules(folder: str, name: str) -> list[Rule]:
             for line in map(str.rstrip, file):
                 if line and not line.startswith("#"):
                     with suppress(re.error):
-                        rules.append(Rule(folder, line))
+                        rules.append(IgnoreRule(folder, line))
     return rules

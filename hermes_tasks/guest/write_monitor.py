@@ -8,22 +8,22 @@ from ..protocol import process_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .jobs import Job, KeeperPool
+    from .jobs import Job, JobRunner
 
 MIN_BLAMED_BYTES = 64 * 1024
 
 
-class Activity:
-    """What a job has done. Its `marks` change whenever one of its processes runs."""
+class JobActivity:
+    """What a job has done. Its `signature` change whenever one of its processes runs."""
 
     def __init__(self, job: Job) -> None:
         self.written = 0
-        self.marks = []
+        self.signature = []
         for pid in job.processes():
             words = process_tree.read_proc_file(pid, "io").split()
             counts = dict(zip(words[::2], map(int, words[1::2])))
             self.written += max(counts.get(b"wchar:", 0), counts.get(b"write_bytes:", 0))
-            self.marks.append(
+            self.signature.append(
                 (
                     pid,
                     counts,
@@ -33,29 +33,29 @@ class Activity:
             )
 
 
-class Writers:
-    def __init__(self, pool: KeeperPool) -> None:
-        self._pool = pool
-        self._before: dict[Job, Activity] = {}
+class WriteMonitor:
+    def __init__(self, runner: JobRunner) -> None:
+        self._runner = runner
+        self._before: dict[Job, JobActivity] = {}
         self._paused: list[int] = []
 
     def reset(self) -> None:
-        self._before = {job: Activity(job) for job in self._pool.jobs()}
+        self._before = {job: JobActivity(job) for job in self._runner.jobs()}
 
     def active(self) -> dict[Job, int]:
         """The jobs that have run since `reset`, each with the bytes that it wrote, to files or elsewhere."""
         found = {}
-        for job in self._pool.jobs():
-            before, now = self._before.get(job), Activity(job)
-            if job.stop_writing is not None and (before is None or before.marks != now.marks):
+        for job in self._runner.jobs():
+            before, now = self._before.get(job), JobActivity(job)
+            if job.on_quota_exceeded is not None and (before is None or before.signature != now.signature):
                 found[job] = now.written - (before.written if before else 0)
         return found
 
-    def pause(self, most: int) -> None:
-        """Suspends the jobs that have written more than `most` bytes."""
+    def pause(self, max_bytes: int) -> None:
+        """Suspends the jobs that have written more than `max_bytes` bytes."""
         for job, written in self.active().items():
             # Parents stop first and go on last, so a shell never sees that its child was stopped.
-            for pid in job.processes() if written > most else ():
+            for pid in job.processes() if written > max_bytes else ():
                 if process_tree.read_stat(pid)[:1] != [b"T"] and process_tree.send_signal(
                     pid, signal.SIGSTOP
                 ):
@@ -71,10 +71,10 @@ class Writers:
         Empty files and `fallocate` show no writer. With `any_active`, it then stops each job that has run.
         """
         active = self.active()
-        least = max(MIN_BLAMED_BYTES, growth // max(4, 2 * len(active)))
-        blamed = [job for job, written in active.items() if written >= least] or [*active] * any_active
-        for job in blamed:
+        minimum = max(MIN_BLAMED_BYTES, growth // max(4, 2 * len(active)))
+        culprits = [job for job, written in active.items() if written >= minimum] or [*active] * any_active
+        for job in culprits:
             job.notices.append(notice)
-            if job.stop_writing is not None:
-                job.stop_writing()
-        return bool(blamed)
+            if job.on_quota_exceeded is not None:
+                job.on_quota_exceeded()
+        return bool(culprits)

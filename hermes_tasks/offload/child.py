@@ -35,20 +35,20 @@ def main() -> None:
     payload.INLINE_BYTES = payload.MAX_INLINE_PAYLOADS = sys.maxsize
     with open(0, "rb", closefd=False) as source, open(0, "wb", closefd=False) as sink:
         limits: ChildLimits = pickle.load(source)
-        _apply(limits)
+        _apply_limits(limits)
         try:
-            answer = messages.encode(_outcome(source))
+            answer = messages.encode(_run_work(source))
         except (MemoryError, RecursionError):
             os._exit(OUT_OF_MEMORY)
         except Exception:
             answer = messages.encode((RuntimeError, (traceback.format_exc(limit=-20)[-10_000:],), {}))
-        pickled, set_aside = (sum(map(len, it)) for it in (answer.parts, answer.payloads))
-        if pickled > limits.answer_bytes or set_aside > limits.payload_bytes:
+        pickle_bytes, payload_bytes = (sum(map(len, it)) for it in (answer.parts, answer.payloads))
+        if pickle_bytes > limits.answer_bytes or payload_bytes > limits.payload_bytes:
             os._exit(ANSWER_TOO_LARGE)
         sink.writelines(answer.chunks())
 
 
-def _outcome(source: BinaryIO) -> tuple[Any, ...]:
+def _run_work(source: BinaryIO) -> tuple[Any, ...]:
     """Returns the value alone, or the class, arguments and attributes of one of this package's exceptions."""
     try:
         return (messages.decode(source, sys.maxsize)(),)
@@ -58,11 +58,11 @@ def _outcome(source: BinaryIO) -> tuple[Any, ...]:
         return type(error), error.args, vars(error)
 
 
-def _apply(limits: ChildLimits) -> None:
+def _apply_limits(limits: ChildLimits) -> None:
     os.nice(_NICENESS)
     # These signals kill it, even in the middle of a C function.
     signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
     signal.setitimer(signal.ITIMER_REAL, limits.wall_seconds)
     with suppress(OSError, ValueError), open("/proc/self/statm", "rb") as sizes:  # only Linux enforces it
-        most = int(sizes.read().split()[0]) * resource.getpagesize() + limits.memory_bytes
-        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        max_bytes = int(sizes.read().split()[0]) * resource.getpagesize() + limits.memory_bytes
+        resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))

@@ -25,14 +25,14 @@ _PDEATHSIG, _DUMPABLE = 1, 4
 _libc = ctypes.CDLL(None)
 
 
-class _Server:
+class _ServerLoop:
     def __init__(self) -> None:
         self._requests = socket.socket(fileno=0)
         self._controls: dict[int, socket.socket] = {}
         self._selector = selectors.DefaultSelector()
-        self._exits, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm)
+        self._exits, wakeup_fd = os.pipe()
+        os.set_blocking(wakeup_fd, False)
+        signal.set_wakeup_fd(wakeup_fd)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._selector.register(self._requests, selectors.EVENT_READ, self._take_request)
         self._selector.register(self._exits, selectors.EVENT_READ, self._reap)
@@ -104,4 +104,4 @@ def main() -> None:
     with suppress(OSError):  # where memory runs out, the kernel is to kill a child and not the worker
         Path("/proc/self/oom_score_adj").write_text("1000")
     _prctl(_DUMPABLE, 0)  # other processes of the same user cannot read a child's memory
-    _Server().serve()
+    _ServerLoop().serve()

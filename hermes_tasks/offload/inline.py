@@ -16,15 +16,15 @@ from hermes_tasks.common.cancellation import CancelScope
 
 T = TypeVar("T")
 MAX_CPU_SECONDS = 0.025
-_WAIT_SECONDS = 15
+_SLOT_TIMEOUT = 15
 """Turns are short and a slow session gets few, so waiting for a turn beats waiting for a child."""
-_SECONDS_BETWEEN_CHECKS = 0.25
-_BRIEF_CPU_SECONDS = 0.005
+_CANCEL_POLL_INTERVAL = 0.25
+_MAX_TINY_CPU_SECONDS = 0.005
 _BARRED_SECONDS = 10
 _FREE_OVERRUNS = 2
 _slot = threading.Lock()
 _session_locks: "WeakValueDictionary[str, threading.Lock]" = WeakValueDictionary()
-_finding_session_lock = threading.Lock()
+_session_locks_guard = threading.Lock()
 _barred_until: dict[str, float] = {}
 """The sessions whose small work has lately proved slow. Each overrun moves the time on, from the past."""
 _running = threading.local()
@@ -35,25 +35,25 @@ class NotInlineError(BaseException):
 
 
 def run(work: Callable[[], T], cancel_scope: CancelScope) -> T:
-    """Raises `NotInlineError` if the work is slow, or if a cancel or `_WAIT_SECONDS` ends its wait."""
+    """Raises `NotInlineError` if the work is slow, or if a cancel or `_SLOT_TIMEOUT` ends its wait."""
     owner = cancel_scope.root_session
     if _is_barred(owner):
         raise NotInlineError
-    with hold_slot(cancel_scope, _WAIT_SECONDS) as has_turn:
-        if not has_turn or _is_barred(owner):  # by one of its jobs that went first
+    with hold_slot(cancel_scope, _SLOT_TIMEOUT) as has_slot:
+        if not has_slot or _is_barred(owner):  # by one of its jobs that went first
             raise NotInlineError
         _running.deadline = time.thread_time() + MAX_CPU_SECONDS
         try:
             return work()
         finally:
             if time.thread_time() > _running.deadline:
-                _bar(owner)
+                _record_overrun(owner)
             _running.deadline = math.inf
 
 
 def run_tiny(work: Callable[[], T]) -> T:
     """Runs tiny work without a turn, for about as long as the rest of a call takes."""
-    _running.deadline = time.thread_time() + _BRIEF_CPU_SECONDS
+    _running.deadline = time.thread_time() + _MAX_TINY_CPU_SECONDS
     try:
         return work()
     finally:
@@ -64,7 +64,7 @@ def run_tiny(work: Callable[[], T]) -> T:
 def hold_slot(cancel_scope: CancelScope, timeout: float = math.inf) -> Iterator[bool]:
     """Waits for the turn, and yields whether it has it. A cancel or the timeout ends the wait without it."""
     deadline = time.monotonic() + timeout
-    with _finding_session_lock:
+    with _session_locks_guard:
         session_lock = _session_locks.setdefault(cancel_scope.root_session, threading.Lock())
     with ExitStack() as held:
         for lock in (session_lock, _slot):
@@ -83,7 +83,7 @@ def checkpoint() -> None:
 
 
 def _acquire(lock: threading.Lock, cancel_scope: CancelScope, deadline: float) -> bool:
-    while not lock.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
+    while not lock.acquire(timeout=_CANCEL_POLL_INTERVAL):
         if cancel_scope.reason or time.monotonic() > deadline:
             return False
     return True
@@ -93,7 +93,7 @@ def _is_barred(owner: str) -> bool:
     return _barred_until.get(owner, 0) > time.monotonic()
 
 
-def _bar(owner: str) -> None:
+def _record_overrun(owner: str) -> None:
     """A long script now and then must not make all of a session's calls slower, so the first few are free."""
     forgotten = time.monotonic() - _FREE_OVERRUNS * _BARRED_SECONDS
     for name in [name for name, until in _barred_until.items() if until < forgotten]:

@@ -103,10 +103,12 @@ def _attempt(
     if len(outcome) == 1:
         return cast(T, outcome[0])
     # In a variable, it would make a cycle with this frame, and keep the call's files open until a collection.
-    raise _exception(*outcome)
+    raise _rebuild_exception(*outcome)
 
 
-def _exception(kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+def _rebuild_exception(
+    kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]
+) -> Exception:
     exception = kind.__new__(kind, *arguments)
     vars(exception).update(attributes)
     return exception
@@ -116,7 +118,7 @@ def _exchange(
     process: ChildProcess, work: object, limits: ChildLimits, cancel_scope: CancelScope
 ) -> tuple[Any, ...] | None:
     """Returns None if the child ends without an answer."""
-    stream = _Stream(process.socket, cancel_scope)
+    stream = _CancellableStream(process.socket, cancel_scope)
     with (
         cancel_scope.on_cancel(lambda _: process.kill()),
         suppress(ConnectionError, EOFError, pickle.UnpicklingError),
@@ -128,7 +130,7 @@ def _exchange(
     return None
 
 
-class _Stream(io.RawIOBase):
+class _CancellableStream(io.RawIOBase):
     """A socket as a file whose waits end at a call's deadline."""
 
     def __init__(self, connection: socket.socket, cancel_scope: CancelScope) -> None:

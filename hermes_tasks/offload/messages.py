@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 
 
-class Encoded(NamedTuple):
+class PickledMessage(NamedTuple):
     payloads: list[Payload]
     parts: list[bytes]
     """Of the pickle. Large `bytes` are among them as they are, not as copies."""
@@ -24,22 +24,22 @@ class _Parts(list[bytes]):
     write = list.append
 
 
-def encode(value: object) -> Encoded:
+def encode(value: object) -> PickledMessage:
     payloads: list[Payload] = []
 
-    def set_aside(payload: Payload) -> Any:
+    def reduce_payload(payload: Payload) -> Any:
         payloads.append(payload)
-        return _payload, (len(payloads) - 1,)
+        return _payload_placeholder, (len(payloads) - 1,)
 
     parts = _Parts()
     pickler = pickle.Pickler(parts, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**copyreg.dispatch_table, Payload: set_aside}
+    pickler.dispatch_table = {**copyreg.dispatch_table, Payload: reduce_payload}
     pickler.dump(value)
-    return Encoded(payloads, parts)
+    return PickledMessage(payloads, parts)
 
 
 def decode(source: BinaryIO, chunk_bytes: int = CHUNK_BYTES) -> Any:
-    payloads = [Payload(_chunks(source, size, chunk_bytes)) for size in pickle.load(source)]
+    payloads = [Payload(_read_chunks(source, size, chunk_bytes)) for size in pickle.load(source)]
     return _Unpickler(source, payloads).load()
 
 
@@ -49,15 +49,15 @@ class _Unpickler(pickle.Unpickler):
         self._payloads = payloads
 
     def find_class(self, module: str, name: str) -> Any:
-        is_payload = (module, name) == (__name__, _payload.__name__)
+        is_payload = (module, name) == (__name__, _payload_placeholder.__name__)
         return self._payloads.__getitem__ if is_payload else super().find_class(module, name)
 
 
-def _payload(index: int) -> Payload:
+def _payload_placeholder(index: int) -> Payload:
     raise AssertionError("It is only a name in a pickle, for which `decode` gives the payload.")
 
 
-def _chunks(source: BinaryIO, size: int, chunk_bytes: int) -> Iterator[bytes]:
+def _read_chunks(source: BinaryIO, size: int, chunk_bytes: int) -> Iterator[bytes]:
     while size:
         if not (chunk := source.read(min(size, chunk_bytes))):
             raise EOFError

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from hermes_tasks.offload import forkserver
 
-EXIT_SECONDS = 5
+SERVER_TIMEOUT = 5
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {forkserver.__name__} import main; main()"
-_NEEDED_TO_START = ("PYTHONHOME", "LD_LIBRARY_PATH")
+_INHERITED_VARIABLES = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 
 class ChildProcess:
@@ -37,7 +37,7 @@ class ChildProcess:
     def wait(self) -> tuple[int, int]:
         """Kills it, and returns its exit code and its peak memory. Raises `OSError` if they are not known."""
         self.kill()
-        self._control.settimeout(EXIT_SECONDS)
+        self._control.settimeout(SERVER_TIMEOUT)
         report = self._control.recv(1024).decode(errors="replace")
         try:
             code, peak = map(int, report.split())
@@ -73,8 +73,8 @@ class ForkServer:
             if self._process is not None:
                 self._requests.close()
             self._requests, theirs = socket.socketpair()
-            self._requests.settimeout(EXIT_SECONDS)
-            variables = {name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ}
+            self._requests.settimeout(SERVER_TIMEOUT)
+            variables = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
             with theirs:
                 # A new interpreter and not a fork, so that nothing of the worker's is in its memory.
                 self._process = subprocess.Popen(

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 
 from hermes_tasks.common.cancellation import CancelScope
 
-_MOST_REMEMBERED = 1000
+_MAX_TRACKED_SESSIONS = 1000
 _HALF_LIFE_SECONDS = 60
 
 
 @dataclass(eq=False)
-class _Request:
+class _SlotRequest:
     owner: str
     count: int
     granted: "Future[float]" = field(default_factory=Future)
@@ -28,15 +28,15 @@ class SlotPool:
     def __init__(self, count: int) -> None:
         self._count = count
         self._held: Counter[str] = Counter()
-        self._waiting: list[_Request] = []
-        self._used: dict[str, tuple[float, float]] = {}
+        self._waiting: list[_SlotRequest] = []
+        self._usage: dict[str, tuple[float, float]] = {}
         """For each session, the seconds that it has used, and when that was worked out."""
         self._lock = threading.Lock()
 
     @contextmanager
     def hold(self, count: int, cancel_scope: CancelScope, *, wait: bool = True) -> Iterator[bool]:
         """Yields whether it has the slots, which it always does if it may wait."""
-        request = _Request(cancel_scope.root_session, min(count, self._count // 2))
+        request = _SlotRequest(cancel_scope.root_session, min(count, self._count // 2))
         with self._lock:
             self._waiting.append(request)
             self._grant()
@@ -52,7 +52,9 @@ class SlotPool:
 
     def _grant(self) -> None:
         now = time.monotonic()
-        for request in sorted(self._waiting, key=lambda it: (self._held[it.owner], self._use(it.owner, now))):
+        for request in sorted(
+            self._waiting, key=lambda it: (self._held[it.owner], self._get_recent_usage(it.owner, now))
+        ):
             if self._held[request.owner] + request.count > self._count // 2:
                 continue
             if self._held.total() + request.count > self._count:
@@ -61,18 +63,18 @@ class SlotPool:
             self._held[request.owner] += request.count
             request.granted.set_result(now)
 
-    def _release(self, request: _Request) -> None:
+    def _release(self, request: _SlotRequest) -> None:
         if not request.granted.done():
             self._waiting.remove(request)
             return
         now, owner = time.monotonic(), request.owner
         self._held -= Counter({owner: request.count})
-        seconds = self._use(owner, now) + (now - request.granted.result()) * request.count
-        self._used.pop(owner, None)
-        self._used[owner] = seconds, now
-        if len(self._used) > _MOST_REMEMBERED:
-            del self._used[next(iter(self._used))]
+        seconds = self._get_recent_usage(owner, now) + (now - request.granted.result()) * request.count
+        self._usage.pop(owner, None)
+        self._usage[owner] = seconds, now
+        if len(self._usage) > _MAX_TRACKED_SESSIONS:
+            del self._usage[next(iter(self._usage))]
 
-    def _use(self, owner: str, now: float) -> float:
-        seconds, when = self._used.get(owner, (0, now))
+    def _get_recent_usage(self, owner: str, now: float) -> float:
+        seconds, when = self._usage.get(owner, (0, now))
         return float(seconds * 0.5 ** ((now - when) / _HALF_LIFE_SECONDS))

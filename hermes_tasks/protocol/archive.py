@@ -28,10 +28,10 @@ WINDOW_BYTES = 4 * CHUNK_BYTES
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
 MAX_LINK_BYTES = 4096
-MAX_SKIPS_NAMED = 15
-_DRAFT = re.compile(r"\.hermes-[0-9a-f]{12}\.part")
+MAX_SKIP_NOTICES = 15
+_STAGING_NAME = re.compile(r"\.hermes-[0-9a-f]{12}\.part")
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
-_WHY_LEFT_OUT = {
+_SKIP_REASONS = {
     SPECIAL: "is a pipe, a socket or a device",
     SENSITIVE: "is a sensitive path of the host",
     LINK: "is a link that may lead outside",
@@ -63,24 +63,24 @@ def encode_record(kind: bytes, name: str = "", mode: int = 0, size: int = 0) -> 
 
 
 class Packer:
-    def __init__(self, source: str, admits: Callable[[str], bool] = bool) -> None:
-        """`admits` is asked about each path inside a folder."""
+    def __init__(self, source: str, is_allowed: Callable[[str], bool] = bool) -> None:
+        """`is_allowed` is asked about each path inside a folder."""
         self._source = source
-        self._admits = admits
+        self._is_allowed = is_allowed
         self.done = 0
         self.total = sum(info.st_size for kind, _, info in self._walk() if kind == FILE)
 
     def chunks(self) -> Generator[bytes, None, None]:
-        held = bytearray(encode_record(TOTAL, size=self.total))
-        for piece in self._pieces():
-            held += piece
-            while len(held) >= CHUNK_BYTES:
-                yield bytes(held[:CHUNK_BYTES])
-                del held[:CHUNK_BYTES]
-        if held:
-            yield bytes(held)
+        buffer = bytearray(encode_record(TOTAL, size=self.total))
+        for piece in self._iter_pieces():
+            buffer += piece
+            while len(buffer) >= CHUNK_BYTES:
+                yield bytes(buffer[:CHUNK_BYTES])
+                del buffer[:CHUNK_BYTES]
+        if buffer:
+            yield bytes(buffer)
 
-    def _pieces(self) -> Iterator[bytes]:
+    def _iter_pieces(self) -> Iterator[bytes]:
         for kind, path, info in self._walk():
             name = os.path.basename(path)
             if kind == FILE:
@@ -116,13 +116,13 @@ class Packer:
         self, path: str, info: os.stat_result, depth: int
     ) -> Iterator[tuple[bytes, str, os.stat_result]]:
         _check_depth(depth)
-        is_admitted = not depth or self._admits(path)
-        kind = _KINDS.get(stat.S_IFMT(info.st_mode), SPECIAL) if is_admitted else SENSITIVE
+        is_allowed = not depth or self._is_allowed(path)
+        kind = _KINDS.get(stat.S_IFMT(info.st_mode), SPECIAL) if is_allowed else SENSITIVE
         yield kind, path, info
         if kind == FOLDER:
             with os.scandir(path) as entries:
                 for entry in entries:
-                    if not _DRAFT.fullmatch(entry.name):  # it may be this very transfer's
+                    if not _STAGING_NAME.fullmatch(entry.name):  # it may be this very transfer's
                         yield from self._entries(entry.path, entry.stat(follow_symlinks=False), depth + 1)
             yield END, "", info
 
@@ -130,102 +130,104 @@ class Packer:
 class Unpacker:
     """Builds the copy in a private folder, and touches `target` only in `commit`."""
 
-    def __init__(self, target: str, admits: Callable[[str], bool] = bool, *, is_trusted: bool) -> None:
+    def __init__(self, target: str, is_allowed: Callable[[str], bool] = bool, *, is_trusted: bool) -> None:
         """Unless the sender `is_trusted`, a link is kept only if it cannot lead out of the copy."""
         self.target = target
         self.done = self.total = 0
         self.is_complete = False
-        self._admits = admits
+        self._is_allowed = is_allowed
         self._is_trusted = is_trusted
-        self._skips: list[str] = []
-        self._skipped = self._entries = 0
-        self._held = bytearray()
-        self._steps = self._unpack()
+        self._skip_notices: list[str] = []
+        self._skip_count = self._entries = 0
+        self._buffer = bytearray()
+        self._parser = self._unpack()
         # On the target's file system, and inside it if it is a folder, whose parent may not be ours.
         near = target if is_real_folder(target) else os.path.dirname(target)
         while not os.path.lexists(near):
             near = os.path.dirname(near)
-        self._drafts: list[str] = []
-        self._copy = self._new_draft(self._folder_for_draft(near))
+        self._staging_folders: list[str] = []
+        self._staged_path = self._new_staged_path(self._choose_staging_parent(near))
 
     @property
     def skipped(self) -> list[str]:
-        more = self._skipped - len(self._skips)
-        return self._skips + [f"{more} more were left out."] * bool(more)
+        more = self._skip_count - len(self._skip_notices)
+        return self._skip_notices + [f"{more} more were left out."] * bool(more)
 
     def feed(self, data: bytes) -> None:
-        self._held += data
+        self._buffer += data
         try:
-            next(self._steps, None)
+            next(self._parser, None)
         except OSError as error:
-            path = os.fsdecode(error.filename2 or error.filename or self._copy)
-            raise OSError(error.errno, error.strerror, path.replace(self._copy, self.target, 1)) from None
-        if self.is_complete and self._held:
-            raise _malformed()
+            path = os.fsdecode(error.filename2 or error.filename or self._staged_path)
+            raise OSError(
+                error.errno, error.strerror, path.replace(self._staged_path, self.target, 1)
+            ) from None
+        if self.is_complete and self._buffer:
+            raise _malformed_error()
 
     def commit(self) -> None:
         if not self.is_complete:
             raise ArchiveError("The transfer ended early.")
-        _check_fit(self._copy, self.target)
+        _check_conflicts(self._staged_path, self.target)
         make_folders(os.path.dirname(self.target))
-        self._place()
+        self._move_into_place()
 
     def close(self) -> None:
-        self._steps.close()
-        for draft in self._drafts:
+        self._parser.close()
+        for staging in self._staging_folders:
             with suppress(OSError):
-                remove_tree(draft)
+                remove_tree(staging)
 
-    def _folder_for_draft(self, near: str) -> str:
+    def _choose_staging_parent(self, near: str) -> str:
         return near
 
-    def _place(self) -> None:
-        move(self._copy, self.target)
+    def _move_into_place(self) -> None:
+        move(self._staged_path, self.target)
 
-    def _new_draft(self, folder: str) -> str:
+    def _new_staged_path(self, folder: str) -> str:
         """Makes a private folder in `folder`, and returns the path for a copy inside it."""
-        draft = os.path.join(folder, f".hermes-{os.urandom(6).hex()}.part")
+        staging = os.path.join(folder, f".hermes-{os.urandom(6).hex()}.part")
         try:
-            os.mkdir(draft, 0o700)
+            os.mkdir(staging, 0o700)
         except OSError as error:
             raise OSError(error.errno, error.strerror, folder) from None
-        self._drafts.append(draft)
-        return os.path.join(draft, "copy")
+        self._staging_folders.append(staging)
+        return os.path.join(staging, "copy")
 
     def _unpack(self) -> Generator[None, None, None]:
         """Yields whenever it needs more bytes, as do the next."""
-        first, _, _, self.total = yield from self._record()
-        kind, mode, _, size = yield from self._record()
+        first, _, _, self.total = yield from self._read_record()
+        kind, mode, _, size = yield from self._read_record()
         if first != TOTAL or kind not in (FILE, FOLDER):
-            raise _malformed()
+            raise _malformed_error()
         if os.path.lexists(self.target):
             _check_kinds(kind == FOLDER, self.target)
-        yield from self._entry(kind, mode, size, [], is_kept=True)
+        yield from self._unpack_entry(kind, mode, size, [], is_kept=True)
         self.is_complete = True
 
-    def _entry(
+    def _unpack_entry(
         self, kind: bytes, mode: int, size: int, names: list[str], *, is_kept: bool
     ) -> Generator[None, None, None]:
         self._entries += 1
         if self._entries > MAX_ENTRIES:
             raise ArchiveError(f"A transfer can have at most {MAX_ENTRIES:,} files, folders and links.")
         _check_depth(len(names))
-        if is_kept and names and not self._admits(os.path.join(self.target, *names)):
+        if is_kept and names and not self._is_allowed(os.path.join(self.target, *names)):
             self._skip(names, SENSITIVE)
             is_kept = False
-        path = os.path.join(self._copy, *names) if is_kept else None
+        path = os.path.join(self._staged_path, *names) if is_kept else None
         if kind == FILE:
             yield from self._file(path, mode, size)
         elif kind == FOLDER:
-            yield from self._folder(path, mode, names)
+            yield from self._unpack_folder(path, mode, names)
         elif kind == LINK and size <= MAX_LINK_BYTES:
-            text = os.fsdecode((yield from self._take(size)))
+            text = os.fsdecode((yield from self._read_bytes(size)))
             if path and (self._is_trusted or _stays_inside(text, len(names) - 1)):
                 os.symlink(text, path)
             elif path:
                 self._skip(names, LINK)
         elif kind not in (SPECIAL, SENSITIVE):
-            raise _malformed()
+            raise _malformed_error()
         elif path:
             self._skip(names, kind)
 
@@ -233,46 +235,46 @@ class Unpacker:
         self.total = max(self.total, self.done + size)
         with open(path or os.devnull, "xb" if path else "wb") as file:
             while size:
-                while not self._held:
+                while not self._buffer:
                     yield
-                count = file.write(self._held[:size])
-                del self._held[:count]
+                count = file.write(self._buffer[:size])
+                del self._buffer[:count]
                 size -= count
                 self.done += count
         if path:
             os.chmod(path, mode)
 
-    def _folder(self, path: str | None, mode: int, names: list[str]) -> Generator[None, None, None]:
+    def _unpack_folder(self, path: str | None, mode: int, names: list[str]) -> Generator[None, None, None]:
         if path:
             os.mkdir(path, 0o700)
         while True:
-            kind, its_mode, name, size = yield from self._record()
+            kind, entry_mode, name, size = yield from self._read_record()
             if kind == END:
                 break
             if name in ("", ".", "..") or "/" in name or "\0" in name:
-                raise _malformed()
-            yield from self._entry(kind, its_mode, size, [*names, name], is_kept=bool(path))
+                raise _malformed_error()
+            yield from self._unpack_entry(kind, entry_mode, size, [*names, name], is_kept=bool(path))
         if path:
             os.chmod(path, mode)
 
-    def _record(self) -> Generator[None, None, tuple[bytes, int, str, int]]:
-        kind, mode, length, size = HEADER.unpack((yield from self._take(HEADER.size)))
-        return kind, mode & 0o777, os.fsdecode((yield from self._take(length))), size
+    def _read_record(self) -> Generator[None, None, tuple[bytes, int, str, int]]:
+        kind, mode, length, size = HEADER.unpack((yield from self._read_bytes(HEADER.size)))
+        return kind, mode & 0o777, os.fsdecode((yield from self._read_bytes(length))), size
 
-    def _take(self, count: int) -> Generator[None, None, bytes]:
-        while len(self._held) < count:
+    def _read_bytes(self, count: int) -> Generator[None, None, bytes]:
+        while len(self._buffer) < count:
             yield
-        data = bytes(self._held[:count])
-        del self._held[:count]
+        data = bytes(self._buffer[:count])
+        del self._buffer[:count]
         return data
 
     def _skip(self, names: list[str], kind: bytes) -> None:
-        self._skipped += 1
-        if len(self._skips) < MAX_SKIPS_NAMED:
-            self._skips.append(f"{'/'.join(names)[-300:]!r} {_WHY_LEFT_OUT[kind]}, and was left out.")
+        self._skip_count += 1
+        if len(self._skip_notices) < MAX_SKIP_NOTICES:
+            self._skip_notices.append(f"{'/'.join(names)[-300:]!r} {_SKIP_REASONS[kind]}, and was left out.")
 
 
-def _malformed() -> ArchiveError:
+def _malformed_error() -> ArchiveError:
     return ArchiveError("What was sent is not a well-formed file or folder.")
 
 
@@ -292,7 +294,7 @@ def is_real_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _names_in(folder: str) -> list[str]:
+def _list_staged_folder(folder: str) -> list[str]:
     """For a folder of the draft, whatever mode it came with."""
     os.chmod(folder, 0o700)
     return os.listdir(folder)
@@ -309,17 +311,17 @@ def _check_kinds(is_folder: bool, target: str) -> None:
         raise OSError(errno.EACCES, os.strerror(errno.EACCES), target)
 
 
-def _check_fit(new: str, target: str) -> None:
+def _check_conflicts(new: str, target: str) -> None:
     if os.path.lexists(target):
         _check_kinds(is_real_folder(new), target)
         if is_real_folder(new):
-            for name in _names_in(new):
-                _check_fit(os.path.join(new, name), os.path.join(target, name))
+            for name in _list_staged_folder(new):
+                _check_conflicts(os.path.join(new, name), os.path.join(target, name))
 
 
 def move(new: str, target: str) -> None:
     if is_real_folder(target):
-        for name in _names_in(new):
+        for name in _list_staged_folder(new):
             move(os.path.join(new, name), os.path.join(target, name))
     elif is_real_folder(new):
         mode = stat.S_IMODE(os.stat(new).st_mode)

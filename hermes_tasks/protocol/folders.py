@@ -15,13 +15,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
-_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER_FLAGS = os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def stat_tree(root: str) -> Iterator[os.stat_result]:
     """Yields the status of all that is below `root`. It follows no link, and skips what it cannot read."""
     with suppress(OSError):
-        for _, _, status in walk_tree(os.path.realpath(root), _open, lambda _: None):
+        for _, _, status in walk_tree(os.path.realpath(root), _open_folder, lambda _: None):
             yield status
 
 
@@ -57,7 +57,7 @@ def remove_tree(root: str | os.PathLike[str]) -> None:
     path = os.fspath(root)
     errors: list[OSError] = []
 
-    def note(error: OSError) -> None:
+    def record_error(error: OSError) -> None:
         if not (errors or isinstance(error, FileNotFoundError)):
             errors.append(error)
 
@@ -65,14 +65,14 @@ def remove_tree(root: str | os.PathLike[str]) -> None:
         if not stat.S_ISDIR(os.lstat(path).st_mode):
             os.unlink(path)
             return
-        for folder, name, status in walk_tree(path, _open_to_empty, note):
+        for folder, name, status in walk_tree(path, _open_for_removal, record_error):
             try:
                 (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
             except OSError as error:
-                note(error)
+                record_error(error)
         os.rmdir(path)
     except OSError as error:
-        note(error)
+        record_error(error)
     if errors and os.path.lexists(path):
         raise OSError(errors[0].errno, errors[0].strerror, path)
 
@@ -110,7 +110,7 @@ def walk_tree(
         while levels[-1][2] or len(levels) > 1:
             if not levels[-1][2]:
                 name, status, _ = levels.pop()
-                folder = _switch(folder, _open("..", folder))
+                folder = _replace_fd(folder, _open_folder("..", folder))
                 if not os.path.samestat(os.fstat(folder), levels[-1][1]):
                     raise OSError(errno.ESTALE, "A folder was moved during the walk")
                 yield folder, name, status
@@ -123,11 +123,11 @@ def walk_tree(
                 continue
             if stat.S_ISDIR(status.st_mode):
                 try:
-                    inner, names = _enter(open_folder(name, folder))
+                    inner, names = _list_entered_folder(open_folder(name, folder))
                 except OSError as error:
                     on_error(error)
                 else:
-                    folder = _switch(folder, inner)
+                    folder = _replace_fd(folder, inner)
                     levels.append((name, os.fstat(folder), names))
                     continue
             yield folder, name, status
@@ -135,7 +135,7 @@ def walk_tree(
         os.close(folder)
 
 
-def _enter(folder: int) -> tuple[int, list[str]]:
+def _list_entered_folder(folder: int) -> tuple[int, list[str]]:
     try:
         os.stat("..", dir_fd=folder)  # one that may be read and not searched has no way back
         return folder, os.listdir(folder)
@@ -144,20 +144,20 @@ def _enter(folder: int) -> tuple[int, list[str]]:
         raise
 
 
-def _switch(old: int, new: int) -> int:
+def _replace_fd(old: int, new: int) -> int:
     os.close(old)
     return new
 
 
-def _open(name: str, parent: int | None) -> int:
-    return os.open(name, os.O_RDONLY | _FOLDER, dir_fd=parent)
+def _open_folder(name: str, parent: int | None) -> int:
+    return os.open(name, os.O_RDONLY | _FOLDER_FLAGS, dir_fd=parent)
 
 
-def _open_to_empty(name: str, parent: int | None) -> int:
+def _open_for_removal(name: str, parent: int | None) -> int:
     if os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode & stat.S_IRWXU != stat.S_IRWXU:
         with suppress(OSError):  # it is another user's, and may be open to this one
             _unlock(name, parent)
-    return _open(name, parent)
+    return _open_folder(name, parent)
 
 
 def _unlock(name: str, parent: int | None) -> None:
@@ -165,7 +165,7 @@ def _unlock(name: str, parent: int | None) -> None:
     if not hasattr(os, "O_PATH"):
         os.chmod(name, stat.S_IRWXU, dir_fd=parent, follow_symlinks=False)
         return
-    handle = os.open(name, os.O_PATH | _FOLDER, dir_fd=parent)
+    handle = os.open(name, os.O_PATH | _FOLDER_FLAGS, dir_fd=parent)
     try:
         os.chmod(f"/proc/self/fd/{handle}", stat.S_IRWXU)
     finally:

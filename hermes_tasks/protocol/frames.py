@@ -95,18 +95,18 @@ class MessageDecoder:
         self.limit = limit
         self._reader = FrameReader()
         self._unfinished: dict[int, list[bytes]] = {}
-        self._held = 0
+        self._buffered_bytes = 0
 
     def feed(self, data: bytes) -> list[tuple[int, bytes]]:
         payloads = []
         for channel, piece, more in self._reader.feed(data):
-            if self._held + len(piece) > self.limit:
+            if self._buffered_bytes + len(piece) > self.limit:
                 raise FrameError("a message is too large")
             if more:
                 self._unfinished.setdefault(channel, []).append(piece)
-                self._held += len(piece)
+                self._buffered_bytes += len(piece)
             else:
                 earlier = self._unfinished.pop(channel, [])
-                self._held -= len(earlier) * MAX_FRAME_BYTES
+                self._buffered_bytes -= len(earlier) * MAX_FRAME_BYTES
                 payloads.append((channel, b"".join([*earlier, piece])))
         return payloads

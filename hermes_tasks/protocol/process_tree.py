@@ -34,15 +34,15 @@ def adopt_orphans() -> bool:
     return prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
-def list_generations(spare: Container[int] = (), root: int | None = None) -> list[list[int]]:
-    """The children of `root` or of this process, then theirs, and so on, without the trees under `spare`."""
+def list_generations(exclude: Container[int] = (), root: int | None = None) -> list[list[int]]:
+    """The children of `root` or of this process, then theirs, and so on, less the trees under `exclude`."""
     if not LINUX:
         return []
-    children = _listed_children if KERNEL_LISTS_CHILDREN else _scanned_children()
+    children = _read_children if KERNEL_LISTS_CHILDREN else _scan_children()
     found: list[list[int]] = []
     parents = [root or os.getpid()]
     while True:
-        parents = [pid for parent in parents for pid in children(parent) if pid not in spare]
+        parents = [pid for parent in parents for pid in children(parent) if pid not in exclude]
         if not parents:
             return found
         found.append(parents)
@@ -82,13 +82,13 @@ def send_signal(pid: int, signum: int) -> bool:
     return True
 
 
-def kill_descendants(spare: Container[int] = ()) -> dict[int, int]:
+def kill_descendants(exclude: Container[int] = ()) -> dict[int, int]:
     """Kills and reaps until none is left that may be killed, and gives each child's wait status."""
     statuses: dict[int, int] = {}
     while True:
         # Parents go first: a shell that saw its child die would go on to its next command.
         killed = [
-            [pid for pid in pids if send_signal(pid, signal.SIGKILL)] for pids in list_generations(spare)
+            [pid for pid in pids if send_signal(pid, signal.SIGKILL)] for pids in list_generations(exclude)
         ]
         if not killed or not killed[0]:
             return statuses
@@ -97,7 +97,7 @@ def kill_descendants(spare: Container[int] = ()) -> dict[int, int]:
                 statuses[pid] = os.waitpid(pid, 0)[1]
 
 
-def _listed_children(pid: int) -> list[int]:
+def _read_children(pid: int) -> list[int]:
     children: list[int] = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -106,7 +106,7 @@ def _listed_children(pid: int) -> list[int]:
     return children
 
 
-def _scanned_children() -> Callable[[int], list[int]]:
+def _scan_children() -> Callable[[int], list[int]]:
     by_parent: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:

@@ -28,9 +28,9 @@ def _fail(self, request):
         raise ValueError(f"broken {self._settings['secret']}")
     if "later" not in request.arguments:
         fail()
-    self.loop.later(request.arguments["later"], fail)
+    self.loop.call_later(request.arguments["later"], fail)
     request.done()
-Server._set_linger = _fail
+GuestServer._set_linger = _fail
 """
 
 

@@ -7,8 +7,8 @@ from hermes_tasks.policy import paths
 
 
 def refused(names, *, reading=True, workspace="/workspace", **terminal):
-    fence = PathGuard(paths.build_path_rules(Terminal(**terminal), []), workspace)
-    return [name for name in names if fence.covers(name, reading=reading)]
+    guard = PathGuard(paths.build_path_rules(Terminal(**terminal), []), workspace)
+    return [name for name in names if guard.is_blocked(name, reading=reading)]
 
 
 def test_example_env_files_are_ordinary_on_the_host():
@@ -50,6 +50,6 @@ def test_a_folder_that_stands_in_for_the_workspace_is_the_hosts(terminal):
 def test_a_link_in_the_workspaces_place_does_not_make_its_target_the_sessions(tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "workspace").symlink_to("home")
-    fence = PathGuard(paths.build_path_rules(Terminal(confine=False), []), str(tmp_path / "workspace"))
+    guard = PathGuard(paths.build_path_rules(Terminal(confine=False), []), str(tmp_path / "workspace"))
     with pytest.raises(RequestError, match="is refused"):
-        fence.check(str(tmp_path / "workspace/.env"), reading=True)
+        guard.check(str(tmp_path / "workspace/.env"), reading=True)

@@ -15,42 +15,45 @@ _SECCOMP, _NO_NEW_PRIVS = 22, 38
 _SA_ONSTACK = 0x08000000
 # Each machine's audit number, and its numbers for: read, write, mmap, munmap, mremap, mprotect, madvise, brk,
 # futex, clock_gettime, gettimeofday, getrusage, exit_group, pread64.
-_ALLOWED = {
+_ALLOWED_SYSCALLS = {
     "x86_64": (0xC000003E, (0, 1, 9, 11, 25, 10, 28, 12, 202, 228, 96, 98, 231, 17)),
     "aarch64": (0xC00000B7, (63, 64, 222, 215, 216, 226, 233, 214, 98, 113, 169, 165, 94, 67)),
 }
-_KNOWN = _ALLOWED.get(platform.machine()) if _LINUX and sys.maxsize > 2**32 else None
+_MACHINE_SYSCALLS = _ALLOWED_SYSCALLS.get(platform.machine()) if _LINUX and sys.maxsize > 2**32 else None
 _libc = ctypes.CDLL(None)
 
 
-def _filter(machine: int, calls: tuple[int, ...]) -> bytes:
-    load, jump_if_equal, give, allow, refuse = 0x20, 0x15, 0x06, 0x7FFF0000, 0x00050001
+def _build_seccomp_filter(machine: int, calls: tuple[int, ...]) -> bytes:
+    load, jump_if_equal, return_action, allow, refuse = 0x20, 0x15, 0x06, 0x7FFF0000, 0x00050001
     steps = [(load, 0, 0, 4), (jump_if_equal, 0, len(calls) + 1, machine), (load, 0, 0, 0)]
-    steps += [(jump_if_equal, len(calls) - place, 0, call) for place, call in enumerate(calls)]
-    return b"".join(struct.pack("HBBI", *it) for it in (*steps, (give, 0, 0, refuse), (give, 0, 0, allow)))
+    steps += [(jump_if_equal, len(calls) - index, 0, call) for index, call in enumerate(calls)]
+    return b"".join(
+        struct.pack("HBBI", *it)
+        for it in (*steps, (return_action, 0, 0, refuse), (return_action, 0, 0, allow))
+    )
 
 
-_FILTER = ctypes.create_string_buffer(_filter(*_KNOWN) if _KNOWN else b"")
+_FILTER = ctypes.create_string_buffer(_build_seccomp_filter(*_MACHINE_SYSCALLS) if _MACHINE_SYSCALLS else b"")
 _FILTER_HEAD = ctypes.create_string_buffer(struct.pack("HP", len(_FILTER) // 8, ctypes.addressof(_FILTER)))
 
 
 def prepare() -> None:
     """Does what can be done before the program is known."""
     _prctl(_NO_NEW_PRIVS, 1)
-    if _KNOWN:
+    if _MACHINE_SYSCALLS:
         # An exit with the signal's number, in place of a crash, keeps recursion out of the kernel's log.
         faulthandler.enable()  # for the spare stack that it sets up
-        leave = ctypes.cast(_libc._exit, ctypes.c_void_p).value
-        _libc.sigaction(signal.SIGSEGV, struct.pack("P128xiP", leave, _SA_ONSTACK, 0), None)
+        exit_handler = ctypes.cast(_libc._exit, ctypes.c_void_p).value
+        _libc.sigaction(signal.SIGSEGV, struct.pack("P128xiP", exit_handler, _SA_ONSTACK, 0), None)
 
 
 def confine(cpu_seconds: float, stack_bytes: int) -> None:
     """From here on the process can only compute, and use the socket that it has."""
-    most = resource.getrlimit(resource.RLIMIT_STACK)[1]
-    stack = stack_bytes if most == resource.RLIM_INFINITY else min(stack_bytes, most)
+    hard_limit = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    stack = stack_bytes if hard_limit == resource.RLIM_INFINITY else min(stack_bytes, hard_limit)
     resource.setrlimit(resource.RLIMIT_STACK, (stack, stack))
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-    if not (_KNOWN and _prctl(_SECCOMP, 2, ctypes.addressof(_FILTER_HEAD))):
+    if not (_MACHINE_SYSCALLS and _prctl(_SECCOMP, 2, ctypes.addressof(_FILTER_HEAD))):
         for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_FSIZE):
             resource.setrlimit(kind, (0, 0))
 
@@ -59,7 +62,7 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1024 if _LINUX else 1)
 
 
-def address_gauge() -> Callable[[], int]:
+def open_peak_size_reader() -> Callable[[], int]:
     """Gives the most that this process has had allotted, which counts memory that was never touched too."""
     if not _LINUX:
         return peak_bytes

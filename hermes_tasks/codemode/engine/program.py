@@ -23,38 +23,42 @@ class Program:
         confinement.prepare()
         os.closerange(1, 3)
         self._input = os.fdopen(0, "rb", closefd=False)
-        self._awaited = 0
+        self._pending_calls = 0
         self._ceiling = 2**62
-        self._allotted = confinement.address_gauge()
+        self._peak_virtual_bytes = confinement.open_peak_size_reader()
         self._largest_reply = 0
         self._context = context = quickjs.Context()
         context.set_max_stack_size(0)  # its own limit can be caught, and the kernel's cannot
         context.add_callable("__send", self._send)
-        context.add_callable("__exhausted", self._exhausted)
+        context.add_callable("__exhausted", self._exit_out_of_memory)
         prelude = context.eval(PRELUDE)
-        self._hear = prelude("hear")
+        self._receive = prelude("hear")
         self._tracker = track_rejections(context, prelude("track"))
 
     def run(self) -> None:
         if not (line := self._input.readline()):
             return
-        order = json.loads(line)
-        confinement.confine(order["cpu_seconds"], order["stack_bytes"])
+        request = json.loads(line)
+        confinement.confine(request["cpu_seconds"], request["stack_bytes"])
         try:
-            order["code"] = erase(order["code"])
+            request["code"] = erase(request["code"])
         except UnerasableError as error:
-            order["refusal"] = refusal = {"name": "SyntaxError", "message": error.message, "line": error.line}
+            request["refusal"] = refusal = {
+                "name": "SyntaxError",
+                "message": error.message,
+                "line": error.line,
+            }
             if not error.may_be_javascript:  # of a kind that the grammar lacks
                 self._send("failed", json.dumps({"error": "syntax_error", **refusal}))
         # The engine's limit can be caught as well. So it is set a little past one that cannot.
-        self._ceiling = self._allotted() + order["memory_bytes"]
-        self._write("ceiling", str(confinement.peak_bytes() + order["memory_bytes"]))
-        self._context.set_memory_limit(order["memory_bytes"] * 9 // 8 + _SLACK_BYTES)
+        self._ceiling = self._peak_virtual_bytes() + request["memory_bytes"]
+        self._write("ceiling", str(confinement.peak_bytes() + request["memory_bytes"]))
+        self._context.set_memory_limit(request["memory_bytes"] * 9 // 8 + _SLACK_BYTES)
         try:
-            self._hear(json.dumps(order))
+            self._receive(json.dumps(request))
             self._serve()
         except MemoryError:
-            self._exhausted()
+            self._exit_out_of_memory()
         except quickjs.JSException as error:  # from a callback that no promise stands behind
             message = str(error).partition("\n")[0]
             self._send("failed", json.dumps({"error": "program_error", "message": message[:10_000]}))
@@ -63,29 +67,31 @@ class Program:
         while True:
             while self._context.execute_pending_job():
                 pass
-            self._hear("")
-            if not self._awaited:
+            self._receive("")
+            if not self._pending_calls:
                 self._send("failed", json.dumps({"error": "program_error", "message": _NEVER_SETTLES}))
             if not (reply := self._input.readline().decode()):
                 return
-            self._awaited -= 1
+            self._pending_calls -= 1
             self._largest_reply = max(self._largest_reply, len(reply))
-            self._hear(reply)
+            self._receive(reply)
 
-    def _send(self, kind: str, facts: str) -> None:
-        if self._allotted() - self._largest_reply > self._ceiling:  # a reply's copy here is not the program's
-            self._exhausted()
-        self._awaited += kind == "call"
-        self._write(kind, facts)
+    def _send(self, kind: str, payload: str) -> None:
+        if (
+            self._peak_virtual_bytes() - self._largest_reply > self._ceiling
+        ):  # a reply's copy here is not the program's
+            self._exit_out_of_memory()
+        self._pending_calls += kind == "call"
+        self._write(kind, payload)
         if kind in ("returned", "failed"):
             os._exit(0)
 
-    def _exhausted(self, *_: Any) -> NoReturn:
+    def _exit_out_of_memory(self, *_: Any) -> NoReturn:
         self._write("exhausted", "null")
         os._exit(0)
 
-    def _write(self, kind: str, facts: str) -> None:
-        data = memoryview(f"{kind} {facts}\n".encode())
+    def _write(self, kind: str, payload: str) -> None:
+        data = memoryview(f"{kind} {payload}\n".encode())
         while data:
             data = data[os.write(0, data) :]
 

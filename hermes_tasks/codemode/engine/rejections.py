@@ -37,11 +37,14 @@ _library.JS_Call.restype = _Value
 def track_rejections(context: quickjs.Context, listener: quickjs.Object) -> object:
     """`listener` takes the promise, its reason and whether it is handled. Keep what this returns alive."""
 
-    def tell(engine: int, promise: _Value, reason: _Value, is_handled: bool, _: int) -> None:
+    def on_rejection(engine: int, promise: _Value, reason: _Value, is_handled: bool, _: int) -> None:
         function = _Object.from_address(id(listener) + object.__basicsize__).value
         arguments = (_Value * 3)(promise, reason, _Value(is_handled, _BOOLEAN))
         _library.JS_Call(engine, function, _Value(0, _UNDEFINED), len(arguments), arguments)
 
-    tracker, runtime = _Tracker(tell), _Context.from_address(id(context) + object.__basicsize__).runtime
+    tracker, runtime = (
+        _Tracker(on_rejection),
+        _Context.from_address(id(context) + object.__basicsize__).runtime,
+    )
     _library.JS_SetHostPromiseRejectionTracker(runtime, tracker, None)
     return tracker

@@ -30,16 +30,16 @@ class Correction(NamedTuple):
     """Whether the program is changed too, and not only what the grammar sees."""
 
 
-def corrections(code: bytes, root: Node) -> Iterator[Correction]:
+def find_corrections(code: bytes, root: Node) -> Iterator[Correction]:
     if _SUSPECT.search(code):
         found = tokens(root)
-        closers = _closers(found)
-        yield from _line_separators(code, found)
-        yield from _angle_brackets(code, found, closers, root.has_error)
-        yield from _casts(code, found, closers)
+        closers = _match_brackets(found)
+        yield from _fix_line_separators(code, found)
+        yield from _fix_angle_brackets(code, found, closers, root.has_error)
+        yield from _fix_casts(code, found, closers)
 
 
-def _line_separators(code: bytes, found: list[Token]) -> Iterator[Correction]:
+def _fix_line_separators(code: bytes, found: list[Token]) -> Iterator[Correction]:
     """Between tokens, U+2028 and U+2029 can end a statement."""
     if _LINE_SEPARATOR.search(code):
         for before, after in pairwise(found):
@@ -47,7 +47,7 @@ def _line_separators(code: bytes, found: list[Token]) -> Iterator[Correction]:
                 yield Correction(it.start(), it.end(), b"\n")
 
 
-def _closers(found: list[Token]) -> dict[int, int]:
+def _match_brackets(found: list[Token]) -> dict[int, int]:
     """The index of the token that closes each bracket, taking `<` as one wherever it could be."""
     closers: dict[int, int] = {}
     brackets: list[tuple[int, list[int]]] = [(-1, [])]
@@ -67,7 +67,7 @@ def _closers(found: list[Token]) -> dict[int, int]:
     return closers
 
 
-def _angle_brackets(
+def _fix_angle_brackets(
     code: bytes, found: list[Token], closers: dict[int, int], has_error: bool
 ) -> Iterator[Correction]:
     examined = 0
@@ -78,19 +78,19 @@ def _angle_brackets(
         if has_error and _begins_call_signature(code, found, closers, index):
             yield Correction(opener.start, closer.end, is_erased=True)
         elif opener.parent.type == "type_arguments":
-            if _compares(code, opener, closer, following):
+            if _is_comparison(code, opener, closer, following):
                 yield Correction(opener.start, opener.end, b"^")
-            elif following.kind == "`" and not _breaks(code, closer, following):
+            elif following.kind == "`" and not _has_line_break(code, closer, following):
                 yield Correction(opener.start, closer.end, is_erased=True)
         elif opener.parent.type in ("binary_expression", "ERROR") and (
-            following.kind in ("(", "`") or (_breaks(code, closer, following) and not has_error)
+            following.kind in ("(", "`") or (_has_line_break(code, closer, following) and not has_error)
         ):
             examined = closers[index]
             if _are_type_arguments(code, opener, closer):
                 yield Correction(opener.start, closer.end, is_erased=True)
 
 
-def _breaks(code: bytes, before: Token, after: Token) -> bool:
+def _has_line_break(code: bytes, before: Token, after: Token) -> bool:
     return code.find(b"\n", before.end, after.start) >= 0
 
 
@@ -100,18 +100,18 @@ def _begins_call_signature(code: bytes, found: list[Token], closers: dict[int, i
     after = closers.get(parameters, len(found)) + 1
     return (
         index > 0
-        and _breaks(code, found[index - 1], found[index])
+        and _has_line_break(code, found[index - 1], found[index])
         and found[parameters].kind == "("
         and after < len(found)
         and found[after].kind == ":"
     )
 
 
-def _compares(code: bytes, opener: Token, closer: Token, following: Token) -> bool:
+def _is_comparison(code: bytes, opener: Token, closer: Token, following: Token) -> bool:
     """Whether what the grammar took for type arguments is the middle of `a < b, c > -1`."""
     if following.kind in ("+", "-", "[") and following.parent.type.endswith("_expression"):
         is_operator = following.parent.start_byte < following.start
-        if following.kind == "[" and _breaks(code, closer, following):
+        if following.kind == "[" and _has_line_break(code, closer, following):
             return False
         return is_operator and not _is_cast(following.parent.children[0])
     return following.parent.type == "arguments" and _looks_like_comparisons(code, opener, closer)
@@ -139,15 +139,19 @@ def _are_type_arguments(code: bytes, opener: Token, closer: Token) -> bool:
     return not probe.has_error and probe.child_count == 1
 
 
-def _casts(code: bytes, found: list[Token], closers: dict[int, int]) -> Iterator[Correction]:
+def _fix_casts(code: bytes, found: list[Token], closers: dict[int, int]) -> Iterator[Correction]:
     for index, token in enumerate(found):
         if token.kind not in ("as", "satisfies"):
             continue
-        after = _end_of_type(code, found, closers, index + 1)
+        after = _find_type_end(code, found, closers, index + 1)
         last = found[after - 1]
         if last is token:
             continue
-        if after < len(found) and found[after].kind in _CONTINUATIONS and _breaks(code, last, found[after]):
+        if (
+            after < len(found)
+            and found[after].kind in _CONTINUATIONS
+            and _has_line_break(code, last, found[after])
+        ):
             # No bracket on a new line continues `x as T`, though it would continue `x`.
             yield Correction(token.start, last.end, b";", is_erased=True)
         elif token.parent.type in CASTS and token.parent.end_byte < last.end:
@@ -155,14 +159,14 @@ def _casts(code: bytes, found: list[Token], closers: dict[int, int]) -> Iterator
             yield Correction(token.start, last.end, is_erased=True)
 
 
-def _end_of_type(code: bytes, found: list[Token], closers: dict[int, int], index: int) -> int:
+def _find_type_end(code: bytes, found: list[Token], closers: dict[int, int], index: int) -> int:
     is_complete = False
     while index < len(found):
         token = found[index]
         text = code[token.start : token.end]
         if text in (_BETWEEN_TYPES if is_complete else _BEFORE_A_TYPE):
             is_complete = False
-        elif is_complete and (text not in (b"[", b"<") or _breaks(code, found[index - 1], token)):
+        elif is_complete and (text not in (b"[", b"<") or _has_line_break(code, found[index - 1], token)):
             break
         elif index in closers or _WORD.match(text):
             index, is_complete = closers.get(index, index), True

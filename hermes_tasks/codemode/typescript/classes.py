@@ -2,60 +2,62 @@
 
 from tree_sitter import Node
 
-from hermes_tasks.codemode.typescript.draft import Draft
+from hermes_tasks.codemode.typescript.editor import SourceEditor
 from hermes_tasks.codemode.typescript.grammar import field, named_parts, parts
-from hermes_tasks.codemode.typescript.syntax_errors import ACCESSOR
+from hermes_tasks.codemode.typescript.syntax_errors import ACCESSOR_MESSAGE
 
 MODIFIERS = frozenset({"accessibility_modifier", "override_modifier", "readonly"})
 _MARKS = frozenset({"?", "!", "type_annotation"})
 _NESTED_SUPER = "With parameter properties, write `super(...)` as a statement at the top of the constructor."
 
 
-def erase_member(draft: Draft, member: Node, body: Node) -> list[Node]:
+def erase_member(editor: SourceEditor, member: Node, body: Node) -> list[Node]:
     """Takes a field or a method, and returns the parts of it that are still to be erased."""
     children = parts(member)
     kinds = [it.type for it in children]
     name = field(member, "name")
-    is_index_signature = name.type == "property_identifier" and draft.text(name).startswith(b"[")  # disguised
+    is_index_signature = name.type == "property_identifier" and editor.text(name).startswith(
+        b"["
+    )  # disguised
     if "declare" in kinds or "abstract" in kinds or is_index_signature:
-        draft.drop(member)
+        editor.drop(member)
         return []
     if "accessor" in kinds:
-        raise draft.refusal(member, ACCESSOR)
+        raise editor.error_at(member, ACCESSOR_MESSAGE)
     # Without these semicolons, `private [key]` would index the line above, and `get: T` begin a getter.
     if kinds[0] in MODIFIERS and body.type == "class_body":
-        draft.insert(member.start_byte, b";")
+        editor.insert(member.start_byte, b";")
     if kinds[-1] in _MARKS:
-        draft.insert(member.end_byte, b";")
-    if "formal_parameters" in kinds and draft.text(name).strip(b"'\"") == b"constructor":
-        _spell_out_properties(draft, member, body)
+        editor.insert(member.end_byte, b";")
+    if "formal_parameters" in kinds and editor.text(name).strip(b"'\"") == b"constructor":
+        _expand_parameter_properties(editor, member, body)
     for it in children:
         if it.type in MODIFIERS or it.type in _MARKS:
-            draft.blank(it)
+            editor.blank(it)
     return [it for it in children if it.type not in MODIFIERS and it.type not in _MARKS]
 
 
-def _spell_out_properties(draft: Draft, constructor: Node, body: Node) -> None:
+def _expand_parameter_properties(editor: SourceEditor, constructor: Node, body: Node) -> None:
     names = []
     for parameter in named_parts(field(constructor, "parameters")):
         if any(it.type in MODIFIERS for it in parameter.children):
             pattern = field(parameter, "pattern")
             if pattern.type != "identifier":
-                raise draft.refusal(
+                raise editor.error_at(
                     pattern, "A parameter property needs a plain name. Assign the fields in the constructor."
                 )
-            names.append(draft.text(pattern))
+            names.append(editor.text(pattern))
     if names:
         block = field(constructor, "body")
-        call = _super_call(block)
+        call = _find_super_call(block)
         if call is None and _calls_super(block):
-            raise draft.refusal(constructor, _NESTED_SUPER)
+            raise editor.error_at(constructor, _NESTED_SUPER)
         assignments = b"".join(b";this.%b=%b;" % (it, it) for it in names)
-        draft.insert(body.start_byte + 1, b"".join(it + b";" for it in names))
-        draft.insert(call.end_byte if call else block.start_byte + 1, assignments)
+        editor.insert(body.start_byte + 1, b"".join(it + b";" for it in names))
+        editor.insert(call.end_byte if call else block.start_byte + 1, assignments)
 
 
-def _super_call(block: Node) -> Node | None:
+def _find_super_call(block: Node) -> Node | None:
     """The statement that calls `super`, which the compiler looks for at the top and in `try` blocks."""
     pending = named_parts(block)
     while pending:

@@ -4,7 +4,7 @@ import re
 
 from tree_sitter import Node
 
-from hermes_tasks.codemode.typescript.draft import Draft
+from hermes_tasks.codemode.typescript.editor import SourceEditor
 from hermes_tasks.codemode.typescript.grammar import field, parts
 
 _NAME = re.compile(rb"[A-Za-z_$\x80-\xff][\w$\x80-\xff]*")
@@ -21,45 +21,45 @@ _OPENING = (
 )
 
 
-def rewrite_enum(draft: Draft, node: Node, earlier: dict[bytes, set[bytes]]) -> list[Node]:
+def rewrite_enum(editor: SourceEditor, node: Node, earlier: dict[bytes, set[bytes]]) -> list[Node]:
     """Returns the initializers. `earlier` has the members of this scope's enums, which merge by name."""
-    name, body = draft.text(field(node, "name")), field(node, "body")
+    name, body = editor.text(field(node, "name")), field(node, "body")
     members = [it for it in parts(body) if it.is_named]
     if name in earlier:
-        own = {_variable(draft, it.child_by_field_name("name") or it) for it in members}
-        borrowed = earlier[name].intersection(_NAME.findall(draft.text(body))) - own
-        opening = b";" + _OPENING % name + b"const{%b}=$$enum;" % b",".join(sorted(borrowed))
+        own = {_get_variable_name(editor, it.child_by_field_name("name") or it) for it in members}
+        inherited = earlier[name].intersection(_NAME.findall(editor.text(body))) - own
+        opening = b";" + _OPENING % name + b"const{%b}=$$enum;" % b",".join(sorted(inherited))
     else:
         opening = b"let %b={};" % name + _OPENING % name
-    draft.replace(node.start_byte, body.start_byte + 1, opening)
-    draft.replace(body.end_byte - 1, body.end_byte, b"}}")
+    editor.replace(node.start_byte, body.start_byte + 1, opening)
+    editor.replace(body.end_byte - 1, body.end_byte, b"}}")
     for it in body.children:
         if it.type == ",":
-            draft.blank(it)
+            editor.blank(it)
     variables = earlier.setdefault(name, set())
-    return [value for it in members if (value := _rewrite_member(draft, it, variables))]
+    return [value for it in members if (value := _rewrite_member(editor, it, variables))]
 
 
-def _rewrite_member(draft: Draft, member: Node, variables: set[bytes]) -> Node | None:
+def _rewrite_member(editor: SourceEditor, member: Node, variables: set[bytes]) -> Node | None:
     name = member.child_by_field_name("name") or member
     if name.type not in ("property_identifier", "string"):
-        raise draft.refusal(name, "Name an enum's member with an identifier or a string.")
-    key = draft.text(name) if name.type == "string" else b'"%b"' % draft.text(name)
+        raise editor.error_at(name, "Name an enum's member with an identifier or a string.")
+    key = editor.text(name) if name.type == "string" else b'"%b"' % editor.text(name)
     call = b"$$member(%b," % key.replace(b"\\\n", b"")
-    if variable := _variable(draft, name):
+    if variable := _get_variable_name(editor, name):
         variables.add(variable)
         call = b"const %b=%b" % (variable, call)
     value = member.child_by_field_name("value")
     if value is None:
-        draft.blank(member, call + b"$$last+1);")
+        editor.blank(member, call + b"$$last+1);")
     else:
-        draft.replace(member.start_byte, value.start_byte, call)
-        draft.insert(member.end_byte, b");")
+        editor.replace(member.start_byte, value.start_byte, call)
+        editor.insert(member.end_byte, b");")
     return value
 
 
-def _variable(draft: Draft, name: Node) -> bytes | None:
-    text = draft.text(name)
+def _get_variable_name(editor: SourceEditor, name: Node) -> bytes | None:
+    text = editor.text(name)
     if name.type == "string":
         text = text[1:-1] if text.isascii() else b""
     return text if _NAME.fullmatch(text) and text not in _RESERVED else None

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from tree_sitter import Node
 
 from hermes_tasks.codemode.typescript.classes import MODIFIERS, erase_member
-from hermes_tasks.codemode.typescript.draft import Draft
+from hermes_tasks.codemode.typescript.editor import SourceEditor
 from hermes_tasks.codemode.typescript.enums import rewrite_enum
-from hermes_tasks.codemode.typescript.errors import UnerasableError, line_at
+from hermes_tasks.codemode.typescript.errors import UnerasableError, get_line_number
 from hermes_tasks.codemode.typescript.grammar import CASTS, field, parts
 from hermes_tasks.codemode.typescript.modules import (
     TYPE_DECLARATIONS,
@@ -20,13 +20,13 @@ from hermes_tasks.codemode.typescript.modules import (
     erase_import,
     erase_namespace,
 )
-from hermes_tasks.codemode.typescript.reading import read
-from hermes_tasks.codemode.typescript.syntax_errors import FENCE
+from hermes_tasks.codemode.typescript.parsing import parse_program
+from hermes_tasks.codemode.typescript.syntax_errors import MARKDOWN_FENCE_MESSAGE
 
 __all__ = ["UnerasableError", "erase"]
 
 _SHEBANG = re.compile(rb"\A#![^\n]*")
-_FENCE = re.compile(rb"\s*```")
+_MARKDOWN_FENCE = re.compile(rb"\s*```")
 _BEGINS_A_STATEMENT = re.compile(rb"\{|<|(?:function|class|async)\b")
 
 _TYPES = ("type_annotation", "asserts_annotation", "type_predicate_annotation", "type_parameters")
@@ -43,18 +43,18 @@ def erase(source: str) -> str:
     # JavaScript reads every line ending as \n, even in a template.
     text = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     code = _SHEBANG.sub(b"", text.encode(errors="surrogatepass"))
-    if fence := _FENCE.match(code):  # which would parse, as tagged templates
-        raise UnerasableError(FENCE, line_at(code, fence.end()))
-    draft = Draft(code)
-    _Eraser(draft).walk(read(draft))
-    return draft.finish().decode(errors="surrogatepass")
+    if markdown_fence := _MARKDOWN_FENCE.match(code):  # which would parse, as tagged templates
+        raise UnerasableError(MARKDOWN_FENCE_MESSAGE, get_line_number(code, markdown_fence.end()))
+    editor = SourceEditor(code)
+    _Eraser(editor).walk(parse_program(editor))
+    return editor.finish().decode(errors="surrogatepass")
 
 
 class _Eraser:
     """Each rule takes a node and its parent, edits the draft, and returns the nodes still to be visited."""
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
+    def __init__(self, editor: SourceEditor) -> None:
+        self.editor = editor
         self.enums_by_scope: defaultdict[int, dict[bytes, set[bytes]]] = defaultdict(dict)
         self.expression_starts: set[int] = set()
         """Offsets at which a line break or a `{` would not be read as the start of an expression."""
@@ -71,26 +71,28 @@ class _Eraser:
 
     def blank(self, node: Node, parent: Node) -> list[Node]:
         if parent.type == "parenthesized_expression":  # the grammar allows Flow's casts
-            raise self.draft.refusal(node, "Unexpected `:`. Follow parameters with `=>`, or cast with `as`.")
-        self.draft.blank(node)
+            raise self.editor.error_at(
+                node, "Unexpected `:`. Follow parameters with `=>`, or cast with `as`."
+            )
+        self.editor.blank(node)
         return []
 
     def drop(self, node: Node, _: Node) -> list[Node]:
-        self.draft.drop(node)
+        self.editor.drop(node)
         return []
 
     def decorator(self, node: Node, _: Node) -> list[Node]:
-        raise self.draft.refusal(node, "Decorators are not supported. Call the wrapping function yourself.")
+        raise self.editor.error_at(node, "Decorators are not supported. Call the wrapping function yourself.")
 
     def enum(self, node: Node, scope: Node) -> list[Node]:
-        return rewrite_enum(self.draft, node, self.enums_by_scope[scope.id])
+        return rewrite_enum(self.editor, node, self.enums_by_scope[scope.id])
 
-    def marked(self, node: Node, _: Node) -> list[Node]:
+    def strip_markers(self, node: Node, _: Node) -> list[Node]:
         """Anything that has a `?`, a `!` or a modifier among its own tokens."""
         kept = []
         for it in node.children:
             if it.type in ("?", "!", "abstract") or it.type in MODIFIERS:
-                self.draft.blank(it)
+                self.editor.blank(it)
             else:
                 kept.append(it)
         return kept
@@ -101,12 +103,12 @@ class _Eraser:
         if first is None or first.type != "this":
             return children
         last = children[2] if children[2].type == "," else children[1]
-        self.draft.replace(children[1].start_byte, last.end_byte)
+        self.editor.replace(children[1].start_byte, last.end_byte)
         return children[2:]
 
     def cast(self, node: Node, _: Node) -> list[Node]:
         operand, keyword, *_type = parts(node)
-        self.draft.replace(keyword.start_byte, node.end_byte)
+        self.editor.replace(keyword.start_byte, node.end_byte)
         return [operand]
 
     def binary(self, node: Node, _: Node) -> list[Node]:
@@ -118,17 +120,17 @@ class _Eraser:
             operator = operand.child_by_field_name("operator")
             if operator and operator.type not in _LOOSER_THAN_CASTS:
                 lead = _EXPRESSION_FOLLOWS if cast.start_byte in self.expression_starts else b""
-                self.draft.insert(cast.start_byte, lead + b"(")
-                self.draft.insert(cast.end_byte, b")")
+                self.editor.insert(cast.start_byte, lead + b"(")
+                self.editor.insert(cast.end_byte, b")")
         return node.named_children
 
     def assertion(self, node: Node, _: Node) -> list[Node]:
         brackets, operand = parts(node)
         is_misleading = node.start_byte in self.expression_starts and (
-            self.draft.breaks_line(node.start_byte, operand.start_byte)
-            or _BEGINS_A_STATEMENT.match(self.draft.code, operand.start_byte)
+            self.editor.breaks_line(node.start_byte, operand.start_byte)
+            or _BEGINS_A_STATEMENT.match(self.editor.code, operand.start_byte)
         )
-        self.draft.blank(brackets, _EXPRESSION_FOLLOWS if is_misleading else b"")
+        self.editor.blank(brackets, _EXPRESSION_FOLLOWS if is_misleading else b"")
         return [operand]
 
     def statement(self, node: Node, _: Node) -> list[Node]:
@@ -138,19 +140,19 @@ class _Eraser:
 
     def arrow(self, node: Node, _: Node) -> list[Node]:
         """No line may break after `async` or `return`, nor before `=>`, so the parentheses move outwards."""
-        draft, children = self.draft, node.named_children
+        editor, children = self.editor, node.named_children
         self.expression_starts.add(field(node, "body").start_byte)
         parameters = node.child_by_field_name("parameters")
         if parameters is None:
             return children
         start, end = parameters.start_byte, parameters.end_byte
         generics, returned = map(node.child_by_field_name, ("type_parameters", "return_type"))
-        if generics and draft.breaks_line(generics.start_byte, start):
-            draft.insert(generics.start_byte, b"(")
-            draft.replace(start, start + 1)
-        if returned and draft.breaks_line(end, returned.end_byte):
-            draft.replace(end - 1, end)
-            draft.insert(returned.end_byte, b")")
+        if generics and editor.breaks_line(generics.start_byte, start):
+            editor.insert(generics.start_byte, b"(")
+            editor.replace(start, start + 1)
+        if returned and editor.breaks_line(end, returned.end_byte):
+            editor.replace(end - 1, end)
+            editor.insert(returned.end_byte, b")")
         return children
 
 
@@ -158,21 +160,23 @@ _RULES: dict[str, Callable[[_Eraser, Node, Node], list[Node]]] = {
     **dict.fromkeys((*_TYPES, "type_arguments", "implements_clause"), _Eraser.blank),
     **dict.fromkeys((*TYPE_DECLARATIONS, *_SIGNATURES), _Eraser.drop),
     **dict.fromkeys(CASTS, _Eraser.cast),
-    **dict.fromkeys(("required_parameter", "optional_parameter", "variable_declarator"), _Eraser.marked),
-    **dict.fromkeys(("non_null_expression", "abstract_class_declaration"), _Eraser.marked),
+    **dict.fromkeys(
+        ("required_parameter", "optional_parameter", "variable_declarator"), _Eraser.strip_markers
+    ),
+    **dict.fromkeys(("non_null_expression", "abstract_class_declaration"), _Eraser.strip_markers),
     **dict.fromkeys(("expression_statement", "return_statement"), _Eraser.statement),
     **dict.fromkeys(("throw_statement", "yield_expression"), _Eraser.statement),
     **dict.fromkeys(
         ("public_field_definition", "method_definition"),
-        lambda eraser, node, body: erase_member(eraser.draft, node, body),
+        lambda eraser, node, body: erase_member(eraser.editor, node, body),
     ),
     **dict.fromkeys(
-        ("import_statement", "import_alias"), lambda eraser, node, _: erase_import(eraser.draft, node)
+        ("import_statement", "import_alias"), lambda eraser, node, _: erase_import(eraser.editor, node)
     ),
     **dict.fromkeys(
-        ("internal_module", "module"), lambda eraser, node, _: erase_namespace(eraser.draft, node)
+        ("internal_module", "module"), lambda eraser, node, _: erase_namespace(eraser.editor, node)
     ),
-    "export_statement": lambda eraser, node, _: erase_export(eraser.draft, node),
+    "export_statement": lambda eraser, node, _: erase_export(eraser.editor, node),
     "arrow_function": _Eraser.arrow,
     "binary_expression": _Eraser.binary,
     "decorator": _Eraser.decorator,

@@ -14,5 +14,5 @@ class UnerasableError(Exception):
         return f"line {self.line}: {self.message}"
 
 
-def line_at(code: bytes, offset: int) -> int:
+def get_line_number(code: bytes, offset: int) -> int:
     return code.count(b"\n", 0, offset) + 1

@@ -2,7 +2,7 @@
 
 from tree_sitter import Node
 
-from hermes_tasks.codemode.typescript.draft import Draft
+from hermes_tasks.codemode.typescript.editor import SourceEditor
 from hermes_tasks.codemode.typescript.grammar import named_parts, parts
 
 TYPE_DECLARATIONS = frozenset(
@@ -15,34 +15,34 @@ _DEFAULT = "A program exports nothing. Write its statements at the top level, an
 _NAMESPACE = "A namespace can hold only types. Move its values to the top level, or into a plain object."
 
 
-def erase_import(draft: Draft, node: Node) -> list[Node]:
+def erase_import(editor: SourceEditor, node: Node) -> list[Node]:
     if node.type == "import_alias":
-        raise draft.refusal(node, "`import A = B.C` is not supported. Write `const A =` or `type A =`.")
+        raise editor.error_at(node, "`import A = B.C` is not supported. Write `const A =` or `type A =`.")
     if not _names_only_types(node):
-        raise draft.refusal(node, _IMPORT)
-    draft.drop(node)
+        raise editor.error_at(node, _IMPORT)
+    editor.drop(node)
     return []
 
 
-def erase_export(draft: Draft, node: Node) -> list[Node]:
+def erase_export(editor: SourceEditor, node: Node) -> list[Node]:
     children = parts(node)
     declaration = node.child_by_field_name("declaration")
     if declaration and declaration.type in TYPE_DECLARATIONS:
-        draft.drop(node)
+        editor.drop(node)
         return []
     if any(it.type in ("default", "=") for it in children):
-        raise draft.refusal(node, _DEFAULT)
+        raise editor.error_at(node, _DEFAULT)
     if declaration:
-        draft.drop(children[0])
+        editor.drop(children[0])
         return [it for it in children if it.is_named]
-    is_star_of_types = draft.text(node).startswith(b"export type *")
+    is_star_of_types = editor.text(node).startswith(b"export type *")
     if node.child_by_field_name("source") and not is_star_of_types and not _names_only_types(node):
-        raise draft.refusal(node, _IMPORT)
-    draft.drop(node)
+        raise editor.error_at(node, _IMPORT)
+    editor.drop(node)
     return []
 
 
-def erase_namespace(draft: Draft, node: Node) -> list[Node]:
+def erase_namespace(editor: SourceEditor, node: Node) -> list[Node]:
     pending = [node]
     while pending:
         it = pending.pop()
@@ -51,8 +51,8 @@ def erase_namespace(draft: Draft, node: Node) -> list[Node]:
         elif it.type in _WRAPPERS:
             pending += named_parts(it)
         elif it.type not in TYPE_DECLARATIONS and it.type != "empty_statement":
-            raise draft.refusal(node, _NAMESPACE)
-    draft.drop(node)
+            raise editor.error_at(node, _NAMESPACE)
+    editor.drop(node)
     return []
 
 

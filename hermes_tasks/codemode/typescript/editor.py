@@ -2,16 +2,16 @@
 
 from tree_sitter import Node
 
-from hermes_tasks.codemode.typescript.errors import UnerasableError, line_at
+from hermes_tasks.codemode.typescript.errors import UnerasableError, get_line_number
 
 _BLANKS = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 
 
-def blanked(text: bytes) -> bytes:
+def blank_out(text: bytes) -> bytes:
     return text.translate(_BLANKS)
 
 
-class Draft:
+class SourceEditor:
     def __init__(self, code: bytes) -> None:
         self.code = code
         self._edits: list[tuple[int, int, bytes]] = []
@@ -36,15 +36,15 @@ class Draft:
         """The semicolon keeps the neighbours of a statement or member from joining."""
         self.blank(node, b";")
 
-    def refusal(self, node: Node, message: str) -> UnerasableError:
-        return UnerasableError(message, line_at(self.code, node.start_byte))
+    def error_at(self, node: Node, message: str) -> UnerasableError:
+        return UnerasableError(message, get_line_number(self.code, node.start_byte))
 
     def finish(self) -> bytes:
         parts, done = [], 0
         # At one offset the insertions come first, and then the widest edit, which hides those inside it.
         for start, end, text in sorted(self._edits, key=lambda it: (it[0], it[0] != it[1], -it[1])):
             if start >= done:
-                blanks = blanked(self.code[start:end])
+                blanks = blank_out(self.code[start:end])
                 covered = min(len(text), len(blanks.partition(b"\n")[0]))
                 parts += [self.code[done:start], text, blanks[covered:]]
                 done = end

@@ -7,13 +7,13 @@ import re
 
 from tree_sitter import Node
 
-from hermes_tasks.codemode.typescript.ambiguities import corrections
-from hermes_tasks.codemode.typescript.draft import Draft, blanked
+from hermes_tasks.codemode.typescript.ambiguities import find_corrections
+from hermes_tasks.codemode.typescript.editor import SourceEditor, blank_out
 from hermes_tasks.codemode.typescript.grammar import parse
-from hermes_tasks.codemode.typescript.syntax_errors import syntax_error
+from hermes_tasks.codemode.typescript.syntax_errors import build_syntax_error
 
 # One correction can uncover another. A fixed number of rounds keeps the time linear.
-_ROUNDS = 6
+_MAX_ROUNDS = 6
 
 # These are applied to strings, comments and patterns too, so none may change where such a token ends.
 _AS_SPACES = re.compile(
@@ -39,21 +39,21 @@ _AS_NAMES = re.compile(
 )
 
 
-def read(draft: Draft) -> Node:
+def parse_program(editor: SourceEditor) -> Node:
     """The tree of a program. Any type that had to be hidden from the grammar is blanked in the draft."""
-    shown = _AS_SPACES.sub(lambda it: blanked(it[0]), draft.code)
-    shown = _AS_NAMES.sub(lambda it: b"_" * len(it[0]), shown)
-    root = parse(shown)
-    for _ in range(_ROUNDS):
-        disguise = Draft(shown)
-        for start, end, text, is_erased in corrections(shown, root):
-            disguise.replace(start, end, text)
+    parser_input = _AS_SPACES.sub(lambda it: blank_out(it[0]), editor.code)
+    parser_input = _AS_NAMES.sub(lambda it: b"_" * len(it[0]), parser_input)
+    root = parse(parser_input)
+    for _ in range(_MAX_ROUNDS):
+        input_editor = SourceEditor(parser_input)
+        for start, end, text, is_erased in find_corrections(parser_input, root):
+            input_editor.replace(start, end, text)
             if is_erased:
-                draft.replace(start, end, text)
-        before, shown = shown, disguise.finish()
-        if shown == before:
+                editor.replace(start, end, text)
+        before, parser_input = parser_input, input_editor.finish()
+        if parser_input == before:
             break
-        root = parse(shown)
+        root = parse(parser_input)
     if root.has_error:
-        raise syntax_error(draft.code, shown, root)
+        raise build_syntax_error(editor.code, parser_input, root)
     return root
