@@ -4,8 +4,8 @@ import json
 from typing import Literal, NamedTuple
 
 from hermes_tasks.model.approvals import ApprovalRequest, Choice, Grant
-from hermes_tasks.model.reasons import overloaded_error
 from hermes_tasks.store.connection import Store, is_valid_id
+from hermes_tasks.store.limits import limit_error
 from hermes_tasks.store.records import read_records
 
 ANSWERED = "answered"
@@ -44,7 +44,7 @@ def ask(
         int(withdraws),
     )
     if reply[0] == "overloaded":
-        raise overloaded_error(**json.loads(reply[1]))
+        raise limit_error(json.loads(reply[1]))
     return ApprovalAnswer(*reply)
 
 

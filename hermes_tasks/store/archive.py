@@ -6,8 +6,9 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.encoded import result_chunks
-from hermes_tasks.model.reasons import call_error, overloaded_error
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result
+from hermes_tasks.store.limits import limit_error
 from hermes_tasks.store.packing import STREAMS, pack, pack_result, unpack, unpack_result
 
 GAP_NOTICE = "Some live events were lost, because there was no room for them. This result is complete."
@@ -125,7 +126,7 @@ def _dropped(
 
 def _ended(reason: str, worker: str | None, details: Any = None) -> Result:
     if reason == "overloaded":
-        return overloaded_error(**details).result()
+        return limit_error(details).result()
     # After a reset, that no worker is on record proves nothing.
     result = call_error(reason, started=worker is not None or reason == "broker_reset").result()
     return result.model_copy(update={"worker": worker})

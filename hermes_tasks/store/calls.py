@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.errors import StoreError
-from hermes_tasks.model.reasons import overloaded_error
 from hermes_tasks.model.result import Message, Result
 from hermes_tasks.store.aborting import abort, abort_on_error
 from hermes_tasks.store.archive import Archive, build_archive
 from hermes_tasks.store.celery_control import build_revoke_message, control_channel
 from hermes_tasks.store.connection import ForbiddenError, Store, is_valid_id, make_digest
+from hermes_tasks.store.limits import limit_error
 
 Operation = Literal["tool", "info", "upload", "download", "close", "close_children"]
 TASK_NAMES = ("execute_code", "run_code", "call_tool")
@@ -131,7 +131,7 @@ def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_
             refusal.packed if refusal else "",
         )
     store.record_clock(epoch, now)
-    return Submission(outcome, call_id, overloaded_error(**json.loads(past[0])).result() if past else None)
+    return Submission(outcome, call_id, limit_error(json.loads(past[0])).result() if past else None)
 
 
 def claim(store: Store, call_id: str, lease: str, attempt: str) -> ClaimedCall | str:

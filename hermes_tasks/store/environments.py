@@ -6,9 +6,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hermes_tasks.model.reasons import call_error, overloaded_error
+from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import Message
 from hermes_tasks.store.connection import Store, log_store_error
+from hermes_tasks.store.limits import limit_error
 
 
 class EnvironmentSpec(Message):
@@ -80,7 +81,7 @@ class EnvironmentStore:
         if "is_elsewhere" in reply:
             raise call_error("workspace_unreachable", started=False)
         if "overload" in reply:
-            raise overloaded_error(**reply["overload"])
+            raise limit_error(reply["overload"])
         return int(reply["fence"])
 
     def activate(self, environment: str, destination: str) -> EnvironmentRecord | None:

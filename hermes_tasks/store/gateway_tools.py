@@ -12,8 +12,8 @@ from redis.client import NEVER_DECODE
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.listing import Listing
-from hermes_tasks.model.reasons import overloaded_error
 from hermes_tasks.store.connection import Store, make_digest
+from hermes_tasks.store.limits import limit_error
 from hermes_tasks.store.records import read_records
 
 TOPIC = "errands"
@@ -73,7 +73,7 @@ def advance_call(
     parent = gateway_call_id.partition(".")[0]
     reply = store.run("advance_gateway_call", parent, lease, gateway_call_id, tool, arguments, int(withdraws))
     if reply[0] == "overloaded":
-        raise overloaded_error(**json.loads(reply[2]))
+        raise limit_error(json.loads(reply[2]))
     return GatewayCallProgress(*reply)
 
 
