@@ -120,7 +120,7 @@ def exchange(
     try:
         with ExitStack() as reserved:  # the last message's memory, until it has been read
             with connection.channel() as channel:
-                channel.send({"op": operation, "shell": shell, "arguments": arguments})
+                channel.send({"op": operation, "session_ref": shell, "arguments": arguments})
                 for message in reserved.enter_context(closing(channel.messages(cancel_scope))):
                     if message.get("kind") in _FINAL_KINDS:
                         break
@@ -154,5 +154,5 @@ def _parse_final_message(
         raise call_error(cancel_scope.reason or "requested")
     if final.kind == "failed":
         failure = parse_as(FailureReply, message)
-        raise CallFailedError(failure.code, failure.message, value=failure.facts)
+        raise CallFailedError(failure.code, failure.message, value=failure.details)
     return parse_as(reply, message)

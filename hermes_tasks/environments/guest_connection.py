@@ -95,7 +95,8 @@ class GuestConnection:
         """Gives the guest's reason for refusing, if it does."""
         self.session_secret = secret
         self.send(
-            frames.CONTROL_CHANNEL, {"secret": secret, "protocol": frames.PROTOCOL, "fence": fencing_token}
+            frames.CONTROL_CHANNEL,
+            {"secret": secret, "protocol": frames.PROTOCOL, "fencing_token": fencing_token},
         )
         with suppress(Empty):
             if hello := self._hello.get(timeout=timeout):

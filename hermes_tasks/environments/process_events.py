@@ -81,16 +81,16 @@ class ProcessEventWriter:
         process = state.model_dump() | texts | {"output": output}
         if event.type == "process_matched":
             sessions.emit_event(
-                self._store, event.shell, event.type, fields | {"pattern": mask(event.pattern)}
+                self._store, event.session_ref, event.type, fields | {"pattern": mask(event.pattern)}
             )
         elif event.type == "process_started":
             process["output"] = ""  # it may end in the middle of a secret
             processes.record_start(
-                self._store, environment, event.shell, process, event.call_id, event.notify
+                self._store, environment, event.session_ref, process, event.call_id, event.notify
             )
         else:
             notification = fields | {"exit_code": state.exit_code or 0} if event.notify else None
-            processes.record_end(self._store, environment, event.shell, process, notification)
+            processes.record_end(self._store, environment, event.session_ref, process, notification)
 
 
 def _size_of(value: object) -> int:

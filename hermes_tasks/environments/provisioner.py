@@ -102,10 +102,10 @@ class Provisioner:
             self.destroy(None, environment_spec.id)
             return None
         arguments = {
-            "spare": warm.id,
+            "warm_id": warm.id,
             "workspace": environment_spec.session,
             "secret": call.session.secret,
-            "fence": fencing_token,
+            "fencing_token": fencing_token,
         }
         try:
             exchange(

@@ -47,7 +47,7 @@ class FinalMessage(Message):
 class FailureReply(Message):
     code: Literal["tool_failed", "limit_exceeded", "tool_unavailable", "blocked"]
     message: str
-    facts: dict[str, Any]
+    details: dict[str, Any]
 
 
 class OutputChunk(Message):
@@ -91,7 +91,7 @@ class ProcessState(Message):
 
 class ProcessEvent(Message):
     type: Literal["process_started", "process_matched", "process_exited"]
-    shell: SessionRef
+    session_ref: SessionRef
     call_id: str = Field(max_length=100)
     process: ProcessState
     """Its output is the line that matched, or else its log."""

@@ -95,7 +95,9 @@ class CallRunner:
                 self._through_outages(partial(self._environments.close, claimed))
             elif claimed.operation == "close_children":
                 if environment := self._through_outages(partial(self._environments.existing, claimed)):
-                    environment.request("close_shells", json.loads(claimed.arguments), Message, cancel_scope)
+                    environment.request(
+                        "close_sessions", json.loads(claimed.arguments), Message, cancel_scope
+                    )
             else:
                 return self._invoke(claimed, recorder, proposals, cancel_scope)
             return Result(status="ok")

@@ -58,7 +58,9 @@ def transfer(
         if is_refused:
             raise CallFailedError("blocked", _PLAN_MODE, started=False)
         with context.cancel_scope.child() as limit, closing(_Relay(store, context, limit)) as relay:
-            done = relay.run(claimed.operation, {"path": path, "name": asked["name"], "fence": context.fence})
+            done = relay.run(
+                claimed.operation, {"path": path, "name": asked["name"], "path_rules": context.fence}
+            )
         copy = quote(str(done.path).encode(errors="surrogateescape"))
         result = Result(status="ok", value={"path": copy, "skipped": done.skipped})
     except CallFailedError as error:

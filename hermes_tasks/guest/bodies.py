@@ -40,7 +40,7 @@ def with_reply_in_body(handler: Callable[[Request], None]) -> Callable[[Request]
                 message = {"kind": "done", "body": json.dumps(message).encode()}
             request.finish(message)
 
-        inner = Request(request.arguments, request.shell, finish)
+        inner = Request(request.arguments, request.session_ref, finish)
         inner.notices = request.notices
         handler(inner)
         request.on_cancel = inner.on_cancel

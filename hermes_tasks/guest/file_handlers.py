@@ -59,7 +59,7 @@ class FileHandlers:
         request.done()
 
     def _resolve(self, request: Request, path: str, *, reading: bool) -> str:
-        shell, rules = self._get_shell(request), request.arguments["fence"]
+        shell, rules = self._get_shell(request), request.arguments["path_rules"]
         path = shell.resolve(path, request.notices)
         if self._path_guard is None or self._path_guard[0] != (rules, shell.workspace):
             self._path_guard = (rules, shell.workspace), PathGuard(rules, shell.workspace)
@@ -67,12 +67,12 @@ class FileHandlers:
         return path
 
     def _get_seen_files(self, request: Request) -> SeenFiles:
-        return self._seen.setdefault(request.shell, SeenFiles())
+        return self._seen.setdefault(request.session_ref, SeenFiles())
 
     def _read(self, request: Request) -> None:
         path = self._resolve(request, request.arguments["path"], reading=True)
         arguments = {**request.arguments, "path": path}
-        del arguments["fence"]
+        del arguments["path_rules"]
         # Before the read, so that a change in between is warned of and not missed.
         self._get_seen_files(request).remember(os.path.realpath(path))
         # A file of size 0 may be one of the kernel's, which can be of any length.

@@ -46,22 +46,22 @@ class RequestHandlers:
             "program": lambda request: self._get_session(request).programs.run(request),
             **self.files.handlers,
             "info": self._info,
-            "close_shells": self._close_shells,
+            "close_sessions": self._close_sessions,
         }
 
     def _get_session(self, request: Request) -> SessionState:
-        name = request.shell
+        name = request.session_ref
         if name not in self._sessions:
             shell = self._initial.copy(self._bundle["settings"]["workspace"])
             processes = ProcessTable(
-                self._runner, shell, lambda event: self._emit_event({**event, "shell": name})
+                self._runner, shell, lambda event: self._emit_event({**event, "session_ref": name})
             )
             self._sessions[name] = SessionState(
                 shell, processes, ProgramRunner(self._runner, shell, self._bundle)
             )
         return self._sessions[name]
 
-    def _close_shells(self, request: Request) -> None:
+    def _close_sessions(self, request: Request) -> None:
         for name in self._sessions.keys() & request.arguments["shells"]:
             self._runner.kill_jobs_of(self._sessions.pop(name).shell)
         self.files.forget(request.arguments["shells"])

@@ -14,17 +14,17 @@ if TYPE_CHECKING:
 class RequestError(Exception):
     """The request cannot be done. The message is for the model; `code` is for the worker."""
 
-    def __init__(self, message: str, code: str = "tool_failed", **fields: object) -> None:
+    def __init__(self, message: str, code: str = "tool_failed", **details: object) -> None:
         super().__init__(message)
         self.code = code
-        self.fields = fields
+        self.details = details
 
 
 class Request:
     def __init__(
-        self, arguments: dict[str, Any], shell: str, send: Callable[[dict[str, Any], bool], None]
+        self, arguments: dict[str, Any], session_ref: str, send: Callable[[dict[str, Any], bool], None]
     ) -> None:
-        self.shell = shell
+        self.session_ref = session_ref
         """Which of the sessions that share this environment it comes from."""
         self.arguments = arguments
         self.notices: list[str] = []
@@ -50,13 +50,13 @@ class Request:
 
 def encode_error(error: Exception) -> dict[str, Any]:
     if isinstance(error, RequestError):
-        return {"kind": "failed", "code": error.code, "message": str(error), "facts": error.fields}
+        return {"kind": "failed", "code": error.code, "message": str(error), "details": error.details}
     message = f"{type(error).__name__}: {error}"
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
     if isinstance(error, BlockingIOError):
         message += ". The environment may be at its limit of processes: kill some."
-    failed = {"kind": "failed", "code": "tool_failed", "message": message, "facts": {}}
+    failed = {"kind": "failed", "code": "tool_failed", "message": message, "details": {}}
     # The server takes the traceback out, and sends it to the worker's log.
     return failed if isinstance(error, OSError) else {**failed, "traceback": describe(error)}
 

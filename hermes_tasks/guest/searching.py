@@ -23,7 +23,7 @@ def search(query: dict[str, Any], root: str, ripgrep: str | None, workspace: str
     """Rows are `[path, number, text]`: a line's number and text, or a file's count of matches."""
     if not os.path.exists(root):
         raise RequestError(f"Path not found: {query['path']}")
-    files = partial(_iter_files, PathGuard(query["fence"], workspace), root, query["path"])
+    files = partial(_iter_files, PathGuard(query["path_rules"], workspace), root, query["path"])
     page = range(query["offset"], query["offset"] + query["limit"])
     globs = [query["file_glob"]] if query["file_glob"] else []
     rows: list[tuple[str, int, str]] = []

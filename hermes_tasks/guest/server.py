@@ -88,7 +88,7 @@ class WorkerConnection:
             return
         self._stop_timer()
         self._decoder.limit = 8 * frames.MAX_MESSAGE_BYTES
-        self._server.attach(self, hello["fence"])
+        self._server.attach(self, hello["fencing_token"])
 
     def _receive(self, channel: int, payload: bytes) -> None:
         """A message that makes no sense gets an error, and disturbs nothing that is running."""
@@ -101,7 +101,7 @@ class WorkerConnection:
                 self.send(channel, {**encode_error(refusal), "notices": []})
 
     def _dispatch(self, channel: int, message: dict[str, Any]) -> None:
-        operation, arguments, shell = (message.get(it) for it in ("op", "arguments", "shell"))
+        operation, arguments, session_ref = (message.get(it) for it in ("op", "arguments", "session_ref"))
         request = self.requests.get(channel)
         if operation == "ping":
             self.send(frames.CONTROL_CHANNEL, {"kind": "pong"})
@@ -113,12 +113,12 @@ class WorkerConnection:
                 self._pass_reply(request, message)
         elif not isinstance(operation, str) or operation not in self._server.operations:
             raise RequestError(f"it has no operation {operation!r:.100}")
-        elif not (isinstance(arguments, dict) and isinstance(shell, str)):
-            raise RequestError(f"{operation} needs arguments and a shell")
+        elif not (isinstance(arguments, dict) and isinstance(session_ref, str)):
+            raise RequestError(f"{operation} needs arguments and a session_ref")
         elif request is not None or channel == frames.CONTROL_CHANNEL:
             raise RequestError(f"the channel of {operation} is in use")
         else:
-            self._start(channel, operation, arguments, shell)
+            self._start(channel, operation, arguments, session_ref)
 
     def _pass_reply(self, request: Request, message: dict[str, Any]) -> None:
         try:
@@ -127,7 +127,7 @@ class WorkerConnection:
             request.finish(encode_error(error))
             request.on_cancel()
 
-    def _start(self, channel: int, operation: str, arguments: dict[str, Any], shell: str) -> None:
+    def _start(self, channel: int, operation: str, arguments: dict[str, Any], session_ref: str) -> None:
         def send(message: dict[str, Any], last: bool) -> None:
             if "traceback" in message:
                 self._server.report_error(message.pop("traceback"))
@@ -137,7 +137,7 @@ class WorkerConnection:
                 if operation not in ("activity", "linger"):
                     self._server.used_at = time.monotonic()
 
-        request = self.requests[channel] = Request(arguments, shell, send)
+        request = self.requests[channel] = Request(arguments, session_ref, send)
         try:
             self._server.operations[operation](request)
         except Exception as error:
@@ -209,8 +209,8 @@ class GuestServer:
             return "secret"
         if hello.get("protocol") != frames.PROTOCOL:
             return "protocol"
-        if not isinstance(hello.get("fence"), int) or hello["fence"] < self._fencing_token:
-            return "fence"
+        if not isinstance(hello.get("fencing_token"), int) or hello["fencing_token"] < self._fencing_token:
+            return "fencing_token"
         return None
 
     def attach(self, connection: WorkerConnection, fencing_token: int) -> None:
@@ -257,19 +257,19 @@ class GuestServer:
         """It was started for a warm pool, and is now one session's."""
         arguments, settings = request.arguments, self._settings
         folder, name = os.path.split(settings["own_workspace"] or "")
-        if name == arguments["spare"]:
+        if name == arguments["warm_id"]:
             with suppress(OSError):
                 os.rmdir(settings["own_workspace"])
             settings["own_workspace"] = os.path.join(folder, arguments["workspace"])
             _prepare_folders(settings)
         folder, name = os.path.split(settings.get("own_home") or "")
-        if name == arguments["spare"]:
+        if name == arguments["warm_id"]:
             old, settings["own_home"] = settings["own_home"], os.path.join(folder, arguments["workspace"])
             for variables in (os.environ, self._initial_variables):
                 for name, value in list(variables.items()):
                     variables[name] = value.replace(old, settings["own_home"])
         settings.update(secret=arguments["secret"], linger_seconds=arguments["linger_seconds"])
-        self._fencing_token = arguments["fence"]
+        self._fencing_token = arguments["fencing_token"]
         request.done()
 
     def _set_linger(self, request: Request) -> None:

@@ -26,7 +26,7 @@ CLEANUP_TIMEOUT = 8.0
 def upload(runner: JobRunner, shell: ShellState, request: Request) -> None:
     destination, name = shell.resolve(request.arguments["path"], request.notices), request.arguments["name"]
     path_guard, target = (
-        PathGuard(request.arguments["fence"], shell.workspace),
+        PathGuard(request.arguments["path_rules"], shell.workspace),
         archive.resolve_target(destination, name),
     )
     for path in (destination, target):
@@ -57,7 +57,7 @@ def upload(runner: JobRunner, shell: ShellState, request: Request) -> None:
 
 def download(runner: JobRunner, shell: ShellState, request: Request) -> None:
     source = shell.resolve(request.arguments["path"], request.notices)
-    PathGuard(request.arguments["fence"], shell.workspace).check(source, reading=True)
+    PathGuard(request.arguments["path_rules"], shell.workspace).check(source, reading=True)
     _start(runner, shell, request, "transfers.send", source)
 
 
@@ -66,7 +66,7 @@ def _start(
 ) -> tuple[Job, TransferRelay]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        arguments.update(path=path, rules=request.arguments["fence"], workspace=shell.workspace)
+        arguments.update(path=path, rules=request.arguments["path_rules"], workspace=shell.workspace)
         job = call_in_child(runner, request, function, "/", theirs.fileno(), **arguments)
         return job, TransferRelay(runner.loop, request, ours.detach())
 

@@ -40,7 +40,7 @@ class Stream:
     def __init__(self, stream):
         self.socket, self._decoder, self._messages = stream, frames.MessageDecoder(), []
         stream.settimeout(TIMEOUT)
-        self.send(0, {"secret": SPEC.secret, "protocol": frames.PROTOCOL, "fence": 1})
+        self.send(0, {"secret": SPEC.secret, "protocol": frames.PROTOCOL, "fencing_token": 1})
         assert self.take(0)["refusal"] is None
 
     def send(self, channel, message):
@@ -50,7 +50,7 @@ class Stream:
             self.socket.sendall(b"".join(frames.encode(channel, message)))
 
     def ask(self, channel, operation, **arguments):
-        self.send(channel, {"op": operation, "shell": "", "arguments": arguments})
+        self.send(channel, {"op": operation, "session_ref": "", "arguments": arguments})
         return self.take(channel)
 
     def take(self, channel):
@@ -90,11 +90,11 @@ def test_a_message_that_makes_no_sense_gets_an_error_and_harms_nothing(stream):
     wrong = [
         {},
         {"op": "teleport"},
-        {"op": "teleport", "shell": "", "arguments": {}},
+        {"op": "teleport", "session_ref": "", "arguments": {}},
         {"op": ["info"]},
         {"op": "info"},
-        {"op": "info", "shell": {}, "arguments": []},
-        {"op": "command", "shell": "", "arguments": {}},
+        {"op": "info", "session_ref": {}, "arguments": []},
+        {"op": "command", "session_ref": "", "arguments": {}},
         b"[]",
         b"\xff not JSON",
     ]

@@ -43,7 +43,7 @@ def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
     owner = connect_over(backend.create(SPEC))
     assert owner.handshake("secret", 5, TIMEOUT) is None
     assert connect_over(backend.attach(SPEC.id)).handshake("guess", 9, TIMEOUT) == "secret"
-    assert connect_over(backend.attach(SPEC.id)).handshake("secret", 4, TIMEOUT) == "fence"
+    assert connect_over(backend.attach(SPEC.id)).handshake("secret", 4, TIMEOUT) == "fencing_token"
     assert ask(owner, "info", InfoReply).cwd.endswith("session")
     assert connect_over(backend.attach(SPEC.id)).handshake("secret", 6, TIMEOUT) is None
     assert owner.ended.wait(TIMEOUT)
