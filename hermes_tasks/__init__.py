@@ -43,7 +43,7 @@ __all__ = [
     "UnknownProfileError",
 ]
 
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(("AsyncCall", "AsyncClient", "AsyncSession"), "client.aio"),
     "ApprovalRequest": "model.approvals",
     "Call": "client.call",
@@ -54,10 +54,11 @@ _HOMES = {
     "Session": "client.session",
     "TransferError": "client.transfers",
 }
+"""The module that defines each public name. The remaining names are in `model.errors`."""
 
 if not TYPE_CHECKING:
-    # Loaded on first use, so that the command line's help and the embedded supervisor start at once.
+    # The public names are imported on first use, so that `--help` and the embedded supervisor start quickly.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'model.errors')}"), name)
+        return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'model.errors')}"), name)

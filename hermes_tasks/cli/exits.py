@@ -18,6 +18,8 @@ _FLEET_FAILURES = ("no_worker", "overloaded", "backend_unavailable", "workspace_
 
 def exit_code(result: "Result", *, of_process: bool) -> int:
     """With `of_process`, the exit code in the result is that of the command or program that was run."""
+    from hermes_tasks.model.result import is_output_dropped
+
     if result.status == "lost" or (result.error and result.error.code in _FLEET_FAILURES):
         return FAILED
     if result.status in ("timeout", "cancelled"):
@@ -28,7 +30,7 @@ def exit_code(result: "Result", *, of_process: bool) -> int:
         return own if own > 0 else 128 - own
     if result.status not in ("ok", "proposed"):
         return 1
-    return FAILED if result._is_dropped else 0  # or a pipeline would take no output for the answer
+    return FAILED if is_output_dropped(result) else 0  # or a pipeline would take no output for the answer
 
 
 def exit_code_for_error(error: HermesTasksError) -> int:

@@ -17,7 +17,7 @@ from hermes_tasks.model.events import (
     Output,
     Progress,
 )
-from hermes_tasks.model.result import DROPPED_NOTICE, Result
+from hermes_tasks.model.result import DROPPED_NOTICE, Result, is_output_dropped
 from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, Finding
 from hermes_tasks.store.archive import GAP_NOTICE
 
@@ -58,7 +58,7 @@ class EventPrinter:
 
     def _print_result(self, result: Result) -> None:
         value = result.value if isinstance(result.value, dict) else {}
-        if result._is_dropped:
+        if is_output_dropped(result):
             code = f", with the exit code {value['exit_code']}" if "exit_code" in value else ""
             self._print_note(f"hermes-tasks: {DROPPED_NOTICE} The status is {result.status}{code}.")
             return

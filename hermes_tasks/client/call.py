@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from hermes_tasks.client.concurrency import SYNC, ConcurrencyBackend, iterate_sync, run_sync
 from hermes_tasks.client.context import ClientContext
+from hermes_tasks.common.encoded import with_proposals
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, UnknownCallError
 from hermes_tasks.model.events import Event, Finished
 from hermes_tasks.model.reasons import call_error
@@ -139,4 +140,4 @@ def _as_shown_by(callback: OnProposals, result: Result) -> Result:
     except Exception:  # the call has run, so its result must not be lost with this
         logger.exception("on_proposals failed")
         return result
-    return result if shown is None else result._with_proposals(shown)
+    return result if shown is None else with_proposals(result, shown)

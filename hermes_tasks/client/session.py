@@ -24,7 +24,7 @@ from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, ScopeError, UnknownProfileError
 from hermes_tasks.model.events import Event
-from hermes_tasks.model.result import DROPPED_NOTICE, CallFailedError, Result
+from hermes_tasks.model.result import DROPPED_NOTICE, CallFailedError, Result, is_output_dropped
 from hermes_tasks.store import calls, events, gateway_tools, sessions, workers
 from hermes_tasks.store.calls import NewCall, Operation
 from hermes_tasks.store.sessions import SessionRecord
@@ -166,7 +166,7 @@ class Session:
         )
         if result.error is not None:
             raise HermesTasksError(result.error.message)
-        if result._is_dropped:
+        if is_output_dropped(result):
             raise HermesTasksError(DROPPED_NOTICE)
         return dict(result.value)
 

@@ -20,7 +20,7 @@ from hermes_tasks.client.notifications import Waiter
 from hermes_tasks.common.text import shorten
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.model.result import DROPPED_NOTICE, Result
+from hermes_tasks.model.result import DROPPED_NOTICE, Result, is_output_dropped
 from hermes_tasks.protocol import archive
 from hermes_tasks.store.transfer_channel import TransferChannel
 
@@ -197,7 +197,7 @@ class Upload(_Transfer):
         return bool(chunk)
 
     def _conclude(self, result: Result) -> Transfer:
-        if result._is_dropped:
+        if is_output_dropped(result):
             raise self._failure(
                 f"The files arrived, but which were skipped is not known. {DROPPED_NOTICE}", result
             )

@@ -20,7 +20,8 @@ from hermes_tasks.environments.output import (
 from hermes_tasks.environments.replies import CapturedOutput, JobResult, ProtocolError, parse_as
 from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
 from hermes_tasks.model.reasons import call_error
-from hermes_tasks.model.result import STDERR_HEADING, CallFailedError, Message, Result
+from hermes_tasks.model.result import CallFailedError, Message, Result
+from hermes_tasks.model.result_text import STDERR_HEADING
 from hermes_tasks.tools.context import ToolContext
 
 STDERR_BYTES = 10_000

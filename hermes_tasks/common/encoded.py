@@ -77,6 +77,14 @@ def result_chunks(result: "Result") -> Iterator[bytes]:
     return json_chunks(rest | {"value": result.value})
 
 
+def with_proposals(result: "Result", shown: object) -> "Result":
+    """Return the result with `shown` under the key `proposals` of its value, which may be `Encoded`."""
+    if isinstance(result.value, Encoded):  # only a program has proposals, and its value is an object
+        return result.model_copy(update={"value": result.value.with_keys(proposals=shown)})
+    value = result.value if isinstance(result.value, dict) else {"result": result.value}
+    return result.model_copy(update={"value": {**value, "proposals": shown}})
+
+
 def _as_string(text: Payload) -> Iterator[bytes]:
     yield b'"'
     for piece in text.text_chunks():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.encoded import with_proposals
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB
@@ -91,5 +92,5 @@ class Proposals:
             )
             shown.append(Proposal(id=it.id, tool=it.tool, **json.loads(self._file.read(it.shown_size))))
         if result.status == "ok":
-            result = result._with_proposals([{"id": it.id, "tool": it.tool} for it in shown])
+            result = with_proposals(result, [{"id": it.id, "tool": it.tool} for it in shown])
         return result.model_copy(update={"proposals": shown})

@@ -1,4 +1,4 @@
-"""Where a deployment is: a Redis server, and a namespace in it."""
+"""The address of a fleet: a Redis server and a namespace in it."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from hermes_tasks.model.errors import ConfigError
 
 DEFAULT_NAMESPACE = "hermes"
 NAME_PATTERN = r"[A-Za-z0-9_-]{1,64}"
-"""Of a namespace or a profile. Both go into keys and paths."""
+"""The valid names of namespaces and profiles. Both appear in Redis keys and in file paths."""
 URL_VARIABLE = "HERMES_TASKS_BROKER_URL"
 CONNECT_TIMEOUT = 2
 SENTINEL_PORT = 26379
@@ -40,13 +40,15 @@ _SENTINEL_LOGIN = ("sentinel_username", "sentinel_password")
 
 @dataclass(frozen=True)
 class Sentinels:
+    """The Redis Sentinel servers that a `redis+sentinel://` URL names."""
+
     hosts: list[tuple[str, int]]
     master: str
     is_tls: bool
     login: dict[str, str] = field(repr=False)
 
     def options(self, server_options: Mapping[str, Any]) -> dict[str, Any]:
-        """For redis-py. They are reached as the servers are, under a login of their own."""
+        """Return the redis-py options for the Sentinels: the servers' TLS settings, and their own login."""
         tls = {name: value for name, value in server_options.items() if name.startswith("ssl_")}
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), SENTINEL_TIMEOUT)
         return {**self.login, **timeouts, **tls, "ssl": self.is_tls, "protocol": 2}
@@ -54,12 +56,15 @@ class Sentinels:
 
 @dataclass(frozen=True)
 class BrokerAddress:
+    """A broker URL and a namespace. `str()` of an address omits the credentials."""
+
     url: str = field(repr=False)
-    """With the password, and but for Sentinel in redis-py's spelling."""
+    """The full URL, with the password. Unless it is a Sentinel URL, redis-py accepts it as it is."""
     namespace: str
 
     @classmethod
     def parse(cls, url: str | None, namespace: str) -> "BrokerAddress":
+        """Validate and normalize a URL, which defaults to `HERMES_TASKS_BROKER_URL`."""
         url = (url or os.environ.get(URL_VARIABLE, "")).strip()
         if not url:
             raise ConfigError(f"No broker is set. Give its URL, or set {URL_VARIABLE}.")
@@ -69,7 +74,7 @@ class BrokerAddress:
         scheme = _SCHEMES.get(given.lower())
         if scheme is None or not separator:
             raise ConfigError(f"The broker's URL must look like {_EXAMPLES}.")
-        # Celery's spellings of a database and of a certificate check.
+        # Accept Celery's spellings of the database number and of the certificate check.
         rest = re.sub(r"(?<=[?&])virtual_host=", "db=", rest)
         rest = re.sub(r"(?<=ssl_cert_reqs=)CERT_(\w+)", lambda found: found[1].lower(), rest)
         address = cls(f"{scheme}://{rest}", namespace)
@@ -91,7 +96,7 @@ class BrokerAddress:
 
     @property
     def server_url(self) -> str:
-        """In redis-py's spelling. With Sentinel it has no host."""
+        """The URL to pass to redis-py. With Sentinel it has no host, since the Sentinels supply one."""
         if not (parts := _SENTINEL_URL.fullmatch(self.url)):
             return self.url
         query = [option for option in parse_qsl(parts["query"] or "") if option[0] not in _SENTINEL_LOGIN]
@@ -103,22 +108,22 @@ class BrokerAddress:
 
     @property
     def passwords(self) -> list[str]:
+        """Every password in the URL, so that logs and results can mask them."""
         parts = urlsplit(self.server_url)
         named = [value for name, value in parse_qsl(self.url.partition("?")[2]) if name.endswith("password")]
         return [*named, *([unquote(parts.password)] if parts.password else [])]
 
     def without_login(self) -> "BrokerAddress":
-        """Return the same server's address as a client that knows no password would give it."""
-        place, _, query = re.sub(r"(?<=://)[^/?#]*@", "", self.url, count=1).partition("?")
+        """Return the same address without the username and password."""
+        base, _, query = re.sub(r"(?<=://)[^/?#]*@", "", self.url, count=1).partition("?")
         options = [it for it in parse_qsl(query) if it[0] not in ("username", "password")]
-        return BrokerAddress(f"{place}?{urlencode(options)}".removesuffix("?"), self.namespace)
+        return BrokerAddress(f"{base}?{urlencode(options)}".removesuffix("?"), self.namespace)
 
     def appears_in(self, text: str) -> bool:
-        """Whichever way its scheme is spelled."""
+        """Return whether `text` contains this URL, with any spelling of the scheme."""
         return f"://{self.url.partition('://')[2]}" in text
 
     def __str__(self) -> str:
-        """The address without credentials."""
         return re.sub(r"(?<=://)[^/?#]*@|[?#].*", "", self.url)
 
     def _check(self) -> None:

@@ -1,4 +1,4 @@
-"""A call's arguments as JSON text, within the limits that client and worker both apply."""
+"""Encodes and decodes a call's arguments as JSON, within limits that client and worker both apply."""
 
 import json
 import os
@@ -16,7 +16,10 @@ _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 def encode_arguments(arguments: object) -> str:
-    """The same text for the same arguments, whether they come as an object or as JSON."""
+    """Return the arguments as canonical JSON, whether they are given as a mapping or as JSON text.
+
+    Equal arguments produce equal text, which lets an idempotency key be checked by comparing the two.
+    """
     value = arguments
     for _ in range(2):  # models sometimes encode them twice
         value = decode_arguments(value) if isinstance(value, str) else value
@@ -34,6 +37,7 @@ def encode_arguments(arguments: object) -> str:
 
 
 def decode_arguments(text: str) -> Any:
+    """Parse JSON arguments. Raise `CallFailedError` if they are invalid, too large or too deep."""
     _check_text(text)
     try:
         value = json.loads(text, strict=False) if text.strip() else {}
@@ -43,7 +47,7 @@ def decode_arguments(text: str) -> Any:
         raise CallFailedError("invalid_arguments", f"The arguments are not JSON: {error}.") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
         check_nesting(value)
-    if "\\ud" in text or "\\uD" in text:  # an escape can spell half a pair too
+    if "\\ud" in text or "\\uD" in text:  # an escape sequence can also produce a lone surrogate
         _check_text(json.dumps(value, ensure_ascii=False))
     return value
 
@@ -54,7 +58,7 @@ def check_nesting(value: object) -> None:
 
 
 def is_nested_deeper(value: object, levels: int) -> bool:
-    """Whether containers are nested more than `levels` deep, as they are in one that contains itself."""
+    """Return whether containers are nested more than `levels` deep. A circular value always is."""
     if not isinstance(value, list | tuple | dict | Mapping):
         return False
     if levels == 0:
@@ -66,7 +70,7 @@ def is_nested_deeper(value: object, levels: int) -> bool:
 
 
 def count_values(value: object, limit: int) -> int:
-    """Counts a JSON value and all that it holds, but no further than `limit`."""
+    """Count a JSON value and all the values inside it, stopping at `limit`."""
     return sum(1 for _ in islice(_walk_values(value), limit))
 
 
@@ -82,6 +86,7 @@ def _walk_values(value: object) -> Iterator[object]:
 
 
 def _check_text(text: str) -> None:
+    """Raise `CallFailedError` if the text is too large or cannot be encoded as UTF-8."""
     try:
         size = len(text) if len(text) > MAX_ARGUMENT_BYTES else len(text.encode())
     except UnicodeEncodeError as error:

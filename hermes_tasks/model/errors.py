@@ -1,33 +1,51 @@
-"""Exceptions, for the programmer and the operator. What a model gets wrong is a `Result` instead."""
+"""The exceptions that the package raises to programmers and operators.
+
+A model's mistake, such as a call of an unknown tool, is never an exception. It comes back as a failed
+`Result`.
+"""
 
 
 class HermesTasksError(Exception):
-    """The base of every exception that this package raises."""
+    """The base class of the exceptions that this package raises.
+
+    It is also raised directly, for example when a closed client or session is used, or when `Session.info`
+    fails.
+    """
 
 
 class BrokerUnavailableError(HermesTasksError):
-    """Redis cannot be reached, or refuses to work."""
+    """Redis cannot be reached, or is full.
+
+    Submitting a call raises this within about 15 seconds. Waiting for a call raises it only after 45 seconds
+    of outage, and the call may then still run.
+    """
 
 
 class StoreError(HermesTasksError):
-    """Redis answered with an error that trying again cannot cure, as for a damaged record."""
+    """Redis returned an error that a retry cannot fix, for example because a record is damaged."""
 
 
 class UnknownProfileError(HermesTasksError):
-    """No worker's configuration has the profile."""
+    """Workers are running, and none of them has the requested profile.
+
+    `Session.definitions` also raises this if no worker has started yet.
+    """
 
 
 class UnknownCallError(HermesTasksError):
-    """There is no such call, approval request or proposal, or it has expired."""
+    """The call, approval request or proposal does not exist, or has expired."""
 
 
 class ScopeError(HermesTasksError):
-    """A session was asked for with a toolset or a tool that does not exist."""
+    """A session asked for a toolset or tool that does not exist, or for something that is not allowed.
+
+    Examples of the latter are a `cwd` or an `image` that the profile does not let sessions choose.
+    """
 
 
 class ConfigError(HermesTasksError):
-    """A configuration file, an address or an option is wrong."""
+    """A configuration file, a broker URL or an option is invalid."""
 
 
 class IdempotencyError(HermesTasksError):
-    """An idempotency key was used again for another call."""
+    """An idempotency key was reused with a different tool or different arguments."""

@@ -1,4 +1,4 @@
-"""A deferred tool as its source lists it, and how it is named."""
+"""Describes a deferred tool: the source that provides it, and the entry that the source lists for it."""
 
 import re
 from typing import Any, Literal, NamedTuple
@@ -9,15 +9,19 @@ MCP_PREFIX = "mcp__"
 
 
 def sanitize_name(name: str) -> str:
+    """Replace each character that an identifier cannot contain with an underscore."""
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
 class Origin(NamedTuple):
+    """The source of a tool: an MCP server, a plugin, the gateway, or the built-in set."""
+
     kind: Literal["builtin", "mcp", "plugin", "gateway"]
     name: str
 
     @property
     def toolset(self) -> str:
+        """The name of the toolset that holds all of this source's tools, such as `mcp-git`."""
         return self.kind if self.kind == self.name else f"{self.kind}-{self.name}"
 
     @property
@@ -26,7 +30,7 @@ class Origin(NamedTuple):
 
     @property
     def prefix(self) -> str:
-        """What the names of its tools start with."""
+        """The prefix of the names of this source's tools. Only MCP servers have one."""
         return f"{MCP_PREFIX}{self.namespace}__" if self.kind == "mcp" else ""
 
     def __str__(self) -> str:
@@ -39,6 +43,8 @@ GATEWAY = Origin("gateway", "gateway")
 
 
 class Listing(Message):
+    """One tool as its source describes it. `parameters` and `returns` are JSON Schemas."""
+
     name: str
     description: str = ""
     parameters: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Why a call can end from outside, and what its result then says."""
+"""The errors of calls that are ended from outside: by a cancel, a deadline, a limit or a lost worker."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ _REASONS: dict[str, tuple[ErrorCode, str]] = {
         f"The broker failed on the call, and the log has why. {CHECK_BEFORE_RETRY}",
     ),
 }
+"""The error code and the message for each reason."""
 _LIMIT_UNITS = {
     "calls_per_minute": "calls in a minute",
     "queued_calls": "calls waiting for their turn",
@@ -37,7 +38,7 @@ _LIMIT_UNITS = {
 
 
 def overloaded_error(limit: str, maximum: int, retry_after: int) -> CallFailedError:
-    """`limit` is its key in the profile."""
+    """Return the error for a call that exceeds a load limit. `limit` is the limit's key in the profile."""
     holder = "session" if ".session." in limit else "profile"
     what = _LIMIT_UNITS[limit.rpartition(".")[2]]
     message = (
@@ -47,6 +48,7 @@ def overloaded_error(limit: str, maximum: int, retry_after: int) -> CallFailedEr
 
 
 def call_error(reason: str, *, started: bool = True, value: dict[str, Any] | None = None) -> CallFailedError:
+    """Return the error for a call that was ended for `reason`. `started` says whether its tool had begun."""
     code, message = _REASONS.get(reason, _REASONS["requested"])
     if not started:
         message += " Nothing was run."
@@ -54,6 +56,7 @@ def call_error(reason: str, *, started: bool = True, value: dict[str, Any] | Non
 
 
 def tool_changed_error(*, started: bool) -> CallFailedError:
+    """Return the error for a call whose tool, policy or directory changed after the call was made."""
     message = (
         f"The tool was changed or disabled while it ran, so its result is not accepted. {CHECK_BEFORE_RETRY}"
         if started

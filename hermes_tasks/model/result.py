@@ -1,14 +1,13 @@
-"""How a call ended."""
+"""The result of a call."""
 
-import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from hermes_tasks.common.encoded import Encoded
-from hermes_tasks.model.result_text import without_repeats
+from hermes_tasks.model.result_text import render_text
 
 Status = Literal["ok", "error", "denied", "proposed", "cancelled", "timeout", "lost"]
+"""How a call ended."""
 ErrorCode = Literal[
     "unknown_tool",
     "invalid_arguments",
@@ -28,7 +27,7 @@ ErrorCode = Literal[
     "cancelled",
     "timeout",
 ]
-STDERR_HEADING = "\n--- stderr ---\n"
+"""Why a call failed."""
 DROPPED_NOTICE = (
     "The call has ended, and its status stands, but its output was dropped to keep the session within its "
     "storage budget."
@@ -46,78 +45,99 @@ _STATUS_OF: dict[ErrorCode, Status] = {
 
 
 class Message(BaseModel):
-    # Values are mostly ids, which would only fill the cache.
+    """The base class of the immutable models that are stored in Redis or sent through it."""
+
+    # String values are mostly unique ids, so caching them would only fill pydantic's cache.
     model_config = ConfigDict(frozen=True, defer_build=True, cache_strings="keys")
 
 
 class CallError(Message):
+    """Why a call failed."""
+
     code: ErrorCode
+    """The kind of failure, for a program to test."""
     message: str
+    """An explanation for a person or a model."""
     details: dict[str, Any] = {}
+    """Further fields, which depend on `code`.
+
+    For example, `invalid_arguments` has `violations`, and `overloaded` has `retry_after`. A call that was
+    ended from outside has `reason` and `started`.
+    """
 
 
 class Receipt(Message):
-    """One nested call."""
+    """A summary of one nested call, which is a call that a program or a plugin's tool made."""
 
     id: str
+    """The nested call's id, in the form `<parent id>.<n>`."""
     tool: str
+    """The name of the tool."""
     decision: str
+    """What the policy decided about the call, such as `allow` or `deny`."""
     status: Status
+    """How the call ended. See `Result.status`."""
     duration: float
+    """How long the call took, in seconds."""
 
 
 class Proposal(Message):
     """A call that has not run, and that the gateway may apply."""
 
     id: str
+    """The id to pass to `Client.apply`."""
     tool: str
+    """The name of the tool."""
     arguments: dict[str, Any]
+    """The call's arguments."""
     text: str
+    """A description of the call, to show to a person."""
 
 
 class Result(Message):
+    """The outcome of a call, whether it succeeded or failed."""
+
     status: Status
+    """How the call ended.
+
+    A command that exits with 1 is `ok`, and a program that raises is `error`. `lost` means that the call may
+    have started and that its outcome is unknown.
+    """
     value: Any = None
+    """What the tool returned.
+
+    After a failure it has a non-empty `error`, or the partial output and an exit code. Once the session's
+    storage budget has displaced it, it has only `output_dropped`, a message and any exit code.
+    """
     error: CallError | None = None
+    """Why the call failed, or `None` if it did not."""
     calls: list[Receipt] = Field(default_factory=list)
+    """A receipt for each nested call."""
     proposals: list[Proposal] = Field(default_factory=list)
+    """The calls that were proposed instead of run."""
     notices: list[str] = Field(default_factory=list)
+    """Things that the caller should know, such as that output was cut or that the environment restarted."""
     worker: str | None = None
-
-    @property
-    def _is_dropped(self) -> bool:
-        """Whether the tool's value is gone, and `value` only says so."""
-        return DROPPED_NOTICE in self.notices
-
-    def _with_proposals(self, shown: object) -> "Result":
-        """`shown` is what the model sees of them."""
-        if isinstance(self.value, Encoded):  # a program's, which is an object
-            return self.model_copy(update={"value": self.value.with_keys(proposals=shown)})
-        value = self.value if isinstance(self.value, dict) else {"result": self.value}
-        return self.model_copy(update={"value": {**value, "proposals": shown}})
+    """The name of the worker that ran the call, if one did."""
 
     @computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
     def text(self) -> str:
-        """What to hand to the model: `value` as JSON, with the notices inside it, or a text as it is."""
-        if isinstance(self.value, str):
-            return "\n\n".join([self.value, *(f"[{it}]" for it in self.notices)])
-        value = without_repeats(_without_repeated_error(self.value))
-        if self.notices:
-            value = {**(value if isinstance(value, dict) else {"result": value}), "notices": self.notices}
-        return json.dumps(value, ensure_ascii=False)
+        """The text to give to the model: `value` and any notices as JSON. A string value stays plain text."""
+        return render_text(self.value, self.notices)
 
 
-def _without_repeated_error(value: Any) -> Any:
-    """A failed program's standard error is in both `output` and `error`. A model needs it only once."""
-    match value:
-        case {"output": str(output), "error": str(error)}:
-            return {**value, "output": output.removesuffix(STDERR_HEADING + error)}
-    return value
+def is_output_dropped(result: Result) -> bool:
+    """Return whether the storage budget has displaced the tool's value, so that `value` only says so."""
+    return DROPPED_NOTICE in result.notices
 
 
 class CallFailedError(Exception):
-    """Ends a call with a failed `Result`. `value` adds to, or replaces, the result's `{"error": message}`."""
+    """Raised inside the package to end a call with a failed `Result`.
+
+    The result's value is `{"error": message}`, updated with `value`. The other keyword arguments become
+    `error.details`.
+    """
 
     def __init__(
         self, code: ErrorCode, message: str, *, value: dict[str, Any] | None = None, **details: Any
@@ -129,7 +149,7 @@ class CallFailedError(Exception):
         self.details = details
 
     def result(self, shape: dict[str, Any] | None = None) -> Result:
-        """`shape` has the keys that the tool's results have even on a failure."""
+        """Return the failed result. `shape` has defaults for the keys that the tool's results always have."""
         return Result(
             status=_STATUS_OF.get(self.code, "error"),
             value={**(shape or {}), "error": self.message, **self.value},

@@ -1,6 +1,8 @@
-"""Keeps a model from reading an MCP tool's payload twice.
+"""Renders a result as the text that a model reads, which is `Result.text`.
 
-The protocol tells a server to repeat its structured content as text. A result's value keeps both, for code.
+A result's value can hold the same content twice. An MCP server repeats its structured content as text, as the
+protocol requires, and a failed program's traceback is in both `output` and `error`. Programs get the whole
+value, but the text contains such content only once.
 """
 
 import json
@@ -8,21 +10,39 @@ import re
 from contextlib import suppress
 from typing import Any
 
+STDERR_HEADING = "\n--- stderr ---\n"
 _SPACE = re.compile(r"\s*")
 _TRUNCATION_MARKER = re.compile(r"\n\n\.\.\. \[OUTPUT TRUNCATED: [0-9,]+ characters omitted\] \.\.\.\n\n")
 
 
-def without_repeats(value: Any) -> Any:
-    """Returns the value without the structured content and the text blocks that its text already gives."""
+def render_text(value: Any, notices: list[str]) -> str:
+    if isinstance(value, str):
+        return "\n\n".join([value, *(f"[{notice}]" for notice in notices)])
+    value = _without_repeated_payload(_without_repeated_error(value))
+    if notices:
+        value = {**(value if isinstance(value, dict) else {"result": value}), "notices": notices}
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _without_repeated_error(value: Any) -> Any:
+    """Remove a failed program's standard error from `output`, since `error` has it too."""
+    match value:
+        case {"output": str(output), "error": str(error)}:
+            return {**value, "output": output.removesuffix(STDERR_HEADING + error)}
+    return value
+
+
+def _without_repeated_payload(value: Any) -> Any:
+    """Return an MCP result without the structured content and text blocks that repeat its main text."""
     if not isinstance(value, dict):
         return value
     text = value.get("result", value.get("error"))
     if isinstance(text, dict):  # a program has returned a tool's result
-        return {**value, "result": without_repeats(text)} if "result" in value else value
+        return {**value, "result": _without_repeated_payload(text)} if "result" in value else value
     if not isinstance(text, str):
         return value
     shown = dict(value)
-    # A text that was cut cannot be compared, and has used up the model's room already.
+    # A truncated text cannot be compared, and it already has the most that a model should be given.
     if "structuredContent" in value and (
         _TRUNCATION_MARKER.search(text) or _is_same_payload(text, value["structuredContent"])
     ):
@@ -39,7 +59,7 @@ def _is_text_block(block: object) -> bool:
 
 
 def _is_same_payload(text: str, payload: object) -> bool:
-    """Whether the text is the payload: as it is, as JSON, or with a block for each item of a list."""
+    """Return whether `text` is the payload: verbatim, as JSON, or as one block for each item of a list."""
     documents = _json_documents(text)
     payloads = [payload]
     if isinstance(payload, dict) and len(payload) == 1:  # older protocols allow only an object
@@ -56,7 +76,7 @@ def _is_same_payload(text: str, payload: object) -> bool:
 
 
 def _json_documents(text: str) -> list[object] | None:
-    """Returns the JSON values that the text consists of, or None if it holds anything else."""
+    """Return the JSON values that the text consists of, or None if it contains anything else."""
     decoder, documents, position = json.JSONDecoder(), [], 0
     with suppress(ValueError, RecursionError):
         while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""What a plugin imports. A gateway's own tools may use it too."""
+"""The API for writing a tool as a Python function, in a plugin or in a gateway."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -28,10 +28,27 @@ def tool(
 
 
 def tool(function: Any = None, /, **options: Any) -> Any:
-    """Makes a typed function a tool, and leaves it as it is.
+    """Mark a typed function as a tool. Use it as `@tool`, or as `@tool(...)` with options.
 
-    Its name, docstring and signature describe it, unless `name`, `description` or the JSON Schema
-    `parameters` do. `tags` and `examples` help to find it. It runs only while `available()` is true.
+    By default, the function's name, docstring and signature describe the tool. Parameters and results can be
+    of any type that pydantic can convert to and from JSON, and the function may be a coroutine. An exception
+    in the function fails the call with `tool_failed`.
+
+    Args:
+        function: The function, when the decorator is used without options.
+        **options: Any of the options below.
+
+    Keyword Args:
+        name (str): The tool's name, instead of the function's.
+        description (str): The tool's description, instead of the function's docstring.
+        parameters (dict): A JSON Schema for the arguments, instead of one derived from the signature.
+        tags (Sequence[str]): Keywords that help `tool_search` to find the tool.
+        examples (Sequence[str]): Examples that help a model to find and to use the tool.
+        available (Callable[[], object]): A function that says whether the tool can be used. The tool is left
+        out if this returns false when it is loaded, and it is checked again before each call.
+
+    Returns:
+        The function, which can still be called as usual.
     """
     for key in ("tags", "examples"):
         if isinstance(options.get(key), str):
@@ -39,7 +56,8 @@ def tool(function: Any = None, /, **options: Any) -> Any:
     chosen = ToolOptions(**options)
 
     def mark(function: Any) -> Any:
-        function = function if inspect.isfunction(function) else partial(function)  # a method takes no mark
+        if not inspect.isfunction(function):
+            function = partial(function)  # an attribute cannot be set on a bound method
         setattr(function, OPTIONS_ATTRIBUTE, chosen)
         return function
 

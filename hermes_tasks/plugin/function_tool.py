@@ -1,4 +1,4 @@
-"""A typed Python function as a tool, in a plugin's host or in a gateway."""
+"""Runs a typed Python function as a tool. Plugin host processes and gateways both use this."""
 
 import asyncio
 import inspect
@@ -33,21 +33,39 @@ def _refuse_call(tool: str, arguments: str) -> Result:
 
 @dataclass(frozen=True)
 class Context:
-    """A tool gets one if a parameter of its is annotated with this class. It serves that call alone."""
+    """Information about the call that a tool is serving.
+
+    A tool receives one if it has a parameter that is annotated with this class. The model does not see that
+    parameter. A context is valid only during its call.
+    """
 
     profile: str
+    """The profile of the calling session."""
     session: str
+    """The id of the calling session."""
     call_id: str
+    """The id of the call."""
     _cancel_scope: CancelScope = field(default_factory=CancelScope, repr=False)
     _use_ticket: Callable[[str, str], Result] = field(default=_refuse_call, repr=False)
 
     @property
     def cancelled(self) -> bool:
-        """Whether nobody waits for the result any more."""
+        """Whether the call was cancelled or ran out of time. A slow tool should check this and stop."""
         return self._cancel_scope.reason is not None
 
     def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Result:
-        """Calls a built-in tool of the session's, through the gate."""
+        """Call one of the session's built-in tools, subject to the same scope and policy as any other call.
+
+        Only a plugin's tool can do this, and only if it was not called from a program. Otherwise the result
+        has the error code `blocked`.
+
+        Args:
+            tool: The name of a built-in tool, other than `execute_code` and `run_code`.
+            arguments: The tool's arguments.
+
+        Returns:
+            The nested call's result, whether it succeeded or failed.
+        """
         try:
             return self._use_ticket(str(tool), encode_arguments(arguments))
         except CallFailedError as error:
@@ -56,6 +74,8 @@ class Context:
 
 @dataclass(frozen=True)
 class ToolOptions:
+    """The arguments of the `tool` decorator."""
+
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -70,8 +90,13 @@ class _SchemaWithoutTitles(GenerateJsonSchema):
 
 
 class FunctionTool:
+    """Wraps a function as a tool: derives its listing, validates its arguments and encodes its outcome."""
+
     def __init__(self, function: Callable[..., Any], loop: asyncio.AbstractEventLoop | None = None) -> None:
-        """Without `loop`, a coroutine gets its own. Raises `ConfigError` for parameters that are not JSON."""
+        """Inspect the function, and raise `ConfigError` if its parameters cannot be given as JSON.
+
+        A coroutine function runs on `loop`, or without one on a new event loop for each call.
+        """
         self._loop = loop
         self._function = function
         self.options = options = get_tool_options(function) or ToolOptions()
@@ -97,7 +122,7 @@ class FunctionTool:
             ) from error
 
     def run(self, arguments: dict[str, Any], context: Context) -> str:
-        """Gives the outcome as JSON for `decode_outcome`."""
+        """Call the function, and return its value or its error as JSON that `decode_outcome` reads."""
         try:
             bound = self._bind(arguments, context)
             if not self.options.available():
@@ -114,11 +139,12 @@ class FunctionTool:
             return outcome
         except CallFailedError as error:
             return encode_failure(error)
-        except BaseException as error:  # in a thread, even `SystemExit` would only leave the call unanswered
+        except BaseException as error:  # an uncaught `SystemExit` would leave the call unanswered
             logger.info("The tool %s failed", self.listing.name, exc_info=True)
             return encode_failure(CallFailedError("tool_failed", f"{type(error).__name__}: {error}"[:10_000]))
 
     def _bind(self, arguments: dict[str, Any], context: Context) -> inspect.BoundArguments:
+        """Validate the JSON arguments, and match them and the context to the function's parameters."""
         try:
             parsed = self._model.model_validate(arguments)
         except ValidationError as error:
@@ -139,14 +165,18 @@ class FunctionTool:
                 and not (_is_context(it) or isinstance(it.default, FieldInfo))
                 and name not in arguments
             ):
-                bound.arguments[name] = it.default  # itself, and not pydantic's copy
+                bound.arguments[name] = it.default  # the default object itself, which pydantic would copy
             elif it.kind != it.VAR_POSITIONAL:
                 bound.arguments[name] = context if _is_context(it) else getattr(parsed, _field_name(name))
         return bound
 
 
 def get_tool_options(function: object) -> ToolOptions | None:
-    """It asks nothing of other objects, since a proxy may answer anything, or raise."""
+    """Return the options that the `tool` decorator put on an object, or None if it is not a tool.
+
+    This is applied to every object in a plugin's module. It avoids `getattr` and `isinstance`, because a
+    proxy object may return anything from them, or raise.
+    """
     while issubclass(type(function), partial) and OPTIONS_ATTRIBUTE not in vars(function):
         function = cast(partial[Any], function).func
     function = function.__func__ if type(function) is MethodType else function
@@ -155,27 +185,28 @@ def get_tool_options(function: object) -> ToolOptions | None:
 
 
 def _resolve_signature(function: Callable[..., Any], inner: Callable[..., Any]) -> inspect.Signature:
-    """With its annotations evaluated, and without what a `partial` has fixed, which is not the model's."""
+    """Return the signature with evaluated annotations, and without the keywords that a `partial` fixes."""
     signature, fixed = inspect.signature(function), function.keywords if isinstance(function, partial) else ()
     names = getattr(inspect.unwrap(inner), "__globals__", None) or vars(inspect.getmodule(inner) or inspect)
 
-    def evaluated(annotation: Any) -> Any:
+    def evaluate(annotation: Any) -> Any:
         holder = SimpleNamespace(__annotations__={"it": annotation})
         return get_type_hints(holder, names, include_extras=True)["it"]
 
     parameters = [
-        it.replace(annotation=evaluated(it.annotation))
+        it.replace(annotation=evaluate(it.annotation))
         for it in signature.parameters.values()
         if it.name not in fixed
     ]
     returns = signature.empty
     with suppress(NameError):  # it may be imported only for type checkers
-        returns = evaluated(signature.return_annotation)
+        returns = evaluate(signature.return_annotation)
     return signature.replace(parameters=parameters, return_annotation=returns)
 
 
 def _encode_success(value: object) -> str:
-    # Plain data is not copied first. That holds the GIL for seconds, and a silent gateway counts as gone.
+    # Try the value as it is first. Converting a large one holds the GIL for seconds, which stops the
+    # gateway's heartbeat, and the worker would then report the call as lost.
     with suppress(TypeError):
         return json.dumps({"value": value})
     return json.dumps({"value": to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null")})
@@ -186,7 +217,7 @@ def encode_failure(error: CallFailedError) -> str:
 
 
 def decode_outcome(outcome: bytes) -> Any:
-    """Or it raises what went wrong."""
+    """Return the value that `FunctionTool.run` encoded, or raise the error that it encoded."""
     fields = json.loads(outcome)
     if "value" not in fields:
         raise CallFailedError(fields["code"], fields["message"])
@@ -204,7 +235,7 @@ def _is_context(parameter: inspect.Parameter) -> bool:
 
 
 def _field_name(name: str) -> str:
-    """So that a parameter can be called `json`, `schema` or `_id`, which a model's field cannot."""
+    """Prefix a parameter's name, because a pydantic field cannot be called `json`, `schema` or `_id`."""
     return f"given_{name}"
 
 
@@ -225,7 +256,7 @@ def _build_arguments_model(signature: inspect.Signature) -> Any:
 
 
 def _build_return_schema(annotation: Any) -> dict[str, Any] | None:
-    with suppress(PydanticUserError):  # the tool works without
+    with suppress(PydanticUserError):  # the return schema is optional
         if annotation is not inspect.Signature.empty:
             return TypeAdapter(annotation).json_schema(
                 mode="serialization", schema_generator=_SchemaWithoutTitles

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hermes_tasks.common.encoded import result_chunks
 from hermes_tasks.model.reasons import call_error
-from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result
+from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result, is_output_dropped
 from hermes_tasks.store.limits import limit_error
 from hermes_tasks.store.packing import STREAMS, pack, pack_result, unpack, unpack_result
 
@@ -71,7 +71,7 @@ def read_archive(stored: bytes, after: str | None, *, has_gap: bool) -> list[Sto
         data, output = unpack_result(packed)
         result = Result.model_validate_json(data)
         events = [] if after is None else list(_events(lines, output))
-    if has_gap and not result._is_dropped and GAP_NOTICE not in result.notices:
+    if has_gap and not is_output_dropped(result) and GAP_NOTICE not in result.notices:
         result = result.model_copy(update={"notices": [GAP_NOTICE, *result.notices]})
     events.append((cursor, "finished", {"result": result}))
     start = _position(after or "0-0")

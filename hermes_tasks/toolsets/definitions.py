@@ -1,6 +1,7 @@
-"""A session's tools as a model is told of them.
+"""Builds the tool definitions that a gateway sends to a model.
 
-Nothing in them depends on which sources are up or what they list, so a prompt that holds them stays cached.
+The definitions do not depend on which sources are up or on the tools that they list. A prompt that contains
+them therefore stays the same, and stays in the provider's cache.
 """
 
 from typing import Any, Literal, get_args
@@ -12,6 +13,7 @@ MAX_NAMESPACE_CHARS = 600
 
 
 def build_definitions(manifest: ToolManifest, scope: Scope, format: Format) -> list[dict[str, Any]]:
+    """Return the definitions of the tools in `scope`, in the format of one model API."""
     if format not in get_args(Format):
         raise ValueError(f"The format is one of {', '.join(get_args(Format))}, and not {format!r}.")
     by_name = {tool.name: tool for tool in manifest.tools}
@@ -24,10 +26,13 @@ def build_definitions(manifest: ToolManifest, scope: Scope, format: Format) -> l
     if format == "openai-responses":
         # That API is strict unless told otherwise, and strict mode allows no optional parameter.
         return [{"type": "function", **it, "strict": False} for it in plain]
-    return [{"type": "function", "function": it} for it in plain] if format == "openai" else plain
+    if format == "openai":
+        return [{"type": "function", "function": it} for it in plain]
+    return plain
 
 
 def describe_tool(tool: ManifestEntry, manifest: ToolManifest, scope: Scope) -> str:
+    """Return a tool's description, with the helpers or namespaces that this scope gives it."""
     if tool.name == "execute_code":
         return f"{tool.description}\n\n{_describe_helpers(manifest, scope)}"
     if tool.name == "tool_search" and scope.sources:

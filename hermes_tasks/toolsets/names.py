@@ -1,4 +1,4 @@
-"""Toolsets: the built-in ones, Hermes Agent's other names, and those composed of others."""
+"""The names of the built-in tools and toolsets, and the rules for composing custom toolsets from them."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -18,7 +18,8 @@ BASIC_TOOLSETS = {
 BUILT_IN_TOOLS = [tool for tools in BASIC_TOOLSETS.values() for tool in tools]
 PROGRAM_TOOLS = ("execute_code", "run_code")
 DEFERRED_ACCESS_TOOLS = ("tool_search", "tool_describe", "tool_call")
-# The last two can do nothing but through other calls, which are judged in their turn.
+"""The three tools through which a model finds and calls deferred tools."""
+# `tool_call` and `run_code` act only through other calls, each of which passes the gate itself.
 READ_ONLY_TOOLS = (
     "read_file",
     "search_files",
@@ -28,11 +29,12 @@ READ_ONLY_TOOLS = (
     "run_code",
 )
 RESERVED_TOOL_NAMES = frozenset((*BUILT_IN_TOOLS, *DEFERRED_ACCESS_TOOLS))
+"""The names that no MCP server, plugin or gateway may give to a tool."""
 _PLATFORMS = (
     "acp api-server bluebubbles cli cron dingtalk discord email feishu gateway homeassistant matrix "
     "mattermost qqbot signal slack sms telegram wecom wecom-callback weixin whatsapp yuanbao"
 )
-# Their tools live in the gateway. The names are accepted, so that a gateway can pass its list on as it is.
+# Hermes Agent runs these toolsets itself. They are accepted as empty, so it can pass its list on unchanged.
 _GATEWAY_ONLY = (
     "clarify computer_use context_engine cronjob delegation discord discord_admin feishu_doc feishu_drive "
     "homeassistant image_gen kanban memory project session_search skills spotify todo tts video video_gen "
@@ -41,11 +43,12 @@ _GATEWAY_ONLY = (
 
 
 def source_wildcard(origin: Origin) -> str:
-    """Stands among tools' names for whichever tools a source has at the time."""
+    """Return the entry that stands, in a list of tool names, for all the tools that a source has."""
     return f"{origin.toolset}:*"
 
 
 def is_source_toolset(toolset: str) -> bool:
+    """Return whether the name is that of an MCP server's or a plugin's toolset."""
     return toolset.startswith(("mcp-", "plugin-"))
 
 
@@ -58,9 +61,12 @@ TOOLSETS = {
     **dict.fromkeys(["all", "*", "coding", *(f"hermes-{it}" for it in _PLATFORMS.split())], BUILT_IN_TOOLS),
     **{name: [] for name in _GATEWAY_ONLY.split()},
 }
+"""The tools of each toolset that needs no configuration, including Hermes Agent's names for them."""
 
 
 class CustomToolsetLike(Protocol):
+    """An entry of a profile's `custom_toolsets`, which this package cannot import from `config`."""
+
     @property
     def tools(self) -> list[str]: ...
 
@@ -69,14 +75,18 @@ class CustomToolsetLike(Protocol):
 
 
 def expand_toolsets(names: Iterable[str], toolsets: Mapping[str, list[str]]) -> list[str]:
-    """In order, and each once."""
+    """Return the tools of the named toolsets, in order and without duplicates."""
     return list(dict.fromkeys(tool for name in names for tool in toolsets.get(name, [])))
 
 
 def build_toolsets(
     custom: Mapping[str, CustomToolsetLike], sources: Iterable[Origin] = ()
 ) -> dict[str, list[str]]:
-    """Every toolset's tools. Raises `ValueError` for a name that is taken or unknown, and for a cycle."""
+    """Return the tools of every toolset that a profile has: built-in, of its sources, and custom.
+
+    Raise `ValueError` if a custom toolset has a name that is taken, includes an unknown one, or is in a
+    cycle.
+    """
     for name, toolset in custom.items():
         if name in TOOLSETS or is_source_toolset(name):
             raise ValueError(f"{name!r} is the name of a built-in toolset")
@@ -86,7 +96,7 @@ def build_toolsets(
                 raise ValueError(f"{name!r} includes {other!r}, which is no toolset. {advice}")
     toolsets = dict(TOOLSETS)
     for origin in sources:
-        # A configuration's names of toolsets are read in lower case.
+        # Toolset names in a configuration file are converted to lower case.
         toolsets[origin.toolset] = toolsets[origin.toolset.lower()] = [source_wildcard(origin)]
     everything = expand_toolsets(
         [*BASIC_TOOLSETS, *filter(is_source_toolset, toolsets), GATEWAY.toolset], toolsets
@@ -103,5 +113,8 @@ def build_toolsets(
 
 
 def is_read_only(tool: str, marked: Iterable[str]) -> bool:
-    """`marked` are the operator's globs. A tool's own claim counts for nothing."""
+    """Return whether plan mode allows the tool.
+
+    `marked` are the globs in `approvals.read_only`. A tool's own claim to be read-only is not trusted.
+    """
     return tool in READ_ONLY_TOOLS or any(fnmatchcase(tool, it) for it in marked)

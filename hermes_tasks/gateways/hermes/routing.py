@@ -19,6 +19,7 @@ from hermes_tasks.gateways.hermes.approvals import find_deny_rule
 from hermes_tasks.gateways.hermes.relay import AgentTools
 from hermes_tasks.gateways.hermes.waiting import wait_for_result
 from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.model.result import is_output_dropped
 from tools import terminal_tool
 
 _HERMES_TOOL_MODULES = ("terminal_tool", "process_registry", "file_tools", "code_execution_tool")
@@ -94,7 +95,7 @@ class Router:
         sent = {**arguments, "notify_on_complete": True} if is_background else arguments
         call = session.submit(tool, sent, idempotency_key=_idempotency_key(tool, arguments))
         result = wait_for_result(agent.conversation.client, call)
-        if is_background and result.status == "ok" and not result._is_dropped:
+        if is_background and result.status == "ok" and not is_output_dropped(result):
             result = background.register_process(session, arguments, result, identity)
         elif tool == "process":
             background.mark_exit_seen(arguments, result)

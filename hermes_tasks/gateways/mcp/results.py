@@ -18,7 +18,7 @@ from hermes_tasks.model.events import (
     Started,
 )
 from hermes_tasks.model.listing import MCP_PREFIX
-from hermes_tasks.model.result import Result
+from hermes_tasks.model.result import Result, is_output_dropped
 
 _MEDIA: dict[str, type[types.ImageContent | types.AudioContent]] = {
     "image": types.ImageContent,
@@ -54,7 +54,7 @@ def tool_result(
     result = result.model_copy(update={"notices": [*result.notices, *proposed, *notes]})
     target = (params.arguments or {}).get("name") if params.name == "tool_call" else params.name
     has_run = result.status == "ok" or (result.error is not None and result.error.code == "tool_failed")
-    is_from_server = has_run and str(target).startswith(MCP_PREFIX) and not result._is_dropped
+    is_from_server = has_run and str(target).startswith(MCP_PREFIX) and not is_output_dropped(result)
     if is_from_server and isinstance(result.value, dict):
         with suppress(ValidationError):  # a block that masking has spoilt
             return _restore_mcp_result(result)
