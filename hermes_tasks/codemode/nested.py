@@ -12,6 +12,7 @@ from typing import Any
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded, json_chunks
 from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.suspension import Suspension
 from hermes_tasks.model.result import Result
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.toolsets.scope import MadeBy
@@ -84,11 +85,16 @@ class NestedCalls:
                 with _submit_lock:
                     self._threads.submit(self._queued.popleft())
 
+    def _on_suspend(self, is_suspended: bool) -> None:
+        self._release_slots(1 if is_suspended else -1)
+
     def _run(self, call_id: str, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         try:
             with self._read_slot(tool), self._program.child() as cancel_scope:
-                cancel_scope.on_aside = lambda is_aside: self._release_slots(1 if is_aside else -1)
-                context = replace(self._parent, id=call_id, cancel_scope=cancel_scope, notices=[])
+                suspension = Suspension(self._on_suspend, self._parent.suspension)
+                context = replace(
+                    self._parent, id=call_id, cancel_scope=cancel_scope, suspension=suspension, notices=[]
+                )
                 result = _spill_large_result(self._parent.gate(context, tool, arguments))
             self._add_held_bytes(-arguments.size)
             # A program that is being stopped must not be woken to run its next line.

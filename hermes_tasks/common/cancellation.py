@@ -19,15 +19,12 @@ class CancelScope:
     """Holds the first reason to stop. A deadline needs no timer: whoever waits does so for `remaining()`."""
 
     def __init__(self, parent: "CancelScope | None" = None) -> None:
-        self.on_aside: Callable[[bool], object] = lambda _: None
-        """Told when it starts to wait for a person or a gateway, and when it goes on."""
         self.root_session: str = parent.root_session if parent else ""
         """The root session whose work it stops. What sessions wait for is shared out by this."""
         self._ancestors: tuple[CancelScope, ...] = parent._lineage if parent else ()
         self._reason: str | None = None
         self._deadline = _NEVER
         self._pauses = 0
-        self._asides = 0
         self._paused_at = 0.0
         self._listeners: list[Callable[[str], object]] = []
         self._lock = threading.Lock()
@@ -61,22 +58,10 @@ class CancelScope:
         for each in self._lineage:
             each._count_pause(1)
         try:
-            with self.aside():
-                yield
-        finally:
-            for each in self._lineage:
-                each._count_pause(-1)
-
-    @contextmanager
-    def aside(self) -> Iterator[None]:
-        """It and its ancestors count against no limit on concurrency meanwhile."""
-        for each in self._lineage:
-            each._count_aside(1)
-        try:
             yield
         finally:
             for each in self._lineage:
-                each._count_aside(-1)
+                each._count_pause(-1)
 
     def wait(self, *futures: "Future[Any]") -> bool:
         """Until all are done, which it says, or until it is cancelled."""
@@ -153,10 +138,3 @@ class CancelScope:
                 self._deadline = (when + time.monotonic() - self._paused_at, reason)
             else:
                 self._paused_at = time.monotonic()
-
-    def _count_aside(self, step: int) -> None:
-        with self._lock:
-            was_aside, self._asides = bool(self._asides), self._asides + step
-            if was_aside == bool(self._asides):
-                return
-        self.on_aside(not was_aside)

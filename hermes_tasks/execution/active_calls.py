@@ -9,7 +9,7 @@ from hermes_tasks.common.cancellation import CancelScope
 
 class ActiveCalls:
     def __init__(self) -> None:
-        self.halted = False
+        self.is_halted = False
         self.claimed: set[str] = set()
         # More than one while messages about the same call race for its claim.
         self._by_id: dict[str, list[CancelScope]] = {}
@@ -20,11 +20,11 @@ class ActiveCalls:
         return call_id in self._by_id
 
     @contextmanager
-    def holding(self, call_id: str) -> Iterator[CancelScope]:
+    def track(self, call_id: str) -> Iterator[CancelScope]:
         cancel_scope = CancelScope()
         with self._lock:
             self._by_id.setdefault(call_id, []).append(cancel_scope)
-        if self.halted:
+        if self.is_halted:
             cancel_scope.cancel("shutdown")
         try:
             yield cancel_scope
@@ -36,7 +36,7 @@ class ActiveCalls:
                     self.claimed.discard(call_id)
 
     @contextmanager
-    def awaiting_answer(self, call_id: str, woken: threading.Event) -> Iterator[None]:
+    def wake_on_answer(self, call_id: str, woken: threading.Event) -> Iterator[None]:
         with self._lock:
             self._waiters[woken] = call_id
         try:
@@ -61,5 +61,5 @@ class ActiveCalls:
 
     def halt(self) -> None:
         """Stops every call, and any that comes later."""
-        self.halted = True
+        self.is_halted = True
         self.cancel_all("shutdown")

@@ -1,123 +1,142 @@
-"""One call on its way through the gate, and what a person or a model is told of it."""
+"""The state of one tool call as it passes through the gate."""
 
-import json
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any
 
 from hermes_tasks.catalog.tool import Arguments, Tool
-from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.replies import InfoReply
 from hermes_tasks.execution.runtime_config import SessionConfig
-from hermes_tasks.execution.sanitize import longest_text
-from hermes_tasks.masking.secret_assignments import make_approval_finder
-from hermes_tasks.model.approvals import ApprovalRequest
-from hermes_tasks.model.reasons import call_error
+from hermes_tasks.execution.sanitize import max_text_chars
+from hermes_tasks.execution.validation import ArgumentSpec, ParsedArguments, parse_arguments
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.findings import Finding
-from hermes_tasks.store.approvals import ApprovalAnswer
-from hermes_tasks.tools.context import ToolContext
-from hermes_tasks.toolsets.names import BASIC_TOOLSETS
+from hermes_tasks.tools.context import RawArguments, ToolContext
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS, RESERVED_TOOL_NAMES
 
-NO_WAY_AROUND = "Do not try to get the same effect in another way."
-_HEAP_PER_SHOWN_BYTE = 20
+_ENVIRONMENT_TOOLS = frozenset((*BASIC_TOOLSETS["terminal"], *BASIC_TOOLSETS["file"]))
 
 
-@dataclass
 class CallState:
-    """`facts` are for the audit."""
+    """What the gate's steps have found out about one call so far."""
 
-    context: ToolContext
-    name: str
-    arguments: str | Payload | Callable[[], Payload]
-    """As JSON, or a function that fetches them."""
-    facts: dict[str, Any]
-    config: SessionConfig
-    via_tool_call: bool = False
-    """It came by `tool_call`, and `name` is now the target's."""
-    tool: Tool[ToolContext] | None = None
-    cwd: str = ""
-    """The session's, if the call was judged or described by it."""
-    ran: AcceptedCall | None = None
-    began: float = field(default_factory=time.monotonic)
+    def __init__(
+        self, context: ToolContext, name: str, arguments: RawArguments, config: SessionConfig
+    ) -> None:
+        self.context = context
+        self.name = name
+        self.config = config
+        self.audit_entry: dict[str, Any] = {
+            "id": context.id,
+            "tool": shorten(context.mask(name)),
+            "summary": "",
+            "decision": "deny",  # until the policy has decided
+            "backend": context.profile.terminal.backend,
+        }
+        self.via_tool_call = False
+        """Whether the call came through `tool_call`. `name` is then that of the tool that it names."""
+        self.tool: Tool[ToolContext] | None = None
+        """Set once the name is resolved."""
+        self.cwd = ""
+        """The session's working directory, if the policy or the call's description depended on it."""
+        self.ran: AcceptedCall | None = None
+        """Set when the tool starts."""
+        self._arguments = arguments
+        self._started_at = time.monotonic()
 
-    def directory(self) -> str:
+    @property
+    def returns_unmasked(self) -> bool:
+        """Whether the result goes from the environment to a program, which may write it back to a file."""
+        return self.context.nested and self.ran is not None and self.ran.call.tool in _ENVIRONMENT_TOOLS
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def redirect(self, name: str, arguments: str | Payload) -> None:
+        """Turn a call of `tool_call` into a call of the tool that it names."""
+        self.name = name
+        self.audit_entry["tool"] = shorten(self.context.mask(name))
+        self.via_tool_call = True
+        self.tool = None
+        self._arguments = arguments
+
+    def parse_arguments(self) -> ParsedArguments:
+        """Parse the arguments, check them if the tool is known, and put their summary in the audit entry.
+
+        This drops the raw arguments, which may be large, so it can be called only once.
+        """
+        text = self._arguments() if callable(self._arguments) else self._arguments
+        spec = ArgumentSpec(
+            schema=self.tool.schema if self.tool else None,
+            payload_parameters=_payload_parameters(self.tool),
+            is_built_in=self.name in RESERVED_TOOL_NAMES,
+            mask=self.context.mask,
+        )
+        parsed = parse_arguments(text, spec, self.context.cancel_scope)
+        self.audit_entry["summary"] = parsed.summary
+        self._arguments = ""
+        return parsed
+
+    def fetch_cwd(self) -> str:
+        """Ask the guest for the session's working directory, and keep it in `cwd`."""
         self.cwd = self.context.request("info", {}, InfoReply).cwd
         return self.cwd
 
-    def show(
+    def render(
         self,
         tool: Tool[ToolContext],
-        asked: AcceptedCall,
+        accepted: AcceptedCall,
         findings: list[Finding],
         *,
         can_grant: bool = False,
     ) -> Payload:
-        """Returns what `wording.show` does. What is agreed to holds only in the directory that this names."""
-        context, profile = self.context, self.context.profile
-        if not self.cwd and _depends_on_directory(tool.name, asked.call.arguments):
-            self.directory()
-        where = (
-            f"the {tool.origin}"
-            if tool.is_deferred
-            else descriptions.describe_location(profile.terminal, self.cwd)
+        """Describe the call for whoever approves or applies it, as the JSON of `descriptions.render_call`.
+
+        If the description names the working directory, the approval is valid only in that directory.
+        """
+        context = self.context
+        if not self.cwd and _depends_on_cwd(tool.name, accepted.call.arguments):
+            self.fetch_cwd()
+        if tool.is_deferred:
+            location = f"the {tool.origin}"
+        else:
+            location = descriptions.describe_location(context.profile.terminal, self.cwd)
+        grantable_rules = [it.rule for it in findings] if can_grant else []
+        return accepted.apply(
+            descriptions.render_call,
+            context.cancel_scope,
+            tool.schema.defaults,
+            unique_reasons(findings),
+            location,
+            context.mask,
+            grantable_rules,
+            max_text_chars(context),
+            is_slow=True,
         )
-        rules = [it.rule for it in findings] if can_grant else []
-        given = (tool.schema.defaults, _reasons(findings), where, context.mask, rules, longest_text(context))
-        return asked.apply(descriptions.render_call, context.cancel_scope, *given, is_slow=True)
 
-    @contextmanager
-    def request(
-        self, asked: AcceptedCall, findings: list[Finding], shown: Payload, expires: datetime
-    ) -> Iterator[ApprovalRequest]:
-        call, reasons = asked.call, _reasons(findings)
-        mask = self.context.mask.also_masking(make_approval_finder(reasons))
-        with reserve(_HEAP_PER_SHOWN_BYTE * shown.size, self.context.cancel_scope):
-            yield ApprovalRequest(
-                id=call.call_id,
-                parent_id=call.parent_id,
-                profile=call.profile,
-                session=call.session,
-                tool=call.tool,
-                reasons=list(map(mask, reasons)),
-                expires=expires,
-                **json.loads(shown.read()),
-            )
-
-    def heed(self, answer: ApprovalAnswer, findings: list[Finding]) -> None:
-        if answer.choice == "withdrawn":
-            raise call_error(self.context.cancel_scope.reason or "requested", started=False)
-        self.facts["approver"] = f"grant:{answer.approver}" if answer.choice == "granted" else answer.approver
-        why = f"It needs approval: {' '.join(_reasons(findings))}"
-        if answer.choice == "timeout":
-            message = (
-                f"Nobody answered the request for approval, so the call did not run. {why} {NO_WAY_AROUND}"
-            )
-            raise CallFailedError("approval_timeout", message, started=False)
-        if answer.choice == "deny":
-            message = f"Approval was denied, so the call did not run. {why} {NO_WAY_AROUND}"
-            raise CallFailedError("approval_denied", message, started=False)
-        self.facts["decision"] = "approve"
-
-    def failure(self, error: CallFailedError) -> Result:
+    def failure_result(self, error: CallFailedError) -> Result:
+        """Return the result for an error, with the value that the tool has for failures or denials."""
         result = error.result(self.tool.failure_value if self.tool else None)
         if self.tool and result.status == "denied":
             result.value.update(self.tool.denial_value)
         return result
 
 
-def _reasons(findings: list[Finding]) -> list[str]:
+def unique_reasons(findings: list[Finding]) -> list[str]:
     return list(dict.fromkeys(it.reason for it in findings))
 
 
-def _depends_on_directory(tool: str, arguments: Arguments) -> bool:
+def _payload_parameters(tool: Tool[ToolContext] | None) -> tuple[str, ...]:
+    if tool is None:
+        return ()
+    return ("arguments",) if tool.name == "tool_call" else tuple(tool.payload_parameters)
+
+
+def _depends_on_cwd(tool: str, arguments: Arguments) -> bool:
     if tool in ("terminal", "execute_code"):
         return not arguments.get("workdir", "").startswith("/")
-    is_anchored = not arguments.get("patch") and str(arguments.get("path")).startswith(("/", "~"))
-    return tool in BASIC_TOOLSETS["file"] and not is_anchored
+    has_absolute_path = not arguments.get("patch") and str(arguments.get("path")).startswith(("/", "~"))
+    return tool in BASIC_TOOLSETS["file"] and not has_absolute_path

@@ -1,4 +1,16 @@
-"""The one gate. Every call, top-level or nested, takes these steps and no others."""
+"""The gate: the steps that every tool call takes, whether a gateway or a program made it.
+
+1. Resolve the tool's name within the session's scope.
+2. Validate the arguments against the tool's schema.
+3. Apply the policy, including the operator's hooks, and record its decision in the audit.
+4. If the decision is `propose`, stop here. If it is `ask`, wait for approval and check that nothing changed.
+5. Run the tool.
+6. Sanitize the result: bound its size and mask its secrets.
+7. Show the result to the operator's hooks, which may withhold it.
+8. Record the call's end in the audit.
+
+A failure in steps 1 to 5 becomes a result, which takes the remaining steps like any other.
+"""
 
 import logging
 import time
@@ -8,287 +20,330 @@ from dataclasses import replace
 from functools import partial
 
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.text import shorten
-from hermes_tasks.execution.approvals import ApprovalWaiter
-from hermes_tasks.execution.call_state import NO_WAY_AROUND, CallState
+from hermes_tasks.execution.approvals import NO_WAY_AROUND, ApprovalWaiter, apply_answer
+from hermes_tasks.execution.call_state import CallState
 from hermes_tasks.execution.observer import CallObserver
-from hermes_tasks.execution.proposals import Binding, Proposals
+from hermes_tasks.execution.proposals import ProposalBinding, ProposalBuffer
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.runtime_config import SessionConfig
-from hermes_tasks.execution.sanitize import parsed_for_hooks, sanitize_result
+from hermes_tasks.execution.sanitize import parse_for_hooks, sanitize_result
 from hermes_tasks.execution.tool_resolver import ToolResolver
-from hermes_tasks.execution.validation import Examined, Expected, examine
 from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.reasons import tool_changed_error
 from hermes_tasks.model.result import CallFailedError, Receipt, Result
 from hermes_tasks.monitoring.logs import CallLogContext, call_log
-from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall
 from hermes_tasks.policy.findings import Finding, most_severe
 from hermes_tasks.policy.review import PolicyContext
 from hermes_tasks.policy.scope import get_allowed_tools
+from hermes_tasks.store.approvals import ApprovalAnswer
 from hermes_tasks.store.calls import ClaimedCall
-from hermes_tasks.tools.context import ToolContext
+from hermes_tasks.tools.context import RawArguments, ToolContext
 from hermes_tasks.tools.process import get_process_input
-from hermes_tasks.toolsets.names import BASIC_TOOLSETS, RESERVED_TOOL_NAMES
+from hermes_tasks.toolsets.names import RESERVED_TOOL_NAMES
 
-_IN_THE_ENVIRONMENT = frozenset((*BASIC_TOOLSETS["terminal"], *BASIC_TOOLSETS["file"]))
 logger = logging.getLogger(__name__)
 
 
 class Gate:
-    """One serves a top-level call and all that are nested in it."""
+    """Takes a top-level call, and each call that is nested in it, through the steps above.
+
+    Nested calls run in several threads at once, so whatever concerns a single call is in its `CallState`.
+    """
 
     def __init__(
         self,
+        *,
         claimed: ClaimedCall,
         config: SessionConfig,
-        current_config: Callable[[str], SessionConfig],
+        load_config: Callable[[str], SessionConfig],
         resolver: ToolResolver,
         recorder: CallRecorder,
-        asker: ApprovalWaiter,
+        approvals: ApprovalWaiter,
         observer: CallObserver,
-        proposals: Proposals,
+        proposals: ProposalBuffer,
     ) -> None:
+        """`config` is from the call's start. `load_config` returns the current one, for a choice of tools."""
         self._claimed = claimed
         self._config = config
-        self._current_config = current_config
+        self._load_config = load_config
         self._resolver = resolver
         self._recorder = recorder
-        self._asker = asker
+        self._approvals = approvals
         self._observer = observer
         self._proposals = proposals
         self._receipts: list[Receipt] = []
 
-    def run(
-        self, context: ToolContext, name: str, arguments: str | Payload | Callable[[], Payload]
-    ) -> Result:
-        facts = {"id": context.id, "tool": shorten(context.mask(name)), "summary": "", "decision": "deny"}
-        state = CallState(
-            context, name, arguments, {**facts, "backend": context.profile.terminal.backend}, self._config
-        )
+    def run(self, context: ToolContext, name: str, arguments: RawArguments) -> Result:
+        """Take one call of the tool `name` through all the steps, and return its result."""
+        state = CallState(context, name, arguments, self._config)
         with CallLogContext(context.id):
             self._log("A call has started.", state)
-            result = self._conclude(state, self._result_of(state))
-            seconds, code = time.monotonic() - state.began, result.error and result.error.code
-            self._observer.ended(context, state.tool, result, seconds)
-            self._log("A call has ended.", state, status=result.status, code=code, duration=round(seconds, 6))
-        return result
-
-    def _log(self, message: str, state: CallState, **more: object) -> None:
-        if call_log.isEnabledFor(logging.INFO):
-            caller = {"profile": self._claimed.profile, "session": self._claimed.caller}
-            facts = {name: state.facts[name] for name in ("tool", "backend")}
-            call_log.info(message, extra={"facts": caller | facts | more})
-
-    def _result_of(self, state: CallState) -> Result:
-        context = state.context
-        try:
-            result = self._pass(state)
-        except CallFailedError as error:
-            result = state.failure(error)
-        except Exception as error:
-            result = state.failure(unexpected(context.id, error))
-        # A program is to parse what a deferred tool gives, and no model reads it.
-        is_whole, is_exact = context.nested and state.name not in RESERVED_TOOL_NAMES, _is_exact(state)
-        result = sanitize_result(result, context, is_whole=is_whole, is_exact=is_exact)
-        if state.ran and self._config.policy.hooks.has_post_call:
-            shown = sanitize_result(result, context) if is_exact else result  # a hook may log what it sees
             try:
-                self._show_to_hooks(state.ran, shown, context.cancel_scope.root_session)
+                result = self._check_and_run(state)  # steps 1 to 5
             except CallFailedError as error:
-                result = sanitize_result(state.failure(error), context)
+                result = state.failure_result(error)
+            except Exception as error:
+                result = state.failure_result(log_unexpected(context.id, error))
+            result = self._sanitize(state, result)  # 6
+            result = self._run_post_call_hooks(state, result)  # 7
+            result = self._record_end(state, result)  # 8
+            self._report_end(state, result)
         return result
 
-    def _show_to_hooks(self, ran: AcceptedCall, result: Result, owner: str) -> None:
-        with parsed_for_hooks(result, owner) as whole:
-            if reason := self._config.policy.hooks.run_post_call(ran, whole, owner):
-                message = f"The call ran, but its result is withheld. {reason}"
-                raise CallFailedError("blocked", message, started=True)
-
-    def _pass(self, state: CallState) -> Result:
-        context, claimed = state.context, self._claimed
+    def _check_and_run(self, state: CallState) -> Result:
         try:
-            tool, asked = self._accept(state)
-        finally:  # only now is it known which tool it is, if any
-            if not context.nested:
-                self._observer.started(context, state.tool, claimed.waited_seconds)
-        findings = self._review(state, asked, state.config)
-        if self._is_applying(context):
-            findings = self._beyond_the_proposal(state, tool, findings)
-        state.facts["decision"] = decision = most_severe(findings).decision
-        if self._is_applying(context) and not findings:
-            state.facts |= {"decision": "approve", "approver": f"proposal:{claimed.proposal}"}
-        self._recorder.note({**state.facts}, at_once=not context.cancel_scope.reason)
-        if decision == "propose":
-            shown = state.show(tool, asked, findings)
-            binding = Binding(identity=tool.identity, cwd=state.cwd, rules=[it.rule for it in findings])
-            return self._proposals.add(asked, shown, binding)
+            tool, accepted = self._accept(state)  # 1 and 2
+        finally:  # only now is it known which tool this is, if any
+            if not state.context.nested:
+                self._observer.started(state.context, state.tool, self._claimed.waited_seconds)
+        findings = self._apply_policy(state, accepted, state.config)  # 3
+        if self._applies_proposal(state):
+            findings = self._check_proposal(state, tool, findings)
+        decision = self._record_decision(state, findings)
+        if decision == "propose":  # 4
+            return self._propose(state, tool, accepted, findings)
         if decision == "ask":
-            show, asked_at = partial(state.show, tool, asked, findings, can_grant=True), time.monotonic()
-            is_whole = partial(asked.apply, descriptions.is_shown_whole, context.cancel_scope)
-            request = partial(state.request, asked, findings)
-            answer = self._asker.ask(context, findings, show, request, is_whole=is_whole)
-            self._observer.answered(context, answer.choice, time.monotonic() - asked_at)
-            state.heed(answer, findings)
-            tool = self._check_again(state, tool, asked, findings, self._current_config(answer.selections))
-        context.cancel_scope.raise_if_cancelled()
-        state.ran = asked
-        arguments = {"json": asked.encoded()} if tool.takes_json else dict(asked.call.arguments)
-        arguments |= {name: asked.payload(name) for name in tool.payload_parameters if name in arguments}
-        value = tool.run(
-            replace(context, mask=context.mask.for_program()) if _is_exact(state) else context, arguments
-        )
-        if tool.origin.kind == "plugin" and not self._same(
-            state, tool, self._current_config(claimed.session.selections)
-        ):
-            raise tool_changed_error(started=True)
-        return Result(status="ok", value=value)
+            answer = self._get_approval(state, tool, accepted, findings)
+            tool = self._check_unchanged(state, tool, accepted, findings, answer)
+        return self._run_tool(state, tool, accepted)  # 5
+
+    # Steps 1 and 2: resolve and validate
 
     def _accept(self, state: CallState) -> tuple[Tool[ToolContext], AcceptedCall]:
-        """A call that is out of scope is audited with what it asked for, and told nothing of the tool."""
-        context = state.context
-        if (
-            state.name not in RESERVED_TOOL_NAMES
-        ):  # a source is looked up as it is now, even from a long program
-            state.config = self._current_config(self._claimed.session.selections)
-            context.mask.add(state.config.settings.secrets)
+        """Return the tool and the validated call. For `tool_call`, return those of the tool that it names."""
+        tool = self._resolve(state)
+        accepted = self._validate(state, tool)
+        if tool.name != "tool_call":
+            return tool, accepted
+        given = accepted.call.arguments
+        arguments = accepted.payloads.get("arguments") or encode_arguments(given["arguments"])
+        state.redirect(given["name"].strip(), arguments)
+        del accepted, arguments  # they may be large, and are not needed again
+        return self._accept(state)
+
+    def _resolve(self, state: CallState) -> Tool[ToolContext]:
+        if state.name not in RESERVED_TOOL_NAMES:
+            # A deferred tool follows the current configuration, even if a long-running program calls it.
+            state.config = self._load_config(self._claimed.session.selections)
+            state.context.mask.add(state.config.settings.secrets)
         try:
-            state.tool = tool = self._tool_for(state, state.config)
+            state.tool = self._find_tool(state, state.config)
         except CallFailedError:
+            # The audit still gets a summary of the arguments, but the caller learns nothing about them.
             with suppress(CallFailedError):
-                _examine(state, None)
+                state.parse_arguments()
             raise
-        found = _examine(state, tool)
-        state.name = state.facts["tool"] = tool.name  # `run_code` has another way to spell it
+        return state.tool
+
+    def _find_tool(self, state: CallState, config: SessionConfig) -> Tool[ToolContext]:
+        allowed = get_allowed_tools(config.scope, state.context.made_by, via_tool_call=state.via_tool_call)
+        # A nested call's id has a dot. If a program proposed this call, it may use that program's tools.
+        if self._applies_proposal(state) and "." in (self._claimed.proposal or ""):
+            allowed = allowed._replace(built_in=(*allowed.built_in, *config.scope.helpers))
+        return self._resolver.resolve(state.context, state.name, config, allowed)
+
+    def _validate(self, state: CallState, tool: Tool[ToolContext]) -> AcceptedCall:
+        context, claimed = state.context, self._claimed
+        parsed = state.parse_arguments()
+        state.name = state.audit_entry["tool"] = tool.name  # `run_code` can spell a name in another way
         try:
-            if found.refusal:
-                code, message, details = found.refusal
-                raise CallFailedError(code, message, **details)
-            arguments = tool.schema.accept(found.checked, partial(tool.validate, context))
+            parsed.raise_if_refused()
+            arguments = tool.schema.accept(parsed.checked, partial(tool.validate, context))
         except CallFailedError as error:
             if tool.is_deferred or state.via_tool_call or context.made_by == "javascript":
                 error.message += f" See its declaration: tool_describe with the name '{tool.name}'."
             raise
-        if tool.name == "tool_call":
-            state.name, state.via_tool_call, state.tool = arguments["name"].strip(), True, None
-            state.facts["tool"] = shorten(context.mask(state.name))
-            state.arguments = found.payloads.get("arguments") or encode_arguments(arguments["arguments"])
-            del found
-            return self._accept(state)
-        claimed = self._claimed
-        parent = claimed.id if context.nested else None
-        asked = ToolCall(claimed.profile, claimed.caller, context.id, parent, tool.name, arguments)
-        return tool, AcceptedCall(asked, found.may_hold_mask, found.as_json, found.payloads)
+        parent_id = claimed.id if context.nested else None
+        call = ToolCall(claimed.profile, claimed.caller, context.id, parent_id, tool.name, arguments)
+        return AcceptedCall(call, parsed.may_hold_mask, parsed.as_json, parsed.payloads)
 
-    def _tool_for(self, state: CallState, config: SessionConfig) -> Tool[ToolContext]:
-        allowed = get_allowed_tools(config.scope, state.context.made_by, via_tool_call=state.via_tool_call)
-        if self._is_applying(state.context) and "." in (
-            self._claimed.proposal or ""
-        ):  # a program proposed it
-            allowed = allowed._replace(built_in=(*allowed.built_in, *config.scope.helpers))
-        return self._resolver.tool(state.context, state.name, config, allowed)
+    # Step 3: the policy
 
-    def _same(
-        self, state: CallState, tool: Tool[ToolContext], now: SessionConfig
-    ) -> Tool[ToolContext] | None:
-        """The tool as its source has it now, unless it has changed or gone."""
-        try:
-            found = self._tool_for(state, now)
-        except CallFailedError:
-            if not tool.is_deferred:
-                raise
-            return None
-        return found if found.identity == tool.identity else None
-
-    def _review(self, state: CallState, asked: AcceptedCall, config: SessionConfig) -> list[Finding]:
+    def _apply_policy(self, state: CallState, accepted: AcceptedCall, config: SessionConfig) -> list[Finding]:
+        """Return the policy's findings. Raise `CallFailedError` if one of them blocks the call."""
         context, tool = state.context, state.tool
         policy_context = PolicyContext(
             config.scope.plan_mode,
             context.cancel_scope,
-            state.directory,
+            state.fetch_cwd,
             partial(get_process_input, context),
             f"{tool.origin.name}:{tool.identity}" if tool and tool.origin.kind == "plugin" else None,
             state.via_tool_call,
             mask=context.mask,
         )
-        findings = config.policy.review(asked, policy_context)
-        if (worst := most_severe(findings)).decision == "block":
-            state.facts["decision"] = "deny"
+        findings = config.policy.review(accepted, policy_context)
+        worst = most_severe(findings)
+        if worst.decision == "block":
+            state.audit_entry["decision"] = "deny"
             advice = f" No approval can allow it. {NO_WAY_AROUND}" if worst.rule else ""
             raise CallFailedError("blocked", f"The call is blocked. {worst.reason}{advice}", started=False)
         return findings
 
-    def _check_again(
-        self,
-        state: CallState,
-        tool: Tool[ToolContext],
-        asked: AcceptedCall,
-        approved: list[Finding],
-        now: SessionConfig,
-    ) -> Tool[ToolContext]:
-        """A person takes long enough for the tool, scope, rules, backend or directory to change."""
-        then, cwd = state.config, state.cwd
-        has_same_rules = now.policy is then.policy and now.scope.plan_mode == then.scope.plan_mode
-        if not (
-            (same := self._same(state, tool, now))
-            and (state.context.nested or now.settings.fingerprint == then.settings.fingerprint)
-            and (has_same_rules or set(self._review(state, asked, now)) <= set(approved))
-            and (not cwd or state.directory() == cwd)
-        ):
-            raise tool_changed_error(started=False)
-        return same
+    def _applies_proposal(self, state: CallState) -> bool:
+        return self._claimed.proposal is not None and not state.context.nested
 
-    def _beyond_the_proposal(
+    def _check_proposal(
         self, state: CallState, tool: Tool[ToolContext], findings: list[Finding]
     ) -> list[Finding]:
-        """Applying it approves what was proposed. Whatever has been found since is asked about."""
-        binding = Binding.model_validate_json(self._claimed.binding or "{}")
+        """Check that a proposal still means what it did, and return the findings that are new since then.
+
+        Applying a proposal approves the findings that it was shown with.
+        """
+        binding = ProposalBinding.model_validate_json(self._claimed.binding or "{}")
         if tool.identity != binding.identity:
             raise tool_changed_error(started=False)
-        if binding.cwd and state.directory() != binding.cwd:
+        if binding.cwd and state.fetch_cwd() != binding.cwd:
             message = f"It was proposed in {shorten(binding.cwd, 500)}. Go back there, and apply it again."
             raise CallFailedError("tool_unavailable", message, started=False)
         return [it for it in findings if it.decision == "ask" and it.rule not in binding.rules]
 
-    def _is_applying(self, context: ToolContext) -> bool:
-        return self._claimed.proposal is not None and not context.nested
+    def _record_decision(self, state: CallState, findings: list[Finding]) -> str:
+        decision = state.audit_entry["decision"] = most_severe(findings).decision
+        if self._applies_proposal(state) and not findings:
+            state.audit_entry |= {"decision": "approve", "approver": f"proposal:{self._claimed.proposal}"}
+        # The entry must reach Redis before the tool runs. A cancelled call will not run, so it need not wait.
+        self._recorder.record(state.audit_entry, at_once=not state.context.cancel_scope.reason)
+        return decision
 
-    def _conclude(self, state: CallState, result: Result) -> Result:
-        facts = state.facts
-        if result.status == "denied":  # the guest may have refused a path
-            facts["decision"] = "deny"
-        if not state.context.nested:
-            self._recorder.ending = facts
-            receipts = sorted(self._receipts, key=lambda it: int(it.id.rpartition(".")[2]))
-            return self._proposals.attach(
-                result.model_copy(update={"calls": receipts}) if receipts else result, state.context
-            )
-        facts |= {"status": result.status, "duration": round(time.monotonic() - state.began, 6)}
-        self._receipts.append(Receipt.model_validate(facts))
-        self._recorder.note({**facts, "code": result.error.code if result.error else ""}, at_once=False)
+    # Step 4: propose, or ask for approval
+
+    def _propose(
+        self, state: CallState, tool: Tool[ToolContext], accepted: AcceptedCall, findings: list[Finding]
+    ) -> Result:
+        rendered = state.render(tool, accepted, findings)
+        binding = ProposalBinding(identity=tool.identity, cwd=state.cwd, rules=[it.rule for it in findings])
+        return self._proposals.add(accepted, rendered, binding)
+
+    def _get_approval(
+        self, state: CallState, tool: Tool[ToolContext], accepted: AcceptedCall, findings: list[Finding]
+    ) -> ApprovalAnswer:
+        """Wait for an answer. Raise `CallFailedError` unless it approves the call."""
+        asked_at = time.monotonic()
+        answer = self._approvals.ask(state, tool, accepted, findings)
+        self._observer.answered(state.context, answer.choice, time.monotonic() - asked_at)
+        apply_answer(state, answer, findings)
+        return answer
+
+    def _check_unchanged(
+        self,
+        state: CallState,
+        tool: Tool[ToolContext],
+        accepted: AcceptedCall,
+        approved: list[Finding],
+        answer: ApprovalAnswer,
+    ) -> Tool[ToolContext]:
+        """Return the tool as it is now. Raise `CallFailedError` if the approval no longer describes the call.
+
+        While a person decides, the tool, the scope, the rules, the backend or the directory can change.
+        """
+        before, now, approved_cwd = state.config, self._load_config(answer.selections), state.cwd
+        current_tool = self._find_same_tool(state, tool, now)
+        if current_tool is None:
+            raise tool_changed_error(started=False)
+        # A nested call stays in its program's environment, whatever the settings are now.
+        if not state.context.nested and now.settings.fingerprint != before.settings.fingerprint:
+            raise tool_changed_error(started=False)
+        has_same_rules = now.policy is before.policy and now.scope.plan_mode == before.scope.plan_mode
+        if not has_same_rules and not set(self._apply_policy(state, accepted, now)) <= set(approved):
+            raise tool_changed_error(started=False)
+        if approved_cwd and state.fetch_cwd() != approved_cwd:
+            raise tool_changed_error(started=False)
+        return current_tool
+
+    def _find_same_tool(
+        self, state: CallState, tool: Tool[ToolContext], config: SessionConfig
+    ) -> Tool[ToolContext] | None:
+        """Look the tool up again. Return None if it has changed, or if its source no longer has it."""
+        try:
+            current = self._find_tool(state, config)
+        except CallFailedError:
+            if not tool.is_deferred:
+                raise
+            return None
+        return current if current.identity == tool.identity else None
+
+    # Step 5: the tool
+
+    def _run_tool(self, state: CallState, tool: Tool[ToolContext], accepted: AcceptedCall) -> Result:
+        context = state.context
+        context.cancel_scope.raise_if_cancelled()
+        state.ran = accepted
+        arguments = {"json": accepted.encoded()} if tool.takes_json else dict(accepted.call.arguments)
+        arguments |= {name: accepted.payload(name) for name in tool.payload_parameters if name in arguments}
+        if state.returns_unmasked:
+            context = replace(context, mask=context.mask.for_program())
+        value = tool.run(context, arguments)
+        if tool.origin.kind == "plugin":  # its code may have been replaced while it ran
+            config = self._load_config(self._claimed.session.selections)
+            if self._find_same_tool(state, tool, config) is None:
+                raise tool_changed_error(started=True)
+        return Result(status="ok", value=value)
+
+    # Steps 6 to 8: the result
+
+    def _sanitize(self, state: CallState, result: Result) -> Result:
+        # A program parses a deferred tool's result and no model reads it, so its text is not truncated.
+        keep_long_text = state.context.nested and state.name not in RESERVED_TOOL_NAMES
+        return sanitize_result(
+            result, state.context, keep_long_text=keep_long_text, keep_secrets=state.returns_unmasked
+        )
+
+    def _run_post_call_hooks(self, state: CallState, result: Result) -> Result:
+        """Return the result, or a failure if a hook withholds it."""
+        context, hooks = state.context, self._config.policy.hooks
+        if not (state.ran and hooks.has_post_call):
+            return result
+        # A hook may log what it sees, so it never gets secrets.
+        masked = sanitize_result(result, context) if state.returns_unmasked else result
+        root_session = context.cancel_scope.root_session
+        try:
+            with parse_for_hooks(masked, root_session) as parsed:
+                if reason := hooks.run_post_call(state.ran, parsed, root_session):
+                    message = f"The call ran, but its result is withheld. {reason}"
+                    raise CallFailedError("blocked", message, started=True)
+        except CallFailedError as error:
+            return sanitize_result(state.failure_result(error), context)
         return result
 
+    def _record_end(self, state: CallState, result: Result) -> Result:
+        """Audit the call's end. Add the nested calls' receipts and the proposals to a top-level result."""
+        entry = state.audit_entry
+        if result.status == "denied":  # the guest may have refused a path
+            entry["decision"] = "deny"
+        if state.context.nested:
+            entry |= {"status": result.status, "duration": round(state.elapsed(), 6)}
+            self._receipts.append(Receipt.model_validate(entry))
+            self._recorder.record({**entry, "code": result.error.code if result.error else ""}, at_once=False)
+            return result
+        self._recorder.final_audit_entry = entry
+        if self._receipts:
+            receipts = sorted(self._receipts, key=lambda it: int(it.id.rpartition(".")[2]))
+            result = result.model_copy(update={"calls": receipts})
+        return self._proposals.attach(result, state.context)
 
-def _examine(state: CallState, tool: Tool[ToolContext] | None) -> Examined:
-    """Also notes the call's summary, and lets go of the arguments as they came."""
-    text = state.arguments() if callable(state.arguments) else state.arguments
-    payloads = () if tool is None else ("arguments",) if tool.name == "tool_call" else tool.payload_parameters
-    expected = Expected(
-        tool.schema if tool else None, payloads, state.name in RESERVED_TOOL_NAMES, state.context.mask
-    )
-    found = examine(text, expected, state.context.cancel_scope)
-    state.facts["summary"], state.arguments = found.summary, ""
-    return found
+    # Metrics and logs
+
+    def _report_end(self, state: CallState, result: Result) -> None:
+        seconds = state.elapsed()
+        code = result.error.code if result.error else None
+        self._observer.ended(state.context, state.tool, result, seconds)
+        self._log("A call has ended.", state, status=result.status, code=code, duration=round(seconds, 6))
+
+    def _log(self, message: str, state: CallState, **more: object) -> None:
+        if call_log.isEnabledFor(logging.INFO):
+            fields = {
+                "profile": self._claimed.profile,
+                "session": self._claimed.caller,
+                "tool": state.audit_entry["tool"],
+                "backend": state.audit_entry["backend"],
+            }
+            call_log.info(message, extra={"facts": fields | more})
 
 
-def _is_exact(state: CallState) -> bool:
-    """A program gets what comes from its own environment unmasked, because it may write that back."""
-    return state.context.nested and state.ran is not None and state.ran.call.tool in _IN_THE_ENVIRONMENT
-
-
-def unexpected(call_id: str, error: Exception) -> CallFailedError:
+def log_unexpected(call_id: str, error: Exception) -> CallFailedError:
+    """Log an exception that no code expected, and return the error that the caller gets instead."""
     logger.error("Call %s failed unexpectedly", call_id, exc_info=error)
-    # Its text stays in the log, since it may hold something of the worker's.
+    # The exception's text may reveal something about the worker, so it stays in the log.
     return CallFailedError("tool_failed", f"The worker failed with {type(error).__name__}. Its log has more.")

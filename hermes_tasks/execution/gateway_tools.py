@@ -1,4 +1,8 @@
-"""Gateway tools, from the worker: their shelves, and the wait while a gateway runs one."""
+"""The worker's side of gateway tools, which run in the gateway's process.
+
+The worker stores a gateway call in Redis, and waits while the gateway's client claims it, runs the tool and
+stores the outcome.
+"""
 
 import logging
 import threading
@@ -26,14 +30,21 @@ from hermes_tasks.store.connection import Store, retry_while_unavailable
 from hermes_tasks.store.gateway_tools import GatewayCallProgress
 from hermes_tasks.tools.context import ToolContext
 
-LOOK_SECONDS = {"offered": 0.25, "taken": 1}
-"""An outcome wakes its waiter. These are for an offer that was missed, and for a gateway that has gone."""
-MOST_SHELVES = 256
+POLL_INTERVALS = {"offered": 0.25, "taken": 1}
+"""For each unfinished state of a gateway call.
+
+An outcome wakes the waiting thread at once. Polling repeats an offer that the gateway has missed, and notices
+a gateway that has gone.
+"""
+OUTAGE_POLL_INTERVAL = 1
+MAX_CACHED_REGISTRIES = 256
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Supply:
+class _GatewayToolProvider:
+    """The `ToolProvider` of a session's gateway tools. It has no registry if Redis could not be read."""
+
     registry: ToolRegistry[Any] | None
     origin = GATEWAY
     problem = None
@@ -43,66 +54,94 @@ class _Supply:
         return self.registry
 
     def unavailable_error(self) -> CallFailedError:
-        return _gone(started=False)
+        return _gateway_gone_error(started=False)
 
 
 class GatewayToolProxy:
-    def __init__(self, store: Store, active_calls: ActiveCalls, lease: Callable[[], str]) -> None:
+    """Presents sessions' gateway tools to the catalog, and forwards their calls to the gateway."""
+
+    def __init__(self, store: Store, active_calls: ActiveCalls, get_lease_id: Callable[[], str]) -> None:
         self._store = store
         self._active_calls = active_calls
-        self._lease = lease
-        self._shelves: dict[str, ToolRegistry[Any]] = {}
-        """By digest, since many sessions have the same tools. The last one used comes last."""
+        self._get_lease_id = get_lease_id
+        self._registries: dict[str, ToolRegistry[Any]] = {}
+        """An LRU cache, by the digest of the tools' listings, because many sessions have the same tools."""
         self._lock = threading.Lock()
 
-    def providers(self, session: ClaimedSession) -> list[_Supply]:
+    def get_providers(self, session: ClaimedSession) -> list[_GatewayToolProvider]:
+        """Return one provider if the session has gateway tools, and otherwise none."""
         if not (digest := session.gateway_tools):
             return []
-        if (registry := self._shelves.get(digest)) is None:
+        if (registry := self._registries.get(digest)) is None:
             try:
                 digest, listings = gateway_tools.get_tools(self._store, session.key)
             except BrokerUnavailableError:
-                return [_Supply(None)]
-            registry = self._shelves.get(digest) or ToolRegistry(GATEWAY, "", listings, self._run)
+                return [_GatewayToolProvider(None)]
+            registry = self._registries.get(digest) or ToolRegistry(GATEWAY, "", listings, self._call_tool)
             for name, reason in registry.refused.items():
                 logger.warning("The gateway's tool %s is refused. %s", name, reason)
         with self._lock:
-            self._shelves[digest] = self._shelves.pop(digest, registry)
-            if len(self._shelves) > MOST_SHELVES:
-                del self._shelves[next(iter(self._shelves))]
-        return [_Supply(registry)]
+            self._registries[digest] = self._registries.pop(digest, registry)
+            if len(self._registries) > MAX_CACHED_REGISTRIES:
+                del self._registries[next(iter(self._registries))]
+        return [_GatewayToolProvider(registry)]
 
-    def _run(self, name: str, _identity: str, context: ToolContext, arguments: Arguments) -> Any:
+    def _call_tool(self, name: str, _identity: str, context: ToolContext, arguments: Arguments) -> Any:
         woken = threading.Event()
         with (
-            context.cancel_scope.child(context.profile.tools.gateway_timeout) as limit,
-            limit.on_cancel(lambda _: woken.set()),
-            limit.aside(),
-            self._active_calls.awaiting_answer(context.id, woken),
+            context.cancel_scope.child(context.profile.tools.gateway_timeout) as cancel_scope,
+            cancel_scope.on_cancel(lambda _: woken.set()),
+            context.suspension.suspended(),
+            self._active_calls.wake_on_answer(context.id, woken),
         ):
-            with reserve(3 * arguments["json"].size, limit):
-                progress = self._step(context.id, name, arguments["json"].read())
-            heard, give_up_at = None, time.monotonic() + TIMINGS.outage_timeout
-            while progress is None or progress.state in LOOK_SECONDS:
-                if progress is not None and progress != heard:
-                    give_up_at = time.monotonic() + TIMINGS.gateway_silence_timeout
-                elif progress is None and heard is not None:  # it is Redis that is silent
-                    give_up_at = time.monotonic() + TIMINGS.outage_timeout
-                heard = progress
-                woken.wait(min(LOOK_SECONDS[progress.state] if progress else 1, limit.remaining() or 0))
-                woken.clear()
-                withdraws = bool(limit.reason) or time.monotonic() >= give_up_at
-                progress = self._step(context.id, withdraws=withdraws) or (
-                    GatewayCallProgress("lost") if withdraws else None
-                )
+            with reserve(3 * arguments["json"].size, cancel_scope):
+                progress = self._advance(context.id, name, arguments["json"].read())
+            progress, has_timed_out = self._wait(context.id, progress, woken, cancel_scope)
             if progress.state == "done":
-                return parse_if_small(self._outcome(context, progress), decode_outcome)
-            started = progress.state != "withdrawn"
-            if progress.state != "lost" and time.monotonic() < give_up_at and not limit.reason:
-                limit.cancel(context.cancel_scope.reason or "requested")  # Redis has heard of a cancel first
-            raise call_error(limit.reason, started=started) if limit.reason else _gone(started=started)
+                return parse_if_small(self._get_outcome(context, progress), decode_outcome)
+            if progress.state != "lost" and not has_timed_out and not cancel_scope.reason:
+                # Redis has withdrawn the gateway call for a cancellation that has not arrived here yet.
+                cancel_scope.cancel(context.cancel_scope.reason or "requested")
+            raise _no_outcome_error(cancel_scope, started=progress.state != "withdrawn")
 
-    def _outcome(self, context: ToolContext, progress: GatewayCallProgress) -> Payload:
+    def _wait(
+        self,
+        call_id: str,
+        progress: GatewayCallProgress | None,
+        woken: threading.Event,
+        cancel_scope: CancelScope,
+    ) -> tuple[GatewayCallProgress, bool]:
+        """Poll until the gateway call ends. Return its last state, and whether silence made it time out."""
+        previous = None
+        deadline = time.monotonic() + TIMINGS.outage_timeout
+        while progress is None or progress.state in POLL_INTERVALS:
+            if progress is not None and progress != previous:  # a new state, or a gateway's heartbeat
+                deadline = time.monotonic() + TIMINGS.gateway_silence_timeout
+            elif progress is None and previous is not None:  # Redis has just become unavailable
+                deadline = time.monotonic() + TIMINGS.outage_timeout
+            previous = progress
+            interval = POLL_INTERVALS[progress.state] if progress else OUTAGE_POLL_INTERVAL
+            woken.wait(min(interval, cancel_scope.remaining() or 0))
+            woken.clear()
+            withdraws = bool(cancel_scope.reason) or time.monotonic() >= deadline
+            progress = self._advance(call_id, withdraws=withdraws)
+            if progress is None and withdraws:
+                progress = GatewayCallProgress("lost")
+        return progress, time.monotonic() >= deadline
+
+    def _advance(
+        self, call_id: str, tool: str = "", arguments: bytes = b"", *, withdraws: bool = False
+    ) -> GatewayCallProgress | None:
+        """Create, poll or withdraw a gateway call. Return None if Redis is unavailable."""
+        try:
+            return gateway_tools.advance_call(
+                self._store, call_id, self._get_lease_id(), tool, arguments, withdraws=withdraws
+            )
+        except BrokerUnavailableError:
+            return None
+
+    def _get_outcome(self, context: ToolContext, progress: GatewayCallProgress) -> Payload:
+        """Return the outcome. A small one came with `progress`, and a large one is fetched."""
         if progress.outcome:
             return Payload(progress.outcome.encode())
 
@@ -115,20 +154,19 @@ class GatewayToolProxy:
         except (BrokerUnavailableError, CallFailedError):
             outcome = Payload()
         if not outcome.size:
-            raise call_error(reason) if (reason := context.cancel_scope.reason) else _gone(started=True)
+            raise _no_outcome_error(context.cancel_scope, started=True)
         return outcome
 
-    def _step(self, call_id: str, *new: Any, withdraws: bool = False) -> GatewayCallProgress | None:
-        try:
-            return gateway_tools.advance_call(self._store, call_id, self._lease(), *new, withdraws=withdraws)
-        except BrokerUnavailableError:
-            return None
+
+def _no_outcome_error(cancel_scope: CancelScope, *, started: bool) -> CallFailedError:
+    if reason := cancel_scope.reason:
+        return call_error(reason, started=started)
+    return _gateway_gone_error(started=started)
 
 
-def _gone(*, started: bool) -> CallFailedError:
-    message = (
-        f"The gateway was lost while it ran the tool, which is not sent again. {CHECK_BEFORE_RETRY}"
-        if started
-        else "The gateway that has this tool is gone, so nothing was run."
-    )
+def _gateway_gone_error(*, started: bool) -> CallFailedError:
+    if started:
+        message = f"The gateway was lost while it ran the tool, which is not sent again. {CHECK_BEFORE_RETRY}"
+    else:
+        message = "The gateway that has this tool is gone, so nothing was run."
     return CallFailedError("tool_unavailable", message, started=started)

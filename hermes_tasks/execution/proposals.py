@@ -23,7 +23,7 @@ MAX_SHOWN_BYTES = 8 * MIB
 _BYTES_PER_CONTAINER = 8
 
 
-class Binding(Message):
+class ProposalBinding(Message):
     """What was so when a call was proposed, and still has to be when it is applied."""
 
     identity: str = ""
@@ -31,7 +31,7 @@ class Binding(Message):
     rules: list[str] = []
 
 
-class _Entry(NamedTuple):
+class _BufferedProposal(NamedTuple):
     id: str
     tool: str
     binding: str
@@ -39,19 +39,19 @@ class _Entry(NamedTuple):
     shown_size: int
 
 
-class Proposals:
-    """Keeps them in one file while the program runs. `until_stored` is closed once the result is stored."""
+class ProposalBuffer:
+    """Keeps them in one file while the program runs. `cleanup` is closed once the result is stored."""
 
-    def __init__(self, recorder: CallRecorder, until_stored: ExitStack) -> None:
+    def __init__(self, recorder: CallRecorder, cleanup: ExitStack) -> None:
         self._recorder = recorder
-        self._until_stored = until_stored
-        self._entries: list[_Entry] = []
-        self._file = until_stored.enter_context(SpooledTemporaryFile(INLINE_BYTES))  # noqa: SIM115
+        self._cleanup = cleanup
+        self._entries: list[_BufferedProposal] = []
+        self._file = cleanup.enter_context(SpooledTemporaryFile(INLINE_BYTES))  # noqa: SIM115
         self._argument_bytes = self._shown_bytes = 0
         self._lock = threading.Lock()
 
-    def add(self, asked: AcceptedCall, shown: Payload, binding: Binding) -> Result:
-        call, arguments = asked.call, asked.encoded()
+    def add(self, accepted: AcceptedCall, shown: Payload, binding: ProposalBinding) -> Result:
+        call, arguments = accepted.call, accepted.encoded()
         containers = sum(it.count(b"[") + it.count(b"{") for it in shown.chunks())
         shown_bytes = shown.size + _BYTES_PER_CONTAINER * containers
         with self._lock:
@@ -68,7 +68,9 @@ class Proposals:
             self._shown_bytes += shown_bytes
             for chunk in chain(arguments.chunks(), shown.chunks()):
                 self._file.write(chunk)
-            entry = _Entry(call.call_id, call.tool, binding.model_dump_json(), arguments.size, shown.size)
+            entry = _BufferedProposal(
+                call.call_id, call.tool, binding.model_dump_json(), arguments.size, shown.size
+            )
             self._entries.append(entry)
         return Result(status="proposed", value={"proposed": True, "id": call.call_id})
 
@@ -82,8 +84,8 @@ class Proposals:
         never = CancelScope.shielded(
             context.cancel_scope.root_session
         )  # the program has succeeded, whatever comes now
-        self._until_stored.enter_context(reserve(size, never))
-        self._until_stored.callback(self._recorder.proposed.clear)  # the journal can outlive the call
+        self._cleanup.enter_context(reserve(size, never))
+        self._cleanup.callback(self._recorder.proposed.clear)  # the journal can outlive the call
         self._file.seek(0)
         shown = []
         for it in self._entries:

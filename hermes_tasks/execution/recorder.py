@@ -26,7 +26,7 @@ DELAY_PER_WRITE_SECONDS = 0.001
 logger = logging.getLogger(__name__)
 
 
-class AuditFlusher:
+class ReportFlusher:
     """Sends what journals have waiting, from threads that no call waits for."""
 
     def __init__(self) -> None:
@@ -64,11 +64,11 @@ class CallRecorder:
     No command is held up for an outage. What it reports meanwhile is sent later.
     """
 
-    def __init__(self, store: Store, flusher: AuditFlusher, call_id: str, lease: str) -> None:
+    def __init__(self, store: Store, flusher: ReportFlusher, call_id: str, lease_id: str) -> None:
         self.call_id = call_id
-        self.lease = lease
+        self.lease_id = lease_id
         self.notices: list[str] = []
-        self.ending: audit.AuditEntry | None = None
+        self.final_audit_entry: audit.AuditEntry | None = None
         self.proposed: list[ProposedCall] = []
         """These two are stored with the result."""
         self._store = store
@@ -87,7 +87,7 @@ class CallRecorder:
                 self.notices.append(GAP_NOTICE)
             self._schedule()
 
-    def note(self, entry: audit.AuditEntry, *, at_once: bool) -> None:
+    def record(self, entry: audit.AuditEntry, *, at_once: bool) -> None:
         """What is about to run is on record first. An end can share a round trip with the next start."""
         with self._lock:
             self._outbox.add_entry(entry)
@@ -123,7 +123,7 @@ class CallRecorder:
             self._last = result, build_archive(result, output, has_all_output=has_all_output), reports
         _, archive, reports = self._last
         is_stored = calls.finish(
-            self._store, self.call_id, self.lease, archive, self.ending, self.proposed, reports
+            self._store, self.call_id, self.lease_id, archive, self.final_audit_entry, self.proposed, reports
         )
         self._last = None  # the postman may still hold this journal
         return is_stored
@@ -149,6 +149,6 @@ class CallRecorder:
         with self._lock:
             batch = self._outbox.batch()
         if batch:
-            calls.report(self._store, self.call_id, self.lease, [it.report() for it in batch])
+            calls.report(self._store, self.call_id, self.lease_id, [it.report() for it in batch])
             with self._lock:
                 self._outbox.remove(batch)

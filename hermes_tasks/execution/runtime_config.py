@@ -28,10 +28,10 @@ logger = logging.getLogger(__name__)
 class WorkerServices:
     """What a worker has for as long as it runs."""
 
-    built_in: dict[str, Tool[ToolContext]]
-    library: SourceManager
+    built_in_tools: dict[str, Tool[ToolContext]]
+    sources: SourceManager
     hooks: Hooks
-    own_paths: tuple[Path, ...]
+    private_paths: tuple[Path, ...]
     secrets: dict[str, str]
 
 
@@ -51,19 +51,21 @@ class LoadedConfig:
 
     def __init__(self, snapshot: ConfigSnapshot, services: WorkerServices) -> None:
         self.snapshot = snapshot
-        self.offers = offers = {
-            name: build_manifest(it, services.built_in.values()) for name, it in snapshot.served.items()
+        self.tool_manifests = tool_manifests = {
+            name: build_manifest(it, services.built_in_tools.values()) for name, it in snapshot.served.items()
         }
         self._scope: Callable[[str, str, bool], Scope] = lru_cache(1024)(
-            lambda profile, selections, gateway: offers[profile].scope(parse_selections(selections), gateway)
+            lambda profile, selections, gateway: tool_manifests[profile].scope(
+                parse_selections(selections), gateway
+            )
         )
         served = snapshot.served
         self._policy: Callable[[str, str | None], Policy] = lru_cache(256)(
             lambda profile, cwd: Policy(
-                served[profile].with_overrides(cwd, None), services.own_paths, services.hooks
+                served[profile].with_overrides(cwd, None), services.private_paths, services.hooks
             )
         )
-        self.masks = {
+        self.maskers = {
             name: Masker({**services.secrets, **it.secrets})
             if it.profile.security.redact_secrets
             else NO_MASK
@@ -72,13 +74,13 @@ class LoadedConfig:
         mask_in_logs(services.secrets, *(it.secrets for it in snapshot.served.values()))
         for warning in snapshot.warnings:
             logger.warning("%s", warning)
-        services.library.apply_profiles({name: it.profile for name, it in served.items()})
+        services.sources.apply_profiles({name: it.profile for name, it in served.items()})
 
-    def config(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
+    def for_session(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
         settings = self.settings(profile).with_overrides(session.cwd, session.image)
         policy = self._policy(profile, session.cwd)
         scope = self._scope(profile, selections, bool(session.gateway_tools))
-        return SessionConfig(settings, scope, policy, self.masks[profile].for_session(session.secret))
+        return SessionConfig(settings, scope, policy, self.maskers[profile].for_session(session.secret))
 
     def settings(self, profile: str) -> ProfileSettings:
         if profile not in self.snapshot.served:

@@ -46,18 +46,18 @@ class _Bounds(NamedTuple):
     mask: Masker
     longest: int
     notices: list[str]
-    is_exact: bool
+    keep_secrets: bool
 
 
 def sanitize_result(
-    result: Result, context: ToolContext, *, is_whole: bool = False, is_exact: bool = False
+    result: Result, context: ToolContext, *, keep_long_text: bool = False, keep_secrets: bool = False
 ) -> Result:
-    """With `is_whole` no text is cut. With `is_exact` only the error and the notices are masked.
+    """With `keep_long_text` no text is cut. With `keep_secrets` only the error and the notices are masked.
 
     An `Unparsed` value is read here, and comes back `Encoded` if it is still large.
     """
-    longest = MAX_RESULT_CHARS if is_whole else longest_text(context)
-    bounds = _Bounds(context.mask, longest, context.notices[:MAX_NOTICES], is_exact)
+    longest = MAX_RESULT_CHARS if keep_long_text else max_text_chars(context)
+    bounds = _Bounds(context.mask, longest, context.notices[:MAX_NOTICES], keep_secrets)
     if not isinstance(answer := result.value, Unparsed):
         with hold_slot(context.cancel_scope) if len(str(answer)) > _TINY_CHARS else nullcontext():
             return _bounded(result, bounds)
@@ -93,7 +93,7 @@ def _count_values(value: Any) -> int:
 
 
 @contextmanager
-def parsed_for_hooks(result: Result, owner: str) -> Iterator[Result]:
+def parse_for_hooks(result: Result, root_session: str) -> Iterator[Result]:
     """Gives the result with a plain value, and reserves the memory for that and for a hook's copy."""
     if not isinstance(value := result.value, Encoded):
         yield result
@@ -105,17 +105,17 @@ def parsed_for_hooks(result: Result, owner: str) -> Iterator[Result]:
         )
         raise CallFailedError("limit_exceeded", message, limit="result", started=True)
     size = 9 * value.json.size + value.value_count * _BYTES_PER_VALUE
-    with reserve(size, CancelScope.shielded(owner)):  # hooks see the result of a cancelled call too
+    with reserve(size, CancelScope.shielded(root_session)):  # hooks see the result of a cancelled call too
         yield result.model_copy(update={"value": json.loads(value.json.text())})
 
 
 def _bounded(result: Result, bounds: _Bounds) -> Result:
     mask = bounds.mask
-    cutter = _Cutter(mask.for_program() if bounds.is_exact else mask, bounds.longest)
+    cutter = _Cutter(mask.for_program() if bounds.keep_secrets else mask, bounds.longest)
     try:
         value = cutter.cut(result.value)
         cutter.mask = mask
-        if bounds.is_exact and result.error:  # its words may be the worker's, or a backend's
+        if bounds.keep_secrets and result.error:  # its words may be the worker's, or a backend's
             value["error"] = cutter.cut(value.get("error"))
         error = result.error and CallError(
             code=result.error.code,
@@ -123,7 +123,7 @@ def _bounded(result: Result, bounds: _Bounds) -> Result:
             details=cutter.cut(result.error.details),
         )
     except OverflowError:
-        return _bounded(_too_large(), bounds._replace(is_exact=False))
+        return _bounded(_too_large(), bounds._replace(keep_secrets=False))
     notices = [*bounds.notices, *["Text in the result was cut."] * cutter.has_cut]
     notices += [MASK_NOTICE] * cutter.has_masks
     return Result(
@@ -139,7 +139,7 @@ def _too_large() -> Result:
     return CallFailedError("limit_exceeded", message, limit="result").result()
 
 
-def longest_text(context: ToolContext) -> int:
+def max_text_chars(context: ToolContext) -> int:
     return max(context.profile.tool_output.max_bytes, context.profile.file_read_max_chars) + _SLACK_CHARS
 
 

@@ -28,7 +28,7 @@ class ToolResolver:
         self._current_config = current_config
         self._embeddings = embeddings
 
-    def tool(
+    def resolve(
         self, context: ToolContext, name: str, config: SessionConfig, allowed: AllowedTools
     ) -> Tool[ToolContext]:
         """A tool that is out of scope looks like one that does not exist."""
@@ -88,7 +88,7 @@ class ToolResolver:
     def describe(self, context: ToolContext, name: str, form: str) -> dict[str, Any]:
         config = self._current_config()
         allowed = get_allowed_tools(config.scope, context.made_by, via_tool_call=context.made_by == "python")
-        return entries.describe_tool(self.tool(context, name, config, allowed), form)
+        return entries.describe_tool(self.resolve(context, name, config, allowed), form)
 
     def _view(self, context: ToolContext, config: SessionConfig) -> CatalogView:
         return CatalogView(self._providers(), config.scope, context.cancel_scope)

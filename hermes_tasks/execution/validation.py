@@ -30,17 +30,17 @@ _ABRIDGED_CHARS = 200
 
 
 @dataclass(frozen=True)
-class Expected:
-    """What the arguments are checked against. There is no schema if the tool was not found."""
+class ArgumentSpec:
+    """What the arguments are checked against. There is no schema if the tool was not parsed."""
 
     schema: Schema | None
-    payloads: Sequence[str]
+    payload_parameters: Sequence[str]
     is_built_in: bool
     mask: Masker
 
 
 @dataclass(frozen=True)
-class Examined:
+class ParsedArguments:
     """`AcceptedCall` explains the last three."""
 
     summary: str
@@ -51,52 +51,55 @@ class Examined:
     as_json: Payload | None = None
     payloads: dict[str, Payload] = field(default_factory=dict)
 
+    def raise_if_refused(self) -> None:
+        if self.refusal:
+            code, message, details = self.refusal
+            raise CallFailedError(code, message, **details)
 
-def examine(text: str | Payload, expected: Expected, cancel_scope: CancelScope) -> Examined:
+
+def parse_arguments(text: str | Payload, spec: ArgumentSpec, cancel_scope: CancelScope) -> ParsedArguments:
     if len(text) <= INLINE_BYTES:
-        cheaply = partial(_examine, text, expected, only_if_cheap=True)
+        cheaply = partial(_parse, text, spec, only_if_cheap=True)
         with suppress(TooCostlyError, inline.NotInlineError):
             return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancel_scope)
-    work = partial(_examine_in_child, text, expected)
+    work = partial(_parse_in_child, text, spec)
     return run_in_child(work, cancel_scope, "Checking the arguments", parsing_limits(len(text)))
 
 
-def _examine_in_child(text: str | Payload, expected: Expected) -> Examined:
+def _parse_in_child(text: str | Payload, spec: ArgumentSpec) -> ParsedArguments:
     gc.disable()  # it would walk millions of new lists again and again
-    return _examine(text, expected, only_if_cheap=False)
+    return _parse(text, spec, only_if_cheap=False)
 
 
-def _examine(text: str | Payload, expected: Expected, *, only_if_cheap: bool) -> Examined:
+def _parse(text: str | Payload, spec: ArgumentSpec, *, only_if_cheap: bool) -> ParsedArguments:
     given = decode_arguments(_decoded(text))
-    mask = expected.mask.also_masking(find_assigned_secrets)
-    summary = descriptions.summarise(given, mask, is_built_in=expected.is_built_in)
+    mask = spec.mask.also_masking(find_assigned_secrets)
+    summary = descriptions.summarise(given, mask, is_built_in=spec.is_built_in)
     try:
-        checked = (
-            expected.schema.check(given, only_if_cheap=only_if_cheap) if expected.schema else CheckResult()
-        )
+        checked = spec.schema.check(given, only_if_cheap=only_if_cheap) if spec.schema else CheckResult()
     except CallFailedError as error:
-        return Examined(summary, refusal=(error.code, error.message, error.details))
+        return ParsedArguments(summary, refusal=(error.code, error.message, error.details))
     if checked.arguments is None or (
         len(text) <= KEPT_CHARS and not has_more_values(checked.arguments, KEPT_VALUES)
     ):
-        return Examined(summary, checked)
-    return _as_payloads(summary, checked, expected)
+        return ParsedArguments(summary, checked)
+    return _as_payloads(summary, checked, spec)
 
 
-def _as_payloads(summary: str, checked: CheckResult, expected: Expected) -> Examined:
+def _as_payloads(summary: str, checked: CheckResult, spec: ArgumentSpec) -> ParsedArguments:
     """Leaves parsed only what a built-in tool's rules and the policy have to look at."""
     arguments = checked.arguments or {}
-    kept = dict(arguments) if expected.is_built_in else {}
-    large = {name: kept[name] for name in expected.payloads if name in kept}
+    kept = dict(arguments) if spec.is_built_in else {}
+    large = {name: kept[name] for name in spec.payload_parameters if name in kept}
     kept |= {name: _abridged(it) for name, it in large.items()}
     if has_more_values(kept, MAX_OTHER_VALUES) or as_json(kept).size > MAX_OTHER_BYTES:
         name = max(kept, key=lambda it: as_json(kept[it]).size)
-        return Examined(summary, CheckResult(None, [*checked.problems, f"'{name}' is too large."]))
-    found = Examined(summary, checked._replace(arguments=kept))
+        return ParsedArguments(summary, CheckResult(None, [*checked.problems, f"'{name}' is too large."]))
+    parsed = ParsedArguments(summary, checked._replace(arguments=kept))
     if checked.problems:
-        return found
+        return parsed
     return replace(
-        found,
+        parsed,
         may_hold_mask=contains_mask(arguments),
         as_json=as_json(arguments),
         payloads={

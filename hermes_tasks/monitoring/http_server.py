@@ -13,7 +13,6 @@ from prometheus_client.exposition import choose_encoder
 
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.monitoring.metrics import create_registry
-from hermes_tasks.worker.lease import Lease
 from hermes_tasks.worker.service import Worker
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[\w.-]*)):)?(?P<port>\d{1,5})", re.ASCII)
@@ -59,7 +58,7 @@ class _Server(ThreadingTCPServer):
 
     def _find_problem(self, *, wants_ready: bool) -> str | None:
         """An outage of Redis leaves a worker alive, since a restart would only kill its running calls."""
-        lease: Lease | None = getattr(self._worker, "_lease", None)
+        lease = self._worker.lease
         if lease and lease.is_stuck:
             return "stuck"
         if not wants_ready:

@@ -101,9 +101,7 @@ class StateMetrics(Collector):
         held = Tally((it.record.profile, it.record.backend) for it in list(worker.lifecycle.held.values()))
         counts = {**dict.fromkeys(backends.items(), 0), **held}
         yield _gauge("environments", "Environments that it holds.", "profile backend", counts)
-        sources = {
-            (it["profile"], it["toolset"]): it for it in worker.config_watcher.services.library.status()
-        }
+        sources = {(it["profile"], it["toolset"]): it for it in worker.services.sources.status()}
         states = {(*by, state): it["state"] == state for by, it in sources.items() for state in SOURCE_STATES}
         yield _gauge("tool_source_state", "1 for a source's state.", "profile toolset state", states)
         tools = {by: it["tools"] for by, it in sources.items()}
@@ -136,5 +134,5 @@ def create_registry(worker: Worker) -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(StateMetrics(worker))
-    worker.config_watcher.observer = CallMetrics(registry)
+    worker.observer = CallMetrics(registry)
     return registry

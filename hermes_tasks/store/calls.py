@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+from hermes_tasks.broker.messages import TASK_NAMES, build_revoke_message, control_channel
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.errors import StoreError
 from hermes_tasks.model.result import Message, Result
 from hermes_tasks.store.aborting import abort, abort_on_error
 from hermes_tasks.store.archive import Archive, build_archive
-from hermes_tasks.store.celery_control import build_revoke_message, control_channel
 from hermes_tasks.store.connection import ForbiddenError, Store, is_valid_id, make_digest
 from hermes_tasks.store.limits import limit_error
 
 Operation = Literal["tool", "info", "upload", "download", "close", "close_children"]
-TASK_NAMES = ("execute_code", "run_code", "call_tool")
 RESULT_TTL = 3600
 MAX_TIMEOUT = 24 * 3600
 """Both as in `lua/lib/common.lua`."""

@@ -6,9 +6,9 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
+from hermes_tasks.broker.messages import TASK_NAMES
 from hermes_tasks.store import fleet_status
 from hermes_tasks.store.audit import AuditEntry, AuditReader
-from hermes_tasks.store.calls import TASK_NAMES
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.records import read_records
 

@@ -13,6 +13,9 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.migration import earlier_workers
 from hermes_tasks.toolsets.scope import ToolManifest
 
+UNREACHED = "unreached"
+"""The destination or place of a profile whose backend the worker has not reached."""
+
 
 class WorkerIdentity(Message):
     name: str

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
+from hermes_tasks.common.suspension import Suspension
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.environments.environment import Environment, Listener
@@ -15,6 +16,9 @@ from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import Result
 from hermes_tasks.toolsets.scope import MadeBy
+
+RawArguments = str | Payload | Callable[[], str | Payload]
+"""A call's arguments as JSON, or a function that fetches them."""
 
 
 class Catalog(Protocol):
@@ -31,7 +35,7 @@ class Catalog(Protocol):
 @dataclass(frozen=True)
 class ToolContext:
     id: str
-    shell: str
+    session_ref: str
     """Tells its session from the others that share the environment."""
     session_name: str
     profile_name: str
@@ -41,13 +45,14 @@ class ToolContext:
 
     It changes nothing where the result goes from the environment to a program.
     """
-    fence: dict[str, Any]
+    path_rules: dict[str, Any]
     """The paths that the guest is to refuse."""
     cancel_scope: CancelScope
+    suspension: Suspension
     emit: Emit
-    acquire: Callable[[], Environment]
+    acquire_environment: Callable[[], Environment]
     """Gives the session's environment, starting it if need be."""
-    gate: Callable[["ToolContext", str, Payload], Result]
+    gate: Callable[["ToolContext", str, RawArguments], Result]
     """Where a program's own calls go: it takes a tool's name and its arguments as JSON."""
     catalog: Catalog
     ended_processes: Callable[[Callable[[str], bool]], Iterator[dict[str, Any]]]
@@ -66,7 +71,7 @@ class ToolContext:
 
     def environment(self) -> Environment:
         self.cancel_scope.raise_if_cancelled()
-        environment = self.acquire()
+        environment = self.acquire_environment()
         self.mask.add(environment.secrets)  # its profile may have dropped or rotated some since
         return environment
 
@@ -83,7 +88,13 @@ class ToolContext:
         environment = self.environment()
         with nullcontext(until) if until else self.cancel_scope.child(self.profile.terminal.timeout) as limit:
             return environment.request(
-                operation, arguments, reply, limit, shell=self.shell, notices=self.notices, listener=listener
+                operation,
+                arguments,
+                reply,
+                limit,
+                shell=self.session_ref,
+                notices=self.notices,
+                listener=listener,
             )
 
     def live_output(self, until: CancelScope) -> LiveOutputEmitter:

@@ -56,7 +56,7 @@ def edit_lock(context: ToolContext) -> Iterator[None]:
 
 def load(context: ToolContext, wanted: dict[str, int | None]) -> LoadedFiles:
     """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
-    request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "path_rules": context.fence}
+    request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "path_rules": context.path_rules}
     loaded = context.request("load", request, _LoadReply)
     if sum(max(len(it.path), len(it.target)) + len(it.data) for it in loaded.files) > MAX_PATH_CHARS:
         raise CallFailedError("limit_exceeded", "The paths are too long for one edit. Split it.")

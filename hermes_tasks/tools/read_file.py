@@ -26,7 +26,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         "limit": limit,
         "line_bytes": (read_request.max_line_chars + 2) * _BYTES_PER_CHARACTER,
         "total_bytes": max_chars * _BYTES_PER_CHARACTER,
-        "path_rules": context.fence,
+        "path_rules": context.path_rules,
     }
     reply = context.request("read", request, files.RawReply).body
     result = run_with_masker(

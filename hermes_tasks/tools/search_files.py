@@ -23,7 +23,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         "file_glob": arguments.get("file_glob"),
         "limit": min(arguments["limit"], context.profile.tool_output.max_lines),
         "line_bytes": 4 * (search_result.MAX_ROW_CHARS + 1),
-        "path_rules": context.fence,
+        "path_rules": context.path_rules,
     }
     reply, output = context.request("search", query, files.RawReply).body, context.profile.tool_output
     max_chars = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * context.nested)

@@ -16,11 +16,11 @@ from hermes_tasks.model.errors import ConfigError
 @dataclass(frozen=True)
 class WorkerNameLock:
     name: str
-    id: str
+    worker_id: str
     folder: Path
 
     @classmethod
-    def take(cls, state: StateFolder, namespace: str, name: str | None) -> "WorkerNameLock":
+    def acquire(cls, state: StateFolder, namespace: str, name: str | None) -> "WorkerNameLock":
         """Without a name it takes the first free one, so a restarted worker gets its own back."""
         if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,99}", name):
             raise ConfigError(f"The worker's name {name!r} must be letters, digits, '_', '.', '@' or '-'.")
@@ -37,12 +37,12 @@ class WorkerNameLock:
                 return cls(candidate, f"{state.id}/{candidate}", state.folder("workers", namespace))
         raise ConfigError(f"A worker named {name} is already running from {state.path}. Give another name.")
 
-    def check_in(self, queue: str, alive: Mapping[str, str]) -> None:
+    def record_queue(self, queue: str, alive: Mapping[str, str]) -> None:
         """Writes this run's queue into the folder, and looks for those of the live workers, given by seat.
 
         A copy of a state folder has the same id and other files, so its workers must not pass for one place.
         """
-        place = self.id.partition("/")[0]
+        place = self.worker_id.partition("/")[0]
         for seat, their_queue in alive.items():
             their_place, _, name = seat.partition("/")
             if their_place == place and their_queue not in self._queues_of(name):

@@ -1,4 +1,4 @@
-"""Which queues a worker reads: its own, and each profile's shared one while it has room for that profile."""
+"""Decides which queues a worker reads."""
 
 import threading
 from collections import Counter
@@ -10,59 +10,70 @@ from hermes_tasks.store.workers import WorkerManifest
 
 
 class QueueSelector:
-    """A full worker has room only for a profile that has less than an equal share of it in hand. So however
-    many calls one profile has, and however long they block, another's new sessions still start.
+    """Counts the running calls of each profile, and selects the queues that the worker has room for.
+
+    The worker always reads its own queue, which has the calls of the sessions that it owns. It reads a
+    profile's shared queue, which has the calls of sessions without an owner, while it has a free slot. When
+    it is full, it still reads the queue of a profile that has less than an equal share of the slots. So
+    however many calls one profile has, and however long they block, other profiles' new sessions can start.
     """
 
     def __init__(self, namespace: str, own_queue: str, interrupt_read: Callable[[], None]) -> None:
+        """`interrupt_read` ends the consumer's blocking read, so that it calls `queues_to_read` again."""
         self.profiles_by_queue: dict[str, str] = {}
         self._namespace = namespace
         self._own_queue = own_queue
         self._interrupt_read = interrupt_read
         self._concurrency = 0
-        self._in_hand: Counter[str] = Counter()
+        self._slots_used: Counter[str] = Counter()
         self._being_read: set[str] | None = None
         self._lock = threading.Lock()
 
-    def serve(self, service: WorkerManifest) -> None:
+    def configure(self, manifest: WorkerManifest) -> None:
+        """Take the concurrency and the served profiles from the worker's manifest."""
         with self._lock:
-            self._concurrency = service.concurrency
+            self._concurrency = manifest.concurrency
             self.profiles_by_queue = {
-                f"{self._namespace}.{name}.{it.backend}": name for name, it in service.profiles.items()
+                f"{self._namespace}.{name}.{it.backend}": name for name, it in manifest.profiles.items()
             }
 
     def queues_to_read(self) -> set[str]:
         with self._lock:
-            self._being_read = self._open_queues()
+            self._being_read = self._queues_with_room()
             return {self._own_queue, *self._being_read}
 
-    def take(self, profile: str) -> None:
+    def acquire(self, profile: str) -> None:
+        """Count a slot as used by a call of this profile. This never blocks."""
         with self._lock:
-            self._in_hand[profile] += 1
+            self._slots_used[profile] += 1
 
-    def put_down(self, profile: str) -> None:
+    def release(self, profile: str) -> None:
         with self._lock:
-            self._in_hand[profile] -= 1
-            if self._in_hand[profile] <= 0:
-                del self._in_hand[profile]
-        self.reconsider()
+            self._slots_used[profile] -= 1
+            if self._slots_used[profile] <= 0:
+                del self._slots_used[profile]
+        self.refresh_read()
 
-    def note_aside(self, profile: str, is_aside: bool) -> None:
-        """A call that waits for a person or a gateway takes no room."""
-        (self.put_down if is_aside else self.take)(profile)
+    def set_suspended(self, profile: str, is_suspended: bool) -> None:
+        """Free a call's slot while the call waits for a person or a gateway, and take it back afterwards."""
+        if is_suspended:
+            self.release(profile)
+        else:
+            self.acquire(profile)
 
-    def reconsider(self) -> None:
-        """Ends a read that leaves out a queue for which there is now room."""
+    def refresh_read(self) -> None:
+        """Interrupt the consumer's read if that omits a queue for which there is now room."""
         with self._lock:
-            is_too_narrow = self._being_read is not None and not self._open_queues() <= self._being_read
-            if is_too_narrow:
+            is_outdated = self._being_read is not None and not self._queues_with_room() <= self._being_read
+            if is_outdated:
                 self._being_read = None
-        if is_too_narrow:
+        if is_outdated:
             with suppress(BrokerUnavailableError):
                 self._interrupt_read()
 
-    def _open_queues(self) -> set[str]:
-        if self._in_hand.total() < self._concurrency:
+    def _queues_with_room(self) -> set[str]:
+        used = self._slots_used
+        if used.total() < self._concurrency:
             return set(self.profiles_by_queue)
-        share = self._concurrency / max(1, len(self._in_hand))
-        return {queue for queue, profile in self.profiles_by_queue.items() if self._in_hand[profile] < share}
+        equal_share = self._concurrency / max(1, len(used))
+        return {queue for queue, profile in self.profiles_by_queue.items() if used[profile] < equal_share}

@@ -12,7 +12,7 @@ _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def allow_descriptors() -> None:
+def raise_descriptor_limit() -> None:
     """Each environment takes some, and the usual soft limit is below what one profile may have."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(DESCRIPTORS, hard)
@@ -21,13 +21,13 @@ def allow_descriptors() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def share_one_heap() -> None:
+def use_single_heap() -> None:
     """glibc would give threads heaps of their own, whose unused parts add up over the calls that they run."""
     if _glibc is not None:
         _glibc.mallopt(_M_ARENA_MAX, 1)
         _glibc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_BYTES)  # or it keeps freed blocks of up to 32 MiB
 
 
-def return_free_memory() -> None:
+def release_free_memory() -> None:
     if _glibc is not None:
         _glibc.malloc_trim(0)

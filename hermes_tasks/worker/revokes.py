@@ -1,44 +1,40 @@
-"""Turns Celery's revoke, with or without terminate, into the cancellation of a call."""
+"""Cancels a call when its Celery task is revoked, with or without `terminate`."""
 
 import logging
-from typing import Any
 
-from celery.signals import task_revoked
-
+from hermes_tasks.broker.messages import control_channel, parse_revoked_ids
+from hermes_tasks.broker.revokes import on_task_revoked
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import calls
-from hermes_tasks.store.celery_control import control_channel, parse_revoked_ids
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
 
-STOCK_EXCHANGE = "celery"
+DEFAULT_CELERY_EXCHANGE = "celery"
 logger = logging.getLogger(__name__)
 
 
-class Revokes:
-    """Listens to the broadcasts itself: Celery tells no running task of a plain revoke, and a worker that is
-    draining hears none at all. It listens to those of stock Celery too, and answers nothing there.
+class RevokeListener:
+    """Subscribes to Celery's control broadcasts, and cancels the calls that they revoke.
+
+    Celery's own handling is not enough: it does not tell a running task about a plain revoke, and a worker
+    that is shutting down receives no broadcasts. This also listens on Celery's default exchange, so that a
+    revoke from an unconfigured Celery application works. It never replies there.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        exchanges = {store.address.namespace, STOCK_EXCHANGE}
+        exchanges = {store.address.namespace, DEFAULT_CELERY_EXCHANGE}
         channels = [control_channel(store.address, exchange) for exchange in exchanges]
-        self._subscription = Subscription(store, channels, self._hear)
-        # Celery drops a revoked task's message each time that it is sent, so its call has to end too.
-        task_revoked.connect(self._on_revoked)
-        # At each revoke Celery would warn that it has no result backend to record it in.
-        logging.getLogger("celery.worker.control").addFilter(lambda it: "in backend" not in str(it.msg))
+        self._subscription = Subscription(store, channels, self._on_broadcast)
+        # Celery discards a revoked task's message each time it is resent, so the call could never run.
+        on_task_revoked(self._cancel)
 
     def close(self) -> None:
         self._subscription.close()
 
-    def _hear(self, envelope: str) -> None:
-        for task_id in parse_revoked_ids(envelope):
+    def _on_broadcast(self, message: str) -> None:
+        for task_id in parse_revoked_ids(message):
             self._cancel(task_id)
-
-    def _on_revoked(self, request: Any, **_: Any) -> None:
-        self._cancel(request.id)
 
     def _cancel(self, call_id: str) -> None:
         try:

@@ -1,4 +1,4 @@
-"""A worker process: its parts put together, run until a signal, and taken down."""
+"""The worker process: it creates the parts, runs until a signal arrives, and shuts them down."""
 
 import logging
 import os
@@ -11,15 +11,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-from celery.app.trace import setup_worker_optimizations
-from celery.worker import state as celery_state
-from celery.worker.control import control_command
-from kombu import Queue
 
 from hermes_tasks.backends.base import BackendContext
-from hermes_tasks.broker.app import make_app, node_name
+from hermes_tasks.broker.consumer import TaskConsumer
 from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.codemode.javascript import RUN_CODE
 from hermes_tasks.codemode.python import EXECUTE_CODE
@@ -33,6 +27,9 @@ from hermes_tasks.environments.sweep import sweep
 from hermes_tasks.environments.workspaces import WorkspaceMaintenance
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.call_runner import CallRunner
+from hermes_tasks.execution.gateway_tools import GatewayToolProxy
+from hermes_tasks.execution.observer import CallObserver
+from hermes_tasks.execution.running_call import CallDependencies
 from hermes_tasks.execution.runtime_config import WorkerServices
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
@@ -46,18 +43,24 @@ from hermes_tasks.tools.deferred import CATALOG_TOOLS
 from hermes_tasks.worker import resources
 from hermes_tasks.worker.config_watcher import ConfigWatcher
 from hermes_tasks.worker.lease import Lease
+from hermes_tasks.worker.manifest import ManifestPublisher
 from hermes_tasks.worker.name_lock import WorkerNameLock
-from hermes_tasks.worker.pool import MOST_THREADS, Pool, QueueCycle
+from hermes_tasks.worker.notifications import WorkerListener
+from hermes_tasks.worker.places import PlaceRegistry
 from hermes_tasks.worker.queue_selector import QueueSelector
-from hermes_tasks.worker.revokes import Revokes
-from hermes_tasks.worker.tasks import register_tasks
+from hermes_tasks.worker.reconciliation import CallReconciler
+from hermes_tasks.worker.revokes import RevokeListener
 
+FIRST_PROBE_TIMEOUT = 5
+HEARTBEAT_REPLY_TIMEOUT = 2.5
+"""Short enough for a second attempt before the lease expires."""
 logger = logging.getLogger(__name__)
 
 
 class Worker:
-    _lease: Lease
-    sends_task_events = False
+    """One worker process. The constructor checks the configuration and the broker, and `run` serves calls."""
+
+    _consumer: TaskConsumer
 
     def __init__(
         self,
@@ -69,8 +72,8 @@ class Worker:
         *,
         embedded: bool = False,
     ) -> None:
-        resources.allow_descriptors()
-        resources.share_one_heap()
+        resources.raise_descriptor_limit()
+        resources.use_single_heap()
         snapshot = load_snapshot(config, pool)
         if not snapshot.served:
             raise ConfigError("The pool's backends and profiles match no profile in the configuration.")
@@ -78,134 +81,146 @@ class Worker:
         self.store.ping()
         workers.check_rights(self.store)
         state = StateFolder.open(state_dir)
-        seat = WorkerNameLock.take(state, address.namespace, name)
-        self.identity = WorkerIdentity(
-            name=seat.name,
-            worker_id=seat.id,
-            # New at each start, so that nothing meant for an earlier process is waiting in it.
-            queue=f"{address.namespace}.worker.{seat.name}.{secrets.token_hex(4)}",
-            host=socket.gethostname(),
-            pid=os.getpid(),
-        )
-        seat.check_in(self.identity.queue, workers.live_queues(self.store))
-        # An embedded stack has a Redis of its own, so to a fleet's sweep its containers would look orphaned.
+        self.identity = _acquire_identity(self.store, state, name)
+        self.lease: Lease | None = None
+        """None until `run` has joined the fleet."""
+        self.observer = CallObserver()
+        self.sends_task_events = False
+        """Like `observer`, this may be changed before `run`."""
+        self._is_embedded = embedded
+
+        # An embedded stack has its own Redis, so a fleet's sweep would take its containers for orphans.
         namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
-        context = BackendContext(
-            namespace, seat.name, state, tuple(map(Path, filter(None, [address.socket_path])))
+        private_paths = (Path(address.socket_path),) if address.socket_path else ()
+        # A private broker's password is in no file or variable, so no command can print it.
+        passwords = [] if embedded and address.socket_path else address.passwords
+        self.services = WorkerServices(
+            built_in_tools={it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *CATALOG_TOOLS)},
+            sources=SourceManager(issue_ticket),
+            hooks=Hooks(),
+            private_paths=(state.path, *private_paths),
+            secrets=dict.fromkeys(passwords, "broker_password"),
         )
-        self._embedded = embedded
-        services = WorkerServices(
-            {it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *CATALOG_TOOLS)},
-            SourceManager(issue_ticket),
-            Hooks(),
-            (state.path, *context.private_paths),
-            # A private broker's is in no file or variable, so nothing can print it.
-            dict.fromkeys([] if embedded and address.socket_path else address.passwords, "broker_password"),
-        )
-        self.config_watcher = ConfigWatcher(config, pool, snapshot, services, context)
-        self.lifecycle = Lifecycle(
-            self.store, lambda: self._lease.id, self.config_watcher, linger=not embedded
-        )
+        self.config_watcher = ConfigWatcher(config, pool, snapshot, self.services)
+        self.config_watcher.on_reload = self._on_config_reload
+        backend_context = BackendContext(namespace, self.identity.name, state, private_paths)
+        self._places = PlaceRegistry(self.config_watcher, backend_context)
+        self._manifest = ManifestPublisher(self.config_watcher, self._places, self.services.sources)
+        self._places.probe()
+        self._places.wait_for_probes(FIRST_PROBE_TIMEOUT)
+
+        self.lifecycle = Lifecycle(self.store, self._get_lease_id, self._places, linger=not embedded)
         self.active_calls = ActiveCalls()
-        self._app = make_app(address)
-        queue = self.identity.queue
-        self._queue_selector = QueueSelector(
-            address.namespace, queue, partial(workers.wake, self.store, queue)
-        )
+        interrupt_read = partial(workers.wake, self.store, self.identity.queue)
+        self._queue_selector = QueueSelector(address.namespace, self.identity.queue, interrupt_read)
 
     def run(self, on_ready: Callable[[], object], on_signal: Callable[[], object] | None = None) -> int:
-        """Gives the process's exit code. `on_signal` takes the place of the usual way of stopping."""
+        """Serve calls until the worker is told to stop, and return the process's exit code.
+
+        `on_signal` replaces the graceful shutdown. It runs in its own thread, and must end the process.
+        """
         jobs.fork_server.start()
-        with ExitStack() as stack:
-            let_go, work = self.lifecycle.detach_all, WorkspaceMaintenance(self.lifecycle)
-            self._lease = Lease(
+        with ExitStack() as cleanup:
+            self._join_fleet(cleanup)
+            cleanup.callback(self.lifecycle.detach_all)
+            warm_pool = self.lifecycle.provisioner.warm_pool
+            cleanup.callback(warm_pool.close)
+            warm_pool.keep_filled()
+            cleanup.callback(RevokeListener(self.store).close)
+            self._queue_selector.configure(self._manifest.build())
+            self._consumer = TaskConsumer(
                 self.store.address,
-                self.identity,
-                self.config_watcher.service,
-                self.active_calls,
-                let_go,
-                work.start,
-            )
-            stack.callback(self._lease.release)
-            stack.callback(let_go)
-            stack.callback(self.lifecycle.provisioner.warm_pool.close)
-            self.lifecycle.provisioner.warm_pool.keep_filled()
-            stack.callback(Revokes(self.store).close)
-            environments = EnvironmentManager(self.store, self.lifecycle)
-            runner = CallRunner(
-                self.store,
-                self.config_watcher,
+                self.identity.name,
+                [self.identity.queue, *self._queue_selector.profiles_by_queue],
                 self._queue_selector,
-                environments,
-                self._lease,
-                self.active_calls,
+                run_call=self._make_call_runner().run,
+                sweep=self._sweep,
+                on_ready=partial(self._on_consumer_ready, on_ready),
+                sends_task_events=self.sends_task_events,
             )
-            register_tasks(self._app, runner.run, self._sweep)
-            controller = self._controller(on_ready)
-            for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
-                if signal.getsignal(signum) != signal.SIG_IGN or signum != signal.SIGHUP:  # nohup
-                    signal.signal(signum, partial(self._on_signal, controller, on_signal))
-            controller.start()
-            return int(controller.exitcode or 0)
+            self._install_signal_handlers(on_signal)
+            return self._consumer.run()
+
+    # Starting
+
+    def _join_fleet(self, cleanup: ExitStack) -> None:
+        # These connections are separate, so that no load of calls can delay a heartbeat or a cancellation.
+        store = Store(self.store.address, connections=3, reply_timeout=HEARTBEAT_REPLY_TIMEOUT)
+        self.lease = lease = Lease(
+            store,
+            self.identity,
+            self._manifest.build,
+            CallReconciler(store, self.identity.name, self.active_calls),
+            on_lost=self._on_lease_lost,
+            on_workspace_work=WorkspaceMaintenance(self.lifecycle).start,
+        )
+        cleanup.callback(lease.release)
+        listener = WorkerListener(store, self.identity.queue, self.active_calls, lease.request_heartbeat)
+        cleanup.callback(listener.close)
+
+    def _make_call_runner(self) -> CallRunner:
+        dependencies = CallDependencies(
+            store=self.store,
+            services=self.services,
+            get_config=self.config_watcher.current,
+            environments=EnvironmentManager(self.store, self.lifecycle),
+            active_calls=self.active_calls,
+            gateway_tools=GatewayToolProxy(self.store, self.active_calls, self._get_lease_id),
+            observer=self.observer,
+            on_suspend=self._queue_selector.set_suspended,
+        )
+        return CallRunner(dependencies, self.identity.name, self._get_lease_id)
+
+    def _on_consumer_ready(self, on_ready: Callable[[], object]) -> None:
+        self._manifest.start(self._publish)
+        self.config_watcher.start()
+        on_ready()
+
+    # Serving
+
+    def _get_lease_id(self) -> str:
+        assert self.lease is not None
+        return self.lease.id
+
+    def _on_lease_lost(self) -> None:
+        self.active_calls.cancel_all("worker_lost")
+        self.lifecycle.detach_all()
+
+    def _on_config_reload(self) -> None:
+        self._places.probe()
+        self._manifest.publish_if_changed()
+
+    def _publish(self, manifest: WorkerManifest) -> None:
+        self._queue_selector.configure(manifest)
+        self._consumer.add_queues(self._queue_selector.profiles_by_queue)
+        workers.publish(self.store, self._get_lease_id(), manifest)
+        self._queue_selector.refresh_read()
 
     def _sweep(self) -> None:
-        resources.return_free_memory()
-        sweep(self.lifecycle, orphans=not self._embedded)
+        resources.release_free_memory()
+        sweep(self.lifecycle, orphans=not self._is_embedded)
 
-    def _controller(self, on_ready: Callable[[], object]) -> Any:
-        app, own = self._app, self.identity
-        Pool.queue_selector = self._queue_selector
-        self._queue_selector.serve(self.config_watcher.service())
-        app.conf.task_queues = list(map(_queue, [own.queue, *self._queue_selector.profiles_by_queue]))
-        app.conf.broker_transport_options["queue_order_strategy"] = f"{QueueCycle.__module__}:QueueCycle"
-        hostname = node_name(self.store.address.namespace, own.name)
-        setup_worker_optimizations(app, hostname)
-        was_ready = False
+    # Stopping
 
-        def when_ready(consumer: Any) -> None:
-            """Celery is ready anew after each outage."""
-            nonlocal was_ready
-            if not was_ready:
-                was_ready = True
-                self.config_watcher.watch(partial(self._publish, consumer))
-                on_ready()
+    def _install_signal_handlers(self, on_signal: Callable[[], object] | None) -> None:
+        def handle(signum: int, _frame: object) -> None:
+            stop = on_signal
+            if stop is None:
+                stop = partial(self._stop, at_once=signum == signal.SIGQUIT or self._consumer.is_stopping)
+                self._consumer.request_stop()
+            # The interrupted thread may hold any lock that stopping needs, so another thread does it.
+            threading.Thread(target=stop, daemon=True).start()
 
-        return app.WorkController(
-            hostname=hostname,
-            pool_cls=Pool,
-            concurrency=MOST_THREADS,
-            without_mingle=True,
-            without_gossip=True,
-            task_events=self.sends_task_events,
-            ready_callback=when_ready,
-        )
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(signum, handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # `nohup` has it ignored
+            signal.signal(signal.SIGHUP, handle)
 
-    def _publish(self, consumer: Any, service: WorkerManifest) -> None:
-        self._queue_selector.serve(service)
-        for name in self._queue_selector.profiles_by_queue.keys() - self._app.amqp.queues.keys():
-            self._app.amqp.queues.select_add(_queue(name))
-            consumer.call_soon(self._consume, consumer, name)
-        workers.publish(self.store, self._lease.id, service)
-        self._queue_selector.reconsider()
-
-    def _consume(self, consumer: Any, name: str) -> None:
-        # Without one it is reconnecting, and will then take all that are selected.
-        if consumer.task_consumer is not None:
-            consumer.add_task_queue(name)
-
-    def _on_signal(
-        self, controller: Any, instead: Callable[[], object] | None, signum: int, _: object
-    ) -> None:
-        at_once = signum == signal.SIGQUIT or celery_state.should_stop is not None
-        if instead is None:
-            celery_state.should_stop = 0
-        # The interrupted thread may hold any lock that the rest needs.
-        threading.Thread(target=instead or partial(self._stop, controller, at_once), daemon=True).start()
-
-    def _stop(self, controller: Any, at_once: bool) -> None:
-        self._lease.drain()
-        if controller.pool is not None:
-            controller.pool.wake_loop()
+    def _stop(self, *, at_once: bool) -> None:
+        """Hand the sessions over, and cancel the calls that are still running after the grace period."""
+        assert self.lease is not None
+        self.lease.drain()
+        self._consumer.wake()
         if not at_once:
             grace = self.config_watcher.current().snapshot.grace_seconds
             logger.info("Stopping once the running calls have ended, in %g s, or at a second signal.", grace)
@@ -214,13 +229,17 @@ class Worker:
         self.active_calls.halt()
 
 
-@control_command(name="shutdown")  # type: ignore[untyped-decorator]
-def _shut_down(_state: object, **_: object) -> dict[str, str]:
-    """Celery's own would neither hand the sessions over nor keep to the grace period."""
-    os.kill(os.getpid(), signal.SIGTERM)
-    return {"ok": "shutting down"}
-
-
-def _queue(name: str) -> Any:
-    """The scripts push straight onto the lists, so no binding has to be stored."""
-    return Queue(name, routing_key=name, no_declare=True)
+def _acquire_identity(store: Store, state: StateFolder, name: str | None) -> WorkerIdentity:
+    """Lock a worker name in the state folder, and choose the queue of this run."""
+    namespace = store.address.namespace
+    name_lock = WorkerNameLock.acquire(state, namespace, name)
+    # The queue is new at each start, so that it holds no message meant for an earlier process.
+    queue = f"{namespace}.worker.{name_lock.name}.{secrets.token_hex(4)}"
+    name_lock.record_queue(queue, workers.live_queues(store))
+    return WorkerIdentity(
+        name=name_lock.name,
+        worker_id=name_lock.worker_id,
+        queue=queue,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+    )

@@ -11,7 +11,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import Result
 from support.waiting import TIMEOUT
 
-Parent = make_dataclass("Parent", ["id", "gate", "made_by", "cancel_scope", "notices"])
+Parent = make_dataclass("Parent", ["id", "gate", "made_by", "cancel_scope", "suspension", "notices"])
 
 
 def test_only_one_program_at_a_time_competes_with_the_consumer_for_the_executors_lock(monkeypatch):
@@ -26,7 +26,7 @@ def test_only_one_program_at_a_time_competes_with_the_consumer_for_the_executors
             return super().submit(work)
 
     def run_program(_):
-        parent, results = Parent("call", lambda *_: Result(status="ok"), None, None, []), SimpleQueue()
+        parent, results = Parent("call", lambda *_: Result(status="ok"), None, None, None, []), SimpleQueue()
         with nested.NestedCalls(parent, CancelScope(), "python", 1) as calls:
             calls.start("terminal", Payload(b"{}"), results.put)
             return results.get(timeout=TIMEOUT).status

@@ -9,7 +9,7 @@ from hermes_tasks.monitoring.doctor import exposure
 from hermes_tasks.monitoring.doctor.findings import Finding
 from hermes_tasks.store import diagnostics, fleet_status
 from hermes_tasks.store.connection import RETRY_INTERVAL, SUITABLE_BROKERS, Store, UnsuitableBrokerError
-from hermes_tasks.worker.config_watcher import UNREACHED
+from hermes_tasks.store.workers import UNREACHED
 
 NEARLY_FULL = 0.9
 _RUN_DOCTOR_THERE = "Run `hermes-tasks doctor` on that worker's machine, with its options."

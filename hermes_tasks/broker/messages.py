@@ -7,6 +7,9 @@ from redis.connection import parse_url
 
 from hermes_tasks.model.address import BrokerAddress
 
+TASK_NAMES = ("execute_code", "run_code", "call_tool")
+"""The tasks that carry calls. They differ only in name, so that Celery's monitors can tell programs apart."""
+
 
 def control_channel(address: BrokerAddress, exchange: str) -> str:
     """Where kombu publishes the remote-control commands of applications with that `control_exchange`."""

@@ -1,0 +1,124 @@
+"""The registry of operations: everything that a call's record can ask a worker to do.
+
+To add an operation, write a function that takes a `RunningCall` and returns a `Result`, and enter it in
+`OPERATIONS`. Then add the client method that submits a `NewCall` with the operation's name. Queueing, limits,
+cancellation, deadlines and storing the result are the same for every operation.
+
+- An operation that a model can ask for must pass the gate, as `_call_tool` does.
+- One that only the gateway's own code can ask for goes through `_run_audited`, as `_upload` does.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from hermes_tasks.common.text import shorten
+from hermes_tasks.environments.replies import InfoReply
+from hermes_tasks.execution import transfers
+from hermes_tasks.execution.running_call import RunningCall
+from hermes_tasks.execution.sanitize import sanitize_result
+from hermes_tasks.model.result import CallFailedError, Message, Result
+from hermes_tasks.tools.context import ToolContext
+
+_PLAN_MODE_MESSAGE = "The session is in plan mode, in which nothing is written to its environment."
+
+
+@dataclass(frozen=True)
+class Operation:
+    """How a worker runs one kind of call."""
+
+    run: Callable[[RunningCall], Result]
+    """It may raise `CallFailedError` instead of returning a failed result."""
+
+
+def _call_tool(call: RunningCall) -> Result:
+    """Run a tool through the gate. Applying a proposal is a tool call whose record names the proposal."""
+    with call.open_context(call.load_config()) as context:
+        return context.gate(context, call.claimed.tool, call.fetch_arguments)
+
+
+def _get_info(call: RunningCall) -> Result:
+    """Describe the session's environment, starting it if necessary."""
+    with call.open_context(call.load_config()) as context:
+        info = context.request("info", {}, InfoReply).model_dump()
+        value = {"backend": context.profile.terminal.backend, **info}
+        return sanitize_result(Result(status="ok", value=value), context)
+
+
+def _upload(call: RunningCall) -> Result:
+    paths = transfers.decode_paths(call.parse_arguments())
+    work = partial(transfers.upload, call.dependencies.store, paths)
+    return _run_audited(call, work, summary=str(paths), writes=True)
+
+
+def _download(call: RunningCall) -> Result:
+    paths = transfers.decode_paths(call.parse_arguments())
+    work = partial(transfers.download, call.dependencies.store, paths)
+    return _run_audited(call, work, summary=str(paths), writes=False)
+
+
+def _close(call: RunningCall) -> Result:
+    """Stop a closed root session's tool sources and its environment."""
+    dependencies = call.dependencies
+    dependencies.services.sources.end_session(call.claimed.session.token)
+    dependencies.retry_until_halted(partial(dependencies.environments.close, call.claimed))
+    return Result(status="ok")
+
+
+def _close_children(call: RunningCall) -> Result:
+    """Tell the guest, if there is one, that delegated sessions have closed. Their root session stays open."""
+    dependencies = call.dependencies
+    environment = dependencies.retry_until_halted(partial(dependencies.environments.existing, call.claimed))
+    if environment:
+        environment.request("close_sessions", call.parse_arguments(), Message, call.cancel_scope)
+    return Result(status="ok")
+
+
+# The names are stored in call records.
+OPERATIONS: dict[str, Operation] = {
+    "tool": Operation(_call_tool),
+    "info": Operation(_get_info),
+    "upload": Operation(_upload),
+    "download": Operation(_download),
+    "close": Operation(_close),
+    "close_children": Operation(_close_children),
+}
+
+
+def get_operation(name: str) -> Operation:
+    if name not in OPERATIONS:
+        message = f"This worker does not have the operation '{shorten(name)}'. Upgrade the workers."
+        raise CallFailedError("tool_unavailable", message, started=False)
+    return OPERATIONS[name]
+
+
+def _run_audited(
+    call: RunningCall, work: Callable[[ToolContext], Any], *, summary: str, writes: bool
+) -> Result:
+    """Run `work` on behalf of the gateway, and return a result with the value that it returns.
+
+    It does not pass the gate, so it needs no toolset and no approval. It is audited with `summary`, its
+    result is sanitized, and plan mode refuses it if it `writes`.
+    """
+    config = call.load_config()
+    is_refused = writes and config.scope.plan_mode
+    with call.open_context(config) as context:
+        audit_entry = {
+            "id": context.id,
+            "tool": call.claimed.tool,
+            "summary": shorten(context.mask(summary), 300),
+            "backend": context.profile.terminal.backend,
+            "decision": "deny" if is_refused else "allow",
+        }
+        call.recorder.final_audit_entry = audit_entry
+        call.recorder.record(audit_entry, at_once=True)
+        try:
+            if is_refused:
+                raise CallFailedError("blocked", _PLAN_MODE_MESSAGE, started=False)
+            result = Result(status="ok", value=work(context))
+        except CallFailedError as error:
+            result = error.result()
+        if result.status == "denied":  # the guest may have refused a path
+            audit_entry["decision"] = "deny"
+        return sanitize_result(result, context)

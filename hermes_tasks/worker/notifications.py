@@ -1,0 +1,39 @@
+"""Receives the messages that the Lua scripts publish to one worker."""
+
+from collections.abc import Callable
+
+from hermes_tasks.execution.active_calls import ActiveCalls
+from hermes_tasks.store import approvals
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.subscription import Subscription
+
+
+class WorkerListener:
+    """Subscribes to the worker's pub/sub channel, which has the same name as the worker's own queue.
+
+    There are three kinds of message:
+
+    - `heartbeat`: Redis has work for the worker, which the reply to a heartbeat lists.
+    - `<call id> answered`: an approval or a gateway tool that the call waits for has an answer.
+    - `<call id> <reason>`: the call is cancelled.
+    """
+
+    def __init__(
+        self, store: Store, channel: str, active_calls: ActiveCalls, request_heartbeat: Callable[[], None]
+    ) -> None:
+        self._active_calls = active_calls
+        self._request_heartbeat = request_heartbeat
+        # After a gap in the subscription, a heartbeat's reply has the cancellations that were missed.
+        self._subscription = Subscription(store, [channel], self._on_message, request_heartbeat)
+
+    def close(self) -> None:
+        self._subscription.close()
+
+    def _on_message(self, message: str) -> None:
+        call_id, _, reason = message.partition(" ")
+        if message == "heartbeat":
+            self._request_heartbeat()
+        elif reason == approvals.ANSWERED:
+            self._active_calls.wake(call_id)
+        else:
+            self._active_calls.cancel(call_id, reason)
