@@ -1,4 +1,4 @@
-"""Work on environments that no call waits for."""
+"""Runs the work on environments and workspaces that no call waits for."""
 
 import logging
 import threading
@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.common.throttle import Throttle
-from hermes_tasks.environments.backoff import Backoff
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError
 
@@ -17,13 +16,12 @@ logger = logging.getLogger(__name__)
 
 
 class BackgroundJobs:
-    """Each place has threads of its own, so one that does not answer holds up no other.
+    """A job queue and a few threads for each place, so that an unresponsive place delays no other.
 
-    Nor do they hold up a worker's exit: whatever is left undone, a later sweep finds.
+    The threads are daemons and do not delay the worker's exit. A later sweep finds whatever was left undone.
     """
 
     def __init__(self) -> None:
-        self.backoff = Backoff()
         self._log_throttle = Throttle()
         self._queues: dict[str, deque[tuple[str, Job]]] = defaultdict(deque)
         self._thread_counts: Counter[str] = Counter()
@@ -31,7 +29,7 @@ class BackgroundJobs:
         self._lock = threading.Lock()
 
     def add(self, place: str, name: str, job: Job) -> None:
-        """Does nothing if one of that name is waiting or being done."""
+        """Queue a job, unless a job with the same name is already queued or running."""
         with self._lock:
             if name in self._pending_names:
                 return
@@ -39,7 +37,9 @@ class BackgroundJobs:
             self._queues[place].append((name, job))
             if self._thread_counts[place] < MAX_THREADS_PER_PLACE:
                 self._thread_counts[place] += 1
-                threading.Thread(target=self._run_jobs, args=(place,), name="chores", daemon=True).start()
+                threading.Thread(
+                    target=self._run_jobs, args=(place,), name="environment-jobs", daemon=True
+                ).start()
 
     def _run_jobs(self, place: str) -> None:
         name = ""

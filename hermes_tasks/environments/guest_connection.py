@@ -1,35 +1,48 @@
-"""The worker's end of the stream to one guest. Any number of requests share it, each on a channel."""
+"""The worker's end of the stream to one guest. `protocol/frames.py` describes the wire format."""
 
 import itertools
 import socket
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
+from typing import Any, Protocol
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import json_chunks
 from hermes_tasks.environments.inbox import GuestMessage as GuestMessage
 from hermes_tasks.environments.inbox import Inbox, parse_message
-from hermes_tasks.environments.replies import Hello, ProtocolError, parse_as
+from hermes_tasks.environments.replies import (
+    FailureReply,
+    FinalMessage,
+    Hello,
+    ProtocolError,
+    ReplyT,
+    parse_as,
+)
+from hermes_tasks.model.reasons import call_error
+from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.protocol import frames
 
+HANDSHAKE_TIMEOUT = 10
 MAX_MISSED_PINGS = 15
 STOP_TIMEOUT = 10
+"""How many seconds a guest has to confirm a cancel, or to answer one of the worker's own requests."""
 MAX_UNANSWERED_BYTES = frames.MAX_UNANSWERED_BYTES
 MAX_CONTROL_BYTES = 1024 * 1024
 MAX_CONTROL_VALUES = 10_000
-"""Both for a hello or an event, which the reader parses itself."""
+"""These two limit a hello or an event, which is parsed on the reader thread."""
+_FINAL_KINDS = ("done", "failed", "stopped")
 _PING = b"".join(frames.encode(frames.CONTROL_CHANNEL, {"op": "ping"}))
 
 
 class GuestDisconnectedError(Exception):
-    """The stream ended before the answer came."""
+    """The stream ended before the guest replied."""
 
 
 class Channel:
-    """One request, from its first message to its last."""
+    """The messages of one request, in both directions."""
 
     def __init__(self, connection: "GuestConnection", number: int) -> None:
         self.inbox = Inbox()
@@ -38,12 +51,16 @@ class Channel:
         self._send_lock = threading.Lock()
 
     def send(self, message: GuestMessage) -> None:
-        """The message may hold `Payload` and `Encoded` values, which are streamed."""
-        with self._send_lock:  # a cancel between the frames of a reply would be read as its end
+        """Send a message to the guest. Its `Payload` and `Encoded` values are streamed."""
+        with self._send_lock:  # a cancel sent between a message's frames would be read as its last frame
             self._connection.send(self._number, message)
 
     def messages(self, cancel_scope: CancelScope) -> Generator[GuestMessage, None, None]:
-        """They go on after a cancellation, so that the guest can say that everything has stopped."""
+        """Yield the guest's messages as they arrive. Raise `GuestDisconnectedError` when the stream ends.
+
+        When `cancel_scope` is cancelled, send a cancel and keep yielding, so that the guest can confirm that
+        the work has stopped. If that takes longer than `STOP_TIMEOUT`, close the connection.
+        """
         stop_deadline: float | None = None
         unread: int | None = None
         ready = self.inbox.ready
@@ -52,11 +69,12 @@ class Channel:
                 if stop_deadline is None and cancel_scope.reason:
                     stop_deadline = time.monotonic() + STOP_TIMEOUT
                     self.send({"op": "cancel"})
-                timeout = (
-                    cancel_scope.remaining() if stop_deadline is None else stop_deadline - time.monotonic()
-                )
+                if stop_deadline is None:
+                    timeout = cancel_scope.remaining()
+                else:
+                    timeout = stop_deadline - time.monotonic()
                 if timeout is not None and timeout < 0:
-                    # What had arrived in time may hold the answer, and the worker's delay is not the guest's.
+                    # The worker may be the slow one, so read the messages that had arrived by the deadline.
                     unread = ready.qsize() if unread is None else unread - 1
                     if unread <= 0:
                         self._connection.close("did not stop when told to")
@@ -69,19 +87,36 @@ class Channel:
         raise GuestDisconnectedError
 
 
+Listener = Callable[[GuestMessage, Channel], None]
+"""Receives each message of a request before the final one, such as output. It may reply on the channel."""
+
+
+class ConnectionObserver(Protocol):
+    """Receives what belongs to no request. Its methods run on the reader thread, and must not block."""
+
+    def on_event(self, connection: "GuestConnection", event: GuestMessage) -> None: ...
+
+    def on_disconnect(self, connection: "GuestConnection") -> None: ...
+
+
 class GuestConnection:
-    def __init__(
-        self, stream: socket.socket, on_event: Callable[[GuestMessage], None], on_end: Callable[[], None]
-    ) -> None:
+    """Multiplexes requests to one guest over one socket.
+
+    Each request has a numbered `Channel`. The requesting thread writes to the socket, and the connection's
+    reader thread sorts incoming frames into the channels' inboxes. The control channel carries the handshake,
+    pings and events.
+    """
+
+    def __init__(self, stream: socket.socket, observer: ConnectionObserver | None = None) -> None:
         self.ended = threading.Event()
         self.fault: str | None = None
-        """What the guest did, if it misbehaved or went away in the middle of a request."""
+        """How the guest misbehaved or vanished during a request, as a phrase such as "sent garbage"."""
         self.secrets: dict[str, str] = {}
-        """Each secret that the guest was ever given, with its name."""
+        """The name of each secret value that the guest was ever given."""
         self.session_secret = ""
         self._stream = stream
-        self._on_event = on_event
-        self._on_end = on_end
+        self._observer = observer
+        self._disconnect_callbacks: list[Callable[[GuestConnection], None]] = []
         self._hello: SimpleQueue[Hello | None] = SimpleQueue()
         self._has_hello = False
         self._control_buffer = b""
@@ -89,10 +124,10 @@ class GuestConnection:
         self._channel_numbers = itertools.count(1)
         self._send_lock = threading.Lock()
         self._missed_pings = 0
-        threading.Thread(target=self._read_loop, name="guest-link", daemon=True).start()
+        threading.Thread(target=self._read_loop, name="guest-reader", daemon=True).start()
 
     def handshake(self, secret: str, fencing_token: int, timeout: float) -> str | None:
-        """Gives the guest's reason for refusing, if it does."""
+        """Authenticate to the guest. Return None if it accepts, or else the name of the field it rejects."""
         self.session_secret = secret
         self.send(
             frames.CONTROL_CHANNEL,
@@ -103,31 +138,72 @@ class GuestConnection:
                 return hello.refusal
         raise GuestDisconnectedError
 
+    def request(
+        self,
+        operation: str,
+        arguments: dict[str, Any],
+        reply: type[ReplyT],
+        cancel_scope: CancelScope,
+        session_ref: str = "",
+        notices: list[str] | None = None,
+        listener: Listener | None = None,
+    ) -> ReplyT:
+        """Ask the guest to run `operation`, wait for its final message, and return that as a `reply` model.
+
+        `session_ref` says which of the sessions that share the environment is asking. Earlier messages go to
+        `listener`, and the guest's notices for the model are appended to `notices`. Raises `CallFailedError`
+        if the operation fails or is cancelled, or if the connection is lost.
+        """
+        cancel_scope.raise_if_cancelled()
+        try:
+            with ExitStack() as memory_reservation:  # lasts until the final message has been validated
+                with self.channel() as channel:
+                    channel.send({"op": operation, "session_ref": session_ref, "arguments": arguments})
+                    for message in memory_reservation.enter_context(closing(channel.messages(cancel_scope))):
+                        if message.get("kind") in _FINAL_KINDS:
+                            break
+                        if listener is not None:
+                            listener(message, channel)
+                return _parse_final_message(message, reply, cancel_scope, notices)
+        except ProtocolError:
+            self.close("sent garbage")
+        except GuestDisconnectedError:
+            pass
+        raise environment_lost_error(self.fault or "ended")
+
+    def add_disconnect_callback(self, callback: Callable[["GuestConnection"], None]) -> None:
+        """Call `callback` on the reader thread when the stream ends, unless it has ended already."""
+        self._disconnect_callbacks.append(callback)
+
     @contextmanager
     def channel(self) -> Iterator[Channel]:
+        """Open a channel for one request. If the block raises, cancel the request."""
         number = next(self._channel_numbers) % (2**32 - 1) + 1
         channel = self._channels[number] = Channel(self, number)
         try:
             yield channel
         except BaseException:
-            channel.send({"op": "cancel"})  # nobody will read its answer
+            channel.send({"op": "cancel"})  # the reply would never be read
             raise
         finally:
             del self._channels[number]
             channel.inbox.close()
 
     def send(self, number: int, message: GuestMessage) -> None:
-        """A failure shows as the end of the link."""
+        """Write a message on a channel. A failed write is ignored, since the reader sees the stream end."""
         with suppress(OSError):
             for frame in frames.split(number, json_chunks(message)):
-                with self._send_lock:  # a frame at a time, so that a cancel can pass a large write
+                with self._send_lock:  # locked per frame, so that a cancel can overtake a large write
                     self._stream.sendall(frame)
 
     def ping(self) -> None:
-        """Tells a busy guest that its worker is alive, and finds out whether it is. Never blocks."""
+        """Ping a guest that has requests open, and disconnect if it stays silent. Never blocks.
+
+        The pings also tell the guest that its worker is alive.
+        """
         if not self._is_busy:
             return
-        # Counted in pulses, not seconds, so that a worker that stood still does not blame its guests.
+        # Count pings instead of seconds, so that a worker that was paused does not time its guests out.
         self._missed_pings += 1
         if self._missed_pings > MAX_MISSED_PINGS:
             self.close("stopped answering")
@@ -137,6 +213,7 @@ class GuestConnection:
             self._send_lock.release()
 
     def close(self, fault: str | None = None) -> None:
+        """Shut the socket down, which ends the reader thread. Only the first `fault` is kept."""
         self.fault = self.fault or fault
         with suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
@@ -167,7 +244,10 @@ class GuestConnection:
             for channel in list(self._channels.values()):
                 channel.inbox.ready.put(None)
             self._hello.put(None)
-            self._on_end()
+            if self._observer is not None:
+                self._observer.on_disconnect(self)
+            for callback in self._disconnect_callbacks:
+                callback(self)
 
     def _handle_control(self, piece: bytes, *, is_last: bool) -> None:
         self._control_buffer += piece
@@ -176,9 +256,35 @@ class GuestConnection:
         if not is_last:
             return
         message, self._control_buffer = parse_message(self._control_buffer, MAX_CONTROL_VALUES), b""
-        if not self._has_hello:  # read here, because events follow the hello at once
+        if not self._has_hello:  # parsed here, because masking the events that follow needs its secrets
             hello = parse_as(Hello, message)
             self._has_hello, self.secrets = True, hello.secrets
             self._hello.put(hello)
-        elif message.get("kind") == "event":
-            self._on_event(message)
+        elif message.get("kind") == "event" and self._observer is not None:
+            self._observer.on_event(self, message)
+
+
+def short_deadline() -> CancelScope:
+    """Return a cancel scope for a request that the worker makes for itself, outside any call's deadline."""
+    scope = CancelScope()
+    scope.cancel_after(STOP_TIMEOUT, "time_limit")
+    return scope
+
+
+def environment_lost_error(cause: str) -> CallFailedError:
+    message = f"The environment {cause} during the call. Check what the call did before you run it again."
+    return CallFailedError("environment_lost", message)
+
+
+def _parse_final_message(
+    message: GuestMessage, reply: type[ReplyT], cancel_scope: CancelScope, notices: list[str] | None
+) -> ReplyT:
+    final = parse_as(FinalMessage, message)
+    if notices is not None:
+        notices.extend(final.notices)
+    if final.kind == "stopped":
+        raise call_error(cancel_scope.reason or "requested")
+    if final.kind == "failed":
+        failure = parse_as(FailureReply, message)
+        raise CallFailedError(failure.code, failure.message, value=failure.details)
+    return parse_as(reply, message)

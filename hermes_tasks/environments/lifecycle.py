@@ -1,7 +1,6 @@
-"""When environments are made, found again, retired and destroyed, each under its session's lock."""
+"""Decides when an environment is created, reattached, retired and destroyed."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -9,8 +8,9 @@ from hermes_tasks.backends.base import Backend, BackendError
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.background_jobs import BackgroundJobs
-from hermes_tasks.environments.environment import Environment, short_deadline
-from hermes_tasks.environments.guest_connection import STOP_TIMEOUT, GuestConnection
+from hermes_tasks.environments.connector import GuestConnector
+from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.guest_connection import STOP_TIMEOUT, GuestConnection, short_deadline
 from hermes_tasks.environments.places import BackendProvider, place_id
 from hermes_tasks.environments.provisioner import Progress, Provisioner
 from hermes_tasks.environments.replies import ActivityReply, ExitReply, WorkspaceReply
@@ -28,139 +28,127 @@ logger = logging.getLogger(__name__)
 
 
 class Lifecycle:
+    """Moves environments through their states, making each decision under the session's lock.
+
+    An environment is *current* while its session points at it, and *held* by the worker that last attached to
+    its guest. A *retired* environment takes no new calls, and is destroyed when its last call leaves.
+
+    Redis decides whether this worker may act on a session or an environment, and reports that as `is_ours`.
+    """
+
     def __init__(
-        self, store: Store, lease: Callable[[], str], places: BackendProvider, *, linger: bool
+        self,
+        store: Store,
+        provider: BackendProvider,
+        records: EnvironmentStore,
+        workspaces: WorkspaceStore,
+        locks: SessionLocks,
+        jobs: BackgroundJobs,
+        connector: GuestConnector,
+        provisioner: Provisioner,
     ) -> None:
-        """Without `linger`, a guest ends with its worker instead of waiting for the next."""
-        self._store = store
         self.held: dict[str, Environment] = {}
-        self.records = EnvironmentStore(store, lease)
-        self.workspaces = WorkspaceStore(store)
-        self.locks = SessionLocks(store)
-        self.jobs = BackgroundJobs()
-        self.places = places
-        self.provisioner = Provisioner(store, self.records, places, self._on_connection_end, linger=linger)
+        """The environments that this worker is attached to, by id. Only this class changes it."""
+        self._store = store
+        self._provider = provider
+        self._records = records
+        self._workspaces = workspaces
+        self._locks = locks
+        self._jobs = jobs
+        self._connector = connector
+        self._provisioner = provisioner
 
     def obtain(self, call: ClaimedCall, progress: Progress, *, create: bool = True) -> Environment | None:
-        """The session's environment, as its settings are once the lock is had."""
+        """Return the session's environment, after reattaching to it, replacing it or creating it as needed.
+
+        The settings are read after the lock is taken, so they may be newer than the call's. Without `create`,
+        return None if the session has no live environment.
+        """
         session = call.session
-        with self.locks.hold(session.key):
-            state = self.records.read_session(session.key, session.token)
-            if not (state.is_open and state.is_ours):
-                raise call_error("worker_lost" if state.is_open else "session_closed", started=False)
-            settings = self.places.settings(call.profile).with_overrides(state.cwd, state.image)
-            if record := state.environment:
+        with self._locks.hold(session.key):
+            status = self._records.read_session(session.key, session.token)
+            if not (status.is_open and status.is_ours):
+                raise call_error("worker_lost" if status.is_open else "session_closed", started=False)
+            settings = self._provider.settings(call.profile).with_overrides(status.cwd, status.image)
+            if record := status.environment:
                 if record.fingerprint != settings.fingerprint and create:
                     self._terminate(record, "settings")
                 elif environment := self._reattach(record):
                     return environment
-            if create and state.was_deleted:  # a session of the same name must not find the old files
-                backend = self.places.backend(settings.profile.terminal)
+            if not create:
+                return None
+            if status.was_deleted:  # a new session with the same name must not find the old files
+                backend = self._provider.backend(settings.profile.terminal)
                 self._remove_if_deleted(backend, place_id(backend), session.key, even_if_held=True)
-            return self._create(call, settings, progress) if create else None
+            return self._create(call, settings, progress)
 
-    def reconcile(self, environment_spec: EnvironmentSpec) -> None:
-        """Ends an environment that is dead, retired, idle or too old, or else says when to look again."""
-        with self.locks.hold(environment_spec.session):
-            record = self.records.read(environment_spec.id)
-            if (
-                record is None
-                or not record.is_ours
-                or (environment_spec.id in self.held and not self._holds(record))
-            ):
-                self._detach(environment_spec.id)
+    def release(self, environment: Environment) -> None:
+        """End a call's use of an environment. After a retired one's last call, schedule its destruction."""
+        if environment.leave():
+            record = environment.record
+            self._jobs.add(record.place, f"{record.id} left", partial(self.reconcile, record))
+
+    def reconcile(self, known: EnvironmentSpec) -> None:
+        """Terminate an environment that is dead, retired, idle or too old, or schedule its next check."""
+        with self._locks.hold(known.session):
+            record = self._records.read(known.id)
+            if record is None or not record.is_ours or self._was_taken_over(record):
+                self._detach(known.id)
             elif not record.is_current or record.age_seconds >= record.max_age_seconds:
                 self._terminate(record, "age")
             elif environment := self._reattach(record):
                 self._expire_if_idle(environment, record)
 
     def close(self, call: ClaimedCall) -> None:
-        """Ends all that is left of a session which has been closed."""
+        """Terminate the environments of a session that has been closed, including the retired ones."""
         session = call.session
-        with self.locks.hold(session.key):
-            held = [it.record.id for it in list(self.held.values()) if it.record.token == session.token]
-            for environment in {*held, *filter(None, [session.environment])}:
-                if record := self.records.read(environment):
+        with self._locks.hold(session.key):
+            ids = {it.record.id for it in list(self.held.values()) if it.record.token == session.token}
+            if session.environment:
+                ids.add(session.environment)
+            for environment_id in ids:
+                if record := self._records.read(environment_id):
                     self._terminate(record, "closed", timeout=STOP_TIMEOUT)
-                self._detach(environment)
+                self._detach(environment_id)
 
-    def remove_deleted(self, backend: Backend, place: str, name: str) -> None:
-        """Removes a deleted session's workspace, unless another worker is busy with the session."""
-        with self.locks.hold(name):
-            self._remove_if_deleted(backend, place, name, even_if_held=False)
+    def remove_deleted(self, backend: Backend, place: str, workspace: str) -> None:
+        """Remove a deleted session's workspace, unless another worker holds its environment."""
+        with self._locks.hold(workspace):  # a workspace is named by its session's key
+            self._remove_if_deleted(backend, place, workspace, even_if_held=False)
 
     def detach_all(self) -> None:
-        """The guests kill their foreground work, and wait for their next holder."""
-        for environment in list(self.held):
-            self._detach(environment)
+        """Close every connection. Each guest kills its foreground work, and may wait for another worker."""
+        for environment_id in list(self.held):
+            self._detach(environment_id)
 
-    def _remove_if_deleted(self, backend: Backend, place: str, name: str, *, even_if_held: bool) -> None:
-        if (environment := self.workspaces.pending_removal(place, name)) is None:
-            return
-        record = self.records.read(environment) if environment else None
-        if record is not None and record.place == place:
-            if record.is_held and not (self._holds(record) or even_if_held):
-                return
-            self._terminate(record, "closed", timeout=STOP_TIMEOUT)
-        elif environment:  # its record may have gone while nobody reached it
-            backend.destroy(environment)
-        backend.remove_workspace(name)
-        self.workspaces.forget(place, name)
-
-    def _holds(self, record: EnvironmentRecord) -> bool:
-        return record.holder == self.records.lease()
-
-    def _detach(self, environment: str) -> None:
-        self.provisioner.created.pop(environment, None)
-        if held := self.held.pop(environment, None):
-            held.connection.close()
-
-    def _backend_for(self, record: EnvironmentRecord) -> Backend | None:
-        if held := self.held.get(record.id):
-            return held.backend
-        group = self.places.reached().get(record.place)
-        if group is None:
-            return None
-        with suppress(CallFailedError):  # its profile is gone
-            own = self.places.settings(record.profile).profile.terminal
-            if own in group.terminals:
-                return self.places.backend(own)
-        return group.backend
+    # Creating and attaching
 
     def _create(self, call: ClaimedCall, settings: ProfileSettings, progress: Progress) -> Environment:
-        environment = self.provisioner.create(call, settings, progress)
+        environment = self._provisioner.create(call, settings, progress)
         if environment.record.is_current:
             self._restore_seen_files(environment)
             environment.has_lost_files = _has_lost_files(environment)
-        self.held[environment.record.id] = environment
+        self._hold(environment)
         if not environment.record.is_current:
             self._terminate(environment.record, "closed")
             raise call_error("session_closed", started=False)
         return environment
 
     def _restore_seen_files(self, environment: Environment) -> None:
-        # Without them it only lacks a warning. If it has died, the call finds that out.
+        """Tell a new guest which version of each file the session saw in its previous environment."""
+        # A failure costs only the warning about a changed file. If the guest has died, the call reports it.
         with suppress(HermesTasksError, CallFailedError):
-            if by_shell := seen_files.take(self._store, environment.record):
-                environment.request("restore_seen_files", by_shell, Message, short_deadline())
-
-    def _on_connection_end(self, environment: str, connection: GuestConnection) -> None:
-        held = self.held.get(environment)
-        if held is not None and held.connection is connection:
-            # A container that is just going can answer an attempt to attach with any error.
-            reconcile = partial(
-                with_retries, partial(self.reconcile, held.record), (BackendError,), attempts=3
-            )
-            self.jobs.add(held.record.place, f"{environment} {id(connection)}", reconcile)
+            if by_session := seen_files.take(self._store, environment.record):
+                environment.request("restore_seen_files", by_session, Message, short_deadline())
 
     def _reattach(self, record: EnvironmentRecord) -> Environment | None:
-        """A current environment with a live link, or None once it has been evicted."""
+        """Return a current environment with a live connection. Failing that, terminate it and return None."""
         held = self.held.get(record.id)
         if held and held.is_alive and not held.is_retired:
             return held
         backend = self._backend_for(record)
-        # One that lost a call is not trusted again: nobody knows what that call has left behind.
-        is_tainted = held and self._holds(record) and (held.connection.fault or held.is_retired)
+        # An environment that lost a call is not reused, because that call may have left anything behind.
+        is_tainted = held and self._is_holder(record) and (held.connection.fault or held.is_retired)
         if backend is not None and not is_tainted and (environment := self._attach(record, backend)):
             return environment
         if held:
@@ -173,89 +161,158 @@ class Lifecycle:
         return None
 
     def _attach(self, record: EnvironmentRecord, backend: Backend) -> Environment | None:
-        fencing_token = self.records.hold(record.id, record.lifetime_seconds / 2)
+        """Become the holder of a running environment. Return None if its guest is gone or refuses."""
+        fencing_token = self._records.hold(record.id, record.lifetime_seconds / 2)
         if fencing_token is None:
             raise call_error("worker_lost", started=False)
         stream = backend.attach(record.id)
-        if connection := stream and self.provisioner.handshake(
-            stream, record.id, record.profile, record.secret, fencing_token
-        ):
-            environment = self.held[record.id] = Environment(record, backend, connection)
-            return environment
-        return None
+        if stream is None:
+            return None
+        connection = self._connector.connect(stream, record.id, record.profile, record.secret, fencing_token)
+        if connection is None:
+            return None
+        environment = Environment(record, backend, connection)
+        self._hold(environment)
+        return environment
+
+    def _hold(self, environment: Environment) -> None:
+        """Add an environment to `held`, and arrange to reconcile it when its connection ends."""
+        environment_id = environment.record.id
+        environment.connection.add_disconnect_callback(partial(self._on_disconnect, environment_id))
+        self.held[environment_id] = environment
+
+    def _on_disconnect(self, environment_id: str, connection: GuestConnection) -> None:
+        held = self.held.get(environment_id)
+        if held is not None and held.connection is connection:
+            # Attaching to a container that is still shutting down can fail with any error, so retry.
+            job = partial(with_retries, partial(self.reconcile, held.record), (BackendError,), attempts=3)
+            self._jobs.add(held.record.place, f"{environment_id} {id(connection)}", job)
+
+    def _is_holder(self, record: EnvironmentRecord) -> bool:
+        """Return whether the last attach to the guest was made under this worker's current lease."""
+        return record.holder == self._records.lease()
+
+    def _was_taken_over(self, record: EnvironmentRecord) -> bool:
+        """Return whether this worker has a connection from before the environment's holder changed."""
+        return record.id in self.held and not self._is_holder(record)
+
+    def _backend_for(self, record: EnvironmentRecord) -> Backend | None:
+        """Return a backend that reaches the environment's place, preferably with its profile's settings."""
+        if held := self.held.get(record.id):
+            return held.backend
+        group = self._provider.reached().get(record.place)
+        if group is None:
+            return None
+        with suppress(CallFailedError):  # the profile has been removed
+            terminal = self._provider.settings(record.profile).profile.terminal
+            if terminal in group.terminals:
+                return self._provider.backend(terminal)
+        return group.backend
+
+    # Detaching and terminating
+
+    def _detach(self, environment_id: str) -> None:
+        self._provisioner.forget(environment_id)
+        if held := self.held.pop(environment_id, None):
+            held.connection.close()
 
     def _expire_if_idle(self, environment: Environment, record: EnvironmentRecord) -> None:
-        idle = 0.0
+        idle_seconds = 0.0
 
         def is_idle() -> bool:
-            nonlocal idle
-            with suppress(CallFailedError):  # it has died, and the end of its link brings another review
-                idle = environment.request("activity", {}, ActivityReply, short_deadline()).idle_seconds
-            return idle >= record.lifetime_seconds
+            nonlocal idle_seconds
+            with suppress(CallFailedError):  # the guest has died, and the disconnect triggers a reconcile
+                activity = environment.request("activity", {}, ActivityReply, short_deadline())
+                idle_seconds = activity.idle_seconds
+            return idle_seconds >= record.lifetime_seconds
 
         if environment.retire_if(is_idle):
             self._terminate(record, "expired")
             return
-        remaining = max(0.0, min(record.lifetime_seconds - idle, record.max_age_seconds - record.age_seconds))
-        # Within half its lifetime, so that if this worker dies another comes before the guest gives up.
-        self.records.hold(record.id, min(remaining, record.lifetime_seconds / 2), remaining)
+        until_idle = record.lifetime_seconds - idle_seconds
+        until_too_old = record.max_age_seconds - record.age_seconds
+        remaining = max(0.0, min(until_idle, until_too_old))
+        # Check again within half a lifetime. If this worker dies, another attaches before the guest exits.
+        self._records.hold(record.id, min(remaining, record.lifetime_seconds / 2), remaining)
 
     def _terminate(self, record: EnvironmentRecord, reason: str, timeout: float = 0) -> None:
-        """The one way out. With calls inside it is only retired, and the last to leave comes back here."""
+        """Retire an environment and destroy it. `reason` selects the notice that its session gets later.
+
+        With a `timeout`, wait that long for running calls and then destroy it regardless. Without one, an
+        environment that has running calls is only retired, and `release` comes back here after the last.
+        """
         held, backend = self.held.get(record.id), self._backend_for(record)
-        # Only its guest has its processes' logs and the versions of the files that were seen.
-        is_needed = record.has_processes or not (record.is_held or reason == "closed")
-        if backend and not held and is_needed and record.is_current and reason not in ("lost", "memory"):
+        # Only the guest has its processes' logs and the versions of the files that the session has seen.
+        needs_guest = record.has_processes or not (record.is_held or reason == "closed")
+        if backend and not held and needs_guest and record.is_current and reason not in ("lost", "memory"):
             with suppress(BackendError):
                 held = self._attach(record, backend)
-        retired = self.records.retire(record.id, reason)
+        retired = self._records.retire(record.id, reason)
         if retired is None or not retired.is_ours or (backend is None and retired.is_held):
-            return
+            return  # another worker destroys it, or has done so
         if held and not held.retire(timeout) and held.is_alive and not timeout:
-            self.records.hold(record.id, record.lifetime_seconds / 2)
+            self._records.hold(record.id, record.lifetime_seconds / 2)
             return
         self.held.pop(record.id, None)
-        exited = held and _request_exit(held)
-        if exited:
-            with suppress(HermesTasksError):  # it must be destroyed all the same
-                seen_files.save(self._store, record, exited.seen_files)
-                if record.has_own_workspace:
-                    self.workspaces.record_has_files(
-                        record.place, record.session, not exited.workspace_is_empty
-                    )
-        self.provisioner.destroy(backend, record.id)
-        is_empty = exited and exited.workspace_is_empty
-        # One that took files over may not see them all: on some volumes its predecessor's writes come late.
-        is_unused = is_empty and not record.files_kept and reason != "settings"
-        if backend and record.has_own_workspace and is_unused and not self._has_successor(record):
-            with suppress(BackendError):  # then the retention period deals with it
+        exit_reply = _request_exit(held) if held else None
+        if exit_reply:
+            self._save_exit_state(record, exit_reply)
+        self._provisioner.destroy(backend, record.id)
+        if backend and exit_reply and exit_reply.workspace_is_empty and reason != "settings":
+            self._remove_unused_workspace(record, backend)
+
+    def _save_exit_state(self, record: EnvironmentRecord, reply: ExitReply) -> None:
+        with suppress(HermesTasksError):  # the environment must be destroyed even if Redis is unavailable
+            seen_files.save(self._store, record, reply.seen_files)
+            if record.has_own_workspace:
+                self._workspaces.record_has_files(record.place, record.session, not reply.workspace_is_empty)
+
+    # Removing workspaces
+
+    def _remove_unused_workspace(self, record: EnvironmentRecord, backend: Backend) -> None:
+        """Remove a workspace that its guest reported as empty, unless another environment has used it."""
+        # An inherited workspace may only look empty: on some volumes the previous writes show up late.
+        if record.has_own_workspace and not record.files_kept and not self._has_successor(record):
+            with suppress(BackendError):  # a sweep removes it after its retention period
                 backend.remove_workspace(record.session)
-                self.workspaces.forget(record.place, record.session)
+                self._workspaces.forget(record.place, record.session)
 
     def _has_successor(self, record: EnvironmentRecord) -> bool:
-        others = (it.record.session for it in list(self.held.values()))
-        return (
-            record.session in others or self.records.read_session(record.session, "").environment is not None
-        )
+        if any(it.record.session == record.session for it in list(self.held.values())):
+            return True
+        return self._records.read_session(record.session, "").environment is not None
+
+    def _remove_if_deleted(self, backend: Backend, place: str, workspace: str, *, even_if_held: bool) -> None:
+        """Remove a workspace, and the last environment that used it, if its session has been deleted."""
+        environment_id = self._workspaces.pending_removal(place, workspace)
+        if environment_id is None:
+            return
+        record = self._records.read(environment_id) if environment_id else None
+        if record is not None and record.place == place:
+            if record.is_held and not (self._is_holder(record) or even_if_held):
+                return
+            self._terminate(record, "closed", timeout=STOP_TIMEOUT)
+        elif environment_id:  # its record may have expired while no worker could reach the place
+            backend.destroy(environment_id)
+        backend.remove_workspace(workspace)
+        self._workspaces.forget(place, workspace)
 
 
 def _has_lost_files(environment: Environment) -> bool:
-    """Whether its workspace is empty and was not when it was left, as after `docker volume prune`."""
+    """Return whether the workspace is empty although it had files, as after `docker volume prune`."""
     if not (environment.record.had_files and environment.record.has_own_workspace):
         return False
     try:
         return environment.request("workspace", {}, WorkspaceReply, short_deadline()).workspace_is_empty
-    except CallFailedError:  # it has died, and the call finds that out
+    except CallFailedError:  # the guest has died, which the call will report
         return False
 
 
 def _request_exit(environment: Environment) -> ExitReply | None:
-    """Returns its answer, if it gives one."""
-    try:
-        exited = (
-            environment.request("exit", {}, ExitReply, short_deadline()) if environment.is_alive else None
-        )
-    except CallFailedError:
-        exited = None
+    """Ask the guest to exit and close the connection. Return the guest's reply, if it sends one."""
+    reply = None
+    if environment.is_alive:
+        with suppress(CallFailedError):
+            reply = environment.request("exit", {}, ExitReply, short_deadline())
     environment.connection.close()
-    return exited
+    return reply

@@ -1,243 +1,175 @@
-"""How an environment comes to be a session's, new or from a warm pool, and how it is destroyed."""
+"""Creates an environment for a session, and destroys it, keeping its record in Redis in step."""
 
 import logging
 import secrets
-import socket
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from hermes_tasks.backends.base import Backend, BackendError, Spec, UnreachableError
-from hermes_tasks.backends.crashes import log_guest_error
+from hermes_tasks.backends.base import Backend, BackendError, UnreachableError
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.environment import Environment, exchange, short_deadline
-from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError, GuestMessage
+from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
+from hermes_tasks.environments.launcher import GuestLauncher
 from hermes_tasks.environments.places import BackendProvider, destination_id, place_id
 from hermes_tasks.environments.process_events import ProcessEventWriter
-from hermes_tasks.environments.replies import ProtocolError
 from hermes_tasks.environments.warm_pool import WarmEnvironment, WarmPool
-from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store.calls import ClaimedCall
-from hermes_tasks.store.connection import Store, make_digest
+from hermes_tasks.store.connection import make_digest
 from hermes_tasks.store.environments import EnvironmentSpec, EnvironmentStore
-from hermes_tasks.store.lifetimes import set_lifetimes
 
-HANDSHAKE_TIMEOUT = 10
-MAX_ERRORS_LOGGED = 10
-"""For each link. A crash is logged besides."""
 Progress = Callable[[str], None]
 logger = logging.getLogger(__name__)
 
 
 class Provisioner:
+    """Creates and destroys the environments of sessions. `Lifecycle` decides when.
+
+    Creating one takes three steps: reserve a record in Redis, start a guest or adopt one from the warm pool,
+    and activate the record. The record is written first and removed last, so a sweep can treat an environment
+    that has no record as an orphan.
+    """
+
     def __init__(
         self,
-        store: Store,
+        provider: BackendProvider,
         records: EnvironmentStore,
-        places: BackendProvider,
-        on_connection_end: Callable[[str, GuestConnection], None],
+        launcher: GuestLauncher,
+        warm_pool: WarmPool,
+        process_events: ProcessEventWriter,
         *,
         linger: bool,
     ) -> None:
         self.created: dict[str, Backend] = {}
-        """The environments that this worker has begun to make and has neither destroyed nor let go."""
+        """The environments that this worker has reserved, and has neither destroyed nor detached from."""
         self.used_places: dict[str, Backend] = {}
-        """The places where it has made any."""
-        self.warm_pool = WarmPool(places, records, self._start_warm)
+        """A backend for each place where this worker has ever reserved an environment."""
+        self._provider = provider
         self._records = records
-        self._places = places
-        self._on_connection_end = on_connection_end
-        self._store = store
+        self._launcher = launcher
+        self._warm_pool = warm_pool
+        self._process_events = process_events
         self._linger = linger
-        self._notifier = ProcessEventWriter(store)
 
     def create(self, call: ClaimedCall, settings: ProfileSettings, progress: Progress) -> Environment:
-        warm = self.warm_pool.take(call.profile, settings)
+        """Create an environment for the call's session. The caller holds the session's lock."""
+        warm = self._warm_pool.take(call.profile, settings)
         if warm and (environment := self._adopt(call, warm)):
             return environment
-        backend = self._places.backend(settings.profile.terminal)
-        environment_spec = _environment_spec(
-            secrets.token_hex(16), call, settings, backend, place_id(backend)
-        )
-        spec = self._spec(environment_spec.id, call.profile, settings)
+        backend = self._provider.backend(settings.profile.terminal)
+        record = _new_record(secrets.token_hex(16), call, settings, backend, place_id(backend))
         spec = replace(
-            spec, workspace=environment_spec.session, progress=progress, secret=call.session.secret
+            self._launcher.build_spec(record.id, call.profile, settings),
+            workspace=record.session,
+            progress=progress,
+            secret=call.session.secret,
+            linger_seconds=self.linger_seconds(record),
         )
-        fencing_token = self._reserve(environment_spec, backend)
+        fencing_token = self._reserve(record, backend)
         try:
-            connection = self._start(
-                backend,
-                replace(spec, linger_seconds=self.linger_seconds(environment_spec)),
-                settings,
-                fencing_token,
-            )
+            connection = self._launcher.launch(backend, spec, settings, fencing_token)
         except Exception as error:
-            self.destroy(None if isinstance(error, UnreachableError) else backend, environment_spec.id)
+            self.destroy(None if isinstance(error, UnreachableError) else backend, record.id)
             raise
-        return self._activate(environment_spec, backend, connection)
+        return self._activate(record, backend, connection)
+
+    def destroy(self, backend: Backend | None, environment_id: str) -> None:
+        """Destroy an environment and remove its record. Without a backend, only remove the record."""
+        try:
+            if backend is not None:
+                backend.destroy(environment_id)
+        except Exception as error:  # the record must be removed whatever a backend raises
+            logger.warning("The environment %s is left for a sweep to remove. %s.", environment_id, error)
+        self.forget(environment_id)
+        # Removing the record marks each background process as lost unless its exit has been stored.
+        self._process_events.flush()
+        self._records.remove(environment_id)
+
+    def forget(self, environment_id: str) -> None:
+        """Remove an environment from `created`."""
+        self.created.pop(environment_id, None)
+
+    def linger_seconds(self, record: EnvironmentSpec) -> float:
+        """Return how long the environment's guest waits for another worker after its own disconnects."""
+        return record.lifetime_seconds if self._linger else 0
 
     def _adopt(self, call: ClaimedCall, warm: WarmEnvironment) -> Environment | None:
-        """Gives None if the session has to start one of its own after all."""
-        assert warm.connection is not None
-        environment_spec = _environment_spec(warm.id, call, warm.settings, warm.backend, warm.place)
+        """Assign a warm environment to the session. Return None if the session needs a new one instead."""
+        connection, backend = warm.connection, warm.backend
+        assert connection is not None
+        record = _new_record(warm.id, call, warm.settings, backend, warm.place)
         try:
-            fencing_token = self._reserve(environment_spec, warm.backend)
-            is_suited = not environment_spec.has_own_workspace or warm.backend.adopt(
-                warm.id, environment_spec.session
-            )
+            fencing_token = self._reserve(record, backend)
+            is_adopted = not record.has_own_workspace or backend.adopt(warm.id, record.session)
         except (CallFailedError, HermesTasksError):
-            self.warm_pool.put_back(warm)
+            self._warm_pool.put_back(warm)
             raise
-        except BackendError:  # nobody knows whose its workspace is now
-            warm.connection.close()
-            self.destroy(warm.backend, environment_spec.id)
+        except BackendError:  # its workspace may be half renamed, so it cannot go back to the warm pool
+            connection.close()
+            self.destroy(backend, record.id)
             return None
-        if not is_suited:
-            self.warm_pool.put_back(warm)
-            self.destroy(None, environment_spec.id)
+        if not is_adopted:
+            self._warm_pool.put_back(warm)
+            self.destroy(None, record.id)
             return None
         arguments = {
             "warm_id": warm.id,
-            "workspace": environment_spec.session,
+            "workspace": record.session,
             "secret": call.session.secret,
             "fencing_token": fencing_token,
+            "linger_seconds": self.linger_seconds(record),
         }
         try:
-            exchange(
-                warm.connection,
-                "adopt",
-                arguments | {"linger_seconds": self.linger_seconds(environment_spec)},
-                Message,
-                short_deadline(),
-            )
+            connection.request("adopt", arguments, Message, short_deadline())
         except CallFailedError:
-            warm.connection.close()
-            self.destroy(warm.backend, environment_spec.id)
+            connection.close()
+            self.destroy(backend, record.id)
             return None
-        warm.connection.session_secret = call.session.secret
-        return self._activate(environment_spec, warm.backend, warm.connection)
+        connection.session_secret = call.session.secret
+        return self._activate(record, backend, connection)
 
-    def _start_warm(self, warm: WarmEnvironment) -> GuestConnection:
-        spec = self._spec(warm.id, warm.profile, warm.settings)
-        return self._start(warm.backend, spec, warm.settings, fencing_token=1)
-
-    def _spec(self, environment: str, profile: str, settings: ProfileSettings) -> Spec:
-        """That of an environment which no session has, and which ends with its stream."""
-        address = self._store.address
-        variables = {name: it for name, it in settings.variables.items() if not address.appears_in(it)}
-        secret, listed = secrets.token_hex(16), settings.profile.security.secret_variables
-        return Spec(environment, environment, profile, lambda _: None, secret, variables, 0, listed)
-
-    def set_lifetimes(self, environment_spec: EnvironmentSpec) -> None:
-        set_lifetimes(self._store, self._records.lease(), environment_spec)
-
-    def linger_seconds(self, environment_spec: EnvironmentSpec) -> float:
-        """Returns how long the environment's guest waits for a worker to come back."""
-        return environment_spec.lifetime_seconds if self._linger else 0
-
-    def _reserve(self, environment_spec: EnvironmentSpec, backend: Backend) -> int:
-        self._places.note(backend, environment_spec.place)
-        fencing_token = self._records.reserve(environment_spec, destination_id(backend))
-        self.created[environment_spec.id] = self.used_places[environment_spec.place] = backend
+    def _reserve(self, record: EnvironmentSpec, backend: Backend) -> int:
+        """Write the record to Redis, and return the fencing token for the handshake."""
+        self._provider.note(backend, record.place)
+        fencing_token = self._records.reserve(record, destination_id(backend))
+        self.created[record.id] = self.used_places[record.place] = backend
         return fencing_token
 
-    def _start(
-        self, backend: Backend, spec: Spec, settings: ProfileSettings, fencing_token: int
-    ) -> GuestConnection:
-        if (
-            connection := self.handshake(
-                backend.create(spec), spec.id, spec.profile, spec.secret, fencing_token
-            )
-        ) is None:
-            raise BackendError("Its guest did not answer")
-        if given := _secrets_in_environment(spec, settings):
-            connection.secrets = given
-            try:
-                exchange(connection, "secrets", given, Message, short_deadline())
-            except CallFailedError:
-                connection.close()
-                raise BackendError("Its guest did not answer") from None
-        return connection
-
     def _activate(
-        self, environment_spec: EnvironmentSpec, backend: Backend, connection: GuestConnection
+        self, record: EnvironmentSpec, backend: Backend, connection: GuestConnection
     ) -> Environment:
+        """Make the environment its session's current one, unless the session was closed or moved."""
         try:
-            record = self._records.activate(environment_spec.id, destination_id(backend))
+            activated = self._records.activate(record.id, destination_id(backend))
         except HermesTasksError:
-            connection.close()  # its record brings a sweep to it
+            connection.close()  # the record remains, so a sweep will destroy the environment
             raise
-        if record is None:
+        if activated is None:
             connection.close()
-            self.destroy(backend, environment_spec.id)
+            self.destroy(backend, record.id)
             raise call_error("broker_reset", started=False)
-        return Environment(record, backend, connection)
-
-    def handshake(
-        self, stream: socket.socket, environment: str, profile: str, secret: str, fencing_token: int
-    ) -> GuestConnection | None:
-        errors, has_crashed = 0, False
-
-        def on_event(event: GuestMessage) -> None:
-            nonlocal errors, has_crashed
-            if event.get("type") not in ("guest_error", "guest_crash"):
-                self._notifier.enqueue(environment, mask(), event)
-            elif event["type"] == "guest_crash" and not has_crashed:
-                has_crashed = True
-                log_guest_error(environment, event.get("text"), is_fatal=True, mask=mask())
-                connection.close("crashed")
-            elif (errors := errors + 1) <= MAX_ERRORS_LOGGED:
-                log_guest_error(environment, event.get("text"), is_fatal=False, mask=mask())
-
-        def mask() -> Masker:
-            masker = self._places.mask(profile).for_session(connection.session_secret)
-            masker.add(connection.secrets)
-            return masker
-
-        def on_end() -> None:
-            if connection.fault and not has_crashed:
-                logger.warning(
-                    "The guest of the environment %s %s during a call.", environment, connection.fault
-                )
-            self._on_connection_end(environment, connection)
-
-        connection = GuestConnection(stream, on_event, on_end)
-        with suppress(GuestDisconnectedError, ProtocolError):
-            if (refusal := connection.handshake(secret, fencing_token, HANDSHAKE_TIMEOUT)) is None:
-                return connection
-            logger.warning("The guest of the environment %s refused this worker's %r.", environment, refusal)
-        connection.close()
-        return None
-
-    def destroy(self, backend: Backend | None, environment: str) -> None:
-        try:
-            if backend is not None:
-                backend.destroy(environment)
-        except Exception as error:  # whatever a backend's fault, the record must go
-            logger.warning("The environment %s is left for a sweep to remove. %s.", environment, error)
-        self.created.pop(environment, None)
-        self._notifier.flush()  # a process of which nothing more is heard counts as lost
-        self._records.remove(environment)
+        return Environment(activated, backend, connection)
 
 
-def _secrets_in_environment(spec: Spec, settings: ProfileSettings) -> dict[str, str]:
-    """Only those that the environment has anyway. It must learn none of the worker's others."""
-    password = settings.profile.terminal.sudo_password
-    values = [*spec.variables.values(), password.get_secret_value() if password else ""]
-    return {it: name for it, name in settings.secrets.items() if it and any(it in value for value in values)}
+def lifetime_fields(terminal: Terminal) -> dict[str, Any]:
+    """Return the fields of an environment's record that can change while it runs."""
+    return {
+        "lifetime_seconds": terminal.lifetime_seconds,
+        "max_age_seconds": terminal.max_age_seconds,
+        "retention_seconds": terminal.workspace_retention_seconds,
+    }
 
 
-def _environment_spec(
-    environment: str, call: ClaimedCall, settings: ProfileSettings, backend: Backend, place: str
+def _new_record(
+    environment_id: str, call: ClaimedCall, settings: ProfileSettings, backend: Backend, place: str
 ) -> EnvironmentSpec:
     session, terminal = call.session, settings.profile.terminal
     return EnvironmentSpec(
-        id=environment,
+        id=environment_id,
         session=session.key,
         token=session.token,
         name=session.name,
@@ -249,12 +181,3 @@ def _environment_spec(
         borrowed=backend.borrowed_folder and make_digest(backend.borrowed_folder),
         **lifetime_fields(terminal),
     )
-
-
-def lifetime_fields(terminal: Terminal) -> dict[str, Any]:
-    """Returns the facts of an environment that can change while it runs."""
-    return {
-        "lifetime_seconds": terminal.lifetime_seconds,
-        "max_age_seconds": terminal.max_age_seconds,
-        "retention_seconds": terminal.workspace_retention_seconds,
-    }

@@ -98,7 +98,8 @@ class StateMetrics(Collector):
         yield _gauge(
             "calls_running", "Top-level calls that run here.", "", {(): len(worker.active_calls.claimed)}
         )
-        held = Tally((it.record.profile, it.record.backend) for it in list(worker.lifecycle.held.values()))
+        environments = list(worker.environments.lifecycle.held.values())
+        held = Tally((it.record.profile, it.record.backend) for it in environments)
         counts = {**dict.fromkeys(backends.items(), 0), **held}
         yield _gauge("environments", "Environments that it holds.", "profile backend", counts)
         sources = {(it["profile"], it["toolset"]): it for it in worker.services.sources.status()}

@@ -10,7 +10,8 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.suspension import Suspension
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.environments.environment import Environment, Listener
+from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.guest_connection import Listener
 from hermes_tasks.environments.output import Emit, LiveOutputEmitter
 from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.masking.masker import Masker
@@ -92,7 +93,7 @@ class ToolContext:
                 arguments,
                 reply,
                 limit,
-                shell=self.session_ref,
+                session_ref=self.session_ref,
                 notices=self.notices,
                 listener=listener,
             )

@@ -44,16 +44,16 @@ def _leave_nothing(worker: Worker, is_temporary: bool) -> None:
     give_up_at = time.monotonic() + (0 if worker.store.address.socket_path else RESULT_PATIENCE)
     while worker.active_calls.claimed and time.monotonic() < give_up_at:
         time.sleep(0.01)
-    worker.lifecycle.provisioner.warm_pool.close()
-    made = dict(worker.lifecycle.provisioner.created)
-    worker.lifecycle.detach_all()
+    worker.environments.warm_pool.close()
+    made = dict(worker.environments.provisioner.created)
+    worker.environments.lifecycle.detach_all()
     with ThreadPoolExecutor(16) as threads:
         for environment, backend in made.items():
             threads.submit(backend.destroy, environment)
-    for backend in worker.lifecycle.provisioner.used_places.values() if is_temporary else ():
+    for backend in worker.environments.provisioner.used_places.values() if is_temporary else ():
         _remove_workspaces(backend)
     if not worker.store.address.socket_path:
-        records = worker.lifecycle.records
+        records = worker.environments.records
         with suppress(HermesTasksError):
             for environment in made:  # or the next run would take them for lost
                 records.retire(environment, "stopped")

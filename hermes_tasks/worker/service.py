@@ -21,10 +21,7 @@ from hermes_tasks.codemode.ticket import issue_ticket
 from hermes_tasks.config.loading import ConfigSource
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
-from hermes_tasks.environments.lifecycle import Lifecycle
-from hermes_tasks.environments.manager import EnvironmentManager
-from hermes_tasks.environments.sweep import sweep
-from hermes_tasks.environments.workspaces import WorkspaceMaintenance
+from hermes_tasks.environments.services import EnvironmentServices
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.call_runner import CallRunner
 from hermes_tasks.execution.gateway_tools import GatewayToolProxy
@@ -109,7 +106,9 @@ class Worker:
         self._places.probe()
         self._places.wait_for_probes(FIRST_PROBE_TIMEOUT)
 
-        self.lifecycle = Lifecycle(self.store, self._get_lease_id, self._places, linger=not embedded)
+        self.environments = EnvironmentServices(
+            self.store, self._get_lease_id, self._places, linger=not embedded
+        )
         self.active_calls = ActiveCalls()
         interrupt_read = partial(workers.wake, self.store, self.identity.queue)
         self._queue_selector = QueueSelector(address.namespace, self.identity.queue, interrupt_read)
@@ -122,10 +121,10 @@ class Worker:
         jobs.fork_server.start()
         with ExitStack() as cleanup:
             self._join_fleet(cleanup)
-            cleanup.callback(self.lifecycle.detach_all)
-            warm_pool = self.lifecycle.provisioner.warm_pool
-            cleanup.callback(warm_pool.close)
-            warm_pool.keep_filled()
+            cleanup.callback(self.environments.lifecycle.detach_all)
+            cleanup.callback(self.environments.warm_pool.close)
+            self.environments.warm_pool.start()
+            self.environments.monitor.start()
             cleanup.callback(RevokeListener(self.store).close)
             self._queue_selector.configure(self._manifest.build())
             self._consumer = TaskConsumer(
@@ -152,7 +151,7 @@ class Worker:
             self._manifest.build,
             CallReconciler(store, self.identity.name, self.active_calls),
             on_lost=self._on_lease_lost,
-            on_workspace_work=WorkspaceMaintenance(self.lifecycle).start,
+            on_workspace_work=self.environments.maintenance.schedule,
         )
         cleanup.callback(lease.release)
         listener = WorkerListener(store, self.identity.queue, self.active_calls, lease.request_heartbeat)
@@ -163,7 +162,7 @@ class Worker:
             store=self.store,
             services=self.services,
             get_config=self.config_watcher.current,
-            environments=EnvironmentManager(self.store, self.lifecycle),
+            environments=self.environments.manager,
             active_calls=self.active_calls,
             gateway_tools=GatewayToolProxy(self.store, self.active_calls, self._get_lease_id),
             observer=self.observer,
@@ -184,7 +183,7 @@ class Worker:
 
     def _on_lease_lost(self) -> None:
         self.active_calls.cancel_all("worker_lost")
-        self.lifecycle.detach_all()
+        self.environments.lifecycle.detach_all()
 
     def _on_config_reload(self) -> None:
         self._places.probe()
@@ -198,7 +197,7 @@ class Worker:
 
     def _sweep(self) -> None:
         resources.release_free_memory()
-        sweep(self.lifecycle, orphans=not self._is_embedded)
+        self.environments.sweeper.sweep(orphans=not self._is_embedded)
 
     # Stopping
 

@@ -12,7 +12,6 @@ from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.environment import exchange
 from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.replies import InfoReply, JobResult
 from hermes_tasks.model.result import CallFailedError
@@ -31,33 +30,29 @@ def backend(tmp_path, no_process_is_left):
     backend.destroy(SPEC.id)
 
 
-def connect_over(stream):
-    return GuestConnection(stream, on_event=print, on_end=lambda: None)
-
-
 def ask(connection, operation, reply, **arguments):
-    return exchange(connection, operation, arguments, reply, CancelScope())
+    return connection.request(operation, arguments, reply, CancelScope())
 
 
 def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
-    owner = connect_over(backend.create(SPEC))
+    owner = GuestConnection(backend.create(SPEC))
     assert owner.handshake("secret", 5, TIMEOUT) is None
-    assert connect_over(backend.attach(SPEC.id)).handshake("guess", 9, TIMEOUT) == "secret"
-    assert connect_over(backend.attach(SPEC.id)).handshake("secret", 4, TIMEOUT) == "fencing_token"
+    assert GuestConnection(backend.attach(SPEC.id)).handshake("guess", 9, TIMEOUT) == "secret"
+    assert GuestConnection(backend.attach(SPEC.id)).handshake("secret", 4, TIMEOUT) == "fencing_token"
     assert ask(owner, "info", InfoReply).cwd.endswith("session")
-    assert connect_over(backend.attach(SPEC.id)).handshake("secret", 6, TIMEOUT) is None
+    assert GuestConnection(backend.attach(SPEC.id)).handshake("secret", 6, TIMEOUT) is None
     assert owner.ended.wait(TIMEOUT)
 
 
 def test_attaching_needs_the_same_protocol(backend, monkeypatch):
-    connection = connect_over(backend.create(SPEC))
+    connection = GuestConnection(backend.create(SPEC))
     monkeypatch.setattr(frames, "PROTOCOL", frames.PROTOCOL + 1)
     assert connection.handshake("secret", 1, TIMEOUT) == "protocol"
 
 
 def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, timings):
     timings(guest_silence_timeout=0.5)
-    connection = connect_over(backend.create(SPEC))
+    connection = GuestConnection(backend.create(SPEC))
     connection.handshake("secret", 1, TIMEOUT)
     with pytest.raises(CallFailedError, match="environment ended"):
         ask(connection, "command", JobResult, command=str(sleeper), pty=False, workdir=None, **OUTPUT)
@@ -66,7 +61,7 @@ def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, tim
 
 def test_an_idle_guest_lets_its_interpreter_go_and_starts_another(backend, monkeypatch):
     monkeypatch.setattr("hermes_tasks.backends.bundle.WARM_INTERPRETER_TTL", 0.1)
-    connection = connect_over(backend.create(SPEC))
+    connection = GuestConnection(backend.create(SPEC))
     connection.handshake("secret", 1, TIMEOUT)
     at_rest = descendants()
     for _ in range(2):
@@ -81,7 +76,7 @@ def test_an_idle_guest_lets_its_interpreter_go_and_starts_another(backend, monke
 )
 def test_garbage_from_a_guest_loses_the_call(answer):
     ours, theirs = socket.socketpair()
-    connection = connect_over(ours)
+    connection = GuestConnection(ours)
     connection.send = lambda _, message: message["op"] == "info" and theirs.sendall(answer)
     with theirs, pytest.raises(CallFailedError, match="sent garbage"):
         ask(connection, "info", InfoReply)
@@ -95,7 +90,7 @@ def oldest_python():
 def test_the_guest_runs_on_python_3_8(backend):
     python = oldest_python() or pytest.skip("Python 3.8 is missing.")
     backend.terminal = Terminal(python=str(python))
-    connection = connect_over(backend.create(SPEC))
+    connection = GuestConnection(backend.create(SPEC))
     connection.handshake("secret", 1, TIMEOUT)
     assert ask(connection, "info", InfoReply).python.startswith("3.8.")
     ended = ask(connection, "command", JobResult, command="echo 1", pty=True, workdir=None, **OUTPUT)

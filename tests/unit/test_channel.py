@@ -16,7 +16,7 @@ def overdue(monkeypatch):
     ours, theirs = socket.socketpair()
     cancel_scope = CancelScope()
     cancel_scope.cancel("requested")
-    linked = guest_connection.GuestConnection(ours, lambda _: None, lambda: None)
+    linked = guest_connection.GuestConnection(ours)
     with theirs, linked.channel() as channel:
         yield linked, channel, channel.messages(cancel_scope)
     linked.close()

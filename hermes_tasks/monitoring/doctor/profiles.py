@@ -21,8 +21,11 @@ from hermes_tasks.config.network import proxies_with_password
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.sources import McpServer, Plugin
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError
-from hermes_tasks.environments.provisioner import HANDSHAKE_TIMEOUT
+from hermes_tasks.environments.guest_connection import (
+    HANDSHAKE_TIMEOUT,
+    GuestConnection,
+    GuestDisconnectedError,
+)
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.listing import Origin
 from hermes_tasks.monitoring.doctor.findings import Check, Finding
@@ -78,7 +81,7 @@ def _check_backend(
         except UnreachableError:
             cleanup.pop_all()
             raise
-        with closing(GuestConnection(stream, lambda _: None, lambda: None)) as connection:
+        with closing(GuestConnection(stream)) as connection:
             try:
                 refusal = connection.handshake(secret, 1, HANDSHAKE_TIMEOUT)
             except GuestDisconnectedError:

@@ -1,0 +1,58 @@
+"""Builds the objects that manage one worker's environments."""
+
+from collections.abc import Callable
+
+from hermes_tasks.environments.background_jobs import BackgroundJobs
+from hermes_tasks.environments.backoff import Backoff
+from hermes_tasks.environments.connector import GuestConnector
+from hermes_tasks.environments.launcher import GuestLauncher
+from hermes_tasks.environments.lifecycle import Lifecycle
+from hermes_tasks.environments.lifetimes import LifetimeUpdater
+from hermes_tasks.environments.manager import EnvironmentManager
+from hermes_tasks.environments.monitor import EnvironmentMonitor
+from hermes_tasks.environments.places import BackendProvider
+from hermes_tasks.environments.process_events import ProcessEventWriter
+from hermes_tasks.environments.provisioner import Provisioner
+from hermes_tasks.environments.sweep import Sweeper
+from hermes_tasks.environments.warm_pool import WarmPool
+from hermes_tasks.environments.workspaces import WorkspaceMaintenance
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.environments import EnvironmentStore
+from hermes_tasks.store.locks import SessionLocks
+from hermes_tasks.store.workspaces import WorkspaceStore
+
+
+class EnvironmentServices:
+    """The objects that manage one worker's environments. Each uses only those that are built before it.
+
+    `get_lease_id` returns the id of the worker's current lease. With `linger`, a guest whose worker
+    disconnects waits for another worker. Without it, the guest exits.
+    """
+
+    def __init__(
+        self, store: Store, get_lease_id: Callable[[], str], provider: BackendProvider, *, linger: bool
+    ) -> None:
+        self.records = records = EnvironmentStore(store, get_lease_id)
+        workspaces, locks = WorkspaceStore(store), SessionLocks(store)
+        jobs, backoff = BackgroundJobs(), Backoff()
+
+        # Starting a guest, connecting to it, and assigning it to a session.
+        process_events = ProcessEventWriter(store)
+        connector = GuestConnector(provider, process_events)
+        launcher = GuestLauncher(store.address, connector)
+        self.warm_pool = WarmPool(provider, records, launcher)
+        self.provisioner = Provisioner(
+            provider, records, launcher, self.warm_pool, process_events, linger=linger
+        )
+
+        # Deciding when an environment is created, reattached or ended.
+        self.lifecycle = lifecycle = Lifecycle(
+            store, provider, records, workspaces, locks, jobs, connector, self.provisioner
+        )
+        lifetimes = LifetimeUpdater(store, provider, records, jobs, self.provisioner)
+
+        # What drives the lifecycle: calls, a timer, the worker's heartbeat, and Celery beat.
+        self.manager = EnvironmentManager(store, lifecycle, lifetimes)
+        self.monitor = EnvironmentMonitor(lifecycle, lifetimes)
+        self.maintenance = WorkspaceMaintenance(provider, workspaces, locks, jobs, backoff, lifecycle)
+        self.sweeper = Sweeper(provider, records, jobs, backoff, lifecycle, lifetimes, self.maintenance)
