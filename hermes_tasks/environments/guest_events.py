@@ -50,6 +50,6 @@ class GuestEventRouter:
 
     def _masker(self, connection: GuestConnection) -> Masker:
         """Return a masker for the profile's current secrets and for all that this guest was ever given."""
-        masker = self._provider.mask(self._profile).for_session(connection.session_secret)
+        masker = self._provider.masker(self._profile).for_session(connection.session_secret)
         masker.add(connection.secrets)
         return masker

@@ -200,7 +200,7 @@ class Lifecycle:
         """Return a backend that reaches the environment's place, preferably with its profile's settings."""
         if held := self.held.get(record.id):
             return held.backend
-        group = self._provider.reached().get(record.place)
+        group = self._provider.reachable_places().get(record.place)
         if group is None:
             return None
         with suppress(CallFailedError):  # the profile has been removed

@@ -33,10 +33,10 @@ class MaskingContext(Protocol):
 
 
 def run_with_masker(
-    context: MaskingContext, work: "partial[T]", what: str, limits: ChildLimits, *, is_small: bool
+    context: MaskingContext, work: "partial[T]", description: str, limits: ChildLimits, *, is_small: bool
 ) -> T:
     """Like `run_in_child`. `work` is given `mask`, and the call's masker learns the secrets that it meets."""
-    return _run_in_child(work, context.mask, context.cancel_scope, what, limits, is_small)
+    return _run_in_child(work, context.mask, context.cancel_scope, description, limits, is_small)
 
 
 def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
@@ -46,11 +46,11 @@ def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
     if size <= _MAX_INLINE_BYTES:
         with suppress(inline.NotInlineError):
             return inline.run(partial(work, mask=context.mask), context.cancel_scope)
-    what, uncancellable = (
+    description, uncancellable = (
         "It ran, but reading its output",
         CancelScope.shielded(context.cancel_scope.root_session),
     )
-    return _run_in_child(work, context.mask, uncancellable, what, _OUTPUT_LIMITS, False)
+    return _run_in_child(work, context.mask, uncancellable, description, _OUTPUT_LIMITS, False)
 
 
 class MaskedStream:
@@ -68,9 +68,9 @@ class MaskedStream:
             if len(self._held.text) + len(piece) <= _MAX_DIRECT_BYTES:
                 masked, self._held = work(mask=self._mask)
             else:
-                what = "Masking the output"
+                description = "Masking the output"
                 masked, self._held = _run_in_child(
-                    work, self._mask, self._cancel_scope, what, _OUTPUT_LIMITS, True
+                    work, self._mask, self._cancel_scope, description, _OUTPUT_LIMITS, True
                 )
             yield masked
 
@@ -83,13 +83,15 @@ def _run_in_child(
     work: "partial[T]",
     mask: Masker,
     cancel_scope: CancelScope,
-    what: str,
+    description: str,
     limits: ChildLimits,
     is_small: bool,
 ) -> T:
     task, imports = partial(_run_and_collect_secrets, work, mask), [work.func.__module__]
     try:
-        value, learned = run_in_child(task, cancel_scope, what, limits, is_small=is_small, imports=imports)
+        value, learned = run_in_child(
+            task, cancel_scope, description, limits, is_small=is_small, imports=imports
+        )
     except CallFailedError as error:
         if _LEARNED in vars(error):
             mask.absorb(vars(error).pop(_LEARNED))

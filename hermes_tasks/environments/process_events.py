@@ -38,7 +38,7 @@ class ProcessEventWriter:
         self._log_throttle = Throttle()
         threading.Thread(target=self._run, name="process-events", daemon=True).start()
 
-    def enqueue(self, environment: str, mask: Masker, message: dict[str, Any]) -> None:
+    def enqueue(self, environment_id: str, mask: Masker, message: dict[str, Any]) -> None:
         """Drops the event if too much of this environment's is waiting, so that it displaces no other's."""
         event = parse_as(ProcessEvent, message)
         size = max(MIN_EVENT_BYTES, _size_of(event.model_dump()))
@@ -48,12 +48,12 @@ class ProcessEventWriter:
                 if self._queued_bytes.total() < CONGESTION_BYTES
                 else MAX_ENVIRONMENT_BYTES_IF_CONGESTED
             )
-            if has_room := self._queued_bytes[environment] + size <= limit:
-                self._queued_bytes[environment] += size
+            if has_room := self._queued_bytes[environment_id] + size <= limit:
+                self._queued_bytes[environment_id] += size
         if has_room:
-            self._queue.put((environment, size, partial(self._store_event, environment, mask, event)))
-        elif self._log_throttle.allows(environment):
-            logger.warning("Events of the environment %s are dropped: too many are waiting.", environment)
+            self._queue.put((environment_id, size, partial(self._store_event, environment_id, mask, event)))
+        elif self._log_throttle.allows(environment_id):
+            logger.warning("Events of the environment %s are dropped: too many are waiting.", environment_id)
 
     def flush(self) -> None:
         """Waits briefly until all that it has been told is stored."""
@@ -63,7 +63,7 @@ class ProcessEventWriter:
 
     def _run(self) -> None:
         while True:
-            environment, size, step = self._queue.get()
+            environment_id, size, step = self._queue.get()
             try:
                 retry_while_unavailable(step, seconds=math.inf)
             except HermesTasksError as error:
@@ -72,9 +72,9 @@ class ProcessEventWriter:
             except Exception:  # this thread serves every session
                 logger.exception("An event of a background process was dropped")
             with self._lock:
-                self._queued_bytes -= Counter({environment: size})
+                self._queued_bytes -= Counter({environment_id: size})
 
-    def _store_event(self, environment: str, mask: Masker, event: ProcessEvent) -> None:
+    def _store_event(self, environment_id: str, mask: Masker, event: ProcessEvent) -> None:
         state, output = event.process, plain_text(event.process.output, mask)
         fields = {"call_id": mask(event.call_id), "process_id": state.id, "text": output[-MAX_TEXT_CHARS:]}
         texts = {name: mask(replace_surrogates(getattr(state, name))) for name in ("command", "cwd")}
@@ -86,11 +86,11 @@ class ProcessEventWriter:
         elif event.type == "process_started":
             process["output"] = ""  # it may end in the middle of a secret
             processes.record_start(
-                self._store, environment, event.session_ref, process, event.call_id, event.notify
+                self._store, environment_id, event.session_ref, process, event.call_id, event.notify
             )
         else:
             notification = fields | {"exit_code": state.exit_code or 0} if event.notify else None
-            processes.record_end(self._store, environment, event.session_ref, process, notification)
+            processes.record_end(self._store, environment_id, event.session_ref, process, notification)
 
 
 def _size_of(value: object) -> int:

@@ -134,7 +134,7 @@ class Provisioner:
 
     def _reserve(self, record: EnvironmentSpec, backend: Backend) -> int:
         """Write the record to Redis, and return the fencing token for the handshake."""
-        self._provider.note(backend, record.place)
+        self._provider.record_place(backend, record.place)
         fencing_token = self._records.reserve(record, destination_id(backend))
         self.created[record.id] = self.used_places[record.place] = backend
         return fencing_token

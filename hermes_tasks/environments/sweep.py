@@ -42,7 +42,7 @@ class Sweeper:
 
         With `orphans`, a scan also destroys the environments that have no record in Redis.
         """
-        groups = self._provider.reached()
+        groups = self._provider.reachable_places()
         self._backoff.attempt("", "Looking for expired environments", partial(self._schedule_due, groups))
         for place, group in groups.items():
             self._backoff.attempt(place, "Starting a scan", partial(self._start_scan, place, group, orphans))

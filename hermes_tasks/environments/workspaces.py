@@ -66,7 +66,7 @@ class WorkspaceMaintenance:
                 self._workspaces.forget(place, name)
 
     def _work_at(self, place: str) -> None:
-        if group := self._provider.reached().get(place):
+        if group := self._provider.reachable_places().get(place):
             run_batch = partial(self._run_batch, place, group)
             self._backoff.attempt(place, "Work on workspaces", run_batch, raise_if_unreachable=False)
 

@@ -39,7 +39,7 @@ class PlaceRegistry:
     def served(self) -> dict[str, ProfileSettings]:
         return self._config_watcher.loaded.snapshot.served
 
-    def mask(self, profile: str) -> Masker:
+    def masker(self, profile: str) -> Masker:
         return self._config_watcher.masker(profile)
 
     def backend(self, terminal: Terminal) -> Backend:
@@ -54,7 +54,7 @@ class PlaceRegistry:
                 backends[name] = self.backend(settings.profile.terminal)
         return backends
 
-    def reached(self) -> dict[str, BackendGroup]:
+    def reachable_places(self) -> dict[str, BackendGroup]:
         groups: dict[str, BackendGroup] = {}
         for backend in self.backends_by_profile().values():
             if place := self.get_place(destination_id(backend)):
@@ -64,7 +64,7 @@ class PlaceRegistry:
     def get_place(self, destination: str) -> str | None:
         return self._places_by_destination.get(destination)
 
-    def note(self, backend: Backend, place: str) -> None:
+    def record_place(self, backend: Backend, place: str) -> None:
         destination = destination_id(backend)
         if self.get_place(destination) != place:
             self._places_by_destination[destination] = place
@@ -90,4 +90,4 @@ class PlaceRegistry:
 
     def _probe_one(self, backend: Backend) -> None:
         with suppress(BackendError):
-            self.note(backend, place_id(backend))
+            self.record_place(backend, place_id(backend))
