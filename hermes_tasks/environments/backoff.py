@@ -1,4 +1,4 @@
-"""Runs the steps of clean-up so that one that fails holds up no other, and is tried again later."""
+"""Exponential backoff for clean-up steps, so that a failing step blocks no other and is retried later."""
 
 import logging
 import time
@@ -13,17 +13,19 @@ logger = logging.getLogger(__name__)
 
 
 class Backoff:
-    """Each failure of a step doubles the time until its next try, and so until its next line in the log."""
+    """Remembers which steps have failed. Each failure doubles the delay before the step is tried again."""
 
     def __init__(self) -> None:
         self._retries: dict[tuple[str, str], tuple[float, float]] = {}
-        """By place and step: when to try again, and the delay that led there."""
+        """By place and description: the time of the next attempt, and the current delay."""
 
     def attempt(
         self, place: str, description: str, step: Callable[[], object], *, raise_if_unreachable: bool = True
     ) -> None:
-        """`description` names the step in the log. With `raise_if_unreachable`, when the place is unreachable
-        the error is raised, since the rest would fail in the same way.
+        """Run `step` unless it failed recently. Log a failure instead of raising it.
+
+        `description` identifies the step, here and in the log. A Redis outage is always raised. So by default
+        is an unreachable place, because the caller's remaining steps would fail in the same way.
         """
         not_before, delay = self._retries.get((place, description), (0, FIRST_RETRY_DELAY / 2))
         if time.monotonic() < not_before:

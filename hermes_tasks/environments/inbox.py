@@ -1,4 +1,8 @@
-"""A channel's unread messages. The link's reader never waits for room: what does not fit goes to a file."""
+"""Buffers and parses the messages that a guest sends on one channel.
+
+A message is one line of JSON, optionally followed by a raw body. The guest is not trusted, so there are
+limits on the size of the buffer and on the memory that parsing can take.
+"""
 
 import json
 import re
@@ -17,7 +21,7 @@ from hermes_tasks.environments.replies import ProtocolError
 GuestMessage = dict[str, Any]
 MAX_UNREAD_BYTES = 128 * 1024 * 1024
 MAX_VALUES = 200_000
-"""In one message. Parsed, a value takes up to `_BYTES_PER_VALUE`, however short it is as JSON."""
+"""In one message. However short its JSON, a parsed value can take `_BYTES_PER_VALUE` of memory."""
 _BYTES_PER_VALUE = 100
 _MAX_IN_MEMORY_BYTES = 128 * 1024
 _OVERHEAD_BYTES = 2000  # counted for each message, so that their number is bounded too
@@ -25,23 +29,28 @@ _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 
 
 class Inbox:
-    """One thread adds frames, and another takes messages."""
+    """A channel's unread messages. The reader thread adds frames, and the request's thread takes messages.
+
+    The reader thread serves every channel and must never wait for room, so large or many messages are spooled
+    to a temporary file.
+    """
 
     def __init__(self) -> None:
         self.ready: SimpleQueue[bytes | range | None] = SimpleQueue()
-        """Each whole message, or where it is in the spool. None only wakes the thread that takes them."""
+        """Each complete message, as bytes or as its range in the spool. None only wakes the waiting thread."""
         self._spool: SpooledTemporaryFile[bytes] | None = None
         self._start = self._end = 0
-        """Of the message that is arriving, in the spool."""
+        """The range in the spool of the message that is still arriving."""
         self._unread_bytes = 0
         self._is_closed = False
         self._lock = threading.Lock()
 
     def add(self, piece: bytes, *, is_last: bool) -> None:
+        """Append one frame. Raise `ProtocolError` if the guest has sent too much that is still unread."""
         with self._lock:
             if self._is_closed:
                 return
-            self._unread_bytes += len(piece) + _OVERHEAD_BYTES * is_last
+            self._unread_bytes += len(piece) + (_OVERHEAD_BYTES if is_last else 0)
             if self._unread_bytes > MAX_UNREAD_BYTES:
                 raise ProtocolError
             if is_last and self._start == self._end and self._unread_bytes <= _MAX_IN_MEMORY_BYTES:
@@ -56,7 +65,10 @@ class Inbox:
 
     @contextmanager
     def read_message(self, entry: bytes | range, owner: str) -> Iterator[GuestMessage]:
-        """Parses an entry of `ready`, and reserves its memory for the block. Its `body` is a `Payload`."""
+        """Yield an entry of `ready` as a message, whose `body`, if it has one, is a `Payload`.
+
+        The message's memory is reserved from the worker's budget until the block ends.
+        """
         text, body = self._take(entry)
         with reserve(
             _estimate_parse_memory(text), CancelScope.shielded(owner)
@@ -71,6 +83,7 @@ class Inbox:
             self._drop_spool()
 
     def _take(self, entry: bytes | range) -> tuple[Payload, Payload | None]:
+        """Remove an entry from the inbox, and return its line of JSON and its body."""
         chunks = iter([entry]) if isinstance(entry, bytes) else self._read_spool(entry)
         rest: list[bytes] = []
 
@@ -105,7 +118,8 @@ class Inbox:
 
 
 def parse_message(text: bytes, max_values: int = MAX_VALUES) -> GuestMessage:
-    if len(text) > max_values and _count_separators(text) > max_values:  # some of them may be in strings
+    """Parse a JSON object. Raise `ProtocolError` if it is invalid or has more than `max_values` values."""
+    if len(text) > max_values and _count_separators(text) > max_values:  # recount without the strings
         outside, strings = _STRING.subn(b"", text, count=max_values)
         if strings == max_values or _count_separators(outside) > max_values:
             raise ProtocolError
@@ -119,15 +133,20 @@ def parse_message(text: bytes, max_values: int = MAX_VALUES) -> GuestMessage:
 
 
 def _estimate_parse_memory(text: Payload) -> int:
-    """The bytes, their text and the parsed strings. One wide character makes a text four times as large."""
+    """Estimate the memory for the raw bytes, the decoded text and the parsed values together.
+
+    A single character outside ASCII can make Python store a whole string at four bytes per character.
+    """
     if text.size < 4096:
         return 0
     values, width = 0, 1
     for chunk in text.chunks():
         values += _count_separators(chunk)
-        width = width if chunk.isascii() and b"\\u" not in chunk else 4
+        if not chunk.isascii() or b"\\u" in chunk:
+            width = 4
     return text.size * (1 + 2 * width) + min(values, MAX_VALUES) * _BYTES_PER_VALUE
 
 
 def _count_separators(text: bytes) -> int:
+    """Count JSON's opening brackets and separators, which is an upper bound on the number of values."""
     return len(text) - len(text.translate(None, b"[{,:"))

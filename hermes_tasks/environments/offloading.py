@@ -1,4 +1,7 @@
-"""Running a tool's work in a child process, with a copy of its call's masker."""
+"""Runs costly work that needs a call's masker in a child process, so that it cannot stall the worker.
+
+The child gets a copy of the masker. Any secrets that the copy learns are merged back into the original.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +19,7 @@ _LEARNED = "learned"
 _MAX_DIRECT_BYTES = 1024
 _MAX_INLINE_BYTES = 128 * 1024
 _OUTPUT_LIMITS = ChildLimits(cpu_seconds=60, wall_seconds=600, answer_bytes=64 * MIB)
-"""A profile may keep far more output than the default."""
+"""These are generous, because a profile may keep far more output than the default."""
 
 
 class MaskingContext(Protocol):
@@ -35,12 +38,15 @@ class MaskingContext(Protocol):
 def run_with_masker(
     context: MaskingContext, work: "partial[T]", description: str, limits: ChildLimits, *, is_small: bool
 ) -> T:
-    """Like `run_in_child`. `work` is given `mask`, and the call's masker learns the secrets that it meets."""
+    """Run `work` as `run_in_child` does, passing it the call's masker as the keyword `mask`."""
     return _run_in_child(work, context.mask, context.cancel_scope, description, limits, is_small)
 
 
 def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
-    """Like `run_with_masker`, for `size` bytes of a job's output, which a cancelled call shows too."""
+    """Run `work` on `size` bytes of a job's output: directly, inline or in a child, depending on the size.
+
+    Unlike `run_with_masker`, this also runs after a cancel, because a cancelled call still shows its output.
+    """
     if size <= _MAX_DIRECT_BYTES:
         return work(mask=context.mask)
     if size <= _MAX_INLINE_BYTES:
@@ -54,7 +60,7 @@ def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
 
 
 class MaskedStream:
-    """Like `Masker.stream`. It raises `CallFailedError` if it is cancelled while it waits for a child."""
+    """Masks a stream piece by piece, like `Masker.stream`, but offloads the large pieces."""
 
     def __init__(self, mask: Masker, cancel_scope: CancelScope) -> None:
         self._mask = mask
@@ -62,6 +68,7 @@ class MaskedStream:
         self._held = StreamState()
 
     def take(self, text: str, *, is_last: bool) -> Iterator[str]:
+        """Yield the masked text. Raise `CallFailedError` if the call is cancelled while a child works."""
         for start in range(0, len(text) or 1, _MAX_INLINE_BYTES):
             piece = text[start : start + _MAX_INLINE_BYTES]
             work = partial(_mask_piece, self._held, piece, is_last and start + _MAX_INLINE_BYTES >= len(text))
@@ -103,6 +110,6 @@ def _run_in_child(
 def _run_and_collect_secrets(work: "partial[T]", mask: Masker) -> tuple[T, LearnedSecrets]:
     try:
         return work(mask=mask), mask.learned()
-    except CallFailedError as error:  # its message may quote a file to a program
+    except CallFailedError as error:  # the error's message may pass a file's secrets to a program
         vars(error)[_LEARNED] = mask.learned()
         raise

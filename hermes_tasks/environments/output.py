@@ -1,4 +1,4 @@
-"""Turning a job's bytes into text for a model: as it comes, and at the end within a limit."""
+"""Turns the output of a command or program into text for a model: live events, and the final result."""
 
 import codecs
 import re
@@ -33,25 +33,26 @@ _OPEN_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/
 _MAX_ESCAPE_CHARS = 512
 _MAX_MERGED_BYTES = 64 * 1024
 _SLOW_FLUSH_SECONDS = 0.025
-"""The time between a guest's batches of output."""
+"""The time between a guest's batches of output. A flush that takes longer is falling behind."""
 _COUNTER_FRAMES_PER_LABEL = 20
 _REDRAW_COST_FACTOR = 4
-"""Per byte, compared with that of masking."""
+"""How much more it costs per byte to analyse redraws than to mask."""
 _CURSOR_MOVE = re.compile(rb"\x1b\[[0-9]{0,5}[A-GJK]")
 _PROGRESS = re.compile(r"\d ?%|\d(?:/| of )\d+(?![\d/])|\d ?[kKMG]i?B|(?:\.\.\.|…|  )\Z")
 
 
 def plain_text(data: bytes, mask: Masker) -> str:
+    """Decode output, strip its terminal escapes and mask its secrets."""
     return mask.output(_ESCAPE.sub("", data.decode(errors="replace")))
 
 
 def log_text(data: bytes, has_ended: bool, mask: Masker) -> str:
-    """Returns a background process's log. While that runs, an end that may start a secret is left out."""
+    """Return a background process's log. While it runs, omit a tail that could be the start of a secret."""
     return mask.stream()(plain_text(data, NO_MASK), has_ended)
 
 
 def trim_blank_lines(text: str, *, keep_start: bool = False, keep_end: bool = False) -> str:
-    """Removes the last line break, and the empty lines at either end unless they are kept. Spaces stay."""
+    """Remove the final line break, and the empty lines at each end that is not kept. Spaces stay."""
     # Where line ends are mixed, as in a diff of a CRLF file, a carriage return is part of its line.
     line_end = "\r\n" if 0 < text.count("\r\n") == text.count("\n") else "\n"
     text = text if keep_start else text.lstrip(line_end)
@@ -60,15 +61,16 @@ def trim_blank_lines(text: str, *, keep_start: bool = False, keep_end: bool = Fa
 
 
 def _choose_view(captured: CapturedOutput, notices: list[str], *, may_be_data: bool) -> CapturedOutput:
-    """Returns the stream as it was written if its carriage returns are data, or else with redraws applied.
+    """Choose between the output as it was written and the output as a terminal would show it.
 
-    The two cannot always be told apart, so there is a notice if text that may be data was overwritten.
+    Carriage returns are either data, as in a printed file, or redraws of a progress bar. The two cannot
+    always be told apart, so a notice is added when text that may be data was overwritten.
     """
     written = captured.as_written
     if written is None:
         return captured
     data = written.head.read() + written.tail.read()
-    # grep's colours come with an erase that moves nothing.
+    # Cursor movement means a redraw. grep follows each colour with an erase code, which does not count.
     if _CURSOR_MOVE.search(data.replace(b"m\x1b[K", b"m")):
         return captured
     frames: list[str] = []
@@ -90,6 +92,8 @@ def _choose_view(captured: CapturedOutput, notices: list[str], *, may_be_data: b
 
 @dataclass(frozen=True)
 class FormattedOutput:
+    """Output as the model gets it, with the size of the original and of the part that was cut."""
+
     text: str
     total_bytes: int
     omitted_bytes: int = 0
@@ -103,7 +107,11 @@ def format_output(
     may_be_data: bool,
     in_bytes: bool = False,
 ) -> FormattedOutput:
-    """Returns a stream as a model is to see it: with or without its redraws, masked, and within `limit`."""
+    """Return captured output for a model: with redraws resolved, masked, and cut to `limit`.
+
+    `limit` counts characters, or bytes with `in_bytes`. `may_be_data` says that the output may be a file's
+    content, whose carriage returns should be kept.
+    """
     size = captured.size + (captured.as_written.size * _REDRAW_COST_FACTOR if captured.as_written else 0)
     output, notices = run_on_output(
         context, partial(_format_output, captured, limit, may_be_data, in_bytes), size
@@ -122,7 +130,7 @@ def _format_output(
 
 
 def _mask_and_truncate(captured: CapturedOutput, limit: int, mask: Masker, in_bytes: bool) -> FormattedOutput:
-    """At most `limit` characters, or bytes, from the two ends of the stream, and a marker between them."""
+    """Mask the output. If it is longer than `limit`, keep its two ends with a marker between them."""
     whole, head, tail = captured.size >= captured.total, captured.head.read(), captured.tail.read()
     start = plain_text(head + tail if whole else head, mask)
     if whole and len(start.encode() if in_bytes else start) <= limit:
@@ -140,10 +148,12 @@ def _mask_and_truncate(captured: CapturedOutput, limit: int, mask: Masker, in_by
 
 
 class LiveOutputEmitter:
-    """Makes events of output. A character, escape or secret split between chunks waits for its rest.
+    """Emits a running job's output as `output` events. Its `on_message` is the request's listener.
 
-    The guest may send `budget` bytes, and the events may hold as many. They differ where a mask or a
-    replacement character is longer than what it stands for.
+    A character, escape sequence or secret that is split between chunks is held back until it is complete.
+
+    The guest may send `budget` bytes, and the events may hold as many. The two are counted separately,
+    because a mask or a replacement character can be longer than the bytes that it replaces.
     """
 
     def __init__(self, emit: Emit | None, mask: Masker, cancel_scope: CancelScope) -> None:
@@ -165,7 +175,7 @@ class LiveOutputEmitter:
         self.flush()
 
     def on_message(self, message: dict[str, Any], channel: "Channel | None" = None) -> None:
-        """Merges chunks while more are unread, since masking each one may mean a wait on a busy worker."""
+        """Handle a chunk. While more are waiting, merge them, since masking each can be slow under load."""
         if message.get("kind") == "output_ended" and self._bytes_left == 0:
             self.flush()
             self._bytes_left = -1
@@ -175,7 +185,7 @@ class LiveOutputEmitter:
         self._bytes_left -= len(chunk.data)
         if self._bytes_left < 0:
             raise ProtocolError
-        # The order between the two streams is kept unless that would mean falling further behind.
+        # Keep stdout and stderr in order, unless the extra flushes would put the worker further behind.
         if chunk.stream not in self._merged and not self._is_slow:
             self.flush()
         merged = self._merged[chunk.stream]
@@ -191,6 +201,7 @@ class LiveOutputEmitter:
             self._is_slow = time.monotonic() - began > _SLOW_FLUSH_SECONDS
 
     def finish(self) -> None:
+        """Emit whatever was held back, once the job has ended."""
         self.flush()
         if self._bytes_left >= 0:
             for stream in self._decoders:
@@ -212,7 +223,7 @@ class LiveOutputEmitter:
                 if self._event_bytes_left < 0:
                     self._stop()
                     return
-        except CallFailedError:  # it must not hold up a cancel, or fail the call
+        except CallFailedError:  # live output must neither delay a cancel nor fail the call
             self._stop("here")
 
     def _stop(self, where: str = f"after {MAX_LIVE_BYTES >> 20} MiB") -> None:
@@ -223,5 +234,5 @@ class LiveOutputEmitter:
 
 
 def stopped_exit_code(error: CallFailedError) -> int:
-    """What a shell would report: the code of `timeout`, or that of Ctrl-C."""
+    """Return the exit code that a shell would report: that of `timeout`, or that of Ctrl-C."""
     return 124 if error.code == "timeout" else 130

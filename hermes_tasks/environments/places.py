@@ -1,4 +1,9 @@
-"""Where a profile's environments are made, as seen from this worker."""
+"""Places and destinations: where environments and workspaces are.
+
+A destination is where a profile's settings point, such as an SSH host's name. A place is what a worker finds
+there: one Docker daemon, one SSH account or one state folder. Workers that reach the same place can take over
+each other's environments.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,35 +18,44 @@ from hermes_tasks.store.connection import make_digest
 
 @dataclass(frozen=True)
 class BackendGroup:
-    """A way to one place, and the settings of the profiles that use it."""
+    """A backend that reaches one place, and the `terminal` settings of every profile that uses the place."""
 
     backend: Backend
     terminals: list[Terminal]
 
 
 class BackendProvider(Protocol):
+    """What this package needs to know about the worker's configuration. The worker implements it."""
+
     def settings(self, profile: str) -> ProfileSettings:
-        """As the worker's files have them now."""
+        """Return a profile's settings, after reloading the configuration files if they have changed."""
 
-    def served(self) -> Mapping[str, ProfileSettings]: ...
+    def served(self) -> Mapping[str, ProfileSettings]:
+        """Return the settings of every profile that the worker serves, as last loaded."""
 
-    def masker(self, profile: str) -> Masker: ...
+    def masker(self, profile: str) -> Masker:
+        """Return a profile's masker, even if the profile has been removed."""
 
-    def backend(self, terminal: Terminal) -> Backend: ...
+    def backend(self, terminal: Terminal) -> Backend:
+        """Create a backend for these settings."""
 
-    def reachable_places(self) -> dict[str, BackendGroup]: ...
+    def reachable_places(self) -> dict[str, BackendGroup]:
+        """Return the served profiles' backends, grouped by place id. Unknown places are left out."""
 
     def record_place(self, backend: Backend, place: str) -> None:
-        """A backend that may not have answered before has said where it is."""
+        """Remember that the backend's destination leads to `place`."""
 
 
 def place_id(backend: Backend) -> str:
-    """A digest, like the next, so that no setting goes to Redis."""
+    """Return the id of the backend's place. It is a digest, so that no setting is stored in Redis."""
     context = backend.context
-    # A worker that joins `up` names workspaces by the plain namespace, so it cannot find those of `up`.
-    is_embedded = context.namespace.endswith(f"-embedded-{context.state.id[:12]}")
-    return make_digest(backend.place(), *[context.namespace] * is_embedded)
+    if context.namespace.endswith(f"-embedded-{context.state.id[:12]}"):
+        # An embedded stack names its workspaces by its own namespace. A worker that joins `up` uses the plain
+        # one and cannot find them, so the two must count as different places.
+        return make_digest(backend.place(), context.namespace)
+    return make_digest(backend.place())
 
 
 def destination_id(backend: Backend) -> str:
+    """Return the id of the backend's destination, which is also a digest."""
     return make_digest(backend.terminal.backend, backend.destination)

@@ -1,4 +1,4 @@
-"""Stores what guests tell of their background processes, without holding up a guest's link."""
+"""Stores the events of background processes in Redis: their starts, pattern matches and exits."""
 
 import logging
 import math
@@ -18,10 +18,11 @@ from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store import processes, sessions
 from hermes_tasks.store.connection import Store, retry_while_unavailable
 
-# Sizes are in bytes.
 MIN_EVENT_BYTES = 16_000
+"""Each event counts as at least this size, which bounds the number of queued events."""
 MAX_ENVIRONMENT_BYTES = 16_000_000
 CONGESTION_BYTES = 32_000_000
+"""When all environments together have this much queued, the smaller limit below applies to each."""
 MAX_ENVIRONMENT_BYTES_IF_CONGESTED = 1_100_000
 MAX_TEXT_CHARS = 2000
 FLUSH_TIMEOUT = 5
@@ -29,17 +30,19 @@ logger = logging.getLogger(__name__)
 
 
 class ProcessEventWriter:
+    """Writes events from a queue on its own thread, so that a guest's reader never waits for Redis."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._queue: SimpleQueue[tuple[str, int, Callable[[], object]]] = SimpleQueue()
         self._queued_bytes: Counter[str] = Counter()
-        """Of what is waiting, by environment."""
+        """By environment id."""
         self._lock = threading.Lock()
         self._log_throttle = Throttle()
         threading.Thread(target=self._run, name="process-events", daemon=True).start()
 
     def enqueue(self, environment_id: str, mask: Masker, message: dict[str, Any]) -> None:
-        """Drops the event if too much of this environment's is waiting, so that it displaces no other's."""
+        """Queue an event, or drop it if its environment has used up its share of the queue."""
         event = parse_as(ProcessEvent, message)
         size = max(MIN_EVENT_BYTES, _size_of(event.model_dump()))
         with self._lock:
@@ -56,7 +59,7 @@ class ProcessEventWriter:
             logger.warning("Events of the environment %s are dropped: too many are waiting.", environment_id)
 
     def flush(self) -> None:
-        """Waits briefly until all that it has been told is stored."""
+        """Wait up to `FLUSH_TIMEOUT` for the events that are queued now to be stored."""
         done = threading.Event()
         self._queue.put(("", 0, done.set))
         done.wait(FLUSH_TIMEOUT)
@@ -69,7 +72,7 @@ class ProcessEventWriter:
             except HermesTasksError as error:
                 if self._log_throttle.allows(str(error)):
                     logger.error("An event of a background process was dropped. %s", error)
-            except Exception:  # this thread serves every session
+            except Exception:  # this thread serves every session, so it must survive
                 logger.exception("An event of a background process was dropped")
             with self._lock:
                 self._queued_bytes -= Counter({environment_id: size})
@@ -84,7 +87,7 @@ class ProcessEventWriter:
                 self._store, event.session_ref, event.type, fields | {"pattern": mask(event.pattern)}
             )
         elif event.type == "process_started":
-            process["output"] = ""  # it may end in the middle of a secret
+            process["output"] = ""  # the output so far may end in the middle of a secret
             processes.record_start(
                 self._store, environment_id, event.session_ref, process, event.call_id, event.notify
             )

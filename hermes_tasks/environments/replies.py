@@ -1,4 +1,7 @@
-"""What a guest may say. A model's code runs beside it, so nothing that it sends is used unchecked."""
+"""Models of the messages that a guest sends.
+
+Model-written code runs beside the guest and could impersonate it, so every message is validated before use.
+"""
 
 from binascii import a2b_base64
 from typing import Annotated, Any, Literal, TypeVar
@@ -24,10 +27,11 @@ ReplyT = TypeVar("ReplyT", bound=Message)
 
 
 class ProtocolError(Exception):
-    """The guest said something that no guest of ours would."""
+    """The guest sent something that breaks the protocol."""
 
 
 def parse_as(model: type[ReplyT], message: dict[str, Any]) -> ReplyT:
+    """Validate a guest's message as `model`, or raise `ProtocolError`."""
     try:
         return model.model_validate(message)
     except ValidationError as error:
@@ -35,28 +39,36 @@ def parse_as(model: type[ReplyT], message: dict[str, Any]) -> ReplyT:
 
 
 class Hello(Message):
+    """The guest's reply to the handshake."""
+
     refusal: str | None = Field(None, max_length=100)
     secrets: dict[str, Annotated[str, Field(max_length=1000)]] = Field({}, max_length=1000)
 
 
 class FinalMessage(Message):
+    """The fields common to the last message of every request."""
+
     kind: Literal["done", "failed", "stopped"]
     notices: list[str] = Field(max_length=1000)
 
 
 class FailureReply(Message):
+    """The other fields of a final message whose kind is "failed"."""
+
     code: Literal["tool_failed", "limit_exceeded", "tool_unavailable", "blocked"]
     message: str
     details: dict[str, Any]
 
 
 class OutputChunk(Message):
+    """A piece of a running job's live output."""
+
     stream: Literal["stdout", "stderr"]
     data: Base64Bytes
 
 
 class CapturedOutput(Message):
-    """The start and the end of a stream. They are the whole of it if their lengths add up to `total`."""
+    """The start and the end of a stream. Nothing was cut if their sizes add up to `total`."""
 
     head: Base64Payload
     tail: Base64Payload
@@ -70,12 +82,16 @@ class CapturedOutput(Message):
 
 
 class JobResult(Message):
+    """The reply when a foreground command or program has ended."""
+
     exit_code: int
     stopped: bool
     stdout: CapturedOutput
 
 
 class ProcessState(Message):
+    """The state of a background process."""
+
     id: str = Field(pattern=r"^proc_[0-9a-f]{12}$")
     command: str = Field(max_length=1000)
     cwd: str = Field(max_length=10_000)
@@ -84,36 +100,46 @@ class ProcessState(Message):
     uptime: float = Field(allow_inf_nan=False)
     exit_code: int | None
     ending: Literal["exited", "process.kill", "environment", "lost"]
-    """What ended it, if it has an exit code."""
+    """Why the process ended. It means nothing while `exit_code` is None."""
     output: Base64Bytes = Field(max_length=1_000_000)
     dropped_lines: int = Field(ge=0, lt=2**46)
 
 
 class ProcessEvent(Message):
+    """An event about a background process, which the guest sends on the control channel."""
+
     type: Literal["process_started", "process_matched", "process_exited"]
     session_ref: SessionRef
     call_id: str = Field(max_length=100)
     process: ProcessState
-    """Its output is the line that matched, or else its log."""
+    """Its `output` is the matching line for `process_matched`, and otherwise the process's log."""
     notify: bool
-    """Whether the session is to be told of its end."""
+    """Whether the session asked for an event when the process exits."""
     pattern: str = Field("", max_length=1000)
 
 
 class ActivityReply(Message):
+    """The reply to `activity`."""
+
     idle_seconds: float = Field(ge=0, allow_inf_nan=False)
 
 
 class WorkspaceReply(Message):
+    """The reply to `workspace`."""
+
     workspace_is_empty: bool
 
 
 class ExitReply(WorkspaceReply):
+    """The reply to `exit`."""
+
     seen_files: dict[SessionRef, list[tuple[str, int, int]]]
     """For each session, the versions of the files that it last saw, oldest first."""
 
 
 class InfoReply(Message):
+    """The reply to `info`."""
+
     os: str
     os_release: str
     machine: str
