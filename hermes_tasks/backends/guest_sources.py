@@ -1,6 +1,6 @@
 """Collects the code that is sent to an environment: the packages `guest` and `protocol`.
 
-Modules are named without the `hermes_tasks.` prefix, as in "guest.server". `guest/loader.py` imports them.
+Modules are named without the `hermes_tasks.` prefix, as in "guest.main". `guest/loader.py` imports them.
 """
 
 import marshal

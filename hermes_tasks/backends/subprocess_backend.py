@@ -211,7 +211,7 @@ def _send_bundle(
             if descriptors:
                 socket.send_fds(sender, [b" "], descriptors)
             sender.sendall(
-                bundle.encode("guest.server", settings=plan.settings, bytecode=guest_sources.get_bytecode())
+                bundle.encode("guest.main", settings=plan.settings, bytecode=guest_sources.get_bytecode())
             )
         for fd in (*descriptors, sender.detach()):
             os.close(fd)

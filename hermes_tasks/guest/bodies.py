@@ -12,7 +12,9 @@ from .requests import Request, decode_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any
+
+    from .requests import Handler
 
 
 def send_files(request: Request, files: list[dict[str, Any]]) -> None:
@@ -23,15 +25,14 @@ def send_files(request: Request, files: list[dict[str, Any]]) -> None:
     request.done(files=files, body=b"".join(contents))
 
 
-def receive_steps(request: Request, commit: Callable[[Request], None]) -> None:
+def attach_step_data(request: Request) -> None:
     """Gives each step that has a `length` its `data`, and calls `commit`."""
     with io.BytesIO(decode_bytes(request.arguments.pop("contents"))) as contents:
         for step in request.arguments["steps"]:
             step["data"] = contents.read(step.get("length", 0))
-    commit(request)
 
 
-def with_reply_in_body(handler: Callable[[Request], None]) -> Callable[[Request], None]:
+def with_reply_in_body(handler: Handler) -> Handler:
     """Returns the operation with the facts of its answer moved into the body, as JSON."""
 
     def wrapper(request: Request) -> None:

@@ -1,95 +1,74 @@
-"""The guest's operations on files: reading, editing, searching and transfers."""
+"""Handlers of the requests that read, search and edit files."""
 
 from __future__ import annotations
 
 import os
 
-from . import bodies, editing, paging, transfers
+from . import bodies, editing, paging
 from .foreground import call_in_child
 from .jobs import JobRunner
 from .path_guard import PathGuard
 from .requests import Request, RequestError
 from .seen_files import SeenFiles
-from .shell_state import ShellState, which
+from .sessions import SessionTable
+from .shell_state import which
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Callable
-
-# A larger file is read in a child, where it neither holds up other requests nor outlasts a cancel.
 MAX_INLINE_READ_BYTES = 4 * 1024 * 1024
+"""A larger file is read in a child process, which can be cancelled and does not block other requests."""
 
 
 class FileHandlers:
-    def __init__(self, runner: JobRunner, get_shell: Callable[[Request], ShellState]) -> None:
+    """Applies the path rules to each request, and tracks which version of a file each session last saw."""
+
+    def __init__(self, runner: JobRunner, sessions: SessionTable) -> None:
         self._runner = runner
-        self._get_shell = get_shell
-        self._path_guard: tuple[object, PathGuard] | None = None
-        """The latest, after what it was made from."""
+        self._sessions = sessions
+        self._path_guard: PathGuard | None = None
+        """The guard of the latest request. It is reused while the rules and the workspace stay the same."""
+        self._path_guard_key: object = None
         self._seen: dict[str, SeenFiles] = {}
-        self.handlers: dict[str, Callable[[Request], None]] = {
-            "read": bodies.with_reply_in_body(self._read),
-            "load": self._load,
-            "commit": lambda request: bodies.receive_steps(request, self._commit_within_quota),
-            "search": bodies.with_reply_in_body(self._search),
-            "upload": lambda request: transfers.upload(runner, get_shell(request), request),
-            "download": lambda request: transfers.download(runner, get_shell(request), request),
-            "restore_seen_files": self._restore_seen_files,
-        }
 
-    def export_seen_files(self, own_workspace: str | None) -> dict[str, list[tuple[str, int, int]]]:
-        """Returns each shell's versions. A container's own files are left out: the next starts afresh."""
-        own = (os.path.join(os.path.realpath(own_workspace), ""),) if own_workspace else ()
-
-        def is_persistent(path: str) -> bool:
-            return self._path_guard is None or path.startswith(own) or self._path_guard[1].is_on_host(path)
-
-        kept = {
-            shell: [it for it in seen.versions() if is_persistent(it[0])]
-            for shell, seen in self._seen.items()
-        }
-        return {shell: versions for shell, versions in kept.items() if versions}
-
-    def forget(self, shells: list[str]) -> None:
-        for shell in shells:
-            self._seen.pop(shell, None)
-
-    def _restore_seen_files(self, request: Request) -> None:
-        self._seen = {shell: SeenFiles(versions) for shell, versions in request.arguments.items()}
-        request.done()
-
-    def _resolve(self, request: Request, path: str, *, reading: bool) -> str:
-        shell, rules = self._get_shell(request), request.arguments["path_rules"]
-        path = shell.resolve(path, request.notices)
-        if self._path_guard is None or self._path_guard[0] != (rules, shell.workspace):
-            self._path_guard = (rules, shell.workspace), PathGuard(rules, shell.workspace)
-        self._path_guard[1].check(path, reading=reading)
-        return path
-
-    def _get_seen_files(self, request: Request) -> SeenFiles:
-        return self._seen.setdefault(request.session_ref, SeenFiles())
-
-    def _read(self, request: Request) -> None:
+    def read(self, request: Request) -> None:
+        """Reply with one page of a file's lines."""
         path = self._resolve(request, request.arguments["path"], reading=True)
         arguments = {**request.arguments, "path": path}
         del arguments["path_rules"]
-        # Before the read, so that a change in between is warned of and not missed.
+        # Record the version before reading, so that a change in between causes a warning later.
         self._get_seen_files(request).remember(os.path.realpath(path))
-        # A file of size 0 may be one of the kernel's, which can be of any length.
+        # Files in /proc and /sys report a size of 0, and can be of any length.
         if os.path.isfile(path) and not 0 < os.path.getsize(path) <= MAX_INLINE_READ_BYTES:
             call_in_child(self._runner, request, "paging.read_page", "/", **arguments)
         else:
             request.done(**paging.read_page(**arguments))
 
-    def _load(self, request: Request) -> None:
-        room = limit = request.arguments["limit"]
+    def search(self, request: Request) -> None:
+        root = self._resolve(request, request.arguments["path"], reading=True)
+        shell = self._sessions.get(request).shell
+        call_in_child(
+            self._runner,
+            request,
+            "searching.search",
+            "/",
+            query=request.arguments,
+            root=root,
+            ripgrep=which("rg", shell.variables.get("PATH", "")),
+            workspace=shell.workspace,
+        )
+
+    def load(self, request: Request) -> None:
+        """Reply with the files that the worker needs to plan an edit.
+
+        Each path comes with the number of bytes to send, or with None for the whole file. Whole files may
+        add up to `limit` bytes.
+        """
+        remaining = limit = request.arguments["limit"]
         files = []
         for path, max_bytes in request.arguments["paths"]:
             resolved = self._resolve(request, path, reading=False)
             files.append(editing.load(resolved, 0 if max_bytes is None else max_bytes))
             if max_bytes is None and files[-1]["stamp"] is not None:
-                room -= files[-1]["size"]
-                if room < 0:
+                remaining -= files[-1]["size"]
+                if remaining < 0:
                     message = (
                         f"One edit can change at most {limit >> 20} MiB of files, and {path} goes past that."
                     )
@@ -97,31 +76,53 @@ class FileHandlers:
                 files[-1] = editing.load(files[-1]["path"], limit)
         bodies.send_files(request, files)
 
-    def _commit_within_quota(self, request: Request) -> None:
+    def commit(self, request: Request) -> None:
+        """Apply the steps of an edit, if the disk quota allows."""
+        bodies.attach_step_data(request)
         if self._runner.quota is None:
-            self._commit(request)
+            self._apply_edit(request)
         else:
-            self._runner.quota.admit_edit(request, lambda: self._commit(request))
+            self._runner.quota.admit_edit(request, lambda: self._apply_edit(request))
 
-    def _commit(self, request: Request) -> None:
+    def restore_seen_files(self, request: Request) -> None:
+        """Load the versions that the sessions' previous guest exported."""
+        self._seen = {ref: SeenFiles(versions) for ref, versions in request.arguments.items()}
+        request.done()
+
+    def export_seen_files(self, own_workspace: str | None) -> dict[str, list[tuple[str, int, int]]]:
+        """Return the file versions of each session, without the files that will vanish with a container."""
+        own = (os.path.join(os.path.realpath(own_workspace), ""),) if own_workspace else ()
+
+        def is_persistent(path: str) -> bool:
+            return self._path_guard is None or path.startswith(own) or self._path_guard.is_on_host(path)
+
+        kept = {
+            ref: [it for it in seen.versions() if is_persistent(it[0])] for ref, seen in self._seen.items()
+        }
+        return {ref: versions for ref, versions in kept.items() if versions}
+
+    def forget(self, session_refs: list[str]) -> None:
+        for session_ref in session_refs:
+            self._seen.pop(session_ref, None)
+
+    def _apply_edit(self, request: Request) -> None:
         steps, seen = request.arguments["steps"], self._get_seen_files(request)
         outdated = {step["path"] for step in steps if seen.has_changed(step["path"])}
-        transaction = editing.commit(steps, request.arguments["stamps"], self._get_shell(request).workspace)
+        workspace = self._sessions.get(request).shell.workspace
+        transaction = editing.commit(steps, request.arguments["stamps"], workspace)
         seen.record_edit(steps, set() if request.arguments["overwrites"] else outdated)
         request.notices += transaction.notices
         request.done(dirs_created=transaction.dirs_created, had_changed=bool(outdated))
 
-    def _search(self, request: Request) -> None:
-        root = self._resolve(request, request.arguments["path"], reading=True)
-        shell = self._get_shell(request)
-        arguments = {"ripgrep": which("rg", shell.variables.get("PATH", "")), "workspace": shell.workspace}
-        call_in_child(
-            self._runner,
-            request,
-            "searching.search",
-            "/",
-            None,
-            query=request.arguments,
-            root=root,
-            **arguments,
-        )
+    def _resolve(self, request: Request, path: str, *, reading: bool) -> str:
+        """Return `path` as an absolute path. Raise `RequestError` if the path rules forbid it."""
+        shell, rules = self._sessions.get(request).shell, request.arguments["path_rules"]
+        path = shell.resolve(path, request.notices)
+        if self._path_guard is None or self._path_guard_key != (rules, shell.workspace):
+            self._path_guard = PathGuard(rules, shell.workspace)
+            self._path_guard_key = (rules, shell.workspace)
+        self._path_guard.check(path, reading=reading)
+        return path
+
+    def _get_seen_files(self, request: Request) -> SeenFiles:
+        return self._seen.setdefault(request.session_ref, SeenFiles())

@@ -6,7 +6,7 @@ import json
 
 from .jobs import Job, JobRunner
 from .loop import EventLoop, Timer
-from .pipes import ChildDescriptors, Pipe
+from .pipes import ChildDescriptors, Pipe, discard
 from .requests import Request, RequestError, decode_bytes, encode_error
 
 TYPE_CHECKING = False
@@ -67,7 +67,7 @@ class ForegroundJob:
             self._silence_timer.cancel()
         self._output.drain()
         # A child that lives on keeps a reader, or its next write would kill it.
-        self._output.on_data = len
+        self._output.on_data = discard
         if on_end is not None:
             on_end()
 

@@ -7,10 +7,8 @@ import json
 import os
 import signal
 import socket
-import sys
 import time
 from contextlib import nullcontext, suppress
-from importlib import import_module
 
 from ..protocol import process_tree
 from . import descriptors, subreaper
@@ -182,7 +180,7 @@ class JobRunner:
 
     def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
         """Starts a command (`argv`) or a call of one of the guest's own functions (`function`)."""
-        return self.acquire(None, _serve_commands).run(description, fds)
+        return self.acquire(None, subreaper.serve_commands).run(description, fds)
 
     def acquire(self, kind: object, run_subreaper: Callable[[socket.socket], object]) -> SubreaperHandle:
         if self.limits is not None:
@@ -245,35 +243,3 @@ def _get_ctime(path: str) -> int | None:
         return os.stat(path).st_ctime_ns
     except OSError:
         return None
-
-
-def keep_only_control_socket(control: socket.socket) -> socket.socket:
-    """Moves `control` to descriptor 3 and closes every later one."""
-    os.dup2(control.fileno(), 3)
-    os.set_inheritable(3, True)
-    for name in os.listdir("/dev/fd"):
-        if int(name) > 3:
-            with suppress(OSError):
-                os.close(int(name))
-    return socket.socket(fileno=3)
-
-
-def _import_function(job: dict[str, Any]) -> Any:
-    module, _, name = job.get("function", "").partition(".")
-    return getattr(import_module(f"{__package__}.{module}"), name) if module else None
-
-
-def _serve_commands(control: socket.socket) -> None:
-    job = subreaper.Subreaper(keep_only_control_socket(control)).serve(prepare=_import_function)
-    if "function" in job:
-        from .requests import run_and_encode
-
-        with open(1, "w", closefd=False) as output:
-            json.dump(run_and_encode(lambda: _import_function(job)(**job["arguments"])), output)
-        os._exit(0)
-    for signum in subreaper.IGNORED_SIGNALS:
-        signal.signal(signum, signal.SIG_DFL)
-    try:
-        os.execve(job["argv"][0], job["argv"], job["env"])
-    except OSError as error:
-        print(f"Cannot run {job['argv'][0]}: {error.strerror}", file=sys.stderr, flush=True)

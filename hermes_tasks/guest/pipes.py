@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 CHUNK_BYTES = 256 * 1024
 
 
+def discard(_: object) -> None:
+    """A callback that ignores its argument."""
+
+
 class Pipe:
     """Owns one descriptor. What arrives goes to `on_data`; what is written waits until it can be sent."""
 

@@ -10,6 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+    Handler = Callable[["Request"], None]
+
 
 class RequestError(Exception):
     """The request cannot be done. The message is for the model; `code` is for the worker."""
@@ -30,7 +32,7 @@ class Request:
         self.notices: list[str] = []
         self.finished = False
         self.on_cancel: Callable[[], object] = lambda: None
-        self.on_reply: Callable[[dict[str, Any]], object] = len
+        self.on_reply: Callable[[dict[str, Any]], object] = lambda _: None
         self.on_finish: Callable[[], object] = lambda: None
         self._send = send
 

@@ -9,6 +9,7 @@ import time
 from . import shell_definitions
 from .commands import ShellCommand
 from .jobs import JobRunner
+from .pipes import discard
 from .requests import Request, RequestError
 from .shell_state import PAGERS, SAVE_STATE, ShellState, which
 
@@ -119,7 +120,7 @@ def _source(
     code = _SOURCE + "'" + path.replace("'", "'\\''") + "'"
     request = Request({"command": code, "workdir": workdir, "pty": False}, "", lambda *_: None)
     try:
-        command = ShellCommand(runner, shell, request, len, foreground=True)
+        command = ShellCommand(runner, shell, request, discard, foreground=True)
     except RequestError:  # there is no bash, which the first command will say
         return
     shell.startup_notices = request.notices  # it has taken the earlier ones

@@ -75,12 +75,12 @@ def _spawn(home: str, bundle: dict[str, Any]) -> None:
     pid_file = os.open("pid", os.O_WRONLY | os.O_CREAT, 0o600)
     fcntl.flock(pid_file, fcntl.LOCK_EX)
     os.write(pid_file, b"%d" % os.getpid())
-    server = import_module(f"{__package__}.server")
+    guest_main = import_module(f"{__package__}.main").main
     log = os.open("log", os.O_WRONLY | os.O_CREAT, 0o600)
     os.dup2(log, 2)
     os.close(log)
     bundle["settings"].update(home=home, listener=listener.detach(), stream=theirs.detach())
-    server.main(bundle)
+    guest_main(bundle)
 
 
 def _deliver(home: str, bundle: dict[str, Any]) -> None:
@@ -93,7 +93,7 @@ def _deliver(home: str, bundle: dict[str, Any]) -> None:
         time.sleep(0.005)
     sources, settings = bundle["sources"], bundle["settings"]
     guest.sendall(
-        json.dumps({"entry": "guest.server", "sources": sources, "settings": settings}).encode() + b"\n"
+        json.dumps({"entry": "guest.main", "sources": sources, "settings": settings}).encode() + b"\n"
     )
     _relay(guest)
 

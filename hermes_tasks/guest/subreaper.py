@@ -13,7 +13,9 @@ import resource
 import select
 import signal
 import socket
+import sys
 from contextlib import suppress
+from importlib import import_module
 
 from ..protocol import process_tree
 from . import descriptors
@@ -228,3 +230,35 @@ def _read_job(fd: int) -> dict[str, Any]:
     with open(fd, "rb") as file:
         job: dict[str, Any] = json.load(file)
     return job
+
+
+def keep_only_control_socket(control: socket.socket) -> socket.socket:
+    """Moves `control` to descriptor 3 and closes every later one."""
+    os.dup2(control.fileno(), 3)
+    os.set_inheritable(3, True)
+    for name in os.listdir("/dev/fd"):
+        if int(name) > 3:
+            with suppress(OSError):
+                os.close(int(name))
+    return socket.socket(fileno=3)
+
+
+def _import_function(job: dict[str, Any]) -> Any:
+    module, _, name = job.get("function", "").partition(".")
+    return getattr(import_module(f"{__package__}.{module}"), name) if module else None
+
+
+def serve_commands(control: socket.socket) -> None:
+    job = Subreaper(keep_only_control_socket(control)).serve(prepare=_import_function)
+    if "function" in job:
+        from .requests import run_and_encode
+
+        with open(1, "w", closefd=False) as output:
+            json.dump(run_and_encode(lambda: _import_function(job)(**job["arguments"])), output)
+        os._exit(0)
+    for signum in IGNORED_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    try:
+        os.execve(job["argv"][0], job["argv"], job["env"])
+    except OSError as error:
+        print(f"Cannot run {job['argv'][0]}: {error.strerror}", file=sys.stderr, flush=True)

@@ -28,9 +28,9 @@ def _fail(self, request):
         raise ValueError(f"broken {self._settings['secret']}")
     if "later" not in request.arguments:
         fail()
-    self.loop.call_later(request.arguments["later"], fail)
+    self._server.loop.call_later(request.arguments["later"], fail)
     request.done()
-GuestServer._set_linger = _fail
+EnvironmentHandlers.set_linger = _fail
 """
 
 
@@ -65,9 +65,8 @@ class Stream:
 @pytest.fixture
 def faulty_guest(monkeypatch):
     sources = guest_sources.get_sources()
-    monkeypatch.setattr(
-        guest_sources, "get_sources", lambda: sources | {"guest.server": sources["guest.server"] + FAULTY}
-    )
+    module = "guest.environment_handlers"
+    monkeypatch.setattr(guest_sources, "get_sources", lambda: sources | {module: sources[module] + FAULTY})
     monkeypatch.setattr(guest_sources, "get_bytecode", dict)
 
 

@@ -1,0 +1,165 @@
+"""The guest's end of the stream to a worker: the handshake, and the dispatch of requests to handlers."""
+
+from __future__ import annotations
+
+import select
+import time
+
+from ..protocol import frames
+from .loop import Timer
+from .pipes import Pipe, discard
+from .requests import Request, RequestError, encode_error
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .server import GuestServer
+
+HELLO_TIMEOUT = 30.0
+CRASH_REPORT_TIMEOUT = 5
+MAX_HELLO_BYTES = 4096
+
+
+class WorkerConnection:
+    """One stream. Until its hello is accepted it can do nothing else."""
+
+    def __init__(self, server: GuestServer, fd: int) -> None:
+        self.requests: dict[int, Request] = {}
+        self._server = server
+        self._decoder = frames.MessageDecoder(MAX_HELLO_BYTES)
+        self._last_received_at = time.monotonic()
+        self._timer: Timer | None = server.loop.call_later(HELLO_TIMEOUT, self.close)
+        self._pipe = Pipe(server.loop, fd, self._on_data)
+        self._pipe.on_close = self._on_close
+
+    def send(self, channel: int, message: dict[str, Any]) -> None:
+        self._pipe.write(b"".join(frames.encode(channel, message)))
+
+    def close(self) -> None:
+        self._pipe.close()
+
+    def report_crash(self, text: str) -> bool:
+        """Says whether the worker has heard it, which it shows by closing the stream."""
+        if self._pipe.closed:
+            return False
+        deadline = time.monotonic() + CRASH_REPORT_TIMEOUT
+        self._pipe.on_close, self._pipe.on_data = None, discard
+        self.send(frames.CONTROL_CHANNEL, {"kind": "event", "type": "guest_crash", "text": text})
+        self._pipe.flush_blocking(deadline)
+        # A container ends with this process, and with it the bridge that has yet to pass the report on.
+        while not self._pipe.closed and (left := deadline - time.monotonic()) > 0:
+            select.select([self._pipe.fd], [], [], left)
+            self._pipe.drain()
+        return self._pipe.closed
+
+    def _on_data(self, data: bytes) -> None:
+        self._last_received_at = time.monotonic()
+        try:
+            for channel, payload in self._decoder.feed(data):
+                if self._pipe.closed:
+                    return
+                if self._server.attached is self:
+                    self._handle_message(channel, payload)
+                else:
+                    self._handshake(frames.parse(payload))
+        except frames.FrameError:
+            self.close()
+
+    def _handshake(self, hello: dict[str, Any]) -> None:
+        refusal = self._server.check_hello(hello)
+        secrets = self._server.secrets if refusal is None else {}
+        self.send(frames.CONTROL_CHANNEL, {"kind": "hello", "refusal": refusal, "secrets": secrets})
+        if refusal is not None:
+            self.close()
+            return
+        self._stop_timer()
+        self._decoder.limit = 8 * frames.MAX_MESSAGE_BYTES
+        self._server.attach(self, hello["fencing_token"])
+
+    def _handle_message(self, channel: int, payload: bytes) -> None:
+        """A message that makes no sense gets an error, and disturbs nothing that is running."""
+        try:
+            self._dispatch(channel, frames.parse(payload))
+        except (frames.FrameError, RequestError) as error:
+            self._server.report_error(f"It refused a message: {error}.")
+            if channel != frames.CONTROL_CHANNEL and channel not in self.requests:
+                refusal = RequestError(f"The environment refused the request: {error}.")
+                self.send(channel, {**encode_error(refusal), "notices": []})
+
+    def _dispatch(self, channel: int, message: dict[str, Any]) -> None:
+        operation = message.get("op")
+        arguments = message.get("arguments")
+        session_ref = message.get("session_ref")
+        request = self.requests.get(channel)
+        if operation == "ping":
+            self.send(frames.CONTROL_CHANNEL, {"kind": "pong"})
+        elif operation == "cancel":
+            if request is not None:
+                request.on_cancel()
+        elif operation == "reply":
+            if request is not None:
+                self._pass_reply(request, message)
+        elif not isinstance(operation, str) or operation not in self._server.handlers:
+            raise RequestError(f"it has no operation {operation!r:.100}")
+        elif not (isinstance(arguments, dict) and isinstance(session_ref, str)):
+            raise RequestError(f"{operation} needs arguments and a session_ref")
+        elif request is not None or channel == frames.CONTROL_CHANNEL:
+            raise RequestError(f"the channel of {operation} is in use")
+        else:
+            self._start_request(channel, operation, arguments, session_ref)
+
+    def _pass_reply(self, request: Request, message: dict[str, Any]) -> None:
+        try:
+            request.on_reply(message)
+        except Exception as error:  # what waits for the reply would wait for ever
+            request.finish(encode_error(error))
+            request.on_cancel()
+
+    def _start_request(
+        self, channel: int, operation: str, arguments: dict[str, Any], session_ref: str
+    ) -> None:
+        def send(message: dict[str, Any], is_last: bool) -> None:
+            if "traceback" in message:
+                self._server.report_error(message.pop("traceback"))
+            self.send(channel, message)
+            if is_last:
+                del self.requests[channel]
+                if operation not in ("activity", "linger"):
+                    self._server.last_used_at = time.monotonic()
+
+        request = self.requests[channel] = Request(arguments, session_ref, send)
+        try:
+            self._server.handlers[operation](request)
+        except Exception as error:
+            request.finish(encode_error(error))
+        if self._timer is None:
+            self._check_heartbeat()
+
+    def _check_heartbeat(self) -> None:
+        """A frozen worker closes no stream, so silence during a request counts as a drop."""
+        self._timer = None
+        if self.requests:
+            left = self._last_received_at + self._server.silence_timeout - time.monotonic()
+            if left > 0:
+                self._timer = self._server.loop.call_later(left, self._check_heartbeat)
+            else:
+                self._timer = self._server.loop.call_later(0.1, self._close_if_silent)
+
+    def _close_if_silent(self) -> None:
+        # A turn of the loop has passed, in case it was this process that stood still.
+        if time.monotonic() - self._last_received_at > self._server.silence_timeout:
+            self.close()
+        else:
+            self._check_heartbeat()
+
+    def _stop_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _on_close(self) -> None:
+        self._stop_timer()
+        for request in list(self.requests.values()):
+            request.on_cancel()
+        self._server.detach(self)

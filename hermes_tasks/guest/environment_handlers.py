@@ -1,0 +1,92 @@
+"""Handlers of the requests with which a worker inspects and manages the environment as a whole."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from contextlib import suppress
+
+from .file_handlers import FileHandlers
+from .requests import Request
+from .server import GuestServer
+from .sessions import SessionTable
+from .workspace import is_workspace_empty, prepare_folders
+
+
+class EnvironmentHandlers:
+    """Each public method handles one request. `handlers.py` gives the requests' names."""
+
+    def __init__(self, server: GuestServer, sessions: SessionTable, files: FileHandlers) -> None:
+        self._server = server
+        self._settings = server.settings
+        self._sessions = sessions
+        self._files = files
+
+    def get_info(self, request: Request) -> None:
+        system, shell = os.uname(), self._sessions.get(request).shell
+        request.done(
+            os=system.sysname,
+            os_release=system.release,
+            machine=system.machine,
+            python="{}.{}.{}".format(*sys.version_info),
+            cwd=shell.cwd(request.notices),
+            workspace=shell.workspace,
+        )
+
+    def get_idle_time(self, request: Request) -> None:
+        runner = self._server.runner
+        idle = time.monotonic() - max(self._server.last_used_at, runner.last_job_ended)
+        request.done(idle_seconds=0 if runner.busy else idle)
+
+    def check_workspace(self, request: Request) -> None:
+        request.done(workspace_is_empty=is_workspace_empty(self._settings))
+
+    def add_secrets(self, request: Request) -> None:
+        self._server.secrets.update(request.arguments)
+        request.done()
+
+    def set_linger(self, request: Request) -> None:
+        self._settings["linger_seconds"] = float(request.arguments["seconds"])
+        request.done()
+
+    def adopt(self, request: Request) -> None:
+        """Assign a guest from a warm pool to a session.
+
+        The guest switches from folders that are named after its id to those named after the session.
+        """
+        arguments, settings = request.arguments, self._settings
+        folder, name = os.path.split(settings["own_workspace"] or "")
+        if name == arguments["warm_id"]:
+            with suppress(OSError):
+                os.rmdir(settings["own_workspace"])
+            settings["own_workspace"] = os.path.join(folder, arguments["workspace"])
+            prepare_folders(settings)
+        folder, name = os.path.split(settings.get("own_home") or "")
+        if name == arguments["warm_id"]:
+            old, settings["own_home"] = settings["own_home"], os.path.join(folder, arguments["workspace"])
+            for variables in (os.environ, self._sessions.initial_shell.variables):
+                for name, value in list(variables.items()):
+                    variables[name] = value.replace(old, settings["own_home"])
+        settings.update(secret=arguments["secret"], linger_seconds=arguments["linger_seconds"])
+        self._server.fencing_token = arguments["fencing_token"]
+        request.done()
+
+    def close_sessions(self, request: Request) -> None:
+        # The worker passes on the arguments of a stored call, in which session references are "shells".
+        session_refs = request.arguments["shells"]
+        self._sessions.close(session_refs)
+        self._files.forget(session_refs)
+        request.done()
+
+    def exit(self, request: Request) -> None:
+        """Kill every job, reply, and exit as soon as the worker closes the stream.
+
+        Exiting at once would stop a container before the reply had left it.
+        """
+        self._settings["linger_seconds"] = 0
+        self._server.kill_all_jobs(keep_open=request)
+        request.done(
+            workspace_is_empty=is_workspace_empty(self._settings),
+            seen_files=self._files.export_seen_files(self._settings["own_workspace"]),
+        )
