@@ -7,10 +7,10 @@ import threading
 
 import click
 
-from hermes_tasks.client.client import Client
+from hermes_tasks import Client
+from hermes_tasks.client import internal
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.store import approvals
 
 _POLL_INTERVAL = 0.25
 _CHOICES = {
@@ -25,7 +25,7 @@ class ApprovalPrompt:
     """An `on_approval` that puts one request at a time, and gives up on one that is answered elsewhere."""
 
     def __init__(self, client: Client) -> None:
-        self._context = client._context
+        self._client = client
         self._prompt_lock = threading.Lock()
 
     def __call__(self, request: ApprovalRequest) -> str | None:
@@ -35,13 +35,13 @@ class ApprovalPrompt:
             click.echo(f"\nApproval is needed for {request.text}", err=True)
             if sys.stdin and sys.stdin.isatty():
                 return self._read_choice(request)
-            if self._context.embedded is None:
+            if not internal.is_embedded(self._client):
                 click.echo(f"Answer with: hermes-tasks approve {request.id}", err=True)
             else:  # nobody else can reach its broker
                 click.echo(
                     "There is no terminal to ask at. See command_allowlist and approvals.mode.", err=True
                 )
-                approvals.answer(self._context.store, request.id, "timeout", "")
+                internal.time_out_request(self._client, request.id)
             return None
 
     def _read_choice(self, request: ApprovalRequest) -> str | None:
@@ -58,6 +58,6 @@ class ApprovalPrompt:
 
     def _is_open(self, request: ApprovalRequest) -> bool:
         try:
-            return request.id in approvals.open_request_ids(self._context.store)
+            return internal.is_request_open(self._client, request.id)
         except HermesTasksError:  # the command is ending, or the broker is away for a moment
-            return not self._context.is_closed
+            return not internal.is_closed(self._client)

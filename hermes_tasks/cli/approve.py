@@ -30,7 +30,7 @@ def deny(request_id: str, broker: str | None, namespace: str) -> None:
 
 
 def _answer(request_id: str, choice: str, broker: str | None, namespace: str) -> None:
-    from hermes_tasks.client.client import Client
+    from hermes_tasks import Client
 
     with Client(broker, namespace=namespace) as client:
         if not client.answer(request_id, choice):
@@ -43,8 +43,8 @@ def _answer(request_id: str, choice: str, broker: str | None, namespace: str) ->
 @options.deployment
 def grants(as_json: bool, broker: str | None, namespace: str) -> None:
     """List what has been approved for a session or for good."""
+    from hermes_tasks import Client
     from hermes_tasks.cli.printing import print_table
-    from hermes_tasks.client.client import Client
 
     with Client(broker, namespace=namespace) as client:
         rows = [grant.model_dump(mode="json") for grant in client.grants()]
@@ -59,7 +59,7 @@ def grants(as_json: bool, broker: str | None, namespace: str) -> None:
 @options.deployment
 def withdraw(grant_id: str, broker: str | None, namespace: str) -> None:
     """Withdraw a grant, so that its calls are asked about again."""
-    from hermes_tasks.client.client import Client
+    from hermes_tasks import Client
 
     with Client(broker, namespace=namespace) as client:
         if not client.withdraw(grant_id):

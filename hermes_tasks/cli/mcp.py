@@ -128,8 +128,8 @@ def _lock_default_state_folder() -> str:
 
 
 def _make_service(settings: _McpOptions) -> "McpService":
-    from hermes_tasks.client.aio import AsyncClient
-    from hermes_tasks.client.client import Client
+    from hermes_tasks import AsyncClient
+    from hermes_tasks.client import internal
     from hermes_tasks.embedded.stack import EmbeddedStack
     from hermes_tasks.gateways.mcp.service import McpService
 
@@ -137,7 +137,7 @@ def _make_service(settings: _McpOptions) -> "McpService":
         if settings.broker:
             return AsyncClient(settings.broker, namespace=settings.namespace)
         stack = partial(EmbeddedStack, settings.config, settings.state_dir, is_personal=not settings.http)
-        return AsyncClient._around(lambda: Client._owning(stack()))
+        return internal.async_client_from_stack(stack)
 
     return McpService(connect, settings.profile, is_embedded=not settings.broker)
 

@@ -69,9 +69,9 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
 
     Ctrl-C leaves it running.
     """
+    from hermes_tasks import Client
     from hermes_tasks.cli.call_tree import CallTree
     from hermes_tasks.cli.printing import EventPrinter
-    from hermes_tasks.client.client import Client
     from hermes_tasks.store import fleet_status
 
     with Client(broker, namespace=namespace) as client, options.store(broker, namespace) as store:
@@ -96,7 +96,7 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
 @options.deployment
 def cancel(call_id: str, as_json: bool, broker: str | None, namespace: str) -> None:
     """Cancel a call, and wait until it has stopped."""
-    from hermes_tasks.client.client import Client
+    from hermes_tasks import Client
 
     with Client(broker, namespace=namespace) as client:
         call = client.get_call(call_id)
@@ -121,16 +121,12 @@ def delete(session: str, profile: str, broker: str | None, namespace: str) -> No
 
     Its id then starts afresh, even if its files were out of reach.
     """
-    from hermes_tasks.client import deletion
-    from hermes_tasks.client.client import Client
-    from hermes_tasks.client.concurrency import SYNC, run_sync
+    from hermes_tasks import Client
+    from hermes_tasks.client import internal
     from hermes_tasks.common.text import shorten
-    from hermes_tasks.store.sessions import session_key
 
     with Client(broker, namespace=namespace) as client:
-        connection = client._context
-        key = session_key(connection.store, profile, session)
-        deleted = run_sync(deletion.delete(connection, SYNC, key, key, profile, only_if_known=True))
+        deleted = internal.delete_session_by_id(client, profile, session)
     if not deleted.was_known:
         raise HermesTasksError(f"The profile '{shorten(profile)}' has no session '{shorten(session)}'.")
     later = " A worker that is away or busy has yet to remove its files." if deleted.has_files_left else ""

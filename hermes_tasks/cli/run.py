@@ -18,8 +18,7 @@ from hermes_tasks.cli.exits import exit_code, interrupt_on_signals
 from hermes_tasks.model.errors import HermesTasksError
 
 if TYPE_CHECKING:
-    from hermes_tasks.client.call import Call
-    from hermes_tasks.client.session import Session
+    from hermes_tasks import Call, Session
 
 _CANCEL_TIMEOUT = 15
 _TOOL_BY_SUFFIX = dict.fromkeys((".ts", ".mts", ".js", ".mjs"), "run_code")
@@ -107,11 +106,14 @@ def _open_session(settings: _CallOptions) -> Iterator["Session"]:
 
     # First, so that its worker loads on another core while the client does on this one.
     stack = None if settings.broker else EmbeddedStack(settings.config, settings.state_dir, is_personal=True)
+    from hermes_tasks import Client
     from hermes_tasks.cli.approval_prompt import ApprovalPrompt
-    from hermes_tasks.client.client import Client
+    from hermes_tasks.client import internal
 
     cwd = options.current_folder(settings.config, settings.profile) if stack else None
-    client = Client._owning(stack) if stack else Client(settings.broker, namespace=settings.namespace)
+    client = (
+        internal.client_from_stack(stack) if stack else Client(settings.broker, namespace=settings.namespace)
+    )
     gc.freeze()  # or the exit would first search all that is loaded for garbage
     with client:
         name = settings.session or f"cli-{uuid.uuid4()}"

@@ -51,9 +51,8 @@ def _copy(
     broker: str | None,
     namespace: str,
 ) -> None:
+    from hermes_tasks import Client, TransferError
     from hermes_tasks.cli.approval_prompt import ApprovalPrompt
-    from hermes_tasks.client.client import Client
-    from hermes_tasks.client.transfers import TransferError
     from hermes_tasks.common.text import shorten
 
     interrupt_on_signals()

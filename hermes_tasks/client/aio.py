@@ -1,4 +1,8 @@
-"""The asyncio twins. Each holds its blocking one, and only decides how to wait."""
+"""The asyncio versions of `Client`, `Session` and `Call`.
+
+They run the same code as the blocking classes, with an `AsyncioBackend` instead of `SYNC`. See
+concurrency.py.
+"""
 
 import asyncio
 import inspect
@@ -9,9 +13,10 @@ from typing import Any, Self, TypeVar
 
 from hermes_tasks.client.async_events import AsyncEvents
 from hermes_tasks.client.call import Call
+from hermes_tasks.client.call_core import CallCore
 from hermes_tasks.client.client import Client, Path
 from hermes_tasks.client.concurrency import AsyncioBackend
-from hermes_tasks.client.session import Arguments, Session
+from hermes_tasks.client.session_core import Arguments, SessionCore
 from hermes_tasks.client.transfers import Download, OnProgress, Transfer, Upload
 from hermes_tasks.model.address import DEFAULT_NAMESPACE
 from hermes_tasks.model.approvals import ApprovalRequest, Grant
@@ -25,38 +30,55 @@ T = TypeVar("T")
 
 
 class AsyncCall:
-    """Like `Call`."""
+    """The asyncio version of `Call`, with the same arguments, results and exceptions.
 
-    def __init__(self, call: Call, concurrency: AsyncioBackend) -> None:
-        self.id = call.id
-        self._call = call
+    Attributes:
+        id (str): The call's id, which is also the id of its Celery task.
+    """
+
+    def __init__(self, core: CallCore, concurrency: AsyncioBackend) -> None:
+        self.id = core.id
+        self._core = core
         self._concurrency = concurrency
 
     def __repr__(self) -> str:
         return f"AsyncCall({self.id!r})"
 
     async def result(self, timeout: float | None = None) -> Result:
-        """`TimeoutError`, or cancelling the task, stops the waiting and not the call."""
-        return await self._call._await_result(self._concurrency, timeout)
+        """Wait for the call to end, and return its result. See `Call.result`.
+
+        A timeout, or cancelling the task, stops only the waiting. The call keeps running.
+        """
+        return await self._core.wait_for_result(self._concurrency, timeout)
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> AsyncIterator[Event]:
-        return AsyncEvents(partial(self._call._events, self._concurrency), after, timeout)
+        """Iterate over the call's events with `async for`. See `Call.events`.
+
+        The iterator may be started in one event loop and continued in another.
+        """
+        return AsyncEvents(partial(self._core.events, self._concurrency), after, timeout)
 
     async def cancel(self) -> bool:
-        return await self._concurrency.run_io(self._call.cancel)
+        """Ask for the call to be stopped, and return whether it was still unfinished. See `Call.cancel`."""
+        return await self._concurrency.run_io(self._core.cancel)
 
 
 class AsyncSession:
-    """Like `Session`."""
+    """The asyncio version of `Session`, with the same arguments, results and exceptions.
 
-    def __init__(self, session: Session, concurrency: AsyncioBackend) -> None:
-        self.id = session.id
-        self.profile = session.profile
-        self._session = session
+    Attributes:
+        id (str): The id with which the session was opened.
+        profile (str): The name of the session's profile.
+    """
+
+    def __init__(self, core: SessionCore, concurrency: AsyncioBackend) -> None:
+        self.id = core.id
+        self.profile = core.profile
+        self._core = core
         self._concurrency = concurrency
 
     def __repr__(self) -> str:
-        return f"Async{self._session!r}"
+        return f"AsyncSession({self.id!r}, profile={self.profile!r})"
 
     async def submit(
         self,
@@ -66,10 +88,9 @@ class AsyncSession:
         idempotency_key: str | None = None,
         timeout: float | None = None,
     ) -> AsyncCall:
-        send = partial(
-            self._session.submit, tool, arguments, idempotency_key=idempotency_key, timeout=timeout
-        )
-        return AsyncCall(await self._concurrency.run_io(send), self._concurrency)
+        """Submit a tool call, and return without waiting for its result. See `Session.submit`."""
+        submit = partial(self._core.submit, tool, arguments, idempotency_key, timeout)
+        return AsyncCall(await self._concurrency.run_io(submit), self._concurrency)
 
     async def call(
         self,
@@ -79,9 +100,11 @@ class AsyncSession:
         idempotency_key: str | None = None,
         timeout: float | None = None,
     ) -> Result:
-        """Cancelling the task cancels the call."""
-        describe = partial(self._session._build_request, tool, arguments, idempotency_key, timeout)
-        return await self._session._call(self._concurrency, describe)
+        """Submit a tool call and return its result. See `Session.call`.
+
+        Cancelling the task cancels the call.
+        """
+        return await self._core.call(self._concurrency, tool, arguments, idempotency_key, timeout)
 
     async def delegate(
         self,
@@ -92,65 +115,80 @@ class AsyncSession:
         additional_tools: Iterable[str] | None = None,
         plan_mode: bool = False,
     ) -> "AsyncSession":
-        delegate = partial(
-            self._session.delegate,
-            id,
-            toolsets=toolsets,
-            disabled_toolsets=disabled_toolsets,
-            additional_tools=additional_tools,
-            plan_mode=plan_mode,
-        )
+        """Open or resume a child session. See `Session.delegate`."""
+        delegate = partial(self._core.delegate, id, toolsets, disabled_toolsets, additional_tools, plan_mode)
         return AsyncSession(await self._concurrency.run_io(delegate), self._concurrency)
 
     async def definitions(self, format: Format = "openai") -> list[dict[str, Any]]:
-        return await self._concurrency.run_io(partial(self._session.definitions, format))
+        """Return the definitions of the session's tools, to send to a model. See `Session.definitions`."""
+        return await self._concurrency.run_io(partial(self._core.definitions, format))
 
     async def info(self) -> dict[str, Any]:
-        return await self._session._info(self._concurrency)
+        """Describe the session's environment. See `Session.info`."""
+        return await self._core.info(self._concurrency)
 
     def events(self, after: str | None = None, *, timeout: float | None = None) -> AsyncIterator[Event]:
-        return AsyncEvents(partial(self._session._events, self._concurrency), after, timeout)
+        """Iterate over the events of background processes with `async for`. See `Session.events`."""
+        return AsyncEvents(partial(self._core.events, self._concurrency), after, timeout)
 
     async def upload(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
     ) -> Transfer:
-        """Cancelling the task cancels the transfer, here and in `download`."""
+        """Copy a file or a folder into the session's environment. See `Session.upload`.
+
+        Cancelling the task cancels the upload. `progress` may be a coroutine function.
+        """
         return await Upload(
-            self._session, self._concurrency, source, destination, _bind_to_current_loop(progress)
+            self._core, self._concurrency, source, destination, _bind_to_current_loop(progress)
         ).run()
 
     async def download(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
     ) -> Transfer:
+        """Copy a file or a folder out of the session's environment. See `Session.download`.
+
+        Cancelling the task cancels the download. `progress` may be a coroutine function.
+        """
         return await Download(
-            self._session, self._concurrency, source, destination, _bind_to_current_loop(progress)
+            self._core, self._concurrency, source, destination, _bind_to_current_loop(progress)
         ).run()
 
     async def close(self) -> None:
-        await self._session._close(self._concurrency)
+        """Close the session and its children, cancel their calls and kill their processes."""
+        await self._core.close(self._concurrency)
 
     async def delete(self) -> None:
-        await self._session._delete(self._concurrency)
+        """Close the session, and remove its files and results everywhere. See `Session.delete`."""
+        await self._core.delete(self._concurrency)
 
 
 class AsyncClient:
-    """Like `Client`. A callback or a tool that is a coroutine runs on the loop that opened its session."""
+    """The asyncio version of `Client`, with the same arguments, results and exceptions.
+
+    Use it with `async with`, or await `close`. It never blocks the event loop, and a call that is being
+    awaited holds no thread.
+    """
 
     def __init__(self, url: str | None = None, *, namespace: str = DEFAULT_NAMESPACE) -> None:
+        """Create a client for a broker that is already running. See `Client`."""
         client = Client(url, namespace=namespace)
-        self._begin(lambda: client)
+        self._start(lambda: client)
 
     @classmethod
     def embedded(
         cls, config: Path | Mapping[str, Any] | None = None, *, state_dir: Path | None = None
     ) -> Self:
-        """It starts in the background. `async with`, or awaiting it, waits for that."""
-        return cls._around(partial(Client.embedded, config, state_dir=state_dir))
+        """Start a private Redis and one worker in the background. See `Client.embedded`.
+
+        Enter the client with `async with`, or await it, to wait until they are ready and to see any error.
+        """
+        return cls._from_factory(partial(Client.embedded, config, state_dir=state_dir))
 
     @classmethod
-    def _around(cls, make: Callable[[], Client]) -> Self:
+    def _from_factory(cls, make_client: Callable[[], Client]) -> Self:
+        """Return a client whose blocking `Client` is made by `make_client`, in a background thread."""
         self = cls.__new__(cls)
-        self._begin(make)
+        self._start(make_client)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -178,6 +216,11 @@ class AsyncClient:
         on_approval: Callable[[ApprovalRequest], Awaitable[str | None] | str | None] | None = None,
         on_proposals: Callable[[list[Proposal]], object] | None = None,
     ) -> AsyncSession:
+        """Open or resume a session. See `Client.session`.
+
+        Callbacks and gateway tools may be coroutine functions, which run on the event loop that opened the
+        session. Plain functions run in threads.
+        """
         loop = asyncio.get_running_loop()
         tools: Any = None if gateway_tools is None else (FunctionTool(it, loop) for it in gateway_tools)
         open_session = partial(
@@ -194,40 +237,53 @@ class AsyncClient:
             on_approval=None if on_approval is None else partial(_call_on_loop, loop, on_approval),
             on_proposals=None if on_proposals is None else partial(_call_on_loop, loop, on_proposals),
         )
-        return AsyncSession(await self._with_client(open_session), self._concurrency)
+        session = await self._with_client(open_session)
+        return AsyncSession(session._core, self._concurrency)  # noqa: SLF001
 
     async def get_call(self, id: str) -> AsyncCall:
-        return AsyncCall(await self._with_client(lambda it: it.get_call(id)), self._concurrency)
+        """Return a call that any process has submitted. See `Client.get_call`."""
+        return self._wrap_call(await self._with_client(lambda it: it.get_call(id)))
 
     async def approvals(self) -> list[ApprovalRequest]:
+        """Return the open approval requests of every session, starting with the first to expire."""
         return await self._with_client(Client.approvals)
 
     async def answer(self, request_id: str, choice: str, *, approver: str | None = None) -> bool:
+        """Answer an approval request, and return whether the answer counted. See `Client.answer`."""
         return await self._with_client(lambda it: it.answer(request_id, choice, approver=approver))
 
     async def grants(self) -> list[Grant]:
+        """Return the grants that the answers `session` and `always` have created and that still hold."""
         return await self._with_client(Client.grants)
 
     async def withdraw(self, grant_id: str) -> bool:
+        """Withdraw a grant, and return whether there was one. See `Client.withdraw`."""
         return await self._with_client(lambda it: it.withdraw(grant_id))
 
     async def apply(self, proposal_id: str) -> AsyncCall:
-        return AsyncCall(await self._with_client(lambda it: it.apply(proposal_id)), self._concurrency)
+        """Run a proposed call. See `Client.apply`."""
+        return self._wrap_call(await self._with_client(lambda it: it.apply(proposal_id)))
 
     async def close(self) -> None:
+        """Close the connections, and stop the broker if it is embedded. See `Client.close`."""
+
         def close() -> None:
-            self._threads.shutdown()  # after the cancels of calls whose tasks were cancelled
+            self._threads.shutdown()  # first, so that the cancels of interrupted calls are sent
             if self._client.exception() is None:
                 self._client.result().close()
 
         await asyncio.shield(self._concurrency.run_callback(close))
 
-    def _begin(self, make: Callable[[], Client]) -> None:
+    def _start(self, make_client: Callable[[], Client]) -> None:
         self._threads = ThreadPoolExecutor(IO_THREADS, "hermes-tasks")
         self._concurrency = AsyncioBackend(self._threads)
-        self._client: Future[Client] = self._threads.submit(make)
+        self._client: Future[Client] = self._threads.submit(make_client)
+
+    def _wrap_call(self, call: Call) -> AsyncCall:
+        return AsyncCall(call._core, self._concurrency)  # noqa: SLF001
 
     async def _with_client(self, work: Callable[[Client], T]) -> T:
+        """Run `work` on the blocking client in a thread, once that client exists."""
         return await self._concurrency.run_io(lambda: work(self._client.result()))
 
 
@@ -235,13 +291,13 @@ def _bind_to_current_loop(progress: OnProgress | None) -> OnProgress | None:
     return None if progress is None else partial(_call_on_loop, asyncio.get_running_loop(), progress)
 
 
-def _call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *given: object) -> Any:
+def _call_on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *args: object) -> Any:
+    """Call a callback from another thread. If it returns an awaitable, run that on `loop` and wait for it."""
+
     async def wait(awaitable: Awaitable[Any]) -> Any:
         return await awaitable
 
-    answer = callback(*given)
-    return (
-        asyncio.run_coroutine_threadsafe(wait(answer), loop).result()
-        if inspect.isawaitable(answer)
-        else answer
-    )
+    answer = callback(*args)
+    if inspect.isawaitable(answer):
+        return asyncio.run_coroutine_threadsafe(wait(answer), loop).result()
+    return answer

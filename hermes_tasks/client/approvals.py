@@ -1,8 +1,6 @@
-"""Brings approval requests to the `on_approval` callbacks of a client's sessions."""
+"""Delivers approval requests to the `on_approval` callbacks of a client's sessions."""
 
 import logging
-import os
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +8,7 @@ from functools import partial
 from typing import get_args
 
 from hermes_tasks.client.notifications import NotificationListener
-from hermes_tasks.model.approvals import ApprovalRequest, Choice
+from hermes_tasks.model.approvals import ApprovalRequest, Choice, default_approver
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.store import approvals
 from hermes_tasks.store.connection import Store, retry_while_unavailable
@@ -20,48 +18,52 @@ OnApproval = Callable[[ApprovalRequest], str | None]
 logger = logging.getLogger(__name__)
 
 
-def default_approver() -> str:
-    return f"{os.environ.get('USER') or os.getuid()}@{socket.gethostname()}"
-
-
 class ApprovalDispatcher:
-    """Each callback runs in a thread of its own, so that it may take long and make calls itself."""
+    """Watches for approval requests in a background thread, and answers them with the callbacks.
+
+    Each callback runs in a thread of its own, so it may take a long time and may make calls itself.
+    """
 
     def __init__(
         self, store: Store, listener: NotificationListener, callbacks: dict[str, OnApproval]
     ) -> None:
-        """`callbacks` are by session key, and may change."""
+        """Start the thread. `callbacks` is keyed by session key, and the client keeps updating it."""
         self._store = store
         self._listener = listener
         self._callbacks = callbacks
-        self._askers: dict[str, list[str]] = {}
-        """Of the open requests. One that has been handed over has none."""
-        threading.Thread(target=self._attend, name="hermes-tasks-approvals", daemon=True).start()
+        self._sessions_by_request: dict[str, list[str]] = {}
+        """For each open request, the keys of its session and that session's ancestors.
 
-    def _attend(self) -> None:
+        The list is emptied when the request is dispatched, so that a callback sees it only once.
+        """
+        threading.Thread(target=self._run, name="hermes-tasks-approvals", daemon=True).start()
+
+    def _run(self) -> None:
         with self._listener.subscribe(approvals.topic(self._store)) as waiter:
             while not self._listener.is_closed:
-                with suppress(HermesTasksError):  # whoever waits for the call is told
+                with suppress(HermesTasksError):  # the thread that waits for the call reports an outage
                     if self._callbacks:
-                        self._look()
+                        self._dispatch_new_requests()
                 waiter.wait(POLL_INTERVAL)
 
-    def _look(self) -> None:
-        ids = approvals.open_request_ids(self._store, self._listener.channel)
-        self._askers = {it: self._askers[it] for it in ids if it in self._askers}
-        self._askers |= approvals.requesting_sessions(
-            self._store, [it for it in ids if it not in self._askers]
-        )
-        for request_id, sessions in self._askers.items():
+    def _dispatch_new_requests(self) -> None:
+        open_ids = approvals.open_request_ids(self._store, self._listener.channel)
+        known = {it: self._sessions_by_request[it] for it in open_ids if it in self._sessions_by_request}
+        new_ids = [it for it in open_ids if it not in known]
+        self._sessions_by_request = known | approvals.requesting_sessions(self._store, new_ids)
+        for request_id, sessions in self._sessions_by_request.items():
             callbacks = [it for it in map(self._callbacks.get, sessions) if it is not None]
             if callbacks:
                 for request in approvals.open_requests(self._store, [request_id]):
-                    threading.Thread(target=self._consult, args=(callbacks[0], request), daemon=True).start()
+                    threading.Thread(
+                        target=self._answer_with, args=(callbacks[0], request), daemon=True
+                    ).start()
                 sessions.clear()
 
-    def _consult(self, callback: OnApproval, request: ApprovalRequest) -> None:
+    def _answer_with(self, callback: OnApproval, request: ApprovalRequest) -> None:
         try:
-            choice = None if (given := callback(request)) is None else parse_choice(given)
+            given = callback(request)
+            choice = None if given is None else parse_choice(given)
         except Exception:
             logger.exception("on_approval failed, so the request %s is denied", request.id)
             choice = "deny"

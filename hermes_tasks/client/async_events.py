@@ -11,9 +11,10 @@ Events = AsyncGenerator[Event, None]
 
 
 class AsyncEvents:
-    """Goes on from its last event in another event loop, or after a wait for the next was cancelled.
+    """An event iterator that survives a cancelled `anext`, and can move to another event loop.
 
-    In both cases an asynchronous generator is closed, and would seem to have come to its end.
+    In both cases a plain async generator would be closed, and would look as if it had no more events. This
+    class starts a new generator after the cursor of the last event instead.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A gateway's way in."""
+"""The public, blocking client."""
 
 import os
 import re
@@ -6,15 +6,17 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from hermes_tasks.client.approvals import OnApproval, default_approver, parse_choice
-from hermes_tasks.client.call import Call, OnProposals
+from hermes_tasks.client.approvals import OnApproval, parse_choice
+from hermes_tasks.client.call import Call
+from hermes_tasks.client.call_core import CallCore, OnProposals
 from hermes_tasks.client.context import ClientContext
 from hermes_tasks.client.gateway_tools import build_gateway_tools
 from hermes_tasks.client.session import Session
+from hermes_tasks.client.session_core import SessionCore
 from hermes_tasks.client.submission import Submitter
 from hermes_tasks.common.text import replace_surrogates, shorten, suggest
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
-from hermes_tasks.model.approvals import ApprovalRequest, Grant
+from hermes_tasks.model.approvals import ApprovalRequest, Grant, default_approver
 from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
 from hermes_tasks.store import approvals, calls, workers
 from hermes_tasks.store.sessions import SessionRecord
@@ -27,28 +29,54 @@ Path = str | os.PathLike[str]
 
 
 class Client:
-    """Safe to share between threads. It connects on first use."""
+    """A gateway's connection to a fleet of workers.
+
+    A client connects on first use. It can be shared between threads, and used on both sides of a fork. Use it
+    as a context manager, or call `close`. Any method that reaches Redis can raise `BrokerUnavailableError`.
+    """
 
     def __init__(self, url: str | None = None, *, namespace: str = DEFAULT_NAMESPACE) -> None:
-        """Without `url` it reads `HERMES_TASKS_BROKER_URL`."""
+        """Create a client for a broker that is already running.
+
+        Args:
+            url: The broker's URL, such as `redis://:PASSWORD@host:6379/0`. The default is the variable
+                `HERMES_TASKS_BROKER_URL`.
+            namespace: The prefix of the fleet's Redis keys. It must be the same as the workers'.
+
+        Raises:
+            ConfigError: No URL is set, or the URL or the namespace is invalid.
+        """
         self._context = ClientContext(BrokerAddress.parse(url, namespace))
 
     @classmethod
     def embedded(
         cls, config: Path | Mapping[str, Any] | None = None, *, state_dir: Path | None = None
     ) -> Self:
-        """A client with a broker and a worker of its own, which end when it is closed or its process ends.
+        """Start a private Redis and one worker, and return a client for them.
 
-        Workspaces are deleted with them, unless `state_dir` or `HERMES_TASKS_STATE_DIR` names a folder.
+        Both stop when the client is closed or its process ends, even by `kill -9`.
+
+        Args:
+            config: The worker's configuration, as the path of a file or as a dict.
+            state_dir: A folder in which to keep the workspaces. The default is the variable
+                `HERMES_TASKS_STATE_DIR`. If neither is set, the workspaces are deleted at the end.
+
+        Returns:
+            A client whose worker is ready.
+
+        Raises:
+            ConfigError: The configuration is invalid.
+            BrokerUnavailableError: Neither Redis nor Valkey is installed, or the broker did not start.
         """
         from hermes_tasks.embedded.stack import EmbeddedStack
 
-        return cls._owning(EmbeddedStack(config, state_dir or os.environ.get("HERMES_TASKS_STATE_DIR")))
+        return cls._from_stack(EmbeddedStack(config, state_dir or os.environ.get("HERMES_TASKS_STATE_DIR")))
 
     @classmethod
-    def _owning(cls, stack: "EmbeddedStack") -> Self:
+    def _from_stack(cls, stack: "EmbeddedStack") -> Self:
+        """Wait for an embedded stack to start, and return a client that owns it."""
         client = cls(stack.wait_until_ready().address.url)
-        client._context.embedded = stack
+        client._context.connection.embedded = stack
         return client
 
     def __enter__(self) -> Self:
@@ -72,33 +100,85 @@ class Client:
         on_approval: OnApproval | None = None,
         on_proposals: OnProposals | None = None,
     ) -> Session:
-        """Opens a session, or resumes it. Its scope can then be narrowed, and never widened."""
+        """Open a session, or resume the one that has this profile and id.
+
+        Resuming a session can narrow its scope permanently, but never widens it.
+
+        Args:
+            id: Any text that identifies the conversation.
+            profile: The profile in the workers' configuration that the session runs in.
+            toolsets: The toolsets that the session may use. `None` is all that the profile has, and `[]` is
+                none.
+            disabled_toolsets: Toolsets that the session may not use, even inside programs.
+            additional_tools: Single tools to add to `toolsets`.
+            plan_mode: Whether the session may run only read-only tools.
+            cwd: An existing folder to work in, as the environment sees it, instead of the session's own
+                workspace.
+            image: A container image to use instead of the profile's. Resuming with another `cwd` or `image`
+                gives the session a new environment, and `None` keeps the current one.
+            gateway_tools: Functions to offer as deferred tools. They run in this process.
+            on_approval: A function to call, in a thread of its own, with each `ApprovalRequest` of the
+                session and its children. It returns `once`, `session`, `always` or `deny`, or `None` to leave
+                the answer to someone else. An exception denies the request.
+            on_proposals: A function to call with the list of a call's proposals. The model sees what it
+                returns under `proposals`.
+
+        Returns:
+            The open session.
+
+        Raises:
+            UnknownProfileError: Workers are running, and none has the profile.
+            ScopeError: A toolset or tool does not exist, or the profile does not allow `cwd` or `image`.
+            ConfigError: `cwd`, `image` or a gateway tool is invalid.
+        """
         selection = Selection.of(toolsets, disabled_toolsets, additional_tools, plan_mode=plan_mode)
-        offer = self._offer_of(profile)
+        manifest = self._read_manifest(profile)
         tools = None if gateway_tools is None else build_gateway_tools(gateway_tools)
-        selection.check(offer, bool(tools))
-        selection = selection if tools is None else selection.with_gateway_tools()
+        selection.check(manifest, bool(tools))
+        if tools is not None:
+            selection = selection.with_gateway_tools()
         directory = None if cwd is None else os.fspath(cwd)
         for name, value in (("cwd", directory), ("image", image)):
             if value and ("\0" in value or value != replace_surrogates(value)):
                 raise ConfigError(f"The {name} '{shorten(value)}' must be UTF-8 text with no NUL in it.")
-            if value and offer and name not in offer.overrides:
+            if value and manifest and name not in manifest.overrides:
                 raise ScopeError(f"The profile '{profile}' does not let a session choose its {name}.")
-        asked = SessionRecord(profile, str(id), [selection], cwd=directory, image=image)
-        return Session(self._context, asked, None, on_approval, on_proposals, tools)
+        requested = SessionRecord(profile, str(id), [selection], cwd=directory, image=image)
+        return Session(SessionCore(self._context, requested, None, on_approval, on_proposals, tools))
 
     def get_call(self, id: str) -> Call:
-        """Any process's call, until an hour after its end."""
+        """Return a call that any process has submitted, until an hour after its end.
+
+        Args:
+            id: The call's id.
+
+        Raises:
+            UnknownCallError: There is no such call, or it has expired.
+        """
         if not calls.exists(self._context.store, id):
             raise UnknownCallError(f"There is no call '{shorten(id)}'. A result is kept for an hour.")
-        return Call(self._context, id)
+        return Call(CallCore(self._context, id))
 
     def approvals(self) -> list[ApprovalRequest]:
-        """Every session's open requests, first those that expire first."""
+        """Return the open approval requests of every session, starting with the first to expire."""
         return approvals.open_requests(self._context.store)
 
     def answer(self, request_id: str, choice: str, *, approver: str | None = None) -> bool:
-        """Says whether it was in time and the first. `approver` is the name that the audit gives."""
+        """Answer an approval request. Any client can do this, and the first answer wins.
+
+        Args:
+            request_id: The `id` of the `ApprovalRequest`.
+            choice: `once` allows the call. `session` also allows similar calls in its session, and `always`
+                in its whole profile. `deny` refuses the call.
+            approver: The name to record in the audit. The default is `user@host` of this process.
+
+        Returns:
+            Whether the answer counted, which it does if it was the first and came in time.
+
+        Raises:
+            UnknownCallError: There is no such request.
+            ValueError: `choice` is not one of the four answers.
+        """
         name = shorten(approver or default_approver(), 200)
         was_first = approvals.answer(self._context.store, request_id, parse_choice(choice), name)
         if was_first is None:
@@ -106,38 +186,60 @@ class Client:
         return was_first
 
     def grants(self) -> list[Grant]:
-        """What answers of `session` and `always` still allow."""
+        """Return the grants that the answers `session` and `always` have created and that still hold."""
         return approvals.list_grants(self._context.store)
 
     def withdraw(self, grant_id: str) -> bool:
-        """Says whether there was such a grant."""
+        """Withdraw a grant, so that the calls that it allowed need approval again.
+
+        Args:
+            grant_id: The `id` of the `Grant`.
+
+        Returns:
+            Whether there was such a grant.
+        """
         return approvals.withdraw_grant(self._context.store, grant_id)
 
     def apply(self, proposal_id: str) -> Call:
-        """Runs a proposed call. Applying it again gives the same call."""
+        """Run a proposed call. Applying the same proposal again returns the same call.
+
+        Args:
+            proposal_id: The `id` of the `Proposal`.
+
+        Returns:
+            The call. Its scope and policy are checked again when it runs.
+
+        Raises:
+            UnknownCallError: There is no such proposal. A proposal lasts for a day, while its session is
+                open.
+        """
         store = self._context.store
-        self._context.start_dispatchers()
-        application = calls.call_for_proposal(store, proposal_id, str(uuid.uuid4()))
-        if isinstance(application, str):
-            return self.get_call(application)
-        submission = Submitter(store, application, "").send() if application else None
+        self._context.callbacks.start_dispatchers()
+        request = calls.call_for_proposal(store, proposal_id, str(uuid.uuid4()))
+        if isinstance(request, str):  # the id of the call that has already applied it
+            return self.get_call(request)
+        submission = Submitter(store, request, "").send() if request else None
         if submission is None or submission.outcome == "no_session":
             raise UnknownCallError(
                 f"There is no proposal '{shorten(proposal_id)}'. One lasts a day, while its session is open."
             )
-        return Call(self._context, submission.id, submission.refusal)
+        return Call(CallCore(self._context, submission.id, submission.refusal))
 
     def close(self) -> None:
-        """Sessions and calls go on, unless the broker is embedded."""
-        self._context.close()
+        """Close the connections to the broker.
 
-    def _offer_of(self, profile: str) -> ToolManifest | None:
+        Sessions stay open and calls keep running, unless the broker is embedded, in which case it stops too.
+        """
+        self._context.connection.close()
+
+    def _read_manifest(self, profile: str) -> ToolManifest | None:
+        """Return the profile's tool manifest, or None if its workers have not published one yet."""
         store = self._context.store
-        is_name = re.fullmatch(NAME_PATTERN, profile)
-        if is_name and (offer := workers.read_tool_manifest(store, profile)):
-            return offer
+        is_valid_name = re.fullmatch(NAME_PATTERN, profile)
+        if is_valid_name and (manifest := workers.read_tool_manifest(store, profile)):
+            return manifest
         known = workers.known_profiles(store)
-        if is_name and (known is None or profile in known):
+        if is_valid_name and (known is None or profile in known):
             return None  # its workers may be about to start
         raise UnknownProfileError(
             f"No worker has the profile '{shorten(profile)}'. {suggest(profile, known or [])}"

@@ -1,6 +1,11 @@
-"""The two ways to wait. What waits is written once, as coroutines, and is given one of these.
+"""Lets the client's logic be written once, for both blocking and asyncio callers.
 
-Under `SyncBackend` a coroutine never suspends, so `run_sync` and `iterate_sync` run it without an event loop.
+Every operation that waits is a coroutine that takes a `ConcurrencyBackend`, and awaits only that backend's
+methods.
+
+- `AsyncClient` passes an `AsyncioBackend`. Its methods suspend as usual, so the event loop stays free.
+- `Client` passes `SYNC`. Its methods are declared `async`, but simply block the calling thread. The coroutine
+  therefore never suspends, and `run_sync` runs it to its end with a single `send`, without an event loop.
 """
 
 import asyncio
@@ -17,21 +22,27 @@ T = TypeVar("T")
 
 
 class ConcurrencyBackend(Protocol):
+    """The ways in which the client's coroutines may block or wait."""
+
     async def run_io(self, work: Callable[[], T]) -> T:
-        """For a short exchange with Redis."""
+        """Run a short blocking operation, such as a Redis command."""
 
     async def run_callback(self, callback: Callable[[], T]) -> T:
-        """For the gateway's own code, which may take long and make calls."""
+        """Run something that may take a long time or make calls itself, such as a gateway's callback."""
 
     def run_detached(self, work: Callable[[], object]) -> None:
-        """For what has to be done for a caller who is leaving."""
+        """Run cleanup for a caller that has been interrupted and cannot await anything more."""
 
-    def new_waiter(self) -> Waiter: ...
+    def new_waiter(self) -> Waiter:
+        """Return a waiter that this backend's `wait` can sleep on."""
 
-    async def wait(self, waiter: Any, seconds: float) -> str: ...
+    async def wait(self, waiter: Any, seconds: float) -> str:
+        """Sleep until the waiter is notified. Return the payload, or "" if there is none or on timeout."""
 
 
 class SyncBackend:
+    """Does everything in the calling thread, and never suspends."""
+
     async def run_io(self, work: Callable[[], T]) -> T:
         return work()
 
@@ -52,6 +63,8 @@ SYNC = SyncBackend()
 
 
 class _LoopWaiter(Waiter):
+    """A waiter that any thread can notify, and on which an asyncio task sleeps."""
+
     def __init__(self) -> None:
         self.payloads: asyncio.Queue[str] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
@@ -62,23 +75,24 @@ class _LoopWaiter(Waiter):
 
 
 class AsyncioBackend:
-    """Only the exchanges take a thread, so any number of calls can be awaited."""
+    """Runs blocking work in threads. Waiting holds no thread, so any number of calls can be awaited."""
 
     def __init__(self, threads: Executor) -> None:
         self._threads = threads
 
     async def run_io(self, work: Callable[[], T]) -> T:
         try:
-            done = self._threads.submit(work)
+            future = self._threads.submit(work)
         except RuntimeError:
             raise HermesTasksError("The client is closed.") from None
-        return await asyncio.wrap_future(done)
+        return await asyncio.wrap_future(future)
 
     async def run_callback(self, callback: Callable[[], T]) -> T:
-        own = ThreadPoolExecutor(1, "hermes-tasks-callback")
-        done = own.submit(callback)
-        own.shutdown(wait=False)
-        return await asyncio.wrap_future(done)
+        # A slow callback must not occupy the shared thread pool, which the calls that it makes need.
+        thread = ThreadPoolExecutor(1, "hermes-tasks-callback")
+        future = thread.submit(callback)
+        thread.shutdown(wait=False)
+        return await asyncio.wrap_future(future)
 
     def run_detached(self, work: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the client is closed
@@ -95,7 +109,9 @@ class AsyncioBackend:
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    # Or this thread's event loop would adopt the generators that start here, and close them at its end.
+    """Run a coroutine that awaits only `SYNC`, and return its value."""
+    # If this thread has an event loop, the loop's hooks would register the async generators that start here
+    # and close them when it ends. A blocking iterator has to outlive the loop.
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, None)
     try:
@@ -108,6 +124,8 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def iterate_sync(generator: AsyncGenerator[T, None]) -> Iterator[T]:
+    """Turn an async generator that awaits only `SYNC` into an ordinary iterator."""
+
     async def step() -> T:  # so that the generator starts inside `run_sync`
         return await anext(generator)
 

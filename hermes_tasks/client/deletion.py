@@ -1,4 +1,4 @@
-"""Deleting a session, and waiting until the workers have removed its files."""
+"""Deletes a session, and waits until the workers have removed its files."""
 
 import time
 import uuid
@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from hermes_tasks.client.call import Call
+from hermes_tasks.client.call_core import CallCore
 from hermes_tasks.client.concurrency import ConcurrencyBackend
 from hermes_tasks.client.context import ClientContext
 from hermes_tasks.store import sessions
@@ -18,29 +18,35 @@ POLL_INTERVAL = 0.05
 class DeletionOutcome(NamedTuple):
     was_known: bool
     has_files_left: bool
-    """Whether a worker that is away or slow has yet to remove some."""
+    """Whether a worker that is stopped or slow has yet to remove some of the session's files."""
 
 
-async def delete(
+async def delete_session(
     context: ClientContext,
     concurrency: ConcurrencyBackend,
     key: str,
-    root: str,
+    root_key: str,
     profile: str,
     *,
     only_if_known: bool = False,
 ) -> DeletionOutcome:
-    """`key` is the session's, and `root` that of the session which has the workspace."""
-    store, last_call, deadline = context.store, str(uuid.uuid4()), time.monotonic() + DELETE_TIMEOUT
-    ask = partial(sessions.delete_session, store, key, root, profile, last_call, only_if_known=only_if_known)
-    deletion = await concurrency.run_io(ask)
+    """Close the session with this key, remove its results, and wait for live workers to remove its files.
+
+    `root_key` is the key of the top-level session, which owns the workspace.
+    """
+    store, close_call_id, deadline = context.store, str(uuid.uuid4()), time.monotonic() + DELETE_TIMEOUT
+    deletion = await concurrency.run_io(
+        lambda: sessions.delete_session(
+            store, key, root_key, profile, close_call_id, only_if_known=only_if_known
+        )
+    )
     if deletion.is_closing:
-        with suppress(TimeoutError):  # the worker still gets to it
-            await Call(context, last_call)._await_result(concurrency, DELETE_TIMEOUT)
+        with suppress(TimeoutError):  # the worker runs that call whether or not anyone waits
+            await CallCore(context, close_call_id).wait_for_result(concurrency, DELETE_TIMEOUT)
     while True:
         busy, away = await concurrency.run_io(
             partial(sessions.pending_removals, store, key, profile, deletion.places)
         )
         if not busy or time.monotonic() > deadline:
             return DeletionOutcome(deletion.was_known, bool(busy or away))
-        await concurrency.wait(concurrency.new_waiter(), POLL_INTERVAL)
+        await concurrency.wait(concurrency.new_waiter(), POLL_INTERVAL)  # nothing notifies it, so this sleeps

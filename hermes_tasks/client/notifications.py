@@ -1,4 +1,4 @@
-"""How waiting threads are woken: one connection listens for all of a client's calls and sessions."""
+"""Wakes waiting threads and tasks when Redis publishes a notification for their client."""
 
 import threading
 import uuid
@@ -11,6 +11,8 @@ from hermes_tasks.store.subscription import Subscription
 
 
 class Waiter:
+    """A queue of notifications on which one caller sleeps."""
+
     def __init__(self) -> None:
         self._payloads: SimpleQueue[str] = SimpleQueue()
 
@@ -18,13 +20,19 @@ class Waiter:
         self._payloads.put(payload)
 
     def wait(self, seconds: float) -> str:
-        """Gives what came with the ring, if anything did."""
+        """Sleep until the next notification. Return its payload, or "" if there is none or on timeout."""
         with suppress(Empty):
             return self._payloads.get(timeout=max(0.0, seconds))
         return ""
 
 
 class NotificationListener:
+    """Receives all of a client's notifications on one pub/sub channel, and passes each to its waiters.
+
+    A message is a topic, optionally followed by a space and a payload. The topic says what has changed, such
+    as one call's result. The payload, if any, is a small result or the id of a gateway call.
+    """
+
     def __init__(self, store: Store) -> None:
         self.channel = store.key("client", uuid.uuid4().hex)
         self.is_closed = False
@@ -33,12 +41,13 @@ class NotificationListener:
         self._subscription = Subscription(store, [self.channel], self._on_message, self._notify_all)
 
     @property
-    def topics(self) -> int:
-        """How many calls and sessions are being waited on."""
+    def topic_count(self) -> int:
+        """How many topics have a waiter."""
         return len(self._by_topic)
 
     @contextmanager
     def subscribe(self, topic: str, waiter: Waiter | None = None) -> Iterator[Waiter]:
+        """Pass the notifications about `topic` to a waiter during the block. This sends nothing to Redis."""
         waiter = waiter or Waiter()
         with self._lock:
             self._by_topic.setdefault(topic, set()).add(waiter)
@@ -62,7 +71,8 @@ class NotificationListener:
                 waiter.notify(payload)
 
     def _notify_all(self) -> None:
+        """Wake every waiter, because messages may have been missed or the listener has closed."""
         with self._lock:
-            for listener in self._by_topic.values():
-                for waiter in listener:
+            for waiters in self._by_topic.values():
+                for waiter in waiters:
                     waiter.notify()

@@ -1,4 +1,4 @@
-"""Storing a call exactly once, when the broker may stand still or go away before it has replied."""
+"""Stores a call in Redis exactly once, even if Redis stalls or disconnects before it replies."""
 
 import time
 
@@ -10,37 +10,45 @@ from hermes_tasks.store.connection import RETRY_INTERVAL, Store, UnansweredError
 
 
 class Submitter:
-    """A call that arrives after its sender has given up is refused, so that it cannot run unseen."""
+    """Sends one call to Redis, and retries while it is unknown whether the call was stored.
+
+    A retry is safe because it has the same call id. Each attempt also carries a deadline on Redis's clock.
+    Redis refuses an attempt that arrives later, so a call cannot start after its caller was told that the
+    submission failed.
+    """
 
     def __init__(self, store: Store, call: NewCall, reply_channel: str) -> None:
+        """If `reply_channel` is not empty, Redis notifies that channel when the call ends."""
         self._store = store
         self._call = call
         self._reply_channel = reply_channel
-        self._give_up_at = time.monotonic() + TIMINGS.submit_timeout
-        self._unanswered_in = ""
-        """The epoch that an attempt with no reply may have reached."""
+        self._deadline = time.monotonic() + TIMINGS.submit_timeout
+        self._unanswered_epoch = ""
+        """The broker's epoch when an attempt first got no reply, and so may have stored the call."""
 
     def send(self) -> Submission:
+        """Store the call and return Redis's answer, or raise `BrokerUnavailableError`."""
         while True:
-            clock_sample, began = self._store.clock_sample, time.monotonic()
-            not_after = clock_sample.server_time_in(self._give_up_at - began)
+            clock_sample, started_at = self._store.clock_sample, time.monotonic()
+            not_after = clock_sample.server_time_in(self._deadline - started_at)
             try:
                 submission = calls.submit(
-                    self._store, self._call, self._reply_channel, not_after, self._unanswered_in
+                    self._store, self._call, self._reply_channel, not_after, self._unanswered_epoch
                 )
             except BrokerUnavailableError as error:
                 if isinstance(error, UnansweredError):
-                    self._unanswered_in = self._unanswered_in or clock_sample.epoch
-                if not self._unanswered_in:
+                    self._unanswered_epoch = self._unanswered_epoch or clock_sample.epoch
+                if not self._unanswered_epoch:  # no attempt can have reached Redis
                     raise
-                if time.monotonic() >= self._give_up_at:
-                    doubt = f"The call {self._call.id} was stored before that, or never will be."
-                    raise BrokerUnavailableError(f"{str(error).rstrip('.')}. {doubt}") from error
+                if time.monotonic() >= self._deadline:
+                    advice = f"The call {self._call.id} was stored before that, or never will be."
+                    raise BrokerUnavailableError(f"{str(error).rstrip('.')}. {advice}") from error
                 time.sleep(RETRY_INTERVAL)
                 continue
             if submission.outcome != "late":
                 return submission
-            # Nothing is stored, and the reply has set our idea of the broker's clock right.
-            # The next attempt may wait as long for a connection as this one did, so it gets that time too.
+            # Nothing was stored, and the reply has corrected the store's estimate of Redis's clock. The next
+            # attempt may wait for a connection as long as this one did, so it gets that much extra time.
             now = time.monotonic()
-            self._give_up_at, self._unanswered_in = now + (now - began) + TIMINGS.submit_timeout, ""
+            self._deadline = now + (now - started_at) + TIMINGS.submit_timeout
+            self._unanswered_epoch = ""

@@ -1,4 +1,8 @@
-"""Uploads and downloads, from the client. Each is one call, whose bytes go through a conduit beside it."""
+"""The client's side of uploads and downloads.
+
+A transfer is one call. While that call runs, the bytes travel between the client and the worker over a
+`TransferChannel`, which uses pub/sub.
+"""
 
 import logging
 import math
@@ -11,21 +15,19 @@ from collections.abc import Callable
 from contextlib import ExitStack, aclosing, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 from urllib.parse import quote, unquote
 
-from hermes_tasks.client.call import Call
+from hermes_tasks.client.call_core import CallCore
 from hermes_tasks.client.concurrency import ConcurrencyBackend
 from hermes_tasks.client.notifications import Waiter
+from hermes_tasks.client.session_core import SessionCore
 from hermes_tasks.common.text import shorten
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import DROPPED_NOTICE, Result, is_output_dropped
 from hermes_tasks.protocol import archive
 from hermes_tasks.store.transfer_channel import TransferChannel
-
-if TYPE_CHECKING:
-    from hermes_tasks.client.session import Session
 
 Path = str | os.PathLike[str]
 OnProgress = Callable[[int, int], object]
@@ -39,26 +41,36 @@ class Transfer:
     """A finished upload or download."""
 
     path: str
-    """Of the copy."""
+    """The path of the copy."""
     size: int
+    """How many bytes were copied."""
     skipped: list[str]
-    """A sentence for each thing that was left out of a folder."""
+    """One sentence for each of the first 15 things that were left out of a folder, and a count of the rest.
+    """
 
 
 class TransferError(HermesTasksError):
+    """An upload or a download failed.
+
+    Attributes:
+        result (Result | None): The result of the transfer's call, or `None` if it failed on the gateway's
+        side.
+    """
+
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)
         self.result = result
-        """Its call's, unless it failed on this side."""
 
 
-class _Transfer(ABC):
+class _TransferJob(ABC):
+    """Runs one transfer. A subclass supplies the three steps that differ between upload and download."""
+
     _operation: Literal["upload", "download"]
     _files: archive.Packer | archive.Unpacker
 
     def __init__(
         self,
-        session: "Session",
+        session: SessionCore,
         concurrency: ConcurrencyBackend,
         source: Path,
         destination: Path | None,
@@ -70,28 +82,30 @@ class _Transfer(ABC):
         self._destination = "." if destination is None else _check_path(destination, "destination")
         self._name = archive.get_copy_name(self._source)
         self._progress = progress
-        self._reported = (-math.inf, 0)
-        """When, and with what total."""
-        self._arrived: deque[bytes] = deque()
-        self._unfinished: Call | None = None
+        self._last_report = (-math.inf, 0)
+        """The time of the last progress report, and the total that it gave."""
+        self._received: deque[bytes] = deque()
+        self._running_call: CallCore | None = None
         self._resources = ExitStack()
-        self._is_over = False
-        self._working = threading.Lock()
-        """A cancelled task leaves its step running in a thread."""
+        self._is_cleaned_up = False
+        self._step_lock = threading.Lock()
+        """Makes `_cleanup` wait for a step that a cancelled asyncio task has left running in a thread."""
 
     async def run(self) -> Transfer:
         paths = {"source": self._source, "destination": self._destination, "name": self._name}
+        # Percent-encoding lets JSON carry a path that is not valid UTF-8.
         arguments = {key: quote(os.fsencode(it)) for key, it in paths.items()}
         tool = f"session.{self._operation}"
-        describe = partial(self._session._build_request, tool, arguments, None, None, self._operation)
         try:
-            await self._concurrency.run_callback(partial(self._step, self._prepare))
-            result = await self._session._call(self._concurrency, describe, self._pump)
-            self._unfinished = None
+            await self._concurrency.run_callback(partial(self._run_step, self._prepare))
+            result = await self._session.call(
+                self._concurrency, tool, arguments, operation=self._operation, while_running=self._move_chunks
+            )
+            self._running_call = None
             if result.error is not None:
-                raise self._failure(result.error.message, result)
+                raise self._error(result.error.message, result)
             transfer = await self._concurrency.run_callback(
-                partial(self._step, partial(self._conclude, result))
+                partial(self._run_step, partial(self._finish, result))
             )
         except Exception:
             await self._concurrency.run_callback(self._cleanup)
@@ -107,129 +121,129 @@ class _Transfer(ABC):
         return transfer
 
     @abstractmethod
-    def _prepare(self) -> None: ...
+    def _prepare(self) -> None:
+        """Open the local files, before the call is submitted."""
 
     @abstractmethod
-    def _move(self, transfer_channel: TransferChannel) -> bool:
-        """Says whether there was a chunk to move."""
+    def _move_chunk(self, channel: TransferChannel) -> bool:
+        """Send or store one chunk if possible, and return whether there was one."""
 
     @abstractmethod
-    def _conclude(self, result: Result) -> Transfer: ...
+    def _finish(self, result: Result) -> Transfer:
+        """Complete the transfer after its call has succeeded."""
 
-    async def _pump(self, call: Call, waiter: Waiter) -> None:
-        """Until the call has ended. It is the worker that gives up on a transfer that has stopped."""
-        concurrency, self._unfinished = self._concurrency, call
-        async with aclosing(
-            call._events(concurrency, None, None)
-        ) as events:  # no connections while it is queued
+    async def _move_chunks(self, call: CallCore, waiter: Waiter) -> None:
+        """Move chunks until the call ends or the channel breaks. The worker times out a stalled transfer."""
+        concurrency, self._running_call = self._concurrency, call
+        # Wait for the call to start, so that a queued transfer holds no Redis connections.
+        async with aclosing(call.events(concurrency, None, None)) as events:
             if (await anext(events)).type == "finished":
                 return
-        transfer_channel = await concurrency.run_io(partial(self._step, partial(self._connect, call, waiter)))
-        look_at = time.monotonic() + TIMINGS.result_poll_interval
-        while not transfer_channel.is_broken:
-            if await concurrency.run_io(partial(self._step, partial(self._move, transfer_channel))):
-                await self._report()
+        channel = await concurrency.run_io(partial(self._run_step, partial(self._open_channel, call, waiter)))
+        next_poll = time.monotonic() + TIMINGS.result_poll_interval
+        while not channel.is_broken:
+            if await concurrency.run_io(partial(self._run_step, partial(self._move_chunk, channel))):
+                await self._report_progress()
             elif await concurrency.wait(waiter, TIMINGS.result_poll_interval):
-                return
-            elif time.monotonic() >= look_at:
-                look_at = time.monotonic() + TIMINGS.result_poll_interval
+                return  # only the notification of the call's result has a payload
+            elif time.monotonic() >= next_poll:
+                next_poll = time.monotonic() + TIMINGS.result_poll_interval
                 if await _has_ended(concurrency, call):
                     return
-        await concurrency.run_io(transfer_channel.close)
+        await concurrency.run_io(channel.close)
 
-    def _connect(self, call: Call, waiter: Waiter) -> TransferChannel:
+    def _open_channel(self, call: CallCore, waiter: Waiter) -> TransferChannel:
         def on_data(_: TransferChannel, data: bytes) -> None:
             if data:
-                self._arrived.append(data)
+                self._received.append(data)
             waiter.notify()
 
-        transfer_channel = TransferChannel(self._session._context.store.address, call.id, "client")
-        self._resources.enter_context(closing(transfer_channel)).open(on_data)
-        return transfer_channel
+        channel = TransferChannel(self._session.context.store.address, call.id, "client")
+        self._resources.enter_context(closing(channel)).open(on_data)
+        return channel
 
-    async def _report(self) -> None:
-        (when, total), now = self._reported, time.monotonic()
+    async def _report_progress(self) -> None:
+        (when, total), now = self._last_report, time.monotonic()
         if self._progress is not None and (now - when >= PROGRESS_INTERVAL or total != self._files.total):
-            self._reported = (now, self._files.total)
-            if self._files.done < self._files.total:  # the last is given when the copy is in place
+            self._last_report = (now, self._files.total)
+            if self._files.done < self._files.total:  # `run` reports 100% once the copy is in place
                 await self._concurrency.run_callback(
                     partial(self._progress, self._files.done, self._files.total)
                 )
 
-    def _step(self, work: Callable[[], T]) -> T:
-        with self._working:
-            if self._is_over:
-                raise self._failure("It was cancelled.")
+    def _run_step(self, work: Callable[[], T]) -> T:
+        """Run one blocking step, and turn its file errors into `TransferError`."""
+        with self._step_lock:
+            if self._is_cleaned_up:
+                raise self._error("It was cancelled.")
             try:
                 return work()
             except archive.ArchiveError as error:
-                raise self._failure(str(error)) from None
+                raise self._error(str(error)) from None
             except OSError as error:
                 path = error.filename2 or error.filename
-                raise self._failure(f"{error.strerror}: {path}" if path else str(error)) from error
+                raise self._error(f"{error.strerror}: {path}" if path else str(error)) from error
 
     def _cleanup(self) -> None:
-        if self._unfinished is not None and not self._session._context.is_closed:
-            self._unfinished._cancel_in_background()
-        with self._working:
-            self._is_over = True
+        if self._running_call is not None and not self._session.context.connection.is_closed:
+            self._running_call.cancel_in_background()
+        with self._step_lock:
+            self._is_cleaned_up = True
             self._resources.close()
 
-    def _failure(self, why: str, result: Result | None = None) -> TransferError:
-        """A name in `why` may be the environment's, and end up on a terminal."""
-        return TransferError(f"Cannot {self._operation} {self._source!r}. {shorten(why, 2000)}", result)
+    def _error(self, reason: str, result: Result | None = None) -> TransferError:
+        """Build the error. `reason` is escaped, since it may hold a file name from the environment."""
+        return TransferError(f"Cannot {self._operation} {self._source!r}. {shorten(reason, 2000)}", result)
 
 
-class Upload(_Transfer):
+class Upload(_TransferJob):
     _operation = "upload"
 
     def _prepare(self) -> None:
         self._files = archive.Packer(os.path.join(os.getcwd(), os.path.expanduser(self._source)))
         self._chunks = self._resources.enter_context(closing(self._files.chunks()))
 
-    def _move(self, transfer_channel: TransferChannel) -> bool:
-        has_room = (
-            transfer_channel.peer_connected
-            and transfer_channel.sent - transfer_channel.taken_by_peer < archive.WINDOW_BYTES
-        )
-        if chunk := next(self._chunks, b"") if has_room else b"":
-            transfer_channel.send(chunk)
+    def _move_chunk(self, channel: TransferChannel) -> bool:
+        has_room = channel.peer_connected and channel.sent - channel.taken_by_peer < archive.WINDOW_BYTES
+        chunk = next(self._chunks, b"") if has_room else b""
+        if chunk:
+            channel.send(chunk)
         return bool(chunk)
 
-    def _conclude(self, result: Result) -> Transfer:
+    def _finish(self, result: Result) -> Transfer:
         if is_output_dropped(result):
-            raise self._failure(
+            raise self._error(
                 f"The files arrived, but which were skipped is not known. {DROPPED_NOTICE}", result
             )
         path = unquote(result.value["path"], errors="surrogateescape")
         return Transfer(path, self._files.done, result.value["skipped"])
 
 
-class Download(_Transfer):
+class Download(_TransferJob):
     _operation = "download"
     _files: archive.Unpacker
 
     def _prepare(self) -> None:
-        """Where the copy goes is settled here, before the environment has said anything."""
+        """Decide where the copy goes now, so that nothing that the environment sends can influence it."""
         target = archive.resolve_target(os.path.expanduser(self._destination), self._name)
         self._files = self._resources.enter_context(closing(archive.Unpacker(target, is_trusted=False)))
 
-    def _move(self, transfer_channel: TransferChannel) -> bool:
-        if not self._arrived:
+    def _move_chunk(self, channel: TransferChannel) -> bool:
+        if not self._received:
             return False
-        chunk = self._arrived.popleft()
+        chunk = self._received.popleft()
         self._files.feed(chunk)
-        transfer_channel.send(taken=transfer_channel.taken + len(chunk))
+        channel.send(taken=channel.taken + len(chunk))
         return True
 
-    def _conclude(self, result: Result) -> Transfer:
+    def _finish(self, result: Result) -> Transfer:
         self._files.commit()
         return Transfer(self._files.target, self._files.done, self._files.skipped)
 
 
-async def _has_ended(concurrency: ConcurrencyBackend, call: Call) -> bool:
+async def _has_ended(concurrency: ConcurrencyBackend, call: CallCore) -> bool:
     try:
-        await call._await_result(concurrency, 0)
+        await call.wait_for_result(concurrency, 0)
     except TimeoutError:
         return False
     return True

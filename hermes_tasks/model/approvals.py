@@ -1,5 +1,7 @@
 """Approval requests, and the grants that their answers create."""
 
+import os
+import socket
 from datetime import datetime
 from typing import Any, Literal
 
@@ -46,3 +48,8 @@ class Grant(Message):
     """Who gave the answer."""
     time: datetime
     """When the answer was given."""
+
+
+def default_approver() -> str:
+    """Return `user@host`, the name that the audit records when the approver gives none."""
+    return f"{os.environ.get('USER') or os.getuid()}@{socket.gethostname()}"

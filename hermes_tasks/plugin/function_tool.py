@@ -129,7 +129,8 @@ class FunctionTool:
                 raise CallFailedError("tool_unavailable", "The tool is not available just now.")
             value = self._function(*bound.args, **bound.kwargs)
             if inspect.isawaitable(value):
-                work, loop = _await_until_cancelled(value, context._cancel_scope), self._loop
+                cancel_scope = context._cancel_scope  # noqa: SLF001 (private only towards the tool's author)
+                work, loop = _await_until_cancelled(value, cancel_scope), self._loop
                 value = asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
             if len(outcome := _encode_success(value)) > MAX_ARGUMENT_BYTES:
                 message = (

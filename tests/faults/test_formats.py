@@ -52,7 +52,7 @@ def test_a_newer_session_environment_offer_or_broker_is_refused(fleet):
     client = fleet.client()
     session = client.session("s")
     Tools(session).sh("export A=1")
-    (environment,), record = fleet.keys("environment:*"), f"hermes:session:{session._record.key}"
+    (environment,), record = fleet.keys("environment:*"), f"hermes:session:{session._core.record.key}"
 
     redis.hset(record, "format", NEWER)
     for use in (lambda: client.session("s"), lambda: session.submit("terminal", APPEND), session.close):

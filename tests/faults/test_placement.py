@@ -19,7 +19,7 @@ CROWD = 1200
 
 
 def folder_of(fleet, worker, session):
-    return fleet.folder / worker / "workspaces/hermes" / session._record.key
+    return fleet.folder / worker / "workspaces/hermes" / session._core.record.key
 
 
 def test_a_closed_session_goes_back_to_its_files_even_after_a_wipe(fleet, tmp_path):

@@ -80,7 +80,7 @@ def test_a_submit_that_fails_leaves_nothing_behind(module_fleet, tools):
 
 def test_damaged_records_stop_no_heartbeat_reaping_or_feed(module_fleet, tools):
     admin, worker = module_fleet.redis.admin, module_fleet.workers[0]
-    feed = CallFeed(tools.session._context.store, datetime.now(UTC))
+    feed = CallFeed(tools.session._core.context.store, datetime.now(UTC))
     admin.sadd("hermes:audited", "other")
     with (
         damaged(module_fleet, "call:bad"),

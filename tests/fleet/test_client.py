@@ -207,4 +207,5 @@ print(*{name.split('.')[1] for name in loaded - for_transfers})
 print('celery' in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", code, fleet.redis.url], text=True)
-    assert set(printed.split()) == {"client", "common", "model", "store", "False"}
+    packages = {"broker", "client", "common", "model", "plugin", "store", "toolsets"}
+    assert set(printed.split()) == {*packages, "False"}

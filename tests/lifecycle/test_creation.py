@@ -63,7 +63,7 @@ def test_the_lock_is_renewed_while_a_start_is_slow_and_a_call_can_be_cancelled_m
 def test_the_settings_are_read_again_after_waiting_for_the_lock(fleet, site):
     worker = fleet.worker(profiles=profile(env_passthrough=["OLD"]), env={"OLD": "old", "NEW": "new"})
     session = fleet.client().session("s")
-    lock = f"hermes:lock:{session._record.key}"
+    lock = f"hermes:lock:{session._core.record.key}"
     fleet.redis.admin.set(lock, "another worker", ex=TIMEOUT)
     call = until_started(session.submit("terminal", {"command": "echo $OLD $NEW"}))
     site.write_config(worker.config, profile(env_passthrough=["NEW"]))
@@ -173,7 +173,14 @@ def test_no_id_reaches_another_sessions_or_profiles_state(fleet, site):
     fleet.worker(profiles={"default": {}, "a": {}})
     client = fleet.client()
     first = client.session("b", profile="a")
-    ids = ["default", "a:b", "../x", first._record.key, f"hermes:lock:{first._record.key}", "😀" * 1000]
+    ids = [
+        "default",
+        "a:b",
+        "../x",
+        first._core.record.key,
+        f"hermes:lock:{first._core.record.key}",
+        "😀" * 1000,
+    ]
     sessions = [first, client.session("b"), *map(client.session, ids)]
     with ThreadPoolExecutor(4) as threads:
         seen = threads.map(lambda it: Tools(it).sh("ls; echo $A; touch mine; export A=1"), sessions)

@@ -181,20 +181,20 @@ def test_past_its_budget_a_session_loses_its_oldest_output_and_nothing_else(stor
 
 def test_info_and_an_upload_say_so_if_their_result_was_dropped(stored, open_session, tmp_path, monkeypatch):
     session, names = open_session("small"), [uuid.uuid4().hex for _ in range(30)]
-    tools, call = Tools(session.delegate("child")), session._call
+    tools, call = Tools(session.delegate("child")), session._core.call
     Tools(session).sh(f"mkdir -p {'/'.join(names)}; cd $_")  # a tiny result is never dropped
     for name in names:
         os.mkfifo(tmp_path / name)
     (tmp_path / "f").write_text("arrived")
 
-    async def read_late(*arguments):
-        await call(*arguments)
+    async def read_late(*arguments, **options):
+        await call(*arguments, **options)
         finished = stored.client().get_call(stored.redis.admin.lindex("hermes:recent", 0))
         assert {tools.terminal(**NOISY).status for _ in range(4)} == {"ok"}
         return finished.result(TIMEOUT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(session, "_call", read_late)
+        patch.setattr(session._core, "call", read_late)
         with pytest.raises(HermesTasksError, match="output was dropped"):
             session.info()
         with pytest.raises(TransferError, match=r"The files arrived.*output was dropped"):

@@ -11,7 +11,7 @@ from typing import Any
 
 from hermes_constants import get_hermes_home
 
-from hermes_tasks.client.client import Client
+from hermes_tasks import Client
 from hermes_tasks.gateways.hermes.agents import Agent, Conversation
 from hermes_tasks.gateways.hermes.destination import get_destination
 from hermes_tasks.model.errors import HermesTasksError

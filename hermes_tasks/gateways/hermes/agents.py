@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 
-from hermes_tasks.client.client import Client
-from hermes_tasks.client.session import Session
+from hermes_tasks import Client, Session
+from hermes_tasks.client import internal
 from hermes_tasks.gateways.hermes import ROUTED_TOOLS
 from hermes_tasks.gateways.hermes.relay import AgentTools, ToolRelay
 from hermes_tasks.toolsets.names import BASIC_TOOLSETS
@@ -77,7 +77,7 @@ class Agent:
             session = self.session(tools)
             if _tools_in_scope(session) != tools:
                 self._open(self._parent.session(()), tools)
-                session._reopen()
+                internal.refresh_session(session)
             self.conversation.set_agent_tools(self.name, agent_tools)
             return session
 
@@ -94,4 +94,6 @@ class Agent:
 
 def _tools_in_scope(session: Session) -> frozenset[str]:
     """By the broker's record, since an earlier gateway process may have narrowed it."""
-    return FLEET_TOOLS.intersection(*(it.additional_tools for it in session._record.selections if it.depth))
+    return FLEET_TOOLS.intersection(
+        *(it.additional_tools for it in internal.get_selections(session) if it.depth)
+    )

@@ -5,8 +5,9 @@ from typing import Any
 
 from agent.redact import redact_sensitive_text
 
+from hermes_tasks.gateways.hermes import private_api
 from hermes_tasks.model.approvals import ApprovalRequest
-from tools import approval, terminal_tool
+from tools import approval
 
 _VALUE_MARK = "  | "
 
@@ -18,13 +19,13 @@ def find_deny_rule(tool: str, arguments: dict[str, Any]) -> str | None:
         commands = [arguments.get("command")]
     elif tool == "execute_code":
         commands = _possible_commands(arguments.get("code"))
-    rules = (approval._match_user_deny_rule(it) for it in commands if isinstance(it, str))
+    rules = (private_api.match_deny_rule(it) for it in commands if isinstance(it, str))
     return next(filter(None, rules), None)
 
 
 def _possible_commands(code: Any) -> list[Any]:
     """A program's calls never pass the gateway, so all that can be judged here is its constants."""
-    if not approval._get_approval_config().get("deny") or "terminal" not in str(code):
+    if not private_api.has_deny_rules() or "terminal" not in str(code):
         return []
     try:
         return [it.value for it in ast.walk(ast.parse(code)) if isinstance(it, ast.Constant)]
@@ -35,20 +36,20 @@ def _possible_commands(code: Any) -> list[Any]:
 def ask_user(request: ApprovalRequest) -> tuple[str, str]:
     """Gives the choice and who made it. Only the tool call's thread knows the way to the user."""
     command = request.arguments.get("command") if request.tool == "terminal" else None
-    if approval.is_approval_bypass_active() or approval._command_matches_permanent_allowlist(command):
+    if approval.is_approval_bypass_active() or private_api.is_on_allowlist(command):
         return "once", "hermes:settings"
     subject, description = map(redact_sensitive_text, _format_request(request))
     session_key = approval.get_current_session_key()
-    prompt = terminal_tool._get_approval_callback()
-    if notify := approval._gateway_notify_cbs.get(session_key):
+    prompt = private_api.get_approval_callback()
+    if notify := private_api.get_chat_notifier(session_key):
         question = {"command": subject, "description": description, "allow_permanent": True}
         question |= {"pattern_key": "hermes-tasks", "pattern_keys": ["hermes-tasks"]}
-        choice = approval._await_gateway_decision(session_key, notify, question).get("choice")
-    elif prompt is not None or approval._is_interactive_cli():
+        choice = private_api.ask_in_chat(session_key, notify, question)
+    elif prompt is not None or private_api.is_interactive_cli():
         choice = approval.prompt_dangerous_approval(subject, description, approval_callback=prompt)
     else:
         is_cron = approval.env_var_enabled("HERMES_CRON_SESSION")
-        is_trusted = is_cron and approval._get_cron_approval_mode() == "approve"
+        is_trusted = is_cron and private_api.get_cron_approval_mode() == "approve"
         return "once" if is_trusted else "deny", "hermes:unattended"
     return choice if choice in ("once", "session", "always") else "deny", "hermes:user"
 

@@ -9,7 +9,8 @@ from gateway.session_context import async_delivery_supported, get_session_env
 from tools.approval import get_current_session_key
 from tools.process_registry import ProcessSession, process_registry
 
-from hermes_tasks.client.session import Session
+from hermes_tasks import Session
+from hermes_tasks.gateways.hermes import private_api
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.model.events import ProcessExited, ProcessMatched
 from hermes_tasks.model.result import Result
@@ -43,8 +44,10 @@ def mark_exit_seen(arguments: dict[str, Any], result: Result) -> None:
     if (status := result.value.get("status")) == "not_found":
         entry.env_ref.drop()
     elif status in ("exited", "killed", "already_exited"):
-        is_poll = arguments.get("action") == "poll"
-        (process_registry._poll_observed if is_poll else process_registry._completion_consumed).add(entry.id)
+        if arguments.get("action") == "poll":
+            private_api.mark_exit_polled(entry.id)
+        else:
+            private_api.mark_exit_consumed(entry.id)
 
 
 class ProcessMirror:
@@ -71,9 +74,7 @@ class ProcessMirror:
         self._chat |= {"session_id": self._entry.id, "session_key": self._entry.session_key}
 
     def start(self) -> None:
-        with process_registry._lock:
-            process_registry._prune_if_needed()
-            process_registry._running[self._entry.id] = self._entry
+        private_api.add_process(self._entry)
         if self._entry.notify_on_complete and self._chat["platform"]:
             watcher = {**self._chat, "check_interval": WATCH_INTERVAL, "notify_on_complete": True}
             process_registry.pending_watchers.append(watcher)
@@ -86,9 +87,8 @@ class ProcessMirror:
     def drop(self) -> None:
         """It has gone with its session or its environment, and there is nothing to tell."""
         if not self._entry.exited:
-            process_registry._completion_consumed.add(self._entry.id)
-            with process_registry._lock:
-                process_registry._running.pop(self._entry.id, None)
+            private_api.mark_exit_consumed(self._entry.id)
+            private_api.remove_process(self._entry.id)
 
     def _follow(self) -> None:
         cursor = None
@@ -100,17 +100,12 @@ class ProcessMirror:
                         if isinstance(event, ProcessMatched) and event.process_id == self._entry.id:
                             self._on_match(event)
                         elif isinstance(event, ProcessExited) and event.process_id == self._entry.id:
-                            return self._on_exit(event)
+                            private_api.finish_process(self._entry, event.exit_code, event.text)
+                            return
                     break
-        return self.drop()
+        self.drop()
 
     def _on_match(self, event: ProcessMatched) -> None:
         if self._entry.watch_patterns:
             match = {"command": self._entry.command, "pattern": event.pattern, "output": event.text}
             process_registry.completion_queue.put({"type": "watch_match", **self._chat, **match})
-
-    def _on_exit(self, event: ProcessExited) -> None:
-        entry = self._entry
-        with entry._lock:
-            entry.output_buffer, entry.exit_code, entry.exited = event.text, event.exit_code, True
-        process_registry._move_to_finished(entry)

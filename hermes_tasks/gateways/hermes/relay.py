@@ -11,6 +11,8 @@ from tools.interrupt import set_interrupt
 from tools.registry import registry
 from tools.tool_search import is_deferrable_tool_name
 
+from hermes_tasks.client import internal
+from hermes_tasks.gateways.hermes import private_api
 from hermes_tasks.model.listing import sanitize_name
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.plugin import Context, tool
@@ -27,7 +29,7 @@ class AgentTools:
         self.schemas = {it["name"]: it for it in _list_deferred_tools(enabled_tools)}
         self._identity = identity
         self._variables = contextvars.copy_context()
-        self._prompt = terminal_tool._get_approval_callback()
+        self._prompt = private_api.get_approval_callback()
 
     def call(self, name: str, arguments: dict[str, Any], context: Context) -> Any:
         """Through Hermes' dispatcher, so that its hooks apply. The thread serves this call alone."""
@@ -36,7 +38,7 @@ class AgentTools:
         thread = threading.get_ident()
         terminal_tool.set_approval_callback(self._prompt)
         try:
-            with context._cancel_scope.on_cancel(lambda _: set_interrupt(True, thread)):
+            with internal.on_cancel(context, lambda: set_interrupt(True, thread)):
                 result = self._variables.copy().run(
                     handle_function_call, name, arguments, tool_call_id=context.call_id, **self._identity
                 )

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 
 from tools.registry import registry
 
-from hermes_tasks.gateways.hermes import ROUTED_TOOLS, background, error_result
+from hermes_tasks.gateways.hermes import ROUTED_TOOLS, background, error_result, private_api
 from hermes_tasks.gateways.hermes.agent_registry import AgentRegistry
 from hermes_tasks.gateways.hermes.agents import FLEET_TOOLS
 from hermes_tasks.gateways.hermes.approvals import find_deny_rule
@@ -20,7 +19,6 @@ from hermes_tasks.gateways.hermes.relay import AgentTools
 from hermes_tasks.gateways.hermes.waiting import wait_for_result
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import is_output_dropped
-from tools import terminal_tool
 
 _HERMES_TOOL_MODULES = ("terminal_tool", "process_registry", "file_tools", "code_execution_tool")
 _WORKER_NOTE = (
@@ -55,9 +53,7 @@ class Router:
         self._ctx.register_hook("on_session_finalize", self._agents.end)
         atexit.register(self._agents.end_all)
         # A one-shot run skips both of those ends, and only cleans up Hermes' environments.
-        terminal_tool._active_environments[f"hermes-tasks-{id(self)}"] = SimpleNamespace(
-            cleanup=self._agents.end_all
-        )
+        private_api.on_environment_cleanup(f"hermes-tasks-{id(self)}", self._agents.end_all)
 
     def route(
         self, tool: str, arguments: Any, dispatch: Callable[[Any], Any], metadata: dict[str, Any]

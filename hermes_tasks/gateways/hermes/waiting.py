@@ -9,8 +9,8 @@ from queue import Empty, SimpleQueue
 from tools.environments.base import touch_activity_if_due
 from tools.interrupt import is_interrupted
 
-from hermes_tasks.client.call import Call
-from hermes_tasks.client.client import Client
+from hermes_tasks import Call, Client
+from hermes_tasks.client import internal
 from hermes_tasks.gateways.hermes.approvals import ask_user
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import HermesTasksError, UnknownCallError
@@ -31,7 +31,7 @@ def wait_for_result(client: Client, call: Call) -> Result:
         ).start()
         return _poll(client, call, updates)
     except BaseException:
-        call._cancel_in_background()
+        internal.cancel_in_background(call)
         raise
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mcp import types
 
-from hermes_tasks.client.aio import AsyncClient
+from hermes_tasks import AsyncClient
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import UnknownCallError
 

@@ -8,7 +8,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.request_state import RequestStateBoundary, RequestStateSecurity
 
-from hermes_tasks.client.aio import AsyncSession
+from hermes_tasks import AsyncSession
 from hermes_tasks.config.fields import DAY
 from hermes_tasks.gateways.mcp.annotations import get_annotations
 from hermes_tasks.gateways.mcp.approvals import Approver

@@ -7,13 +7,13 @@ import socket
 import uuid
 from collections.abc import Callable, Mapping
 
-from hermes_tasks.client.aio import AsyncClient, AsyncSession
-from hermes_tasks.client.approvals import default_approver
+from hermes_tasks import AsyncClient, AsyncSession
 from hermes_tasks.gateways.mcp.approvals import Approver
 from hermes_tasks.gateways.mcp.http import serve_http
 from hermes_tasks.gateways.mcp.server import make_server
 from hermes_tasks.gateways.mcp.stdio import serve_stdio
 from hermes_tasks.gateways.mcp.tokens import TokenBinding, token_digest
+from hermes_tasks.model.approvals import default_approver
 from hermes_tasks.model.errors import ConfigError, HermesTasksError, ScopeError, UnknownProfileError
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ from mcp.server.context import ServerRequestContext
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel, ValidationError
 
-from hermes_tasks.client.aio import AsyncCall, AsyncSession
+from hermes_tasks import AsyncCall, AsyncSession
+from hermes_tasks.client import internal
 from hermes_tasks.gateways.mcp.approvals import Approver, can_elicit
 from hermes_tasks.gateways.mcp.results import error_result, progress_message, tool_result
 from hermes_tasks.model.approvals import ApprovalRequest
@@ -65,9 +66,7 @@ class ToolCallHandler:
         except HermesTasksError as error:
             return error_result(f"The call {call.id} may still run. {error} {CHECK_BEFORE_RETRY}")
         except BaseException:
-            call._concurrency.run_detached(
-                call._call._cancel_in_background
-            )  # as `session.call` does: it outlasts an outage
+            internal.cancel_in_background(call)
             raise
         finally:
             await _cancel_prompts(*self._prompts.values())
