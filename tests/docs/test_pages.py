@@ -1,9 +1,8 @@
-"""Run the code blocks of the README and of the pages on the client and on operating a fleet."""
+"""Run the code blocks of the reference pages on the client and on operating a fleet."""
 
 import json
 import re
 import subprocess
-import sys
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -11,21 +10,23 @@ import pytest
 import requests
 import yaml
 
-from hermes_tasks import Client
 from hermes_tasks.gateways.mcp.tokens import read_token_file
 from support.catalog import ok
 from support.guarding import ASKS, MARK, new_session
 from support.machine import ROOT, free_port, need, open_folder
 from support.operating import Flower
-from support.pages import block, python
-from support.services import Fleet, clean_environment
+from support.pages import assert_printed, block, output_of, python, run_script
+from support.services import Fleet
 from support.waiting import TIMEOUT, eventually
 
 NOT_RUN = {
-    ("monitoring", "A call has ended."): "It only shows the shape of a line.",
-    ("fleet", "redis+sentinel://worker"): "It only shows the shape of a URL.",
-    ("operating", "PORT/0"): "It only shows the shape of a line.",
-    ("operating", "├─"): "It only shows the shape of the output.",
+    ("monitoring", "A call has ended."): "It shows a log line. tests/deploy/test_monitoring.py checks those.",
+    ("fleet", "redis+sentinel://worker"): "It shows a URL. tests/faults/test_sentinel.py uses that form.",
+    ("operating", "├─"): "It shows output whose times vary.",
+    ("deploying", "docker build"): "A build takes minutes. `pytest tests/deploy --build-image` does one.",
+    ("deploying", "docker compose up"): "It needs an image registry. tests/deploy checks the Compose file.",
+    ("deploying", "useradd"): "It changes the machine. tests/deploy checks the units.",
+    ("deploying", "kubectl apply"): "It needs a cluster. tests/deploy checks the manifests.",
 }
 
 
@@ -37,11 +38,8 @@ def manual():
         yield fleet
 
 
-@pytest.mark.parametrize(("page", "holding"), [("README", "Client.embedded"), ("python", "AsyncClient")])
-def test_the_whole_programs(page, holding):
-    argv = [sys.executable, "-c", block(page, holding)]
-    printed = subprocess.check_output(argv, text=True, env=clean_environment(), timeout=60)
-    assert {"started", "output", "finished"} <= set(printed.split())
+def test_the_asyncio_program():
+    assert_printed(run_script("python", "AsyncClient"), output_of("python", "AsyncClient"))
 
 
 def test_approving_and_proposing(manual, capsys):
@@ -63,10 +61,6 @@ def test_the_text_of_a_request(manual):
     assert asked[0].splitlines()[1:] == block("approvals", "Why: ").splitlines()[1:]
 
 
-def test_the_first_commands(terminal):
-    assert terminal.type(block("README", "make demo"), leaving_out=["make "]) == ["workers\n"]
-
-
 def test_a_fleet_its_flower_its_doctor_and_its_metrics(fleet, terminal):
     need("bwrap")
     commands = re.sub(r"redis://\S+", fleet.redis.url, block("fleet", "hermes-tasks beat"))
@@ -78,12 +72,6 @@ def test_a_fleet_its_flower_its_doctor_and_its_metrics(fleet, terminal):
     commands = block("monitoring", "curl").replace("9464", str(free_port()))
     terminal.env["HERMES_TASKS_NAMESPACE"] = "hermes-watched"
     assert "hermes_tasks_" in terminal.type(commands)[-1]
-
-
-def test_up(terminal):
-    (log,) = terminal.type(block("operating", "hermes-tasks up").strip() + " &")
-    with Client(re.search(r"export HERMES_TASKS_BROKER_URL=(\S+)", log)[1]) as client:
-        assert new_session(client).sh("echo hello") == "hello"
 
 
 def test_serving_mcp(operator, tmp_path):

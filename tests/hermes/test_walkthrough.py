@@ -1,4 +1,4 @@
-"""From nothing to Hermes' own command on two workers, by the commands of docs/hermes.md."""
+"""From nothing to Hermes' own command on two workers, by the commands of docs/how-to/hermes-agent.md."""
 
 import json
 import sys
@@ -23,10 +23,11 @@ def test_the_page_leads_to_a_turn_on_the_fleet_which_flower_shows(venv, new_home
         "There.",
     ]
     with closing(Terminal(home.folder)) as terminal:
-        logs = terminal.type(block("hermes", "--workers").replace("16379", str(free_port())))
+        logs = terminal.type(block("how-to/hermes-agent", "--workers").replace("16379", str(free_port())))
         terminal.env["PYTHONPATH"] = home.env["PYTHONPATH"]
-        # These two ask for a model's key and a chat service's.
-        printed = terminal.type(block("hermes", "plugins enable"), ["hermes model", "hermes gateway"])
+        terminal.type(block("how-to/hermes-agent", "plugins enable"))
+        # `hermes model` would ask for a model's key.
+        printed = terminal.type(block("how-to/hermes-agent", "hermes -z"), leaving_out=["hermes model"])
 
         where, started, detached = map(json.loads, model.results(prompt))
         assert printed[-1].strip() == "There."

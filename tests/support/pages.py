@@ -2,13 +2,16 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from support.machine import ROOT
 from support.services import Worker, clean_environment
+from support.waiting import eventually
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -34,6 +37,30 @@ def block(page, containing):
     found = [it.text for it in BLOCKS if it.page == page and containing in it.text]
     assert len(found) == 1, f"{len(found)} blocks of {page} contain {containing!r}."
     return found[0]
+
+
+def output_of(page, containing):
+    """Return the `text` block that follows a code block, which shows what the code prints."""
+    code = block(page, containing)
+    on_page = [it for it in BLOCKS if it.page == page]
+    shown = on_page[[it.text for it in on_page].index(code) + 1]
+    assert shown.language == "text", shown
+    return shown.text
+
+
+def assert_printed(printed, shown):
+    """Compare output with what a page shows. There, `…` stands for any text, and column widths may differ."""
+    lines = [" ".join(line.split()) for line in printed.strip().splitlines()]
+    expected = [" ".join(line.split()) for line in shown.strip().splitlines()]
+    assert len(lines) == len(expected), printed
+    for line, pattern in zip(lines, expected, strict=True):
+        assert re.fullmatch(".+".join(map(re.escape, pattern.split("…"))), line), printed
+
+
+def run_script(page, containing, typed=""):
+    """Run a Python block as a program, with `typed` as its input, and return what it prints."""
+    argv = [sys.executable, "-c", block(page, containing)]
+    return subprocess.check_output(argv, input=typed, text=True, env=clean_environment(), timeout=60)
 
 
 def python(page, containing, **names):
@@ -87,3 +114,34 @@ class Terminal:
         ran = subprocess.run(["bash", "-c", line], capture_output=True, text=True, check=False, **options)
         assert ran.returncode == 0, (line, ran.stdout, ran.stderr)
         return ran.stdout
+
+
+class Bash:
+    """One bash process in a terminal's folder, for blocks that use loops, variables or job control."""
+
+    def __init__(self, terminal):
+        self._folder = terminal.folder
+        self._process = subprocess.Popen(
+            ["bash", "-e"],
+            cwd=terminal.folder,
+            env=terminal.env,
+            stdin=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self._count = 0
+
+    def run(self, commands):
+        """Run the commands, fail if one of them does, and return their standard output."""
+        self._count += 1
+        script, output, done = (self._folder / f"step-{self._count}.{it}" for it in ("sh", "out", "done"))
+        script.write_text(commands)
+        print(f". {script} < /dev/null > {output}; touch {done}", file=self._process.stdin, flush=True)
+        eventually(lambda: done.exists() or self._process.poll() is not None, commands, seconds=90)
+        assert done.exists(), (commands, output.read_text())
+        return output.read_text()
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
