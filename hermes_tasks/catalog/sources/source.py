@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 
 from hermes_tasks.catalog.registry import ToolRegistry
 from hermes_tasks.catalog.sources.connection import CallInfo, ConnectionCallbacks, Connector, SourceConnection
+from hermes_tasks.catalog.sources.restarts import MAX_RESTARTS, RestartLimiter
 from hermes_tasks.catalog.tool import Arguments
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.sources import McpServer, SourceSettings
@@ -21,9 +21,6 @@ from hermes_tasks.model.listing import Listing, Origin
 from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY, call_error, tool_changed_error
 from hermes_tasks.model.result import CallFailedError
 
-MAX_RESTARTS = 3
-RESTART_WINDOW = 300
-RETRY_DELAY = 2
 RECONNECT_INTERVAL = 30
 """For a remote server, or a plugin that is not there, while no call asks for it."""
 logger = logging.getLogger(__name__)
@@ -55,8 +52,8 @@ class Source:
         self._connector = connector
         self._generation: _Generation | None = None
         self._revision: str | None = None
-        self._restarts: deque[float] = deque([-math.inf] * MAX_RESTARTS, MAX_RESTARTS)
-        self._not_before = self._failed_at = -math.inf
+        self._restarts = RestartLimiter(is_process=connector.is_process)
+        self._failed_at = -math.inf
         self._queue: set[Future[None]] = set()
         self._is_closed = False
         self._lock = threading.RLock()
@@ -89,7 +86,7 @@ class Source:
                 self._generation is None
                 and is_wanted
                 and settings.scope == "profile"
-                and now >= self._not_before
+                and self._restarts.may_start(now)
             ):
                 self._failed_at = now
                 self._ensure_started(is_needed=True)
@@ -190,18 +187,17 @@ class Source:
                 if self._generation is not None:
                     self._retire(self._generation)
                 self._revision, self.registry, self.problem = revision, None, missing
-                self._restarts.extend([-math.inf] * MAX_RESTARTS)
-                self._not_before = -math.inf
+                self._restarts.reset()
                 if missing:
                     logger.error("%s is down. %s", self._label, missing)
-            is_allowed = not (missing or self._is_closed) and time.monotonic() >= self._not_before
+            is_allowed = not (missing or self._is_closed) and self._restarts.may_start(time.monotonic())
             if self._generation is None and (is_needed or is_new) and is_allowed:
                 self._start(_Generation(revision))
             return self._generation
 
     def _start(self, generation: _Generation) -> None:
         if self.problem:
-            self._restarts.append(generation.started_at)
+            self._restarts.record_restart(generation.started_at)
         self._generation = generation
         callbacks = ConnectionCallbacks(
             on_listed=partial(self._on_listed, generation),
@@ -236,10 +232,9 @@ class Source:
         with self._lock:
             if generation is self._generation:
                 self._generation, self._failed_at = None, time.monotonic()
-                self._not_before = self._failed_at + (0 if generation.startup.done() else RETRY_DELAY)
-                window_ends = self._restarts[0] + RESTART_WINDOW
-                if self._connector.is_process and window_ends > self._not_before:
-                    self._not_before = window_ends
+                if self._restarts.record_failure(
+                    self._failed_at, during_startup=not generation.startup.done()
+                ):
                     reason += f" It has had its {MAX_RESTARTS} restarts for these five minutes."
                 if reason != self.problem:
                     state = "cannot be used" if needs_credentials else "is down"
