@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from itertools import takewhile
 
 from hermes_tasks.policy.commands import inline, python
@@ -16,7 +15,6 @@ from hermes_tasks.policy.commands.command import (
     HOME,
     MANY,
     MAX_CODE_CHARS,
-    MAX_VALUE_CHARS,
     ONE_PROCESS,
     OUR_PROCESS,
     SETUP_CODE,
@@ -24,9 +22,7 @@ from hermes_tasks.policy.commands.command import (
     ExpandedCommand,
     TooDeepError,
     expand_home,
-    extract_markers,
     is_known,
-    resolve_path,
     sample_paths,
 )
 from hermes_tasks.policy.commands.files import (
@@ -36,6 +32,7 @@ from hermes_tasks.policy.commands.files import (
     parse_find,
     preserves_content,
 )
+from hermes_tasks.policy.commands.filesystem import SimulatedFiles
 from hermes_tasks.policy.commands.interpreters import get_interpreter_input
 from hermes_tasks.policy.commands.outputs import predict_output
 from hermes_tasks.policy.commands.rulebook import Rulebook
@@ -54,13 +51,8 @@ MAX_PASSES = 20
 """Over the text, counting all that is run, piped or expanded again. It keeps the time linear."""
 _COMMAND_COST = 10
 _ASSIGNMENT = re.compile(r"\w+=")
-_OUR_PID_FILE = re.compile(r"(hermes|gateway|celery).{0,100}\.pid$")
 _SCRIPT = re.compile(r"^https?://|\.(py|[mc]?[jt]sx?)$")
-_SCRIPT_SUFFIX = re.compile(r"\.(sh|bash|bats|py|rb|pl|js|t)$")
-_TEST_PATH = re.compile(r"(?!/|.*\.\.)(?=.*/).*(test|spec|bench|example)")
-_SYSTEM_FOLDER = re.compile(r"/(etc|(usr/(local/)?)?s?bin)/")
 _ANY_VERSION = re.compile(rf"(python|pypy|pip|ruby|php|gcc|g\+\+|clang)[\d.-]*[*?{UNKNOWN}]+")
-_MAX_GLOB_CHARS = 300
 _REMOVES_OR_KILLS = {"os.remove", "os.unlink", "os.kill"}
 
 
@@ -77,15 +69,14 @@ class CommandAnalysis:
     ) -> None:
         self.findings: Counter[Finding] = Counter()
         self.depends_on_cwd = False
+        self.files = SimulatedFiles(cwd, self.charge)
         self.walker = ShellWalker(self)
         self._rulebook = rulebook
         self._table = load_table()
         self._budget = MAX_PASSES * min(max(size, 50_000), 2 * MAX_CODE_CHARS)
         self._checkpoint = checkpoint
         self._before_parsing = before_parsing
-        self._files: dict[str, str] = {}
         self._running: list[str] = []
-        self._cwd = self._earlier_cwd = cwd
         self._depth = self._remote_depth = 0
         self._is_allowlisted = self._is_later_call = False
 
@@ -104,17 +95,11 @@ class CommandAnalysis:
             raise TooDeepError
 
     @contextmanager
-    def subshell(self) -> Iterator[None]:
-        cwd = self._cwd
-        yield
-        self._cwd = cwd
-
-    @contextmanager
     def assume_later_call(self) -> Iterator[None]:
-        outer = self._cwd, self._is_later_call
-        self._cwd, self._is_later_call = UNKNOWN, True
+        outer = self.files.cwd, self._is_later_call
+        self.files.cwd, self._is_later_call = UNKNOWN, True
         yield
-        self._cwd, self._is_later_call = outer
+        self.files.cwd, self._is_later_call = outer
 
     def run_python(self, code: str, stdin: str = "", *, may_spawn: bool = True) -> None:
         if len(code) > MAX_CODE_CHARS:
@@ -135,44 +120,29 @@ class CommandAnalysis:
             self.write(expand_home(path), GENERATED)
         removes_or_kills = _REMOVES_OR_KILLS.intersection(found.names)
         for spawn in found.spawns:
-            with self.subshell():
-                self._change_directory(spawn.cwd)
+            with self.files.restoring_cwd():
+                self.files.change_directory(spawn.cwd)
                 output = self.execute(spawn.words, stdin if spawn.stdin is None else spawn.stdin)
             may_list = MANY in output or spawn.words[0] == "sh"  # a shell's output is not followed
             if not may_spawn or (removes_or_kills and may_list):
                 self.report("inline_code")
         # Editing a script with Python and then running it is like running any other script.
-        self._files |= {resolve_path(expand_home(it), self._cwd): UNKNOWN for it in found.written}
+        for path in found.written:
+            self.files.mark(expand_home(path), UNKNOWN)
         for inner in found.evaluated:
             if is_known(inner):
                 self.run_python(inner, may_spawn=may_spawn)
             else:
                 self._run_code("python", stdin if inner == UNKNOWN else inner, "", [])
 
-    def read(self, path: str) -> str:
-        if path.startswith(("http://", "https://")):
-            return DOWNLOADED
-        return self._files.get(resolve_path(path, self._cwd)) or (
-            OUR_PROCESS if _OUR_PID_FILE.search(path) else ""
-        )
-
     def write(self, path: str, text: str, *, keeps_content: bool = False, appends: bool = False) -> None:
-        flags, resolved = ["--keeps-content"] * keeps_content, resolve_path(path, self._cwd)
-        if (appends or keeps_content) and not self._remote_depth and is_project_env_file(path, self._cwd):
+        cwd = self.files.cwd
+        flags = ["--keeps-content"] if keeps_content else []
+        if (appends or keeps_content) and not self._remote_depth and is_project_env_file(path, cwd):
             flags.append("--project-env")
             self.depends_on_cwd = True
-        self._apply_rules(ExpandedCommand(">", [*flags, "--", path], cwd=self._cwd))
-        if appends and (earlier := self._files.get(resolved, UNKNOWN)) not in (UNKNOWN, text):
-            text = (
-                f"{earlier}\n{text}" if len(earlier) <= MAX_VALUE_CHARS else extract_markers(earlier) + text
-            )
-        if resolved != "/dev/null":
-            self._files[resolved] = text
-
-    def pipe(self, text: str) -> str:
-        path = f"/dev/fd/{63 + len(self._files)}"
-        self._files[path] = text
-        return path
+        self._apply_rules(ExpandedCommand(">", [*flags, "--", path], cwd=cwd))
+        self.files.write(path, text, appends=appends)
 
     def execute(self, words: list[str], stdin: str, source: str = "") -> str:
         # Input that is only passed on costs little.
@@ -209,48 +179,27 @@ class CommandAnalysis:
         if DOWNLOADED in words[0]:
             self.report("downloaded_code")
         elif not is_known(name) or re.search(r"[*?]|\[[^[]", name):
-            if not self._is_project_script(words[0]):
+            if self._rulebook.has_operator_rules or not self.files.is_project_script(words[0]):
                 self.report("unresolved")
             name = "sh" if len(words) == 1 else name  # as in `$SHELL`, which then reads the input
         elif words[0].endswith((f"/init.d/{name}", f"/rc.d/{name}")):
             name, words = "service", ["service", name, *words[1:]]
         program = self._table.program(name)
-        command = ExpandedCommand(name, words[1:], stdin, self._cwd, program.valued)
+        command = ExpandedCommand(name, words[1:], stdin, self.files.cwd, program.valued)
         if program.language == "sql":
-            scripts = [self.read(path) for path in command.option_values(*program.code)]
+            scripts = [self.files.read(path) for path in command.option_values(*program.code)]
             command = replace(command, stdin=";".join([stdin, *scripts]))
         self._apply_rules(command)
         self._depth += 1
         output = self._simulate(command, program)
-        if "/" in words[0] and re.match(r"(?!#!)|#!.{0,200}sh\b", script := self.read(words[0])):
+        if "/" in words[0] and re.match(r"(?!#!)|#!.{0,200}sh\b", script := self.files.read(words[0])):
             self._run_script("sh", script, words)
         self._depth -= 1
         appends = preserves_content(command)
         for path, origin in get_written_paths(command, program):
-            content = output if origin is None else self.read(origin) or UNKNOWN
+            content = output if origin is None else self.files.read(origin) or UNKNOWN
             self.write(path, content, keeps_content=program.keeps_content, appends=appends)
         return output
-
-    def _is_project_script(self, word: str) -> bool:
-        """Whether a name such as `tests/*.sh` or `./$name.py` is a script or test that exists already."""
-        if len(word) > _MAX_GLOB_CHARS or self._rulebook.has_operator_rules or _SYSTEM_FOLDER.match(word):
-            return False
-        glob = word.replace(UNKNOWN, "*")
-        if any(it != UNKNOWN for it in self._contents_matching(glob)):
-            return False
-        if not _SCRIPT_SUFFIX.search(word):
-            return bool(_TEST_PATH.match(word))
-        # A download may be in any folder, and have any name if its address is not known.
-        downloads = [posixpath.basename(path) for path, text in self._files.items() if text == DOWNLOADED]
-        return not any(it == UNKNOWN or fnmatchcase(it, posixpath.basename(glob)) for it in downloads)
-
-    def _contents_matching(self, glob: str) -> list[str]:
-        """Returns the content of each file that the text has written and that `glob` matches."""
-        if len(glob) > _MAX_GLOB_CHARS or not re.search(r"[*?[]", glob):
-            return []
-        self.charge(sum(map(len, self._files)) // 10 + len(self._files))
-        glob = resolve_path(glob, self._cwd)
-        return [text for path, text in self._files.items() if fnmatchcase(path, glob)]
 
     def _run_script(self, interpreter: str, text: str, parameters: list[str]) -> None:
         # A script may call itself.
@@ -268,13 +217,13 @@ class CommandAnalysis:
             return output
         if program.downloads:
             for url in command.operands:
-                self._files[resolve_path(posixpath.basename(url), self._cwd)] = DOWNLOADED
+                self.files.mark(posixpath.basename(url), DOWNLOADED)
             return DOWNLOADED
         match command.program:
             case "cd" | "pushd":
-                self._change_directory(next(iter(command.operands), HOME))
+                self.files.change_directory(next(iter(command.operands), HOME))
             case "popd":
-                self._change_directory("-")
+                self.files.change_directory("-")
             case "trap":
                 self.walker.run("".join(command.operands[:-1][:1]))
             case "find":
@@ -282,16 +231,7 @@ class CommandAnalysis:
                 for words in commands:
                     self._run_for_each(names, words, "{}")
                 return "\n".join(names)
-        return predict_output(command, program, self._read_files)
-
-    def _read_files(self, paths: list[str]) -> str:
-        texts = [self.read(path) or UNKNOWN for path in paths[:20]]
-        self.charge(sum(map(len, texts)) // 10)
-        return "\n".join(texts)
-
-    def _change_directory(self, to: str) -> None:
-        cwd = self._earlier_cwd if to == "-" else resolve_path(to, self._cwd)
-        self._earlier_cwd, self._cwd = self._cwd, cwd if len(cwd) <= MAX_VALUE_CHARS else UNKNOWN
+        return predict_output(command, program, self.files.concatenate)
 
     def _unwrap(self, command: ExpandedCommand, wrapper: WrapperSpec) -> str | None:
         """Returns the output of the wrapped command, or None if this use of the program runs none."""
@@ -359,9 +299,9 @@ class CommandAnalysis:
             text = (
                 interpreter_input.script
                 if DOWNLOADED in interpreter_input.script
-                else self.read(interpreter_input.script)
+                else self.files.read(interpreter_input.script)
             )
-            for script in [text] if text else self._contents_matching(interpreter_input.script):
+            for script in [text] if text else self.files.read_matching(interpreter_input.script):
                 self._run_script(command.program, script, interpreter_input.parameters)
 
     def _run_code(self, interpreter: str, code: str, stdin: str, parameters: Sequence[str]) -> None:
@@ -373,7 +313,7 @@ class CommandAnalysis:
         elif interpreter in ("source", "."):
             self.walker.run(code, stdin, parameters if parameters[1:] else ())
         elif language == "shell":
-            with self.subshell(), self.walker.variables.subshell():
+            with self.files.restoring_cwd(), self.walker.variables.subshell():
                 self.walker.run(code, stdin, parameters or [interpreter])
         elif language == "python":
             self.run_python(code, stdin)

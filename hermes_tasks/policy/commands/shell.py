@@ -10,6 +10,7 @@ from hermes_tasks.policy.commands import syntax
 from hermes_tasks.policy.commands.builtins import run_builtin
 from hermes_tasks.policy.commands.command import MANY, UNKNOWN, extract_markers, sample_paths
 from hermes_tasks.policy.commands.expansion import Expansion, Variant
+from hermes_tasks.policy.commands.filesystem import SimulatedFiles
 from hermes_tasks.policy.commands.parsing import parse
 from hermes_tasks.policy.commands.variables import FIELD_BREAK, Values, Variables
 
@@ -21,23 +22,18 @@ _TESTS_SOMETHING = re.compile(r"\b(if|case|for|read|test|return)\b|\[|\(\(")
 
 
 class Simulator(Protocol):
+    files: SimulatedFiles
+
     def execute(self, words: list[str], stdin: str, source: str) -> str:
         """Judges a command, and returns what it would print."""
 
     def charge(self, characters: int) -> None:
         """Raises once too much has been read, or if the call has been cancelled."""
 
-    def subshell(self) -> AbstractContextManager[None]: ...
-
     def assume_later_call(self) -> AbstractContextManager[None]:
         """Within it the directory is unknown, and a command's name may be, without a finding."""
 
-    def read(self, path: str) -> str: ...
-
     def write(self, path: str, text: str, *, appends: bool = False) -> None: ...
-
-    def pipe(self, text: str) -> str:
-        """Returns a path from which `text` can be read."""
 
     def report(self, rule: str) -> None:
         """Records that the script breaks a rule by its form alone, as a fork bomb does."""
@@ -134,7 +130,7 @@ class ShellWalker:
 
     @contextmanager
     def _subshell(self) -> Iterator[None]:
-        with self._simulator.subshell(), self.variables.subshell():
+        with self._simulator.files.restoring_cwd(), self.variables.subshell():
             yield
 
     @contextmanager
@@ -229,7 +225,7 @@ class ShellWalker:
                 case _:
                     outputs = [self._statement(substitution.body, stdin)]
         if substitution.sign != "$":
-            return (self._simulator.pipe(outputs[0]),)
+            return (self._simulator.files.pipe(outputs[0]),)
         return tuple(dict.fromkeys(it.rstrip("\n") for it in outputs))
 
     def _redirected(self, node: syntax.Redirected, stdin: str) -> str:
@@ -240,7 +236,9 @@ class ShellWalker:
 
     def _input(self, redirects: list[syntax.Redirect], variant: Variant, stdin: str) -> str:
         inputs = [
-            variant.text(it.word) if "<<" in it.operator else self._simulator.read(variant.text(it.word))
+            variant.text(it.word)
+            if "<<" in it.operator
+            else self._simulator.files.read(variant.text(it.word))
             for it in redirects
             if it.operator.startswith("<") and it.operator != "<&"
         ]
