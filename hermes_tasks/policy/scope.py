@@ -27,5 +27,5 @@ def get_allowed_tools(scope: Scope, made_by: MadeBy, *, via_tool_call: bool) -> 
     if via_tool_call:
         return AllowedTools(plain, True)
     # With nothing deferred the bridge is not advertised, but `tool_describe` still has its use.
-    catalog_tools = DEFERRED_ACCESS_TOOLS if scope.tools else ()
-    return AllowedTools((*(scope.tools if made_by == "gateway" else plain), *catalog_tools), True)
+    access_tools = DEFERRED_ACCESS_TOOLS if scope.tools else ()
+    return AllowedTools((*(scope.tools if made_by == "gateway" else plain), *access_tools), True)

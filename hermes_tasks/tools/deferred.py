@@ -53,6 +53,8 @@ TOOL_CALL = Tool(
     "Run a tool that tool_search found, and give its result as it is.",
     parameters("name", name=_NAME, arguments=parameter("object", "The tool's own arguments.", default={})),
     _never_runs,
-    helper_signature="tool_call(name, arguments) -> the tool's own result, of any type; an MCP tool's is {result}",
+    helper_signature=(
+        "tool_call(name, arguments) -> the tool's own result, of any type; an MCP tool's is {result}"
+    ),
 )
-CATALOG_TOOLS = (TOOL_SEARCH, TOOL_DESCRIBE, TOOL_CALL)
+ACCESS_TOOLS = (TOOL_SEARCH, TOOL_DESCRIBE, TOOL_CALL)

@@ -109,6 +109,8 @@ PATCH = Tool(
     validate=_validate,
     payload_parameters=("patch", "old_string", "new_string"),
     failure_value={"success": False},
-    helper_signature="patch(path, old_string, new_string, replace_all=False) or patch(mode='patch', patch=v4a_text) "
-    "-> {success, diff}",
+    helper_signature=(
+        "patch(path, old_string, new_string, replace_all=False) or patch(mode='patch', patch=v4a_text) "
+        "-> {success, diff}"
+    ),
 )

@@ -53,5 +53,7 @@ READ_FILE = Tool(
     ),
     _run,
     failure_value=read_result.EMPTY_RESULT,
-    helper_signature="read_file(path, offset=1, limit=500) -> {text, content (numbered), total_lines, truncated}",
+    helper_signature=(
+        "read_file(path, offset=1, limit=500) -> {text, content (numbered), total_lines, truncated}"
+    ),
 )

@@ -36,7 +36,7 @@ from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
-from hermes_tasks.tools.deferred import CATALOG_TOOLS
+from hermes_tasks.tools.deferred import ACCESS_TOOLS
 from hermes_tasks.worker import resources
 from hermes_tasks.worker.config_watcher import ConfigWatcher
 from hermes_tasks.worker.lease import Lease
@@ -92,7 +92,7 @@ class Worker:
         # A private broker's password is in no file or variable, so no command can print it.
         passwords = [] if embedded and address.socket_path else address.passwords
         self.services = WorkerServices(
-            built_in_tools={it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *CATALOG_TOOLS)},
+            built_in_tools={it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *ACCESS_TOOLS)},
             sources=SourceManager(issue_ticket),
             hooks=Hooks(),
             private_paths=(state.path, *private_paths),

@@ -24,7 +24,7 @@ PROFILES = {
     },
 }
 pytestmark = pytest.mark.xdist_group(__name__)
-CATALOG_TOOL_NAMES = ["tool_search", "tool_describe", "tool_call"]
+ACCESS_TOOLS = ["tool_search", "tool_describe", "tool_call"]
 PICTURE = base64.b64encode(random.Random(1).randbytes(300_000)).decode() + "/AKIAABCDEFGHIJKLMNOPQR/"
 
 
@@ -133,7 +133,7 @@ def test_a_long_result_is_whole_in_a_program_and_cut_for_a_model(tools):
     assert result.notices
 
 
-@pytest.mark.parametrize("target", [*CATALOG_TOOL_NAMES, "execute_code"])
+@pytest.mark.parametrize("target", [*ACCESS_TOOLS, "execute_code"])
 def test_the_bridge_reaches_neither_itself_nor_a_program(tools, target):
     assert code_of(tools.tool_call(name=target, arguments={"code": "1", "name": "x"})) == "unknown_tool"
     result = tools.execute_code(code=f"tool_call({target!r}, {{'code': '1'}})")
@@ -198,7 +198,7 @@ for name in sorted(set(it.__all__) - {'json_parse', 'retry', 'shell_quote'}):
     error = it._call(name, {'no_such': 1})['error']
     if error.startswith('Invalid arguments'): print(name)"""
     assert tools.run(code).split() == sorted(re.findall(r"^- (\w+)\(", told["execute_code"], re.M))
-    assert [it for it in told if it in CATALOG_TOOL_NAMES] == ([] if options else CATALOG_TOOL_NAMES)
+    assert [it for it in told if it in ACCESS_TOOLS] == ([] if options else ACCESS_TOOLS)
 
 
 def test_definitions_stay_small_and_stable_with_thousands_of_tools(client):

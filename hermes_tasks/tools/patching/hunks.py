@@ -81,7 +81,8 @@ class _HunkLocator:
             return at, hunk
         if not hunk.rows[0] and any(old):
             return self.locate(replace(hunk, rows=list(dropwhile(not_, hunk.rows))))
-        if not (positions := list(islice(matcher.between(0, len(self._document.lines)), _MAX_SHOWN_MATCHES))):
+        positions = list(islice(matcher.between(0, len(self._document.lines)), _MAX_SHOWN_MATCHES))
+        if not positions:
             raise PatchError(f"was not found. {describe_nearest(self._document, old)}")
         wanted = [f"under '{shorten(self._document.mask(hint))}'" for hint in hunk.hints[-1:]] + [
             "at the end of the file"
@@ -153,10 +154,12 @@ def _matches_in_scopes(
 def _require_unique(positions: list[int]) -> int:
     if len(positions) > 1:
         raise PatchError(
-            f"matches at {_format_lines(positions)}. Add context, or name each enclosing line after an '@@' of its own."
+            f"matches at {_format_lines(positions)}. "
+            "Add context, or name each enclosing line after an '@@' of its own."
         )
     return positions[0]
 
 
 def _format_lines(positions: list[int]) -> str:
-    return f"line{'s' * (len(positions) > 1)} {', '.join(str(place + 1) for place in positions[:_MAX_SHOWN_MATCHES])}"
+    numbers = ", ".join(str(position + 1) for position in positions[:_MAX_SHOWN_MATCHES])
+    return f"lines {numbers}" if len(positions) > 1 else f"line {numbers}"
