@@ -1,4 +1,4 @@
-"""The embeddings for semantic search, worked out in the background."""
+"""Computes the embeddings for semantic search in background threads."""
 
 import logging
 import threading
@@ -17,23 +17,28 @@ if TYPE_CHECKING:
     from hermes_tasks.catalog.search.semantic import Embedder
 
 READY_TIMEOUT = 60
+"""Seconds from the start of an embedding job during which a search waits for it."""
 RETRY_INTERVAL = 300
+"""Seconds before a model that failed to load is tried again."""
 logger = logging.getLogger(__name__)
 
 
 class _Job(NamedTuple):
     started_at: float
     future: "Future[Any]"
-    """Its result is None if it failed."""
+    """The result is None if the job failed."""
 
 
 class EmbeddingCache:
+    """Loads each embedding model once per worker, and embeds each search index once per model."""
+
     def __init__(self) -> None:
         self._models: dict[str, tuple[_Job, WeakKeyDictionary[Index, _Job]]] = {}
         self._lock = threading.Lock()
         self._embed_lock = threading.Lock()
 
     def prepare(self, model: str, index: Index) -> _Job:
+        """Start loading the model and embedding the index, unless that has already begun."""
         with self._lock:
             if model not in self._models or _is_retry_due(self._models[model][0]):
                 self._models[model] = _start_job(partial(_load_embedder, model)), WeakKeyDictionary()
@@ -45,7 +50,7 @@ class EmbeddingCache:
     def get_embedder(
         self, model: str, indexes: Sequence[Index], cancel_scope: CancelScope
     ) -> "Embedder | None":
-        """If it is ready for all of them, or gets so within a minute of their start."""
+        """Return the embedder once all the indexes are embedded, or None after a failure or a timeout."""
         jobs = [self.prepare(model, index) for index in indexes]
         latest = max((it.started_at for it in jobs), default=0)
         with cancel_scope.child(latest + READY_TIMEOUT - time.monotonic()) as timeout_scope:
@@ -77,7 +82,8 @@ def _start_job(work: Callable[[], object]) -> _Job:
         try:
             return work()
         except Exception as error:
-            advice = " Install this package with its extra 'semantic'." * isinstance(error, ImportError)
+            is_missing = isinstance(error, ImportError)
+            advice = " Install this package with its extra 'semantic'." if is_missing else ""
             logger.error(
                 "Semantic search is off, and tools are found by keywords alone: %r.%s", error, advice
             )

@@ -1,4 +1,4 @@
-"""How tools appear in the results of `tool_search` and `tool_describe`."""
+"""Formats tools for the results of `tool_search` and `tool_describe`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -32,15 +32,22 @@ def search_entry(tool: Tool[Any]) -> dict[str, Any]:
 
 
 def describe_tool(tool: Tool[Any], form: str) -> dict[str, Any]:
+    """Build the result of `tool_describe`. `form` is "json", "typescript" or "python"."""
     value: dict[str, Any] = {"name": tool.name, "description": tool.description}
     returns = tool.returns and without_large_bounds(tool.returns, describe_bounds=False)
     if form == "json":
         value["parameters"] = tool.shown_parameters
-        value |= {"returns": returns} if returns else {}
+        if returns:
+            value["returns"] = returns
     else:
         path = (tool.origin.namespace, tool.short_name) if tool.is_deferred else (tool.name,)
         declared = ToolDeclaration(tool.name, path, tool.description, tool.shown_parameters, returns)
-        value["declaration"] = (
-            render_typescript([declared]) if form == "typescript" else render_python(declared)
-        )
-    return value | {key: list(it) for key, it in (("tags", tool.tags), ("examples", tool.examples)) if it}
+        if form == "typescript":
+            value["declaration"] = render_typescript([declared])
+        else:
+            value["declaration"] = render_python(declared)
+    if tool.tags:
+        value["tags"] = list(tool.tags)
+    if tool.examples:
+        value["examples"] = list(tool.examples)
+    return value

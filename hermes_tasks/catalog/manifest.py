@@ -1,4 +1,7 @@
-"""What a worker publishes of a profile."""
+"""Builds the tool manifest that a worker publishes in Redis for each of its profiles.
+
+Clients read the manifest to learn which tools a session has, without importing any tool's code.
+"""
 
 from collections.abc import Iterable
 from typing import Any

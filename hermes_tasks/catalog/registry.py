@@ -1,4 +1,4 @@
-"""Registration: one source's listings become tools, or are refused one by one."""
+"""Turns the tool listings of one source into `Tool` objects."""
 
 import hashlib
 import json
@@ -21,7 +21,11 @@ MAX_LISTING_CHARS = 256 * 1024
 
 
 class ToolRegistry(Generic[ContextT]):
-    """It never changes: a new list makes a new shelf."""
+    """The deferred tools of one source (an MCP server, a plugin or the gateway), by name.
+
+    An invalid listing is left out and recorded in `refused` with the reason, so that it does not cost the
+    source its other tools. A registry is immutable: when a source's list changes, a new registry is built.
+    """
 
     def __init__(
         self,
@@ -31,7 +35,7 @@ class ToolRegistry(Generic[ContextT]):
         run: Callable[[str, str, ContextT, Arguments], Any],
         refused: Mapping[str, str] | None = None,
     ) -> None:
-        """`run` first takes the name that the source knows a tool by, and the tool's identity."""
+        """`run` is called with the source's own name for the tool, its identity, a context and arguments."""
         self.origin = origin
         self.revision = revision
         self.tools: dict[str, Tool[ContextT]] = {}
@@ -39,7 +43,7 @@ class ToolRegistry(Generic[ContextT]):
         for listing in listings:
             name = origin.prefix + sanitize_name(listing.name)
             try:
-                identity = self._identity(name, listing)
+                identity = self._validate_and_hash(name, listing)
             except (ValueError, CallFailedError) as error:
                 self.refused[shorten(listing.name)] = shorten(str(error).partition("\n")[0], 300)
                 continue
@@ -62,9 +66,14 @@ class ToolRegistry(Generic[ContextT]):
 
     @cached_property
     def index(self) -> Index:
+        """The search index, which is built on first use."""
         return Index(list(map(_search_document, self.tools.values())))
 
-    def _identity(self, name: str, listing: Listing) -> str:
+    def _validate_and_hash(self, name: str, listing: Listing) -> str:
+        """Return the tool's identity. Raise `ValueError` or `CallFailedError` if the listing is invalid.
+
+        Grants and proposals store the identity, so a change to what is hashed invalidates them.
+        """
         if not 0 < len(listing.name) <= MAX_NAME_CHARS:
             raise ValueError(f"Its name must have 1 to {MAX_NAME_CHARS} characters.")
         if name in RESERVED_TOOL_NAMES or (self.origin.kind == "plugin" and name.startswith(MCP_PREFIX)):

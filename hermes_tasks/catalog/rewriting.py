@@ -1,4 +1,4 @@
-"""Changes that apply to a JSON Schema and to every schema inside it."""
+"""Transformations that apply to a JSON Schema and to all of its subschemas."""
 
 import re
 from collections.abc import Callable
@@ -6,8 +6,11 @@ from functools import partial
 from typing import Any
 
 MAX_SHOWN_BOUND = 32
-"""llama.cpp, and so LM Studio, compiles all tools into one grammar, which fails at 2,000 repetitions.
-Nested bounds can multiply, so this is under the square root of that."""
+"""The largest length or count that a model is shown as a schema keyword.
+
+llama.cpp, and so LM Studio, compiles all tools into one grammar, which fails at 2,000 repetitions. Nested
+bounds can multiply, so this is under the square root of 2,000.
+"""
 
 _Schema = dict[str, Any]
 _DATA_KEYWORDS = ("const", "default", "enum", "example", "examples")
@@ -33,7 +36,10 @@ _REPETITION = re.compile(r"\{([0-9]{0,18})(?:,([0-9]{0,18}))?\}")
 
 
 def without_large_bounds(schema: _Schema, *, describe_bounds: bool) -> _Schema:
-    """Returns a copy to show a model. With `describe_bounds`, descriptions state the bounds that were removed."""
+    """Return a copy of the schema without the bounds that are over `MAX_SHOWN_BOUND`.
+
+    With `describe_bounds`, each removed bound is stated in the description instead.
+    """
     # Removing a bound from a negation or a condition could forbid arguments that are valid.
     return _rewrite(
         schema, partial(_drop_large_bounds, describe_bounds=describe_bounds), (*_DATA_KEYWORDS, "not", "if")
@@ -41,11 +47,13 @@ def without_large_bounds(schema: _Schema, *, describe_bounds: bool) -> _Schema:
 
 
 def without_unset_keywords(schema: _Schema) -> _Schema:
-    """Returns a copy without the keywords that a server's JSON encoder wrote although they had no value."""
+    """Return a copy without the keywords that a server's JSON encoder wrote although they had no value."""
     return _rewrite(schema, _drop_unset_keywords, _DATA_KEYWORDS)
 
 
 def _rewrite(schema: _Schema, step: Callable[[_Schema], _Schema], skipped: tuple[str, ...]) -> _Schema:
+    """Apply `step` to the schema and to each subschema, except under the `skipped` keywords."""
+
     def visit(value: Any) -> Any:
         if isinstance(value, list):
             return [visit(it) for it in value]
@@ -79,7 +87,7 @@ def _has_large_repetition(pattern: str) -> bool:
 
 
 def _drop_unset_keywords(schema: _Schema) -> _Schema:
-    """Go writes an empty list or map as null, and PHP writes an empty map as a list."""
+    """Drop null and empty keywords. Go encodes an empty list or map as null, and PHP an empty map as []."""
     return {
         keyword: value
         for keyword, value in schema.items()

@@ -1,4 +1,8 @@
-"""Taking arguments as models send them, and naming everything that is wrong with them."""
+"""Validates a tool's arguments against its JSON Schema.
+
+Models often send a value in the wrong type, such as "5" for 5, so arguments are coerced first. An error lists
+every violation at once, so that the model can fix them all in one retry.
+"""
 
 import json
 import re
@@ -24,12 +28,13 @@ from hermes_tasks.model.result import CallFailedError
 
 MAX_VIOLATIONS = 50
 MAX_VALUES_EXPLAINED = 2000
+"""Arguments that hold more values than this get only their first violation reported."""
 _MAX_CHEAP_DEPTH = 4
 _MAX_CHEAP_CHARS = 2048
-"""Without backtracking, a pattern still takes the text's length times its own, with repeats written out."""
+"""Even without backtracking, matching costs the text's length times the pattern's, with repeats expanded."""
 _REFERENCE = re.compile(r'"\$(ref|dynamicRef|recursiveRef)"')
 _BACKTRACKS = re.compile(r"\(\?[^:]|\\[1-9bBgGkK]|[*+?}]\+")
-"""What makes the library match a pattern with its backtracking engine."""
+"""Matches the regex features for which jsonschema-rs uses its backtracking engine."""
 _NUMBER = re.compile(r"[+-]?[0-9]{1,18}(\.[0-9]{0,18})?")
 _TYPE_NAMES = {
     "array": "a list",
@@ -56,34 +61,47 @@ _CONSTRAINT_MESSAGES = {
 
 
 def compile_schema(schema: dict[str, Any]) -> Validator:
-    """Raises `ValueError`. A `$ref` to anywhere else is one, and is never fetched."""
+    """Return a validator for the schema, or raise `ValueError` if the schema is invalid.
+
+    A `$ref` to another document is never fetched, and makes the schema invalid.
+    """
     try:
         return validator_for(schema, offline=True, validate_formats=False)
     except ValidationError as error:
-        for older in (
-            () if "$schema" in schema else (Draft7Validator, Draft4Validator)
-        ):  # many leave it unsaid
-            with suppress(ValidationError):
-                return older(schema, offline=True, validate_formats=False)
+        # Many schemas follow an older draft without declaring it.
+        if "$schema" not in schema:
+            for older in (Draft7Validator, Draft4Validator):
+                with suppress(ValidationError):
+                    return older(schema, offline=True, validate_formats=False)
         where = "/".join(map(str, error.instance_path))
         raise ValueError(f"{where}: {error.message}" if where else error.message) from None
 
 
 class TooCostlyError(Exception):
-    """Checking these arguments against this schema could take long."""
+    """Validating these arguments could be slow, so the caller should do it in a child process."""
 
 
 class CheckResult(NamedTuple):
+    """The result of `Schema.check`."""
+
     arguments: dict[str, Any] | None = None
-    """In their declared types, with the defaults filled in. Those that break the schema are left out."""
+    """The coerced arguments with their defaults, less any invalid ones. None if they are not an object."""
     problems: Sequence[str] = ()
     invalid_names: Sequence[str] = ()
-    """The parameters whose values break the schema."""
+    """The parameters whose values violate the schema."""
 
 
 class Schema:
+    """The compiled parameter schema of one tool.
+
+    Validation has two steps: `check` applies the schema and can run in a child process, and `accept` adds the
+    tool's own checks and raises if anything is wrong.
+
+    The schema of an external (deferred) tool is untrusted and may be slow to apply. Such a tool gets valid
+    arguments unchanged, and fills in its own defaults.
+    """
+
     def __init__(self, tool: str, schema: dict[str, Any], is_external: bool = False) -> None:
-        """A foreign tool gets valid arguments untouched, and fills in its own defaults."""
         self._tool = tool
         self._schema = schema
         self._is_external = is_external
@@ -95,10 +113,14 @@ class Schema:
         self.defaults = {name: it["default"] for name, it in properties.items() if "default" in it}
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the source schema, because the compiled validator cannot be pickled."""
         return Schema, (self._tool, self._schema, self._is_external)
 
     def check(self, given: object, *, only_if_cheap: bool = False) -> CheckResult:
-        """With `only_if_cheap`, it raises `TooCostlyError` where even small arguments can take long."""
+        """Coerce and validate the arguments.
+
+        With `only_if_cheap`, raise `TooCostlyError` instead of starting a validation that could be slow.
+        """
         if only_if_cheap:
             self._require_cheap(given)
         is_exact = self._is_external and self._validator.is_valid(given)
@@ -121,9 +143,9 @@ class Schema:
     def accept(
         self, checked: CheckResult, validate: Callable[[dict[str, Any]], Iterable[str]]
     ) -> dict[str, Any]:
-        """Returns the arguments, or raises an error that names all that the schema and `validate` found."""
+        """Return the arguments, or raise an error that lists all that the schema and `validate` found."""
         violations_found = () if checked.arguments is None else validate(checked.arguments)
-        # One that is of the wrong type is not missing as well.
+        # An invalid argument is hidden from `validate`, which must not then report it as missing.
         prefixes = tuple(f"'{it}'" for it in checked.invalid_names)
         problems = [*checked.problems, *(it for it in violations_found if not it.startswith(prefixes))]
         if violations := list(dict.fromkeys(problems))[:MAX_VIOLATIONS]:
@@ -131,7 +153,10 @@ class Schema:
         return checked.arguments or {}
 
     def _require_cheap(self, value: object) -> None:
-        """Time can be exponential in a text's length with backtracking, and in the depth with references."""
+        """Raise `TooCostlyError` if validating `value` could be slow.
+
+        The time can be exponential in a string's length with backtracking, and in the depth with references.
+        """
         if (
             self._may_backtrack
             or (self._patterns and len(json.dumps(value, ensure_ascii=False)) > _MAX_CHEAP_CHARS)
@@ -144,7 +169,7 @@ class Schema:
         try:
             self._validator.validate(arguments)
         except ValidationError as first:
-            # The library works out all of them at once, each with a copy of the value that it is about.
+            # jsonschema-rs computes all errors at once, and each holds a copy of the offending value.
             if has_more_values(arguments, MAX_VALUES_EXPLAINED):
                 return [first]
             return list(islice(self._validator.iter_errors(arguments), MAX_VIOLATIONS))
@@ -167,6 +192,10 @@ def invalid_arguments_error(tool: str, *violations: str) -> CallFailedError:
 
 
 def _coerce(value: Any, schema: Any) -> Any:
+    """Convert a value to the type that its schema declares, where the intent is clear.
+
+    A null for a property that is not nullable is dropped, as if the property had been omitted.
+    """
     if not isinstance(schema, dict):
         return value
     kind = schema.get("type")
@@ -194,7 +223,8 @@ def _is_nullable(schema: Any) -> bool:
 
 
 def _coerce_string(text: str, schema: dict[str, Any]) -> Any:
-    kind, word = schema.get("type"), text.strip().lower() if len(text) < 100 else None
+    kind = schema.get("type")
+    word = text.strip().lower() if len(text) < 100 else None
     if word and word in schema.get("enum", ()) and text not in schema["enum"]:
         return word
     if kind in (None, "string") or isinstance(kind, list):
@@ -209,6 +239,7 @@ def _coerce_string(text: str, schema: dict[str, Any]) -> Any:
 
 
 def _parse_container(text: str, kind: str) -> Any:
+    """Parse an array or object that was sent as a JSON string. Other text becomes a one-item array."""
     try:
         value = decode_arguments(text)
     except CallFailedError as error:
@@ -221,7 +252,7 @@ def _parse_container(text: str, kind: str) -> Any:
 
 
 def _explain(error: ValidationError, schema: Any) -> Iterator[str]:
-    """In words of our own, because the library's quote the whole of a value, however large."""
+    """Yield a message for each violation. The library's own messages quote whole values, however large."""
     path = ".".join(map(str, error.instance_path))
     subject, prefix = (f"'{shorten(path)}'", f"{path}.") if path else ("The arguments", "")
     rule: Any = error.kind.value
@@ -236,7 +267,8 @@ def _explain(error: ValidationError, schema: Any) -> Iterator[str]:
         case "falseSchema" if error.schema_path[-1:] == ["additionalProperties"]:
             yield f"{subject} must be empty: there are no parameters."
         case "type":
-            yield f"{subject} must be {' or '.join(_TYPE_NAMES[it] for it in rule)}, not {_format_value(given)}."
+            types = " or ".join(_TYPE_NAMES[it] for it in rule)
+            yield f"{subject} must be {types}, not {_format_value(given)}."
         case "enum":
             choices = shorten(", ".join(map(str, rule)), 1000)
             yield f"{subject} cannot be {_format_value(given)}. Choose from: {choices}."
@@ -255,7 +287,10 @@ def _explain(error: ValidationError, schema: Any) -> Iterator[str]:
 
 
 def _explain_choice(error: ValidationError, schema: Any, subject: str) -> Iterator[str]:
-    """If the value has the type of only one of the forms, as for an optional parameter, explains that one."""
+    """Explain a failed `anyOf` or `oneOf`.
+
+    If only one alternative has the value's type, as for an optional parameter, explain that alternative.
+    """
     candidates = [
         errors
         for errors in getattr(error.kind, "context", ())
@@ -268,7 +303,9 @@ def _explain_choice(error: ValidationError, schema: Any, subject: str) -> Iterat
 
 
 def _sibling_properties(error: ValidationError, schema: Any) -> Iterable[str]:
-    with suppress(LookupError, TypeError):  # it is in a part that has an `$id` of its own
+    """Return the declared property names of the object that has an unexpected property."""
+    # The path cannot be followed if the error is in a subschema with its own `$id`.
+    with suppress(LookupError, TypeError):
         return list(reduce(getitem, error.schema_path[:-1], schema)["properties"])
     return ()
 

@@ -1,4 +1,4 @@
-"""What is declared of a tool."""
+"""The input of the renderers: the parts of a tool that appear in its declaration."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 class ToolDeclaration(NamedTuple):
     name: str
     path: tuple[str, ...]
-    """Where it is under `api`, in one segment or two."""
+    """The tool's place under the global `api` object: (name,) or (namespace, short name)."""
     description: str
     parameters: dict[str, Any]
     returns: dict[str, Any] | None = None

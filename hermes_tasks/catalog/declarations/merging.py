@@ -1,4 +1,4 @@
-"""One set of fields for a shape made of several records, since Python has no intersections."""
+"""Merges a union or intersection of records into one record, because Python has no intersection types."""
 
 from dataclasses import replace
 
@@ -15,17 +15,19 @@ from hermes_tasks.catalog.declarations.shapes import (
 )
 
 MAX_MERGED_FIELDS = 20_000
-"""For one tool. After them, a merged record is any object."""
+"""The limit for one tool. Beyond it, a merged record becomes an object with any keys."""
 
 
 class RecordMerger:
+    """Merges the records of one tool, and caches the results."""
+
     def __init__(self, definitions: dict[str, Definition]) -> None:
         self._definitions = definitions
         self._merged: dict[Shape, Record | None] = {}
         self._fields = 0
 
     def record(self, shape: Shape) -> Record | None:
-        """One that admits every object that the shape does, or None if it is made of no records."""
+        """Return a record that admits every object that `shape` does, or None if it has no records."""
         if shape not in self._merged:
             self._merged[shape] = self._merge(shape)
         return self._merged[shape]

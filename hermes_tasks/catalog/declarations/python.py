@@ -1,4 +1,4 @@
-"""A Python stub of a tool."""
+"""Renders a tool as a Python function stub."""
 
 import json
 import keyword
@@ -22,6 +22,7 @@ MAX_LINE_LENGTH = 100
 
 
 def render_python(tool: ToolDeclaration) -> str:
+    """Return the source of a stub, with the imports and type definitions that it needs."""
     function = re.sub(r"\W", "_", tool.name, flags=re.ASCII)
     function = function if is_identifier(function) else f"tool_{function}"
     names = NameAllocator([function, *TYPING_NAMES, *keyword.kwlist])
@@ -29,8 +30,9 @@ def render_python(tool: ToolDeclaration) -> str:
     types = TypeRenderer(signature.definitions, names)
     record = types.merger.record(signature.parameters) or Record({}, Basic.UNKNOWN)
     plain = {name: it for name, it in record.fields.items() if is_identifier(name)}
-    parameters = [_parameter(name, it, types) for name, it in plain.items()]
-    parameters = (["*", *parameters] if plain else []) + _keyword_parameter(record, types)
+    parameters = ["*"] if plain else []
+    parameters += [_parameter(name, it, types) for name, it in plain.items()]
+    parameters += _keyword_parameter(record, types)
     returns = types.annotation(signature.returns, "Result")
     heading = f"def {function}({', '.join(parameters)}) -> {returns}:"
     if len(heading) > MAX_LINE_LENGTH and parameters:
@@ -51,21 +53,20 @@ def _parameter(name: str, field: Field, types: TypeRenderer) -> str:
 
 
 def _default(field: Field) -> str | None:
-    """If it is one for the signature. The docstring has the others."""
+    """Return the default to show in the signature, if any. Lists and objects go in the docstring instead."""
     if field.required or field.default is None or field.default[0] in "[{":
         return None
     return python_literal(json.loads(field.default))
 
 
 def _keyword_parameter(record: Record, types: TypeRenderer) -> list[str]:
-    """`**others`, for names that cannot be parameters and for those that the schema leaves open."""
+    """Return `**others` if the schema allows extra keys or has keys that are not Python identifiers."""
     name = "others"
     while name in record.fields:
         name += "_"
     if non_identifiers := {key: it for key, it in record.fields.items() if not is_identifier(key)}:
-        return [
-            f"**{name}: {types.import_from_typing('Unpack')}[{types.annotation(Record(non_identifiers), 'Others')}]"
-        ]
+        unpack = types.import_from_typing("Unpack")
+        return [f"**{name}: {unpack}[{types.annotation(Record(non_identifiers), 'Others')}]"]
     if record.others is None or record.others is Basic.NEVER:
         return []
     return [f"**{name}: {types.annotation(record.others, 'Other')}"]

@@ -1,4 +1,4 @@
-"""Shapes as Python annotations, and the TypedDicts and aliases that those need."""
+"""Renders shapes as Python annotations, with the TypedDicts and aliases that they refer to."""
 
 import json
 import keyword
@@ -25,7 +25,7 @@ TYPING_NAMES = ("Any", "Literal", "Never", "NotRequired", "TypeAlias", "TypedDic
 MAX_MERGED_LENGTH = 50_000
 """Merging repeats a shared record's fields. After this many characters, an intersection is a plain dict."""
 MAX_CHAINED_MEMBERS = 20
-"""The compiler recurses on each `|`."""
+"""Larger unions are written as `Union[...]`, because Python's compiler recurses on each `|`."""
 _BASIC = {
     Basic.STRING: "str",
     Basic.NUMBER: "float",
@@ -42,6 +42,8 @@ class _PendingDefinition(NamedTuple):
 
 
 class TypeRenderer:
+    """Renders the annotations of one stub, and collects the imports and definitions that they need."""
+
     def __init__(self, definitions: dict[str, Definition], names: NameAllocator) -> None:
         self.merger = RecordMerger(definitions)
         self.imports: set[str] = set()
@@ -53,7 +55,10 @@ class TypeRenderer:
         self._merged_length = 0
 
     def annotation(self, shape: Shape, label: str) -> str:
-        """Quoted if it names a type of ours, so that those can be defined in any order."""
+        """Return the annotation for a shape. `label` suggests a name for any type that must be defined.
+
+        An annotation that names a generated type is quoted, so that types can be defined in any order.
+        """
         before = self._mentions
         text = self._type(shape, label)
         return text if self._mentions == before else string_literal(text)
@@ -63,7 +68,7 @@ class TypeRenderer:
         return name
 
     def definitions(self) -> list[str]:
-        """Of every type that an annotation has named."""
+        """Return the source of every type that an annotation has named so far."""
         written = []
         while self._pending:
             name, shape, description = self._pending.popleft()
@@ -82,7 +87,8 @@ class TypeRenderer:
             text = (
                 f"{name}: {self.import_from_typing('TypeAlias')} = {self.annotation(record or shape, name)}"
             )
-        self._merged_length += len(text) if is_merged else 0
+        if is_merged:
+            self._merged_length += len(text)
         return text
 
     def _typed_dict(self, name: str, record: Record) -> str:
@@ -132,7 +138,8 @@ class TypeRenderer:
         values = [json.loads(it.json) for it in members if isinstance(it, Constant)]
         literals = [python_literal(it) for it in values if not isinstance(it, float)]
         texts = [f"{self.import_from_typing('Literal')}[{', '.join(literals)}]"] if literals else []
-        texts += ["float"] if len(literals) < len(values) else []
+        if len(literals) < len(values):
+            texts.append("float")  # `Literal` cannot hold a float
         texts += [self._type(it, label) for it in members if not isinstance(it, Constant)]
         texts = list(dict.fromkeys(texts))
         if len(texts) > MAX_CHAINED_MEMBERS or any(map(self._may_be_quoted_alias, members)):
@@ -140,7 +147,7 @@ class TypeRenderer:
         return " | ".join(texts)
 
     def _may_be_quoted_alias(self, shape: Shape) -> bool:
-        """Which is a string at run time, and has no `|`."""
+        """Return whether the shape may be an alias for a string, which does not support `|` at run time."""
         if isinstance(shape, Named):
             defined = self._definitions[shape.name].shape
             return not (isinstance(defined, Basic) or (isinstance(defined, Record) and defined.fields))
@@ -156,7 +163,10 @@ class TypeRenderer:
 
 
 def is_identifier(name: str) -> bool:
-    """Python would normalise a name that is not ASCII, and mangle one that begins with `__`."""
+    """Return whether `name` can be a parameter or attribute.
+
+    Python would normalise a name that is not ASCII, and mangle one that begins with `__`.
+    """
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name[:2] != "__"
 
 

@@ -1,4 +1,4 @@
-"""Reading a tool's JSON Schemas, of any draft and however malformed, as shapes."""
+"""Converts a tool's JSON Schemas to shapes. Any draft is accepted, and malformed parts become unknown."""
 
 import json
 from collections import deque
@@ -35,18 +35,25 @@ _KindT = TypeVar("_KindT")
 
 
 class Definition(NamedTuple):
+    """A named type, made from the target of a `$ref`."""
+
     shape: Shape
     description: str
 
 
 class Signature(NamedTuple):
+    """A tool's types. `definitions` has the type for each `Named` shape in them."""
+
     parameters: Shape
     returns: Shape
     definitions: dict[str, Definition]
 
 
 def read(tool: ToolDeclaration, new_name: Callable[[str], str]) -> Signature:
-    """Whatever a reference points to is defined once, so the shapes are no larger than the schemas."""
+    """Convert a tool's schemas. `new_name` turns a label into a unique type name.
+
+    The target of a reference is defined only once, so the shapes are never larger than the schemas.
+    """
     definitions: dict[str, Definition] = {}
     parameters = _SchemaReader(tool.parameters, new_name).read(definitions)
     returns = _SchemaReader(tool.returns, new_name).read(definitions)
@@ -54,6 +61,8 @@ def read(tool: ToolDeclaration, new_name: Callable[[str], str]) -> Signature:
 
 
 class _SchemaReader:
+    """Converts one schema. Subschemas are identified by `id()`, because dicts are not hashable."""
+
     def __init__(self, root: Any, new_name: Callable[[str], str]) -> None:
         self._root = root
         self._new_name = new_name
@@ -97,7 +106,8 @@ class _SchemaReader:
                 parts.append(union(self._shape(it, depth) for it in members))
         others = intersection(parts)
         implied = [kind for kind, keywords in _IMPLIED_BY.items() if not keywords.isdisjoint(schema)]
-        if not implied and others is not Basic.UNKNOWN:  # a bare `type` would only repeat them
+        # A bare `type` adds nothing to what the combined schemas say.
+        if not implied and others is not Basic.UNKNOWN:
             return others
         listed = _get(schema, "type", list) or [schema.get("type")]
         kinds = dict.fromkeys([it for it in listed if isinstance(it, str)] or implied or ["any"])
@@ -126,7 +136,8 @@ class _SchemaReader:
 
     def _array(self, schema: dict[str, Any], depth: int) -> Array:
         first, rest = _get(schema, "prefixItems", list), schema.get("items", schema.get("unevaluatedItems"))
-        if isinstance(rest, list):  # before 2020-12
+        # Drafts before 2020-12 write a tuple as a list under `items`.
+        if isinstance(rest, list):
             first, rest = rest, schema.get("additionalItems", schema.get("unevaluatedItems"))
         if first and 0 < _get(schema, "maxItems", int) <= len(first):
             rest = False
@@ -135,6 +146,7 @@ class _SchemaReader:
 
 
 def _get(schema: dict[str, Any], keyword: str, kind: type[_KindT]) -> _KindT:
+    """Return a keyword's value, or an empty `kind` if the value is missing or has another type."""
     value = schema.get(keyword)
     return value if isinstance(value, kind) else kind()
 
@@ -160,13 +172,14 @@ def _constant(value: Any, depth: int) -> Shape:
 
 
 def _break_cycles(definitions: dict[str, Definition]) -> dict[str, Definition]:
-    """`A = A | B` means nothing, so it becomes unknown. So does too long a chain of names."""
+    """Replace circular definitions such as `A = A | B`, and overlong chains of aliases, with unknown."""
     uses = {
         name: [it.name for it in operands(definition.shape) if isinstance(it, Named)]
         for name, definition in definitions.items()
     }
     sorter = TopologicalSorter(uses)
-    with suppress(CycleError):  # it still gives every name that no loop holds up
+    # The sorter still yields every name that does not depend on a cycle.
+    with suppress(CycleError):
         sorter.prepare()
     heights: dict[str, int] = {}
     while ready := sorter.get_ready():

@@ -1,4 +1,4 @@
-"""Finding what a schema's references point to, within that schema alone."""
+"""Resolves the references in a JSON Schema. References to other documents are not followed."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,12 +11,14 @@ _ROOT = "file:///"
 
 
 class Target(NamedTuple):
+    """The subschema that a reference points to, and a label to name its type after."""
+
     schema: Any
     label: str
 
 
 def find_targets(root: Any) -> dict[int, Target]:
-    """By the `id()` of the subschema that holds the reference. One that leads nowhere is left out."""
+    """Map the `id()` of each subschema that holds a reference to its target. Skip dangling references."""
     schemas_by_uri: dict[str, Any] = {_ROOT: root}
     references: list[tuple[int, str, str]] = []
     pending, seen = [(root, _ROOT)], set()
@@ -50,6 +52,7 @@ def _children(schema: dict[str, Any]) -> Iterator[Any]:
 
 
 def _locate(base: str, reference: str) -> tuple[str, str]:
+    """Return a reference's absolute URI and its fragment."""
     address, _, fragment = reference.partition("#")
     try:
         return urljoin(base, address), unquote(fragment)
@@ -63,12 +66,14 @@ def _resolve(schemas_by_uri: dict[str, Any], base: str, reference: str) -> Targe
         return Target(schemas_by_uri.get(f"{address}#{fragment}"), fragment)
     steps = [it.replace("~1", "/").replace("~0", "~") for it in fragment.split("/")[1:]]
     schema = _follow(schemas_by_uri.get(address), steps)
-    if schema is None and reference.startswith("#"):  # generators put ids on subschemas and mean nothing
+    # Some generators put an `$id` on subschemas but still write pointers from the root.
+    if schema is None and reference.startswith("#"):
         schema = _follow(schemas_by_uri[_ROOT], steps)
     return Target(schema, steps[-1] if steps else "Root")
 
 
 def _follow(value: Any, steps: list[str]) -> Any:
+    """Follow the steps of a JSON Pointer. Return None if they lead nowhere."""
     for step in steps:
         if isinstance(value, list) and step.isdecimal() and len(step) < 10 and int(step) < len(value):
             value = value[int(step)]

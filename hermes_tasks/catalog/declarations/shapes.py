@@ -1,4 +1,7 @@
-"""Types as both languages see them. Those with parts compare by identity, which costs nothing."""
+"""Shapes: the language-neutral types that are rendered as TypeScript or Python.
+
+Composite shapes compare by identity, so hashing one takes constant time however large it is.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from enum import Enum
 from typing import TypeAlias
 
 MAX_INTERSECTED_UNIONS = 3
-"""A type checker multiplies them out."""
+"""Further unions are dropped from an intersection, because a type checker expands their product."""
 
 
 class Basic(Enum):
@@ -22,20 +25,24 @@ class Basic(Enum):
 @dataclass(frozen=True)
 class Constant:
     json: str
-    """A string, number or boolean. As text, because Python holds that `True == 1`."""
+    """A string, number or boolean, kept as JSON because `True == 1` in Python."""
 
 
 @dataclass(frozen=True)
 class Named:
+    """A reference to a `Definition`."""
+
     name: str
 
 
 @dataclass(frozen=True, eq=False)
 class Array:
+    """A list or tuple. `first` has the types of the leading items, and `rest` the type of all later ones."""
+
     rest: "Shape"
     first: tuple["Shape", ...] = ()
     required: int = 0
-    """How many of `first`."""
+    """How many of the items in `first` must be present."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +51,16 @@ class Field:
     required: bool
     description: str = ""
     default: str | None = None
-    """As JSON."""
+    """The default value, as JSON."""
 
 
 @dataclass(frozen=True, eq=False)
 class Record:
+    """An object with named fields."""
+
     fields: dict[str, Field]
     others: "Shape | None" = None
-    """None when the schema does not say."""
+    """The type of any other keys, or None if the schema does not say."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +94,7 @@ def intersection(shapes: Iterable[Shape]) -> Shape:
 
 
 def operands(shape: Shape) -> Iterator[Shape]:
-    """What is left when unions and intersections are taken apart."""
+    """Yield the members of nested unions and intersections."""
     if isinstance(shape, Union | Intersection):
         for member in shape.members:
             yield from operands(member)

@@ -1,4 +1,4 @@
-"""Names and prose from a schema, made fit to stand in source code."""
+"""Makes names and descriptions from a schema safe to put in source code."""
 
 import inspect
 import json
@@ -10,7 +10,7 @@ MAX_NAME_LENGTH = 40
 
 
 class NameAllocator:
-    """Gives out type names, each once."""
+    """Turns labels into unique type names."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._uses = Counter(reserved)
@@ -25,7 +25,7 @@ class NameAllocator:
 
 
 def printable_lines(prose: str) -> list[str]:
-    """Without blank lines, or characters that do not print."""
+    """Split text into lines, dropping blank lines and replacing unprintable characters with spaces."""
     cleaned = (
         "".join(it if it.isprintable() else " " for it in line).rstrip()
         for line in inspect.cleandoc(prose).splitlines()
@@ -38,7 +38,7 @@ def one_line(prose: str) -> str:
 
 
 def escape_unprintable(json_text: str) -> str:
-    """The same JSON, with an escape for each character that does not print."""
+    """Return the same JSON with each unprintable character escaped."""
     return "".join(it if it.isprintable() else json.dumps(it)[1:-1] for it in json_text)
 
 

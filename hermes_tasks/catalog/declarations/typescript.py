@@ -1,4 +1,4 @@
-"""TypeScript declarations of the global `api`."""
+"""Renders tools as a TypeScript declaration of the global `api` object that `run_code` programs use."""
 
 import json
 import re
@@ -33,7 +33,7 @@ def render_typescript(tools: Sequence[ToolDeclaration]) -> str:
     aliases: list[str] = []
     groups: dict[str, list[tuple[ToolDeclaration, Signature]]] = {}
     for tool in tools:
-        # Two labels make a name with `_`, which keeps it apart from globals such as `Node`.
+        # A name made of two labels contains `_`, so it cannot clash with a global such as `Node`.
         signature = read(tool, partial(names.new, tool.path[-1]))
         groups.setdefault(tool.path[0], []).append((tool, signature))
         for name, it in signature.definitions.items():
@@ -53,7 +53,8 @@ def _group(name: str, group: list[tuple[ToolDeclaration, Signature]]) -> list[st
 def _method(key: str, tool: ToolDeclaration, signature: Signature) -> list[str]:
     shape = signature.parameters
     is_empty = isinstance(shape, Record) and not shape.fields and shape.others in (None, Basic.NEVER)
-    argument = f"args{'' if _needs_argument(signature) else '?'}: {'{}' if is_empty else _type(shape)}"
+    name = "args" if _needs_argument(signature) else "args?"
+    argument = f"{name}: {'{}' if is_empty else _type(shape)}"
     return [
         *_comment(printable_lines(tool.description)),
         f"{key}({argument}): Promise<{_type(signature.returns)}>;",
@@ -94,6 +95,7 @@ def _type(shape: Shape) -> str:
 
 
 def _operand(shape: Shape) -> str:
+    """Render a shape, in parentheses if it needs them next to `&`, `[]` or `?`."""
     is_negative = isinstance(shape, Constant) and shape.json.startswith("-")
     return f"({_type(shape)})" if is_negative or isinstance(shape, Union | Intersection) else _type(shape)
 
@@ -125,7 +127,8 @@ def _field(name: str, field: Field) -> list[str]:
 
 
 def _key(name: str) -> str:
-    is_plain = _IDENTIFIER.fullmatch(name) and name != "new"  # which would declare a constructor
+    # An unquoted `new` would declare a constructor.
+    is_plain = _IDENTIFIER.fullmatch(name) and name != "new"
     return name if is_plain else escape_unprintable(json.dumps(name, ensure_ascii=False))
 
 
@@ -134,6 +137,6 @@ def _block(members: list[str]) -> str:
 
 
 def _comment(prose: list[str]) -> list[str]:
-    # The compiler obeys `@ts-expect-error` and its kin.
+    # The compiler obeys directives such as `@ts-expect-error` in comments, so they are escaped.
     text = "\n * ".join(prose).replace("*/", "*\\/").replace("@ts-", "\\@ts-")
     return [f"/** {text} */"] if prose else []

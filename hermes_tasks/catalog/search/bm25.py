@@ -1,4 +1,8 @@
-"""BM25 over weighted fields, for tools that are indexed in several parts."""
+"""BM25 scoring over weighted fields.
+
+Each source has its own inverted index, so that a change to one source rebuilds only that index. A query is
+scored across all of them, as if they were one.
+"""
 
 import math
 import re
@@ -13,13 +17,15 @@ from hermes_tasks.catalog.search.words import document_terms, normalize_name, qu
 MAX_FIELD_LENGTH = 2_000
 MAX_QUERY_TERMS = 64
 MAX_FRAGMENTS = 8
-"""How many of them, rarest first, are also looked for inside names."""
+"""How many query terms, rarest first, are also matched as fragments of tool names."""
 COMMON_TERM_TOOLS = 500
-"""A term that so many tools have whole is not taken for a fragment."""
+"""A term that matches this many tools exactly is not also matched as a fragment."""
 MAX_POSTINGS = 10_000
-"""How many a query reads. Its commonest terms, which say least, are dropped to stay within this."""
+"""How many postings one query reads. Its most common terms, which matter least, are dropped to fit."""
 SATURATION = 2.0
+"""BM25's k1."""
 LENGTH_PENALTY = 0.75
+"""BM25's b."""
 FRAGMENT_WEIGHT = 0.5
 MIN_PREFIX_LENGTH = 3
 MIN_INFIX_LENGTH = 5
@@ -29,7 +35,8 @@ class _WeightedField(NamedTuple):
     text: Callable[[SearchDocument], str]
     weight: float
     typical_length: int
-    """In place of the catalog's average, so that one source's weights do not depend on another's."""
+    """In terms. It replaces BM25's average length, so that one source's weights do not depend on another's.
+    """
 
 
 _FIELDS = (
@@ -41,11 +48,13 @@ _FIELDS = (
     _WeightedField(lambda it: "\n".join(it.parameters), 0.3, 20),
 )
 _Matches = tuple[Sequence[int], Sequence[float]]
-"""Rows, and a term's weight in each."""
+"""The rows that match a term, and the term's weight in each. A row is a document's position in its index."""
 _NO_MATCHES: _Matches = (), ()
 
 
 class Postings:
+    """The inverted index of one source's tools."""
+
     def __init__(self, documents: Sequence[SearchDocument]) -> None:
         self.size = len(documents)
         rows: defaultdict[str, array[int]] = defaultdict(lambda: array("I"))
@@ -62,10 +71,12 @@ class Postings:
         self._name_lines = "".join(f"\n{word}" for word in named) + "\n"
 
     def fragment_matches(self, term: str) -> _Matches:
-        """The other tools, that have the term only as a fragment of their name."""
+        """Return the rows that match the term only as a prefix or infix of a word in their name."""
         if len(term) < MIN_PREFIX_LENGTH or term.isdigit():
             return _NO_MATCHES
-        lines, fragment = self._name_lines, term if len(term) >= MIN_INFIX_LENGTH else f"\n{term}"
+        # There is one word on each line, so a leading newline restricts a short term to prefixes.
+        lines = self._name_lines
+        fragment = term if len(term) >= MIN_INFIX_LENGTH else f"\n{term}"
         rows: set[int] = set()
         end = 0
         while (found := lines.find(fragment, end)) >= 0:
@@ -79,7 +90,7 @@ class Postings:
 
 
 def score(query: str, parts: Sequence[Postings]) -> list[dict[int, float]]:
-    """For each part, the score of every row that matches."""
+    """Return, for each index in `parts`, the score of every row that matches the query."""
     size = sum(part.size for part in parts)
     terms = list(dict.fromkeys(query_terms(query)))[:MAX_QUERY_TERMS]
     exact_matches = {term: [part.terms.get(term, _NO_MATCHES) for part in parts] for term in terms}
@@ -107,6 +118,7 @@ def _add_scores(scores: list[dict[int, float]], found: list[_Matches], idf: floa
 
 
 def _frequencies(document: SearchDocument) -> dict[str, float]:
+    """Return each term's frequency in the document, weighted by field and normalised for length."""
     frequencies: dict[str, float] = {}
     for field in _FIELDS:
         counts = Counter(document_terms(field.text(document)[:MAX_FIELD_LENGTH]))

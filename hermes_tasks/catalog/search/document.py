@@ -1,4 +1,4 @@
-"""What is searched of a tool."""
+"""The searchable text of a tool."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 class SearchDocument(NamedTuple):
     name: str
-    """In full, such as `mcp__git__git_status`."""
+    """The full name, such as `mcp__git__git_status`."""
     short_name: str
     namespace: str
     description: str
     tags: Sequence[str] = ()
     examples: Sequence[str] = ()
     parameters: Sequence[str] = ()
-    """Their names and descriptions."""
+    """The name and description of each parameter."""

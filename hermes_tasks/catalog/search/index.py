@@ -1,4 +1,4 @@
-"""An index for each source of tools, and one ranking across them."""
+"""The search index of one source, and the ranking of tools across several indexes."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
@@ -17,26 +17,34 @@ __all__ = ["Index", "SearchDocument", "search"]
 
 MAX_QUERY_LENGTH = 1_000
 BM25_WEIGHT = 0.02
-"""Beside a cosine."""
+"""The weight of a BM25 score when it is added to a cosine similarity."""
 MAX_KEYWORDS = 3
 KEYWORD_BONUS = 0.3
-"""What the best BM25 score adds at least when a query is so short, and scores low however well it matches."""
+"""The least that the best BM25 match adds for a query of up to `MAX_KEYWORDS` words.
+
+So short a query has a low BM25 score however well it matches.
+"""
 MIN_FAMILIARITY = 0.5
+"""How much of a query the embedding model must know (see `Embedder.familiarity`) to be used for it."""
 MIN_FAMILIARITY_ALONE = 0.8
-"""When no term of the query matches anything."""
+"""The same, when no term of the query matches any tool."""
 MIN_SIMILARITY = 0.25
-"""For a tool that shares no term with the query."""
+"""The cosine similarity that a tool needs if it shares no term with the query."""
 
 
 class _Match(IntEnum):
+    """How a tool matches the query. A lower value ranks first, whatever the score."""
+
     FULL_NAME = 0
     SHORT_NAME = 1
     SPELLING = 2
-    """A name but for case and punctuation."""
+    """The query is the tool's name, apart from case and punctuation."""
     TEXT = 3
 
 
 class _Hit(NamedTuple):
+    """A matching tool. The fields are ordered so that sorting puts the best hit first."""
+
     match: _Match
     negated_score: float
     name: str
@@ -44,8 +52,11 @@ class _Hit(NamedTuple):
 
 
 class Index:
+    """The keyword index of one source's tools, and their embeddings once `embed` has run."""
+
     def __init__(self, documents: Sequence[SearchDocument]) -> None:
-        self._documents = sorted(documents, key=lambda it: it.name)  # so that rows break ties
+        # Sorted, so that ordering by row breaks ties by name.
+        self._documents = sorted(documents, key=lambda it: it.name)
         self._postings = bm25.Postings(self._documents)
         self._by_name: dict[str, list[int]] = {}
         for row, it in enumerate(self._documents):
@@ -58,7 +69,7 @@ class Index:
         self._embedded: tuple[Embedder, Vectors] | None = None
 
     def embed(self, embedder: "Embedder") -> None:
-        """Slow, but searches can go on meanwhile."""
+        """Compute the tools' embeddings. This is slow, but searches can run meanwhile."""
         if not self.is_embedded(embedder):
             self._embedded = embedder, embedder.vectors([_embedding_text(it) for it in self._documents])
 
@@ -70,6 +81,7 @@ class Index:
         return embedded[1] if embedded and embedded[0] is embedder else None
 
     def _rank(self, query: str, key: str, totals: dict[int, float], position: int) -> Iterator[_Hit]:
+        """Yield this index's hits, best first. `key` is the normalised query, and `totals` has the scores."""
         named = {}
         for row in self._by_name.get(key, ()):
             it = self._documents[row]
@@ -89,7 +101,7 @@ def search(
     limit: int,
     embedder: "Embedder | None" = None,
 ) -> list[tuple[int, str]]:
-    """The best tools first, each as the position of its index and its name. Ties go by name."""
+    """Return the best tools first, each as its index's position and its name. Ties are ordered by name."""
     query = query.strip()[:MAX_QUERY_LENGTH]
     scores = bm25.score(query, [index._postings for index in indexes])
     if embedder is not None and any(query_terms(query)):
@@ -103,9 +115,10 @@ def search(
 def _add_semantic_scores(
     query: str, indexes: Sequence[Index], scores: list[dict[int, float]], embedder: "Embedder"
 ) -> list[dict[int, float]]:
+    """Combine cosine similarities with the BM25 scores, unless the embeddings cannot be used."""
     vectors = [it for index in indexes if (it := index._vectors(embedder)) is not None]
     top = max((max(totals.values()) for totals in scores if totals), default=0.0)
-    # Nonsense gets a vector too, and some tool is always near it.
+    # Gibberish has an embedding too, and some tool is always close to it.
     needed = MIN_FAMILIARITY if top else MIN_FAMILIARITY_ALONE
     if len(vectors) < len(indexes) or embedder.familiarity(split_identifier(query)) < needed:
         return scores

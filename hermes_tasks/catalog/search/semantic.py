@@ -1,4 +1,4 @@
-"""Sentence embeddings from a small ONNX model. It needs the extra `semantic`."""
+"""Sentence embeddings from a small ONNX model. This module needs the `semantic` extra."""
 
 import json
 import re
@@ -27,7 +27,10 @@ Vectors = NDArray[np.float32]
 
 
 class Embedder:
-    """Threads can share one. `model` is a folder or a Hugging Face name, of a model that pools by mean."""
+    """A thread-safe embedding model.
+
+    `model` is a folder or a Hugging Face name. The model must be one that uses mean pooling.
+    """
 
     def __init__(self, model: str = DEFAULT_MODEL) -> None:
         self._tokenizer = _load_tokenizer(_find_model_file(model, "tokenizer.json"))
@@ -42,18 +45,19 @@ class Embedder:
         self._width = len(self._vector("a model that cannot run fails here"))
 
     def vectors(self, texts: Sequence[str]) -> Vectors:
-        """A row of length 1 for each text."""
+        """Return a matrix with one unit vector for each text."""
         # On one thread a batch is no faster, and its padding costs time and memory.
         rows = [self._cached_vector(text) for text in texts]
         return np.array(rows, dtype=np.float32).reshape(len(texts), self._width)
 
     def similarities(self, query: str, groups: Sequence[Vectors]) -> list[list[float]]:
+        """Return the query's cosine similarity to each vector in each group."""
         vector = self._vector(query)
         # `@` would wake a pool of BLAS threads.
         return [np.einsum("ij,j->i", group, vector).tolist() for group in groups]
 
     def familiarity(self, query: str) -> float:
-        """The share of its letters that are in words which the model knows."""
+        """Return the fraction of the query's letters that are in words which the model knows."""
         runs = UNSPACED_RUN.findall(query)
         words = re.findall(r"[^\W\d_]{2,}", UNSPACED_RUN.sub(" ", query))
         known = sum(len(word) for word in words if self._knows(word))
@@ -66,7 +70,8 @@ class Embedder:
         return is_whole and bool(self._tokenizer.decode(ids))  # the unknown token decodes to nothing
 
     def _vector(self, text: str) -> Vectors:
-        if not self._reads_chinese:  # or all texts in such scripts would look alike
+        # Otherwise all texts in such scripts would become unknown tokens, and look alike.
+        if not self._reads_chinese:
             text = UNSPACED_RUN.sub(" ", text)
         encoding = self._tokenizer.encode(replace_surrogates(text))
         given = {
@@ -80,7 +85,7 @@ class Embedder:
 
 
 def _load_tokenizer(path: str) -> Any:
-    """In a way that suits `tokenizers` before 1.0 too, which has other setters and no `compile`."""
+    """Load a tokenizer in a way that also suits `tokenizers` before 1.0, whose API differs."""
     truncation = {"max_length": MAX_TOKENS, "strategy": "LongestFirst", "direction": "Right", "stride": 0}
     settings = json.loads(Path(path).read_bytes()) | {"padding": None, "truncation": truncation}
     tokenizer = Tokenizer.from_str(json.dumps(settings))
@@ -88,6 +93,7 @@ def _load_tokenizer(path: str) -> Any:
 
 
 def _find_model_file(model: str, *names: str) -> str:
+    """Return the path of the first of `names` that the model has, downloading it if necessary."""
     folder = Path(model).expanduser()
     cause = None
     for name in names:

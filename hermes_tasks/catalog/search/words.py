@@ -1,4 +1,4 @@
-"""Turning text into the terms that queries and tools are matched on."""
+"""Splits queries and tool descriptions into search terms."""
 
 import re
 import threading
@@ -9,7 +9,8 @@ from functools import lru_cache
 from Stemmer import Stemmer
 
 MAX_WORD_LENGTH = 64
-# Thai and Lao, Burmese, Khmer, kana, Chinese, and Korean, which joins its particles to its words.
+# Scripts that do not separate words with spaces: Thai, Lao, Burmese, Khmer, kana and Chinese. Korean is
+# included because it joins particles to words.
 _UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30fa\u30fc-\u30ff"
     "\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
@@ -35,14 +36,15 @@ _STEMMER_LOCK = threading.Lock()
 
 
 def document_terms(text: str) -> Iterator[str]:
+    """Yield the terms to index: those of `query_terms`, and single characters for one-character queries."""
     yield from query_terms(text)
     for run in UNSPACED_RUN.findall(_strip_accents(text)):
         if len(run) > 1:
-            yield from run  # for a query of one character
+            yield from run
 
 
 def query_terms(text: str) -> Iterator[str]:
-    """Stems, and pairs of characters where a script has no spaces."""
+    """Yield the stem of each word, and character bigrams for scripts that have no spaces."""
     text = _strip_accents(text)
     for word in _WORD.findall(_CONTRACTION.sub("", text)):
         yield from _word_terms(word[:MAX_WORD_LENGTH])
@@ -51,12 +53,12 @@ def query_terms(text: str) -> Iterator[str]:
 
 
 def split_identifier(name: str) -> str:
-    """`getUser_id` as `get User id`."""
+    """Put spaces between the words of an identifier: `getUser_id` becomes `get User id`."""
     return _CAMEL_CASE_BOUNDARY.sub(" ", re.sub(r"[_.-]+", " ", name)).strip()
 
 
 def normalize_name(name: str) -> str:
-    """What `readFile`, `read_file` and `Read file` have in common."""
+    """Remove case and punctuation, so that `readFile`, `read_file` and `Read file` are equal."""
     return re.sub(r"[\W_]+", "", _strip_accents(name).casefold())
 
 
@@ -70,6 +72,7 @@ def _strip_accents(text: str) -> str:
 def _word_terms(word: str) -> tuple[str, ...]:
     parts = _CAMEL_CASE_BOUNDARY.split(word)
     if len(parts) > 1:
-        parts = [*(it for it in parts if not it.isdigit()), word]  # whole too: `github` finds `GitHub`
+        # Keep the whole word too, so that `github` finds `GitHub`.
+        parts = [*(it for it in parts if not it.isdigit()), word]
     with _STEMMER_LOCK:
         return tuple(_STEMMER.stemWord(it) for it in map(str.casefold, parts) if it not in _IGNORED)

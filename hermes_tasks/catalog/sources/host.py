@@ -1,7 +1,11 @@
-"""A plugin's host: the process that imports it, and runs each of its calls in a thread.
+"""The plugin host: a process that imports one plugin and runs each of its calls in a thread.
 
-It talks to the worker in JSON lines, on what were its standard input and output. Each line that it sends
-is followed by `body_bytes` of text, which the worker passes on without parsing it.
+The host exchanges JSON lines with the worker (see `plugin.py`) over its original stdin and stdout. Each line
+from the host is followed by a body of `body_bytes` bytes, which the worker need not parse.
+
+- The host sends `listed` once, with the plugin's tools.
+- The worker sends `call`, and perhaps `cancel`. The host replies with `done`.
+- The host sends `use` when the plugin calls a built-in tool with its ticket. The worker replies with `used`.
 """
 
 import importlib.util
@@ -26,10 +30,13 @@ from hermes_tasks.plugin.function_tool import Context, FunctionTool, get_tool_op
 
 
 class PluginHost:
+    """Serves one plugin's tools to the worker until the worker closes the host's stdin."""
+
     def __init__(self) -> None:
         self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)  # what a plugin prints goes to the worker's log
+        # Whatever a plugin prints goes to the worker's log, and cannot corrupt the protocol.
+        os.dup2(2, 1)
         self._tools: dict[str, FunctionTool] = {}
         self._calls: dict[str, CancelScope] = {}
         self._ticket_calls: dict[int, Future[Result]] = {}
@@ -69,6 +76,7 @@ class PluginHost:
         self._send(outcome, op="done", id=call_id)
 
     def _call_with_ticket(self, ticket: str, tool: str, arguments: str) -> Result:
+        """Ask the worker to run a built-in tool for the plugin, and wait for the result."""
         number = next(self._numbers)
         result = self._ticket_calls[number] = Future()
         self._send(arguments, op="use", number=number, ticket=ticket, tool=tool)
@@ -83,13 +91,16 @@ class PluginHost:
 
 
 def _import_plugin(target: str) -> object:
-    sys.dont_write_bytecode = True  # it would hide an edit made within the same second
+    """Import a plugin from an absolute path or from an entry point's value."""
+    # Cached bytecode would hide an edit made within the same second.
+    sys.dont_write_bytecode = True
     path = Path(target)
     if not path.is_absolute():
         return pkgutil.resolve_name(target)
     file = path / "__init__.py" if path.is_dir() else path
     is_free = path.stem.isidentifier() and importlib.util.find_spec(path.stem) is None
-    # Last, and if need be under another name, so that a file called `email.py` hides no library.
+    # The folder goes last on the path, and the module is renamed if its name is taken, so that a plugin
+    # called `email.py` does not shadow a library.
     sys.path.append(str(path.parent))
     name = path.stem if is_free else "hermes_tasks_plugin"
     spec = importlib.util.spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
@@ -101,7 +112,7 @@ def _import_plugin(target: str) -> object:
 
 
 def _find_tool_functions(loaded: object) -> list[Any]:
-    """An entry point may name a module, a tool or a list of tools. A package has its submodules' too."""
+    """Return the tool functions of a module and its submodules, of a list, or the one that `loaded` is."""
     found = list(loaded) if isinstance(loaded, list | tuple) else [loaded]
     if isinstance(loaded, ModuleType):
         modules = [it for name, it in list(sys.modules.items()) if name.startswith(f"{loaded.__name__}.")]
@@ -118,8 +129,10 @@ def main(target: str) -> None:
     except Exception as error:
         logging.exception("The plugin cannot be loaded")
         where = traceback.extract_tb(error.__traceback__)[-1]
-        location = (
-            "" if isinstance(error, SyntaxError) else f" ({Path(where.filename).name}, line {where.lineno})"
-        )
-        sys.exit(f"{type(error).__name__}: {error}{location}")  # its last line is what `status` shows
-    os._exit(0)  # a thread of the plugin's must not keep it alive
+        location = f" ({Path(where.filename).name}, line {where.lineno})"
+        if isinstance(error, SyntaxError):  # its message already has the location
+            location = ""
+        # `hermes-tasks status` shows the last line of stderr.
+        sys.exit(f"{type(error).__name__}: {error}{location}")
+    # Exit even if the plugin has left threads running.
+    os._exit(0)

@@ -1,4 +1,4 @@
-"""All of a worker's sources. No two profiles share one, and with `scope: session` no two sessions do."""
+"""Creates, supervises and closes all the sources of a worker."""
 
 import logging
 import threading
@@ -12,7 +12,7 @@ from hermes_tasks.catalog.sources.mcp import McpConnector
 from hermes_tasks.catalog.sources.plugin import IssueTicket, PluginConnector
 from hermes_tasks.catalog.sources.source import Source
 from hermes_tasks.config.profiles import Profile
-from hermes_tasks.config.sources import McpServer
+from hermes_tasks.config.sources import McpServer, Plugin
 from hermes_tasks.model.listing import Origin
 
 SUPERVISE_INTERVAL = 0.25
@@ -24,11 +24,18 @@ class _SourceKey(NamedTuple):
     profile: str
     origin: Origin
     session: str = ""
+    """The session's token for a source with `scope: session`, and otherwise empty."""
 
 
 class SourceManager:
+    """Keeps a worker's sources in line with its configuration, and supervises them in one thread.
+
+    Profiles never share a source. With `scope: session`, each session gets its own instance on first use.
+    """
+
     def __init__(self, issue_ticket: IssueTicket) -> None:
         self.on_change: Callable[[], object] = lambda: None
+        """Called from the supervising thread when a source's state or tools have changed."""
         self.embeddings = EmbeddingCache()
         self._issue_ticket = issue_ticket
         self._profiles: Mapping[str, Profile] = {}
@@ -38,7 +45,7 @@ class SourceManager:
         threading.Thread(target=self._supervise, name="sources", daemon=True).start()
 
     def apply_profiles(self, profiles: Mapping[str, Profile]) -> None:
-        """A source whose settings are the same goes on as it is."""
+        """Add and close sources to match new profiles. A source with unchanged settings keeps running."""
         wanted = {
             _SourceKey(name, origin): settings
             for name, profile in profiles.items()
@@ -54,7 +61,10 @@ class SourceManager:
             self._has_sources.set()
 
     def sources(self, profile: str, session: str) -> list[Source]:
-        """Those of the profile, and with a session's token those that are its own."""
+        """Return a profile's sources, creating any that are missing.
+
+        `session` is a session's token. If it is empty, the sources with `scope: session` are left out.
+        """
         with self._lock:
             configured = self._profiles[profile].sources if profile in self._profiles else {}
             found = []
@@ -62,11 +72,7 @@ class SourceManager:
                 key = _SourceKey(profile, origin, session if settings.scope == "session" else "")
                 if settings.enabled and (session or settings.scope == "profile"):
                     if key not in self._sources:
-                        connector: Connector = (
-                            McpConnector(settings)
-                            if isinstance(settings, McpServer)
-                            else PluginConnector(origin.name, settings, self._issue_ticket)
-                        )
+                        connector = self._create_connector(origin, settings)
                         self._sources[key] = Source(profile, origin, settings, connector)
                     found.append(self._sources[key])
             return found
@@ -75,17 +81,25 @@ class SourceManager:
         self._close_sources(lambda key, _: key.session == session)
 
     def status(self) -> list[dict[str, Any]]:
+        """Return a row for each configured source, for `hermes-tasks status`."""
         with self._lock:
             sources, profiles = dict(self._sources), self._profiles
         rows: list[dict[str, Any]] = []
         for name, profile in profiles.items():
             earlier: dict[str, Origin] = {}
             for origin in profile.sources:
-                own = [it for key, it in sources.items() if key[:2] == (name, origin)]
-                rows.append({"profile": name, "toolset": origin.toolset, **_source_status(own, earlier)})
+                instances = [it for key, it in sources.items() if key[:2] == (name, origin)]
+                rows.append(
+                    {"profile": name, "toolset": origin.toolset, **_source_status(instances, earlier)}
+                )
                 if not profile.sources[origin].enabled:
                     rows[-1]["state"] = "disabled"
         return rows
+
+    def _create_connector(self, origin: Origin, settings: McpServer | Plugin) -> Connector:
+        if isinstance(settings, McpServer):
+            return McpConnector(settings)
+        return PluginConnector(origin.name, settings, self._issue_ticket)
 
     def _close_sources(self, is_unwanted: Callable[[_SourceKey, Source], bool]) -> None:
         with self._lock:
@@ -104,10 +118,9 @@ class SourceManager:
                     search = self._profiles[key.profile].tools.tool_search
                     if search.semantic and source.registry is not None:
                         self.embeddings.prepare(search.model, source.registry.index)
-                if (
-                    now := [(it.state, it.problem, it.registry) for it in list(self._sources.values())]
-                ) != known:
-                    known = now
+                states = [(it.state, it.problem, it.registry) for it in list(self._sources.values())]
+                if states != known:
+                    known = states
                     self.on_change()
             except Exception:
                 logger.exception("Tending the tool sources failed")
@@ -119,9 +132,12 @@ class SourceManager:
         return bool(key.session) and source.is_idle_for(source.settings.idle_timeout_seconds or lifetime)
 
 
-def _source_status(own: list[Source], earlier: dict[str, Origin]) -> dict[str, Any]:
-    """Of one source, or the worst of the sessions'. `earlier` has the names that are taken, and grows."""
-    source = max(own, key=lambda it: (bool(it.problem), it.state == "up"), default=None)
+def _source_status(instances: list[Source], earlier: dict[str, Origin]) -> dict[str, Any]:
+    """Summarise a source. If each session has its own instance, report one with a problem if there is any.
+
+    `earlier` maps the tool names that earlier sources have taken to their origin. This source's are added.
+    """
+    source = max(instances, key=lambda it: (bool(it.problem), it.state == "up"), default=None)
     registry = source and source.registry
     tools, refused = (dict(registry.tools), dict(registry.refused)) if registry else ({}, {})
     for name, tool in list(tools.items()):

@@ -1,4 +1,4 @@
-"""Makes links to an MCP server. The SDK is large and optional, so it is loaded with the first of them."""
+"""The connector for MCP servers. The SDK is large and optional, so the first connection imports it."""
 
 import hashlib
 import json

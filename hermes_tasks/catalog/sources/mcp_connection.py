@@ -1,4 +1,4 @@
-"""One connection to an MCP server, through the official SDK. All of them share one event loop."""
+"""A connection to an MCP server, through the official SDK."""
 
 import asyncio
 import os
@@ -34,6 +34,7 @@ from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY
 from hermes_tasks.model.result import CallFailedError
 
 PROBE_TIMEOUT = 5
+"""Seconds that a server has to answer a health check, on top of twice the time its last listing took."""
 RESUBSCRIBE_DELAY = 1
 LIST_RETRY_DELAY = 5
 EXIT_REPORT_TIMEOUT = 1
@@ -49,6 +50,12 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 class McpConnection:
+    """Connects to one MCP server, keeps its tool list current, checks its health and runs calls.
+
+    All connections share one event loop in a background thread. `call` and `close` are called from other
+    threads, and the coroutines run on that loop.
+    """
+
     def __init__(self, server: McpServer, label: str, callbacks: ConnectionCallbacks) -> None:
         self._server = server
         self._callbacks = callbacks
@@ -58,6 +65,7 @@ class McpConnection:
         self._large_messages = LargeMessages(label)
         self._tools = ServerTools(server.tools, self._large_messages)
         self._listing_seconds: float | None = None
+        """How long the last listing took. None until the first has succeeded."""
         self._calls: set[Future[Any]] = set()
         self._is_closed = False
         self._tools_changed, self._probe_requested, self._closing = (
@@ -66,7 +74,7 @@ class McpConnection:
             asyncio.Event(),
         )
         self._http_status: int | None = None
-        """The status of the last HTTP request if that failed, which the SDK does not pass on."""
+        """The status of the last HTTP request if it failed. The SDK does not expose it."""
         with _event_loop_lock:
             self._loop = _event_loop()
         self._task = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
@@ -88,7 +96,7 @@ class McpConnection:
             if self._is_closed:
                 future.cancel()
             if not timeout_scope.wait(future) and future.cancel():
-                if not context.cancel_scope.reason:
+                if not context.cancel_scope.reason:  # the call timed out, so the server may have hung
                     self._loop.call_soon_threadsafe(self._probe_requested.set)
                 raise InterruptedError
             return future.result()
@@ -109,7 +117,8 @@ class McpConnection:
         try:
             return await self._tools.call(name, arguments, context.progress)
         except (ConnectionClosedError, SessionNotFoundError) as error:
-            if self._process_handle is None:  # the other calls have connections of their own
+            # Other calls have their own HTTP requests, and may still succeed.
+            if self._process_handle is None:
                 self._callbacks.on_stale()
             else:
                 await self._fail(error)
@@ -118,7 +127,8 @@ class McpConnection:
             message = error.message or f"MCP error {error.code}."
             if self._http_status in _UNAUTHORIZED:
                 message = "The server needs credentials, and no longer accepts the worker's."
-            if self._status_suffix:  # it may have forgotten our session
+            # The server may have dropped our MCP session.
+            if self._status_suffix:
                 self._probe_requested.set()
                 message += f"{self._status_suffix} {CHECK_BEFORE_RETRY}"
             raise CallFailedError("tool_failed", message) from None
@@ -126,6 +136,7 @@ class McpConnection:
             raise unreadable_reply_error(error) from None
 
     async def _run(self) -> None:
+        """Run the connection until it fails or is closed."""
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._connect)
@@ -139,6 +150,7 @@ class McpConnection:
                 self._process_handle.kill()
 
     async def _connect(self) -> None:
+        """Open the MCP session, and list the server's tools now and whenever they change."""
         client = self._tools.client = Client(
             self._transport(),
             message_handler=self._on_message,
@@ -158,7 +170,8 @@ class McpConnection:
                 except (MCPError, TimeoutError, ValueError):
                     if self._listing_seconds is None:
                         raise
-                    self._probe_requested.set()  # the old list stays meanwhile
+                    # The previous list stays in use until a retry succeeds.
+                    self._probe_requested.set()
                     await asyncio.sleep(LIST_RETRY_DELAY)
 
     async def _refresh_tools(self) -> None:
@@ -169,7 +182,7 @@ class McpConnection:
         await asyncio.to_thread(self._callbacks.on_listed, listings, dict(self._tools.refused))
 
     async def _on_message(self, message: object) -> None:
-        """Changes come this way before protocol 2026-07-28, and by `_subscribe` since."""
+        """Handle a change to the tool list. Since protocol 2026-07-28, `_subscribe` gets these instead."""
         if isinstance(message, types.ToolListChangedNotification):
             self._tools_changed.set()
 
@@ -178,13 +191,17 @@ class McpConnection:
             while True:
                 with suppress(SubscriptionLost):
                     async with client.listen(tools_list_changed=True) as changes:
-                        self._tools_changed.set()  # none is replayed
+                        # Changes from before the subscription are not replayed, so list the tools again.
+                        self._tools_changed.set()
                         async for _ in changes:
                             self._tools_changed.set()
                 await asyncio.sleep(RESUBSCRIBE_DELAY)
 
     async def _probe(self, client: Client) -> None:
-        """After a call has run out of time, and now and then. One that is busy may well be deaf."""
+        """Check the server's health at intervals, and on request, as after a call has timed out.
+
+        Periodic checks are skipped while calls are running, because a busy server may be unable to answer.
+        """
         while True:
             with anyio.move_on_after(self._server.keepalive_interval):
                 await self._probe_requested.wait()
@@ -198,7 +215,8 @@ class McpConnection:
                     await client.list_tools()  # the newer protocol has no ping
             except TimeoutError:
                 self._callbacks.on_failed(f"It hung: it did not answer within {seconds:.0f} s.")
-            except (MCPError, ValueError) as error:  # or else it has answered
+            # Any other error is still an answer, so the server is alive.
+            except (MCPError, ValueError) as error:
                 if self._status_suffix or isinstance(error, ConnectionClosedError):
                     self._callbacks.on_stale()
 
@@ -206,7 +224,8 @@ class McpConnection:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if self._process_handle is not None and isinstance(error, ConnectionClosedError):
-            with anyio.move_on_after(EXIT_REPORT_TIMEOUT):  # its keeper knows more, and is about to say so
+            # The subreaper is about to report the exit code, which is a more useful reason.
+            with anyio.move_on_after(EXIT_REPORT_TIMEOUT):
                 await self._closing.wait()
         # A URL's path or query may hold a key.
         text = re.sub(r"(https?://[^/\s']+)[^\s']*", r"\1", str(error))
@@ -214,9 +233,8 @@ class McpConnection:
 
     def _report_failure(self, reason: str) -> None:
         if self._http_status in _UNAUTHORIZED:
-            advice = (
-                "Check the token in its `headers`" if self._server.headers else "Give a token in `headers`"
-            )
+            has_headers = bool(self._server.headers)
+            advice = "Check the token in its `headers`" if has_headers else "Give a token in `headers`"
             self._callbacks.on_unauthorized(
                 f"It needs credentials{self._status_suffix}. {advice}: OAuth is not supported."
             )
@@ -227,12 +245,12 @@ class McpConnection:
     async def _transport(self) -> AsyncIterator[Any]:
         async with AsyncExitStack() as stack:
             try:
-                yield await (
-                    self._open_http(stack)
-                    if self._process_handle is None
-                    else self._open_stdio(stack, self._process_handle)
-                )
-            except Exception as error:  # now, since closing it makes its keeper report a mere exit
+                if self._process_handle is None:
+                    yield await self._open_http(stack)
+                else:
+                    yield await self._open_stdio(stack, self._process_handle)
+            except Exception as error:
+                # Report it now: once the transport closes, the subreaper would report an ordinary exit.
                 await self._fail(error)
                 raise
 
@@ -270,8 +288,10 @@ class McpConnection:
 
     async def _record_status(self, response: httpx2.Response) -> None:
         is_sse = self._server.transport == "sse"
-        if response.request.method == "POST" or is_sse:  # which connects with a GET
+        # The SSE transport connects with a GET.
+        if response.request.method == "POST" or is_sse:
             self._http_status = response.status_code if response.is_error else None
             is_listed = self._listing_seconds is not None
             if is_sse and self._http_status and (is_listed or self._http_status in _UNAUTHORIZED):
-                self._report_failure(f"It refused a message{self._status_suffix}.")  # the SDK would wait on
+                # The SDK would wait for a reply forever.
+                self._report_failure(f"It refused a message{self._status_suffix}.")

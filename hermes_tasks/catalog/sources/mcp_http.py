@@ -1,4 +1,8 @@
-"""The HTTP client for one MCP server, with its headers and certificates. Large bodies bypass the SDK."""
+"""The HTTP client for a remote MCP server.
+
+It applies the server's headers and certificates, and keeps large bodies away from the SDK (see
+`mcp_payloads.py`).
+"""
 
 import os
 import re
@@ -43,7 +47,9 @@ def create_http_client(
 
 
 async def _swap_request(large_messages: LargeMessages, request: httpx2.Request) -> None:
-    with suppress(httpx2.RequestNotRead):  # after a redirect it has its real body already
+    """Replace a placeholder in the request body with the real arguments."""
+    # After a redirect, the request already has its real body.
+    with suppress(httpx2.RequestNotRead):
         if (body := large_messages.expand_outgoing(request.content)).size != len(request.content):
             request.stream, request.headers["Content-Length"] = _RequestBody(body), str(body.size)
 
@@ -66,7 +72,7 @@ class _RequestBody(httpx2.AsyncByteStream):
 
 
 class _ResponseBody(httpx2.AsyncByteStream):
-    """A body as it came, but with a stand-in for each large message."""
+    """A response body, plain or server-sent events, with a placeholder in place of each large message."""
 
     def __init__(self, real: httpx2.Response, large_messages: LargeMessages) -> None:
         self._real = real
@@ -79,14 +85,16 @@ class _ResponseBody(httpx2.AsyncByteStream):
                 message.append(chunk)
             yield await self._large_messages.shrink_incoming(message)
             return
-        start = b""  # of the line, or all of it unless it is data
+        # The start of the current line. The rest of a `data:` line goes straight into `message`.
+        start = b""
         async for piece, is_last in _line_pieces(self._real.aiter_bytes()):
             if start.startswith(_DATA):
                 message.append(piece)
             elif (start := start + piece).startswith(_DATA):
-                message.append(b"\n" * bool(message.data) + start.removeprefix(_DATA))
+                separator = b"\n" if message.data else b""
+                message.append(separator + start.removeprefix(_DATA))
             start = start[:_MAX_FIELD_BYTES]
-            if is_last and not start and message.data:
+            if is_last and not start and message.data:  # an empty line ends the event
                 data, message = await self._large_messages.shrink_incoming(message), IncomingMessage()
                 yield b"".join(_DATA + line + b"\n" for line in data.splitlines())
             if is_last:
@@ -99,7 +107,7 @@ class _ResponseBody(httpx2.AsyncByteStream):
 
 
 async def _line_pieces(chunks: AsyncIterator[bytes]) -> AsyncIterator[tuple[bytes, bool]]:
-    """Yields each line in pieces, with whether the piece ends it."""
+    """Yield each line in pieces, each with a flag that says whether it ends the line."""
     after_return = False
     async for chunk in chunks:
         *ends, rest = _LINE_END.split(chunk.removeprefix(b"\n") if after_return else chunk)

@@ -1,7 +1,7 @@
-"""Keeps large MCP messages from the SDK, which would parse them on the worker's heap.
+"""Keeps large MCP messages away from the SDK, which would parse them in the worker's memory.
 
-The SDK gets a small stand-in with a token. The transport swaps it for the real arguments on the way out, and
-the real answer is picked up by its token afterwards.
+The SDK gets a small placeholder that holds a token. For a request, the transport replaces the placeholder
+with the real arguments. For a reply, the caller uses the token to fetch the real message.
 """
 
 import asyncio
@@ -25,10 +25,10 @@ from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import MIB, ChildLimits, run_in_child
 
 _TOKEN_KEY = f"hermes-tasks/{secrets.token_hex(8)}"
-"""Holds a stand-in's token. It never leaves the worker, so no model or server can forge one."""
+"""The key of a placeholder's token. It never leaves the worker, so no model or server can forge one."""
 MAX_MESSAGE_BYTES = 4 * MAX_ARGUMENT_BYTES
 UNCLAIMED_REPLY_TTL = 30
-"""How long an answer is kept whose call may have been cancelled."""
+"""Seconds that a large reply is kept. A call that was cancelled never fetches its reply."""
 _SMALL_BYTES = 256 * 1024
 _END_BYTES = 200
 _ID = rb'"id"\s*:\s*(\d{1,15}|"[\w-]*")'
@@ -37,7 +37,10 @@ _LAST_ID = re.compile(_ID + rb'\s*(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*\Z')
 
 
 class IncomingMessage:
-    """One message as it arrives. Past the limit only its two ends are kept, which may tell whose it is."""
+    """Collects one message as it arrives.
+
+    Past `MAX_MESSAGE_BYTES` only the last bytes are tracked, since the request id may be at either end.
+    """
 
     def __init__(self) -> None:
         self.data = Payload()
@@ -49,7 +52,7 @@ class IncomingMessage:
             self.data.append(piece)
 
     def as_error(self, reason: str) -> bytes:
-        """Returns an error for the request that it answers, or nothing if it does not show which that is."""
+        """Return a JSON-RPC error in place of this reply, or b"" if its request id cannot be found."""
         if not (found := _FIRST_ID.search(self.data.read(0, _END_BYTES)) or _LAST_ID.search(self._end)):
             return b""
         error = {"code": types.PARSE_ERROR, "message": reason}
@@ -57,7 +60,7 @@ class IncomingMessage:
 
 
 class LargeMessages:
-    """Those of one connection."""
+    """Holds one connection's large messages by token, and swaps them with their placeholders."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -65,7 +68,7 @@ class LargeMessages:
 
     @contextmanager
     def arguments(self, data: Payload, cancel_scope: CancelScope) -> Iterator[dict[str, Any]]:
-        """Gives the arguments to hand to the SDK."""
+        """Yield the arguments to give the SDK: the real ones if they are small, or else a placeholder."""
         if data.size <= INLINE_BYTES:
             yield json.loads(data.read())
             return
@@ -78,7 +81,7 @@ class LargeMessages:
             del self._by_token[token]
 
     def expand_outgoing(self, message: bytes) -> Payload:
-        """Returns a message with its real arguments. It is empty if their call has ended meanwhile."""
+        """Return the message with its real arguments, or an empty payload if their call has ended."""
         if _TOKEN_KEY.encode() in message:
             request = json.loads(message)
             match request:
@@ -90,7 +93,7 @@ class LargeMessages:
         return Payload(message)
 
     async def shrink_incoming(self, message: IncomingMessage) -> bytes:
-        """Returns the message to hand to the SDK, which is empty if there is none."""
+        """Return the message or a placeholder for it to give the SDK, or b"" if it is to be dropped."""
         data = message.data
         if data.size <= INLINE_BYTES:
             return data.read()
@@ -98,7 +101,8 @@ class LargeMessages:
             max_mib = MAX_MESSAGE_BYTES // MIB
             return message.as_error(f"The server's reply is over the limit of {max_mib} MiB. Ask for less.")
         token, cancel_scope = secrets.token_hex(16), CancelScope()
-        cancel_scope.root_session = self._label  # whose call it answers is not known yet
+        # The work is charged to the source, because the reply's session is not known yet.
+        cancel_scope.root_session = self._label
         work = partial(make_message_placeholder, data, {_TOKEN_KEY: token})
         try:
             small = await anyio.to_thread.run_sync(
@@ -115,7 +119,7 @@ class LargeMessages:
         return bytes(small)
 
     def take_reply(self, result: types.Result) -> Payload | None:
-        """Returns the whole reply that a result stands in for, if it is a stand-in."""
+        """Return the real reply if `result` is a placeholder, and otherwise None."""
         if (token := (result.meta or {}).get(_TOKEN_KEY)) is None:
             return None
         if (data := self._by_token.pop(str(token), None)) is None:

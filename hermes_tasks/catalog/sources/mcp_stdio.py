@@ -1,4 +1,7 @@
-"""An MCP server's standard streams, as the SDK takes them. Its own transport holds each line on the heap."""
+"""The stdio transport for a local MCP server.
+
+It replaces the SDK's own transport, which holds each line in memory however long the line is.
+"""
 
 import logging
 import socket
@@ -29,6 +32,7 @@ async def stdio_streams(
     stderr: socket.socket,
     large_messages: LargeMessages,
 ) -> AsyncIterator[Any]:
+    """Start the server, and yield the read and write streams that the SDK expects."""
     process = await anyio.open_process(argv, env=env, cwd=cwd, stderr=stderr.fileno(), start_new_session=True)
     to_sdk, received = anyio.create_memory_object_stream[SessionMessage | Exception]()
     sent, from_sdk = anyio.create_memory_object_stream[SessionMessage]()
@@ -69,7 +73,7 @@ async def _read(
                     line.append(end)
                     if line.data.size <= INLINE_BYTES:
                         await deliver(line)
-                    else:  # aside, so that it holds up no other call's answer
+                    else:  # in its own task, so that it does not delay other calls' replies
                         await slots.acquire()
                         tasks.start_soon(deliver_large, line)
                     line = IncomingMessage()
@@ -77,6 +81,7 @@ async def _read(
 
 
 def _parse(text: str, line: IncomingMessage) -> SessionMessage | None:
+    """Parse a line. An invalid reply becomes an error for its request, so that the call does not hang."""
     for attempt in (text, line.as_error("The server's reply cannot be read: it is not valid JSON-RPC.")):
         with suppress(ValueError):
             return SessionMessage(types.jsonrpc_message_adapter.validate_json(attempt, by_name=False))
@@ -97,13 +102,15 @@ async def _write(
                 message.append(b"\n")
                 for chunk in message.chunks():
                     await pipe.send(chunk)
-            del message  # it may hold a file
+            # Release the payload's temporary file before waiting for the next message.
+            del message
     except _CLOSED:
-        await to_sdk.aclose()  # or a request would wait for ever
+        # Otherwise pending requests would wait forever.
+        await to_sdk.aclose()
 
 
 async def _stop(process: Process) -> None:
-    """Closes its input and gives it time to exit. After that its keeper kills it, with all it has started."""
+    """Close the server's stdin and wait for it to exit. If it does not, have the subreaper kill its tree."""
     assert process.stdin is not None
     with anyio.move_on_after(EXIT_TIMEOUT, shield=True), suppress(*_CLOSED):
         await process.stdin.aclose()

@@ -1,4 +1,7 @@
-"""An MCP server's tools and results, in our terms. Resources and prompts are reached through tools too."""
+"""Converts an MCP server's tools to listings, and its replies to result values.
+
+A server's resources and prompts are exposed as four extra tools, which this module calls utilities.
+"""
 
 import json
 import time
@@ -27,6 +30,7 @@ from hermes_tasks.model.listing import Listing
 from hermes_tasks.model.result import CallFailedError
 
 PROGRESS_BURST = 20
+"""How many progress messages a call may send at once. After that it may send one a second."""
 MAX_UTILITY_BYTES = 1024 * 1024
 MAX_PAGES_WITHOUT_NEW_TOOLS = 100
 _PAGED = parameters(cursor=parameter("string", "The last page's nextCursor."))
@@ -55,17 +59,19 @@ _UTILITIES = {
 
 
 class ServerTools:
+    """Lists and calls the tools of one MCP server. `McpConnection` sets `client` when it connects."""
+
     client: Client
 
     def __init__(self, tool_filter: McpTools, large_messages: LargeMessages) -> None:
         self._large_messages = large_messages
         self.refused: dict[str, str] = {}
-        """Those of the last list that break the protocol."""
+        """The tools in the last listing that violate the protocol, each with the reason."""
         self._tool_filter = tool_filter
         self._utilities: list[Listing] = []
 
     async def repair_reply(self, message: Any, call_next: Any) -> Any:
-        """A middleware that repairs replies, since the SDK is stricter than real servers are."""
+        """Repair a reply before the SDK validates it. The SDK is stricter than real servers are."""
         reply = await call_next(message)
         if message.method == "tools/list" and isinstance(reply.get("tools"), list):
             return self._drop_invalid_tools(reply)
@@ -75,7 +81,7 @@ class ServerTools:
         return reply
 
     def _drop_invalid_tools(self, page: dict[str, Any]) -> dict[str, Any]:
-        """The SDK would refuse a whole page for one of its tools."""
+        """Move invalid tools to `refused`, because the SDK would reject the whole page for one of them."""
         valid = []
         for tool in (_repair_tool(it) for it in page["tools"] if isinstance(it, dict)):
             try:
@@ -104,7 +110,7 @@ class ServerTools:
     def arguments(
         self, name: str, data: Payload, timeout_scope: CancelScope
     ) -> AbstractContextManager[Arguments]:
-        """Gives what `call` takes for a call's arguments as JSON."""
+        """Return a context manager that turns JSON arguments into what `call` takes."""
         if not self._is_utility(name):
             return self._large_messages.arguments(data, timeout_scope)
         if data.size > MAX_UTILITY_BYTES:
@@ -117,7 +123,7 @@ class ServerTools:
 
         async def on_progress(done: float, total: float | None, message: str | None) -> None:
             nonlocal reported
-            # The clock allows ever more, so a flood fills neither Redis nor the event loop.
+            # Rate-limited, so that a flood of progress messages fills neither Redis nor the event loop.
             if reported < PROGRESS_BURST + time.monotonic() - started_at:
                 reported += 1
                 progress(message or (f"{done:g} of {total:g}" if total else f"{done:g}"))
@@ -143,7 +149,7 @@ class ServerTools:
 
 
 async def _list_all_pages(client: Client) -> list[types.Tool]:
-    """Follows the cursors until there is none, or until the server repeats itself."""
+    """Follow the pagination cursors until they end, or until the server repeats itself."""
     tools: dict[str, types.Tool] = {}
     cursors: set[str | None] = set()
     cursor, pages_without_new_tools = None, 0
@@ -152,7 +158,7 @@ async def _list_all_pages(client: Client) -> list[types.Tool]:
         try:
             page = await client.list_tools(cursor=cursor)
         except MCPError as error:
-            # An empty cursor is valid, but some servers mean "no more" by it, and refuse to take it back.
+            # An empty cursor is valid, but some servers use it to mark the last page and then reject it.
             if cursor == "" and error.code == types.INVALID_PARAMS:
                 break
             raise
@@ -165,18 +171,19 @@ async def _list_all_pages(client: Client) -> list[types.Tool]:
 
 
 def _repair_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Keeps only the fields that are used here, so that a flaw in another does not cost the tool."""
-    if isinstance(schema := tool.get("inputSchema") or {}, dict):  # many leave the obvious unsaid
+    """Keep only the fields that are used here, so that an error in another does not invalidate the tool."""
+    # Many servers omit the schema, or its `type`.
+    if isinstance(schema := tool.get("inputSchema") or {}, dict):
         schema = {"type": "object", **without_unset_keywords(schema)}
     texts = {key: tool[key] for key in ("name", "title", "description") if isinstance(tool.get(key), str)}
     return {**texts, "inputSchema": schema, "outputSchema": _result_schema(tool.get("outputSchema"))}
 
 
 def _result_schema(output_schema: object) -> dict[str, Any]:
-    """The schema of a result's value. An output schema only informs, so one that is unusable is left out."""
+    """Return the schema of a result's value. An unusable output schema is left out, as it is only a hint."""
     properties: dict[str, Any] = {"result": {"type": "string"}}
     if isinstance(output_schema, dict):
-        # With an id of its own, so that its `$ref`s still lead into it.
+        # The `$id` keeps its `$ref`s resolving correctly once it is nested in another schema.
         structured = {**without_unset_keywords(output_schema), "$id": "urn:output"}
         with suppress(ValueError):
             compile_schema({"properties": {"structuredContent": structured}})

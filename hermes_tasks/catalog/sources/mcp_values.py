@@ -1,4 +1,4 @@
-"""Reading an MCP server's messages as plain JSON. It needs no SDK, so a child process can do it cheaply."""
+"""Reads MCP messages as plain JSON. It does not import the SDK, so a child process can load it quickly."""
 
 import json
 from typing import Any
@@ -14,7 +14,7 @@ _MAX_ERROR_CHARS = 5000
 
 
 def tool_value(result: dict[str, Any]) -> dict[str, Any]:
-    """Returns the value for the result of `tools/call`, or raises the tool's failure."""
+    """Convert the result of `tools/call` to a value. Raise `CallFailedError` if the tool failed."""
     blocks = result.get("content") or []
     if not (isinstance(blocks, list) and all(isinstance(it, dict) for it in blocks)):
         raise unreadable_reply_error("its content is not a list of blocks.")
@@ -34,7 +34,7 @@ def tool_value(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def utility_value(result: dict[str, Any]) -> dict[str, Any]:
-    """Returns the value for the result of a request about resources or prompts."""
+    """Convert the result of a request about resources or prompts to a value."""
     return {"result": json.dumps(result, ensure_ascii=False), "structuredContent": result}
 
 
@@ -47,9 +47,9 @@ def unreadable_reply_error(reason: object) -> CallFailedError:
 
 
 def make_message_placeholder(data: Payload, meta: dict[str, str]) -> bytes | None:
-    """Returns a small message for the SDK in place of a large one, or None if the SDK needs all of it.
+    """Return a small placeholder for a large message. A result's placeholder has `meta` as its `_meta`.
 
-    That is so for what no model asks for, such as a list of tools. A result gets `meta` as its `_meta`.
+    Return None if the SDK needs the whole message, as it does for a list of tools.
     """
     try:
         message = _parse(data.read())
@@ -72,7 +72,7 @@ def make_message_placeholder(data: Payload, meta: dict[str, str]) -> bytes | Non
 
 
 def make_arguments_placeholder(data: Payload) -> dict[str, Any]:
-    """Returns the small ones, which the SDK may have to repeat in headers."""
+    """Return only the small arguments, which the SDK may need to copy into HTTP headers."""
     return _small_items(json.loads(data.read()))
 
 
@@ -81,6 +81,7 @@ def _parse(data: bytes) -> Any:
 
 
 def _small_items(items: dict[str, Any]) -> dict[str, Any]:
+    """Return the items whose values are short scalars."""
     small = {}
     for key, it in items.items():
         if not isinstance(it, list | dict) and len(key) + len(str(it)) <= _MAX_SMALL_CHARS:

@@ -1,4 +1,4 @@
-"""The worker's side of a plugin's host."""
+"""The worker's connection to a plugin host. `host.py` is the other end, and describes the protocol."""
 
 import json
 import os
@@ -26,16 +26,20 @@ from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.plugin.function_tool import decode_outcome
 
 CANCEL_TIMEOUT = 2
+"""Seconds that a cancelled call has to stop before its host is replaced."""
 MAX_LINE_BYTES = 6 * MAX_ARGUMENT_BYTES
 _START_HOST = (
     f"import sys; sys.path[:1] = sys.argv[2:]; from {__package__}.host import main; main(sys.argv[1])"
 )
 Ticket = Callable[[str, Payload, Callable[[Result], None]], None]
-"""Starts a call of a built-in tool: it takes its name, its arguments as JSON and where the result goes."""
+"""Lets a plugin call a built-in tool. It takes the tool's name, JSON arguments and a result callback."""
 IssueTicket = Callable[[Any, CancelScope], AbstractContextManager[Ticket | None]]
+"""Takes a call's context and cancel scope, and provides the call's ticket, if any, while the call runs."""
 
 
 class PluginConnector:
+    """Starts host processes for one plugin."""
+
     is_process = True
 
     def __init__(self, name: str, settings: Plugin, issue_ticket: IssueTicket) -> None:
@@ -51,6 +55,8 @@ class PluginConnector:
 
 
 class _PluginConnection:
+    """One plugin host process, with a thread that reads from it and another that writes to it."""
+
     def __init__(
         self,
         target: str,
@@ -110,12 +116,13 @@ class _PluginConnection:
             future.set_exception(ConnectionError())
 
     def _cancel_call(self, context: CallInfo, future: "Future[Payload]", name: str) -> None:
-        """A thread cannot be killed, so one that does not stop when asked takes its host with it."""
+        """Ask the host to cancel a call. Threads cannot be killed, so replace the host if it goes on."""
         self._send(op="cancel", id=context.id)
         with CancelScope().child(CANCEL_TIMEOUT) as grace:
             if grace.wait(future):
                 return
-        if context.cancel_scope.reason:  # which is no fault of the plugin's, or of its other calls
+        # The caller cancelled. That is not the plugin's failure, so its other calls may finish.
+        if context.cancel_scope.reason:
             self._callbacks.on_stale()
         else:
             self._callbacks.on_failed(f"Its tool {name} hung past its {self._settings.timeout:g} s.")
@@ -124,13 +131,14 @@ class _PluginConnection:
         self._outbox.put(message)
 
     def _write(self) -> None:
-        """In a thread of its own, since a host that hangs stops reading."""
+        """Write queued messages. This needs its own thread, because a hung host stops reading."""
         assert self._process.stdin is not None
         with suppress(OSError), self._process.stdin as pipe:
             while message := self._outbox.get():
                 pipe.writelines(json_chunks(message))
                 pipe.write(b"\n")
-                del message  # it may hold a file
+                # Release any temporary file of the message before waiting for the next one.
+                del message
                 pipe.flush()
 
     def _read(self) -> None:
@@ -140,7 +148,7 @@ class _PluginConnection:
                 while (line := pipe.readline(MAX_LINE_BYTES)).endswith(b"\n") or len(line) == MAX_LINE_BYTES:
                     message = json.loads(line)
                     self._on_message(message, _read_body(pipe, message["body_bytes"]))
-            except EOFError:  # its keeper says why
+            except EOFError:  # the subreaper reports why the host exited
                 pass
             except Exception as error:
                 self._callbacks.on_failed(f"Its host broke the protocol: {error!r}")

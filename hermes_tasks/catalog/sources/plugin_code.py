@@ -1,4 +1,4 @@
-"""Where a plugin's code is, and the hash of its content."""
+"""Locates a plugin's code and hashes it, so that an edit is noticed."""
 
 import hashlib
 import importlib.util
@@ -12,17 +12,20 @@ ENTRY_POINT_GROUP = "hermes_tasks.plugins"
 
 
 class PluginCode:
-    """A file, a package's folder, or the top-level package of an entry point. The worker never imports it."""
+    """A plugin's files: one file, a package folder, or the top-level package of an entry point.
+
+    The worker never imports them. Only the plugin host does.
+    """
 
     def __init__(self, name: str, path: str | None) -> None:
         self.target = path or ""
-        """What its host is to load: the path, or the entry point's value."""
+        """What the host imports: the path, or the entry point's value once `content_hash` has found it."""
         self._name = name
         self._roots = [Path(path)] if path else []
         self._known: tuple[dict[Path, FileStamp], str] = ({}, "")
 
     def content_hash(self) -> str:
-        """Raises `OSError` if it is not there."""
+        """Return a hash of the code, rereading it only after a change. Raise `OSError` if it is missing."""
         self._roots = self._roots or self._find_entry_point()
         files = {file: root for root in self._roots for file in _find_code_files(root)}
         if not files:
@@ -46,7 +49,7 @@ class PluginCode:
 
 
 def _find_code_files(root: Path) -> list[Path]:
-    """Not its data, which it may write itself, nor a folder that cannot be imported."""
+    """Return the importable files under `root`. Data files are left out, as the plugin may write them."""
     if root.is_file():
         return [root]
     found = []

@@ -1,4 +1,4 @@
-"""The worker's end of a keeper: the way to kill its process, and to learn that it has ended and why."""
+"""Runs an MCP server or a plugin host under a subreaper. `subreaper.py` is the other end."""
 
 import logging
 import os
@@ -23,12 +23,15 @@ logger = logging.getLogger(__name__)
 
 
 def under_subreaper(*argv: str) -> list[str]:
-    """The command that runs `argv` under a keeper."""
+    """Return the command line that runs `argv` under a subreaper."""
     return [sys.executable, "-I", "-S", "-c", _START_SUBREAPER, str(Path(__file__).parents[3]), *argv]
 
 
 def build_environment(own: Mapping[str, str]) -> dict[str, str]:
-    """No secret of the worker's, or of another source's."""
+    """Return a source's environment variables: its `own`, and a few harmless ones of the worker's.
+
+    The worker's secrets and those of other sources are not inherited.
+    """
     inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
     # Programs differ in which spelling of a proxy variable they prefer, so the source's own replaces both.
     replaced = {name.lower() for name in own}
@@ -37,14 +40,19 @@ def build_environment(own: Mapping[str, str]) -> dict[str, str]:
 
 
 class ProcessHandle:
+    """Kills a source's process, logs its stderr, and calls `on_exit` with the reason when it ends.
+
+    Pass the `stderr` socket to the subreaper as its standard error, and close it once that has started.
+    """
+
     def __init__(self, label: str, on_exit: Callable[[str], object]) -> None:
-        """`stderr` is for the keeper. Close it once that has been started."""
         self._socket, self.stderr = socket.socketpair()
         threading.Thread(
             target=self._read_stderr, args=(label, on_exit), name="source-log", daemon=True
         ).start()
 
     def kill(self) -> None:
+        """Half-close the socket, which tells the subreaper to kill the process and its descendants."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
@@ -59,4 +67,4 @@ class ProcessHandle:
                 if text := shorten(line.strip(), MAX_LINE_CHARS):
                     logger.info("%s: %s", label, text)
                     last_lines.appendleft(text)
-        on_exit(" It last wrote: ".join(last_lines) or "Its keeper was killed.")
+        on_exit(" It last wrote: ".join(last_lines) or "Its parent process was killed.")

@@ -1,4 +1,4 @@
-"""One supervised MCP server or plugin. A call goes to one life of it, and is never sent to the next."""
+"""Supervises one MCP server or plugin."""
 
 import logging
 import math
@@ -22,52 +22,70 @@ from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY, call_error, tool_chan
 from hermes_tasks.model.result import CallFailedError
 
 RECONNECT_INTERVAL = 30
-"""For a remote server, or a plugin that is not there, while no call asks for it."""
+"""Seconds between retries of a remote server or a missing plugin, while no call needs it."""
 logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
 class _Generation:
+    """One connection of a source, from its start until it fails or is retired. A restart makes a new one."""
+
     revision: str
     started_at: float = field(default_factory=time.monotonic)
     connection: SourceConnection | None = None
     startup: "Future[None]" = field(default_factory=Future)
-    """Done once it has listed its tools, or has ended."""
+    """Done once the connection has listed its tools, or has ended."""
     calls: int = 0
+    """The number of running calls."""
     is_retired: bool = False
+    """A retired generation takes no new calls, and is closed when its last call ends."""
 
 
 class Source:
+    """An MCP server or plugin that is started on demand, restarted on failure and stopped when idle.
+
+    A call goes to one generation of the source. It is never retried on the next, because it may already have
+    had its effect.
+    """
+
     def __init__(self, profile: str, origin: Origin, settings: SourceSettings, connector: Connector) -> None:
         self.origin = origin
         self.settings = settings
         self.registry: ToolRegistry[Any] | None = None
-        """What it last listed."""
+        """The tools that the source last listed. They are kept while it is idle or down."""
         self.problem: str | None = None
-        """Why it is down."""
+        """Why the source is down, or None."""
         self.needs_credentials = False
-        """Whether that is the problem."""
+        """Whether the problem is missing or rejected credentials."""
         self.used_at = time.monotonic()
         self._label = f"The {origin} of the profile '{profile}'"
         self._connector = connector
         self._generation: _Generation | None = None
         self._revision: str | None = None
+        """The connector's revision when it was last checked. It is empty if the code is missing."""
         self._restarts = RestartLimiter(is_process=connector.is_process)
         self._failed_at = -math.inf
         self._queue: set[Future[None]] = set()
+        """A future for each unfinished call, if the server takes only one call at a time."""
         self._is_closed = False
         self._lock = threading.RLock()
 
     @property
     def state(self) -> str:
-        if (generation := self._generation) is None:
-            return "down" if self.problem else "idle"
-        return "up" if generation.startup.done() else "down" if self.problem else "starting"
+        generation = self._generation
+        if generation is not None and generation.startup.done():
+            return "up"
+        if self.problem:
+            return "down"
+        return "idle" if generation is None else "starting"
 
     def wait_for_registry(
         self, cancel_scope: CancelScope, timeout: float = math.inf
     ) -> ToolRegistry[Any] | None:
-        """Its tools, if it is up or idle. It waits for a start that is at most `timeout` seconds old."""
+        """Return the source's tools, starting it if they are not known. Return None if it is down.
+
+        Wait until at most `timeout` seconds after the start began, which may have been before this call.
+        """
         generation = self._ensure_started(is_needed=self.registry is None or bool(self.problem))
         if generation is not None and not generation.startup.done():
             with cancel_scope.child(generation.started_at + timeout - time.monotonic()) as timeout_scope:
@@ -76,31 +94,31 @@ class Source:
         return None if self.problem else self.registry
 
     def supervise(self) -> None:
-        """Called every moment, for whatever is due."""
+        """Start, time out or retire the connection if that is due. `SourceManager` calls this regularly."""
         with self._lock:
             now, settings = time.monotonic(), self.settings
-            can_restart = self._connector.is_process and self._revision != ""
-            is_due = can_restart or now >= self._failed_at + RECONNECT_INTERVAL
-            is_wanted = is_due if self.problem else self.registry is None
-            if (
-                self._generation is None
-                and is_wanted
-                and settings.scope == "profile"
-                and self._restarts.may_start(now)
-            ):
+            if self._generation is None and self._is_start_due(now):
                 self._failed_at = now
                 self._ensure_started(is_needed=True)
             if (generation := self._generation) is None:
                 return
+            age = now - generation.started_at
+            max_age = settings.max_lifetime_seconds or math.inf
             if not generation.startup.done():
-                if now - generation.started_at > settings.connect_timeout:
-                    self._on_failed(
-                        generation, f"It did not list its tools within {settings.connect_timeout:g} s."
-                    )
-            elif now - generation.started_at > (
-                settings.max_lifetime_seconds or math.inf
-            ) or self.is_idle_for(settings.idle_timeout_seconds or math.inf):
+                if age > settings.connect_timeout:
+                    reason = f"It did not list its tools within {settings.connect_timeout:g} s."
+                    self._on_failed(generation, reason)
+            elif age > max_age or self.is_idle_for(settings.idle_timeout_seconds or math.inf):
                 self._retire(generation)
+
+    def _is_start_due(self, now: float) -> bool:
+        """Return whether to start the source although no call needs it."""
+        if self.settings.scope != "profile" or not self._restarts.may_start(now):
+            return False
+        if not self.problem:
+            return self.registry is None
+        can_restart = self._connector.is_process and self._revision != ""
+        return can_restart or now >= self._failed_at + RECONNECT_INTERVAL
 
     def is_idle_for(self, seconds: float) -> bool:
         generation = self._generation
@@ -114,7 +132,7 @@ class Source:
                 self._retire(self._generation)
 
     def unavailable_error(self) -> CallFailedError:
-        # The cause may hold something of the worker's.
+        # The model is not told the cause, which may reveal the worker's paths or secrets.
         state = "needs credentials" if self.needs_credentials else "is down"
         message = (
             f"The {self.origin} {state}, so nothing was run. `hermes-tasks status` shows an operator why."
@@ -122,6 +140,7 @@ class Source:
         return CallFailedError("tool_unavailable", message, started=False)
 
     def _run(self, name: str, identity: str, context: CallInfo, arguments: Arguments) -> Any:
+        """Run a call. This is the `run` function of every tool in the source's registry."""
         with (
             self._wait_for_earlier_calls(context.cancel_scope),
             self._use_connection(identity, context.cancel_scope) as connection,
@@ -140,6 +159,7 @@ class Source:
 
     @contextmanager
     def _wait_for_earlier_calls(self, cancel_scope: CancelScope) -> Iterator[None]:
+        """Run calls one at a time, in order, on an MCP server that does not support parallel calls."""
         own: Future[None] = Future()
         with self._lock:
             ahead = list(self._queue)
@@ -155,6 +175,10 @@ class Source:
 
     @contextmanager
     def _use_connection(self, identity: str, cancel_scope: CancelScope) -> Iterator[SourceConnection]:
+        """Yield a started connection, and keep it from being closed as retired until the call ends.
+
+        Raise `CallFailedError` if the source is down, or no longer has a tool with this identity.
+        """
         while True:
             if (generation := self._ensure_started(is_needed=True)) is not None:
                 cancel_scope.wait(generation.startup)
@@ -178,12 +202,14 @@ class Source:
                     generation.connection.close(force=False)
 
     def _ensure_started(self, *, is_needed: bool) -> _Generation | None:
+        """Return the current generation, starting one if `is_needed` or if the code has changed."""
         try:
             revision, missing = self._connector.revision(), None
         except OSError as error:
             revision, missing = "", str(error)
         with self._lock:
-            if is_new := revision != self._revision:  # new code has not failed yet
+            # New code gets a fresh start: the old code's failures no longer count.
+            if is_new := revision != self._revision:
                 if self._generation is not None:
                     self._retire(self._generation)
                 self._revision, self.registry, self.problem = revision, None, missing
@@ -229,6 +255,7 @@ class Source:
                 _end_startup(generation)
 
     def _on_failed(self, generation: _Generation, reason: str, *, needs_credentials: bool = False) -> None:
+        """Close a generation's connection. If it is the current generation, mark the source as down."""
         with self._lock:
             if generation is self._generation:
                 self._generation, self._failed_at = None, time.monotonic()

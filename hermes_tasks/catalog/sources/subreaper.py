@@ -1,6 +1,7 @@
-"""The parent of an MCP server or a plugin's host. Nothing that it starts outlives it, or the worker.
+"""The parent process of an MCP server or a plugin host, which makes sure that no descendant is left behind.
 
-Its standard error is a socket to the worker. It passes its child's on, and ends when the worker hangs up.
+Its stderr is a socket to the worker (see `process_handle.py`), and it relays the child's stderr there. When
+the child exits or the worker closes the socket, it kills all descendants and reports the exit status.
 """
 
 import os
@@ -32,10 +33,9 @@ def main() -> None:
     code = child.wait()
     process_tree.kill_descendants()
     relay.join(STDERR_DRAIN_TIMEOUT)
+    report = f"\nIt exited with code {code}." if code >= 0 else f"\nSignal {-code} killed it."
     with suppress(OSError):
-        os.write(
-            2, (f"\nIt exited with code {code}." if code >= 0 else f"\nSignal {-code} killed it.").encode()
-        )
+        os.write(2, report.encode())
     os._exit(0)
 
 
