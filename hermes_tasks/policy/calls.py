@@ -1,4 +1,7 @@
-"""A call as the policy sees it. All but small arguments are kept as JSON, and parsed again for each use."""
+"""A tool call as the policy and the operator's hooks see it.
+
+Large arguments are kept as JSON outside the worker's heap, and a child process parses them for each use.
+"""
 
 import gc
 import json
@@ -24,7 +27,7 @@ _MAX_INLINE_BYTES_IF_SLOW = 8192
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In scope, and with valid arguments."""
+    """A call that is in its session's scope and has valid arguments. Hooks receive this object."""
 
     profile: str
     session: str
@@ -36,28 +39,33 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class AcceptedCall:
+    """A `ToolCall` with the payloads that hold its arguments if those are large."""
+
     call: ToolCall
-    """With `as_json` it has only a built-in tool's arguments, and those in `payloads` are abridged."""
+    """If `as_json` is set, this has only a built-in tool's arguments, with those in `payloads` shortened."""
     may_hold_mask: bool = True
+    """False if the arguments are known to contain no secret's mask."""
     as_json: Payload | None = None
-    """All of the arguments, unless they are small."""
+    """All the arguments as JSON, or None if they are small."""
     payloads: dict[str, Payload] = field(default_factory=dict)
-    """The strings that the tool takes as payloads, unless the arguments are small."""
+    """The full values of the tool's `payload_parameters`. Empty if the arguments are small."""
 
     def payload(self, name: str) -> Payload:
+        """Return the full value of a string argument."""
         if name in self.payloads:
             return self.payloads[name]
         return Payload(self.call.arguments[name].encode())
 
     def encoded(self) -> Payload:
+        """Return all the arguments as JSON."""
         return self.as_json or as_json(self.call.arguments)
 
     def apply(
         self, function: Callable[..., T], cancel_scope: CancelScope, *more: object, is_slow: bool = False
     ) -> T:
-        """Calls `function` with the whole `ToolCall` and `more`, in a child process if the call is large.
+        """Return `function(call, *more)` for the full `ToolCall`, in a child process if the call is large.
 
-        A function that `is_slow` goes to a child for much smaller calls.
+        With `is_slow`, much smaller calls go to a child process too.
         """
         if self.as_json is None:
             return function(self.call, *more)
@@ -72,7 +80,7 @@ class AcceptedCall:
 
     @contextmanager
     def reserve_full_call(self, cancel_scope: CancelScope) -> Iterator[Callable[[], ToolCall]]:
-        """Reserves the memory for the whole call on the worker's heap, and gives a function that loads it."""
+        """Reserve worker memory for the full `ToolCall`, and yield a function that loads it."""
         if self.as_json is None:
             yield lambda: self.call
             return
@@ -86,7 +94,7 @@ def as_json(arguments: object) -> Payload:
 
 
 def parsing_limits(size: int) -> ChildLimits:
-    """Parsed JSON can take fifty times the size of its text."""
+    """Return a child process's limits for parsing `size` bytes of JSON, which can grow fiftyfold."""
     memory = 1024 * MIB if size > 4 * MIB else 512 * MIB
     return ChildLimits(
         memory_bytes=memory, cpu_seconds=5 + 2 * size / MIB, payload_bytes=4 * MAX_ARGUMENT_BYTES
@@ -95,12 +103,13 @@ def parsing_limits(size: int) -> ChildLimits:
 
 def _call_with_full_arguments(function: Callable[..., T], call: ToolCall, whole: Payload, *more: object) -> T:
     if whole.size > INLINE_BYTES:
-        gc.disable()  # in a child, where it would walk millions of new lists again and again
+        # This is a child process. The collector would rescan millions of new objects again and again.
+        gc.disable()
     return function(replace(call, arguments=json.loads(whole.text())), *more)
 
 
 def _pickle_for_hooks(call: ToolCall) -> tuple[Payload, int]:
-    """Also returns the memory that it takes to load the call and to copy it for a hook."""
+    """Return the pickled call, and an estimate of the memory needed to load it and copy it for a hook."""
     if (values := count_values(call.arguments, MAX_VALUES_FOR_HOOKS + 1)) > MAX_VALUES_FOR_HOOKS:
         message = (
             f"The arguments hold over {MAX_VALUES_FOR_HOOKS:,} values, which is more than the operator's "

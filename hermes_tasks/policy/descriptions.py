@@ -1,4 +1,8 @@
-"""How a call is put to a person. The worker writes it, so nothing in the arguments can pass for its words."""
+"""Describes a call for the person who is asked to approve it, and for the audit log.
+
+Arguments are quoted line by line and their control characters are escaped, so that nothing in them can pass
+for the worker's own text.
+"""
 
 import json
 import math
@@ -19,7 +23,7 @@ from hermes_tasks.policy.calls import ToolCall, as_json
 MAX_VALUE_CHARS = 20_000
 MAX_SUMMARY_CHARS = 300
 MAX_SHOWN_CHARS = 500_000
-"""Of all the arguments together."""
+"""The limit for all the arguments together."""
 MAX_SHOWN_NAMES = 1000
 MAX_SHOWN_VALUES = 10_000
 _MAX_NAME_CHARS = 200
@@ -41,14 +45,15 @@ def render_call(
     rules: Sequence[str],
     max_chars: int,
 ) -> Payload:
-    """Returns the `arguments` and the `text` of a request or a proposal, masked and cut, as JSON.
+    """Return the `arguments` and `text` of an approval request or a proposal as JSON, masked and truncated.
 
-    `rules` are those that an answer could grant. `max_chars` limits each string in `arguments`.
+    `rules` are those that the answer could grant. `max_chars` limits each string in `arguments`.
     """
     mask = cache(masker.also_masking(make_approval_finder(call.arguments)))
     lines = [f"{call.tool} on {where}, for the session '{call.session}' of the profile '{call.profile}'"]
     lines += [f"Why: {reason}" for reason in reasons]
-    lines += [_grant_line(call, rules)] if rules else []
+    if rules:
+        lines.append(_grant_line(call, rules))
     lines = list(map(mask, lines))
     named = list(islice(call.arguments.items(), MAX_SHOWN_NAMES))
     texts = [mask(it if isinstance(it, str) else json.dumps(it, ensure_ascii=False)) for _, it in named]
@@ -66,14 +71,13 @@ def render_call(
     arguments = as_text
     if not has_more_values(call.arguments, MAX_SHOWN_VALUES):
         structured = _mask_strings(call.arguments, mask, max_chars)
-        arguments = (
-            structured if len(json.dumps(structured, ensure_ascii=False)) <= 2 * MAX_SHOWN_CHARS else as_text
-        )
+        if len(json.dumps(structured, ensure_ascii=False)) <= 2 * MAX_SHOWN_CHARS:
+            arguments = structured
     return as_json({"arguments": arguments, "text": "\n".join(map(escape_unprintable, lines))})
 
 
 def _fair_share(total_chars: int, lengths: list[int]) -> int:
-    """Returns the length to cut texts to, so that together they fit. Short ones leave more to the rest."""
+    """Return the length to cut texts to so that together they fit. Short texts leave more for the others."""
     for done, length in enumerate(sorted(lengths)):
         if length > (share := total_chars // (len(lengths) - done)):
             return share
@@ -103,6 +107,7 @@ def _grant_line(call: ToolCall, rules: Sequence[str]) -> str:
 
 
 def _describe_grant(rule: str) -> str:
+    """Say which later calls a grant for this rule would allow."""
     kind, _, name = rule.partition(":")
     if _ENDS_IN_DIGEST.search(rule):
         what = "this tool with these exact arguments" if kind in ("hook", "tool") else "this exact text"
@@ -114,10 +119,12 @@ def _describe_grant(rule: str) -> str:
 
 
 def is_shown_whole(call: ToolCall) -> bool:
+    """Return whether no argument is long enough to be truncated in the approval text."""
     return all(len(str(value)) <= MAX_VALUE_CHARS for value in call.arguments.values())
 
 
 def summarise(arguments: object, mask: Masker, *, is_built_in: bool) -> str:
+    """Return a short, masked summary of a call's main argument, for receipts and the audit log."""
     given = arguments if isinstance(arguments, dict) else {}
     if given and not is_built_in:
         given = {"data": json.dumps(arguments, ensure_ascii=False)}

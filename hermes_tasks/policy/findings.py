@@ -1,4 +1,4 @@
-"""Why a call may not simply run."""
+"""Findings: the reasons that the policy gives for not simply allowing a call."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,12 +11,14 @@ _BY_SEVERITY: list[Decision] = ["allow", "ask", "propose", "block"]
 
 
 class Finding(NamedTuple):
+    """One check's decision on a call, with the reason that the model or the approver is told."""
+
     decision: Decision
     reason: str = ""
     rule: str = ""
-    """What a grant is for."""
+    """The key of the rule that matched. A grant is stored under this key, and covers later matches."""
     is_built_in: bool = False
-    """Then `approvals.mode` says who is asked, if anyone is. The operator's own always go to a person."""
+    """For a built-in rule, `approvals.mode` decides who is asked. Other findings always go to a person."""
 
 
 ALLOWED = Finding("allow")
@@ -27,7 +29,7 @@ def most_severe(findings: Iterable[Finding]) -> Finding:
 
 
 def digest(*texts: str | Payload) -> str:
-    """For a rule whose grant is to cover one text and no other. The text may come in parts."""
+    """Hash the concatenated texts. A rule key that ends in this hash limits a grant to that exact text."""
     hashed = hashlib.sha256()
     for text in texts:
         for chunk in [text.encode(errors="replace")] if isinstance(text, str) else text.chunks():

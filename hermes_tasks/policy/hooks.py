@@ -1,4 +1,4 @@
-"""The operator's own code, which sees each call before and after it runs."""
+"""Runs the operator's hooks, which see each call before it runs and each result afterwards."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -25,29 +25,37 @@ HookVerdict = tuple[str, ToolDecision, str]
 
 
 class Hooks:
+    """The hooks installed under the `hermes_tasks.hooks` entry point. A hook that fails denies the call."""
+
     def __init__(self) -> None:
         self._by_stage: dict[str, list[tuple[str, Callable[..., object]]]] = {stage: [] for stage in _STAGES}
         for point in sorted(entry_points(group="hermes_tasks.hooks"), key=lambda it: it.name):
             try:
                 loaded = point.load()
-            except Exception as error:  # going on without it would let through what it is there to stop
+            # Starting without the hook would allow the calls that it is meant to stop.
+            except Exception as error:
                 raise ConfigError(f"The hook '{point.name}' cannot be loaded: {error!r}") from error
             names = (point.name, getattr(loaded, "__name__", ""))
             found = {it: getattr(loaded, it, loaded if it in names else None) for it in _STAGES}
             if not any(map(callable, found.values())):
                 raise ConfigError(f"The hook '{point.name}' neither is nor has a pre_call or a post_call.")
             for stage, function in found.items():
-                self._by_stage[stage] += [(point.name, function)] if callable(function) else []
+                if callable(function):
+                    self._by_stage[stage].append((point.name, function))
 
     def run_pre_call(self, call: AcceptedCall, cancel_scope: CancelScope) -> list[HookVerdict]:
-        """A call that is too large for the hooks is refused here, even if they only see results."""
+        """Return the verdicts of the `pre_call` hooks.
+
+        A call that is too large for hooks is refused here, before it runs, even if there are only `post_call`
+        hooks.
+        """
         if not any(self._by_stage.values()):
             return []
         with call.reserve_full_call(cancel_scope) as load:
             return list(self._run_stage("pre_call", get_args(ToolDecision), cancel_scope, load()))
 
     def run_post_call(self, call: AcceptedCall, result: Result, owner: str) -> str | None:
-        """Why the result is to be withheld. They see that of a cancelled call too."""
+        """Run the `post_call` hooks, even for a cancelled call. Return any reason to withhold the result."""
         cancel_scope = CancelScope.shielded(owner)
         try:
             with call.reserve_full_call(cancel_scope) as load:
@@ -65,13 +73,13 @@ class Hooks:
     ) -> Iterator[HookVerdict]:
         for name, function in self._by_stage[stage]:
             try:
-                # Copies, or what runs might not be what was judged.
+                # Each hook gets copies, so that it cannot change a call that has already been checked.
                 given: Any = run_with_timeout(
                     partial(function, *deepcopy(arguments)), HOOK_TIMEOUT, cancel_scope
                 )
-                decision, reason = (
-                    given if isinstance(given, tuple) else (given, f"The hook '{name}' says so.")
-                )
+                if not isinstance(given, tuple):
+                    given = (given, f"The hook '{name}' says so.")
+                decision, reason = given
                 if decision is not None and decision not in valid:
                     raise ValueError(f"It gave {decision!r}, and not None or one of {valid}.")
             except Exception:

@@ -1,4 +1,7 @@
-"""Keeps a call that can write from putting a secret's mask in the secret's place."""
+"""Blocks a call that could overwrite a secret with its mask.
+
+A model sees secrets only as masks, so text that it copies from a result may contain one.
+"""
 
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.policy.calls import ToolCall
@@ -13,7 +16,8 @@ _HOLDS_A_MASK = (
 
 def review(call: ToolCall, mask: Masker) -> list[Finding]:
     arguments: object = call.arguments
-    if call.tool in ("patch", "write_file"):  # they put the real values back, except in the names of files
+    # These tools restore the real values in a file's content, so only the paths need checking.
+    if call.tool in ("patch", "write_file"):
         headers = [it for it in call.arguments.get("patch", "").splitlines() if it.startswith("***")]
         arguments = [call.arguments.get("path"), *headers]
     return [Finding("block", _HOLDS_A_MASK)] if mask.contains_secret_mask(arguments) else []

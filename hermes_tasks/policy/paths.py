@@ -1,4 +1,7 @@
-"""The paths that the file tools refuse. The guest applies them, since only it can resolve its links."""
+"""Builds the path rules: which paths the file tools refuse.
+
+The guest enforces the rules, because only it can resolve symbolic links in its environment.
+"""
 
 import os
 from collections.abc import Iterable
@@ -23,16 +26,16 @@ START_UP = (
     r"^(~|/root|/(home|Users)/[^/]+)/\.(bashrc|bash_(profile|login|logout|aliases)|profile"
     r"|z(shrc|shenv|profile|login|logout)|(k|t?c)shrc|config/fish/config\.fish)$"
 )
-"""What a shell runs when it starts. The same names in a project are ordinary files."""
+"""Shell start-up files in a home folder. The same names in a project are ordinary files."""
 # A container shares the host's kernel, and its runtime may put the host's secrets in /run/secrets.
 _REFUSED_EVERYWHERE = r"^/proc/.*/(environ|mem)$|^((/var)?/run/secrets|/sys|/proc/sys)(/|$)"
-# They only describe the machine.
+# These files only describe the machine.
 _HARMLESS_TO_READ = r"^/(sys|proc/sys)/|^/etc/(hostname|issue|timezone|debian_version|\w+-release)$"
 _GUEST_FOLDERS = ["~/.hermes-tasks", "/tmp/.hermes-tasks", "/var/tmp/.hermes-tasks"]
 
 
 def build_path_rules(terminal: Terminal, own: Iterable[Path]) -> dict[str, Any]:
-    """`own` are the worker's files and folders."""
+    """Return the rules to send to the guest with file requests. `own` has the worker's files and folders."""
     return {
         "everywhere": _REFUSED_EVERYWHERE,
         "sensitive": f"{SYSTEM}|{CREDENTIALS}",
@@ -47,9 +50,9 @@ def build_path_rules(terminal: Terminal, own: Iterable[Path]) -> dict[str, Any]:
 
 
 def _host_paths(terminal: Terminal) -> list[tuple[str, str]]:
-    """Returns the host's files and folders in the environment, each as its path there and on the host.
+    """Return the host paths that are visible in the environment, as (path inside, path on the host).
 
-    Read-only mounts are included: a secret leaks by being read.
+    Read-only mounts are included, because reading a secret is enough to leak it.
     """
     if terminal.backend == "docker":
         return [
@@ -67,6 +70,7 @@ def _realpath(path: str | Path) -> str:
 
 
 def paths_in_environment(terminal: Terminal, own: Iterable[Path]) -> list[str]:
+    """Return the paths at which the worker's `own` files and its SSH key appear inside the environment."""
     key = [Path(terminal.ssh_key)] if terminal.ssh_key else []
     paths = [_realpath(it) for it in (*own, *key)]
     if terminal.backend in ("local", "ssh"):  # an SSH host may be this very machine

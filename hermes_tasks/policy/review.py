@@ -1,4 +1,4 @@
-"""One profile's policy: all that it has against a call."""
+"""Applies one profile's policy to a call."""
 
 import json
 import os
@@ -35,20 +35,26 @@ _TOOL_REASONS = {
 
 @dataclass(frozen=True)
 class PolicyContext:
-    """What is known of a call's session. The functions ask its environment."""
+    """What the policy needs to know about a call besides its arguments.
+
+    `cwd` and `process` query the session's environment, so they are called only when needed.
+    """
 
     plan_mode: bool
     cancel_scope: CancelScope
     cwd: Callable[[], str]
     process: Callable[[str], tuple[Payload, str, str]]
-    """Gives a background process's command, its first directory and the last of its input."""
+    """Takes a background process's id, and returns its command, starting directory and most recent input."""
     plugin: str | None = None
-    """For a plugin's tool: the plugin, and a hash of its content and of the tool."""
+    """For a plugin's tool, the plugin's name and the tool's identity."""
     via_tool_call: bool = False
+    """Whether the call was made through `tool_call`."""
     mask: Masker = NO_MASK
 
 
 class Policy:
+    """The rules of one profile. The gate asks it to review each call before the call runs."""
+
     def __init__(self, settings: ProfileSettings, own_paths: Sequence[Path], hooks: Hooks) -> None:
         self.fence = paths.build_path_rules(settings.profile.terminal, [*own_paths, *settings.files])
         self.hooks = hooks
@@ -56,6 +62,7 @@ class Policy:
         self._profile = settings.profile
 
     def review(self, accepted: AcceptedCall, context: PolicyContext) -> list[Finding]:
+        """Return the findings against a call. An empty list means that the call is allowed."""
         if not is_read_only(accepted.call.tool, self._profile.approvals.read_only):
             if context.plan_mode:
                 return [Finding("block", _PLAN_MODE_REASON)]
@@ -69,35 +76,43 @@ class Policy:
         return [it for it in findings if it.decision != "allow"]
 
     def _operator_findings(self, accepted: AcceptedCall, context: PolicyContext) -> list[Finding]:
-        """A hook knows the arguments, so its word replaces that of `approvals.tools`, unless that is deny."""
-        call, verdicts = accepted.call, self.hooks.run_pre_call(accepted, context.cancel_scope)
-        needs_digest = verdicts or context.plugin
-        call_digest = (
-            accepted.apply(_call_digest, context.cancel_scope, context.plugin) if needs_digest else ""
-        )
+        """Apply the operator's hooks and `approvals.tools`.
+
+        A hook sees the arguments, so its verdict overrides `approvals.tools`, unless that says deny.
+        """
+        tool = accepted.call.tool
+        verdicts = self.hooks.run_pre_call(accepted, context.cancel_scope)
+        call_digest = ""
+        if verdicts or context.plugin:
+            call_digest = accepted.apply(_call_digest, context.cancel_scope, context.plugin)
         findings = [
             _to_finding(decision, reason, f"hook:{name}:{call_digest}") for name, decision, reason in verdicts
         ]
-        tables = self._settings.managed_tools, self._profile.approvals.tools
-        by_tool = self._tool_decision(call.tool)
-        rule = f"tool:{call.tool}:{call_digest}" if context.plugin else f"tool:{call.tool}"
+        by_tool = self._tool_decision(tool)
+        rule = f"tool:{tool}:{call_digest}" if context.plugin else f"tool:{tool}"
         if by_tool == "deny" or (by_tool in ("ask", "propose") and not findings):
-            findings.append(_to_finding(by_tool, _TOOL_REASONS[by_tool].format(call.tool), rule))
+            findings.append(_to_finding(by_tool, _TOOL_REASONS[by_tool].format(tool), rule))
         elif by_tool is None and context.plugin:
             findings.append(Finding("ask", "It is a plugin's tool.", rule))
-        # Only by its own name: a glob is meant for the targets.
-        for_tool_call = context.via_tool_call and (tables[0].get("tool_call") or tables[1].get("tool_call"))
-        if for_tool_call and for_tool_call != "allow":
-            findings.append(
-                _to_finding(for_tool_call, _TOOL_REASONS[for_tool_call].format("tool_call"), "tool:tool_call")
-            )
+        if context.via_tool_call:
+            findings += self._tool_call_findings()
         return findings
 
+    def _tool_call_findings(self) -> list[Finding]:
+        """Apply an entry for `tool_call` itself. Globs are ignored, since they are meant for its targets."""
+        pool_tools, profile_tools = self._settings.managed_tools, self._profile.approvals.tools
+        decision = pool_tools.get("tool_call") or profile_tools.get("tool_call")
+        if decision is None or decision == "allow":
+            return []
+        return [_to_finding(decision, _TOOL_REASONS[decision].format("tool_call"), "tool:tool_call")]
+
     def _tool_decision(self, tool: str) -> ToolDecision | None:
-        pools, profiles = self._settings.managed_tools, self._profile.approvals.tools
-        return _match_decision(pools, tool) or _match_decision(profiles, tool)
+        """Return the configured decision for a tool. The pool's policy overrides the profile's."""
+        pool_tools, profile_tools = self._settings.managed_tools, self._profile.approvals.tools
+        return _match_decision(pool_tools, tool) or _match_decision(profile_tools, tool)
 
     def _guard_findings(self, accepted: AcceptedCall, context: PolicyContext) -> list[Finding]:
+        """Run the command guard, for the tools that run commands or code, or that type into a process."""
         arguments, cancel_scope = accepted.call.arguments, context.cancel_scope
         match accepted.call.tool:
             case "terminal":
@@ -110,7 +125,7 @@ class Policy:
                 findings = self._guard.check(GuardInput("shell", command), cwd, cancel_scope)
                 return self._add_tirith_findings(findings, command, cancel_scope)
             case "execute_code":
-                # A program must not be a way around the operator's word on `terminal`.
+                # A program must not bypass the operator's restriction on `terminal`.
                 may_spawn = self._tool_decision("terminal") in (None, "allow")
                 guard_input = GuardInput("python", accepted.payload("code"), may_spawn)
                 return self._guard.check(guard_input, context.cwd, cancel_scope)
@@ -145,6 +160,7 @@ class Policy:
 
     @cached_property
     def _guard(self) -> BoundedGuard:
+        """The command guard, with extra rules that protect this worker's process and configuration."""
         terminal, rules = self._profile.terminal, {}
         files = paths.paths_in_environment(terminal, self._settings.files)
         files += [it.replace(os.path.expanduser("~/"), f"{HOME}/", 1) for it in files]
@@ -168,7 +184,7 @@ def _call_digest(call: ToolCall, plugin: str | None) -> str:
 
 
 def _match_decision(decisions: Mapping[str, ToolDecision], tool: str) -> ToolDecision | None:
-    """That of the pattern with the most fixed characters, and of two such the stricter."""
+    """Return the decision of the matching glob with the most literal characters. The stricter wins a tie."""
     matching = [it for it in decisions.items() if fnmatchcase(tool, it[0])]
     if not matching:
         return None

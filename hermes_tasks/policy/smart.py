@@ -1,4 +1,4 @@
-"""`approvals.mode: smart`: a model's opinion on a request, through the OpenAI chat completions API."""
+"""Asks a model to answer an approval request (`approvals.mode: smart`), through the OpenAI chat API."""
 
 import logging
 from typing import Literal
@@ -18,13 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 def ask_model(model: ApprovalModel, text: str, cancel_scope: CancelScope) -> Literal["once", "deny"] | None:
-    """None leaves it to a person."""
+    """Return the model's choice, or None if a person has to decide."""
     if not (model.base_url and model.model):
         return None
 
     def ask() -> str:
         messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": text}]
-        import requests  # few profiles need it, and it takes long
+        # Imported here because it is slow to import and few profiles need it.
+        import requests
 
         response = requests.post(
             f"{model.base_url}/chat/completions",

@@ -1,4 +1,4 @@
-"""Waiting for code that cannot be interrupted, without hanging on it."""
+"""Puts a timeout on code that cannot be interrupted."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,7 +10,10 @@ T = TypeVar("T")
 
 
 def run_with_timeout(work: Callable[[], T], seconds: float, cancel_scope: CancelScope) -> T:
-    """Raises what it raises, or `TimeoutError` after `seconds` or a cancel. It is then left to itself."""
+    """Run `work` in a thread, and return its result or raise its exception.
+
+    Raise `TimeoutError` after `seconds` or on cancellation. The thread is then left running.
+    """
     future = run_in_thread("policy", work)
     with cancel_scope.child(seconds) as timeout_scope:
         timeout_scope.wait(future)

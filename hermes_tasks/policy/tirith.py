@@ -1,4 +1,4 @@
-"""A second opinion on a command from the `tirith` scanner, where it is installed."""
+"""Checks a command with the external `tirith` scanner, if it is installed."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from hermes_tasks.config.security import Security
 from hermes_tasks.policy.findings import Finding, digest
 from hermes_tasks.policy.timeouts import run_with_timeout
 
-# A daemon would log by its own settings.
+# Without `--no-daemon`, tirith's daemon would log the command according to its own settings.
 _ARGUMENTS = ["check", "--json", "--non-interactive", "--no-daemon", "--shell", "posix"]
 _NOT_UNDERSTOOD = "tirith:analysis_incomplete"
 _MAX_REPORT_BYTES = 4 * 1024 * 1024
@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 def find_executable(security: Security) -> str | None:
-    """A path that the operator gave counts even if nothing is there, so that its absence is noticed."""
+    """Return tirith's path, or None if it is disabled or not installed.
+
+    A path that the operator configured is returned even if it does not exist, so that scans fail visibly.
+    """
     if not security.tirith_enabled:
         return None
     path = security.tirith_path
@@ -35,10 +38,10 @@ def find_executable(security: Security) -> str | None:
 
 
 def scan(program: str, command: Payload, seconds: float, cancel_scope: CancelScope) -> list[Finding]:
-    """Even what it would block is only asked about, since its rules are not ours to vouch for."""
+    """Return tirith's findings. They only ever ask for approval, because we do not control its rules."""
     try:
         done = run_with_timeout(partial(_run_scanner, program, command, seconds), seconds + 1, cancel_scope)
-        # A version that does not read its input exits with 0 too, but prints no verdict.
+        # Parse the report first: a version that ignores stdin also exits with 0, but prints no report.
         with reserve(10 * done.stdout.size, cancel_scope):
             found = [
                 (shorten(it["title"], 200), it["rule_id"])
@@ -56,7 +59,7 @@ def scan(program: str, command: Payload, seconds: float, cancel_scope: CancelSco
 
 
 def narrow_grant(command: Payload, finding: Finding) -> Finding:
-    """Limits a grant for an incomplete analysis to this command, since unrelated ones share the rule."""
+    """Limit a grant for an incomplete analysis to this command, since unrelated commands share the rule."""
     is_vague = finding.rule == _NOT_UNDERSTOOD
     return finding._replace(rule=f"{finding.rule}:{digest(command)}") if is_vague else finding
 
@@ -64,7 +67,7 @@ def narrow_grant(command: Payload, finding: Finding) -> Finding:
 def _run_scanner(program: str, command: Payload, seconds: float) -> subprocess.CompletedProcess[Payload]:
     session = uuid.uuid4().hex
     try:
-        # Through files, since both the command and a report that quotes it can be large.
+        # Use files, because both the command and a report that quotes it can be large.
         with TemporaryFile() as given, TemporaryFile() as report:
             given.writelines(command.chunks())
             given.seek(0)
@@ -82,7 +85,7 @@ def _run_scanner(program: str, command: Payload, seconds: float) -> subprocess.C
             output = Payload(iter(partial(report.read, CHUNK_BYTES), b""))
             return subprocess.CompletedProcess(done.args, done.returncode, output)
     finally:
-        # With its log off it still quotes a flagged command in these files, and no setting stops that.
+        # Even with its log off, tirith copies a flagged command into these files, and no setting stops that.
         record = _folder("XDG_STATE_HOME", "~/.local/state") / "sessions" / f"{session}.json"
         last = _folder("XDG_DATA_HOME", "~/.local/share") / "last_trigger.json"
         for path in (record, record.with_suffix(".json.lock"), last):

@@ -1,4 +1,4 @@
-"""Follows a command line through whatever runs other commands, and notes each rule that it breaks."""
+"""Simulates a command line, and records each rule that a command in it matches."""
 
 import posixpath
 import re
@@ -48,7 +48,10 @@ from hermes_tasks.policy.findings import Finding
 
 MAX_NESTING = 32
 MAX_PASSES = 20
-"""Over the text, counting all that is run, piped or expanded again. It keeps the time linear."""
+"""The budget, in multiples of the text's length, for all that is run, piped or expanded.
+
+It keeps the time linear in the length.
+"""
 _COMMAND_COST = 10
 _ASSIGNMENT = re.compile(r"\w+=")
 _SCRIPT = re.compile(r"^https?://|\.(py|[mc]?[jt]sx?)$")
@@ -57,7 +60,12 @@ _REMOVES_OR_KILLS = {"os.remove", "os.unlink", "os.kill"}
 
 
 class CommandAnalysis:
-    """A dry run of one command line. The only files it knows are those that the line writes or downloads."""
+    """A dry run of one command line. Nothing is executed, and no real file is read.
+
+    `walker` handles the shell syntax and calls `execute` for each simple command. This class applies the
+    rules to that command and follows whatever it runs in turn (`sudo`, `xargs`, `sh -c`, `python -c`), which
+    may lead back to the walker.
+    """
 
     def __init__(
         self,
@@ -69,6 +77,7 @@ class CommandAnalysis:
     ) -> None:
         self.findings: Counter[Finding] = Counter()
         self.depends_on_cwd = False
+        """Whether a rule's outcome might differ if the session's directory were known."""
         self.files = SimulatedFiles(cwd, self.charge)
         self.walker = ShellWalker(self)
         self._rulebook = rulebook
@@ -77,18 +86,22 @@ class CommandAnalysis:
         self._checkpoint = checkpoint
         self._before_parsing = before_parsing
         self._running: list[str] = []
+        """The scripts that are being followed."""
         self._depth = self._remote_depth = 0
         self._is_allowlisted = self._is_later_call = False
 
     def report(self, rule: str) -> None:
+        """Record a match of a built-in rule that has no pattern, such as `fork_bomb` or `unresolved`."""
         if rule != "unresolved" or not self._is_later_call or self._rulebook.has_operator_rules:
             self._record(self._rulebook.finding(rule))
 
     def report_too_deep(self) -> None:
+        """Record that the analysis was abandoned, whichever command it had reached."""
         self._is_allowlisted, self._remote_depth = False, 0
         self.report("too_deep")
 
     def charge(self, characters: int) -> None:
+        """Take work from the budget, and raise `TooDeepError` if it has run out."""
         self._checkpoint()
         self._budget -= characters
         if self._budget < 0:
@@ -102,6 +115,7 @@ class CommandAnalysis:
         self.files.cwd, self._is_later_call = outer
 
     def run_python(self, code: str, stdin: str = "", *, may_spawn: bool = True) -> None:
+        """Analyse Python code, and follow the commands that it starts and the files that it writes."""
         if len(code) > MAX_CODE_CHARS:
             raise TooDeepError
         self.charge(len(code))
@@ -136,6 +150,7 @@ class CommandAnalysis:
                 self._run_code("python", stdin if inner == UNKNOWN else inner, "", [])
 
     def write(self, path: str, text: str, *, keeps_content: bool = False, appends: bool = False) -> None:
+        """Apply the rules for writing to `path`, and remember the content."""
         cwd = self.files.cwd
         flags = ["--keeps-content"] if keeps_content else []
         if (appends or keeps_content) and not self._remote_depth and is_project_env_file(path, cwd):
@@ -145,7 +160,11 @@ class CommandAnalysis:
         self.files.write(path, text, appends=appends)
 
     def execute(self, words: list[str], stdin: str, source: str = "") -> str:
-        # Input that is only passed on costs little.
+        """Check a simple command and all that it runs, and return its predicted output.
+
+        `source` is the command as it was written, for the allowlist and the deny list.
+        """
+        # Input is usually just passed on, so it is charged at a low rate.
         self.charge(_COMMAND_COST + len(stdin) // 50 + sum(map(len, words)))
         if self._depth >= MAX_NESTING:
             raise TooDeepError
@@ -153,7 +172,7 @@ class CommandAnalysis:
             return ""
         if self._rulebook.has_deny_list:
             self._record(self._rulebook.check_deny_list([source, *self._spellings(words)]))
-        if self._depth:
+        if self._depth:  # a wrapped command is allowlisted if its wrapper is
             return self._run(words, stdin)
         self._is_allowlisted = self._rulebook.is_command_allowlisted([source, " ".join(words)])
         output = self._run(words, stdin)
@@ -161,12 +180,13 @@ class CommandAnalysis:
         return output
 
     def _spellings(self, words: list[str]) -> Iterator[str]:
+        """Yield the forms of a command that the deny list is matched against."""
         name = _program_name(words[0])
         yield " ".join(words)
         yield " ".join([name, *words[1:]])
         if rest := ExpandedCommand(name, words[1:], valued=self._table.program(name).valued).after_options():
             yield " ".join([name, *rest])
-        # It may be a wrapper that the table lacks.
+        # `tool exec -- command` may be a wrapper that `programs.yaml` does not list.
         if "--" in words[:-1] and {"exec", "run"}.intersection(words[: (end := words.index("--"))]):
             yield " ".join([_program_name(words[end + 1]), *words[end + 2 :]])
 
@@ -202,13 +222,14 @@ class CommandAnalysis:
         return output
 
     def _run_script(self, interpreter: str, text: str, parameters: list[str]) -> None:
-        # A script may call itself.
+        # Skip a script that is already being followed, since a script may call itself.
         if text not in ("", UNKNOWN, *self._running):
             self._running.append(text)
             self._run_code(interpreter, text, "", parameters)
             self._running.pop()
 
     def _simulate(self, command: ExpandedCommand, program: ProgramSpec) -> str:
+        """Follow what a command runs, apply its effect on the simulated files, and return its output."""
         if program.language not in (None, "sql"):
             self._interpret(command, program)
         if self._table.is_hook(command) and DOWNLOADED not in command.stdin:
@@ -234,7 +255,7 @@ class CommandAnalysis:
         return predict_output(command, program, self.files.concatenate)
 
     def _unwrap(self, command: ExpandedCommand, wrapper: WrapperSpec) -> str | None:
-        """Returns the output of the wrapped command, or None if this use of the program runs none."""
+        """Follow the command that a wrapper runs and return its output, or None if the wrapper runs none."""
         operands = wrapper.operands - bool(command.option_values(*wrapper.operand_options))
         if wrapper.after:
             if not (subcommand := wrapper.after.match(" ".join([*command.operands[:3], ""]))):
@@ -246,8 +267,10 @@ class CommandAnalysis:
         is_script = wrapper.as_script or wrapper.keys
         assignments = [] if is_script else [it.partition("=") for it in takewhile(_ASSIGNMENT.match, words)]
         words = words[len(assignments) :]
-        if wrapper.interpreter and ("-" in command.operands[:2] or (words and _SCRIPT.search(words[0]))):
-            words = [wrapper.interpreter, *["-"] * ("-" in command.operands[:2]), *words]
+        if wrapper.interpreter and "-" in command.operands[:2]:
+            words = [wrapper.interpreter, "-", *words]
+        elif wrapper.interpreter and words and _SCRIPT.search(words[0]):
+            words = [wrapper.interpreter, *words]
         self._remote_depth += wrapper.is_remote
         with self.walker.variables.temporarily({name: [value] for name, _, value in assignments}):
             output = self._run_wrapped(command, wrapper, words)
@@ -271,7 +294,8 @@ class CommandAnalysis:
         names, placeholder = xargs.stdin.split(), "".join(xargs.option_values("-I", "--replace")) or "{}"
         if not any(placeholder in it for it in words):
             is_one = xargs.stdin == ONE_PROCESS and not xargs.option_values("-a", "--arg-file")
-            return self.execute([*words, *names, *[MANY] * (not is_one)], "")
+            more = [] if is_one else [MANY]
+            return self.execute([*words, *names, *more], "")
         self._run_for_each([*sample_paths(names), MANY], words, placeholder)
         return MANY
 
@@ -281,28 +305,17 @@ class CommandAnalysis:
             self.execute([it.replace(placeholder, name) for it in words], "")
 
     def _interpret(self, command: ExpandedCommand, program: ProgramSpec) -> None:
-        interpreter_input = get_interpreter_input(command, program)
-        for code in interpreter_input.code:
-            self._run_code(
-                command.program,
-                code,
-                "" if code is command.stdin else command.stdin,
-                interpreter_input.parameters,
-            )
-        if (
-            interpreter_input.script == UNKNOWN
-            and program.language == "shell"
-            and DOWNLOADED in command.stdin
-        ):
+        """Follow the inline code or the script that an interpreter is given."""
+        pieces, script, parameters = get_interpreter_input(command, program)
+        for code in pieces:
+            stdin = "" if code is command.stdin else command.stdin
+            self._run_code(command.program, code, stdin, parameters)
+        if script == UNKNOWN and program.language == "shell" and DOWNLOADED in command.stdin:
             self.report("downloaded_code")  # as in `curl a | sh "$@"`
-        if interpreter_input.script is not None:
-            text = (
-                interpreter_input.script
-                if DOWNLOADED in interpreter_input.script
-                else self.files.read(interpreter_input.script)
-            )
-            for script in [text] if text else self.files.read_matching(interpreter_input.script):
-                self._run_script(command.program, script, interpreter_input.parameters)
+        if script is not None:
+            text = script if DOWNLOADED in script else self.files.read(script)
+            for content in [text] if text else self.files.read_matching(script):
+                self._run_script(command.program, content, parameters)
 
     def _run_code(self, interpreter: str, code: str, stdin: str, parameters: Sequence[str]) -> None:
         language = self._table.program(interpreter).language or ""
@@ -343,7 +356,7 @@ class CommandAnalysis:
     def _record(self, finding: Finding | None) -> None:
         if finding is None:
             return
-        # Another machine, or a container, may be one that a person does want to wipe or shut down.
+        # A person may really want to wipe or shut down another machine or a container, so only ask.
         if self._remote_depth and finding.is_built_in:
             finding = finding._replace(decision="ask")
         if finding.decision == "block" or not self._is_allowlisted:
@@ -351,6 +364,8 @@ class CommandAnalysis:
 
 
 def _program_name(word: str) -> str:
-    """Returns a program's name without its folder, or the version in `npx rimraf@5`."""
+    """Return a program's name without its folder, and without a version as in `npx rimraf@5`."""
     name = posixpath.basename(word)
-    return (is_known(name) and name.partition("@")[0]) or name
+    if not is_known(name):
+        return name
+    return name.partition("@")[0] or name

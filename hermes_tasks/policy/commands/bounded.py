@@ -18,30 +18,31 @@ from hermes_tasks.policy.findings import Finding, digest
 
 MAX_INLINE_BYTES = 32 * 1024
 MAX_INLINE_PYTHON_CHARS = 8192
-"""Python's parser cannot be interrupted."""
+"""Longer Python code is parsed in a child process, because Python's parser cannot be interrupted."""
 CPU_SECONDS = 20
 MEMORY_BYTES = 512 * MIB
-"""Text of over half a MiB gets twice as much of both."""
+"""With `CPU_SECONDS`, the limits of the child process. Both are doubled for text over half a MiB."""
 _TINY_BYTES = 1024
 _PRELOADED = "hermes_tasks.policy.commands.preloaded"
 
 
 class _NeedsDirectoryError(Exception):
-    pass
+    """The result depends on the session's directory, which has not been fetched yet."""
 
 
 @dataclass(frozen=True)
 class GuardInput:
-    """What the guard is to judge."""
+    """A command, a Python program, or input for a running process, for the guard to check."""
 
     kind: Literal["shell", "python", "write", "submit", "close"]
-    """The last three are the `process` tool's ways to type into a command."""
+    """"write", "submit" and "close" are the `process` tool's actions that send input to a command."""
     text: Payload
     may_spawn: bool = True
+    """For Python: whether the program may start even harmless commands without approval."""
     command: Payload | None = None
-    """The one that is typed into."""
+    """For input to a process: the process's command."""
     typed: str = ""
-    """The last of its earlier input."""
+    """For input to a process: the end of its earlier input."""
 
     @property
     def size(self) -> int:
@@ -54,14 +55,17 @@ class GuardInput:
             return guard.python(self.text.text(), context, may_spawn=self.may_spawn)
         end = max(map(self.typed.rfind, "\n\r")) + 1
         earlier, text = self.typed[:end], self.typed[end:]
-        text += self.text.text() if self.kind != "close" else ""
-        if self.kind == "write":  # a line does nothing until it is ended
+        if self.kind != "close":
+            text += self.text.text()
+        if self.kind == "write":  # an unfinished line is checked by the call that finishes it
             text = text[: max(map(text.rfind, "\n\r\x04")) + 1]
         command = self.command.read().decode(errors="replace") if self.command else ""
         return guard.typed(text, command, context, earlier) if text else []
 
 
 class BoundedGuard:
+    """Wraps `Guard` so that no input can hold up the worker or exhaust its memory."""
+
     def __init__(self, profile: Profile, worker_rules: Mapping[str, CommandRule]) -> None:
         self._settings = profile, worker_rules
         self._guard = Guard(profile, worker_rules)
@@ -70,7 +74,11 @@ class BoundedGuard:
     def check(
         self, guard_input: GuardInput, cwd: Callable[[], str], cancel_scope: CancelScope
     ) -> list[Finding]:
-        """`cwd` may wait for the environment, so it is called with no lock or child process held."""
+        """Return the findings against the input.
+
+        `cwd` may have to wait for the environment. So the guard first runs without the directory, and again
+        with it only if it matters. No lock or child process is held while `cwd` is called.
+        """
         if self.rulebook.is_empty:
             return []
         if guard_input.command is not None:
@@ -83,7 +91,8 @@ class BoundedGuard:
         self, guard_input: GuardInput, context: GuardContext, cancel_scope: CancelScope
     ) -> list[Finding]:
         if guard_input.size <= MAX_INLINE_BYTES:
-            importlib.import_module(_PRELOADED)  # reading the tables is not the text's cost
+            # Load the tables first, so that this does not count against the time limit of the check.
+            importlib.import_module(_PRELOADED)
             stoppable = replace(context, checkpoint=inline.checkpoint, before_parsing=_require_short)
             check_inline = partial(guard_input.check, self._guard, stoppable)
             if guard_input.size <= _TINY_BYTES:
@@ -102,7 +111,7 @@ class BoundedGuard:
             return self._too_deep_findings(guard_input)
 
     def _too_deep_findings(self, guard_input: GuardInput) -> list[Finding]:
-        """The text may break any rule, so it is blocked wherever a rule can block."""
+        """Report text that exceeded the limits. It might match any rule, so it is blocked if any rule can."""
         text = digest(guard_input.command or "", guard_input.typed, guard_input.text)
         finding = self.rulebook.finding("too_deep")
         return [finding._replace(rule=f"too_deep:{text}")] if finding else []

@@ -1,4 +1,4 @@
-"""What the shell's built-in commands do to its variables."""
+"""Simulates the effect of shell builtins on variables."""
 
 import re
 
@@ -15,9 +15,9 @@ def run_builtin(words: list[str], stdin: str, variables: Variables, *, is_in_loo
         case ["printf", "-v", name, *_]:
             changes = {name: [UNKNOWN]}
         case ["unset", *names]:
-            changes = {
-                name: [UNKNOWN] * bool(index) for name, index, _ in (it.partition("[") for it in names)
-            }
+            # Unsetting one element leaves the rest of an array unknown.
+            for name, has_index, _ in (it.partition("[") for it in names):
+                changes[name] = [UNKNOWN] if has_index else []
         case ["set", first, *_] if not first.startswith(("-", "+")):
             changes = {"@": [FIELD_BREAK.join(words[1:])]}
         case ["set", *arguments] if "--" in arguments:

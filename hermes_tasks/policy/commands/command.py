@@ -1,33 +1,36 @@
-"""One simple command, with its words as far as they can be known before it runs."""
+"""A simple command after expansion, and the markers that stand for text which is not known in advance."""
 
 import posixpath
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
-# Private-use characters, which stand in a word for text that is not known.
+# Markers are private-use characters, so they can be embedded in a word and passed through pipes, variables
+# and files like any other text.
 UNKNOWN = "\ue000"
 DOWNLOADED = "\ue001"
+"""Text that comes from the network."""
 MANY = "\ue002"
-"""Any number of names, as from `xargs`, `find` or `pgrep`."""
+"""Any number of file names or process ids, as from `xargs`, `find` or `pgrep`."""
 OUR_PROCESS = "\ue003"
-"""The id of the gateway, a worker or the guest."""
+"""The process id of the gateway, a worker or the guest."""
 SETUP_CODE = f"_={UNKNOWN} "
-"""Stands for the shell code that a tool prints to set itself up, as `pyenv init -` does."""
+"""The shell code that a tool prints to set itself up, as `pyenv init -` does."""
 GENERATED = UNKNOWN * 2
-"""Text that was decoded or computed on the spot. Unlike an existing script, nobody can have read it."""
+"""Text that the command decodes or computes. Unlike an existing script, nobody can have reviewed it."""
 ONE_PROCESS = f"pid{UNKNOWN}"
-"""The id of what listens on one port."""
+"""The id of the process that listens on one port."""
 HOME = "/home/user"
+"""Stands for the home folder, whose real path the guard does not know."""
 MAX_VALUE_CHARS = 4096
-"""Of a variable or path that is followed, so that doubling one again and again costs nothing."""
+"""A longer variable or path becomes unknown, so that doubling one repeatedly cannot exhaust memory."""
 MAX_CODE_CHARS = 2 * 1024 * 1024
-"""Longer text would hold the worker up, so it is followed only if it is nearly all data."""
+"""Longer text is analysed only if it is nearly all data, such as a here-document."""
 _MAX_SAMPLES = 8
 
 
 class TooDeepError(Exception):
-    """The text is too long or too deeply nested to be followed to its end."""
+    """The text is too long or too deeply nested to be analysed completely."""
 
 
 def is_known(text: str) -> bool:
@@ -35,12 +38,12 @@ def is_known(text: str) -> bool:
 
 
 def extract_markers(text: str) -> str:
-    """Returns what is known of the unknown parts of `text`, which still holds when it is cut or edited."""
+    """Return the markers in `text`. They are all that remains known when the text is cut or edited."""
     return "".join(it for it in (UNKNOWN, DOWNLOADED, MANY, OUR_PROCESS) if it in text)
 
 
 def sample_paths(names: list[str]) -> list[str]:
-    """Returns the names worth trying one by one: the absolute paths that are nearest to the root."""
+    """Return the few names that are most worth checking individually: the shortest absolute paths."""
     return sorted(dict.fromkeys(it for it in names if it.startswith("/")), key=len)[:_MAX_SAMPLES]
 
 
@@ -55,17 +58,19 @@ def resolve_path(path: str, cwd: str) -> str:
 
 @dataclass(frozen=True)
 class ExpandedCommand:
+    """A program name and its arguments after expansion, which can be read as options and operands."""
+
     program: str
     arguments: list[str]
     stdin: str = ""
     cwd: str = ""
-    """Empty for the session's own directory."""
+    """The directory that it runs in. Empty means the session's directory."""
     valued: frozenset[str] = frozenset()
-    """Its options that take the next word as their value."""
+    """The program's options that take a value."""
 
     @property
     def flags(self) -> dict[str, str]:
-        """Its options, each with its value if it has one. `-rf` is `-r` and `-f`."""
+        """Each option with its value, or with "" if it has none. `-rf` counts as `-r` and `-f`."""
         return self._parts[0]
 
     @property
@@ -76,7 +81,7 @@ class ExpandedCommand:
         return [self.flags[flag] for flag in flags if flag in self.flags]
 
     def after_options(self, operands: int = 0) -> list[str]:
-        """Returns the words after its leading options and so many operands: what a wrapper runs."""
+        """Return the words after the leading options and `operands` operands: what a wrapper would run."""
         index = 0
         while index < len(self.arguments):
             word = self.arguments[index]
@@ -101,13 +106,13 @@ class ExpandedCommand:
         return flags, operands + self.arguments[index + 1 :]
 
     def _read_option(self, index: int, flags: dict[str, str]) -> int:
-        """Adds one option to `flags`, and returns how many words it took."""
+        """Add the option at `index` to `flags`, and return how many words it takes up."""
         word, following = self.arguments[index], "".join(self.arguments[index + 1 : index + 2])
         if word.startswith("--") or word in self.valued:
             name, equals, value = word.partition("=")
             takes_next = name in self.valued and not equals
             flags[name] = following if takes_next else value
-            return 1 + takes_next
+            return 2 if takes_next else 1
         for position, letter in enumerate(word[1:], 2):
             if f"-{letter}" in self.valued:
                 flags[f"-{letter}"] = word[position:] or following

@@ -1,4 +1,4 @@
-"""Expands the words of one command, once for each combination of the values that its variables may have."""
+"""Expands the words of one command, once for each combination of values that its variables may have."""
 
 import math
 import re
@@ -21,7 +21,10 @@ _Key = str | Substitution
 
 
 class Expansion:
-    """Runs each substitution once, on creation. `variants` then gives the ways to read the words."""
+    """Collects the possible values of every variable and substitution in some words.
+
+    Each substitution is simulated once, by the constructor.
+    """
 
     def __init__(
         self,
@@ -36,12 +39,13 @@ class Expansion:
             self._prepare(word)
 
     def variants(self) -> list["Variant"]:
+        """Return a variant for each combination of values, or a sample if there are too many."""
         if not self._choices:
             return [Variant({}, set(), self._charge)]
         choices = {key: values for key, values in self._choices.items() if values}
         if math.prod(len(it) for it in choices.values() if it[1:]) <= MAX_VALUES:
             chosen = [dict(zip(choices, it, strict=True)) for it in product(*choices.values())]
-        else:  # each value is still tried, though not with each of the others
+        else:  # every value is still tried, but not every combination
             chosen = [
                 {key: values[index % len(values)] for key, values in choices.items()}
                 for index in range(max(map(len, choices.values())))
@@ -65,32 +69,36 @@ class Expansion:
                     self._variables.set(name, [it or default for it in self._choices[name] or [""]])
 
     def _values(self, part: Parameter) -> Values:
-        """Includes the empty value of a variable that may be unset, where the script counts on that."""
+        """Return a variable's possible values, including "" where the script relies on its being unset."""
         name = _variable_name(part)
         values = self._variables.get(name)
         if name == "@" or not self._variables.may_be_unset(name):
             return values
         if part.operator.endswith("+"):  # as in `git push ${force:+-f}`
             return (*(values or [UNKNOWN]), "")
-        # The second is a dry run, as in `$run rm -r a`.
+        # A variable that may be "echo" or unset is a dry-run switch, as in `$run rm -r a`.
         return (*values, "") if values and (part.operator or "echo" in values) else values
 
 
 class Variant:
-    """One value for each variable that is set, and for each substitution."""
+    """Expands words with one chosen value for each variable and substitution.
+
+    `uncertain` has the keys that could have had another value.
+    """
 
     def __init__(self, chosen: dict[_Key, str], uncertain: set[_Key], charge: Callable[[int], None]) -> None:
         self._chosen, self._uncertain, self._charge = chosen, uncertain, charge
 
     def text(self, word: Word) -> str:
-        """Expands a word that is not split, as in an assignment."""
+        """Expand a word without field splitting, as in an assignment."""
         return "".join(self._pieces(word, splits=False)).replace(FIELD_BREAK, " ")
 
     def fields(self, words: Iterable[Word]) -> list[str]:
+        """Expand words with field splitting and brace expansion."""
         return [field for word in words for field in self._fields(word)]
 
     def command(self, words: list[Word]) -> list[str]:
-        """As `fields`, but takes a variable such as `$CC` for the program that it usually names."""
+        """Like `fields`, but replace a leading variable such as `$CC` with the program it usually names."""
         match words[:1]:
             case [[Parameter() as it] | [Text(text=""), Parameter() as it]] if (
                 it.name not in self._chosen and not it.argument and it.name in load_table().variables
@@ -119,22 +127,26 @@ class Variant:
                 yield _SPACE.sub(FIELD_BREAK, text) if splits and not part.is_quoted else text
                 continue
             is_split = splits and not part.is_quoted
-            value = (
-                self._chosen.get(part, UNKNOWN) if isinstance(part, Substitution) else self._parameter(part)
-            )
+            value: str | Word
+            if isinstance(part, Substitution):
+                value = self._chosen.get(part, UNKNOWN)
+            else:
+                value = self._parameter(part)
             if not isinstance(value, str):  # a default has quotes of its own, which decide how it is split
                 value, is_split = "".join(self._pieces(value, splits=is_split)), False
             key = part if isinstance(part, Substitution) else part.name
             is_certain = key in self._chosen and key not in self._uncertain
             self._charge(len(value) // 10)
-            # Scripts test for an empty value before `rm -r "$dir"/*`, and nobody could approve a block.
+            # Treat a value that is only possibly empty as unknown. Scripts test for that before `rm -r
+            # "$dir"/*`, and a false block could not be approved by anyone.
             if not (value or is_certain or is_alone):
                 value = UNKNOWN
             yield _SPACE.sub(FIELD_BREAK, value) if is_split else value
 
     def _parameter(self, part: Parameter) -> str | Word:
-        """Returns its value, or the word that stands in for that."""
-        if part.argument and not part.operator:  # it is edited, as in `${name%.txt}`
+        """Return a parameter's value, or the word to expand instead, as for `${name:-word}`."""
+        # The value is edited, as in `${name%.txt}`.
+        if part.argument and not part.operator:
             return UNKNOWN
         value = self._element(part)
         is_missing = value is None or (not value and part.operator.startswith(":"))

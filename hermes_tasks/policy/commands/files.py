@@ -1,4 +1,4 @@
-"""The files that a command names: those that it writes to, and those that `find` would hand on."""
+"""Works out which files a command writes to, and which ones `find` would pass to another command."""
 
 import posixpath
 import re
@@ -21,12 +21,12 @@ _RUN_BY_FIND = ("-exec", "-execdir", "-ok", "-okdir")
 _NO_FILTER = re.compile(r"-(depth|xdev|mount|m(in|ax)depth \d+|print0?|type [fd](,\w)*)")
 _ENV_FILE = re.compile(r"(\./)?([\w-][\w.-]*+/)*+\.env([._-][\w.-]+)?")
 _NOT_A_PROJECT = re.compile(r"^(/root|/(home|Users)/[^/]+)?/?$|/\.(hermes(/profiles/[^/]+)?|config(/.*)?)$")
-# It appends, or its first pattern names something and it does not delete the other lines.
+# A sed script that appends, or whose first pattern names a setting, and that does not delete the other lines.
 _SED_EDIT = re.compile(rf"(?s)(?!.*[!,]\$?d)(\$ ?a|\d*+(s\W|/)[^\w\[/|]{{0,9}}[\w{UNKNOWN}])")
 
 
 def is_project_env_file(path: str, cwd: str) -> bool:
-    """Whether it is an env file at or below the directory, and that is not a place for the user's own."""
+    """Return whether the path is a `.env` file in or below `cwd`, and not in a home or settings folder."""
     folder = posixpath.dirname(resolve_path(path, cwd)) or "."
     return bool(
         _ENV_FILE.fullmatch(path) and not _NOT_A_PROJECT.search(folder) and not re.search(CREDENTIALS, folder)
@@ -34,7 +34,7 @@ def is_project_env_file(path: str, cwd: str) -> bool:
 
 
 def preserves_content(command: ExpandedCommand) -> bool:
-    """Whether it appends to a file, edits some of its lines, or makes it only if it is missing."""
+    """Return whether the command only appends to a file, edits some lines, or creates it if it is missing."""
     if command.program == "cp":
         return bool(command.option_values("-n", "--no-clobber"))
     if command.program == "sed":
@@ -44,7 +44,7 @@ def preserves_content(command: ExpandedCommand) -> bool:
 
 
 def get_rule_paths(command: ExpandedCommand) -> list[str]:
-    """Returns the normalised paths that a rule's `path` is matched against."""
+    """Return the normalised paths that a rule's `path` is matched against."""
     paths = command.operands
     if command.program == "dd":
         paths = [re.sub("^[io]f=", "", it) for it in paths if re.match("[io]f=", it) or not is_known(it[:1])]
@@ -53,7 +53,7 @@ def get_rule_paths(command: ExpandedCommand) -> list[str]:
 
 
 def get_written_paths(command: ExpandedCommand, program: ProgramSpec) -> Iterator[tuple[str, str | None]]:
-    """Yields each path that it writes to, with the file whose content goes there, if there is one."""
+    """Yield each path that the command writes to, with the file whose content goes there, if any."""
     if command.program == "tar":
         yield from ((path, path) for path in _get_tar_targets(command))
     if program.writes_unless.intersection(command.flags):
@@ -67,12 +67,13 @@ def get_written_paths(command: ExpandedCommand, program: ProgramSpec) -> Iterato
         return
     if program.writes == "of":
         yield from ((it.removeprefix("of="), None) for it in command.operands if it.startswith("of="))
-    elif program.writes == "first":
-        yield from ((path, path) for path in command.operands[: not named])
+    elif program.writes == "first" and not named:
+        yield from ((path, path) for path in command.operands[:1])
     elif program.writes == "operands":
         is_script_first = program.writes_with and not command.option_values(*program.code, "-f", "--file")
         is_edited = program.keeps_content or program.writes_with
-        yield from ((it, it if is_edited else None) for it in command.operands[bool(is_script_first) :])
+        paths = command.operands[1:] if is_script_first else command.operands
+        yield from ((it, it if is_edited else None) for it in paths)
 
 
 def _get_copy_targets(
@@ -82,7 +83,7 @@ def _get_copy_targets(
     if not (sources or named):
         return
     yield target, next(iter(sources), None)
-    if len(target) <= MAX_VALUE_CHARS:  # it may be a folder
+    if len(target) <= MAX_VALUE_CHARS:  # the target may be a folder
         yield from ((posixpath.join(target, posixpath.basename(it)), it) for it in sources)
     if is_moved:
         yield from ((it, None) for it in sources)
@@ -95,12 +96,12 @@ def _get_tar_targets(command: ExpandedCommand) -> list[str]:
         return command.option_values("-f", "--file")
     if not command.option_values("-x", "--extract", "--get"):
         return []
-    # What is unpacked into the root may land anywhere.
+    # An archive that is unpacked into the root may write anywhere, so treat it as a write to /etc.
     return ["/etc" if it == "/" else it for it in command.option_values("-C", "--directory") or ["."]]
 
 
 def parse_find(find: ExpandedCommand) -> tuple[list[str], list[list[str]]]:
-    """Returns what it finds, and the commands that it runs on that."""
+    """Return patterns for the paths that `find` would match, and the commands that it runs on them."""
     words = find.arguments[len(list(takewhile({"-H", "-L", "-P"}.__contains__, find.arguments))) :]
     roots = list(takewhile(lambda it: not it.startswith(("-", "(", "!")), words))
     tests: list[str] = []
@@ -113,7 +114,7 @@ def parse_find(find: ExpandedCommand) -> tuple[list[str], list[list[str]]]:
         else:
             tests.append(word)
     filters = " ".join(tests)
-    # A command is a filter too, for those after it.
+    # An `-exec` also acts as a filter for the commands after it.
     if _NO_FILTER.sub("", filters).strip() or len(commands) > 1:
         below = f"{UNKNOWN}/{MANY}"
     else:

@@ -1,4 +1,4 @@
-"""Judges a command, a program, or text typed into a process, by one profile's rules."""
+"""The command guard's entry point."""
 
 import re
 from collections import Counter
@@ -17,46 +17,58 @@ _CONTROL_KEYS = re.compile(r"\x1b\[[0-?]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 
 @dataclass(frozen=True)
 class GuardContext:
+    """The working directory for a check, and the callbacks that can interrupt the check."""
+
     cwd: Callable[[], str] = str
-    """Asked only if the verdict may depend on it."""
+    """Returns the session's directory. It is called only if the findings may depend on it."""
     checkpoint: Callable[[], None] = lambda: None
-    """Is called often, and raises to stop the work."""
+    """Called often. It may raise to abort the check."""
     before_parsing: Callable[[str], None] = lambda _: None
-    """Is given Python that is about to be parsed, and may raise likewise."""
+    """Called with Python code that is about to be parsed. It may raise to abort the check."""
     needs_cwd: bool = False
-    """Whether the verdict is already known to depend on `cwd`."""
+    """Whether the findings are already known to depend on `cwd`."""
 
 
 DEFAULT_CONTEXT = GuardContext()
 
 
 class Guard:
+    """Checks commands, Python programs and process input against one profile's rules. It runs nothing.
+
+    Each method returns a list of findings, which is empty if the text is allowed.
+    """
+
     def __init__(self, profile: Profile, worker_rules: Mapping[str, CommandRule] | None = None) -> None:
         self.rulebook = Rulebook(profile, worker_rules or {})
         self._whole_commands = set(profile.command_allowlist)
 
     def shell(self, command: str, context: GuardContext = DEFAULT_CONTEXT) -> list[Finding]:
+        """Check a bash command or script."""
         script = command.removeprefix("\ufeff").replace("\r\n", "\n")
         findings = list(self._analyze(lambda analysis: analysis.walker.run(script), script, context))
-        findings += filter(None, [self.rulebook.check_deny_list([script.strip()])])
+        if denial := self.rulebook.check_deny_list([script.strip()]):
+            findings.append(denial)
         is_listed = script.strip() in self._whole_commands
         return [it for it in dict.fromkeys(findings) if it.decision == "block" or not is_listed]
 
     def python(
         self, code: str, context: GuardContext = DEFAULT_CONTEXT, *, may_spawn: bool = True
     ) -> list[Finding]:
-        """Without `may_spawn`, even a harmless command that it starts is asked about."""
+        """Check a Python program. Without `may_spawn`, even a harmless command in it needs approval."""
         source = code.removeprefix("\ufeff")
         return list(self._analyze(lambda it: it.run_python(source, may_spawn=may_spawn), code, context))
 
     def typed(
         self, text: str, command: str, context: GuardContext = DEFAULT_CONTEXT, earlier: str = ""
     ) -> list[Finding]:
-        """What `text` adds to the findings of the running `command`, whose input it is after `earlier`."""
+        """Check `text` as input to the running `command`, after its `earlier` input.
+
+        Only findings that the new text adds are returned.
+        """
         lines, earlier = _CONTROL_KEYS.sub("\n", text), _CONTROL_KEYS.sub("\n", earlier)
         added = self._added_findings(lines, command, earlier, context)
         if earlier:
-            # By itself too, since an earlier line that was abandoned may seem to quote it.
+            # Also check the text by itself: an abandoned earlier line may leave a quote open, and so hide it.
             added += self._added_findings(lines, command, "", replace(context, cwd=lambda: UNKNOWN))
         return list(added)
 
@@ -66,15 +78,17 @@ class Guard:
         text = command + lines
         before = self._analyze(lambda analysis: analysis.walker.run(command, earlier), text, context)
         after = self._analyze(lambda analysis: analysis.walker.run(command, earlier + lines), text, context)
-        # Giving up is never old news, since the new lines were not reached.
+        # Keep `too_deep` even if it was found before, because then the new lines were never analysed.
         return after - Counter({it: n for it, n in before.items() if not it.rule.startswith("too_deep")})
 
     def _analyze(
         self, run: Callable[[CommandAnalysis], object], text: str, context: GuardContext
     ) -> Counter[Finding]:
+        """Run an analysis, and repeat it with the session's directory if the findings depend on that."""
         if self.rulebook.is_empty:
             return Counter()
-        analysis = self._analyze_once(run, len(text), context.cwd() if context.needs_cwd else "", context)
+        cwd = context.cwd() if context.needs_cwd else ""
+        analysis = self._analyze_once(run, len(text), cwd, context)
         if (
             analysis.depends_on_cwd
             and not context.needs_cwd
@@ -82,7 +96,7 @@ class Guard:
             and (cwd := context.cwd())
         ):
             analysis = self._analyze_once(run, len(text), cwd, context)
-        # A grant for what was not understood covers that text and no other.
+        # Add the text's hash to these rules, so that a grant covers only this exact text.
         for vague in [it for it in analysis.findings if it.rule in NOT_UNDERSTOOD]:
             analysis.findings[vague._replace(rule=f"{vague.rule}:{digest(text)}")] = analysis.findings.pop(
                 vague

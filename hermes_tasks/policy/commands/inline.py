@@ -1,4 +1,4 @@
-"""Reads inline code in a language other than Python, by the patterns in `programs.yaml`."""
+"""Analyses inline code in languages other than Python, with the patterns in `programs.yaml`."""
 
 import re
 from typing import NamedTuple
@@ -10,9 +10,9 @@ _STRING = re.compile(r"""(["'`])(.*?)\1""")
 
 class InlineAnalysis(NamedTuple):
     commands: list[list[str]]
-    """Those that it starts and that are written out in full."""
+    """The commands that the code starts and that are written out in full."""
     acts: int
-    """How often it starts some other process or deletes a tree."""
+    """How many times the code starts any other process or deletes a directory tree."""
     written: list[str]
 
 

@@ -1,4 +1,4 @@
-"""What an interpreter is given to run."""
+"""Finds the code or script that an interpreter's command line would run."""
 
 import re
 from typing import NamedTuple
@@ -11,14 +11,15 @@ _SWITCHED_OFF = re.compile(r"^\+[a-zA-Z]*?([oO]?)$")
 
 class InterpreterInput(NamedTuple):
     code: list[str]
-    """From its command line, or its input."""
+    """Inline code, from the command line or from standard input."""
     script: str | None
+    """The path of a script file."""
     parameters: list[str]
-    """From `$0` on, for a shell."""
+    """The positional parameters of a shell, starting with `$0`."""
 
 
 def get_interpreter_input(command: ExpandedCommand, program: ProgramSpec) -> InterpreterInput:
-    """A script's own arguments are not the interpreter's."""
+    """Parse an interpreter's command line. Options after a script's name belong to the script."""
     words, is_shell = command.arguments, program.language == "shell"
     if is_shell:  # `+x` and `+o` are options too
         words = [_SWITCHED_OFF.sub(r"-x\1", it) for it in words]

@@ -1,4 +1,4 @@
-"""What a command would print, as far as that can be known without running it."""
+"""Predicts a command's output, with markers for the parts that cannot be known without running it."""
 
 import re
 from collections.abc import Callable

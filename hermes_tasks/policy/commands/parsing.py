@@ -30,7 +30,7 @@ from hermes_tasks.policy.commands.syntax import (
 )
 
 _MAX_STEPS = 200_000
-"""For text over `MAX_CODE_CHARS`. Data takes few."""
+"""The limit on parser steps for text over `MAX_CODE_CHARS`. Plain data takes few steps."""
 _MAX_REREAD_FACTOR = 4
 _END = r"(?=(?:\\\n)*+(?:[ \t\n|&;()<>]|\Z))"
 _OPENING = rf"(?:(?:if|while|until|for|select|case|function|\{{|\[\[){_END}|\()"
@@ -59,13 +59,15 @@ class Script(NamedTuple):
 
 
 def parse(source: str, checkpoint: Callable[[], None] = lambda: None) -> Script:
-    """Calls `checkpoint` now and then, which may raise to stop it."""
+    """Parse a script. `checkpoint` is called regularly, and may raise to abort."""
     steps = _MAX_STEPS if len(source) > MAX_CODE_CHARS else sys.maxsize
     state = ScanState(steps, _MAX_REREAD_FACTOR * len(source) + 50_000, checkpoint)
     return Script(_Parser(source, state).script(), state.has_error)
 
 
 class _Parser(Scanner):
+    """A recursive descent parser for statements. `Scanner` reads the words."""
+
     def script(self) -> Block:
         body = self.block()
         while self.match(_CLOSER):
@@ -82,7 +84,8 @@ class _Parser(Scanner):
             is_background = separator and separator[0] == "&"
             statements.append(Block([statement], "background") if is_background else statement)
             self.require(separator or self.peek() == "\n" or self._is_at_end())
-            self.position += self.position == start
+            if self.position == start:  # skip a character that starts no statement
+                self.position += 1
             self.skip_lines()
         return Block(statements)
 
@@ -104,11 +107,11 @@ class _Parser(Scanner):
         return word
 
     def _chain(self) -> Statement:
-        links = [("", self._pipeline())]
+        members = [("", self._pipeline())]
         while operator := self.match(_AND_OR):
             self.skip_lines()
-            links.append((operator[0], self._pipeline()))
-        return Chain(links) if links[1:] else links[0][1]
+            members.append((operator[0], self._pipeline()))
+        return Chain(members) if members[1:] else members[0][1]
 
     def _pipeline(self) -> Statement:
         while self.match(_PREFIX):
@@ -234,7 +237,8 @@ class _Parser(Scanner):
         parts = self.word()
         while (character := self.peek()) in ("(", "|"):
             self.position += 1
-            parts += self.bracketed(")") if character == "(" else []
+            if character == "(":
+                parts += self.bracketed(")")
             parts += self.word()
         return parts
 

@@ -1,4 +1,4 @@
-"""Reads the guard's tables on import, so that the fork server does it once for all of its children."""
+"""Loads the guard's tables on import, so that the fork server does it once for all of its children."""
 
 from hermes_tasks.policy.commands.table import load_table
 

@@ -1,21 +1,30 @@
-# What the guard knows of programs, by their names.
+# Describes programs to the command guard. Each key lists one or more program names, and has these fields:
 #
-#   valued       options that take a value
-#   wraps        it runs another command: after a subcommand that matches `after`, its options and so many `operands`.
-#                `operand_options` stand for one of those. `as_script`: through a shell. `is_remote`: elsewhere.
-#                `adds_names`: with any number of arguments. `unless`: options with which it runs nothing.
-#                `opens_shell`: given no command, a shell reads its input. `interpreter`: runs a script given to it.
-#                `keys`: its words may be typed into any program, and those that match this end a line.
-#   language     it interprets code, given with an option in `code` or on its input. For `sql`, `code` names a file.
-#   only_checks  options with which it runs none of that code
-#   writes       to its `operands`, its `first` or `last` one, or that after `of=`. `moves` is `last`, with the others
-#                removed. With `writes_with`, only given such an option, and with `writes_unless`, only without.
-#   keeps_content  what it writes to is left as it was
-#   writes_to    options whose value it writes to
-#   downloads    its output comes from the network
-#   lists        if this is found in its words, it prints any number of files or processes
-#   finds_one    if this matches its words, it prints the id of what listens on one port
-#   decodes      if this is found in its words, it prints text that cannot be read in the command
+#   valued         The options that take a value.
+#   wraps          Present if the program runs another command, which follows the program's own options:
+#     after            a pattern for the subcommand that must come first, such as `run`
+#     operands         how many operands come before the command, such as the host of `ssh`
+#     operand_options  options that replace one of those operands
+#     unless           options with which no command is run
+#     as_script        the words are joined and run by a shell
+#     is_remote        the command runs on another machine or in a container
+#     adds_names       any number of arguments is added to the command, as by `xargs`
+#     opens_shell      with no command, a shell reads the program's input
+#     interpreter      the program that runs the command if that is the name of a script
+#     keys             the words are keystrokes for any program, and those that match this pattern end a line
+#   language       The language that the program interprets, from its input or from an option in `code`.
+#   code           The options whose value is code. For `sql`, their value is a file name.
+#   only_checks    Options with which the code is checked but not run.
+#   writes         Which operands the program writes to: all `operands`, the `first`, the `last`, or `of` for the one
+#                  after `of=`. `moves` is like `last`, and also removes the others.
+#   writes_with    If set, `writes` applies only with one of these options.
+#   writes_unless  Options with which nothing is written.
+#   writes_to      Options whose value is a path that is written to.
+#   keeps_content  Writing leaves a file's content unchanged, as for `chmod`.
+#   downloads      The output comes from the network.
+#   lists          If this pattern is found in the arguments, the program prints any number of files or processes.
+#   finds_one      If this pattern is found, it prints the id of the process that listens on one port.
+#   decodes        If this pattern is found, it prints text that cannot be read from the command line.
 programs:
   sudo doas: {valued: -u -g -h -p -C -D -R -T -U -r -t --user --group --host --prompt --chdir, wraps: {opens_shell: true}}
   env: {valued: -u -C -S --unset --chdir --split-string, wraps: {}, language: shell, code: -S --split-string}
@@ -135,7 +144,8 @@ programs:
   systemctl: {valued: -t -p -s -H -M --type --signal}
   hermes: {valued: -p --profile}
 
-# With these arguments, a program prints shell code that only sets up its own variables, functions or completions.
+# Shell hooks. With arguments that match its pattern, a program prints shell code that only sets up its own variables,
+# functions or completions, so evaluating that output is allowed.
 hooks:
   pyenv rbenv nodenv goenv jenv plenv phpenv luaenv swiftenv exenv scalaenv: '(virtualenv-)?init( [\w-]+)*'
   conda mamba micromamba: 'shell(\.\w+| (hook|(de)?activate))( \S+)*'
@@ -167,15 +177,21 @@ hooks:
   asdf: 'completion \w+|(exec )?direnv hook \w+'
   uv uvx ruff: '(--)?generate-shell-completion \w+'
 
-# The program that such a variable names by convention. It counts only as a command's name, and if the text does not set it.
+# Variables that name a program by convention. An entry applies only where the variable is a command's name and the
+# script has not set it.
 variables:
   {CC: cc, CXX: c++, FC: gfortran, AR: ar, LD: ld, MAKE: make, CMAKE: cmake, CARGO: cargo, GO: go, JAVA: java, NODE: node,
    NPM: npm, PYTHON: python, PYTHON3: python, PYTHON_BIN: python, PIP: pip, PYTEST: pytest, SHELL: sh, BASH: bash,
    EDITOR: vi, VISUAL: vi, PAGER: less, BROWSER: xdg-open, SUDO: sudo}
 
-# `acts` spawns a process or deletes a tree, unless it is within `data`. For Python it is matched against whole names.
-# `writes` finds the path of a file that is written. `runs` finds a call whose command is all in constant `words`, and is
-# judged by that command. Such calls and `imports` are no acts, unless the rest of the code has something that `hides`.
+# Patterns for inline code, such as that of `node -e`:
+#
+#   acts     Code that starts a process or deletes a directory tree. For Python, it must match a whole qualified name.
+#   data     Strings and the like, which are removed before `acts` is searched for.
+#   writes   Code that writes a file. The group `path` is the file.
+#   runs     A call whose command consists of constants, in the group `words`. That command is checked instead of the call.
+#   imports  An import that those calls need. Like them, it does not count as a match of `acts`.
+#   hides    Code that could change what those commands do. If it is found, the calls and imports count after all.
 languages:
   python:
     acts: >-

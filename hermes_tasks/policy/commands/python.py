@@ -1,4 +1,4 @@
-"""What a Python program does by itself: the names that it uses, and its calls with constant arguments."""
+"""Analyses Python code for the commands that it starts, the files it writes and the code it evaluates."""
 
 import ast
 import posixpath
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hermes_tasks.policy.commands.command import DOWNLOADED, UNKNOWN
 from hermes_tasks.policy.commands.spawning import Spawn, SpawnFinder
 
-# Most programs have none of these, and need no parsing.
+# Most programs contain none of these words, and need not be parsed.
 _KEYWORDS = re.compile(
     r"subprocess|rmtree|pexpect|\bpty\b|system|exec|eval|spawn|fork|removedirs|killpg|open|write_(text|bytes)"
 )
@@ -22,19 +22,22 @@ _EVALUATORS = ("exec", "eval", "builtins.exec", "builtins.eval")
 _MAX_DIRECTORIES = 4
 _MAX_SHORT_CODE_CHARS = 50_000
 UNKNOWN_NAME = "_unknown_"
-"""Stands for text that the shell put into the code. It is valid both in a string and outside one."""
+"""Replaces unknown text that the shell put into the code. It is valid both inside and outside a string."""
 _WRITERS = ("write_text", "write_bytes")
 
 
 class PythonAnalysis(NamedTuple):
     names: list[str]
-    """The full names that it uses, whatever they were imported as. The calls in `spawns` are left out."""
+    """The qualified names that the code uses, with import aliases resolved. Calls in `spawns` are left out.
+    """
     calls: list[tuple[str, str]]
-    """A function's name, and its first argument as text for a shell."""
+    """Each other call with a constant first argument: the function's name, and the argument as text."""
     written: list[str]
+    """The paths that the code writes to."""
     evaluated: list[str]
-    """What it gives to `exec` or `eval`: the code, or a mark for code that is not known."""
+    """What the code passes to `exec` or `eval`: the source, or a marker if that is not known."""
     spawns: list[Spawn]
+    """The commands that the code starts and that are written out in full."""
 
 
 def analyze(code: str, before_parsing: Callable[[str], None]) -> PythonAnalysis:
@@ -45,10 +48,12 @@ def analyze(code: str, before_parsing: Callable[[str], None]) -> PythonAnalysis:
         try:
             return _Analyzer(ast.parse(code)).analyze()
         except MemoryError:
-            # The parser raises it for deep nesting too. Long code may be valid, and hide what is blocked.
+            # The parser also raises this for deep nesting, and short code can only be that case. Long code
+            # may be valid, and may hide something that is blocked.
             if len(code) > _MAX_SHORT_CODE_CHARS:
                 raise
-    # It may be right for the environment's newer Python, or be lines typed at a prompt with a slip in one.
+    # The code does not parse here, but it may be valid in the environment's newer Python, or be lines typed
+    # at a prompt with a typo in one. Fall back to finding names with regular expressions.
     imported = re.findall(r"(?m)^ *from (\w{1,99}) import ([\w, ]+)", code)
     names = [f"{module}.{name}" for module, listed in imported for name in re.findall(r"\w+", listed)]
     origins = {alias: module for module, alias in re.findall(r"\b(\w{1,99}) as (\w+)", code)}
@@ -57,6 +62,8 @@ def analyze(code: str, before_parsing: Callable[[str], None]) -> PythonAnalysis:
 
 
 class _Analyzer:
+    """Analyses the syntax tree of one program."""
+
     def __init__(self, tree: ast.AST) -> None:
         self._nodes = list(ast.walk(tree))
         self._origins: dict[str, str] = {}
@@ -78,7 +85,8 @@ class _Analyzer:
         fetches = any(map(_FETCHERS.fullmatch, set(names)))
         known = SpawnFinder(self._nodes, self._qualified_names)
         written = [_constant_text(it) or known.path(it) for it in map(_get_written_path, calls) if it]
-        # What it saves from the network or evaluates may decide what a command does, however that is written.
+        # Downloaded files and evaluated code can change what any command does, so then no command counts as
+        # known.
         saves = fetches and (written or any(it.endswith("urlretrieve") for it in names))
         spawns = {} if saves or evaluated else self._spawns(calls, known)
         annotations = {getattr(it, key, None) for it in self._nodes for key in ("annotation", "returns")}
@@ -97,7 +105,7 @@ class _Analyzer:
         )
 
     def _spawns(self, calls: list[ast.Call], spawns: SpawnFinder) -> dict[ast.AST, list[Spawn]]:
-        """Maps the function of each call whose command is known to what it starts."""
+        """Map the function node of each call whose command is known to the commands that it may start."""
         moves = [it for it in calls if any(name.endswith("chdir") for name in self._qualified_names(it.func))]
         targets = list(dict.fromkeys(spawns.path(it.args[0]) if it.args else UNKNOWN for it in moves))
         if len(targets) >= _MAX_DIRECTORIES:
@@ -113,6 +121,7 @@ class _Analyzer:
         }
 
     def _qualified_names(self, node: ast.AST) -> Iterator[str]:
+        """Yield the dotted names that a node may refer to, such as `os.system`."""
         match node:
             case ast.Name(id=name):
                 yield self._origins.get(name, name)
@@ -133,6 +142,7 @@ class _Analyzer:
 
 
 def _constant_text(node: ast.AST) -> str:
+    """Return a constant expression as text, or "" if it is not constant. A list becomes shell words."""
     match node:
         case ast.Constant(value=str(text)):
             return text

@@ -1,4 +1,4 @@
-"""The rules that hold in one profile: the built-in ones, the operator's, and the allowlist."""
+"""Selects the command rules that apply in one profile."""
 
 import fnmatch
 import re
@@ -12,9 +12,15 @@ from hermes_tasks.policy.commands.table import load_table
 from hermes_tasks.policy.findings import Finding
 
 NOT_UNDERSTOOD = ("unparsed", "unresolved", "too_deep")
+"""The rules that report text which the guard could not analyse."""
 
 
 class Rulebook:
+    """The built-in rules, the operator's rules, the allowlist and the deny list of one profile.
+
+    `worker_rules` are treated as built-in. In an isolated environment, no built-in rule applies.
+    """
+
     def __init__(self, profile: Profile, worker_rules: Mapping[str, CommandRule]) -> None:
         approvals = profile.approvals
         self._allowlisted_rules = {entry.lower().replace(" ", "_") for entry in profile.command_allowlist}
@@ -33,7 +39,7 @@ class Rulebook:
 
     @cached_property
     def _built_in_rules(self) -> dict[str, tuple[CommandRule, Finding]]:
-        """Read when first needed, which for most programs is never."""
+        """The built-in rules that apply. They are loaded lazily, since isolated profiles never need them."""
         rules_by_name = {} if self._is_isolated else {**load_table().rules, **self._worker_rules}
         return {
             name: (rule, Finding(rule.decision, rule.reason, name, is_built_in=True))
@@ -43,7 +49,10 @@ class Rulebook:
         }
 
     def _not_understood(self, name: str) -> Finding | None:
-        """Such text may break any rule, so even `off` asks if the operator has one."""
+        """Return the finding for text that could not be analysed.
+
+        Such text might match any rule, so even `mode: off` asks for approval if the operator has rules.
+        """
         has_operator_rules, rule = self.has_operator_rules, load_table().rules[name]
         rules = (*self._built_in_rules.values(), *self._operator_rules)
         can_block = self._denied or any(it.decision == "block" for it, _ in rules)
@@ -52,6 +61,7 @@ class Rulebook:
         return finding if finding.decision == "block" or not is_waived else None
 
     def finding(self, rule: str) -> Finding | None:
+        """Return the finding for a built-in rule, or None if the rule does not apply in this profile."""
         if rule in NOT_UNDERSTOOD:
             return self._not_understood(rule)
         return self._built_in_rules[rule][1] if rule in self._built_in_rules else None

@@ -1,21 +1,25 @@
-# A rule applies to a command if all of its conditions hold. Each is a regular expression.
+# The built-in command rules. A rule matches a command if all of its conditions hold. Each is a regular expression:
 #
-#   programs   the program's whole name, without its folder. ">" is any write to a file, with the path as its operand.
-#   flags      each of these is one of its options, where -rf counts as -r and -f
-#   unless     none of its options is this
-#   operands   is found in its operands, joined by spaces
-#   arguments  is found in all its words, joined by spaces
-#   path       is found in one operand, normalised as a path. The home folder is /home/user.
-#              For dd, it is found in the path after `if=` or `of=`.
-#   statement  is found in one SQL statement of its words or its input
+#   programs   Matches the whole program name, without its folder. ">" is any write to a file, with the path as operand.
+#   flags      A list. Each pattern matches one of the command's options, where -rf counts as -r and -f.
+#   unless     Matches none of the command's options.
+#   operands   Is found in the operands, joined by spaces.
+#   arguments  Is found in all the arguments, joined by spaces.
+#   path       Is found in one operand, normalised as a path. The home folder is always /home/user.
+#              For dd, it is searched for in the paths after `if=` and `of=`.
+#   statement  Is found in one SQL statement in the arguments or the standard input.
 #
-# The decision is `ask` unless it says otherwise. \ue002 stands for the names that xargs, find or pgrep would supply,
-# and \ue003 for the id of one of our own processes. ">" has the option --keeps-content if only a file's mode, owner or
-# times change, and --project-env if a project's env file is added to, edited or made only if it is missing.
+# `decision` defaults to `ask`. A rule without `programs` is reported by the analysis itself.
 #
-# In this file, a name in braces stands for one of these parts, or for paths from `policy/paths.py`.
+# Patterns can match the markers in `command.py`: \ue002 stands for the names that xargs, find or pgrep would supply, and
+# \ue003 for the process id of the gateway, a worker or the guest.
+#
+# ">" has two options. --keeps-content means that only a file's mode, owner or times change. --project-env means that a
+# project's env file is appended to, edited in place, or created only if it is missing.
+#
+# A name in braces in a rule is replaced by one of the patterns above the `---`, or by one from `policy/paths.py`.
 vital: '(s?bin|boot|dev|etc|lib\w*|opt|proc|root|run|srv|sys|var(/lib)?|System|usr(/(s?bin|lib\w*|local|share|include))?|(home|Users)(/[^/]+)?)'
-# A folder in /dev is taken for a volume group unless it is known to be something else.
+# A folder in /dev is assumed to be an LVM volume group unless it is known to be something else.
 device: '^/dev/([shv]d[a-z]|xvd[a-z]|(nvme|mmcblk|md|dm-|loop|nbd|rbd|drbd|zd|bcache|pmem)\d|r?disk|root$|(?!(fd|shm|pts|tcp|udp|mqueue|hugepages|bus|usb|input|snd|dri|net|serial|cpu|null|std\w+|tty\w*|[shv]d\w+)/)[\w.+-]+/)'
 open_mode: '([0-7]{2,4}[2367]|(\S{0,40},)?[ug]{0,3}[oa][ugoa]{0,3}[-+=rwxXst]{0,12}[+=][rxXst]{0,6}w\S{0,40})'
 odd_letter: '(xn--|[\u0131\u0250-\u02af\u0370-\u058f\u2100-\u218f\uff00-\uffef\U0001d400-\U0001d7ff])'
@@ -103,7 +107,7 @@ recursive_owner: {reason: It changes owners recursively., programs: chown|chgrp,
 raw_copy:
   reason: It makes a raw copy.
   programs: dd
-  # A device or what may be one, a process's memory, the system's programs and data, or many files.
+  # Matches a path that is or may be a device, a process's memory, the system's programs and data, or many files.
   path: >-
     (?x) ^(/|(\.\./)++)dev/(?!(null|zero|u?random|std(in|out|err))$|shm/|fd/) | ^/proc/(kcore|.*/mem)$
     | ^/[\ue000-\ue003][^/]*+$ | ^/[^/*?]*+[*?] | ^(/usr(/local)?)?/(s?bin|lib\w*)/ | ^/var/lib/ | \ue002 | /\*$
@@ -181,7 +185,7 @@ git_checkout_files: {reason: *discards, programs: git, operands: '^checkout\b', 
 git_checkout_paths:
   reason: *discards
   programs: git
-  # A second name is a path. A single one is taken for a branch unless no branch would be called so.
+  # A second operand is always a path. A single operand is assumed to be a branch unless it looks like a path.
   operands: '^checkout (\S+ \S|[./]|(?!(origin|upstream|dependabot|renovate)/)\S*(/|\*|[a-z_]\.[a-z]{1,5})$)'
   unless: -[bBtp]|--orphan|--track|--patch|--ours|--theirs
 git_checkout_by_force: {reason: *discards, programs: git, operands: '^(checkout|switch)\b', flags: [-f|--force|--discard-changes]}

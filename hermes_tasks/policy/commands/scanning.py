@@ -29,16 +29,20 @@ _OPENERS = {")": "(", "]": "["}
 
 @dataclass
 class ScanState:
-    """What the scanners of one script share."""
+    """The budgets and the error flag that all the scanners of one script share."""
 
     steps_left: int
     rereading_left: int
+    """How many more characters may be scanned a second time, after backtracking or in a nested scanner."""
     checkpoint: Callable[[], None]
     has_error: bool = False
 
 
 class Scanner(ABC):
-    """A syntax error is recorded and reading goes on, so that the commands after it are still found."""
+    """The word-level half of the bash parser. `parsing._Parser` adds the statements.
+
+    A syntax error is recorded and scanning continues, so that the commands after it are still found.
+    """
 
     def __init__(self, source: str, state: ScanState) -> None:
         self.source = source
@@ -50,18 +54,20 @@ class Scanner(ABC):
 
     @abstractmethod
     def block(self) -> Block:
-        """Reads statements up to a token that closes something."""
+        """Read statements up to a closing token, such as `)` or `fi`."""
 
     @abstractmethod
     def script(self) -> Block:
-        """Reads statements up to the end."""
+        """Read statements up to the end of the source."""
 
     def peek(self, length: int = 1) -> str:
         return self.source[self.position : self.position + length]
 
     def take(self, text: str) -> bool:
+        """Consume `text` if it comes next, and return whether it did."""
         is_next = self.source.startswith(text, self.position)
-        self.position += len(text) * is_next
+        if is_next:
+            self.position += len(text)
         return is_next
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -70,10 +76,12 @@ class Scanner(ABC):
         return found
 
     def require(self, condition: object) -> None:
+        """Record a syntax error unless `condition` is true."""
         if not condition:
             self.state.has_error = True
 
     def step(self) -> None:
+        """Count one step of work, and raise `TooDeepError` if a budget has run out."""
         self.state.steps_left -= 1
         if self.state.steps_left < 0 or self.state.rereading_left < 0:
             raise TooDeepError
@@ -84,6 +92,7 @@ class Scanner(ABC):
         self.match(_BLANKS)
 
     def skip_lines(self) -> None:
+        """Skip blanks, comments and newlines, and read the here-documents that start after a newline."""
         self.skip_blanks()
         while self.take("\n"):
             heredocs, self._heredocs = self._heredocs, []
@@ -92,12 +101,12 @@ class Scanner(ABC):
             self.skip_blanks()
 
     def expect_heredoc(self, redirect: Redirect, delimiter: str) -> None:
-        """Its body starts on the next line. `delimiter` still has its quotes."""
+        """Note that a here-document starts on the next line. `delimiter` still has its quotes."""
         redirect.word = []
         self._heredocs.append((redirect, delimiter.replace("\\\n", "")))
 
     def word(self) -> Word:
-        """Reads one word, which is empty if none starts here."""
+        """Read one word. The result is empty if no word starts here."""
         parts: Word = []
         while True:
             self.step()
@@ -114,7 +123,7 @@ class Scanner(ABC):
                 return parts
 
     def bracketed(self, closer: str, *, is_quoted: bool = False) -> Word:
-        """Reads past the bracket that closes one which has just been read."""
+        """Read up to and including the `closer` that matches the bracket which has just been read."""
         parts: Word = []
         depth = 1
         while character := self.peek():
@@ -123,7 +132,7 @@ class Scanner(ABC):
                 parts.append(Text(plain[0], is_quoted))
                 if closer == "}" and not is_quoted and plain[0][-1] in "<>" and self.take("("):
                     parts.append(Substitution(plain[0][-1], self._substitution_body(), True))
-            elif character == "'" and is_quoted:  # such quotes pair up, but what is in them is expanded
+            elif character == "'" and is_quoted:  # these quotes pair up, but their content is expanded
                 quote = Text("'", True)
                 parts += [quote, *self.nested_scanner(self._quoted(_SINGLE_QUOTED)).expansions(), quote]
             elif character in "\\'\"`$":
@@ -138,7 +147,7 @@ class Scanner(ABC):
         return parts
 
     def arithmetic(self) -> Word | None:
-        """Reads `((...))`. Reads nothing if it turns out to be a subshell in a subshell, as in `((a); b)`."""
+        """Read `((...))`. Backtrack and return None if it is two nested subshells, as in `((a); b)`."""
         start, had_error, heredocs = self.position, self.state.has_error, self._heredocs[:]
         if start in self._not_arithmetic or not self.take("(("):
             return None
@@ -151,7 +160,7 @@ class Scanner(ABC):
         return None
 
     def expansions(self, closer: str = "") -> Word:
-        """Reads text in which only `$`, backquotes and backslashes are special."""
+        """Read text in which only `$`, backquotes and backslashes are special."""
         parts: Word = [Text("", True)]
         while character := self.peek():
             self.step()
@@ -169,7 +178,7 @@ class Scanner(ABC):
         return type(self)(source, self.state)
 
     def _special(self, *, is_quoted: bool) -> Word:
-        """Reads what a backslash, a quote, a backquote or a dollar sign starts."""
+        """Read the construct that starts with a backslash, a quote, a backquote or a dollar sign."""
         match self.peek():
             case "\\":
                 escaped = self.peek(2)
@@ -227,7 +236,7 @@ class Scanner(ABC):
             line = found[0] if is_quoted else found[0].replace("\\\n", "")
             line = line.lstrip("\t") if strips_tabs else line
             if self._is_in_substitution and line.startswith(delimiter) and ")" in line[len(delimiter) :]:
-                self.position -= len(line) - len(delimiter)  # bash lets `EOF)` end both
+                self.position -= len(line) - len(delimiter)  # `EOF)` also ends the substitution
                 break
             self.take("\n")
             if line == delimiter:
@@ -238,5 +247,5 @@ class Scanner(ABC):
 
 
 def unescape(text: str) -> str:
-    r"""Replaces escapes such as `\n` and `\x41`."""
+    r"""Replace escapes such as `\n` and `\x41`."""
     return _ESCAPE.sub(lambda it: codecs.decode(it[0], "unicode_escape"), text)

@@ -1,4 +1,4 @@
-"""Walks a shell script in the order in which it would run, and hands over each command that it finds."""
+"""Walks a shell script in execution order, and passes each command in it to the analysis."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,49 +15,63 @@ from hermes_tasks.policy.commands.parsing import parse
 from hermes_tasks.policy.commands.variables import FIELD_BREAK, Values, Variables
 
 _MAX_REPEATED_CHARS = 100_000
-"""Characters of loops and functions that are walked again for other values. After that those are unknown."""
+"""How many characters of loops and functions may be walked again with other values.
+
+Beyond this limit, loop variables and function arguments are treated as unknown.
+"""
 _MAX_CALL_DEPTH = 8
 _MAX_DEFINITIONS = 4
 _TESTS_SOMETHING = re.compile(r"\b(if|case|for|read|test|return)\b|\[|\(\(")
 
 
 class Simulator(Protocol):
+    """What the walker needs from `CommandAnalysis`, which cannot be imported here without a cycle."""
+
     files: SimulatedFiles
 
     def execute(self, words: list[str], stdin: str, source: str) -> str:
-        """Judges a command, and returns what it would print."""
+        """Check a command, and return its predicted output."""
 
     def charge(self, characters: int) -> None:
-        """Raises once too much has been read, or if the call has been cancelled."""
+        """Account for work. Raise if the budget has run out or the call has been cancelled."""
 
     def assume_later_call(self) -> AbstractContextManager[None]:
-        """Within it the directory is unknown, and a command's name may be, without a finding."""
+        """Simulate a call from a later command: the directory is unknown, and unknown names are tolerated."""
 
     def write(self, path: str, text: str, *, appends: bool = False) -> None: ...
 
     def report(self, rule: str) -> None:
-        """Records that the script breaks a rule by its form alone, as a fork bomb does."""
+        """Record a rule that the script matches by its structure alone, as a fork bomb does."""
 
 
 class ShellWalker:
+    """An abstract interpreter for bash.
+
+    It takes every branch, tracks the values that each variable may have, and passes predicted output along
+    pipes. Most methods take a statement's standard input and return its predicted output.
+    """
+
     def __init__(self, simulator: Simulator) -> None:
         self.variables = Variables()
         self._simulator = simulator
         self._functions: dict[str, list[syntax.Function]] = {}
-        """The latest definitions of each name, since it may depend on the path taken which one holds."""
+        """The latest definitions of each name. Which one is in effect may depend on the branch taken."""
         self._defined: dict[syntax.Function, None] = {}
-        """Those of the script that is being walked."""
+        """The functions that the current script defines, as an ordered set."""
         self._calls: dict[syntax.Function, int] = {}
-        """Each running function, with the number of forks around its call."""
+        """Each running function, with the number of forks around its call. This detects fork bombs."""
         self._unchecked: dict[syntax.Function, bool] = {}
-        """The functions with no call yet (False), or with a call that was not followed (True)."""
+        """Functions still to be walked: False if never called, True if a call to one was not followed."""
         self._repetition_left = _MAX_REPEATED_CHARS
         self._forks = self._loops = 0
 
     def run(
         self, script: str, stdin: str = "", parameters: Sequence[str] = (), *, may_be_prose: bool = False
     ) -> str:
-        """`parameters` start with `$0`. With `may_be_prose`, a syntax error is no finding."""
+        """Parse and walk a script, and return its output.
+
+        `parameters` starts with `$0`. With `may_be_prose`, a syntax error is not reported.
+        """
         self._simulator.charge(len(script))
         parsed = parse(script, lambda: self._simulator.charge(0))
         outer = self._defined, self._unchecked
@@ -68,7 +82,8 @@ class ShellWalker:
         if parsed.has_error:
             if not may_be_prose:
                 self._simulator.report("unparsed")
-            # An unclosed quote may hide commands, and a block must not become a question.
+            # An unclosed quote may hide commands. Check each piece too, so that a syntax error cannot turn a
+            # blocked command into one that can be approved.
             for piece in dict.fromkeys(re.split(r"[\n;]|&&|\|\|", script)):
                 self._statement(parse(piece).body, "")
         self._check_remaining_functions(stdin)
@@ -76,20 +91,21 @@ class ShellWalker:
         return output
 
     def _check_remaining_functions(self, stdin: str) -> None:
-        """Walks each function with unknown arguments, since it stays defined for later commands."""
+        """Walk each function with unknown arguments, because it stays defined for later commands."""
         checked = set()
         while self._unchecked:
             function, is_called = self._unchecked.popitem()
             if (function, is_called) not in checked:
                 checked.add((function, is_called))
-                self._walk_alone(function, (UNKNOWN,) * is_called, stdin)
-        # These were harmless as called, but a default such as `${1:--f}` may not have been used.
+                self._walk_alone(function, (UNKNOWN,) if is_called else (), stdin)
+        # These were checked with their actual arguments, but a default such as `${1:--f}` may not have been
+        # used.
         with self._simulator.assume_later_call():
             for function in [it for it in self._defined if (it, False) not in checked]:
                 self._walk_alone(function, (), stdin)
 
     def _walk_alone(self, function: syntax.Function, arguments: Values, stdin: str) -> None:
-        # An alias is also tried with no arguments, since `echo a | sh` with one would not read its input.
+        # Also try an alias with no arguments: given one, a command such as `sh` would not read its input.
         with self._subshell():
             self._walk_function(function, (*arguments, "") if function.is_alias else arguments, stdin)
 
@@ -145,18 +161,19 @@ class ShellWalker:
             yield
 
     def _chain(self, chain: syntax.Chain, stdin: str) -> list[str]:
-        """Returns the output of each part between two `||`."""
+        """Walk a list of `&&` and `||`, and return the output of each alternative between two `||`."""
         parts: list[list[syntax.Statement]] = [[]]
-        for operator, statement in chain.links[1:]:
-            if operator == "||":  # what follows it with `&&` may run without it
+        for operator, statement in chain.members[1:]:
+            if operator == "||":  # in `a || b && c`, c may run although b did not
                 parts.append([syntax.Block([statement], "optional")])
             else:
                 parts[-1].append(statement)
-        first = self._statement(chain.links[0][1], stdin)
+        first = self._statement(chain.members[0][1], stdin)
         outputs = [self._statement(syntax.Block(it, "optional"), stdin) for it in parts]
         return [_join_outputs([first, outputs[0]]), *outputs[1:]]
 
     def _can_repeat(self, characters: int) -> bool:
+        """Take `characters` from the budget for repeated walking, and return whether they fitted."""
         if characters > self._repetition_left:
             return False
         self._repetition_left -= characters
@@ -166,19 +183,19 @@ class ShellWalker:
         words = [it for variant in self._expand(loop.words, stdin) for it in variant.fields(loop.words)]
         values = list(dict.fromkeys(MANY if MANY in it or it == "*" else it for it in words)) or [UNKNOWN]
         if not self._can_repeat(loop.size * (len(values) - 1)):
-            # Inner loops are passed through once, or their passes would multiply.
+            # Walk an inner loop only once, or the iterations of nested loops would multiply.
             values = [*([] if self._loops else sample_paths(values)), MANY if MANY in values else UNKNOWN]
         self._loops += 1
         with self.variables.branch() as replaced:
             outputs = [self._iteration(loop, value, stdin) for value in values]
-            # The next pass starts with what this one assigned.
+            # Walk once more, because a later iteration sees what an earlier one assigned.
             if replaced.keys() - {loop.variable} and self._can_repeat(loop.size):
                 outputs.append(self._iteration(loop, values[-1], stdin))
         self._loops -= 1
         return _join_outputs(dict.fromkeys(outputs))
 
     def _iteration(self, loop: syntax.Loop, value: str, stdin: str) -> str:
-        with self.variables.branch():  # the loop may end after any pass
+        with self.variables.branch():  # the loop may end after any iteration
             if loop.variable:
                 self.variables.set(loop.variable, [value])
             return self._statement(loop.body, stdin)
@@ -218,6 +235,7 @@ class ShellWalker:
         ).variants()
 
     def _substitute(self, substitution: syntax.Substitution, stdin: str) -> Values:
+        """Return the possible values of `$(...)`, or a path for `<(...)` and `>(...)`."""
         with self._subshell():
             match substitution.body.statements:
                 case [syntax.Chain() as chain] if substitution.sign == "$":
@@ -235,6 +253,7 @@ class ShellWalker:
         return _merge_alternatives([self._output(node.redirects, it, output) for it in variants])
 
     def _input(self, redirects: list[syntax.Redirect], variant: Variant, stdin: str) -> str:
+        """Return a command's standard input after its redirections."""
         inputs = [
             variant.text(it.word)
             if "<<" in it.operator
@@ -246,6 +265,7 @@ class ShellWalker:
         return _join_outputs(inputs) if inputs else stdin
 
     def _output(self, redirects: list[syntax.Redirect], variant: Variant, output: str) -> str:
+        """Apply a command's output redirections, and return the output that may still be passed on."""
         passed_on = output
         for redirect in redirects:
             if reader := _output_substitution(redirect):
@@ -267,24 +287,23 @@ class ShellWalker:
                 self.variables.make_local(variable)
         is_kept = not (name and command.assignments) or name in syntax.DECLARATIONS
         names = [it.name for it in command.assignments]
-        with (
-            nullcontext()
-            if is_kept
-            else self.variables.temporarily({it: self.variables.get(it) for it in names})
-        ):
+        scope: AbstractContextManager[None] = nullcontext()
+        if not is_kept:  # as in `A=b command`, where the assignment ends with the command
+            scope = self.variables.temporarily({it: self.variables.get(it) for it in names})
+        with scope:
             for assignment in command.assignments:
                 self._assign(assignment, stdin)
-                if is_kept and "-n" in commands[0]:  # each of the two names now changes with the other
+                if is_kept and "-n" in commands[0]:  # a nameref: each name now changes with the other
                     for variable in (assignment.name, *self.variables.get(assignment.name)):
                         self.variables.set(variable, [UNKNOWN])
             outputs = []
             for variant, words in zip(variants, commands, strict=True):
                 given = self._input(command.redirects, variant, stdin)
                 with self.variables.branch() if variants[1:] else nullcontext():
-                    # With no words it may be `$(<file)`.
-                    output = (
-                        self._execute(words, given, command.source) if words else given * (given != stdin)
-                    )
+                    if words:
+                        output = self._execute(words, given, command.source)
+                    else:  # it may be `$(<file)`, which outputs the file
+                        output = given if given != stdin else ""
                 outputs.append(self._output(command.redirects, variant, output))
         return _merge_alternatives(outputs)
 
@@ -301,7 +320,7 @@ class ShellWalker:
         name, *arguments = _strip_prefixes(words, "time", "-p", "coproc") or words
         if functions := self._functions.get(name):
             outputs = [self._call(it, arguments, stdin) for it in functions]
-            # The program of that name counts too, since the definition may not have been reached.
+            # Keep the output of the program with that name too, since the definition may not have run.
             return _join_outputs([*outputs, output if output != UNKNOWN else ""])
         return output
 
@@ -314,7 +333,7 @@ class ShellWalker:
         if assignment.operator == "[]=":
             values = [UNKNOWN + extract_markers("".join(values))]
         elif assignment.operator == "+=":
-            between = FIELD_BREAK * assignment.is_array
+            between = FIELD_BREAK if assignment.is_array else ""
             values = [old + between + it for old in self.variables.get(name) or [UNKNOWN] for it in values]
         self.variables.set(name, values)
 
@@ -328,12 +347,12 @@ def _join_outputs(outputs: Iterable[str]) -> str:
 
 
 def _merge_alternatives(outputs: list[str]) -> str:
-    """Where they differ, the result starts with unknown text, so that none passes for the only one."""
+    """Merge possible outputs. If they differ, start with `UNKNOWN`, so that none is taken as certain."""
     return outputs[0] if len(set(outputs)) == 1 else _join_outputs([UNKNOWN, *outputs])
 
 
 def _output_substitution(redirect: syntax.Redirect) -> syntax.Substitution | None:
-    """Returns the command in `> >(command)`."""
+    """Return the substitution in `> >(command)`, or None for any other redirection."""
     match redirect.word:
         case [syntax.Substitution(sign=">") as reader] if ">" in redirect.operator:
             return reader

@@ -21,22 +21,29 @@ _HARMLESS_KEYWORDS = {
 _MAX_STEPS = 200
 _MAX_VALUES = 20
 _MAX_CHARACTERS = 200_000
-"""Of all the commands in one program, since each of many calls may name the same long one."""
+"""The limit for all the commands in one program, since many calls may each refer to the same long one."""
 
 
 class Spawn(NamedTuple):
+    """A command that a program starts."""
+
     words: list[str]
     cwd: str
     stdin: str | None
-    """None if it reads the program's own input."""
+    """None if the command inherits the program's standard input."""
 
 
 class SpawnFinder:
+    """Evaluates the arguments of `subprocess.run` and similar calls, where they are constant.
+
+    A name counts as constant if it is bound only once, by an assignment or by a loop over constants.
+    """
+
     def __init__(self, nodes: Sequence[ast.AST], qualified_names: Callable[[ast.AST], Iterable[str]]) -> None:
         self._qualified_names = qualified_names
         self._values: dict[str, list[ast.expr]] = {}
         self._bindings = Counter(name for node in nodes for name in _bound_names(node))
-        # A list that is used for anything else may have been changed by it.
+        # Count each name's uses other than the harmless ones below, since they may mutate a list.
         self._other_uses = Counter(
             it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Load)
         )
@@ -61,7 +68,7 @@ class SpawnFinder:
                     self._other_uses[name] -= 1
 
     def find(self, call: ast.Call) -> list[Spawn]:
-        """Returns each command that the call may start, or none unless all of them are known."""
+        """Return each command that the call may start, or an empty list unless all of them are known."""
         if self._characters > _MAX_CHARACTERS or not self._is_call_to(
             call, _BY_ARGUMENTS, _BY_SHELL, _BY_WORDS
         ):
@@ -88,7 +95,8 @@ class SpawnFinder:
             for it in self._alternatives(arguments[0])
             for each in self._expand_loop_variable(it)
         ]
-        if ("env" in keywords or self._sets_variables) and "$" in str(commands):  # those are not followed
+        # Changes to the environment are not tracked, so a variable in the command is unknown.
+        if ("env" in keywords or self._sets_variables) and "$" in str(commands):
             return []
         return [Spawn(it, cwd, stdin) for it in commands] if all(commands) else []
 
@@ -100,6 +108,7 @@ class SpawnFinder:
         return any(re.fullmatch(it, name) for name in self._qualified_names(call.func) for it in patterns)
 
     def _alternatives(self, node: ast.expr) -> list[ast.expr]:
+        """Return the expressions that a name may hold, or the node itself if they are not known."""
         if not isinstance(node, ast.Name) or self._bindings[node.id] != 1:
             return [node]
         values = self._values.get(node.id, [])
@@ -109,7 +118,7 @@ class SpawnFinder:
         return [node] if is_shared else values
 
     def _expand_loop_variable(self, node: ast.expr) -> list[ast.expr]:
-        """Returns a list of words once for each value of the loop variable in it."""
+        """Return a copy of a list of words for each value of the loop variable in it."""
         words = node.elts if isinstance(node, ast.List) and len(node.elts) <= _MAX_STEPS else []
         for index, word in enumerate(words):
             if (values := self._alternatives(word))[1:]:
@@ -127,13 +136,17 @@ class SpawnFinder:
                 with suppress(ValueError):
                     words = [*shlex.split(self._concatenation([text]) or "")]
             case _:
-                words, by_shell = [self._text(node)], True  # without a shell it could only do less
+                # Assume a shell: the same string can only do less without one.
+                words, by_shell = [self._text(node)], True
         known = [it for it in words if it is not None]
-        return ["sh", "-c"] * by_shell + known if known and known == words else []
+        if not known or known != words:
+            return []
+        return ["sh", "-c", *known] if by_shell else known
 
     def _text(self, node: ast.expr) -> str | None:
-        """Returns the string that `node` always is."""
-        self._steps += not isinstance(node, ast.Constant)
+        """Return the string that `node` always evaluates to, or None if it is not constant."""
+        if not isinstance(node, ast.Constant):
+            self._steps += 1
         self._characters += 1
         if self._steps > _MAX_STEPS or self._characters > _MAX_CHARACTERS:
             return None
@@ -164,7 +177,7 @@ class SpawnFinder:
 
 
 def _is_printable(constant: str | bytes | int) -> bool:
-    """Python refuses to print a huge number."""
+    """Return False for a huge integer, which Python refuses to convert to a string."""
     return not isinstance(constant, int) or constant.bit_length() <= 64
 
 

@@ -1,4 +1,4 @@
-"""The syntax tree of a shell script. It keeps what decides which commands run, and with which words."""
+"""The syntax tree of a shell script. It keeps only what decides which commands run, and their words."""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -49,21 +49,23 @@ class Redirect:
     descriptor: str
     operator: str
     word: Word
-    """For a here-document, its body."""
+    """The target, or the body of a here-document."""
 
 
 @dataclass(slots=True)
 class Simple:
+    """A simple command: assignments, words and redirections."""
+
     assignments: list[Assignment] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
     redirects: list[Redirect] = field(default_factory=list)
     source: str = ""
-    """Its assignments and words as they were written, or nothing if a redirection is among them."""
+    """The assignments and words as they were written. Empty if a redirection comes before their end."""
 
 
 @dataclass(slots=True)
 class Block:
-    """Statements in a row. An `optional` block may not run, and a `background` one is not waited for."""
+    """A sequence of statements. An `optional` block may not run, and a `background` one is not waited for."""
 
     statements: list["Statement"]
     kind: Literal["plain", "optional", "subshell", "background"] = "plain"
@@ -71,9 +73,9 @@ class Block:
 
 @dataclass(slots=True)
 class Chain:
-    """Statements joined by `&&` and `||`. Each comes with the operator before it."""
+    """Statements joined by `&&` and `||`. Each is paired with the operator before it."""
 
-    links: list[tuple[str, "Statement"]]
+    members: list[tuple[str, "Statement"]]
 
 
 @dataclass(slots=True)
@@ -83,10 +85,11 @@ class Pipeline:
 
 @dataclass(slots=True)
 class Loop:
-    """Only `for` and `select` have a variable."""
+    """A loop of any kind. Only `for` and `select` have a variable."""
 
     body: "Statement"
     size: int
+    """The length of the body's source, which is the cost of walking it again."""
     variable: str = ""
     words: list[Word] = field(default_factory=list)
 

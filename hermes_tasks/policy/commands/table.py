@@ -1,4 +1,4 @@
-"""The guard's knowledge, which is all in `rules.yaml` and `programs.yaml`. Each explains its keys."""
+"""Loads `programs.yaml` and `rules.yaml`. The comments in those files explain the fields of these models."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,22 +16,24 @@ from hermes_tasks.policy.paths import CREDENTIALS, START_UP, SYSTEM
 
 Words = Annotated[frozenset[str], BeforeValidator(str.split)]
 _MAX_HOOK_CHARS = 300
-# MySQL runs what is in `/*! */`.
+# Strings, quoted names and comments. `/*! */` is not a comment, because MySQL runs its content.
 _SQL_NOISE = re.compile(r"""(?s)'[^']*'|("[^"]*")|(?:(?<=\s)--|^--\s)[^\n]*|/\*(?!!)(?:(?!/\*|\*/).)*+\*/""")
 
 
 def rule_matches(rule: CommandRule, command: ExpandedCommand) -> bool:
-    """Whether the command meets the rule's conditions, apart from `programs` and `path`."""
+    """Return whether the command meets the rule's conditions, apart from `programs` and `path`."""
     return (
         all(any(map(wanted.fullmatch, command.flags)) for wanted in rule.flags)
         and not (rule.unless and any(map(rule.unless.fullmatch, command.flags)))
-        and _matches_any(rule.operands, (" ".join(it) for it in [command.operands]))
-        and _matches_any(rule.arguments, (" ".join(it) for it in [command.arguments]))
+        and (rule.operands is None or bool(rule.operands.search(" ".join(command.operands))))
+        and (rule.arguments is None or bool(rule.arguments.search(" ".join(command.arguments))))
         and _matches_any(rule.statement, _sql_statements(command))
     )
 
 
 class WrapperSpec(Section):
+    """How a program such as `sudo` or `xargs` runs another command."""
+
     after: Pattern | None = None
     operands: int = 0
     operand_options: Words = frozenset()
@@ -45,6 +47,8 @@ class WrapperSpec(Section):
 
 
 class ProgramSpec(Section):
+    """A program's options, and what it runs, writes and prints."""
+
     valued: Words = frozenset()
     wraps: WrapperSpec | None = None
     language: str | None = None
@@ -62,6 +66,8 @@ class ProgramSpec(Section):
 
 
 class LanguageSpec(Section):
+    """The patterns that find risky calls in a language's inline code."""
+
     acts: Pattern
     data: Pattern | None = None
     writes: Pattern | None = None
@@ -71,16 +77,19 @@ class LanguageSpec(Section):
 
 
 class ProgramTable(Section):
+    """The content of `programs.yaml`, and the built-in rules."""
+
     programs: dict[str, ProgramSpec]
     hooks: dict[str, Pattern]
     variables: dict[str, str]
     languages: dict[str, LanguageSpec]
 
     def program(self, name: str) -> ProgramSpec:
-        """Returns what is known of a program, taking `python3.12` for `python`."""
+        """Return a program's entry, or an empty one. A name such as `python3.12` finds `python`."""
         return self._by_name.get(name) or self._by_name.get(name.rstrip("0123456789.")) or _ORDINARY
 
     def is_hook(self, command: ExpandedCommand) -> bool:
+        """Return whether the command only prints shell setup code, as `pyenv init -` does."""
         if not (hook := self._hooks_by_name.get(command.program)):
             return False
         return len(words := " ".join(command.arguments)) <= _MAX_HOOK_CHARS and bool(hook.fullmatch(words))

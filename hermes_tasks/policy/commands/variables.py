@@ -1,4 +1,4 @@
-"""The values that a script's variables may have at one point in it."""
+"""Tracks the values that a script's variables may have at one point in the script."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -6,17 +6,20 @@ from contextlib import contextmanager
 from hermes_tasks.policy.commands.command import HOME, MAX_VALUE_CHARS, OUR_PROCESS, UNKNOWN, extract_markers
 
 FIELD_BREAK = "\ue004"
-"""Stands between the elements of an array, and between the words that an expansion is split into."""
+"""Separates the elements of an array, and the fields that an expansion is split into."""
 MAX_VALUES = 16
 _UNSET = "\ue005"
-"""Is among the values of a variable that only some paths through the script set."""
+"""One of the values of a variable that only some branches of the script set."""
 
 Values = tuple[str, ...]
-"""There are several if it depends on the path taken, and none if the script has not set the variable."""
+"""A variable's possible values: several if that depends on the branch taken, and none if it is not set."""
 
 
 class Variables:
-    """The positional parameters are an array named `@`."""
+    """The shell's variables, with scopes for branches, subshells and functions.
+
+    The positional parameters are stored as an array named `@`.
+    """
 
     def __init__(self) -> None:
         self._values: dict[str, Values] = {
@@ -47,7 +50,10 @@ class Variables:
 
     @contextmanager
     def branch(self) -> Iterator[Mapping[str, Values]]:
-        """For code that may not run, so that the old values stay possible. Yields those that it replaces."""
+        """Enter code that may not run. Afterwards, a variable that it set may have its old or new values.
+
+        Yield a mapping that fills with the old values of the variables that the code sets.
+        """
         self._replaced.append({})
         yield self._replaced[-1]
         for name, old in self._replaced.pop().items():
@@ -63,7 +69,7 @@ class Variables:
     @contextmanager
     def function(self) -> Iterator[None]:
         self._locals.append({})
-        with self.branch():  # it may return early
+        with self.branch():  # the function may return before an assignment
             yield
         self._values |= self._locals.pop()
 
@@ -76,6 +82,7 @@ class Variables:
 
 
 def _limit_values(values: Iterable[str]) -> Values:
+    """Replace overlong values, and those beyond `MAX_VALUES`, with markers."""
     kept = tuple(
         dict.fromkeys(it if len(it) <= MAX_VALUE_CHARS else UNKNOWN + extract_markers(it) for it in values)
     )
