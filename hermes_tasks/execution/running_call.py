@@ -106,7 +106,7 @@ class RunningCall:
                 profile_name=claimed.profile,
                 profile=config.settings.profile,
                 mask=config.mask,
-                path_rules=config.policy.fence,
+                path_rules=config.policy.path_rules,
                 cancel_scope=self.cancel_scope,
                 suspension=Suspension(partial(dependencies.on_suspend, claimed.profile)),
                 emit=recorder.emit,

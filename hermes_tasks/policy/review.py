@@ -56,7 +56,7 @@ class Policy:
     """The rules of one profile. The gate asks it to review each call before the call runs."""
 
     def __init__(self, settings: ProfileSettings, own_paths: Sequence[Path], hooks: Hooks) -> None:
-        self.fence = paths.build_path_rules(settings.profile.terminal, [*own_paths, *settings.files])
+        self.path_rules = paths.build_path_rules(settings.profile.terminal, [*own_paths, *settings.files])
         self.hooks = hooks
         self._settings = settings
         self._profile = settings.profile
