@@ -1,4 +1,4 @@
-"""Where commands run. The names here are what another package's backend is built from."""
+"""Backends decide where commands run. Another package builds its own backend from the names here."""
 
 from hermes_tasks.backends.base import BackendError, Spec
 from hermes_tasks.backends.container import ContainerBackend

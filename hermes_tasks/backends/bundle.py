@@ -1,4 +1,8 @@
-"""The guest as it is sent to an environment: source code, which needs no installing."""
+"""Builds the bundle: one line of JSON with the guest's source code and its settings.
+
+A backend starts a tiny bootstrap program and sends it the bundle, so nothing is installed in an environment.
+The guest answers with one line of JSON too.
+"""
 
 import json
 import re
@@ -13,23 +17,30 @@ from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.terminal import Terminal
 
 WARM_INTERPRETER_TTL = 30
+"""How long an idle guest keeps the Python interpreter from which it forks programs."""
 CONTAINER_HOME = "/tmp/.hermes-tasks"
+"""The guest's own folder in a container, which holds its socket."""
 CONTAINER_WORKSPACE = "/workspace"
 _MAX_LINE_BYTES = 8 * 1024 * 1024
 
 
 def python_command(python: str, code: str) -> list[str]:
+    """Return a command that runs `code`, ignoring the environment's Python variables and site packages."""
     return [python, "-I", "-S", "-X", "utf8", "-c", code]
 
 
 def bootstrap_command(python: str, *arguments: str) -> list[str]:
+    """Return the command that waits for a bundle and then becomes the guest."""
     return [*python_command(python, guest_sources.get_sources()["guest.bootstrap"]), *arguments]
 
 
 def guest_settings(
     terminal: Terminal, spec: Spec, *, home: str, own_workspace: str | None, cwd: str | None
 ) -> dict[str, Any]:
-    """Paths are as the guest sees them. It makes `own_workspace`, and a relative `cwd` starts from there."""
+    """Return the settings of a guest. All paths are as the guest sees them.
+
+    `home` is the guest's own folder. The guest creates `own_workspace`, and a relative `cwd` starts there.
+    """
     return {
         "home": home,
         "own_workspace": own_workspace,
@@ -48,27 +59,29 @@ def guest_settings(
 
 
 def _login_profile(terminal: Terminal, spec: Spec) -> dict[str, Any] | None:
-    """Says how the guest takes in the login profile. A sandbox or a container has no login."""
+    """Return how the guest imports the login profile, or None for a sandbox or container, which has none."""
     if terminal.backend == "ssh":
         return {"withheld": variables.WORKER_SETTINGS, "keep_path_order": False}
     if terminal.backend == "local" and not terminal.is_sandboxed:
-        # This is the worker's own profile, which must not hand over the secrets that were scrubbed.
+        # This is the worker's own login profile, which must not bring back the secrets that were scrubbed.
         listed = "".join(f"|{re.escape(name)}=" for name in spec.secret_variables)
         return {"withheld": variables.WORKER_SECRETS + listed, "keep_path_order": True}
     return None
 
 
 def encode(entry: str, modules: Iterable[str] | None = None, **fields: object) -> bytes:
-    sources = (
-        guest_sources.get_sources()
-        if modules is None
-        else {name: guest_sources.get_sources()[name] for name in modules}
-    )
+    """Return a bundle that runs the module `entry`. It holds `modules`, or by default all of the guest's."""
+    sources = guest_sources.get_sources()
+    if modules is not None:
+        sources = {name: sources[name] for name in modules}
     return json.dumps({"entry": entry, "sources": sources, **fields}).encode() + b"\n"
 
 
 def read_line(stream: socket.socket, timeout: float, on_wait: Callable[[], object] = lambda: None) -> bytes:
-    """Takes nothing past the line's end. Raises `EOFError` or `TimeoutError` if that does not come."""
+    """Read one line without consuming anything after it, and call `on_wait` after each silent second.
+
+    Raises `EOFError` if the stream ends, and `TimeoutError` if the line is late or too long.
+    """
     deadline, received = time.monotonic() + timeout, bytearray()
     stream.settimeout(1)
     try:
@@ -89,6 +102,7 @@ def read_line(stream: socket.socket, timeout: float, on_wait: Callable[[], objec
 
 
 def parse_answer(text: bytes) -> dict[str, Any]:
+    """Parse the answer to a bundle. Raise `BackendError` if it is invalid or reports an error."""
     try:
         answer = dict(json.loads(text))
     except (ValueError, TypeError, RecursionError):

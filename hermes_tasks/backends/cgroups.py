@@ -1,7 +1,7 @@
-"""A cgroup for each sandbox, below the worker's own, on version 1 or 2.
+"""Limits a sandbox's memory and processes with a cgroup below the worker's own, on cgroup v1 or v2.
 
-The limits are on `hermes-tasks-<id>` and the processes are in its child `session`. A process that mounts
-the cgroup file system in namespaces of its own sees only that child, so it cannot change them.
+The limits are set on `hermes-tasks-<id>`, and the processes are in its child `session`. A process that mounts
+the cgroup file system in its own namespaces sees only that child, so it cannot change the limits.
 """
 
 import errno
@@ -18,7 +18,7 @@ import psutil
 
 CONTROLLERS = ("memory", "pids")
 WORKER_LEAF = "hermes-tasks-worker"
-"""On version 2 a cgroup with limited children can have no processes, so the worker's go in this child."""
+"""On v2, a cgroup whose children have limits may hold no processes, so the worker moves to this child."""
 REMOVAL_TIMEOUT = 5
 MIN_ABANDONED_AGE = 60
 _NAME = re.compile(r"hermes-tasks-[0-9a-f]{32}")
@@ -26,7 +26,7 @@ _NAME = re.compile(r"hermes-tasks-[0-9a-f]{32}")
 
 @dataclass(frozen=True)
 class ParentCgroup:
-    """A cgroup in which the worker may make others."""
+    """A cgroup in which the worker may create children."""
 
     path: Path
     controllers: tuple[str, ...]
@@ -34,13 +34,13 @@ class ParentCgroup:
 
 
 class Cgroup:
-    """One environment's. On version 1 it has a folder for each controller."""
+    """One environment's cgroup. On v1 it has a folder for each controller."""
 
     def __init__(self, environment: str, parents: list[Path]) -> None:
         self.folders = [parent / f"hermes-tasks-{environment}" for parent in parents]
 
     def create(self, parents: list[ParentCgroup], *, memory: int, processes: int) -> None:
-        """`memory` is in bytes, and 0 is no limit."""
+        """Create the cgroup and set its limits. `memory` is in bytes, and 0 means no limit."""
         for parent, folder in zip(parents, self.folders, strict=True):
             folder.mkdir()
             if "memory" in parent.controllers and memory:
@@ -50,7 +50,7 @@ class Cgroup:
             (folder / "session").mkdir()
 
     def add(self, pid: int) -> None:
-        """Moves a process and its descendants. Parents go first, so that no fork is missed."""
+        """Move a process and its descendants in. Parents are moved first, so that no fork is missed."""
         with suppress(ProcessLookupError, psutil.NoSuchProcess):
             for folder in self.folders:
                 _write(folder / "session/cgroup.procs", pid)
@@ -58,7 +58,7 @@ class Cgroup:
                 self.add(child)
 
     def event_files(self) -> list[Path]:
-        """The files that count the processes killed for memory, and the forks that were refused."""
+        """Return the files that count out-of-memory kills and refused forks."""
         names = ("memory.events", "session/memory.oom_control", "session/pids.events")
         found = [folder / name for folder in self.folders for name in names]
         found += [it / "pids.events" for it in self.folders if (it / "cgroup.controllers").exists()]
@@ -72,7 +72,7 @@ class Cgroup:
         return 0
 
     def remove(self) -> None:
-        """Kills all that is in it. If something cannot die, `remove_abandoned` gets the cgroup later."""
+        """Kill the processes and remove the cgroup. If any survive, `remove_abandoned` removes it later."""
         deadline = time.monotonic() + REMOVAL_TIMEOUT
         for folder in self.folders:
             while not _remove_if_empty(folder) and time.monotonic() < deadline:
@@ -82,14 +82,14 @@ class Cgroup:
 
 @cache
 def prepare_parents() -> list[ParentCgroup]:
-    """The cgroups of this process that it may divide. On version 2 this may move it to `WORKER_LEAF`."""
+    """Return the cgroups in which to create children. On v2 this may move the worker to `WORKER_LEAF`."""
     usable = [parent for parent in find_writable() if not parent.is_v2 or _enable_controllers(parent)]
     remove_abandoned(usable)
     return usable
 
 
 def find_writable(proc: Path = Path("/proc/self")) -> list[ParentCgroup]:
-    """As `parents`, but it only looks."""
+    """Return the cgroups that `prepare_parents` would try, without changing anything."""
     try:
         lines = [line.split(":", 2) for line in (proc / "cgroup").read_text("utf-8").splitlines()]
         mounts = [line.split() for line in (proc / "mountinfo").read_text("utf-8", "replace").splitlines()]
@@ -114,7 +114,7 @@ def find_writable(proc: Path = Path("/proc/self")) -> list[ParentCgroup]:
 
 
 def remove_abandoned(within: list[ParentCgroup]) -> None:
-    """Removes the empty cgroups of guests that ended while no worker was there."""
+    """Remove the empty cgroups of guests that exited while no worker was running."""
     for parent in within:
         for folder in parent.path.glob("hermes-tasks-*"):
             with suppress(OSError):
@@ -123,9 +123,9 @@ def remove_abandoned(within: list[ParentCgroup]) -> None:
 
 
 def _can_be_emptied(path: Path) -> bool:
-    """Whether the processes in a version 2 cgroup are the worker's to move."""
+    """Return whether the worker may move all of a v2 cgroup's processes into a child."""
     pids = set(map(int, _read_words(path / "cgroup.procs")))
-    if not pids or not (path / "cgroup.type").exists():  # the machine's root may keep its processes
+    if not pids or not (path / "cgroup.type").exists():  # the root cgroup may keep its processes
         return True
     if path.suffix == ".service":  # systemd could not start the next worker in it
         return False
@@ -164,12 +164,12 @@ def _limit_memory(folder: Path, memory: int, *, is_v2: bool) -> None:
 def _children(pid: int) -> list[int]:
     try:
         return list(map(int, _read_words(Path(f"/proc/{pid}/task/{pid}/children"))))
-    except FileNotFoundError:  # psutil reads every process of the machine, so it is the second choice
+    except FileNotFoundError:  # psutil is only the fallback, because it reads every process
         return [child.pid for child in psutil.Process(pid).children()]
 
 
 def _with_descendants(folder: Path) -> list[Path]:
-    """Parents come before their children."""
+    """Return a folder and all folders below it, with parents before their children."""
     found = [folder]
     for path in found:
         with suppress(OSError), os.scandir(path) as entries:
@@ -185,7 +185,7 @@ def _kill_all(folder: Path) -> None:
         _write(folder / "pids.max", 0)  # so that nothing forks faster than it is killed
     for path in _with_descendants(folder):
         with suppress(OSError):
-            # A process of another pid namespace is listed as 0, which would mean the worker's own group.
+            # A process of another pid namespace is listed as 0, and killing 0 kills the worker.
             for pid in filter(None, map(int, _read_words(path / "cgroup.procs"))):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)

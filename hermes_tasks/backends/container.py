@@ -1,14 +1,14 @@
-"""What backends share that give each environment a container."""
+"""The base class for backends that run each environment in a container."""
 
 import socket
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from hermes_tasks.backends import bundle
-from hermes_tasks.backends.base import NEEDS_PYTHON, ImageBackend, Spec
+from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, ImageBackend, Spec
 from hermes_tasks.backends.remote import Duplex, ProxyExitedError, attach_via_proxy, call_proxy
 from hermes_tasks.model.result import CallFailedError
 
@@ -18,8 +18,10 @@ LABEL_PREFIX = "hermes-tasks"
 
 @contextmanager
 def report_if_slow(spec: Spec, message: str) -> Iterator[None]:
+    """Send `message` as a progress event if the block takes longer than `PROGRESS_DELAY`."""
+
     def report() -> None:
-        with suppress(CallFailedError):  # it is no longer wanted, and is destroyed once it has started
+        with suppress(CallFailedError):  # an unwanted environment is destroyed once it has started
             spec.progress(message)
 
     timer = threading.Timer(PROGRESS_DELAY, report)
@@ -30,15 +32,36 @@ def report_if_slow(spec: Spec, message: str) -> Iterator[None]:
         timer.cancel()
 
 
+def workspace_names(volume_names: Iterable[str], prefix: str) -> list[str]:
+    """Return the names of the workspaces among volumes that are named `<prefix><workspace>`."""
+    suffixes = (name.removeprefix(prefix) for name in volume_names if name.startswith(prefix))
+    return list(filter(ID_PATTERN.fullmatch, suffixes))
+
+
 class ContainerBackend(ImageBackend):
-    """A backend that gives each environment a container, whose first process is the guest."""
+    """A backend that runs each environment in a container, whose main process is the guest.
+
+    A subclass implements `place`, `start`, `execute`, `destroy` and `environments`. This class uses them to
+    deliver the guest and to connect to it, so the image needs only Python 3.8 or later and bash.
+
+    If workspaces outlive their containers, also implement `workspaces`, `remove_workspace` and, optionally,
+    `workspace_modified`. Otherwise set the class attribute `persistent = False`.
+
+    The profile's settings are in `self.terminal`, and the backend's own are in
+    `self.terminal.backend_options`. `self.context.namespace` is the fleet's namespace, and
+    `self.context.owner` is the worker's name. Raise `BackendError` for any failure.
+
+    The worker creates instances often and calls them from many threads. Keep the constructor cheap, and find
+    containers by their environment's id, because another instance or worker may have started them.
+    """
 
     @property
     def cwd(self) -> str | None:
-        """Inside the container."""
+        """The working directory inside the container."""
         return self.terminal.cwd
 
     def labels(self, spec: Spec) -> dict[str, str]:
+        """Return the labels that identify an environment's container."""
         values = {
             "namespace": self.context.namespace,
             "owner": self.context.owner,
@@ -48,24 +71,46 @@ class ContainerBackend(ImageBackend):
         return {f"{LABEL_PREFIX}.{name}": value for name, value in values.items()}
 
     def guest_settings(self, spec: Spec) -> dict[str, Any]:
+        """Return the settings that are sent to the guest with its source code."""
         home, workspace = bundle.CONTAINER_HOME, bundle.CONTAINER_WORKSPACE
         return bundle.guest_settings(self.terminal, spec, home=home, own_workspace=workspace, cwd=self.cwd)
 
     @abstractmethod
     def start(self, spec: Spec, argv: list[str]) -> None:
-        """Starts a container that runs `argv` and ends with it, with a writable `/tmp` and `/workspace`."""
+        """Start a container, and return once commands can be run in it.
+
+        The container needs a writable `/tmp` and `/workspace`. In a persistent backend, `/workspace` holds
+        the workspace named `spec.workspace`, which must be created if it is missing.
+
+        Args:
+            spec: The environment to start.
+            argv: The container's main command. The container must stop when this command exits.
+
+        Raises:
+            BackendError: If the container cannot be started. The worker then calls `destroy`.
+        """
 
     @abstractmethod
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
-        """Runs `argv` in it as the same user, without a terminal. Gives None if it is gone or has stopped."""
+        """Start a command in a running container, as the main command's user and without a terminal.
+
+        The command usually runs for as long as the worker stays connected, so do not give it a timeout.
+
+        Args:
+            environment: The `Spec.id` with which the container was started.
+            argv: The command and its arguments.
+
+        Returns:
+            The command's standard streams, or None if the container has stopped or is gone.
+        """
 
     def create(self, spec: Spec) -> socket.socket:
         home = bundle.CONTAINER_HOME
         self.start(spec, bundle.bootstrap_command(self.python, spec.id, home))
         settings = self.guest_settings(spec) | {"in_container": True}
-        return call_proxy(
-            self._executor_for(spec.id), self.python, action="deliver", path=home, settings=settings
-        )[1]
+        execute = self._executor_for(spec.id)
+        _, stream = call_proxy(execute, self.python, action="deliver", path=home, settings=settings)
+        return stream
 
     def attach(self, environment: str) -> socket.socket | None:
         try:

@@ -1,4 +1,4 @@
-"""Puts what is known of a guest's failure in the worker's log."""
+"""Logs what is known about a guest's failure."""
 
 import logging
 import signal
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def log_guest_error(environment_id: str, text: object, *, is_fatal: bool, mask: Masker | None = None) -> None:
-    """Logs a guest's report, if there is one. Each line is marked, so none can pass for the worker's own."""
+    """Log a guest's error report, if any. Each line is quoted, so none can pass for the worker's own."""
     if not (text and isinstance(text, str)):
         return
     masked = (mask or Masker({}))(replace_surrogates(text[: 4 * MAX_CHARS]))
@@ -26,7 +26,7 @@ def log_guest_error(environment_id: str, text: object, *, is_fatal: bool, mask: 
 
 
 def log_guest_exit(environment_id: str, code: int) -> None:
-    """Logs the signal behind an exit code, if there is one. A launcher passes it on with 128 added."""
+    """Log the signal that killed a guest, if one did. A wrapper such as bwrap reports it as 128 + N."""
     with suppress(ValueError):
         name = signal.Signals(-code if code < 0 else code - 128).name
         logger.error("The guest of the environment %s was killed by %s.", environment_id, name)

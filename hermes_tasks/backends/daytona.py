@@ -1,7 +1,7 @@
 """The Daytona backend: a sandbox for each environment, and a volume for each persistent workspace.
 
-A sandbox there does not end with its first process. It is given a short time to live instead, which is
-renewed for as long as a worker has a stream to it.
+A Daytona sandbox does not stop when its first process exits. It gets a short time to live instead, which is
+renewed for as long as a worker is connected.
 """
 
 import base64
@@ -19,7 +19,7 @@ from daytona import v2
 
 from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, BackendContext, BackendError, Spec
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
-from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, report_if_slow
+from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, report_if_slow, workspace_names
 from hermes_tasks.backends.daytona_retries import retry_read, retry_write
 from hermes_tasks.backends.remote import Duplex
 from hermes_tasks.config.terminal import Terminal
@@ -42,6 +42,7 @@ def _client() -> daytona.DaytonaV2Client:
 
 @contextmanager
 def _translate_errors() -> Iterator[None]:
+    """Turn the SDK's errors into `BackendError`, with the credentials removed from their text."""
     try:
         yield
     except daytona.DaytonaAuthenticationError:
@@ -59,13 +60,15 @@ def _translate_errors() -> Iterator[None]:
 
 
 class DaytonaBackend(ContainerBackend):
+    """Runs each environment in a Daytona sandbox."""
+
     def __init__(self, context: BackendContext, terminal: Terminal) -> None:
         super().__init__(context, terminal)
         self._sandbox_ids: dict[str, str] = {}
-        """Sandboxes' ids by environment, because a search does not find one that is very new."""
+        """By environment id. They are kept because a search does not find a very new sandbox."""
 
     def place(self) -> str:
-        """The project's id is the same for all of its keys."""
+        """Identify the Daytona project, whose id is the same for all of its API keys."""
         with (
             _translate_errors(),
             daytona.Daytona(daytona.DaytonaConfig(request_timeout=PLACE_TIMEOUT)) as short_lived,
@@ -86,12 +89,12 @@ class DaytonaBackend(ContainerBackend):
                 labels=self.labels(spec),
                 resources=_resources(self.terminal),
                 volumes=[self._mount(spec.workspace)] if self.persistent else None,
-                persistent=False,  # the volume keeps the files, and can pass to a sandbox with other settings
+                persistent=False,  # the volume keeps the files, also for a sandbox with other settings
                 user="root",
                 lifecycle_policy={
                     "timeout_seconds": self._sandbox_ttl,
                     "on_timeout": "delete",
-                    "idle_expiry_seconds": v2.DISABLED,  # the project's default would end quiet work
+                    "idle_expiry_seconds": v2.DISABLED,  # the default would stop a silent command
                 },
                 network_policy=None if self.terminal.has_network else {"block_all": True},
                 build_timeout=IMAGE_BUILD_TIMEOUT,
@@ -136,9 +139,7 @@ class DaytonaBackend(ContainerBackend):
         prefix = self._volume_name("")
         with _translate_errors():
             names = [it.name for it in _client().volumes.iter() if it.status not in ("deleting", "deleted")]
-        return list(
-            filter(ID_PATTERN.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
-        )
+        return workspace_names(names, prefix)
 
     def remove_workspace(self, workspace: str) -> None:
         with _translate_errors(), suppress(daytona.DaytonaNotFoundError):
@@ -146,7 +147,7 @@ class DaytonaBackend(ContainerBackend):
 
     @property
     def _sandbox_ttl(self) -> int:
-        """As long as a guest waits for another worker, and enough besides for two renewals to fail."""
+        """The time that a guest waits for another worker, plus enough for two renewals to fail."""
         linger = min(self.terminal.lifetime_seconds, self.terminal.max_age_seconds)
         return math.ceil(linger + 3 * RENEWAL_INTERVAL)
 
@@ -158,7 +159,7 @@ class DaytonaBackend(ContainerBackend):
         return v2.VolumeMount(volume_id=volume.id, mount_path=CONTAINER_WORKSPACE)
 
     def _search(self, **labels: str) -> Iterator[v2.Sandbox]:
-        """The SDK tries each page three times."""
+        """Find this namespace's sandboxes by label. The SDK itself tries each page three times."""
         labels["namespace"] = self.context.namespace
         return _client().search_iter(
             labels={f"{LABEL_PREFIX}.{name}": value for name, value in labels.items()}
@@ -168,13 +169,11 @@ class DaytonaBackend(ContainerBackend):
         sandbox_id = self._sandbox_ids.get(environment) or next(
             (it.id for it in self._search(environment=environment)), None
         )
-        return (
-            retry_read(lambda: _client().get(sandbox_id)) if sandbox_id else None
-        )  # a search's state may be old
+        return retry_read(lambda: _client().get(sandbox_id)) if sandbox_id else None  # search results lag
 
 
 def _resources(terminal: Terminal) -> v2.Resources:
-    """Gives only maxima, since Daytona refuses a fixed size that is under one of its minimums."""
+    """Return only maximum sizes, since Daytona refuses a fixed size that is below one of its minimums."""
     return v2.Resources(
         cpu_max=math.ceil(terminal.container_cpu * 2) / 2 or None,  # it must be in half cores
         memory_max_mib=terminal.container_memory or None,
@@ -183,7 +182,10 @@ def _resources(terminal: Terminal) -> v2.Resources:
 
 
 class _DaytonaProcess:
-    """Each write is a request. Output is a log of limited size, which is followed by cursor."""
+    """A `Duplex` for a Daytona process. It also renews the sandbox's time to live until it is closed.
+
+    Each write is an HTTP request. The output is a log of limited size, which is followed with a cursor.
+    """
 
     def __init__(self, handle: v2.ProcessHandle, renew: Callable[[], object]) -> None:
         self._handle = handle
@@ -213,7 +215,7 @@ class _DaytonaProcess:
             retry_write(lambda: self._handle.write_stdin(data))
 
     def close(self) -> None:
-        """Deleting the process stops it, which ends its log."""
+        """Delete the process, which stops it and ends its log."""
         self._closed.set()
         with _translate_errors(), suppress(daytona.DaytonaNotFoundError):
             retry_write(self._handle.delete)

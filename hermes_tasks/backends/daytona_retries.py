@@ -1,4 +1,4 @@
-"""Which of Daytona's failures are tried again, and after how long."""
+"""Decides which of Daytona's failures are retried, and after how long."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import TypeVar
 import daytona
 from daytona import v2
 
-# The SDK gives the value of a Retry-After header through no public name.
+# The SDK has no public way to read a Retry-After header.
 from daytona.v2._read_retry import retry_after_seconds
 
 from hermes_tasks.backends.retrying import CONNECTION_ATTEMPTS, backoff_seconds, with_retries
@@ -17,17 +17,19 @@ T = TypeVar("T")
 
 
 def retry_read(request: Callable[[], T], attempts: int = CONNECTION_ATTEMPTS) -> T:
-    """Repeats a request that changes nothing while the service is busy, or `attempts` times to connect."""
+    """Run a read-only request. Retry while the service is busy, and try `attempts` times to connect."""
     return with_retries(lambda: _retry_while(_is_busy, request), (daytona.DaytonaConnectionError,), attempts)
 
 
 def retry_write(request: Callable[[], T]) -> T:
-    """Repeats a request only after a 429. After any other failure it may have taken effect."""
+    """Run a request, and retry only after a 429. After any other failure it may have taken effect."""
     return _retry_while(_is_throttled, request)
 
 
 def _is_throttled(error: v2.DaytonaError) -> bool:
-    return isinstance(error, v2.RateLimitError) and error.code != "LIMIT_EXCEEDED"  # a quota does not pass
+    return (
+        isinstance(error, v2.RateLimitError) and error.code != "LIMIT_EXCEEDED"
+    )  # retrying cannot fix a quota
 
 
 def _is_busy(error: v2.DaytonaError) -> bool:

@@ -16,8 +16,8 @@ from typing import Any
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from hermes_tasks.backends import bundle, docker_git
-from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, BackendError, Spec
-from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend
+from hermes_tasks.backends.base import NEEDS_PYTHON, BackendError, Spec
+from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, workspace_names
 from hermes_tasks.backends.docker_daemon import (
     daemon_identity,
     docker_client,
@@ -36,15 +36,18 @@ from hermes_tasks.common.threads import run_in_thread
 REMOVAL_TIMEOUT = 30
 EVENT_TIMEOUT = 2
 _FILES_IN_LABEL = f"{LABEL_PREFIX}.files-in"
+"""On an empty volume that has a session's name, this label names the volume that holds the files."""
 _HEADER = struct.Struct(">BxxxI")
-# A new volume is root's, and in a container of another user root has no right to give it away.
+# A new volume belongs to root. In a container that runs as another user, root is not allowed to chown it.
 _OPEN_WORKSPACE = "os.chmod('/workspace', 0o777)"
 logger = logging.getLogger(__name__)
 
 
 class DockerBackend(ContainerBackend):
+    """Runs each environment in a container of a Docker or Podman daemon."""
+
     _can_limit_disk = True
-    """Until the daemon says that its storage driver cannot."""
+    """True until the daemon reports that its storage driver cannot limit a container's disk."""
 
     @property
     def borrowed_folder(self) -> str | None:
@@ -72,7 +75,7 @@ class DockerBackend(ContainerBackend):
         try:
             return super().create(spec)
         except Exception:
-            if is_new:  # and so empty, since nothing has run
+            if is_new:  # the volume is empty, since nothing has run in it
                 with suppress(BackendError):
                     self.destroy(spec.id)
                     self.remove_workspace(spec.workspace)
@@ -84,16 +87,17 @@ class DockerBackend(ContainerBackend):
     can_adopt = True
 
     def adopt(self, warm_id: str, workspace: str) -> bool:
-        """A volume cannot be renamed, so an empty one of the session's name points at it."""
+        """Create an empty volume with the session's name that points at the warm environment's volume.
+
+        Docker cannot rename a volume.
+        """
         labels = {
             f"{LABEL_PREFIX}.namespace": self.context.namespace,
             _FILES_IN_LABEL: self._volume_name(warm_id),
         }
-        with docker_client() as client:  # given a name that exists, Docker gives that volume
-            return (
-                _resolve_volume(client.api.create_volume(self._volume_name(workspace), labels=labels))
-                == labels[_FILES_IN_LABEL]
-            )
+        with docker_client() as client:  # if the name exists, Docker returns that volume unchanged
+            volume = client.api.create_volume(self._volume_name(workspace), labels=labels)
+        return _resolve_volume(volume) == labels[_FILES_IN_LABEL]
 
     def start(self, spec: Spec, argv: list[str]) -> None:
         with docker_client() as client:
@@ -120,15 +124,18 @@ class DockerBackend(ContainerBackend):
             self._prepare_as_root(container, has_volume)
 
     def _prepare_as_root(self, container: Any, has_volume: bool) -> None:
-        """Does as root what a container needs when its files are not its user's."""
+        """Let the container's user write to the workspace, and use git on files that another user owns."""
         is_root = container.attrs["Config"]["User"].partition(":")[0] in ("", "0", "root")
         targets = {posixpath.normpath(target) for _, target in self.terminal.host_mounts}
         steps = [_OPEN_WORKSPACE] if has_volume and not is_root else []
-        if (targets or not is_root) and not targets & {"/etc", docker_git.SYSTEM_FILE}:  # never the host's
+        if (targets or not is_root) and not targets & {
+            "/etc",
+            docker_git.SYSTEM_FILE,
+        }:  # if mounted, it is the host's file
             steps.append(docker_git.WRITE_SYSTEM_FILE)
         if steps:
             code = "\n".join(["import contextlib, os", *steps])
-            with suppress(APIError):  # it has stopped, and the next step says why
+            with suppress(APIError):  # the container has stopped, and the next step reports why
                 container.exec_run(bundle.python_command(self.python, code), user="0")
 
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
@@ -137,7 +144,7 @@ class DockerBackend(ContainerBackend):
                 command = client.api.exec_create(_container_name(environment), argv, stdin=True, workdir="/")
                 return _DockerExec(client.api.exec_start(command, socket=True))
             except APIError as error:
-                # One that stops between the two steps gives any error at all.
+                # A container that stops between the two requests can cause any error.
                 if error.status_code in (404, 409) or not _is_running(client, environment):
                     return None
                 raise
@@ -147,12 +154,12 @@ class DockerBackend(ContainerBackend):
             try:
                 client.api.remove_container(_container_name(environment), v=True, force=True)
             except APIError as error:
-                if error.status_code != 409:  # which means that it is removing itself
+                if error.status_code != 409:  # 409 means that the container is already being removed
                     raise
                 client.api.wait(_container_name(environment), timeout=REMOVAL_TIMEOUT, condition="removed")
 
     def ran_out_of_memory(self, environment: str) -> bool:
-        """The container has removed itself, so only the daemon's recent events can tell."""
+        """Search the daemon's recent events, since the container has already removed itself."""
         with suppress(BackendError, TimeoutError):
             answer = run_in_thread("docker-events", lambda: _was_oom_killed(environment))
             return answer.result(EVENT_TIMEOUT + 1)
@@ -161,23 +168,21 @@ class DockerBackend(ContainerBackend):
     def environments(self) -> list[str]:
         with docker_client() as client:
             found = client.api.containers(all=True, filters=self._namespace_filter)
-        # By name as well, because a container made from a commit of one of ours inherits its labels.
+        # Check the name too, because a container made from a `docker commit` of ours inherits the labels.
         pairs = ((it["Labels"].get(f"{LABEL_PREFIX}.environment", ""), it["Names"]) for it in found)
         return [environment for environment, names in pairs if f"/{_container_name(environment)}" in names]
 
     def workspaces(self) -> list[str]:
         prefix = self._volume_name("")
         with docker_client() as client:
-            # By name, because a volume that Podman made for a mount has no labels.
+            # Filter by name, because a volume that Podman created for a mount has no labels.
             volumes = client.api.volumes(filters={"name": prefix})["Volumes"] or []
         adopted = {_resolve_volume(it) for it in volumes if _resolve_volume(it) != it["Name"]}
         names = (it["Name"] for it in volumes if it["Name"] not in adopted)
-        return list(
-            filter(ID_PATTERN.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
-        )
+        return workspace_names(names, prefix)
 
     def workspace_modified(self, workspace: str) -> float | None:
-        """Reads the volume from a container of its own, which ends by itself if this worker dies."""
+        """Read the volume from a temporary container, which exits by itself if this worker dies."""
         reader, deadline = secrets.token_hex(16), time.monotonic() + WALK_TIMEOUT
 
         def limit_pull(message: str) -> None:
@@ -201,9 +206,8 @@ class DockerBackend(ContainerBackend):
 
     def remove_workspace(self, workspace: str) -> None:
         with docker_client() as client:
-            for volume in dict.fromkeys(
-                [self._volume_with_files(client, workspace), self._volume_name(workspace)]
-            ):
+            volumes = [self._volume_with_files(client, workspace), self._volume_name(workspace)]
+            for volume in dict.fromkeys(volumes):
                 with suppress(NotFound):
                     client.api.remove_volume(volume)
 
@@ -220,8 +224,9 @@ class DockerBackend(ContainerBackend):
         return f"hermes-tasks-{self.context.namespace}-{workspace}"
 
     def _create_container(self, client: Any, options: dict[str, Any]) -> Any:
+        """Create a container, with a limit on its disk if the storage driver supports one."""
         if self.terminal.container_disk and DockerBackend._can_limit_disk:
-            if uses_containerd_store(client):  # it accepts the option, and ignores it
+            if uses_containerd_store(client):  # that store accepts the option but ignores it
                 cause = "Docker's containerd image store cannot limit a container's disk."
             else:
                 try:
@@ -237,6 +242,7 @@ class DockerBackend(ContainerBackend):
 
 
 def _resolve_volume(volume: dict[str, Any]) -> str:
+    """Return the name of the volume that holds the files: this one, or the one that it points at."""
     return str((volume["Labels"] or {}).get(_FILES_IN_LABEL, volume["Name"]))
 
 
@@ -261,13 +267,13 @@ def _was_oom_killed(environment: str) -> bool:
             times[event["Action"]] = event["timeNano"] / 1e9
             if event["Actor"]["Attributes"].get("exitCode", "137") != "137":
                 return False
-            if times["die"] - times["oom"] < EVENT_TIMEOUT:  # an earlier kill was a command's
+            if times["die"] - times["oom"] < EVENT_TIMEOUT:  # an earlier kill hit only a command
                 return True
     return False
 
 
 def _ensure_image(client: Any, options: dict[str, Any], progress: Callable[[str], None]) -> dict[str, Any]:
-    """Pulls a container's image if it is missing, and returns the daemon's description of it."""
+    """Pull a container's image if it is missing, and return the daemon's description of it."""
     image, platform = options["image"], options.get("platform")
     with suppress(ImageNotFound):
         return dict(client.api.inspect_image(image))
@@ -282,7 +288,7 @@ def _ensure_image(client: Any, options: dict[str, Any], progress: Callable[[str]
             if step.get("status") == "Downloading":
                 sizes[step["id"]] = step["progressDetail"].get("current", 0)
 
-    # In a thread, so that a session can be closed while a registry says nothing.
+    # Pull in a thread, so that the session can be closed while the registry is unresponsive.
     pulled = run_in_thread("image-pull", pull)
     while not wait([pulled], timeout=1).done:
         progress(f"Pulling the image {image}: {sum(list(sizes.values())) >> 20} MiB so far")
@@ -292,12 +298,13 @@ def _ensure_image(client: Any, options: dict[str, Any], progress: Callable[[str]
 
 
 class _DockerExec:
-    """Input goes in raw. Output comes in pieces, each with a header that names its stream."""
+    """A `Duplex` for `docker exec`. Input is raw, and each piece of output has a header naming its stream."""
 
     def __init__(self, connection: Any) -> None:
-        self._connection = connection  # the socket is closed when this is collected
+        self._connection = connection  # kept, because collecting it closes the socket
+        # The SDK returns a `socket.SocketIO` around the socket, or with TLS the socket itself.
         self._socket = getattr(connection, "_sock", connection)
-        self._socket.settimeout(None)  # it inherits the client's, and a quiet stream is no fault
+        self._socket.settimeout(None)  # the client's timeout would break an idle stream
         self._output = self._socket.makefile("rb")
         self._errors = b""
 

@@ -1,4 +1,8 @@
-"""The connection to the Docker daemon, and what tells that daemon from any other."""
+"""The connection to the Docker daemon, and the identity that tells one daemon from another.
+
+Docker reports a stable id. Podman makes up a new one for each request, so there the identity is kept in a
+label of an empty marker volume.
+"""
 
 import hashlib
 import os
@@ -28,7 +32,7 @@ MARKER = f"{LABEL_PREFIX}.daemon"
 
 @contextmanager
 def docker_client() -> Iterator[Any]:
-    """Gives a client whose daemon has just answered, and turns the client's errors into `BackendError`."""
+    """Yield a client whose daemon has just answered a ping, and turn its errors into `BackendError`."""
     try:
         yield with_retries(_connect, (DockerException, requests.RequestException), attempts=3)
     except APIError as error:
@@ -38,17 +42,16 @@ def docker_client() -> Iterator[Any]:
 
 
 def daemon_identity(client: Any) -> str:
-    """A text that stays the same for as long as the daemon has its volumes."""
-    info = (
-        client.info()
-        if _has_stable_id(client)
-        else _cached_info(client) | {"ID": _identity_from_marker(client)}
-    )
+    """Return a string that stays the same for as long as the daemon keeps its volumes."""
+    if _has_stable_id(client):
+        info = client.info()
+    else:
+        info = _cached_info(client) | {"ID": _identity_from_marker(client)}
     return f"{info['ID']} {info['DockerRootDir']}"  # daemons on one host can share an id
 
 
 def identity_labels(client: Any) -> dict[str, str]:
-    """Labels for a new volume, from which a pruned marker is made again."""
+    """Return the labels for a new volume from which a pruned marker volume can be restored."""
     return {} if _has_stable_id(client) else {MARKER: _identity_from_marker(client)}
 
 
@@ -58,7 +61,7 @@ def uses_containerd_store(client: Any) -> bool:
 
 @cache
 def _client() -> Any:
-    # The SDK would ask for /version, which takes Podman seconds.
+    # Take the API version from a ping. The SDK would ask for /version, which takes Podman seconds.
     with closing(_new_client(MINIMUM_DOCKER_API_VERSION)) as probe:
         return _new_client(_ping(probe).headers.get("Api-Version", DEFAULT_DOCKER_API_VERSION))
 
@@ -91,17 +94,17 @@ def _cached_info(client: Any) -> dict[str, Any]:
 
 @cache
 def _has_stable_id(client: Any) -> bool:
-    """Podman makes up a new id for each request."""
     return bool(_cached_info(client)["ID"] == client.info()["ID"])
 
 
 def _identity_from_marker(client: Any) -> str:
+    """Return the identity in the marker volume, and create that volume if it is missing."""
     with suppress(NotFound):
         return _marker_label(client.api.inspect_volume(MARKER))
     marked = client.api.volumes(filters={"label": MARKER})["Volumes"]
     name = min(map(_marker_label, marked)) if marked else _derive_identity(_cached_info(client))
     try:
-        # Given a name that exists, the daemon answers with that volume, so the first worker wins a race.
+        # If the name exists, the daemon returns that volume, so the first worker wins a race.
         return _marker_label(client.api.create_volume(MARKER, labels={MARKER: name}))
     except APIError as error:
         if "exists" not in str(error.explanation):
@@ -114,9 +117,9 @@ def _marker_label(volume: dict[str, Any]) -> str:
 
 
 def _derive_identity(info: dict[str, Any]) -> str:
-    """It is not random, so that it comes out the same after every volume has been pruned."""
+    """Derive an identity that comes out the same again after every volume has been pruned."""
     address = urlsplit(_address())
-    # Many machines have their distribution's default host name.
+    # The daemon's host name is not enough, because many machines keep their distribution's default.
     machine = address.hostname if address.scheme in ("ssh", "tcp", "http", "https") else None
     if machine in (None, "localhost", "127.0.0.1", "::1"):
         machine = _machine_id()

@@ -1,7 +1,7 @@
-"""Making git in a container trust repositories that belong to another user id.
+"""Makes git in a container trust repositories that belong to another user id.
 
-Git's check protects one user of a machine from another. A container has only the session, whose mounted
-projects and unpacked archives keep the user ids that they had elsewhere.
+Git's ownership check protects the users of a machine from each other. A container has only one session in it,
+whose mounted projects and unpacked archives keep the user ids that they had elsewhere.
 """
 
 from collections.abc import Mapping
@@ -18,5 +18,5 @@ with contextlib.suppress(OSError):
 
 
 def safe_directory_variable(variables: Mapping[str, str]) -> dict[str, str]:
-    """The variable, with what `variables` already has in it. That comes last, so it wins."""
+    """Return `VARIABLE` set to trust every directory. Its value in `variables` comes last, and so wins."""
     return {VARIABLE: f"'safe.directory=*' {variables.get(VARIABLE, '')}".strip()}

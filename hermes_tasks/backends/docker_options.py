@@ -1,4 +1,4 @@
-"""A profile's settings as the options of a hardened container."""
+"""Translates a profile's settings into the Docker SDK's options for a hardened container."""
 
 import os
 import posixpath
@@ -22,10 +22,10 @@ _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 _HARDENED = {
     "cap_drop": ["ALL"],
     "security_opt": ["no-new-privileges"],
-    "init": False,  # the guest brings its own, which notices if a command stops the guest
+    "init": False,  # the guest has its own init, which notices if a command sends the guest SIGSTOP
     "shm_size": 1 << 30,  # only what is used takes memory, and it counts against the container's limit
     "tmpfs": {"/tmp": "rw,exec,nosuid,nodev,size=512m,mode=1777"},
-    # The container ends with its guest, and then needs nobody to remove it.
+    # The container stops when its guest exits, and is then removed even if no worker is left.
     "auto_remove": True,
     "healthcheck": {"test": ["NONE"]},
     "working_dir": "/",
@@ -33,7 +33,7 @@ _HARDENED = {
 
 
 def container_options(terminal: Terminal, labels: dict[str, str], volume: str | None) -> dict[str, Any]:
-    """Without `volume`, the workspace is a nameless one that goes with the container."""
+    """Return an environment's options. Without `volume`, the workspace is removed with the container."""
     if not _IMAGE.fullmatch(terminal.docker_image):
         raise BackendError(f"'{shorten(terminal.docker_image)}' is not the name of an image")
     host_user = f"{os.getuid()}:{os.getgid()}" if terminal.docker_run_as_host_user else None
@@ -50,19 +50,19 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
     }
     options = docker_args.to_sdk_options(docker_args.parse_flags(terminal.docker_extra_args), base)
     options["labels"] = options.get("labels", {}) | labels
-    options["memswap_limit"] = options["mem_limit"]  # or as much again could be had as swap
+    options["memswap_limit"] = options["mem_limit"]  # the default allows as much swap as memory
     options["mounts"] = _workspace_mounts(terminal, labels, volume)
     if not terminal.has_network:
         options["network_mode"] = "none"
     variables = {}
-    if (options["user"] or "0")[0] in "123456789":  # the image may not know the user, whose home is then /
+    if (options["user"] or "0")[0] in "123456789":  # an unknown numeric user would get / as home
         variables["HOME"] = "/tmp"
-    options["environment"] = variables  # those of `--env` go to the guest, like any others
+    options["environment"] = variables  # `--env` goes through the guest, like the profile's other variables
     return options
 
 
 def reader_options(terminal: Terminal, volume: str) -> dict[str, Any]:
-    """The options of a container that can read one volume as root, and has nothing else of the host's."""
+    """Return the options of a container that can read one volume as root, and nothing else of the host."""
     usual = container_options(terminal, {}, volume)
     kept = {"image", "platform", "runtime", "mem_limit", "pids_limit"}
     return {
@@ -77,7 +77,10 @@ def reader_options(terminal: Terminal, volume: str) -> dict[str, Any]:
 
 
 def guest_limits(terminal: Terminal) -> dict[str, Any]:
-    """Docker keeps the limits on memory and processes. The quota also counts the layer and the mounts."""
+    """Return the guest's `limits` setting. Docker enforces memory and processes, and the guest the disk.
+
+    The disk quota also counts what the session adds to the container's layer and to writable mounts.
+    """
     options = container_options(terminal, {}, None)
     borrowed = ["/", *(posixpath.normpath(it.target) for it in terminal.docker_mounts if not it.is_read_only)]
     return limits.for_guest(terminal, in_cgroup=CONTROLLERS, borrowed=borrowed) | {
@@ -87,7 +90,7 @@ def guest_limits(terminal: Terminal) -> dict[str, Any]:
 
 
 def workspace_mount_source(terminal: Terminal) -> str | None:
-    """What the profile puts at the workspace's path, in place of the session's own volume."""
+    """Return what the profile mounts at `/workspace` in place of the session's own volume, if anything."""
     extra = terminal.docker_extra_options
     for source, target, *_ in (it.split(":") for it in [*terminal.docker_volumes, *extra.get("volumes", [])]):
         if target.rstrip("/") == CONTAINER_WORKSPACE:
@@ -96,7 +99,7 @@ def workspace_mount_source(terminal: Terminal) -> str | None:
 
 
 def _capabilities(terminal: Terminal) -> list[str]:
-    """Leaves out those that the profile drops by name, since Docker keeps one that is added and dropped."""
+    """Return the capabilities to add. Docker keeps one that is both added and dropped, so omit those."""
     dropped = {it.upper().removeprefix("CAP_") for it in terminal.docker_extra_options.get("cap_drop", [])}
     return [name for name in _CAPABILITIES if name not in dropped]
 
@@ -105,7 +108,6 @@ def _workspace_mounts(terminal: Terminal, labels: dict[str, str], volume: str | 
     borrowed = workspace_mount_source(terminal)
     if borrowed is None:
         return [Mount(CONTAINER_WORKSPACE, volume, "volume", labels=labels)]
-    is_cwd = terminal.docker_mount_cwd_to_workspace and borrowed == terminal.cwd
-    return (
-        [Mount(CONTAINER_WORKSPACE, os.path.abspath(os.path.expanduser(borrowed)), "bind")] if is_cwd else []
-    )
+    if terminal.docker_mount_cwd_to_workspace and borrowed == terminal.cwd:
+        return [Mount(CONTAINER_WORKSPACE, os.path.abspath(os.path.expanduser(borrowed)), "bind")]
+    return []  # it is among the profile's volumes

@@ -1,6 +1,7 @@
 """A Docker client for an `ssh://` address, in which each HTTP connection has its own SSH connection.
 
-The SDK's own transport puts them all on one, where sshd allows ten by default. Each environment keeps one.
+The SDK's transport runs them all as sessions of one SSH connection. sshd allows ten of those by default, and
+each environment keeps one open.
 """
 
 import os
@@ -22,7 +23,7 @@ from hermes_tasks.config.terminal import Terminal
 
 
 def client_over_ssh(address: str, version: str, timeout: int, pool_size: int) -> Any:
-    """`address` is `ssh://[user@]host[:port][/path/of/socket]`, as for Docker's command line."""
+    """Return a client for `ssh://[user@]host[:port][/path/of/socket]`, as Docker's command line reads it."""
     client = docker.DockerClient("unix:///unused", version=version, timeout=timeout)
     client.api.mount(
         "http+docker://", _SshAdapter(_SshConnectionPool("localhost", maxsize=pool_size, address=address))
@@ -31,6 +32,8 @@ def client_over_ssh(address: str, version: str, timeout: int, pool_size: int) ->
 
 
 class _SshHttpConnection(HTTPConnection):
+    """An HTTP connection whose socket is `docker system dial-stdio` on the SSH host."""
+
     def __init__(self, *arguments: Any, address: str, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._address = urlsplit(address)
@@ -38,7 +41,7 @@ class _SshHttpConnection(HTTPConnection):
     def connect(self) -> None:
         path = self._address.path.rstrip("/")
         argv = ["docker", *(["--host", f"unix://{path}"] if path else []), "system", "dial-stdio"]
-        # Whoever answers is given every session's secrets, so its key must be known beforehand.
+        # The host receives every session's secrets, so its key must be known in advance.
         host = Terminal(ssh_host=self._address.netloc, ssh_host_key_policy="strict")
         try:
             self._command = ssh_connection.run(host, Path(os.devnull), shlex.join(argv))
@@ -62,6 +65,8 @@ class _SshConnectionPool(HTTPConnectionPool):
 
 
 class _SshAdapter(UnixHTTPAdapter):
+    """The SDK's adapter for a Unix socket, with its connection pools replaced by ours."""
+
     def __init__(self, pool: _SshConnectionPool) -> None:
         super().__init__("unused")
         self._pool = pool

@@ -1,4 +1,4 @@
-"""A session's limits on memory, processes and disk, as its guest is told them and as `doctor` shows them."""
+"""A session's limits on memory, processes and disk, in the forms that the guest and `doctor` need."""
 
 import os
 from collections.abc import Iterable
@@ -14,9 +14,10 @@ MIB = 1024 * 1024
 def for_guest(
     terminal: Terminal, *, in_cgroup: Iterable[str], scratch: Iterable[str] = (), borrowed: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """The guest's `limits` setting. The guest itself enforces what the controllers `in_cgroup` do not.
+    """Return the guest's `limits` setting. It enforces each limit whose controller is not `in_cgroup`.
 
-    The quota counts all of the workspace and of `scratch`, and what the session adds to `borrowed`.
+    The disk quota counts everything in the workspace and in the `scratch` folders, and what the session adds
+    to the `borrowed` folders.
     """
     namespaces = {}
     with suppress(OSError):
@@ -33,7 +34,7 @@ def for_guest(
 
 
 def describe(terminal: Terminal) -> str:
-    """Says what would hold a sandbox that this process started."""
+    """Describe the limits of a sandbox that this process would start, and what would enforce them."""
     controllers = {name for parent in cgroups.find_writable() for name in parent.controllers}
     polled = "polling, since root ignores the rlimit" if os.getuid() == 0 else "an rlimit and polling"
     memory = "a cgroup" if "memory" in controllers else "an rlimit and polling"

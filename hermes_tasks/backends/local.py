@@ -17,7 +17,7 @@ from hermes_tasks.config.state import StateFolder
 
 
 def default_sandbox() -> Literal["bubblewrap", "Landlock"]:
-    """Returns what enforces the default sandbox on this machine."""
+    """Return what enforces the default sandbox on this machine. Raise `BackendError` if nothing can."""
     if (first := bubblewrap.unavailable_reason()) is None:
         return "bubblewrap"
     if (second := landlock.unavailable_reason()) is None:
@@ -30,11 +30,14 @@ def default_sandbox() -> Literal["bubblewrap", "Landlock"]:
 
 
 class LocalBackend(SubprocessBackend):
-    """In the default sandbox a session also has a home folder, which lasts as long as its workspace."""
+    """Runs the guest on the worker's machine: unsandboxed, in the default sandbox, or in the strict one.
+
+    In the default sandbox a session also has a home folder, which lasts as long as its workspace.
+    """
 
     def adopt(self, warm_id: str, workspace: str) -> bool:
         if not self.terminal.is_sandboxed:
-            return True  # its guest goes to the session's folder by itself
+            return True  # the guest switches to the session's folder itself
         if self.terminal.confine:
             return super().adopt(warm_id, workspace)
         if (self._homes / workspace).exists() or not super().adopt(warm_id, workspace):
@@ -88,7 +91,8 @@ class LocalBackend(SubprocessBackend):
         sandbox = "bubblewrap" if view.is_strict else default_sandbox()
         work = cwd or str(self.own_workspace(spec).resolve())
         if view.is_strict:
-            (home := guest / "home").mkdir()
+            home = guest / "home"
+            home.mkdir()
         else:
             home = state.folder("homes", self.context.namespace, spec.workspace).resolve()
         folders = SandboxFolders(work, cwd is not None, home, guest)
@@ -96,15 +100,15 @@ class LocalBackend(SubprocessBackend):
         scratch: tuple[str, ...]
         if sandbox == "bubblewrap":
             launcher = bubblewrap.command(view, folders, network=terminal.sandbox_has_network)
-            scratch, extra_variables = (
-                bubblewrap.SCRATCH,
-                {} if view.is_strict else {"TMPDIR": bubblewrap.TMP},
-            )
+            scratch = bubblewrap.SCRATCH
+            extra_variables = {} if view.is_strict else {"TMPDIR": bubblewrap.TMP}
         else:
             launcher = landlock.command(view, folders, network=terminal.sandbox_has_network)
-            scratch, extra_variables = (str(home), str(folders.tmp)), landlock.variables(folders)
-        seen_home, seen_tmp = scratch[:2]
-        own = None if cwd else bundle.CONTAINER_WORKSPACE if view.is_strict else work
+            scratch = (str(home), str(folders.tmp))
+            extra_variables = landlock.variables(folders)
+        seen_home, seen_tmp = scratch[:2]  # their paths inside the sandbox
+        seen_work = bundle.CONTAINER_WORKSPACE if view.is_strict else work
+        own = None if cwd else seen_work
         settings = bundle.guest_settings(
             terminal, spec, home=f"{seen_tmp}/.hermes-tasks", own_workspace=own, cwd=cwd
         )
@@ -112,6 +116,10 @@ class LocalBackend(SubprocessBackend):
             settings |= {"own_home": seen_home, "shell_init_files": view.init_files()}
         argv = [*launcher, *bundle.bootstrap_command(view.python, spec.id)]
         return LaunchPlan(argv, view.variables(seen_home) | extra_variables, settings, scratch=scratch)
+
+    @property
+    def _has_limits(self) -> bool:
+        return self.terminal.is_sandboxed
 
     @property
     def _homes(self) -> Path:

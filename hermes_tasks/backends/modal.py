@@ -18,7 +18,7 @@ from modal.container_process import ContainerProcess
 
 from hermes_tasks.backends.base import ID_PATTERN, BackendError, Spec
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
-from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, report_if_slow
+from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, report_if_slow, workspace_names
 from hermes_tasks.backends.remote import Duplex
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.common.text import shorten
@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 @contextmanager
 def _translate_errors() -> Iterator[None]:
+    """Turn the SDK's errors into `BackendError`, with the credentials removed from their text."""
     try:
         yield
     except exception.AuthError:
@@ -50,13 +51,15 @@ def _translate_errors() -> Iterator[None]:
 
 
 def _run_with_timeout(seconds: float, request: Awaitable[T]) -> T:
-    """The SDK's blocking calls take no deadline."""
+    """Run one of the SDK's coroutines. Its blocking calls take no timeout."""
     return asyncio.run(asyncio.wait_for(request, seconds))
 
 
 class ModalBackend(ContainerBackend):
+    """Runs each environment in a Modal sandbox."""
+
     def place(self) -> str:
-        """The app's id is the same for every token of one workspace and Modal environment."""
+        """Identify the app, whose id is the same for all tokens of one Modal workspace and environment."""
         with _translate_errors():
             app = _run_with_timeout(
                 PLACE_TIMEOUT, modal.App.lookup.aio(self._app_name, create_if_missing=True)
@@ -108,7 +111,7 @@ class ModalBackend(ContainerBackend):
         with _translate_errors(), suppress(exception.NotFoundError):
             if (sandbox := self._find(environment)) is not None:
                 with _detaching(sandbox):
-                    # Its volume is committed as it ends, and the next sandbox must see that.
+                    # Wait, because the volume is committed at the end and the next sandbox must see that.
                     _run_with_timeout(REMOVAL_TIMEOUT, sandbox.terminate.aio(wait=True))
 
     def environments(self) -> list[str]:
@@ -125,12 +128,10 @@ class ModalBackend(ContainerBackend):
         with _translate_errors():
             volumes = with_retries(modal.Volume.objects.list, (exception.ConnectionError,))
         names = (volume.name or "" for volume in volumes)
-        return list(
-            filter(ID_PATTERN.fullmatch, (it.removeprefix(prefix) for it in names if it.startswith(prefix)))
-        )
+        return workspace_names(names, prefix)
 
     def workspace_modified(self, workspace: str) -> float:
-        """Lists the volume without starting a sandbox. A time in the future comes from an archive."""
+        """List the volume without starting a sandbox. Ignore future times, which come from archives."""
         latest = time.time() + 60
         with _translate_errors(), suppress(exception.NotFoundError):
             entries = modal.Volume.from_name(self._volume_name(workspace)).iterdir("/", recursive=True)
@@ -143,7 +144,7 @@ class ModalBackend(ContainerBackend):
 
     @property
     def _app_name(self) -> str:
-        """Short enough to begin a volume's name, which must be under 64 characters."""
+        """The app's name. It is also the prefix of volume names, which must be under 64 characters."""
         namespace = self.context.namespace
         short = namespace if len(namespace) < 17 else hashlib.sha256(namespace.encode()).hexdigest()[:17]
         return f"hermes-tasks-{short}"
@@ -157,7 +158,7 @@ class ModalBackend(ContainerBackend):
         )
 
     def _find(self, environment: str) -> modal.Sandbox | None:
-        """Only one that is running has a name."""
+        """Return the environment's sandbox if it is running. Modal frees the name of a stopped one."""
         with suppress(exception.NotFoundError):
             return with_retries(
                 lambda: modal.Sandbox.from_name(self._app_name, environment), (exception.ConnectionError,)
@@ -171,7 +172,7 @@ def _as_tag(value: str) -> str:
 
 @contextmanager
 def _detaching(sandbox: modal.Sandbox) -> Iterator[None]:
-    """Each handle may hold a connection of its own."""
+    """Detach from the sandbox after the block, since each handle may hold a connection of its own."""
     try:
         yield
     finally:
@@ -179,7 +180,7 @@ def _detaching(sandbox: modal.Sandbox) -> Iterator[None]:
 
 
 class _ModalProcess:
-    """The SDK itself resumes a stream that was cut, at the byte where it stopped."""
+    """A `Duplex` for a command in a sandbox. The SDK itself resumes a broken stream where it stopped."""
 
     def __init__(self, sandbox: modal.Sandbox, process: ContainerProcess[bytes]) -> None:
         self._sandbox = sandbox
@@ -193,7 +194,7 @@ class _ModalProcess:
         with _translate_errors():
             data = next(self._output, b"")
         if not data:
-            self._collector.join(1)  # its last words come on another stream
+            self._collector.join(1)  # give its last error output time to arrive
         return data
 
     def write(self, data: bytes) -> None:
@@ -202,7 +203,7 @@ class _ModalProcess:
             self._process.stdin.drain()
 
     def close(self) -> None:
-        """The SDK cannot kill a command, but the bridge ends with its input, and its output with it."""
+        """Close the command's input. The SDK cannot kill it, but the stdio proxy then exits by itself."""
         with _translate_errors(), _detaching(self._sandbox):
             self._process.stdin.write_eof()
             self._process.stdin.drain()
@@ -211,6 +212,6 @@ class _ModalProcess:
         return self._errors.decode(errors="replace")
 
     def _collect_errors(self) -> None:
-        with suppress(Exception):  # the reader of its output meets the same fault
+        with suppress(Exception):  # `read` gets the same error, and reports it
             for data in self._process.stderr:
                 self._errors = (self._errors + data)[-1000:]

@@ -1,4 +1,9 @@
-"""What backends share that can only run a command far away: the bridge, and the way to talk to it."""
+"""Reaches a guest through a backend that can only run a command, as Docker and SSH can.
+
+The command is the stdio proxy (`guest/stdio_proxy.py`). It performs one action, such as starting the guest or
+listing a folder, and answers with a line of JSON. If the action connects to a guest, the proxy then copies
+bytes between its own standard streams and the guest's socket.
+"""
 
 import logging
 import math
@@ -15,13 +20,15 @@ from hermes_tasks.backends.crashes import log_guest_error
 
 ANSWER_TIMEOUT = 30
 WALK_TIMEOUT = 300
-_MARKER = b"@hermes-tasks-bridge@\n"
-# One line, for any login shell. It speaks first, so that whatever a start-up file printed can be skipped.
+"""How long the proxy may take to walk a whole workspace."""
+_MARKER = b"@hermes-tasks-proxy@\n"
+# This is one line, so that any login shell can pass it on. It prints the marker first, which lets the worker
+# skip whatever the shell's start-up files have printed.
 _FIRST_STAGE = (
-    'import json,os,sys;os.write(1,b"@hermes-tasks-"+b"bridge@"+bytes([10]));'
+    'import json,os,sys;os.write(1,b"@hermes-tasks-"+b"proxy@"+bytes([10]));'
     'bundle=json.loads(next(filter(bytes.strip,sys.stdin.buffer)));exec(bundle["sources"]["guest.loader"])'
 )
-_BLANK_LINES = b"\n" * 8  # a start-up file may read a line or two
+_BLANK_LINES = b"\n" * 8  # sent first, in case a start-up file reads from standard input
 _PROXY_MODULES = (
     "guest.loader",
     "guest.stdio_proxy",
@@ -33,29 +40,46 @@ logger = logging.getLogger(__name__)
 
 
 class Duplex(Protocol):
-    """A running command. One thread reads while another writes."""
+    """The standard streams of a running command, as `ContainerBackend.execute` returns them.
+
+    Any object with these four methods will do. One thread calls `read` while another calls `write` and
+    `close`. The data is binary, and must pass through unchanged. An exception from `read` or `write` ends the
+    stream.
+    """
 
     def read(self) -> bytes:
-        """Waits for some of its standard output. Gives no bytes at the end."""
+        """Wait until the command writes to its standard output.
+
+        Returns:
+            The bytes that are available, or `b""` once the output has ended.
+        """
 
     def write(self, data: bytes) -> None:
-        """Sends all of it to its standard input."""
+        """Write to the command's standard input, without leaving anything in a buffer.
+
+        Args:
+            data: The bytes to write. All of them must be written.
+        """
 
     def close(self) -> None:
-        """Ends its standard input, makes a waiting `read` return, and frees the connection."""
+        """Close the command's standard input, make a waiting `read` return, and free the connection."""
 
     def errors(self) -> str:
-        """What it has written to standard error, without waiting for more."""
+        """Report the command's standard error, to explain why it failed. This must not block.
+
+        Returns:
+            What the command has written there so far, or the end of that. It may be empty.
+        """
 
 
 class ProxyExitedError(BackendError):
-    """The command ended before it could answer."""
+    """The stdio proxy could not be started, or exited before it answered."""
 
 
 def call_proxy(
     execute: Callable[[list[str]], Duplex], python: str, timeout: float = ANSWER_TIMEOUT, **request: Any
 ) -> tuple[dict[str, Any], socket.socket]:
-    """Its answer, and the stream after that."""
+    """Start the stdio proxy and send it `request`. Return its answer and the stream, which is still open."""
     duplex = execute(bundle.python_command(python, _FIRST_STAGE))
     with ExitStack() as on_failure:
         stream = on_failure.enter_context(as_socket(duplex))
@@ -66,11 +90,8 @@ def call_proxy(
             while not (line := bundle.read_line(stream, deadline - time.monotonic())).endswith(_MARKER):
                 startup_output = (startup_output + line)[-500:]
             stream.settimeout(timeout)
-            stream.sendall(
-                bundle.encode(
-                    "guest.stdio_proxy", None if "settings" in request else _PROXY_MODULES, **request
-                )
-            )
+            modules = None if "settings" in request else _PROXY_MODULES  # starting a guest takes them all
+            stream.sendall(bundle.encode("guest.stdio_proxy", modules, **request))
             answer = bundle.parse_answer(bundle.read_line(stream, timeout))
         except TimeoutError:
             raise BackendError("It did not answer in time. Does a start-up file wait for input?") from None
@@ -84,6 +105,7 @@ def call_proxy(
 def attach_via_proxy(
     execute: Callable[[list[str]], Duplex], python: str, environment: str, home: str
 ) -> socket.socket | None:
+    """Return a stream to the guest whose folder is `home`. If it is gone, log its crash and return None."""
     answer, stream = call_proxy(execute, python, action="attach", path=home)
     if not answer.get("absent"):
         return stream
@@ -93,7 +115,7 @@ def attach_via_proxy(
 
 
 def get_last_modified(execute: Callable[[list[str]], Duplex], python: str, folder: str) -> float | None:
-    """When anything in a remote folder last changed, or None if the answer is not a time."""
+    """Return when anything in a remote folder last changed, or None if the answer is not a time."""
     answer, stream = call_proxy(execute, python, WALK_TIMEOUT, action="modified", path=folder)
     stream.close()
     modified = answer.get("modified")
@@ -101,7 +123,7 @@ def get_last_modified(execute: Callable[[list[str]], Duplex], python: str, folde
 
 
 def as_socket(duplex: Duplex) -> socket.socket:
-    """A real socket, so that the link needs to know of no other kind of stream."""
+    """Return a socket that two threads connect to `duplex`, so that the worker deals only in sockets."""
     ours, theirs = socket.socketpair()
 
     def copy(read: Callable[[], bytes], write: Callable[[bytes], None]) -> None:

@@ -1,4 +1,4 @@
-"""Connecting again after a failure that may pass."""
+"""Retries with exponential backoff, for failures to connect."""
 
 import random
 import time
@@ -12,7 +12,10 @@ T = TypeVar("T")
 def with_retries(
     connect: Callable[[], T], transient: tuple[type[Exception], ...], attempts: int = CONNECTION_ATTEMPTS
 ) -> T:
-    """Only for making a connection. Nothing that runs a command is ever tried again."""
+    """Call `connect` up to `attempts` times, for as long as it raises one of the `transient` errors.
+
+    Use this only for what is safe to repeat. Never use it to run a session's command.
+    """
     for attempt in range(attempts - 1):
         try:
             return connect()

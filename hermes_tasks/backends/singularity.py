@@ -9,13 +9,15 @@ from hermes_tasks.backends.base import BackendError, ImageBackend, Spec
 from hermes_tasks.backends.subprocess_backend import LaunchPlan, SubprocessBackend
 
 PULL_TIMEOUT = 1800
-# What `--workdir` puts on the worker's disk.
+# The container's folders that `--workdir` keeps on the worker's disk.
 _SCRATCH = ("/tmp", "/var/tmp", "~")
-# For the launcher. `--containall` keeps them from the container.
+# Apptainer itself reads these. `--containall` keeps them out of the container.
 _LAUNCHER_VARIABLES = ("CACHEDIR", "TMPDIR", "CONFIGDIR", "DOCKER_USERNAME", "DOCKER_PASSWORD")
 
 
 class SingularityBackend(SubprocessBackend, ImageBackend):
+    """Runs the guest under `apptainer exec` or `singularity exec`."""
+
     def plan_launch(self, spec: Spec, home: Path) -> LaunchPlan:
         terminal = self.terminal
         program = shutil.which("apptainer") or shutil.which("singularity")
@@ -25,6 +27,9 @@ class SingularityBackend(SubprocessBackend, ImageBackend):
         for folder in (workspace, home / "scratch"):
             folder.mkdir(exist_ok=True)
         image = terminal.singularity_image
+        is_url = "://" in image[1:] and image[0].isalpha()
+        if not is_url:  # an absolute path cannot be mistaken for an option
+            image = os.path.abspath(os.path.expanduser(image))
         mount = 'type=bind,"source={}",destination={}'.format(
             str(workspace).replace('"', '""'), bundle.CONTAINER_WORKSPACE
         )
@@ -32,9 +37,7 @@ class SingularityBackend(SubprocessBackend, ImageBackend):
             *(program, "exec", "--containall", "--writable-tmpfs", "--no-eval", "--pwd", "/"),
             *("--workdir", str(home / "scratch"), "--mount", mount),
             *(() if terminal.has_network else ("--net", "--network", "none")),
-            image
-            if "://" in image[1:] and image[0].isalpha()
-            else os.path.abspath(os.path.expanduser(image)),
+            image,
             *bundle.bootstrap_command(self.python, spec.id),
         ]
         wanted = {

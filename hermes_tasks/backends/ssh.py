@@ -1,4 +1,4 @@
-"""The SSH backend: a guest on another host, and a connection of its own for each environment."""
+"""The SSH backend: each environment is a guest on another host, with an SSH connection of its own."""
 
 import shlex
 import socket
@@ -20,6 +20,8 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class SshBackend(Backend):
+    """Runs the guest on an SSH host, and keeps its files under `~/.hermes-tasks` there."""
+
     @property
     def destination(self) -> str:
         terminal = self.terminal
@@ -27,20 +29,22 @@ class SshBackend(Backend):
 
     def place(self) -> str:
         *jumps, target = ssh_config.route(self.terminal)
-        # On each machine that name means another host.
-        seen_from = (jumps[-1].host if jumps else socket.gethostname()) if target.host in _LOOPBACK else ""
+        seen_from = ""
+        if target.host in _LOOPBACK:  # this is a different host for each machine that connects to it
+            seen_from = jumps[-1].host if jumps else socket.gethostname()
         return f"{target} {seen_from}"
 
     can_adopt = True
 
     def adopt(self, warm_id: str, workspace: str) -> bool:
-        return True  # its guest goes to the session's folder by itself
+        return True  # the guest switches to the session's folder itself
 
     def create(self, spec: Spec) -> socket.socket:
         cwd, home = self.terminal.cwd, self._path("guests", spec.id)
         own = None if cwd else self._path("workspaces", spec.workspace)
         settings = bundle.guest_settings(self.terminal, spec, home=home, own_workspace=own, cwd=cwd)
-        return call_proxy(self._execute, self._python, action="spawn", path=home, settings=settings)[1]
+        _, stream = call_proxy(self._execute, self._python, action="spawn", path=home, settings=settings)
+        return stream
 
     def attach(self, environment: str) -> socket.socket | None:
         return attach_via_proxy(self._execute, self._python, environment, self._path("guests", environment))
@@ -69,6 +73,7 @@ class SshBackend(Backend):
         return "/".join(("~/.hermes-tasks", self.context.namespace, *parts))
 
     def _run_action(self, action: str, path: str, timeout: float = ANSWER_TIMEOUT) -> dict[str, Any]:
+        """Run one action of the stdio proxy on the host, and return its answer."""
         answer, stream = call_proxy(self._execute, self._python, timeout, action=action, path=path)
         stream.close()
         return answer

@@ -1,4 +1,4 @@
-"""The way to an SSH host, from a profile's keys and `~/.ssh/config`."""
+"""Works out how to reach an SSH host, from a profile's settings and `~/.ssh/config`."""
 
 import getpass
 import hashlib
@@ -29,18 +29,20 @@ _KNOWN_HOSTS = {
     "globalknownhostsfile": "/etc/ssh/ssh_known_hosts",
     "userknownhostsfile": "~/.ssh/known_hosts",
 }
-# `ssh -G` normalizes a host's name or address, but a stored place has it as the file spells it. The log of
-# this condition, which never holds, shows that spelling.
+# `ssh -G` normalizes a host's name or address, but stored place ids use the file's own spelling. This `Match`
+# condition never holds, and serves only to make ssh log that spelling.
 _SPELLING_PROBE = "originalhost hermes-tasks.invalid"
 
 
 @dataclass(frozen=True)
 class Hop:
+    """One host on the way: a jump host or the target."""
+
     host: str
     port: int
     user: str
     options: dict[str, Any] = field(repr=False)
-    """What the file says of it."""
+    """The host's options from `~/.ssh/config`, with lowercase keys."""
 
     def __str__(self) -> str:
         return f"{self.user}@{self.host}:{self.port}"
@@ -55,13 +57,13 @@ class Hop:
 
     @property
     def host_key_name(self) -> str:
-        """The name that `known_hosts` has its key under."""
+        """The name under which `known_hosts` lists the host's key."""
         name = self.host if self.port == 22 else f"[{self.host}]:{self.port}"
         return str(self.options.get("hostkeyalias", name)).lower()
 
     @property
     def known_hosts_files(self) -> list[Path]:
-        # The paths come on one line without quotes, so a space ends one only where another begins.
+        # The paths come unquoted on one line, so split only at a space before the start of a path.
         lines = (self.options.get(option, default) for option, default in _KNOWN_HOSTS.items())
         return [_expand_home(path) for line in lines for path in re.split(r" +(?=[/~])", line)]
 
@@ -73,14 +75,14 @@ class Hop:
         return None if given == "none" else str(_expand_home(given))
 
     def files(self, option: str) -> list[str]:
-        """The paths of an option that may be repeated."""
+        """Return the paths of an option that may be repeated, such as `identityfile`."""
         given = self.options.get(option, [])
         paths = [given] if isinstance(given, str) else given
         return [os.path.expanduser(path) for path in paths if path != "none"]
 
 
 def route(terminal: Terminal) -> list[Hop]:
-    """The jump hosts, then the target. The profile's keys win over the file."""
+    """Return the jump hosts and then the target. The profile's settings override `~/.ssh/config`."""
     try:
         path = Path("~/.ssh/config").expanduser()
         text = path.read_text("utf-8-sig", "surrogateescape") if path.is_file() else ""
@@ -97,7 +99,7 @@ def route(terminal: Terminal) -> list[Hop]:
 
 
 def _resolve_hop(text: str, given: str, user: str | None = None, port: int | None = None) -> Hop:
-    """`given` is a name or an alias, perhaps as `user@host:port`."""
+    """Look up a host's name or alias, which may be written as `user@host:port`, in the config `text`."""
     named_user, _, address = given.removeprefix("ssh://").rpartition("@")
     parts = urlsplit(f"//[{address}]" if address.count(":") > 1 and "[" not in address else f"//{address}")
     name = address if address.lower() == parts.hostname else parts.hostname or ""
@@ -109,13 +111,13 @@ def _resolve_hop(text: str, given: str, user: str | None = None, port: int | Non
 
 
 def _read_with_paramiko(text: str, name: str, user: str, port: int | None) -> dict[str, Any]:
-    # Put first, where they win, and where `%p` and `%r` in later lines stand for them.
+    # The first value of an option wins, and `%p` and `%r` in later lines expand to it.
     chosen = "".join(f"{key} {it}\n" for key, it in {"User": user, "Port": port}.items() if it)
     return dict(paramiko.SSHConfig.from_text(chosen + text).lookup(name))
 
 
 def _read_with_openssh(text: str, name: str, user: str, port: int | None) -> dict[str, Any]:
-    # Naming a key keeps the default keys out of the list, since they are tried after the agent's.
+    # `IdentityFile none` keeps the default keys out of the list, so that they are tried after the agent's.
     defaults = f"Match {_SPELLING_PROBE}\nHost *\nIdentityFile none\n"
     if (account := _account()) and account.pw_name != getpass.getuser():
         defaults += f'User "{getpass.getuser()}"\n'
@@ -142,11 +144,11 @@ def _is_same_host(one: str, other: str) -> bool:
 
 
 def _run_ssh(config: str, arguments: list[str]) -> tuple[str, str]:
-    """Returns the output and the log of `ssh -G`, which prints a host's options without connecting."""
+    """Return the output and the log of `ssh -G`, which prints a host's options without connecting."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", errors="surrogateescape") as file:
         file.write(config)
         file.flush()
-        # Another system's options, such as UseKeychain, do no harm. A byte order mark would hide a `Host`.
+        # Ignore unknown options, such as UseKeychain, but not a `Host` line hidden by a byte order mark.
         lenient = "IgnoreUnknown=*,!\ufeff*"
         argv = ["ssh", "-G", "-T", "-vv", "-F", file.name, "-o", lenient, *arguments]
         try:
@@ -163,7 +165,7 @@ def _run_ssh(config: str, arguments: list[str]) -> tuple[str, str]:
 
 
 def _tokens(name: str, options: dict[str, Any]) -> dict[str, str]:
-    """The values of the `%` tokens of ssh_config(5), which `ssh -G` leaves in some options."""
+    """Return the values of the `%` tokens of ssh_config(5), which `ssh -G` leaves in some options."""
     machine, host, port, user = socket.gethostname(), options["hostname"], options["port"], options["user"]
     return {
         "%": "%",
@@ -192,7 +194,7 @@ def _account() -> pwd.struct_passwd | None:
 
 
 def _expand_home(given: str) -> Path:
-    """OpenSSH takes `~` for the account's home, where the worker takes it for `$HOME`."""
+    """Expand `~` to `$HOME`. OpenSSH expands it to the account's home, so correct such a path too."""
     path, account = Path(given).expanduser(), _account()
     if account and path.is_relative_to(account.pw_dir):
         moved = Path.home() / path.relative_to(account.pw_dir)

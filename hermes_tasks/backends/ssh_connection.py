@@ -1,4 +1,4 @@
-"""Reaching an SSH host as OpenSSH would: through its jump hosts, and with its key checked."""
+"""Connects to an SSH host as OpenSSH would: through its jump hosts, and with host keys checked."""
 
 import logging
 import os
@@ -25,17 +25,16 @@ LOGIN_TIMEOUT = 15
 # By default sshd starts to drop connections when 10 are logging in, and other workers need their share.
 _login_slots: dict[tuple[str, int], threading.Semaphore] = defaultdict(lambda: threading.Semaphore(4))
 _known_hosts_lock = threading.Lock()
-logging.getLogger("paramiko").setLevel(
-    logging.CRITICAL
-)  # it logs a traceback for each failure that it raises
+# Paramiko logs a traceback for each error that it also raises.
+logging.getLogger("paramiko").setLevel(logging.CRITICAL)
 
 
 class _TransientError(BackendError):
-    """The connection failed in a way that may pass."""
+    """The connection failed in a way that is worth a retry."""
 
 
 def run(terminal: Terminal, known_hosts: Path, command: str) -> Duplex:
-    """Starts a shell command on a connection of its own."""
+    """Start a shell command on a new SSH connection."""
     try:
         running = _SshCommand(_connect(terminal, known_hosts))
     except BackendError as error:
@@ -49,6 +48,8 @@ def run(terminal: Terminal, known_hosts: Path, command: str) -> Duplex:
 
 
 class _SshCommand:
+    """A `Duplex` for a remote command. Closing it closes the connections to all hops."""
+
     _channel: paramiko.Channel
 
     def __init__(self, clients: list[paramiko.SSHClient]) -> None:
@@ -74,12 +75,12 @@ class _SshCommand:
 
 
 def _cause(error: Exception) -> str:
-    """Some of paramiko's exceptions have no text."""
+    """Return an exception's text, or its class's name, since some of paramiko's have no text."""
     return str(error).strip() or type(error).__name__
 
 
 def _connect(terminal: Terminal, known_hosts: Path) -> list[paramiko.SSHClient]:
-    """A client for each hop. The last is the target's."""
+    """Return a connected client for each hop. The last is the target's."""
     hops = route(terminal)
 
     def attempt() -> list[paramiko.SSHClient]:
@@ -144,18 +145,19 @@ def _login_slot(hop: Hop) -> threading.Semaphore:
 
 
 def _open_socket(hop: Hop, jump: paramiko.SSHClient | None) -> Any:
+    """Open the transport to a hop: a tunnel through `jump`, a `ProxyCommand`, or plain TCP."""
     if jump is not None:
         return _get_transport(jump).open_channel(
             "direct-tcpip", (hop.host, hop.port), ("", 0), timeout=LOGIN_TIMEOUT
         )
     if command := hop.options.get("proxycommand"):
         ours, theirs = socket.socketpair()
-        with theirs:  # it ends when our end is closed
+        with theirs:  # the command exits when our end is closed
             proxy = subprocess.Popen(command, shell=True, stdin=theirs.fileno(), stdout=theirs.fileno())
         threading.Thread(target=proxy.wait, name="proxy-reaper", daemon=True).start()
         return ours
     connection = socket.create_connection((hop.host, hop.port), CONNECT_TIMEOUT)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a round trip can take 40 ms
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Nagle can add 40 ms to a round trip
     return connection
 
 
@@ -166,7 +168,10 @@ def _load_host_keys(client: paramiko.SSHClient, hop: Hop, known_hosts: Path) -> 
 
 
 def _keys_for(name: str, path: Path) -> list[paramiko.PKey]:
-    """Line by line, because paramiko gives up on a whole file that has a line of a kind it does not know."""
+    """Return a host's keys from a `known_hosts` file.
+
+    The file is read line by line, because paramiko rejects a whole file for one line that it cannot parse.
+    """
     keys = []
     for line in path.read_text("utf-8-sig", "replace").splitlines() if os.access(path, os.R_OK) else []:
         names = line.partition(" ")[0].split(",")
@@ -175,13 +180,17 @@ def _keys_for(name: str, path: Path) -> list[paramiko.PKey]:
                 it.lower() == name or (it.startswith("|1|") and paramiko.HostKeys.hash_host(name, it) == it)
                 for it in names
             ):
-                keys += [entry.key] if (entry := HostKeyEntry.from_line(line)) and entry.key else []
+                entry = HostKeyEntry.from_line(line)
+                if entry and entry.key:
+                    keys.append(entry.key)
         except (InvalidHostKey, paramiko.SSHException, ValueError, AssertionError):
             continue
     return keys
 
 
 class _NewHostKeyPolicy(paramiko.MissingHostKeyPolicy):
+    """Refuses an unknown host key if checking is strict, and otherwise adds it to `known_hosts`."""
+
     def __init__(self, known_hosts: Path, is_strict: bool) -> None:
         self._known_hosts = known_hosts
         self._is_strict = is_strict
@@ -193,7 +202,7 @@ class _NewHostKeyPolicy(paramiko.MissingHostKeyPolicy):
                 "Add it to the worker's ~/.ssh/known_hosts"
             )
         with _known_hosts_lock:
-            # Another connection may have been first.
+            # Another connection may have stored a key in the meantime.
             known = _keys_for(hostname, self._known_hosts)
             if known and key not in known:
                 raise paramiko.BadHostKeyException(hostname, key, known[0])

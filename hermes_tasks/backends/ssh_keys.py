@@ -1,4 +1,4 @@
-"""Logging in to an SSH host with key files, certificates and the agent."""
+"""Logs in to an SSH host with key files, certificates and the SSH agent."""
 
 import base64
 import copy
@@ -22,9 +22,9 @@ _UNREADABLE = (OSError, ValueError, IndexError, paramiko.SSHException, UnknownKe
 
 
 class KeyLogin:
-    """An `auth_strategy` for paramiko, which offers the keys that the settings name and then the agent's.
+    """An `auth_strategy` for paramiko, which tries the keys that the settings name and then the agent's.
 
-    If no key is named, the default files come last.
+    If the settings name no key, the default key files are tried last.
     """
 
     def __init__(self, hop: Hop, key_file: str | None) -> None:
@@ -52,7 +52,7 @@ class KeyLogin:
         raise paramiko.AuthenticationException("no key was accepted")
 
     def _candidates(self, agent_keys: list[paramiko.AgentKey]) -> Iterator[paramiko.PKey]:
-        """Each key comes once with each of its certificates, and then alone."""
+        """Yield each key once with each of its certificates, and then without one."""
         files = self._named or list(map(os.path.expanduser, _DEFAULT_FILES))
         beside = (f"{path.removesuffix('-cert.pub').removesuffix('.pub')}-cert.pub" for path in files)
         certificates = [
@@ -74,14 +74,14 @@ class KeyLogin:
         for path in files:
             if key := _private_key(path.removesuffix("-cert.pub")):
                 yield key
-            else:  # it has a passphrase, or only its public half is on disk
+            else:  # the key has a passphrase, or only its public half is on disk
                 public = _public_key(path)
                 yield from (it for it in agent_keys if it.asbytes() == public)
         yield from others
 
 
 class _SshAgent(AgentSSH):
-    """The agent at a given socket. Paramiko's own class knows only `SSH_AUTH_SOCK`."""
+    """The SSH agent at a given socket. Paramiko's own `Agent` can only use `SSH_AUTH_SOCK`."""
 
     def __init__(self, path: str | None) -> None:
         super().__init__()
@@ -106,7 +106,7 @@ def _with_certificate(key: paramiko.PKey, certificate: PublicBlob | None) -> par
 
 
 def _private_key(path: str) -> paramiko.PKey | None:
-    # RSA comes last, because its reader takes other kinds of key for its own.
+    # Try RSA last, because its parser also accepts other kinds of key.
     for kind in (paramiko.Ed25519Key, paramiko.ECDSAKey, paramiko.RSAKey):
         with suppress(*_UNREADABLE):
             return kind.from_private_key_file(path)
@@ -134,7 +134,7 @@ def _public_blob(path: str) -> PublicBlob | None:
 
 
 def _extract_public_key(blob: PublicBlob) -> bytes:
-    """The public key itself, also when `blob` is a certificate for it."""
+    """Return the bare public key of `blob`, which is a key or a certificate."""
     with suppress(*_UNREADABLE):
         return paramiko.PKey.from_type_string(blob.key_type.partition("-cert-")[0], blob.key_blob).asbytes()
     return blob.key_blob

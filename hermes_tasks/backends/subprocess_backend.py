@@ -1,4 +1,8 @@
-"""What backends share whose guest is a process on the worker's machine, with a socket in the state folder."""
+"""The base class for backends whose guest is a child process of the worker.
+
+Each guest has a folder in the state folder (its `home`), with its socket, its log and its process id. That is
+how another worker on the same machine finds it.
+"""
 
 import logging
 import os
@@ -26,26 +30,36 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """How to start one guest."""
+
     argv: list[str]
-    """It must have the environment's id in it, which tells the process from a later one of its number."""
+    """It must contain the environment's id, which tells the process from a later one with the same pid."""
     env: dict[str, str]
     settings: dict[str, Any]
+    """The result of `bundle.guest_settings`."""
     start_timeout: float = 30
     scratch: tuple[str, ...] = ()
     """The session's folders on disk besides its workspace, as the guest sees them. The quota counts them."""
 
 
 class SubprocessBackend(Backend):
+    """A backend that runs the guest on the worker's machine, directly or under a wrapper such as bwrap."""
+
     @abstractmethod
-    def plan_launch(self, spec: Spec, home: Path) -> LaunchPlan: ...
+    def plan_launch(self, spec: Spec, home: Path) -> LaunchPlan:
+        """Return how to start the guest. The command must end in `bundle.bootstrap_command`.
+
+        A wrapper must pass its standard input on, since that is the guest's listening socket.
+        """
 
     can_adopt = True
 
     def adopt(self, warm_id: str, workspace: str) -> bool:
-        """A mount follows its folder."""
+        """Rename the workspace's folder. A bind mount of it keeps working."""
         with suppress(OSError):
             if not (self._workspaces / workspace).exists():
-                return bool((self._workspaces / warm_id).rename(self._workspaces / workspace))
+                (self._workspaces / warm_id).rename(self._workspaces / workspace)
+                return True
         return False
 
     def place(self) -> str:
@@ -82,7 +96,7 @@ class SubprocessBackend(Backend):
         remove_folder(home)
 
     def ran_out_of_memory(self, environment: str) -> bool:
-        """A kill that the guest has seen was a command's."""
+        """Compare the cgroup's count of kills with the guest's own. A kill that it saw hit only a command."""
         home = self._guests / environment
         with suppress(OSError, ValueError), open(home / "kills", "rb") as seen:
             return _cgroup_for(home).memory_kills() > int(seen.read(20) or 0)
@@ -103,17 +117,22 @@ class SubprocessBackend(Backend):
             raise BackendError(f"The worker's user may not remove all that is in the workspace {workspace}")
 
     def own_workspace(self, spec: Spec) -> Path:
+        """Return the folder of the session's workspace, and create it if it is missing."""
         return self.context.state.folder("workspaces", self.context.namespace, spec.workspace)
 
     @property
     def _has_limits(self) -> bool:
-        return self.terminal.is_sandboxed or self.terminal.backend == "singularity"
+        """Whether the profile's limits on memory, processes and disk apply."""
+        return True
 
     def _apply_limits(self, plan: LaunchPlan, home: Path, descriptors: list[int]) -> LaunchPlan:
-        """Limit a guest that still waits for its bundle, and add to `descriptors` those to send it."""
+        """Put a guest that is waiting for its bundle in a cgroup, and return the plan with its limits.
+
+        The files that the guest needs in order to watch the limits are opened and added to `descriptors`.
+        """
         terminal, pid = self.terminal, int((home / "pid").read_bytes())
         parents = cgroups.prepare_parents() if terminal.container_memory or terminal.process_limit else []
-        # For a later worker, whose own cgroup may be another.
+        # Record the parents for a later worker, which may itself be in a different cgroup.
         (home / "cgroups").write_bytes(b"\0".join(bytes(parent.path) for parent in parents))
         cgroup = _cgroup_for(home)
         try:
@@ -146,6 +165,7 @@ class SubprocessBackend(Backend):
 
 
 def _spawn_guest(plan: LaunchPlan, home: Path, *, has_limits: bool) -> socket.socket:
+    """Start the guest's process with a listening socket as its input, and return a connection to that."""
     with (
         ExitStack() as on_failure,
         socket.socket(socket.AF_UNIX) as listener,
@@ -154,12 +174,12 @@ def _spawn_guest(plan: LaunchPlan, home: Path, *, has_limits: bool) -> socket.so
         with _socket_path(home) as path:
             listener.bind(path)
         listener.listen()
-        # Connected first, so that the guest finds out if this worker dies before greeting it.
+        # Connect before starting the guest, so that it notices if this worker dies before the handshake.
         stream = on_failure.enter_context(_connect(home))
         try:
             child = subprocess.Popen(
                 plan.argv,
-                stdin=listener.fileno(),  # the one descriptor that every launcher passes on
+                stdin=listener.fileno(),  # the only descriptor that every wrapper passes on
                 stdout=log,
                 stderr=log,
                 cwd="/",
@@ -177,6 +197,7 @@ def _spawn_guest(plan: LaunchPlan, home: Path, *, has_limits: bool) -> socket.so
 
 
 def _reap(child: subprocess.Popen[bytes], home: Path, has_limits: bool) -> None:
+    """Wait for a guest to exit. Kill a limited guest that is stopped, since it cannot enforce its limits."""
     if has_limits:
         with suppress(ChildProcessError, psutil.Error):
             change = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
@@ -199,7 +220,7 @@ def _kill_tree(guest_process: psutil.Process) -> None:
 def _send_bundle(
     stream: socket.socket, plan: LaunchPlan, log: Path, spec: Spec, descriptors: list[int]
 ) -> None:
-    """Sends the bundle and `descriptors`, which it closes."""
+    """Send the bundle and `descriptors`, close the descriptors, and wait for the guest's answer."""
 
     def log_tail() -> str:
         with suppress(OSError):
@@ -216,7 +237,7 @@ def _send_bundle(
         for fd in (*descriptors, sender.detach()):
             os.close(fd)
 
-    # Sent from a thread, since nothing reads it while a launcher is still fetching its image.
+    # Send from a thread, since nothing reads the socket while a wrapper is still fetching its image.
     sender = stream.dup()
     sender.settimeout(plan.start_timeout)
     threading.Thread(target=send, name="guest-bundle", daemon=True).start()
@@ -226,11 +247,9 @@ def _send_bundle(
         )
     except (EOFError, OSError):
         output = log_tail()
-        if (
-            output.startswith(("bwrap:", "FATAL:", "ERROR"))
-            and "execvp" not in output
-            and "executable" not in output
-        ):
+        is_wrapper_error = output.startswith(("bwrap:", "FATAL:", "ERROR"))
+        is_python_missing = "execvp" in output or "executable" in output
+        if is_wrapper_error and not is_python_missing:
             raise BackendError(output) from None
         raise BackendError(NEEDS_PYTHON + (f". It said: {output}" if output else "")) from None
     bundle.parse_answer(line)
@@ -249,7 +268,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Removes all of it that the worker's user can."""
+    """Remove as much of a folder as the worker's user may."""
     with suppress(OSError):
         remove_tree(folder)
 
@@ -266,7 +285,7 @@ def _connect(home: Path) -> socket.socket:
 
 @contextmanager
 def _socket_path(home: Path) -> Iterator[str]:
-    """A socket's path must fit in about a hundred bytes, so on Linux it goes through a descriptor."""
+    """Yield the path of the guest's socket. On Linux it goes through /proc, to stay under 108 bytes."""
     folder = os.open(home, os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{folder}/socket" if sys.platform == "linux" else str(home / "socket")

@@ -1,4 +1,4 @@
-"""Which of the worker's environment variables a command gets without asking."""
+"""Decides which of the worker's environment variables a command gets by default."""
 
 import os
 import re
@@ -6,8 +6,8 @@ import re
 from hermes_tasks.config.network import certificates, proxies
 from hermes_tasks.config.terminal import Terminal
 
-# The guest matches these two against NAME=value for each variable that a login profile sets.
-# It leaves out a value that is a path.
+# The guest drops each variable from a login profile whose NAME=value matches one of these two patterns.
+# If the value is a path, only the name is matched.
 WORKER_SETTINGS = r"HERMES_TASKS_|CELERY_"
 WORKER_SECRETS = (
     rf"(?is){WORKER_SETTINGS}"
@@ -27,13 +27,13 @@ _LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 def scrubbed() -> dict[str, str]:
-    """Returns the variables for a command on the worker's own machine."""
+    """Return the variables for a command on the worker's machine: a short allowlist, CAs and proxies."""
     allowed = {name: value for name, value in os.environ.items() if _ALLOWED.fullmatch(name)}
     return {"PATH": os.defpath} | allowed | certificates() | proxies()
 
 
 def for_container(terminal: Terminal) -> dict[str, str]:
-    """Returns the proxy variables that work in a container. Another host or a cloud has its own network."""
+    """Return the proxy variables that work in a local container. Remote backends get none."""
     if terminal.backend not in ("docker", "singularity") or not terminal.has_network:
         return {}
     given = proxies()

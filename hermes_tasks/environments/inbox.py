@@ -37,7 +37,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.ready: SimpleQueue[bytes | range | None] = SimpleQueue()
-        """Each complete message, as bytes or as its range in the spool. None only wakes the waiting thread."""
+        """Complete messages, each as bytes or as a range of the spool. None only wakes the waiting thread."""
         self._spool: SpooledTemporaryFile[bytes] | None = None
         self._start = self._end = 0
         """The range in the spool of the message that is still arriving."""
@@ -64,15 +64,14 @@ class Inbox:
                 self._start = self._end
 
     @contextmanager
-    def read_message(self, entry: bytes | range, owner: str) -> Iterator[GuestMessage]:
+    def read_message(self, entry: bytes | range, root_session: str) -> Iterator[GuestMessage]:
         """Yield an entry of `ready` as a message, whose `body`, if it has one, is a `Payload`.
 
         The message's memory is reserved from the worker's budget until the block ends.
         """
         text, body = self._take(entry)
-        with reserve(
-            _estimate_parse_memory(text), CancelScope.shielded(owner)
-        ):  # a cancel's answer is read too
+        # The wait for memory cannot be cancelled, because the reply to a cancel must be read too.
+        with reserve(_estimate_parse_memory(text), CancelScope.shielded(root_session)):
             message = parse_message(text.read())
             message.pop("body", None)
             yield message if body is None else message | {"body": body}

@@ -100,7 +100,7 @@ class ProcessState(Message):
     uptime: float = Field(allow_inf_nan=False)
     exit_code: int | None
     ending: Literal["exited", "process.kill", "environment", "lost"]
-    """Why the process ended. It means nothing while `exit_code` is None."""
+    """Why the process ended, if it has an `exit_code`. Redis stores the field under this name."""
     output: Base64Bytes = Field(max_length=1_000_000)
     dropped_lines: int = Field(ge=0, lt=2**46)
 

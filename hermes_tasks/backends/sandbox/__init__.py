@@ -1,1 +1,1 @@
-"""The sandbox of the local backend: what it shows of the machine, and the two ways to enforce that."""
+"""The local backend's sandbox. `view.py` decides what it can read, and bubblewrap or Landlock enforces it."""

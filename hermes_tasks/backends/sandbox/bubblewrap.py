@@ -1,4 +1,4 @@
-"""A sandbox made by bubblewrap: the session gets its own file tree and sees no other process."""
+"""Builds the command for a bubblewrap sandbox, which has its own file tree and sees no other processes."""
 
 import os
 import pwd
@@ -17,7 +17,7 @@ from hermes_tasks.backends.sandbox.view import SandboxView
 
 HOME = "/home/session"
 TMP = "/var/tmp"
-"""The temporary folder. It is at /tmp too, where a `cwd` may cover it."""
+"""The temporary folder. It is also mounted at /tmp, but a `cwd` there would cover it."""
 SCRATCH = (HOME, TMP, "/dev/shm")
 _GPUS = ("/dev/nvidia*", "/dev/dri", "/dev/kfd")
 _PROBE_TIMEOUT = 10
@@ -32,12 +32,12 @@ _APPARMOR_FIX = (
 
 
 def add_advice(error: str) -> str:
-    """Adds the fix to an error of bwrap's whose cause is known."""
+    """Append the fix to a bwrap error whose cause is known."""
     return f"{error}. {_APPARMOR_FIX}" if any(it in error for it in _APPARMOR_SYMPTOMS) else error
 
 
 def unavailable_reason() -> str | None:
-    """Says why bubblewrap cannot be used here, if it cannot."""
+    """Return why bubblewrap cannot be used here, or None if it can."""
     if (program := shutil.which("bwrap")) is None:
         return "bwrap is not on the worker's PATH"
     try:
@@ -49,7 +49,7 @@ def unavailable_reason() -> str | None:
 
 @cache
 def _probe(program: str) -> None:
-    """A failure is not cached, so a fix takes effect without a restart."""
+    """Start a trivial sandbox. A failure is not cached, so a fix takes effect without a restart."""
     argv = [
         program,
         *_isolation_arguments(network=True),
@@ -72,6 +72,7 @@ def _probe(program: str) -> None:
 
 
 def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> list[str]:
+    """Prepare the sandbox's folders, and return the bwrap command to put before the guest's."""
     if (program := shutil.which("bwrap")) is None:
         raise BackendError(
             "terminal.confine needs bubblewrap. Install it, so that bwrap is on the worker's PATH"
@@ -79,10 +80,12 @@ def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> lis
     override = not view.is_strict and folders.needs_override(view.readable)
     argv = [program, *_isolation_arguments(network=network, override=override)]
     argv += ["--proc", "/proc", "--dev", "/dev"]
-    for device in () if view.is_strict else (path for pattern in _GPUS for path in glob(pattern)):
-        argv += ["--dev-bind", device, device]
-    # On disk, since nothing would bound a tmpfs and no kill would free it.
-    (shared := folders.guest / "shm").mkdir()
+    if not view.is_strict:
+        for device in (path for pattern in _GPUS for path in glob(pattern)):
+            argv += ["--dev-bind", device, device]
+    # /dev/shm is kept on disk, because a tmpfs would have no size limit and killing would not free it.
+    shared = folders.guest / "shm"
+    shared.mkdir()
     for folder, seen_as in (
         (folders.tmp, "/tmp"),
         *zip((folders.home, folders.tmp, shared), SCRATCH, strict=True),
@@ -95,17 +98,17 @@ def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> lis
     elif view.is_strict:
         argv += ["--bind", folders.work, work]
     else:
-        # It has the path that it has outside, so what was built there without a sandbox goes on working.
+        # The workspace keeps its outside path, so that what was built there without a sandbox still works.
         mount_point = _mount_points(folders.guest) / os.path.basename(folders.work)
         mount_point.mkdir(parents=True)
         argv += ["--ro-bind", str(mount_point.parent), os.path.dirname(folders.work)]
         argv += ["--bind", folders.work, folders.work]
-    # Or a file that is written anywhere else would be accepted, and be lost with the environment.
+    # Otherwise a write anywhere else would succeed, and the file would be lost with the environment.
     return [*argv, "--remount-ro", "/dev", "--remount-ro", "/", "--"]
 
 
 def rename_workspace(guest: Path, old: str, new: str) -> None:
-    """Moves a workspace inside a running sandbox. A mount follows its mount point."""
+    """Rename a workspace inside a running sandbox, by renaming its mount point from outside."""
     with suppress(FileNotFoundError):  # it is another kind of sandbox
         (_mount_points(guest) / old).rename(_mount_points(guest) / new)
 
@@ -115,16 +118,19 @@ def _mount_points(guest: Path) -> Path:
 
 
 def _isolation_arguments(*, network: bool, override: bool = False) -> list[str]:
-    # In a user namespace, root's capabilities would not reach another user's files.
-    namespaces = ["ipc", "pid", "uts", "cgroup-try", *([] if override else ["user-try"])]
-    argv = [f"--unshare-{name}" for name in (*namespaces, *([] if network else ["net"]))]
-    # As the first process, the guest takes every other with it however it ends.
+    """Return the options for namespaces and capabilities. `override` keeps `CAP_DAC_OVERRIDE`."""
+    argv = ["--unshare-ipc", "--unshare-pid", "--unshare-uts", "--unshare-cgroup-try"]
+    if not override:  # in a user namespace, root's capabilities would not apply to another user's files
+        argv.append("--unshare-user-try")
+    if not network:
+        argv.append("--unshare-net")
+    # With the guest as process 1, the kernel kills all other processes when the guest ends.
     argv += ["--as-pid-1", "--cap-drop", "ALL"]
     return [*argv, "--cap-add", "CAP_DAC_OVERRIDE"] if override else argv
 
 
 def _passwd_arguments(file: Path) -> list[str]:
-    """Java and ssh look for the home folder in /etc/passwd, whatever HOME says."""
+    """Mount an /etc/passwd that names the session's home, since Java and ssh ignore `HOME`."""
     name = "session"
     with suppress(KeyError):
         name = pwd.getpwuid(os.getuid()).pw_name
@@ -145,18 +151,18 @@ def _readable_arguments(view: SandboxView, work: str) -> list[str]:
 
 
 def _bind_arguments(option: str, folder: str, seen_as: str, hidden: Iterable[Path], work: str) -> list[str]:
-    """Mounts a folder, and covers the hidden files that lie inside it."""
+    """Return the options that mount a folder and cover the hidden files inside it."""
     root = os.path.realpath(folder)
     inside = {it.relative_to(root) for it in hidden if str(it).startswith(f"{root}/") and it.exists()}
     outermost = sorted(path for path in inside if inside.isdisjoint(path.parents))
     argv = [option, folder, seen_as]
-    # A mount point cannot be renamed, so no folder on the way can be swapped for one with another file.
+    # Make each parent of a hidden file a mount point. That cannot be renamed, and so cannot be swapped.
     for path in sorted({parent for it in outermost for parent in it.parents[:-1]}):
         argv += [option, str(root / path), str(seen_as / path)]
     for path in outermost:
         target = str(seen_as / path)
         if (root / path).is_dir():
-            # A workspace is mounted inside the state folder, when its cover is read-only already.
+            # The workspace is mounted inside the hidden state folder later, when the cover is read-only.
             mount_point = ["--dir", work] if Path(work).is_relative_to(target) else []
             argv += ["--tmpfs", target, *mount_point, "--remount-ro", target]
         else:

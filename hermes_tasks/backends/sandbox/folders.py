@@ -10,20 +10,23 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class SandboxFolders:
+    """The writable folders of one sandbox, by their paths on the worker's machine."""
+
     work: str
     """The session's own workspace, or the folder that it was given as `cwd`."""
     is_borrowed: bool
+    """Whether `work` is a `cwd`."""
     home: Path
-    """In the default sandbox it lasts as long as the workspace."""
+    """The session's home folder. In the default sandbox it lasts as long as the workspace."""
     guest: Path
-    """The environment's folder in the state folder. The session gets only the folders inside it."""
+    """The environment's folder in the state folder. The session can reach only its subfolders."""
 
     @property
     def tmp(self) -> Path:
         return self.guest / "tmp"
 
     def needs_override(self, readable: Iterable[str]) -> bool:
-        """Whether a worker that is root has to keep its right to use another user's folders, as with sudo."""
+        """Return whether a root worker must keep `CAP_DAC_OVERRIDE` to reach another user's folders."""
         if os.geteuid() != 0:
             return False
         paths = (self.work, str(self.guest), *readable)

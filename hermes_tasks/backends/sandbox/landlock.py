@@ -1,4 +1,4 @@
-"""A sandbox made by Landlock: the session sees the machine's file tree, and can open only its part of it."""
+"""Builds the command for a Landlock sandbox, which sees the machine's file tree but can open only a part."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _INSTALL = "Install bubblewrap on the worker's machine"
 
 
 def unavailable_reason() -> str | None:
-    """Says why Landlock cannot be used here, if it cannot."""
+    """Return why Landlock cannot be used here, or None if it can."""
     if not (abi := launcher.abi()):
         return "the kernel has no Landlock"
     if abi < launcher.UNIX_SOCKET_ABI and launcher.machine() is None:
@@ -30,7 +30,7 @@ def unavailable_reason() -> str | None:
 
 
 def limitations() -> list[str]:
-    """Returns what bubblewrap would enforce or allow, and this kernel's Landlock does not."""
+    """Return the ways in which this kernel's Landlock falls short of bubblewrap."""
     by_version = {
         launcher.RENAME_ABI: "A file cannot be renamed into another folder.",
         launcher.SIGNAL_ABI: "A session can send signals to the worker and to other sessions.",
@@ -45,6 +45,7 @@ def limitations() -> list[str]:
 
 
 def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> list[str]:
+    """Write the sandbox's rules to a file, and return the command to put before the guest's."""
     if not network:
         raise BackendError(f"Landlock cannot switch the network off. {_INSTALL}, or unset confine_network")
     work = Path(folders.work).resolve()
@@ -61,13 +62,17 @@ def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> lis
         "shared": list(_split_around_hidden(_SHARED_MEMORY, hidden)),
     }
     config = {"rules": rules, "abi": launcher.abi(), "override": folders.needs_override(view.readable)}
-    # In a file, since a folder that is given entry by entry can be too much for one argument.
-    (file := folders.guest / "landlock.json").write_text(json.dumps(config), encoding="ascii")
+    # Use a file, because a folder that is listed entry by entry can be too long for one argument.
+    file = folders.guest / "landlock.json"
+    file.write_text(json.dumps(config), encoding="ascii")
     return [os.path.realpath(sys.executable), "-I", "-S", launcher.__file__, str(file)]
 
 
 def variables(folders: SandboxFolders) -> dict[str, str]:
-    """Makes a short link to the session's temporary folder, since a socket's path must be short."""
+    """Return the variables that point at the session's temporary folder, and create the symlink they use.
+
+    The symlink keeps the path short enough for a Unix socket.
+    """
     link = _tmp_link(folders.guest)
     link.symlink_to(folders.tmp)
     # Java reads neither HOME nor TMPDIR.
@@ -85,7 +90,7 @@ def _tmp_link(guest: Path) -> Path:
 
 
 def _split_around_hidden(path: str, hidden: list[str]) -> Iterator[str]:
-    """A rule covers all that is below its folder, so a folder with a hidden file is given entry by entry."""
+    """Yield paths that cover `path` except for the hidden files. A rule cannot exclude part of a folder."""
     real = os.path.realpath(path)
     if real in hidden:
         return

@@ -1,6 +1,6 @@
-"""A program that puts itself under Landlock and then becomes another. It imports nothing of ours.
+"""A script that restricts itself with Landlock and then executes a command. It imports nothing of ours.
 
-Its first argument is a JSON file, with the paths for each kind of access. The rest is the command to run.
+Its first argument is a JSON file with the paths for each kind of access. The other arguments are the command.
 """
 
 import ctypes
@@ -41,14 +41,14 @@ Instruction = tuple[int, int, int, int]
 
 
 def abi() -> int:
-    """Returns the kernel's version of Landlock, or 0 if it has none."""
+    """Return the kernel's Landlock ABI version, or 0 if it has no Landlock."""
     if sys.platform != "linux":
         return 0
     return max(0, int(_libc.syscall(*map(ctypes.c_long, (_CREATE_RULESET, 0, 0, 1)))))
 
 
 def machine() -> dict[str, int] | None:
-    """Returns this processor's numbers for a seccomp filter, if they are known."""
+    """Return this architecture's system call numbers for a seccomp filter, if they are known."""
     return _MACHINES.get(os.uname().machine) if sys.maxsize > 2**32 else None
 
 
@@ -67,7 +67,7 @@ def _restrict_files(rules: dict[str, list[str]], version: int) -> None:
         for path in paths:
             try:
                 fd = os.open(path, os.O_PATH)
-            except OSError:  # it is gone or closed to this user, so there is nothing to allow
+            except OSError:  # the path is gone or inaccessible, so there is nothing to allow
                 continue
             allowed = _ACCESS[kind] & handled & (_ALL if stat.S_ISDIR(os.fstat(fd).st_mode) else _FILE_RIGHTS)
             _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, fd), 0)
@@ -77,7 +77,7 @@ def _restrict_files(rules: dict[str, list[str]], version: int) -> None:
 
 
 def _filter(numbers: dict[str, int], version: int) -> list[Instruction]:
-    """Refuses the system calls that would get around an older Landlock."""
+    """Return a seccomp program that refuses the system calls which would get around an older Landlock."""
     load, mask, if_equal, if_at_least, ret = 0x20, 0x54, 0x15, 0x35, 0x06
     allow, refuse, no_such_call = (
         (ret, 0, 0, it) for it in (0x7FFF0000, 0x50000 | errno.EACCES, 0x50000 | errno.ENOSYS)
@@ -91,7 +91,8 @@ def _filter(numbers: dict[str, int], version: int) -> list[Instruction]:
         tests = [(mask, 0, 0, neither), (if_equal, 1, 0, reading), (if_equal, 0, 1, neither)]
         return [argument(flags), *tests, refuse, allow]
 
-    # Docker's socket or the user's D-Bus would run commands outside. Programs' own tools use datagrams.
+    # Through Docker's socket or the user's D-Bus, a session could run commands outside the sandbox. Datagram
+    # sockets stay allowed, because programs use one to call tools.
     is_unix = [argument(0), (if_equal, 0, 4, _AF_UNIX)]
     is_datagram = [argument(1), (mask, 0, 0, _SOCKET_TYPE_MASK), (if_equal, 1, 0, _SOCK_DGRAM)]
     checks = {numbers["socket"]: [*is_unix, *is_datagram, refuse, allow], _IO_URING_SETUP: [no_such_call]}

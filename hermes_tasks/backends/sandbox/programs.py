@@ -21,15 +21,15 @@ _SCRIPT_HEAD_BYTES = 1024
 
 
 def find_required_paths(search_path: str, programs: Iterable[str]) -> list[Path]:
-    """Returns the files and folders that run `programs` and those on `search_path`."""
+    """Return the files and folders that are needed to run `programs` and those on `search_path`."""
     folders = [it for it in dict.fromkeys(search_path.split(":")) if os.path.isabs(it) and os.path.isdir(it)]
     # The times are part of the cache's key, so that a program that is installed later is found.
     found = _search(tuple((it, os.stat(it).st_mtime_ns) for it in folders), tuple(programs))
-    return [*filter(os.path.exists, found)]  # a link's target can go without a change to those times
+    return [*filter(os.path.exists, found)]  # a symlink's target may have gone since the search
 
 
 def has_program_header(path: Path) -> bool:
-    """Being executable proves little: in a copy from Windows, every file is."""
+    """Return whether a file starts like a script or a binary. In a copy from Windows, all are executable."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(4).startswith((b"#!", b"\x7fELF"))
     return False
@@ -68,7 +68,7 @@ def _is_program(path: Path) -> bool:
 
 
 def _next_programs(program: Path) -> Iterator[Path]:
-    """Yields the next link on the way to a program, or what a script runs."""
+    """Yield the target of a program that is a symlink, or the programs that a script runs."""
     with suppress(OSError):
         real_folder = program.parent.resolve()
         if program.is_symlink():
@@ -83,7 +83,7 @@ def _next_programs(program: Path) -> Iterator[Path]:
 
 
 def _base_pythons(prefix: Path) -> list[Path]:
-    """A virtual environment that was made with copies has no link to the Python that it came from."""
+    """Return the base interpreters of a virtual environment, which may hold copies instead of symlinks."""
     with suppress(OSError):
         if home := _VENV_HOME.search((prefix / "pyvenv.cfg").read_text(errors="replace")):
             return list(Path(home[1].strip()).glob("python3*"))
@@ -91,14 +91,14 @@ def _base_pythons(prefix: Path) -> list[Path]:
 
 
 def _is_application(folder: Path) -> bool:
-    """Whether it is a program that comes with its own libraries, as Chrome does."""
+    """Return whether a folder holds a program that comes with its own libraries, as Chrome does."""
     names = [it.name for it in _entries(folder)]
     is_project = folder == Path.home() or any(it in _PROJECT_MARKS for it in names)
     return not is_project and bool(fnmatch.filter(names, "lib*.so*"))
 
 
 def _installation(folder: Path) -> list[Path]:
-    """Returns what was installed with the programs in a folder. It is empty if they stand alone."""
+    """Return what was installed with the programs in a folder, or nothing if they stand alone."""
     if "node_modules" in folder.parts:
         return [Path(*folder.parts[: folder.parts.index("node_modules") + 1])]
     if folder.name not in _PROGRAM_FOLDERS:

@@ -1,4 +1,4 @@
-"""What a sandbox shows of the worker's machine. Whatever is not listed here is out of its reach."""
+"""Decides which of the worker's files a sandbox can read. Anything not listed here is out of its reach."""
 
 import glob
 import os
@@ -21,7 +21,7 @@ _FROM_ETC = (
     "protocols services mime.types terminfo fonts python3* java-* ssl/certs ssl/openssl.cnf ca-certificates "
     "pki/ca-trust pki/tls/certs"
 )
-# The default sandbox stands in for the plain machine, so more has to work in it.
+# The default sandbox replaces running without one, so more programs have to work in it.
 _MORE_FROM_ETC = (
     "gai.conf host.conf hostname debian_version *-release shells magic* locale.alias inputrc perl R php mono "
     "texmf ImageMagick-* libreoffice chromium* papersize groff manpath.config xml crypto-policies gnutls "
@@ -53,10 +53,10 @@ _SECRET_NAME = re.compile(r"(?i)^\.env|\.(env|pem|key)$|secret|credential|token"
 
 
 class SandboxView:
-    """The files that a sandbox can read, and the variables that go with them."""
+    """The files that a sandbox can read, and the environment variables that go with them."""
 
     def __init__(self, terminal: Terminal, private: Iterable[Path], cwd: str | None) -> None:
-        """`private` has the worker's own files, which stay hidden wherever they are."""
+        """`private` lists the worker's own files, which stay hidden wherever they are."""
         self._terminal = terminal
         self.is_strict = bool(terminal.confine)
         self.private = [path.resolve() for path in private]
@@ -64,7 +64,7 @@ class SandboxView:
         self.python = os.path.expanduser(terminal.python or "") or os.path.realpath(sys.executable)
         self._toolchain_variables: dict[str, str] = {}
         self.hidden = list(self.private)
-        """What is left out of the readable folders."""
+        """The files and folders to hide, even where they are inside a readable folder."""
         self._confine_paths = [os.path.abspath(os.path.expanduser(path)) for path in terminal.confine_paths]
         for path in (*self._confine_paths, *filter(None, [cwd])):
             if self._is_private(path):
@@ -78,6 +78,7 @@ class SandboxView:
             self._add(filter(_is_ca_file, certificates().values()))
 
     def variables(self, home: str) -> dict[str, str]:
+        """Return the guest's environment variables, without those that point at what it cannot reach."""
         given = variables.scrubbed()
         python = [os.path.dirname(self.python)] if os.path.isabs(self.python) else []
         folders = given["PATH"].split(":")
@@ -91,13 +92,13 @@ class SandboxView:
             for name, value in given.items()
             if not name.startswith(("XDG_", "TMPDIR")) and name not in dropped
         }
-        if os.geteuid() == 0:  # root's tar would try to give files away, which takes a capability
+        if os.geteuid() == 0:  # as root, tar would try to chown files, which needs a capability
             kept["TAR_OPTIONS"] = "--no-same-owner"
         search_path = ":".join(dict.fromkeys([*folders, "/usr/bin", "/bin"]))
         return kept | self._toolchain_variables | {"PATH": search_path, "HOME": home}
 
     def init_files(self) -> list[str]:
-        """Returns `shell_init_files` with `~` as the worker's home, since the session's starts empty."""
+        """Return `shell_init_files` with `~` as the worker's home, since the session's home starts empty."""
         names = self._terminal.shell_init_files
         return [os.path.expanduser(re.sub(r"^\$(HOME|\{HOME\})/", "~/", name)) for name in names]
 
@@ -130,14 +131,14 @@ class SandboxView:
         self._add_toolchains()
 
     def _add_toolchains(self) -> None:
-        """Some programs find their files through HOME, which is another folder in the sandbox."""
+        """Point toolchains at their files. They would look under `HOME`, which differs in the sandbox."""
         rustup = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
         if os.path.isdir(f"{rustup}/toolchains"):
             self._add([rustup])
             self._toolchain_variables["RUSTUP_HOME"] = rustup
         for shims in filter(None, map(_SHIMS.fullmatch, variables.scrubbed()["PATH"].split(":"))):
             self._toolchain_variables[f"{shims['manager'].upper()}_ROOT"] = shims["root"]
-            # Its pip and gem would report a failure after each install, since the shims are read-only.
+            # Disable rehashing. The shims are read-only, so pip and gem would fail after each install.
             self._toolchain_variables[f"BASH_FUNC_{shims['manager']}-rehash%%"] = "() { :; }"
         user_base = os.path.expanduser("~/.local")
         if self.is_readable(f"{user_base}/lib") and _glob_existing("lib/python*/site-packages/*", user_base):
@@ -156,12 +157,13 @@ class SandboxView:
 
 
 def _glob_existing(patterns: str, folder: str = "/") -> list[str]:
+    """Return the existing paths under `folder` that match any of the space-separated `patterns`."""
     found = (glob.glob(os.path.join(glob.escape(folder), it)) for it in patterns.split())
     return [path for paths in found for path in sorted(paths) if os.path.exists(path)]
 
 
 def _library_folders() -> list[str]:
-    """Returns those in which the dynamic linker looks, such as a GPU driver's."""
+    """Return the folders that the dynamic linker searches, such as a GPU driver's."""
     lines: list[str] = []
     for file in _glob_existing("ld.so.conf ld.so.conf.d/*.conf", "/etc"):
         with suppress(OSError):
@@ -170,7 +172,7 @@ def _library_folders() -> list[str]:
 
 
 def _find_secret_files(folder: str) -> list[Path]:
-    """Returns the files among a folder's programs that are named like a secret, or that set one."""
+    """Return the files in a program folder that are named like a secret, or that set one."""
     named: list[Path] = []
     with suppress(OSError):
         named = [Path(folder, name) for name in os.listdir(folder) if _SECRET_NAME.search(name)]
