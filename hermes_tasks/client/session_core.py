@@ -25,7 +25,7 @@ from hermes_tasks.model.errors import HermesTasksError, IdempotencyError, ScopeE
 from hermes_tasks.model.events import Event
 from hermes_tasks.model.result import DROPPED_NOTICE, CallFailedError, Result, is_output_dropped
 from hermes_tasks.store import calls, events, gateway_tools, sessions, workers
-from hermes_tasks.store.calls import NewCall, Operation
+from hermes_tasks.store.calls import NewCall
 from hermes_tasks.store.sessions import SessionRecord
 from hermes_tasks.toolsets.definitions import Format, build_definitions
 from hermes_tasks.toolsets.scope import Selection
@@ -90,7 +90,8 @@ class SessionCore:
         arguments: Arguments = None,
         idempotency_key: str | None = None,
         timeout: float | None = None,
-        operation: Operation = "tool",
+        operation: str = "tool",
+        is_audited: bool = True,
         while_running: Callable[[CallCore, Waiter], Awaitable[None]] | None = None,
     ) -> Result:
         """Submit a call and wait for its result. If the caller is interrupted, cancel the call.
@@ -107,7 +108,9 @@ class SessionCore:
         def send() -> float:
             """Submit the call. Return how long to wait for a pushed result before polling."""
             nonlocal call
-            request = self._build_request(call.id, tool, arguments, idempotency_key, timeout, operation)
+            request = self._build_request(
+                call.id, tool, arguments, idempotency_key, timeout, operation, is_audited
+            )
             with send_lock:
                 if is_interrupted:
                     return 0
@@ -143,7 +146,8 @@ class SessionCore:
         arguments: Arguments,
         idempotency_key: str | None,
         timeout: float | None,
-        operation: Operation = "tool",
+        operation: str = "tool",
+        is_audited: bool = True,
     ) -> NewCall:
         self._check_open()
         if timeout is not None and math.isnan(timeout):
@@ -161,6 +165,7 @@ class SessionCore:
             tool=str(tool),
             arguments=arguments_json,
             operation=operation,
+            is_audited=is_audited,
             timeout=None if timeout is None else min(max(timeout, 0), calls.MAX_TIMEOUT),
             idempotency_key=None if idempotency_key is None else str(idempotency_key),
             refusal=refusal,
@@ -210,7 +215,7 @@ class SessionCore:
         return build_definitions(manifest, scope, format)
 
     async def info(self, concurrency: ConcurrencyBackend) -> dict[str, Any]:
-        result = await self.call(concurrency, "session.info", operation="info")
+        result = await self.call(concurrency, "session.info", operation="info", is_audited=False)
         if result.error is not None:
             raise HermesTasksError(result.error.message)
         if is_output_dropped(result):

@@ -9,7 +9,7 @@ from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded
 from hermes_tasks.execution.gate import log_unexpected
-from hermes_tasks.execution.operations import get_operation
+from hermes_tasks.execution.operations import get_operation, operations_with_notices
 from hermes_tasks.execution.recorder import CallRecorder, ReportFlusher
 from hermes_tasks.execution.running_call import CallDependencies, RunningCall
 from hermes_tasks.model.result import CallFailedError, Result
@@ -30,6 +30,7 @@ class CallRunner:
         self._worker_name = worker_name
         self._get_lease_id = get_lease_id
         self._flusher = ReportFlusher()
+        self._notice_operations = operations_with_notices()
 
     def run(self, call_id: str) -> str:
         """Claim a call, run it and store its result.
@@ -58,7 +59,7 @@ class CallRunner:
 
     def _claim(self, call_id: str, lease_id: str) -> ClaimedCall | str | None:
         attempt = secrets.token_hex(8)  # lets Redis recognise a retry of a claim whose reply was lost
-        claim = partial(calls.claim, self._store, call_id, lease_id, attempt)
+        claim = partial(calls.claim, self._store, call_id, lease_id, attempt, self._notice_operations)
         return self._dependencies.retry_until_halted(claim)
 
 

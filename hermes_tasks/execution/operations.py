@@ -6,6 +6,7 @@ cancellation, deadlines and storing the result are the same for every operation.
 
 - An operation that a model can ask for must pass the gate, as `_call_tool` does.
 - One that only the gateway's own code can ask for goes through `_run_audited`, as `_upload` does.
+- One that should leave no audit entry, like `_get_info`, is submitted with `is_audited=False`.
 """
 
 from collections.abc import Callable
@@ -30,6 +31,8 @@ class Operation:
 
     run: Callable[[RunningCall], Result]
     """It may raise `CallFailedError` instead of returning a failed result."""
+    shows_notices: bool = False
+    """Whether the caller sees the result's notices. If not, one about the workspace is kept for later."""
 
 
 def _call_tool(call: RunningCall) -> Result:
@@ -77,13 +80,17 @@ def _close_children(call: RunningCall) -> Result:
 
 # The names are stored in call records.
 OPERATIONS: dict[str, Operation] = {
-    "tool": Operation(_call_tool),
+    "tool": Operation(_call_tool, shows_notices=True),
     "info": Operation(_get_info),
     "upload": Operation(_upload),
     "download": Operation(_download),
     "close": Operation(_close),
     "close_children": Operation(_close_children),
 }
+
+
+def operations_with_notices() -> list[str]:
+    return [name for name, operation in OPERATIONS.items() if operation.shows_notices]
 
 
 def get_operation(name: str) -> Operation:

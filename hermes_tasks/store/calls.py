@@ -16,7 +16,6 @@ from hermes_tasks.store.archive import Archive, build_archive
 from hermes_tasks.store.connection import ForbiddenError, Store, is_valid_id, make_digest
 from hermes_tasks.store.limits import limit_error
 
-Operation = Literal["tool", "info", "upload", "download", "close", "close_children"]
 RESULT_TTL = 3600
 MAX_TIMEOUT = 24 * 3600
 """Both as in `lua/lib/common.lua`."""
@@ -29,7 +28,10 @@ class NewCall:
     profile: str
     tool: str
     arguments: str
-    operation: Operation = "tool"
+    operation: str = "tool"
+    """A key of `OPERATIONS` in `execution/operations.py`."""
+    is_audited: bool = True
+    """The record has this because a call can end, and be audited, without ever reaching a worker."""
     timeout: float | None = None
     idempotency_key: str | None = None
     refusal: Result | None = None
@@ -79,7 +81,7 @@ class ClaimedCall(Message):
     id: str
     profile: str
     tool: str
-    operation: Operation
+    operation: str
     arguments: str
     large_arguments_size: int = 0
     """The size of arguments that are too large to come with the claim. `arguments` is then empty."""
@@ -128,15 +130,18 @@ def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_
             call.proposal,
             call.gateway,
             refusal.packed if refusal else "",
+            int(call.is_audited),
         )
     store.record_clock(epoch, now)
     return Submission(outcome, call_id, limit_error(json.loads(past[0])).result() if past else None)
 
 
-def claim(store: Store, call_id: str, lease: str, attempt: str) -> ClaimedCall | str:
+def claim(
+    store: Store, call_id: str, lease: str, attempt: str, notice_operations: Iterable[str]
+) -> ClaimedCall | str:
     """Gives the call, or why it is not this worker's to run: its final status, or where it is."""
     try:
-        outcome, *claimed = store.run("claim", call_id, lease, attempt)
+        outcome, *claimed = store.run("claim", call_id, lease, attempt, " ".join(notice_operations))
     except StoreError:
         return abort(store, call_id, lease) or "gone"
     if outcome != "claimed":

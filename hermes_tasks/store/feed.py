@@ -13,8 +13,8 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.records import read_records
 
 BATCH_SIZE = 500
-_AUDITED = ("tool", "upload", "download")
-_FIELDS = "state operation status task tool profile worker created started finished"
+_UNAUDITED_IN_FORMAT_1 = ("info", "close", "close_children")
+_FIELDS = "state is_unaudited operation status task tool profile worker created started finished"
 
 
 class CallChange(NamedTuple):
@@ -57,7 +57,7 @@ class CallFeed:
             if record is None:
                 if before is not None:
                     yield before._replace(status="lost", code="broker_reset", finished=time.time())
-            elif record["operation"] in _AUDITED and (before or record["state"] != "done"):
+            elif before or (record["state"] != "done" and _is_audited(record)):
                 # One that has only just ended is left for the trail, which knows more.
                 if record["state"] == "done" and before and call_id in states:
                     self._unfinished[call_id] = before
@@ -81,6 +81,13 @@ class CallFeed:
             for entry in batch:
                 self._unfinished.pop(entry["id"], None)
                 yield _from_trail(entry, records.get(entry["id"], {}))
+
+
+def _is_audited(record: dict[str, Any]) -> bool:
+    """Return whether an unfinished call will appear in the audit. `lua/lib/finish.lua` has the same rule."""
+    if record["format"] == "1":
+        return record["operation"] not in _UNAUDITED_IN_FORMAT_1
+    return not record["is_unaudited"]
 
 
 def _from_record(call_id: str, record: dict[str, Any]) -> CallChange:

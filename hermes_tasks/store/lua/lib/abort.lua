@@ -35,7 +35,8 @@ end
 local function abort(id, lease)
   local record, stream = key('call', id), key('call', id, 'events')
   local call = is_kind(record, 'hash') and read_fields(record, 'state', 'status', 'session', 'profile', 'lease',
-    'idempotency', 'operation', 'name', 'tool', 'worker', 'started', 'has_asked', 'member', 'event_bytes') or {}
+    'idempotency', 'operation', 'name', 'tool', 'worker', 'started', 'has_asked', 'member', 'event_bytes',
+    'format', 'is_unaudited') or {}
   if call.state == 'running' and call.lease ~= lease then
     return false
   end
@@ -53,8 +54,7 @@ local function abort(id, lease)
     redis.call('HDEL', record, 'arguments', 'label', 'queue')
     write_with_ttl('XADD', stream, RESULT_TTL, '*', 'type', 'ended',
       'data', cjson.encode({reason = 'store_error', worker = call.worker or cjson.null}))
-    local is_audited = call.operation == 'tool' or call.operation == 'upload' or call.operation == 'download'
-    if is_audited and call.state ~= 'done' then
+    if is_audited(call) and call.state ~= 'done' then
       isolated(close_audit, id, call, status, 'broker_reset')
     end
   end

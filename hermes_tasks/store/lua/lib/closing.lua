@@ -62,7 +62,7 @@ local function close_session(session, id)
     redis.call('EXPIRE', key('session', call.session), RESULT_TTL)
   end
   add_call(id, call, 'tool', 'session.close', 'operation', session == root and 'close' or 'close_children',
-    'arguments', cjson.encode({shells = shells}), 'name', held.name)
+    'arguments', cjson.encode({shells = shells}), 'name', held.name, 'is_unaudited', 1)
   dispatch(id, call)
   local was_sent = read_field(key('call', id), 'queue') ~= ''
   return was_sent and is_live(read_field(key('session', call.session), 'owner') or '') and 1 or 0

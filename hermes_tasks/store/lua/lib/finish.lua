@@ -7,10 +7,16 @@ local LASTING_FIELDS = {
 }
 local SMALLEST_DROPPED, LONGEST_COMPACT_FIELD = 300, 64
 local STREAM_BYTES, STREAM_NODE_BYTES = 700, 4096
+-- Records of format 1 have no `is_unaudited` field. This list is final: a new operation does not belong in it.
+local UNAUDITED_IN_FORMAT_1 = {info = true, close = true, close_children = true}
+
+local function is_audited(call)
+  return not (call.is_unaudited or call.format == '1' and UNAUDITED_IN_FORMAT_1[call.operation])
+end
 
 local function read_call_to_finish(id)
   return read_fields(key('call', id), 'state', 'lease', 'proposal', 'has_asked', 'is_deleted', 'is_large', 'reported',
-    'event_bytes', unpack(LASTING_FIELDS))
+    'event_bytes', 'format', 'is_unaudited', unpack(LASTING_FIELDS))
 end
 
 -- The record is written anew, because a hash that once held a long value stays three times as large.
@@ -54,7 +60,7 @@ local function finish_call(id, call, status, code, result)
   if call.has_asked then
     withdraw_requests(id)
   end
-  if call.operation == 'tool' or call.operation == 'upload' or call.operation == 'download' then
+  if is_audited(call) then
     close_audit(id, call, status, code, result.reported)
   end
   local fixed_bytes, output_bytes = store_result(id, call, status, ttl, result)
@@ -75,7 +81,8 @@ local function finish_call(id, call, status, code, result)
   if call.idempotency then
     redis.call('EXPIRE', call.idempotency, call.is_deleted and 0 or RESULT_TTL)
   end
-  if call.operation == 'close' then
+  -- A closed session's key has its token appended, and the record is kept only for this last call.
+  if string.find(call.session, '.', 1, true) then
     redis.call('DEL', key('session', call.session))
   end
 end

@@ -1,7 +1,8 @@
 -- uses: session_tree finish
 -- The only way from queued to running, and so the reason that a call starts at most once.
 -- `attempt` lets a worker that missed the reply ask again.
-local id, lease, attempt = unpack(ARGV, 2)
+-- `notice_operations` lists the operations whose results can show a notice, with spaces between them.
+local id, lease, attempt, notice_operations = unpack(ARGV, 2)
 local record = key('call', id)
 
 local call = read_fields(record,
@@ -39,11 +40,11 @@ local function take_session()
   end
   redis.call('HSET', key('session', call.session), 'owner', lease)
   redis.call('HDEL', key('session', call.session), 'recheck', 'stranded')
-  if copy.other_workers and call.operation == 'tool' then
+  if copy.other_workers and string.find(' ' .. notice_operations .. ' ', ' ' .. call.operation .. ' ', 1, true) then
     call.other_copies = cjson.encode(copy.other_workers)
     redis.call('HSET', record, 'other_copies', call.other_copies)
     redis.call('HDEL', key('workspace', call.session), 'diverged')
-  elseif copy.other_workers then -- only a tool's result has notices
+  elseif copy.other_workers then -- the notice is left for a later call
     recheck_place(call.session)
   end
   return true
@@ -71,7 +72,7 @@ end
 
 -- The worker fetches large arguments when it has the memory for them. The size is as in `common/payload.py`.
 local size = redis.call('HSTRLEN', record, 'arguments')
-local is_large = call.operation == 'tool' and size > 64 * 1024
+local is_large = size > 64 * 1024
 
 return {'claimed', is_large and '' or read_field(record, 'arguments'), cjson.encode({
   large_arguments_size = is_large and size or nil,

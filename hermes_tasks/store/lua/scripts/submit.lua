@@ -2,7 +2,7 @@
 -- Stores a call, and sends its task when its turn comes. Sent twice with one id, it does so once.
 -- `sent_in` is given with a repeat: the epoch that the first attempt, whose reply never came, may have reached.
 local id, member, task, label, tool, operation, arguments, timeout, idempotency, digest, refusal, waiter,
-  not_after, sent_in, proposal, gateway, packed_refusal = unpack(ARGV, 2)
+  not_after, sent_in, proposal, gateway, packed_refusal, audited = unpack(ARGV, 2)
 local record = key('call', id)
 
 local function reply(outcome, call_id, facts)
@@ -45,6 +45,9 @@ if idempotency ~= '' then
 end
 if proposal ~= '' then
   also('proposal', proposal)
+end
+if audited == '0' then
+  also('is_unaudited', 1)
 end
 if gateway ~= '' then
   also('gateway', gateway)
