@@ -26,7 +26,6 @@ NOT_RUN = {
     ("sandbox", "hermes-tasks doctor"): "tests/backends/test_default_sandbox.py runs doctor.",
     ("sandbox", "apt install bubblewrap"): "It changes the machine.",
     ("sandbox", "apparmor_parser"): "It changes the machine.",
-    ("tools", "Begin Patch"): "It only shows the format, which tests/unit/test_v4a.py covers.",
 }
 
 
@@ -38,9 +37,13 @@ def manual():
         (folder / "hook.py").write_text(block("guard", "def pre_call"))
         plugin = yaml.safe_load(block("plugins", "profiles:"))["profiles"]["default"]
         plugin["plugins"] = {"todos": {"path": str(folder / "todos.py")}}
+        untrusted = yaml.safe_load(block("security", "untrusted:"))["profiles"]["untrusted"]
+        del untrusted["terminal"]  # The scope does not depend on the backend, so Docker is not needed.
         profiles = {
             "default": {"approvals": ASKS},
             "plugin": plugin,
+            "untrusted": untrusted,
+            "without-web": {"toolsets": untrusted["toolsets"]},
             "git": {"mcp_servers": {"git": {"command": sys.executable, "args": ["-m", "mcp_server_git"]}}},
         }
         fleet.worker(profiles=profiles, env=install(folder, "hermes_tasks.hooks", manual="hook"))
@@ -75,6 +78,37 @@ def test_the_programs_the_plugin_and_the_hook(manual):
     assert ok(tools.tool_call(name="count_todos")) == 1
     assert tools.write_file(path="a.lock", content="").error.code == "approval_denied"
     assert tools.terminal(command="echo CONFIDENTIAL").error.code == "blocked"
+
+
+@pytest.mark.parametrize(
+    ("page", "containing"),
+    [("tools", "hello.py"), ("environments", "STAGE=test"), ("faults", "idempotency_key")],
+)
+def test_an_example_prints_what_its_last_comment_says(manual, capsys, page, containing):
+    python(page, containing, session=new_session(manual.client()).session)
+    assert capsys.readouterr().out == block(page, containing).rpartition("  # ")[2]
+
+
+def test_the_example_of_a_patch(manual):
+    tools = new_session(manual.client())
+    tools.put("app.py", "def total(prices):\n    subtotal = sum(prices)\n    return subtotal\n")
+    tools.sh("touch old.py a.txt")
+    ok(tools.patch(mode="patch", patch=block("tools", "Begin Patch")))
+    assert tools.sh("ls").split() == ["b.txt", "main.py", "notes.txt"]
+    assert tools.get("main.py").endswith(b"    return round(subtotal, 2)\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"profile": "without-web"}, "'urls' must not be empty"),
+        ({"profile": "untrusted"}, "has no tool 'web_extract'"),
+        ({"disabled_toolsets": ["web"]}, "has no tool 'web_extract'"),
+    ],
+)
+def test_what_keeps_a_program_from_the_web_tools(manual, options, error):
+    """Check the security page's advice. No URL is given, so a call that is in scope fetches nothing."""
+    assert error in new_session(manual.client(), **options).run("print(web_extract([])['error'])")
 
 
 def test_masks_and_programs(manual):
@@ -130,5 +164,6 @@ def test_reading_the_audit(manual, operator):
 
 
 def test_checking_a_command(terminal):
-    assert terminal.type(block("guard", "hermes-tasks check").splitlines()[0])[0].startswith("ask")
+    command, output = block("guard", "hermes-tasks check").splitlines()
+    assert terminal.type(command) == [f"{output}\n"]
     assert "per loop" in terminal.type(block("guard", "timeit").replace("timeit", "timeit -n 1"))[0]
