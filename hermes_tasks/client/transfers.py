@@ -54,7 +54,7 @@ class TransferError(HermesTasksError):
 
     Attributes:
         result (Result | None): The result of the transfer's call, or `None` if it failed on the gateway's
-        side.
+            side.
     """
 
     def __init__(self, message: str, result: Result | None = None) -> None:

@@ -45,7 +45,7 @@ def tool(function: Any = None, /, **options: Any) -> Any:
         tags (Sequence[str]): Keywords that help `tool_search` to find the tool.
         examples (Sequence[str]): Examples that help a model to find and to use the tool.
         available (Callable[[], object]): A function that says whether the tool can be used. The tool is left
-        out if this returns false when it is loaded, and it is checked again before each call.
+            out if this returns false when it is loaded, and it is checked again before each call.
 
     Returns:
         The function, which can still be called as usual.
