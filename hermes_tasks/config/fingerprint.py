@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from hermes_tasks.config.terminal import BUILTIN_BACKENDS, Terminal
-
-_CONTAINERS = ("docker", "singularity", "modal", "daytona")
+from hermes_tasks.config.builtin_backends import BUILTIN_BACKENDS, COMMON_KEYS, SANDBOX_KEYS
+from hermes_tasks.config.terminal import Terminal
 
 LIVE_KEYS = frozenset(
     {
@@ -22,47 +21,6 @@ LIVE_KEYS = frozenset(
     }
 )
 """The keys that shape no environment."""
-
-FINGERPRINT_KEYS: dict[str, tuple[str, ...]] = {
-    "backend": BUILTIN_BACKENDS,
-    "cwd": BUILTIN_BACKENDS,
-    "python": BUILTIN_BACKENDS,
-    "env_passthrough": BUILTIN_BACKENDS,
-    "shell_init_files": BUILTIN_BACKENDS,
-    "sudo_password": BUILTIN_BACKENDS,
-    "max_age_seconds": ("modal",),  # a sandbox's timeout is fixed when it starts
-    "confine": ("local",),
-    "confine_network": ("sandbox",),
-    "confine_paths": ("sandbox",),
-    "ssh_host": ("ssh",),
-    "ssh_user": ("ssh",),
-    "ssh_port": ("ssh",),
-    "ssh_jump_host": ("ssh",),
-    "container_cpu": ("docker", "modal", "daytona"),
-    "container_memory": (*_CONTAINERS, "sandbox"),
-    "container_disk": ("docker", "singularity", "daytona", "sandbox"),
-    "max_processes": ("docker", "singularity", "sandbox"),
-    "container_persistent": _CONTAINERS,
-    "container_network": _CONTAINERS,
-    "docker_network": _CONTAINERS,
-    "docker_image": ("docker",),
-    "docker_gpus": ("docker",),
-    "docker_user": ("docker",),
-    "docker_run_as_host_user": ("docker",),
-    "docker_mount_cwd_to_workspace": ("docker",),
-    "docker_volumes": ("docker",),
-    "docker_env": ("docker",),
-    "docker_forward_env": ("docker",),
-    "docker_extra_args": ("docker",),
-    "singularity_image": ("singularity",),
-    "modal_image": ("modal",),
-    "daytona_image": ("daytona",),
-    "backend_options": (),
-}
-"""The other keys, each with the built-in backends that it shapes. `sandbox` is `local` when it is sandboxed.
-
-Another package's backend may read any of them.
-"""
 
 
 def fingerprint_inputs(terminal: Terminal) -> dict[str, Any]:
@@ -85,10 +43,10 @@ def live_values(terminal: Terminal) -> dict[str, Any]:
 def _affects_fingerprint(key: str, terminal: Terminal) -> bool:
     if key in LIVE_KEYS:
         return False
-    if terminal.backend not in BUILTIN_BACKENDS:
+    builtin = BUILTIN_BACKENDS.get(terminal.backend)
+    if builtin is None:  # another package's backend may read any key
         return key != "max_age_seconds"
-    kinds = FINGERPRINT_KEYS.get(key, BUILTIN_BACKENDS)
-    return terminal.backend in kinds or (terminal.is_sandboxed and "sandbox" in kinds)
+    return key in COMMON_KEYS or key in builtin.keys or (terminal.is_sandboxed and key in SANDBOX_KEYS)
 
 
 def _effective_values(terminal: Terminal) -> dict[str, Any]:

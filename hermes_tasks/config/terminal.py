@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_va
 
 from hermes_tasks.common.text import shorten, suggest
 from hermes_tasks.config import docker_args
+from hermes_tasks.config.builtin_backends import BUILTIN_BACKENDS
 from hermes_tasks.config.fields import (
     DAY,
     Amount,
@@ -23,7 +24,6 @@ from hermes_tasks.config.fields import (
 )
 from hermes_tasks.config.mounts import Mount, may_hold_socket
 
-BUILTIN_BACKENDS = ("local", "docker", "ssh", "singularity", "modal", "daytona")
 DEFAULT_IMAGE = "nikolaik/python-nodejs:python3.11-nodejs20"
 MIN_PROCESSES = 16
 # Hermes Agent's keys for which there is no choice here, each with the value that describes what happens.
@@ -202,7 +202,7 @@ class Terminal(Section):
             return bool(self.confine) and not self.cwd and not any(map(may_hold_socket, self.confine_paths))
         if self.backend == "docker":
             return not any(mount.can_change_host for mount in self.docker_mounts)
-        return self.backend in ("singularity", "modal", "daytona")
+        return self.backend in BUILTIN_BACKENDS and BUILTIN_BACKENDS[self.backend].is_isolated
 
     @property
     def has_network(self) -> bool:

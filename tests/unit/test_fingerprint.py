@@ -2,9 +2,10 @@
 
 import pytest
 
-from hermes_tasks.config.fingerprint import FINGERPRINT_KEYS, LIVE_KEYS
+from hermes_tasks.config.builtin_backends import BUILTIN_BACKENDS, COMMON_KEYS, SANDBOX_KEYS
+from hermes_tasks.config.fingerprint import LIVE_KEYS
 from hermes_tasks.config.snapshot import load_snapshot
-from hermes_tasks.config.terminal import BUILTIN_BACKENDS, Terminal
+from hermes_tasks.config.terminal import Terminal
 from support.sessions import profile
 
 SSH = {"backend": "ssh", "ssh_host": "host"}
@@ -27,13 +28,14 @@ def fingerprint(**terminal):
 
 
 def test_every_key_is_classified_once():
-    """A new key goes into one of the two tables in `config/fingerprint.py`."""
-    assert sorted([*LIVE_KEYS, *FINGERPRINT_KEYS]) == sorted(Terminal.model_fields)
-    assert {kind for kinds in FINGERPRINT_KEYS.values() for kind in kinds} <= {*BUILTIN_BACKENDS, "sandbox"}
+    """A new key goes into `LIVE_KEYS`, or into the keys of the backends in `config/builtin_backends.py`."""
+    own_keys = {key for backend in BUILTIN_BACKENDS.values() for key in backend.keys}
+    classified = [*LIVE_KEYS, *COMMON_KEYS, *own_keys.union(SANDBOX_KEYS), "backend_options"]
+    assert sorted(classified) == sorted(Terminal.model_fields)
 
 
 @pytest.mark.parametrize("backend", BUILTIN_BACKENDS)
-def test_timeouts_and_the_like_shape_nothing(backend):
+def test_live_keys_do_not_change_the_fingerprint(backend):
     base = SSH | {"backend": backend}
     assert fingerprint(**base | LIVE) == fingerprint(**base)
 
