@@ -1,4 +1,4 @@
-"""Reads `docker_extra_args`, which are `docker run`'s flags, as arguments for the Docker SDK."""
+"""Translates `docker_extra_args`, which holds flags of `docker run`, into options for the Docker SDK."""
 
 import csv
 import os
@@ -14,6 +14,7 @@ Flag = tuple[str, str]
 
 
 def parse_volume(text: str) -> str:
+    """Validate `source:/target[:ro]`, and make a source that starts with `.` or `~` absolute."""
     source, _, rest = text.partition(":")
     if not source or not rest.startswith("/"):
         raise ValueError("a volume is written as source:/target, or source:/target:ro")
@@ -21,6 +22,7 @@ def parse_volume(text: str) -> str:
 
 
 def parse_gpus(text: str) -> dict[str, Any]:
+    """Return the SDK's device request for a value of `--gpus`."""
     request: dict[str, Any] = {"Capabilities": [["gpu"]]}
     text = ",".join(next(csv.reader([text.strip()]), [])).removeprefix("count=")
     if text.startswith("device="):
@@ -31,6 +33,8 @@ def parse_gpus(text: str) -> dict[str, Any]:
 
 
 def as_validator(read: Callable[[str], object]) -> Callable[[str], str]:
+    """Turn a parser into a pydantic validator that checks the text but leaves it unchanged."""
+
     def check(text: str) -> str:
         read(text)
         return text
@@ -61,7 +65,7 @@ def _parse_ulimit(text: str) -> list[dict[str, Any]]:
 
 
 def _parse_security_option(text: str) -> list[str]:
-    """Docker's own command line reads a seccomp profile itself, and sends its text."""
+    """Replace the path of a seccomp profile with its text, as Docker's own command line does."""
     name, _, value = text.partition("=")
     is_file = name == "seccomp" and value not in ("unconfined", "builtin")
     return [f"seccomp={Path(value).expanduser().read_text('utf-8-sig')}" if is_file else text]
@@ -71,7 +75,7 @@ def _as_list(text: str) -> list[str]:
     return [text]
 
 
-# Each flag's name in the SDK, and how its value is read. Lists and dicts add up when a flag is repeated.
+# For each flag, the SDK's option and the parser of its value.
 _FLAGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "--add-host": ("extra_hosts", lambda text: _pair_parser("=" if "=" in text else ":")(text)),
     "--cap-add": ("cap_add", _as_list),
@@ -120,10 +124,11 @@ FLAG_FOR_KEY = {
     "docker_volumes": "--volume",
     "max_processes": "--pids-limit",
 }
+"""The flag that has the same effect as each `terminal` key. A pool's policy that sets one bars the other."""
 
 
 def parse_flags(arguments: list[str]) -> list[Flag]:
-    """A flag and its value may be one item or two."""
+    """Return pairs of a long flag and its value. In `arguments` the two may be one item or two."""
     words = (
         word for item in arguments for word in (shlex.split(item) if re.match(r"-[\w-]+\s", item) else [item])
     )
@@ -132,22 +137,28 @@ def parse_flags(arguments: list[str]) -> list[Flag]:
         if word in _IMPLIED_FLAGS:
             continue
         is_joined = word[:2] in _SYNONYMS and word[2:3] not in ("", "=")
-        given, has_value, value = (word[:2], "=", word[2:]) if is_joined else word.partition("=")
+        if is_joined:  # such as -eNAME=value
+            given, has_value, value = word[:2], "=", word[2:]
+        else:
+            given, has_value, value = word.partition("=")
         flag = _SYNONYMS.get(given, given)
         if flag not in _FLAGS:
             raise ValueError(f"the flag {shorten(given)} is not supported. {_suggest_flag(flag)}")
-        if not has_value and flag != "--read-only" and not (value := next(words, "")):
-            raise ValueError(f"{given} needs a value")
+        if not has_value and flag != "--read-only":
+            value = next(words, "")
+            if not value:
+                raise ValueError(f"{given} needs a value")
         flags.append((flag, value))
     return flags
 
 
 def _suggest_flag(flag: str) -> str:
-    """Compared without the dashes, which would make any two look alike."""
+    """Suggest a similar flag. The dashes are left out, since they would make any two look alike."""
     return suggest(flag.lstrip("-"), [name[2:] for name in _FLAGS]).replace("mean '", "mean '--")
 
 
 def to_sdk_options(flags: list[Flag], base: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return `base` with the flags applied. Lists and dicts are extended, and other values replaced."""
     options = dict(base or {})
     for flag, text in flags:
         name, read = _FLAGS[flag]

@@ -1,4 +1,4 @@
-"""The kinds of value in a configuration, each read the way its author meant it."""
+"""Field types and the base model for configuration sections. They accept what a person would write."""
 
 from typing import Annotated, Any
 
@@ -11,10 +11,12 @@ DAY = 24 * 3600
 
 
 def normalize_word(value: object) -> object:
+    """Strip and lowercase a string. Return any other value unchanged."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def split_commas(value: object) -> object:
+    """Split a comma-separated string into a list. Return any other value unchanged."""
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
@@ -43,6 +45,8 @@ Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$"), AfterValidator(_reje
 
 
 class Section(BaseModel):
+    """The base of every configuration model: immutable, with unknown keys refused and empty ones ignored."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -51,13 +55,13 @@ class Section(BaseModel):
         if not isinstance(data, dict):
             return {} if data is None else data
         empty = {key for key, value in data.items() if value in (None, "") and key in cls.model_fields}
-        # Where the default is "none", saying so is a setting: it can take away what a lower layer has set.
+        # If a key's default is None, an empty value counts as set, so that it can clear a lower layer's.
         cleared = {key: None for key in empty if cls.model_fields[key].default is None}
         return {key: value for key, value in data.items() if key not in empty} | cleared
 
     @classmethod
     def suggest_key(cls, key: str) -> str:
-        """What to write instead of the unknown `key`, which may be a known one that is indented wrongly."""
+        """Return advice for the unknown `key`, which may be misspelled or wrongly indented."""
         for name, field in cls.model_fields.items():
             if key in getattr(field.annotation, "model_fields", ()):
                 return f"It belongs under '{name}'."
@@ -65,11 +69,15 @@ class Section(BaseModel):
 
 
 def default_section(section: type[Section]) -> Any:
-    """A section's default. It is not validated, since building a validator for each slows every start."""
+    """Return a field that defaults to an empty section.
+
+    The default is not validated, because building a validator for every section slows each start.
+    """
     return Field(default_factory=lambda: section.model_construct())
 
 
 def is_set(value: object) -> bool:
+    """Return whether a setting is switched on: neither empty nor a word such as "off", at any depth."""
     if isinstance(value, dict):
         return any(map(is_set, value.values()))
     return bool(value) and normalize_word(value) not in ("false", "off", "no")

@@ -1,4 +1,7 @@
-"""Which `terminal` keys shape an environment, so that changing one replaces it, and which do not."""
+"""Decides which `terminal` keys are part of an environment's fingerprint.
+
+Changing such a key replaces the running environments. `builtin_backends.py` lists the keys of each backend.
+"""
 
 from typing import Any
 
@@ -20,23 +23,23 @@ LIVE_KEYS = frozenset(
         "ssh_host_key_policy",
     }
 )
-"""The keys that shape no environment."""
+"""The keys that are in no fingerprint, so a change applies to running environments."""
 
 
 def fingerprint_inputs(terminal: Terminal) -> dict[str, Any]:
-    """Returns the settings that shape an environment, in one form however they were written."""
+    """Return the settings that go into the fingerprint, in one form however they were written."""
     values, defaults = _effective_values(terminal), _effective_values(Terminal(backend=terminal.backend))
-    # Without the defaults, so that a release that adds a key keeps the environments that are running.
-    shape = {
+    # Leave out default values, so that a release which adds a key keeps the running environments.
+    inputs = {
         key: value
         for key, value in values.items()
         if _affects_fingerprint(key, terminal) and value != defaults[key]
     }
-    return shape | {"backend": terminal.backend}
+    return inputs | {"backend": terminal.backend}
 
 
 def live_values(terminal: Terminal) -> dict[str, Any]:
-    """Returns the settings that can change under a running environment."""
+    """Return the settings that can change without replacing a running environment."""
     return {key: value for key, value in terminal if not _affects_fingerprint(key, terminal)}
 
 

@@ -1,7 +1,4 @@
-"""Takes a profile's settings from Hermes Agent's `config.yaml` and `.env`.
-
-Each function gives the settings that we have, and the names of those that we lack.
-"""
+"""Translates Hermes Agent's `config.yaml` and `.env` into a profile's settings."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -19,8 +16,9 @@ from hermes_tasks.config.web import Web
 from hermes_tasks.toolsets.names import BASIC_TOOLSETS, TOOLSETS, expand_toolsets
 
 Translation = tuple[dict[str, Any], list[str]]
+"""The supported settings, and the names of the unsupported ones, about which the worker warns."""
 _SECTIONS = ("terminal", "code_execution", "tool_output", "web", "approvals", "security")
-# They concern the running of tools, so leaving them out is worth a report. All other keys are the gateway's.
+# These top-level keys affect how tools run, so ignoring one deserves a warning. The rest concern the gateway.
 _NOT_SUPPORTED = ("hooks",)
 _GATEWAY_ONLY = (
     "approvals.cron_mode",
@@ -33,12 +31,13 @@ _LAUNCH_FOLDER = (".", "auto", "cwd")
 
 
 def from_config(config: Mapping[str, Any], default_backend: str) -> Translation:
+    """Translate the content of `config.yaml`."""
     data = {key: config.get(key) for key in ("file_read_max_chars", "command_allowlist")}
     data |= {"auxiliary": _translate_auxiliary(config.get("auxiliary"))}
     unsupported = [key for key in _NOT_SUPPORTED if is_set(config.get(key))]
     for name in _SECTIONS:
         data[name] = section = config.get(name) or {}
-        if isinstance(section, dict):  # or else validation refuses it
+        if isinstance(section, dict):  # validation refuses anything else
             backend = normalize_word(section.get("backend")) or default_backend
             data[name], left_out = _split_section(name, section, is_docker=backend == "docker")
             unsupported += [f"{name}.{key}" for key in left_out if f"{name}.{key}" not in _GATEWAY_ONLY]
@@ -51,6 +50,7 @@ def from_config(config: Mapping[str, Any], default_backend: str) -> Translation:
 
 
 def from_variables(variables: Mapping[str, str]) -> Translation:
+    """Translate the `TERMINAL_*` variables and `SUDO_PASSWORD` of `.env`."""
     names = {key: f"TERMINAL_{key.upper()}" for key in (*Terminal.model_fields, *FIXED_KEYS)}
     names |= {"backend": "TERMINAL_ENV", "sudo_password": "SUDO_PASSWORD"}
     given: dict[str, Any] = {key: variables[name] for key, name in names.items() if name in variables}
@@ -63,7 +63,7 @@ def from_variables(variables: Mapping[str, str]) -> Translation:
 
 
 def inline_blocklists(data: dict[str, Any], read: Callable[[str], str]) -> None:
-    """Moves the lines of the blocklist's `shared_files` into its `domains`."""
+    """Move the lines of the blocklist's `shared_files` into its `domains`."""
     security = data["security"]
     blocklist = security.get("website_blocklist") if isinstance(security, dict) else None
     if not isinstance(blocklist, dict):
@@ -80,10 +80,11 @@ def inline_blocklists(data: dict[str, Any], read: Callable[[str], str]) -> None:
 
 
 def _split_section(name: str, section: dict[str, Any], *, is_docker: bool) -> Translation:
+    """Split one section into the settings that are supported and the names of those that are not."""
     known = getattr(Profile.model_fields[name].annotation, "model_fields", ())
     kept, left_out = {}, []
     for key, value in section.items():
-        # Hermes Agent's default directory is here a workspace for each session.
+        # Where Hermes Agent defaults to its launch folder, each session here gets its own workspace.
         if (
             value in (None, "")
             or matches_fixed_value(key, value)
@@ -106,7 +107,7 @@ def _split_section(name: str, section: dict[str, Any], *, is_docker: bool) -> Tr
 
 
 def _defer_variables_in_init_files(terminal: object) -> None:
-    """Hermes Agent skips a file whose `${VAR}` is unset, so it is left for the environment to fill in."""
+    """Escape `${VAR}` so that the environment expands it. Hermes Agent allows it to be unset there."""
     if isinstance(terminal, dict) and isinstance(
         files := split_commas(terminal.get("shell_init_files")), list
     ):
@@ -137,12 +138,15 @@ def _translate_servers(given: Any) -> tuple[Any, list[str]]:
 
 def _translate_auxiliary(given: object) -> dict[str, Any]:
     model = given.get("approval") if isinstance(given, dict) else None
-    if not (isinstance(model, dict) and model.get("base_url")):  # a provider's name means nothing here
+    if not (
+        isinstance(model, dict) and model.get("base_url")
+    ):  # only a URL can be used, not a provider's name
         return {}
     return {"approval": {key: model.get(key) for key in ApprovalModel.model_fields}}
 
 
 def disabled_toolsets(config: Mapping[str, Any]) -> list[str]:
+    """Return the toolsets, including MCP servers, that Hermes Agent's configuration switches off."""
     agent = config.get("agent")
     disabled = split_commas(agent.get("disabled_toolsets") if isinstance(agent, dict) else None)
     tools = _expand_toolsets(config.get("toolsets") or "all") - _expand_toolsets(disabled)
@@ -153,6 +157,6 @@ def disabled_toolsets(config: Mapping[str, Any]) -> list[str]:
 def _expand_toolsets(given: object) -> set[str]:
     items = split_commas(given)
     names = [str(name).lower() for name in items] if isinstance(items, list) else []
-    # A platform that is newer than our list has the same tools as the others.
+    # Assume that a platform which is newer than our list has the same tools as the others.
     names = ["all" if it.startswith("hermes-") and it not in TOOLSETS else it for it in names]
     return set(expand_toolsets(names, TOOLSETS))

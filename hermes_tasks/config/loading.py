@@ -1,4 +1,4 @@
-"""Reading configuration files, and saying exactly what is wrong with one."""
+"""Reads configuration files, and reports exactly what is wrong with an invalid one."""
 
 import io
 import os
@@ -20,6 +20,7 @@ from hermes_tasks.model.errors import ConfigError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 FileStamp = tuple[int, int, int] | None
+"""A file's inode, size and modification time, or None if it is missing."""
 SectionT = TypeVar("SectionT", bound=Section)
 _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
@@ -27,10 +28,10 @@ _BLANK: tuple[object, ...] = (None, "", {})
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for each key's own type to read: YAML would make `off` false and `010` eight."""
+    """Leaves scalars as text for each key's own type to parse. YAML would make `off` false and `010` eight."""
 
     def scan_to_next_token(self) -> None:
-        """YAML forbids a tab only as indentation, and PyYAML everywhere."""
+        """Accept tabs between tokens. YAML forbids them only as indentation, but PyYAML does everywhere."""
         super().scan_to_next_token()
         while self.peek() == "\t":
             width = next(it for it in count() if self.peek(it) not in " \t")
@@ -41,6 +42,8 @@ class _TextLoader(yaml.SafeLoader):
 
 
 class _StrictLoader(_TextLoader):
+    """Also refuses two mistakes that YAML accepts: a repeated key, and `{key:value}` without a space."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, value in node.value:
@@ -75,7 +78,7 @@ def file_stamp(path: Path) -> FileStamp:
 
 
 class ConfigReader:
-    """Notes each file that it reads, or fails to, so that a change of any can be noticed."""
+    """Reads files and records a stamp for each, even a missing one, so that changes can be detected."""
 
     def __init__(self) -> None:
         self.files: dict[Path, FileStamp] = {}
@@ -83,9 +86,10 @@ class ConfigReader:
     def yaml(
         self, source: ConfigSource, *, foreign: bool = False, allow_no_keys: bool = False
     ) -> tuple[str, Any]:
-        """What to call the source in a message, and its data. In another program's file, a key may repeat.
+        """Return the name of `source` for error messages, and its data.
 
-        A file with no settings is refused, unless it says `{}` and `allow_no_keys` is set.
+        A `foreign` file belongs to another program, and may repeat a key. A file with no settings is refused,
+        unless it contains `{}` and `allow_no_keys` is set.
         """
         if source is None or isinstance(source, Mapping):
             return "the configuration", dict(source or {})
@@ -93,7 +97,7 @@ class ConfigReader:
             raise ConfigError("The name of a configuration file is empty.")
         path = Path(source)
         content = self._parse(path, _TextLoader if foreign else _StrictLoader)
-        # The defaults would take the place of whatever backend, rules or policy the file was meant to have.
+        # An empty file would silently replace the intended backend, rules or policy with the defaults.
         values = content.values() if isinstance(content, dict) else [content]
         if all(it in _BLANK for it in values) and not (allow_no_keys and content == {}):
             raise ConfigError(f"{path}: it is empty. Write its settings, or do not name it.")
@@ -106,7 +110,8 @@ class ConfigReader:
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-            advice += " The file has a no-break space: type a plain one." * ("\u00a0".encode() in data)
+            if "\u00a0".encode() in data:
+                advice += " The file has a no-break space: type a plain one."
             raise ConfigError(f"{path}{line}: {error.problem}.{advice}") from None
         except yaml.YAMLError as error:
             raise ConfigError(f"{path}: save it as UTF-8 text ({str(error).splitlines()[0]}).") from None
@@ -129,6 +134,7 @@ class ConfigReader:
         }
 
     def track(self, path: Path) -> FileStamp:
+        """Record and return a file's stamp. The first stamp of each path is kept."""
         path = path.expanduser().absolute()
         return self.files.setdefault(path, file_stamp(path))
 
@@ -141,7 +147,7 @@ class ConfigReader:
 
 
 def validate(model: type[SectionT], source: str, data: Any, key: str = "") -> SectionT:
-    """`key` is where in its file the data stands."""
+    """Validate `data` as `model`, or raise a `ConfigError`. `key` is the dotted path of `data` in its file."""
     try:
         return model.model_validate(data)
     except ValidationError as error:

@@ -7,12 +7,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-# Known by name, because a Docker daemon's host may not be this machine and a service may start later.
+# These are matched by name, because the Docker host may be another machine and a service may start later.
 _SOCKET_FOLDERS = ("/run", "/var/run", "/dev", "/proc", "/tmp/.X11-unix")
 _SOCKET_NAME = re.compile(r"[._-]sock(et)?s?$")
 
 
 class Mount(NamedTuple):
+    """A volume, folder or device that is mounted into a container."""
+
     source: str
     target: str
     is_read_only: bool
@@ -35,7 +37,7 @@ class Mount(NamedTuple):
 
 @lru_cache(maxsize=256)
 def may_hold_socket(source: str) -> bool:
-    """Whether the path is a socket, a pipe or a device, or a folder with sockets in it.
+    """Return whether a path is a socket, a pipe or a device, or a folder that may contain sockets.
 
     A read-only mount does not stop a command from writing to any of those.
     """

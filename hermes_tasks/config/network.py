@@ -13,11 +13,12 @@ _PROXY = re.compile(r"(?i)(https?|ftp|all|no)_proxy")
 
 
 def certificates() -> dict[str, str]:
-    """Returns the variables that name a file or a folder of CA certificates."""
+    """Return the variables that name a file or a folder of CA certificates."""
     return _matching(_CERTIFICATES)
 
 
 def proxies() -> dict[str, str]:
+    """Return the proxy variables, except those that contain a password."""
     return {name: value for name, value in _matching(_PROXY).items() if not _has_password(value)}
 
 
@@ -30,5 +31,5 @@ def _matching(names: re.Pattern[str]) -> dict[str, str]:
 
 
 def _has_password(url: str) -> bool:
-    """urlsplit would miss a password with a raw `/` or `#` in it, or in an address without a scheme."""
+    """Avoid `urlsplit`, which misses a password that has a raw `/` or `#`, or that follows no scheme."""
     return ":" in unquote(re.sub(r"^\s*\w+://", "", url).rpartition("@")[0])

@@ -1,4 +1,4 @@
-"""The keys of the configuration file and of a pool file."""
+"""The models of the configuration file, of a profile in it, and of a pool file."""
 
 from typing import Annotated, Any, Literal
 
@@ -28,7 +28,7 @@ from hermes_tasks.toolsets.names import BUILT_IN_TOOLS, TOOLSETS, build_toolsets
 
 
 def _validate_toolset(name: str, info: ValidationInfo) -> str:
-    # Where the custom ones are wrong, that is the one error worth reporting.
+    # If `custom_toolsets` is itself invalid, accept any name, so that only that error is reported.
     known = [*TOOLSETS, *info.data.get("custom_toolsets", [name])]
     if name not in known and not is_source_toolset(name):
         raise ValueError(f"there is no toolset {name!r}. {suggest(name, known)}")
@@ -56,6 +56,8 @@ def _validate_custom_toolsets(
 
 
 class CodeExecution(Section):
+    """The limits of `execute_code`."""
+
     timeout: Seconds = 300
     max_tool_calls: Annotated[Amount, Field(le=10_000)] = 50
     mode: Annotated[Literal["project"], AsWord] = "project"
@@ -63,6 +65,8 @@ class CodeExecution(Section):
 
 
 class CodeMode(Section):
+    """The limits of `run_code`."""
+
     max_source_bytes: Annotated[Count, Field(le=256 * 1024)] = 32 * 1024
     cpu_seconds: Annotated[Seconds, Field(ge=0.01, le=60)] = 5
     timeout: Annotated[Seconds, Field(le=30 * 60)] = 60
@@ -92,6 +96,8 @@ class SessionLimits(Section):
 
 
 class ProfileLimits(Section):
+    """The `limits` section, which applies to all of a profile's sessions together."""
+
     concurrent_calls: Count = 512
     queued_calls: Amount = 10_000
     calls_per_minute: Rate | None = None
@@ -104,6 +110,8 @@ class ProfileLimits(Section):
 
 
 class Profile(Section):
+    """The settings that a session runs under: its tools, its backend, its approvals and its limits."""
+
     mcp_servers: dict[SourceName, McpServer] = {}
     plugins: Plugins = {}
     tools: Tools = default_section(Tools)
@@ -125,7 +133,7 @@ class Profile(Section):
 
     @property
     def sources(self) -> dict[Origin, McpServer | Plugin]:
-        """Of two tools with one name, that of the earlier source is kept."""
+        """The MCP servers and then the plugins. If two have a tool of the same name, the earlier wins."""
         return {
             **{Origin("mcp", name): it for name, it in self.mcp_servers.items()},
             **{Origin("plugin", name): it for name, it in self.plugins.items()},
@@ -133,14 +141,14 @@ class Profile(Section):
 
 
 class RawProfile(Profile):
-    """A profile as the configuration has it, before the files that it points at are read."""
+    """A profile as it is written in the configuration, before the files that it names are read."""
 
     hermes_config: str | None = None
     env_file: str | None = None
 
 
 class ConfigFile(Section):
-    """Only its outline: each profile is checked by itself, once its variables are known."""
+    """The top level of the configuration. Each profile is validated later, once its variables are known."""
 
     profiles: dict[Name, dict[str, Any] | None] = Field({"default": None}, min_length=1)
 
@@ -152,6 +160,8 @@ class ConfigFile(Section):
 
 
 class PoolConfig(Section):
+    """A pool file: which profiles a set of workers serves, and the policy that overrides their settings."""
+
     backends: Annotated[list[BackendName], AsList] | None = None
     profiles: Annotated[list[Name], AsList] | None = None
     concurrency: Annotated[Count, Field(le=1024)] = 64

@@ -1,4 +1,4 @@
-"""`${VAR}` in a configuration's values, and which of a profile's values are secrets."""
+"""Substitutes `${VAR}` in a configuration, and decides which of a profile's values are secrets."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,9 +28,9 @@ _PATH = re.compile(r"~|/(?!(?=[A-Za-z0-9+/]{20,}={0,2}$)(.*?[a-z0-9][A-Z]){3})")
 
 
 def substitute(data: Any, variables: Mapping[str, str], missing: dict[str, str], key: str = "") -> Any:
-    """Fills the references in after parsing, so that a value stays one value. `$${` gives a literal `${`.
+    """Replace each `${VAR}` in parsed data, so that no variable can change the structure. `$${` gives `${`.
 
-    A key that needs a variable which is not set is left out, and noted in `missing`.
+    A key that needs an unset variable is left out, and its dotted path is added to `missing`.
     """
     if isinstance(data, Mapping):
         keys = {name: f"{key}.{name}".lstrip(".") for name in data}
@@ -52,6 +52,7 @@ def substitute(data: Any, variables: Mapping[str, str], missing: dict[str, str],
 
 
 def find_references(data: Any) -> Iterator[str]:
+    """Yield the name of each variable that `data` refers to."""
     if isinstance(data, str):
         yield from (name for escaped, name in _REFERENCE.findall(data) if not escaped)
     elif isinstance(data, Mapping | list):
@@ -60,7 +61,10 @@ def find_references(data: Any) -> Iterator[str]:
 
 
 def collect_secrets(profile: Profile, variables: Mapping[str, str], used: Iterable[str]) -> dict[str, str]:
-    """Each value with its name. A variable is one if the profile says so, or uses it and its name says so."""
+    """Return the profile's secret values, each mapped to its name.
+
+    A variable is a secret if `security.secret_variables` lists it, or if it is in `used` and looks like one.
+    """
     names = [it for it in used if _is_secret(it, variables.get(it, ""))]
     secrets = {variables[it]: it for it in (*names, *profile.security.secret_variables) if it in variables}
     keys = {
@@ -77,14 +81,13 @@ def _source_secrets(profile: Profile) -> Iterator[tuple[str, str]]:
         yield from ((value, name) for name, value in source.env.items() if _is_secret(name, value))
     for server in profile.mcp_servers.values():
         for name, value in server.headers.items():
-            if name.lower().endswith(("authorization", "cookie")) or _is_secret(
-                name.replace("-", "_"), value
-            ):
+            is_credential = name.lower().endswith(("authorization", "cookie"))
+            if is_credential or _is_secret(name.replace("-", "_"), value):
                 yield value.rpartition(" ")[2], name  # without a word such as Bearer
 
 
 def _is_secret(name: str, value: str) -> bool:
-    # A key's variable often holds only the path of its file, and a password's a word such as "postgres".
+    # A variable named like a secret often holds only a file's path, or a common word such as "postgres".
     if _PATH.match(value) or is_dummy_word(value):
         return False
     if _SECRET_NAME.search(name):
@@ -93,5 +96,5 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if _NAME_WITH_SUFFIX.search(name) and not _SETTING_NAME.search(name):
         return True
-    # Only the value tells TOKEN_WORK from a setting such as TOKEN_ISSUER.
+    # Only the value can tell a secret such as TOKEN_WORK from a setting such as TOKEN_ISSUER.
     return bool(_MAY_BE_SECRET_NAME.search(name)) and looks_random(value)

@@ -1,4 +1,4 @@
-"""The keys of a profile that say what needs approval, what is kept secret, and which sites are open."""
+"""A profile's `approvals`, `security` and `auxiliary` sections."""
 
 import re
 import unicodedata
@@ -33,7 +33,7 @@ def _compile_pattern(value: object) -> object:
 
 
 def _one_or_more(value: object) -> object:
-    """Not split at commas, which a command may hold."""
+    """Wrap a single string in a list. It is not split at commas, which a command may contain."""
     return [value] if isinstance(value, str) else value
 
 
@@ -44,7 +44,7 @@ def _validate_url(url: str) -> str:
 
 
 def _normalize_domain(given: str) -> str:
-    """As a URL's host is spelled on the wire. A scheme, a port and a path are dropped."""
+    """Return a domain as it appears in a request, without a scheme, a port or a path."""
     text = unicodedata.normalize("NFKC", given).strip().lower()
     with suppress(ValueError):
         return str(ip_address(text.strip("[]")))
@@ -65,7 +65,7 @@ ToolDecision = Literal["allow", "ask", "propose", "deny"]
 
 
 class CommandRule(Section):
-    """`policy/commands/rules.yaml` explains the keys."""
+    """A rule of the command guard. `policy/commands/rules.yaml` explains the keys."""
 
     decision: Annotated[Literal["ask", "block"], AsWord] = "ask"
     reason: str
@@ -79,6 +79,8 @@ class CommandRule(Section):
 
 
 class OperatorRule(CommandRule):
+    """A rule in `approvals.rules`."""
+
     reason: str = "A rule of the operator's covers it."
     programs: Pattern
 
@@ -109,6 +111,8 @@ class Security(Section):
 
 
 class ApprovalModel(Section):
+    """The model that judges commands when `approvals.mode` is `smart`."""
+
     base_url: WebAddress | None = None
     model: str | None = None
     api_key: SecretStr | None = None

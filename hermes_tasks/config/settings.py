@@ -1,4 +1,4 @@
-"""A profile's effective settings: its configuration, then a session's overrides, then the pool's policy."""
+"""A profile's effective settings: its configuration, a session's overrides, and the pool's policy on top."""
 
 import hashlib
 import json
@@ -24,26 +24,29 @@ _PBKDF2_ITERATIONS = 20_000
 
 @dataclass(frozen=True)
 class ProfileSettings:
+    """A profile with the pool's policy applied, and the values that are derived from it."""
+
     profile: Profile
     variables: Mapping[str, str] = field(repr=False)
-    """What commands are given by name, beyond what their backend gives them."""
+    """The environment variables that commands get in addition to their backend's."""
     managed: frozenset[str]
     """The `terminal` keys that the policy sets."""
     fingerprint: str
-    """Of all that shapes an environment. Another fingerprint means another environment."""
+    """A digest of the settings that an environment is built from. If it changes, that is replaced."""
     managed_toolsets: list[str] | None = None
-    """The policy's, which are a ceiling and never a grant."""
+    """The policy's toolsets. They limit the profile's, and never add to them."""
     managed_tools: Mapping[str, ToolDecision] = field(default_factory=dict)
-    """The policy's `approvals.tools`, which no pattern of the profile's can outdo."""
+    """The policy's `approvals.tools`, which no pattern in the profile can override."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """The values to mask, each with its name."""
+    """The values to mask, each mapped to its name."""
     withheld: tuple[str, ...] = ()
-    """The variables that commands were to be given, and that hold the search provider's key."""
+    """The variables that are not passed to commands after all, because they hold the web search key."""
     notices: tuple[str, ...] = ()
+    """Notices for the model about session overrides that were ignored."""
     disabled_toolsets: list[str] = field(default_factory=list)
-    """Those that are off in Hermes Agent's configuration."""
+    """The toolsets that Hermes Agent's configuration switches off."""
     files: tuple[Path, ...] = ()
-    """All that the worker's configuration was read from."""
+    """Every file from which the worker's configuration was read."""
 
     @classmethod
     def resolve(
@@ -54,14 +57,18 @@ class ProfileSettings:
         worker_variables: Mapping[str, str],
         referenced: Iterable[str],
     ) -> "ProfileSettings":
-        """`profile_variables` come from the profile file and `worker_variables` from the worker.
-        `referenced` are those that the configuration names.
+        """Apply `policy` to `profile`, and work out its variables, secrets and fingerprint.
+
+        `profile_variables` come from the profile's `env_file`, and `worker_variables` from the worker's own
+        environment. `referenced` names the variables that the configuration uses as `${VAR}`.
         """
         profile = apply_policy(profile, policy)
         profile = profile.model_copy(update={"web": profile.web.with_provider_from(profile_variables)})
         terminal = profile.terminal
         is_docker = terminal.backend == "docker"
-        names = [*terminal.env_passthrough, *terminal.docker_forward_env * is_docker]
+        names = list(terminal.env_passthrough)
+        if is_docker:
+            names += terminal.docker_forward_env
         variables = {
             name: source[name]
             for source in (worker_variables, profile_variables)
@@ -74,25 +81,22 @@ class ProfileSettings:
         if is_docker:
             flagged = terminal.docker_extra_options.get("environment", {})
             variables = terminal.docker_env | variables | flagged | policy.terminal.docker_env
+        # The worker's own variables are left out, because all workers must compute the same fingerprint.
+        from_env_file = {name: profile_variables[name] for name in names if name in profile_variables}
+        all_variables = {**worker_variables, **profile_variables, **variables}
         return cls(
-            profile,
-            variables,
-            frozenset(policy.terminal.model_fields_set),
-            # Not the worker's variables: they differ between workers that must agree on it.
-            _fingerprint(
-                terminal, {name: profile_variables[name] for name in names if name in profile_variables}
-            ),
-            policy.toolsets,
-            policy.approvals.tools,
-            collect_secrets(
-                profile,
-                {**worker_variables, **profile_variables, **variables},
-                [*profile_variables, *variables, *referenced],
-            ),
-            withheld,
+            profile=profile,
+            variables=variables,
+            managed=frozenset(policy.terminal.model_fields_set),
+            fingerprint=_fingerprint(terminal, from_env_file),
+            managed_toolsets=policy.toolsets,
+            managed_tools=policy.approvals.tools,
+            secrets=collect_secrets(profile, all_variables, [*profile_variables, *variables, *referenced]),
+            withheld=withheld,
         )
 
     def with_overrides(self, cwd: str | None, image: str | None) -> "ProfileSettings":
+        """Return these settings with a session's own `cwd` and `image`, which extend the fingerprint."""
         terminal = self.profile.terminal
         changes, notices = {}, []
         for name, key, value in (("cwd", "cwd", cwd), ("image", terminal.image_key, image)):
@@ -109,20 +113,22 @@ class ProfileSettings:
         covered = self._covered_files(changes.get("cwd", terminal.cwd))
         if not (changes or notices or covered):
             return self
-        chosen = (
-            hashlib.sha256(json.dumps([changes, covered]).encode()).hexdigest()[:16]
-            if changes or covered
-            else ""
-        )
+        suffix = ""
+        if changes or covered:
+            suffix = hashlib.sha256(json.dumps([changes, covered]).encode()).hexdigest()[:16]
         return replace(
             self,
             profile=self.profile.model_copy(update={"terminal": terminal.model_copy(update=changes)}),
-            fingerprint=self.fingerprint + chosen,
+            fingerprint=self.fingerprint + suffix,
             notices=tuple(notices),
         )
 
     def _covered_files(self, cwd: str | None) -> list[int]:
-        """The inodes of those that a sandbox covers. Saving one anew uncovers it, and needs a new sandbox."""
+        """Return the inodes of the configuration files that a sandbox hides inside its folders.
+
+        An editor that saves by replacing a file also removes the mount that hid it. The new inode changes the
+        fingerprint, so the sandbox is replaced.
+        """
         terminal = self.profile.terminal
         shown = [*filter(None, [cwd]), *terminal.confine_paths] if terminal.is_sandboxed else []
         folders = [Path(folder).expanduser().resolve() for folder in shown]
@@ -131,7 +137,7 @@ class ProfileSettings:
 
 
 def overlay(base: SectionT, top: Section) -> SectionT:
-    """`base`, with whatever `top` sets. Sections and maps merge key by key; lists are replaced."""
+    """Return `base` with whatever `top` sets. Sections and maps merge key by key, and lists are replaced."""
     changes = {}
     for name in top.model_fields_set & type(base).model_fields.keys():
         old, new = getattr(base, name), getattr(top, name)
@@ -142,27 +148,31 @@ def overlay(base: SectionT, top: Section) -> SectionT:
 
 
 def apply_policy(profile: Profile, policy: Profile) -> Profile:
+    """Return `profile` overridden by a pool's policy. Its `toolsets` stay: see `managed_toolsets`."""
     managed = policy.terminal.model_fields_set
-    # Nor may a profile reach a managed setting by another of its names.
+    # A profile must not change a managed setting through an equivalent Docker flag or key either.
     barred = {flag for key, flag in docker_args.FLAG_FOR_KEY.items() if key in managed}
     if not (policy.terminal.docker_user or policy.terminal.docker_run_as_host_user):
-        barred.discard("--user")  # or a profile's own user would give way to root
+        barred.discard("--user")  # otherwise root would replace the profile's own user
     flags = docker_args.parse_flags(profile.terminal.docker_extra_args)
-    terminal = profile.terminal.model_copy(
-        update={
-            "docker_extra_args": [f"{flag}={value}" for flag, value in flags if flag not in barred],
-            **({"docker_user": None, "docker_run_as_host_user": False} if "--user" in barred else {}),
-            **({"docker_mount_cwd_to_workspace": False} if "--volume" in barred else {}),
-        }
-    )
-    merged = overlay(
-        _clear_managed_web_settings(profile, policy).model_copy(update={"terminal": terminal}), policy
-    )
+    changes: dict[str, object] = {
+        "docker_extra_args": [f"{flag}={value}" for flag, value in flags if flag not in barred]
+    }
+    if "--user" in barred:
+        changes |= {"docker_user": None, "docker_run_as_host_user": False}
+    if "--volume" in barred:
+        changes["docker_mount_cwd_to_workspace"] = False
+    terminal = profile.terminal.model_copy(update=changes)
+    restricted = _clear_managed_web_settings(profile, policy).model_copy(update={"terminal": terminal})
+    merged = overlay(restricted, policy)
     return merged.model_copy(update={"toolsets": profile.toolsets})
 
 
 def _clear_managed_web_settings(profile: Profile, policy: Profile) -> Profile:
-    """Or a profile could send the policy's key to an address of its own, or switch its blocklist off."""
+    """Drop the profile's web settings where the policy has its own.
+
+    Otherwise a profile could send the policy's key to its own address, or switch the policy's blocklist off.
+    """
     web, security = profile.web, profile.security
     if policy.web.provider or policy.web.api_key:
         web = web.model_copy(update=dict.fromkeys(PROVIDER_KEYS))
@@ -173,5 +183,5 @@ def _clear_managed_web_settings(profile: Profile, policy: Profile) -> Profile:
 
 def _fingerprint(terminal: Terminal, variables: dict[str, str]) -> str:
     text = json.dumps([fingerprint_inputs(terminal), variables], sort_keys=True, default=str)
-    # Stretched, because it goes to Redis and a password may be among its inputs.
+    # Use a slow hash, because the result is stored in Redis and a password may be among the inputs.
     return hashlib.pbkdf2_hmac("sha256", text.encode(), b"hermes-tasks", _PBKDF2_ITERATIONS).hex()[:16]

@@ -1,4 +1,4 @@
-"""Everything that a worker's files say, read together at one moment."""
+"""Loads a worker's configuration file, its pool file and the files that they name, all at once."""
 
 import os
 from collections.abc import Mapping
@@ -18,18 +18,21 @@ from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import ConfigError
 
 PERSONAL_POOL: ConfigSource = MappingProxyType({})
-"""The pool for one person's own commands. It serves every profile, and sandboxes only those that ask."""
+"""The pool for one person's own commands. It serves every profile, and sandboxes only those that ask to be."""
 
 
 @dataclass(frozen=True)
 class ConfigSnapshot:
+    """A worker's validated configuration at one moment."""
+
     served: dict[str, ProfileSettings]
     others: list[str]
-    """The profiles that are configured, and are for other pools."""
+    """The names of the configured profiles that this pool does not serve."""
     concurrency: int
     grace_seconds: float
     warnings: list[str]
     files: dict[Path, FileStamp]
+    """The stamp of each file when it was read, for `has_changed`."""
 
 
 def has_changed(files: Mapping[Path, FileStamp]) -> bool:
@@ -39,6 +42,7 @@ def has_changed(files: Mapping[Path, FileStamp]) -> bool:
 def load_snapshot(
     config: ConfigSource = None, pool: ConfigSource = None, reader: ConfigReader | None = None
 ) -> ConfigSnapshot:
+    """Load and validate everything, or raise `ConfigError`. `reader` records the files even on an error."""
     reader = reader or ConfigReader()
     pool_config = _load_pool(reader, pool)
     source, data = reader.yaml(config)
@@ -55,7 +59,7 @@ def load_snapshot(
         settings = ProfileSettings.resolve(
             profile, pool_config.policy, loader.variables, os.environ, loader.referenced
         )
-        # Only then does it need its secrets, which other pools' machines need not have.
+        # Check only served profiles, because this machine need not have the secrets of the others.
         if pool_config.serves(name, settings.profile):
             loader.check(settings)
             served[name] = replace(settings, disabled_toolsets=loader.disabled_toolsets)
@@ -92,7 +96,7 @@ def _base_folder(source: ConfigSource) -> Path:
 
 
 def _resolve_plugin_paths(profile: Profile, folder: Path) -> Profile:
-    """A plugin's path starts at the file that names it."""
+    """Make plugins' paths absolute. A relative one starts at the folder of the file that names it."""
     moved = {
         name: it.model_copy(update={"path": os.path.abspath(folder / os.path.expanduser(it.path))})
         for name, it in profile.plugins.items()
@@ -115,7 +119,10 @@ def _read_text(reader: ConfigReader, folder: Path, name: str) -> str:
 
 
 class _ProfileLoader:
-    """One profile, with the files that it points at read in."""
+    """Loads one profile, on top of the `hermes_config` and `env_file` that it names.
+
+    Missing files and variables are only collected here, and `check` raises them.
+    """
 
     def __init__(
         self, reader: ConfigReader, source: str, folder: Path, name: str, raw: dict[str, Any]
@@ -138,6 +145,7 @@ class _ProfileLoader:
         )
 
     def check(self, settings: ProfileSettings) -> None:
+        """Add warnings about the effective settings, and raise `ConfigError` for all problems found."""
         effective = settings.profile
         if effective.terminal.backend == "ssh" and not (effective.terminal.ssh_host or self._problems):
             self._problems.append(
@@ -181,14 +189,14 @@ class _ProfileLoader:
         source, data = reader.yaml(config, foreign=True)
         if not isinstance(data, dict):
             raise ConfigError(f"{source}: the top level must hold keys and values, written as 'key: value'.")
-        lower, unsupported = hermes.from_variables(self.variables)
+        from_env, unsupported = hermes.from_variables(self.variables)
         self._warn_unsupported(env_file, unsupported)
-        base = overlay(Profile.model_construct(), validate(Profile, str(env_file), lower))
-        upper, unsupported = hermes.from_config(data, base.terminal.backend)
+        base = overlay(Profile.model_construct(), validate(Profile, str(env_file), from_env))
+        from_yaml, unsupported = hermes.from_config(data, base.terminal.backend)
         self.disabled_toolsets = hermes.disabled_toolsets(data)
-        hermes.inline_blocklists(upper, partial(_read_text, reader, config.parent))
+        hermes.inline_blocklists(from_yaml, partial(_read_text, reader, config.parent))
         self._warn_unsupported(source, unsupported)
-        return overlay(base, self._substitute_and_validate(source, upper, ""))
+        return overlay(base, self._substitute_and_validate(source, from_yaml, ""))
 
     def _warn_unsupported(self, source: object, unsupported: list[str]) -> None:
         self.warnings += [f"{source}: {key} is not supported, and has no effect." for key in unsupported]

@@ -1,4 +1,4 @@
-"""The keys of a profile that say where its deferred tools come from, and how they are found."""
+"""A profile's `mcp_servers`, `plugins` and `tools` sections, which configure deferred tools."""
 
 import json
 from pathlib import PurePath
@@ -20,7 +20,9 @@ from hermes_tasks.config.fields import (
 
 
 def _as_text(value: object) -> object:
-    return json.dumps(value) if isinstance(value, bool) else "" if value is None else value
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return "" if value is None else value
 
 
 def _reject_nul(text: str) -> str:
@@ -45,6 +47,8 @@ ZeroIsNone = BeforeValidator(_zero_to_none)
 
 
 class SourceSettings(Section):
+    """The keys that MCP servers and plugins have in common."""
+
     enabled: bool = True
     env: dict[str, Text] = Field({}, repr=False)
     scope: Annotated[Literal["profile", "session"], AsWord] = "profile"
@@ -75,7 +79,7 @@ class McpServer(SourceSettings):
     keepalive_interval: Seconds = 180
     supports_parallel_tool_calls: bool = True
     tools: McpTools = default_section(McpTools)
-    # Hermes Agent's, which are accepted and reported as having no effect.
+    # These keys of Hermes Agent are accepted, with a warning that they have no effect.
     auth: Any = None
     oauth: Any = Field(None, repr=False)
     sampling: Any = None
@@ -90,7 +94,7 @@ class McpServer(SourceSettings):
 
 class Plugin(SourceSettings):
     path: Text | None = None
-    """Without one, the plugin's name is that of its entry point."""
+    """If there is no path, the plugin's name is the name of an entry point."""
     timeout: Seconds = 120
 
     @model_validator(mode="before")
@@ -100,7 +104,7 @@ class Plugin(SourceSettings):
 
 
 def _plugin_list_to_dict(given: object) -> object:
-    """A list has paths, whose stems name their plugins, and the names of entry points."""
+    """Convert a list of paths and entry-point names to a mapping. A path's stem names its plugin."""
     if not (isinstance(given, list) and all(isinstance(it, str) for it in given)):
         return given
     named = dict((PurePath(it).stem, it) if "/" in it or it.endswith(".py") else (it, None) for it in given)
@@ -115,7 +119,7 @@ Plugins = Annotated[dict[SourceName, Plugin], BeforeValidator(_plugin_list_to_di
 class ToolSearch(Section):
     enabled: Annotated[Literal["auto", "on"], BeforeValidator(_parse_enabled)] = "auto"
     threshold_pct: float | None = None
-    """Hermes Agent's. It has no effect, since deferral does not depend on size."""
+    """Accepted from Hermes Agent. It has no effect, since deferral does not depend on size."""
     search_default_limit: Count = 5
     max_search_limit: Annotated[Count, Field(le=1000)] = 20
     remote: bool = True

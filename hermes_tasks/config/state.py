@@ -14,9 +14,11 @@ _ENTRIES = {"id", "known_hosts", "guests", "homes", "mcp", "up", "workers", "wor
 
 @dataclass(frozen=True)
 class StateFolder:
+    """An opened state folder."""
+
     path: Path
     id: str
-    """Workers that see the same id see the same files, whatever their host or path is called."""
+    """Workers that see the same id see the same files, whatever their host names and paths are."""
 
     @staticmethod
     def locate(given: str | os.PathLike[str] | None) -> Path:
@@ -33,7 +35,7 @@ class StateFolder:
             raise ConfigError(f"The state folder {path} cannot be used: {error.strerror}.") from None
 
     def make_private(self) -> None:
-        """Remove other users' access. A folder that also has foreign files, such as /srv, keeps its mode."""
+        """Remove other users' access. A folder that also holds other files, as /srv may, keeps its mode."""
         names = set(os.listdir(self.path))
         paths = [self.path / name for name in names & _ENTRIES]
         if names <= _ENTRIES and self.path.stat().st_uid == os.geteuid():
@@ -47,7 +49,7 @@ class StateFolder:
             path.chmod(stat.S_IMODE(info.st_mode) & ~0o077)
 
     def folder(self, *parts: str) -> Path:
-        """A folder inside it that only this user can enter."""
+        """Create and return a subfolder that only this user can enter."""
         path = self.path
         for part in parts:
             path /= part
@@ -57,7 +59,7 @@ class StateFolder:
 
 def _read_or_create_id(file: Path) -> str:
     if not file.exists():
-        # Linked into place whole, so that workers starting together agree on one id.
+        # Write the id first and then link it into place, so that workers that start together agree on it.
         temporary = file.with_name(f"id.{secrets.token_hex(8)}")
         temporary.touch(0o600)
         temporary.write_text(secrets.token_hex(16), encoding="ascii")

@@ -26,7 +26,7 @@ from hermes_tasks.config.mounts import Mount, may_hold_socket
 
 DEFAULT_IMAGE = "nikolaik/python-nodejs:python3.11-nodejs20"
 MIN_PROCESSES = 16
-# Hermes Agent's keys for which there is no choice here, each with the value that describes what happens.
+# Keys of Hermes Agent that cannot be configured here, each with the value that matches what happens.
 FIXED_KEYS = {
     "persistent_shell": "true",
     "docker_persist_across_processes": "true",
@@ -40,7 +40,7 @@ FIXED_KEYS = {
 
 @cache
 def installed_backends() -> dict[str, EntryPoint]:
-    """Those of other packages. They cannot take a built-in name."""
+    """Return the entry points of other packages' backends. They cannot replace a built-in one."""
     found = entry_points(group="hermes_tasks.backends")
     return {point.name.lower(): point for point in found if point.name.lower() not in BUILTIN_BACKENDS}
 
@@ -69,6 +69,7 @@ def _validate_process_limit(count: int) -> int:
 
 
 def matches_fixed_value(key: str, value: object) -> bool:
+    """Return whether `key` is one of `FIXED_KEYS`, and `value` asks for what happens anyway."""
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     return key in FIXED_KEYS and (value is None or text.lower() in ("", FIXED_KEYS[key]))
 
@@ -79,6 +80,11 @@ Override = Annotated[Literal["cwd", "image"], AsWord]
 
 
 class Terminal(Section):
+    """Which backend runs a profile's commands, and with what settings.
+
+    Each key must be listed in `fingerprint.LIVE_KEYS` or in `builtin_backends.py`.
+    """
+
     backend: BackendName = "local"
     cwd: str | None = None
     python: str | None = None
@@ -96,7 +102,7 @@ class Terminal(Section):
     workspace_retention_seconds: LongSeconds = 30 * DAY
 
     confine: bool | None = None
-    """Unset is the default sandbox, true is the strict one, and false is the plain machine."""
+    """None selects the default sandbox, True the strict one, and False no sandbox."""
     confine_network: bool | None = None
     confine_paths: Annotated[list[str], AsList] = []
 
@@ -113,7 +119,7 @@ class Terminal(Section):
     max_processes: Annotated[Amount, Field(le=4_000_000), AfterValidator(_validate_process_limit)] | None = (
         None
     )
-    """Threads count too. Unset is 256 on Docker and 1,024 elsewhere."""
+    """Threads count too. The default is 256 on Docker and 1,024 elsewhere."""
     container_persistent: bool = True
     container_network: bool = True
 
@@ -138,7 +144,7 @@ class Terminal(Section):
     modal_image: str = DEFAULT_IMAGE
     daytona_image: str = DEFAULT_IMAGE
     backend_options: dict[str, Any] = Field({}, repr=False)
-    """For another package's backend."""
+    """The settings of another package's backend."""
 
     @model_validator(mode="before")
     @classmethod
@@ -157,7 +163,7 @@ class Terminal(Section):
 
     @property
     def image_key(self) -> str | None:
-        """The key that a session's `image` stands in for."""
+        """The key that a session's `image` overrides, or None if the backend has no image."""
         key = f"{self.backend}_image"
         return key if key in type(self).model_fields else None
 
@@ -173,7 +179,7 @@ class Terminal(Section):
 
     @property
     def host_mounts(self) -> list[tuple[str, str]]:
-        """What a Docker container is given from outside, each with where the container has it."""
+        """The source and the target of each mount of a Docker container."""
         return [(mount.source, mount.target) for mount in self.docker_mounts]
 
     @property
@@ -192,12 +198,12 @@ class Terminal(Section):
 
     @property
     def sandbox_has_network(self) -> bool:
-        """Unless the profile says, the default sandbox has a network and the strict one has none."""
+        """Unless `confine_network` is set, the default sandbox has a network and the strict one has none."""
         return not self.confine if self.confine_network is None else self.confine_network
 
     @property
     def is_isolated(self) -> bool:
-        """Whether a command can change nothing on its host. Another package's backend is never isolated."""
+        """Whether commands cannot change their host. Another package's backend never counts as isolated."""
         if self.backend == "local":
             return bool(self.confine) and not self.cwd and not any(map(may_hold_socket, self.confine_paths))
         if self.backend == "docker":
@@ -206,5 +212,5 @@ class Terminal(Section):
 
     @property
     def has_network(self) -> bool:
-        """Of a container."""
+        """Whether a container has a network. For the local sandbox, see `sandbox_has_network`."""
         return self.container_network and self.docker_network

@@ -1,4 +1,4 @@
-"""The keys of a profile for `web_search` and `web_extract`."""
+"""A profile's `web` section, which configures `web_search` and `web_extract`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Literal
@@ -10,7 +10,7 @@ from hermes_tasks.config.security import WebAddress
 
 ProviderName = Literal["searxng", "brave", "tavily"]
 PROVIDER_KEYS = ("backend", "search_backend", "base_url", "api_key")
-# Hermes Agent's names, in its order of preference. Each provider needs its own one.
+# The variable that each provider needs, with Hermes Agent's names and in its order of preference.
 PROVIDER_VARIABLES: dict[ProviderName, str] = {
     "tavily": "TAVILY_API_KEY",
     "searxng": "SEARXNG_URL",
@@ -38,10 +38,10 @@ class Web(Section):
         return self.search_backend or self.backend
 
     def with_provider_from(self, variables: Mapping[str, str]) -> "Web":
-        """With what it leaves unsaid about the provider taken from the variables of the profile's file."""
+        """Return these settings with a missing provider, address or key taken from `variables`."""
         given = {name: value.strip() for name, value in variables.items() if value.strip()}
         provider = self.provider
-        # An address or a key is for one provider, and must not go to another that was only guessed.
+        # Do not guess the provider if an address or a key is set, since the key could go to the wrong one.
         if not (provider or self.base_url or self.api_key):
             provider = next((it for it, name in PROVIDER_VARIABLES.items() if name in given), None)
         if provider is None:
