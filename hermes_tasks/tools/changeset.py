@@ -1,4 +1,4 @@
-"""What a V4A patch would do to a set of files, worked out in full before any of them is touched."""
+"""Applies a V4A patch to files in memory, so that a failure leaves the real files untouched."""
 
 from dataclasses import dataclass, replace
 
@@ -24,12 +24,13 @@ from hermes_tasks.tools.patching.v4a import Hunk, Operation
 
 @dataclass
 class _Content:
-    """A file's data. All the names that lead to the file share it."""
+    """A file's content. All the paths that lead to the same file share one of these."""
 
     location: str
+    """The real path at which the content will be written."""
     original: LoadedFile | None
     text: str | None = None
-    """None until it has been changed."""
+    """The new text, or None while the content is unchanged."""
     encoding: str | None = None
 
     @property
@@ -38,6 +39,11 @@ class _Content:
 
 
 class Changeset:
+    """The state of a set of files as a patch's operations are added one by one.
+
+    `plan` then returns the steps that the guest must carry out.
+    """
+
     def __init__(self, loaded: dict[str, LoadedFile], mask: Masker, diff_chars: int) -> None:
         self.notices: list[str] = []
         self._mask = mask
@@ -54,7 +60,10 @@ class Changeset:
 
     @staticmethod
     def paths_to_load(operations: list[Operation]) -> dict[str, int | None]:
-        """Only a file that gets hunks has to be fetched, under the name that it has before any move."""
+        """Return how many bytes to load of each path.
+
+        Only a file that gets hunks is needed in full, under the name that it has before any move.
+        """
         wanted: dict[str, int | None] = {}
         origins: dict[str, str] = {}
         for operation in operations:
@@ -63,7 +72,8 @@ class Changeset:
             if operation.action == "update" and operation.hunks:
                 wanted[origin] = WHOLE_FILE
             if operation.action == "add" and wanted[operation.path] == 0:
-                wanted[operation.path] = file_format.SAMPLE_BYTES  # of a file that was deleted to make way
+                # The patch may delete a file and add it again, which keeps the old file's format.
+                wanted[operation.path] = file_format.SAMPLE_BYTES
             if operation.action == "add" and any(contains_mask("\n".join(it.rows)) for it in operation.hunks):
                 wanted[operation.path] = WHOLE_FILE
             if operation.action == "update":
@@ -72,6 +82,7 @@ class Changeset:
         return wanted
 
     def add(self, operation: Operation) -> None:
+        """Apply one operation, or raise `PatchError`."""
         path = self._paths[operation.path]
         self._touched[path] = None
         if operation.action == "add":
@@ -87,7 +98,7 @@ class Changeset:
                 self._move(path, operation.to)
 
     def plan(self) -> EditPlan:
-        """Names change first, so that each file is written once, at the place where it ends up."""
+        """Return the plan. Moves and deletions go first, so each file is written once, at its final path."""
         changed = {it.location: it for it in self._existing.values() if it.text is not None}
         written = {path: it for path, it in self._existing.items() if path in self._touched}
         value: dict[str, object] = {
@@ -112,7 +123,7 @@ class Changeset:
         lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
         content, deletion = self._deleted.pop(path, (_Content(path, None), {}))
         content.text = unmask_content(self._mask, "".join(lines), content.original)
-        if content.original is not None:  # Deleting a file and adding it again is writing over it.
+        if content.original is not None:  # deleting a file and adding it again overwrites it
             self._renames = [step for step in self._renames if step is not deletion]
             content.text, content.encoding = file_format.encode_like(
                 content.original, content.text, self.notices
@@ -122,7 +133,7 @@ class Changeset:
 
     def _delete(self, path: str) -> None:
         content = self._existing.pop(path)
-        if content.location == path:  # and not at the far end of a link
+        if content.location == path:  # the path is not a symbolic link
             content.text = None
         if content.original is not None:
             self._renames.append({"action": "delete", "path": path})
@@ -141,7 +152,7 @@ class Changeset:
         self._add_diff(document, edits, operation.path, operation.to or operation.path)
 
     def _unmask_hunks(self, hunks: list[Hunk], original: str) -> list[Hunk]:
-        """All the lines go in one text, because each call that meets a mask scans the file."""
+        """Restore the secrets in the hunks. The lines are joined, because each `unmask` may scan the file."""
         quoted = "\n".join(line for hunk in hunks for line in (*hunk.hints, *hunk.rows))
         lines = iter(unmask(self._mask, quoted, original).split("\n"))
         return [
@@ -155,7 +166,7 @@ class Changeset:
             raise PatchError(f"it cannot be moved to {name}, which exists.")
         self._deleted.pop(to, None)
         content = self._existing[to] = self._existing.pop(path)
-        if content.location == path:  # and not at the far end of a link
+        if content.location == path:  # the path is not a symbolic link
             content.location = to
         if content.original is not None:
             self._renames.append({"action": "move", "path": path, "to": to})

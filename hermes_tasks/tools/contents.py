@@ -1,4 +1,4 @@
-"""The files of an edit as data: what was loaded, what is to be written, and their encodings and masks."""
+"""The data of an edit: the files that were loaded, the plan of what to write, and their encoding."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,18 +10,23 @@ from hermes_tasks.model.result import CallFailedError, Message
 
 MAX_EDIT_BYTES = 32 * 1024 * 1024
 WHOLE_FILE = None
+"""Used in place of a byte count to load all of a file."""
 Step = dict[str, Any]
+"""One action for the guest to commit: a write, a move or a deletion."""
 
 
 class LoadedFile(Message):
+    """The guest's description of one file that an edit names."""
+
     path: str
     target: str
-    """Where `path` leads, if it is a symbolic link."""
+    """The path with symbolic links resolved."""
     stamp: list[int] | None
-    """None if there is no such file."""
+    """Identifies the file's version, so that a concurrent change is noticed. None if there is no such file.
+    """
     size: int = 0
     length: int = 0
-    """How much of it was loaded."""
+    """How many bytes were loaded."""
     data: bytes = b""
     """Empty until `LoadedFiles.with_data` fills it in."""
     encoding: Literal["utf-8", "utf-16-le", "utf-16-be"] | None = "utf-8"
@@ -29,12 +34,14 @@ class LoadedFile(Message):
 
 
 class LoadedFiles(NamedTuple):
+    """The files of an edit, by the names that the model gave."""
+
     files: dict[str, LoadedFile]
     contents: Payload
-    """The data of all the files, joined."""
+    """The data of all the files, concatenated."""
 
     def with_data(self) -> dict[str, LoadedFile]:
-        """Returns the files with their data in memory."""
+        """Return the files with their data read into memory."""
         opened, start = {}, 0
         for name, file in self.files.items():
             opened[name] = file.model_copy(update={"data": self.contents.read(start, file.length)})
@@ -43,15 +50,16 @@ class LoadedFiles(NamedTuple):
 
 
 class EditPlan(NamedTuple):
-    """All that an edit will do and say, worked out before any file is touched."""
+    """Everything that an edit will write and report, computed before any file is changed."""
 
     steps: list[Step]
     contents: Payload
-    """The data of all the writes, joined."""
+    """The data of all the writes, concatenated."""
     notices: list[str]
     value: dict[str, Any]
+    """The keys to add to the tool's result."""
     written: dict[str, range]
-    """The files whose syntax is to be checked, each with its place in `contents`."""
+    """The files whose syntax is to be checked, each with its byte range in `contents`."""
 
 
 def build_plan(
@@ -61,18 +69,18 @@ def build_plan(
     checked: Iterable[tuple[str, str]] = (),
     renames: Sequence[Step] = (),
 ) -> EditPlan:
-    """`checked` has the name of each file to check, and its key in `writes`."""
-    steps, places, start = list(renames), {}, 0
+    """Build a plan. `checked` has a display name and a key of `writes` for each file to syntax-check."""
+    steps, ranges, start = list(renames), {}, 0
     for path, data in writes.items():
         steps.append({"action": "write", "path": path, "length": len(data)})
-        places[path] = range(start, start + len(data))
+        ranges[path] = range(start, start + len(data))
         start += len(data)
-    written = {name: places[path] for name, path in checked}
+    written = {name: ranges[path] for name, path in checked}
     return EditPlan(steps, Payload(b"".join(writes.values())), notices, value, written)
 
 
 def decode_file(file: LoadedFile, name: str, notices: list[str]) -> str:
-    """Text from which `encode_text` gives back every byte, whatever the file's encoding."""
+    """Decode a file so that `encode_text` restores every byte, even of a file that is not valid UTF-8."""
     if file.encoding is None:
         message = f"{name} is binary, or text in UTF-16 without a BOM, so it cannot be patched."
         raise CallFailedError("tool_failed", message)
@@ -87,7 +95,7 @@ def decode_file(file: LoadedFile, name: str, notices: list[str]) -> str:
 
 
 def unmask_content(mask: Masker, content: str, old: LoadedFile | None) -> str:
-    """Returns new content for a file, with the secrets of its old content in place of their masks."""
+    """Return a file's new content with each mask replaced by the matching secret from its old content."""
     if not contains_mask(content):
         return content
     encoding = (old and old.encoding) or "utf-8"
@@ -97,9 +105,9 @@ def unmask_content(mask: Masker, content: str, old: LoadedFile | None) -> str:
 
 
 def unmask(mask: Masker, text: str, original: str) -> str:
-    """Puts back the secrets that `text` quotes as masks. `original` is the file's current content.
+    """Replace each mask in `text` with the matching secret from `original`, the file's current content.
 
-    Any other mask fails the call, so that it is never written in a secret's place.
+    Any other mask fails the call, so that a mask is never written in place of a secret.
     """
     try:
         return mask.unmask(text, original)

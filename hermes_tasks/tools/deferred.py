@@ -1,4 +1,4 @@
-"""`tool_search`, `tool_describe` and `tool_call`: the way to the tools that a model is not told of."""
+"""`tool_search`, `tool_describe` and `tool_call`, with which a model finds and calls deferred tools."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def _describe(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
 
 
 def _never_runs(context: ToolContext, arguments: Arguments) -> None:
-    raise AssertionError("The gate puts the target in its place.")
+    raise AssertionError("The gate replaces tool_call with its target.")
 
 
 _NAME = parameter("string", "The tool's name, as tool_search gives it.", minLength=1, maxLength=10_000)

@@ -1,4 +1,4 @@
-"""Writing new content the way that the file it replaces was written: its BOM and its line endings."""
+"""Makes new content match the file that it replaces: the same encoding, BOM and line endings."""
 
 import codecs
 import re
@@ -19,13 +19,17 @@ _BARE_LINE_FEED = re.compile(r"(?<!\r)\n")
 
 
 def sample_bytes(content: str) -> int:
-    """How much of the old file to load. The reason for mixed endings or for U+FFFD can be anywhere in it."""
+    """Return how much of the old file to load.
+
+    A sample is normally enough. If the content has mixed line endings or U+FFFD, the cause could be anywhere
+    in the old file.
+    """
     has_mixed_endings = "\r\n" in content and _BARE_LINE_FEED.search(content)
     return MAX_EDIT_BYTES if has_mixed_endings or "\ufffd" in content else SAMPLE_BYTES
 
 
 def encode_like(old: LoadedFile, content: str, notices: list[str]) -> tuple[str, str]:
-    """Returns the text to write, with any BOM, and its encoding."""
+    """Return the text to write, with any BOM, and the encoding to write it in."""
     bom, encoding = next((it for it in _ENCODINGS.items() if old.data.startswith(it[0])), (b"", "utf-8"))
     if old.encoding is None and not bom:
         return content, encoding
@@ -38,12 +42,17 @@ def encode_like(old: LoadedFile, content: str, notices: list[str]) -> tuple[str,
                 "one of its characters. Use patch, or convert the file with iconv and read it again."
             )
             raise CallFailedError("tool_failed", message, value={"resolved_path": old.target}) from None
-        sample, bom, encoding = old.data.decode("latin-1"), bom * (encoding == "utf-8"), "utf-8"
+        sample = old.data.decode("latin-1")
+        if encoding != "utf-8":
+            bom, encoding = b"", "utf-8"
         notices.append(f"{old.path} was not UTF-8, and now it is.")
     if encoding != "utf-8":
         notices.append(f"{old.path} was written in {encoding.upper()}, as it was before.")
     crlf, ends = sample.count("\r\n"), sample.count("\n")
-    # Where the file itself mixes them, content that has both knows best.
+    # Convert to CRLF if the old file mostly used it, unless that file was mixed and the content has CRLFs of
+    # its own.
     if crlf * 2 > ends and (crlf == ends or "\r\n" not in content):
         content = content.replace("\r\n", "\n").replace("\n", "\r\n")
-    return "\ufeff" + content.removeprefix("\ufeff") if bom else content, encoding
+    if bom:
+        content = "\ufeff" + content.removeprefix("\ufeff")
+    return content, encoding

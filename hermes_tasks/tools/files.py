@@ -1,4 +1,9 @@
-"""What the file tools ask of the guest. Contents pass through the worker as payloads, never on its heap."""
+"""The steps that `write_file` and `patch` share.
+
+Under `edit_lock`, an edit calls `load` to fetch files from the guest, `run_planner` to compute their new
+content, and `commit` to have the guest write it. File contents pass through the worker as payloads, so that
+large ones stay off its heap.
+"""
 
 from binascii import b2a_base64
 from collections.abc import Iterable, Iterator
@@ -18,16 +23,16 @@ from hermes_tasks.tools.patching.v4a import MAX_FILES
 
 T = TypeVar("T")
 SMALL_BYTES = 96 * 1024
-"""Work on this much may run inline, if its cost grows no faster than its size."""
+"""Work on this many bytes may run in the worker itself, if its cost is linear in the size."""
 MAX_PATH_CHARS = 512 * 1024
-"""Of all the resolved paths of one edit."""
+"""The limit for all the resolved paths of one edit together."""
 _MAX_WRITTEN_BYTES = 68 * MIB  # as base64, it must fit in one message to the guest
 _BASE64_CHUNK_BYTES = 3 * 16 * 1024
 _LOCK_POLL_INTERVAL = 0.02
 
 
 class RawReply(Message):
-    """The JSON of a guest's answer, still unparsed."""
+    """A guest's reply whose JSON is still unparsed, so that a child process can parse it."""
 
     body: InstanceOf[Payload]
 
@@ -44,7 +49,7 @@ class CommitReply(Message):
 
 @contextmanager
 def edit_lock(context: ToolContext) -> Iterator[None]:
-    """Waits for the session's other edits, for as long as the call may."""
+    """Hold the environment's edit lock. Waiting for it ends if the call is cancelled."""
     lock = context.environment().edit_lock
     while not lock.acquire(timeout=_LOCK_POLL_INTERVAL):
         context.cancel_scope.raise_if_cancelled()
@@ -55,7 +60,7 @@ def edit_lock(context: ToolContext) -> Iterator[None]:
 
 
 def load(context: ToolContext, wanted: dict[str, int | None]) -> LoadedFiles:
-    """`wanted` has, for each path, the most bytes to fetch or `WHOLE`."""
+    """Fetch files from the guest. `wanted` maps each path to a maximum number of bytes, or `WHOLE_FILE`."""
     request = {"paths": list(wanted.items()), "limit": MAX_EDIT_BYTES, "path_rules": context.path_rules}
     loaded = context.request("load", request, _LoadReply)
     if sum(max(len(it.path), len(it.target)) + len(it.data) for it in loaded.files) > MAX_PATH_CHARS:
@@ -64,7 +69,7 @@ def load(context: ToolContext, wanted: dict[str, int | None]) -> LoadedFiles:
 
 
 def run_planner(context: ToolContext, work: "partial[T]", size: int, *, is_small: bool) -> T:
-    """Runs a function of `planning` on `size` bytes of files, arguments and replacements."""
+    """Run a function of `planning`, with limits that suit `size` bytes of files and arguments."""
     limits = ChildLimits(
         memory_bytes=(512 if size < 8 * MIB else 1024) * MIB,
         cpu_seconds=30 + size / MIB,
@@ -78,7 +83,11 @@ def run_planner(context: ToolContext, work: "partial[T]", size: int, *, is_small
 def commit(
     context: ToolContext, plan: EditPlan, unchanged: Iterable[LoadedFile], *, overwrites: bool = False
 ) -> CommitReply:
-    """`overwrites` says that the session gave the whole content, and so knows all that the file now holds."""
+    """Have the guest carry out a plan. It fails if a file in `unchanged` has changed since it was loaded.
+
+    `overwrites` means that the session supplied the whole content, and so has seen all that the file now
+    holds.
+    """
     starts = range(0, plan.contents.size, _BASE64_CHUNK_BYTES)
     chunks = (b2a_base64(plan.contents.read(it, _BASE64_CHUNK_BYTES), newline=False) for it in starts)
     request: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""A syntax check of what was just written, for the formats that can be parsed without running them."""
+"""Checks the syntax of written files, for the formats that can be parsed without running them."""
 
 import ast
 import json
@@ -24,13 +24,13 @@ Report = dict[str, str]
 MAX_BYTES = 1024 * 1024
 MAX_YAML_BYTES = 128 * 1024  # its parser takes seconds for a megabyte
 CHECK_TIMEOUT = 15
-"""For one check, with its wait for a child process. The checks of a patch have twice as long in all."""
+"""Seconds for one check, including the wait for a child process. A whole patch gets twice as long."""
 _OUT_OF_TIME = "There was no time left for the check."
 _LIMITS = ChildLimits(cpu_seconds=5)
 _MAX_YAML_DEPTH = 100
 _NAME = "<written file>"
 _TEMPLATE_TAG = re.compile(r"(?<!\$)\{\{|\{[%#]|<%|\$\{(?!\{)")
-# Each matches a string first, so that what is inside one is left alone.
+# Each of these patterns matches strings first, so that the content of a string is left alone.
 _STRING = r'("(?:[^"\\]++|\\.)*+"?)'
 _JSON_COMMENT = re.compile(rf"{_STRING}|//[^\n]*+|/\*.*?(?:\*/|\Z)", re.S)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])", re.S)
@@ -38,7 +38,7 @@ warnings.filterwarnings("ignore", module=_NAME)
 
 
 def _parse_yaml(data: bytes) -> None:
-    """By events, so that tags of any application pass and aliases are not expanded."""
+    """Parse YAML as events only, so that unknown tags are accepted and aliases are not expanded."""
     depth = 0
     for event in yaml.parse(data, yaml.SafeLoader):
         checkpoint()
@@ -50,13 +50,14 @@ def _parse_yaml(data: bytes) -> None:
 class _Format(NamedTuple):
     parse: Callable[[bytes], object]
     inline_bytes: int
-    """The worst file of this size is harmless on the worker itself."""
+    """Up to this size, even a worst-case file is safe to parse in the worker itself."""
     max_bytes: int = MAX_BYTES
 
 
 class LintResult(NamedTuple):
     report: Report
     is_broken_data: bool = False
+    """Whether it is a data file that is invalid in every common dialect. See `_is_broken_data`."""
 
 
 _YAML = _Format(_parse_yaml, 4 * 1024, MAX_YAML_BYTES)
@@ -72,14 +73,15 @@ _FORMATS = {
 
 
 def is_data(path: str) -> bool:
+    """Return whether the path names a JSON, YAML or TOML file."""
     return _extension(path) in _FORMATS.keys() - {".py"}
 
 
 def check(path: str, data: Payload, cancel_scope: CancelScope) -> Report:
-    """Never fails: a check that waits too long or is cancelled is reported as skipped."""
+    """Return a syntax report. A check that times out or is cancelled is reported as skipped."""
     left = cancel_scope.remaining()
     try:
-        # Half of what the call has left, so that its result still comes in time.
+        # Use at most half of the call's remaining time, so that its result still arrives in time.
         with cancel_scope.child(
             CHECK_TIMEOUT if left is None else min(CHECK_TIMEOUT, left / 2)
         ) as timeout_scope:
@@ -91,7 +93,10 @@ def check(path: str, data: Payload, cancel_scope: CancelScope) -> Report:
 
 
 def check_or_raise(path: str, data: Payload, cancel_scope: CancelScope) -> LintResult:
-    """Waits for a child as long as the call may, or fails, so the verdict depends on the data alone."""
+    """Like `check`, but raise instead of skipping when no child process is available in time.
+
+    The result therefore depends only on the data, and not on the worker's load.
+    """
     if report := _reason_to_skip(path, data.size):
         return LintResult(report)
     work, is_small = partial(_check_content, path, data), data.size <= _FORMATS[_extension(path)].inline_bytes
@@ -104,23 +109,26 @@ def check_or_raise(path: str, data: Payload, cancel_scope: CancelScope) -> LintR
 
 
 def check_written(plan: EditPlan, cancel_scope: CancelScope) -> dict[str, Report]:
+    """Return a report for each file that a plan has written."""
     reports = {}
     with cancel_scope.child(2 * CHECK_TIMEOUT) as timeout_scope:
-        for path, place in plan.written.items():
-            reports[path] = _reason_to_skip(path, len(place)) or (
-                _skipped(_OUT_OF_TIME)
-                if timeout_scope.reason
-                else check(path, Payload(plan.contents.read(place.start, len(place))), timeout_scope)
-            )
+        for path, span in plan.written.items():
+            if skipped := _reason_to_skip(path, len(span)):
+                reports[path] = skipped
+            elif timeout_scope.reason:
+                reports[path] = _skipped(_OUT_OF_TIME)
+            else:
+                data = Payload(plan.contents.read(span.start, len(span)))
+                reports[path] = check(path, data, timeout_scope)
     return reports
 
 
 def _reason_to_skip(path: str, size: int) -> Report | None:
     if _extension(path) not in _FORMATS:
         return _skipped("There is no check for this type of file.")
-    return (
-        _skipped("The file is too large to check.") if size > _FORMATS[_extension(path)].max_bytes else None
-    )
+    if size > _FORMATS[_extension(path)].max_bytes:
+        return _skipped("The file is too large to check.")
+    return None
 
 
 def _skipped(message: str) -> Report:
@@ -135,7 +143,7 @@ def _check_content(path: str, content: Payload) -> LintResult:
 
 
 def _is_broken_data(path: str, text: str) -> bool:
-    """Says whether text that failed to parse is JSON, YAML or TOML that no usual dialect explains.
+    """Return whether text that failed to parse is a data file that no common dialect would accept.
 
     The dialects are templates, and JSON with comments or trailing commas.
     """
@@ -150,18 +158,18 @@ def _is_broken_data(path: str, text: str) -> bool:
 def _lint(path: str, data: bytes) -> Report:
     try:
         _FORMATS[_extension(path)].parse(data)
-    except (RecursionError, MemoryError):  # Python's parser raises the second for depth too
+    except (RecursionError, MemoryError):  # Python's parser raises MemoryError for deep nesting
         return _skipped("The file is too complex, or nested too deeply, to check.")
     except SyntaxError as error:
         return {
             "status": "error",
             "output": f"{type(error).__name__}: {shorten(error.msg, 400)} (line {error.lineno})",
         }
-    except yaml.MarkedYAMLError as error:  # its own text quotes part of a line, and so maybe of a secret
+    except yaml.MarkedYAMLError as error:  # str(error) quotes part of a line, which may be a secret
         mark = error.problem_mark or error.context_mark
-        place = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
+        location = f" (line {mark.line + 1}, column {mark.column + 1})" if mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        return {"status": "error", "output": shorten(cause, 400) + place}
+        return {"status": "error", "output": shorten(cause, 400) + location}
     except (ValueError, yaml.YAMLError) as error:
         return {"status": "error", "output": shorten(" ".join(str(error).split()), 400)}
     return {"status": "ok", "output": ""}

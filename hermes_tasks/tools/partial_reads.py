@@ -1,4 +1,7 @@
-"""Keeps a program from writing back the part of a file that it has read, as if that were the whole."""
+"""Stops a program from overwriting a file of which it has read only a part.
+
+A program that calls `read_file`, edits the text and calls `write_file` would otherwise lose the rest.
+"""
 
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.contents import LoadedFile
@@ -7,7 +10,8 @@ from hermes_tasks.tools.read_result import ReadResult
 
 
 def record(context: ToolContext, result: ReadResult, *, wants_all: bool) -> None:
-    # A hash, because a guest could send a path of any length.
+    """Remember whether a read left out part of its file. `wants_all` is false for deliberate paging."""
+    # Store a hash, because the guest could send a path of any length.
     version = hash((result.target, result.value["file_size"]))
     if result.has_cut_lines:
         context.partly_read[version] = "cut"
@@ -18,6 +22,7 @@ def record(context: ToolContext, result: ReadResult, *, wants_all: bool) -> None
 
 
 def check(context: ToolContext, name: str, file: LoadedFile) -> None:
+    """Raise `CallFailedError` if the program has read only part of this version of the file."""
     if state := context.partly_read.get(hash((file.target, file.size))):
         advice = "open the file directly" if state == "cut" else "read on until `truncated` is false"
         message = (

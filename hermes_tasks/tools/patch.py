@@ -21,6 +21,7 @@ _REQUIRED = {"replace": ("path", "old_string", "new_string"), "patch": ("patch",
 
 
 def _mode(arguments: Arguments) -> str | None:
+    """Return the mode. Models often give `patch` without setting `mode`."""
     return "patch" if arguments.get("patch") and not arguments.get("old_string") else arguments.get("mode")
 
 
@@ -54,7 +55,7 @@ def _plan_replacement(context: ToolContext, arguments: Arguments) -> tuple[Loade
         planning.plan_replacement, loaded, (old, new), replace_all, context.profile.tool_output.max_bytes
     )
     size = loaded.contents.size + old.size + new.size
-    if replace_all:  # counted as `replace` counts them against its own limit
+    if replace_all:  # estimate the growth in the same way as `replace` does for its limit
         size += min(MAX_GROWTH, loaded.contents.size // old.size * (new.size + 32))
     return loaded, files.run_planner(
         context, work, size, is_small=not replace_all and _is_small(loaded, old, new)
@@ -73,14 +74,18 @@ def _plan_v4a(context: ToolContext, patch: Payload) -> tuple[LoadedFiles, EditPl
     )
     loaded = files.load(context, patch_paths.wanted)
     work = partial(planning.plan_patch, loaded, patch, context.profile.tool_output.max_bytes)
-    # Each edit of a file can multiply what the one before it added.
+    # If a file is edited more than once, each edit can multiply what the previous one added.
     is_each_once = len({loaded.files[it].target for it in patch_paths.paths}) == len(patch_paths.paths)
     is_small = is_each_once and _is_small(loaded, patch)
     return loaded, files.run_planner(context, work, loaded.contents.size + patch.size, is_small=is_small)
 
 
 def _is_small(loaded: LoadedFiles, *given: Payload) -> bool:
-    """New lines take on the file's indentation and masks become its secrets, so both can multiply them."""
+    """Return whether an edit is cheap enough to plan in the worker itself.
+
+    New lines take on the file's indentation, and masks expand to secrets, so either can make a small edit
+    large.
+    """
     return (
         loaded.contents.size <= files.SMALL_BYTES
         and sum(map(len, given)) <= _SMALL_ARGUMENT_BYTES

@@ -1,4 +1,4 @@
-"""Works out what `write_file` and `patch` will write. It has no effects, so it can run in a child."""
+"""Computes what `write_file` and `patch` will write. With no side effects, it can run in a child process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,20 +21,22 @@ _MAX_NOTICES = 100
 
 
 class PatchPaths(NamedTuple):
-    """What a V4A patch needs loaded."""
+    """The files that a V4A patch needs."""
 
     wanted: dict[str, int | None]
+    """How many bytes to load of each path."""
     paths: list[str]
-    """Each path as often as the patch names it."""
+    """Each path, repeated as often as the patch names it."""
 
 
 def bytes_needed_to_write(content: Payload) -> int | None:
+    """Return how much of the old file `plan_write` needs in order to write this content."""
     text = content.text()
     return contents.WHOLE_FILE if contains_mask(text) else file_format.sample_bytes(text)
 
 
 def plan_write(loaded: LoadedFiles, content: Payload, *, mask: Masker) -> tuple[EditPlan, Payload | None]:
-    """Also returns the content to check, if putting its secrets back has changed it."""
+    """Plan a `write_file`. Also return the content to syntax-check, if restoring secrets changed it."""
     [old], given = loaded.with_data().values(), content.text()
     text, notices = contents.unmask_content(mask, given, old), list[str]()
     data = contents.encode_text(*file_format.encode_like(old, text, notices))
@@ -45,6 +47,7 @@ def plan_write(loaded: LoadedFiles, content: Payload, *, mask: Masker) -> tuple[
 def plan_replacement(
     loaded: LoadedFiles, given: tuple[Payload, Payload], replace_all: bool, diff_chars: int, *, mask: Masker
 ) -> EditPlan:
+    """Plan a `patch` in replace mode. `given` is the old string and the new string."""
     [(name, file)] = loaded.with_data().items()
     notices: list[str] = []
     with _as_tool_error():
@@ -71,6 +74,7 @@ def get_patch_paths(patch: Payload) -> PatchPaths:
 
 
 def plan_patch(loaded: LoadedFiles, patch: Payload, diff_chars: int, *, mask: Masker) -> EditPlan:
+    """Plan a V4A patch."""
     changeset = Changeset(loaded.with_data(), mask, diff_chars)
     for operation in v4a.parse(patch.text()):
         checkpoint()
@@ -80,10 +84,13 @@ def plan_patch(loaded: LoadedFiles, patch: Payload, diff_chars: int, *, mask: Ma
 
 
 def _limit_output(plan: EditPlan, diff_chars: int, mask: Masker) -> EditPlan:
+    """Mask and truncate a plan's diff, and limit its notices."""
     diff = plan.value["diff"]
-    cut = ["The diff was cut. The whole edit was made."] * (len(diff) > diff_chars)
+    notices = plan.notices[:_MAX_NOTICES]
+    if len(diff) > diff_chars:
+        notices.append("The diff was cut. The whole edit was made.")
     value = {**plan.value, "diff": cut_middle(mask(diff), diff_chars)}
-    return plan._replace(value=value, notices=plan.notices[:_MAX_NOTICES] + cut)
+    return plan._replace(value=value, notices=notices)
 
 
 @contextmanager

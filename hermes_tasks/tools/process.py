@@ -1,4 +1,7 @@
-"""The `process` tool. A session's guest knows only that session's processes, so it can reach no others."""
+"""The `process` tool, which manages a session's background commands.
+
+The guest answers only for the calling session's processes, so a call cannot reach another session's.
+"""
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
@@ -26,6 +29,8 @@ Value = dict[str, Any]
 
 
 class ProcessReply(ProcessState):
+    """The guest's report on one process, with methods that format it for a result."""
+
     def identity_fields(self) -> Value:
         status = "running" if self.exit_code is None else "exited"
         return {"session_id": self.id, "command": self.command, "status": status}
@@ -64,13 +69,16 @@ class _ListReply(Message):
 
 class _InputReply(Message):
     body: InstanceOf[Payload]
-    """The command."""
+    """The process's command."""
     cwd: str = Field(max_length=10_000)
     typed: Base64Bytes
 
 
 def get_process_input(context: ToolContext, process_id: str) -> tuple[Payload, str, str]:
-    """Its whole command, the directory that it started in, and the last of what has been typed into it."""
+    """Return a process's full command, its starting directory and its most recent input.
+
+    The guard needs these to check what is about to be typed into the process.
+    """
     request = {"action": "input", "id": process_id}
     try:
         found = context.request("process", request, _InputReply)
@@ -94,7 +102,8 @@ def _run(context: ToolContext, arguments: Arguments) -> Value:
         return _wait(context, request, arguments.get("timeout"))
     if action == "kill":
         return _kill(context, request)
-    data = Payload(chain(arguments["data"].chunks(), [b"\n"] * (action == "submit")))
+    newline = [b"\n"] if action == "submit" else []
+    data = Payload(chain(arguments["data"].chunks(), newline))
     process = _request_process(context, {**request, "data": data})
     if action == "poll":
         return process.poll_result(context)
@@ -115,9 +124,10 @@ def _request_process(
 
 
 def _find_ended_or_raise(context: ToolContext, request: Arguments, error: CallFailedError) -> ProcessReply:
-    """The guest knows only its own processes. Raises its error unless the process is an earlier one."""
+    """Return the stored record of a process that ran in an earlier environment, or else raise `error`."""
     is_unknown = error.value.get("status") == "not_found"
-    if not (earlier := is_unknown and _get_ended_processes(context, lambda it: it == request["id"])):
+    earlier = _get_ended_processes(context, lambda it: it == request["id"]) if is_unknown else []
+    if not earlier:
         raise error
     if request["action"] not in ("poll", "log", "wait", "kill"):
         value = {"status": "already_exited"}
@@ -128,8 +138,9 @@ def _find_ended_or_raise(context: ToolContext, request: Arguments, error: CallFa
 def _get_ended_processes(
     context: ToolContext, is_wanted: Callable[[str], bool], last_chars: int = 0
 ) -> list[ProcessReply]:
-    """With `last_chars`, each has only the end of its log."""
-    # What is stored was checked as it came, and its masks may have made it longer than a guest's.
+    """Return the stored records of ended processes. With `last_chars`, keep only the end of each log."""
+    # Skip validation: the records were validated on arrival, and masking may since have made them longer than
+    # a reply may be.
     stored = context.ended_processes(is_wanted)
     return [
         ProcessReply.model_construct(**it | {"output": it["output"][-last_chars:].encode()}) for it in stored
@@ -169,7 +180,7 @@ def _wait(context: ToolContext, request: Arguments, requested: float | None) -> 
 def _kill(context: ToolContext, request: Arguments) -> Value:
     grace = context.profile.terminal.daemon_term_grace_seconds
     was_running = _request_process(context, {**request, "action": "poll"}).exit_code is None
-    # Sent even so, for the children that it may have left.
+    # Send the kill even if the process has exited, because it may have left children.
     process = _request_process(context, {**request, "grace": grace}, context.cancel_scope)
     return {
         **process.identity_fields(),

@@ -11,6 +11,7 @@ from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import path
 
 _BYTES_PER_CHARACTER = 4
+"""The most that a character takes in UTF-8."""
 _DEFAULT_LINES = 500
 
 

@@ -1,4 +1,4 @@
-"""From the lines that a guest read to the result of `read_file`. It can run in a child process."""
+"""Builds the result of `read_file` from the guest's reply. This may run in a child process."""
 
 import json
 import os
@@ -31,6 +31,8 @@ class _ReadReply(Message):
 
 
 class ReadRequest(NamedTuple):
+    """The lines that a call asked for, and the limits on its result."""
+
     path: str
     offset: int
     limit: int
@@ -40,7 +42,7 @@ class ReadRequest(NamedTuple):
 
     @property
     def max_line_chars(self) -> int:
-        """A program gets its lines whole, because it may well write them back."""
+        """The length at which a line is cut. A program gets whole lines, because it may write them back."""
         return self.max_chars if self.is_nested else min(self.line_chars, self.max_chars)
 
 
@@ -48,7 +50,7 @@ class ReadResult(NamedTuple):
     value: dict[str, Any]
     notices: list[str]
     target: str
-    """The file's path, with no links in it."""
+    """The file's path with symbolic links resolved."""
     has_cut_lines: bool
 
 
@@ -84,10 +86,8 @@ def build_result(reply: Payload, read_request: ReadRequest, *, mask: Masker) -> 
     has_long_lines = max(map(len, shown), default=0) > max_line_chars
     if read_request.is_nested:
         ends_in_newline = len(shown) < len(lines) or text.endswith("\n")
-        value["text"] = (
-            "\n".join([it[:max_line_chars] for it in shown] if has_long_lines else shown)
-            + "\n" * ends_in_newline
-        )
+        plain = "\n".join([it[:max_line_chars] for it in shown] if has_long_lines else shown)
+        value["text"] = f"{plain}\n" if ends_in_newline else plain
     if last < window.total_lines:
         hint = f"Lines {offset} to {last} of {window.total_lines} are shown. Go on with offset={last + 1}."
         value |= {"truncated": True, "hint": hint, "next_offset": last + 1}
@@ -112,18 +112,21 @@ def build_result(reply: Payload, read_request: ReadRequest, *, mask: Masker) -> 
 def _number_lines(
     lines: list[str], first: int, max_line_chars: int, max_chars: int, *, count_whole: bool
 ) -> list[str]:
-    """As many rows as fit in `max_chars` characters, and at least one."""
+    """Return as many numbered rows as fit in `max_chars`, and at least one.
+
+    With `count_whole`, a truncated line counts at its full length, because a program also gets that.
+    """
     rows = [f"{number}|{line}" for number, line in enumerate(lines, first)]
     if sum(map(len, rows)) + len(rows) <= max_chars and max(map(len, lines), default=0) <= max_line_chars:
         return rows
     rows = []
     for number, line in enumerate(lines, first):
-        row = (
-            f"{number}|{line}"
-            if len(line) <= max_line_chars
-            else f"{number}|{line[:max_line_chars]}... [truncated]"
-        )
-        max_chars -= max(len(row), len(line) * count_whole) + bool(rows)
+        row = f"{number}|{line[:max_line_chars]}"
+        if len(line) > max_line_chars:
+            row += "... [truncated]"
+        max_chars -= max(len(row), len(line)) if count_whole else len(row)
+        if rows:
+            max_chars -= 1  # the newline before this row
         if max_chars < 0 and rows:
             break
         rows.append(row)

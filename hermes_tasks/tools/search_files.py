@@ -12,7 +12,7 @@ from hermes_tasks.tools.parameters import NO_NUL, path
 
 _ALIASES = {"grep": "content", "find": "files"}
 _PROGRAM_ROW_CHARS = 700
-"""A program gets a whole page, unless its rows are longer than this on average, with their paths."""
+"""A program gets a full page of results, unless its rows, with their paths, average more than this."""
 
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
@@ -26,7 +26,9 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         "path_rules": context.path_rules,
     }
     reply, output = context.request("search", query, files.RawReply).body, context.profile.tool_output
-    max_chars = max(output.max_bytes, output.max_lines * _PROGRAM_ROW_CHARS * context.nested)
+    max_chars = output.max_bytes
+    if context.nested:
+        max_chars = max(max_chars, output.max_lines * _PROGRAM_ROW_CHARS)
     return run_with_masker(
         context,
         partial(search_result.build_result, reply, query, max_chars),

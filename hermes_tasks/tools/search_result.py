@@ -1,4 +1,4 @@
-"""From the rows that a guest found to the result of `search_files`. It can run in a child process."""
+"""Builds the result of `search_files` from the guest's reply. This may run in a child process."""
 
 import json
 from typing import Any
@@ -19,7 +19,7 @@ class _SearchReply(Message):
 
 
 def build_result(reply: Payload, query: dict[str, Any], max_chars: int, *, mask: Masker) -> dict[str, Any]:
-    """`max_chars` is the most characters to give."""
+    """Return the result's value, with as many masked rows as fit in `max_chars`."""
     page = _SearchReply.model_validate(json.loads(reply.read()))
     in_keys = {
         (name, number): line.rstrip("\r")
@@ -31,8 +31,8 @@ def build_result(reply: Payload, query: dict[str, Any], max_chars: int, *, mask:
         for name, number, text in page.rows
     ]
     rows = _rows_that_fit(rows, max_chars)
-    following = query["offset"] + len(rows)
-    value: dict[str, Any] = {"total_count": page.total, "matches": [], "truncated": following < page.total}
+    next_offset = query["offset"] + len(rows)
+    value: dict[str, Any] = {"total_count": page.total, "matches": [], "truncated": next_offset < page.total}
     if query["target"] == "files" or query["output_mode"] == "files_only":
         value["files"] = [name for name, _, _ in rows]
         value["matches"] = [{"path": name} for name, _, _ in rows]
@@ -42,12 +42,12 @@ def build_result(reply: Payload, query: dict[str, Any], max_chars: int, *, mask:
     else:
         value["matches"] = [{"path": name, "line": number, "content": text} for name, number, text in rows]
     if value["truncated"]:
-        value["hint"] = f"There is more. Go on with offset={following}, or narrow the search."
+        value["hint"] = f"There is more. Go on with offset={next_offset}, or narrow the search."
     return value
 
 
 def _truncate(text: str) -> str:
-    return text[:MAX_ROW_CHARS] + "... [truncated]" * (len(text) > MAX_ROW_CHARS)
+    return text if len(text) <= MAX_ROW_CHARS else text[:MAX_ROW_CHARS] + "... [truncated]"
 
 
 def _rows_that_fit(rows: list[tuple[str, int, str]], max_chars: int) -> list[tuple[str, int, str]]:

@@ -35,7 +35,8 @@ _EXIT_CODE_1_MEANINGS = {
     **dict.fromkeys(["test", "["], "The condition is false"),
 }
 _LAST_PROGRAM = re.compile(r"\s*(?:\w+=\S*\s+)*(?:\S*/)?(git\s+\S+|\S+)")
-# A command that prints files. After a pipe, the same programs only pass on what another has drawn.
+# Matches a command that prints files, whose output is data and must keep its exact form. After a pipe, the
+# same programs only pass on another program's output, so they do not count.
 _PRINTS_FILES = re.compile(
     r"(?:^|[;&(\n]|\|\||\b(?:do|then|else|xargs|sudo)\b|-exec)[ \t]*(?:/usr)?(?:/bin/)?"
     r"(?:cat|tac|nl|head|tail|sed|awk|cut|sort|[ef]?grep|rg|diff|iconv|zcat|jq"
@@ -84,14 +85,15 @@ def _run_foreground(context: ToolContext, command: Arguments, timeout: float) ->
         "parent": context.id.partition(".")[0] if context.nested else None,
         "keep_bytes": maximum * _BYTES_PER_CHARACTER,
     }
-    context.environment()  # its start does not count against the timeout
+    # Start the environment first, so that its startup does not count against the timeout.
+    context.environment()
     with context.cancel_scope.child(timeout) as until, context.live_output(until) as live:
         request["live_bytes"] = live.budget
         ended = context.request("command", request, JobResult, until=until, listener=live.on_message)
     live.finish()
     prints_files = bool(_PRINTS_FILES.search(_head_and_tail(command["command"])))
     stdout = ended.stdout
-    if context.nested:  # a program may parse or save it
+    if context.nested:  # a program may parse or save the output, so it gets the exact text
         stdout = stdout.as_written or stdout
     output = format_output(context, stdout, maximum, may_be_data=prints_files)
     if output.omitted_bytes:
@@ -112,6 +114,7 @@ def _run_foreground(context: ToolContext, command: Arguments, timeout: float) ->
 
 
 def _stopped_error(value: dict[str, Any], reason: str, own_timeout: float | None) -> CallFailedError:
+    """Build the error for a command that was stopped. `own_timeout` is None if the whole call ended."""
     error = call_error(reason)
     mark = "Command timed out" if error.code == "timeout" else "Command interrupted"
     if error.code == "timeout" and own_timeout is not None:
@@ -127,7 +130,7 @@ def _stopped_error(value: dict[str, Any], reason: str, own_timeout: float | None
 
 
 def _head_and_tail(command: Payload) -> str:
-    """Returns a command without the middle of a long one, which is data."""
+    """Return the command, or only its two ends if it is long. The middle of a long command is data."""
     if command.size <= 2 * _END_BYTES:
         return command.text()
     return (command.read(0, _END_BYTES) + command.read(command.size - _END_BYTES)).decode(errors="replace")
@@ -136,7 +139,7 @@ def _head_and_tail(command: Payload) -> str:
 def _explain_exit_code_1(command: Arguments) -> str | None:
     *earlier, last = re.split(r"(&&|\|\||[|;\n])", _head_and_tail(command["command"])[-1000:].strip())
     program = _LAST_PROGRAM.match(last)
-    # After `&&` the code may be that of an earlier command, which did fail.
+    # After `&&`, the exit code may be that of an earlier command, which really failed.
     if program is None or "&&" in earlier:
         return None
     return _EXIT_CODE_1_MEANINGS.get(" ".join(program[1].split()))
@@ -148,16 +151,16 @@ def _run_background(context: ToolContext, command: Arguments, arguments: Argumen
         "watch_patterns": arguments.get("watch_patterns", []),
     }
     process = context.request("background", {**command, **watching, "call_id": context.id}, ProcessReply)
+    follow_up = {name: value for name, value in watching.items() if value}
+    if not follow_up:
+        follow_up = {"hint": "Follow it with the process tool, by its session_id."}
     return {
         "output": "Background process started",
         "session_id": process.id,
         "pid": process.pid,
         "exit_code": 0,
         "error": None,
-        **(
-            {name: value for name, value in watching.items() if value}
-            or {"hint": "Follow it with the process tool, by its session_id."}
-        ),
+        **follow_up,
     }
 
 

@@ -23,7 +23,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         old, size = loaded.files[name], content.size + loaded.contents.size
         if content:
             partial_reads.check(context, name, old)
-        # A mask may stand for a secret of any length.
+        # A mask can expand to a secret of any length, so content with masks never counts as small.
         is_small = size <= files.SMALL_BYTES and not has_masks
         plan, unmasked = files.run_planner(
             context, partial(planning.plan_write, loaded, content), size, is_small=is_small
@@ -31,7 +31,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         content = content if unmasked is None else unmasked
         replaces_data = lint.is_data(name) and old.size > 0
         report = _check_data(context, name, content, old.target) if replaces_data else None
-        committed = files.commit(context, plan, unchanged=[old] * has_masks, overwrites=True)
+        committed = files.commit(context, plan, unchanged=[old] if has_masks else [], overwrites=True)
     context.notices.extend(plan.notices)
     value = {
         "bytes_written": plan.contents.size,
@@ -49,7 +49,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
 
 
 def _check_data(context: ToolContext, name: str, content: Payload, target: str) -> lint.Report:
-    """Returns the report, unless the content is broken and would destroy data that is not."""
+    """Return the syntax report, or fail the call if broken content would replace a valid data file."""
     report, is_broken = lint.check_or_raise(name, content, context.cancel_scope)
     if is_broken and _has_valid_data(context, name):
         message = (
@@ -61,7 +61,7 @@ def _check_data(context: ToolContext, name: str, content: Payload, target: str) 
 
 
 def _has_valid_data(context: ToolContext, name: str) -> bool:
-    """Says whether the file has data that broken content would destroy. One that cannot be checked has."""
+    """Return whether the file holds valid data. A file that cannot be checked is assumed to."""
     data = files.load(context, {name: lint.MAX_BYTES + 1}).contents
     is_blank = not any(map(bytes.strip, data.chunks()))
     return not is_blank and lint.check_or_raise(name, data, context.cancel_scope).report["status"] != "error"

@@ -66,7 +66,7 @@ def test_out_of_time_or_memory_it_fails_closed(monkeypatch, limit, value, kind, 
 
 
 def test_an_ordinary_command_waits_neither_for_other_work_nor_for_a_child(monkeypatch):
-    monkeypatch.setattr(inline, "_BRIEF_CPU_SECONDS", 1)  # more than a collection takes
+    monkeypatch.setattr(inline, "_MAX_TINY_CPU_SECONDS", 1)  # more than a collection takes
     monkeypatch.delattr(bounded, "run_in_child")
     with inline._slot:
         assert [it.decision for it in check("shell", "cd a && echo a > hosts; rm -r b")] == ["ask"]

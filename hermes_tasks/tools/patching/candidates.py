@@ -1,4 +1,4 @@
-"""What to show a model whose text was not found: the places that are most like it."""
+"""Finds the parts of a file that most resemble text which was not found, to show in the error."""
 
 import heapq
 import re
@@ -16,6 +16,7 @@ _VOTES_PER_LINE = 200
 
 
 def describe_nearest(document: Document, old: list[str]) -> str:
+    """Return a message that quotes the closest matches for the lines in `old`."""
     starts = _by_equal_lines(document, old) or _by_shared_words(document, old)
     if not starts:
         return "Nothing in the file is like it. Read the file again."
@@ -23,6 +24,7 @@ def describe_nearest(document: Document, old: list[str]) -> str:
 
 
 def _by_equal_lines(document: Document, old: list[str]) -> list[int]:
+    """Return likely start lines. Each line of `old` that occurs in the file votes for one alignment."""
     votes: Counter[int] = Counter()
     voters = ((offset, normalize_line(line)) for offset, line in enumerate(old) if split_words(line))
     for offset, words in document.with_checkpoints(islice(voters, _VOTING_LINES)):
@@ -33,6 +35,7 @@ def _by_equal_lines(document: Document, old: list[str]) -> list[int]:
 
 
 def _by_shared_words(document: Document, old: list[str]) -> list[int]:
+    """Return likely start lines, by bigram similarity to the longest line of `old`."""
     offset, longest = max(enumerate(old), key=lambda item: len(item[1].strip()))
     wanted = _bigrams(longest)
     stems = [word[:3] for word in heapq.nlargest(3, split_words(longest.lower()), key=len)]
@@ -59,7 +62,7 @@ def _bigrams(line: str) -> set[str]:
 
 
 def _excerpt(document: Document, old: list[str], start: int) -> str:
-    """From just before the first line that differs, if they are too many to show."""
+    """Quote a candidate with line numbers. A long one starts just before the first line that differs."""
     numbers = range(max(0, start), min(len(document.lines), start + len(old)))
     differs = (it for it in numbers if document.normalized[it][:-1] != normalize_line(old[it - start]))
     first = max(numbers.start, min(next(differs, 0) - 2, numbers.stop - MAX_SHOWN_LINES))

@@ -1,4 +1,4 @@
-"""Which lines two texts share, and the unified diff of a set of edits."""
+"""Compares lists of lines, and renders edits as a unified diff."""
 
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
@@ -9,10 +9,11 @@ CONTEXT_LINES = 3
 # The matcher's time grows with the square of its input, or worse.
 _ALIGN_WINDOW_LINES = 400
 Change = tuple[int, int, int, int]
+"""A range of old lines and the range of new lines that replaces it, each as a start and a stop."""
 
 
 def common_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
-    """How many items the two share at their start, and how many more at their end."""
+    """Return the lengths of the common prefix, and of the common suffix of what remains."""
     maximum = min(len(old), len(new))
     head = next((count for count in range(maximum) if old[count] != new[count]), maximum)
     tail = next(
@@ -22,7 +23,7 @@ def common_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
 
 
 def find_changes(old: list[str], new: list[str]) -> Iterator[Change]:
-    """The ranges of `old` that differ, each with the range of `new` that stands in its place."""
+    """Yield each range of `old` that differs, with the range of `new` that replaces it."""
     head, tail = common_ends(old, new)
     old, new = old[head : len(old) - tail], new[head : len(new) - tail]
     for start, stop, first, last in _align(old, new):
@@ -30,7 +31,7 @@ def find_changes(old: list[str], new: list[str]) -> Iterator[Change]:
 
 
 def _align(old: list[str], new: list[str]) -> Iterator[Change]:
-    """A window at a time. Each goes on from the last lines that the one before found in both."""
+    """Diff one window at a time. Each window starts after the last lines that the previous one matched."""
     done = taken = 0
     while done < len(old) or taken < len(new):
         part, counterpart = old[done : done + _ALIGN_WINDOW_LINES], new[taken : taken + _ALIGN_WINDOW_LINES]
@@ -50,7 +51,10 @@ def _align(old: list[str], new: list[str]) -> Iterator[Change]:
 def unified_diff(
     document: Document, edits: list[Edit], old: str | None, new: str | None, maximum: int
 ) -> str:
-    """Built from the edits, so its cost does not depend on the size of the file. It stops past `maximum`."""
+    """Render edits as a diff, stopping once it exceeds `maximum` characters.
+
+    It is built from the edits, so its cost does not depend on the size of the file.
+    """
     parts = [f"--- {_label('a', old)}\n+++ {_label('b', new)}\n"]
     before, shift = document.masked, 0
     has_secrets = before is not document.lines
@@ -106,4 +110,5 @@ def _label(side: str, name: str | None) -> str:
 
 
 def _range(start: int, length: int) -> str:
-    return f"{start + bool(length)},{length}"
+    # A diff counts lines from 1, but numbers an empty range by the line before it.
+    return f"{start + 1 if length else start},{length}"

@@ -1,4 +1,4 @@
-"""A file's text as lines, and finding given lines in it."""
+"""A file's text as lines, with the views that exact and fuzzy matching search."""
 
 import re
 from array import array
@@ -10,11 +10,11 @@ from itertools import accumulate, islice
 from typing import TypeVar, overload
 
 BOM = "\ufeff"
-# One character for one, so that a position in plain text is the same in the original.
+# Maps one character to one, so that positions in the translated text are the same as in the original.
 STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f", "''''\"\"\"\"")
 _SPACES = {point: ord(" ") for point in range(0x3001) if chr(point).isspace() and chr(point) not in " \n"}
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-_SECOND_BYTE = re.compile("[0-9@-~]")  # digits are, in GB18030
+_SECOND_BYTE = re.compile("[0-9@-~]")  # in GB18030, a digit can be a second byte
 _BLOCK = 64 * 1024
 _LINES_PER_CHECK = 1000
 _CONVERT = "convert the file to UTF-8 with iconv, patch it, and convert it back."
@@ -27,7 +27,7 @@ class PatchError(Exception):
 
 @dataclass(frozen=True)
 class Edit:
-    """Replaces the lines from `start` up to `stop`. The new ones have their endings."""
+    """Replaces the lines from `start` up to `stop` with `lines`, which include their line endings."""
 
     start: int
     stop: int
@@ -35,13 +35,18 @@ class Edit:
 
 
 def split_lines(text: str) -> list[str]:
-    """With their endings. Only a line feed ends a line, as in `read_file`'s numbering."""
+    """Split text into lines with their endings. Only a line feed ends a line, as in `read_file`."""
     *ended, last = text.split("\n")
-    return [line + "\n" for line in ended] + [last] * bool(last)
+    lines = [line + "\n" for line in ended]
+    if last:
+        lines.append(last)
+    return lines
 
 
 def line_ending(line: str) -> str:
-    return "\r\n" if line.endswith("\r\n") else "\n" * line.endswith("\n")
+    if line.endswith("\r\n"):
+        return "\r\n"
+    return "\n" if line.endswith("\n") else ""
 
 
 def strip_ending(line: str) -> str:
@@ -53,12 +58,12 @@ def get_indent(line: str) -> str:
 
 
 def normalize_line(line: str) -> str:
-    """What is left of a line when its spacing and the style of its quotes are forgiven."""
+    """Collapse whitespace and straighten quotes. Fuzzy matching compares lines in this form."""
     return " ".join((line if line.isascii() else line.translate(STRAIGHT_QUOTES)).split())
 
 
 class Lines:
-    """A text's lines, with their endings. Only their positions are kept: a string for each is far larger."""
+    """A text's lines, with their endings. It stores offsets, since a string per line is far larger."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -89,7 +94,7 @@ class Lines:
         return bisect_right(self.starts, position) - 1
 
     def find(self, lines: list[str], *, overlap: bool = True) -> Iterator[int]:
-        """The numbers, from 0, of the lines at which `lines` stand whole, each ended by a line feed."""
+        """Yield each line number, from 0, at which `lines` occur as whole lines ending in a line feed."""
         needle = "\n".join(["", *lines, ""])
         step = 1 if overlap else len(needle) - 1
         position = 0
@@ -102,14 +107,20 @@ class Lines:
 
 
 class Document:
+    """The text of a file that is being edited.
+
+    `lines` is the original. `masked`, `exact` and `normalized` are lazily built views with the same line
+    numbers.
+    """
+
     def __init__(
         self, text: str, checkpoint: Callable[[], None] = lambda: None, mask: Callable[[str], str] = str
     ) -> None:
-        """`checkpoint` is called often during long work, which it can end by raising.
+        """`checkpoint` is called often during long work, and may raise to abort it.
 
-        `mask` hides the secrets in a text, and keeps its lines.
+        `mask` hides the secrets in a text without changing its number of lines.
         """
-        self.bom = BOM * text.startswith(BOM)
+        self.bom = BOM if text.startswith(BOM) else ""
         self.lines = Lines(text[len(self.bom) :])
         self.checkpoint = checkpoint
         self.mask = mask
@@ -120,26 +131,26 @@ class Document:
             yield item
 
     def numbered(self, lines: Lines) -> Iterator[tuple[int, str]]:
-        """Like `with_checkpoints(enumerate(lines))`, and several times faster."""
+        """Like `with_checkpoints(enumerate(lines))`, but several times faster."""
         for start in self.with_checkpoints(range(0, len(lines), _LINES_PER_CHECK)):
             yield from enumerate(lines[start : start + _LINES_PER_CHECK], start)
 
     @cached_property
     def masked(self) -> Lines:
-        """The lines to quote. The file is masked whole, since a part may not show what is a secret."""
+        """The lines to quote in output. A secret may be unrecognisable in a part, so all are masked."""
         self.checkpoint()
         text = self.mask(self.lines.text)
         return self.lines if text == self.lines.text else Lines(text)
 
     @cached_property
     def exact(self) -> Lines:
-        """With line feeds for endings."""
+        """The lines with CRLF converted to LF."""
         text = self.lines.text
         return Lines(text.replace("\r\n", "\n")) if "\r\n" in text else self.lines
 
     @cached_property
     def normalized(self) -> Lines:
-        """The `normalize_line` each line and a line feed, made without splitting the text."""
+        """Each line as `normalize_line` returns it, plus a line feed. The text is never split."""
         text = self.lines.text
         if text and not text.endswith("\n"):
             text += "\n"
@@ -152,13 +163,13 @@ class Document:
         return self.lines if text == self.lines.text else Lines(text)
 
     def ending_near(self, number: int) -> str:
-        """The ending for a new line there. A last line may have none, and then the one before it decides."""
+        """Return the ending for a new line at `number`. If that line has none, use the previous one's."""
         number = min(number, len(self.lines) - 1)
         return next(filter(None, map(line_ending, self.lines[max(0, number - 1) : number + 1][::-1])), "\n")
 
     @cached_property
     def has_other_encoding(self) -> bool:
-        """Whether the file is in Latin-1, Shift-JIS or the like, and not in UTF-8 with a stray byte."""
+        """Whether the file is in Latin-1, Shift-JIS or the like, rather than UTF-8 with a stray byte."""
         text = self.lines.text
         if self.bom or text.isascii() or not _ESCAPED_BYTE.search(text):
             return False
@@ -168,7 +179,7 @@ class Document:
         return 4 * escaped > len(text) - plain
 
     def check_boundary(self, text: str, position: int) -> None:
-        """Refuses a match in `text` that may start in the middle of a character."""
+        """Raise `PatchError` if a match at `position` may start in the middle of a multibyte character."""
         follows_a_byte = not text[position - 1 : position].isascii()
         if follows_a_byte and _SECOND_BYTE.match(text, position) and self.has_other_encoding:
             raise PatchError(
@@ -185,6 +196,7 @@ class Document:
             )
 
     def apply_edits(self, edits: list[Edit]) -> str:
+        """Return the text with the edits applied. They must be in order and must not overlap."""
         parts, done = [self.bom], 0
         for edit in edits:
             if self.has_other_encoding:

@@ -1,4 +1,4 @@
-"""Which lines the `@@` hints of a V4A patch name, and how far below each a hunk may lie."""
+"""Resolves the hints of a V4A patch: the text after `@@`, such as `def main`, that says where a hunk is."""
 
 import heapq
 import re
@@ -18,26 +18,31 @@ from hermes_tasks.tools.patching.document import (
     splits_a_word,
 )
 
-# Brackets, comments and labels are often level with a block's first line, and yet do not end the block.
+# Brackets, comments and labels are often indented like a block's first line, but do not end the block.
 _STATEMENT = re.compile(r"[ \t]*+(?![(){}\[\]#/*]|(?:public|protected|private):|\s*$)")
 _DEFINES = ("def ", "class ", "fn ", "func ", "function ", "struct ", "interface ", "type ")
 
 
 @dataclass(frozen=True, slots=True)
 class HintScope:
+    """A line that a hint matches, and how far below it the hunk may be."""
+
     line: int
     last: int
-    """The line that opens the next block outside it, at which a hunk may still begin."""
+    """The line that opens the next block outside this scope. A hunk may still begin there."""
     is_block: bool
-    """Whether `line` opens a block. If not, it is only a line that comes before the hunk."""
+    """Whether `line` opens a block. If not, it is merely a line that comes before the hunk."""
 
 
 def overlapping(scopes: list[HintScope], start: int, stop: int) -> Iterator[HintScope]:
+    """Yield those of the sorted scopes that overlap the lines from `start` up to `stop`."""
     first = bisect_left(scopes, start, key=lambda scope: scope.last)
     return map(scopes.__getitem__, range(first, bisect_left(scopes, stop, key=lambda scope: scope.line)))
 
 
 class Hints:
+    """The lines of one file that a patch's hints match. `unknown` lists the hints that match nothing."""
+
     def __init__(self, document: Document, hints: list[str]) -> None:
         self._document = document
         self._lines = _find_mentions(document, list(dict.fromkeys(hints)))
@@ -49,7 +54,10 @@ class Hints:
         return bool(self._lines[hint])
 
     def scopes(self, hints: list[str]) -> list[HintScope]:
-        """What the last hint names, each being looked for under the one before. Unknown ones are skipped."""
+        """Return the scopes of the last hint, searching for each hint within the scopes of the previous one.
+
+        Unknown hints are skipped.
+        """
         known = tuple(filter(self.knows, hints))
         if known not in self._found:
             scopes = [HintScope(-1, len(self._document.lines), is_block=True)]
@@ -61,6 +69,7 @@ class Hints:
         return self._found[known]
 
     def _resolve_hint(self, hint: str, outer: list[HintScope]) -> list[HintScope]:
+        """Return a hint's best matches in `outer`, preferring whole lines, then definitions, then blocks."""
         lines, words = self._lines[hint], normalize_line(hint)
         ranks: dict[tuple[bool, ...], list[HintScope]] = {}
         for around in self._document.with_checkpoints(outer):
@@ -73,16 +82,16 @@ class Hints:
 
 
 def _remove_overlaps(scopes: list[HintScope]) -> list[HintScope]:
-    """Where scopes overlap, a line belongs to the nearest one above it."""
-    apart, last = [], 0
+    """Trim overlapping scopes, so that each line belongs to the nearest scope above it."""
+    trimmed, last = [], 0
     for scope, following in zip_longest(scopes, scopes[1:]):
         last = max(last, scope.last)
-        apart.append(replace(scope, last=min(last, following.line) if following else last))
-    return apart
+        trimmed.append(replace(scope, last=min(last, following.line) if following else last))
+    return trimmed
 
 
 def _find_mentions(document: Document, hints: list[str]) -> dict[str, list[int]]:
-    """The lines that have each hint in them as whole words."""
+    """Map each hint to the lines that contain it as whole words."""
     if not hints:
         return {}
     keys = {
@@ -112,7 +121,11 @@ def _contains_words(line: str, words: str) -> bool:
 
 
 def _find_scopes(document: Document, wanted: set[int]) -> dict[int, HintScope]:
-    """A scope ends where a block opens further out than its line, or level with it if that opens one too."""
+    """Return the scope of each wanted line.
+
+    A scope ends where a block opens with less indentation than its line, or with the same indentation if its
+    line opens a block too.
+    """
     end = len(document.lines)
     scopes = {number: HintScope(number, end, is_block=False) for number in wanted}
     unended: list[tuple[int, int]] = []  # a heap, with the deepest first

@@ -1,4 +1,4 @@
-"""Finding where each hunk of a V4A patch belongs."""
+"""Locates each hunk of a V4A patch in its file, and converts it to an edit."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +18,7 @@ _MAX_SHOWN_MATCHES = 5
 
 
 def apply_hunks(document: Document, hunks: list[Hunk], notices: list[str]) -> list[Edit]:
+    """Return the edits for one file's hunks. Raise `PatchError` if a hunk has no match or is ambiguous."""
     locator = _HunkLocator(document, hunks)
     edits = []
     for number, hunk in enumerate(document.with_checkpoints(hunks), 1):
@@ -31,7 +32,7 @@ def apply_hunks(document: Document, hunks: list[Hunk], notices: list[str]) -> li
         # The next hunk may begin with the context that this one ends with.
         locator.cursor, locator.last_hints = at + (changed[-1][1] if changed else len(old)), hunk.hints
     if unknown := locator.hints.unknown:
-        others = f" (and {len(unknown) - 1} more)" * (len(unknown) > 1)
+        others = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
         notices.append(
             f"The text after '@@', '{shorten(document.mask(unknown[0]))}'{others}, is not in the file. "
             "The hunk went to the one place where it fits. Check the diff."
@@ -43,14 +44,17 @@ def apply_hunks(document: Document, hunks: list[Hunk], notices: list[str]) -> li
 
 
 def _split_sides(hunk: Hunk) -> tuple[list[str], list[str], list[Change]]:
+    """Return a hunk's old lines, its new lines, and the ranges in which they differ."""
     old: list[str] = []
     new: list[str] = []
     changed = []
     for is_context, rows in groupby(hunk.rows, lambda row: row[:1] in " "):
         start, first = len(old), len(new)
         for row in rows:
-            old += [row[1:]] * (row[:1] != "+")
-            new += [row[1:]] * (row[:1] != "-")
+            if not row.startswith("+"):
+                old.append(row[1:])
+            if not row.startswith("-"):
+                new.append(row[1:])
         if not is_context:
             changed.append((start, len(old), first, len(new)))
     return old, new, changed
@@ -62,6 +66,8 @@ def _without_context(document: Document, edit: Edit) -> Edit:
 
 
 class _HunkLocator:
+    """Locates the hunks of one file. `cursor` and `last_hints` describe the previous hunk."""
+
     def __init__(self, document: Document, hunks: list[Hunk]) -> None:
         self._document = document
         rows = (row[1:] for hunk in hunks for row in hunk.rows if row[:1] != "+")
@@ -72,7 +78,11 @@ class _HunkLocator:
         self.last_hints: list[str] = []
 
     def locate(self, hunk: Hunk) -> tuple[int, Hunk]:
-        """Empty rows at a hunk's start are context if they fit, and else only a gap after its heading."""
+        """Return the line at which a hunk starts, and the hunk as it matched.
+
+        Leading empty rows count as context if they match. Otherwise they are dropped, as spacing after the
+        heading.
+        """
         old = _split_sides(hunk)[0]
         if not old:
             return self._find_insertion_point(hunk), hunk
@@ -84,15 +94,15 @@ class _HunkLocator:
         positions = list(islice(matcher.between(0, len(self._document.lines)), _MAX_SHOWN_MATCHES))
         if not positions:
             raise PatchError(f"was not found. {describe_nearest(self._document, old)}")
-        wanted = [f"under '{shorten(self._document.mask(hint))}'" for hint in hunk.hints[-1:]] + [
-            "at the end of the file"
-        ] * hunk.at_end
+        wanted = [f"under '{shorten(self._document.mask(hint))}'" for hint in hunk.hints[-1:]]
+        if hunk.at_end:
+            wanted.append("at the end of the file")
         raise PatchError(
             f"is to be {' and '.join(wanted)}, but fits only elsewhere: {_format_lines(positions)}."
         )
 
     def _find_insertion_point(self, hunk: Hunk) -> int:
-        """Where a hunk goes that has only new lines."""
+        """Return the position for a hunk that only adds lines and has no context."""
         end = len(self._document.lines)
         scopes = self.hints.scopes(hunk.hints)
         if hunk.numbered is not None and not hunk.numbered:
@@ -113,15 +123,17 @@ class _HunkLocator:
         )
 
     def _find_match(self, hunk: Hunk, matcher: HunkMatcher) -> int | None:
+        """Return a hunk's position, or None. Prefer its stated line number, then a match after the cursor."""
         scopes = self.hints.scopes(hunk.hints)
         lowest = self._written_lines - matcher.length if hunk.at_end else 0
         stated = hunk.numbered.start if hunk.numbered else -1
         is_below_hint = not scopes or scopes[0].line < stated + matcher.length
         if stated >= lowest and is_below_hint and matcher.is_exact(stated):
             return stated
-        # A hint that names nothing may have meant any of the places, so their order cannot decide.
+        # An unknown hint might have meant any match, so the order of hunks must not be used to choose.
         is_trusted = all(map(self.hints.knows, hunk.hints))
-        for start in (max(lowest, self.cursor * is_trusted), lowest):
+        preferred = max(lowest, self.cursor) if is_trusted else max(lowest, 0)
+        for start in (preferred, lowest):
             if scopes:
                 skipped = start if hunk.hints == self.last_hints else lowest
                 found = (
@@ -129,7 +141,7 @@ class _HunkLocator:
                     for at in _matches_in_scopes(scopes, matcher, start, skipped, is_trusted)
                     if at >= start
                 )
-                positions = [place for place, _ in islice(groupby(found), _MAX_SHOWN_MATCHES)]
+                positions = [position for position, _ in islice(groupby(found), _MAX_SHOWN_MATCHES)]
             else:
                 positions = matcher.best(start, len(self._document.lines), _MAX_SHOWN_MATCHES)
             if positions:
@@ -140,7 +152,7 @@ class _HunkLocator:
 def _matches_in_scopes(
     scopes: list[HintScope], matcher: HunkMatcher, start: int, skipped: int, is_trusted: bool
 ) -> Iterator[int]:
-    """The places that each scope from line `start` on offers, leaving out those before `skipped`."""
+    """Yield the matches in each scope from line `start` on, except those before line `skipped`."""
     for scope in overlapping(scopes, max(start, matcher.bounds.start), matcher.bounds.stop + matcher.length):
         # The context may begin above the hinted line.
         low, high = max(skipped, scope.line - matcher.length + 1), scope.last + 1

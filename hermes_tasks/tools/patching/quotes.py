@@ -1,4 +1,4 @@
-"""Giving the quotes in new text the style that the file has where the model's old text matched."""
+"""Makes the quotes in new text match the file's style (straight or typographic) after a fuzzy match."""
 
 import re
 from collections.abc import Iterator
@@ -10,17 +10,18 @@ QuoteRole = tuple[str, str]
 
 
 def restyle_quotes(actual: str, old: str, new: str) -> str:
-    """`new`, with each quote as `actual` has it wherever `old` uses it in the same way."""
+    """Return `new` with each quote replaced by the one that `actual` has where `old` has that quote."""
     styles = _styles(actual, old)
     return _QUOTE.sub(lambda quote: styles.get(_quote_role(quote), quote[0]), new)
 
 
 def straightening_table(actual: str, old: str) -> dict[int, str]:
-    """For other lines too, which may be code: typographic quotes are taken out of them, but never put in."""
+    """Return a `str.translate` table for added lines. They may be code, so it only straightens quotes."""
     return {ord(given): found for (given, _), found in _styles(actual, old).items() if found.isascii()}
 
 
 def _styles(actual: str, old: str) -> dict[QuoteRole, str]:
+    """Map each kind of quote in `old` to its counterpart in `actual`, where that is always the same."""
     found: dict[QuoteRole, set[str]] = {}
     for use, quote in zip(_quote_roles(old), _QUOTE.findall(actual), strict=True):
         found.setdefault(use, set()).add(quote)
@@ -32,7 +33,7 @@ def _quote_roles(text: str) -> Iterator[QuoteRole]:
 
 
 def _quote_role(quote: re.Match[str]) -> QuoteRole:
-    """The character, and for a straight one its role, since it stands for several typographic ones."""
+    """Return the quote and, for a straight one, its role, since it can stand for several typographic ones."""
     before, after = (
         quote.string[quote.start() - 1 : quote.start()],
         quote.string[quote.end() : quote.end() + 1],

@@ -1,4 +1,4 @@
-"""Replacing a piece of text: as it was given, or failing that with its spacing and quotes forgiven."""
+"""The replace mode of `patch`: replaces a string, by an exact match or else by a fuzzy one."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ _INDENTATION_NOTICE = (
     "old_string began after some of its line's indentation. Check the indentation in the diff."
 )
 Span = tuple[int, int, str]
-"""From where to where in a text, and what is to stand there."""
+"""The start and stop of a range of characters, and the text that replaces it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Replacement:
 
 
 def replace(document: Document, old: str, new: str, *, replace_all: bool) -> Replacement:
+    """Return the edits that replace `old` with `new`. Raise `PatchError` if it is absent or ambiguous."""
     if document.bom:
         old, new = old.removeprefix(BOM) or old, new.removeprefix(BOM)
     if "\r" in old and (old.endswith("\r") or _to_line_feeds(old) == _to_line_feeds(new)):
@@ -66,7 +67,7 @@ def _raise_not_found(document: Document, old: str) -> list[Edit]:
 
 
 def _occurrences(text: str, old: str, replace_all: bool) -> Iterator[int]:
-    """Overlapping ones count against a single replacement, which could mean any of them."""
+    """Yield the positions of `old`. For a single replacement, overlapping ones count as ambiguous."""
     position = text.find(old)
     while position >= 0:
         yield position
@@ -76,12 +77,15 @@ def _occurrences(text: str, old: str, replace_all: bool) -> Iterator[int]:
 def _select_matches(
     positions: Iterator[int], replace_all: bool, new: str, index: Lines | None = None
 ) -> list[int]:
-    """`positions` are line numbers, or with `index` positions in its text."""
+    """Return the matches to replace, or raise `PatchError` if there are too many.
+
+    `positions` are line numbers, or character positions in `index` if that is given.
+    """
     found = list(
         islice(positions, MAX_GROWTH // (len(new) + 32) + 2 if replace_all else _MAX_SHOWN_MATCHES + 1)
     )
     if len(found) > 1 and not replace_all:
-        numbers = (index.line_at(place) if index else place for place in found[:_MAX_SHOWN_MATCHES])
+        numbers = (index.line_at(position) if index else position for position in found[:_MAX_SHOWN_MATCHES])
         lines = ", ".join(str(number + 1) for number in numbers)
         count = f"more than {_MAX_SHOWN_MATCHES}" if len(found) > _MAX_SHOWN_MATCHES else len(found)
         raise PatchError(
@@ -94,59 +98,60 @@ def _select_matches(
 
 
 def _replace_literal(document: Document, old: str, new: str, replace_all: bool) -> list[Edit]:
+    """Match `old` character for character, including its line endings."""
     index = document.lines
     positions = _select_matches(_occurrences(index.text, old, replace_all), replace_all, new, index)
-    return _spans_to_edits(document, index, ((place, place + len(old), new) for place in positions))
+    return _spans_to_edits(document, index, ((position, position + len(old), new) for position in positions))
 
 
 def _replace_exact(document: Document, old: str, new: str, replace_all: bool) -> Replacement:
-    """Matches anywhere in a line. A line feed in `old` stands for either kind of ending."""
+    """Match `old` anywhere in a line. A line feed in it matches either kind of line ending."""
     index = document.exact
     positions = _select_matches(_occurrences(index.text, old, replace_all), replace_all, new, index)
     indent = get_indent(old)
-    # Only where lines come or go does it matter how much of the indentation was quoted.
-    is_at_stake = bool(old.partition("\n")[0].strip()) and "\n" in old + new
+    # How much of the indentation was quoted matters only if the edit spans lines.
+    indent_matters = bool(old.partition("\n")[0].strip()) and "\n" in old + new
     is_one_line = "\n" not in old.rstrip()
     added = (len(get_indent(line)) for line in new.split("\n")[1:] if line.strip())
     shallowest = min(added, default=MAX_GROWTH) if is_one_line else MAX_GROWTH
     spans, notices = [], []
-    for place in document.with_checkpoints(positions):
-        margin = _margin(index, place) if is_at_stake else ""
+    for position in document.with_checkpoints(positions):
+        margin = _margin(index, position) if indent_matters else ""
         if margin and (indent or shallowest < len(margin)):
             notices = [_INDENTATION_NOTICE]
         if margin and indent and is_one_line:
-            # The line was quoted too shallow, and so are those that replace it.
+            # The line was quoted with too little indentation, so its replacement lacks the same amount.
             shifted = "".join(margin + line if line.strip() else line for line in split_lines(new))
-            spans.append((place - len(margin), place + len(old), shifted))
+            spans.append((position - len(margin), position + len(old), shifted))
         else:
-            spans.append((place, place + len(old), new))
+            spans.append((position, position + len(old), new))
     return Replacement(_spans_to_edits(document, index, spans), notices)
 
 
-def _margin(index: Lines, place: int) -> str:
-    """What precedes `place` in its line, if that is only indentation."""
-    match = _INDENT.fullmatch(index.text, index.starts[index.line_at(place)], place)
+def _margin(index: Lines, position: int) -> str:
+    """Return the text before `position` in its line if that is all indentation, and otherwise ""."""
+    match = _INDENT.fullmatch(index.text, index.starts[index.line_at(position)], position)
     return match[0] if match else ""
 
 
 def _spans_to_edits(document: Document, index: Lines, spans: Iterable[Span]) -> list[Edit]:
-    """The spans are in the text of `index`, which may have other endings than the file."""
+    """Convert spans in the text of `index`, whose line endings may differ from the file's, to edits."""
 
-    def with_checkpoints() -> Iterator[Span]:
+    def validated_spans() -> Iterator[Span]:
         for span in document.with_checkpoints(spans):
             document.check_boundary(index.text, span[0])
             yield span
 
+    runs = _apply_spans(index, validated_spans())
+    if index is not document.lines:
+        return [_restore_line_endings(document, first, before, after) for first, before, after in runs]
     return [
-        Edit(first, first + len(split_lines(before)), split_lines(after))
-        if index is document.lines
-        else _restore_line_endings(document, first, before, after)
-        for first, before, after in _apply_spans(index, with_checkpoints())
+        Edit(first, first + len(split_lines(before)), split_lines(after)) for first, before, after in runs
     ]
 
 
 def _apply_spans(index: Lines, spans: Iterable[Span]) -> Iterator[tuple[int, str, str]]:
-    """For each run of lines that the spans touch: its first line, its text, and its text after them."""
+    """Yield, for each run of lines that the spans touch, its first line number, old text and new text."""
     parts: list[str] = []
     first = last = done = 0
 
@@ -166,7 +171,7 @@ def _apply_spans(index: Lines, spans: Iterable[Span]) -> Iterator[tuple[int, str
 
 
 def _restore_line_endings(document: Document, first: int, before: str, after: str) -> Edit:
-    """`before` is the text from line `first` with plain line feeds, and `after` is what it becomes."""
+    """Return an edit with the file's own line endings. `before` and `after` have plain line feeds."""
     old, new = split_lines(before), split_lines(after)
     actual = document.lines[first : first + len(old)]
     lines: list[str] = []
@@ -174,20 +179,20 @@ def _restore_line_endings(document: Document, first: int, before: str, after: st
     for start, stop, begin, end in document.with_checkpoints(find_changes(old, new)):
         lines += actual[done:start]
         for count, line in enumerate(new[begin:end]):
-            # The last of the new lines ends where the last of the old ones did.
-            place = stop - 1 if begin + count == end - 1 else min(start + count, stop - 1)
+            # The last new line gets the ending of the last old line.
+            position = stop - 1 if begin + count == end - 1 else min(start + count, stop - 1)
             is_plain = line_ending(line) == "\n"
-            lines.append(line[:-1] + document.ending_near(first + max(0, place)) if is_plain else line)
+            lines.append(line[:-1] + document.ending_near(first + max(0, position)) if is_plain else line)
         done = stop
     return Edit(first, first + len(old), lines + actual[done:])
 
 
 def _replace_fuzzy_lines(document: Document, old: str, new: str, replace_all: bool) -> list[Edit]:
-    """Matches whole lines that have the same words."""
+    """Match whole lines, ignoring spacing and the style of quotes."""
     if not old.strip():
         return []
     old_lines, new_lines = old.split("\n"), _to_line_feeds(new).split("\n")
-    # A newline at either end only says that the lines are meant whole.
+    # A newline at either end only marks a line boundary, and is not an empty line to match.
     for end in (0, -1):
         if not old_lines[end].strip():
             del old_lines[end]
@@ -196,23 +201,25 @@ def _replace_fuzzy_lines(document: Document, old: str, new: str, replace_all: bo
     found = document.normalized.find(list(map(normalize_line, old_lines)), overlap=not replace_all)
     positions = _select_matches(found, replace_all, new)
     changed = list(document.with_checkpoints(find_changes(old_lines, new_lines))) if positions else []
-    return [rewrite(document, place, old_lines, new_lines, changed) for place in positions]
+    return [rewrite(document, position, old_lines, new_lines, changed) for position in positions]
 
 
 def _replace_fuzzy_fragment(document: Document, old: str, new: str, replace_all: bool) -> list[Edit]:
-    """Matches part of one line, but never part of a word."""
+    """Match part of one line, ignoring spacing and the style of quotes. Never match part of a word."""
     words = normalize_line(old)
     if not words or "\n" in old or old != old.strip():
         return []
     index = document.normalized
     found = _occurrences(index.text, words, replace_all)
     whole = (
-        place
-        for place in document.with_checkpoints(found)
-        if not (splits_a_word(index.text, place) or splits_a_word(index.text, place + len(words)))
+        position
+        for position in document.with_checkpoints(found)
+        if not (splits_a_word(index.text, position) or splits_a_word(index.text, position + len(words)))
     )
     positions = _select_matches(whole, replace_all, new, index)
-    ends = _exact_positions(document, (end for place in positions for end in (place, place + len(words) - 1)))
+    ends = _exact_positions(
+        document, (end for position in positions for end in (position, position + len(words) - 1))
+    )
     spans = (
         (first, last + 1, splice(document.exact.text[first : last + 1], old, new))
         for first, last in zip(ends, ends, strict=True)
@@ -221,7 +228,7 @@ def _replace_fuzzy_fragment(document: Document, old: str, new: str, replace_all:
 
 
 def _exact_positions(document: Document, positions: Iterable[int]) -> Iterator[int]:
-    """Where characters of the loose text, in order and none of them a space, are in the exact text."""
+    """Map ascending positions of non-space characters in the normalised text to the exact text."""
     number = shift = -1
     for position in positions:
         if (line := document.normalized.line_at(position)) != number:
@@ -230,6 +237,7 @@ def _exact_positions(document: Document, positions: Iterable[int]) -> Iterator[i
             gap = next(gaps, None)
         column = position - document.normalized.starts[number]
         while gap and gap.start() <= column + shift:
-            shift += len(gap[0]) - bool(gap.start())
+            # Normalising removes leading whitespace, and keeps one space of any other gap.
+            shift += len(gap[0]) - 1 if gap.start() else len(gap[0])
             gap = next(gaps, None)
         yield document.exact.starts[number] + column + shift

@@ -1,4 +1,4 @@
-"""Carrying an edit over from the lines as a model gave them to the lines as the file has them."""
+"""Adapts new lines to the file's indentation, spacing, quotes and line endings after a fuzzy match."""
 
 import math
 from collections import Counter
@@ -13,7 +13,10 @@ _NEARBY_LINES = 50
 
 
 def rewrite(document: Document, at: int, old: list[str], new: list[str], changed: list[Change]) -> Edit:
-    """`old` matches the file from line `at`. What it shares with `new` keeps the file's own bytes."""
+    """Return the edit that replaces `old`, which matches the file at line `at`, with `new`.
+
+    Lines that `old` and `new` have in common keep the file's exact bytes.
+    """
     actual = document.lines[at : at + len(old)]
     indents = _IndentMap(old, actual)
     if indents.lack_scale:
@@ -25,25 +28,26 @@ def rewrite(document: Document, at: int, old: list[str], new: list[str], changed
     for start, stop, first, last in document.with_checkpoints(changed):
         lines += actual[done:start]
         indents.learn(done, max(stop, min(start + 1, len(old)) if start == 0 else start))
-        for place, line in enumerate(document.with_checkpoints(new[first:last]), start):
+        for number, line in enumerate(document.with_checkpoints(new[first:last]), start):
             is_paired = stop - start == last - first
-            indents.learn(place, place + is_paired)
+            if is_paired:
+                indents.learn(number, number + 1)
             if (
                 is_paired
-                and old[place].strip()
+                and old[number].strip()
                 and line.strip()
-                and old[place] != strip_ending(actual[place])
+                and old[number] != strip_ending(actual[number])
             ):
-                line = _changed_line(strip_ending(actual[place]), old[place], line, indents)
+                line = _changed_line(strip_ending(actual[number]), old[number], line, indents)
             else:
                 line = indents.apply(line).translate(straight)
-            lines.append(line + document.ending_near(at + max(0, min(place, stop - 1))))
+            lines.append(line + document.ending_near(at + max(0, min(number, stop - 1))))
         done = stop
     return _keep_missing_final_newline(document, Edit(at, at + len(old), lines + actual[done:]))
 
 
 def _keep_missing_final_newline(document: Document, edit: Edit) -> Edit:
-    """A file that did not end in a newline still does not, and only its last line goes without."""
+    """If the file has no final newline, adjust an edit at its end so that only the last line lacks one."""
     if edit.stop < len(document.lines) or not document.lines or line_ending(document.lines[-1]):
         return edit
     start, lines = edit.start, edit.lines
@@ -62,7 +66,7 @@ def _changed_line(actual: str, old: str, new: str, indents: "_IndentMap") -> str
 
 
 def splice(actual: str, old: str, new: str) -> str:
-    """`new`, with the spacing and the quotes of `actual` in the parts at either end that were not edited."""
+    """Return `new`, keeping the spacing and quotes of `actual` in the unedited text at either end."""
     head, tail = common_ends(old, new)
     start = _position(actual, old, head)
     end = len(actual) - _position(actual[::-1], old[::-1], tail)
@@ -73,19 +77,20 @@ def splice(actual: str, old: str, new: str) -> str:
 
 
 def _position(actual: str, old: str, length: int) -> int:
-    """The place in `actual` that corresponds to `length` characters into `old`."""
-    solid = len("".join(old[:length].split()))
+    """Return the position in `actual` that corresponds to `length` characters into `old`."""
+    non_spaces = len("".join(old[:length].split()))
     position = 0
     for char in actual:
-        if not solid and not (char.isspace() and old[length - 1 : length].isspace()):
+        if not non_spaces and not (char.isspace() and old[length - 1 : length].isspace()):
             break
-        solid -= not char.isspace()
+        if not char.isspace():
+            non_spaces -= 1
         position += 1
     return position
 
 
 class _IndentMap:
-    """Translates the model's indentation into the file's, by the lines that were matched."""
+    """Translates the model's indentation to the file's, based on the lines that matched."""
 
     def __init__(self, old: list[str], actual: list[str]) -> None:
         self._pairs = [
@@ -93,7 +98,7 @@ class _IndentMap:
             for given, found in zip(old, actual, strict=True)
         ]
         pairs = list(filter(None, self._pairs))
-        # A first line is often quoted without its indentation, and then says nothing about the others'.
+        # A first line is often quoted without its indentation, and then says nothing about the other lines.
         if len(pairs) > 1 and not pairs[0][0] and all(given == found for given, found in pairs[1:]):
             self._known = {pairs[0][0]: pairs[0][1], **dict(pairs[1:])}
             pairs = pairs[1:]
@@ -105,7 +110,7 @@ class _IndentMap:
         self.lack_scale = self.scale is None and not self._same
 
     def learn(self, start: int, stop: int) -> None:
-        """Where one indentation stands for several, the nearest line decides."""
+        """Prefer the mapping that these lines show, in case one indentation maps to several."""
         self._known.update(filter(None, self._pairs[start:stop]))
 
     def apply(self, line: str) -> str:
@@ -125,7 +130,7 @@ class _IndentMap:
 
 
 def _scale(pairs: list[tuple[str, str]]) -> Fraction | None:
-    """How many characters of the file's indentation stand for one of the model's, if the match shows it."""
+    """Return how many indentation characters of the file equal one of the model's, if that is known."""
     if not pairs:
         return None
     low, high = min(pairs, key=lambda pair: len(pair[0])), max(pairs, key=lambda pair: len(pair[0]))
@@ -138,7 +143,7 @@ def _scale(pairs: list[tuple[str, str]]) -> Fraction | None:
 
 
 def _guess_indent_width(lines: list[str]) -> int:
-    """How many characters one level of indentation most likely has in `lines`."""
+    """Return the most likely number of characters in one level of indentation."""
     indents = [get_indent(line) for line in lines if line.strip()]
     if sum("\t" in indent for indent in indents) * 2 > sum(map(bool, indents)):
         return 1

@@ -1,4 +1,4 @@
-"""Reading a patch in the V4A format."""
+"""Parses a patch in V4A, the format of OpenAI's `apply_patch` that starts with `*** Begin Patch`."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,22 +10,26 @@ MAX_FILES = 1000
 _HEADER = re.compile(r"\*\*\*\s*(Update File|Add File|Delete File|Move File|Move to):(.*)", re.I)
 _MARKER = re.compile(r"\*\*\*\s*(Begin Patch|End Patch|End of File)(?:\s*\*\*\*)?\s*", re.I)
 _LINE_NUMBERS = re.compile(r"-(\d{1,12})(?:,(\d{1,12}))? \+\d+(?:,\d+)?\s*(?:@@|$)")
-# Not a bullet or a rule, which prose around a patch may have.
+# Matches a row of a hunk, but not a Markdown bullet or rule in the prose around a patch.
 _ROW = re.compile(r"@@|\+|-(?! \S|--)")
 
 
 @dataclass
 class Hunk:
+    """One change to a file. `hints` has the text after each of its `@@` lines."""
+
     hints: list[str] = field(default_factory=list)
     rows: list[str] = field(default_factory=list)
-    """Each starts with a space, `-` or `+`, or is empty where an editor has trimmed the space."""
+    """Each row starts with a space, `-` or `+`, or is empty if an editor has trimmed the space."""
     at_end: bool = False
     numbered: range | None = None
-    """The lines, from 0, that a unified diff's heading says it replaces."""
+    """The lines, counted from 0, that the hunk replaces according to a heading such as `@@ -3,2 +3,4 @@`."""
 
 
 @dataclass
 class Operation:
+    """What a patch does to one file. `action` is "add", "update" or "delete", and `to` is any new path."""
+
     action: str
     path: str
     to: str | None = None
@@ -52,7 +56,7 @@ def parse(patch: str) -> list[Operation]:
 
 
 def _body(patch: str) -> list[tuple[int, str]]:
-    """The numbered lines between the markers, less any indentation that they all have."""
+    """Return the numbered lines between the markers, without their common indentation."""
     lines = re.split(r"\r?\n", patch.removeprefix(BOM))
     margin = next((get_indent(line) for line in lines if _HEADER.fullmatch(line.lstrip())), "")
     rows = [line.removeprefix(margin) if line.startswith(margin) else line.lstrip() for line in lines]
@@ -131,7 +135,8 @@ def _parse_hunk_heading(hunk: Hunk, hint: str) -> None:
     hunk.rows.clear()  # empty lines before it
     if numbers := _LINE_NUMBERS.match(hint):
         length = int(numbers[2] or 1)
-        start = int(numbers[1]) - bool(length)
+        # A diff counts lines from 1, but numbers an empty range by the line before it.
+        start = int(numbers[1]) - 1 if length else int(numbers[1])
         hunk.numbered, hint = range(start, start + length), hint[numbers.end() :]
     if hint := hint.removesuffix("@@").strip():
         hunk.hints.append(hint)

@@ -1,4 +1,4 @@
-"""What a worker has fetched lately, kept apart by profile and by settings."""
+"""An in-memory cache of a worker's recent searches and pages."""
 
 import hashlib
 import sys
@@ -22,12 +22,14 @@ class _CacheEntry(NamedTuple, Generic[T]):
 
 
 class Cache(Generic[T]):
+    """A size-limited cache whose entries expire. Entries are kept apart by profile and by settings."""
+
     def __init__(self) -> None:
         self._entries: dict[bytes, _CacheEntry[T]] = {}
         self._lock = threading.Lock()
 
     async def get(self, context: ToolContext, subject: str, fetch: Callable[[], Awaitable[T]]) -> T:
-        """A failure is raised through it, and so is never kept."""
+        """Return the cached value for a URL or a query, or else fetch it. Failures are not cached."""
         key = _key(context, subject)
         with self._lock:
             entry = self._entries.get(key)
@@ -40,6 +42,7 @@ class Cache(Generic[T]):
         return value
 
     def _store(self, key: bytes, entry: _CacheEntry[T]) -> None:
+        """Add an entry, and drop those that have expired or no longer fit."""
         now, bytes_left = time.monotonic(), _MAX_BYTES
         with self._lock:
             self._entries.pop(key, None)

@@ -1,4 +1,4 @@
-"""Turning a page's bytes into text. It runs in a child process, which alone imports the libraries."""
+"""Converts a page's bytes to text. Only the child process that runs `convert` imports the libraries."""
 
 import codecs
 import re
@@ -13,7 +13,7 @@ LIBRARIES = ("charset_normalizer", "trafilatura")
 _MAX_TITLE_CHARS = 500
 _ESCAPE = re.compile(r"\\(?=[^a-zA-Z0-9\s])")
 _BOMS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-# Browsers read these labels as their supersets, so pages rely on it.
+# Browsers decode these encodings as their supersets, and pages rely on that.
 _SUPERSETS = {"iso8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
 
 
@@ -32,14 +32,15 @@ class Excerpt(NamedTuple):
 def convert(body: Payload, charset: str | None, url: str, is_html: bool) -> Page:
     text = _decode(body.read(), charset)
     title, content = _to_markdown(text, url) if is_html else ("", text)
-    content = "" if is_html and not content.strip() else content
+    if is_html and not content.strip():
+        content = ""
     return Page(
         Payload(replace_surrogates(title).encode()), Payload(replace_surrogates(content).encode()), is_html
     )
 
 
 def excerpt(page: Page, limit: int, *, mask: Masker) -> Excerpt:
-    """Returns the page masked, and without its middle if it is over `limit` characters."""
+    """Return the masked page, without its middle if it is over `limit` characters."""
     text = _masked_markdown(page.content.text(), mask) if page.was_html else mask(page.content.text())
     if is_cut := len(text) > limit:
         head = limit * 3 // 4
@@ -48,7 +49,7 @@ def excerpt(page: Page, limit: int, *, mask: Masker) -> Excerpt:
 
 
 def _masked_markdown(text: str, mask: Masker) -> str:
-    """Markdown spells a_b as a\\_b, which hides a secret. So a line with one loses its escapes."""
+    r"""Mask Markdown. Escapes such as `a\_b` can hide a secret, so a line that holds one is unescaped."""
     plain = _ESCAPE.sub("", text)
     versions = zip(*(it.split("\n") for it in (text, plain, mask(plain))), strict=True)
     return mask("\n".join(line if bare == masked else masked for line, bare, masked in versions))
@@ -61,7 +62,7 @@ def _decode(body: bytes, charset: str | None) -> str:
             return body.decode(_superset_encoding(label))
     import charset_normalizer
 
-    # It heeds a declaration inside the page before it guesses.
+    # charset_normalizer uses an encoding that the page declares before it guesses.
     guess = charset_normalizer.from_bytes(body).best()
     return body.decode(_superset_encoding(guess.encoding) if guess else "utf-8", "replace")
 
@@ -73,9 +74,10 @@ def _superset_encoding(label: str) -> str:
 def _to_markdown(html: str, url: str) -> tuple[str, str]:
     import trafilatura
 
-    # It takes a fragment for something other than HTML.
+    # trafilatura does not recognise a fragment as HTML, so wrap it and try again.
     tree = trafilatura.load_html(html)
-    tree = trafilatura.load_html(f"<html><body>{html}</body></html>") if tree is None else tree
+    if tree is None:
+        tree = trafilatura.load_html(f"<html><body>{html}</body></html>")
     if tree is None:
         return "", ""
     title = " ".join((tree.findtext(".//title") or "").split())

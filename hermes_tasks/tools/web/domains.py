@@ -1,4 +1,4 @@
-"""Which URLs a profile's lists of domains let through."""
+"""Checks URLs against a profile's allowlist and blocklist of domains."""
 
 import re
 import socket
@@ -16,6 +16,7 @@ _HOST = re.compile(rb"[\w.:-]{1,254}")
 
 
 def parse(text: str) -> httpx.URL:
+    """Parse an http or https URL, or raise `CallFailedError`."""
     try:
         url = httpx.URL(text.strip())
         is_valid = bool(url.host and _HOST.fullmatch(url.raw_host)) and 0 < (url.port or 80) < 2**16
@@ -27,9 +28,10 @@ def parse(text: str) -> httpx.URL:
 
 
 def check(url: httpx.URL, security: Security) -> None:
+    """Raise `CallFailedError` if the lists block the URL's host."""
     host = _canonical(url.raw_host.decode())
     blocklist, allowlist = security.website_blocklist, security.website_allowlist
-    # Whoever blocks www.example.com means the site, by either of its names.
+    # Blocking www.example.com is meant to block example.com too.
     if blocklist.enabled and any(_covers(it.removeprefix("www."), host) for it in blocklist.domains):
         raise CallFailedError("blocked", f"{host} is blocked by the operator's list of domains.")
     if allowlist is not None and not any(_covers(it, host) for it in allowlist):
@@ -39,7 +41,7 @@ def check(url: httpx.URL, security: Security) -> None:
 
 
 def _canonical(host: str) -> str:
-    """A resolver takes 2130706433, 0x7f.1 and 127.1 for one address, so the lists must too."""
+    """Normalise a host. Resolvers treat 2130706433, 0x7f.1 and 127.1 alike, so the lists must too."""
     host = host.lower().rstrip(".")
     with suppress(OSError):
         return socket.inet_ntoa(socket.inet_aton(host))

@@ -1,4 +1,4 @@
-"""Running a coroutine on a call's thread, for as long as the call is wanted."""
+"""Runs a coroutine on a call's own thread."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def run(work: Coroutine[Any, Any, T], cancel_scope: CancelScope) -> T:
+    """Run `work` in a new event loop, and cancel it if the call is cancelled or times out."""
     return asyncio.run(_watch(work, cancel_scope))
 
 

@@ -1,4 +1,4 @@
-"""Whether the libraries of the `web` extra are there, found out without loading them."""
+"""Checks that the `web` extra is installed, without importing its libraries."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 @cache
 def missing_reason(*modules: str) -> str | None:
+    """Return a message for the model if any of the modules is missing."""
     if all(map(find_spec, modules)):
         return None
     return "The worker lacks the extra 'web'. Install this package with it, and restart the worker."

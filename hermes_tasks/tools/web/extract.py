@@ -21,7 +21,7 @@ _cache: Cache[Page] = Cache()
 
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
-    # A search's result may stand for its URL.
+    # A model may pass a whole search result instead of its URL.
     urls = [
         it if isinstance(it, str) else str(it.get("url") or it.get("href") or "") for it in arguments["urls"]
     ]
@@ -39,7 +39,7 @@ async def _fetch_all(context: ToolContext, urls: list[str]) -> dict[str, Page | 
 
 
 async def _fetch(context: ToolContext, given: str) -> Page | str:
-    """The page, or why there is none."""
+    """Return the page, or an error message."""
     from hermes_tasks.tools.web import pages
 
     try:
@@ -62,13 +62,13 @@ def _entry(context: ToolContext, url: str, page: Page | str, limit: int) -> dict
         return _entry(context, url, error.message, limit)
     if is_cut:
         maximum = _clamp_char_limit(_MAX_CHARS, context.profile)
-        advice = f" `char_limit` can be up to {maximum:,}." * (limit < maximum)
+        advice = f" `char_limit` can be up to {maximum:,}." if limit < maximum else ""
         context.notices.append(f"The middle of each page over {limit:,} characters is left out.{advice}")
     return {"url": url, "title": title, "content": content, "error": None}
 
 
 def _clamp_char_limit(limit: int, profile: Profile) -> int:
-    """The gate would cut a text that is longer than any other tool's a second time."""
+    """Keep the limit within the gate's own, or the gate would truncate the text a second time."""
     longest = max(profile.tool_output.max_bytes, profile.file_read_max_chars)
     return max(_MIN_CHARS, min(limit, _MAX_CHARS, longest))
 

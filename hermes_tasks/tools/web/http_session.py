@@ -1,4 +1,4 @@
-"""One HTTP exchange: its retries, and a body that stays within its cap."""
+"""Sends HTTP requests with retries, a deadline and a limit on the size of the body."""
 
 import asyncio
 import random
@@ -29,12 +29,14 @@ _BodyFilter = Callable[[httpx.Response], bool]
 
 @dataclass(frozen=True)
 class HttpSession:
+    """The client and the limits for one search or one page, including its redirects."""
+
     client: httpx.AsyncClient
     max_bytes: int
     deadline: float
 
     async def send(self, request: httpx.Request, wants_body: _BodyFilter) -> tuple[httpx.Response, Payload]:
-        """The body is read only if it is `wants_body`, going by the status and the headers."""
+        """Send a request, retrying transient failures. Read the body only if `wants_body(response)`."""
         for backoff in _BACKOFF_SECONDS:
             pause = backoff * random.uniform(0.5, 1)
             try:
@@ -61,13 +63,15 @@ class HttpSession:
         try:
             async with aclosing(await self.client.send(request, stream=True)) as response:
                 return response, await self._body(response) if wants_body(response) else Payload()
-        except ssl.SSLError as error:  # httpx translates only those of the handshake
+        # httpx wraps only the TLS errors of the handshake.
+        except ssl.SSLError as error:
             raise httpx.ReadError("TLS failed") from error
         except (httpx.InvalidURL, ValueError):
             raise CallFailedError("tool_failed", "The server redirects to a URL that is not valid.") from None
 
     async def _body(self, response: httpx.Response) -> Payload:
-        # httpx would inflate each piece whole, through any number of layers, before it could be measured.
+        # Decompress here. httpx would inflate each chunk in full, through any number of layers, before its
+        # size could be checked.
         raw = Payload()
         async for piece in response.aiter_raw():
             self._append(raw, piece)
@@ -96,7 +100,7 @@ class HttpSession:
 
 @asynccontextmanager
 async def open_session(web: Web, security: Security | None) -> AsyncIterator[HttpSession]:
-    """All that is done inside it, from the lookup to the conversion, shares one deadline."""
+    """Yield a session. Everything in the block, from DNS lookup to conversion, shares one deadline."""
     client = httpx.AsyncClient(transport=PinnedTransport(security), headers=_HEADERS, trust_env=False)
     try:
         async with client, asyncio.timeout(web.timeout):
@@ -106,7 +110,7 @@ async def open_session(web: Web, security: Security | None) -> AsyncIterator[Htt
 
 
 def describe_status(response: httpx.Response) -> str:
-    """A status in our own words, since a server's reason phrase may say anything."""
+    """Describe a response's status. The server's own reason phrase is untrusted, so it is not used."""
     text = f"HTTP {response.status_code}"
     with suppress(ValueError):
         text += f" {HTTPStatus(response.status_code).phrase}"
@@ -127,7 +131,7 @@ def _is_transient(error: httpx.TransportError) -> bool:
 
 
 def _transport_error(error: httpx.TransportError) -> CallFailedError:
-    """Without the library's text, which may quote a header or a part of the answer."""
+    """Convert an httpx error, leaving out its text, which may quote a header or part of the response."""
     root = _root_cause(error)
     if isinstance(root, ssl.SSLCertVerificationError):
         message = f"The server's certificate is not trusted: {root.verify_message.rstrip('.')}."

@@ -1,4 +1,4 @@
-"""Handing a page to a child process, since a parser can be neither interrupted nor held to a size."""
+"""Converts a page in a child process, because a parser cannot be interrupted or given a memory limit."""
 
 import asyncio
 import logging
@@ -40,4 +40,5 @@ async def convert(
             )
             raise CallFailedError("tool_failed", "The page could not be converted to text.") from None
         finally:
-            conversion_scope.cancel("requested")  # the thread outlives a task that was cancelled
+            # Cancelling this task does not stop the thread, so stop the child explicitly.
+            conversion_scope.cancel("requested")

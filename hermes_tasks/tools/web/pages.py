@@ -1,4 +1,4 @@
-"""From a URL to its text."""
+"""Fetches a URL and converts the page to text."""
 
 import re
 from urllib.parse import unquote
@@ -18,7 +18,7 @@ from hermes_tasks.tools.web.offloading import convert
 
 _MAX_REDIRECTS = 10
 _MAX_URL_BYTES = 8192
-"""Most servers take no more. A fetch keeps several parsed copies on the worker's heap."""
+"""Most servers accept no more, and a fetch keeps several parsed copies in the worker's memory."""
 _ACCEPT = "text/html, application/xhtml+xml, text/markdown, text/plain;q=0.9, */*;q=0.5"
 _HTML = ("text/html", "application/xhtml+xml")
 _TEXT = re.compile(r"text/.+|application/((.+\+|x-)?((nd)?json|xml|yaml|toml|markdown)|javascript)")
@@ -27,7 +27,10 @@ _CREDENTIAL = re.compile(r"(?i)api[-_]?key|((access|auth)[-_]?)?token|(client[-_
 
 
 def validate_url(text: str, mask: Masker) -> httpx.URL:
-    """A model's URL. A page can talk a model into carrying a secret away in one."""
+    """Parse a URL from the model, and refuse it if it seems to hold a credential.
+
+    A malicious page could tell the model to put a secret in a URL.
+    """
     if len(text.encode()) > _MAX_URL_BYTES:
         raise CallFailedError("limit_exceeded", f"The URL is over the limit of {_MAX_URL_BYTES:,} bytes.")
     url = domains.parse(text)
@@ -57,7 +60,7 @@ async def fetch(url: httpx.URL, profile: Profile, cancel_scope: CancelScope) -> 
 
 
 async def _follow_redirects(session: HttpSession, url: httpx.URL) -> tuple[httpx.Response, Payload]:
-    """Left to follow them itself, httpx would read each redirect's body, however long."""
+    """Follow redirects by hand, because httpx would read each redirect's body however long it is."""
     request = session.client.build_request("GET", url, headers={"Accept": _ACCEPT})
     for _ in range(_MAX_REDIRECTS + 1):
         response, body = await session.send(request, _may_be_text)

@@ -1,4 +1,4 @@
-"""Asking SearXNG, Brave or Tavily, and reading the answer."""
+"""The search providers: SearXNG, Brave and Tavily."""
 
 import html
 import json
@@ -21,7 +21,7 @@ from hermes_tasks.offload.jobs import ChildLimits
 from hermes_tasks.tools.web import domains
 from hermes_tasks.tools.web.http_session import describe_status, open_session
 
-if TYPE_CHECKING:  # the fork server would load every backend with it
+if TYPE_CHECKING:  # importing it would load every backend into the fork server
     from hermes_tasks.tools.context import ToolContext
 
 _MAX_TITLE_CHARS, _MAX_DESCRIPTION_CHARS = 500, 2000
@@ -29,33 +29,37 @@ _Row = tuple[str, str, str]
 
 
 class _Provider(NamedTuple):
+    """How to build one provider's request and read its response."""
+
     name: str
     request: Callable[[httpx.AsyncClient, Web, str, int], httpx.Request]
     rows: Callable[[Any], list[_Row]]
     advice: dict[int | str, str]
-    """By HTTP status, or by the code in the answer."""
+    """Advice for the operator, by HTTP status or by the error code in the response."""
 
 
 class Rows(NamedTuple):
+    """The results of one search, as they are cached."""
+
     lines: Payload
-    """A line of JSON for each result, with its title, URL and description."""
+    """One line of JSON for each result, with its title, URL and description."""
     total: int
 
 
 async def search(context: "ToolContext", query: str, count: int) -> Rows:
     web = context.profile.web
     provider = _PROVIDERS[web.provider]
-    # A provider may quote the key, and this holds even where the profile masks nothing.
+    # A provider may quote the API key. Hide it even if the profile has masking turned off.
     hide_key = Masker({_key(web): "web_api_key"}, shapes=False)
     try:
         async with open_session(web, None) as session:
-            # No redirect is followed, since the key would go with it.
+            # Redirects are not followed, because the API key would be sent along.
             request = provider.request(session.client, web, query, count)
             request.headers["Accept"] = "application/json"
             response, body = await session.send(request, lambda it: not it.is_redirect)
         failure = None if response.is_success else (response.status_code, describe_status(response))
         work = partial(_read, provider, failure, body, hide_key)
-        # It may block, since the loop has no other work.
+        # This blocks the event loop, which is fine because the loop belongs to this call.
         return run_with_masker(
             context, work, "Reading its answer", ChildLimits(), is_small=body.size <= INLINE_BYTES
         )
@@ -67,7 +71,7 @@ async def search(context: "ToolContext", query: str, count: int) -> Rows:
 def filter_results(
     rows: Rows, limit: int, security: Security, mask: Masker
 ) -> tuple[list[dict[str, Any]], int]:
-    """Returns the first results that the lists of domains let through, and how many those blocked."""
+    """Return the first `limit` results that the domain lists allow, and how many they blocked."""
     results: list[dict[str, Any]] = []
     blocked = 0
     for title, url, description in map(json.loads, rows.lines.read().splitlines()):
@@ -77,7 +81,8 @@ def filter_results(
         try:
             domains.check(domains.parse(url), security)
         except CallFailedError as error:
-            blocked += error.code == "blocked"
+            if error.code == "blocked":
+                blocked += 1
             continue
         results.append(
             {
@@ -93,7 +98,7 @@ def filter_results(
 def _read(
     provider: _Provider, failure: tuple[int, str] | None, body: Payload, hide_key: Masker, mask: Masker
 ) -> Rows:
-    """`failure` has an HTTP status other than success, and its description."""
+    """Parse a provider's response. `failure` is an unsuccessful HTTP status and its description."""
     answer = None
     with suppress(ValueError, RecursionError):
         answer = json.loads(body.read())
@@ -120,7 +125,7 @@ def _error_code(answer: Any) -> str:
 
 
 def _error_message(answer: Any) -> str:
-    """SearXNG has it in `error`, Brave in `error.detail`, and Tavily in `detail.error`."""
+    """Return the message: SearXNG puts it in `error`, Brave in `error.detail`, Tavily in `detail.error`."""
     while isinstance(answer, dict):
         answer = answer.get("error") or answer.get("detail")
     return answer if isinstance(answer, str) else ""
@@ -143,7 +148,7 @@ def _searxng_request(client: httpx.AsyncClient, web: Web, query: str, _: int) ->
 
 
 def _read_searxng(answer: Any) -> list[_Row]:
-    # It answers 200 when every engine has failed, which is not the same as finding nothing.
+    # SearXNG returns 200 even if every engine has failed, which is not the same as finding nothing.
     if not answer["results"] and (failed := answer.get("unresponsive_engines")):
         engines = shorten(", ".join(engine for engine, *_ in failed), 300)
         raise CallFailedError(

@@ -17,7 +17,8 @@ from hermes_tasks.tools.web.cache import Cache
 if TYPE_CHECKING:
     from hermes_tasks.tools.web.providers import Rows
 
-# The most that Brave and Tavily give. A request costs the same for fewer, and the lists may take some away.
+# The most results that Brave and Tavily return. Asking for fewer costs the same, and the domain lists may
+# remove some.
 _PAGE_SIZE = 20
 _LIMITS = ChildLimits(answer_bytes=2 * MIB)
 _BRAVE_QUERY_CHARS, _BRAVE_QUERY_WORDS = 400, 50

@@ -1,4 +1,4 @@
-"""Connecting to the very address that was checked."""
+"""An httpx transport that connects only to addresses that it has checked."""
 
 import asyncio
 import socket
@@ -17,12 +17,16 @@ _CONNECT_TIMEOUT_PER_ADDRESS = 4
 
 
 class PinnedTransport(httpx.AsyncBaseTransport):
-    """Each request passes here, so each redirect and retry is resolved once and checked."""
+    """Resolves a request's host once, checks the addresses, and connects to one of those same addresses.
+
+    This defeats DNS rebinding. Redirects and retries pass through here too.
+    """
 
     def __init__(self, security: Security | None) -> None:
-        """Without `security` any host will do: that is for an address that the operator gave."""
+        """With no `security`, every host is allowed. That is for URLs that the operator configured."""
         self._security = security
-        # A kept connection is found by its address, and would serve a name that it was not verified for.
+        # Disable keep-alive: the connection pool is keyed by address, so a connection could be reused for a
+        # host name that its certificate was not verified for.
         self._transport = httpx.AsyncHTTPTransport(
             verify=_ssl_context(), limits=httpx.Limits(max_keepalive_connections=0)
         )
@@ -63,7 +67,8 @@ class PinnedTransport(httpx.AsyncBaseTransport):
 
 
 async def _resolve(host: bytes) -> list[str]:
-    # Not on the loop's own threads: it waits for those when it closes, and a lookup cannot be interrupted.
+    # Avoid the loop's default executor: the loop waits for that when it closes, and a lookup cannot be
+    # interrupted.
     thread = ThreadPoolExecutor(1, "resolver")
     lookup = thread.submit(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
     thread.shutdown(wait=False)
