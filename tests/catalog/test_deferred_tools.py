@@ -1,4 +1,4 @@
-"""Finding, describing and calling deferred tools, and the scope that they keep to."""
+"""Finding, describing and calling deferred tools, within a session's scope."""
 
 import base64
 import json
@@ -58,7 +58,7 @@ def test_search_gives_matches_namespaces_or_nothing(tools):
     assert sorted((it["name"], it["tools"]) for it in listed) == [("my_srv", 1), ("plain", 10)]
 
 
-def test_a_bad_tool_is_refused_and_harms_no_other(tools, client):
+def test_an_invalid_tool_is_refused_and_the_sources_other_tools_work(tools, client):
     assert ok(tools.tool_describe(name="mcp__plain__get_item"))["description"] == "查询天气预报"
     assert code_of(tools.tool_call(name="mcp__plain__broken")) == "unknown_tool"
     refused = eventually(lambda: source(client, "mcp-plain").get("refused"), "the refusals")
@@ -76,7 +76,7 @@ def test_a_tool_is_described_in_three_forms(tools):
 
 
 @pytest.mark.parametrize("wrong", ["mcp__plain__ecko", "echo", "plain.echo"])
-def test_an_unknown_name_suggests_near_ones(tools, wrong):
+def test_an_unknown_name_suggests_similar_names(tools, wrong):
     for result in (tools.tool_describe(name=wrong), tools.tool_call(name=wrong)):
         assert code_of(result) == "unknown_tool"
         assert re.search("Did you mean .*__echo'", result.error.message)
@@ -134,13 +134,13 @@ def test_a_long_result_is_whole_in_a_program_and_cut_for_a_model(tools):
 
 
 @pytest.mark.parametrize("target", [*ACCESS_TOOLS, "execute_code"])
-def test_the_bridge_reaches_neither_itself_nor_a_program(tools, target):
+def test_tool_call_cannot_call_an_access_tool_or_start_a_program(tools, target):
     assert code_of(tools.tool_call(name=target, arguments={"code": "1", "name": "x"})) == "unknown_tool"
     result = tools.execute_code(code=f"tool_call({target!r}, {{'code': '1'}})")
     assert [(it.tool, it.status) for it in result.calls] == [(target, "error")]
 
 
-def test_the_target_passes_the_whole_gate(client, served):
+def test_the_target_of_tool_call_passes_through_the_whole_gate(client, served):
     asked = []
     tools = new_session(client, profile="strict", on_approval=lambda request: asked.append(request) or "once")
     result = tools.execute_code(
@@ -158,7 +158,7 @@ def test_the_target_passes_the_whole_gate(client, served):
     assert audit(served, "--session", tools.session.id)[-1]["tool"] == "mcp__plain__who"
 
 
-def test_in_plan_mode_a_tools_own_claim_counts_for_nothing(client):
+def test_plan_mode_ignores_a_tools_own_read_only_hint(client):
     tools = new_session(client, plan_mode=True)
     assert names(tools.tool_search(query="tree")) == ["mcp__plain__tree"]
     assert code_of(tools.tool_call(name="mcp__plain__tree")) == "blocked"
@@ -173,7 +173,7 @@ def test_in_plan_mode_a_tools_own_claim_counts_for_nothing(client):
         {"toolsets": ["code_execution"], "additional_tools": ["mcp__my_srv__echo"]},
     ],
 )
-def test_they_see_only_the_sessions_scope(client, tools, scope):
+def test_the_access_tools_see_only_the_sessions_scope(client, tools, scope):
     for narrow in (new_session(client, **scope), Tools(tools.session.delegate("child", **scope))):
         assert names(narrow.tool_search(query="echo")) == ["mcp__my_srv__echo"]
         assert ok(narrow.tool_search())["total_available"] == 1

@@ -16,8 +16,8 @@ from support.sites import on
 EXAMPLE = ROOT / "examples/catalog/gateway.py"
 SUMMARY = "The last three commits added 6 lines."
 TOKEN = "only-for-the-git-server"
-# Reversed, since the program's own text is in the environment. The SSH host is the worker's machine, so only
-# the processes from the program up count there.
+# The credential is reversed because this program's own text is in the environment. The SSH host is the
+# worker's machine, so only the program and its ancestors are searched there.
 SEARCH = f"""
 import os
 token = {TOKEN[::-1]!r}[::-1].encode()

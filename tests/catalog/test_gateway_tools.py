@@ -1,4 +1,4 @@
-"""Functions that live in the gateway."""
+"""Gateway tools: functions that a worker calls in the gateway's process."""
 
 import asyncio
 import subprocess
@@ -39,7 +39,7 @@ def shout(text: str, times: int = 1) -> str:
     return text.upper() * times
 
 
-def test_a_program_finds_and_calls_it_and_it_runs_once_in_the_gateway(client):
+def test_a_program_finds_and_calls_a_gateway_tool_which_runs_once(client):
     sent = []
 
     def send_message(text: str, context: Context):
@@ -66,7 +66,7 @@ print(len([it['number'] for it in replies]))"""
     ],
     ids=["plain", "other"],
 )
-def test_its_value_arrives_as_valid_json(client, value, expected):
+def test_a_gateway_tools_value_arrives_as_valid_json(client, value, expected):
     assert new_session(client, gateway_tools=[tool(name="give")(lambda: value)]).give().value == expected
 
 
@@ -82,7 +82,7 @@ def test_a_plain_value_is_encoded_without_a_copy():
     assert len(outcome) < peak < 5 * len(outcome)
 
 
-def test_it_belongs_to_its_session_and_the_children_that_ask_for_it(client):
+def test_a_gateway_tool_belongs_to_its_session_and_the_children_that_ask_for_it(client):
     session = new_session(client, gateway_tools=[shout]).session
     assert code_of(new_session(client).shout(text="a")) == "unknown_tool"
     scopes = [{}, {"toolsets": ["gateway"]}, {"toolsets": [], "additional_tools": ["shout"]}]
@@ -92,7 +92,7 @@ def test_it_belongs_to_its_session_and_the_children_that_ask_for_it(client):
     assert code_of(Tools(client.session(session.id, gateway_tools=[])).shout(text="a")) == "unknown_tool"
 
 
-def test_a_calls_own_client_runs_it_or_else_the_last_to_open_the_session(served):
+def test_a_gateway_tool_runs_in_the_calling_client_or_else_the_last_to_open_the_session(served):
     def opened(answer):
         return Tools(served.client().session("shared", gateway_tools=[tool(name="which")(lambda: answer)]))
 
@@ -100,7 +100,7 @@ def test_a_calls_own_client_runs_it_or_else_the_last_to_open_the_session(served)
     assert [ok(it.which()) for it in (first, second, bystander)] == ["first", "second", "second"]
 
 
-def test_waiting_for_it_counts_against_no_limit(client):
+def test_waiting_for_a_gateway_tool_counts_against_no_limit(client):
     def sub_agent():
         return tools.sh("echo inner")
 
@@ -154,7 +154,7 @@ def test_a_function_that_cannot_be_a_tool_is_the_programmers_error(client, funct
         client.session("wrong", gateway_tools=functions)
 
 
-def test_what_a_partial_fixes_is_not_the_models_and_a_method_can_be_renamed(client):
+def test_a_partials_bound_arguments_are_hidden_and_a_method_can_be_renamed(client):
     def remember(text: "str", *, store: threading.local, token: str, **more) -> "OnlyForTypeCheckers":  # noqa: F821
         store.append((text, token, more))
 

@@ -1,4 +1,4 @@
-"""Arguments and results that are too large for the worker to parse itself arrive as small ones do."""
+"""Arguments and results that are too large for the worker to parse behave like small ones."""
 
 import json
 import subprocess
@@ -48,7 +48,7 @@ def tools():
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_each_mcp_transport_carries_them_whole(tools, transport):
+def test_each_mcp_transport_carries_large_messages_whole(tools, transport):
     code = f"""text = {LINE!r} * 10_000
 value = tool_call('mcp__{transport}__repeat', {{'text': text, 'times': 2}})
 print(value == {{'result': text * 2, 'structuredContent': {{'result': text * 2}}}})
@@ -75,7 +75,7 @@ return [structuredContent.length, structuredContent[0].slice(0, 9), notices.leng
     assert ok(tools.run_code(code=code))["result"] == [90_000, "[redacted", 1, "no", 90_000]
 
 
-def test_a_large_reply_that_is_wrong_fails_only_its_call(tools):
+def test_an_invalid_large_reply_fails_only_its_call(tools):
     assert code_of(tools.mcp__plain__reply(content=[1] * 100_000)) == "tool_failed"
     assert code_of(tools.mcp__plain__reply(content=[{"type": "text"}] * 10_000)) == "tool_failed"
     assert ok(tools.mcp__plain__echo(text="hi")) == {"result": "hi"}

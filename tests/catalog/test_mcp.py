@@ -90,7 +90,7 @@ def test_status_says_why_a_server_is_down_and_the_others_work(client, served):
 
 @pytest.fixture
 def watched(fleet, tmp_path):
-    """Starts a worker whose server notes its calls."""
+    """Return a function that starts a worker whose MCP server records its calls."""
     calls = tmp_path / "calls"
     calls.touch()
 

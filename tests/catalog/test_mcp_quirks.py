@@ -1,4 +1,4 @@
-"""MCP servers that page, describe their tools and answer as real ones do."""
+"""The quirks of real MCP servers: in pagination, tool definitions, replies and authentication."""
 
 import json
 from contextlib import closing
@@ -27,7 +27,7 @@ ODD_TOOLS = {
     "broken_output": {"outputSchema": {"type": "object", "properties": {"a": {"type": "text"}}}},
     "odd_extras": {"annotations": [], "icons": "none", "title": 1},
 }
-# For each server, a cursor's tools and the next cursor.
+# For each server, maps a cursor to that page's tools and the next cursor.
 PAGES = {
     "empty": {None: ("a", ""), "": ("b", "2"), "2": ("", "3"), "3": ("c", None)},
     "restarts": {None: ("a", "1"), "1": ("bc", ""), "": ("a", "1")},
@@ -93,7 +93,7 @@ def test_a_tool_with_a_harmless_flaw_is_kept(world, name):
         ok(tools.tool_describe(name=name, format=form))
 
 
-def test_what_is_sound_in_such_a_schema_is_kept(world):
+def test_the_valid_parts_of_a_flawed_schema_are_kept(world):
     tools = session_with(world, "odd")
     assert ok(tools.tool_describe(name="mcp__odd__nested"))["parameters"]["properties"] == {
         "a": {"default": None}
@@ -135,7 +135,7 @@ def test_a_payload_reaches_the_model_once_and_code_in_both_forms(world, reply):
     assert result.value["structuredContent"] == reply["structuredContent"]
 
 
-def test_it_does_so_beside_an_image_and_when_a_program_returns_it(world):
+def test_a_payload_reaches_the_model_once_beside_an_image_or_returned_by_a_program(world):
     tools, reply = session_with(world, "plain", "code_mode"), reply_of([json.dumps(ROW)], ROW)
     reply["content"].append({"type": "image", "data": "iVBORw0KGgo=", "mimeType": "image/png"})
     direct = tools.tool_call(name="mcp__plain__reply", arguments=reply)
@@ -160,7 +160,7 @@ def test_a_text_and_a_structure_that_differ_both_reach_the_model(world, reply):
 
 
 @pytest.mark.parametrize("server", ["locked", "old", "forbidden", "failing"])
-def test_a_server_that_turns_the_worker_away_is_said_to_need_credentials(world, server):
+def test_a_server_that_rejects_the_worker_is_reported_as_needing_credentials(world, server):
     tools = session_with(world, server)
     called, searched = tools.tool_call(name=f"mcp__{server}__a"), tools.tool_search(query="a")
     reason = eventually(lambda: source(world.client, f"mcp-{server}").get("reason"), "the reason")
@@ -176,6 +176,6 @@ def test_a_token_that_stops_working_is_named_and_the_server_comes_back(world):
     ok(tools.mcp__expiring__rows())
     world.refusals["expiring"] = 401
     assert "needs credentials" in tools.mcp__expiring__rows().error.message
-    eventually(lambda: code_of(tools.mcp__expiring__rows()) == "tool_unavailable", "the link to end")
+    eventually(lambda: code_of(tools.mcp__expiring__rows()) == "tool_unavailable", "the connection to end")
     del world.refusals["expiring"]
-    eventually(lambda: tools.mcp__expiring__rows().status == "ok", "a new link")
+    eventually(lambda: tools.mcp__expiring__rows().status == "ok", "a new connection")

@@ -40,14 +40,14 @@ def test_no_definition_has_a_large_bound(client, form):
     assert 5 in bounds_in(definitions)
 
 
-def test_a_built_in_tool_is_described_without_its_bounds_and_still_held_to_them(client):
+def test_a_built_in_tools_large_bounds_are_hidden_but_enforced(client):
     tools = new_session(client)
     assert bounds_in(ok(tools.tool_describe(name="web_search"))) == []
     assert "'query' must be at most 2000 characters long" in tools.web_search(query="x" * 2001).error.message
     assert "'path' must be at most 4096 characters long" in tools.read_file(path="x" * 4097).error.message
 
 
-def test_a_deferred_tool_states_its_bounds_in_words_and_is_held_to_them(client):
+def test_a_deferred_tools_large_bounds_are_described_in_words_and_enforced(client):
     def post(text: Annotated[str | None, Field(max_length=2000)] = None) -> int:
         """Posts a text."""
         return len(text)
@@ -75,7 +75,7 @@ def test_a_deferred_tool_states_its_bounds_in_words_and_is_held_to_them(client):
         lambda it: {"anyOf": [it, True], "prefixItems": [it], "additionalProperties": it},
     ],
 )
-def test_bounds_are_removed_wherever_a_schema_can_stand(place):
+def test_bounds_are_removed_from_every_kind_of_subschema(place):
     schema = place(LONG)
     assert without_large_bounds(schema, describe_bounds=False) == place({"type": "string"})
     assert set(bounds_in(schema)) == {2000}

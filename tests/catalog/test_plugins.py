@@ -43,7 +43,7 @@ def test_any_value_comes_back_unchanged(tools, value):
     assert tools.run(f"print(repr(tool_call('same', {{'json': {value!r}}})))") == f"{value!r}\n"
 
 
-def test_it_runs_apart_from_the_worker_and_learns_only_who_calls(tools, served):
+def test_a_plugin_runs_outside_the_worker_and_learns_only_who_calls(tools, served):
     pid, profile, session, variables = ok(tools.who())
     assert pid != served.workers[0].process.pid
     assert (profile, session) == ("default", tools.session.id)
@@ -76,7 +76,7 @@ def test_a_ticket_is_for_one_top_level_call_and_the_sessions_built_in_tools(clie
     assert ok(new_session(client, toolsets=["file", "plugin-toolbox"]).use(**echo)) == ["unknown_tool"]
 
 
-def test_its_deadline_stops_during_an_approval_and_a_hang_costs_its_host(client, tmp_path):
+def test_a_plugins_deadline_pauses_during_an_approval_and_a_hang_kills_its_host(client, tmp_path):
     tools = new_session(client, profile="hasty")
     call = tools.session.submit("use", {"name": "terminal", "arguments": MARK})
     (request,) = requests_of(call)
@@ -91,7 +91,7 @@ def test_its_deadline_stops_during_an_approval_and_a_hang_costs_its_host(client,
     eventually(lambda: not psutil.pid_exists(pid), "the host to end")
 
 
-def test_a_cancel_stops_a_deaf_tool_and_spares_the_other_calls(tools, tmp_path):
+def test_a_cancel_stops_a_tool_that_ignores_it_and_other_calls_finish(tools, tmp_path):
     pid = ok(tools.who())[0]
     deaf, other = (
         tools.session.submit("version", {"marker": str(tmp_path / it), "until": str(tmp_path / f"{it}.end")})
@@ -162,7 +162,7 @@ def test_an_approval_holds_only_for_the_same_plugin_tool_and_arguments(fleet, tm
     assert outcome_of(client.apply(proposal.id)) == ("error", "tool_unavailable")
 
 
-def test_plugins_load_as_people_lay_them_out_and_a_slow_one_holds_up_no_other(fleet, tmp_path):
+def test_plugins_load_in_common_layouts_and_a_slow_one_delays_no_other(fleet, tmp_path):
     head = "from hermes_tasks.plugin import tool\n"
     proxy = "class Proxy:\n  def __getattr__(self, name): raise RuntimeError\nrequest = Proxy()\n"
     files = {

@@ -39,7 +39,7 @@ def run(client, code, profile="default", **options):
 
 
 def engines(fleet):
-    """The fork server, and the processes that it has forked."""
+    """Return the fork server and the processes that it has forked."""
     children = psutil.Process(fleet.workers[0].process.pid).children()
     (server,) = (
         it for it in children if it.is_running() and "forkserver" in " ".join(it.cmdline()) and it.children()
@@ -104,7 +104,7 @@ def test_an_error_in_a_promise_that_nothing_awaits_is_a_notice(tools, code, stat
     assert (result.status, words in notice) == (status, True), notice
 
 
-def test_an_error_that_is_handled_in_the_end_is_no_notice(tools):
+def test_an_error_that_is_eventually_handled_gives_no_notice(tools):
     code = """const no = async (n) => { if (n) await n; throw new Error(n) }
 const late = no(0); await api.tool_describe({name: 'terminal'}); await late.catch(() => {})
 await Promise.allSettled([no(0), no(1), api.nothing()])
@@ -216,7 +216,7 @@ def test_the_largest_stack_is_safe(client):
     assert run(client, "(function f() { f() })()", "deep").value["limit"] == "stack"
 
 
-def test_the_wall_clock_stops_a_program_and_its_call_but_stands_still_for_approval(client, sleeper):
+def test_the_time_limit_stops_a_program_and_its_call_but_pauses_for_approval(client, sleeper):
     tools = new_session(client, profile="brief")
     waiting = tools.session.submit("run_code", {"code": f"await api.terminal({MARK}); return 1"})
     (request,) = requests_of(waiting)
@@ -227,7 +227,7 @@ def test_the_wall_clock_stops_a_program_and_its_call_but_stands_still_for_approv
     assert (ok(waiting.result(TIMEOUT))["result"], marks(tools)) == (1, 1)
 
 
-def test_calls_run_side_by_side_up_to_a_limit_and_waiting_for_them_is_free(client):
+def test_calls_run_in_parallel_up_to_a_limit_and_waiting_for_them_is_free(client):
     code = """const command = 'touch in.$$; sleep .3; echo in.* | wc -w; rm in.$$'
 const all = await Promise.all(Array.from({length: 7}, () => api.terminal({command})))
 return Math.max(...all.map((it) => +it.output))"""
@@ -279,7 +279,7 @@ def test_a_refused_or_failed_call_throws_an_api_error(client, call, why):
     assert ok(run(client, code, on_approval=lambda _: "deny"))["result"] == [True, why, True]
 
 
-def test_it_sees_exactly_the_sessions_scope(client):
+def test_a_program_sees_exactly_the_sessions_scope(client):
     code = "return [Object.keys(api), await api.terminal({command: 'ls'}).catch((e) => e.details.error)]"
     result = run(client, code, toolsets=["code_mode"], additional_tools=["read_file"])
     assert ok(result)["result"] == [["read_file"], "unknown_tool"]
@@ -311,7 +311,7 @@ def test_a_cancel_stops_a_program_and_its_calls(tools, served, sleeper):
     eventually(sleeper.count, "its command")
     server, forked = engines(served)
     (running,) = (it for it in forked if "Seccomp:\t2" in Path(f"/proc/{it.pid}/status").read_text())
-    if os.getuid() == 0:  # nobody else may look
+    if os.getuid() == 0:  # only root can inspect the engine's process
         assert (running.environ(), running.num_fds()) == ({"TZ": "UTC0"}, 2)
     call.cancel()
     result = call.result(TIMEOUT)

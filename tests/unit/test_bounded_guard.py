@@ -1,4 +1,4 @@
-"""The guard in real child processes. The commands are only judged."""
+"""The guard in real child processes. The commands are only analysed, never run."""
 
 import pytest
 
@@ -18,8 +18,8 @@ ASKS = {"rules": {"Destroy": {"programs": "terraform"}}}
 
 
 def check(kind, text, cwd="/work", cancel_scope=None, **profile):
-    subject = GuardInput(kind, Payload(text.encode()))
-    return BoundedGuard(Profile(**profile), {}).check(subject, lambda: cwd, cancel_scope or CancelScope())
+    guard_input = GuardInput(kind, Payload(text.encode()))
+    return BoundedGuard(Profile(**profile), {}).check(guard_input, lambda: cwd, cancel_scope or CancelScope())
 
 
 @pytest.mark.parametrize("padding", ["", PADDING], ids=["inline", "child"])
@@ -36,7 +36,7 @@ def check(kind, text, cwd="/work", cancel_scope=None, **profile):
         ("python", "open('hosts', 'w')", "/etc", ["ask"]),
     ],
 )
-def test_it_finds_the_same_wherever_it_runs(padding, kind, text, cwd, decisions):
+def test_the_findings_are_the_same_inline_and_in_a_child_process(padding, kind, text, cwd, decisions):
     found = check(kind, padding + text, cwd, approvals=ASKS)
     plainly = getattr(Guard(Profile(approvals=ASKS)), kind)(padding + text, GuardContext(lambda: cwd))
     assert (found, [it.decision for it in found[:1]]) == (plainly, decisions)
@@ -59,20 +59,22 @@ def test_it_finds_the_same_wherever_it_runs(padding, kind, text, cwd, decisions)
         ({"terminal": {"backend": "docker"}, "approvals": ASKS}, "ask"),
     ],
 )
-def test_out_of_time_or_memory_it_fails_closed(monkeypatch, limit, value, kind, text, profile, decision):
+def test_the_guard_fails_closed_when_out_of_time_or_memory(
+    monkeypatch, limit, value, kind, text, profile, decision
+):
     monkeypatch.setattr(bounded, limit, value)
     (finding,) = check(kind, text, **profile)
     assert (finding.decision, finding.rule[:9]) == (decision, "too_deep:")
 
 
 def test_an_ordinary_command_waits_neither_for_other_work_nor_for_a_child(monkeypatch):
-    monkeypatch.setattr(inline, "_MAX_TINY_CPU_SECONDS", 1)  # more than a collection takes
+    monkeypatch.setattr(inline, "_MAX_TINY_CPU_SECONDS", 1)  # longer than a garbage collection
     monkeypatch.delattr(bounded, "run_in_child")
     with inline._slot:
         assert [it.decision for it in check("shell", "cd a && echo a > hosts; rm -r b")] == ["ask"]
 
 
-def test_a_cancel_is_not_taken_for_a_verdict():
+def test_a_cancel_raises_instead_of_giving_a_finding():
     cancel_scope = CancelScope()
     cancel_scope.cancel_after(0.05, "deadline")
     with pytest.raises(CallFailedError) as raised:

@@ -350,7 +350,7 @@ TOO_DEEP = {
         ({"terminal": ISOLATED}, "allow"),
     ],
 )
-def test_what_is_too_deep_to_follow_gets_the_gravest_decision_that_it_could_hide(kind, profile, decision):
+def test_text_too_deep_to_analyse_gets_the_most_severe_decision_that_it_could_hide(kind, profile, decision):
     assert judge(TOO_DEEP[kind], **profile).decision == decision
 
 
@@ -549,7 +549,7 @@ def test_a_relative_path_starts_from_the_sessions_directory(command, cwd, decisi
         ("import os, shutil\nshutil.rmtree(os.path.expanduser('~'))", "block"),
     ],
 )
-def test_a_program_is_asked_about_if_it_acts_by_itself(code, decision):
+def test_a_program_needs_approval_if_it_spawns_or_deletes_directly(code, decision):
     assert most_severe(GUARD.python(code)).decision == decision
 
 

@@ -31,7 +31,7 @@ def tool(parameters, returns=None, description="", name="run"):
 
 
 def load(declared):
-    """What the stub defines, once every quoted annotation in it has been evaluated."""
+    """Run the stub, evaluate every quoted annotation in it, and return the names that it defines."""
     defined = {}
     exec(render_python(declared).encode(), defined)
     for value in list(defined.values()):
@@ -218,7 +218,7 @@ def test_a_recursive_union_can_be_part_of_another():
     assert {str, type(None)} < set(get_args(hints(load(declared))["x"]))
 
 
-def test_a_type_that_is_only_itself_is_unknown():
+def test_a_circular_alias_is_unknown():
     declared = tool({**record(x=ref("a")), "$defs": {"a": {"anyOf": [STRING, ref("b")]}, "b": ref("a")}})
     assert "type Run_A = unknown;" in render_typescript([declared])
     assert hints(load(declared))["x"] is Any
@@ -279,7 +279,7 @@ def awkward_tool(text):
 
 
 @pytest.mark.parametrize("text", [AWKWARD, '""""', "\\", "*/*/", "x\n/ y", "@ts-expect-error"], ids=ascii)
-def test_text_stays_text(text):
+def test_text_from_a_schema_cannot_inject_code(text):
     declared = awkward_tool(text)
     defined = load(declared)
     assert get_args(hints(defined)["a"]) == (defined["run"].__kwdefaults__["a"],) == (text,)
@@ -297,7 +297,7 @@ def test_text_stays_text(text):
     assert json.loads(re.search(r"a\?: (.*);", render_typescript([declared]))[1]) == text
 
 
-def test_the_compiler_accepts_the_declarations_and_holds_calls_to_them(tmp_path):
+def test_the_compiler_accepts_the_declarations_and_checks_calls_against_them(tmp_path):
     tree = {"anyOf": [STRING, {"items": ref("tree")}]}
     awkward = [
         *(tool(record("x", x=schema), schema) for schema, _, _ in FORMS),

@@ -25,7 +25,7 @@ def test_example_env_files_are_ordinary_on_the_host():
     assert refused(names, reading=False) == [f"/srv/app/{name}" for name in private.split()]
 
 
-def test_a_mounted_file_is_judged_by_its_name_on_both_sides():
+def test_a_mounted_file_is_checked_by_its_path_inside_and_on_the_host():
     volumes = ["/home/u/.aws:/keys:ro", "/home/u:/u", "/srv/app:/workspace/app:ro", "/srv/key:/root/.netrc"]
     private = ["/keys/config", "/u/.bashrc", "/workspace/app/.env", "/root/.netrc", "/proc/sys/vm/swappiness"]
     ordinary = ["/u/notes", "/workspace/.env", "/workspace/app2/.env", "/etc/hosts", "/root/.bashrc"]
@@ -47,7 +47,7 @@ def test_a_folder_that_stands_in_for_the_workspace_is_the_hosts(terminal):
     assert refused(["/workspace/.env", "/workspace/a"], **terminal) == ["/workspace/.env"]
 
 
-def test_a_link_in_the_workspaces_place_does_not_make_its_target_the_sessions(tmp_path):
+def test_replacing_the_workspace_with_a_symlink_does_not_expose_its_target(tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "workspace").symlink_to("home")
     guard = PathGuard(paths.build_path_rules(Terminal(confine=False), []), str(tmp_path / "workspace"))

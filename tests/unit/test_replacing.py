@@ -130,7 +130,7 @@ def test_changes_account_for_every_line_of_long_texts(random, step):
         ("\ufeffa\n", "\ufeffa", "\ufeffb", "\ufeffb\n"),
     ],
 )
-def test_a_forgiven_edit_is_made_in_the_files_own_style(text, old, new, expected):
+def test_a_fuzzy_edit_is_made_in_the_files_own_style(text, old, new, expected):
     assert patched(text, old, new) == expected
 
 
@@ -144,7 +144,7 @@ def test_a_forgiven_edit_is_made_in_the_files_own_style(text, old, new, expected
         ("a\n", "  "),
     ],
 )
-def test_forgiveness_stops_at_the_words(text, old):
+def test_fuzzy_matching_requires_the_same_words(text, old):
     with pytest.raises(PatchError, match="not found"):
         patched(text, old, "new")
 
@@ -169,12 +169,12 @@ def test_a_replacement_that_would_be_enormous_is_refused():
     ("old", "new", "is_told"),
     [("  a", "  b\n  c", True), ("a", "b\nc", True), ("a", "b\n    c", False), ("  a", "  b", False)],
 )
-def test_new_lines_whose_depth_is_in_doubt_come_with_a_notice(old, new, is_told):
+def test_new_lines_with_uncertain_indentation_give_a_notice(old, new, is_told):
     assert bool(replace(Document("f:\n    a\n"), old, new, replace_all=False).notices) == is_told
 
 
 @given(st.text("a \t\r\n\x0c\u00a0\u3000“", max_size=30))
-def test_the_loose_text_has_the_words_of_each_line(text):
+def test_the_normalized_text_equals_each_line_normalized(text):
     assert Document(text).normalized[:] == [normalize_line(line) + "\n" for line in split_lines(text)]
 
 

@@ -107,7 +107,7 @@ def test_ties_go_by_name_and_then_by_position():
     assert found == [(0, "mcp__x__bb"), (1, "mcp__x__bb"), (0, "mcp__x__cc")]
 
 
-def test_a_tool_that_is_not_allowed_takes_no_place_even_by_its_exact_name():
+def test_a_tool_that_is_not_allowed_is_skipped_even_for_its_exact_name():
     def is_allowed(position, name):
         return position == 1 and name != "mcp__git__git_status"
 
@@ -115,7 +115,7 @@ def test_a_tool_that_is_not_allowed_takes_no_place_even_by_its_exact_name():
     assert found == [(1, "mcp__git__git_status_all"), (1, "mcp__git__git_commit")]
 
 
-def test_there_may_be_no_room_and_no_index():
+def test_a_limit_of_zero_or_no_index_gives_no_results():
     assert find("git", limit=0) == find("git", limit=-1) == find("git", indexes=[]) == []
 
 
@@ -175,7 +175,7 @@ def test_nonsense_finds_nothing_with_embeddings_either(embedder, embedded, query
     assert find(query, embedded, embedder=embedder) == []
 
 
-def test_a_keyword_that_matches_outweighs_a_likeness(embedder):
+def test_a_keyword_match_outweighs_semantic_similarity(embedder):
     upload = document("a", "upload", "Sends a picture to a site.", parameters=["caption"])
     index = Index([upload, document("a", "draw", "Draws a labelled picture or chart with a title.")])
     index.embed(embedder)
@@ -188,7 +188,7 @@ def test_vectors_belong_to_one_embedder_which_can_come_from_a_folder(embedder, e
     assert find("rain weather", embedded, embedder=other) == ["forecast"]
 
 
-def test_a_changed_list_costs_only_its_changes(embedder, embedded):
+def test_only_changed_tools_are_embedded_again(embedder, embedded):
     before = embedder._cached_vector.cache_info().misses
     Index([*CATALOG, document("new", "tool", "Not seen before.")]).embed(embedder)
     assert embedder._cached_vector.cache_info().misses == before + 1

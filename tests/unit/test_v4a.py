@@ -105,7 +105,7 @@ def test_a_patch_that_was_cut_short_is_refused():
         ("def a():\n    s = '''\ntext\n  more'''\n    x\n", "@@ -5 +5 @@ def a():", 5),
     ],
 )
-def test_a_heading_picks_the_place(text, heading, line):
+def test_a_heading_selects_the_match(text, heading, line):
     lines = text.split("\n")
     lines[line - 1] = lines[line - 1].replace("x", "z")
     assert patched(text, f"{heading}\n-    x\n+    z") == "\n".join(lines)
@@ -150,7 +150,7 @@ def test_numbers_gaps_and_order_are_read_as_meant(text, body, expected):
     assert patched(text, body) == expected
 
 
-def test_a_hint_that_is_not_in_the_file_is_told():
+def test_a_hint_that_is_not_in_the_file_gives_a_notice():
     notices = []
     assert patched("a\nb\n", "@@ rename b\n-b\n+c", notices) == "a\nc\n"
     assert "'rename b'" in notices[0]
@@ -167,7 +167,7 @@ def test_a_hint_that_is_not_in_the_file_is_told():
         (" *** Update File: a\n -x\n+y", "Line 3.*indented less"),
     ],
 )
-def test_no_line_of_a_patch_is_dropped_in_silence(patch, cause):
+def test_no_line_of_a_patch_is_silently_dropped(patch, cause):
     with pytest.raises(PatchError, match=cause):
         parse(patch)
 

@@ -65,7 +65,7 @@ def test_a_rule_covers_its_domain_however_that_is_spelled(rule, covered, others)
         assert passes(host, website_blocklist={"domains": [rule]}) != is_covered, host
 
 
-def test_the_lists_err_on_the_side_of_refusing():
+def test_the_domain_lists_err_on_the_side_of_refusing():
     assert not passes("a.test", website_blocklist={"domains": "www.a.test"})
     assert not passes("a.test", website_allowlist="www.a.test")
     assert not passes("a.test", website_allowlist=[])
@@ -82,7 +82,7 @@ def test_any_text_is_a_url_or_is_refused(text):
 
 @pytest.fixture
 def network(monkeypatch):
-    """Stands in for the resolver and the wire. A name has an answer for each time that it is looked up."""
+    """Replace the DNS resolver and the HTTP transport. A name can resolve differently on each lookup."""
     network = SimpleNamespace(names={}, replies={}, sent=[])
 
     def resolve(host, *_, **__):

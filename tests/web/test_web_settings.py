@@ -56,7 +56,7 @@ def test_another_provider_is_reported_in_hermes_file_and_refused_in_ours(load):
         ("TAVILY_API_KEY=“key”", {}, "Copy it again"),
     ],
 )
-def test_search_says_what_it_lacks(load, dotenv, web, advice):
+def test_search_says_why_it_is_unavailable(load, dotenv, web, advice):
     assert advice in WEB_SEARCH.unavailable_reason(load(dotenv, web=web)[0])
 
 
@@ -65,7 +65,7 @@ def test_a_missing_library_names_the_extra():
     assert "extra 'web'" in extra.missing_reason("httpx", "not_installed")
 
 
-def test_hermes_blocklist_takes_in_its_files(load, tmp_path):
+def test_hermes_blocklist_includes_its_files(load, tmp_path):
     hermes = "security: {website_blocklist: {enabled: %s, domains: [A.test], shared_files: [more.txt]}}"
     own = {"website_blocklist": {"domains": ["own.test"]}}
     assert load(hermes=hermes % "false")[0].security.website_blocklist.domains == []

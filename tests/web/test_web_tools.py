@@ -1,4 +1,4 @@
-"""Both tools, through a real worker, against servers on loopback."""
+"""`web_search` and `web_extract`, through a real worker, against servers on loopback."""
 
 import gzip
 import json
@@ -171,7 +171,7 @@ def test_other_encodings_come_out_right(web):
     ) == [russian, french, japanese, french, russian]
 
 
-def test_the_urls_of_a_call_are_fetched_together_and_fail_apart(web):
+def test_the_urls_of_a_call_are_fetched_concurrently_and_fail_independently(web):
     together = threading.Barrier(2, timeout=TIMEOUT)
     first, second = (web.page(lambda _, it=it: (together.wait(), typed(it))[1]) for it in "ab")
     contents = web.contents(first, web.page((404, {}, b"")), "not a url", {"url": second}, first)
@@ -236,7 +236,7 @@ def test_a_private_address_is_refused_however_it_is_spelled(web):
     assert web.seen == []
 
 
-def test_the_lists_hold_at_each_redirect(web):
+def test_the_domain_lists_apply_to_each_redirect(web):
     inner = web.page(typed("inside"))
     urls = (by_name(inner), web.page(redirect(by_name(inner))), web.page(redirect(inner)))
     direct, redirected, allowed = web.contents(*urls, profile="listed")
@@ -276,7 +276,7 @@ def test_the_size_cap_counts_what_is_decompressed(web):
     assert all("cannot be undone" in it for it in contents[3:])
 
 
-def test_neither_a_dripping_server_nor_a_hostile_page_outlasts_the_deadline(web):
+def test_neither_a_slow_server_nor_a_hostile_page_outlasts_the_deadline(web):
     urls = map(web.page, (typed(drip()), typed(HOSTILE, "text/html"), typed("quick")))
     assert web.contents(*urls, profile="hasty") == [*["It timed out after 1 s."] * 2, "quick"]
     assert web.converters() == []
@@ -293,12 +293,12 @@ def test_a_cancel_ends_the_download_the_conversion_and_the_backoff(web):
     assert (web.converters(), len(web.seen)) == ([], 3)
 
 
-def test_the_callers_timeout_ends_it_too(web):
+def test_the_callers_timeout_ends_a_fetch(web):
     result = web.session().call("web_extract", {"urls": [web.page(typed(drip()))]}, timeout=0.3)
     assert (result.status, result.error.details["reason"]) == ("timeout", "deadline")
 
 
-def test_passing_failures_are_retried_and_a_long_retry_after_is_passed_on(web):
+def test_transient_failures_are_retried_and_a_long_retry_after_is_reported(web):
     in_an_hour = formatdate(time.time() + 3600, usegmt=True)
     broken_off = (200, {"Content-Length": "100"}, b"short")
     urls = [
@@ -326,7 +326,7 @@ def test_a_retry_waits_for_as_long_as_the_server_asks(web):
     assert len(web.seen) == 2
 
 
-def test_the_cache_is_for_one_profile_for_a_while_and_holds_no_failure(web):
+def test_the_cache_is_per_profile_expires_and_holds_no_failure(web):
     url = web.page(in_turn((404, {}, b""), typed("first"), typed("second"), typed("third"), typed("last")))
     assert "404" in web.contents(url)[0]
     assert web.contents(url) == web.contents(f"{url}#part") == ["first"]
@@ -414,7 +414,7 @@ def test_a_key_follows_no_redirect_and_a_query_carries_no_secret(web):
     assert [untagged(it.query["q"]) for it in web.seen] == [web.name, "what is [redacted-secret:MINE]"]
 
 
-def test_the_lists_filter_search_results(web):
+def test_the_domain_lists_filter_search_results(web):
     hosts = ("other.test", "a.docs.test", "ADS.docs.test.", "docs.test@other.test", "docs.test")
     result = web.search(found(*(f"https://{it}/" for it in hosts)), "listed", limit=2)
     kept = [(it["position"], it["url"]) for it in result.value["data"]["web"]]
