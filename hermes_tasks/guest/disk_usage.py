@@ -18,40 +18,7 @@ if TYPE_CHECKING:
 MIB = 1024 * 1024
 ENTRY_BYTES = 4096
 """The least that a file or a folder counts for, since a disk also runs out of inodes."""
-MAX_RESERVE = 2048 * MIB
 _READABLE = stat.S_IRUSR | stat.S_IXUSR
-
-
-class Disk:
-    """A file system's free space. Looking at it costs one system call, however many files there are."""
-
-    def __init__(self, folder: str) -> None:
-        self._fd = os.open(folder, os.O_PATH)
-        self._last = info = os.fstatvfs(self._fd)
-        size = info.f_blocks * info.f_frsize
-        self.reserve = min(MAX_RESERVE, min(size, info.f_files * ENTRY_BYTES or size) // 10)
-
-    @property
-    def free(self) -> int:
-        free = self._last.f_bavail * self._last.f_frsize
-        return min(free, self._last.f_favail * ENTRY_BYTES) if self._last.f_files else free
-
-    def sample(self) -> int:
-        """Returns how many bytes anyone has taken since the last sample, less those that were freed."""
-        before = self._last
-        with suppress(OSError):
-            self._last = os.fstatvfs(self._fd)
-        taken = (before.f_bfree - self._last.f_bfree) * before.f_frsize
-        return taken + (before.f_ffree - self._last.f_ffree) * ENTRY_BYTES
-
-
-def find_disks(folders: list[str]) -> list[Disk]:
-    by_device = {}
-    for folder in folders:
-        with suppress(OSError):
-            if not os.statvfs(folder).f_flag & os.ST_RDONLY:
-                by_device[os.stat(folder).st_dev] = folder
-    return [Disk(folder) for folder in by_device.values()]
 
 
 def estimate_disk_usage(length: int) -> int:
