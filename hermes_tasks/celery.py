@@ -3,6 +3,6 @@
 from hermes_tasks.broker.app import make_app
 from hermes_tasks.cli import celery_commands
 
-_address = celery_commands.address_in_use()
+_address = celery_commands.get_address()
 app = make_app(_address)
-celery_commands.take_over_commands(app, _address)
+celery_commands.install_commands(app, _address)

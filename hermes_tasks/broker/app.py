@@ -1,5 +1,7 @@
 """The Celery application. It is never the process's current one, so a gateway's own is left alone."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -57,6 +59,11 @@ def make_app(address: BrokerAddress) -> App:
         },
     )
     return app
+
+
+def wrap_revoke(app: App, wrapper: Callable[..., Any]) -> None:
+    """Make `app.control.revoke(...)` call `wrapper(original_revoke, ...)` instead."""
+    app.control.revoke = partial(wrapper, app.control.revoke)
 
 
 def node_name(namespace: str, worker: str) -> str:

@@ -4,7 +4,22 @@ from typing import Any
 
 import click
 
-from hermes_tasks.cli import approve, audit, check, mcp, operating, run, serving, upload, watching
+from hermes_tasks.cli import (
+    approve,
+    audit,
+    calls,
+    check,
+    delete,
+    doctor,
+    flower,
+    grants,
+    mcp,
+    run,
+    status,
+    up,
+    upload,
+    worker,
+)
 from hermes_tasks.cli.exits import INTERRUPTED, exit_code_for_error
 from hermes_tasks.cli.process_title import hide_secret_options
 from hermes_tasks.model.errors import HermesTasksError
@@ -28,20 +43,20 @@ class _Group(click.Group):
     commands=[
         run.run,
         run.call,
-        serving.worker,
-        serving.beat,
-        watching.up,
-        watching.flower,
-        watching.doctor,
-        operating.status,
-        operating.calls,
-        operating.logs,
-        operating.cancel,
-        operating.delete,
+        worker.worker,
+        worker.beat,
+        up.up,
+        flower.flower,
+        doctor.doctor,
+        status.status,
+        calls.calls,
+        calls.logs,
+        calls.cancel,
+        delete.delete,
         approve.approve,
         approve.deny,
-        approve.grants,
-        approve.withdraw,
+        grants.grants,
+        grants.withdraw,
         audit.audit,
         check.check,
         upload.upload,

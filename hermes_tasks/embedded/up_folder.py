@@ -3,11 +3,11 @@
 import fcntl
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-import click
 from pydantic import BaseModel, Field, ValidationError
 
 from hermes_tasks.config.state import StateFolder
@@ -26,14 +26,14 @@ class Addresses(BaseModel):
 
 
 class UpFolder:
-    def __init__(self, state: StateFolder) -> None:
+    def __init__(self, state: StateFolder, warn: Callable[[str], object]) -> None:
         """Lock the folder until this process ends, and wait until the last run's broker has stopped."""
         state.make_private()
         self._state = state
         self.path = state.folder("up")
         self._file = self.path / "addresses.json"
         self._lock_out_others()
-        self.broker_lock = self._wait_for_broker()
+        self.broker_lock = self._wait_for_broker(warn)
         """A descriptor that the supervisor and Redis inherit, since they outlive an `up` that is killed."""
 
     def load(self) -> Addresses | None:
@@ -69,11 +69,11 @@ class UpFolder:
         os.ftruncate(lock, 0)
         os.write(lock, b"%d\n" % os.getpid())
 
-    def _wait_for_broker(self) -> int:
+    def _wait_for_broker(self, warn: Callable[[str], object]) -> int:
         lock = _open_private(self.path / "broker.lock", os.O_RDWR | os.O_CREAT)
         deadline = time.monotonic() + STOP_TIMEOUT
         if not _try_lock(lock):
-            click.echo("Waiting for the last run's workers and broker to stop.", err=True)
+            warn("Waiting for the last run's workers and broker to stop.")
         while not _try_lock(lock):
             if time.monotonic() > deadline:
                 raise ConfigError(f"The last run's Redis still uses {self.path}. Stop it, and try again.")

@@ -23,7 +23,6 @@ from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.common.text import shorten
 from hermes_tasks.execution.approvals import NO_WAY_AROUND, ApprovalWaiter, apply_answer
 from hermes_tasks.execution.call_state import CallState
-from hermes_tasks.execution.observer import CallObserver
 from hermes_tasks.execution.proposals import ProposalBinding, ProposalBuffer
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.runtime_config import SessionConfig
@@ -33,6 +32,7 @@ from hermes_tasks.model.arguments import encode_arguments
 from hermes_tasks.model.reasons import tool_changed_error
 from hermes_tasks.model.result import CallFailedError, Receipt, Result
 from hermes_tasks.monitoring.logs import CallLogContext, call_log
+from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall
 from hermes_tasks.policy.findings import Finding, most_severe
 from hermes_tasks.policy.review import PolicyContext

@@ -18,13 +18,13 @@ from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.approvals import ApprovalWaiter
 from hermes_tasks.execution.gate import Gate
 from hermes_tasks.execution.gateway_tools import GatewayToolProxy
-from hermes_tasks.execution.observer import CallObserver
 from hermes_tasks.execution.proposals import ProposalBuffer
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.runtime_config import LoadedConfig, SessionConfig, WorkerServices
 from hermes_tasks.execution.tool_resolver import ToolResolver
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.reasons import call_error
+from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.store import processes
 from hermes_tasks.store.arguments import fetch_arguments
 from hermes_tasks.store.calls import ClaimedCall

@@ -1,4 +1,4 @@
-"""A worker's Prometheus metrics. No label holds anything that a model wrote."""
+"""A worker's Prometheus metrics. No label contains text that a model wrote."""
 
 import threading
 from collections import Counter as Tally
@@ -10,16 +10,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hermes_tasks.catalog.tool import Tool
-from hermes_tasks.execution.observer import CallObserver
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import Result
+from hermes_tasks.monitoring.observer import CallObserver
+from hermes_tasks.monitoring.worker_view import WorkerView
 from hermes_tasks.store import metrics
 from hermes_tasks.store.connection import Store
 from hermes_tasks.tools.context import ToolContext
-from hermes_tasks.worker.service import Worker
 
 MAX_DEFERRED_TOOL_LABELS = 100
-"""Those that get a label of their own. A catalog can have thousands, and a program can call them all."""
+"""How many deferred tools get their own label. A catalog can have thousands, and each label adds series."""
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600)
 REPLY_TIMEOUT = 2
 SOURCE_STATES = ("up", "starting", "idle", "down", "disabled")
@@ -28,6 +28,8 @@ Labels = TypeVar("Labels", bound=tuple[str, ...])
 
 
 class CallMetrics(CallObserver):
+    """The counters and histograms that are updated as calls start and end."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, text: str, labels: str) -> Counter:
             return Counter(_PREFIX + name, text, labels.split(), registry=registry)
@@ -35,13 +37,13 @@ class CallMetrics(CallObserver):
         def histogram(name: str, text: str, labels: str) -> Histogram:
             return Histogram(_PREFIX + name, text, labels.split(), registry=registry, buckets=BUCKETS)
 
-        by = "tool profile backend"
-        self._waits = histogram("queue_wait_seconds", "From a call's submission to its start.", by)
-        self._durations = histogram("call_duration_seconds", "From a call's start to its end.", by)
-        self._calls = counter("calls_total", "Calls that have ended here.", f"{by} nested status code")
+        labels = "tool profile backend"
+        self._waits = histogram("queue_wait_seconds", "From a call's submission to its start.", labels)
+        self._durations = histogram("call_duration_seconds", "From a call's start to its end.", labels)
+        self._calls = counter("calls_total", "Calls that have ended here.", f"{labels} nested status code")
         self._answers = counter("approvals_total", "Calls that needed approval.", "profile answer")
         self._answer_waits = histogram("approval_wait_seconds", "How long an answer took.", "profile")
-        self._named: set[tuple[str, str]] = set()
+        self._labelled_tools: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
     def started(self, context: ToolContext, tool: Tool[ToolContext] | None, waited_seconds: float) -> None:
@@ -60,80 +62,83 @@ class CallMetrics(CallObserver):
         self._calls.labels(*labels, str(context.nested).lower(), result.status, code).inc()
 
     def _labels(self, context: ToolContext, tool: Tool[ToolContext] | None) -> tuple[str, str, str]:
-        name = "(unknown)" if tool is None else self._name(context.profile_name, tool)
+        name = "(unknown)" if tool is None else self._tool_label(context.profile_name, tool)
         return name, context.profile_name, context.profile.terminal.backend
 
-    def _name(self, profile: str, tool: Tool[ToolContext]) -> str:
+    def _tool_label(self, profile: str, tool: Tool[ToolContext]) -> str:
+        """Return the tool's name, or its toolset's once too many deferred tools have a label."""
         if not tool.is_deferred:
             return tool.name
         with self._lock:
-            if len(self._named) < MAX_DEFERRED_TOOL_LABELS:
-                self._named.add((profile, tool.name))
-            return tool.name if (profile, tool.name) in self._named else f"({tool.origin.toolset})"
+            if len(self._labelled_tools) < MAX_DEFERRED_TOOL_LABELS:
+                self._labelled_tools.add((profile, tool.name))
+            return tool.name if (profile, tool.name) in self._labelled_tools else f"({tool.origin.toolset})"
 
 
 class StateMetrics(Collector):
-    """How things stand, which is found out only when somebody asks."""
+    """The gauges of the worker's and the broker's current state, which are read at each scrape."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerView) -> None:
         self._worker = worker
-        # Its own connection, so that scrapes and calls do not wait for each other.
-        self._store = Store(worker.store.address, connections=1, reply_timeout=REPLY_TIMEOUT)
+        # A separate connection, so that scrapes and calls do not wait for each other.
+        self._store = Store(worker.address, connections=1, reply_timeout=REPLY_TIMEOUT)
 
     def collect(self) -> Iterator[Metric]:
-        snapshot = self._worker.config_watcher.current().snapshot
+        snapshot = self._worker.get_config()
         backends = {name: it.profile.terminal.backend for name, it in snapshot.served.items()}
         yield _gauge("concurrency", "Calls in hand at which it is full.", "", {(): snapshot.concurrency})
         yield from self._worker_metrics(backends)
         try:
-            reading = metrics.read(self._store, self._worker.identity.queue, backends, snapshot.others)
+            broker = metrics.read(self._store, self._worker.queue, backends, snapshot.others)
         except HermesTasksError:
-            reading = None
-        yield _gauge("broker_up", "Whether Redis answered this scrape.", "", {(): reading is not None})
-        if reading is not None:
-            yield from _broker_metrics(reading)
+            broker = None
+        yield _gauge("broker_up", "Whether Redis answered this scrape.", "", {(): broker is not None})
+        if broker is not None:
+            yield from _broker_metrics(broker)
 
     def _worker_metrics(self, backends: Mapping[str, str]) -> Iterator[Metric]:
         worker = self._worker
         yield _gauge(
-            "calls_running", "Top-level calls that run here.", "", {(): len(worker.active_calls.claimed)}
+            "calls_running", "Top-level calls that run here.", "", {(): worker.count_running_calls()}
         )
-        environments = list(worker.environments.lifecycle.held.values())
-        held = Tally((it.record.profile, it.record.backend) for it in environments)
+        held = Tally(worker.list_environments())
         counts = {**dict.fromkeys(backends.items(), 0), **held}
         yield _gauge("environments", "Environments that it holds.", "profile backend", counts)
-        sources = {(it["profile"], it["toolset"]): it for it in worker.services.sources.status()}
-        states = {(*by, state): it["state"] == state for by, it in sources.items() for state in SOURCE_STATES}
+        sources = {(it["profile"], it["toolset"]): it for it in worker.list_tool_sources()}
+        states = {
+            (*key, state): it["state"] == state for key, it in sources.items() for state in SOURCE_STATES
+        }
         yield _gauge("tool_source_state", "1 for a source's state.", "profile toolset state", states)
-        tools = {by: it["tools"] for by, it in sources.items()}
+        tools = {key: it["tools"] for key, it in sources.items()}
         yield _gauge("tool_source_tools", "Tools that a source has listed.", "profile toolset", tools)
 
 
-def _broker_metrics(reading: metrics.BrokerMetrics) -> Iterator[Metric]:
-    yield _gauge("own_queue_depth", "Messages in this worker's own queue.", "", {(): reading.own_queue})
-    yield _gauge("queue_depth", "Messages in a profile's shared queue.", "profile backend", reading.queues)
-    yield _gauge("calls_held_back", "Calls that wait behind a limit.", "profile", reading.held_back)
-    yield _gauge("approvals_open", "Requests that wait for an answer.", "profile", reading.approvals)
-    yield _gauge("broker_memory_ratio", "Redis's share of its maxmemory.", "", {(): reading.memory_ratio})
-    yield _gauge("beat_age_seconds", "Since beat last sent it a sweep.", "", {(): reading.beat_age_seconds})
+def _broker_metrics(broker: metrics.BrokerMetrics) -> Iterator[Metric]:
+    yield _gauge("own_queue_depth", "Messages in this worker's own queue.", "", {(): broker.own_queue})
+    yield _gauge("queue_depth", "Messages in a profile's shared queue.", "profile backend", broker.queues)
+    yield _gauge("calls_held_back", "Calls that wait behind a limit.", "profile", broker.held_back)
+    yield _gauge("approvals_open", "Requests that wait for an answer.", "profile", broker.approvals)
+    yield _gauge("broker_memory_ratio", "Redis's share of its maxmemory.", "", {(): broker.memory_ratio})
+    yield _gauge("beat_age_seconds", "Since beat last sent it a sweep.", "", {(): broker.beat_age_seconds})
     text = "Calls that the fleet failed, whether or not a worker saw them."
     failures = CounterMetricFamily(f"{_PREFIX}fleet_failures", text, labels=["profile", "code"])
-    for labels, count in reading.failures.items():
+    for labels, count in broker.failures.items():
         failures.add_metric(labels, count)
     yield failures
 
 
 def _gauge(name: str, text: str, labels: str, values: Mapping[Labels, float]) -> Metric:
+    """Build a gauge from space-separated label names, and a value for each tuple of label values."""
     family = GaugeMetricFamily(_PREFIX + name, text, labels=labels.split())
     for label_values, value in values.items():
         family.add_metric(label_values, value)
     return family
 
 
-def create_registry(worker: Worker) -> CollectorRegistry:
+def create_registry(worker: WorkerView) -> CollectorRegistry:
+    """Return a registry with the process's metrics and the worker's gauges."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(StateMetrics(worker))
-    worker.observer = CallMetrics(registry)
     return registry

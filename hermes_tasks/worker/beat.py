@@ -1,14 +1,26 @@
 """Beat, which regularly asks every worker to sweep its environments."""
 
 import logging
+import signal
 import threading
 
 from hermes_tasks.broker.beat import Beat, make_beat_service
+from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import HermesTasksError, StoreError
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
 
 logger = logging.getLogger(__name__)
+
+
+def run_beat(address: BrokerAddress) -> int:
+    """Run beat as this process's only service until SIGTERM or Ctrl-C, and return the exit code."""
+    store = Store(address)
+    store.ping()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logger.info("Beat is ready at %s.", address)
+    make_beat(store).start()
+    return 0
 
 
 def start_beat(store: Store) -> None:

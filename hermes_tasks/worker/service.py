@@ -25,11 +25,11 @@ from hermes_tasks.environments.services import EnvironmentServices
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.call_runner import CallRunner
 from hermes_tasks.execution.gateway_tools import GatewayToolProxy
-from hermes_tasks.execution.observer import CallObserver
 from hermes_tasks.execution.running_call import CallDependencies
 from hermes_tasks.execution.runtime_config import WorkerServices
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.offload import jobs
 from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.store import workers

@@ -234,7 +234,7 @@ def test_a_wrong_or_taken_address_is_refused(worker):
     wrong = dict.fromkeys(["yes", "70000", "http://127.0.0.1:1"], "must look like")
     for address, words in {**wrong, url_of(worker).removeprefix("http://"): "already in use"}.items():
         with pytest.raises(ConfigError, match=words):
-            start_monitor(address, None, None)
+            start_monitor(address, None)
 
 
 def test_a_full_worker_shows_its_queue_and_stays_alive_through_an_outage_and_a_drain(fleet):

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from hermes_tasks.cli import stack
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.embedded.up import UpOptions, _choose_addresses, _choose_flower_port
 from hermes_tasks.embedded.up_folder import Addresses
 from hermes_tasks.model.errors import ConfigError
 from support.guarding import ASKS, MARK, marks
@@ -168,7 +168,7 @@ def test_damaged_files_and_a_taken_port_are_refused_and_nothing_is_lost(up):
 
 def test_what_is_given_wins_over_what_is_remembered():
     def choose(last, broker=None, port=None):
-        chosen = stack._choose_addresses(stack.UpOptions(broker, "hermes", port, None, 1, None, None), last)
+        chosen = _choose_addresses(UpOptions(broker, "hermes", port, None, 1, None, None), last, "admin:new")
         return chosen.port, chosen.password
 
     last, other = LAST.model_copy(update={"port": free_port()}), free_port()
@@ -182,7 +182,7 @@ def test_what_is_given_wins_over_what_is_remembered():
     with socket.create_server(("127.0.0.1", last.port)):
         assert choose(last, port=0)[0] != last.port
         remembered = LAST.model_copy(update={"flower_port": last.port})
-        assert stack._choose_flower_port(None, remembered) != last.port == remembered.flower_port
+        assert _choose_flower_port(None, remembered, print) != last.port == remembered.flower_port
 
 
 def test_a_folder_with_foreign_files_keeps_its_mode_and_ours_become_private(tmp_path):

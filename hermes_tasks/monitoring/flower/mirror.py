@@ -1,6 +1,7 @@
-"""Keeps Flower's tasks equal to the calls' records.
+"""Copies the calls' records from Redis into Flower's list of tasks.
 
-A worker's own events cannot do that: many calls end with no worker, and a message may be sent twice.
+Flower normally builds that list from the workers' task events. Those are not enough here, because many calls
+end without reaching a worker, and one call's message may be sent twice.
 """
 
 import logging
@@ -12,26 +13,29 @@ from datetime import UTC, datetime
 from typing import Any
 
 from hermes_tasks.broker.app import node_name
+from hermes_tasks.broker.event_state import NO_WORKER, TaskEvent, TaskTable
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store.calls import RESULT_TTL
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.feed import CallChange, CallFeed
 
 POLL_INTERVAL = 0.25
-_NO_WORKER = ""
 _UNFINISHED = {"RECEIVED": "queued", "STARTED": "running"}
 _FINAL_EVENTS = {"ok": "succeeded", "proposed": "succeeded", "cancelled": "revoked"}
 logger = logging.getLogger(__name__)
 
 
 class TaskMirror:
+    """Polls Redis for changes to calls, and applies them to Flower's state on Flower's event loop."""
+
     def __init__(self, store: Store, state: Any, loop: Any) -> None:
         self._namespace = store.address.namespace
-        self._state = state
+        self._tasks = TaskTable(state)
+        self._metrics = state.metrics
         self._loop = loop
-        left_open = list(_find_unfinished(state))
-        since = min([time.time() - RESULT_TTL, *(it.created for it in left_open)])
-        self._feed = CallFeed(store, datetime.fromtimestamp(since, UTC), left_open)
+        unfinished = list(_find_unfinished(self._tasks))
+        since = min([time.time() - RESULT_TTL, *(it.created for it in unfinished)])
+        self._feed = CallFeed(store, datetime.fromtimestamp(since, UTC), unfinished)
 
     def run(self) -> None:
         was_reachable = True
@@ -44,38 +48,28 @@ class TaskMirror:
                 if was_reachable:
                     logger.warning("%s Flower goes on when it is back.", error)
                 was_reachable = False
-            except Exception:  # without this thread the pages would look right, and be stale
+            except Exception:  # if this thread ended, Flower would show stale data with no sign of it
                 logger.exception("Reading the calls failed")
             time.sleep(POLL_INTERVAL)
 
     def _show(self, change: CallChange) -> None:
-        state = self._state
-        if (task := state.tasks.data.get(change.id)) and task.ready:
-            return
-        hostname = node_name(self._namespace, change.worker) if change.worker else _NO_WORKER
-        common = {
-            "uuid": change.id,
-            "name": change.task,
-            "kwargs": repr({"tool": change.tool, "profile": change.profile}),
-            "parent_id": change.parent_id,
-            "hostname": hostname,
-            "clock": 0,
-            "local_received": None,  # or it would count as a heartbeat of the worker
-        }
-        for kind, moment, fields in _to_celery_events(change):
-            if not (task and task.started and kind in ("received", "started")):
-                state.event({**common, **fields, "type": f"task-{kind}", "timestamp": moment})
-        if hostname == _NO_WORKER:  # Flower has made up a worker for it
-            state.tasks.data[change.id].worker = None
-            state.workers.pop(_NO_WORKER, None)
+        hostname = node_name(self._namespace, change.worker) if change.worker else NO_WORKER
+        self._tasks.update(change.id, hostname, list(_to_celery_events(change)))
+        if hostname == NO_WORKER:  # Flower has counted the task as prefetched by a worker with no name
             with suppress(KeyError):
-                state.metrics.number_of_prefetched_tasks.remove(_NO_WORKER, change.task)
+                self._metrics.number_of_prefetched_tasks.remove(NO_WORKER, change.task)
 
 
-def _to_celery_events(change: CallChange) -> Iterator[tuple[str, float, dict[str, Any]]]:
-    yield "received", change.created, {"args": "()"}
+def _to_celery_events(change: CallChange) -> Iterator[TaskEvent]:
+    """Yield the events that a Celery worker would have sent for the call so far."""
+    common = {
+        "name": change.task,
+        "kwargs": repr({"tool": change.tool, "profile": change.profile}),
+        "parent_id": change.parent_id,
+    }
+    yield TaskEvent("received", change.created, {**common, "args": "()"})
     if change.started:
-        yield "started", change.started, {}
+        yield TaskEvent("started", change.started, common)
     if change.finished:
         kind = _FINAL_EVENTS.get(change.status, "failed")
         outcome = ": ".join(dict.fromkeys(filter(None, [change.status, change.code])))
@@ -84,12 +78,12 @@ def _to_celery_events(change: CallChange) -> Iterator[tuple[str, float, dict[str
             "exception": outcome if kind == "failed" else None,
             "runtime": change.started and max(0, round(change.finished - change.started, 3)),
         }
-        yield kind, change.finished, fields
+        yield TaskEvent(kind, change.finished, {**common, **fields})
 
 
-def _find_unfinished(state: Any) -> Iterator[CallChange]:
-    """Those that `--persistent` has brought back."""
-    for task in state.tasks.values():
-        with suppress(KeyError, TypeError, ValueError, SyntaxError):  # ended, or another application's
+def _find_unfinished(table: TaskTable) -> Iterator[CallChange]:
+    """Yield the unfinished calls that Flower's `--persistent` option has restored from its last run."""
+    for task in table.tasks():
+        with suppress(KeyError, TypeError, ValueError, SyntaxError):  # it has finished, or is not ours
             label = literal_eval(task.kwargs)
-            yield CallChange(task.uuid, _UNFINISHED[task.state], task.name, created=task.received, **label)
+            yield CallChange(task.id, _UNFINISHED[task.state], task.name, created=task.received, **label)

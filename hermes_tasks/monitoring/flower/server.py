@@ -12,7 +12,7 @@ from typing import Any
 from flower.app import Flower
 from flower.urls import settings as web_settings
 
-from hermes_tasks.broker.app import make_app
+from hermes_tasks.broker.app import make_app, wrap_revoke
 from hermes_tasks.embedded.stack import report_status, reporting_errors
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
@@ -26,7 +26,7 @@ from hermes_tasks.store.connection import Store
 class _Flower(Flower):  # type: ignore[misc]
     def __init__(self, store: Store, options: Any) -> None:
         app = make_app(store.address)
-        app.control.revoke = partial(revoke, store, app.control.revoke)
+        wrap_revoke(app, partial(revoke, store))
         super().__init__(capp=app, options=options, **web_settings)
         self._prefix = f"/{options.url_prefix.strip('/')}" if options.url_prefix else ""
         metrics = re.escape(f"{self._prefix}/metrics")

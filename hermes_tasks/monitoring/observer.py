@@ -1,4 +1,4 @@
-"""What a worker says of its calls, to whoever measures them."""
+"""The hooks through which the gate reports calls to the metrics."""
 
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.model.result import Result
@@ -6,10 +6,13 @@ from hermes_tasks.tools.context import ToolContext
 
 
 class CallObserver:
-    """This one does nothing, and is a worker's own until it has metrics. Without a `tool`, none was found."""
+    """Observes the start and end of calls. This base class does nothing, and is used when metrics are off.
+
+    `tool` is None if the call names no tool that its session has.
+    """
 
     def started(self, context: ToolContext, tool: Tool[ToolContext] | None, waited_seconds: float) -> None:
-        """Only of a top-level call, since a nested one is in no queue."""
+        """Record that a top-level call has left its queue. Nested calls are never queued."""
 
     def answered(self, context: ToolContext, choice: str, waited_seconds: float) -> None:
         pass
