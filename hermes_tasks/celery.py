@@ -1,4 +1,4 @@
-"""The application that `celery -A hermes_tasks` finds, set up from the same variables as the command line."""
+"""The application that `celery -A hermes_tasks` finds. It reads the same variables as the command line."""
 
 from hermes_tasks.broker.app import make_app
 from hermes_tasks.cli import celery_commands

@@ -1,4 +1,4 @@
-"""Changes to the connection on which a worker gets its tasks, for which kombu has no setting."""
+"""Patches the connection on which a worker receives tasks, where kombu has no setting for what we need."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,23 +13,23 @@ def patch_connection(connection: Any) -> Any:
     connection.ensure_connection = partial(
         connection.ensure_connection, interval_start=0.25, interval_step=0.25, interval_max=2
     )
-    connection.transport.Channel = _steady(connection.transport.Channel)
-    connection.info = partial(_without_options, connection.info)
+    connection.transport.Channel = _patch_channel(connection.transport.Channel)
+    connection.info = partial(_hide_transport_options, connection.info)
     return connection
 
 
-def _without_options(info: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """`inspect stats` shows this, and the Sentinels' password is among the transport's options."""
+def _hide_transport_options(info: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Remove the transport's options, which have the Sentinels' password, from what `inspect stats` shows."""
     return {**info(), "transport_options": {}}
 
 
 @cache
-def _steady(channel: Any) -> type:
+def _patch_channel(channel: Any) -> type:
     class Channel(channel):  # type: ignore[misc]
-        """A full Redis refuses two steps of declaring the control queue, and a worker needs neither."""
+        """Ignores two steps of declaring the control queue that a full Redis refuses. Neither is needed."""
 
         class QoS(channel.QoS):  # type: ignore[misc]
-            # A sweep sends a lost message again. When kombu cannot, it leaves a dump in a temporary file.
+            # The Lua scripts resend lost messages. If kombu failed to, it would dump them to a file.
             restore_at_shutdown = False
 
         def _queue_bind(self, *binding: str) -> None:

@@ -1,4 +1,8 @@
-"""Celery's revoke as it travels through Redis, so that it takes no connection besides the store's."""
+"""Celery's message formats, for code that writes or reads them on the store's own Redis connections.
+
+This module imports neither Celery nor kombu, so a client can use it without loading them. A task's message is
+built in Lua, by `push_task` in `store/lua/lib/routing.lua`, so that it is stored atomically with its call.
+"""
 
 import json
 from base64 import b64decode, b64encode
@@ -12,12 +16,13 @@ TASK_NAMES = ("execute_code", "run_code", "call_tool")
 
 
 def control_channel(address: BrokerAddress, exchange: str) -> str:
-    """Where kombu publishes the remote-control commands of applications with that `control_exchange`."""
+    """Return the pub/sub channel of remote-control commands for applications with this `control_exchange`."""
     database = parse_url(address.server_url).get("db", 0)  # type: ignore[no-untyped-call]
     return f"/{database}.{exchange}.pidbox"
 
 
 def build_revoke_message(exchange: str, task_id: str) -> str:
+    """Return the control message that `app.control.revoke(task_id)` would publish."""
     command = {"method": "revoke", "arguments": {"task_id": task_id}, "destination": None}
     return json.dumps(
         {
@@ -35,9 +40,10 @@ def build_revoke_message(exchange: str, task_id: str) -> str:
 
 
 def parse_revoked_ids(message: str) -> list[str]:
+    """Return the ids of the tasks that a control message revokes or terminates."""
     try:
         command = json.loads(b64decode(json.loads(message)["body"]))
         ids = command["arguments"]["task_id"] if command["method"] in ("revoke", "terminate") else []
-    except (ValueError, KeyError, TypeError):  # another application's, in a format of its own
+    except (ValueError, KeyError, TypeError):  # another application's message, in another format
         return []
     return list(map(str, ids if isinstance(ids, list) else [ids]))

@@ -1,4 +1,4 @@
-"""The one way in which running work is stopped, whoever asks and why."""
+"""`CancelScope`: the one mechanism that stops running work, for cancellations and timeouts alike."""
 
 import math
 import threading
@@ -10,20 +10,25 @@ from typing import Any
 
 from hermes_tasks.model.reasons import call_error
 
-_NEVER = (math.inf, "")
-_PAUSED_PATIENCE = 0.05
-"""The least that a waiter sleeps while the clock stands still just short of a deadline."""
+_NO_DEADLINE = (math.inf, "")
+_MIN_PAUSED_WAIT = 0.05
+"""The shortest wait while a deadline is paused. A nearly due one would otherwise cause a busy loop."""
 
 
 class CancelScope:
-    """Holds the first reason to stop. A deadline needs no timer: whoever waits does so for `remaining()`."""
+    """Tells a piece of work whether it should stop, and why. It is thread-safe.
+
+    Cancellation is cooperative. Work checks `reason`, registers a callback with `on_cancel`, and never blocks
+    for longer than `remaining()`. No timer runs: a deadline takes effect when somebody next reads `reason`.
+    Only the first reason is kept. `model/reasons.py` turns a reason into the call's error.
+    """
 
     def __init__(self, parent: "CancelScope | None" = None) -> None:
         self.root_session: str = parent.root_session if parent else ""
-        """The root session whose work it stops. What sessions wait for is shared out by this."""
+        """The token of the root session that the work is for. Memory and CPU are shared out by session."""
         self._ancestors: tuple[CancelScope, ...] = parent._lineage if parent else ()
         self._reason: str | None = None
-        self._deadline = _NEVER
+        self._deadline = _NO_DEADLINE
         self._pauses = 0
         self._paused_at = 0.0
         self._listeners: list[Callable[[str], object]] = []
@@ -31,40 +36,45 @@ class CancelScope:
 
     @classmethod
     def shielded(cls, root_session: str) -> "CancelScope":
-        """Returns one for a session's work that goes on even after its call is cancelled."""
+        """Return an independent scope, for work that must go on even if its call is cancelled."""
         cancel_scope = cls()
         cancel_scope.root_session = root_session
         return cancel_scope
 
     @property
     def reason(self) -> str | None:
+        """Why the work should stop, or None if it should go on."""
         if self._reason is None:
-            left, reason = self._soonest()
+            left, reason = self._nearest_deadline()
             if left <= 0:
                 self.cancel(reason)
         return self._reason
 
     def remaining(self) -> float | None:
-        """Waiting this long never overshoots a deadline, but may end before one that has been put off."""
-        left, _ = self._soonest()
+        """Return the seconds until the nearest deadline, or None if there is no deadline.
+
+        A pause can move the deadline back, so check `reason` after waiting this long.
+        """
+        left, _ = self._nearest_deadline()
         return None if left == math.inf else min(max(0.0, left), threading.TIMEOUT_MAX)
 
     def cancel_after(self, seconds: float, reason: str) -> None:
+        """Set a deadline, unless this scope already has an earlier one."""
         self._deadline = min(self._deadline, (time.monotonic() + seconds, reason))
 
     @contextmanager
     def pause_deadlines(self) -> Iterator[None]:
-        """Stops its clock and those of its ancestors. Pauses that overlap count once."""
-        for each in self._lineage:
-            each._count_pause(1)
+        """Pause the deadlines of this scope and its ancestors. Overlapping pauses count once."""
+        for scope in self._lineage:
+            scope._add_pauses(1)
         try:
             yield
         finally:
-            for each in self._lineage:
-                each._count_pause(-1)
+            for scope in self._lineage:
+                scope._add_pauses(-1)
 
     def wait(self, *futures: "Future[Any]") -> bool:
-        """Until all are done, which it says, or until it is cancelled."""
+        """Wait until all the futures are done or this scope is cancelled. Return whether all are done."""
         woken = threading.Event()
         for future in futures:
             future.add_done_callback(lambda _: woken.set())
@@ -84,12 +94,13 @@ class CancelScope:
             listener(reason)
 
     def raise_if_cancelled(self) -> None:
-        """To be called before anything is done: ends the call unstarted if it has been cancelled."""
+        """Raise `CallFailedError` if cancelled. The error says that the call has not started."""
         if reason := self.reason:
             raise call_error(reason, started=False)
 
     @contextmanager
     def on_cancel(self, listener: Callable[[str], object]) -> Iterator[None]:
+        """Call `listener` with the reason if this scope is cancelled before or during the block."""
         with self._lock:
             self._listeners.append(listener)
             reason = self._reason
@@ -103,7 +114,7 @@ class CancelScope:
 
     @contextmanager
     def child(self, seconds: float | None = None) -> Iterator["CancelScope"]:
-        """One that stops with this one, after `seconds`, or by itself."""
+        """Yield a scope that is cancelled with this one or after `seconds`, and can be cancelled alone."""
         child = CancelScope(self)
         if seconds is not None:
             child.cancel_after(seconds, "time_limit")
@@ -114,26 +125,26 @@ class CancelScope:
     def _lineage(self) -> tuple["CancelScope", ...]:
         return (*self._ancestors, self)
 
-    def _soonest(self) -> tuple[float, str]:
-        soonest = _NEVER
-        for each in (*self._ancestors, self):
-            if each._deadline is not _NEVER:
-                soonest = min(soonest, (each._left(), each._deadline[1]))
-        return soonest
+    def _nearest_deadline(self) -> tuple[float, str]:
+        nearest = _NO_DEADLINE
+        for scope in (*self._ancestors, self):
+            if scope._deadline is not _NO_DEADLINE:
+                nearest = min(nearest, (scope._seconds_left(), scope._deadline[1]))
+        return nearest
 
-    def _left(self) -> float:
+    def _seconds_left(self) -> float:
         with self._lock:
             if not self._pauses:
                 return self._deadline[0] - time.monotonic()
             left = self._deadline[0] - self._paused_at
-            return max(left, _PAUSED_PATIENCE) if left > 0 else left
+            return max(left, _MIN_PAUSED_WAIT) if left > 0 else left
 
-    def _count_pause(self, step: int) -> None:
+    def _add_pauses(self, count: int) -> None:
         with self._lock:
-            was_paused, self._pauses = bool(self._pauses), self._pauses + step
+            was_paused, self._pauses = bool(self._pauses), self._pauses + count
             if was_paused == bool(self._pauses):
                 return
-            if was_paused:
+            if was_paused:  # the last pause has ended, so move the deadline back by its length
                 when, reason = self._deadline
                 self._deadline = (when + time.monotonic() - self._paused_at, reason)
             else:

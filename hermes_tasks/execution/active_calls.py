@@ -1,4 +1,4 @@
-"""The calls that this worker has in hand, so that any thread can stop or wake one."""
+"""The registry of the calls that are in progress in this worker."""
 
 import threading
 from collections.abc import Iterator
@@ -8,10 +8,13 @@ from hermes_tasks.common.cancellation import CancelScope
 
 
 class ActiveCalls:
+    """Lets any thread cancel a call, or wake a call that waits for an answer, by the call's id."""
+
     def __init__(self) -> None:
         self.is_halted = False
         self.claimed: set[str] = set()
-        # More than one while messages about the same call race for its claim.
+        """The ids of the tracked calls whose claim has succeeded."""
+        # A call has several scopes while duplicate messages compete for its claim.
         self._by_id: dict[str, list[CancelScope]] = {}
         self._waiters: dict[threading.Event, str] = {}
         self._lock = threading.Lock()
@@ -21,6 +24,7 @@ class ActiveCalls:
 
     @contextmanager
     def track(self, call_id: str) -> Iterator[CancelScope]:
+        """Register a call for the duration of the block, and yield its cancel scope."""
         cancel_scope = CancelScope()
         with self._lock:
             self._by_id.setdefault(call_id, []).append(cancel_scope)
@@ -37,6 +41,7 @@ class ActiveCalls:
 
     @contextmanager
     def wake_on_answer(self, call_id: str, woken: threading.Event) -> Iterator[None]:
+        """Set `woken` whenever `wake` is called for this call during the block."""
         with self._lock:
             self._waiters[woken] = call_id
         try:
@@ -46,10 +51,11 @@ class ActiveCalls:
                 del self._waiters[woken]
 
     def wake(self, call_id: str) -> None:
-        """All of its waiters, since an answer may grant what the others wait for."""
+        """Wake all threads that wait under this id. One answer may grant what the others asked for too."""
         with self._lock:
-            for woken in (woken for woken, waiter in self._waiters.items() if waiter == call_id):
-                woken.set()
+            for woken, waiting_id in self._waiters.items():
+                if waiting_id == call_id:
+                    woken.set()
 
     def cancel(self, call_id: str, reason: str) -> None:
         for cancel_scope in list(self._by_id.get(call_id, ())):
@@ -60,6 +66,6 @@ class ActiveCalls:
             self.cancel(call_id, reason)
 
     def halt(self) -> None:
-        """Stops every call, and any that comes later."""
+        """Cancel every call, including those that start later."""
         self.is_halted = True
         self.cancel_all("shutdown")

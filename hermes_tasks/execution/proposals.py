@@ -1,4 +1,4 @@
-"""The calls that one top-level call proposes. They come to exist only if it succeeds."""
+"""Collects the proposals of one top-level call. They are stored only if that call succeeds."""
 
 import json
 import threading
@@ -18,13 +18,13 @@ from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.store.calls import ProposedCall
 from hermes_tasks.tools.context import ToolContext
 
-MAX_SHOWN_BYTES = 8 * MIB
-"""Of all the texts and masked arguments that the result carries."""
+MAX_RENDERED_BYTES = 8 * MIB
+"""The limit on the descriptions and masked arguments of all proposals in one result."""
 _BYTES_PER_CONTAINER = 8
 
 
 class ProposalBinding(Message):
-    """What was so when a call was proposed, and still has to be when it is applied."""
+    """What must be the same when a proposal is applied: the tool, the directory and the rules approved."""
 
     identity: str = ""
     cwd: str = ""
@@ -36,63 +36,69 @@ class _BufferedProposal(NamedTuple):
     tool: str
     binding: str
     arguments_size: int
-    shown_size: int
+    rendered_size: int
 
 
 class ProposalBuffer:
-    """Keeps them in one file while the program runs. `cleanup` is closed once the result is stored."""
+    """Holds proposals in a temporary file while the call that makes them is running.
+
+    The file and the reserved memory are released by `cleanup`, which is closed after the result is stored.
+    """
 
     def __init__(self, recorder: CallRecorder, cleanup: ExitStack) -> None:
         self._recorder = recorder
         self._cleanup = cleanup
         self._entries: list[_BufferedProposal] = []
         self._file = cleanup.enter_context(SpooledTemporaryFile(INLINE_BYTES))  # noqa: SIM115
-        self._argument_bytes = self._shown_bytes = 0
+        self._argument_bytes = self._rendered_bytes = 0
         self._lock = threading.Lock()
 
-    def add(self, accepted: AcceptedCall, shown: Payload, binding: ProposalBinding) -> Result:
+    def add(self, accepted: AcceptedCall, rendered: Payload, binding: ProposalBinding) -> Result:
+        """Buffer a proposal, and return the result that the proposing call gets instead of running."""
         call, arguments = accepted.call, accepted.encoded()
-        containers = sum(it.count(b"[") + it.count(b"{") for it in shown.chunks())
-        shown_bytes = shown.size + _BYTES_PER_CONTAINER * containers
+        # Parsed lists and objects take far more memory than their brackets do.
+        containers = sum(it.count(b"[") + it.count(b"{") for it in rendered.chunks())
+        rendered_bytes = rendered.size + _BYTES_PER_CONTAINER * containers
         with self._lock:
             if (
                 self._argument_bytes + arguments.size > MAX_ARGUMENT_BYTES
-                or self._shown_bytes + shown_bytes > MAX_SHOWN_BYTES
+                or self._rendered_bytes + rendered_bytes > MAX_RENDERED_BYTES
             ):
                 message = (
                     f"One call can propose at most {MAX_ARGUMENT_BYTES // MIB} MiB, of which "
-                    f"{MAX_SHOWN_BYTES // MIB} MiB can be shown. Split the work."
+                    f"{MAX_RENDERED_BYTES // MIB} MiB can be shown. Split the work."
                 )
                 raise CallFailedError("limit_exceeded", message, limit="proposals")
             self._argument_bytes += arguments.size
-            self._shown_bytes += shown_bytes
-            for chunk in chain(arguments.chunks(), shown.chunks()):
+            self._rendered_bytes += rendered_bytes
+            for chunk in chain(arguments.chunks(), rendered.chunks()):
                 self._file.write(chunk)
             entry = _BufferedProposal(
-                call.call_id, call.tool, binding.model_dump_json(), arguments.size, shown.size
+                call.call_id, call.tool, binding.model_dump_json(), arguments.size, rendered.size
             )
             self._entries.append(entry)
         return Result(status="proposed", value={"proposed": True, "id": call.call_id})
 
     def attach(self, result: Result, context: ToolContext) -> Result:
+        """Add the proposals to a successful result, and give them to the recorder to store."""
         if not self._entries:
             return result
         if result.status not in ("ok", "proposed"):
             notice = "The program did not succeed, so none of its calls is proposed."
             return result.model_copy(update={"notices": [*result.notices, notice]})
-        size = 3 * self._argument_bytes + 12 * self._shown_bytes
-        never = CancelScope.shielded(
-            context.cancel_scope.root_session
-        )  # the program has succeeded, whatever comes now
-        self._cleanup.enter_context(reserve(size, never))
-        self._cleanup.callback(self._recorder.proposed.clear)  # the journal can outlive the call
+        size = 3 * self._argument_bytes + 12 * self._rendered_bytes
+        # The program has succeeded, so a late cancellation must not lose its proposals.
+        self._cleanup.enter_context(reserve(size, CancelScope.shielded(context.cancel_scope.root_session)))
+        self._cleanup.callback(self._recorder.proposed.clear)  # the recorder can outlive the call
         self._file.seek(0)
-        shown = []
+        proposals = []
         for it in self._entries:
             self._recorder.proposed.append(
                 ProposedCall(it.id, it.tool, self._file.read(it.arguments_size), it.binding)
             )
-            shown.append(Proposal(id=it.id, tool=it.tool, **json.loads(self._file.read(it.shown_size))))
+            proposals.append(
+                Proposal(id=it.id, tool=it.tool, **json.loads(self._file.read(it.rendered_size)))
+            )
         if result.status == "ok":
-            result = with_proposals(result, [{"id": it.id, "tool": it.tool} for it in shown])
-        return result.model_copy(update={"proposals": shown})
+            result = with_proposals(result, [{"id": it.id, "tool": it.tool} for it in proposals])
+        return result.model_copy(update={"proposals": proposals})

@@ -1,4 +1,4 @@
-"""What a worker tells Redis of one top-level call: its events, its audit entries and its result."""
+"""Writes a top-level call's events, audit entries and result to Redis."""
 
 import heapq
 import itertools
@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from hermes_tasks.common.timings import TIMINGS
-from hermes_tasks.execution.outbox import BATCH_ITEMS, Outbox
+from hermes_tasks.execution.outbox import MAX_BATCH_ITEMS, Outbox
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.result import Result
 from hermes_tasks.store import audit, calls
@@ -17,51 +17,53 @@ from hermes_tasks.store.archive import GAP_NOTICE, Archive, build_archive
 from hermes_tasks.store.calls import ProposedCall, Report
 from hermes_tasks.store.connection import Store
 
-SENDERS = 4
-"""Fewer than the store's connections, so that a result or a claim always finds one."""
-SHORTEST_DELAY_SECONDS = 0.02
-LONGEST_DELAY_SECONDS = 0.5
-DELAY_PER_WRITE_SECONDS = 0.001
-"""A call that keeps printing is sent in ever larger pieces, since Redis keeps something of each."""
+FLUSH_THREADS = 4
+"""Fewer than the store has connections, so that a result or a claim always gets a connection."""
+MIN_FLUSH_DELAY = 0.02
+MAX_FLUSH_DELAY = 0.5
+DELAY_PER_FLUSH = 0.001
+"""Each flush lengthens a call's next delay, because every write has an overhead in Redis's memory."""
 logger = logging.getLogger(__name__)
 
 
 class ReportFlusher:
-    """Sends what journals have waiting, from threads that no call waits for."""
+    """Flushes recorders at their scheduled times, from background threads that all calls share."""
 
     def __init__(self) -> None:
         self._due: list[tuple[float, int, CallRecorder]] = []
         self._order = itertools.count()
         self._changed = threading.Condition()
-        for _ in range(SENDERS):
-            threading.Thread(target=self._deliver, name="postman", daemon=True).start()
+        for _ in range(FLUSH_THREADS):
+            threading.Thread(target=self._run, name="report-flusher", daemon=True).start()
 
-    def visit(self, recorder: "CallRecorder", at: float) -> None:
+    def schedule(self, recorder: "CallRecorder", at: float) -> None:
+        """Call `recorder.flush` at the monotonic time `at`."""
         with self._changed:
             heapq.heappush(self._due, (at, next(self._order), recorder))
             self._changed.notify()
 
-    def _deliver(self) -> None:
+    def _run(self) -> None:
         while True:
             try:
-                with suppress(HermesTasksError):  # its call's own thread finds out
-                    self._next().deliver()
-            except Exception:  # this thread serves every session
+                with suppress(HermesTasksError):  # the call's own thread will meet the same error
+                    self._wait_for_next().flush()
+            except Exception:  # this thread serves every session, so it must not end
                 logger.exception("A call's live events were held back")
 
-    def _next(self) -> "CallRecorder":
+    def _wait_for_next(self) -> "CallRecorder":
         with self._changed:
             while not self._due or self._due[0][0] > time.monotonic():
                 self._changed.wait(self._due[0][0] - time.monotonic() if self._due else None)
-            if len(self._due) > 1:  # another sender must watch the clock meanwhile
+            if len(self._due) > 1:  # another thread must wait for the next one meanwhile
                 self._changed.notify()
             return heapq.heappop(self._due)[2]
 
 
 class CallRecorder:
-    """Events never wait for Redis, and a result never waits for events: it takes along those that are left.
+    """Buffers the reports of one top-level call and its nested calls, and finally stores the result.
 
-    No command is held up for an outage. What it reports meanwhile is sent later.
+    Emitting an event never waits for Redis: the flusher sends it shortly afterwards, or after an outage. The
+    result does not wait for the flusher either, because `finish` stores whatever is still buffered.
     """
 
     def __init__(self, store: Store, flusher: ReportFlusher, call_id: str, lease_id: str) -> None:
@@ -69,79 +71,90 @@ class CallRecorder:
         self.lease_id = lease_id
         self.notices: list[str] = []
         self.final_audit_entry: audit.AuditEntry | None = None
+        """The call's audit entry as of its end. `finish` stores it with the result."""
         self.proposed: list[ProposedCall] = []
-        """These two are stored with the result."""
+        """`finish` stores these too."""
         self._store = store
         self._flusher = flusher
         self._outbox = Outbox()
-        self._quiet_until = 0.0
-        self._deliveries = 0
+        self._retry_at = 0.0
+        self._flushes = 0
         self._is_scheduled = self._is_closed = False
-        self._last: tuple[Result, Archive, list[Report]] | None = None
+        self._prepared: tuple[Result, Archive, list[Report]] | None = None
         self._lock = threading.Lock()
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
-    def emit(self, kind: str, facts: dict[str, Any]) -> None:
+    def emit(self, kind: str, fields: dict[str, Any]) -> None:
+        """Buffer a live event. If the buffer is full, drop the event and add a notice to the result."""
         with self._lock:
-            if not self._outbox.add_event(kind, facts) and GAP_NOTICE not in self.notices:
+            if not self._outbox.add_event(kind, fields) and GAP_NOTICE not in self.notices:
                 self.notices.append(GAP_NOTICE)
             self._schedule()
 
     def record(self, entry: audit.AuditEntry, *, at_once: bool) -> None:
-        """What is about to run is on record first. An end can share a round trip with the next start."""
+        """Buffer an audit entry. With `at_once`, also send it before returning, unless Redis is unavailable.
+
+        A call's start is sent at once, so that it is on record before the tool runs. A nested call's end can
+        wait, and share a round trip with the next start.
+        """
         with self._lock:
-            self._outbox.add_entry(entry)
+            self._outbox.add_audit_entry(entry)
         if at_once:
-            with self._sending:
-                while self._outbox.waiting_entries and self._try_to_send():
+            with self._send_lock:
+                while self._outbox.waiting_audit_entries and self._try_to_send():
                     pass
         with self._lock:
             self._schedule()
 
-    def deliver(self) -> None:
-        """Sends one batch, so that the postman takes calls in turn."""
-        if self._sending.acquire(blocking=False):
+    def flush(self) -> None:
+        """Send one batch and schedule the next, so that no call monopolises the flusher."""
+        if self._send_lock.acquire(blocking=False):
             try:
-                self._deliveries += 1
+                self._flushes += 1
                 self._try_to_send()
             finally:
-                self._sending.release()
+                self._send_lock.release()
         with self._lock:
             self._is_scheduled = False
             self._schedule()
 
     def finish(self, result: Result) -> bool:
-        """Stores the result, with all that is still waiting. Raises if Redis is away, and can be repeated."""
-        with suppress(StoreError):  # it is logged, and the call must end all the same
-            while self._outbox.waiting_entries > BATCH_ITEMS:  # after an outage: too many for one script
-                with self._sending:
+        """Store the result, with everything that is still buffered. Return whether the call was still ours.
+
+        Raise `BrokerUnavailableError` if Redis is unavailable. It is then safe to call this again.
+        """
+        with suppress(StoreError):  # the store has logged it, and the call must still end
+            # After an outage there may be too many entries for one script.
+            while self._outbox.waiting_audit_entries > MAX_BATCH_ITEMS:
+                with self._send_lock:
                     self._send()
-        if self._last is None or self._last[0] is not result:
+        # The archive is built once, and reused if this method is called again after an outage.
+        if self._prepared is None or self._prepared[0] is not result:
             with self._lock:
                 self._is_closed = True
                 reports, output, has_all_output = self._outbox.remainder()
-            self._last = result, build_archive(result, output, has_all_output=has_all_output), reports
-        _, archive, reports = self._last
+            self._prepared = result, build_archive(result, output, has_all_output=has_all_output), reports
+        _, archive, reports = self._prepared
         is_stored = calls.finish(
             self._store, self.call_id, self.lease_id, archive, self.final_audit_entry, self.proposed, reports
         )
-        self._last = None  # the postman may still hold this journal
+        self._prepared = None  # free it, because the flusher may still refer to this recorder
         return is_stored
 
     def _schedule(self) -> None:
         if self._outbox and not self._is_scheduled and not self._is_closed:
             self._is_scheduled = True
-            delay = min(self._deliveries * DELAY_PER_WRITE_SECONDS, LONGEST_DELAY_SECONDS)
-            due = time.monotonic() + max(delay, SHORTEST_DELAY_SECONDS)
-            self._flusher.visit(self, max(due, self._quiet_until))
+            delay = min(self._flushes * DELAY_PER_FLUSH, MAX_FLUSH_DELAY)
+            due = time.monotonic() + max(delay, MIN_FLUSH_DELAY)
+            self._flusher.schedule(self, max(due, self._retry_at))
 
     def _try_to_send(self) -> bool:
-        if self._is_closed or time.monotonic() < self._quiet_until:
+        if self._is_closed or time.monotonic() < self._retry_at:
             return False
         try:
             self._send()
         except BrokerUnavailableError:
-            self._quiet_until = time.monotonic() + TIMINGS.reply_timeout
+            self._retry_at = time.monotonic() + TIMINGS.reply_timeout
             return False
         return True
 

@@ -1,7 +1,6 @@
-"""One version of a worker's configuration, and the terms that it sets for a session."""
+"""A worker's configuration as calls use it: for the whole worker, and for one session."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -26,51 +25,53 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerServices:
-    """What a worker has for as long as it runs."""
+    """The parts of a worker that stay the same when its configuration is reloaded."""
 
     built_in_tools: dict[str, Tool[ToolContext]]
     sources: SourceManager
+    """The MCP servers and plugins."""
     hooks: Hooks
     private_paths: tuple[Path, ...]
+    """The worker's own files, which the file tools must refuse."""
     secrets: dict[str, str]
+    """The worker's own secrets, as a map from value to name. Every profile masks them."""
 
 
 @dataclass(frozen=True)
 class SessionConfig:
-    """All that governs one session's calls."""
+    """The settings, scope, policy and masker that apply to one session's calls."""
 
     settings: ProfileSettings
     scope: Scope
     policy: Policy
     mask: Masker
-    """A copy of the profile's, so that a call can add secrets to it."""
+    """A copy of the profile's masker, so that a call can add secrets to it."""
 
 
 class LoadedConfig:
-    """One snapshot, with all that is worked out from it. Nothing of it outlives a change."""
+    """One version of the configuration files, with everything that is derived from it.
+
+    A reload creates a new instance, so its caches never need invalidating. Creating one also applies it to
+    the log's masking and to the tool sources.
+    """
 
     def __init__(self, snapshot: ConfigSnapshot, services: WorkerServices) -> None:
+        served, built_in_tools = snapshot.served, services.built_in_tools.values()
+        tool_manifests = {name: build_manifest(it, built_in_tools) for name, it in served.items()}
+
+        @lru_cache(1024)
+        def get_scope(profile: str, selections: str, has_gateway_tools: bool) -> Scope:
+            return tool_manifests[profile].scope(parse_selections(selections), has_gateway_tools)
+
+        @lru_cache(256)
+        def get_policy(profile: str, cwd: str | None) -> Policy:
+            return Policy(served[profile].with_overrides(cwd, None), services.private_paths, services.hooks)
+
         self.snapshot = snapshot
-        self.tool_manifests = tool_manifests = {
-            name: build_manifest(it, services.built_in_tools.values()) for name, it in snapshot.served.items()
-        }
-        self._scope: Callable[[str, str, bool], Scope] = lru_cache(1024)(
-            lambda profile, selections, gateway: tool_manifests[profile].scope(
-                parse_selections(selections), gateway
-            )
-        )
-        served = snapshot.served
-        self._policy: Callable[[str, str | None], Policy] = lru_cache(256)(
-            lambda profile, cwd: Policy(
-                served[profile].with_overrides(cwd, None), services.private_paths, services.hooks
-            )
-        )
-        self.maskers = {
-            name: Masker({**services.secrets, **it.secrets})
-            if it.profile.security.redact_secrets
-            else NO_MASK
-            for name, it in snapshot.served.items()
-        }
+        self.tool_manifests = tool_manifests
+        self.maskers = {name: _make_masker(it, services) for name, it in served.items()}
+        self._get_scope = get_scope
+        self._get_policy = get_policy
         mask_in_logs(services.secrets, *(it.secrets for it in snapshot.served.values()))
         for warning in snapshot.warnings:
             logger.warning("%s", warning)
@@ -78,11 +79,18 @@ class LoadedConfig:
 
     def for_session(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
         settings = self.settings(profile).with_overrides(session.cwd, session.image)
-        policy = self._policy(profile, session.cwd)
-        scope = self._scope(profile, selections, bool(session.gateway_tools))
+        policy = self._get_policy(profile, session.cwd)
+        scope = self._get_scope(profile, selections, bool(session.gateway_tools))
         return SessionConfig(settings, scope, policy, self.maskers[profile].for_session(session.secret))
 
     def settings(self, profile: str) -> ProfileSettings:
+        """Return a profile's settings. Raise `CallFailedError` if this worker does not serve the profile."""
         if profile not in self.snapshot.served:
             raise call_error("no_worker", started=False)
         return self.snapshot.served[profile]
+
+
+def _make_masker(settings: ProfileSettings, services: WorkerServices) -> Masker:
+    if not settings.profile.security.redact_secrets:
+        return NO_MASK
+    return Masker({**services.secrets, **settings.secrets})

@@ -1,6 +1,6 @@
-"""The catalog for one call and those nested in it: the built-in tools, and the session's view."""
+"""Finds tools by name or by search, among the built-in tools and the session's deferred tools."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from hermes_tasks.catalog import entries
@@ -16,58 +16,62 @@ from hermes_tasks.toolsets.names import DEFERRED_ACCESS_TOOLS, PROGRAM_TOOLS, RE
 
 
 class ToolResolver:
+    """Looks up tools for one top-level call and its nested calls. It is the `Catalog` of their contexts."""
+
     def __init__(
         self,
         built_in: Mapping[str, Tool[ToolContext]],
-        providers: Callable[[], Sequence[ToolProvider]],
-        current_config: Callable[[], SessionConfig],
+        get_providers: Callable[[], Sequence[ToolProvider]],
+        load_config: Callable[[], SessionConfig],
         embeddings: EmbeddingCache,
     ) -> None:
         self._built_in = built_in
-        self._providers = providers
-        self._current_config = current_config
+        self._get_providers = get_providers
+        self._load_config = load_config
         self._embeddings = embeddings
 
     def resolve(
         self, context: ToolContext, name: str, config: SessionConfig, allowed: AllowedTools
     ) -> Tool[ToolContext]:
-        """A tool that is out of scope looks like one that does not exist."""
+        """Return the tool with this name, or raise `CallFailedError` with advice for the model.
+
+        A tool that is out of scope gets the same error as one that does not exist.
+        """
         if name in allowed.built_in:
             return self._built_in[name]
         if name in config.scope.unavailable:
-            lack = self._built_in[name].unavailable_reason(config.settings.profile)
-            raise CallFailedError("tool_unavailable", f"{name} is not available. {lack}", started=False)
+            reason = self._built_in[name].unavailable_reason(config.settings.profile)
+            raise CallFailedError("tool_unavailable", f"{name} is not available. {reason}", started=False)
         known = [it for it in allowed.built_in if it not in DEFERRED_ACCESS_TOOLS or it in config.scope.tools]
         advice = suggest(name, known) if known else "It has no tools at all."
         if name in (*PROGRAM_TOOLS, *DEFERRED_ACCESS_TOOLS) and name in config.scope.tools:
             advice = "It cannot be reached from here: no program can be started, and these tools do not nest."
         if allowed.has_deferred and config.scope.sources and name not in RESERVED_TOOL_NAMES:
             view = self._view(context, config)
-            if (
-                tool := view.find_in_namespace(name)
-                if context.made_by == "javascript" and "." in name
-                else view.find(name)
-            ):
+            is_dotted = context.made_by == "javascript" and "." in name  # `namespace.tool`
+            tool = view.find_in_namespace(name) if is_dotted else view.find(name)
+            if tool:
                 return tool
-            near = view.suggest_names(name, known)
-            advice = (
-                f"Did you mean {' or '.join(map(repr, near))}?" if near else "Use tool_search to find one."
-            )
-            context.notices.extend(_left_out(view))
+            similar = view.suggest_names(name, known)
+            advice = "Use tool_search to find one."
+            if similar:
+                advice = f"Did you mean {' or '.join(map(repr, similar))}?"
+            context.notices.extend(_skipped_source_notices(view))
         raise CallFailedError("unknown_tool", f"This session has no tool '{shorten(name)}'. {advice}")
 
     def names(self) -> list[str]:
-        scope = self._current_config().scope
+        scope = self._load_config().scope
         return [
             *(it for it in scope.tools if it not in PROGRAM_TOOLS),
             *(it.namespace for it in scope.sources),
         ]
 
     def search(self, context: ToolContext, query: str, limit: int) -> dict[str, Any]:
-        config = self._current_config()
+        """Return the value of `tool_search`. An empty query lists the namespaces."""
+        config = self._load_config()
         view, settings = self._view(context, config), config.settings.profile.tools.tool_search
         registries = view.registries()
-        context.notices.extend(_left_out(view))
+        context.notices.extend(_skipped_source_notices(view))
         counts = view.counts(registries)
         value = {"query": query, "total_available": sum(counts), "matches": []}
         if not query:
@@ -77,25 +81,25 @@ class ToolResolver:
             embedder = self._embeddings.get_embedder(
                 settings.model, [it.index for it in registries], context.cancel_scope
             )
-            context.notices.extend(
-                ["Semantic search is not ready, so only keywords were used."] * (not embedder)
-            )
+            if not embedder:
+                context.notices.append("Semantic search is not ready, so only keywords were used.")
         found = view.search(registries, query, limit, embedder)
         if query in get_allowed_tools(config.scope, context.made_by, via_tool_call=True).built_in:
             found = [self._built_in[query], *found][:limit]
         return value | {"matches": list(map(entries.search_entry, found))}
 
     def describe(self, context: ToolContext, name: str, form: str) -> dict[str, Any]:
-        config = self._current_config()
+        """Return the value of `tool_describe`."""
+        config = self._load_config()
         allowed = get_allowed_tools(config.scope, context.made_by, via_tool_call=context.made_by == "python")
         return entries.describe_tool(self.resolve(context, name, config, allowed), form)
 
     def _view(self, context: ToolContext, config: SessionConfig) -> CatalogView:
-        return CatalogView(self._providers(), config.scope, context.cancel_scope)
+        return CatalogView(self._get_providers(), config.scope, context.cancel_scope)
 
 
-def _left_out(view: CatalogView) -> list[str]:
-    states = {True: "needs credentials", False: "is down or still starting"}
-    return [
-        f"The {it.origin} {states[it.needs_credentials]}, so its tools are left out." for it in view.skipped
-    ]
+def _skipped_source_notices(view: CatalogView) -> Iterator[str]:
+    """Yield a notice for each tool source that could not be searched."""
+    for provider in view.skipped:
+        state = "needs credentials" if provider.needs_credentials else "is down or still starting"
+        yield f"The {provider.origin} {state}, so its tools are left out."

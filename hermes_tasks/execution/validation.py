@@ -1,4 +1,4 @@
-"""Decoding a call's arguments and checking them against its tool's schema, in a child process if need be."""
+"""Parses a call's arguments and checks them against the tool's schema, in a child process if costly."""
 
 import gc
 import hashlib
@@ -20,18 +20,18 @@ from hermes_tasks.offload.jobs import run_in_child
 from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import as_json, parsing_limits
 
-KEPT_CHARS = 2048
-KEPT_VALUES = 100
-"""Arguments within both stay parsed while their call runs. Programs can have thousands of calls running."""
-MAX_OTHER_BYTES = 256 * 1024
-MAX_OTHER_VALUES = 1000
-"""Both are of what a built-in tool does not take as a payload."""
+MAX_KEPT_CHARS = 2048
+MAX_KEPT_VALUES = 100
+"""Only arguments within both limits stay parsed while their call runs, since thousands of calls may run."""
+MAX_NON_PAYLOAD_BYTES = 256 * 1024
+MAX_NON_PAYLOAD_VALUES = 1000
+"""Both limit those arguments of a built-in tool that it does not take as payloads."""
 _ABRIDGED_CHARS = 200
 
 
 @dataclass(frozen=True)
 class ArgumentSpec:
-    """What the arguments are checked against. There is no schema if the tool was not parsed."""
+    """What the arguments are checked against. There is no schema if the tool was not found."""
 
     schema: Schema | None
     payload_parameters: Sequence[str]
@@ -41,12 +41,13 @@ class ArgumentSpec:
 
 @dataclass(frozen=True)
 class ParsedArguments:
-    """`AcceptedCall` explains the last three."""
+    """The outcome of parsing and checking. `AcceptedCall` documents the last three fields."""
 
     summary: str
+    """A short, masked description for the audit."""
     checked: CheckResult = field(default_factory=CheckResult)
     refusal: tuple[Any, str, dict[str, Any]] | None = None
-    """An error's code, message and details."""
+    """The code, message and details of an error that the check raised. The audit still needs `summary`."""
     may_hold_mask: bool = True
     as_json: Payload | None = None
     payloads: dict[str, Payload] = field(default_factory=dict)
@@ -58,21 +59,22 @@ class ParsedArguments:
 
 
 def parse_arguments(text: str | Payload, spec: ArgumentSpec, cancel_scope: CancelScope) -> ParsedArguments:
+    """Parse and check arguments on this thread if that is cheap, and otherwise in a child process."""
     if len(text) <= INLINE_BYTES:
-        cheaply = partial(_parse, text, spec, only_if_cheap=True)
+        parse_inline = partial(_parse, text, spec, only_if_cheap=True)
         with suppress(TooCostlyError, inline.NotInlineError):
-            return cheaply() if len(text) <= KEPT_CHARS else inline.run(cheaply, cancel_scope)
+            return parse_inline() if len(text) <= MAX_KEPT_CHARS else inline.run(parse_inline, cancel_scope)
     work = partial(_parse_in_child, text, spec)
     return run_in_child(work, cancel_scope, "Checking the arguments", parsing_limits(len(text)))
 
 
 def _parse_in_child(text: str | Payload, spec: ArgumentSpec) -> ParsedArguments:
-    gc.disable()  # it would walk millions of new lists again and again
+    gc.disable()  # the collector would repeatedly scan millions of new lists
     return _parse(text, spec, only_if_cheap=False)
 
 
 def _parse(text: str | Payload, spec: ArgumentSpec, *, only_if_cheap: bool) -> ParsedArguments:
-    given = decode_arguments(_decoded(text))
+    given = decode_arguments(_decode(text))
     mask = spec.mask.also_masking(find_assigned_secrets)
     summary = descriptions.summarise(given, mask, is_built_in=spec.is_built_in)
     try:
@@ -80,19 +82,19 @@ def _parse(text: str | Payload, spec: ArgumentSpec, *, only_if_cheap: bool) -> P
     except CallFailedError as error:
         return ParsedArguments(summary, refusal=(error.code, error.message, error.details))
     if checked.arguments is None or (
-        len(text) <= KEPT_CHARS and not has_more_values(checked.arguments, KEPT_VALUES)
+        len(text) <= MAX_KEPT_CHARS and not has_more_values(checked.arguments, MAX_KEPT_VALUES)
     ):
         return ParsedArguments(summary, checked)
-    return _as_payloads(summary, checked, spec)
+    return _move_to_payloads(summary, checked, spec)
 
 
-def _as_payloads(summary: str, checked: CheckResult, spec: ArgumentSpec) -> ParsedArguments:
-    """Leaves parsed only what a built-in tool's rules and the policy have to look at."""
+def _move_to_payloads(summary: str, checked: CheckResult, spec: ArgumentSpec) -> ParsedArguments:
+    """Store large arguments as payloads. Keep parsed only what a built-in tool and the policy check."""
     arguments = checked.arguments or {}
     kept = dict(arguments) if spec.is_built_in else {}
     large = {name: kept[name] for name in spec.payload_parameters if name in kept}
-    kept |= {name: _abridged(it) for name, it in large.items()}
-    if has_more_values(kept, MAX_OTHER_VALUES) or as_json(kept).size > MAX_OTHER_BYTES:
+    kept |= {name: _abridge(it) for name, it in large.items()}
+    if has_more_values(kept, MAX_NON_PAYLOAD_VALUES) or as_json(kept).size > MAX_NON_PAYLOAD_BYTES:
         name = max(kept, key=lambda it: as_json(kept[it]).size)
         return ParsedArguments(summary, CheckResult(None, [*checked.problems, f"'{name}' is too large."]))
     parsed = ParsedArguments(summary, checked._replace(arguments=kept))
@@ -109,18 +111,19 @@ def _as_payloads(summary: str, checked: CheckResult, spec: ArgumentSpec) -> Pars
     )
 
 
-def _decoded(text: str | Payload) -> str:
+def _decode(text: str | Payload) -> str:
     try:
         return text if isinstance(text, str) else text.text()
     except UnicodeDecodeError:
         raise CallFailedError("invalid_arguments", "The arguments are not UTF-8.") from None
 
 
-def _abridged(value: object) -> object:
-    """Shortens a long string so that a blank one stays blank, and different ones stay different."""
+def _abridge(value: object) -> object:
+    """Return a short stand-in for a value. Blank strings stay blank, and different ones stay different."""
     if not isinstance(value, str):
         return {}
     if len(value) <= _ABRIDGED_CHARS:
         return value
+    # The digest is spelled in spaces and tabs, so that it cannot make a blank string non-blank.
     digest = int.from_bytes(hashlib.sha256(value.encode()).digest())
     return value.strip()[:_ABRIDGED_CHARS] + f"{digest:0256b}".translate(str.maketrans("01", " \t"))

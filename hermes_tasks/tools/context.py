@@ -23,10 +23,10 @@ RawArguments = str | Payload | Callable[[], str | Payload]
 
 
 class Catalog(Protocol):
-    """The tools that a call can use. `tool_search` and `tool_describe` are thin wrappers around this."""
+    """The tools that a call can reach, as `tool_search` and `tool_describe` present them."""
 
     def names(self) -> list[str]:
-        """Return the names of the built-in tools, and the namespaces of the deferred ones."""
+        """Return the names of the built-in tools, and the namespaces of the deferred tools."""
 
     def search(self, context: "ToolContext", query: str, limit: int) -> dict[str, Any]: ...
 
@@ -35,51 +35,52 @@ class Catalog(Protocol):
 
 @dataclass(frozen=True)
 class ToolContext:
-    """One call's view of the worker: its session, profile, cancel scope and environment.
+    """A tool's access to its call: the session, the profile, the environment and cancellation.
 
-    Most tools need only `request`, to have the guest do something, and `profile`, for their limits.
+    `RunningCall.open_context` creates one for a top-level call. Each nested call gets a modified copy.
     """
 
     id: str
-    """The call's id."""
+    """The call's id. A nested call has its parent's id, followed by a dot and a number."""
     session_ref: str
-    """Tells the guest which session is calling, since several sessions may share an environment."""
+    """The session's key and token. They tell it from delegated sessions that share its environment."""
     session_name: str
     profile_name: str
     profile: Profile
     mask: Masker
-    """Masks secrets. The gate masks every result, so a tool needs this only for text that it truncates.
+    """Mask text with this before truncating it, which could split a secret. The gate masks everything else.
 
-    Truncating first could leave part of a secret that no longer matches. When a program reads from its own
-    environment, this masker changes nothing.
+    It leaves text unchanged if the result goes from the environment straight to a program.
     """
     path_rules: dict[str, Any]
-    """The paths that the guest must refuse. Pass them with every request that names a file."""
+    """The paths that the guest must refuse. Send them with each request that reads or writes files."""
     cancel_scope: CancelScope
-    """Ends when the call is cancelled or times out. Long work must check it or wait on it."""
     suspension: Suspension
     emit: Emit
-    """Publishes an event of this call to the client."""
+    """Sends a live event to the caller. `progress` and `live_output` are built on it."""
     acquire_environment: Callable[[], Environment]
-    """Returns the session's environment, starting it if necessary. Tools call `environment` instead."""
+    """Tools call `environment` or `request` instead."""
     gate: Callable[["ToolContext", str, RawArguments], Result]
-    """Runs a program's nested call through the gate. It takes a context, a tool's name and JSON arguments."""
+    """`Gate.run`, which takes a context, a tool's name and its arguments. A program's calls go through it."""
     catalog: Catalog
     ended_processes: Callable[[Callable[[str], bool]], Iterator[dict[str, Any]]]
-    """Yields the session's recently ended background processes, from any environment, filtered by id."""
+    """Takes a predicate on process ids, and yields those of the session's processes that ended recently.
+
+    It covers the session's earlier environments too.
+    """
     made_by: MadeBy = "gateway"
     notices: list[str] = field(default_factory=list)
-    """Append a remark here to show it to the model along with the result."""
+    """Sentences to add to the result. A tool may append to it."""
     partly_read: dict[int, Literal["unfinished", "cut"]] = field(default_factory=dict)
-    """The files that a program has read only in part. All its calls share this; see `partial_reads.py`."""
+    """The files of which a program has read only a part. All calls of the program share this dict."""
 
     @property
     def nested(self) -> bool:
-        """Whether a program or a plugin made this call, rather than the gateway."""
+        """Whether a program or a plugin made this call, and not the gateway."""
         return self.made_by != "gateway"
 
     def progress(self, message: str) -> None:
-        """Send a progress event to the client."""
+        """Send a progress event to the caller."""
         self.emit("progress", {"call_id": self.id, "message": shorten(self.mask(message), 1000)})
 
     def environment(self) -> Environment:
@@ -92,29 +93,31 @@ class ToolContext:
 
     def request(
         self,
-        operation: str,
+        name: str,
         arguments: dict[str, Any],
         reply: type[ReplyT],
         *,
         until: CancelScope | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
-        """Run an operation in the guest, and return its reply validated as the model `reply`.
+        """Send the guest a request, and return its reply, parsed as `reply`.
 
-        The request is cancelled when `until` ends, or by default after the profile's `terminal.timeout`.
+        `until` bounds the wait. By default that is the call's cancel scope with the profile's
+        `terminal.timeout`. `listener` receives the messages that the guest sends before its reply.
         """
         environment = self.environment()
-        with nullcontext(until) if until else self.cancel_scope.child(self.profile.terminal.timeout) as limit:
+        scope = nullcontext(until) if until else self.cancel_scope.child(self.profile.terminal.timeout)
+        with scope as cancel_scope:
             return environment.request(
-                operation,
+                name,
                 arguments,
                 reply,
-                limit,
+                cancel_scope,
                 session_ref=self.session_ref,
                 notices=self.notices,
                 listener=listener,
             )
 
     def live_output(self, until: CancelScope) -> LiveOutputEmitter:
-        """Return an emitter for live output. A nested call emits none: its program decides what to show."""
+        """Return an emitter of output events. A nested call emits none: its program decides what to print."""
         return LiveOutputEmitter(None if self.nested else self.emit, self.mask, until)

@@ -1,4 +1,7 @@
-"""The embedded worker's main program. It reads its settings from standard input and answers in one line."""
+"""The main program of a worker in an embedded stack.
+
+It reads its settings as JSON from standard input, and prints one line when it is ready or has failed.
+"""
 
 import json
 import logging
@@ -18,47 +21,52 @@ from hermes_tasks.store import workers
 from hermes_tasks.worker.beat import start_beat
 from hermes_tasks.worker.service import Worker
 
-RESULT_PATIENCE = 5
+RESULT_TIMEOUT = 5
 
 
 def main() -> None:
     settings = json.load(sys.stdin)
     name = settings["name"]
     logging.basicConfig(level=logging.ERROR, format=f"hermes-tasks {name or 'worker'}: %(message)s")
-    logging.getLogger("hermes_tasks" if name else "hermes_tasks.worker.config_watcher").setLevel(
-        logging.WARNING
-    )
+    # A worker without a name runs inside a gateway, where only a refused configuration merits a warning.
+    logger_name = "hermes_tasks" if name else "hermes_tasks.worker.config_watcher"
+    logging.getLogger(logger_name).setLevel(logging.WARNING)
     with reporting_errors():
         address = BrokerAddress(settings["url"], settings["namespace"])
         pool = PERSONAL_POOL if settings["is_personal"] else None
         worker = Worker(address, settings["config"], pool, settings["state_dir"], name, embedded=True)
         start_beat(worker.store)
-        on_signal = partial(_leave_nothing, worker, settings["is_temporary"])
+        on_signal = partial(_clean_up_and_exit, worker, settings["is_temporary"])
         sys.exit(worker.run(partial(report_status, worker=worker.identity.name), on_signal))
 
 
-def _leave_nothing(worker: Worker, is_temporary: bool) -> None:
-    """The supervisor can kill only what is on this machine, and no sweep will ever come for the rest."""
+def _clean_up_and_exit(worker: Worker, is_temporary: bool) -> None:
+    """Destroy every environment that this worker created, and exit.
+
+    The supervisor can kill only processes on this machine, and no later sweep will remove containers or
+    remote environments.
+    """
     worker.active_calls.halt()
-    # On a port, the broker has other clients, which are owed their results.
-    give_up_at = time.monotonic() + (0 if worker.store.address.socket_path else RESULT_PATIENCE)
-    while worker.active_calls.claimed and time.monotonic() < give_up_at:
+    # A broker on a TCP port may have other clients, which must get their results.
+    deadline = time.monotonic() + (0 if worker.store.address.socket_path else RESULT_TIMEOUT)
+    while worker.active_calls.claimed and time.monotonic() < deadline:
         time.sleep(0.01)
     worker.environments.warm_pool.close()
-    made = dict(worker.environments.provisioner.created)
+    created = dict(worker.environments.provisioner.created)
     worker.environments.lifecycle.detach_all()
     with ThreadPoolExecutor(16) as threads:
-        for environment, backend in made.items():
+        for environment, backend in created.items():
             threads.submit(backend.destroy, environment)
-    for backend in worker.environments.provisioner.used_places.values() if is_temporary else ():
-        _remove_workspaces(backend)
+    if is_temporary:
+        for backend in worker.environments.provisioner.used_places.values():
+            _remove_workspaces(backend)
     if not worker.store.address.socket_path:
         records = worker.environments.records
         with suppress(HermesTasksError):
-            for environment in made:  # or the next run would take them for lost
+            for environment in created:  # otherwise the next run would report them as lost
                 records.retire(environment, "stopped")
                 records.remove(environment)
-            # Or the next run, which may have fewer workers, would wait for this one.
+            # Otherwise the next run, which may have fewer workers, would wait for this one.
             workers.leave(worker.store, records.lease())
     os._exit(0)
 
