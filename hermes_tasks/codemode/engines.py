@@ -1,4 +1,4 @@
-"""The worker's hold on the processes that run JavaScript. After the first, one is always kept ready."""
+"""The worker's handles on the processes that run JavaScript (`engine/program.py`)."""
 
 import select
 import threading
@@ -18,7 +18,7 @@ _MAIN = f"{__package__}.engine.program:main"
 
 
 class Engine:
-    """One program's process. Leaving it kills that."""
+    """The process of one program. Leaving the `with` block kills it."""
 
     def __init__(self, process: ChildProcess) -> None:
         self._process = process
@@ -31,7 +31,8 @@ class Engine:
         self.close()
 
     def send(self, message: dict[str, Any]) -> None:
-        with self._sending, suppress(OSError):  # its reader finds out why
+        """Send a message as one line of JSON. Any thread may call this."""
+        with self._sending, suppress(OSError):  # if the process has ended, `read_batches` finds that out
             buffer = b""
             for chunk in chain(json_chunks(message), [b"\n"]):
                 if len(buffer) >= CHUNK_BYTES:
@@ -41,7 +42,7 @@ class Engine:
             self._process.socket.sendall(buffer)
 
     def read_batches(self, cancel_scope: CancelScope) -> Iterator[list[Payload]]:
-        """Its lines, as many at a time as have come, until it ends or is cancelled."""
+        """Yield the process's lines in batches, as they arrive, until it ends or is cancelled."""
         poll, unfinished = select.poll(), Payload()
         poll.register(self._process.socket, select.POLLIN)
         with cancel_scope.on_cancel(lambda _: self._process.kill()), suppress(ConnectionError):
@@ -57,7 +58,7 @@ class Engine:
                     yield lines
 
     def wait(self) -> tuple[int | None, int]:
-        """Waits until it is dead, and gives its exit code and its peak memory."""
+        """Kill the process, and return its exit code and peak memory, or `(None, 0)` if unknown."""
         with suppress(OSError):
             return self._process.wait()
         return None, 0
@@ -69,7 +70,10 @@ class Engine:
 
 
 class EngineFactory:
-    """They have a fork server of their own, so that a program's process holds nothing but the engine."""
+    """Creates engines, and keeps one pre-forked after the first program has run.
+
+    It has its own fork server, so that a program's process contains nothing but the engine.
+    """
 
     def __init__(self) -> None:
         self._server = ForkServer()
@@ -85,12 +89,15 @@ class EngineFactory:
         return Engine(warm or self._server.fork(_MAIN))
 
     def prefork(self) -> None:
-        with self._lock, suppress(OSError):  # the next to take one finds out
+        with self._lock, suppress(OSError):  # the next `take` tries again, and reports the error
             self._warm = self._warm or self._server.fork(_MAIN)
 
 
 def _has_ended(warm: ChildProcess) -> bool:
-    """A spare says nothing, so its socket is readable only at its end."""
+    """Return whether a pre-forked process has died.
+
+    It sends nothing, so a readable socket means that it has.
+    """
     poll = select.poll()
     poll.register(warm.socket, select.POLLIN)
     return bool(poll.poll(0))

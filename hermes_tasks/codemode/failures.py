@@ -1,4 +1,4 @@
-"""What a `run_code` program's result says when it fails."""
+"""Builds the errors and notices for a `run_code` program that fails."""
 
 import re
 from typing import Literal
@@ -14,17 +14,21 @@ _ONLY_TOOLS = "There are no timers, network, files or imports: use the tools in 
 
 
 class _Thrown(Message):
+    """A value that the program threw, as the engine describes it."""
+
     name: str | None = None
     message: str
     line: int | None = None
 
 
 class ProgramFailure(_Thrown):
+    """The error that ended a program."""
+
     error: Literal["syntax_error", "program_error"]
 
 
 class UnhandledRejection(_Thrown):
-    """The first of the errors in promises that nothing awaited or caught."""
+    """The first rejection that nothing awaited or caught, and how many there were."""
 
     count: int
 
@@ -42,7 +46,7 @@ def describe_unhandled(first: UnhandledRejection, code: str) -> str:
 
 
 def _describe(thrown: _Thrown, code: str, default_name: str) -> tuple[dict[str, object], str]:
-    """Returns its facts, and a sentence with them."""
+    """Return the fields of a thrown value for the result, and a sentence that summarises them."""
     line = thrown.line and min(thrown.line, len(code.splitlines()))
     message = f"{thrown.message}. {_ONLY_TOOLS}" if _MISSING_FEATURE.match(thrown.message) else thrown.message
     fields = _Thrown(name=thrown.name, message=message, line=line).model_dump(exclude_none=True)
@@ -51,6 +55,7 @@ def _describe(thrown: _Thrown, code: str, default_name: str) -> tuple[dict[str, 
 
 
 def limit_error(limit: str, limits: CodeMode) -> CallFailedError:
+    """Return the error for a program that exceeded the named limit, with advice for the model."""
     what = {
         "source": f"{limits.max_source_bytes:,} bytes of source. Have tools fetch its data",
         "cpu": f"{limits.cpu_seconds:g} s of computing. Look for an endless loop, or do less",

@@ -1,4 +1,4 @@
-"""The `run_code` tool: TypeScript or JavaScript that can only compute and call tools."""
+"""The `run_code` tool, which runs TypeScript or JavaScript that can only compute and call tools."""
 
 import json
 import re
@@ -37,13 +37,16 @@ from hermes_tasks.tools.context import ToolContext
 MAX_RESULT_BYTES = MIB
 _CALL = re.compile(rb'call ([0-9]{1,9}) ("(?:[^"\\]|\\.)*+") ')
 _HEAD_BYTES = 4096
-"""Of a call's line, enough for all but its arguments."""
+"""Enough of a `call` line to hold everything except its arguments."""
 _FAILURE_BYTES = 128 * 1024
 _ERROR_KINDS = {"denied": "denied", "cancelled": "aborted"}
 
 
 class _ProgramRun:
-    """Everything that the engine sends is checked, as if the program had taken it over."""
+    """The worker's side of one running program: it reads the engine's messages, and starts the tool calls.
+
+    Every message is validated, because a program might have taken control of the engine's process.
+    """
 
     def __init__(
         self, context: ToolContext, engine: Engine, program: CancelScope, nested: NestedCalls
@@ -60,7 +63,7 @@ class _ProgramRun:
         self._unanswered: set[int] = set()
 
     def result(self, code: str) -> Payload:
-        """Returns the JSON of what the program returned."""
+        """Run the program, and return its return value as JSON. Raise `CallFailedError` if it fails."""
         limits = self._limits
         self._engine.send(
             {
@@ -84,7 +87,7 @@ class _ProgramRun:
         raise self._explain_stop()
 
     def _consume_logs(self, lines: list[Payload]) -> Iterator[Payload]:
-        """Lines of the log that came together are one event."""
+        """Record the `log` lines, and yield the others. Consecutive `log` lines become one output event."""
         for kind, group in groupby(lines, _get_kind):
             if kind != b"log":
                 yield from group
@@ -94,14 +97,17 @@ class _ProgramRun:
                 self._emit_log(data[:room].decode(errors="ignore"), is_last=False)
 
     def _parse_log_line(self, line: Payload) -> str:
-        max_bytes = 6 * self._limits.max_log_bytes + _HEAD_BYTES  # an escape takes six bytes
+        max_bytes = 6 * self._limits.max_log_bytes + _HEAD_BYTES  # a JSON escape takes up to six bytes
         text = line.read(len(b"log "), max_bytes).decode(errors="replace")
         if not text.startswith('"') or line.size > max_bytes:
             raise limit_error("memory", self._limits)
         return str(json.loads(text))
 
     def finish_log(self) -> dict[str, str]:
-        """Returns the result's `logs`. Where the log is cut, the start of a secret is left out."""
+        """Return the `logs` field of the result.
+
+        If the log was cut inside a secret, that part is left out.
+        """
         max_bytes = self._limits.max_log_bytes
         is_cut = len(self._log) > max_bytes
         self._emit_log("", is_last=not is_cut)
@@ -118,10 +124,11 @@ class _ProgramRun:
         try:
             for masked in filter(None, self._masked_log.take(text, is_last=is_last)):
                 self._context.emit("output", {"text": masked, "stream": "stdout"})
-        except CallFailedError:  # the result has the rest
+        except CallFailedError:  # stop streaming; the result will still have the log
             self._masked_log = None
 
     def _handle_line(self, line: Payload, code: str) -> None:
+        """Handle a message other than `log` and `returned`."""
         kind, _, fields = line.read(0, _FAILURE_BYTES).partition(b" ")
         if kind == b"ceiling":
             self._ceiling = int(fields)
@@ -138,10 +145,11 @@ class _ProgramRun:
             raise program_error(
                 ProgramFailure.model_validate(json.loads(fields.decode(errors="replace"))), code
             )
-        else:
+        else:  # `exhausted`, or a line that only a damaged engine would send
             raise limit_error("memory", self._limits)
 
     def _reply(self, number: int, tool: str, result: Result) -> None:
+        """Send a tool call's result to the program, where it resolves or rejects the call's promise."""
         self._unanswered.discard(number)
         if (error := result.error) is None:
             self._engine.send({"id": number, "value": to_program_value(result)})
@@ -158,6 +166,7 @@ class _ProgramRun:
         self._engine.send({"id": number, "details": {**error.details, **fields}})
 
     def _check_returned(self, text: Payload) -> Payload:
+        """Check the size of the return value, and add a notice if the program probably forgot an `await`."""
         if self._unanswered:
             self._context.notices.append(
                 f"The program returned before {len(self._unanswered)} of its calls, which were cancelled. "
@@ -172,6 +181,7 @@ class _ProgramRun:
         return text
 
     def _explain_stop(self) -> CallFailedError:
+        """Return the error for a program whose process ended without a result."""
         reason, (code, peak) = self._program.reason, self._engine.wait()
         if reason in (CALL_LIMIT, "time_limit"):
             return limit_error("calls" if reason == CALL_LIMIT else "wall", self._limits)
@@ -220,7 +230,7 @@ def _result_too_large_error() -> CallFailedError:
 
 def _run(engines: EngineFactory, context: ToolContext, arguments: Arguments) -> Any:
     source, limits = arguments["code"], context.profile.code_mode
-    start = len(BOM_UTF8) * (source.read(0, len(BOM_UTF8)) == BOM_UTF8)
+    start = len(BOM_UTF8) if source.read(0, len(BOM_UTF8)) == BOM_UTF8 else 0
     if source.size - start > limits.max_source_bytes:
         raise limit_error("source", limits)
     code = source.read(start).decode()

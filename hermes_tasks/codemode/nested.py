@@ -1,4 +1,4 @@
-"""A program's own tool calls. They run in the program's worker, through the same gate as any other call."""
+"""Runs the tool calls that a program makes. They stay in the program's worker, and pass through the gate."""
 
 import threading
 from collections import deque
@@ -26,12 +26,19 @@ _READS = ("read_file", "search_files")
 _SMALL_CHARS = 16 * 1024
 _shared_reads = threading.Semaphore(SHARED_READS)
 _submit_lock = threading.Lock()
-"""All executors share one lock, held while a thread starts. Programs wait for it one at a time, so that the
-worker's consumer, which needs it for each call, does not queue behind them all."""
+"""Lets only one program at a time submit to its thread pool.
+
+All `ThreadPoolExecutor`s share one lock, which is held while a thread starts. The worker's consumer needs
+that lock for every call, and must not queue behind all the programs.
+"""
 
 
 class NestedCalls:
-    """On leaving it, calls that are still going are stopped."""
+    """Runs one program's tool calls on a thread pool, within its limits on total and concurrent calls.
+
+    A call that is suspended, for example while it waits for approval, frees its slot for another. Leaving the
+    `with` block cancels the calls that are still running.
+    """
 
     def __init__(
         self,
@@ -43,7 +50,7 @@ class NestedCalls:
     ) -> None:
         self.count = 0
         self.held_bytes = 0
-        """The size of the arguments of the calls that have no result yet."""
+        """The total size of the arguments of the calls that have no result yet."""
         self._parent = replace(parent, made_by=made_by)
         self._program = program
         self._max_calls = max_calls
@@ -60,11 +67,12 @@ class NestedCalls:
         self._program.cancel("program_ended")
         with self._lock:
             unstarted, self._queued = self._queued, deque()
-        for run in unstarted:  # each is ended by the gate, and so has its receipt
+        for run in unstarted:  # the gate ends each as cancelled, so that it still gets a receipt
             run()
         self._threads.shutdown()
 
     def start(self, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
+        """Queue a call, whose result goes to `reply`. A call past the limit cancels the program instead."""
         if self.count >= self._max_calls:
             self._program.cancel(CALL_LIMIT)
         if not self._program.reason:
@@ -78,6 +86,7 @@ class NestedCalls:
             self.held_bytes += size
 
     def _release_slots(self, count: int) -> None:
+        """Add `count` free slots, which may be zero or negative, and start as many queued calls as fit."""
         with self._lock:
             self._free_slots += count
             while self._queued and self._free_slots > 0:
@@ -97,7 +106,7 @@ class NestedCalls:
                 )
                 result = _spill_large_result(self._parent.gate(context, tool, arguments))
             self._add_held_bytes(-arguments.size)
-            # A program that is being stopped must not be woken to run its next line.
+            # A reply would let a program that is being stopped run its next line.
             if not self._program.reason:
                 reply(result)
         finally:
@@ -105,7 +114,10 @@ class NestedCalls:
 
     @contextmanager
     def _read_slot(self, tool: str) -> Iterator[None]:
-        """Reads end quickly and all at once, so their results would pile up on the heap."""
+        """Limit concurrent reads and searches.
+
+        They finish quickly, so their results would pile up in memory.
+        """
         if tool not in _READS:
             yield
         elif _shared_reads.acquire(blocking=False):
@@ -119,13 +131,14 @@ class NestedCalls:
 
 
 def _spill_large_result(result: Result) -> Result:
-    """A program may be slow to take its results, and large ones wait for it as JSON in a file."""
+    """Move a large result into a file as JSON, because a program may be slow to read its results."""
     if result.error or isinstance(result.value, Encoded) or len(str(result.value)) <= _SMALL_CHARS:
         return result
     return result.model_copy(update={"value": Encoded(Payload(json_chunks(result.value)))})
 
 
 def to_program_value(result: Result) -> Any:
+    """Return the value that a program receives for a result, with any notices added to it."""
     if result.notices and isinstance(result.value, dict):
         return {**result.value, "notices": result.notices}
     if result.notices and isinstance(result.value, Encoded) and result.value.is_object:

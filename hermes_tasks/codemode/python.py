@@ -1,4 +1,4 @@
-"""The `execute_code` tool: a Python program, run in the session's environment."""
+"""The `execute_code` tool, which runs a Python program in the session's environment."""
 
 import time
 from codecs import BOM_UTF8
@@ -32,6 +32,8 @@ class _ProgramEnded(JobResult):
 
 
 class _ToolCall(Message):
+    """A `call` message from the guest. The body holds the arguments as JSON."""
+
     id: int
     tool: str = Field(max_length=300)
     body: InstanceOf[Payload]
@@ -39,8 +41,9 @@ class _ToolCall(Message):
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     code, limits = _validate_code(arguments["code"]), context.profile.code_execution
-    keep_bytes = 2 * max(context.profile.tool_output.max_bytes, STDERR_BYTES)  # escapes will be taken out
-    context.environment()  # its start does not count against the timeout
+    # Extra, because escape sequences get removed.
+    keep_bytes = 2 * max(context.profile.tool_output.max_bytes, STDERR_BYTES)
+    context.environment()  # start the environment first, so that its start does not count against the timeout
     started_at = time.monotonic()
     with (
         context.cancel_scope.child(limits.timeout) as program,
@@ -48,7 +51,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         context.live_output(program) as live,
     ):
 
-        def hear(message: GuestMessage, channel: Channel) -> None:
+        def on_message(message: GuestMessage, channel: Channel) -> None:
             if message.get("kind") != "call":
                 live.on_message(message, channel)
                 return
@@ -59,7 +62,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
             nested.start(tool_call.tool, tool_call.body, partial(_reply, channel, tool_call.id))
 
         request = {"code": code, "call_id": context.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
-        ended = context.request("program", request, _ProgramEnded, until=program, listener=hear)
+        ended = context.request("program", request, _ProgramEnded, until=program, listener=on_message)
         reason = program.reason if ended.stopped or program.reason == CALL_LIMIT else None
         live.finish()
     value = _build_value(context, ended) | {
@@ -76,6 +79,7 @@ def _reply(channel: Channel, number: int, result: Result) -> None:
 
 
 def _validate_code(given: Payload) -> Payload:
+    """Return the program without a BOM. Raise an error if it is too large, is empty or contains a NUL."""
     code = Payload(it.removeprefix(BOM_UTF8) if n == 0 else it for n, it in enumerate(given.chunks()))
     if code.size > MAX_PROGRAM_BYTES:
         message = f"The program is over the limit of {MAX_PROGRAM_BYTES // MIB} MiB. Put its data in files."

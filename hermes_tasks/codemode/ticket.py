@@ -1,4 +1,4 @@
-"""A ticket lets a plugin's tool call built-in ones, as a program does, for as long as its own call lasts."""
+"""Tickets, with which a plugin's tool can call built-in tools, as a program does, until its own call ends."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +17,7 @@ MAX_CONCURRENT_CALLS = 4
 
 @contextmanager
 def issue_ticket(context: ToolContext, limit: CancelScope) -> Iterator[Ticket | None]:
+    """Yield a ticket for the call, or None if the call is itself nested."""
     if context.nested:
         yield None
         return
@@ -48,7 +49,7 @@ def issue_ticket(context: ToolContext, limit: CancelScope) -> Iterator[Ticket | 
         try:
             yield use
         finally:
-            # Unlike a program, the plugin lives on, and its threads must not wait for ever.
+            # Unlike a program, the plugin keeps running, so its waiting threads must each get a reply.
             with lock:
                 validity.cancel("program_ended")
                 for reply in list(unanswered):

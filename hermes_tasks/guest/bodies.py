@@ -1,6 +1,6 @@
-"""How the contents of files travel, so that the worker can pass them on without holding or parsing them.
+"""Moves large data into a message's raw body, which the worker can forward without parsing or holding it.
 
-The contents of an edit's files are joined, and each file or step says how long its own is.
+The contents of an edit's files are concatenated into one body, and each file or step gives its own length.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def send_files(request: Request, files: list[dict[str, Any]]) -> None:
-    """Answers with `files`. Their `data` goes in the body, and leaves a `length` in its place."""
+    """Reply with `files`. The `data` of each file moves to the body, and is replaced by a `length`."""
     contents = [file.pop("data", b"") for file in files]
     for file, content in zip(files, contents):
         file["length"] = len(content)
@@ -26,17 +26,17 @@ def send_files(request: Request, files: list[dict[str, Any]]) -> None:
 
 
 def attach_step_data(request: Request) -> None:
-    """Gives each step that has a `length` its `data`, and calls `commit`."""
+    """Split the request's `contents` into a `data` field for each step, by the steps' lengths."""
     with io.BytesIO(decode_bytes(request.arguments.pop("contents"))) as contents:
         for step in request.arguments["steps"]:
             step["data"] = contents.read(step.get("length", 0))
 
 
 def with_reply_in_body(handler: Handler) -> Handler:
-    """Returns the operation with the facts of its answer moved into the body, as JSON."""
+    """Wrap a handler so that the fields of its `done` message are sent as JSON in the body."""
 
     def wrapper(request: Request) -> None:
-        def finish(message: dict[str, Any], last: bool) -> None:
+        def finish(message: dict[str, Any], is_last: bool) -> None:
             if message["kind"] == "done":
                 message = {"kind": "done", "body": json.dumps(message).encode()}
             request.finish(message)

@@ -1,7 +1,10 @@
-"""The first stage of a guest that has a process of its own: it waits for its bundle, and becomes the guest.
+"""The first stage of a guest's start: it waits for the bundle of sources, and then runs the loader.
 
-It listens on its standard input or, given a second argument, on a socket in that folder.
-The first byte of the bundle may bring the descriptors that `limits` needs.
+A backend passes this file to `python -c`, so it imports nothing from the project. The first argument is the
+environment's id, which makes the process identifiable. With a second argument, it listens on a socket in that
+folder. Without one, its standard input is the listening socket.
+
+The first byte of the bundle may carry descriptors that `limits.py` needs and a sandbox cannot open.
 """
 
 import json
@@ -14,17 +17,17 @@ BUNDLE_TIMEOUT = 120
 
 
 def run_as_init(guest: int) -> None:
-    """Reaps orphans, and ends the container when the guest ends or is stopped, as its quota would be.
+    """Act as a container's init process: reap orphans, and exit when the guest exits or is stopped.
 
-    No process in a container can stop the first one.
+    A stopped guest could not enforce the disk quota. Nothing inside a container can stop process 1.
     """
     for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(signum, lambda signum, _: os.kill(guest, signum))
     try:
         import ctypes
 
-        ctypes.CDLL(None).prctl(4, *map(ctypes.c_ulong, (0, 0, 0, 0)))  # not dumpable, so it cannot be traced
-    except ImportError:  # some minimal images leave it out
+        ctypes.CDLL(None).prctl(4, *map(ctypes.c_ulong, (0, 0, 0, 0)))  # PR_SET_DUMPABLE 0 prevents tracing
+    except ImportError:  # some minimal images have no ctypes
         pass
     while (found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WSTOPPED)) is None or found.si_pid != guest:
         pass

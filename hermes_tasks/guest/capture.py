@@ -1,4 +1,4 @@
-"""A foreground job's output, in bounded memory however much there is."""
+"""Collects the output of a foreground job in bounded memory, and streams it to the worker."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ REDRAWABLE_BYTES = 64 * 1024
 
 
 class LiveOutputSender:
-    """Sends output as it comes, until the request's budget is spent. A steady flow is sent in batches."""
+    """Sends `output` messages while a job runs, up to the request's `live_bytes`.
+
+    Output that follows within `LIVE_INTERVAL` of the previous message is batched.
+    """
 
     def __init__(self, loop: EventLoop, request: Request) -> None:
         self._loop = loop
@@ -54,7 +57,7 @@ class LiveOutputSender:
 
 
 class HeadAndTail:
-    """Keeps the first and the last `keep` bytes of what it is given."""
+    """Keeps the first `keep` bytes and the last `keep` bytes of a stream, and counts its total length."""
 
     def __init__(self, keep: int) -> None:
         self._keep = keep
@@ -74,7 +77,11 @@ class HeadAndTail:
 
 
 class OutputCapture:
-    """Keeps one stream with only the last frame of what was redrawn, and as written if that may differ."""
+    """Captures one output stream of a job, such as standard output.
+
+    It keeps the rendered output, in which a progress bar is reduced to its last frame. If the output moved
+    the cursor, the summary includes the raw bytes too.
+    """
 
     def __init__(self, live: LiveOutputSender, stream: str, keep: int) -> None:
         self._live = live
@@ -90,7 +97,7 @@ class OutputCapture:
         self._rendered.add(self._screen.scroll(REDRAWABLE_BYTES))
 
     def summary(self) -> dict[str, object]:
-        """Call this once, when the stream has ended."""
+        """Return the captured output for the reply. Call this once, after the stream has ended."""
         self._rendered.add(self._screen.contents())
         raw = self._raw.summary() if self._screen.has_moved else None
         return {**self._rendered.summary(), "as_written": raw}

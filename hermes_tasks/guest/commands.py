@@ -1,4 +1,8 @@
-"""Shell commands: how any one is started, and how one is run in the foreground."""
+"""Runs shell commands. `run` handles the `command` request, which is what the `terminal` tool sends.
+
+Each command is a new bash process under a subreaper (`jobs.py`). The process restores the session's shell
+state, runs the command, and prints the new state for the guest to keep (`shell_state.py`).
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,11 @@ ROWS, COLUMNS = 40, 160
 
 
 class ShellCommand:
-    """A started command. One in the foreground has no input, and saves its shell's state when it ends."""
+    """A bash process that runs one command. Creating the object starts the process.
+
+    A foreground command has no input, and saves the shell's state when it ends. A background command has an
+    input pipe, and saves nothing.
+    """
 
     def __init__(
         self,
@@ -44,7 +52,9 @@ class ShellCommand:
         self._state: Pipe | None = None
         self._saved = bytearray()
         script = build_foreground_script(request.arguments["command"]) if foreground else BACKGROUND_SCRIPT
-        argv = [shell.bash(), "--norc", "-c", shell.pty_prelude * self.pty + script, "bash"]
+        if self.pty:
+            script = shell.pty_prelude + script
+        argv = [shell.bash(), "--norc", "-c", script, "bash"]
         with ChildDescriptors(runner.loop) as child_fds:
             if self.pty:
                 self.output, stdout = child_fds.split(*_open_terminal(), on_output)
@@ -63,6 +73,7 @@ class ShellCommand:
         shell.startup_notices = []
 
     def read_saved_state(self) -> bytes:
+        """Return the state that bash printed as it ended, for `ShellState.apply_saved_state`."""
         if self._state is not None:
             self._state.drain()
             self._state.close()
@@ -74,6 +85,7 @@ class ShellCommand:
 
 
 def run(runner: JobRunner, shell: ShellState, request: Request) -> None:
+    """Start a command in the foreground, and reply with its exit code and output when it ends."""
     live = LiveOutputSender(runner.loop, request)
     output = OutputCapture(live, "stdout", request.arguments["keep_bytes"])
     command = ShellCommand(runner, shell, request, output.add, foreground=True)
@@ -93,7 +105,8 @@ def run(runner: JobRunner, shell: ShellState, request: Request) -> None:
         send_result(runner, request, command.job, stopped=foreground.stopped, stdout=output.summary())
 
     def end_input() -> None:
-        # Nobody types at a foreground terminal, and each end of input answers one read only.
+        # Nobody types at a foreground terminal, so send end-of-file repeatedly. Each one ends only a single
+        # read.
         if command.input is not None and not request.finished:
             command.input.write(END_OF_INPUT)
             runner.loop.call_later(END_OF_INPUT_INTERVAL, end_input)
@@ -110,7 +123,7 @@ def _open_terminal() -> tuple[int, int]:
 
     ours, theirs = os.openpty()
     settings = termios.tcgetattr(theirs)
-    settings[1] &= ~termios.ONLCR  # lines end as they do without a terminal
+    settings[1] &= ~termios.ONLCR  # keep "\n" as it is, as a pipe would
     termios.tcsetattr(theirs, termios.TCSANOW, settings)
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", ROWS, COLUMNS, 0, 0))
     return ours, theirs

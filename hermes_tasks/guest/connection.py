@@ -22,7 +22,10 @@ MAX_HELLO_BYTES = 4096
 
 
 class WorkerConnection:
-    """One stream. Until its hello is accepted it can do nothing else."""
+    """One connection from a worker. It accepts only a hello until the handshake has succeeded.
+
+    Each request has its own channel. When the connection closes, its open requests are cancelled.
+    """
 
     def __init__(self, server: GuestServer, fd: int) -> None:
         self.requests: dict[int, Request] = {}
@@ -40,14 +43,14 @@ class WorkerConnection:
         self._pipe.close()
 
     def report_crash(self, text: str) -> bool:
-        """Says whether the worker has heard it, which it shows by closing the stream."""
+        """Send a crash report, and return whether the worker acknowledged it by closing the stream."""
         if self._pipe.closed:
             return False
         deadline = time.monotonic() + CRASH_REPORT_TIMEOUT
         self._pipe.on_close, self._pipe.on_data = None, discard
         self.send(frames.CONTROL_CHANNEL, {"kind": "event", "type": "guest_crash", "text": text})
         self._pipe.flush_blocking(deadline)
-        # A container ends with this process, and with it the bridge that has yet to pass the report on.
+        # Exiting would stop a container, and with it the stdio proxy that still has to forward the report.
         while not self._pipe.closed and (left := deadline - time.monotonic()) > 0:
             select.select([self._pipe.fd], [], [], left)
             self._pipe.drain()
@@ -78,7 +81,7 @@ class WorkerConnection:
         self._server.attach(self, hello["fencing_token"])
 
     def _handle_message(self, channel: int, payload: bytes) -> None:
-        """A message that makes no sense gets an error, and disturbs nothing that is running."""
+        """Dispatch one message. A malformed message gets an error, and affects no other request."""
         try:
             self._dispatch(channel, frames.parse(payload))
         except (frames.FrameError, RequestError) as error:
@@ -112,20 +115,22 @@ class WorkerConnection:
     def _pass_reply(self, request: Request, message: dict[str, Any]) -> None:
         try:
             request.on_reply(message)
-        except Exception as error:  # what waits for the reply would wait for ever
+        except Exception as error:  # otherwise, whatever waits for this reply would wait forever
             request.finish(encode_error(error))
             request.on_cancel()
 
     def _start_request(
         self, channel: int, operation: str, arguments: dict[str, Any], session_ref: str
     ) -> None:
+        """Create the `Request`, and call its handler from the table in `handlers.py`."""
+
         def send(message: dict[str, Any], is_last: bool) -> None:
             if "traceback" in message:
                 self._server.report_error(message.pop("traceback"))
             self.send(channel, message)
             if is_last:
                 del self.requests[channel]
-                if operation not in ("activity", "linger"):
+                if operation not in ("activity", "linger"):  # housekeeping must not reset the idle time
                     self._server.last_used_at = time.monotonic()
 
         request = self.requests[channel] = Request(arguments, session_ref, send)
@@ -137,7 +142,10 @@ class WorkerConnection:
             self._check_heartbeat()
 
     def _check_heartbeat(self) -> None:
-        """A frozen worker closes no stream, so silence during a request counts as a drop."""
+        """Close the connection if the worker stops pinging during a request.
+
+        A frozen worker never closes it.
+        """
         self._timer = None
         if self.requests:
             left = self._last_received_at + self._server.silence_timeout - time.monotonic()
@@ -147,7 +155,7 @@ class WorkerConnection:
                 self._timer = self._server.loop.call_later(0.1, self._close_if_silent)
 
     def _close_if_silent(self) -> None:
-        # A turn of the loop has passed, in case it was this process that stood still.
+        # The event loop has had a chance to read by now, in case it was the guest that was frozen.
         if time.monotonic() - self._last_received_at > self._server.silence_timeout:
             self.close()
         else:

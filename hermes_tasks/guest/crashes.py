@@ -1,4 +1,4 @@
-"""Describes the guest's own failures for the worker's log."""
+"""Reports the guest's own crashes and errors, for the worker's log."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class StopSignalError(BaseException):
-    """The guest was told to stop."""
+    """Raised in the guest when it receives SIGTERM, SIGINT or SIGHUP."""
 
 
 def raise_stop_signal(signum: int, _frame: object) -> None:
@@ -26,13 +26,16 @@ def raise_stop_signal(signum: int, _frame: object) -> None:
 def describe(error: BaseException) -> str:
     if isinstance(error, StopSignalError):
         return str(error)
-    import traceback  # it would slow every start
+    import traceback  # imported here, because it would slow every start
 
     return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
 def redact_secrets(text: str, secrets: Iterable[str]) -> str:
-    """Also shortens the text, which afterwards could leave a part of a secret that no mask knows."""
+    """Replace each secret in `text`, and then shorten the text.
+
+    Shortening first could cut a secret in two, and the worker's masks would not recognise the parts.
+    """
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "[secret]").replace(repr(secret)[1:-1], "[secret]")
     half = MAX_CHARS // 2 - 10
@@ -40,12 +43,12 @@ def redact_secrets(text: str, secrets: Iterable[str]) -> str:
 
 
 class CrashLog:
-    """The standard error that the guest was started with, for a crash that no worker hears of."""
+    """The guest's original standard error, where a crash is recorded if no worker receives the report."""
 
     def __init__(self) -> None:
         self._fd = os.dup(2)
         faulthandler.enable(self._fd)
-        os.register_at_fork(after_in_child=faulthandler.disable)  # there the number gets another use
+        os.register_at_fork(after_in_child=faulthandler.disable)  # a child reuses the descriptor's number
 
     def write(self, text: str) -> None:
         with suppress(OSError):
@@ -53,11 +56,11 @@ class CrashLog:
 
 
 def wait_with_report(text: str, home: str, seconds: float) -> None:
-    """Keeps a container, which ends with this process, until a worker has read the report from `home`."""
+    """Write the report into `home`, and sleep so that the container lasts until a worker has read it."""
     with open(os.path.join(home, "log"), "xb") as log:
         log.write(encode_report(text))
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for name in os.listdir("/dev/fd"):  # so that a worker finds no guest to attach to
+    for name in os.listdir("/dev/fd"):  # close the listener, so that no worker tries to attach
         with suppress(OSError):
             os.close(int(name))
     time.sleep(seconds)

@@ -1,4 +1,4 @@
-"""Passing descriptors over a Unix socket, which the standard library does only from Python 3.9."""
+"""Passes file descriptors over a Unix socket. `socket.send_fds` needs Python 3.9."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def send(sock: socket.socket, message: bytes, fds: list[int]) -> None:
 
 
 def receive(sock: socket.socket, size: int = 1) -> tuple[bytes, list[int]]:
-    """At most `size` bytes, or none at the end of the stream, and the descriptors that came with them."""
+    """Return up to `size` bytes, and the descriptors that came with them. No bytes means end of stream."""
     fds = array.array("i")
     try:
         message, ancillary, _, _ = sock.recvmsg(size, socket.CMSG_SPACE(MAX_FDS * fds.itemsize))

@@ -1,4 +1,4 @@
-"""Measures what a session's files occupy, and how much room their disks have."""
+"""Measures how much disk space a session's files occupy."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 
 MIB = 1024 * 1024
 ENTRY_BYTES = 4096
-"""The least that a file or a folder counts for, since a disk also runs out of inodes."""
+"""The minimum charge for a file or a folder, because a disk can also run out of inodes."""
 _READABLE = stat.S_IRUSR | stat.S_IXUSR
 
 
 def estimate_disk_usage(length: int) -> int:
-    """What a file of this length will count for."""
+    """Return how much a file of this length counts against the quota."""
     return max(1, -(-length // ENTRY_BYTES)) * ENTRY_BYTES
 
 
@@ -34,7 +34,11 @@ def estimate_freed_bytes(path: str) -> int:
 
 
 class UsageScan:
-    """One count of the `own` folders, and of what has changed in the `borrowed` ones since `started_at`."""
+    """One scan of a session's files. The results are in the attributes once `steps` is exhausted.
+
+    `own` totals the session's own folders. Borrowed folders are host folders that the session may write to,
+    and `added` totals only their files that have changed since `started_at`.
+    """
 
     def __init__(
         self,
@@ -46,15 +50,16 @@ class UsageScan:
         release: bool,
         unlock: bool,
     ) -> None:
-        """With `release`, it frees the space that recent files have set aside and not written.
+        """Prepare a scan.
 
-        With `unlock`, it changes the mode of an unreadable folder for as long as it is counting inside.
+        With `release`, the scan frees the space that recent files have preallocated and not written. With
+        `unlock`, it makes an unreadable folder readable while it scans inside.
         """
         self.own = self.added = 0
         self.recent = 0
-        """The part that is in files which have changed since `recent_from`."""
+        """The bytes in files that have changed since `recent_from`."""
         self.preallocated = 0
-        """The part of that which `fallocate` has set aside."""
+        """The part of `recent` that `fallocate` has reserved and nothing has written."""
         self.is_complete = True
         self._roots = {os.path.realpath(it): it in own for it in (*own, *borrowed)}
         self._started_at = started_at
@@ -66,14 +71,15 @@ class UsageScan:
         self._modes: dict[int, int] = {}
 
     def steps(self) -> Iterator[None]:
-        """Yields after each entry, so that the caller can do other work in between."""
+        """Run the scan, yielding after each entry so that the caller can do other work."""
         for root in self._roots:
             with suppress(OSError):
                 self._boundaries.add(_file_id(os.stat(root)))
         devices = {device for device, _ in self._boundaries}
         inside = tuple(os.path.join(root, "") for root in self._roots)
         for path in (it for it in list_mount_points() if it.startswith(inside)):
-            with suppress(OSError):  # a writable mount from the same disk, such as an image's volume, counts
+            # A writable mount of the same disk, such as an image's volume, is counted.
+            with suppress(OSError):
                 if os.stat(path).st_dev not in devices or os.statvfs(path).f_flag & os.ST_RDONLY:
                     self._boundaries.add(_file_id(os.stat(path)))
         for root, is_own in self._roots.items():
@@ -85,12 +91,12 @@ class UsageScan:
                         self._count(name, folder, status, is_own=is_own)
                     yield
                 self._restore_mode(root, None, os.stat(root))
-            except OSError as error:  # unless it is the root's, a folder has changed under the walk
+            except OSError as error:  # unless the root itself failed, a folder changed during the walk
                 self.is_complete &= error.filename == root
         yield from self._count_deleted_files(devices)
 
     def _count_deleted_files(self, devices: set[int]) -> Iterator[None]:
-        """A deleted file keeps its space for as long as a process has it open."""
+        """Count deleted files that are still open, because they still occupy their space."""
         for pid in process_tree.list_descendants():
             with suppress(OSError):
                 for number in os.listdir(f"/proc/{pid}/fd"):
@@ -124,7 +130,7 @@ class UsageScan:
         status = os.stat(name, dir_fd=parent, follow_symlinks=False)
         if parent is not None and _file_id(status) in self._boundaries:
             raise OSError(errno.EXDEV, "It is a mount point, or is counted by itself")
-        # Taking away one's own right to read a folder must hide nothing.
+        # A session must not be able to hide files by removing its own permission to read a folder.
         is_locked = status.st_mode & _READABLE != _READABLE and stat.S_ISDIR(status.st_mode)
         if self._unlock and is_locked and not os.access(name, os.R_OK | os.X_OK, dir_fd=parent):
             os.chmod(name, stat.S_IMODE(status.st_mode) | _READABLE, dir_fd=parent)
@@ -143,7 +149,7 @@ def _file_id(status: os.stat_result) -> tuple[int, int]:
 
 
 def _iter_holes(fd: int) -> Iterator[tuple[int, int]]:
-    """Yields the start and the end of each part of a file that was never written."""
+    """Yield the start and the end of each range of a file that was never written."""
     size, end = os.fstat(fd).st_size, 0
     while end < size and (start := os.lseek(fd, end, os.SEEK_HOLE)) < size:
         try:
@@ -156,7 +162,10 @@ def _iter_holes(fd: int) -> Iterator[tuple[int, int]]:
 
 
 def _count_preallocated(name: str, folder: int | None, occupied: int) -> int:
-    """It is 0 unless most of the file is so, since some file systems allocate ahead of a writer."""
+    """Return a file's allocated but unwritten bytes, or 0 unless they are most of the file.
+
+    Some file systems allocate ahead of an ordinary writer, and that should not count.
+    """
     fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
     try:
         written = os.fstat(fd).st_size - sum(end - start for start, end in _iter_holes(fd))
@@ -166,7 +175,10 @@ def _count_preallocated(name: str, folder: int | None, occupied: int) -> int:
 
 
 def _release(name: str, folder: int | None) -> int:
-    """Frees the unwritten parts of a file, which reads the same afterwards. Returns what it then occupies."""
+    """Free the unwritten ranges of a file, without changing its contents.
+
+    Return the space that it then takes.
+    """
     import ctypes
     import fcntl
     import signal
@@ -176,12 +188,13 @@ def _release(name: str, folder: int | None) -> int:
     fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
     fd = os.open(name, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
     try:
-        # A lease is refused while anyone else has the file open, and holds up whoever opens it meanwhile.
+        # The kernel refuses a file lease while another process has the file open, and blocks new opens while
+        # it is held.
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         for start, end in list(_iter_holes(fd)):
             fallocate(fd, punch_hole_and_keep_size, ctypes.c_int64(start), ctypes.c_int64(end - start))
-        os.ftruncate(fd, os.fstat(fd).st_size)  # for what was set aside past the end
+        os.ftruncate(fd, os.fstat(fd).st_size)  # this frees the space that was preallocated past the end
         return max(os.fstat(fd).st_blocks * 512, ENTRY_BYTES)
     finally:
         os.close(fd)

@@ -1,4 +1,7 @@
-"""The two halves of an edit: loading files for the worker, and applying its changes wholly or not at all."""
+"""The guest's part of a file edit: it loads the files, and later applies the worker's changes atomically.
+
+The worker plans the edit in between. A stamp (inode, size and mtime) detects a file that changed meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def load(path: str, max_bytes: int) -> dict[str, Any]:
-    """Describes a path, with up to `max_bytes` bytes of the file there."""
+    """Return a path's location, link target and stamp, and up to `max_bytes` of the file if it exists."""
     if os.path.basename(path) in ("", ".", "..") or os.path.isdir(path):
         raise RequestError(f"{path} is a directory.")
     metadata: dict[str, Any] = {
@@ -38,7 +41,7 @@ def load(path: str, max_bytes: int) -> dict[str, Any]:
 
 
 def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) -> EditTransaction:
-    """Applies `steps`, the writes last, provided that the files in `stamps` are as they were loaded."""
+    """Apply `steps`, with the writes last. Fail if a file in `stamps` has changed since it was loaded."""
     for path, stamp in stamps.items():
         if _read_stamp(path) != stamp:
             raise RequestError(f"{path} changed during the edit, so nothing was written. Try again.")
@@ -58,7 +61,7 @@ def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) 
 
 
 class EditTransaction:
-    """Changes files one by one, each atomically, and undoes them all if one fails."""
+    """Changes files one at a time, each atomically, and rolls all changes back if the block raises."""
 
     def __init__(self, workspace: str) -> None:
         self.dirs_created = False
@@ -79,6 +82,7 @@ class EditTransaction:
                 os.unlink(backup)
 
     def write(self, path: str, data: bytes, *, last: bool) -> None:
+        """Replace or create a file. The `last` write needs no backup, because nothing after it can fail."""
         self._make_parents(path)
         old = os.stat(path) if os.path.exists(path) else None
         if old is not None and not os.access(path, os.W_OK):
@@ -97,7 +101,7 @@ class EditTransaction:
                 )
 
     def _write_in_place(self, path: str, data: bytes) -> None:
-        # The workspace comes first, because it outlasts a container.
+        # Prefer the workspace for the backup, because it outlasts a container.
         backup = mounted_files.back_up(path, [self._workspace, "/tmp"])
         self._backups.append(backup)
         self._undo.callback(mounted_files.restore, backup, path)
@@ -106,12 +110,13 @@ class EditTransaction:
     def _replace(self, path: str, data: bytes, old: os.stat_result | None, *, last: bool) -> None:
         temporary = _make_sibling_path(path)
         try:
-            # Private until it has the old file's mode, which may be narrower than the default.
+            # Keep the new file private until it gets the old file's mode, which may be stricter than the
+            # default.
             with open(
                 os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb"
             ) as file:
                 file.write(data)
-                if old is not None:  # or a power cut could leave neither the old content nor the new
+                if old is not None:  # without fsync, a power cut could lose both the old and the new content
                     file.flush()
                     os.fsync(file.fileno())
             if old is not None:
@@ -136,7 +141,7 @@ class EditTransaction:
         self._rename(path, self._backups[-1])
 
     def repair_moved_links(self) -> None:
-        """Makes each relative link that was moved lead to its file again, wherever that is now."""
+        """Rewrite each relative symlink that was moved, so that it still points to the same file."""
         moved = {origin: path for path, origin in self._origins.items()}
         for origin, path in moved.items():
             text = os.readlink(path) if os.path.islink(path) else "/"
@@ -184,13 +189,13 @@ def _make_sibling_path(path: str) -> str:
 
 
 def _resolve_link_text(link: str, text: str) -> str:
-    """What a link at `link` that says `text` names, which may be another link."""
+    """Return the path that a symlink at `link` with this text points to, without following it further."""
     return resolve_parent(os.path.join(os.path.dirname(link), text))
 
 
 def _restore(backup: str, path: str) -> None:
     os.replace(backup, path)
-    with suppress(FileNotFoundError):  # renaming one link of a file onto another leaves both
+    with suppress(FileNotFoundError):  # renaming a hard link onto another link to the same file leaves both
         os.unlink(backup)
 
 
@@ -199,13 +204,17 @@ def _copy_attributes(path: str, old: os.stat_result, temporary: str) -> None:
         with suppress(PermissionError):
             os.chown(temporary, owner, old.st_gid)
     os.chmod(temporary, stat.S_IMODE(old.st_mode))
-    with suppress(OSError, AttributeError):  # access lists live here, where the system has them
+    with suppress(OSError, AttributeError):  # ACLs are extended attributes, on systems that have them
         for name in os.listxattr(path):
             os.setxattr(temporary, name, os.getxattr(path, name))
 
 
 def _drop_bytecode(path: str) -> None:
-    """Python checks bytecode by size and whole seconds, so a run after a quick edit could use the old."""
+    """Delete a module's cached bytecode.
+
+    Python validates it by size and mtime in whole seconds, so a run right after an edit could use the old
+    code.
+    """
     folder, name = os.path.split(path)
     if name.endswith(".py"):
         with suppress(OSError), os.scandir(os.path.join(folder, "__pycache__")) as entries:

@@ -1,4 +1,4 @@
-"""Jobs that a request waits for, and that die when it is cancelled."""
+"""Foreground jobs: those that a request waits for, and that are killed when the request is cancelled."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-# For output still on its way through a child such as `tee` when the first process has exited.
+# When the job's first process has exited, a child such as `tee` may still be forwarding output.
 LAST_OUTPUT_INTERVAL = 0.1
 MAX_LAST_OUTPUT_POLLS = 15
 OUTPUT_TAIL_BYTES = 4096
@@ -21,7 +21,11 @@ KILLED_NOTICE = "A process was killed with SIGKILL. If nothing of yours sent tha
 
 
 class ForegroundJob:
-    """Calls `on_end` once, when the job is over and its output has been read."""
+    """Waits for a job, and calls `on_end` once, when the job has ended and its output has been read.
+
+    With `leave_children`, processes that outlive the job's first process keep running. Otherwise they are
+    killed. `stopped` is true if `stop` killed the job.
+    """
 
     def __init__(
         self, loop: EventLoop, job: Job, output: Pipe, on_end: Callable[[], object], *, leave_children: bool
@@ -53,6 +57,7 @@ class ForegroundJob:
             self._wait_for_silence(-1, MAX_LAST_OUTPUT_POLLS)
 
     def _wait_for_silence(self, bytes_before: int, polls_left: int) -> None:
+        """End when no output has arrived since the previous poll, or when the polls run out."""
         received = self._output.received
         if received == bytes_before or not polls_left:
             self._end()
@@ -66,7 +71,7 @@ class ForegroundJob:
         if self._silence_timer is not None:
             self._silence_timer.cancel()
         self._output.drain()
-        # A child that lives on keeps a reader, or its next write would kill it.
+        # Keep reading, or a child that is still running would get SIGPIPE at its next write.
         self._output.on_data = discard
         if on_end is not None:
             on_end()
@@ -75,10 +80,12 @@ class ForegroundJob:
 def send_result(
     runner: JobRunner, request: Request, job: Job, *, stopped: bool, **streams: dict[str, Any]
 ) -> None:
-    """Answers for a command or a program that has ended, and tells of the limits that it hit."""
+    """Reply to a `command` or `program` request, with notices about any limits that the job hit."""
     texts = (decode_bytes(it["head"]) + decode_bytes(it["tail"]) for it in streams.values() if job.exit_code)
     notices = runner.explain(job, b"".join(text[-OUTPUT_TAIL_BYTES:] for text in texts))
-    request.notices += notices or [KILLED_NOTICE] * (job.was_killed and not stopped)
+    request.notices += notices
+    if not notices and job.was_killed and not stopped:
+        request.notices.append(KILLED_NOTICE)
 
     def finish() -> None:
         request.done(exit_code=job.exit_code, stopped=stopped, **streams)
@@ -93,7 +100,11 @@ def send_result(
 def call_in_child(
     runner: JobRunner, request: Request, function: str, cwd: str, stdin: int | None = None, **arguments: Any
 ) -> Job:
-    """Answers with the result of `module.function`, run where it can take long and be killed."""
+    """Run a function of the guest in a child process, and reply to `request` with its result.
+
+    `function` names it as in "paging.read_page". Its arguments and the dict that it returns must be JSON. The
+    child does not block other requests, and is killed if the request is cancelled.
+    """
     result = bytearray()
     with ChildDescriptors(runner.loop) as child_fds:
         output, stdout = child_fds.output(result.extend)
@@ -107,7 +118,9 @@ def call_in_child(
         elif run.stopped:
             request.finish({"kind": "stopped"})
         else:
-            causes = runner.explain(job, b"") or ["It may have run out of memory."] * job.was_killed
+            causes = runner.explain(job, b"")
+            if not causes and job.was_killed:
+                causes = ["It may have run out of memory."]
             message = " ".join([f"The work ended abruptly, with exit code {job.exit_code}.", *causes])
             request.finish(encode_error(RequestError(message)))
 

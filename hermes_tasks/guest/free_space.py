@@ -14,7 +14,10 @@ CLOCK_MARGIN = 0.02
 
 
 class Disk:
-    """A file system's free space. Looking at it costs one system call, however many files there are."""
+    """One file system. Sampling its free space takes one system call, however many files it has.
+
+    Free inodes count as `ENTRY_BYTES` each. The disk is nearly full when less than `reserve` is free.
+    """
 
     def __init__(self, folder: str) -> None:
         self._fd = os.open(folder, os.O_PATH)
@@ -28,7 +31,7 @@ class Disk:
         return min(free, self._last.f_favail * ENTRY_BYTES) if self._last.f_files else free
 
     def sample(self) -> int:
-        """Returns how many bytes anyone has taken since the last sample, less those that were freed."""
+        """Return the net bytes that all users of the disk have taken since the previous sample."""
         before = self._last
         with suppress(OSError):
             self._last = os.fstatvfs(self._fd)
@@ -37,6 +40,7 @@ class Disk:
 
 
 def find_disks(folders: list[str]) -> list[Disk]:
+    """Return the distinct writable file systems that hold `folders`."""
     by_device = {}
     for folder in folders:
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Globs as git and ripgrep read them."""
+"""Glob patterns, with the syntax of git and ripgrep."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _TOKEN = re.compile(r"\\.|(?:^|(?<=/))\*\*(?:/|$)|\*+|\[[!^]?\]?[^\]]*\]|.", re.
 
 
 def compile_glob(glob: str, *, braces: bool = True) -> re.Pattern[str]:
-    """A pattern for a whole relative path. A glob without a slash matches a name at any depth."""
+    """Compile a glob to match a whole relative path. A glob without a slash matches a name at any depth."""
     braces = braces and glob.count("{") == glob.count("}")
     parts = ["" if "/" in glob else "(?:.*/)?"]
     depth = 0
@@ -30,16 +30,16 @@ def _translate(token: str, at_end: bool) -> str:
         return "[^/]"
     if token.startswith("[") and len(token) > 2:
         negated = token[1] in "!^"
-        members = re.sub(r"[\\\[\]^&~|]", r"\\\g<0>", token[1 + negated : -1])
-        return f"(?!/)[{'^' * negated}{members}]"
+        members = re.sub(r"[\\\[\]^&~|]", r"\\\g<0>", token[2:-1] if negated else token[1:-1])
+        return f"(?!/)[^{members}]" if negated else f"(?!/)[{members}]"
     return re.escape(token[-1] if token.startswith("\\") else token)
 
 
 class GlobFilter:
-    """What globs choose, as for `rg -g`: one with a leading `!` excludes, and every other must match."""
+    """Selects files by globs like `rg -g`. A glob with a leading `!` excludes, and all others must match."""
 
     def __init__(self, globs: list[str], folder: str) -> None:
-        """A glob may start from the folder that is searched, or from where `folder` names it."""
+        """`folder` is the search path as it was given. A glob may be relative to it, or may start with it."""
         self._prefixes = {"", "" if folder == "." or folder.startswith("/") else folder + "/"}
         self._includes: list[re.Pattern[str]] = []
         self._excludes: list[tuple[re.Pattern[str], bool]] = []
@@ -53,7 +53,7 @@ class GlobFilter:
                 self.selects_hidden |= bool(re.search(r"(^|/)\.(?!\./)", bare))
 
     def decide(self, name: str, is_folder: bool) -> bool | None:
-        """None where the globs have no say."""
+        """Return True to include a path, False to exclude it, or None if the globs do not decide."""
         if any(
             self._matches(it, name) for it, only_folders in self._excludes if is_folder or not only_folders
         ):

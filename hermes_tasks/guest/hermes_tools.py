@@ -38,7 +38,7 @@ _idle_connections: list[socket.socket] = []
 def connect(tool_socket_fd: int, key: bytes = _key) -> None:
     global _tool_socket, _key
     _key = key
-    for name in __all__:  # so that a function can be pickled for a child process
+    for name in __all__:  # so that the functions can be pickled for a child process
         globals()[name].__module__ = "hermes_tools"
     os.set_inheritable(tool_socket_fd, False)
     _tool_socket = socket.socket(fileno=tool_socket_fd)
@@ -125,7 +125,7 @@ def retry(fn: Callable[[], Any], max_attempts: int = 3, delay: float = 2) -> Any
 
 def _call(tool: str, arguments: dict[str, Any]) -> Any:
     text = json.dumps(arguments, ensure_ascii=False, default=_path_as_text)
-    # Half of a surrogate pair becomes an escape, which the worker refuses by name.
+    # A lone surrogate becomes an escape, which the worker rejects with a clear error.
     body = text.encode("utf-8", "backslashreplace")
     if len(body) > frames.MAX_CALL_BYTES:
         return {"error": "The arguments are over the limit of 16 MiB. Send the data in parts."}
@@ -140,24 +140,26 @@ def _call(tool: str, arguments: dict[str, Any]) -> Any:
                 raise ConnectionError(f"The call of {tool} got no reply.")
             replies = decoder.feed(data)
     except BaseException:
-        connection.close()  # or the next call would get this one's reply
+        connection.close()  # otherwise, the next call would receive this call's reply
         raise
     _idle_connections.append(connection)
     return frames.parse(replies[0][1])["value"]
 
 
 def _take_connection() -> socket.socket:
+    """Return an idle connection to the guest, or open a new one through the tool socket."""
     try:
         return _idle_connections.pop()
     except IndexError:
         ours, theirs = socket.socketpair()
-    ours.settimeout(None)  # the program may have set a default
+    ours.settimeout(None)  # the program may have set a default timeout
     with theirs:
         descriptors.send(_tool_socket, _key, [theirs.fileno()])
     return ours
 
 
 def _close_connections() -> None:
+    """Close the connections that a forked child has inherited, so that it opens its own."""
     while _idle_connections:
         _idle_connections.pop().close()
 

@@ -1,4 +1,4 @@
-"""The warm interpreter: a keeper in the session's own Python, each of whose children is one program."""
+"""The warm interpreter: a subreaper that runs in the session's Python, and forks for each program."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 
 def main(bundle: dict[str, Any]) -> None:
+    """Serve as a subreaper. Everything after `serve_preforked` runs in a program's process."""
     devnull = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 2):
         os.dup2(devnull, fd)
@@ -41,19 +42,19 @@ def main(bundle: dict[str, Any]) -> None:
             preloaded.setdefault(package, []).append(name)
     invalidate_caches()
     sys.path_importer_cache.clear()
-    gc.freeze()  # a child then neither copies nor collects what is loaded
+    gc.freeze()  # so that a child's garbage collector does not touch, and thus copy, the loaded objects
     job = subreaper.serve_preforked(_prewarm)
     _reset_interpreter(job, preloaded)
     modules = {*sys.modules, "hermes_tools"}
     _run(job)
-    # A module that it has loaded may have an end of its own, in C too.
+    # A module that the program imported may need a normal shutdown, possibly for its C code.
     if sys.modules.keys() <= modules and not atexit._ncallbacks() and threading.active_count() == 1:
-        with suppress(Exception):  # whatever it has done to its streams
+        with suppress(Exception):  # the program may have closed or replaced its streams
             _try_fast_exit()
 
 
 def _stat_startup_files() -> dict[str, int | None]:
-    """What this interpreter read as it started. When a package is installed, one of them changes."""
+    """Return the ctime of each path that was read at start-up. Installing a package changes one of them."""
     folders = [*site.getsitepackages(), site.getusersitepackages()]
     stamps: dict[str, int | None] = dict.fromkeys([sys.executable, *folders])
     for folder in filter(os.path.isdir, folders):
@@ -67,7 +68,11 @@ def _stat_startup_files() -> dict[str, int | None]:
 
 
 def _prewarm() -> None:
-    """A child copies each page as it first writes to it, which is most of a short program's time."""
+    """Exercise the code that starts a program, before the program arrives.
+
+    A forked child copies each page when it first writes to it, and that is most of a short program's run
+    time.
+    """
     with open(os.devnull, "rb") as file:
         json.loads(file.read() + json.dumps({"env": dict(os.environ), "modules": [*sys.modules]}).encode())
     time.tzset()
@@ -79,7 +84,7 @@ def _prewarm() -> None:
 
 
 def _reset_interpreter(job: dict[str, Any], preloaded: dict[str, list[str]]) -> None:
-    """Makes this child look like an interpreter that was just started in the session's directory."""
+    """Make this child look like an interpreter that has just started in the session's directory."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     inherited = dict(os.environ)
     for name in inherited.keys() - job["env"].keys():
@@ -87,12 +92,13 @@ def _reset_interpreter(job: dict[str, Any], preloaded: dict[str, list[str]]) -> 
     os.environ.update({name: value for name, value in job["env"].items() if inherited.get(name) != value})
     time.tzset()
     sys.path.insert(0, job["cwd"])
-    # Bytecode is checked by size and whole seconds, so a module edited at once would be imported stale.
+    # Python validates bytecode by size and mtime in whole seconds, so it could miss a quick edit.
     sys.dont_write_bytecode = True
+    # A module in the working directory takes precedence over a preloaded module of the same name.
     for package in filter(_has_module, preloaded):
         for name in preloaded[package]:
             del sys.modules[name]
-    # The inherited ones believe that they can seek, having been opened on another file.
+    # The inherited streams were opened on other files, and wrongly report that they are seekable.
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.stdout = sys.__stdout__ = _open_unbuffered(1)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _open_unbuffered(2)  # type: ignore[misc]
@@ -108,7 +114,7 @@ def _open_unbuffered(fd: int) -> io.TextIOWrapper[Any]:
 
 
 def _run(job: dict[str, Any]) -> None:
-    """Runs the program and returns, so that the interpreter joins threads and flushes files as usual."""
+    """Run the program as `__main__`. On return, the interpreter joins threads and flushes files as usual."""
     code: str = job["code"]
     with suppress(OSError), open(job["script"], "w", encoding="utf-8") as script:
         script.write(code)
@@ -132,12 +138,13 @@ def _run(job: dict[str, Any]) -> None:
 
 
 def _try_fast_exit() -> None:
-    """Taking the interpreter down is much of a short program's time, and most leave nothing that needs it."""
+    """Exit without the interpreter's slow shutdown, unless the program left an object that needs it."""
     streams = [sys.stdin, sys.stdout, sys.stderr]
     if streams != [sys.__stdin__, sys.__stdout__, sys.__stderr__]:
         return
     own = {id(it) for it in (*streams, *(it.buffer for it in streams), sys.stdin.buffer.raw)}  # type: ignore[union-attr]
-    # Only those made since the fork are listed. One with a finaliser, such as a file, needs the usual end.
+    # After `gc.freeze`, only new objects are listed. One with a finaliser, such as a file, needs a normal
+    # shutdown.
     new_objects = gc.get_objects()
     finalised = {kind for kind in set(map(type, new_objects)) - {socket.socket} if hasattr(kind, "__del__")}
     if all(id(it) in own for it in new_objects if type(it) in finalised):
@@ -147,6 +154,7 @@ def _try_fast_exit() -> None:
 
 
 def _show_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """Print a traceback without the guest's own frames."""
     report = traceback.TracebackException(kind, error, trace)
     pending = [report]
     while pending:
@@ -157,7 +165,7 @@ def _show_traceback(kind: type[BaseException], error: BaseException, trace: Trac
 
 
 def _show_thread_traceback(failure: threading.ExceptHookArgs) -> None:
-    """Python's own hook looks for source lines only in files."""
+    """Print a thread's traceback. Python's own hook would not find the program's source lines."""
     if failure.exc_value is not None and failure.exc_type is not SystemExit:
         sys.stderr.write(f"Exception in thread {threading.current_thread().name}:\n")
         _show_traceback(failure.exc_type, failure.exc_value, failure.exc_traceback)

@@ -1,4 +1,8 @@
-"""The guest's side of its keepers: starting jobs under them, and hearing how the jobs end."""
+"""Starts jobs under subreapers, and tracks them until their last process has ended.
+
+A job is a command, a Python program, or a function of the guest that runs in a child. This module runs in the
+guest's process. `subreaper.py` is the other end of each control socket.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,12 @@ SUBREAPER_KILL_TIMEOUT = 2.0
 
 
 class Job:
-    """A process and its descendants. `is_tree_gone` means that none of them is left."""
+    """A process and all its descendants.
+
+    `exit_code` is set when the first process exits, and `is_tree_gone` when no descendant is left either.
+    `on_change` is called after each change. `owners` are the keys by which `JobRunner.kill_jobs_of` finds the
+    job.
+    """
 
     def __init__(self, handle: SubreaperHandle) -> None:
         self.pid: int | None = None
@@ -37,10 +46,10 @@ class Job:
         self.on_change: Callable[[], object] = lambda: None
         self.started_at = time.monotonic()
         self.notices: list[str] = []
-        """What the session's limits have done to it."""
+        """Notices about what the session's limits have done to the job."""
         self.cgroup_counts_at_start: list[int] = []
         self.on_quota_exceeded: Callable[[], object] | None = None
-        """How the quota stops it. It is None for a job that only reads."""
+        """Stops the job when it writes past the disk quota. It is None for a job that only reads."""
         self._handle = handle
 
     @property
@@ -51,20 +60,28 @@ class Job:
         return [] if self.is_tree_gone else process_tree.list_descendants(self._handle.pid)
 
     def abort(self) -> None:
-        """Kills it with its keeper, so that its processes are gone when this returns."""
+        """Kill the job together with its subreaper. The processes are gone when this returns."""
         if not self.is_tree_gone:
             self._handle.shut_down()
 
     def terminate(self) -> None:
+        """Have the subreaper send SIGTERM to the job's processes."""
         if not self.is_tree_gone:
             self._handle.send_order(subreaper.TERMINATE)
 
     def kill(self) -> None:
+        """Have the subreaper kill the job's processes. `on_change` reports when they are gone."""
         if not self.is_tree_gone:
             self._handle.kill_tree()
 
 
 class SubreaperHandle:
+    """The guest's connection to one subreaper process, which runs one job at a time.
+
+    `kind` is None for a subreaper that runs commands. For a warm interpreter, it identifies the Python and
+    its settings, and `watched` has the ctime of each file that the interpreter read at start-up.
+    """
+
     def __init__(self, runner: JobRunner, pid: int, control: socket.socket, kind: object) -> None:
         self.pid = pid
         self.kind = kind
@@ -78,7 +95,7 @@ class SubreaperHandle:
         self._pipe.on_close = self._on_exit
 
     def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
-        """Starts a job. `fds` maps each descriptor number that it will have to one of ours."""
+        """Start a job. `fds` maps each descriptor number in the job to a descriptor of this process."""
         job, runner = Job(self), self._runner
         if "function" not in description:
             job.on_quota_exceeded = job.abort
@@ -88,7 +105,7 @@ class SubreaperHandle:
             description = {**description, "file_size": file_size}
         with ChildDescriptors(runner.loop) as child_fds:
             holder = child_fds.memory_file(json.dumps({**description, "fds": list(fds)}).encode())
-            # If the keeper has just died, the job ends when its socket is read.
+            # If the subreaper has just died, `_on_exit` ends the job when the socket is next read.
             with suppress(ConnectionError):
                 descriptors.send(self._control, subreaper.RUN, [holder, *fds.values()])
         self.job = job
@@ -98,16 +115,18 @@ class SubreaperHandle:
         self._pipe.write(order)
 
     def kill_tree(self) -> None:
+        """Order the subreaper to kill its job, and kill the subreaper too if it does not do so in time."""
         self.send_order(subreaper.KILL)
         if self._kill_timer is None:
             self._kill_timer = self._runner.loop.call_later(SUBREAPER_KILL_TIMEOUT, self.shut_down)
 
     def is_usable(self) -> bool:
-        """Whether the keeper is alive and has loaded nothing that has changed since."""
+        """Return whether the subreaper is alive, and none of its watched files has changed."""
         self._pipe.drain()
         return not self._pipe.closed and all(_get_ctime(path) == was for path, was in self.watched.items())
 
     def shut_down(self) -> None:
+        """End the subreaper and any job that it is running."""
         self._pipe.close()
 
     def _on_data(self, data: bytes) -> None:
@@ -142,7 +161,8 @@ class SubreaperHandle:
         job = self.job
         if job is not None and job.pid and job.exit_code is None:
             process_tree.send_signal(-job.pid, signal.SIGKILL)
-        # Without a way to adopt its orphans, the keeper must be left to kill them as it ends.
+        # Only on Linux does the guest inherit the orphans. Elsewhere, let the subreaper kill them as it
+        # exits.
         if job is None or process_tree.LINUX:
             process_tree.send_signal(self.pid, signal.SIGKILL)
         with suppress(ChildProcessError):
@@ -154,7 +174,10 @@ class SubreaperHandle:
 
 
 class JobRunner:
-    """Keeps one idle keeper for commands and one for programs, because starting one costs milliseconds."""
+    """Runs jobs under subreapers, and applies the session's resource limits and disk quota to them.
+
+    Starting a subreaper takes milliseconds, so one idle subreaper is kept for commands and one for programs.
+    """
 
     def __init__(self, loop: EventLoop, warm_seconds: float) -> None:
         self.loop = loop
@@ -170,7 +193,7 @@ class JobRunner:
         return [handle.job for handle in self._handles.values() if handle.job is not None]
 
     def explain(self, job: Job, output: bytes, *, is_background: bool = False) -> list[str]:
-        """Returns the notices for a job that has ended. `output` is the last that it printed."""
+        """Return the notices about limits for a job that has ended. `output` is the end of its output."""
         found = self.limits.explain(job, output, is_background=is_background) if self.limits else []
         return list(dict.fromkeys([*job.notices, *found]))
 
@@ -179,10 +202,11 @@ class JobRunner:
         return any(job.counts_as_activity for job in self.jobs())
 
     def run(self, description: dict[str, Any], fds: dict[int, int]) -> Job:
-        """Starts a command (`argv`) or a call of one of the guest's own functions (`function`)."""
+        """Start a command (`description["argv"]`) or a function of the guest (`description["function"]`)."""
         return self.acquire(None, subreaper.serve_commands).run(description, fds)
 
     def acquire(self, kind: object, run_subreaper: Callable[[socket.socket], object]) -> SubreaperHandle:
+        """Return an idle subreaper of this kind, or fork a new one that calls `run_subreaper`."""
         if self.limits is not None:
             self.limits.make_room()
         for handle in list(self._handles.values()):
@@ -195,7 +219,8 @@ class JobRunner:
             pid = os.fork()
             if pid == 0:
                 try:
-                    # The collector must not close the guest's descriptors, whose numbers get new uses here.
+                    # Garbage collection must not close the guest's descriptors, whose numbers are reused in
+                    # this child.
                     gc.freeze()
                     if self.limits is not None:
                         self.limits.apply_rlimits()
@@ -206,6 +231,7 @@ class JobRunner:
         return self._handles[pid]
 
     def release(self, newest: SubreaperHandle) -> None:
+        """Keep `newest`, which has just become idle, and end any other idle subreaper for the same use."""
         self.last_job_ended = time.monotonic()
         for handle in list(self._handles.values()):
             same_use = (handle.kind is None) == (newest.kind is None)
@@ -216,16 +242,18 @@ class JobRunner:
         self._idle_timer = self.loop.call_later(self._warm_seconds, self._stop_idle_interpreters)
 
     def _stop_idle_interpreters(self) -> None:
-        """One is half of an environment's memory."""
+        """End idle warm interpreters. One takes half of an idle environment's memory."""
         for handle in list(self._handles.values()):
             if handle.job is None and handle.kind is not None:
                 handle.shut_down()
 
     def forget(self, handle: SubreaperHandle) -> None:
+        """Drop a subreaper that has ended, and kill the orphans that the guest has inherited from it."""
         del self._handles[handle.pid]
         process_tree.kill_descendants(exclude=self._handles)
 
     def kill_jobs_of(self, owner: object, *, only_leftovers: bool = False) -> None:
+        """Kill the jobs of `owner`. With `only_leftovers`, skip those whose first process still runs."""
         for handle in list(self._handles.values()):
             job = handle.job
             if job is not None and owner in job.owners and not (only_leftovers and job.exit_code is None):

@@ -1,4 +1,8 @@
-"""Finding the private keys that given lines of a file may lie in. The worker needs all of one to mask it."""
+"""Finds the private keys that overlap given lines of a file.
+
+A read or a search may return only the middle of a key. The worker needs the whole block to recognise and mask
+it.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +16,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator, Sequence
 
-# An RSA key of 16,384 bits has about 200.
+# An RSA key of 16,384 bits has about 200 lines.
 MAX_KEY_LINES = 250
 _MARKER = re.compile(rb"-----(BEGIN|END) [A-Z0-9 ]{0,30}PRIVATE KEY")
 
 
 def find_key_blocks(path: str, numbers: Sequence[int], line_bytes: int) -> list[tuple[int, str]]:
-    """Returns each block's first line number and its packed lines. `numbers` are in order."""
+    """Return each block's first line number, and its lines in base64. `numbers` must be sorted."""
     blocks: list[range] = []
     for block in _iter_key_ranges(_find_markers(path, numbers[-1] + MAX_KEY_LINES)) if numbers else ():
         nearest = bisect_left(numbers, block.start)
@@ -38,7 +42,7 @@ def find_key_blocks(path: str, numbers: Sequence[int], line_bytes: int) -> list[
 
 
 def _find_markers(path: str, last: int) -> list[tuple[int, bool]]:
-    """Returns the numbers of the BEGIN and END lines up to about line `last`, and which are BEGIN lines."""
+    """Return the number of each BEGIN or END line up to about line `last`, and whether it is a BEGIN line."""
     markers, number = [], 1
     with open_text(path) as file:
         while number <= last:
@@ -54,7 +58,7 @@ def _find_markers(path: str, last: int) -> list[tuple[int, bool]]:
 
 
 def _iter_key_ranges(markers: list[tuple[int, bool]]) -> Iterator[range]:
-    """Yields the lines from each BEGIN line to the next marker, and to each END line from the one before."""
+    """Yield the range from each BEGIN line to the next marker, and to each END from the previous one."""
     for index, (number, is_begin) in enumerate(markers):
         if is_begin:
             following = markers[index + 1][0] if index + 1 < len(markers) else number + MAX_KEY_LINES

@@ -1,4 +1,4 @@
-"""A session's limits on memory and processes: keeping them where no cgroup does, and explaining them."""
+"""Enforces limits on memory and processes where no cgroup does, and explains any limit that is hit."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ if TYPE_CHECKING:
 
 MIN_INTERVAL, MAX_INTERVAL = 0.1, 1.0
 RESERVED_PROCESSES = 8
-"""For the guest and its launcher, and for a small command: a keeper, a shell and a pipeline."""
+"""Room for the guest, its launcher, and a small command: a subreaper, a shell and a pipeline."""
 SHARED_HEADROOM = 4
-"""Where sessions share RLIMIT_NPROC's count, it is this many times the limit above the others' threads.
+"""Where sessions share RLIMIT_NPROC's count, the rlimit is others' threads plus this many times the limit.
 
-Polling then keeps the limit itself, and kills a greedy neighbour before it has used that headroom up.
+Polling enforces the actual limit, and kills another session's runaway job before it uses up this headroom.
 """
 # Where a container finds its own cgroup's counters, on version 2 and on version 1.
 _EVENT_FILES = ("memory.events", "pids.events", "memory/memory.oom_control", "pids/pids.events")
 _OUT_OF_MEMORY = "A process was killed, because the session ran out of memory."
 _RESERVING = "If the program only reserves that much, as a sanitizer does, run `ulimit -d unlimited` first."
-# An rlimit keeps no count, so only a program's own words show that it was hit.
+# An rlimit has no counter, so only a program's error messages show that it was hit.
 _NO_MEMORY = (
     rb"(?i)MemoryError|(?:cannot|unable to|failed to) allocate|out of memory"
     rb"|allocation (?:of|failed)|bad_alloc"
@@ -42,6 +42,11 @@ _NO_PROCESS = (
 
 
 class ResourceLimits:
+    """Applies rlimits to new subreapers, polls the jobs' usage, and writes the notices about limits.
+
+    Rlimits alone are not enough. They apply to one process or to a whole user, and root ignores RLIMIT_NPROC.
+    """
+
     def __init__(self, runner: JobRunner, settings: dict[str, Any]) -> None:
         limits = settings["limits"]
         self._runner = runner
@@ -54,7 +59,8 @@ class ResourceLimits:
         )
         self._sees_others = _namespace("pid") == limits["worker_namespaces"].get("pid")
         self._other_threads = self._machine_threads = 0
-        files = settings.get("files") or {"events": _open_event_files()}  # a sandbox cannot open them itself
+        # A sandboxed guest is sent these descriptors, because it cannot open the files.
+        files = settings.get("files") or {"events": _open_event_files()}
         self._event_files: list[int] = files["events"]
         self._kills_seen_fd: int | None = files.get("kills_seen")
         self._oom_score_fd: int | None = _open_oom_score() or files.get("score")
@@ -62,11 +68,11 @@ class ResourceLimits:
         self._timer: Timer | None = None
         self._notices: list[str] = []
         self._sizes_past_limit: dict[int, int] = {}
-        """Each process's memory at the last poll, if their sum was past the limit."""
+        """Each process's memory at the previous poll, if the total was over the limit."""
 
     @contextmanager
     def raised_oom_score(self) -> Iterator[None]:
-        """A keeper that is forked inside this is killed before the guest is, and so are its jobs."""
+        """Raise the OOM score during a fork, so that the kernel kills the child before the guest."""
         current = process_tree.read_proc_file(os.getpid(), "oom_score_adj")
         self._set_oom_score(b"1000")
         try:
@@ -75,14 +81,15 @@ class ResourceLimits:
             self._set_oom_score(current)
 
     def apply_rlimits(self) -> None:
-        """Sets the rlimits, in a new keeper."""
+        """Set the rlimits. This runs in a new subreaper, so the guest itself is not limited."""
         if self._enforces_memory:
-            # RLIMIT_AS would count what node, Go and the JVM reserve and never use. This one still counts
-            # the JVM's first heap, a 64th of the machine's memory, so that is added. Polling is exact.
+            # RLIMIT_AS would count the memory that node, Go and the JVM reserve and never use. RLIMIT_DATA
+            # still counts the JVM's initial heap, a 64th of the machine's memory, so allow for that. Polling
+            # enforces the exact limit.
             first_heap = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 64
             _lower_rlimit(resource.RLIMIT_DATA, self._memory + first_heap)
         if self._shares_nproc_count:
-            # A quarter of the user's threads is kept for the worker, whatever the sessions do.
+            # Reserve a quarter of the user's threads for the worker.
             current = resource.getrlimit(resource.RLIMIT_NPROC)[0]
             _lower_rlimit(
                 resource.RLIMIT_NPROC, self._shared_limit, current * 3 // 4 if current > 0 else None
@@ -95,12 +102,16 @@ class ResourceLimits:
         return self._other_threads + SHARED_HEADROOM * self._processes
 
     def make_room(self) -> None:
-        """Only a command can kill what a finished one has left running, and a command needs processes."""
+        """Kill the largest leftover job if leftovers leave too few processes for a new command.
+
+        Otherwise the session would be stuck, because killing them would itself take a command.
+        """
         self._update_shared_limit()
         leftovers = [job for job in self._runner.jobs() if job.exit_code is not None]
         if not (leftovers and self._processes):
             return
-        # A running command ends by itself or can be killed, so it is no reason to kill another's server.
+        # Running commands are not counted. They end or can be cancelled, so they are no reason to kill a
+        # leftover server.
         running = {pid for job in self._runner.jobs() if job.exit_code is None for pid in job.processes()}
         if (
             self._processes
@@ -112,17 +123,20 @@ class ResourceLimits:
             )
 
     def before_job(self) -> tuple[list[int], list[str]]:
-        """Starts watching. Returns the counts for `explain`, and the job's first notices."""
+        """Start polling. Return the cgroup's counters for `explain`, and any pending notices."""
         if self._timer is None and (self._enforces_memory or self._enforces_processes):
             self._timer = self._runner.loop.call_later(MIN_INTERVAL, self._poll)
         notices, self._notices = self._notices, []
         return self._events, notices
 
     def explain(self, job: Job, output: bytes, *, is_background: bool) -> list[str]:
-        """Returns a notice for each limit that was hit while the job ran. `output` is the end of its own."""
+        """Return a notice for each limit that was hit while the job ran.
+
+        `output` is the end of its output.
+        """
         previous, self._events = self._events, self._read_events()
         before = job.cgroup_counts_at_start or previous
-        if is_background and not job.was_killed:  # what has been told was another job's
+        if is_background and not job.was_killed:  # events that were already reported belonged to another job
             before = previous if job.exit_code else self._events
         killed, refused = (now > then for now, then in zip(self._events, before))
         notices = []
@@ -154,21 +168,23 @@ class ResourceLimits:
                 os.write(self._oom_score_fd, score)
 
     def _read_events(self) -> list[int]:
-        """How many processes the cgroup has killed for memory, and how many forks it has refused."""
+        """Return how many processes the cgroup has killed for memory, and how many forks it has refused."""
         counts = [0, 0]
         for fd in self._event_files:
             with suppress(OSError):
                 if found := re.search(rb"\Amax (\d+)|^oom_kill (\d+)", os.pread(fd, 4096, 0), re.M):
-                    counts[found[1] is not None] = int(found[1] or found[2])
-        if (
-            counts[0] and self._kills_seen_fd is not None
-        ):  # so the worker can tell if a later kill is the guest's
+                    if found[1] is not None:
+                        counts[1] = int(found[1])
+                    else:
+                        counts[0] = int(found[2])
+        if counts[0] and self._kills_seen_fd is not None:
+            # From this count, the worker can tell whether a later OOM kill hit the guest itself.
             with suppress(OSError):
                 os.pwrite(self._kills_seen_fd, b"%d" % counts[0], 0)
         return counts
 
     def _update_shared_limit(self) -> None:
-        """RLIMIT_NPROC counts all the user's threads here, so it must move with those of other sessions."""
+        """Adjust RLIMIT_NPROC to the user's other threads, where the kernel counts all of them together."""
         if not self._shares_nproc_count:
             return
         machine = _machine_threads()
@@ -180,20 +196,21 @@ class ResourceLimits:
         process_tree.set_soft_limit(resource.RLIMIT_NPROC, self._shared_limit)
 
     def _poll(self) -> None:
-        """Counts for the session. An rlimit is for one process or for a whole user, and root ignores one."""
+        """Check the session's usage, and schedule the next poll: sooner for new jobs or near a limit."""
         self._timer, started = None, time.process_time()
         self._update_shared_limit()
         owners = {pid: job for job in self._runner.jobs() for pid in job.processes()}
         fullness = self._check_processes(owners) if self._enforces_processes and owners else 0.0
         if self._enforces_memory:
             fullness = max(fullness, self._check_memory(owners))
-        if jobs := self._runner.jobs():  # one may have no process yet
+        if jobs := self._runner.jobs():  # a job may have no process yet
             is_young = any(time.monotonic() - job.started_at < 5 for job in jobs)
             interval = MIN_INTERVAL if is_young or fullness > 0.5 else MAX_INTERVAL
             interval = max(interval, min(MAX_INTERVAL, 50 * (time.process_time() - started)))
             self._timer = self._runner.loop.call_later(MIN_INTERVAL if fullness > 1 else interval, self._poll)
 
     def _check_processes(self, owners: dict[int, Job]) -> float:
+        """Kill the largest job if there are too many threads. Return the fraction of the limit in use."""
         threads = _count_threads(owners)
         if threads > self._processes:
             job = max(set(owners.values()), key=lambda job: _count_threads(job.processes()))
@@ -204,13 +221,15 @@ class ResourceLimits:
         return threads / self._processes
 
     def _check_memory(self, owners: dict[int, Job]) -> float:
+        """Kill the largest processes until the rest fit. Return the fraction of the limit in use."""
         sizes = {pid: _resident_size(pid) for pid in owners}
-        if sum(sizes.values()) << 10 > self._memory:  # it is slower to count shared pages once
+        # Counting shared pages only once is slower, so do it only now.
+        if sum(sizes.values()) << 10 > self._memory:
             sizes = {pid: _proportional_size(pid) for pid in owners}
         fullness = (sum(sizes.values()) << 10) / self._memory
         earlier, self._sizes_past_limit = self._sizes_past_limit, sizes if fullness > 1 else {}
-        # Only what two polls have seen counts. One poll counts pages twice if a process that shares them
-        # ends meanwhile, or is between a vfork and its exec.
+        # Act only on memory that two polls in a row have seen. A single poll counts pages twice if a process
+        # that shares them exits meanwhile, or is between vfork and exec.
         confirmed = {pid: min(size, earlier[pid]) for pid, size in sizes.items() if pid in earlier}
         while sum(confirmed.values()) << 10 > self._memory:
             pid = max(confirmed, key=confirmed.__getitem__)
@@ -225,19 +244,19 @@ def _resident_size(pid: int) -> int:
 
 
 def _proportional_size(pid: int) -> int:
-    """Divides a shared page among its processes, unless this one keeps that private."""
+    """Return a process's KiB with shared pages divided up, or its resident size if that is hidden."""
     return _parse_anonymous_kib(process_tree.read_proc_file(pid, "smaps_rollup"), b"Pss_") or _resident_size(
         pid
     )
 
 
 def _parse_anonymous_kib(text: bytes, prefix: bytes) -> int:
-    """The memory that no file on disk backs."""
+    """Return the KiB of memory that no file on disk backs."""
     return sum(map(int, re.findall(rb"^%s(?:Anon|Shmem):\s+(\d+)" % prefix, text, re.M)))
 
 
 def _lower_rlimit(kind: int, soft: int, hard: int | None = None) -> None:
-    """Neither limit is ever raised."""
+    """Lower an rlimit. Neither the soft nor the hard limit is ever raised."""
     current_soft, current_hard = resource.getrlimit(kind)
 
     def minimum(*values: int | None) -> int:
@@ -255,7 +274,7 @@ def _namespace(kind: str) -> int | None:
 
 
 def _has_own_nproc_count(worker_namespaces: dict[str, int]) -> bool:
-    """Since Linux 5.14, RLIMIT_NPROC counts the threads of each user namespace by themselves."""
+    """Return whether RLIMIT_NPROC counts only this guest, as in a user namespace since Linux 5.14."""
     version = [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]]
     return version >= [5, 14] and _namespace("user") not in (None, worker_namespaces.get("user"))
 
@@ -282,7 +301,7 @@ def _machine_threads() -> int:
 
 
 def _open_event_files() -> list[int]:
-    """Only in a container is the top of the cgroup file system the session's own."""
+    """Open the root cgroup's event counters. Only in a container is that cgroup the session's own."""
     found = []
     for name in _EVENT_FILES:
         with suppress(OSError):
@@ -291,7 +310,11 @@ def _open_event_files() -> list[int]:
 
 
 def _open_oom_score() -> int | None:
-    """The file is root's while the guest is not dumpable. No job runs yet that could use the moment."""
+    """Open `oom_score_adj` for writing.
+
+    The file belongs to root while the guest is not dumpable, so the guest becomes dumpable for a moment. No
+    job is running yet that could exploit this.
+    """
     process_tree.prctl(process_tree.PR_SET_DUMPABLE, 1)
     try:
         return os.open("/proc/self/oom_score_adj", os.O_WRONLY)

@@ -1,10 +1,14 @@
-"""Imports the guest from a bundle of sources: one that an earlier stage has read, or a line of input."""
+"""Makes the bundle's modules importable from memory, and calls `main(bundle)` of its entry module.
+
+It runs as `__main__`. The bundle is a global that an earlier stage has set, or else a line of JSON on
+standard input. `backends/guest_sources.py` collects the sources on the worker.
+"""
 
 from __future__ import annotations
 
 import sys
 
-# The working directory's own json.py must not stand in for the standard library's.
+# A json.py in the working directory must not shadow the standard library's.
 if sys.path and sys.path[0] == "":
     del sys.path[0]
 STARTUP_MODULES = frozenset(sys.modules)
@@ -21,6 +25,8 @@ PACKAGES = (PACKAGE, f"{PACKAGE}.guest", f"{PACKAGE}.protocol")
 
 
 class SourceImporter:
+    """An import hook that serves `_hermes_guest.guest.*` and `_hermes_guest.protocol.*` from the bundle."""
+
     def __init__(self, sources: dict[str, str], bytecode: dict[str, str]) -> None:
         self.sources = sources
         self.bytecode = bytecode if bytecode.get("python") == sys.version else {}

@@ -1,4 +1,4 @@
-"""A minimal event loop. asyncio would double the guest's start-up time and does not survive a fork."""
+"""A minimal event loop. asyncio would double the guest's start-up time, and does not survive a fork."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ WRITE = selectors.EVENT_WRITE
 
 
 class Timer:
+    """A callback that `EventLoop.call_later` has scheduled."""
+
     def __init__(self, pending: set[Timer], delay: float, callback: Callback) -> None:
         self.when = time.monotonic() + delay
         self.callback = callback
@@ -27,6 +29,8 @@ class Timer:
 
 
 class EventLoop:
+    """Runs callbacks for ready descriptors and for due timers, until `running` is set to False."""
+
     def __init__(self) -> None:
         self.running = True
         self._selector = selectors.DefaultSelector()
@@ -34,7 +38,7 @@ class EventLoop:
         self._timers: set[Timer] = set()
 
     def watch(self, fd: int, event: int, callback: Callback | None) -> None:
-        """Calls `callback` whenever `fd` is ready for `event`, or stops doing so if it is None."""
+        """Call `callback` whenever `fd` is ready for `event`. A callback of None stops watching."""
         before = self._events(fd)
         if callback is None:
             self._callbacks.pop((fd, event), None)
@@ -55,7 +59,7 @@ class EventLoop:
             wait = None if soonest is None else min(max(0.0, soonest - time.monotonic()), 3600)
             for key, ready in self._selector.select(wait):
                 for event in (READ, WRITE):
-                    # Looked up afresh, because an earlier callback may have closed this descriptor.
+                    # Look the callback up now, because an earlier callback may have closed this descriptor.
                     callback = self._callbacks.get((key.fd, event)) if ready & event else None
                     if callback is not None:
                         callback()

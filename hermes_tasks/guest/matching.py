@@ -1,4 +1,4 @@
-"""Finding the lines that match a pattern: with ripgrep where there is one, else with Python."""
+"""Finds the lines that match a regular expression, with ripgrep if it is installed, or with Python."""
 
 from __future__ import annotations
 
@@ -28,15 +28,18 @@ RIPGREP_OPTIONS = (
 
 
 def find_matching_lines(pattern: str, paths: Iterable[str], ripgrep: str | None) -> Matches:
-    """Each text file among `paths`, in order, with the numbers of its matching lines."""
+    """Yield text files among `paths`, in order, each with the numbers of its matching lines.
+
+    A file without a match may be left out.
+    """
     if ripgrep_regex.contains_newline(pattern):
         raise RequestError("The search goes line by line, so a pattern cannot contain a newline.")
     text_files = filter(_is_text, paths)
     if ripgrep is not None and len(pattern) < 30_000 and not ripgrep_regex.contains_carriage_return(pattern):
-        # The pattern goes by standard input, since other sessions may be able to read a command line.
+        # Pass the pattern on standard input, because other sessions may be able to read a command line.
         argv = [ripgrep, *RIPGREP_OPTIONS.split(), "--file=-", "--"]
         line = ripgrep_regex.prepare_for_ripgrep(pattern).encode("utf-8", "surrogatepass") + b"\n"
-        # What ripgrep refuses, such as a look-ahead, goes to Python, as it would with no ripgrep.
+        # Try the pattern first. If ripgrep rejects it, as it does a look-ahead, fall back to Python.
         if subprocess.run([*argv, "/dev/null"], input=line, capture_output=True, check=False).returncode == 1:
             return _match_with_ripgrep(argv, line, text_files)
     try:
@@ -72,12 +75,12 @@ def _match_with_ripgrep(argv: list[str], pattern: bytes, paths: Iterator[str]) -
                 process.stdin.write(pattern)
             for path, rows in groupby(_parse_ripgrep_output(process.stdout or ()), lambda row: row[0]):
                 yield path.decode("utf-8", "surrogateescape"), (number for _, number in rows)
-        if process.returncode not in (0, 1, 2):  # 2 is for a file that could not be read
+        if process.returncode not in (0, 1, 2):  # 2 means that a file could not be read
             raise RequestError(f"ripgrep ended abruptly, with exit code {process.returncode}.")
 
 
 def _parse_ripgrep_output(lines: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
-    start = b""  # of a path that has a newline in it
+    start = b""  # the earlier lines of a path that contains a newline
     for line in lines:
         path, separator, rest = line.partition(b"\0")
         if separator:

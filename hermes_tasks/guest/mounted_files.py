@@ -1,4 +1,4 @@
-"""Writing a file that is a mount point, which no other file can be renamed onto."""
+"""Writes in place to a file that is a mount point, because no other file can be renamed over it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def list_mount_points() -> set[str]:
-    """`os.path.ismount` misses a bind mount from the same file system."""
+    """Return all mount points. `os.path.ismount` would miss a bind mount from the same file system."""
     with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
         escaped = [line.split(b" ")[4] for line in mounts]
         paths = (re.sub(rb"\\(\d{3})", lambda it: bytes([int(it[1], 8)]), path) for path in escaped)
@@ -28,7 +28,7 @@ def make_temporary_path(folder: str) -> str:
 
 
 def back_up(path: str, folders: Iterable[str]) -> str:
-    """Copies the file into the first of `folders` that can be written, and returns the copy's path."""
+    """Copy a file into the first writable folder of `folders`, and return the copy's path."""
     import shutil
 
     for backup in map(make_temporary_path, folders):
@@ -51,7 +51,8 @@ def overwrite(path: str, content: BinaryIO) -> None:
 
     try:
         with open(path, "r+b") as file:
-            # The file grows first, so that a full disk shows before any old byte is overwritten.
+            # Write the part past the old end first, so that a full disk fails before any old byte is
+            # overwritten.
             for start in (file.seek(0, os.SEEK_END), 0):
                 content.seek(file.seek(start))
                 shutil.copyfileobj(content, file)
@@ -64,7 +65,7 @@ def overwrite(path: str, content: BinaryIO) -> None:
 
 
 def overwrite_all(pairs: list[tuple[str, str]], backups_in: str) -> None:
-    """Writes the content of each pair's first file over its second: all of them, or none."""
+    """Copy each `(source, destination)` pair in place. If one fails, restore all the destinations."""
     backups = []
     with ExitStack() as undo:
         for source, path in pairs:
@@ -80,7 +81,7 @@ def overwrite_all(pairs: list[tuple[str, str]], backups_in: str) -> None:
 
 
 def restore(backup: str, path: str) -> None:
-    """Writes the backup's content back and removes the backup, which stays if that fails."""
+    """Copy a backup's content back, and remove the backup. If the copy fails, the backup is kept."""
     import shutil
 
     try:

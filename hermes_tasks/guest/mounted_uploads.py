@@ -1,4 +1,4 @@
-"""Unpacking an upload in an environment, where the destination may be or hold mount points."""
+"""Unpacks an upload whose destination is a mount point or contains mount points."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from .requests import RequestError
 
 
 class MountAwareUnpacker(Unpacker):
+    """An `Unpacker` that overwrites mounted files in place, and never renames across a mount."""
+
     def _choose_staging_parent(self, near: str) -> str:
         self._mounts = mounted_files.list_mount_points()
         is_mounted_file = self.target in self._mounts and os.path.isfile(self.target)
@@ -28,9 +30,10 @@ class MountAwareUnpacker(Unpacker):
                 move(*part)
 
     def _split_at_mounts(self) -> list[tuple[str, str]]:
-        """Takes each mount point's part out of the copy, since no rename crosses or replaces a mount.
+        """Split the staged copy into one part for each mount point, and return each part with its target.
 
-        Returns each part with its target. A folder's part is then in a draft inside its own mount.
+        A rename can neither cross nor replace a mount, so a folder's part is staged again inside its own
+        mount.
         """
         import shutil
 
@@ -39,7 +42,7 @@ class MountAwareUnpacker(Unpacker):
         for mount in sorted((it for it in self._mounts if it.startswith(inside)), reverse=True):
             new = os.path.join(self._staged_path, mount[len(inside) :])
             is_visible = mount != inside and os.path.lexists(new) and os.path.exists(mount)
-            if not is_visible or os.path.realpath(mount) != mount:  # a later mount may cover it
+            if not is_visible or os.path.realpath(mount) != mount:  # a later mount may hide this one
                 continue
             if is_real_folder(new):
                 part = self._new_staged_path(mount)

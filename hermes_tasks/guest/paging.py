@@ -1,4 +1,4 @@
-"""Reading a window of a file's lines."""
+"""Reads one page of a file's lines, for the `read` request."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def read_page(path: str, offset: int, limit: int, line_bytes: int, total_bytes: int) -> dict[str, Any]:
+    """Return up to `limit` lines, starting at line `offset`, with the file's size and its number of lines."""
     try:
         file = open_regular(path)
     except FileNotFoundError:

@@ -1,4 +1,8 @@
-"""Keeps the file tools off the paths that the worker names, wherever links lead."""
+"""Applies the path rules, which keep the file tools and transfers away from sensitive paths.
+
+The worker builds the rules in `policy/paths.py`. The guest applies them, because only it can resolve
+symlinks.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,11 @@ if TYPE_CHECKING:
 
 
 class PathGuard:
-    """Sensitive names count only among the host's files. The session's own files can have any name."""
+    """Checks paths against one set of path rules.
+
+    Sensitive names such as `.env` are blocked only among the host's files. The session's own files can have
+    any name.
+    """
 
     def __init__(self, rules: dict[str, Any], workspace: str) -> None:
         self._everywhere = re.compile(rules["everywhere"])
@@ -24,16 +32,15 @@ class PathGuard:
         self._readable = re.compile(rules["readable"])
         self._read_only = re.compile(rules["read_only"])
         self._homes = (os.path.join(os.path.expanduser("~"), ""), _real_folder("~"))
-        # A link that took the place of the session's own workspace must not make its target the session's.
+        # If a symlink has replaced the session's own workspace, its target must not count as the session's.
         is_own = rules["has_own_workspace"]
         self._workspace = os.path.join(resolve_parent(workspace), "") if is_own else _real_folder(workspace)
         private = [_real_folder(os.environ.get(name, "/tmp")) for name in rules["private_folders"]]
         with suppress(OSError):
-            if any(
-                os.path.samefile("/tmp", it) for it in private
-            ):  # bubblewrap shows the temporary folder twice
+            # bubblewrap mounts the session's temporary folder at /tmp too.
+            if any(os.path.samefile("/tmp", it) for it in private):
                 private.append("/tmp/")
-        # A session's folders lie in the state folder, and are the only parts of it that are the session's.
+        # The worker's folders are blocked, except for the session's own folders inside them.
         self._worker_folders = [
             (own, tuple(it for it in (self._workspace, *private) if it.startswith(own) and it != own))
             for own in map(_real_folder, rules["own"])
@@ -43,7 +50,7 @@ class PathGuard:
         self._mounts = sorted(mounts.items(), key=lambda mount: -len(mount[0]))
 
     def is_blocked(self, path: str, *, reading: bool) -> bool:
-        """For a path with no link in it."""
+        """Return whether the rules forbid `path`, which must contain no symlinks."""
         if self._belongs_to_worker(path):
             return True
         if self._everywhere.search(path):
@@ -52,11 +59,15 @@ class PathGuard:
         return on_host is not None and any(self._is_sensitive(it, reading=reading) for it in {path, on_host})
 
     def check(self, path: str, *, reading: bool) -> None:
-        """By its own name too, since `.env` or `~/.ssh` may be a link to somewhere that has no such name."""
+        """Raise `RequestError` if the rules forbid `path` or whatever it resolves to.
+
+        The unresolved name is checked too, because `.env` or `~/.ssh` may link to a path with a harmless
+        name.
+        """
         real, named = os.path.realpath(path), os.path.normpath(re.sub("^/+", "/", path))
         locations = (
             {real} if real == named else {real, resolve_parent(path)}
-        )  # a move or a deletion acts on the link
+        )  # a move or a deletion acts on the link itself
         if any(self.is_blocked(it, reading=reading) for it in locations) or (
             real != named
             and any(map(self._to_host_path, locations))
@@ -71,7 +82,7 @@ class PathGuard:
             )
 
     def is_new_project_setting(self, path: str) -> bool:
-        """Says whether `path` is a file such as `.env` in a workspace folder that does not exist yet."""
+        """Return whether `path` is a file such as `.env`, in a workspace folder that does not exist yet."""
         return (
             path.startswith(self._workspace)
             and bool(self._project_settings.search(path))
@@ -89,11 +100,13 @@ class PathGuard:
         )
 
     def _to_host_path(self, path: str) -> str | None:
-        """Returns the host's path for a file, or None if the file is the session's."""
+        """Return the path that a file has on the host, or None if the file belongs to the session."""
         inside = path + "/"
         for mount, source in self._mounts:
             if inside.startswith(mount):
-                return source and ((source + inside[len(mount) :]).rstrip("/") or "/")
+                if source is None:
+                    return None
+                return (source + inside[len(mount) :]).rstrip("/") or "/"
         return None
 
     def _is_sensitive(self, path: str, *, reading: bool) -> bool:
@@ -104,11 +117,12 @@ class PathGuard:
 
 
 def resolve_parent(path: str) -> str:
-    """Resolves the links on the way to `path`, but not one at its end."""
+    """Resolve the symlinks in the folders of `path`, but not in its last component."""
     folder, name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 
 
 @lru_cache(256)
 def _real_folder(path: str) -> str:
+    """Return the resolved path of a folder, with a trailing slash."""
     return os.path.join(os.path.realpath(os.path.expanduser(path)), "")

@@ -1,4 +1,4 @@
-"""Descriptors that the loop reads and writes without ever blocking."""
+"""Non-blocking descriptors for the event loop, and the descriptors that a child process starts with."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ CHUNK_BYTES = 256 * 1024
 
 
 def discard(_: object) -> None:
-    """A callback that ignores its argument."""
+    """Ignore the argument. This is a callback for output that nobody needs."""
 
 
 class Pipe:
-    """Owns one descriptor. What arrives goes to `on_data`; what is written waits until it can be sent."""
+    """A non-blocking pipe, socket or terminal. It owns its descriptor.
+
+    Incoming data goes to `on_data`. Outgoing data is buffered until the descriptor accepts it.
+    """
 
     def __init__(self, loop: EventLoop, fd: int, on_data: Callable[[bytes], object] | None = None) -> None:
         self.fd = fd
@@ -44,7 +47,7 @@ class Pipe:
         return not (self.closed or self._closing)
 
     def drain(self) -> None:
-        """Takes what is there already. The bound is for a writer that never pauses."""
+        """Read the data that is available now. The loop is bounded in case the writer never pauses."""
         for _ in range(64):
             if self.closed or not self._read():
                 return
@@ -55,7 +58,7 @@ class Pipe:
             self._flush()
 
     def flush_blocking(self, deadline: float) -> None:
-        """Sends what is waiting without the loop, and blocks for that until `deadline` at most."""
+        """Send the buffered data without the event loop, blocking until `deadline` at the latest."""
         writable = select.poll()
         writable.register(self.fd, select.POLLOUT)
         while self._unsent and writable.poll(max(0.0, deadline - time.monotonic()) * 1000):
@@ -83,7 +86,7 @@ class Pipe:
             data = os.read(self.fd, CHUNK_BYTES)
         except BlockingIOError:
             return False
-        except OSError:  # how a terminal or a reset socket says that it has ended
+        except OSError:  # a terminal or a reset socket signals its end with an error
             data = b""
         self.received += len(data)
         if not data:
@@ -99,7 +102,7 @@ class Pipe:
             pass
         except OSError:
             self._unsent.clear()
-            # A descriptor that is also read is closed by its reader, after the last of its data.
+            # If the descriptor is also being read, `_read` closes it after the last data.
             self._closing = self._closing or self.on_data is None
         self._loop.watch(self.fd, WRITE, self._flush if self._unsent else None)
         if self._closing and not self._unsent:
@@ -107,7 +110,11 @@ class Pipe:
 
 
 class ChildDescriptors:
-    """The descriptors meant for a child, which this process closes once the child has them."""
+    """Creates the descriptors for a child process, and closes this process's copies on exit.
+
+    Methods that create a pipe return the parent's `Pipe` and the child's descriptor. If the block raises, the
+    parent's pipes are closed too.
+    """
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
@@ -125,10 +132,12 @@ class ChildDescriptors:
                 pipe.close()
 
     def own(self, fd: int) -> int:
+        """Close `fd` on exit, and return it."""
         self._fds.append(fd)
         return fd
 
     def split(self, ours: int, theirs: int, on_data: Callable[[bytes], object] | None) -> tuple[Pipe, int]:
+        """Wrap `ours` in a `Pipe`, and close `theirs` on exit."""
         self._parent_pipes.append(Pipe(self._loop, ours, on_data))
         return self._parent_pipes[-1], self.own(theirs)
 
@@ -143,7 +152,7 @@ class ChildDescriptors:
         return self.own(os.open(os.devnull, os.O_RDWR))
 
     def memory_file(self, data: bytes) -> int:
-        """A nameless file that holds `data`. Unlike an argument, it can be of any length."""
+        """Return an anonymous file that holds `data`. Unlike a command line, it has no size limit."""
         if hasattr(os, "memfd_create"):
             fd = self.own(os.memfd_create("hermes-tasks"))
         else:

@@ -1,4 +1,4 @@
-"""Background processes. They belong to the guest, not to a request, and so outlive a worker."""
+"""Background processes. They belong to the guest and not to a request, so they outlive a worker."""
 
 from __future__ import annotations
 
@@ -32,6 +32,11 @@ _FRAME_END = re.compile(rb"[\r\n]")
 
 
 class BackgroundProcess:
+    """A command that runs in the background, with its log, its input and the requests that wait for it.
+
+    It emits an event when it starts, when its output matches a watch pattern, and when it exits.
+    """
+
     def __init__(
         self, runner: JobRunner, shell: ShellState, request: Request, emit_event: EventCallback
     ) -> None:
@@ -71,11 +76,13 @@ class BackgroundProcess:
         }
 
     def wait(self, request: Request) -> None:
+        """Reply when the process exits. If the request is cancelled, reply with the current state."""
         request.on_cancel = lambda: self._reply(request)
         self._waiters[request] = lambda: self.ended_at
         self._reply_to_waiters()
 
     def kill(self, request: Request) -> None:
+        """Send SIGTERM, and SIGKILL after the grace period. Reply when every process is gone."""
         if self.ended_at is None:
             self._end_reason = "process.kill"
         self.job.terminate()
@@ -84,6 +91,7 @@ class BackgroundProcess:
         self._reply_to_waiters()
 
     def write(self, data: bytes) -> None:
+        """Write to the process's input, and keep the recent input for `describe_input`."""
         stdin = self._command.input
         if stdin is None or not stdin.writable:
             raise RequestError("The process's standard input is closed.")
@@ -106,13 +114,14 @@ class BackgroundProcess:
         self._earlier_lines = lines
 
     def describe_input(self) -> dict[str, Any]:
+        """Return the command and its recent input, which the policy needs to judge further input."""
         typed = encode_bytes(self._earlier_lines + self._open_line)
         return {"body": self._command_text.encode(errors="replace"), "cwd": self._command.cwd, "typed": typed}
 
     def close_input(self) -> None:
         if self._command.pty:
-            # In the middle of a line, the first end of input only sends that line.
-            self._command.output.write(END_OF_INPUT * (1 + bool(self._open_line)))
+            # In the middle of a line, the first end-of-file only submits that line.
+            self._command.output.write(END_OF_INPUT * 2 if self._open_line else END_OF_INPUT)
             self._open_line = b""
         elif self._command.input is not None:
             self._command.input.close_when_sent()
@@ -155,7 +164,10 @@ class BackgroundProcess:
             self._watch(data)
 
     def _watch(self, data: bytes) -> None:
-        """Searches the output as it came, because a frame that matches may be redrawn at once."""
+        """Search new output for the watch patterns.
+
+        This uses the raw output, because a redraw may erase a matching line from the log at once.
+        """
         recent, seen = self._recent + data, len(self._recent)
         self._recent = recent[-PREVIEW_BYTES:]
         now = time.monotonic()
@@ -176,6 +188,8 @@ class BackgroundProcess:
 
 
 class ProcessTable:
+    """One session's background processes. It handles the `background` and `process` requests."""
+
     def __init__(self, runner: JobRunner, shell: ShellState, emit_event: EventCallback) -> None:
         self._runner = runner
         self._shell = shell
@@ -183,6 +197,10 @@ class ProcessTable:
         self._by_id: dict[str, BackgroundProcess] = {}
 
     def start(self, request: Request) -> None:
+        """Start a process, and reply once it has a pid.
+
+        If the table is full, drop a finished process first.
+        """
         finished = [process for process in self._list_unexpired() if process.ended_at is not None]
         if len(self._by_id) >= MAX_PROCESSES:
             if not finished:
@@ -226,6 +244,7 @@ class ProcessTable:
 
 
 def _is_canonical_mode(terminal: int) -> bool:
+    """Return whether a terminal reads line by line, which limits the length of a line."""
     import termios
 
     return bool(termios.tcgetattr(terminal)[3] & termios.ICANON)

@@ -1,4 +1,4 @@
-"""Python programs, as the guest sees them: a job under a warm interpreter, and its tool calls."""
+"""Runs Python programs for `execute_code`. Each is forked from a warm interpreter (`interpreter.py`)."""
 
 from __future__ import annotations
 
@@ -32,11 +32,13 @@ INTERPRETER_MODULES = (
     "protocol.frames",
     "protocol.process_tree",
 )
-# An interpreter reads these only as it starts, so a change needs a new one.
+# An interpreter reads these variables only at start-up, so a change to one needs a new interpreter.
 STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "LD_", "DYLD_", "HOME", "PYENV_")
 
 
 class ProgramRunner:
+    """Handles the `program` requests of one session."""
+
     def __init__(self, runner: JobRunner, shell: ShellState, bundle: dict[str, Any]) -> None:
         self._runner = runner
         self._shell = shell
@@ -46,7 +48,7 @@ class ProgramRunner:
         self._configured_python: bool = bundle["settings"]["python_is_configured"]
 
     def python(self) -> str:
-        """The interpreter that `pip install` in the session's shell would install for."""
+        """Return the interpreter that `pip install` in the session's shell would install for."""
         variables = self._shell.variables
         roots = (variables.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX"))
         active = which("python", ":".join(f"{root}/bin" for root in roots if root))
@@ -54,6 +56,7 @@ class ProgramRunner:
         return active or on_path or sys.executable
 
     def run(self, request: Request) -> None:
+        """Start a program, relay its tool calls, and reply with its exit code and output when it ends."""
         loop = self._runner.loop
         cwd = self._shell.cwd(request.notices)
         live = LiveOutputSender(loop, request)
@@ -64,7 +67,7 @@ class ProgramRunner:
         spawn_support.write_modules(self._home, self._sources)
 
         def flush_output() -> None:
-            """So that what a program printed before a call is shown before that call."""
+            """Send pending output, so that text printed before a call is shown before the call."""
             output.drain()
             errors.drain()
             live.flush()
@@ -111,7 +114,7 @@ class ProgramRunner:
             errors.drain()
             errors.close()
             close_tool_socket()
-            if run.stopped:  # and with it whatever its commands have left running
+            if run.stopped:  # also kill whatever the program's commands left running
                 self._runner.kill_jobs_of(request.arguments["call_id"], only_leftovers=True)
             live.flush()
             streams = {"stdout": stdout.summary(), "stderr": stderr.summary()}
@@ -121,19 +124,21 @@ class ProgramRunner:
         request.on_cancel = run.stop
 
     def _get_interpreter_key(self, python: str, cwd: str) -> object:
+        """Return everything that a warm interpreter must have been started with to be reused."""
         variables = self._shell.variables
         startup = {name: value for name, value in variables.items() if name.startswith(STARTUP_VARIABLES)}
-        # The directory counts because a relative PYTHONPATH, and a version manager's choice, depend on it.
+        # The directory matters to a relative PYTHONPATH, and to a version manager's choice of Python.
         return python, startup, cwd
 
     def _exec_interpreter(self, control: socket.socket, python: str, cwd: str, errors: int) -> None:
+        """In a forked child, replace the process with `python`, running `interpreter.py`."""
         bundle = {
             "entry": "guest.interpreter",
             "sources": {name: self._sources[name] for name in INTERPRETER_MODULES},
             "bytecode": {name: self._bytecode.get(name) for name in ("python", *INTERPRETER_MODULES)},
         }
         os.dup2(ChildDescriptors(self._runner.loop).memory_file(json.dumps(bundle).encode()), 0)
-        os.dup2(errors, 2)  # so that an interpreter that cannot start says why
+        os.dup2(errors, 2)  # so that the program's output shows why an interpreter could not start
         keep_only_control_socket(control).detach()
         try:
             os.chdir(cwd)

@@ -1,4 +1,4 @@
-"""Reading a file's lines, in bounded memory whatever the size of the file or of a line."""
+"""Reads lines from a file in bounded memory, however long the file or a line is."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BUFFER_BYTES = 64 * 1024
 
 
 def open_regular(path: str) -> io.BufferedReader:
-    """Opens a file, and refuses a pipe or a device, which might never end."""
+    """Open a regular file. Refuse anything else, because a pipe or a device might never end."""
     mode = os.stat(path).st_mode
     if not stat.S_ISREG(mode):
         raise RequestError(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}.")
@@ -29,17 +29,18 @@ def open_regular(path: str) -> io.BufferedReader:
 
 @contextmanager
 def open_text(path: str) -> Iterator[io.BufferedReader]:
-    """Opens a file for reading its text as UTF-8. A binary file has no text."""
+    """Open a file as a stream of UTF-8. A binary file reads as empty."""
     with open_regular(path) as file:
         yield as_utf8(file) or io.BufferedReader(io.BytesIO())
 
 
 def read_line(file: BinaryIO, max_bytes: int) -> bytes:
-    """The next line, cut to `max_bytes` bytes before its newline."""
+    """Read the next line, truncated to `max_bytes` plus its newline."""
     return _skip_rest_of_line(file, file.readline(max_bytes))
 
 
 def _skip_rest_of_line(file: BinaryIO, line: bytes) -> bytes:
+    """Skip to the end of a truncated line, and return `line` with the newline that ended it, if any."""
     rest = line
     while rest and not rest.endswith(b"\n"):
         rest = file.readline(BLOCK_BYTES)
@@ -47,6 +48,7 @@ def _skip_rest_of_line(file: BinaryIO, line: bytes) -> bytes:
 
 
 def take_lines(file: BinaryIO, limit: int, line_bytes: int, room: int) -> list[bytes]:
+    """Read up to `limit` lines, each truncated to `line_bytes`. Stop once they total `room` bytes."""
     lines = []
     for _ in range(limit):
         line = file.readline(line_bytes)
@@ -62,7 +64,7 @@ def take_lines(file: BinaryIO, limit: int, line_bytes: int, room: int) -> list[b
 
 
 def skip_lines(file: io.BufferedReader, count: int | None) -> int:
-    """Moves past `count` lines, or all of them, and says how many there were."""
+    """Skip `count` lines, or all lines if it is None. Return how many were skipped."""
     skipped = 0
     last = b"\n"
     while count is None or skipped < count:

@@ -1,4 +1,4 @@
-"""One request from the worker, and the ways to answer it."""
+"""The `Request` that a handler receives, and the encoding of its replies."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 class RequestError(Exception):
-    """The request cannot be done. The message is for the model; `code` is for the worker."""
+    """Fails a request. The model sees the message, and the worker uses `code` as the call's error code.
+
+    `details` become the `value` of the call's result.
+    """
 
     def __init__(self, message: str, code: str = "tool_failed", **details: object) -> None:
         super().__init__(message)
@@ -23,11 +26,18 @@ class RequestError(Exception):
 
 
 class Request:
+    """One request from the worker. Its handler sends any number of messages, and then one final message.
+
+    A handler that finishes later sets the callbacks: `on_cancel` runs when the worker cancels the request or
+    disconnects, `on_reply` when the worker sends a `reply` on the request's channel, and `on_finish` after
+    the final message.
+    """
+
     def __init__(
         self, arguments: dict[str, Any], session_ref: str, send: Callable[[dict[str, Any], bool], None]
     ) -> None:
         self.session_ref = session_ref
-        """Which of the sessions that share this environment it comes from."""
+        """Identifies the session that sent the request. Several sessions can share an environment."""
         self.arguments = arguments
         self.notices: list[str] = []
         self.finished = False
@@ -37,13 +47,16 @@ class Request:
         self._send = send
 
     def send(self, kind: str, **fields: object) -> None:
+        """Send an intermediate message, such as live output."""
         if not self.finished:
             self._send({"kind": kind, **fields}, False)
 
     def done(self, **fields: object) -> None:
+        """Finish the request successfully, with `fields` as the reply."""
         self.finish({"kind": "done", **fields})
 
     def finish(self, message: dict[str, Any]) -> None:
+        """Send the final message with the notices. Later calls do nothing."""
         if not self.finished:
             self._send({**message, "notices": self.notices}, True)
             self.finished = True
@@ -51,6 +64,7 @@ class Request:
 
 
 def encode_error(error: Exception) -> dict[str, Any]:
+    """Return the `failed` message for an exception."""
     if isinstance(error, RequestError):
         return {"kind": "failed", "code": error.code, "message": str(error), "details": error.details}
     message = f"{type(error).__name__}: {error}"
@@ -59,11 +73,12 @@ def encode_error(error: Exception) -> dict[str, Any]:
     if isinstance(error, BlockingIOError):
         message += ". The environment may be at its limit of processes: kill some."
     failed = {"kind": "failed", "code": "tool_failed", "message": message, "details": {}}
-    # The server takes the traceback out, and sends it to the worker's log.
+    # An unexpected exception is a bug. The connection removes the traceback and sends it to the worker's log.
     return failed if isinstance(error, OSError) else {**failed, "traceback": describe(error)}
 
 
 def run_and_encode(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Call `work`, and return its result as a `done` message or its exception as a `failed` message."""
     try:
         return {"kind": "done", **work()}
     except Exception as error:
@@ -71,6 +86,7 @@ def run_and_encode(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def encode_bytes(data: bytes | bytearray) -> str:
+    """Return `data` in base64, which is how bytes travel inside JSON."""
     return binascii.b2a_base64(data, newline=False).decode()
 
 

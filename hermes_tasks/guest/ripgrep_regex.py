@@ -1,4 +1,4 @@
-"""Reads a ripgrep regular expression with Python's `re`, which spells some things differently."""
+"""Translates ripgrep's regular expressions for Python's `re`, so that a search works without ripgrep."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _BOUNDARIES = {
 }
 _SPACE = r"\t-\r \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 _WORD_CATEGORIES = ("L", "M", "Nd", "Nl", "Pc")
-# Joiners and enclosed letters, which are parts of words although their categories do not say so.
+# Joiners and enclosed letters, which are word characters although their categories do not say so.
 _ALSO_WORD = r"\u200c\u200d\u24b6-\u24e9\U0001f130-\U0001f149\U0001f150-\U0001f169\U0001f170-\U0001f189"
 _REPEAT = r"(?:[*+?]|\{\d+(?:,\d*)?\})\??"
 _FLAGS = r"\(\?[imsxuU]*(?:-[imsxU]+)?[:)]"
@@ -59,18 +59,24 @@ def contains_newline(pattern: str) -> bool:
 
 
 def contains_carriage_return(pattern: str) -> bool:
-    """Whether it asks for a carriage return, which ripgrep takes for a line's end and never matches."""
+    """Return whether the pattern matches a carriage return, which ripgrep treats as a line ending."""
     positive = (token for token in _TOKEN.findall(pattern) if not token.startswith("[^"))
     return any(it.lower() in ("\r", r"\x0d") or it == r"\r" for it in _MEMBER.findall("".join(positive)))
 
 
 def prepare_for_ripgrep(pattern: str) -> str:
-    """To ripgrep, `\\A` and `\\z` can mean the ends of whatever part of a file it has in memory."""
+    """Replace the start-of-text and end-of-text anchors with line anchors.
+
+    In ripgrep they would match at the ends of whichever part of the file is in its buffer.
+    """
     return "".join(_LINE_ANCHORS.get(token, token) for token in _TOKEN.findall(pattern))
 
 
 class RipgrepRegex:
-    """Raises `re.error` for a pattern that is wrong, or that only ripgrep can read."""
+    """A pattern in ripgrep's syntax, compiled with `re`.
+
+    Raises `re.error` for a pattern that is invalid, or that only ripgrep supports.
+    """
 
     def __init__(self, pattern: str) -> None:
         self._tokens = _TOKEN.findall(prepare_for_ripgrep(pattern))
@@ -85,16 +91,20 @@ class RipgrepRegex:
 
     @cached_property
     def _for_unicode(self) -> re.Pattern[str]:
-        """Slower to build and to run, since Python's own `\\w` leaves out the marks of many scripts."""
+        """The pattern for lines that are not ASCII.
+
+        It is slower to build and to run, because Python's word class omits the marks of many scripts.
+        """
         return self._compile(is_ascii=False)
 
     def _compile(self, is_ascii: bool) -> re.Pattern[str]:
         parts = []
-        # `(?i)` holds to the end of its group. Python has only `(?i:...)`, to be reopened after each `|`.
+        # `(?i)` applies to the end of its group. Python has only `(?i:...)`, which must be reopened after
+        # each `|`.
         open_flags: list[list[str]] = [[]]
         for token in self._tokens:
             if re.fullmatch(_FLAGS, token):
-                # Whether a line matches does not depend on greed, and `u` is on already.
+                # Greed does not affect whether a line matches, and Unicode mode is already on.
                 token = re.sub(r"-(?=[:)])", "", re.sub("[uU]", "", token))
             if token.startswith("(?") and token.endswith(")"):
                 open_flags[-1].append(token[:-1] + ":")
@@ -122,16 +132,16 @@ class RipgrepRegex:
             token = f"[{token}]"
         if not token.startswith("[") or len(token) == 1:
             return _translate_class_member(token, is_ascii)
-        is_negated = token.startswith("[^")
+        opening = "[^" if token.startswith("[^") else "["
         members = "".join(
-            _translate_class_member(it, is_ascii) for it in _MEMBER.findall(token[1 + is_negated : -1])
+            _translate_class_member(it, is_ascii) for it in _MEMBER.findall(token[len(opening) : -1])
         )
-        char_class = f"[{'^' * is_negated}{members}]"
+        char_class = f"{opening}{members}]"
         return char_class if self._matches_cr else _exclude_line_endings(char_class)
 
 
 def _reject_incompatible_syntax(tokens: list[str]) -> None:
-    """Python would accept these, and mean something else by them."""
+    """Raise `re.error` for syntax that Python accepts with a different meaning."""
     for index, token in enumerate(tokens):
         if index and re.fullmatch(_REPEAT, token) and re.fullmatch(_REPEAT, tokens[index - 1]):
             raise re.error("a repeat of a repeat needs parentheses, or ripgrep")
@@ -153,7 +163,7 @@ def _compile_quietly(source: str) -> re.Pattern[str]:
 
 @lru_cache(maxsize=None)
 def _translate_class_member(token: str, is_ascii: bool) -> str:
-    """What stands for `token` inside a class."""
+    """Return Python's spelling of `token` inside a character class."""
     name = token[2:].strip("{}")
     if token.startswith("[:") and token[2:-2].lstrip("^") in _POSIX_CLASSES:
         members = _POSIX_CLASSES[token[2:-2].lstrip("^")]
@@ -174,7 +184,7 @@ def _translate_class_member(token: str, is_ascii: bool) -> str:
 
 
 def _translate_unicode_class(name: str) -> str:
-    """The ranges of a general category such as `Lu`, or of a script, told by its characters' names."""
+    """Return the ranges of a general category such as `Lu`, or of a script, judged by character names."""
     script = {"HAN": ("CJK UNIFIED", "CJK COMPATIBILITY IDEOGRAPH")}.get(name.upper(), (name.upper() + " ",))
     if len(name) <= 2:
         ranges = _build_ranges(lambda char: unicodedata.category(char).startswith(name.capitalize()))
@@ -191,7 +201,7 @@ def _build_ranges(is_member: Callable[[str], bool]) -> str:
 
 
 def _complement(members: str) -> str:
-    """The ranges of all other characters. `members` has only ASCII characters, escapes and ranges."""
+    """Return the ranges of all characters not in `members`, which has only ASCII, escapes and ranges."""
     atom = r"\\(?:x..|u.{4}|U.{8}|.)|."
     bounds = sorted(
         (_code_point(low), _code_point(high or low))

@@ -1,7 +1,7 @@
 """Reduces output that redraws itself, such as a progress bar, to its last frame.
 
-This happens before output is cut to its limit, so that old frames never push real lines out. Unlike a
-terminal, it lets new text replace the whole rest of its line, and it never clears earlier lines wholesale.
+This happens before the output is truncated, so that old frames never crowd out real lines. Unlike in a
+terminal, new text replaces the whole rest of its line, and clearing the screen does not erase earlier lines.
 """
 
 from __future__ import annotations
@@ -12,20 +12,23 @@ MAX_ROWS_UP = 200
 MAX_ESCAPE_BYTES = 512
 _MAX_BYTES_PER_CHARACTER = 4
 
-# The escape sequences of ECMA-48, except those that move or erase. grep sends an erase after each reset of
-# its colours, which would empty a line that ends in CRLF.
+# The escape sequences of ECMA-48, except those that move or erase. The erase that grep sends after each
+# colour reset is dropped too, because it would empty a line that ends in CRLF.
 _DECORATION = re.compile(
     rb"\x1b(?:\[m\x1b\[K|\[(?![0-9]{0,5}[A-GJK])[0-?]*[ -/]*[@-~]"
     rb"|[\]PX^_][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]+[0-~]|[0-OQ-WYZ\\`-~])"
 )
 _UNFINISHED = re.compile(rb"\x1b(?:\[m(?:\x1b\[?)?|\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z")
-# Dropping these in one pass is many times faster than drawing each.
+# Frames that the next frame replaces. Dropping them in one pass is many times faster than drawing each.
 _REPLACED_FRAME = re.compile(rb"\r[^\r\n\x08\x1b]+(?=\r *[^ \r\n\x08\x1b])")
 _MOVE = re.compile(rb"(\r(?!\n)|\x08|\x1b\[[0-9]{0,5}[A-GJK])")
 
 
 class Screen:
-    """Takes a stream's bytes in pieces. Escape sequences are applied or dropped, and CRLF stays as it is."""
+    """A minimal terminal emulator, fed a stream in pieces.
+
+    It applies escape sequences that move the cursor or erase, and drops the others. CRLF is kept as it is.
+    """
 
     def __init__(self) -> None:
         self.has_moved = False
@@ -33,7 +36,7 @@ class Screen:
         self._text = bytearray()
         """Everything up to the end of the cursor's line."""
         self._below: list[bytearray] = []
-        """The lines under the cursor, the nearest last."""
+        """The lines below the cursor, with the nearest last."""
         self._after_cursor = 0
         """How many bytes of the line the cursor has moved back over."""
         self._returns = 0
@@ -56,11 +59,11 @@ class Screen:
                 self._write(part)
 
     def contents(self) -> bytearray:
-        """Returns what is on the screen, without the empty lines that erased frames left under the cursor."""
+        """Return the screen's text, without the empty lines that erased frames left below the cursor."""
         return self._text + b"".join(b"\n" + line for line in reversed(self._below)).rstrip(b"\n")
 
     def scroll(self, keep: int) -> bytearray:
-        """Removes and returns the oldest bytes, leaving `keep`. Those can no longer be redrawn."""
+        """Remove and return the oldest bytes, leaving `keep`. Removed bytes can no longer be redrawn."""
         excess = max(0, len(self._text) + sum(len(line) + 1 for line in self._below) - keep)
         while excess > len(self._text):
             self._down()
@@ -123,10 +126,10 @@ class Screen:
                 self._below.append(self._text[end + 1 :])
                 del self._text[end:]
         self._after_cursor = self._line_length()
-        self._forward(column * keep_column)
+        self._forward(column if keep_column else 0)
 
     def _drop_padding(self) -> None:
-        """Spaces that were drawn over a frame only rubbed it out."""
+        """Erase the line if it consists of spaces that were drawn to blank out a frame."""
         length = self._line_length()
         if self._is_redrawn and not self._text[len(self._text) - length :].strip(b" "):
             self._erase(length)

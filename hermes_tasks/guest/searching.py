@@ -1,4 +1,4 @@
-"""A search: one page of its results, and how many there are in all."""
+"""Runs a search for the `search` request, in a child process."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 
 def search(query: dict[str, Any], root: str, ripgrep: str | None, workspace: str) -> dict[str, Any]:
-    """Rows are `[path, number, text]`: a line's number and text, or a file's count of matches."""
+    """Return one page of results, and their total number.
+
+    Each row is `[path, number, text]`. `number` is a line number, or else the number of matches in the file.
+    """
     if not os.path.exists(root):
         raise RequestError(f"Path not found: {query['path']}")
     files = partial(_iter_files, PathGuard(query["path_rules"], workspace), root, query["path"])
@@ -109,4 +112,5 @@ def _read_rows(path: str, numbers: list[int], line_bytes: int) -> list[tuple[str
 
 
 def _to_display_path(path: str, root: str, given: str) -> str:
+    """Return `path` as the caller would write it: starting from the search path as it was `given`."""
     return given if path == root else os.path.join(given, path[len(os.path.join(root, "")) :])

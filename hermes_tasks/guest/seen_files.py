@@ -1,4 +1,4 @@
-"""Remembers the content that a session last saw in each file, so that a write can warn of a change."""
+"""Tracks the version of each file that a session last saw, so that a write can warn about a later change."""
 
 from __future__ import annotations
 
@@ -19,13 +19,17 @@ MAX_CHECKSUM_BYTES = 1024 * 1024
 
 
 class SeenFiles:
-    """Paths have no links in them. A version has no device or inode, so it holds in another container too."""
+    """The file versions that one session has seen, by resolved path.
+
+    A version is a size, and a checksum or an mtime. It has no device or inode, so it stays valid in a new
+    container.
+    """
 
     def __init__(self, versions: Iterable[tuple[str, int, int]] = ()) -> None:
         self._versions = {path: (size, check) for path, size, check in versions}
 
     def versions(self) -> list[tuple[str, int, int]]:
-        """Returns each path with its size and its checksum or time, oldest first."""
+        """Return each path with its version, oldest first."""
         return [(path, size, check) for path, (size, check) in self._versions.items()]
 
     def remember(self, path: str) -> None:
@@ -37,11 +41,14 @@ class SeenFiles:
                 del self._versions[next(iter(self._versions))]
 
     def has_changed(self, path: str) -> bool:
-        """A file that was never seen has not changed. Nor has one that is gone: a write loses nothing."""
+        """Return whether a file differs from the version last seen.
+
+        An unseen file does not count as changed. Neither does a deleted file, since writing it loses nothing.
+        """
         return path in self._versions and _version(path) not in (None, self._versions[path])
 
     def record_edit(self, steps: list[dict[str, Any]], outdated: set[str]) -> None:
-        """Records the session's own edit. Files in `outdated` still hold a change that it has not seen."""
+        """Record the session's own edit. Files in `outdated` still contain a change that it has not seen."""
         outdated = set(outdated)
         for step in steps:
             path = step["path"]

@@ -1,6 +1,6 @@
-"""A shell's functions and aliases, and the unexported variables that they use.
+"""Parses and restores a shell's functions and aliases, and the unexported variables that they use.
 
-Each is kept as the bash code that defines it, under its kind and its name.
+`Definitions` maps a kind and a name, such as `(FUNCTION, b"greet")`, to the bash code that defines it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     Definitions = dict[tuple[int, bytes], bytes]
 
-# In the order of restoring. Aliases come last, or they would be expanded again in the bodies of functions.
+# The kinds, in the order in which they are restored. Aliases come last, or they would be expanded a second
+# time in function bodies.
 FUNCTION, VARIABLE, OPTION, ALIAS = range(4)
 MAX_BYTES = 2 * 1024 * 1024
 INTERNAL_PREFIX = b"__hermes_"
@@ -23,7 +24,7 @@ _ALIAS = re.compile(rb"^alias (?:-- )?([^=\s]+)=((?:'[^']*'|\\')+)$", re.M)
 _VALUE = rb"""(?: "[^"\\]*(?:\\.[^"\\]*)*" | \$'[^'\\]*(?:\\.[^'\\]*)*' | '[^']*' | \\. | [^\n"'\\] )*"""
 _VARIABLE = re.compile(rb"^declare\ -(\S+)\ (\w+)(=%s)?$" % _VALUE, re.M | re.S | re.X)
 _EXTENDED_PATTERN = re.compile(rb"[?*+@!]\(")
-# The script around each command relies on these.
+# The script that wraps each command relies on these builtins, so functions with these names are dropped.
 _RESERVED_FUNCTIONS = (b"builtin", b"exec", b"trap")
 _BASH_VARIABLES = re.compile(
     rb"_|BASH\w*|COMP_\w+|COMPREPLY|DIRSTACK|EPOCH\w+|E?UID|FUNC(NAME|NEST)|GLOBIGNORE|GROUPS|HISTCMD|IFS"
@@ -33,7 +34,10 @@ _BASH_VARIABLES = re.compile(
 
 
 def parse(aliases: bytes, functions: bytes, variables: bytes, *, all_variables: bool) -> Definitions:
-    """Reads the output of `alias -p`, `declare -f` and `declare -p`."""
+    """Parse the output of `alias -p`, `declare -f` and `declare -p`.
+
+    An unexported variable is kept only if a function or an alias mentions it, or if `all_variables` is set.
+    """
     code, words, needs_extglob = _parse_code(aliases, functions)
     found = dict(code)
     if not (code or all_variables):
@@ -59,11 +63,11 @@ def drop_unused_variables(definitions: Definitions) -> Definitions:
 
 
 def build_restore_script(definitions: Definitions) -> list[bytes]:
-    """Returns pieces that are evaluated one by one, so that a fault in one does not lose the others."""
+    """Return pieces of bash code to evaluate one by one, so that an error in one does not lose the rest."""
     if not definitions:
         return []
     ordered = sorted(definitions.items())
-    # A body with an extended pattern cannot even be parsed without the option.
+    # Without extglob, bash cannot parse a function that contains an extended pattern.
     return [
         b"builtin shopt -s extglob",
         *(code for (kind, _), code in ordered if kind == FUNCTION),
@@ -74,7 +78,10 @@ def build_restore_script(definitions: Definitions) -> list[bytes]:
 
 @lru_cache(maxsize=4)
 def _parse_code(aliases: bytes, functions: bytes) -> tuple[Definitions, set[bytes], bool]:
-    """Cached, because most commands change none of it."""
+    """Return the aliases and functions, the words in them, and whether they need extglob.
+
+    The result is cached, because most commands change neither aliases nor functions.
+    """
     found = {
         (ALIAS, name): b"builtin alias -- %s=%s" % (name, text) for name, text in _ALIAS.findall(aliases)
     }
@@ -84,10 +91,8 @@ def _parse_code(aliases: bytes, functions: bytes) -> tuple[Definitions, set[byte
         if start[1] in _RESERVED_FUNCTIONS or INTERNAL_PREFIX in code:
             continue
         if attributes := _FUNCTION_ATTRIBUTES.search(code):
-            code = code[: attributes.start()] + b"\nbuiltin declare -%s %s" % (
-                _drop_readonly_flag(b"f" + attributes[1]),
-                attributes[2],
-            )
+            flags = _drop_readonly_flag(b"f" + attributes[1])
+            code = code[: attributes.start()] + b"\nbuiltin declare -%s %s" % (flags, attributes[2])
         found[FUNCTION, start[1]] = code
     text = b"\n".join(found.values())
     return found, _find_words(text), bool(_EXTENDED_PATTERN.search(text))
@@ -98,12 +103,12 @@ def _find_words(code: bytes) -> set[bytes]:
 
 
 def _drop_readonly_flag(flags: bytes) -> bytes:
-    """A file that declares a constant can then be sourced again by a later command."""
+    """Remove `r` from the flags, so that a later command can source the same file again."""
     return flags.replace(b"r", b"") or b"-"
 
 
 def _quote_array(value: bytes) -> bytes:
-    """After `builtin`, bash takes an array's parentheses only inside a word."""
+    """Quote an array's value. After `builtin`, bash accepts the parentheses only inside a quoted word."""
     if value.startswith(b"=("):
         return b"='%s'" % value[1:].replace(b"'", b"'\\''")
     return value

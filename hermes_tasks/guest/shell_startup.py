@@ -1,4 +1,4 @@
-"""Reads the login profile and `shell_init_files` once, into the state that every shell starts from."""
+"""Sources the login profile and `shell_init_files` once, to build the state that each session starts with."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ TOTAL_TIMEOUT = 20.0  # a worker waits 30 s for a guest to start
 GRACE_SECONDS = 1.0
 SYSTEM_PROFILE = "/etc/profile"
 USER_PROFILES = ("~/.bash_profile", "~/.bash_login", "~/.profile")
-# No EXIT trap runs when a profile ends in `exec zsh`, so the state is saved just before.
+# No EXIT trap runs when a profile ends in `exec zsh`, so a DEBUG trap saves the state just before.
 _SOURCE = (
     f"__hermes_save() {{ {SAVE_STATE}; }}; set -T; "
     """trap 'if [[ $BASH_COMMAND == "exec "* && $BASH_SUBSHELL == 0 ]]; then __hermes_save; fi' DEBUG; . """
@@ -44,7 +44,8 @@ def build_initial_shell(runner: JobRunner, settings: dict[str, Any]) -> ShellSta
         path = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda it: shell.variables.get(it[1] or it[2], it[0]), name)
         _source(runner, shell, shell.resolve(path, []), deadline)
     shell.variables.update(pagers)
-    # An alias such as rm='rm -i' is meant for a person, and would make a command silently do nothing.
+    # Drop aliases that shadow a program. `rm='rm -i'` is meant for a person, and would make a command
+    # silently do nothing.
     search_path = shell.variables.get("PATH", "")
     shell.definitions = {
         (kind, name): code
@@ -57,16 +58,19 @@ def build_initial_shell(runner: JobRunner, settings: dict[str, Any]) -> ShellSta
 def _source_login_profile(
     runner: JobRunner, shell: ShellState, rules: dict[str, Any], deadline: float
 ) -> None:
+    """Source the system's and the user's profile, and drop the secrets that they define."""
     before = dict(shell.variables)
     own = [path for path in (shell.resolve(name, []) for name in USER_PROFILES) if os.path.isfile(path)]
     for path in (SYSTEM_PROFILE, *own[:1]):
         old = shell.variables.get("PATH", "")
         _source(runner, shell, path, deadline, workdir=os.path.dirname(path))
         new = shell.variables.get("PATH", "")
-        # Debian's profile replaces PATH, and a version manager's would outrank the worker's own venv.
-        shell.variables["PATH"] = (
-            _merge_paths(old, new) if rules["keep_path_order"] else _merge_paths(new, old)
-        )
+        # Merge the two. Debian's profile replaces PATH, and a version manager would outrank the worker's own
+        # virtual environment.
+        if rules["keep_path_order"]:
+            shell.variables["PATH"] = _merge_paths(old, new)
+        else:
+            shell.variables["PATH"] = _merge_paths(new, old)
     if rules["keep_path_order"]:
         _keep_active_environment(shell.variables, before)
     for name, value in list(shell.variables.items()):
@@ -79,7 +83,7 @@ def _source_login_profile(
 
 
 def _keep_active_environment(variables: dict[str, str], before: dict[str, str]) -> None:
-    """If the worker was started in a virtual or conda environment, its Python stays the first."""
+    """If the worker was started in a virtual or conda environment, keep that Python first on PATH."""
     first = before.get("PATH", "").partition(":")[0]
     markers = (os.path.join(first, os.pardir, name) for name in ("pyvenv.cfg", "conda-meta"))
     if os.path.isabs(first) and any(map(os.path.exists, markers)):
@@ -89,14 +93,18 @@ def _keep_active_environment(variables: dict[str, str], before: dict[str, str]) 
 
 
 def _is_withheld(pattern: str, name: str, value: str) -> bool:
-    # A key in base64 can start with a slash too, but not with the name of a folder.
+    """Return whether `name=value` matches `pattern`. A value that is a path is treated as empty."""
+    # A key in base64 can also start with a slash, but not with the name of an existing folder.
     top = re.match(r"/[^/:]+", value)
     is_path = value.startswith("~/") or (top is not None and os.path.isdir(top[0]))
     return name != "PATH" and bool(re.match(pattern, f"{name}={'' if is_path else value}"))
 
 
 def _merge_paths(first: str, second: str) -> str:
-    """Keeps the order of `first`. Any other folder goes in front of the one that follows it in `second`."""
+    """Merge two PATH values, keeping the order of `first`.
+
+    A folder that only `second` has is inserted before the folder that follows it there.
+    """
     merged = list(dict.fromkeys(filter(None, first.split(":"))))
     index = len(merged)
     for folder in reversed(list(dict.fromkeys(filter(None, second.split(":"))))):
@@ -110,7 +118,10 @@ def _merge_paths(first: str, second: str) -> str:
 def _source(
     runner: JobRunner, shell: ShellState, path: str, deadline: float, workdir: str | None = None
 ) -> None:
-    """Each file has a bash of its own, so one that exits or hangs costs only its own remaining lines."""
+    """Source one file and merge its changes into `shell`, running the event loop until it is done.
+
+    Each file gets its own bash, so a file that exits or hangs does not affect the others.
+    """
     if not os.path.isfile(path):
         return
     timeout = min(FILE_TIMEOUT, deadline - time.monotonic())
@@ -121,15 +132,15 @@ def _source(
     request = Request({"command": code, "workdir": workdir, "pty": False}, "", lambda *_: None)
     try:
         command = ShellCommand(runner, shell, request, discard, foreground=True)
-    except RequestError:  # there is no bash, which the first command will say
+    except RequestError:  # there is no bash, and the first command will report that
         return
-    shell.startup_notices = request.notices  # it has taken the earlier ones
+    shell.startup_notices = request.notices  # `ShellCommand` has moved the earlier notices to the request
     loop, job = runner.loop, command.job
     job.counts_as_activity = False
 
     def stop() -> None:
         shell.startup_notices.append(f"{path} was stopped after {timeout:.0f} s, so part of it was not read.")
-        job.terminate()  # which lets bash save what it has so far
+        job.terminate()  # unlike SIGKILL, this lets bash save the state so far
 
     def on_change() -> None:
         loop.running = job.exit_code is None
@@ -146,7 +157,10 @@ def _source(
 
 
 def _release_standard_streams() -> None:
-    """A keeper would inherit them, and hold an SSH channel or the guest's listener open."""
+    """Point the standard streams at /dev/null.
+
+    A subreaper would otherwise inherit them, and keep an SSH channel or the guest's listener open.
+    """
     devnull = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(devnull, fd)

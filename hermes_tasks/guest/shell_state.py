@@ -1,4 +1,8 @@
-"""A session's directory, variables, functions and aliases, which each command starts from and may change."""
+"""The shell state that carries over between commands: directory, variables, functions and aliases.
+
+No bash process outlives its command. Each command's bash reads the command and the saved definitions from
+`COMMAND_FD`. A foreground command prints its final state to `STATE_FD`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ if TYPE_CHECKING:
     from .shell_definitions import Definitions
 
 COMMAND_FD, STATE_FD = 230, 231
-MAX_VARIABLE_BYTES = 128 * 1024 - 1  # Linux starts no process that is given a longer one
+MAX_VARIABLE_BYTES = 128 * 1024 - 1  # Linux refuses to start a process with a longer variable
 MAX_ENVIRONMENT_BYTES = 1024 * 1024
 PAGERS = {"PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat", "SYSTEMD_PAGER": "cat", "AWS_PAGER": ""}
 DEFAULT_VARIABLES = {
@@ -22,17 +26,18 @@ DEFAULT_VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     **PAGERS,
 }
-# The shell's own bookkeeping, and options that would carry strict mode into the next command.
+# bash's own bookkeeping, and options that would carry strict mode into the next command.
 _UNSAVED_VARIABLES = re.compile(r"_|PWD|SHLVL|SHELLOPTS|BASHOPTS|__hermes_\w+")
 
-# The command comes first, then the definitions to restore, each ending in a NUL.
+# The input is the command and then the definitions to restore, each terminated by a NUL.
 _READ = f"IFS= LC_ALL=C builtin read -r -u {COMMAND_FD} -d ''"
 BACKGROUND_SCRIPT = (
     f"{_READ} __hermes_command; "
     f'while {_READ} __hermes_code; do builtin eval "$__hermes_code"; done 2>/dev/null; '
     f'exec {COMMAND_FD}<&-; builtin shopt -s expand_aliases; builtin eval "$__hermes_command"'
 )
-# Unexported variables are listed only if there is a function or an alias, or no compgen to find that out.
+# Unexported variables are listed only if a function or an alias exists, or if compgen is not available to
+# check.
 _STATE = (
     "builtin pwd",
     "builtin export -p",
@@ -41,14 +46,16 @@ _STATE = (
     "if builtin compgen -A function -a >/dev/null || (($? > 1)); then builtin declare -p; fi",
 )
 SAVE_STATE = "{ " + "".join(f'{it}; builtin printf "\\0"; ' for it in _STATE) + f"}} >&{STATE_FD}"
-# The state is saved after the command, in case it took the EXIT trap, or by that trap, in case it exits.
+# The state is saved right after the command, in case the command replaced the EXIT trap. The trap saves it if
+# the command calls `exit`.
 _FOREGROUND_SCRIPT = (
     f"builtin trap '{{ [[ ${{__hermes_status-}} ]] || {SAVE_STATE}; }} 2>/dev/null' EXIT; "
     f"{BACKGROUND_SCRIPT}; "
     f"{{ __hermes_status=$? __hermes_command=; builtin set +evx; {SAVE_STATE}; }} 2>/dev/null; "
     'builtin exit "$__hermes_status"'
 )
-# For a command that may do both: its own EXIT trap gets the saving put in front of it.
+# For a command that may both set an EXIT trap and exit: `trap` is wrapped to save the state before that trap
+# runs.
 _SHARE_EXIT_TRAP = (
     f"__hermes_save() {{ local __hermes_status=$?; {SAVE_STATE}; return $__hermes_status; }}; "
     'trap() { builtin trap "$@" || return; local now; now=$(builtin trap -p EXIT); '
@@ -58,9 +65,10 @@ _SHARE_EXIT_TRAP = (
 
 
 def build_foreground_script(command: str) -> str:
-    # These traps mean something else inside a function, so a command that uses them keeps the plain builtin.
+    # RETURN, DEBUG and ERR traps behave differently inside a function, so a command that uses them gets the
+    # plain builtin.
     shares_trap = "trap" in command and not re.search(r"\b(RETURN|DEBUG)\b|trap\s+(- )?ERR\b", command)
-    return _SHARE_EXIT_TRAP * shares_trap + _FOREGROUND_SCRIPT
+    return _SHARE_EXIT_TRAP + _FOREGROUND_SCRIPT if shares_trap else _FOREGROUND_SCRIPT
 
 
 _QUOTED = rb""" "[^"\\]*(?:\\.[^"\\]*)*" | \$'[^'\\]*(?:\\.[^'\\]*)*' """
@@ -68,29 +76,36 @@ _EXPORT = re.compile(rb"^(?:declare\ -\w+|export)\ (\w+)=(%s)$" % _QUOTED, re.M 
 
 
 class ShellSnapshot:
-    """What a command starts with."""
+    """The variables and definitions that a command starts with."""
 
     def __init__(self, variables: dict[str, str], defined: Definitions) -> None:
         self.variables = variables
         self.definitions = defined
 
     def build_script_input(self, command: bytes) -> bytes:
+        """Return what the wrapper script reads from `COMMAND_FD`."""
         code = shell_definitions.build_restore_script(self.definitions)
-        if code and "POSIXLY_CORRECT" in self.variables:  # in that mode a function named a-b ends the shell
+        # In POSIX mode, defining a function named a-b ends the shell.
+        if code and "POSIXLY_CORRECT" in self.variables:
             code.insert(0, b"__hermes_posix=$POSIXLY_CORRECT; builtin set +o posix")
             code.append(b'builtin export POSIXLY_CORRECT="$__hermes_posix"')
         return b"\0".join([command, *code, b""])
 
 
 class ShellState:
+    """One session's working directory, exported variables, functions and aliases.
+
+    Methods that take `notices` append to it whatever the model should be told.
+    """
+
     def __init__(self, workspace: str, variables: dict[str, str]) -> None:
         self.workspace = workspace
         self.pty_prelude = ""
-        """Run before a command that has a terminal."""
+        """bash code to run before a command that has a terminal."""
         self.variables = {**DEFAULT_VARIABLES, **variables}
         self.definitions: Definitions = {}
         self.startup_notices: list[str] = []
-        """What went wrong in the start-up files. The shell's first command reports it."""
+        """Notices about problems in the start-up files. The session's first command reports them."""
         self._cwd = workspace
         self._bash = which("bash", variables.get("PATH", "") + ":/bin:/usr/bin")
 
@@ -114,6 +129,7 @@ class ShellState:
         return self._bash
 
     def cwd(self, notices: list[str]) -> str:
+        """Return the working directory. If it can no longer be entered, move to the workspace first."""
         if not _can_enter(self._cwd):
             os.makedirs(self.workspace, exist_ok=True)
             notices.append(f"The directory {self._cwd} is gone or closed. You are now in {self.workspace}.")
@@ -121,11 +137,13 @@ class ShellState:
         return self._cwd
 
     def resolve(self, path: str, notices: list[str]) -> str:
+        """Expand `~` in `path`, and make it absolute from the working directory."""
         if path == "~" or path.startswith("~/"):
             path = (self.variables.get("HOME") or os.path.expanduser("~")) + path[1:]
         return path if os.path.isabs(path) else os.path.join(self.cwd(notices), path)
 
     def workdir(self, workdir: str | None, notices: list[str]) -> str:
+        """Return the directory in which a command with this `workdir` argument starts."""
         path = self.resolve(workdir, notices) if workdir else self.cwd(notices)
         if not _can_enter(path):
             raise RequestError(
@@ -142,12 +160,12 @@ class ShellState:
         cwd: str | None,
         all_variables: bool = False,
     ) -> bool:
-        """Takes what a command changed, and only that, so that concurrent commands do not undo each other.
+        """Merge the state that a command saved. Return False if it saved none.
 
-        `before` and `cwd` are what it started with. With no `cwd`, its directory is ignored.
-        Says whether the command saved its state at all.
+        Only the command's own changes are applied, so concurrent commands do not undo each other's. `before`
+        and `cwd` are what the command started with. If `cwd` is None, its final directory is ignored.
         """
-        # The last field may be cut short, if the unexported variables were too large to take.
+        # The last field may be truncated, if the unexported variables were too large.
         fields = saved.split(b"\0")
         end = len(fields) // len(_STATE) * len(_STATE)
         if not end:
@@ -177,8 +195,9 @@ class ShellState:
                 self.definitions[key] = code
                 size += len(code)
         if too_large:
+            names = ", ".join(too_large[:5]) + (" and more" if len(too_large) > 5 else "")
             notices.append(
-                f"{', '.join(too_large[:5])}{' and more' * (len(too_large) > 5)} could not be kept: "
+                f"{names} could not be kept: "
                 "functions, aliases and their variables may take "
                 f"{shell_definitions.MAX_BYTES >> 20} MiB in all."
             )
@@ -201,6 +220,7 @@ class ShellState:
 
 
 def which(name: str, search_path: str) -> str | None:
+    """Return the path of an executable, searching only the absolute folders of `search_path`."""
     candidates = (os.path.join(folder, name) for folder in search_path.split(":") if os.path.isabs(folder))
     return next((path for path in candidates if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
@@ -210,6 +230,7 @@ def _can_enter(path: str) -> bool:
 
 
 def _unquote(word: bytes) -> str:
+    """Decode a value as `export -p` prints it: "..." or $'...'."""
     if word.startswith(b'"'):
         return os.fsdecode(re.sub(rb'\\([\\"$`])', rb"\1", word[1:-1]) if b"\\" in word else word[1:-1])
     escaped = re.sub(rb"\\(.)", lambda found: b"\\033" if found[1] in b"Ee" else found[0], word[2:-1])

@@ -1,7 +1,8 @@
-"""Gives a program's tools to the fresh interpreters that multiprocessing's `spawn` and `forkserver` start.
+"""Provides `hermes_tools` to the new interpreters that multiprocessing's `spawn` and `forkserver` start.
 
-Such a child has only its parent's variables and `sys.path`. So the guest's folder is on that path, and holds
-this module as `hermes_tools.py`, together with the sources that it needs. It imports none of the guest's.
+Such a child inherits only its parent's environment variables and `sys.path`. The guest's folder is therefore
+added to that path, and holds a `hermes_tools.py` that consists of this module and the sources that it needs.
+That is why this module must not import any other module of the guest.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 FILENAME = "<program>"
 PROGRAM_VARIABLE = "HERMES_TOOLS_PROGRAM"
-"""Holds the key to the program's socket, a colon, and the path of its script."""
+"""This variable holds the tool socket's key, a colon, and the path of the program's script."""
 TOOL_SOCKET_SUFFIX = ".socket"
 _MAIN = "_hermes_program"
 _PACKAGE = "_hermes_guest"
@@ -28,7 +29,7 @@ _REQUIRED_MODULES = ("guest.descriptors", "protocol.frames", "guest.hermes_tools
 
 
 def compile_program(code: str) -> CodeType:
-    """Compiles it so that a traceback can show its lines."""
+    """Compile a program, and register its source so that tracebacks can show its lines."""
     import linecache
 
     linecache.cache[FILENAME] = (len(code), None, io.StringIO(code, newline=None).readlines(), FILENAME)
@@ -36,7 +37,7 @@ def compile_program(code: str) -> CodeType:
 
 
 def call_with_short_path(path: str, use: Callable[[str], object]) -> None:
-    """A socket's path must fit in about a hundred bytes, so on Linux it goes through a descriptor."""
+    """Call `use` with a short equivalent of `path`. A socket's path must fit in about 100 bytes."""
     folder, name = os.path.split(path)
     fd = os.open(folder, os.O_RDONLY)
     try:
@@ -46,11 +47,12 @@ def call_with_short_path(path: str, use: Callable[[str], object]) -> None:
 
 
 def write_modules(home: str, sources: dict[str, str]) -> None:
+    """Write the modules that a spawned child imports into the guest's folder, unless they are there."""
     if os.path.exists(f"{home}/hermes_tools.py"):
         return
     needed = {name: sources[name] for name in _REQUIRED_MODULES}
     files = {
-        "__pycache__": "",  # as a file it keeps Python from making a folder, which the guest would not remove
+        "__pycache__": "",  # a file of this name keeps Python from creating the cache folder
         f"{_MAIN}.py": "__import__('hermes_tools')._run_main(globals())\n",
         "hermes_tools.py": f"{sources['guest.spawn_support']}\n_become_hermes_tools({needed!r})\n",
     }
@@ -62,14 +64,17 @@ def write_modules(home: str, sources: dict[str, str]) -> None:
 
 
 def prepare_parent(main: ModuleType, code: str, script: str) -> None:
+    """Set up the program's own process so that its spawned children can find their tools."""
     sys.path.append(os.path.dirname(script))
-    # A child then runs the program through `_run_main`, and has the tools without importing them. Other
-    # programs keep a script's `__spec__` of None, by which libraries such as Flask choose their folders.
+    # With this spec, a child runs the program through `_run_main`, and has the tools without importing them.
+    # Other programs keep the `__spec__` of a script, None, because libraries such as Flask choose their
+    # folders by it.
     if "multiprocessing" in code or "ProcessPool" in code:
         main.__spec__ = ModuleSpec(_MAIN, None, origin=script)
 
 
 def _become_hermes_tools(sources: dict[str, str]) -> None:
+    """In a spawned child, load the real `hermes_tools`, connect it, and put it in this module's place."""
     for name in (_PACKAGE, f"{_PACKAGE}.guest", f"{_PACKAGE}.protocol"):
         sys.modules[name] = ModuleType(name)
     for name, source in sources.items():

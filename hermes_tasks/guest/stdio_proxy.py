@@ -1,6 +1,8 @@
-"""Runs on a remote host or in a container for as long as one stream lasts, and joins that stream to a guest.
+"""A short-lived helper that connects a remote command's standard streams to a guest's socket.
 
-It answers its request with one line of JSON. Once it has reached a guest, it copies bytes both ways.
+Backends such as SSH and Docker can only run a command in the environment. They run this one, and send it one
+request with an `action`. It replies with one line of JSON. If the action leads to a guest, it then copies
+bytes in both directions until either side closes. Other actions list, inspect or remove folders.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ def main(bundle: dict[str, Any]) -> None:
         sys.exit("This Python is older than 3.8.")
     process_tree.prctl(
         process_tree.PR_SET_DUMPABLE, 0
-    )  # or a command could reopen the worker's stream through /proc
+    )  # a command could reopen a dumpable process's stream to the worker through /proc
     path = os.path.expanduser(bundle["path"])
     actions = {
         "spawn": _spawn,
@@ -53,11 +55,11 @@ def _reply(**fields: object) -> None:
 
 
 def _spawn(home: str, bundle: dict[str, Any]) -> None:
-    """Starts a guest that will outlive this process and its connection."""
+    """Start a guest as a daemon that outlives this process and its connection, and relay to it."""
     umask = os.umask(0o077)
     os.makedirs(home)
     os.umask(umask)
-    os.chdir(home)  # a socket's whole path might be too long
+    os.chdir(home)  # a socket's absolute path could exceed the limit on its length
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("socket")
     listener.listen()
@@ -84,7 +86,7 @@ def _spawn(home: str, bundle: dict[str, Any]) -> None:
 
 
 def _deliver(home: str, bundle: dict[str, Any]) -> None:
-    """Hands the bundle to the anchor, a container's first process, which may not be listening quite yet."""
+    """Send the bundle to a container's `bootstrap.py` as soon as that listens, and relay to it."""
     deadline = time.monotonic() + BOOTSTRAP_TIMEOUT
     while (guest := _connect(home)) is None:
         if time.monotonic() > deadline:
@@ -99,27 +101,29 @@ def _deliver(home: str, bundle: dict[str, Any]) -> None:
 
 
 def _attach(home: str, _: dict[str, Any]) -> None:
+    """Relay to a running guest. If there is none, reply with any crash report that it left."""
     if (guest := _connect(home)) is not None:
         _reply(absent=False)
         _relay(guest)
         return
     if crash := read_crash(home):
         with suppress(OSError):
-            os.unlink(os.path.join(home, "log"))  # so that it is logged once
+            os.unlink(os.path.join(home, "log"))  # so that the crash is logged only once
     _reply(absent=True, crash=crash)
 
 
 def _destroy(folder: str, _: dict[str, Any]) -> None:
-    """Removes a workspace, or a guest's folder with the guest."""
+    """Remove a workspace, or kill a guest and remove its folder."""
     crash = ""
     if os.path.basename(os.path.dirname(folder)) == "guests":
         crash = read_crash(folder)
-        # Only the guest holds the lock, so while it is held the number is the guest's and nobody else's.
+        # The guest holds this lock for as long as it lives, so a held lock proves that the pid is still the
+        # guest's.
         with suppress(OSError, ValueError), open(os.path.join(folder, "pid"), "rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                os.kill(int(file.read()), signal.SIGKILL)  # its keepers then kill what they hold
+                os.kill(int(file.read()), signal.SIGKILL)  # its subreapers then kill their jobs
     remove_tree(folder)
     _reply(crash=crash)
 
@@ -144,6 +148,7 @@ def _connect(home: str) -> socket.socket | None:
 
 
 def _relay(guest: socket.socket) -> None:
+    """Copy standard input to the guest, and the guest's output to standard output, until either ends."""
     os.chdir("/")
     destinations = {0: guest.fileno(), guest.fileno(): 1}
     with suppress(OSError):

@@ -1,7 +1,11 @@
-"""A keeper: the parent of one job at a time, and of every orphan that the job leaves.
+"""The subreaper: a process between the guest and a job, which can find and kill all the job's processes.
 
-It outlives the job's first process, so a kill finds the whole tree. It kills the tree by itself when its
-socket closes, which covers a guest that was killed with -9. A keeper whose tree is gone takes another job.
+With PR_SET_CHILD_SUBREAPER it inherits the job's orphans, so neither `setsid` nor a double fork escapes. It
+kills them when its control socket closes, which covers a guest that was killed with SIGKILL. When a job's
+processes are gone, it takes the next job.
+
+The guest (`jobs.py`) sends one-byte orders. `RUN` comes with descriptors: a file that holds the job's
+description as JSON, and then the job's own. The subreaper reports back in lines of JSON.
 """
 
 from __future__ import annotations
@@ -27,11 +31,16 @@ if TYPE_CHECKING:
 RUN, TERMINATE, KILL = b"R", b"T", b"K"
 CANNOT_START = 126
 IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGQUIT)
-"""By Python, or by whatever started the worker. A command would inherit that."""
+"""Python, or whatever started the worker, ignores these.
+
+They are reset so that commands do not inherit that.
+"""
 CAUGHT_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 class Subreaper:
+    """The main loop of a subreaper process. The "leader" is the first process of the current job."""
+
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._adopts_orphans = process_tree.adopt_orphans()
@@ -44,18 +53,25 @@ class Subreaper:
         for signum in CAUGHT_SIGNALS:
             signal.signal(signum, lambda *_: None)
 
-    def serve(self, prepare: Callable[[dict[str, Any]], object] = len) -> dict[str, Any]:
-        """Never returns in the keeper. Returns in each job's first process, with that job's description."""
+    def serve(self, prepare: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+        """Run jobs until the guest disconnects. This returns, like `fork`, only in a job's first process.
+
+        It returns the job's description. `prepare` is called with that description in the subreaper, before
+        the fork.
+        """
         job = None
         while job is None:
             job = self._poll(prepare)
         return job
 
     def serve_preforked(self, prewarm: Callable[[], object]) -> dict[str, Any]:
-        """As `serve`, but each job's process is forked before the job comes, and may `prewarm` meanwhile."""
+        """Like `serve`, but fork each job's process in advance, and call `prewarm` in it while it waits."""
         job = None
         while job is None:
-            job = (self._prefork(prewarm) if self._leader is None else None) or self._poll(len)
+            if self._leader is None:
+                job = self._prefork(prewarm)
+            if job is None:
+                job = self._poll(lambda _: None)
         return job
 
     def report(self, **fields: object) -> None:
@@ -63,6 +79,7 @@ class Subreaper:
             self._control.sendall(json.dumps(fields).encode() + b"\n")
 
     def _poll(self, prepare: Callable[[dict[str, Any]], object]) -> dict[str, Any] | None:
+        """Wait for one signal or order, and handle it. Return a job's description only in its new process."""
         if self._wakeup_read in select.select([self._control.fileno(), self._wakeup_read], [], [])[0]:
             os.read(self._wakeup_read, 4096)
             self._reap({})
@@ -82,7 +99,10 @@ class Subreaper:
         return None
 
     def _prefork(self, prewarm: Callable[[], object]) -> dict[str, Any] | None:
-        """The child takes the order itself. If either ends before that, so does the other."""
+        """Fork a child that reads the next `RUN` order itself. Return the job only in that child.
+
+        If the subreaper or the child exits before the order comes, the other exits too.
+        """
         parent_end, child_end = socket.socketpair()
         with parent_end, child_end:
             try:
@@ -99,7 +119,7 @@ class Subreaper:
             self._detach_child()
             prewarm()
             order = KILL
-            while order != RUN:  # any other was for the job before
+            while order != RUN:  # any other order was meant for the previous job
                 is_orphan = child_end in select.select([self._control, child_end], [], [])[0]
                 order, fds = (b"", []) if is_orphan else descriptors.receive(self._control)
                 if not order:
@@ -108,7 +128,10 @@ class Subreaper:
         return self._setup_child(_read_job(fds[0]), fds[1:])
 
     def _spawn(self, job: dict[str, Any], fds: list[int]) -> bool:
-        """Starts a plain command without copying this process. After a failure, a fork finds out why."""
+        """Start a plain command with `posix_spawn`, which is faster than a fork. Return whether that worked.
+
+        After a failure, the caller forks instead, and the child reports the reason.
+        """
         if "argv" not in job or job["pty"] or job.get("file_size") or not process_tree.LINUX:
             return False
         moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in zip(job["fds"], fds)]
@@ -128,13 +151,17 @@ class Subreaper:
         return True
 
     def _track(self, pid: int | None, fds: list[int]) -> None:
+        """Make `pid` the leader, and report it to the guest. None means that the job could not start."""
         for fd in fds:
             os.close(fd)
         self._leader, self._exit_code = pid, None
-        self.report(**({"pid": pid} if pid else {"exit_code": CANNOT_START, "is_tree_gone": True}))
+        if pid:
+            self.report(pid=pid)
+        else:
+            self.report(exit_code=CANNOT_START, is_tree_gone=True)
 
     def _fork(self, fds: list[int]) -> int | None:
-        # Held back until the child has dropped the keeper's handlers, which would swallow them.
+        # Block signals until the child has reset the subreaper's handlers, which would swallow them.
         signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT_SIGNALS)
         try:
             pid = os.fork()
@@ -147,6 +174,7 @@ class Subreaper:
         return pid
 
     def _detach_child(self) -> None:
+        """In a new child, undo the subreaper's signal handling and start a new session."""
         signal.set_wakeup_fd(-1)
         for signum in (*CAUGHT_SIGNALS, signal.SIGQUIT):
             signal.signal(signum, signal.SIG_DFL)
@@ -156,6 +184,7 @@ class Subreaper:
         os.setsid()
 
     def _setup_child(self, job: dict[str, Any], fds: list[int]) -> dict[str, Any]:
+        """In a new child, install the job's descriptors, file size limit, terminal and directory."""
         self._control.close()
         for target, fd in zip(job["fds"], fds):
             os.dup2(fd, target)
@@ -163,7 +192,7 @@ class Subreaper:
             os.close(fd)
         try:
             if job.get("file_size"):
-                with suppress(ValueError):  # its limit is lower already
+                with suppress(ValueError):  # the limit is already lower
                     resource.setrlimit(resource.RLIMIT_FSIZE, tuple(job["file_size"]))
             if job.get("pty"):
                 import termios
@@ -176,7 +205,8 @@ class Subreaper:
         return job
 
     def _signal_group(self, signum: int) -> bool:
-        # Once the leader is reaped its number may be reused, so the group is used only if it is all we have.
+        # After the leader is reaped, its pid may be reused. The group is then signalled only where orphans
+        # cannot be found in any other way.
         if self._leader is None or (self._exit_code is not None and self._adopts_orphans):
             return False
         return process_tree.send_signal(-self._leader, signum)
@@ -202,6 +232,7 @@ class Subreaper:
         self._reap(statuses, killed=True)
 
     def _reap(self, statuses: dict[int, int], killed: bool = False) -> None:
+        """Reap finished children, and report when the leader has exited or the whole tree is gone."""
         try:
             while True:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -233,7 +264,7 @@ def _read_job(fd: int) -> dict[str, Any]:
 
 
 def keep_only_control_socket(control: socket.socket) -> socket.socket:
-    """Moves `control` to descriptor 3 and closes every later one."""
+    """Move `control` to descriptor 3, and close all higher descriptors."""
     os.dup2(control.fileno(), 3)
     os.set_inheritable(3, True)
     for name in os.listdir("/dev/fd"):
@@ -244,11 +275,14 @@ def keep_only_control_socket(control: socket.socket) -> socket.socket:
 
 
 def _import_function(job: dict[str, Any]) -> Any:
+    """Return the guest's function that a job names, or None if the job is a command."""
     module, _, name = job.get("function", "").partition(".")
     return getattr(import_module(f"{__package__}.{module}"), name) if module else None
 
 
 def serve_commands(control: socket.socket) -> None:
+    """Run a subreaper for commands and functions. Everything after `serve` runs in a job's first process."""
+    # Importing a function before the fork means that later jobs need not import it again.
     job = Subreaper(keep_only_control_socket(control)).serve(prepare=_import_function)
     if "function" in job:
         from .requests import run_and_encode

@@ -1,4 +1,4 @@
-"""Makes `sudo` take its password from the guest's memory, or else fail instead of waiting for one."""
+"""Gives `sudo` the configured password or, if there is none, makes it fail instead of prompting."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Without a terminal, sudo fails at once by itself. The mark keeps the function from being carried over.
+# Only needed with a terminal, since sudo otherwise fails by itself. `__hermes_mark` keeps the function out of
+# the saved state.
 _NEVER_ASK = 'sudo() { : __hermes_mark; command sudo -n "$@"; }; '
 _WRAPPER = """#!/bin/sh
 for word; do
@@ -32,7 +33,10 @@ os.write(1, guest.makefile("rb").read())'
 
 
 def configure(loop: EventLoop, settings: dict[str, Any], variables: dict[str, str]) -> str:
-    """May change `variables`. Gives what to run before a command that has a terminal."""
+    """Set up sudo, and return the bash code to run before a command that has a terminal.
+
+    If there is a password, this puts a `sudo` wrapper first on the PATH in `variables`.
+    """
     real = which("sudo", variables.get("PATH", ""))
     if real is None:
         return ""
@@ -51,11 +55,13 @@ def configure(loop: EventLoop, settings: dict[str, Any], variables: dict[str, st
 
 
 class _AskpassServer:
+    """Serves the password to sudo's askpass helper on a Unix socket, so that it is never written to disk."""
+
     def __init__(self, loop: EventLoop, home: str, password: str) -> None:
         self._password = password.encode() + b"\n"
         self._last_sudo_pid: int | None = None
         self._listener = socket.socket(socket.AF_UNIX)
-        os.chdir(home)  # a socket's whole path might be too long
+        os.chdir(home)  # a socket's absolute path could exceed the limit on its length
         self._listener.bind("password")
         os.chdir("/")
         self._listener.listen()
@@ -67,7 +73,8 @@ class _AskpassServer:
             credentials = helper.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             sudo_pid = int(_read_status(struct.unpack("3i", credentials)[0])["PPid"])
             status = _read_status(sudo_pid)
-            # Only a real sudo, and only once: sending a wrong password again could lock the account.
+            # Reply only to the helper of a real sudo, and only once. Repeating a wrong password could lock
+            # the account.
             if (
                 status["Name"].startswith("sudo")
                 and status["Uid"].split()[1] == "0"

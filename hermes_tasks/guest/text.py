@@ -1,4 +1,4 @@
-"""The one rule for which files are text, and in which encoding. Reads, edits and searches all use it."""
+"""Decides whether a file is text, and in which encoding. Reads, edits and searches all use this rule."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 def detect_encoding(start: bytes) -> str | None:
-    """Returns the encoding of a file that begins with `start`, or None if the file is binary."""
+    """Return the encoding of a file that begins with `start`, or None if the file is binary."""
     encoding = _UTF_16.get(start[:2], "utf-8")
     sample = start[:SNIFF_BYTES]
     has_nul = b"\0" in sample if encoding == "utf-8" else "\0" in sample.decode(encoding, "replace")
@@ -22,7 +22,7 @@ def detect_encoding(start: bytes) -> str | None:
 
 
 def as_utf8(file: io.BufferedReader) -> io.BufferedReader | None:
-    """Returns a stream of the file's text in UTF-8, without a BOM, or None if the file is binary."""
+    """Return the file's text as a stream of UTF-8 without a BOM, or None if the file is binary."""
     start = file.read(SNIFF_BYTES)
     encoding = detect_encoding(start)
     file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)

@@ -19,11 +19,13 @@ if TYPE_CHECKING:
 
 
 class ToolSocket:
-    """A program's private way to call tools.
+    """The socket through which one program calls tools. `hermes_tools.py` is the program's end.
 
-    The program passes in sockets of its own, and has one call at a time on each, so threads and forked
-    children need no lock and cannot get each other's replies. A child that `spawn` or `forkserver` starts
-    inherits no descriptor, so it sends its sockets to a socket file, together with `key`.
+    The program sends a new connection over this socket for each concurrent caller. A connection carries one
+    call at a time, so threads and forked children need no lock and never get each other's replies.
+
+    A child that multiprocessing starts with `spawn` or `forkserver` inherits no descriptors. It sends its
+    connections to a socket file instead, and authenticates with `key`.
     """
 
     def __init__(
@@ -37,7 +39,7 @@ class ToolSocket:
         self._count = 0
         self._queued_calls: list[tuple[int, str, bytes]] = []
         self._unanswered: dict[int, int] = {}
-        """For each caller whose call the worker has, the size of its arguments."""
+        """The size of each call that the worker has not answered yet, by caller number."""
         self._child_listener: socket.socket | None = None
         self.key = os.urandom(16).hex()
         tool_socket.setblocking(False)
@@ -47,7 +49,7 @@ class ToolSocket:
     def listen_for_children(self, path: str) -> None:
         self._child_listener = listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         listener.setblocking(False)
-        # In a folder that is full or gone, the program itself still has its tools.
+        # If the folder is full or gone, only spawned children lose their tools.
         with suppress(OSError):
             spawn_support.call_with_short_path(path, listener.bind)
             self._loop.watch(listener.fileno(), READ, lambda: self._accept_from_child(listener))
@@ -56,7 +58,10 @@ class ToolSocket:
         with suppress(BlockingIOError):
             key, fds = descriptors.receive(listener, len(self.key))
             for fd in fds:
-                (self._add_caller if hmac.compare_digest(key, self.key.encode()) else os.close)(fd)
+                if hmac.compare_digest(key, self.key.encode()):
+                    self._add_caller(fd)
+                else:
+                    os.close(fd)
 
     def close(self) -> None:
         self._queued_calls.clear()
@@ -94,7 +99,10 @@ class ToolSocket:
         self._callers[number].on_close = lambda: self._callers.pop(number)
 
     def _send_calls(self) -> None:
-        """Sends those that the worker has room for. A small call may pass a large one."""
+        """Send the queued calls that fit within `MAX_UNANSWERED_BYTES`.
+
+        A small call may overtake a large one.
+        """
         calls, self._queued_calls = self._queued_calls, []
         for number, tool, body in calls:
             room = frames.MAX_UNANSWERED_BYTES - sum(self._unanswered.values())

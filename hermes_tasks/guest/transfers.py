@@ -1,4 +1,7 @@
-"""Uploads and downloads. A child does the reading and writing, so that no disk holds up other requests."""
+"""Handles `upload` and `download` requests.
+
+A child does the disk I/O, so that other requests are not blocked.
+"""
 
 from __future__ import annotations
 
@@ -20,15 +23,13 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 CLEANUP_TIMEOUT = 8.0
-"""How long a cancelled upload has to remove its draft. The worker waits a little longer."""
+"""The time that a cancelled upload has to remove its staging folder. The worker waits a little longer."""
 
 
 def upload(runner: JobRunner, shell: ShellState, request: Request) -> None:
     destination, name = shell.resolve(request.arguments["path"], request.notices), request.arguments["name"]
-    path_guard, target = (
-        PathGuard(request.arguments["path_rules"], shell.workspace),
-        archive.resolve_target(destination, name),
-    )
+    path_guard = PathGuard(request.arguments["path_rules"], shell.workspace)
+    target = archive.resolve_target(destination, name)
     for path in (destination, target):
         path_guard.check(path, reading=False)
     quota = runner.quota
@@ -72,9 +73,10 @@ def _start(
 
 
 class TransferRelay:
-    """Between the worker and the child's socket. It holds at most a window, whichever way the bytes go.
+    """Relays an archive between the worker and the child's socket, buffering at most one window.
 
-    It starts at the worker's first reply, which means that the client is listening.
+    Both sides acknowledge bytes with a running total, `taken`. The relay starts at the worker's first reply,
+    which shows that the client is listening.
     """
 
     def __init__(self, loop: EventLoop, request: Request, fd: int) -> None:
@@ -118,7 +120,7 @@ class TransferRelay:
             count = os.write(fd, self._unwritten)
         except BlockingIOError:
             return
-        except OSError:  # the child has failed, and will say why
+        except OSError:  # the child has failed, and its result will give the reason
             self.close()
             return
         del self._unwritten[:count]
@@ -139,7 +141,10 @@ class TransferRelay:
 def receive(
     path: str, rules: dict[str, Any], workspace: str, room: float = float("inf"), quota_message: str = ""
 ) -> dict[str, Any]:
-    """In the child, as is the next. Standard input is the socket. It refuses more than `room` bytes."""
+    """Unpack an upload from the socket on standard input. This runs in the child.
+
+    An archive of more than `room` bytes fails with `quota_message`.
+    """
     is_allowed = _build_path_filter(PathGuard(rules, workspace), reading=False)
     try:
         with closing(MountAwareUnpacker(path, is_allowed, is_trusted=True)) as unpacker:
@@ -158,6 +163,7 @@ def receive(
 
 
 def send(path: str, rules: dict[str, Any], workspace: str) -> dict[str, Any]:
+    """Pack a download into the socket on standard input. This runs in the child."""
     stream = socket.socket(fileno=os.dup(0))
     try:
         for chunk in archive.Packer(
@@ -167,7 +173,7 @@ def send(path: str, rules: dict[str, Any], workspace: str) -> dict[str, Any]:
     except archive.ArchiveError as error:
         raise RequestError(str(error)) from None
     stream.shutdown(socket.SHUT_WR)
-    stream.recv(1)  # the relay hangs up once the client has taken it all
+    stream.recv(1)  # the relay closes the socket once the client has acknowledged everything
     return {}
 
 
@@ -176,7 +182,7 @@ def _build_path_filter(path_guard: PathGuard, *, reading: bool) -> Callable[[str
         with suppress(RequestError):
             path_guard.check(path, reading=reading)
             return True
-        # An upload that makes a project's folder neither shows nor replaces anything of the host's.
+        # A settings file in a folder that the upload creates cannot reveal or replace a file of the host.
         return not reading and path_guard.is_new_project_setting(path)
 
     return is_allowed

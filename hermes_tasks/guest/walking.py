@@ -1,4 +1,7 @@
-"""Which files a search looks at. It is the same walk with and without ripgrep."""
+"""Lists the files that a search covers, following ignore files.
+
+The list is the same with and without ripgrep.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Callable, Iterator
 
 _REPOSITORIES = {".hg", ".svn", ".bzr", ".jj"}
-# What a virtual environment and a cache have at their top.
+# Names that mark the top folder of a virtual environment or a cache.
 _GENERATED = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 
 
@@ -24,20 +27,21 @@ class IgnoreRule:
         self.includes = line.startswith("!")
         self._only_folders = line.endswith("/")
         self._start = len(os.path.join(folder, ""))
-        self._pattern = compile_glob(line[self.includes :].rstrip("/"), braces=False)
+        glob = line[1:] if self.includes else line
+        self._pattern = compile_glob(glob.rstrip("/"), braces=False)
 
     def matches(self, path: str, is_folder: bool) -> bool:
         return (is_folder or not self._only_folders) and bool(self._pattern.match(path[self._start :]))
 
 
 def walk(root: str, decide: Callable[[str, bool], bool | None], *, include_generated: bool) -> Iterator[str]:
-    """The regular files under `root`, relative to it and in order of name, without links and ignored ones.
+    """Yield the regular files under `root` as relative paths, sorted by name, without links or ignored files.
 
-    `decide` is given such a name and whether it is a folder. Its answer, if any, overrules ignore files.
-    `.git` is always left out. So, without `include_generated`, are the dot folders that tools fill.
+    `decide` gets a relative path and whether it is a folder. Unless it returns None, it overrules the ignore
+    files. `.git` is always skipped. Without `include_generated`, so are hidden folders that tools generate.
     """
     root = os.path.realpath(root)
-    os.scandir(root).close()  # only a folder further down may be unreadable in silence
+    os.scandir(root).close()  # raise if the root is unreadable; unreadable subfolders are skipped
     rules, in_git = _read_inherited_rules(root)
     start = len(os.path.join(root, ""))
     pending = [(root, True, rules, in_git)]
@@ -61,7 +65,10 @@ def walk(root: str, decide: Callable[[str, bool], bool | None], *, include_gener
 
 
 def _is_generated_folder(folder: str, names: set[str]) -> bool:
-    """Outside a git repository no ignore file keeps `.venv` from crowding out the project's own matches."""
+    """Return whether a folder is hidden, and is a repository's data, a virtual environment or a cache.
+
+    Outside a git repository, no ignore file keeps `.venv` from crowding out the project's own matches.
+    """
     is_hidden = "/." in "/" + folder
     return is_hidden and (os.path.basename(folder) in _REPOSITORIES or not _GENERATED.isdisjoint(names))
 
@@ -71,7 +78,10 @@ def _is_ignored(path: str, is_folder: bool, rules: list[IgnoreRule]) -> bool:
 
 
 def _read_inherited_rules(root: str) -> tuple[list[IgnoreRule], bool]:
-    """The rules of the repository that `root` is in, unless they ignore what was asked for by name."""
+    """Return the ignore rules from the folders above `root`, and whether it is in a git repository.
+
+    If those rules ignore `root` itself, none apply, because the caller asked for that folder by name.
+    """
     folders = [root]
     while not os.path.exists(os.path.join(folders[0], ".git")):
         if folders[0] == "/":
@@ -92,7 +102,7 @@ def _add_folder_rules(
 ) -> tuple[list[IgnoreRule], bool]:
     if ".git" in names:
         rules, in_git = _read_rules(folder, ".git/info/exclude"), True
-    for name in (".gitignore", ".ignore", ".rgignore")[not in_git :]:
+    for name in (".gitignore", ".ignore", ".rgignore") if in_git else (".ignore", ".rgignore"):
         if name in names:
             rules = rules + _read_rules(folder, name)
     return rules, in_git

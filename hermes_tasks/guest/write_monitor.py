@@ -1,4 +1,4 @@
-"""Tells which of a session's jobs are writing, so that the quota stops those and leaves the others alone."""
+"""Finds the jobs that are writing, so that the disk quota stops only those."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MIN_BLAMED_BYTES = 64 * 1024
 
 
 class JobActivity:
-    """What a job has done. Its `signature` change whenever one of its processes runs."""
+    """A snapshot of a job's I/O. Its `signature` changes whenever one of the job's processes runs."""
 
     def __init__(self, job: Job) -> None:
         self.written = 0
@@ -34,16 +34,19 @@ class JobActivity:
 
 
 class WriteMonitor:
+    """Compares each job's activity with a baseline, and pauses or stops the jobs that wrote too much."""
+
     def __init__(self, runner: JobRunner) -> None:
         self._runner = runner
         self._before: dict[Job, JobActivity] = {}
         self._paused: list[int] = []
 
     def reset(self) -> None:
+        """Take a new baseline."""
         self._before = {job: JobActivity(job) for job in self._runner.jobs()}
 
     def active(self) -> dict[Job, int]:
-        """The jobs that have run since `reset`, each with the bytes that it wrote, to files or elsewhere."""
+        """Return the jobs that have run since `reset`, with the bytes that each wrote, to files or not."""
         found = {}
         for job in self._runner.jobs():
             before, now = self._before.get(job), JobActivity(job)
@@ -52,9 +55,9 @@ class WriteMonitor:
         return found
 
     def pause(self, max_bytes: int) -> None:
-        """Suspends the jobs that have written more than `max_bytes` bytes."""
+        """Send SIGSTOP to the jobs that have written more than `max_bytes`."""
         for job, written in self.active().items():
-            # Parents stop first and go on last, so a shell never sees that its child was stopped.
+            # Parents are stopped first and resumed last, so that a shell never sees its child stop.
             for pid in job.processes() if written > max_bytes else ():
                 if process_tree.read_stat(pid)[:1] != [b"T"] and process_tree.send_signal(
                     pid, signal.SIGSTOP
@@ -66,13 +69,16 @@ class WriteMonitor:
             process_tree.send_signal(self._paused.pop(), signal.SIGCONT)
 
     def stop(self, growth: int, notice: str, *, any_active: bool) -> bool:
-        """Stops the jobs that account for `growth`, and says whether there were any.
+        """Stop the jobs that account for `growth`, and return whether there were any.
 
-        Empty files and `fallocate` show no writer. With `any_active`, it then stops each job that has run.
+        Empty files and `fallocate` do not show up as writes. If no writer is found and `any_active` is set,
+        stop every job that has run.
         """
         active = self.active()
         minimum = max(MIN_BLAMED_BYTES, growth // max(4, 2 * len(active)))
-        culprits = [job for job, written in active.items() if written >= minimum] or [*active] * any_active
+        culprits = [job for job, written in active.items() if written >= minimum]
+        if not culprits and any_active:
+            culprits = list(active)
         for job in culprits:
             job.notices.append(notice)
             if job.on_quota_exceeded is not None:

@@ -1,4 +1,4 @@
-"""What a child process does: it takes its limits and one function, and sends back how that ended."""
+"""The code of a child process: it applies its limits, runs one function, and sends back the outcome."""
 
 import os
 import pickle
@@ -14,24 +14,26 @@ from hermes_tasks.offload import messages
 
 MIB = 1024 * 1024
 OUT_OF_MEMORY, ANSWER_TOO_LARGE = 71, 72
-"""Exit codes."""
+"""The exit codes of a child that reached one of these limits."""
 _NICENESS = 5
 
 
 class ChildLimits(NamedTuple):
+    """The limits of one child process."""
+
     memory_bytes: int = 512 * MIB
-    """On top of what the process has when it starts. Its arguments count. At most 1 GiB."""
+    """In addition to what the process has at its start. The arguments count towards it. At most 1 GiB."""
     cpu_seconds: float = 10
     wall_seconds: float = 120
-    """From the start of the process. The wait for a slot does not count."""
+    """Measured from the start of the process, so the wait for a slot does not count."""
     answer_bytes: int = MIB
-    """Of the pickled answer, without its payloads."""
+    """The size of the pickled answer, without its payloads."""
     payload_bytes: int = 128 * MIB
-    """Of all the payloads in the answer."""
+    """The total size of the payloads in the answer."""
 
 
 def main() -> None:
-    # Here they belong in memory, where the limit counts them.
+    # Keep payloads in memory instead of in files, so that the memory limit counts them.
     payload.INLINE_BYTES = payload.MAX_INLINE_PAYLOADS = sys.maxsize
     with open(0, "rb", closefd=False) as source, open(0, "wb", closefd=False) as sink:
         limits: ChildLimits = pickle.load(source)
@@ -49,7 +51,10 @@ def main() -> None:
 
 
 def _run_work(source: BinaryIO) -> tuple[Any, ...]:
-    """Returns the value alone, or the class, arguments and attributes of one of this package's exceptions."""
+    """Run the pickled function, and return `(value,)`.
+
+    For an exception that this project defines, return its class, its arguments and its attributes instead.
+    """
     try:
         return (messages.decode(source, sys.maxsize)(),)
     except Exception as error:
@@ -60,9 +65,10 @@ def _run_work(source: BinaryIO) -> tuple[Any, ...]:
 
 def _apply_limits(limits: ChildLimits) -> None:
     os.nice(_NICENESS)
-    # These signals kill it, even in the middle of a C function.
+    # The timers' signals kill the process even in the middle of a C function.
     signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
     signal.setitimer(signal.ITIMER_REAL, limits.wall_seconds)
-    with suppress(OSError, ValueError), open("/proc/self/statm", "rb") as sizes:  # only Linux enforces it
+    # Only Linux enforces this limit.
+    with suppress(OSError, ValueError), open("/proc/self/statm", "rb") as sizes:
         max_bytes = int(sizes.read().split()[0]) * resource.getpagesize() + limits.memory_bytes
         resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))

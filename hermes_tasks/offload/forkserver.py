@@ -1,9 +1,12 @@
-"""A process that forks children on request. It never sees their data, so none inherits another's.
+"""The fork server: a small process that forks children for the worker. `processes.py` is the worker's side.
 
-Each request on its standard input is a list of names, padded to a fixed length, and two sockets. The names
-are modules to import before the fork, and last the function that the child runs. The first socket becomes the
-child's standard input. On the second the server reports the child's exit code and peak memory, and hanging up
-there kills the child. When the requests end, it kills every child and exits.
+The server never sees a child's data, so no child inherits data from the worker or from another child.
+
+Each request on its standard input is a list of names, padded to a fixed length, with two sockets. The last
+name is the function that the child runs, and the others are modules to import before the fork. The first
+socket becomes the child's standard input. On the second, the server reports the child's exit code and peak
+memory, and closing it kills the child. When its standard input closes, the server kills every child and
+exits.
 """
 
 import ctypes
@@ -26,6 +29,8 @@ _libc = ctypes.CDLL(None)
 
 
 class _ServerLoop:
+    """Handles fork requests, kill requests and the exits of children."""
+
     def __init__(self) -> None:
         self._requests = socket.socket(fileno=0)
         self._controls: dict[int, socket.socket] = {}
@@ -39,7 +44,9 @@ class _ServerLoop:
 
     def serve(self) -> None:
         while True:
-            self._selector.select()[0][0].data()  # one at a time, since each may undo another
+            # Handle only the first event, because its handler may invalidate the others.
+            key, _ = self._selector.select()[0]
+            key.data()
 
     def _take_request(self) -> None:
         request, fds, _, _ = socket.recv_fds(self._requests, REQUEST_BYTES, 2)
@@ -74,8 +81,9 @@ class _ServerLoop:
 
 
 def _fork(names: list[str], data: int) -> int:
+    """Import `names`, fork a child that calls the last of them, and return the child's pid."""
     *_, main = map(pkgutil.resolve_name, names)
-    gc.freeze()  # a collection in the child would touch, and so copy, pages that the processes share
+    gc.freeze()  # a garbage collection in the child would touch, and so copy, the shared pages
     server = os.getpid()
     if pid := os.fork():
         return pid
@@ -101,7 +109,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for timer in (signal.SIGPROF, signal.SIGALRM):
         signal.signal(timer, signal.SIG_DFL)
-    with suppress(OSError):  # where memory runs out, the kernel is to kill a child and not the worker
+    with suppress(OSError):  # if memory runs out, the kernel should kill a child and not the worker
         Path("/proc/self/oom_score_adj").write_text("1000")
-    _prctl(_DUMPABLE, 0)  # other processes of the same user cannot read a child's memory
+    _prctl(_DUMPABLE, 0)  # so that the user's other processes cannot read a child's memory
     _ServerLoop().serve()

@@ -1,7 +1,8 @@
-"""Runs small work on the caller's thread, which saves the few milliseconds of a fork.
+"""Runs small work on the caller's thread, which saves the few milliseconds that a fork takes.
 
-One thread at a time does so, which costs nothing under the GIL and keeps many small jobs from adding up.
-Only one job of each session stands in line, so a session's many jobs delay others no more than one does.
+There is one slot for such work. Under the GIL this costs no throughput, and it keeps many small jobs from
+starving the worker's other threads. Only one job of each session queues for the slot, so a session with many
+jobs delays others no more than a session with one.
 """
 
 import math
@@ -17,7 +18,7 @@ from hermes_tasks.common.cancellation import CancelScope
 T = TypeVar("T")
 MAX_CPU_SECONDS = 0.025
 _SLOT_TIMEOUT = 15
-"""Turns are short and a slow session gets few, so waiting for a turn beats waiting for a child."""
+"""It is long because the slot is held only briefly, so waiting for it is faster than waiting for a child."""
 _CANCEL_POLL_INTERVAL = 0.25
 _MAX_TINY_CPU_SECONDS = 0.005
 _BARRED_SECONDS = 10
@@ -26,21 +27,27 @@ _slot = threading.Lock()
 _session_locks: "WeakValueDictionary[str, threading.Lock]" = WeakValueDictionary()
 _session_locks_guard = threading.Lock()
 _barred_until: dict[str, float] = {}
-"""The sessions whose small work has lately proved slow. Each overrun moves the time on, from the past."""
+"""For each session whose inline work has overrun lately, the time until which it must use child processes."""
 _running = threading.local()
 
 
 class NotInlineError(BaseException):
-    """The work needs a child process after all. It is no `Exception`, so that the work does not catch it."""
+    """The work must run in a child process instead.
+
+    It is not an `Exception`, so the work cannot swallow it.
+    """
 
 
 def run(work: Callable[[], T], cancel_scope: CancelScope) -> T:
-    """Raises `NotInlineError` if the work is slow, or if a cancel or `_SLOT_TIMEOUT` ends its wait."""
+    """Run `work` on this thread, holding the slot, and return its result.
+
+    Raise `NotInlineError` if the work or its session is too slow, or if a cancel or a timeout ends the wait.
+    """
     owner = cancel_scope.root_session
     if _is_barred(owner):
         raise NotInlineError
     with hold_slot(cancel_scope, _SLOT_TIMEOUT) as has_slot:
-        if not has_slot or _is_barred(owner):  # by one of its jobs that went first
+        if not has_slot or _is_barred(owner):  # an earlier job of the session may have overrun meanwhile
             raise NotInlineError
         _running.deadline = time.thread_time() + MAX_CPU_SECONDS
         try:
@@ -52,7 +59,7 @@ def run(work: Callable[[], T], cancel_scope: CancelScope) -> T:
 
 
 def run_tiny(work: Callable[[], T]) -> T:
-    """Runs tiny work without a turn, for about as long as the rest of a call takes."""
+    """Run very small work without waiting for the slot, under a shorter limit on CPU time."""
     _running.deadline = time.thread_time() + _MAX_TINY_CPU_SECONDS
     try:
         return work()
@@ -62,7 +69,7 @@ def run_tiny(work: Callable[[], T]) -> T:
 
 @contextmanager
 def hold_slot(cancel_scope: CancelScope, timeout: float = math.inf) -> Iterator[bool]:
-    """Waits for the turn, and yields whether it has it. A cancel or the timeout ends the wait without it."""
+    """Wait for the slot, and yield whether it was acquired. A cancel or the timeout ends the wait."""
     deadline = time.monotonic() + timeout
     with _session_locks_guard:
         session_lock = _session_locks.setdefault(cancel_scope.root_session, threading.Lock())
@@ -76,7 +83,10 @@ def hold_slot(cancel_scope: CancelScope, timeout: float = math.inf) -> Iterator[
 
 
 def checkpoint() -> None:
-    """Stops inline work that has had its time, which then starts again in a child. Long loops call it."""
+    """Raise `NotInlineError` if inline work has used up its CPU time. Long loops must call this.
+
+    The caller then runs the work again in a child process, where this function does nothing.
+    """
     deadline = getattr(_running, "deadline", math.inf)
     if deadline != math.inf and time.thread_time() > deadline:
         raise NotInlineError
@@ -94,7 +104,11 @@ def _is_barred(owner: str) -> bool:
 
 
 def _record_overrun(owner: str) -> None:
-    """A long script now and then must not make all of a session's calls slower, so the first few are free."""
+    """Extend a session's bar by `_BARRED_SECONDS`.
+
+    The bar starts in the past, so the first overruns are free. An occasional long script must not slow all of
+    a session's calls.
+    """
     forgotten = time.monotonic() - _FREE_OVERRUNS * _BARRED_SECONDS
     for name in [name for name, until in _barred_until.items() if until < forgotten]:
         del _barred_until[name]

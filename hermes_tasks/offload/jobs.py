@@ -1,4 +1,4 @@
-"""Running one function in a child process, with limits."""
+"""`run_in_child`, which runs one function in a child process with limits on memory and time."""
 
 import io
 import logging
@@ -27,7 +27,7 @@ fork_server = ForkServer()
 _SLOT_BYTES = 512 * MIB
 _slots = SlotPool(4)
 _quick_slots = SlotPool(2)
-"""For a short try while the others are all taken, so that a cheap job does not wait for costly ones."""
+"""Used for a short attempt while `_slots` is full, so that a cheap job does not wait behind costly jobs."""
 _QUICK_CPU_SECONDS = 0.25
 _DEFAULT_LIMITS = ChildLimits()
 _CAUSES: dict[int, Cause] = {
@@ -44,7 +44,7 @@ _REASONS: dict[Cause, str] = {
 
 
 class ChildFailedError(CallFailedError):
-    """The child process gave no answer: it reached a limit, or could not be started."""
+    """The child process returned no answer, because it reached a limit or could not be started."""
 
     def __init__(self, what: str, cause: Cause) -> None:
         code: Any = "tool_failed" if cause == "start" else "limit_exceeded"
@@ -61,14 +61,16 @@ def run_in_child(
     is_small: bool = False,
     imports: Sequence[str] = (),
 ) -> T:
-    """Returns what a module-level function returns, or raises the exception of this package's that it raises.
+    """Run `work`, a partial of a module-level function, in a child process and return its result.
 
-    The function must have no effects, since it may be stopped and started again. `what` starts the message of
-    a `ChildFailedError`, as in "Checking the file". `imports` are modules that the function imports only
-    when it runs, and that are worth loading once for all children.
+    The function must have no side effects, because it may be stopped and started again. If it raises an
+    exception that this project defines, that exception is raised here.
 
-    `is_small` lets it run inline. Say so only if the worst input of this size takes at most about 30 MB, and
-    50 ms between calls of `inline.checkpoint`.
+    `what` starts the message of a `ChildFailedError`, as in "Checking the file". `imports` names modules that
+    the function imports lazily, and that are worth loading once for all children.
+
+    `is_small` allows the work to run inline. Set it only if the worst input of this size takes at most about
+    30 MB, and at most 50 ms between calls of `inline.checkpoint`.
     """
     if is_small:
         with suppress(inline.NotInlineError):
@@ -78,7 +80,7 @@ def run_in_child(
     with _slots.hold(count, cancel_scope, wait=False) as is_free:
         if is_free:
             return attempt(limits)
-    # With the same limit on memory, or work that catches `MemoryError` would answer differently in a crowd.
+    # Keep the same memory limit, or work that catches `MemoryError` would give a different answer under load.
     with _quick_slots.hold(1, cancel_scope), suppress(ChildFailedError):
         return attempt(limits._replace(cpu_seconds=min(limits.cpu_seconds, _QUICK_CPU_SECONDS)))
     with _slots.hold(count, cancel_scope):
@@ -92,7 +94,7 @@ def _attempt(
         with closing(fork_server.fork(*imports, work.func.__module__, f"{child.__name__}:main")) as process:
             outcome = _exchange(process, work, limits, cancel_scope)
             if outcome is None:
-                # A crash counts as memory: it is how a library in C or Rust meets that limit.
+                # Treat a crash as out of memory, since that is how C and Rust libraries react to the limit.
                 cause = _CAUSES.get(process.wait()[0], "memory")
                 cancel_scope.raise_if_cancelled()
                 raise ChildFailedError(what, cause)
@@ -102,7 +104,8 @@ def _attempt(
         raise ChildFailedError(what, "start") from None
     if len(outcome) == 1:
         return cast(T, outcome[0])
-    # In a variable, it would make a cycle with this frame, and keep the call's files open until a collection.
+    # Do not assign the exception to a variable. That would form a cycle with this frame, and keep the call's
+    # files open until the next garbage collection.
     raise _rebuild_exception(*outcome)
 
 
@@ -117,7 +120,7 @@ def _rebuild_exception(
 def _exchange(
     process: ChildProcess, work: object, limits: ChildLimits, cancel_scope: CancelScope
 ) -> tuple[Any, ...] | None:
-    """Returns None if the child ends without an answer."""
+    """Send the limits and the work to the child, and return its outcome, or None if it ends without one."""
     stream = _CancellableStream(process.socket, cancel_scope)
     with (
         cancel_scope.on_cancel(lambda _: process.kill()),
@@ -131,7 +134,7 @@ def _exchange(
 
 
 class _CancellableStream(io.RawIOBase):
-    """A socket as a file whose waits end at a call's deadline."""
+    """A socket as a file object, whose reads and writes fail at a cancel or at the call's deadline."""
 
     def __init__(self, connection: socket.socket, cancel_scope: CancelScope) -> None:
         connection.setblocking(False)

@@ -1,4 +1,7 @@
-"""Pickles whose payloads travel ahead of them in chunks, so that the worker holds none of those in memory."""
+"""Pickles messages between the worker and a child.
+
+Each `Payload` in a message is streamed ahead of the pickle, so the worker never holds one in memory.
+"""
 
 import copyreg
 import pickle
@@ -9,9 +12,11 @@ from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 
 
 class PickledMessage(NamedTuple):
+    """A pickle, and the payloads that it refers to by index."""
+
     payloads: list[Payload]
     parts: list[bytes]
-    """Of the pickle. Large `bytes` are among them as they are, not as copies."""
+    """The pieces of the pickle. Large `bytes` objects appear here without being copied."""
 
     def chunks(self) -> Iterator[bytes]:
         yield pickle.dumps([it.size for it in self.payloads])
@@ -21,6 +26,8 @@ class PickledMessage(NamedTuple):
 
 
 class _Parts(list[bytes]):
+    """A file-like list that collects what the pickler writes."""
+
     write = list.append
 
 
@@ -54,7 +61,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _payload_placeholder(index: int) -> Payload:
-    raise AssertionError("It is only a name in a pickle, for which `decode` gives the payload.")
+    raise AssertionError("This function is only a name in a pickle. `decode` substitutes the payload.")
 
 
 def _read_chunks(source: BinaryIO, size: int, chunk_bytes: int) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""The worker's side of a fork server and of its children."""
+"""The worker's handles on a fork server (`forkserver.py`) and on its children."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ _INHERITED_VARIABLES = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 
 class ChildProcess:
-    """A forked process. `socket` leads to its standard input, and closing it kills the process."""
+    """A child of the fork server. `socket` is connected to its standard input, and `close` kills it."""
 
     def __init__(self, requests: socket.socket, names: tuple[str, ...]) -> None:
         self.socket, data = socket.socketpair()
@@ -35,7 +35,7 @@ class ChildProcess:
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def wait(self) -> tuple[int, int]:
-        """Kills it, and returns its exit code and its peak memory. Raises `OSError` if they are not known."""
+        """Kill the child, and return its exit code and peak memory. Raise `OSError` if they are not known."""
         self.kill()
         self._control.settimeout(SERVER_TIMEOUT)
         report = self._control.recv(1024).decode(errors="replace")
@@ -52,7 +52,7 @@ class ChildProcess:
 
 
 class ForkServer:
-    """Starts the server when it is first needed, and again if it has ended."""
+    """A fork server's process. It is started on first use, and restarted if it has ended."""
 
     _requests: socket.socket
 
@@ -61,7 +61,10 @@ class ForkServer:
         self._lock = threading.RLock()
 
     def fork(self, *names: str) -> ChildProcess:
-        """The last name is the child's `module:function`. The server first imports the others, once."""
+        """Fork a child that runs the last name, a `module:function`.
+
+        The server first imports the other names.
+        """
         with self._lock:
             self.start()
             return ChildProcess(self._requests, names)
@@ -76,7 +79,8 @@ class ForkServer:
             self._requests.settimeout(SERVER_TIMEOUT)
             variables = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
             with theirs:
-                # A new interpreter and not a fork, so that nothing of the worker's is in its memory.
+                # Start a new interpreter instead of forking, so that the server has none of the worker's
+                # memory.
                 self._process = subprocess.Popen(
                     [sys.executable, "-Ps", "-Wignore", "-c", _START, *map(os.path.abspath, sys.path)],
                     stdin=theirs.fileno(),

@@ -1,4 +1,4 @@
-"""Shares a few slots for child processes fairly among sessions."""
+"""Limits the number of child processes, and shares them fairly among sessions."""
 
 import threading
 import time
@@ -19,23 +19,23 @@ class _SlotRequest:
     owner: str
     count: int
     granted: "Future[float]" = field(default_factory=Future)
-    """Is given the time at which it got its slots."""
+    """Resolves to the time at which the slots were granted."""
 
 
 class SlotPool:
-    """No session holds more than half of them, and the one that has used them least lately goes next."""
+    """A fair semaphore. No session holds over half of the slots, and the lightest recent user goes next."""
 
     def __init__(self, count: int) -> None:
         self._count = count
         self._held: Counter[str] = Counter()
         self._waiting: list[_SlotRequest] = []
         self._usage: dict[str, tuple[float, float]] = {}
-        """For each session, the seconds that it has used, and when that was worked out."""
+        """For each session, the slot-seconds that it has used, and when that figure was computed."""
         self._lock = threading.Lock()
 
     @contextmanager
     def hold(self, count: int, cancel_scope: CancelScope, *, wait: bool = True) -> Iterator[bool]:
-        """Yields whether it has the slots, which it always does if it may wait."""
+        """Acquire `count` slots, and yield whether that succeeded. With `wait`, it succeeds or raises."""
         request = _SlotRequest(cancel_scope.root_session, min(count, self._count // 2))
         with self._lock:
             self._waiting.append(request)
@@ -58,7 +58,7 @@ class SlotPool:
             if self._held[request.owner] + request.count > self._count // 2:
                 continue
             if self._held.total() + request.count > self._count:
-                return  # or smaller requests could keep it waiting for ever
+                return  # otherwise, smaller requests could starve this one
             self._waiting.remove(request)
             self._held[request.owner] += request.count
             request.granted.set_result(now)
@@ -76,5 +76,6 @@ class SlotPool:
             del self._usage[next(iter(self._usage))]
 
     def _get_recent_usage(self, owner: str, now: float) -> float:
+        """Return the slot-seconds that a session has used, decayed by their age."""
         seconds, when = self._usage.get(owner, (0, now))
         return float(seconds * 0.5 ** ((now - when) / _HALF_LIFE_SECONDS))

@@ -1,1 +1,75 @@
-"""The code that a worker and a guest share."""
+"""The protocol between a worker and a guest, and the code that both of them need.
+
+This package is sent to environments with `guest/`, so it too must use only relative imports and the standard
+library of Python 3.8. The worker's end of the stream is `environments/guest_connection.py`, and the guest's
+end is `guest/connection.py`.
+
+Frames
+------
+A worker and a guest share one byte stream. It carries frames (`frames.py`), each with a 9-byte header:
+
+    payload length (4 bytes, big-endian) | channel (4 bytes, big-endian) | more frames follow (1 byte)
+
+A message is split into frames of up to 64 KiB on one channel. Frames of different channels may interleave, so
+a large message does not delay the others. A message is a JSON object on one line. Raw bytes may follow it
+after a newline, and are called its `body`. Bytes inside the JSON are in base64.
+
+Handshake
+---------
+A new guest is first sent its bundle, a line of JSON with its sources and settings. It replies with the line
+`{}`, or with `{"error": ...}`. Frames follow. Every connection, including one from a worker that attaches to
+a running guest, starts with this exchange on channel 0, the control channel:
+
+    worker: {"secret": ..., "protocol": 2, "fencing_token": 7}
+    guest:  {"kind": "hello", "refusal": null, "secrets": {...}}
+
+The guest refuses a wrong secret, another version of the protocol, or a fencing token lower than the latest.
+`refusal` then names that field, and the guest closes the stream. An accepted worker replaces the previous
+one. Raise `frames.PROTOCOL` for any change to a released protocol, since a guest can outlive its worker.
+
+Requests and replies
+--------------------
+The worker opens a request by sending it on an unused channel. The guest answers on the same channel with any
+number of intermediate messages, and then one final message:
+
+    worker: {"op": "command", "session_ref": ..., "arguments": {"command": "echo hi", ...}}
+    guest:  {"kind": "output", "stream": "stdout", "data": "aGkK"}
+    guest:  {"kind": "done", "exit_code": 0, "stopped": false, "stdout": {...}, "notices": []}
+
+A final message is `done` with the reply's fields, `failed` with a `code`, a `message` and `details`, or
+`stopped` after a cancel. Each has `notices` for the model. A model's code runs next to the guest, so the
+worker validates every message, mostly with the models in `environments/replies.py`.
+
+While a request is open, the worker may send two more messages on its channel. `{"op": "cancel"}` asks the
+guest to stop, and a final message still follows. `{"op": "reply", ...}` answers an intermediate message.
+
+These are the requests. `guest/handlers.py` maps each to its handler.
+
+    command             Run a shell command and wait for it. Sends `output`, and `output_ended` at the limit.
+    background          Start a background process.
+    process             List background processes, or poll, wait for, kill or write to one.
+    program             Run a Python program. Sends output as `command` does, and a `call` for each tool call.
+    read                Return a page of a file's lines.
+    search              Return a page of matching lines or files.
+    load                Return the files that an edit needs, each with a stamp of its version.
+    commit              Apply an edit's writes, moves and deletions, if the stamps still match.
+    upload              Unpack an archive (`archive.py`). `reply` carries data, and `moved` acknowledges it.
+    download            Send an archive. `moved` carries data, and `reply` acknowledges it.
+    restore_seen_files  Load the file versions that the previous guest returned from `exit`.
+    info                Return the operating system, the Python version and the session's directory.
+    activity            Return how long the environment has been idle.
+    workspace           Return whether the workspace is empty.
+    secrets             Remember secrets, so that a later worker can mask them too.
+    linger              Set how long the guest waits for a new worker after a disconnect.
+    adopt               Assign a guest from a warm pool to a session.
+    close_sessions      Kill the commands of some sessions, and drop their state.
+    exit                Kill every job, and exit when the stream closes.
+
+The control channel
+-------------------
+While any request is open, the worker sends `{"op": "ping"}` and the guest answers `{"kind": "pong"}`. Either
+side closes the stream if the other stays silent. A closed stream cancels its open requests.
+
+The guest also sends `{"kind": "event", "type": ...}`. The types `process_started`, `process_matched` and
+`process_exited` report on background processes. `guest_error` and `guest_crash` are for the worker's log.
+"""

@@ -1,8 +1,10 @@
-"""A file or a folder as one stream of bytes. The guest and the client both write it and read it.
+"""The archive format of uploads and downloads. The client and the guest each write and read it.
 
-A record is a header (kind, mode, the name's length, size), a name, and for a file or a link `size` bytes. The
-first has the total size. A folder's entries follow it, up to an `END`. A name is never a path, so no record
-can say where to write. `tarfile` would hold whatever a header claims, and cannot be fed a chunk at a time.
+An archive is a stream of records. A record has a header (kind, mode, length of the name, size), a name and,
+for a file or a symlink, `size` bytes of data. The first record gives the total size. A folder's entries
+follow the folder, up to an `END` record. A name is never a path, so no record can choose where it is written.
+
+`tarfile` is not used, because it buffers whatever a header claims and cannot be fed one chunk at a time.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ HEADER = struct.Struct(">cHHQ")
 TOTAL, FILE, FOLDER, END, LINK, SPECIAL, SENSITIVE = b"T", b"F", b"D", b"E", b"L", b"P", b"S"
 CHUNK_BYTES = 256 * 1024
 WINDOW_BYTES = 4 * CHUNK_BYTES
-"""A sender stops when this much of what it has sent has not been taken."""
+"""A sender pauses when this many of its bytes are unacknowledged."""
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
 MAX_LINK_BYTES = 4096
@@ -39,18 +41,21 @@ _SKIP_REASONS = {
 
 
 class ArchiveError(Exception):
-    """The message is for whoever asked for the transfer."""
+    """A transfer failed. The message is shown to whoever asked for the transfer."""
 
 
 def get_copy_name(source: str) -> str:
-    """The name that a copy takes. With none, a folder's content is copied in its place."""
+    """Return the name that the copy of `source` gets.
+
+    An empty name means to copy only a folder's contents.
+    """
     path = source.rstrip("/")
     name = os.path.basename(path)
     return "" if name in (".", "..") or path == "~" else name
 
 
 def resolve_target(destination: str, name: str) -> str:
-    """The path of the copy. Links are followed on the way to it, and one that is in its place is not."""
+    """Return the path of the copy. Symlinks are followed in its folders, but not at the copy's own name."""
     if name and (os.path.isdir(destination) or os.path.basename(destination) in ("", ".", "..")):
         return os.path.join(os.path.realpath(destination), name)
     folder, last = os.path.split(destination)
@@ -63,8 +68,13 @@ def encode_record(kind: bytes, name: str = "", mode: int = 0, size: int = 0) -> 
 
 
 class Packer:
+    """Reads a file or a folder as an archive. `done` and `total` count bytes of file content."""
+
     def __init__(self, source: str, is_allowed: Callable[[str], bool] = bool) -> None:
-        """`is_allowed` is asked about each path inside a folder."""
+        """Measure `source`.
+
+        Paths inside it for which `is_allowed` is false are marked as sensitive and not read.
+        """
         self._source = source
         self._is_allowed = is_allowed
         self.done = 0
@@ -92,7 +102,7 @@ class Packer:
                 yield encode_record(kind, name, info.st_mode)
 
     def _file(self, path: str, name: str) -> Iterator[bytes]:
-        # It may have become a pipe since it was listed.
+        # Open without blocking, in case the file has become a pipe since it was listed.
         with open(path, "rb", 0, opener=lambda it, flags: os.open(it, flags | os.O_NONBLOCK)) as file:
             info = os.fstat(file.fileno())
             left = info.st_size
@@ -122,16 +132,23 @@ class Packer:
         if kind == FOLDER:
             with os.scandir(path) as entries:
                 for entry in entries:
-                    if not _STAGING_NAME.fullmatch(entry.name):  # it may be this very transfer's
+                    # A staging folder may belong to this same transfer.
+                    if not _STAGING_NAME.fullmatch(entry.name):
                         yield from self._entries(entry.path, entry.stat(follow_symlinks=False), depth + 1)
             yield END, "", info
 
 
 class Unpacker:
-    """Builds the copy in a private folder, and touches `target` only in `commit`."""
+    """Unpacks an archive into a private staging folder. `target` is not touched until `commit`.
+
+    Call `feed` until `is_complete`, then `commit`, and `close` in any case.
+    """
 
     def __init__(self, target: str, is_allowed: Callable[[str], bool] = bool, *, is_trusted: bool) -> None:
-        """Unless the sender `is_trusted`, a link is kept only if it cannot lead out of the copy."""
+        """Create the staging folder.
+
+        Unless the sender `is_trusted`, symlinks that may lead outside are skipped.
+        """
         self.target = target
         self.done = self.total = 0
         self.is_complete = False
@@ -141,7 +158,8 @@ class Unpacker:
         self._skip_count = self._entries = 0
         self._buffer = bytearray()
         self._parser = self._unpack()
-        # On the target's file system, and inside it if it is a folder, whose parent may not be ours.
+        # Stage on the target's file system. If the target is a folder, stage inside it, because its parent
+        # may not be writable.
         near = target if is_real_folder(target) else os.path.dirname(target)
         while not os.path.lexists(near):
             near = os.path.dirname(near)
@@ -150,8 +168,11 @@ class Unpacker:
 
     @property
     def skipped(self) -> list[str]:
+        """Notices about the entries that were left out."""
         more = self._skip_count - len(self._skip_notices)
-        return self._skip_notices + [f"{more} more were left out."] * bool(more)
+        if more:
+            return [*self._skip_notices, f"{more} more were left out."]
+        return list(self._skip_notices)
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
@@ -185,7 +206,7 @@ class Unpacker:
         move(self._staged_path, self.target)
 
     def _new_staged_path(self, folder: str) -> str:
-        """Makes a private folder in `folder`, and returns the path for a copy inside it."""
+        """Create a staging folder in `folder`, and return the path for a copy inside it."""
         staging = os.path.join(folder, f".hermes-{os.urandom(6).hex()}.part")
         try:
             os.mkdir(staging, 0o700)
@@ -195,7 +216,10 @@ class Unpacker:
         return os.path.join(staging, "copy")
 
     def _unpack(self) -> Generator[None, None, None]:
-        """Yields whenever it needs more bytes, as do the next."""
+        """Parse the archive.
+
+        This generator, like those that it calls, yields whenever it needs more bytes.
+        """
         first, _, _, self.total = yield from self._read_record()
         kind, mode, _, size = yield from self._read_record()
         if first != TOTAL or kind not in (FILE, FOLDER):
@@ -284,7 +308,10 @@ def _check_depth(depth: int) -> None:
 
 
 def _stays_inside(text: str, depth: int) -> bool:
-    """`..` only at its start: after a name, which may be another link, it could lead anywhere."""
+    """Return whether a symlink with this text, `depth` folders down, points inside the copy.
+
+    `..` is allowed only at the start. After a name, which may be another symlink, it could lead anywhere.
+    """
     parts = [it for it in text.split("/") if it not in ("", ".")]
     ups = parts.count("..")
     return text[:1] not in ("", "/") and "\0" not in text and ups <= depth and ".." not in parts[ups:]
@@ -295,7 +322,7 @@ def is_real_folder(path: str) -> bool:
 
 
 def _list_staged_folder(folder: str) -> list[str]:
-    """For a folder of the draft, whatever mode it came with."""
+    """List a staged folder, whatever mode it was sent with."""
     os.chmod(folder, 0o700)
     return os.listdir(folder)
 
@@ -312,6 +339,7 @@ def _check_kinds(is_folder: bool, target: str) -> None:
 
 
 def _check_conflicts(new: str, target: str) -> None:
+    """Raise an error if anything in the staged copy cannot replace what is at `target`."""
     if os.path.lexists(target):
         _check_kinds(is_real_folder(new), target)
         if is_real_folder(new):
@@ -320,16 +348,18 @@ def _check_conflicts(new: str, target: str) -> None:
 
 
 def move(new: str, target: str) -> None:
+    """Move a staged file or folder to `target`, merging into folders that already exist."""
     if is_real_folder(target):
         for name in _list_staged_folder(new):
             move(os.path.join(new, name), os.path.join(target, name))
     elif is_real_folder(new):
         mode = stat.S_IMODE(os.stat(new).st_mode)
-        os.chmod(new, 0o700)  # moving a folder writes to it
+        os.chmod(new, 0o700)  # moving a folder needs write permission on it
         os.rename(new, target)
         os.chmod(target, mode)
     else:
         if os.path.lexists(target) and not os.path.islink(new):
             with suppress(PermissionError), open(new, "rb") as file:
-                os.fsync(file.fileno())  # or a power cut could leave neither the old content nor the new
+                # Without fsync, a power cut could lose both the old and the new content.
+                os.fsync(file.fileno())
         os.replace(new, target)

@@ -7,7 +7,7 @@ import stat
 from contextlib import suppress
 
 MAX_CHARS = 8000
-_HEADING = b"Fatal Python error: "  # as faulthandler begins its reports
+_HEADING = b"Fatal Python error: "  # faulthandler starts its reports with the same words
 
 
 def encode_report(text: str) -> bytes:
@@ -15,7 +15,7 @@ def encode_report(text: str) -> bytes:
 
 
 def read_crash(home: str) -> str:
-    """Returns the report of a crash from the `log` in a guest's folder, or an empty text."""
+    """Return the crash report from the `log` file in a guest's folder, or else an empty string."""
     with suppress(OSError):
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with open(os.open(os.path.join(home, "log"), flags), "rb") as log:

@@ -1,6 +1,6 @@
-"""Walks, makes and removes folder trees of any depth.
+"""Walks, creates and removes folder trees of any depth.
 
-`os.walk`, `os.makedirs` and `shutil.rmtree` recurse, and so fail on a tree that one command can make.
+`os.walk`, `os.makedirs` and `shutil.rmtree` are recursive, and fail on a tree that one command can create.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ _FOLDER_FLAGS = os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def stat_tree(root: str) -> Iterator[os.stat_result]:
-    """Yields the status of all that is below `root`. It follows no link, and skips what it cannot read."""
+    """Yield the status of everything below `root`, following no symlinks and skipping what is unreadable."""
     with suppress(OSError):
         for _, _, status in walk_tree(os.path.realpath(root), _open_folder, lambda _: None):
             yield status
 
 
 def list_folder(folder: str) -> list[str]:
-    """A folder that is missing is empty. One that cannot be read is an error, since it may hold files."""
+    """Return the names in a folder, or none if it is missing. An unreadable folder raises `OSError`."""
     try:
         return os.listdir(folder)
     except FileNotFoundError:
@@ -34,9 +34,9 @@ def list_folder(folder: str) -> list[str]:
 
 
 def get_latest_mtime(workspace: str) -> float:
-    """The latest modification time of the folder or of anything in it, or 0 if it is empty or gone.
+    """Return the latest mtime of a folder and everything in it, or 0 if the folder is empty or missing.
 
-    A time in the future is ignored, since it comes from an archive and not from a change.
+    Times in the future are ignored, because they come from unpacked archives and not from changes.
     """
     latest = time.time() + 60
     times = (it.st_mtime if it.st_mtime < latest else 0.0 for it in stat_tree(workspace))
@@ -50,9 +50,10 @@ def get_latest_mtime(workspace: str) -> float:
 
 
 def remove_tree(root: str | os.PathLike[str]) -> None:
-    """Removes `root`, if it exists, with all that is in it, whatever the modes. It follows no link.
+    """Remove `root` and everything in it, whatever the permissions, following no symlinks.
 
-    If something cannot be removed, it removes the rest and raises an `OSError` that names only `root`.
+    A missing `root` is not an error. If something cannot be removed, remove the rest and raise an `OSError`
+    that names only `root`.
     """
     path = os.fspath(root)
     errors: list[OSError] = []
@@ -67,7 +68,10 @@ def remove_tree(root: str | os.PathLike[str]) -> None:
             return
         for folder, name, status in walk_tree(path, _open_for_removal, record_error):
             try:
-                (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
+                if stat.S_ISDIR(status.st_mode):
+                    os.rmdir(name, dir_fd=folder)
+                else:
+                    os.unlink(name, dir_fd=folder)
             except OSError as error:
                 record_error(error)
         os.rmdir(path)
@@ -78,7 +82,7 @@ def remove_tree(root: str | os.PathLike[str]) -> None:
 
 
 def find_missing_folders(path: str) -> list[str]:
-    """Returns the folders on the way to `path` that do not exist, outermost first, and then `path` itself."""
+    """Return the folders that must be created for `path` to exist as a folder, outermost first."""
     missing = []
     while path and not os.path.isdir(path):
         missing.append(path)
@@ -87,7 +91,7 @@ def find_missing_folders(path: str) -> list[str]:
 
 
 def make_folders(path: str) -> None:
-    """Makes a folder and its missing parents."""
+    """Create a folder and its missing parents."""
     for folder in find_missing_folders(path):
         try:
             os.mkdir(folder)
@@ -99,10 +103,10 @@ def make_folders(path: str) -> None:
 def walk_tree(
     root: str, open_folder: Callable[[str, int | None], int], on_error: Callable[[OSError], None]
 ) -> Iterator[tuple[int, str, os.stat_result]]:
-    """Yields each entry's folder as a descriptor, its name and its status. A folder follows its content.
+    """Yield each entry as its parent's descriptor, its name and its status, with contents first.
 
-    It holds one folder open and climbs back through `..`, so neither the limit on descriptors nor the one
-    on a path's length applies.
+    The walk keeps one folder open and climbs back through `..`, so neither the limit on open descriptors nor
+    the limit on a path's length applies.
     """
     folder = open_folder(root, None)
     try:
@@ -137,7 +141,7 @@ def walk_tree(
 
 def _list_entered_folder(folder: int) -> tuple[int, list[str]]:
     try:
-        os.stat("..", dir_fd=folder)  # one that may be read and not searched has no way back
+        os.stat("..", dir_fd=folder)  # without search permission, the walk could not climb back out
         return folder, os.listdir(folder)
     except OSError:
         os.close(folder)
@@ -155,13 +159,13 @@ def _open_folder(name: str, parent: int | None) -> int:
 
 def _open_for_removal(name: str, parent: int | None) -> int:
     if os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode & stat.S_IRWXU != stat.S_IRWXU:
-        with suppress(OSError):  # it is another user's, and may be open to this one
+        with suppress(OSError):  # another user's folder may still be accessible
             _unlock(name, parent)
     return _open_folder(name, parent)
 
 
 def _unlock(name: str, parent: int | None) -> None:
-    """Gives a folder's owner every right to it, without following a link that has taken its place."""
+    """Give the owner full access to a folder, without following a symlink that has replaced it."""
     if not hasattr(os, "O_PATH"):
         os.chmod(name, stat.S_IRWXU, dir_fd=parent, follow_symlinks=False)
         return

@@ -1,9 +1,4 @@
-"""The wire format between a worker and a guest.
-
-A frame is a 9-byte header (payload length, channel, whether more follows) and a payload. A message is one
-JSON object on one line, sent as one or more frames on its channel. Raw bytes may follow it after a line
-break, and are then its `body`. Frames of different channels may interleave.
-"""
+"""Encodes messages as frames, and decodes them again. The package's docstring describes the format."""
 
 from __future__ import annotations
 
@@ -20,18 +15,19 @@ HEADER = struct.Struct(">IIB")
 MAX_FRAME_BYTES = 64 * 1024
 MAX_MESSAGE_BYTES = 96 * 1024 * 1024
 MAX_CALL_BYTES = 17 * 1024 * 1024
-"""Of a program's call. The worker applies the exact limit on arguments, which is lower."""
+"""The largest tool call that a program can send. The worker applies the exact limit, which is lower."""
 MAX_UNANSWERED_BYTES = 18 * 1024 * 1024
-"""Of all the calls of one program that the worker has. The guest holds back the rest."""
+"""The total size of one program's calls that the worker has not answered. The guest queues further calls."""
 
 
 class FrameError(Exception):
-    """The peer broke the format, so nothing more that it sends can be trusted."""
+    """The peer violated the format, so the rest of its stream cannot be trusted."""
 
 
 def encode(channel: int, message: dict[str, Any]) -> Iterator[bytes]:
+    """Return the frames of a message. Its `body`, if it has one, is sent as raw bytes after the JSON."""
     fields = {name: value for name, value in message.items() if name != "body"}
-    # Passing surrogates keeps the names and variables of a system that is not all UTF-8.
+    # "surrogatepass" preserves file names and variables that are not valid UTF-8.
     parts = [json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")]
     if "body" in message:
         parts += [b"\n", message["body"]]
@@ -42,7 +38,7 @@ def encode(channel: int, message: dict[str, Any]) -> Iterator[bytes]:
 
 
 def split(channel: int, parts: Iterable[bytes]) -> Iterator[bytes]:
-    """Yields the frames of one message, which is given in parts of any size."""
+    """Yield the frames of one message whose payload is given in parts of any size."""
     piece = b""
     for part in parts:
         taken = 0
@@ -57,6 +53,7 @@ def split(channel: int, parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def parse(payload: bytes) -> dict[str, Any]:
+    """Decode a message's complete payload. Raw bytes after the JSON become its `body`."""
     text, has_body, body = payload.partition(b"\n")
     try:
         message = json.loads(text.decode("utf-8", "surrogatepass"))
@@ -68,7 +65,7 @@ def parse(payload: bytes) -> dict[str, Any]:
 
 
 class FrameReader:
-    """Turns received bytes into frames: each is its channel, its payload and whether more follows."""
+    """Splits received bytes into frames. Each is a channel, a payload, and whether more frames follow."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -77,7 +74,8 @@ class FrameReader:
         self._buffer += data
         while len(self._buffer) >= HEADER.size:
             length, channel, more = HEADER.unpack_from(self._buffer)
-            # Only a last frame may be short, so the count of held pieces is bounded with their bytes.
+            # Only a message's last frame may be short, so a limit on buffered bytes also limits the number of
+            # pieces.
             if length > MAX_FRAME_BYTES or more > 1 or (more and length < MAX_FRAME_BYTES):
                 raise FrameError("a frame has an impossible header")
             end = HEADER.size + length
@@ -89,7 +87,7 @@ class FrameReader:
 
 
 class MessageDecoder:
-    """Turns received bytes into whole payloads, and holds at most `limit` bytes of unfinished ones."""
+    """Joins received frames into complete payloads, buffering at most `limit` bytes of unfinished ones."""
 
     def __init__(self, limit: int = 2 * MAX_MESSAGE_BYTES) -> None:
         self.limit = limit

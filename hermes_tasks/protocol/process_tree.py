@@ -1,4 +1,4 @@
-"""Finding and killing every descendant of this process. It needs Linux; elsewhere there are none to find."""
+"""Finds, inspects and kills the descendants of a process. Outside Linux, no descendants are found."""
 
 from __future__ import annotations
 
@@ -20,22 +20,26 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 def prctl(option: int, value: int) -> bool:
+    """Call prctl(2), and return whether it succeeded."""
     if not LINUX:
         return False
     try:
         import ctypes
-    except ImportError:  # some minimal images leave it out
+    except ImportError:  # some minimal images have no ctypes
         return False
     return bool(ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0)
 
 
 def adopt_orphans() -> bool:
-    """Makes this process the parent of its orphaned descendants, so that a double fork escapes nothing."""
+    """Make this process a subreaper, which inherits its orphaned descendants. Return whether that worked."""
     return prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
 def list_generations(exclude: Container[int] = (), root: int | None = None) -> list[list[int]]:
-    """The children of `root` or of this process, then theirs, and so on, less the trees under `exclude`."""
+    """Return the children of `root`, then their children, and so on.
+
+    `root` defaults to this process. The processes in `exclude` are left out, and so are their descendants.
+    """
     if not LINUX:
         return []
     children = _read_children if KERNEL_LISTS_CHILDREN else _scan_children()
@@ -49,24 +53,24 @@ def list_generations(exclude: Container[int] = (), root: int | None = None) -> l
 
 
 def list_descendants(root: int | None = None) -> list[int]:
-    """Parents come before their children."""
+    """Return the descendants of `root` or of this process, with parents before their children."""
     return [pid for pids in list_generations(root=root) for pid in pids]
 
 
 def read_proc_file(pid: int, name: str) -> bytes:
-    """One of a process's files in /proc. It is empty if the process is gone or keeps it private."""
+    """Return the start of `/proc/<pid>/<name>`, or no bytes if the process is gone or hides the file."""
     with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return file.read(8192)
     return b""
 
 
 def read_stat(pid: int) -> list[bytes]:
-    """The fields of its `stat` file, from the state on."""
+    """Return the fields of `/proc/<pid>/stat`, starting with the state."""
     return read_proc_file(pid, "stat").rpartition(b")")[2].split()
 
 
 def set_soft_limit(kind: int, value: int) -> None:
-    """Sets an rlimit of every descendant, as far as its hard limit allows."""
+    """Set a soft rlimit on every descendant, up to the descendant's hard limit."""
     for pid in list_descendants():
         with suppress(OSError, ValueError):
             hard = resource.prlimit(pid, kind)[1]
@@ -75,6 +79,7 @@ def set_soft_limit(kind: int, value: int) -> None:
 
 
 def send_signal(pid: int, signum: int) -> bool:
+    """Send a signal, and return False if the process is gone or may not be signalled."""
     try:
         os.kill(pid, signum)
     except (ProcessLookupError, PermissionError):
@@ -83,10 +88,10 @@ def send_signal(pid: int, signum: int) -> bool:
 
 
 def kill_descendants(exclude: Container[int] = ()) -> dict[int, int]:
-    """Kills and reaps until none is left that may be killed, and gives each child's wait status."""
+    """Kill and reap descendants until none is left that can be killed. Return each child's wait status."""
     statuses: dict[int, int] = {}
     while True:
-        # Parents go first: a shell that saw its child die would go on to its next command.
+        # Kill parents first, or a shell would see its child die and run its next command.
         killed = [
             [pid for pid in pids if send_signal(pid, signal.SIGKILL)] for pids in list_generations(exclude)
         ]
@@ -107,6 +112,7 @@ def _read_children(pid: int) -> list[int]:
 
 
 def _scan_children() -> Callable[[int], list[int]]:
+    """Return a function that lists a process's children, for kernels without a `children` file."""
     by_parent: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:

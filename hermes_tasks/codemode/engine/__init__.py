@@ -1,1 +1,1 @@
-"""The processes in which JavaScript runs. They load nothing of the worker's."""
+"""The code of the confined process that runs one JavaScript program. It imports nothing from the worker."""

@@ -1,17 +1,20 @@
-// What a program finds in its engine: `api`, `ApiError` and `console`. Its value gives two functions by name. `hear`
-// takes the worker's messages: first the program, then the reply to each call, and an empty one when no job is left.
-// `track` is the listener of rejections.py.
+// Sets up the globals that a program sees: `api`, `ApiError` and `console`. program.py evaluates this file first.
+//
+// The file evaluates to a function that returns two entry points by name. `receive` takes the worker's messages: first
+// the program, then the reply to each call, and an empty message whenever the engine has no pending job. `track` is the
+// listener for rejections.py.
 (() => {
   "use strict";
   const { __send: write, __exhausted: exhausted, String } = globalThis;
-  // The engine keeps a long concatenation as a rope, which the binding does not take for a string.
+  // QuickJS stores a long concatenation as a rope, which the Python binding does not accept as a string.
   const send = (kind, text) => write(kind, String(text));
   delete globalThis.__send;
   delete globalThis.__exhausted;
   const { parse, stringify } = JSON;
   const evaluate = eval;
 
-  // The engine has one name for every script, so the program's frames are told from these by their lines.
+  // Every script has the same name in QuickJS. The program is therefore preceded by PADDING empty lines, and its stack
+  // frames are recognised by their line numbers.
   const PADDING = 1000;
   const lineOf = new WeakMap();
   Error.prepareStackTrace = (error, frames) => {
@@ -29,8 +32,8 @@
     Object.defineProperty(Error, name, { get: () => value, set() {}, configurable: false });
   }
 
-  // What JSON would silently turn into `{}`, or refuse.
-  function plain(_, value) {
+  // Convert a value that JSON.stringify would reject, or would silently turn into `{}`.
+  function toPlainValue(_, value) {
     if (typeof value === "bigint") return String(value);
     if (typeof value !== "object") return value;
     if (value instanceof Promise) throw new TypeError("A promise is not JSON. Await it first.");
@@ -41,27 +44,28 @@
   }
 
   function toJson(value) {
-    const converted = new Map(); // each once, or a cycle through one would never be seen
+    const converted = new Map(); // convert each object only once, or a cycle through it would go undetected
     return stringify(value, (key, item) => {
-      if (typeof item !== "object") return plain(key, item);
-      const result = converted.get(item) ?? plain(key, item);
+      if (typeof item !== "object") return toPlainValue(key, item);
+      const result = converted.get(item) ?? toPlainValue(key, item);
       if (result !== item) converted.set(item, result);
       return result;
     });
   }
 
-  function shown(value) {
+  // Format a value for the log. This never throws.
+  function formatValue(value) {
     try {
       if (value instanceof Error) return `${value.name}: ${value.message}`;
       if (typeof value !== "object" || value instanceof RegExp) return String(value);
-      const above = [];
+      const ancestors = [];
       return stringify(value, function (key, item) {
         if (typeof item === "number" && !Number.isFinite(item)) return String(item);
         if (item instanceof Promise || item instanceof Iterator) return String(item);
-        while (above.length && above.at(-1).holder !== this) above.pop();
-        if (above.some((it) => it.item === item)) return "[Circular]";
-        const holder = plain(key, item);
-        if (typeof holder === "object") above.push({ item, holder });
+        while (ancestors.length && ancestors.at(-1).holder !== this) ancestors.pop();
+        if (ancestors.some((it) => it.item === item)) return "[Circular]";
+        const holder = toPlainValue(key, item);
+        if (typeof holder === "object") ancestors.push({ item, holder });
         return holder;
       });
     } catch {
@@ -69,33 +73,36 @@
     }
   }
 
-  let logRoom;
+  let logCharsLeft;
   function log(...values) {
-    if (logRoom < 0) return;
+    if (logCharsLeft < 0) return;
     if (typeof values[0] === "string") {
-      values[0] = values[0].replace(/%[sdifoOj]/g, (mark) => (values.length > 1 ? shown(values.splice(1, 1)[0]) : mark));
+      const substitute = (mark) => (values.length > 1 ? formatValue(values.splice(1, 1)[0]) : mark);
+      values[0] = values[0].replace(/%[sdifoOj]/g, substitute);
     }
-    const text = `${values.map(shown).join(" ").slice(0, logRoom)}\n`;
-    logRoom -= text.length;
+    const text = `${values.map(formatValue).join(" ").slice(0, logCharsLeft)}\n`;
+    logCharsLeft -= text.length;
     send("log", stringify(text));
   }
   const printers = ["log", "info", "warn", "error", "debug", "dir", "table", "trace", "group", "groupCollapsed", "count"];
   globalThis.console = {
     ...Object.fromEntries(printers.map((name) => [name, log])),
     ...Object.fromEntries(["groupEnd", "countReset", "clear", "time", "timeLog", "timeEnd"].map((name) => [name, () => {}])),
-    assert: (holds, ...values) => void (holds || log("Assertion failed", ...values)),
+    assert: (condition, ...values) => void (condition || log("Assertion failed", ...values)),
   };
 
   class ApiError extends Error {}
   ApiError.prototype.name = "ApiError";
   globalThis.ApiError = ApiError;
 
-  const waiting = new Map();
+  const pendingCalls = new Map();
   let calls = 0;
   let limits;
   let returned;
+
+  // Send a tool call to the worker, and return a promise that `settle` resolves or rejects.
   function call(tool, parameters) {
-    const error = new ApiError(); // now, while the caller's line is known
+    const error = new ApiError(); // created now, while the caller's line is on the stack
     return new Promise((resolve, reject) => {
       const text = toJson(parameters ?? {}) ?? "null";
       if (returned !== undefined) return;
@@ -103,21 +110,22 @@
         const message = "The arguments are over the limit of 16 MiB.";
         throw Object.assign(error, { message, details: { error: "failed", code: "limit_exceeded", tool, message } });
       }
-      waiting.set(++calls, { resolve, reject, error });
+      pendingCalls.set(++calls, { resolve, reject, error });
       send("call", `${calls} ${stringify(tool.slice(0, 300))} ${text}`);
     });
   }
 
   function settle({ id, value, details }) {
-    const { resolve, reject, error } = waiting.get(id);
-    waiting.delete(id);
+    const { resolve, reject, error } = pendingCalls.get(id);
+    pendingCalls.delete(id);
     if (details) reject(Object.assign(error, { message: details.message, details }));
     else resolve(value);
   }
 
-  // Any name can be called, and the gate says whether there is such a tool. These are what the language itself asks for.
+  // Any name can be called, and the gate decides whether the tool exists. The exceptions are the properties that
+  // JavaScript itself looks up.
   const isTool = (name) => typeof name === "string" && !["then", "toJSON", "toString", "valueOf"].includes(name);
-  function apiWith(names) {
+  function createApi(names) {
     const member = (first) =>
       new Proxy((parameters) => call(first, parameters), {
         get: (target, name) => (isTool(name) ? (parameters) => call(`${first}.${name}`, parameters) : target[name]),
@@ -127,12 +135,12 @@
     });
   }
 
-  function described(thrown) {
-    let facts = { message: shown(thrown) };
+  function describeThrown(thrown) {
+    let fields = { message: formatValue(thrown) };
     try {
-      if (thrown instanceof Error) facts = { name: String(thrown.name), message: String(thrown.message) };
+      if (thrown instanceof Error) fields = { name: String(thrown.name), message: String(thrown.message) };
     } catch {}
-    return { name: facts.name?.slice(0, 100), message: facts.message.slice(0, 10000), line: lineOf.get(thrown) };
+    return { name: fields.name?.slice(0, 100), message: fields.message.slice(0, 10000), line: lineOf.get(thrown) };
   }
 
   const unhandled = new Map();
@@ -143,23 +151,23 @@
 
   function reportUnhandled() {
     const reasons = [...new Set(unhandled.values())];
-    if (reasons.length) send("unhandled", stringify({ count: reasons.length, ...described(reasons[0]) }));
+    if (reasons.length) send("unhandled", stringify({ count: reasons.length, ...describeThrown(reasons[0]) }));
   }
 
   function fail(kind, thrown, known) {
     reportUnhandled();
-    send("failed", stringify({ error: kind, ...described(thrown), ...known }));
+    send("failed", stringify({ error: kind, ...describeThrown(thrown), ...known }));
   }
 
-  async function start(order) {
-    limits = order;
-    logRoom = order.log_bytes;
-    globalThis.api = apiWith(order.names);
+  async function start(request) {
+    limits = request;
+    logCharsLeft = request.log_bytes;
+    globalThis.api = createApi(request.names);
     let main;
     try {
-      main = evaluate(`${"\n".repeat(PADDING)}(async () => {"use strict";${order.code}\n})`);
+      main = evaluate(`${"\n".repeat(PADDING)}(async () => {"use strict";${request.code}\n})`);
     } catch (error) {
-      return fail("syntax_error", error, order.refusal);
+      return fail("syntax_error", error, request.syntax_error);
     }
     try {
       const value = await main();
@@ -167,19 +175,23 @@
       try {
         text = toJson(value) ?? "null";
       } catch (error) {
-        return fail("program_error", error, { message: `What the program returned is not JSON: ${shown(error)}` });
+        return fail("program_error", error, { message: `What the program returned is not JSON: ${formatValue(error)}` });
       }
-      returned = text.slice(0, order.result_chars + 1); // jobs that are due still run, and start no call
+      returned = text.slice(0, request.result_chars + 1); // pending jobs still run, but cannot start calls
     } catch (thrown) {
       fail("program_error", thrown);
     }
   }
 
-  function hear(text) {
-    if (text) return void (limits ? settle : start)(parse(text));
-    if (returned !== undefined || !waiting.size) reportUnhandled();
+  function receive(text) {
+    if (text) {
+      if (limits) settle(parse(text));
+      else start(parse(text));
+      return;
+    }
+    if (returned !== undefined || !pendingCalls.size) reportUnhandled();
     if (returned !== undefined) send("returned", returned);
   }
 
-  return (name) => ({ hear, track })[name];
+  return (name) => ({ receive, track })[name];
 })();

@@ -1,4 +1,8 @@
-"""One program's process. It talks to the worker on its standard input, in lines of JSON."""
+"""The main function of the process that runs one JavaScript program in QuickJS.
+
+Standard input is a socket to the worker. The worker sends lines of JSON: first the program, then a reply to
+each tool call. This process sends lines of the form `<kind> <payload>`, which `codemode/javascript.py` reads.
+"""
 
 import gc
 import json
@@ -18,8 +22,10 @@ _NEVER_SETTLES = "The program awaits a promise that nothing can settle. There ar
 
 
 class Program:
+    """Hosts the QuickJS context, and passes messages between the worker and `prelude.js`."""
+
     def __init__(self) -> None:
-        """All that can be done before the program is known."""
+        """Do all the setup that does not depend on the program, before the program arrives."""
         confinement.prepare()
         os.closerange(1, 3)
         self._input = os.fdopen(0, "rb", closefd=False)
@@ -28,11 +34,11 @@ class Program:
         self._peak_virtual_bytes = confinement.open_peak_size_reader()
         self._largest_reply = 0
         self._context = context = quickjs.Context()
-        context.set_max_stack_size(0)  # its own limit can be caught, and the kernel's cannot
+        context.set_max_stack_size(0)  # a program can catch QuickJS's stack limit, but not the kernel's
         context.add_callable("__send", self._send)
         context.add_callable("__exhausted", self._exit_out_of_memory)
         prelude = context.eval(PRELUDE)
-        self._receive = prelude("hear")
+        self._receive = prelude("receive")
         self._tracker = track_rejections(context, prelude("track"))
 
     def run(self) -> None:
@@ -43,14 +49,16 @@ class Program:
         try:
             request["code"] = erase(request["code"])
         except UnerasableError as error:
-            request["refusal"] = refusal = {
+            request["syntax_error"] = fields = {
                 "name": "SyntaxError",
                 "message": error.message,
                 "line": error.line,
             }
-            if not error.may_be_javascript:  # of a kind that the grammar lacks
-                self._send("failed", json.dumps({"error": "syntax_error", **refusal}))
-        # The engine's limit can be caught as well. So it is set a little past one that cannot.
+            # Otherwise let QuickJS try, since the grammar lacks some valid syntax.
+            if not error.may_be_javascript:
+                self._send("failed", json.dumps({"error": "syntax_error", **fields}))
+        # A program can catch QuickJS's memory limit too. It is therefore set a little above the ceiling,
+        # which `_send` and the worker check.
         self._ceiling = self._peak_virtual_bytes() + request["memory_bytes"]
         self._write("ceiling", str(confinement.peak_bytes() + request["memory_bytes"]))
         self._context.set_memory_limit(request["memory_bytes"] * 9 // 8 + _SLACK_BYTES)
@@ -64,6 +72,7 @@ class Program:
             self._send("failed", json.dumps({"error": "program_error", "message": message[:10_000]}))
 
     def _serve(self) -> None:
+        """Run the program's pending jobs, and feed it replies, until it returns or fails."""
         while True:
             while self._context.execute_pending_job():
                 pass
@@ -77,11 +86,13 @@ class Program:
             self._receive(reply)
 
     def _send(self, kind: str, payload: str) -> None:
+        """Send a message from the prelude to the worker. Exit if it ends the program."""
         if (
             self._peak_virtual_bytes() - self._largest_reply > self._ceiling
-        ):  # a reply's copy here is not the program's
+        ):  # Python's copy of a reply does not count against the program
             self._exit_out_of_memory()
-        self._pending_calls += kind == "call"
+        if kind == "call":
+            self._pending_calls += 1
         self._write(kind, payload)
         if kind in ("returned", "failed"):
             os._exit(0)
@@ -97,5 +108,5 @@ class Program:
 
 
 def main() -> None:
-    gc.disable()  # a collection would touch, and so copy, pages that the processes share
+    gc.disable()  # a garbage collection would touch, and so copy, the shared pages
     Program().run()

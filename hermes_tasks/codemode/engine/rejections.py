@@ -1,6 +1,7 @@
-"""Tells a function in the engine of each promise that is rejected with no handler, and of one handled later.
+"""Reports unhandled promise rejections to a JavaScript function.
 
-JavaScript cannot find this out by itself, and the binding does not offer it, so this uses QuickJS's C API.
+JavaScript cannot detect them by itself, and the Python binding has no API for them, so this calls QuickJS's C
+API.
 """
 
 import ctypes
@@ -11,17 +12,19 @@ import quickjs
 
 
 class _Value(ctypes.Structure):
+    """QuickJS's `JSValue`."""
+
     _fields_ = (("content", c_int64), ("tag", c_int64))
 
 
 class _Context(ctypes.Structure):
-    """What follows the Python header in a `quickjs.Context`."""
+    """The fields that follow the Python object header in a `quickjs.Context`."""
 
     _fields_ = (("runtime", c_void_p),)
 
 
 class _Object(ctypes.Structure):
-    """What follows the Python header in a `quickjs.Object`."""
+    """The fields that follow the Python object header in a `quickjs.Object`."""
 
     _fields_ = (("context", c_void_p), ("value", _Value))
 
@@ -35,7 +38,10 @@ _library.JS_Call.restype = _Value
 
 
 def track_rejections(context: quickjs.Context, listener: quickjs.Object) -> object:
-    """`listener` takes the promise, its reason and whether it is handled. Keep what this returns alive."""
+    """Call `listener(promise, reason, is_handled)` when a rejection has no handler, or gets one later.
+
+    The caller must keep a reference to the returned callback.
+    """
 
     def on_rejection(engine: int, promise: _Value, reason: _Value, is_handled: bool, _: int) -> None:
         function = _Object.from_address(id(listener) + object.__basicsize__).value

@@ -1,1 +1,1 @@
-"""Turns TypeScript into JavaScript with the same lines."""
+"""Converts TypeScript to JavaScript by erasing its types, keeping every line number. Start at `erase.py`."""

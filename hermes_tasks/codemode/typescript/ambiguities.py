@@ -1,4 +1,4 @@
-"""Finds where the grammar and the compiler read the same tokens differently."""
+"""Finds where tree-sitter's grammar and the TypeScript compiler parse the same tokens differently."""
 
 import re
 from collections.abc import Iterator
@@ -23,11 +23,13 @@ _CONTINUATIONS = frozenset("([`")
 
 
 class Correction(NamedTuple):
+    """A replacement in the parser's input that makes the grammar agree with the compiler."""
+
     start: int
     end: int
     text: bytes = b""
     is_erased: bool = False
-    """Whether the program is changed too, and not only what the grammar sees."""
+    """Whether the replacement applies to the program too, and not only to the parser's input."""
 
 
 def find_corrections(code: bytes, root: Node) -> Iterator[Correction]:
@@ -40,7 +42,7 @@ def find_corrections(code: bytes, root: Node) -> Iterator[Correction]:
 
 
 def _fix_line_separators(code: bytes, found: list[Token]) -> Iterator[Correction]:
-    """Between tokens, U+2028 and U+2029 can end a statement."""
+    """Replace U+2028 and U+2029 between tokens with newlines, since they can end a statement."""
     if _LINE_SEPARATOR.search(code):
         for before, after in pairwise(found):
             for it in _LINE_SEPARATOR.finditer(code, before.end, after.start):
@@ -48,7 +50,10 @@ def _fix_line_separators(code: bytes, found: list[Token]) -> Iterator[Correction
 
 
 def _match_brackets(found: list[Token]) -> dict[int, int]:
-    """The index of the token that closes each bracket, taking `<` as one wherever it could be."""
+    """Map each opening bracket's index to its closing bracket's.
+
+    `<` counts wherever it could be a bracket.
+    """
     closers: dict[int, int] = {}
     brackets: list[tuple[int, list[int]]] = [(-1, [])]
     for index, token in enumerate(found):
@@ -70,6 +75,7 @@ def _match_brackets(found: list[Token]) -> dict[int, int]:
 def _fix_angle_brackets(
     code: bytes, found: list[Token], closers: dict[int, int], has_error: bool
 ) -> Iterator[Correction]:
+    """Correct type arguments that were parsed as comparisons, and comparisons parsed as type arguments."""
     examined = 0
     for index, opener in enumerate(found):
         if opener.kind not in ("<", "<<") or not examined < closers.get(index, 0) < len(found) - 1:
@@ -95,7 +101,10 @@ def _has_line_break(code: bytes, before: Token, after: Token) -> bool:
 
 
 def _begins_call_signature(code: bytes, found: list[Token], closers: dict[int, int], index: int) -> bool:
-    """The grammar joins `<T>(x: T): T` to the member above, unless that has a semicolon."""
+    """Return whether this `<` starts a call signature, `<T>(x: T): T`, on a new line.
+
+    The grammar joins such a signature to the member above, unless that member ends in a semicolon.
+    """
     parameters = closers[index] + 1
     after = closers.get(parameters, len(found)) + 1
     return (
@@ -108,7 +117,7 @@ def _begins_call_signature(code: bytes, found: list[Token], closers: dict[int, i
 
 
 def _is_comparison(code: bytes, opener: Token, closer: Token, following: Token) -> bool:
-    """Whether what the grammar took for type arguments is the middle of `a < b, c > -1`."""
+    """Return whether what the grammar parsed as type arguments is the middle of `a < b, c > -1`."""
     if following.kind in ("+", "-", "[") and following.parent.type.endswith("_expression"):
         is_operator = following.parent.start_byte < following.start
         if following.kind == "[" and _has_line_break(code, closer, following):
@@ -124,7 +133,10 @@ def _is_cast(node: Node) -> bool:
 
 
 def _looks_like_comparisons(code: bytes, opener: Token, closer: Token) -> bool:
-    """`a < b, c > (d)` is a call in TypeScript and two comparisons in JavaScript. The spaces tell which."""
+    """Judge `a < b, c > (d)` by its spacing.
+
+    It is a call in TypeScript, and two comparisons in JavaScript.
+    """
     return (
         code[opener.start - 1 : opener.end + 1] == b" < "
         and code[closer.start - 1 : closer.end + 1] in (b" > ", b" >\n")
@@ -140,6 +152,7 @@ def _are_type_arguments(code: bytes, opener: Token, closer: Token) -> bool:
 
 
 def _fix_casts(code: bytes, found: list[Token], closers: dict[int, int]) -> Iterator[Correction]:
+    """Correct the `as` and `satisfies` expressions whose type the grammar ends in the wrong place."""
     for index, token in enumerate(found):
         if token.kind not in ("as", "satisfies"):
             continue
@@ -152,7 +165,7 @@ def _fix_casts(code: bytes, found: list[Token], closers: dict[int, int]) -> Iter
             and found[after].kind in _CONTINUATIONS
             and _has_line_break(code, last, found[after])
         ):
-            # No bracket on a new line continues `x as T`, though it would continue `x`.
+            # A bracket on a new line does not continue `x as T`, but it would continue a plain `x`.
             yield Correction(token.start, last.end, b";", is_erased=True)
         elif token.parent.type in CASTS and token.parent.end_byte < last.end:
             # The grammar reads `x as A.B.C` as `(x as A.B).C`.
@@ -160,6 +173,7 @@ def _fix_casts(code: bytes, found: list[Token], closers: dict[int, int]) -> Iter
 
 
 def _find_type_end(code: bytes, found: list[Token], closers: dict[int, int], index: int) -> int:
+    """Return the index of the first token after the type that starts at `index`."""
     is_complete = False
     while index < len(found):
         token = found[index]

@@ -1,4 +1,4 @@
-"""Erases what is TypeScript in the members of a class, and spells out parameter properties."""
+"""Erases the TypeScript syntax in class members, and expands parameter properties into assignments."""
 
 from tree_sitter import Node
 
@@ -12,19 +12,18 @@ _NESTED_SUPER = "With parameter properties, write `super(...)` as a statement at
 
 
 def erase_member(editor: SourceEditor, member: Node, body: Node) -> list[Node]:
-    """Takes a field or a method, and returns the parts of it that are still to be erased."""
+    """Erase the types of a field or a method, and return its child nodes that still need a visit."""
     children = parts(member)
     kinds = [it.type for it in children]
     name = field(member, "name")
-    is_index_signature = name.type == "property_identifier" and editor.text(name).startswith(
-        b"["
-    )  # disguised
+    # `parsing.py` disguises an index signature as a name.
+    is_index_signature = name.type == "property_identifier" and editor.text(name).startswith(b"[")
     if "declare" in kinds or "abstract" in kinds or is_index_signature:
         editor.drop(member)
         return []
     if "accessor" in kinds:
         raise editor.error_at(member, ACCESSOR_MESSAGE)
-    # Without these semicolons, `private [key]` would index the line above, and `get: T` begin a getter.
+    # Without these semicolons, `private [key]` would index the line above, and `get: T` would begin a getter.
     if kinds[0] in MODIFIERS and body.type == "class_body":
         editor.insert(member.start_byte, b";")
     if kinds[-1] in _MARKS:
@@ -58,7 +57,7 @@ def _expand_parameter_properties(editor: SourceEditor, constructor: Node, body: 
 
 
 def _find_super_call(block: Node) -> Node | None:
-    """The statement that calls `super`, which the compiler looks for at the top and in `try` blocks."""
+    """Return the statement that calls `super`. Like the compiler, search the top level and `try` blocks."""
     pending = named_parts(block)
     while pending:
         statement = pending.pop()

@@ -1,4 +1,4 @@
-"""Rewrites an enum, on its own lines, as statements that build the object that the compiler would."""
+"""Rewrites an enum, on the same lines, as statements that build the object that the compiler would build."""
 
 import re
 
@@ -14,7 +14,7 @@ _RESERVED = frozenset(
     private protected public return static super switch this throw true try typeof var void while with
     yield""".split()
 )
-# The members are constants of an inner block, where they can name each other and hide the enum's own name.
+# The members are constants in an inner block, where they can refer to each other and shadow the enum's name.
 _OPENING = (
     b"{const $$enum=%b;let $$last=-1;const $$member=(name,value)=>"
     b'{$$enum[name]=value;if(typeof value!=="string")$$enum[value]=name;return $$last=value};{'
@@ -22,7 +22,10 @@ _OPENING = (
 
 
 def rewrite_enum(editor: SourceEditor, node: Node, earlier: dict[bytes, set[bytes]]) -> list[Node]:
-    """Returns the initializers. `earlier` has the members of this scope's enums, which merge by name."""
+    """Rewrite an enum, and return its initializers, which still need a visit.
+
+    `earlier` has the members of the enums already seen in this scope, because enums with the same name merge.
+    """
     name, body = editor.text(field(node, "name")), field(node, "body")
     members = [it for it in parts(body) if it.is_named]
     if name in earlier:
@@ -59,6 +62,7 @@ def _rewrite_member(editor: SourceEditor, member: Node, variables: set[bytes]) -
 
 
 def _get_variable_name(editor: SourceEditor, name: Node) -> bytes | None:
+    """Return the name of the constant for a member, or None if its name is not a valid variable name."""
     text = editor.text(name)
     if name.type == "string":
         text = text[1:-1] if text.isascii() else b""

@@ -1,6 +1,6 @@
-"""Blanks the types of a program, so that what is left is JavaScript with every line in its place.
+"""Replaces a program's types with spaces, which leaves JavaScript with the same line numbers.
 
-This runs in a process that can open no file, so the package imports everything at once, and nothing heavy.
+This runs in a process that cannot open files, so the package must not import lazily. Keep its imports light.
 """
 
 import re
@@ -34,16 +34,16 @@ _SIGNATURES = ("method_signature", "abstract_method_signature", "index_signature
 _TIGHTER_THAN_CASTS = frozenset({"**", "*", "/", "%", "+", "-", "<<", ">>", ">>>"})
 _LOOSER_THAN_CASTS = frozenset({"==", "!=", "===", "!==", "&", "^", "|", "&&", "||", "??"})
 
-# Changes no value, needs no closing bracket, and makes whatever follows it an expression.
+# A prefix that changes no value, needs no closing bracket, and forces what follows to parse as an expression.
 _EXPRESSION_FOLLOWS = b" 0?0:"
 
 
 def erase(source: str) -> str:
-    """JavaScript for `source`, which is the body of an async function in strict mode."""
+    """Return the JavaScript for `source`, which is the body of an async function in strict mode."""
     # JavaScript reads every line ending as \n, even in a template.
     text = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     code = _SHEBANG.sub(b"", text.encode(errors="surrogatepass"))
-    if markdown_fence := _MARKDOWN_FENCE.match(code):  # which would parse, as tagged templates
+    if markdown_fence := _MARKDOWN_FENCE.match(code):  # a Markdown fence would parse as tagged templates
         raise UnerasableError(MARKDOWN_FENCE_MESSAGE, get_line_number(code, markdown_fence.end()))
     editor = SourceEditor(code)
     _Eraser(editor).walk(parse_program(editor))
@@ -51,7 +51,10 @@ def erase(source: str) -> str:
 
 
 class _Eraser:
-    """Each rule takes a node and its parent, edits the draft, and returns the nodes still to be visited."""
+    """Walks the syntax tree, and applies the rule in `_RULES` for each type of node.
+
+    A rule takes a node and its parent, makes its edits, and returns the nodes that still need a visit.
+    """
 
     def __init__(self, editor: SourceEditor) -> None:
         self.editor = editor
@@ -88,7 +91,7 @@ class _Eraser:
         return rewrite_enum(self.editor, node, self.enums_by_scope[scope.id])
 
     def strip_markers(self, node: Node, _: Node) -> list[Node]:
-        """Anything that has a `?`, a `!` or a modifier among its own tokens."""
+        """Erase the `?`, `!` and modifiers among a node's direct children."""
         kept = []
         for it in node.children:
             if it.type in ("?", "!", "abstract") or it.type in MODIFIERS:
@@ -98,6 +101,7 @@ class _Eraser:
         return kept
 
     def parameters(self, node: Node, _: Node) -> list[Node]:
+        """Erase a `this` parameter."""
         children = parts(node)
         first = children[1].child_by_field_name("pattern")
         if first is None or first.type != "this":
@@ -112,7 +116,7 @@ class _Eraser:
         return [operand]
 
     def binary(self, node: Node, _: Node) -> list[Node]:
-        """`a + b as T * c` multiplies the sum."""
+        """Add the parentheses that a cast implied: `a + b as T * c` means `(a + b) * c`."""
         operand = cast = field(node, "left")
         if cast.type in CASTS and field(node, "operator").type in _TIGHTER_THAN_CASTS:
             while operand.type in CASTS or operand.type == "non_null_expression":
@@ -125,6 +129,7 @@ class _Eraser:
         return node.named_children
 
     def assertion(self, node: Node, _: Node) -> list[Node]:
+        """Erase the `<T>` of `<T>x`."""
         brackets, operand = parts(node)
         is_misleading = node.start_byte in self.expression_starts and (
             self.editor.breaks_line(node.start_byte, operand.start_byte)
@@ -139,7 +144,10 @@ class _Eraser:
         return children
 
     def arrow(self, node: Node, _: Node) -> list[Node]:
-        """No line may break after `async` or `return`, nor before `=>`, so the parentheses move outwards."""
+        """Move an arrow function's parentheses outwards over types that span lines.
+
+        JavaScript allows no line break after `async` or `return`, or before `=>`.
+        """
         editor, children = self.editor, node.named_children
         self.expression_starts.add(field(node, "body").start_byte)
         parameters = node.child_by_field_name("parameters")

@@ -1,8 +1,11 @@
-"""Why a program cannot be turned into JavaScript."""
+"""The error for a program that cannot be converted to JavaScript."""
 
 
 class UnerasableError(Exception):
-    """`may_be_javascript` is true when the grammar gave up, so that an engine might still take the source."""
+    """The program has a syntax error, or uses TypeScript that cannot be erased.
+
+    `may_be_javascript` is true if parsing failed. The engine may still accept the source as plain JavaScript.
+    """
 
     def __init__(self, message: str, line: int, may_be_javascript: bool = False) -> None:
         super().__init__(message, line, may_be_javascript)

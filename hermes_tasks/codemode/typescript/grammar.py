@@ -1,6 +1,7 @@
-"""The tree-sitter grammars, and ways to read their trees.
+"""The tree-sitter grammars, and helpers for reading their trees.
 
-Nothing in this package asks a node for its parent or sibling, because each answer costs a walk from the root.
+Nothing in this package asks a node for its parent or sibling, because tree-sitter finds those by walking from
+the root.
 """
 
 from typing import NamedTuple
@@ -27,7 +28,7 @@ def parse(code: bytes, language: Language = TYPESCRIPT) -> Node:
 
 
 def parts(node: Node) -> list[Node]:
-    """The children, without comments."""
+    """Return a node's children, without comments."""
     return [it for it in node.children if not it.is_extra]
 
 
@@ -43,7 +44,7 @@ def field(node: Node, name: str) -> Node:
 
 
 def tokens(root: Node) -> list[Token]:
-    """The leaves in order, without comments."""
+    """Return the tree's leaves in order, without comments."""
     found, pending = [], [(root, root)]
     while pending:
         node, parent = pending.pop()

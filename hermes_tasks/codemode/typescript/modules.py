@@ -1,4 +1,4 @@
-"""Imports, exports and namespaces, of which a program can have only those that do nothing."""
+"""Erases imports, exports and namespaces. A program may use only those that have no effect at run time."""
 
 from tree_sitter import Node
 

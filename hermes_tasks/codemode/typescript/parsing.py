@@ -1,6 +1,7 @@
-"""Parses as the compiler does, by showing the grammar a copy in which what it would misread is disguised.
+"""Parses a program as the TypeScript compiler would, working around the gaps in tree-sitter's grammar.
 
-The copy keeps every offset, so that its tree describes the original.
+The parser gets a copy in which the constructs that it would misread are disguised. The copy keeps every
+offset, so its tree also describes the original.
 """
 
 import re
@@ -15,7 +16,8 @@ from hermes_tasks.codemode.typescript.syntax_errors import build_syntax_error
 # One correction can uncover another. A fixed number of rounds keeps the time linear.
 _MAX_ROUNDS = 6
 
-# These are applied to strings, comments and patterns too, so none may change where such a token ends.
+# These also apply inside strings, comments and regular expressions, so none may change where such a token
+# ends.
 _AS_SPACES = re.compile(
     rb"""
       \xc2\xa0 | \xe1\x9a\x80 | \xe2\x80[\x80-\x8a\xaf] | \xe2\x81\x9f | \xe3\x80\x80 | \xef\xbb\xbf  # spaces
@@ -40,7 +42,10 @@ _AS_NAMES = re.compile(
 
 
 def parse_program(editor: SourceEditor) -> Node:
-    """The tree of a program. Any type that had to be hidden from the grammar is blanked in the draft."""
+    """Return the program's syntax tree.
+
+    Types that had to be hidden from the parser are erased in `editor`.
+    """
     parser_input = _AS_SPACES.sub(lambda it: blank_out(it[0]), editor.code)
     parser_input = _AS_NAMES.sub(lambda it: b"_" * len(it[0]), parser_input)
     root = parse(parser_input)

@@ -1,4 +1,4 @@
-"""Says where a program stops making sense, and why."""
+"""Locates a syntax error, and describes it in a way that helps a model to fix it."""
 
 import re
 
@@ -19,7 +19,7 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}", "${": "}", "`": "`"}
 
 
 def build_syntax_error(code: bytes, parser_input: bytes, root: Node) -> UnerasableError:
-    """`parser_input` is the copy of `code` that gave the tree."""
+    """Return the error for a tree that has one. `parser_input` is the disguised copy of `code`."""
     offset, message = _find_jsx(parser_input) or _locate_error(code, parser_input, root)
     if (markdown_fence := _MARKDOWN_FENCE.search(code)) and not code.count(b"`", 0, markdown_fence.start()):
         offset, message = markdown_fence.start(), MARKDOWN_FENCE_MESSAGE
@@ -63,7 +63,10 @@ def _locate_error(code: bytes, parser_input: bytes, root: Node) -> tuple[int, st
 
 
 def _find_parsed_length(parser_input: bytes, root: Node) -> int:
-    """Only the parser's log has this: in the tree, an error can begin many lines before its cause."""
+    """Return the offset up to which the input parsed.
+
+    Only the parser's log shows this. In the tree, an error node can begin many lines before its cause.
+    """
     furthest, is_stuck = (0, 0), False
 
     def on_log(_: LogType, message: str) -> None:
