@@ -9,6 +9,7 @@ from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.toolsets.scope import Selection
 
+NON_WEB_TOOLS = [tool for tool in BUILTIN_TOOLS if not tool.name.startswith("web_")]
 CUSTOM = {
     "reading": {"tools": "search_files, read_file"},
     "ops": {"tools": ["read_file"], "includes": ["terminal", "reading"]},
@@ -17,7 +18,7 @@ CUSTOM = {
 
 def offer_of(**profile):
     settings = load_snapshot({"profiles": {"default": profile}}).served["default"]
-    return manifest.build_manifest(settings, [*BUILTIN_TOOLS[:6], EXECUTE_CODE])
+    return manifest.build_manifest(settings, [*NON_WEB_TOOLS, EXECUTE_CODE])
 
 
 def scope_of(*selections):

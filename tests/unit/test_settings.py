@@ -9,6 +9,7 @@ from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.toolsets.names import TOOLSETS
 from support.sessions import profile
 
+NON_WEB_TOOLS = [tool for tool in BUILTIN_TOOLS if not tool.name.startswith("web_")]
 HERMES = """\
 model: {default: any, api_key: "${NOT_SET_AND_NOT_OURS}"}
 display: {skin: dark}
@@ -78,7 +79,7 @@ def test_hermes_files_give_the_settings_and_the_profiles_own_keys_win(with_herme
 def test_hermes_toolsets_only_take_away(with_hermes):
     def scope(own):
         effective = with_hermes("TERMINAL_SSH_HOST=far", own).served["default"]
-        return build_manifest(effective, BUILTIN_TOOLS[:6]).scope([], False)
+        return build_manifest(effective, NON_WEB_TOOLS).scope([], False)
 
     assert scope("toolsets: [terminal, file]").tools == tuple(TOOLSETS["file"])
     with_own_source = scope("mcp_servers: {own: {command: own}}")
@@ -178,7 +179,7 @@ def test_a_policys_toolsets_are_a_ceiling():
         {"policy": {"toolsets": "file, web"}},
     )
     served = load_snapshot(config, pool).served
-    tools = [build_manifest(it, BUILTIN_TOOLS[:6]).scope([], False).tools for it in served.values()]
+    tools = [build_manifest(it, NON_WEB_TOOLS).scope([], False).tools for it in served.values()]
     assert tools == [tuple(TOOLSETS["file"]), (), tuple(TOOLSETS["file"])]
 
 
