@@ -10,7 +10,7 @@ To add a built-in tool:
    `guest/hermes_tools.py` and its `__all__`.
 
 The gate validates the arguments, applies the policy, masks secrets in the result and writes the audit entry,
-so a tool does none of that itself.
+so a tool does none of that itself. `tests/unit/test_builtin_tools.py` checks that steps 2 to 4 agree.
 """
 
 from collections.abc import Callable, Iterable, Sequence

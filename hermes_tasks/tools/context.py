@@ -100,10 +100,10 @@ class ToolContext:
         until: CancelScope | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
-        """Send the guest a request, and return its reply, parsed as `reply`.
+        """Run an operation in the guest, and return its reply validated as the model `reply`.
 
-        `until` bounds the wait. By default that is the call's cancel scope with the profile's
-        `terminal.timeout`. `listener` receives the messages that the guest sends before its reply.
+        `read` and `search` reply with unparsed JSON, so use `files.RawReply` for them. The request is
+        cancelled when `until` ends, or by default after the profile's `terminal.timeout`.
         """
         environment = self.environment()
         scope = nullcontext(until) if until else self.cancel_scope.child(self.profile.terminal.timeout)
