@@ -314,7 +314,8 @@ def test_a_volume_is_dated_by_its_newest_file(make_backend, cloud):
 
 @on_both
 def test_an_image_name_cannot_hold_build_steps(make_backend, cloud, site):
-    with pytest.raises(BackendError, match=r"not the name of an image|ImageBuilder"):
+    cause = {"modal": "not the name of an image", "daytona": "ImageBuilder"}[site.name]
+    with pytest.raises(BackendError, match=cause):
         started(make_backend(**{f"{site.name}_image": "debian\nRUN true"}))
     assert cloud.boxes() == []
 

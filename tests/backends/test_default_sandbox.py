@@ -127,7 +127,8 @@ def test_what_the_plain_machine_shows_is_hidden(served, site):
     sandboxed.terminal(command=f"echo ADDED=1 >> {served.env_file}")
     assert "ADDED" not in served.env_file.read_text()
     for path in private:
-        assert "content" not in (value := sandboxed.read_file(path=str(path)).value or {}) or value["error"]
+        result = sandboxed.read_file(path=str(path))
+        assert (result.status != "ok", result.value["content"]) == (True, ""), path
     assert "False" in sandboxed.run(f"import os; print('{SECRET}' in str(os.environ))")
     assert served.redis.password not in sandboxed.sh("cat /proc/*/cmdline; true")
 
@@ -211,7 +212,10 @@ def test_the_home_folder_lasts_as_long_as_the_workspace(served, site):
     assert again.sh("cat ~/.bashrc; cat $TMPDIR/scratch 2>&-; true") == "mine"
     again.session.delete()
     assert set(site.workspaces(served)) <= before
-    assert tmp == "/var/tmp" or not os.path.lexists(tmp)
+    if site.name == "bubblewrap":
+        assert tmp == "/var/tmp"  # a mount point inside the sandbox
+    else:
+        assert not os.path.lexists(tmp)  # a symlink on the machine, which is removed with the environment
 
 
 @both_sandboxes

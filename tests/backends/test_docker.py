@@ -22,6 +22,16 @@ def only_container(site):
     return container.attrs
 
 
+def can_limit_disk(site):
+    """Work out from the daemon's storage driver whether it supports `--storage-opt size`."""
+    driver = site.client.info()["Driver"]
+    if driver != "overlay2":
+        return driver in ("btrfs", "zfs", "devicemapper")
+    argv = ["findmnt", "--noheadings", "--output", "FSTYPE,OPTIONS", "--target", site.folder]
+    kind, options = subprocess.check_output(argv, text=True).split()[-2:]
+    return kind == "xfs" and "prjquota" in options.split(",")
+
+
 @pytest.fixture
 def registry(tmp_path):
     with registry_in(tmp_path) as address:
@@ -42,7 +52,9 @@ def test_a_container_is_hardened_and_labelled_by_default(fleet, site):
     assert limits == [256, 10**9, 5120 << 20, "default"]
     for labels in (container["Config"]["Labels"], site.client.volumes.list()[0].attrs["Labels"]):
         assert (labels["hermes-tasks.namespace"], labels["hermes-tasks.owner"]) == ("hermes", "owner")
-    assert "enforced only by polling" in fleet.workers[0].log or container["HostConfig"]["StorageOpt"]
+    is_polled = "enforced only by polling" in fleet.workers[0].log
+    expected = ({"size": "51200M"}, False) if can_limit_disk(site) else (None, True)
+    assert (container["HostConfig"].get("StorageOpt"), is_polled) == expected
 
 
 def test_apt_su_and_shared_memory_work_by_default(fleet, sleeper):
@@ -173,13 +185,11 @@ def test_without_persistence_the_workspace_goes_with_the_container(fleet, site):
 
 
 def test_gpus_are_asked_of_the_daemon(fleet, site):
-    result = start(fleet, docker_gpus="all").terminal(command="true")
-    # Only a machine that has none can be counted on here, and its daemon says what it was asked for.
-    assert result.status == "ok" or (result.error.code, "gpu" in result.error.message) == (
-        "backend_unavailable",
-        True,
-    )
-    eventually(lambda: result.status == "ok" or not site.environments(fleet))
+    # No machine has this device, so the daemon refuses whether or not it has a GPU.
+    error = start(fleet, docker_gpus="device=no-such-gpu").terminal(command="true").error
+    assert error.code == "backend_unavailable"
+    assert "gpu" in error.message.partition("Docker said: ")[2].lower()
+    eventually(lambda: not site.environments(fleet), "the container to be removed")
 
 
 def test_a_missing_image_is_pulled_with_progress_and_one_without_python_is_explained(registry, fleet, site):

@@ -73,6 +73,22 @@ def test_a_containerd_image_store_is_said_to_ignore_the_disk_limit(backend, monk
     assert "enforced only by polling. Docker's containerd image store" in caplog.text
 
 
+def test_a_storage_driver_that_can_limit_the_disk_is_given_the_limit(backend, monkeypatch, caplog):
+    """Few file systems support the option, so it is taken out of the request before the daemon sees it."""
+
+    def create_container(**options):
+        requested.append(options["host_config"].pop("StorageOpt", None))
+        return real_create_container(**options)
+
+    with docker_daemon.docker_client() as client:
+        requested, real_create_container, info = [], client.api.create_container, client.info()
+    monkeypatch.setattr(client.api, "create_container", create_container)
+    monkeypatch.setattr(client, "info", lambda: info | {"DriverStatus": []})
+    caplog.set_level("INFO")
+    backend.start(new_spec(), ["sleep", "infinity"])
+    assert (requested, "enforced only by polling" in caplog.text) == ([{"size": "51200M"}], False)
+
+
 def test_a_login_that_was_renewed_is_used_for_the_next_pull(fleet, site, tmp_path):
     def log_in(password):
         auth = base64.b64encode(f"me:{password}".encode()).decode()

@@ -88,7 +88,8 @@ def test_the_default_user_is_the_workers_login_name(dot_ssh, monkeypatch):
     [
         ("\nPort many", r"~/.ssh/config line 2: Bad port"),
         ("Include {0}/marked", "marked: line 1: .* byte order mark"),
-        ("ProxyJump build", "circle|loop"),
+        ("ProxyJump build", "jumphost loop"),
+        ("Host build\n ProxyJump gate\nHost gate\n ProxyJump build", "go round in a circle"),
     ],
 )
 def test_a_wrong_file_is_refused_with_the_cause(dot_ssh, config, cause):
