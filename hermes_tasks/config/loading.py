@@ -28,7 +28,7 @@ _BLANK: tuple[object, ...] = (None, "", {})
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for each key's own type to parse. YAML would make `off` false and `010` eight."""
+    """Leaves scalars as text, for each key's type to parse. YAML would make `off` false and `010` eight."""
 
     def scan_to_next_token(self) -> None:
         """Accept tabs between tokens. YAML forbids them only as indentation, but PyYAML does everywhere."""
@@ -147,7 +147,7 @@ class ConfigReader:
 
 
 def validate(model: type[SectionT], source: str, data: Any, key: str = "") -> SectionT:
-    """Validate `data` as `model`, or raise a `ConfigError`. `key` is the dotted path of `data` in its file."""
+    """Validate `data` as `model`, or raise `ConfigError`. `key` is the dotted path of `data` in its file."""
     try:
         return model.model_validate(data)
     except ValidationError as error:

@@ -18,7 +18,7 @@ from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import ConfigError
 
 PERSONAL_POOL: ConfigSource = MappingProxyType({})
-"""The pool for one person's own commands. It serves every profile, and sandboxes only those that ask to be."""
+"""The pool for one person's own commands. It serves every profile, and uses no sandbox by default."""
 
 
 @dataclass(frozen=True)
