@@ -48,6 +48,8 @@ def _parse_yaml(data: bytes) -> None:
 
 
 class _Format(NamedTuple):
+    """How to check one type of file."""
+
     parse: Callable[[bytes], object]
     inline_bytes: int
     """Up to this size, even a worst-case file is safe to parse in the worker itself."""

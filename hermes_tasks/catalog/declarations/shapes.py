@@ -24,6 +24,8 @@ class Basic(Enum):
 
 @dataclass(frozen=True)
 class Constant:
+    """A literal type, from `const` or `enum`."""
+
     json: str
     """A string, number or boolean, kept as JSON because `True == 1` in Python."""
 
@@ -47,6 +49,8 @@ class Array:
 
 @dataclass(frozen=True, eq=False)
 class Field:
+    """One property of a `Record`."""
+
     shape: "Shape"
     required: bool
     description: str = ""

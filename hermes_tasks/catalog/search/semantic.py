@@ -53,7 +53,7 @@ class Embedder:
     def similarities(self, query: str, groups: Sequence[Vectors]) -> list[list[float]]:
         """Return the query's cosine similarity to each vector in each group."""
         vector = self._vector(query)
-        # `@` would wake a pool of BLAS threads.
+        # The `@` operator would start BLAS's thread pool.
         return [np.einsum("ij,j->i", group, vector).tolist() for group in groups]
 
     def familiarity(self, query: str) -> float:

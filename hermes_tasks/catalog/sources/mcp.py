@@ -8,6 +8,8 @@ from hermes_tasks.config.sources import McpServer
 
 
 class McpConnector:
+    """Opens connections to one MCP server, local or remote."""
+
     def __init__(self, server: McpServer) -> None:
         self.is_process = server.command is not None
         self._server = server

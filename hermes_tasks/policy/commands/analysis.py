@@ -137,7 +137,8 @@ class CommandAnalysis:
             with self.files.restoring_cwd():
                 self.files.change_directory(spawn.cwd)
                 output = self.execute(spawn.words, stdin if spawn.stdin is None else spawn.stdin)
-            may_list = MANY in output or spawn.words[0] == "sh"  # a shell's output is not followed
+            # Code that deletes or kills may be acting on the files or processes that the command lists.
+            may_list = MANY in output or spawn.words[0] == "sh"  # a shell might list anything
             if not may_spawn or (removes_or_kills and may_list):
                 self.report("inline_code")
         # Editing a script with Python and then running it is like running any other script.

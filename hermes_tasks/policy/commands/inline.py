@@ -9,6 +9,8 @@ _STRING = re.compile(r"""(["'`])(.*?)\1""")
 
 
 class InlineAnalysis(NamedTuple):
+    """What `analyze` found in a piece of inline code."""
+
     commands: list[list[str]]
     """The commands that the code starts and that are written out in full."""
     acts: int

@@ -10,6 +10,8 @@ _SWITCHED_OFF = re.compile(r"^\+[a-zA-Z]*?([oO]?)$")
 
 
 class InterpreterInput(NamedTuple):
+    """What an interpreter such as `sh` or `python` is asked to run."""
+
     code: list[str]
     """Inline code, from the command line or from standard input."""
     script: str | None

@@ -37,7 +37,7 @@ _OPENING = rf"(?:(?:if|while|until|for|select|case|function|\{{|\[\[){_END}|\()"
 _OPENER = re.compile(_OPENING)
 _CLOSER = re.compile(rf"(?:then|elif|else|fi|do|done|esac|\}}){_END}|\)|;;&?|;&")
 _KEYWORD = re.compile(rf"(?:[a-z]{{2,5}}|[{{}}]|\]\]){_END}")
-# Before a simple command, `time` and `coproc` are left to the table of wrappers.
+# Before a simple command, `time` and `coproc` are parsed as programs: `programs.yaml` lists them as wrappers.
 _PREFIX = re.compile(
     rf"!{_END}|time(?:[ \t]++-p)?{_END}[ \t]*+(?={_OPENING}|!{_END}|\w++=\()"
     rf"|coproc{_END}[ \t]*+(?:(?!{_OPENING})\w++[ \t]++)?(?={_OPENING})"

@@ -27,6 +27,8 @@ _WRITERS = ("write_text", "write_bytes")
 
 
 class PythonAnalysis(NamedTuple):
+    """What `analyze` found in a Python program."""
+
     names: list[str]
     """The qualified names that the code uses, with import aliases resolved. Calls in `spawns` are left out.
     """

@@ -39,7 +39,7 @@ class Rulebook:
 
     @cached_property
     def _built_in_rules(self) -> dict[str, tuple[CommandRule, Finding]]:
-        """The built-in rules that apply. They are loaded lazily, since isolated profiles never need them."""
+        """The built-in rules that apply. They are loaded lazily, as most Python programs need none."""
         rules_by_name = {} if self._is_isolated else {**load_table().rules, **self._worker_rules}
         return {
             name: (rule, Finding(rule.decision, rule.reason, name, is_built_in=True))

@@ -254,13 +254,11 @@ class ShellWalker:
 
     def _input(self, redirects: list[syntax.Redirect], variant: Variant, stdin: str) -> str:
         """Return a command's standard input after its redirections."""
-        inputs = [
-            variant.text(it.word)
-            if "<<" in it.operator
-            else self._simulator.files.read(variant.text(it.word))
-            for it in redirects
-            if it.operator.startswith("<") and it.operator != "<&"
-        ]
+        inputs = []
+        for redirect in redirects:
+            if redirect.operator.startswith("<") and redirect.operator != "<&":
+                text = variant.text(redirect.word)
+                inputs.append(text if "<<" in redirect.operator else self._simulator.files.read(text))
         # Any descriptor may be read, as in `bash /dev/fd/3 3<<EOF`.
         return _join_outputs(inputs) if inputs else stdin
 

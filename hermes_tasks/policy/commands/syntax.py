@@ -9,6 +9,8 @@ DECLARATIONS = ("declare", "export", "local", "readonly", "typeset")
 
 @dataclass(slots=True)
 class Text:
+    """A literal part of a word."""
+
     text: str
     is_quoted: bool
 
@@ -104,6 +106,8 @@ class Function:
 
 @dataclass(slots=True)
 class Redirected:
+    """A compound command with redirections, such as `{ a; b; } > file`."""
+
     body: "Statement"
     redirects: list[Redirect]
 

@@ -58,11 +58,9 @@ def unified_diff(
     parts = [f"--- {_label('a', old)}\n+++ {_label('b', new)}\n"]
     before, shift = document.masked, 0
     has_secrets = before is not document.lines
-    after = (
-        Document(document.apply_edits(edits), document.checkpoint, document.mask).masked
-        if has_secrets
-        else None
-    )
+    after = None
+    if has_secrets:
+        after = Document(document.apply_edits(edits), document.checkpoint, document.mask).masked
     for group in _group_edits(_narrow_edits(document, edits)):
         start, stop = (
             max(0, group[0].start - CONTEXT_LINES),

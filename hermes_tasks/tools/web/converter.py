@@ -18,12 +18,16 @@ _SUPERSETS = {"iso8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932", 
 
 
 class Page(NamedTuple):
+    """A converted page as it is cached: complete and not yet masked."""
+
     title: Payload
     content: Payload
     was_html: bool
 
 
 class Excerpt(NamedTuple):
+    """A page as a model sees it: masked, and shortened if necessary."""
+
     title: str
     content: str
     is_cut: bool
