@@ -11,9 +11,9 @@ A guest starts in `bootstrap.py` (or `stdio_proxy.py`, over SSH), which runs `lo
 
 1. `connection.py` decodes the `command` request, and looks up its handler in the table in `handlers.py`.
 2. `commands.py` builds a bash command line from the session's state (`sessions.py`, `shell_state.py`).
-3. `jobs.py` passes the job to an idle subreaper process (`subreaper.py`), which starts bash.
+3. `job_runner.py` passes the job to an idle subreaper process (`subreaper.py`), which starts bash.
 4. `capture.py` collects the output, and streams it to the worker in `output` messages.
-5. The subreaper reports the exit to `jobs.py`, and `foreground.py` waits for the last of the output.
+5. The subreaper reports the exit to `job_runner.py`, and `foreground.py` waits for the last output.
 6. `on_end` in `commands.py` keeps the shell's new state, and `foreground.send_result` calls `Request.done`
    (`requests.py`), which sends the reply on the request's channel.
 """

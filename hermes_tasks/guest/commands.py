@@ -1,7 +1,7 @@
 """Runs shell commands. `run` handles the `command` request, which is what the `terminal` tool sends.
 
-Each command is a new bash process under a subreaper (`jobs.py`). The process restores the session's shell
-state, runs the command, and prints the new state for the guest to keep (`shell_state.py`).
+Each command is a new bash process under a subreaper (`job_runner.py`). The process restores the session's
+shell state, runs the command, and prints the new state for the guest to keep (`shell_state.py`).
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import re
 
 from .capture import LiveOutputSender, OutputCapture
 from .foreground import ForegroundJob, send_result
-from .jobs import JobRunner
+from .job_runner import JobRunner
 from .pipes import ChildDescriptors, Pipe
 from .requests import Request
 from .shell_state import BACKGROUND_SCRIPT, COMMAND_FD, STATE_FD, ShellState, build_foreground_script

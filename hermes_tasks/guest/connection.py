@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import select
+import socket
 import time
+from contextlib import suppress
 
 from ..protocol import frames
-from .loop import Timer
+from .loop import READ, Timer
 from .pipes import Pipe, discard
 from .requests import Request, RequestError, encode_error
+from .server import HELLO_TIMEOUT, GuestServer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .server import GuestServer
-
-HELLO_TIMEOUT = 30.0
 CRASH_REPORT_TIMEOUT = 5
 MAX_HELLO_BYTES = 4096
+
+
+def accept_connections(server: GuestServer, listener_fd: int) -> None:
+    """Create a `WorkerConnection` for each worker that connects to the listening socket."""
+    listener = socket.socket(fileno=listener_fd)
+    listener.setblocking(False)
+
+    def accept() -> None:
+        with suppress(OSError):
+            WorkerConnection(server, listener.accept()[0].detach())
+
+    server.loop.watch(listener_fd, READ, accept)
 
 
 class WorkerConnection:

@@ -6,7 +6,7 @@ import os
 
 from . import bodies, editing, paging
 from .foreground import call_in_child
-from .jobs import JobRunner
+from .job_runner import JobRunner
 from .path_guard import PathGuard
 from .requests import Request, RequestError
 from .seen_files import SeenFiles

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 
-from .jobs import Job, JobRunner
+from .job import Job
+from .job_runner import JobRunner
 from .loop import EventLoop, Timer
 from .pipes import ChildDescriptors, Pipe, discard
 from .requests import Request, RequestError, decode_bytes, encode_error

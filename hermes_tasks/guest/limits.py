@@ -13,10 +13,10 @@ from ..protocol import process_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Iterable, Iterator
+    from typing import Any, Callable, Iterable, Iterator
 
-    from .jobs import Job, JobRunner
-    from .loop import Timer
+    from .job import Job
+    from .loop import EventLoop, Timer
 
 MIN_INTERVAL, MAX_INTERVAL = 0.1, 1.0
 RESERVED_PROCESSES = 8
@@ -47,9 +47,10 @@ class ResourceLimits:
     Rlimits alone are not enough. They apply to one process or to a whole user, and root ignores RLIMIT_NPROC.
     """
 
-    def __init__(self, runner: JobRunner, settings: dict[str, Any]) -> None:
+    def __init__(self, loop: EventLoop, list_jobs: Callable[[], list[Job]], settings: dict[str, Any]) -> None:
         limits = settings["limits"]
-        self._runner = runner
+        self._loop = loop
+        self._list_jobs = list_jobs
         self._memory: int = limits["memory"]
         self._processes: int = limits["processes"]
         self._enforces_memory = bool(self._memory) and "memory" not in limits["in_cgroup"]
@@ -107,12 +108,12 @@ class ResourceLimits:
         Otherwise the session would be stuck, because killing them would itself take a command.
         """
         self._update_shared_limit()
-        leftovers = [job for job in self._runner.jobs() if job.exit_code is not None]
+        leftovers = [job for job in self._list_jobs() if job.exit_code is not None]
         if not (leftovers and self._processes):
             return
         # Running commands are not counted. They end or can be cancelled, so they are no reason to kill a
         # leftover server.
-        running = {pid for job in self._runner.jobs() if job.exit_code is None for pid in job.processes()}
+        running = {pid for job in self._list_jobs() if job.exit_code is None for pid in job.processes()}
         if (
             self._processes
             <= _count_threads(set(process_tree.list_descendants()) - running) + RESERVED_PROCESSES
@@ -125,7 +126,7 @@ class ResourceLimits:
     def before_job(self) -> tuple[list[int], list[str]]:
         """Start polling. Return the cgroup's counters for `explain`, and any pending notices."""
         if self._timer is None and (self._enforces_memory or self._enforces_processes):
-            self._timer = self._runner.loop.call_later(MIN_INTERVAL, self._poll)
+            self._timer = self._loop.call_later(MIN_INTERVAL, self._poll)
         notices, self._notices = self._notices, []
         return self._events, notices
 
@@ -199,15 +200,15 @@ class ResourceLimits:
         """Check the session's usage, and schedule the next poll: sooner for new jobs or near a limit."""
         self._timer, started = None, time.process_time()
         self._update_shared_limit()
-        owners = {pid: job for job in self._runner.jobs() for pid in job.processes()}
+        owners = {pid: job for job in self._list_jobs() for pid in job.processes()}
         fullness = self._check_processes(owners) if self._enforces_processes and owners else 0.0
         if self._enforces_memory:
             fullness = max(fullness, self._check_memory(owners))
-        if jobs := self._runner.jobs():  # a job may have no process yet
+        if jobs := self._list_jobs():  # a job may have no process yet
             is_young = any(time.monotonic() - job.started_at < 5 for job in jobs)
             interval = MIN_INTERVAL if is_young or fullness > 0.5 else MAX_INTERVAL
             interval = max(interval, min(MAX_INTERVAL, 50 * (time.process_time() - started)))
-            self._timer = self._runner.loop.call_later(MIN_INTERVAL if fullness > 1 else interval, self._poll)
+            self._timer = self._loop.call_later(MIN_INTERVAL if fullness > 1 else interval, self._poll)
 
     def _check_processes(self, owners: dict[int, Job]) -> float:
         """Kill the largest job if there are too many threads. Return the fraction of the limit in use."""

@@ -11,9 +11,9 @@ from contextlib import suppress
 from ..protocol import process_tree
 from ..protocol.folders import remove_tree
 from . import crashes
-from .connection import WorkerConnection
+from .connection import WorkerConnection, accept_connections
 from .handlers import build_handlers
-from .jobs import JobRunner
+from .job_runner import JobRunner
 from .loop import EventLoop
 from .requests import RequestError, encode_error
 from .server import GuestServer
@@ -79,7 +79,8 @@ def _start_server(bundle: dict[str, Any]) -> GuestServer | None:
         runner = _build_job_runner(settings)
         server = GuestServer(runner, settings)
         sessions = SessionTable(runner, bundle, server.emit_event)
-        server.listen(build_handlers(server, sessions))
+        server.start(build_handlers(server, sessions))
+        accept_connections(server, settings["listener"])
     except (OSError, RequestError) as error:
         os.write(settings["stream"], json.dumps({"error": encode_error(error)["message"]}).encode() + b"\n")
         # Exiting would stop a container, and with it the stdio proxy that still has to forward the reply.
@@ -97,8 +98,9 @@ def _build_job_runner(settings: dict[str, Any]) -> JobRunner:
         from .limits import ResourceLimits
         from .quota import DiskQuota
 
-        runner.limits = ResourceLimits(runner, settings)
-        runner.quota = DiskQuota(runner, settings) if settings["limits"]["disk"] else None
+        runner.limits = ResourceLimits(runner.loop, runner.jobs, settings)
+        if settings["limits"]["disk"]:
+            runner.quota = DiskQuota(runner.loop, runner.jobs, settings)
     return runner
 
 

@@ -65,9 +65,8 @@ class PathGuard:
         name.
         """
         real, named = os.path.realpath(path), os.path.normpath(re.sub("^/+", "/", path))
-        locations = (
-            {real} if real == named else {real, resolve_parent(path)}
-        )  # a move or a deletion acts on the link itself
+        # A move or a deletion acts on the link itself.
+        locations = {real} if real == named else {real, resolve_parent(path)}
         if any(self.is_blocked(it, reading=reading) for it in locations) or (
             real != named
             and any(map(self._to_host_path, locations))

@@ -7,7 +7,7 @@ import re
 import time
 
 from .commands import END_OF_INPUT, ShellCommand
-from .jobs import JobRunner
+from .job_runner import JobRunner
 from .requests import Request, RequestError, encode_bytes
 from .screen import Screen
 from .shell_state import ShellState

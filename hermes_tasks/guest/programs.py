@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from . import spawn_support
 from .capture import LiveOutputSender, OutputCapture
 from .foreground import ForegroundJob, send_result
-from .jobs import JobRunner
+from .job_runner import JobRunner
 from .pipes import ChildDescriptors
 from .requests import Request
 from .shell_state import ShellState, which

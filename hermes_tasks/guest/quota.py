@@ -18,8 +18,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Generator, Iterator
 
-    from .jobs import JobRunner
-    from .loop import Timer
+    from .job import Job
+    from .loop import EventLoop, Timer
 
 MAX_WRITE_RATE = 2048 * MIB
 """In bytes per second. Samples are spaced so that a writer this fast cannot use up the headroom unnoticed."""
@@ -37,10 +37,11 @@ class DiskQuota:
     A scan runs in slices on the event loop, so the methods that may need a scan take a callback.
     """
 
-    def __init__(self, runner: JobRunner, settings: dict[str, Any]) -> None:
-        self._runner = runner
+    def __init__(self, loop: EventLoop, list_jobs: Callable[[], list[Job]], settings: dict[str, Any]) -> None:
+        self._loop = loop
+        self._list_jobs = list_jobs
         self._account = DiskAccount(settings)
-        self._writers = WriteMonitor(runner)
+        self._writers = WriteMonitor(list_jobs)
         self._has_scanned = self._is_scanning = False
         self._has_released = False
         """Whether preallocated space was released, and no job has reported that yet."""
@@ -151,7 +152,7 @@ class DiskQuota:
         if self._timer is not None:
             interval = min(interval, self._timer.when - time.monotonic())
             self._timer.cancel()
-        self._timer = self._runner.loop.call_later(interval, self._poll)
+        self._timer = self._loop.call_later(interval, self._poll)
 
     def _get_poll_interval(self) -> float:
         account = self._account
@@ -177,8 +178,8 @@ class DiskQuota:
                 self._start_scan()
                 return
             interval = max(interval, MAX_INTERVAL / 5)
-        if self._runner.jobs():
-            self._timer = self._runner.loop.call_later(interval, self._poll)
+        if self._list_jobs():
+            self._timer = self._loop.call_later(interval, self._poll)
 
     def _is_scan_stale(self) -> bool:
         """Return whether an occasional check is due, for writes that others' deletions have hidden."""
@@ -206,12 +207,12 @@ class DiskQuota:
         deadline = time.monotonic() + SLICE_SECONDS
         for _ in steps:
             if time.monotonic() > deadline:
-                self._runner.loop.call_later(0, lambda: self._run_slice(steps))
+                self._loop.call_later(0, lambda: self._run_slice(steps))
                 return
         self._is_scanning = False
         if self._waiting:
             self._start_scan()
-        elif self._runner.jobs():
+        elif self._list_jobs():
             self._schedule_poll()  # the headroom has changed
 
     def _scan_and_enforce(self) -> Iterator[None]:

@@ -1,27 +1,35 @@
-"""The guest's server: it accepts workers' connections, and serves one worker at a time."""
+"""The guest's server: it serves one worker at a time, and waits for the next when that worker goes."""
 
 from __future__ import annotations
 
 import hmac
-import socket
 import time
 from collections import deque
-from contextlib import suppress
 
 from ..protocol import frames
 from . import crashes
-from .connection import HELLO_TIMEOUT, WorkerConnection
-from .jobs import JobRunner
-from .loop import READ, Timer
+from .job_runner import JobRunner
+from .loop import Timer
 from .processes import FINISHED_PROCESS_TTL, MAX_PROCESSES
 from .requests import Request
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Protocol
 
     from .requests import Handler
 
+    class _Connection(Protocol):
+        """The part of `connection.WorkerConnection` that is used through the server."""
+
+        requests: dict[int, Request]
+
+        def send(self, channel: int, message: dict[str, Any]) -> None: ...
+        def report_crash(self, text: str) -> bool: ...
+        def close(self) -> None: ...
+
+
+HELLO_TIMEOUT = 30.0
 MAX_UNDELIVERED_EVENTS = 256
 
 
@@ -32,7 +40,6 @@ class GuestServer:
     events are buffered, and a timer ends the guest after `settings["linger_seconds"]`.
     """
 
-    _listener: socket.socket
     _exit_timer: Timer
 
     def __init__(self, runner: JobRunner, settings: dict[str, Any]) -> None:
@@ -40,7 +47,7 @@ class GuestServer:
         self.loop = runner.loop
         self.settings = settings
         self.handlers: dict[str, Handler] = {}
-        self.attached: WorkerConnection | None = None
+        self.attached: _Connection | None = None
         self.fencing_token = 0
         """The token of the latest worker to attach. A worker with a lower token is refused."""
         self.secrets: dict[str, str] = {}
@@ -50,13 +57,10 @@ class GuestServer:
         self._undelivered: deque[dict[str, Any]] = deque(maxlen=MAX_UNDELIVERED_EVENTS)
         self._sent_exits: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_PROCESSES)
 
-    def listen(self, handlers: dict[str, Handler]) -> None:
-        """Start accepting connections, whose requests go to `handlers`."""
+    def start(self, handlers: dict[str, Handler]) -> None:
+        """Install the request handlers, and start waiting for the first worker's hello."""
         self.handlers = handlers
         self._exit_timer = self.loop.call_later(HELLO_TIMEOUT, self.stop)
-        self._listener = socket.socket(fileno=self.settings["listener"])
-        self._listener.setblocking(False)
-        self.loop.watch(self._listener.fileno(), READ, self._accept)
 
     def check_hello(self, hello: dict[str, Any]) -> str | None:
         """Return the name of the first field that is not acceptable, or None if the worker may attach."""
@@ -68,7 +72,7 @@ class GuestServer:
             return "fencing_token"
         return None
 
-    def attach(self, connection: WorkerConnection, fencing_token: int) -> None:
+    def attach(self, connection: _Connection, fencing_token: int) -> None:
         """Make `connection` the attached one, close the previous one, and send the pending events."""
         evicted, self.attached = self.attached, connection
         if evicted is not None:
@@ -82,7 +86,7 @@ class GuestServer:
         while self._undelivered:
             self.emit_event(self._undelivered.popleft())
 
-    def detach(self, connection: WorkerConnection) -> None:
+    def detach(self, connection: _Connection) -> None:
         """Handle the end of a connection, whether or not it was ever attached."""
         if self.attached is connection:
             self.attached = None
@@ -116,7 +120,3 @@ class GuestServer:
 
     def redact_secrets(self, text: str) -> str:
         return crashes.redact_secrets(text, [self.settings["secret"], *self.secrets])
-
-    def _accept(self) -> None:
-        with suppress(OSError):
-            WorkerConnection(self, self._listener.accept()[0].detach())

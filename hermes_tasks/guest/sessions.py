@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import shell_startup, sudo
-from .jobs import JobRunner
+from .job_runner import JobRunner
 from .processes import ProcessTable
 from .programs import ProgramRunner
 from .requests import Request

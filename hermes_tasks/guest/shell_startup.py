@@ -8,7 +8,7 @@ import time
 
 from . import shell_definitions
 from .commands import ShellCommand
-from .jobs import JobRunner
+from .job_runner import JobRunner
 from .pipes import discard
 from .requests import Request, RequestError
 from .shell_state import PAGERS, SAVE_STATE, ShellState, which

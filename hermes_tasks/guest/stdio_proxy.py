@@ -32,9 +32,8 @@ BOOTSTRAP_TIMEOUT = 30
 def main(bundle: dict[str, Any]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("This Python is older than 3.8.")
-    process_tree.prctl(
-        process_tree.PR_SET_DUMPABLE, 0
-    )  # a command could reopen a dumpable process's stream to the worker through /proc
+    # A command could reopen a dumpable process's stream to the worker through /proc.
+    process_tree.prctl(process_tree.PR_SET_DUMPABLE, 0)
     path = os.path.expanduser(bundle["path"])
     actions = {
         "spawn": _spawn,

@@ -4,7 +4,7 @@ With PR_SET_CHILD_SUBREAPER it inherits the job's orphans, so neither `setsid` n
 kills them when its control socket closes, which covers a guest that was killed with SIGKILL. When a job's
 processes are gone, it takes the next job.
 
-The guest (`jobs.py`) sends one-byte orders. `RUN` comes with descriptors: a file that holds the job's
+The guest (`job_runner.py`) sends one-byte orders. `RUN` comes with descriptors: a file that holds the job's
 description as JSON, and then the job's own. The subreaper reports back in lines of JSON.
 """
 

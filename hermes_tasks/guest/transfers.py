@@ -11,7 +11,8 @@ from contextlib import closing, suppress
 
 from ..protocol import archive
 from .foreground import call_in_child
-from .jobs import Job, JobRunner
+from .job import Job
+from .job_runner import JobRunner
 from .loop import READ, WRITE, EventLoop
 from .mounted_uploads import MountAwareUnpacker
 from .path_guard import PathGuard

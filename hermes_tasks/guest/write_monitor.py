@@ -8,7 +8,9 @@ from ..protocol import process_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .jobs import Job, JobRunner
+    from typing import Callable
+
+    from .job import Job
 
 MIN_BLAMED_BYTES = 64 * 1024
 
@@ -36,19 +38,19 @@ class JobActivity:
 class WriteMonitor:
     """Compares each job's activity with a baseline, and pauses or stops the jobs that wrote too much."""
 
-    def __init__(self, runner: JobRunner) -> None:
-        self._runner = runner
+    def __init__(self, list_jobs: Callable[[], list[Job]]) -> None:
+        self._list_jobs = list_jobs
         self._before: dict[Job, JobActivity] = {}
         self._paused: list[int] = []
 
     def reset(self) -> None:
         """Take a new baseline."""
-        self._before = {job: JobActivity(job) for job in self._runner.jobs()}
+        self._before = {job: JobActivity(job) for job in self._list_jobs()}
 
     def active(self) -> dict[Job, int]:
         """Return the jobs that have run since `reset`, with the bytes that each wrote, to files or not."""
         found = {}
-        for job in self._runner.jobs():
+        for job in self._list_jobs():
             before, now = self._before.get(job), JobActivity(job)
             if job.on_quota_exceeded is not None and (before is None or before.signature != now.signature):
                 found[job] = now.written - (before.written if before else 0)

@@ -67,7 +67,7 @@ class Program:
             self._serve()
         except MemoryError:
             self._exit_out_of_memory()
-        except quickjs.JSException as error:  # from a callback that no promise stands behind
+        except quickjs.JSException as error:  # thrown by a callback that belongs to no promise
             message = str(error).partition("\n")[0]
             self._send("failed", json.dumps({"error": "program_error", "message": message[:10_000]}))
 
@@ -87,9 +87,8 @@ class Program:
 
     def _send(self, kind: str, payload: str) -> None:
         """Send a message from the prelude to the worker. Exit if it ends the program."""
-        if (
-            self._peak_virtual_bytes() - self._largest_reply > self._ceiling
-        ):  # Python's copy of a reply does not count against the program
+        # Python's copy of a reply does not count against the program.
+        if self._peak_virtual_bytes() - self._largest_reply > self._ceiling:
             self._exit_out_of_memory()
         if kind == "call":
             self._pending_calls += 1
