@@ -168,7 +168,7 @@ def test_of_a_sessions_slow_small_jobs_only_the_first_few_run_inline(threads):
 
 
 def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
-    monkeypatch.setattr(inline, "_SECONDS_BETWEEN_CHECKS", TIMEOUT)  # a check moves a job to the back
+    monkeypatch.setattr(inline, "_CANCEL_POLL_INTERVAL", TIMEOUT)  # a check moves a job to the back
     order, arrived = [], []
 
     def take_turn(owner):
@@ -185,7 +185,7 @@ def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
 
 
 def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
-    monkeypatch.setattr(inline, "_WAIT_SECONDS", 2 * TIMEOUT)
+    monkeypatch.setattr(inline, "_SLOT_TIMEOUT", 2 * TIMEOUT)
     call = SimpleNamespace(cancel_scope=of("a"), mask=NO_MASK)
 
     def take_turn():
