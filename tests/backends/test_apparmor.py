@@ -1,4 +1,4 @@
-"""AppArmor cannot be loaded here, so a script stands in for bwrap and fails with its words."""
+"""AppArmor cannot be loaded here, so a script stands in for bwrap and prints the same error."""
 
 import os
 

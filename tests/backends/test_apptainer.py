@@ -6,7 +6,7 @@ from support.sites import on
 pytestmark = on("apptainer")
 
 
-def test_it_runs_unprivileged_and_sees_neither_the_host_nor_other_sessions(fleet):
+def test_a_session_runs_unprivileged_and_sees_neither_the_host_nor_other_sessions(fleet):
     worker = fleet.worker(profiles=profile())
     Tools(fleet.client().session("other")).sh("touch theirs /tmp/theirs ~/theirs")
     tools = Tools(fleet.client().session("s"))

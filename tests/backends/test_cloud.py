@@ -35,7 +35,7 @@ PROFILES = {
     },
     "unlimited": {"container_cpu": 0, "container_memory": 0, "container_disk": 0},
     "offline": {"container_network": False},
-    "fleeting": {"container_persistent": False},
+    "ephemeral": {"container_persistent": False},
     "no-python": {"python": "/no/python"},
 }
 
@@ -49,7 +49,7 @@ def cloud(site):
 
 @pytest.fixture
 def fleet(no_process_is_left, request):
-    """Its workers go before the sandboxes do, or they would try to attach to those as they end."""
+    """A fleet that stops before the sandboxes are cleared, or its workers would try to reattach to them."""
     if "cloud" in request.fixturenames:
         request.getfixturevalue("cloud")
     with open_folder() as folder, closing(Fleet(folder)) as fleet:
@@ -82,7 +82,7 @@ def open_session(served, cloud):
 
 @pytest.fixture
 def make_backend(site, cloud, monkeypatch):
-    """One in this process, with the stand-in behind it."""
+    """Return a factory of backends that run in this process, against the stand-in."""
     for name, value in site.env.items():
         monkeypatch.setenv(name, value)
     import_module(f"support.stand_ins.{site.name}_sdk").install(monkeypatch.setattr)
@@ -95,7 +95,7 @@ def backend_named(name, namespace="hermes", **terminal):
     )
 
 
-def started(backend, progress=lambda _: None):
+def start_sandbox(backend, progress=lambda _: None):
     spec = Spec(secrets.token_hex(16), secrets.token_hex(16), "default", progress, "secret", {}, 0)
     backend.start(spec, ["sleep", "infinity"])
     return spec
@@ -152,7 +152,7 @@ def test_a_sandbox_has_the_image_and_labels_but_no_credential(open_session, serv
 
 
 @on_both
-@pytest.mark.parametrize(("profile", "kept"), [("default", ["file"]), ("fleeting", [])])
+@pytest.mark.parametrize(("profile", "kept"), [("default", ["file"]), ("ephemeral", [])])
 def test_only_a_persistent_workspace_outlives_its_sandbox(open_session, cloud, profile, kept):
     name = secrets.token_hex(8)
     first = open_session(name, profile=profile)
@@ -222,7 +222,7 @@ def test_bad_credentials_are_reported_without_being_shown(fleet, site):
     assert "a-wrong-credential" not in message + worker.log
 
 
-def survive_a_worker_and_a_sandbox(fleet, site, seconds=TIMEOUT):
+def restart_the_worker_and_then_the_sandbox(fleet, site, seconds=TIMEOUT):
     namespace = f"hermes-test-{secrets.token_hex(2)}"
     client = fleet.client(namespace=namespace)
 
@@ -245,7 +245,7 @@ def survive_a_worker_and_a_sandbox(fleet, site, seconds=TIMEOUT):
 
 @on_both
 def test_a_restarted_worker_reattaches(fleet, site, cloud):
-    survive_a_worker_and_a_sandbox(fleet, site)
+    restart_the_worker_and_then_the_sandbox(fleet, site)
     assert (cloud.boxes(), cloud.volumes()) == ([], [])
 
 
@@ -263,7 +263,7 @@ def test_another_worker_takes_over_from_one_that_was_killed(fleet, site, cloud):
 @on_both
 def test_each_namespace_lists_and_removes_only_its_own(make_backend):
     names = ["a", "a-b", "n" * 63 + "1", "n" * 63 + "2"]
-    specs = {name: started(make_backend(name)) for name in names}
+    specs = {name: start_sandbox(make_backend(name)) for name in names}
     for name, spec in specs.items():
         backend = make_backend(name)
         assert (backend.environments(), backend.workspaces()) == ([spec.id], [spec.workspace])
@@ -274,9 +274,9 @@ def test_each_namespace_lists_and_removes_only_its_own(make_backend):
 
 
 @on_both
-def test_a_connection_is_tried_again_but_not_for_ever(make_backend, cloud):
+def test_a_connection_is_retried_a_limited_number_of_times(make_backend, cloud):
     backend = make_backend()
-    spec = started(backend)
+    spec = start_sandbox(backend)
     cloud.cause("unreachable", times=5)
     with pytest.raises(BackendError, match="cannot be reached"):
         backend.destroy(spec.id)
@@ -295,7 +295,7 @@ def test_a_service_that_is_down_is_not_taken_for_one_without_workspaces(make_bac
 def test_a_start_and_a_removal_wait_out_a_rate_limit(make_backend, cloud):
     backend = make_backend(container_persistent=False)
     cloud.cause("throttled", times=2)
-    spec = started(backend)
+    spec = start_sandbox(backend)
     cloud.cause("throttled")
     backend.destroy(spec.id)
     assert (cloud.is_due("throttled"), cloud.boxes()) == (False, [])
@@ -316,17 +316,17 @@ def test_a_volume_is_dated_by_its_newest_file(make_backend, cloud):
 def test_an_image_name_cannot_hold_build_steps(make_backend, cloud, site):
     cause = {"modal": "not the name of an image", "daytona": "ImageBuilder"}[site.name]
     with pytest.raises(BackendError, match=cause):
-        started(make_backend(**{f"{site.name}_image": "debian\nRUN true"}))
+        start_sandbox(make_backend(**{f"{site.name}_image": "debian\nRUN true"}))
     assert cloud.boxes() == []
 
 
 @on_both
-def test_a_slow_start_is_told(make_backend, site, monkeypatch):
-    backend, told, heard, run_first = make_backend(), [], threading.Event(), Box.run_first
+def test_a_slow_start_reports_progress(make_backend, site, monkeypatch):
+    backend, messages, reported, run_first = make_backend(), [], threading.Event(), Box.run_first
     monkeypatch.setattr("hermes_tasks.backends.container.PROGRESS_DELAY", 0)
-    monkeypatch.setattr(Box, "run_first", lambda *given: heard.wait(TIMEOUT) and run_first(*given))
-    started(backend, lambda message: (told.append(message), heard.set()))
-    assert told == [f"Starting a {site.name.title()} sandbox from {Terminal().modal_image}"]
+    monkeypatch.setattr(Box, "run_first", lambda *given: reported.wait(TIMEOUT) and run_first(*given))
+    start_sandbox(backend, lambda message: (messages.append(message), reported.set()))
+    assert messages == [f"Starting a {site.name.title()} sandbox from {Terminal().modal_image}"]
 
 
 @on_daytona
@@ -334,7 +334,7 @@ def test_a_new_sandbox_is_used_and_renewed_before_a_search_finds_it(make_backend
     backend = make_backend(lifetime_seconds=100)
     monkeypatch.setattr("hermes_tasks.backends.daytona.RENEWAL_INTERVAL", 0.01)
     cloud.cause("stale_search")
-    with closing(backend.execute(started(backend).id, ["cat"])):
+    with closing(backend.execute(start_sandbox(backend).id, ["cat"])):
         eventually(lambda: len(cloud.boxes()[0].notes()) > 2, "renewals")
     assert cloud.boxes()[0].notes()[0] == {"timeout_seconds": 101}
     eventually(lambda: "renewal" not in [it.name for it in threading.enumerate()], "the renewals to stop")
@@ -390,4 +390,4 @@ def test_live(name, request):
     site = Site()
     site.pool = {"backends": [name]}
     site.terminal = {"backend": name, "container_memory": 1024, "container_disk": 0, "max_age_seconds": 1800}
-    survive_a_worker_and_a_sandbox(request.getfixturevalue("fleet"), site, seconds=1200)
+    restart_the_worker_and_then_the_sandbox(request.getfixturevalue("fleet"), site, seconds=1200)

@@ -27,8 +27,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         action = self.path.partition("?")[0].rpartition("/")[2]
         if refusals := self.server.refusals.get(action):
-            status, headers, facts = refusals.pop(0)
-            self.send(status, json.dumps({"message": "Not now", **facts}), **headers)
+            status, headers, fields = refusals.pop(0)
+            self.send(status, json.dumps({"message": "Not now", **fields}), **headers)
         elif action == "logs":
             self.send(200, f"event: log\ndata: {json.dumps(FRAME)}\n\n", "text/event-stream")
             self.server.ended.wait()
@@ -53,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def service(monkeypatch):
-    """Its `open` gives a new stream, and `delays` has the waits that were asked for."""
+    """A server whose `open` returns a new stream, and whose `delays` lists the backend's sleeps."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, ExitStack() as streams:
         server.refusals, server.written, server.delays, server.ended = {}, [], [], threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -106,7 +106,7 @@ def test_a_write_that_may_have_arrived_or_cannot_soon_succeed_is_not_repeated(se
     assert (service.written, service.delays) == ([], [])
 
 
-def test_a_service_that_stays_busy_is_given_up_on(service):
+def test_retries_end_if_the_service_stays_busy(service):
     service.refusals["logs"] = [(503, {}, {})] * 1000
     with pytest.raises(BackendError, match="Not now"):
         service.open().read()

@@ -28,7 +28,7 @@ SECRET = "in-the-gateways-env-file"
 
 
 def write(path, text, mode=0o666):
-    """Anyone may change it, so only a sandbox can keep a session off it."""
+    """Write a file that any user may change, so that only a sandbox can protect it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     path.chmod(mode)
@@ -46,7 +46,7 @@ def succeeds(tools, command):
 
 
 def install_programs(site, folder):
-    """Puts programs on the worker's PATH as installers do, each beside something private."""
+    """Install programs as real installers do, each beside something private. Return the worker's PATH."""
     home, gateway = site.folder / "home", folder / "gateway"
     subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", gateway / ".venv"], check=True)
     write(next(gateway.glob(".venv/lib/*/site-packages")) / "greeting.py", "print('from a venv')")
@@ -142,8 +142,8 @@ def test_no_command_line_shows_a_call_or_a_secret(served, sleeper):
     tools.start(command, pty=True)
     call = tools.session.submit("execute_code", {"code": f"terminal({command!r})"})
     eventually(lambda: sleeper.count() == 3)
-    family = psutil.Process(served.workers[0].process.pid).children(recursive=True)
-    lines = str([it.info for it in psutil.process_iter(["cmdline"]) if it in family])
+    descendants = psutil.Process(served.workers[0].process.pid).children(recursive=True)
+    lines = str([it.info for it in psutil.process_iter(["cmdline"]) if it in descendants])
     assert lines.count(sleeper.seconds) == 3
     assert [it for it in (private, SECRET, served.redis.password) if it in lines] == []
     call.cancel()
@@ -161,13 +161,16 @@ def test_another_sessions_file_cannot_be_emptied_or_removed(served):
 
 
 @every_sandbox
-def test_it_has_the_network_and_none_of_the_machines_socket_files(served):
-    def reaches(profile, family, address):
-        code = f"import socket; socket.socket(socket.{family}).connect({address!r})"
+def test_a_sandbox_has_the_network_but_none_of_the_machines_socket_files(served):
+    def reaches(profile, descendants, address):
+        code = f"import socket; socket.socket(socket.{descendants}).connect({address!r})"
         return served.open("s", profile=profile).execute_code(code=code).status == "ok"
 
     path = str(served.folder / "daemon.sock")
-    with socket.create_server(("127.0.0.1", 0)) as tcp, socket.create_server(path, family=socket.AF_UNIX):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        socket.create_server(path, descendants=socket.AF_UNIX),
+    ):
         os.chmod(path, 0o777)
         assert reaches("default", "AF_INET", tcp.getsockname())
         assert [reaches(it, "AF_UNIX", path) for it in ("plain", "default")] == [True, False]
@@ -186,7 +189,7 @@ def test_the_programs_on_the_workers_path_run(served):
 
 
 @both_sandboxes
-def test_it_keeps_the_guard_and_its_cwd(served):
+def test_the_guard_and_a_sessions_cwd_work_in_a_sandbox(served):
     asked = []
     guarded = served.open("s", profile="guarded", on_approval=lambda it: asked.append(it) or "deny")
     guarded.sh("mkdir kept")
@@ -206,7 +209,7 @@ def test_the_home_folder_lasts_as_long_as_the_workspace(served, site):
     tmp = tools.sh("echo $TMPDIR")
     tools.write_file(path=f"{tmp}/scratch", content="passing")
     assert tools.sh("cat $TMPDIR/scratch") == "passing"
-    assert not succeeds(tools, "mkdir /elsewhere")  # it would be lost without a word
+    assert not succeeds(tools, "mkdir /elsewhere")  # or the folder would be lost silently
     tools.session.close()
     again = served.open("homely")
     assert again.sh("cat ~/.bashrc; cat $TMPDIR/scratch 2>&-; true") == "mine"
@@ -220,16 +223,16 @@ def test_the_home_folder_lasts_as_long_as_the_workspace(served, site):
 
 @both_sandboxes
 def test_a_warm_sandbox_has_the_paths_of_a_later_one(served):
-    def spares():
+    def guest_ids():
         return {path.name for path in served.folder.glob("state/guests/*/*")}
 
     store = served.gateway._context.store
     eventually(lambda: fleet_status.status(store)["workers"][0]["warm"], "the warm pool to fill")
-    ready, tools = spares(), served.open("warmed", profile="warm")
+    ready, tools = guest_ids(), served.open("warmed", profile="warm")
     paths = tools.sh("echo a > file; echo b > ~/file; pwd -P; echo ~")
     adopted = {it.name for it in served.folder.glob("state/guests/*/*") if it.name in ready}
     tools.session.close()
-    assert adopted - spares()  # the environment that has ended was there before its session
+    assert adopted - guest_ids()  # the environment that has ended was there before its session
     assert served.open("warmed", profile="warm").sh("pwd -P; echo ~; cat file ~/file") == f"{paths}\na\nb"
 
 
@@ -291,12 +294,12 @@ def doctor(site, folder, terminal):
 
 @every_sandbox
 def test_doctor_says_what_is_enforced(site, short_path):
-    said = doctor(site, short_path, {})
-    assert f"The sandbox is enforced: {site.name} hides" in said
+    report = doctor(site, short_path, {})
+    assert f"The sandbox is enforced: {site.name} hides" in report
     how = "(by an rlimit and polling)"
-    assert f"5,120 MiB of memory {how}, 1,024 processes {how} and 51,200 MiB of disk" in said
-    assert ("Landlock is weaker" in said, "apparmor_parser" in said) == (site.name == "Landlock",) * 2
-    assert ("can send signals" in said) == (site.version < 6)
+    assert f"5,120 MiB of memory {how}, 1,024 processes {how} and 51,200 MiB of disk" in report
+    assert ("Landlock is weaker" in report, "apparmor_parser" in report) == (site.name == "Landlock",) * 2
+    assert ("can send signals" in report) == (site.version < 6)
 
 
 @on("landlock")

@@ -16,11 +16,11 @@ from support.waiting import TIMEOUT, eventually
 
 everywhere = on("bubblewrap", "landlock", "docker")
 QUOTA = 16
-NAMED = f"disk quota of {QUOTA} MiB (terminal.container_disk)"
+QUOTA_NOTICE = f"disk quota of {QUOTA} MiB (terminal.container_disk)"
 
 
 def writer(path, mebibytes=400):
-    """It takes at least 4 s for 400 MiB, so how far it gets does not depend on the disk's speed."""
+    """Return a command that writes at most 100 MiB/s, so its progress does not depend on the disk."""
     return f"for i in $(seq {mebibytes}); do head -c 1M /dev/zero; sleep .01; done > {path}"
 
 
@@ -28,7 +28,7 @@ def mebibytes_in(tools, path):
     return int(tools.sh(f"du -sm {path}").split()[0])
 
 
-def said(result):
+def notices_of(result):
     return " ".join(result.notices)
 
 
@@ -62,16 +62,16 @@ def test_a_writer_is_stopped_and_the_session_can_only_delete(open_session, tmp_p
     server = tools.start("sleep 600")
     tools.write_file(path="notes", content="one\ntwo\n")
     result = tools.terminal(command=writer("big"))
-    assert f"killed, because it wrote past the session's {NAMED}" in said(result), result
+    assert f"killed, because it wrote past the session's {QUOTA_NOTICE}" in notices_of(result), result
     assert QUOTA <= mebibytes_in(tools, "big") < 4 * QUOTA
 
     refused = tools.write_file(path="more", content="x")
-    assert (refused.error.code, NAMED in refused.error.message) == ("limit_exceeded", True)
+    assert (refused.error.code, QUOTA_NOTICE in refused.error.message) == ("limit_exceeded", True)
     (tmp_path / "upload").write_text("x")
     with pytest.raises(TransferError, match="disk quota"):
         tools.session.upload(tmp_path / "upload")
     again = tools.terminal(command="head -c 8M /dev/zero > again")
-    assert (again.value["exit_code"] != 0, NAMED in said(again)) == (True, True)
+    assert (again.value["exit_code"] != 0, QUOTA_NOTICE in notices_of(again)) == (True, True)
     assert tools.patch(path="notes", old_string="two\n", new_string="").status == "ok"
     assert tools.process(action="poll", session_id=server).value["status"] == "running"
     other.sh("touch go")
@@ -88,7 +88,7 @@ def test_the_home_and_temporary_folders_count_with_the_workspace(open_session, s
     # A container's /tmp is memory, and its /var/tmp is in its own layer.
     temporary = "/var/tmp" if site.pool == "docker" else "$TMPDIR"
     assert tools.terminal(command="head -c 6M /dev/zero | tee a > ~/b").notices == []
-    assert NAMED in said(tools.terminal(command=writer(f"{temporary}/c", 6)))
+    assert QUOTA_NOTICE in notices_of(tools.terminal(command=writer(f"{temporary}/c", 6)))
     assert tools.terminal(command="rm ~/b").notices == []
 
 
@@ -96,7 +96,7 @@ def test_the_home_and_temporary_folders_count_with_the_workspace(open_session, s
 def test_only_what_is_added_to_a_given_folder_counts(open_session):
     tools = open_session("borrowing")
     assert tools.terminal(command="head -c 8M /dev/zero > mine").notices == []
-    assert NAMED in said(tools.terminal(command=writer("mine")))
+    assert QUOTA_NOTICE in notices_of(tools.terminal(command=writer("mine")))
     assert tools.terminal(command="rm mine").notices == []
 
 
@@ -115,19 +115,19 @@ def test_a_background_writer_is_stopped_even_if_its_file_is_deleted(open_session
     tools = open_session()
     job = tools.start(f"exec 3>hidden; rm hidden; {writer('&3').replace('> &', '>&')}")
     ended = tools.process(action="wait", session_id=job, timeout=TIMEOUT).value
-    assert (ended["exit_code"], NAMED in ended["output"]) == (-9, True), ended
+    assert (ended["exit_code"], QUOTA_NOTICE in ended["output"]) == (-9, True), ended
     assert tools.write_file(path="f", content="x").status == "ok"
 
 
 @on("bubblewrap")
 def test_empty_files_and_space_that_is_set_aside_count(served, open_session):
     tools = open_session()
-    assert NAMED in said(tools.terminal(command="mkdir d; seq 20000 | (cd d; xargs touch)"))
-    assert NAMED in said(tools.terminal(command="chmod 0 d"))
+    assert QUOTA_NOTICE in notices_of(tools.terminal(command="mkdir d; seq 20000 | (cd d; xargs touch)"))
+    assert QUOTA_NOTICE in notices_of(tools.terminal(command="chmod 0 d"))
     (locked,) = served.folder.glob("state/workspaces/*/*/d")
     eventually(lambda: not locked.stat().st_mode & 0o777, "the folder to have its mode again")
     tools.sh("until chmod 700 d && rm -r d; do :; done")
-    assert NAMED in said(tools.terminal(command="echo kept > f; fallocate -l 200M f"))
+    assert QUOTA_NOTICE in notices_of(tools.terminal(command="echo kept > f; fallocate -l 200M f"))
     assert (mebibytes_in(tools, "f"), tools.sh("head -1 f")) == (1, "kept")
 
 
@@ -180,7 +180,7 @@ def test_under_the_default_quota_a_session_cannot_fill_a_smaller_disk(site_fleet
     hog, quiet, new = map(client.session, ("hog", "quiet", "new"))
     with closing(hog), closing(quiet), closing(new):
         bystander = run_until(quiet, "go", then="head -c 1M /dev/zero > fine || exec sleep 60")
-        assert "a disk that is nearly full" in said(Tools(hog).terminal(command=writer("big", 250)))
+        assert "a disk that is nearly full" in notices_of(Tools(hog).terminal(command=writer("big", 250)))
         assert Tools(hog).write_file(path="f", content="x").error.code == "limit_exceeded"
         assert Tools(new).write_file(path="f", content="x").status == "ok"
         Tools(quiet).sh("touch go")
@@ -190,7 +190,7 @@ def test_under_the_default_quota_a_session_cannot_fill_a_smaller_disk(site_fleet
 
 
 def leave_free(disk, mebibytes):
-    """Fills the disk from outside any session."""
+    """Fill the disk from outside any session, until only `mebibytes` are free."""
     (filler := disk / "filler").unlink(missing_ok=True)
     with filler.open("wb") as file:
         os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - (mebibytes << 20))

@@ -161,7 +161,7 @@ def test_an_empty_host_folder_in_its_place_does_not_cost_the_session_its_volume(
     assert Tools(fleet.client().session("s")).sh("ls") == "kept"
 
 
-def test_a_stalled_pull_gives_way_to_another_image_and_to_a_close(fleet, site):
+def test_a_stalled_pull_is_abandoned_when_the_image_changes_or_the_session_closes(fleet, site):
     client = start(fleet) and fleet.client()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         stalled = f"127.0.0.1:{silent.getsockname()[1]}/image:1"

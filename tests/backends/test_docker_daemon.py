@@ -63,7 +63,7 @@ def test_a_daemon_that_is_down_is_not_taken_for_one_without_workspaces(backend, 
         backend.workspaces()
 
 
-def test_a_containerd_image_store_is_said_to_ignore_the_disk_limit(backend, monkeypatch, caplog):
+def test_the_log_says_that_a_containerd_image_store_ignores_the_disk_limit(backend, monkeypatch, caplog):
     """The daemon here is too old for that store, so its description of itself is changed."""
     with docker_daemon.docker_client() as client:
         info = client.info() | {"DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]]}
@@ -138,7 +138,7 @@ def test_more_sessions_work_over_ssh_than_one_connection_may_have(ssh_host, flee
     )
 
 
-def test_what_keeps_a_daemon_from_being_used_over_ssh_is_named(ssh_host, backend, monkeypatch, short_path):
+def test_errors_in_reaching_a_daemon_over_ssh_name_their_cause(ssh_host, backend, monkeypatch, short_path):
     for name, value in (ssh_host.env | {"DOCKER_HOST": f"ssh://far{short_path}/none.sock"}).items():
         monkeypatch.setenv(name, value)
     with pytest.raises(BackendError, match=r"The host said: .*none\.sock"):

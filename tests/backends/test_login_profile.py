@@ -27,7 +27,7 @@ class Login:
         self.fleet, self.home, self.client, self.sessions = fleet, home, fleet.client(), []
 
     def __call__(self, text, profile="default"):
-        """Opens a session whose login profile is `text`."""
+        """Open a session whose login profile is `text`."""
         (self.home / ".profile").write_text(text)
         self.sessions.append(self.client.session(uuid.uuid4().hex, profile=profile))
         return Tools(self.sessions[-1])
@@ -62,7 +62,8 @@ def test_the_profile_is_read_once_and_reaches_commands_jobs_programs_and_childre
         "word=hello; unused=1; greet() { echo $word; }; alias hi=greet rm='rm -i'\n"
     )
     assert tools.sh('hi; type -t rm; echo "$GIVEN, $PAGER[$unused]"') == "hello\nfile\nby the worker, cat[]"
-    path.insert(site.terminal["backend"] == "local", f"{login.home}/kit")  # behind the worker's venv
+    position = 1 if site.terminal["backend"] == "local" else 0  # the worker's venv stays first
+    path.insert(position, f"{login.home}/kit")
     assert tools.sh("echo $PATH").split(":") == path
     assert tools.sh("pwd") != "/"
     assert tools.run("import os; print(os.environ['FROM'])") == "profile\n"
@@ -73,10 +74,10 @@ def test_the_profile_is_read_once_and_reaches_commands_jobs_programs_and_childre
     assert (login.home / "reads").read_text() == "x\n"
 
 
-@pytest.mark.parametrize("ending", ["exit 1", "exec sh", "set -e; false", "if then (", "exec >&- 2>&-"])
+@pytest.mark.parametrize("last_line", ["exit 1", "exec sh", "set -e; false", "if then (", "exec >&- 2>&-"])
 @on_both
-def test_a_profile_that_ends_badly_keeps_what_it_had_set(login, ending):
-    assert login(f"export BEFORE=1\n{ending}\n").sh("echo $BEFORE") == "1"
+def test_a_profile_that_ends_badly_keeps_what_it_had_set(login, last_line):
+    assert login(f"export BEFORE=1\n{last_line}\n").sh("echo $BEFORE") == "1"
 
 
 @on("local")
@@ -98,7 +99,7 @@ def test_init_files_are_read_in_order_after_the_profile(login):
 
 
 @on_both
-def test_the_workers_own_profile_gives_away_no_secrets(login, site):
+def test_the_workers_own_login_profile_leaks_no_secrets(login, site):
     tools = login(
         "export HERMES_TASKS_BROKER_URL=x OPENAI_API_KEY=abc DB=postgres://u:pw@h/d https_proxy=u:pw@h:1\n"
         "export SSH_KEY=/etc/key http_proxy=http://h:1"

@@ -20,14 +20,14 @@ everywhere = on("bubblewrap", "landlock", "confined", "docker")
 by_rlimits = on("bubblewrap", "landlock")
 by_cgroup = on("confined", "docker")
 MEMORY, PROCESSES = 128, 32
-# It holds what it has until polling must have seen it.
+# It keeps its memory for long enough that polling is sure to see it.
 HOG = "import time; data = b'x' * ({} << 20); time.sleep(20)"
 FORKS = """
 import os, time
 for _ in range({}):
     os.fork() or time.sleep(60) or os._exit(0)
 """
-# A fork shares its parent's pages. Until its exec, a child of vfork has the parent's very memory.
+# A fork shares its parent's pages. Until its exec, a child of vfork shares all of the parent's memory.
 SHORT_LIVED_CHILDREN = """
 import os, subprocess, time
 data, end = b'x' * (90 << 20), time.monotonic() + 3
@@ -58,7 +58,7 @@ def open_session(served, request):
     yield from session_opener(served.gateway, request.node.originalname, "small")
 
 
-def said(result):
+def notices_of(result):
     return " ".join(result.notices)
 
 
@@ -72,8 +72,8 @@ def test_a_process_past_the_memory_limit_fails_alone_and_the_result_says_why(ope
     program = tools.execute_code(code=HOG.format(1000))
     assert (command.value["exit_code"], program.status) == (137, "error")
     for result in (command, program):
-        assert "out of memory" in said(result), result
-        assert f"{MEMORY} MiB (terminal.container_memory)" in said(result)
+        assert "out of memory" in notices_of(result), result
+        assert f"{MEMORY} MiB (terminal.container_memory)" in notices_of(result)
     after = tools.terminal(command="""echo $A; python3 -c "b'x' * (64 << 20)" """)
     assert (after.value["output"], after.value["exit_code"], after.notices) == ("1", 0, [])
     assert tools.process(action="poll", session_id=job).value["status"] == "running"
@@ -104,16 +104,16 @@ def test_a_large_process_is_not_killed_for_children_that_come_and_go(open_sessio
 @everywhere
 def test_a_kill_of_the_sessions_own_is_not_blamed_on_the_limit(open_session):
     result = open_session().terminal(command="sh -c 'kill -9 $$'")
-    assert ("SIGKILL" in said(result), "container_memory" in said(result)) == (True, False)
+    assert ("SIGKILL" in notices_of(result), "container_memory" in notices_of(result)) == (True, False)
 
 
 @everywhere
-def test_a_session_past_its_processes_is_told_and_starves_no_other(open_session):
+def test_a_session_at_its_process_limit_gets_a_notice_and_starves_no_other(open_session):
     tools, other = open_session(), open_session()
     bystander = run_until(other.session, "go", then="for i in $(seq 20); do sleep .1 & done; wait; echo all")
     result = tools.execute_code(code=f"{FORKS.format(3 * PROCESSES)}time.sleep(20)")
     assert result.status == "error"
-    assert f"{PROCESSES} processes and threads (terminal.max_processes)" in said(result), result
+    assert f"{PROCESSES} processes and threads (terminal.max_processes)" in notices_of(result), result
     tools.start(f"python3 -c '{FORKS.format(PROCESSES - 12)}print(1, flush=True); time.sleep(60)'")
     other.sh("touch go")
     assert bystander.result(TIMEOUT).value["output"] == "in\nall"
@@ -126,7 +126,10 @@ def test_a_session_that_has_left_all_its_processes_running_can_still_run_a_comma
     fill = f"try:{FORKS.format(3 * PROCESSES).replace(chr(10), chr(10) + ' ')}\nexcept OSError: pass"
     tools.terminal(command=f"exec python3 -c '{fill}' >/dev/null 2>&1")
     result = tools.terminal(command="echo a | cat | cat")
-    assert (result.value["output"], "left by an earlier command were killed" in said(result)) == ("a", True)
+    assert (result.value["output"], "left by an earlier command were killed" in notices_of(result)) == (
+        "a",
+        True,
+    )
 
 
 @on("bubblewrap")
@@ -147,7 +150,7 @@ def test_programs_that_reserve_address_space_run(open_session):
     reserve = "import mmap; mmap.mmap(-1, 1 << 40, mmap.MAP_PRIVATE, 0)"  # as node, Go and the JVM do
     tools.run(reserve)
     writable = """python3 -c 'import mmap; mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE)'"""
-    assert "ulimit -d unlimited" in said(tools.terminal(command=writable))
+    assert "ulimit -d unlimited" in notices_of(tools.terminal(command=writable))
     tools.sh(f"ulimit -d unlimited; {writable}")
     if shutil.which("node", path="/usr/local/bin:/usr/bin"):
         assert tools.sh("node -p 'new WebAssembly.Memory({initial: 1}).buffer.byteLength'") == "65536"
@@ -175,14 +178,14 @@ def test_an_environment_that_ran_out_of_memory_says_so(site, open_session, sleep
         tools.terminal(command=hog)  # an earlier kill of a command must not be taken for the guest's
     call = tools.session.submit("terminal", {"command": f"{sleeper}; {hog}"})
     (sleeping,) = eventually(sleeper.processes, "the command to start")
-    shell, keeper, guest = sleeping.parents()[:3]
+    shell, subreaper, guest = sleeping.parents()[:3]
     if cause == "memory":
         # The guest is spared while there is any other process. This makes the kernel choose it first.
-        for process, score in ((shell, 0), (keeper, 0), (guest, 1000)):
+        for process, score in ((shell, 0), (subreaper, 0), (guest, 1000)):
             Path(f"/proc/{process.pid}/oom_score_adj").write_text(str(score))
         sleeping.kill()
     else:
         guest.kill()
     result = call.result(TIMEOUT)
     assert (result.status, "ran out of memory" in result.error.message) == ("lost", cause == "memory"), result
-    assert ("ran out of memory" in said(tools.terminal(command="true"))) == (cause == "memory")
+    assert ("ran out of memory" in notices_of(tools.terminal(command="true"))) == (cause == "memory")

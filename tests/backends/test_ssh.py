@@ -72,7 +72,7 @@ def test_an_alias_and_its_jump_host_come_from_the_ssh_config(fleet, site, dot_ss
         assert (session(name).sh("echo 1"), logins(site) - before) == ("1", 2)
 
 
-def test_includes_proxy_commands_and_strict_checking_come_from_it_too(fleet, site, dot_ssh):
+def test_includes_proxy_commands_and_strict_checking_come_from_the_ssh_config(fleet, site, dot_ssh):
     (dot_ssh / "config").write_text("Include *.conf\nMatch final all\n  ServerAliveInterval 1m\n")
     relay = "exec bash -c 'exec 3<>/dev/tcp/127.0.0.1/{}; cat <&3 & cat >&3; kill $!'"
     (dot_ssh / "more.conf").write_text(
@@ -138,7 +138,7 @@ def test_an_idle_connection_sends_keep_alives_and_is_made_again_after_a_cut(flee
     assert (result.value["output"], result.notices) == ("1", [])
 
 
-def test_what_keeps_a_host_from_being_used_is_named(fleet, site):
+def test_errors_in_using_a_host_name_their_cause(fleet, site):
     wrong = {
         "closed": ({"ssh_port": free_port()}, "cannot be reached"),
         "stranger": ({"ssh_key": str(make_key(fleet.folder / "other"))}, "login as"),

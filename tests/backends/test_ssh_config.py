@@ -106,7 +106,7 @@ def host():
 
 @pytest.fixture
 def log_in(host, dot_ssh):
-    """Connects with these lines in the file, and returns the backend."""
+    """Return a function that connects with the given lines in `~/.ssh/config`, and returns the backend."""
 
     def log_in(*lines):
         config = "\n".join(["HostName 127.0.0.1", f"Port {host.port}", *lines])

@@ -39,17 +39,17 @@ def session(fleet, profile):
 
 
 @pytest.mark.parametrize("pty", [False, True])
-def test_without_a_password_it_works_where_none_is_needed_and_otherwise_fails_unasked(fleet, pty):
+def test_without_a_password_sudo_works_where_none_is_needed_and_never_prompts(fleet, pty):
     tools = session(fleet, "none")
     assert tools.sh("sudo whoami", pty=pty) == "root"
-    in_front = tools.terminal(command="sudo id -u", pty=pty).value
-    behind = tools.process(action="wait", session_id=tools.start("sudo id -u", pty=pty), timeout=30).value
-    for value in (in_front, behind):
+    foreground = tools.terminal(command="sudo id -u", pty=pty).value
+    background = tools.process(action="wait", session_id=tools.start("sudo id -u", pty=pty), timeout=30).value
+    for value in (foreground, background):
         assert (value["exit_code"], "password is required" in value["output"]) == (1, True)
 
 
 @pytest.mark.parametrize("pty", [False, True])
-def test_with_a_password_it_works_and_leaves_the_commands_input_alone(fleet, pty):
+def test_with_a_password_sudo_works_and_leaves_the_commands_input_alone(fleet, pty):
     command = "echo in | sudo sh -c 'cat; id -u'; timeout 30 sudo -u root id -u"
     assert session(fleet, "right").sh(command, pty=pty).split() == ["in", "0", "0"]
 

@@ -48,7 +48,7 @@ def test_32_first_calls_racing_across_two_workers_make_one_environment(fleet, si
 def test_the_lock_is_renewed_while_a_start_is_slow_and_a_call_can_be_cancelled_meanwhile(fleet):
     fleet.worker(profiles=slow_python(fleet))
     session, redis = fleet.client().session("s"), fleet.redis.admin
-    cancelled, patient = (session.submit("terminal", {"command": f"touch {name}; ls"}) for name in "ab")
+    cancelled, waiting = (session.submit("terminal", {"command": f"touch {name}; ls"}) for name in "ab")
     (lock,) = eventually(lambda: fleet.keys("lock:*"))
     holder, first_end = redis.get(lock), time.time() + redis.pttl(lock) / 1000
     eventually(lambda: time.time() + redis.pttl(lock) / 1000 > first_end + 1.5, "the lock's renewal")
@@ -56,7 +56,7 @@ def test_the_lock_is_renewed_while_a_start_is_slow_and_a_call_can_be_cancelled_m
     cancelled.cancel()
     assert cancelled.result(TIMEOUT).error.details == {"reason": "requested", "started": False}
     (fleet.folder / "go").touch()
-    assert (patient.result(TIMEOUT).value["output"], fleet.keys("lock:*")) == ("b", [])
+    assert (waiting.result(TIMEOUT).value["output"], fleet.keys("lock:*")) == ("b", [])
 
 
 @on("local")
@@ -114,9 +114,7 @@ def test_a_dead_environment_loses_its_call_is_evicted_and_is_replaced_with_a_not
 
 
 @on(*POOLS)
-def test_one_that_dies_while_idle_is_evicted_without_a_call_and_its_session_still_closes(
-    fleet, site, sleeper
-):
+def test_an_environment_that_dies_while_idle_is_evicted_and_its_session_still_closes(fleet, site, sleeper):
     fleet.worker(profiles=profile())
     session = fleet.client().session("s", cwd="/tmp" if site.pool != "local" else None)
     Tools(session).start(f"exec {sleeper}")

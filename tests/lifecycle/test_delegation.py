@@ -13,7 +13,7 @@ def parent(fleet):
 
 
 @on("confined", "docker", "ssh")
-def test_a_child_may_come_first_shares_files_and_has_its_own_shell(fleet, site, parent, sleeper):
+def test_a_child_can_start_the_environment_and_shares_files_but_not_shell_state(fleet, site, parent, sleeper):
     child = Tools(parent.session.delegate("child"))
     process = child.start(str(sleeper))
     home = child.sh("pwd; touch shared; mkdir d; cd d; export WHO=child")
@@ -25,7 +25,7 @@ def test_a_child_may_come_first_shares_files_and_has_its_own_shell(fleet, site, 
 
 
 @on("confined", "docker", "ssh")
-def test_closing_a_child_ends_what_is_its_own_and_spares_the_parent(fleet, site, parent, sleeper):
+def test_closing_a_child_ends_its_own_work_and_not_the_parents(fleet, site, parent, sleeper):
     child = parent.session.delegate("child")
     grandchild = child.delegate("grandchild")
     parent.sh("export A=1")
@@ -45,7 +45,7 @@ def test_closing_a_child_ends_what_is_its_own_and_spares_the_parent(fleet, site,
 
 
 @on("confined")
-def test_a_child_has_its_parents_overrides_and_is_told_of_a_restart_too(fleet, parent, tmp_path):
+def test_a_child_has_its_parents_overrides_and_also_gets_the_restart_notice(fleet, parent, tmp_path):
     child = Tools(parent.session.delegate("child"))
     for tools in (parent, child):
         tools.sh("true")
@@ -67,7 +67,7 @@ def test_a_childs_scope_is_within_its_parents_now_and_later(fleet, parent):
 
 
 @on("confined")
-def test_a_childs_id_is_its_parents_own(fleet, parent):
+def test_a_childs_id_is_scoped_to_its_parent(fleet, parent):
     client = fleet.client()
     Tools(parent.session.delegate("child")).sh("touch mine; export A=1")
     for stranger in (client.session("child"), client.session("other").delegate("child")):

@@ -14,8 +14,8 @@ def live(fleet):
     return {environment["session"] for environment in fleet.environments()}
 
 
-def outlast_an_idle_one(fleet, profile="default"):
-    """Waits until a sweep has certainly had the chance to expire whatever was made before."""
+def wait_for_an_expiry_sweep(fleet, profile="default"):
+    """Wait for a new idle environment to expire, which proves that a sweep has seen the older ones."""
     Tools(fleet.client().session("witness", profile=profile)).sh("true")
     eventually(lambda: "witness" not in live(fleet), "an idle environment to expire")
 
@@ -44,7 +44,7 @@ def test_nothing_expires_under_a_call_or_a_process_however_many_beats_run(fleet,
     output_until(call, "in")
     process = serving.start(str(sleeper))
     detached.sh(f"(setsid {sleeper} &>/dev/null &)")
-    outlast_an_idle_one(fleet)
+    wait_for_an_expiry_sweep(fleet)
     assert (live(fleet), sleeper.count()) == ({"call", "process", "child"}, 3)
     call.cancel()
     serving.process(action="kill", session_id=process)
@@ -68,7 +68,7 @@ def test_the_maximum_age_ends_background_processes_and_lets_a_call_finish(fleet,
 
 
 @on("confined")
-def test_an_environment_takes_on_a_shorter_lifetime(fleet, site):
+def test_a_shorter_lifetime_applies_to_a_running_environment(fleet, site):
     worker = fleet.worker(profiles=profile(lifetime_seconds=600))
     fleet.beat()
     Tools(fleet.client().session("old")).sh("true")
@@ -143,7 +143,7 @@ def test_a_workspace_goes_after_its_retention_and_never_while_in_use(fleet, site
 
 
 @on("confined")
-def test_a_sweep_spares_what_is_not_its_own_and_what_a_wipe_has_made_unknown(fleet, site):
+def test_a_sweep_keeps_foreign_folders_and_workspaces_that_redis_has_forgotten(fleet, site):
     fleet.worker(profiles=profile(lifetime_seconds=1, workspace_retention_seconds=600))
     tools = Tools(fleet.client().session("s"))
     tools.sh("touch mine")
@@ -154,7 +154,7 @@ def test_a_sweep_spares_what_is_not_its_own_and_what_a_wipe_has_made_unknown(fle
     fleet.redis.admin.delete("hermes:workspaces")
     fleet.beat()
     eventually(lambda: fleet.redis.admin.exists("hermes:workspaces"), "a scan")
-    outlast_an_idle_one(fleet)
+    wait_for_an_expiry_sweep(fleet)
     assert (Tools(fleet.client().session("s")).sh("ls"), all(map(os.path.isdir, strangers))) == ("mine", True)
 
 
@@ -165,7 +165,7 @@ def test_beat_outlasts_a_restart_of_redis_and_stops_on_a_signal(fleet):
     fleet.redis.stop()
     eventually(lambda: "unavailable" in beat.log)
     fleet.redis.start()
-    outlast_an_idle_one(fleet)
+    wait_for_an_expiry_sweep(fleet)
     beat.process.send_signal(signal.SIGTERM)
     assert beat.process.wait(TIMEOUT) == 0
 

@@ -1,4 +1,4 @@
-"""Settings that shape no environment take effect on the ones that run."""
+"""Settings that are not part of the fingerprint apply to running environments."""
 
 import json
 import shutil
@@ -12,22 +12,22 @@ from support.waiting import eventually
 DAY = 24 * 3600
 
 
-def recorded(fleet, fact):
-    return [json.loads(fleet.redis.admin.hget(it, "facts"))[fact] for it in fleet.keys("environment:*")]
+def recorded(fleet, field):
+    return [json.loads(fleet.redis.admin.hget(it, "facts"))[field] for it in fleet.keys("environment:*")]
 
 
-def ready_spares(client):
+def warm_count(client):
     return sum(it["warm"] for it in fleet_status.status(client._context.store)["workers"])
 
 
 @on("local")
-def test_jobs_and_spares_outlive_a_change_that_applies_at_once(fleet, site, sleeper):
+def test_processes_and_warm_environments_survive_a_change_of_live_settings(fleet, site, sleeper):
     worker = fleet.worker(profiles=profile(warm_pool=1, workspace_retention_seconds=DAY))
     client = fleet.client()
     tools = Tools(client.session("s"))
     tools.sh("touch file")
     tools.start(str(sleeper))
-    eventually(lambda: ready_spares(client) == 1 and len(site.environments(fleet)) == 2, "the refill")
+    eventually(lambda: warm_count(client) == 1 and len(site.environments(fleet)) == 2, "the refill")
     before = set(site.environments(fleet))
     changed = {"lifetime_seconds": 900, "max_age_seconds": 2 * DAY, "workspace_retention_seconds": 9 * DAY}
     site.write_config(worker.config, profile(warm_pool=1, timeout=0.2, docker_image="other", **changed))

@@ -11,7 +11,7 @@ BOTH = ("memory", "pids")
 
 
 def writable(folder, own, mounts):
-    """`mounts` has each one's root, its folder's name, its type and its options."""
+    """Return the writable cgroups, given each mount's root, folder name, type and options."""
     (folder / "cgroup").write_text(own)
     lines = (
         f"1 0 0:1 {root} {folder / name} rw shared:1 - {kind} none {options}\n"
@@ -37,7 +37,7 @@ def make_v2(path, pids, controllers="cpu memory pids"):
         ("worker.service", [os.getpid()], False),
     ],
 )
-def test_on_version_2_it_divides_only_a_cgroup_that_is_its_own(tmp_path, name, pids, is_usable):
+def test_on_version_2_a_worker_subdivides_only_its_own_cgroup(tmp_path, name, pids, is_usable):
     path = make_v2(tmp_path / "fs" / name, pids)
     found = writable(tmp_path, f"0::/{name}\n", [("/", "fs", "cgroup2", "rw")])
     assert found == [ParentCgroup(path, BOTH, is_v2=True)] * is_usable

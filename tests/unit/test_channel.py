@@ -1,4 +1,4 @@
-"""Whom a link blames when a cancelled request has not ended in time."""
+"""A guest is disconnected for a late reply to a cancel only if the delay is its own."""
 
 import json
 import socket
@@ -11,15 +11,15 @@ from hermes_tasks.environments import guest_connection
 
 @pytest.fixture
 def overdue(monkeypatch):
-    """Gives a link, a channel and the messages of a request whose time to stop has passed."""
+    """Yield a connection, a channel and the messages of a cancelled request that is overdue."""
     monkeypatch.setattr(guest_connection, "STOP_TIMEOUT", -1)
     ours, theirs = socket.socketpair()
     cancel_scope = CancelScope()
     cancel_scope.cancel("requested")
-    linked = guest_connection.GuestConnection(ours)
-    with theirs, linked.channel() as channel:
-        yield linked, channel, channel.messages(cancel_scope)
-    linked.close()
+    connection = guest_connection.GuestConnection(ours)
+    with theirs, connection.channel() as channel:
+        yield connection, channel, channel.messages(cancel_scope)
+    connection.close()
 
 
 def arrive(channel, number):
@@ -27,17 +27,17 @@ def arrive(channel, number):
 
 
 def test_an_answer_that_waits_behind_output_is_still_read(overdue):
-    linked, channel, messages = overdue
+    connection, channel, messages = overdue
     for number in range(3):
         arrive(channel, number)
-    assert ([next(messages)["number"] for _ in range(3)], linked.fault) == ([0, 1, 2], None)
+    assert ([next(messages)["number"] for _ in range(3)], connection.fault) == ([0, 1, 2], None)
 
 
 def test_a_guest_that_keeps_sending_gains_no_time(overdue):
-    linked, channel, messages = overdue
+    connection, channel, messages = overdue
     arrive(channel, 0)
     next(messages)
     arrive(channel, 1)
     with pytest.raises(guest_connection.GuestDisconnectedError):
         next(messages)
-    assert linked.fault == "did not stop when told to"
+    assert connection.fault == "did not stop when told to"

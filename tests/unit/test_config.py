@@ -81,7 +81,7 @@ def test_a_value_that_is_stuck_to_its_key_is_not_shown(load, form, joint):
     ],
     ids=range(14),
 )
-def test_a_wrong_file_is_named_with_its_key_and_the_cure(load, content, cause):
+def test_the_error_for_a_wrong_file_names_the_file_the_key_and_the_fix(load, content, cause):
     with pytest.raises(ConfigError, match=rf"c\.yaml.*{cause}"):
         load(content)
 

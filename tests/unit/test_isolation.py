@@ -7,7 +7,7 @@ from hermes_tasks.config.terminal import Terminal
 
 
 def isolated_with(source):
-    """The answers for a container and for a sandbox that are shown `source` read-only."""
+    """Return the values of `is_isolated` for a container and a sandbox that mount `source` read-only."""
     container = Terminal(backend="docker", docker_volumes=[f"{source}:/mnt:ro"])
     return {container.is_isolated, Terminal(confine=True, confine_paths=[str(source)]).is_isolated}
 

@@ -43,7 +43,7 @@ def test_unread_chunks_are_merged_and_none_is_lost_with_the_guest(monkeypatch, s
     monkeypatch.setattr(output, "_SLOW_FLUSH_SECONDS", slow_seconds)
     events, channel = [], SimpleNamespace(inbox=Inbox())
     sent = [("stdout", b"a" * 2000)] * 40 + [("stderr", b"b"), ("stdout", b"c"), ("stdout", b"d")]
-    channel.inbox.ready.put(None)  # as when the link has ended
+    channel.inbox.ready.put(None)  # as when the connection has ended
     with LiveOutputEmitter(lambda _, facts: events.append(facts), NO_MASK, CancelScope()) as live:
         for stream, data in sent:
             live.on_message(

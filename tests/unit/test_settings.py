@@ -102,7 +102,7 @@ def test_an_unsupported_key_is_named_only_if_it_is_on(tmp_path, enabled, warning
         ("A=1\nthe key: s3cret", r"\.env, line 2: it must be"),
     ],
 )
-def test_what_is_wrong_with_them_is_named(with_hermes, dotenv, cause):
+def test_errors_in_hermes_files_name_their_cause(with_hermes, dotenv, cause):
     with pytest.raises(ConfigError, match=cause):
         with_hermes(dotenv)
 

@@ -18,7 +18,7 @@ def exits(session, count):
 
 
 def start(tools, command):
-    """Gives a job that has printed its first line."""
+    """Start a background process, wait for its first line, and return its id."""
     process = tools.start(f"echo begun; {command}", notify_on_complete=True)
     eventually(lambda: tools.process(action="log", session_id=process).value["output"], "the job to begin")
     return process
@@ -66,8 +66,8 @@ def test_a_job_that_is_killed_with_its_environment_says_so_once(fleet, site, sle
             worker.stop()
             fleet.worker(profiles=profile(env_passthrough=[name]))
         polled = tools.process(action="poll", session_id=process).value
-        ending = polled["exit_code"], polled["completion_reason"], polled["termination_source"]
-        assert (ending, polled["output_preview"]) == ((-9, "killed", "environment"), "begun\n")
+        outcome = polled["exit_code"], polled["completion_reason"], polled["termination_source"]
+        assert (outcome, polled["output_preview"]) == ((-9, "killed", "environment"), "begun\n")
     events = exits(tools.session, 2).values()
     assert [(it.type, it.exit_code, it.text) for it in events] == [("process_exited", -9, "begun\n")] * 2
     assert (stored_events(fleet), sleeper.count()) == (2, 0)
@@ -91,7 +91,7 @@ def test_a_job_whose_guest_dies_is_reported_as_lost(fleet, sleeper):
 
 
 @on("local")
-def test_an_exit_that_a_dying_worker_did_not_store_is_told_by_the_next(fleet):
+def test_an_exit_that_a_dying_worker_did_not_store_is_stored_by_the_next_worker(fleet):
     go = fleet.folder / "go"
     with closing(Proxy(fleet.redis)) as proxy:
         worker = fleet.worker("w", profiles=profile(), url=proxy.url)
