@@ -14,11 +14,11 @@ GIT_SERVER = {"command": sys.executable, "args": ["-m", "mcp_server_git"]}
 
 def summarise(client, repository):
     def current_project() -> str:
-        """Gives the path of the repository that the user is talking about."""
+        """Return the path of the repository that the user is talking about."""
         return str(repository)
 
     def send_message(text: str) -> None:
-        """Sends the user a message."""
+        """Send the user a message."""
         print(f"To the user: {text}")
 
     session = client.session("catalog-example", gateway_tools=[current_project, send_message])

@@ -26,8 +26,8 @@ HERE = Path(__file__).parent
 RULES = {"touch": {"programs": "touch", "reason": "It makes a file."}}
 CONFIG = {"profiles": {"default": {"approvals": {"rules": RULES}}}}
 POLICY = "default-src 'self'; frame-ancestors 'none'"
-# Any site that the user has open, and any user of this machine, can send to a loopback port. Only our
-# page knows this key.
+# Any website that the user has open, and any user of this machine, can send requests to a loopback port. Only
+# our page knows this key.
 KEY = secrets.token_urlsafe(32)
 
 
@@ -44,12 +44,12 @@ async def lifespan(app):
 class Server(uvicorn.Server):
     async def shutdown(self, sockets=None):
         with suppress(HermesTasksError):
-            await app.state.session.close()  # which ends the streams that uvicorn is about to wait for
+            await app.state.session.close()  # this ends the streams that uvicorn is about to wait for
         await super().shutdown(sockets)
 
 
-async def read(request, *names):
-    """Checks that the request is from our page, and gives these texts from its body."""
+async def read_fields(request, *names):
+    """Check that the request comes from our page, and return these string fields of its JSON body."""
     origin = app.state.origin
     has_key = secrets.compare_digest(request.headers.get("x-key", "").encode(), KEY.encode())
     if not has_key or request.headers.get("origin", origin) != origin:
@@ -62,8 +62,8 @@ async def read(request, *names):
 
 
 async def run(request):
-    """Streams the call's events, one a line."""
-    (command,) = await read(request, "command")
+    """Run a command, and stream the call's events as one JSON object on each line."""
+    (command,) = await read_fields(request, "command")
     call = await app.state.session.submit("terminal", {"command": command})
     app.state.calls.add(call.id)
 
@@ -72,7 +72,7 @@ async def run(request):
             yield event.model_dump_json() + "\n"
 
     async def finish():
-        """Runs when the stream ends, even if that is because the page has stopped it or gone."""
+        """Cancel the call when the stream ends, in case the page has stopped it or has been closed."""
         app.state.calls.remove(call.id)
         await call.cancel()
 
@@ -80,7 +80,7 @@ async def run(request):
 
 
 async def answer(request):
-    request_id, choice = await read(request, "request_id", "choice")
+    request_id, choice = await read_fields(request, "request_id", "choice")
     # A client can answer for any session on its broker, so a gateway has to check whose request it is.
     if request_id not in app.state.calls or choice not in ("once", "session", "deny"):
         raise HTTPException(400, "There is no such request or choice.")

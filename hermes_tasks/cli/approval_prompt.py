@@ -1,4 +1,4 @@
-"""Asking whoever is at the terminal to approve a call."""
+"""Asks the user at the terminal to approve a call."""
 
 import os
 import select
@@ -22,7 +22,7 @@ _CHOICES = {
 
 
 class ApprovalPrompt:
-    """An `on_approval` that puts one request at a time, and gives up on one that is answered elsewhere."""
+    """An `on_approval` callback that shows one request at a time, until it is answered here or elsewhere."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -37,7 +37,7 @@ class ApprovalPrompt:
                 return self._read_choice(request)
             if not internal.is_embedded(self._client):
                 click.echo(f"Answer with: hermes-tasks approve {request.id}", err=True)
-            else:  # nobody else can reach its broker
+            else:  # nobody else can reach the broker to answer
                 click.echo(
                     "There is no terminal to ask at. See command_allowlist and approvals.mode.", err=True
                 )
@@ -59,5 +59,5 @@ class ApprovalPrompt:
     def _is_open(self, request: ApprovalRequest) -> bool:
         try:
             return internal.is_request_open(self._client, request.id)
-        except HermesTasksError:  # the command is ending, or the broker is away for a moment
+        except HermesTasksError:  # the client is closed, or Redis is briefly unavailable
             return not internal.is_closed(self._client)

@@ -1,10 +1,10 @@
-"""`approve`, `deny`, `grants` and `withdraw`."""
+"""The `approve` and `deny` commands, which answer an approval request."""
 
 import click
 
 from hermes_tasks.cli import options
 
-_request = options.combine(click.argument("request_id", metavar="ID"), options.deployment)
+_request_options = options.combine(click.argument("request_id", metavar="ID"), options.deployment)
 
 
 @click.command()
@@ -12,16 +12,21 @@ _request = options.combine(click.argument("request_id", metavar="ID"), options.d
     "--session", "for_session", is_flag=True, help="And the like of it, for the rest of its session."
 )
 @click.option("--always", is_flag=True, help="And the like of it, for its whole profile.")
-@_request
+@_request_options
 def approve(request_id: str, for_session: bool, always: bool, broker: str | None, namespace: str) -> None:
     """Let a call that waits for approval run. `status` lists them."""
     if for_session and always:
         raise click.UsageError("Give --session or --always, not both.")
-    _answer(request_id, "always" if always else "session" if for_session else "once", broker, namespace)
+    choice = "once"
+    if always:
+        choice = "always"
+    elif for_session:
+        choice = "session"
+    _answer(request_id, choice, broker, namespace)
 
 
 @click.command()
-@_request
+@_request_options
 def deny(request_id: str, broker: str | None, namespace: str) -> None:
     """Refuse a call that waits for approval."""
     _answer(request_id, "deny", broker, namespace)

@@ -1,4 +1,4 @@
-"""`audit`: reading the trail."""
+"""The `audit` command, which prints and filters the audit trail."""
 
 import json
 import re
@@ -21,6 +21,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 def _parse_time(_context: object, _option: object, text: str | None) -> datetime | None:
+    """Parse `--since`, which is an age such as `2h` or an ISO date and time."""
     if text and (ago := re.fullmatch(r"(\d{1,5}) ?([smhd])", text)):
         return datetime.now().astimezone() - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
     try:
@@ -54,7 +55,7 @@ def audit(
     """Show each call's start and end, oldest first."""
     from hermes_tasks.store.audit import AuditReader
 
-    with options.store(broker, namespace) as store:
+    with options.open_store(broker, namespace) as store:
         trail = AuditReader(store, profile, since)
         for entry in _follow(trail) if follow else trail.read():
             if _matches(entry, **filters):
@@ -62,6 +63,7 @@ def audit(
 
 
 def _follow(trail: "AuditReader") -> Iterator["AuditEntry"]:
+    """Yield entries as they are written. After one successful read, tolerate a short outage of Redis."""
     from hermes_tasks.model.errors import BrokerUnavailableError
 
     deadline = 0.0
@@ -89,17 +91,12 @@ def _matches(
 
 
 def _format_entry(entry: "AuditEntry") -> str:
-    words = [
-        entry["time"],
-        entry["id"],
-        f"{entry['profile']}/{entry['session']}",
-        entry["phase"],
-        entry["tool"],
-    ]
-    words += [
-        entry["decision"],
-        entry["approver"] and f"by {entry['approver']}",
-        entry["code"] or entry["status"],
-    ]
-    words += [entry["phase"] == "end" and f"{entry['duration'] or 0:.3f}s", entry["summary"]]
+    words = [entry["time"], entry["id"], f"{entry['profile']}/{entry['session']}", entry["phase"]]
+    words += [entry["tool"], entry["decision"]]
+    if entry["approver"]:
+        words.append(f"by {entry['approver']}")
+    words.append(entry["code"] or entry["status"])
+    if entry["phase"] == "end":
+        words.append(f"{entry['duration'] or 0:.3f}s")
+    words.append(entry["summary"])
     return " ".join(filter(None, words))

@@ -1,4 +1,4 @@
-"""A call and those nested in it, drawn as a tree with their timings."""
+"""Draws a call and its nested calls as a tree, with their timings."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,6 +18,8 @@ class _NestedCall:
 
 
 class CallTree:
+    """Collects a call's nested calls from its events. It is false while there are none."""
+
     def __init__(self) -> None:
         self._began: datetime | None = None
         self._nested: dict[str, _NestedCall] = {}
@@ -34,13 +36,15 @@ class CallTree:
             case NestedFinished():
                 self._end(event.call_id, event.tool, event.status, event.duration)
             case Finished():
-                for receipt in event.result.calls:  # events are dropped while the broker is full
+                # The receipts fill in for events that were dropped while Redis was full.
+                for receipt in event.result.calls:
                     self._end(receipt.id, receipt.tool, receipt.status, receipt.duration)
                 for nested in self._nested.values():
-                    nested.status = "lost" if nested.status == "running" else nested.status
+                    if nested.status == "running":
+                        nested.status = "lost"
 
     def lines(self, call: dict[str, Any]) -> list[str]:
-        """`call` is its row in the overview. Each nested call shows when it began, and how long it took."""
+        """Return the tree's lines. `call` is the top-level call's row, as the `calls` command lists it."""
         rows = [
             [
                 escape_unprintable(call["tool"]),
@@ -62,10 +66,12 @@ class CallTree:
                     shorten(nested.summary),
                 ]
             )
-        name, status, start, span, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-        return [
-            f"{a:{name}}  {b:{status}}  {c:>{start}}  {d:>{span}}  {e}".rstrip() for a, b, c, d, e in rows
-        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = []
+        for name, status, start, duration, summary in rows:
+            timing = f"{start:>{widths[2]}}  {duration:>{widths[3]}}"
+            lines.append(f"{name:{widths[0]}}  {status:{widths[1]}}  {timing}  {summary}".rstrip())
+        return lines
 
     def _end(self, call_id: str, tool: str, status: str, duration: float) -> None:
         nested = self._nested.setdefault(call_id, _NestedCall(tool))

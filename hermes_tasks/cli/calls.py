@@ -20,7 +20,7 @@ def calls(limit: int, as_json: bool, broker: str | None, namespace: str) -> None
     from hermes_tasks.cli.printing import print_table
     from hermes_tasks.store import fleet_status
 
-    with options.store(broker, namespace) as store:
+    with options.open_store(broker, namespace) as store:
         rows = fleet_status.list_calls(store, limit)
     if as_json:
         click.echo(json.dumps(rows))
@@ -42,8 +42,9 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
     from hermes_tasks.cli.printing import EventPrinter
     from hermes_tasks.store import fleet_status
 
-    with Client(broker, namespace=namespace) as client, options.store(broker, namespace) as store:
-        call = client.get_call(call_id.partition(".")[0])  # a nested call's events are its program's
+    with Client(broker, namespace=namespace) as client, options.open_store(broker, namespace) as store:
+        # A nested call's events are stored with those of its program.
+        call = client.get_call(call_id.partition(".")[0])
         if as_json:
             for event in call.events():
                 click.echo(event.model_dump_json())

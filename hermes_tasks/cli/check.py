@@ -1,4 +1,4 @@
-"""`check`: the command guard's decision, with nothing run."""
+"""The `check` command, which shows the command guard's decision without running anything."""
 
 import json
 import sys

@@ -38,4 +38,4 @@ def doctor(timeout: float, as_json: bool, **given: str | None) -> None:
     else:
         print_findings(findings)
     sys.stdout.flush()
-    os._exit(0 if is_healthy else 1)  # an ordinary exit would wait for a library's thread that is stuck
+    os._exit(0 if is_healthy else 1)  # a normal exit would wait for any thread of a check that is stuck

@@ -1,4 +1,4 @@
-"""How a command ends. The exit codes follow the shell's and those of `timeout`."""
+"""The commands' exit codes, which follow the conventions of the shell and of `timeout`."""
 
 import signal
 from typing import TYPE_CHECKING
@@ -16,21 +16,24 @@ INTERRUPTED = 130
 _FLEET_FAILURES = ("no_worker", "overloaded", "backend_unavailable", "workspace_unreachable")
 
 
-def exit_code(result: "Result", *, of_process: bool) -> int:
-    """With `of_process`, the exit code in the result is that of the command or program that was run."""
+def exit_code(result: "Result", *, is_process: bool) -> int:
+    """Return the exit code for a result. If the call ran a command or program, pass its code through."""
     from hermes_tasks.model.result import is_output_dropped
 
     if result.status == "lost" or (result.error and result.error.code in _FLEET_FAILURES):
         return FAILED
-    if result.status in ("timeout", "cancelled"):
-        return TIMED_OUT if result.status == "timeout" else INTERRUPTED
-    own = result.value.get("exit_code") if of_process and isinstance(result.value, dict) else None
-    # -1 marks a call that was refused. Any other code below zero is a signal.
-    if isinstance(own, int) and own != 0 and not (own == -1 and result.error):
-        return own if own > 0 else 128 - own
+    if result.status == "timeout":
+        return TIMED_OUT
+    if result.status == "cancelled":
+        return INTERRUPTED
+    code = result.value.get("exit_code") if is_process and isinstance(result.value, dict) else None
+    # A refused call has the exit code -1. Any other negative code is the number of a signal.
+    if isinstance(code, int) and code != 0 and not (code == -1 and result.error):
+        return code if code > 0 else 128 - code
     if result.status not in ("ok", "proposed"):
         return 1
-    return FAILED if is_output_dropped(result) else 0  # or a pipeline would take no output for the answer
+    # If the output was dropped, a success code would make a pipeline take the empty output for the answer.
+    return FAILED if is_output_dropped(result) else 0
 
 
 def exit_code_for_error(error: HermesTasksError) -> int:
@@ -38,7 +41,8 @@ def exit_code_for_error(error: HermesTasksError) -> int:
 
 
 def interrupt_on_signals() -> None:
-    """Each acts as Ctrl-C does, so that the command can clear up."""
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    for signum in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
-        signal.signal(signum, signal.default_int_handler)
+    """Make the stop signals raise `KeyboardInterrupt`, so that the command can clean up."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # `nohup` has it ignored
+        signal.signal(signal.SIGHUP, signal.default_int_handler)

@@ -1,4 +1,4 @@
-"""The `hermes-tasks` command. Each subcommand imports what it needs when it runs, so help comes at once."""
+"""The `hermes-tasks` program. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 from typing import Any
 
@@ -26,6 +26,8 @@ from hermes_tasks.model.errors import HermesTasksError
 
 
 class _Group(click.Group):
+    """Turns our exceptions into a one-line message and an exit code."""
+
     def invoke(self, ctx: click.Context) -> Any:
         hide_secret_options()
         try:

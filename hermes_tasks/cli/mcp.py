@@ -1,6 +1,5 @@
-"""`mcp`: serving the tools to an MCP client."""
+"""The `mcp` command, which serves the tools to MCP clients."""
 
-import fcntl
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -74,20 +73,26 @@ def mcp(context: click.Context, /, **given: Any) -> None:
     HTTP needs --token-file, or one token in HERMES_TASKS_MCP_TOKEN for --profile and --toolsets.
     """
     settings = _McpOptions(**given)
-    for name in ("session",) if settings.http else ("host", "port", "token_file"):
+    other_transport_options = ("session",) if settings.http else ("host", "port", "token_file")
+    for name in other_transport_options:
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             problem = "is for stdio: each token has its own session" if settings.http else "needs --http"
             raise click.UsageError(f"--{name.replace('_', '-')} {problem}.")
-    if not find_spec("mcp_types"):  # which the SDK has from version 2
+    if not find_spec("mcp_types"):  # this package comes with version 2 of the SDK
         raise ConfigError("The MCP server needs the extra 'mcp'. In a clone, run: pip install '.[mcp]'")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    (_serve_http if settings.http else _serve_stdio)(settings)
+    if settings.http:
+        _serve_http(settings)
+    else:
+        _serve_stdio(settings)
 
 
 def _serve_stdio(settings: _McpOptions) -> None:
     import asyncio
 
-    cwd = None if settings.broker else options.current_folder(settings.config, settings.profile)
+    from hermes_tasks.embedded.folders import get_default_cwd
+
+    cwd = None if settings.broker else get_default_cwd(settings.config, settings.profile)
     asyncio.run(_make_service(settings).run_stdio(settings.session, settings.toolsets, cwd))
 
 
@@ -95,9 +100,11 @@ def _serve_http(settings: _McpOptions) -> None:
     import asyncio
     from ipaddress import ip_address
 
+    from hermes_tasks.embedded.folders import lock_mcp_state_folder
+
     bindings = _read_tokens(settings)
     if not (settings.broker or settings.state_dir):
-        settings = replace(settings, state_dir=_lock_default_state_folder())
+        settings = replace(settings, state_dir=lock_mcp_state_folder())
 
     from hermes_tasks.gateways.mcp.http import PATH, get_origin, listen
 
@@ -108,23 +115,6 @@ def _serve_http(settings: _McpOptions) -> None:
             )
         announce = partial(click.echo, f"The MCP server is ready at {get_origin(listener)}{PATH}")
         asyncio.run(_make_service(settings).run_http(bindings, listener, announce))
-
-
-def _lock_default_state_folder() -> str:
-    """Returns the folder that keeps the tokens' files, which is locked until this process ends.
-
-    It is not the one of `worker` and `up`, whose sweep would take another broker's environments for orphans.
-    """
-    from hermes_tasks.config.state import StateFolder
-
-    folder = StateFolder.open(StateFolder.open(None).path / "mcp").path
-    try:
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise ConfigError(
-            f"Another `mcp --http` keeps its files in {folder}. Stop it, or give this one a --state-dir."
-        ) from None
-    return str(folder)
 
 
 def _make_service(settings: _McpOptions) -> "McpService":
@@ -146,7 +136,7 @@ def _read_tokens(settings: _McpOptions) -> dict[str, "TokenBinding"]:
     from hermes_tasks.config.loading import validate
     from hermes_tasks.gateways.mcp.tokens import TokenBinding, read_token_file
 
-    token = os.environ.pop(TOKEN_VARIABLE, "")  # an embedded worker has no use for it
+    token = os.environ.pop(TOKEN_VARIABLE, "")  # so that an embedded worker does not inherit it
     if token and settings.token_file:
         raise click.UsageError(f"Give either --token-file or {TOKEN_VARIABLE}, and not both.")
     if token:

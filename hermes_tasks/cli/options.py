@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hermes_tasks.model.address import DEFAULT_NAMESPACE, URL_VARIABLE
+from hermes_tasks.model.address import DEFAULT_NAMESPACE, URL_VARIABLE, BrokerAddress
 
 if TYPE_CHECKING:
     from hermes_tasks.store.connection import Store
@@ -22,6 +22,8 @@ def _option(flag: str, metavar: str, text: str, variable: str, **settings: Any) 
 
 
 def combine(*decorators: Decorator) -> Decorator:
+    """Combine several option decorators into one. The help lists the options in this order."""
+
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -45,20 +47,7 @@ profile = _option("--profile", "NAME", "The profile to run in.", "HERMES_TASKS_P
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 
-def current_folder(config: str | None, profile: str) -> str | None:
-    """The `cwd` for a session of an embedded worker, which starts in this process's folder."""
-    from hermes_tasks.config.snapshot import load_snapshot
-
-    served = load_snapshot(config).served.get(profile)
-    terminal = served and served.profile.terminal
-    is_free = (
-        terminal and terminal.backend == "local" and not terminal.cwd and "cwd" in terminal.session_overrides
-    )
-    return "." if is_free else None
-
-
-def store(broker: str | None, namespace: str) -> closing["Store"]:
-    from hermes_tasks.model.address import BrokerAddress
+def open_store(broker: str | None, namespace: str) -> closing["Store"]:
     from hermes_tasks.store.connection import Store
 
     return closing(Store(BrokerAddress.parse(broker, namespace)))

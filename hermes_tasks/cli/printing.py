@@ -1,4 +1,4 @@
-"""Showing things to a person. Of a call's events, only its own output goes to standard output."""
+"""Prints events, tables and findings for a person to read."""
 
 import json
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
 class EventPrinter:
+    """Prints a call's events. Only the call's own output goes to standard output, and notes go to stderr."""
+
     def __init__(self, *, is_prompting: bool = False, shows_nested: bool = True) -> None:
         self._shows_nested = shows_nested
         self._is_prompting = is_prompting
@@ -47,9 +49,8 @@ class EventPrinter:
             case ApprovalRequested() if not self._is_prompting:
                 self._print_note(f"Request {event.request_id} asks approval for {event.request.text}")
             case ApprovalAnswered():
-                self._print_note(
-                    f"Approval: {event.choice}" + f", by {event.approver}" * bool(event.approver)
-                )
+                by = f", by {event.approver}" if event.approver else ""
+                self._print_note(f"Approval: {event.choice}{by}")
             case Progress():
                 self._stream_was_cut = self._streamed
                 self._print_note(event.message)
@@ -57,6 +58,7 @@ class EventPrinter:
                 self._print_result(event.result)
 
     def _print_result(self, result: Result) -> None:
+        """Print the part of the result that the events have not shown, and then its notices and error."""
         value = result.value if isinstance(result.value, dict) else {}
         if is_output_dropped(result):
             code = f", with the exit code {value['exit_code']}" if "exit_code" in value else ""
@@ -65,14 +67,15 @@ class EventPrinter:
         has_gap = GAP_NOTICE in result.notices
         has_process_output = "output" in value and "exit_code" in value and "session_id" not in value
         if self._stream_was_cut and has_process_output:
+            # The start has been printed live, so print only what follows the truncation marker.
             click.echo(value["output"].rpartition("omitted] ...\n\n")[2].removesuffix("\n"))
         elif has_gap and has_process_output and not self._streamed:
             click.echo(value["output"].removesuffix("\n"))
         elif not has_process_output and result.status == "ok":
-            is_of_run_code = (
-                isinstance(value.get("calls"), int) and "result" in value
-            )  # its log has been shown
-            if (shown := value["result"] if is_of_run_code else result.value) is not None:
+            # For `run_code`, print only the returned value, since its log has been printed live.
+            is_run_code = isinstance(value.get("calls"), int) and "result" in value
+            shown = value["result"] if is_run_code else result.value
+            if shown is not None:
                 click.echo(
                     shown if isinstance(shown, str) else json.dumps(shown, indent=2, ensure_ascii=False)
                 )
@@ -85,7 +88,8 @@ class EventPrinter:
             self._print_note(f"hermes-tasks: {result.error.message}")
 
     def _print_note(self, text: str) -> None:
-        start, self._line_is_open = "\n" * self._line_is_open, False
+        start = "\n" if self._line_is_open else ""
+        self._line_is_open = False
         click.secho(start + "\n".join(shorten(line, 2000) for line in text.split("\n")), dim=True, err=True)
 
 
@@ -95,7 +99,9 @@ def _nested_call_number(event: Event) -> str:
 
 def print_status(sections: dict[str, Any]) -> None:
     for number, (title, rows) in enumerate(sections.items()):
-        click.secho("\n" * bool(number) + title.capitalize(), bold=True)
+        if number:
+            click.echo()
+        click.secho(title.capitalize(), bold=True)
         print_table(
             [{name: it for name, it in row.items() if name not in _LONG_FIELDS} for row in rows], "None."
         )
@@ -135,4 +141,6 @@ def print_table(rows: Sequence[dict[str, Any]], if_empty: str) -> None:
 def _format_cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "-" if value is None else shorten(",".join(value) if isinstance(value, list) else str(value), 60)
+    if value is None:
+        return "-"
+    return shorten(",".join(value) if isinstance(value, list) else str(value), 60)

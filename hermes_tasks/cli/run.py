@@ -1,4 +1,4 @@
-"""`run` and `call`: one call, from its submission to its exit code."""
+"""The `run` and `call` commands, which make one call, print its output and exit with its code."""
 
 import gc
 import json
@@ -62,7 +62,7 @@ def run(file: BinaryIO, **settings: Any) -> None:
             raise click.BadParameter(
                 f"A program can be at most {MAX_PROGRAM_BYTES >> 20} MiB.", param_hint="FILE"
             )
-        code = decode_source(data)  # as Python itself would read it
+        code = decode_source(data)  # honours a BOM or an encoding declaration, as Python does
     except (SyntaxError, UnicodeError) as error:
         raise click.BadParameter(f"Save {file.name} as UTF-8 text ({error}).", param_hint="FILE") from None
     _make_call(
@@ -97,24 +97,26 @@ def _make_call(tool: str, arguments: dict[str, str] | str, settings: _CallOption
         result = submitted.result()
     if settings.as_json:
         click.echo(json.dumps({**result.model_dump(mode="json"), "id": submitted.id}, ensure_ascii=False))
-    sys.exit(exit_code(result, of_process=tool in ("terminal", "execute_code")))
+    sys.exit(exit_code(result, is_process=tool in ("terminal", "execute_code")))
 
 
 @contextmanager
 def _open_session(settings: _CallOptions) -> Iterator["Session"]:
+    """Open the session, on an embedded stack if no broker is set. Close it unless it can be used again."""
     from hermes_tasks.embedded.stack import EmbeddedStack
 
-    # First, so that its worker loads on another core while the client does on this one.
+    # Start the stack before importing the client, so that the two processes load in parallel.
     stack = None if settings.broker else EmbeddedStack(settings.config, settings.state_dir, is_personal=True)
     from hermes_tasks import Client
     from hermes_tasks.cli.approval_prompt import ApprovalPrompt
     from hermes_tasks.client import internal
+    from hermes_tasks.embedded.folders import get_default_cwd
 
-    cwd = options.current_folder(settings.config, settings.profile) if stack else None
+    cwd = get_default_cwd(settings.config, settings.profile) if stack else None
     client = (
         internal.client_from_stack(stack) if stack else Client(settings.broker, namespace=settings.namespace)
     )
-    gc.freeze()  # or the exit would first search all that is loaded for garbage
+    gc.freeze()  # so that the exit does not first scan every imported object for garbage
     with client:
         name = settings.session or f"cli-{uuid.uuid4()}"
         session = client.session(name, profile=settings.profile, cwd=cwd, on_approval=ApprovalPrompt(client))
@@ -127,6 +129,7 @@ def _open_session(settings: _CallOptions) -> Iterator["Session"]:
 
 
 def _follow(submitted: "Call", *, quietly: bool) -> None:
+    """Print the call's events until it ends. On Ctrl-C, cancel it and wait briefly for it to stop."""
     from hermes_tasks.cli.printing import EventPrinter
 
     printer, cursor = EventPrinter(is_prompting=True), None

@@ -30,7 +30,7 @@ def status(watch: bool, as_json: bool, broker: str | None, namespace: str) -> No
             click.secho(f"{store.address}, {namespace}, {time.strftime('%X')}\n", dim=True)
         print_status(sections)
 
-    with options.store(broker, namespace) as store:
+    with options.open_store(broker, namespace) as store:
         show()
         while watch:
             time.sleep(_WATCH_INTERVAL)

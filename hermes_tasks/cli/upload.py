@@ -1,4 +1,4 @@
-"""`upload` and `download`: moving files."""
+"""The `upload` and `download` commands, which copy files to and from a session."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -58,18 +58,18 @@ def _copy(
     interrupt_on_signals()
     try:
         with Client(broker, namespace=namespace) as client, _progress_bar() as progress:
-            move = getattr(
-                client.session(session, profile=profile, on_approval=ApprovalPrompt(client)), direction
-            )
-            transfer = move(source, destination, progress=progress)
+            opened = client.session(session, profile=profile, on_approval=ApprovalPrompt(client))
+            copy = opened.upload if direction == "upload" else opened.download
+            transfer = copy(source, destination, progress=progress)
     except TransferError as error:
         click.echo(f"hermes-tasks: {error}", err=True)
-        sys.exit(1 if error.result is None else exit_code(error.result, of_process=False))
+        sys.exit(1 if error.result is None else exit_code(error.result, is_process=False))
     click.echo(shorten(transfer.path, 4096))
 
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    """Yield a `progress` callback that draws a bar, or None if standard error is not a terminal."""
     bar: Any = None
 
     def show(done: int, total: int) -> None:

@@ -1,1 +1,4 @@
-"""The private broker and workers that `Client.embedded` and `up` start, and their supervisor."""
+"""The embedded stack: a private Redis and its workers, which `Client.embedded` and `up` start.
+
+The owner's `EmbeddedStack` starts a supervisor process, and the supervisor starts Redis and the services.
+"""

@@ -1,4 +1,4 @@
-"""Redis's files under `up`, and what is done to them before any client can connect."""
+"""Redis's data files under `up`, and the checks that run on them before any client can connect."""
 
 import json
 import os
@@ -10,22 +10,26 @@ from hermes_tasks.model.errors import BrokerUnavailableError, ConfigError
 
 
 class Persistence(NamedTuple):
+    """The folder in which an embedded Redis keeps its append-only file."""
+
     folder: str
     lock: int
-    """A descriptor that must stay open for as long as anything can write to the folder."""
+    """A locked file descriptor, which must stay open as long as anything can write to the folder."""
 
     @property
     def settings(self) -> dict[str, str]:
+        """The Redis settings that write every command to disk."""
         return {
             "dir": self.folder,
             "appendonly": "yes",
             "appendfsync": "always",
-            # Redis and Valkey cannot read each other's snapshots, but can replay each other's commands.
+            # Redis and Valkey cannot read each other's snapshots, but each can replay the other's commands.
             "aof-use-rdb-preamble": "no",
         }
 
     @property
     def advice(self) -> str:
+        """What to tell the user if Redis does not start."""
         return (
             f"If its append-only file is damaged, copy {self.folder} and run `redis-check-aof --fix "
             f"{self._manifest}`, which drops what follows the damage. Or move that folder away, to start "
@@ -33,7 +37,7 @@ class Persistence(NamedTuple):
         )
 
     def check(self) -> None:
-        """Make the folder, and refuse one whose files Redis would overwrite."""
+        """Create the folder. Raise `ConfigError` if Redis would overwrite data that lacks its manifest."""
         Path(self.folder).mkdir(mode=0o700, exist_ok=True)
         if any(self._sizes().values()) and not self._manifest.exists():
             raise ConfigError(
@@ -44,7 +48,7 @@ class Persistence(NamedTuple):
             unfinished.unlink()
 
     def is_unchanged(self) -> bool:
-        """Return whether the files are as the last run left them. Only the first call can say yes."""
+        """Return whether the files have the sizes that `record_stop` saved, and delete that record."""
         try:
             return bool(json.loads(self._stop_record.read_bytes()) == self._sizes())
         except (OSError, ValueError):
@@ -53,6 +57,7 @@ class Persistence(NamedTuple):
             self._stop_record.unlink(missing_ok=True)
 
     def record_stop(self) -> None:
+        """Save the files' sizes, so that the next run can tell that they are complete."""
         with (
             suppress(OSError),
             open(os.open(self._stop_record, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file,
@@ -60,12 +65,12 @@ class Persistence(NamedTuple):
             json.dump(self._sizes(), file)
 
     def open_port(self, socket: str, password: str, port: int, *, is_complete: bool) -> bool:
-        """Let clients in, or return False if Redis is still loading.
+        """Make Redis listen on its TCP port. Return False if it is still loading its files.
 
-        Files that may not be complete may lack a call's claim. Then a new epoch begins, as at a failover, and
-        the calls that look queued end as lost instead of starting twice.
+        If the files may be incomplete, they may lack a call's claim. A new epoch is then started, as after a
+        failover, so that calls that appear to be queued end as lost instead of running twice.
         """
-        # Imported here, since they would slow the start of every stack that keeps no files.
+        # Imported here so that stacks without persistence start faster.
         import redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry
@@ -82,7 +87,7 @@ class Persistence(NamedTuple):
                 for key in () if is_complete else server.scan_iter("*:broker", 10_000, "hash"):
                     if key.count(b":") == 1:
                         server.hdel(key, "epoch", "replid")
-                server.bgrewriteaof()  # which drops the arguments and results that have expired
+                server.bgrewriteaof()  # this drops expired arguments and results from the file
                 server.config_set("port", port)
         except redis.ConnectionError:
             return False

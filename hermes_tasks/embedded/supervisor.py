@@ -1,6 +1,7 @@
-"""The parent of an embedded stack. It kills all that the stack has started when its own parent is gone.
+"""The supervisor process of an embedded stack. It starts Redis and the services, and kills them at the end.
 
-Its standard input is the lifeline: the kernel closes it however the parent ends, even by kill -9.
+It stops when its standard input is closed. The kernel closes that pipe however the owner ends, even by kill
+-9.
 """
 
 import json
@@ -30,26 +31,27 @@ def main() -> None:
         return
     plan = json.loads(line)
     process_tree.adopt_orphans()
+    # Each signal writes its number to this pipe, so that `select` can wait for signals too.
     signals, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
     for signum in (*STOP_SIGNALS, signal.SIGCHLD):
         signal.signal(signum, lambda *_: None)
-    persistence = plan["persistence"] and Persistence(*plan["persistence"])
+    persistence = Persistence(*plan["persistence"]) if plan["persistence"] else None
     is_complete = bool(persistence and persistence.is_unchanged())
     children: list[subprocess.Popen[bytes]] = []
     try:
         with open(plan["server_log"], "wb") as log:
             locks = [persistence.lock] if persistence else []
-            children.append(
-                server := _start(plan["server"], stdout=log, stderr=log, umask=0o077, pass_fds=locks)
-            )
+            server = _start(plan["server"], stdout=log, stderr=log, umask=0o077, pass_fds=locks)
+            children.append(server)
         _send_input(server, plan["server_input"])
         services = {_start(it["argv"]): it for it in plan["services"]}
         children += services
-        if _wait_for_socket(plan["socket"], server) and (
-            not persistence or _open_port(plan, persistence, server, is_complete)
-        ):
+        is_up = _wait_for_socket(plan["socket"], server)
+        if is_up and persistence:
+            is_up = _open_port(plan, persistence, server, is_complete)
+        if is_up:
             is_complete = True
             _serve(plan, signals, children, services)
         else:
@@ -80,13 +82,14 @@ def _serve(
     for child, service in services.items():
         _send_input(child, service["input"])
     while ended := _wait_for_child_exit(signals, [children[0], *services]):
-        # Any other end was meant, or would come again.
+        # Restart only after SIGKILL. Any other exit was intended, or would happen again.
         if not (plan["restarts"] and ended in services and ended.returncode == -signal.SIGKILL):
             break
         children.append(child := _start(services[ended]["argv"]))
         services[child] = services.pop(ended)
         _send_input(child, services[child]["input"])
-    # A worker has containers and remote guests to remove, which no signal from here reaches.
+    # Let the workers stop gracefully. They have containers and remote guests to remove, which killing
+    # processes here would not reach.
     for child in services:
         child.terminate()
     _wait_for_exits(signals, list(services))
@@ -95,7 +98,7 @@ def _serve(
 def _open_port(
     plan: dict[str, Any], persistence: Persistence, server: subprocess.Popen[bytes], is_complete: bool
 ) -> bool:
-    """Wait while the server loads its files. Return False if it or the parent ends first."""
+    """Wait for Redis to load its files and open its port. Return False if Redis or the owner ends first."""
     while server.poll() is None and not select.select([0], [], [], 0.02)[0]:
         if persistence.open_port(plan["socket"], plan["password"], plan["port"], is_complete=is_complete):
             return True
@@ -110,7 +113,7 @@ def _start(argv: list[str], **options: Any) -> subprocess.Popen[bytes]:
 
 
 def _send_input(child: subprocess.Popen[bytes], text: str) -> None:
-    """Secrets go through standard input, which `ps` does not show and no grandchild inherits."""
+    """Write a child's settings to its standard input, where neither `ps` nor a grandchild sees secrets."""
     assert child.stdin is not None
     with suppress(BrokenPipeError), child.stdin:
         child.stdin.write(os.fsencode(text))
@@ -129,13 +132,16 @@ def _wait_for_socket(path: str, server: subprocess.Popen[bytes]) -> bool:
 def _wait_for_child_exit(
     signals: int, essential: list[subprocess.Popen[bytes]]
 ) -> subprocess.Popen[bytes] | None:
-    """Gives an essential child that has ended, or None when the parent has, or on a signal to stop."""
+    """Return the first essential child that exits, or None if the owner ends or a stop signal arrives."""
     while True:
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             for child in (it for it in essential if it.pid == reaped[0]):
                 child.returncode = os.waitstatus_to_exitcode(reaped[1])
                 return child
-        if 0 in select.select([0, signals], [], [])[0] or set(os.read(signals, 4096)) & set(STOP_SIGNALS):
+        readable, _, _ = select.select([0, signals], [], [])
+        if 0 in readable:  # standard input has been closed
+            return None
+        if set(os.read(signals, 4096)) & set(STOP_SIGNALS):
             return None
 
 

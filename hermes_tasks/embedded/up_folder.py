@@ -1,4 +1,4 @@
-"""The part of the state folder in which `up` keeps its locks, its addresses and its broker's files."""
+"""The part of the state folder in which `up` keeps its locks, its addresses and Redis's files."""
 
 import fcntl
 import os
@@ -18,14 +18,18 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class Addresses(BaseModel):
+    """The ports and credentials that `up` reuses from one run to the next."""
+
     port: Port
     password: str = Field(pattern=r"^[^/?#]+$")
-    """As it is written in a URL."""
+    """The broker's password, percent-encoded as in a URL."""
     flower_port: Port | None
     flower_login: str = Field(pattern=r"^[!-9;-~]+:[ -~]+$")
 
 
 class UpFolder:
+    """The folder `up` inside a state folder. Only one `up` can use it at a time."""
+
     def __init__(self, state: StateFolder, warn: Callable[[str], object]) -> None:
         """Lock the folder until this process ends, and wait until the last run's broker has stopped."""
         state.make_private()
@@ -34,9 +38,10 @@ class UpFolder:
         self._file = self.path / "addresses.json"
         self._lock_out_others()
         self.broker_lock = self._wait_for_broker(warn)
-        """A descriptor that the supervisor and Redis inherit, since they outlive an `up` that is killed."""
+        """A lock that the supervisor and Redis inherit, since they briefly outlive a killed `up`."""
 
     def load(self) -> Addresses | None:
+        """Return the last run's addresses, or None on the first run."""
         try:
             return Addresses.model_validate_json(self._file.read_text("utf-8-sig"))
         except FileNotFoundError:
@@ -54,7 +59,7 @@ class UpFolder:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._file)
-        # The id names the workspaces' folder, so it must survive a power cut too.
+        # The state folder's id identifies its workspaces, so it must survive a power cut too.
         for path in (self.path, self._state.path / "id", self._state.path):
             _sync(path)
 

@@ -339,7 +339,7 @@ class Gate:
                 "tool": state.audit_entry["tool"],
                 "backend": state.audit_entry["backend"],
             }
-            call_log.info(message, extra={"facts": fields | more})
+            call_log.info(message, extra={"fields": fields | more})
 
 
 def log_unexpected(call_id: str, error: Exception) -> CallFailedError:

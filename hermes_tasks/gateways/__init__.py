@@ -1,1 +1,4 @@
-"""Front doors: the plugin for Hermes Agent, and the MCP server."""
+"""The gateways that come with the package: a plugin for Hermes Agent, and an MCP server.
+
+A gateway is a program that takes tool calls from an agent and submits them with the client.
+"""

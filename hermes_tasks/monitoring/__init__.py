@@ -1,1 +1,1 @@
-"""Metrics, health checks, logs, Flower and `doctor`."""
+"""The tools for watching a fleet: metrics, health checks, logs, Flower and `doctor`."""

@@ -1,4 +1,4 @@
-"""A service's log: text or JSON, and without secrets, whichever library writes to it."""
+"""Sets up a service's log, as text or JSON, and masks secrets in it whichever library writes them."""
 
 import json
 import logging
@@ -13,14 +13,14 @@ from hermes_tasks.masking.masker import Masker
 from hermes_tasks.masking.secret_assignments import find_assigned_secrets
 
 call_log = logging.getLogger("hermes_tasks.calls")
-"""Each call's start and end, with `facts`. Only a JSON log has them."""
-# Those of earlier configurations too, since calls that began under one may still be running.
+"""Logs each call's start and end, with details in `extra={"fields": ...}`. Only a JSON log has them."""
+# This keeps the secrets of earlier configurations too, since calls that began under one may still run.
 _secrets: dict[str, str] = {}
 _call_id: ContextVar[str | None] = ContextVar("call_id", default=None)
 
 
 class CallLogContext:
-    """Whatever this thread logs within it has the call's id."""
+    """A context manager that adds a call's id to whatever this thread logs within it."""
 
     def __init__(self, call_id: str) -> None:
         self._call_id = call_id
@@ -33,6 +33,8 @@ class CallLogContext:
 
 
 class _MaskingFormatter(logging.Formatter):
+    """Masks the text that another formatter produces."""
+
     def __init__(self, plain: logging.Formatter) -> None:
         super().__init__()
         self.plain = plain
@@ -43,7 +45,11 @@ class _MaskingFormatter(logging.Formatter):
 
 
 class _JsonFormatter(logging.Formatter):
-    """It masks before it encodes: an escape could hide a secret, and a mask could cut an escape in two."""
+    """Formats a record as one JSON object.
+
+    It masks each value before encoding it. Afterwards, an escape sequence could hide a secret from the
+    masker, or a mask could cut an escape sequence in two.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +62,7 @@ class _JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
             "call_id": _call_id.get(),
-            **getattr(record, "facts", {}),
+            **getattr(record, "fields", {}),
             "exception": self.formatException(record.exc_info) if record.exc_info else None,
         }
         return json.dumps(
@@ -76,13 +82,14 @@ def start_logging(*, as_json: bool) -> None:
     logging.basicConfig(handlers=[handler])
     logging.getLogger("hermes_tasks").setLevel(logging.INFO)
     call_log.setLevel(logging.INFO if as_json else logging.WARNING)
-    # Python would print these itself, unmasked.
+    # Send warnings and uncaught exceptions through the log. Python would print them unmasked.
     logging.captureWarnings(True)
     sys.excepthook = _log_uncaught
     threading.excepthook = lambda it: _log_uncaught(it.exc_type, it.exc_value, it.exc_traceback)
 
 
 def mask_in_logs(*secrets: Mapping[str, str]) -> None:
+    """Mask these secrets in all later log output. Each mapping goes from a secret to its name."""
     for each in secrets:
         _secrets.update(each)
     for handler in logging.getLogger().handlers:

@@ -163,8 +163,8 @@ def test_past_its_budget_a_session_loses_its_oldest_output_and_nothing_else(stor
     assert (logs.stdout, DROPPED_NOTICE in logs.stderr, "exit code 3" in logs.stderr) == ("", True, True)
     rows = json.loads(stored.command("calls", "--json").stdout)
     assert [it["status"] for it in rows if it["id"] == oldest.id] == ["ok"]
-    assert exit_code(result, of_process=True) == 3
-    assert exit_code(result, of_process=False) == FAILED
+    assert exit_code(result, is_process=True) == 3
+    assert exit_code(result, is_process=False) == FAILED
     for name in ("terminal", "mcp__server__tool"):
         answer = tool_result(CallToolRequestParams(name=name), result, [])
         assert (answer.is_error, answer.structured_content["output_dropped"]) == (False, True)

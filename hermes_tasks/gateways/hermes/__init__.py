@@ -1,7 +1,9 @@
-"""The plugin for Hermes Agent.
+"""The plugin for Hermes Agent, which sends Hermes' terminal, file and code tools to the fleet.
 
-Hermes keeps its own tools when a plugin fails to load. So this module needs only the standard library, and
-shuts the gateway's host off before it tries anything that can fail.
+If a plugin fails to load, Hermes keeps its own tools, which run on the gateway's host. To prevent that, this
+module imports only the standard library, and blocks those tools before it tries anything that can fail.
+
+A call passes through `_FailClosedMiddleware`, `Router.route`, Hermes' own dispatcher, and `Router._handle`.
 """
 
 import json
@@ -14,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def register(ctx: Any) -> None:
+    """Install the plugin. Hermes calls this with its plugin context."""
     middleware = _FailClosedMiddleware()
     ctx.register_middleware("tool_execution", middleware.intercept)
     try:
@@ -30,11 +33,14 @@ def register(ctx: Any) -> None:
 
 
 def error_result(tool: str, message: str, status: str = "error") -> str:
+    """Return a failed tool result in the JSON form that Hermes expects."""
     shape = {"output": "", "exit_code": -1} if tool == "terminal" else {}
     return json.dumps({**shape, "status": status, "error": message}, ensure_ascii=False)
 
 
 class _FailClosedMiddleware:
+    """Refuses the routed tools unless the plugin has started, so that they never run on this host."""
+
     def __init__(self) -> None:
         self.route: Callable[..., Any] | None = None
         self.problem = "The plugin hermes-tasks is still starting."
@@ -46,6 +52,6 @@ class _FailClosedMiddleware:
             return error_result(tool_name, f"Nothing ran. {self.problem}")
         try:
             return self.route(tool_name, args, next_call, metadata)
-        except Exception as error:  # Hermes answers a middleware's exception by running the tool without it
+        except Exception as error:  # if a middleware raises, Hermes runs the tool without it
             logger.exception("The call of %s failed", tool_name)
             return error_result(tool_name, f"{type(error).__name__}: {error}")

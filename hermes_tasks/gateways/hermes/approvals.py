@@ -1,4 +1,7 @@
-"""Hermes' part in approvals. The worker decides what needs one, so Hermes' own detectors are not run."""
+"""Applies Hermes' deny rules, and asks for approvals through Hermes' own prompts.
+
+The worker decides which calls need approval, so Hermes' detectors of dangerous commands are not run.
+"""
 
 import ast
 from typing import Any
@@ -13,7 +16,7 @@ _VALUE_MARK = "  | "
 
 
 def find_deny_rule(tool: str, arguments: dict[str, Any]) -> str | None:
-    """The entry of Hermes' `approvals.deny` that forbids the call."""
+    """Return the entry of Hermes' `approvals.deny` that forbids the call, or None."""
     commands = []
     if tool == "terminal":
         commands = [arguments.get("command")]
@@ -24,17 +27,24 @@ def find_deny_rule(tool: str, arguments: dict[str, Any]) -> str | None:
 
 
 def _possible_commands(code: Any) -> list[Any]:
-    """A program's calls never pass the gateway, so all that can be judged here is its constants."""
+    """Return a program's constants, any of which it might run as a command.
+
+    A program's nested calls never pass through the gateway, so this is all that can be checked here.
+    """
     if not private_api.has_deny_rules() or "terminal" not in str(code):
         return []
     try:
         return [it.value for it in ast.walk(ast.parse(code)) if isinstance(it, ast.Constant)]
-    except (SyntaxError, TypeError, ValueError, RecursionError):  # the worker's Python may be newer
+    # The worker's Python may be newer and accept it, so fall back to splitting at quotes.
+    except (SyntaxError, TypeError, ValueError, RecursionError):
         return str(code).replace("'", '"').split('"')
 
 
 def ask_user(request: ApprovalRequest) -> tuple[str, str]:
-    """Gives the choice and who made it. Only the tool call's thread knows the way to the user."""
+    """Get an answer from Hermes' settings or from the user. Return the choice and who made it.
+
+    Call this on the tool call's thread, because Hermes keeps the route to the user in that thread's state.
+    """
     command = request.arguments.get("command") if request.tool == "terminal" else None
     if approval.is_approval_bypass_active() or private_api.is_on_allowlist(command):
         return "once", "hermes:settings"
@@ -50,16 +60,21 @@ def ask_user(request: ApprovalRequest) -> tuple[str, str]:
     else:
         is_cron = approval.env_var_enabled("HERMES_CRON_SESSION")
         is_trusted = is_cron and private_api.get_cron_approval_mode() == "approve"
-        return "once" if is_trusted else "deny", "hermes:unattended"
-    return choice if choice in ("once", "session", "always") else "deny", "hermes:user"
+        return ("once" if is_trusted else "deny"), "hermes:unattended"
+    if choice not in ("once", "session", "always"):
+        choice = "deny"
+    return choice, "hermes:user"
 
 
 def _format_request(request: ApprovalRequest) -> tuple[str, str]:
-    """The arguments go where Hermes shows a command, since some chats cut that short."""
-    place, *lines = request.text.split("\n")
+    """Split the request's text into the command and the description that Hermes' prompts show.
+
+    The arguments, which can be long, go in the command, because that is the part that some chats truncate.
+    """
+    heading, *lines = request.text.split("\n")
     count = len(request.reasons)
     reasons, grant, arguments = lines[:count], lines[count : count + 1], lines[count + 1 :]
     if arguments[:1] == ["command:"] and all(it.startswith(_VALUE_MARK) for it in arguments[1:]):
         arguments = [it.removeprefix(_VALUE_MARK) for it in arguments[1:]]
-    description = " ".join([*(it.removeprefix("Why: ") for it in reasons), f"({place})", *grant])
+    description = " ".join([*(it.removeprefix("Why: ") for it in reasons), f"({heading})", *grant])
     return "\n".join(arguments) or request.tool, description

@@ -1,4 +1,4 @@
-"""Where the calls of the current Hermes profile go. One gateway can serve several profiles at once."""
+"""Chooses the broker and the fleet profile for a Hermes profile. One Hermes process can serve several."""
 
 import os
 from typing import NamedTuple
@@ -20,14 +20,16 @@ class Destination(NamedTuple):
 
 
 def get_destination(hermes_profile: str) -> Destination:
+    """Read the destination from the environment and from the current Hermes profile's `.env` files."""
     process = dict(os.environ)
     if get_hermes_home().resolve() != get_process_hermes_home().resolve():
-        # That is the choice of the profile that launched the gateway, and may grant more than this one has.
+        # This variable belongs to the Hermes profile that launched the process. It may name a fleet profile
+        # with more rights than the current Hermes profile should have.
         process.pop(PROFILE_VARIABLE, None)
     variables = {**process, **load_env(), **load_managed_env()}
     if not (url := variables.get(URL_VARIABLE, "").strip()):
         raise ConfigError(f"No broker is set. Put {URL_VARIABLE} in {get_hermes_home() / '.env'}.")
-    # Hermes says "custom" for a home that it cannot name.
+    # Hermes reports the profile "custom" for a home folder that has no profile name.
     same_name = "default" if hermes_profile == "custom" else hermes_profile
     return Destination(
         url,

@@ -1,4 +1,4 @@
-"""Hermes' MCP and plugin tools, as gateway tools for programs on the fleet."""
+"""Offers Hermes' own MCP and plugin tools as gateway tools, so that programs on the fleet can call them."""
 
 import contextvars
 import inspect
@@ -23,7 +23,10 @@ Schema = dict[str, Any]
 
 
 class AgentTools:
-    """An agent's deferred tools, and how to call them as it. Made on the thread of its `execute_code`."""
+    """One agent's deferred tools, and the thread state that is needed to call them as that agent.
+
+    Create it on the thread of the agent's `execute_code` call, whose context and approval prompt it captures.
+    """
 
     def __init__(self, enabled_tools: Collection[str], identity: dict[str, Any]) -> None:
         self.schemas = {it["name"]: it for it in _list_deferred_tools(enabled_tools)}
@@ -32,7 +35,11 @@ class AgentTools:
         self._prompt = private_api.get_approval_callback()
 
     def call(self, name: str, arguments: dict[str, Any], context: Context) -> Any:
-        """Through Hermes' dispatcher, so that its hooks apply. The thread serves this call alone."""
+        """Call a tool through Hermes' dispatcher, so that Hermes' hooks apply.
+
+        Each gateway call has a thread of its own, so this can set that thread's approval prompt and interrupt
+        flag.
+        """
         from model_tools import handle_function_call
 
         thread = threading.get_ident()
@@ -54,7 +61,11 @@ class AgentTools:
 
 
 class ToolRelay:
-    """A conversation has one list of gateway tools, so each call is checked against its own agent's."""
+    """Combines the tools of a conversation's agents into the root session's one list of gateway tools.
+
+    That list can have tools that an agent must not use, so each call is checked against its own agent's
+    tools.
+    """
 
     def __init__(self) -> None:
         self._by_agent: dict[str, AgentTools] = {}
@@ -72,9 +83,9 @@ class ToolRelay:
 
     def tools(self) -> list[Callable[..., Any]]:
         distinct = {sanitize_name(name): it for name, it in self.schemas().items()}
-        return [self._tool(it) for name, it in distinct.items() if name not in RESERVED_TOOL_NAMES]
+        return [self._make_tool(it) for name, it in distinct.items() if name not in RESERVED_TOOL_NAMES]
 
-    def _tool(self, schema: Schema) -> Callable[..., Any]:
+    def _make_tool(self, schema: Schema) -> Callable[..., Any]:
         name, parameters = schema["name"], schema.get("parameters") or {"type": "object"}
 
         @tool(name=name, description=schema.get("description"), parameters=parameters)
@@ -90,7 +101,7 @@ class ToolRelay:
 def _list_deferred_tools(enabled_tools: Collection[str]) -> list[Schema]:
     from model_tools import get_tool_definitions
 
-    # Once Hermes defers tools, only `tool_call` stands for them among the enabled ones.
+    # When Hermes defers its tools, the enabled tools include only `tool_call` in their place.
     if "tool_call" in enabled_tools and (toolsets := _find_agent_toolsets()):
         definitions = get_tool_definitions(**toolsets, quiet_mode=True, skip_tool_search_assembly=True)
     else:
@@ -101,10 +112,15 @@ def _list_deferred_tools(enabled_tools: Collection[str]) -> list[Schema]:
 
 
 def _find_agent_toolsets() -> dict[str, Any] | None:
-    """The agent's. Hermes gives them to its dispatcher, and to no handler, hook or middleware."""
+    """Return the calling agent's toolsets, from the local variables of Hermes' dispatcher on the stack.
+
+    Hermes passes them to no handler, hook or middleware.
+    """
     from model_tools import handle_function_call
 
     frame, dispatcher = inspect.currentframe(), inspect.unwrap(handle_function_call).__code__
     while frame is not None and frame.f_code is not dispatcher:
         frame = frame.f_back
-    return frame and {name: frame.f_locals[name] for name in ("enabled_toolsets", "disabled_toolsets")}
+    if frame is None:
+        return None
+    return {name: frame.f_locals[name] for name in ("enabled_toolsets", "disabled_toolsets")}

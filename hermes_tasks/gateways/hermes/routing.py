@@ -1,4 +1,4 @@
-"""Puts the fleet in the place of Hermes' own terminal, file and code tools."""
+"""Replaces Hermes' own terminal, file and code tools with handlers that call the fleet."""
 
 import atexit
 import hashlib
@@ -30,34 +30,40 @@ _PROGRAM_NOTE = (
     "use them through tool_search(query), tool_describe(name) and tool_call(name, arguments)."
 )
 _call_metadata: ContextVar[dict[str, Any]] = ContextVar("hermes_tasks_call_metadata")
-"""What Hermes tells a middleware of a call, and not its handler."""
+"""The current call's ids, which Hermes passes to middleware but not to a tool's handler."""
 
 
 class Router:
+    """Registers the plugin's handlers and hooks with Hermes, and runs each routed call on the fleet."""
+
     def __init__(self, ctx: Any) -> None:
         self._ctx = ctx
         self._agents = AgentRegistry(lambda: str(ctx.profile_name))
         self._handlers = {tool: partial(self._handle, tool) for tool in ROUTED_TOOLS}
 
     def install(self) -> None:
-        for module in _HERMES_TOOL_MODULES:  # imported later, it would take its tools back
+        # Import Hermes' tool modules first. Imported later, they would register their own handlers again.
+        for module in _HERMES_TOOL_MODULES:
             import_module(f"tools.{module}")
         for tool, handler in self._handlers.items():
-            own = registry.get_entry(tool)
-            description = own.schema["description"].removesuffix(_WORKER_NOTE) + _WORKER_NOTE
-            schema = {**own.schema, "description": description}
-            self._ctx.register_tool(tool, own.toolset, schema, handler, emoji=own.emoji, override=True)
+            original = registry.get_entry(tool)
+            description = original.schema["description"].removesuffix(_WORKER_NOTE) + _WORKER_NOTE
+            schema = {**original.schema, "description": description}
+            self._ctx.register_tool(
+                tool, original.toolset, schema, handler, emoji=original.emoji, override=True
+            )
         self._ctx.register_middleware("llm_request", _describe_programs)
         self._ctx.register_hook("subagent_start", self._agents.on_subagent_start)
         self._ctx.register_hook("subagent_stop", self._agents.on_subagent_stop)
         self._ctx.register_hook("on_session_finalize", self._agents.end)
         atexit.register(self._agents.end_all)
-        # A one-shot run skips both of those ends, and only cleans up Hermes' environments.
+        # A one-shot run triggers neither the hook nor `atexit`. It only cleans up Hermes' environments.
         private_api.on_environment_cleanup(f"hermes-tasks-{id(self)}", self._agents.end_all)
 
     def route(
         self, tool: str, arguments: Any, dispatch: Callable[[Any], Any], metadata: dict[str, Any]
     ) -> Any:
+        """Let Hermes dispatch a call, unless something else has replaced our handler for the tool."""
         if registry.get_entry(tool).handler is not self._handlers[tool]:
             return error_result(
                 tool, f"Nothing ran. Something has taken '{tool}' from the plugin hermes-tasks."
@@ -69,6 +75,7 @@ class Router:
             _call_metadata.reset(token)
 
     def _handle(self, tool: str, arguments: dict[str, Any], **caller: Any) -> str:
+        """Run one call on the fleet and return its text. This is the handler that Hermes calls."""
         if rule := find_deny_rule(tool, arguments):
             message = f"Nothing ran. The user forbids '{rule}' in approvals.deny, so do not try another way."
             return error_result(tool, message, "blocked")
@@ -88,6 +95,7 @@ class Router:
         else:
             session = agent.session([tool])
         is_background = tool == "terminal" and arguments.get("background") is True
+        # Always ask for the exit event, which the process's mirror in Hermes needs.
         sent = {**arguments, "notify_on_complete": True} if is_background else arguments
         call = session.submit(tool, sent, idempotency_key=_idempotency_key(tool, arguments))
         result = wait_for_result(agent.conversation.client, call)
@@ -99,7 +107,10 @@ class Router:
 
 
 def _idempotency_key(tool: str, arguments: dict[str, Any]) -> str | None:
-    """Some providers give the calls of every reply the same ids, so the id alone would replay old results."""
+    """Return a key that identifies this call, or None if Hermes gave the call no id.
+
+    Some providers reuse the same call ids in every reply, so a key of the id alone would replay old results.
+    """
     metadata = _call_metadata.get({})
     if not metadata.get("tool_call_id"):
         return None
@@ -108,7 +119,10 @@ def _idempotency_key(tool: str, arguments: dict[str, Any]) -> str | None:
 
 
 def _describe_programs(request: dict[str, Any], **_: Any) -> dict[str, Any] | None:
-    """Hermes writes the description of `execute_code` itself, whatever is registered."""
+    """Add our note to the description of `execute_code` in a request to the model.
+
+    Hermes generates that description itself, and ignores the one that the plugin has registered.
+    """
     for definition in request.get("tools") or []:
         if (function := definition.get("function", definition)).get("name") == "execute_code":
             function["description"] = function["description"].removesuffix(_PROGRAM_NOTE) + _PROGRAM_NOTE

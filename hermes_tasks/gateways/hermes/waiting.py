@@ -1,4 +1,4 @@
-"""Waiting for a call on Hermes' tool thread, which alone sees an interrupt and can prompt the user."""
+"""Waits for a call on Hermes' tool thread, the only thread that sees an interrupt and can prompt the user."""
 
 import math
 import threading
@@ -18,12 +18,13 @@ from hermes_tasks.model.events import ApprovalRequested, Finished
 from hermes_tasks.model.result import Result
 
 INTERRUPT_POLL_INTERVAL = 0.02
-"""An interrupt is only a flag."""
+"""Hermes signals an interrupt only by setting a flag, so it has to be polled."""
 CANCEL_TIMEOUT = 10
 Update = ApprovalRequest | Result | Exception
 
 
 def wait_for_result(client: Client, call: Call) -> Result:
+    """Return the call's result. Meanwhile, ask for its approvals, and cancel it if Hermes is interrupted."""
     updates: SimpleQueue[Update] = SimpleQueue()
     try:
         threading.Thread(
@@ -42,7 +43,8 @@ def _poll(client: Client, call: Call, updates: SimpleQueue[Update]) -> Result:
         if deadline == math.inf and is_interrupted():
             call.cancel()
             deadline = time.monotonic() + CANCEL_TIMEOUT
-        touch_activity_if_due(activity, "waiting for a worker")  # or a gateway takes the agent for stuck
+        # Without this, Hermes' chat gateway would decide that the agent is stuck.
+        touch_activity_if_due(activity, "waiting for a worker")
         try:
             item = updates.get(timeout=INTERRUPT_POLL_INTERVAL)
         except Empty:
@@ -51,7 +53,7 @@ def _poll(client: Client, call: Call, updates: SimpleQueue[Update]) -> Result:
             return item
         if isinstance(item, Exception):
             raise item
-        # It may have been answered or withdrawn while another was being asked.
+        # The request may have been answered or withdrawn while the user was asked about another.
         if deadline == math.inf and any(it.id == item.id for it in client.approvals()):
             choice, approver = ask_user(item)
             with suppress(UnknownCallError):
@@ -60,6 +62,7 @@ def _poll(client: Client, call: Call, updates: SimpleQueue[Update]) -> Result:
 
 
 def _read_events(call: Call, updates: SimpleQueue[Update]) -> None:
+    """Put the call's approval requests, and then its result or an exception, on the queue."""
     try:
         for event in call.events():
             if isinstance(event, ApprovalRequested):

@@ -1,1 +1,1 @@
-"""Serves a session's tools to MCP clients. It needs the extra `mcp`."""
+"""An MCP server that offers a session's tools to MCP clients. It needs the extra `mcp`."""

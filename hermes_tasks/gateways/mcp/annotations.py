@@ -1,4 +1,4 @@
-"""What each served tool can do. MCP clients use these hints to decide which calls to ask their user about."""
+"""The hints about each tool's effects, from which MCP clients decide whether to ask their user first."""
 
 from mcp.types import ToolAnnotations
 
@@ -24,5 +24,9 @@ _ANNOTATIONS = {
 
 
 def get_annotations(tool: str) -> ToolAnnotations:
-    """Plan mode counts `run_code` and `tool_call` as read-only, but a client never sees what they call."""
+    """Return a tool's hints. A tool that is not listed above may do anything.
+
+    That includes `run_code` and `tool_call`. Plan mode counts them as read-only because the gate checks their
+    nested calls, but an MCP client never sees those.
+    """
     return _ANNOTATIONS.get(tool, _DOES_ANYTHING)

@@ -1,4 +1,4 @@
-"""Putting a request for approval to the client's user, and passing on the answer."""
+"""Asks an MCP client's user for approvals through elicitation, and forwards the answers to the fleet."""
 
 import logging
 from contextlib import suppress
@@ -23,19 +23,25 @@ logger = logging.getLogger(__name__)
 
 
 def can_elicit(capabilities: types.ClientCapabilities | None) -> bool:
+    """Return whether the client can show a form to its user."""
     modes = capabilities.elicitation if capabilities else None
-    return modes is not None and (modes.form is not None or modes.url is None)  # naming none means forms
+    # A client that declares elicitation without naming a mode supports forms.
+    return modes is not None and (modes.form is not None or modes.url is None)
 
 
 @dataclass(frozen=True)
 class Approver:
+    """Builds the approval forms for one MCP session, and answers the requests on its user's behalf."""
+
     client: AsyncClient
     name: str
-    """For the audit."""
+    """The approver's name in the audit."""
     choices: tuple[str, ...]
+    """The answers, besides `deny`, that this user may give."""
     is_embedded: bool
 
     async def open_requests(self, call_id: str) -> list[ApprovalRequest]:
+        """Return the open requests of a call and of its nested calls."""
         return [it for it in await self.client.approvals() if _belongs_to_call(call_id, it.id)]
 
     def form(self, request: ApprovalRequest) -> types.ElicitRequestFormParams:
@@ -52,7 +58,10 @@ class Approver:
         )
 
     async def forward_answer(self, call_id: str, request_id: str, reply: object) -> None:
-        """Whatever is not a clear yes denies. The client names the request, so it may be another call's."""
+        """Answer a request with the client's reply. Anything but a clear yes denies it.
+
+        The client supplies `request_id`, so the reply is ignored if that request belongs to another call.
+        """
         choice: object = None
         if isinstance(reply, types.ElicitResult) and reply.action == "accept":
             choice = (reply.content or {}).get("choice", "once")
@@ -60,8 +69,8 @@ class Approver:
             await self._answer(request_id, str(choice) if choice in self.choices else "deny", self.name)
 
     async def handle_without_prompt(self, request: ApprovalRequest) -> str:
-        """For a client that cannot ask. Gives what to tell it at once."""
-        if self.is_embedded:  # nobody else can reach its broker
+        """Handle a request that the client cannot show, and return a progress message about it."""
+        if self.is_embedded:  # nobody else can reach the broker to answer
             await self._answer(request.id, "deny", f"{self.name} (cannot ask)")
             return self.advice
         command = f"hermes-tasks approve {request.id}"
@@ -70,6 +79,7 @@ class Approver:
 
     @property
     def advice(self) -> str:
+        """What to tell the model when a request could not be shown to the user."""
         if self.is_embedded:
             return (
                 "Nobody was asked, because this MCP client cannot show a request for approval. "
@@ -81,7 +91,7 @@ class Approver:
         )
 
     async def _answer(self, request_id: str, choice: str, approver: str) -> None:
-        with suppress(UnknownCallError):  # it has expired, which the call's result will say
+        with suppress(UnknownCallError):  # the request has expired, as the call's result will say
             await self.client.answer(request_id, choice, approver=approver)
 
 

@@ -1,4 +1,4 @@
-"""Serving streamable HTTP. Each token has a server of its own, so nothing of one is known to another."""
+"""The streamable HTTP transport. Each token has its own MCP server, so tokens share no state."""
 
 import asyncio
 import socket
@@ -21,7 +21,7 @@ from hermes_tasks.model.errors import ConfigError
 PATH = "/mcp"
 MAX_BODY_BYTES = 4 * MAX_ARGUMENT_BYTES  # with room for JSON's escapes
 MAX_CONNECTIONS = 1000
-"""Of one token, in the older protocol."""
+"""How many MCP connections one token may have open. Only the older protocol has connections."""
 SHUTDOWN_TIMEOUT = 3
 
 
@@ -44,7 +44,7 @@ async def serve_http(
     on_ready: Callable[[], object],
     until: Callable[[], Awaitable[None]],
 ) -> None:
-    """`servers` are by their token."""
+    """Serve until the awaitable from `until` completes. `servers` is keyed by bearer token."""
     managers = {
         token_digest(token): StreamableHTTPSessionManager(
             server, max_request_body_size=MAX_BODY_BYTES, max_sessions=MAX_CONNECTIONS
@@ -67,13 +67,17 @@ async def serve_http(
 
 
 class _WebServer(uvicorn.Server):
+    """A uvicorn server that leaves signal handling to `McpService`."""
+
     def capture_signals(self) -> Any:
         return nullcontext()
 
 
 class _TokenRouter:
+    """The ASGI application that checks a request's origin and token, and passes it to that token's server."""
+
     def __init__(self, managers: Mapping[str, StreamableHTTPSessionManager], origins: set[str]) -> None:
-        """`managers` are by digest, so the time that a look-up takes says nothing about a token."""
+        """`managers` is keyed by token digest, so the duration of a lookup reveals nothing about a token."""
         self._managers = managers
         self._origins = origins
 

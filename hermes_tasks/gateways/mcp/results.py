@@ -1,4 +1,4 @@
-"""A call's result and events, in MCP's terms."""
+"""Converts a call's result and events to MCP messages."""
 
 import base64
 import json
@@ -27,6 +27,7 @@ _MEDIA: dict[str, type[types.ImageContent | types.AudioContent]] = {
 
 
 def progress_message(event: Event) -> str | None:
+    """Return the text of the progress notification for an event, or None if it needs none."""
     match event:
         case Started():
             return f"Started on {event.worker}."
@@ -50,23 +51,26 @@ def error_result(message: str) -> types.CallToolResult:
 def tool_result(
     params: types.CallToolRequestParams, result: Result, notes: list[str]
 ) -> types.CallToolResult:
+    """Convert a result to MCP's form, with its proposals and `notes` added as notices."""
     proposed = [f"Proposed as {it.id}, and not run: {it.text}" for it in result.proposals]
     result = result.model_copy(update={"notices": [*result.notices, *proposed, *notes]})
     target = (params.arguments or {}).get("name") if params.name == "tool_call" else params.name
     has_run = result.status == "ok" or (result.error is not None and result.error.code == "tool_failed")
     is_from_server = has_run and str(target).startswith(MCP_PREFIX) and not is_output_dropped(result)
     if is_from_server and isinstance(result.value, dict):
-        with suppress(ValidationError):  # a block that masking has spoilt
+        with suppress(ValidationError):  # masking can make a content block invalid
             return _restore_mcp_result(result)
     media: list[types.ContentBlock] = []
     text = result.model_copy(update={"value": _extract_media(result.value, media)}).text
     answer = types.CallToolResult(content=[types.TextContent(text=text), *media], is_error=bool(result.error))
     if isinstance(result.value, dict):
-        answer.structured_content = json.loads(text)  # with the notices, since some clients show only this
+        # Include the notices here too, because some clients show only the structured content.
+        answer.structured_content = json.loads(text)
     return answer
 
 
 def _restore_mcp_result(result: Result) -> types.CallToolResult:
+    """Rebuild the result of another MCP server's tool with that server's own content blocks."""
     value = result.value
     blocks = value.get("content") or [{"type": "text", "text": value.get("error", value.get("result"))}]
     notices = [{"type": "text", "text": f"[{it}]"} for it in result.notices]
@@ -78,7 +82,7 @@ def _restore_mcp_result(result: Result) -> types.CallToolResult:
 
 
 def _extract_media(value: Any, media: list[types.ContentBlock]) -> Any:
-    """Moves the images and sounds that a program or a plugin returned into `media`."""
+    """Append the images and audio in `value` to `media`, and return `value` with placeholders for them."""
     if isinstance(value, list):
         return [_extract_media(it, media) for it in value]
     if not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The MCP server of one session."""
+"""Builds the MCP server for one session."""
 
 from importlib.metadata import version
 from typing import Any
@@ -35,9 +35,10 @@ def make_server(session: AsyncSession, approver: Approver) -> Server[Any]:
         version=version(NAME),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
-        get_tool_input_schema=lambda _: None,  # no parameter is a header, so a call need not list the tools
+        # No tool parameter is sent as an HTTP header, so the SDK need not list the tools for each call.
+        get_tool_input_schema=lambda _: None,
     )
-    # The key is this server's own, so a `requestState` is good only for its session and its call.
+    # Each server has a key of its own, so a `requestState` is valid only in the session that issued it.
     server.middleware.append(
         RequestStateBoundary(RequestStateSecurity.ephemeral(ttl=DAY), default_audience=NAME)
     )

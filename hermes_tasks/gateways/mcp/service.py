@@ -1,4 +1,4 @@
-"""The life of the process: its sessions, its transport and its end."""
+"""The MCP server's process: it opens the sessions, serves a transport, and shuts down on a signal."""
 
 import asyncio
 import logging
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class McpService:
+    """Runs the MCP server over stdio with one session, or over HTTP with one session for each token."""
+
     def __init__(self, connect: Callable[[], AsyncClient], profile: str, *, is_embedded: bool) -> None:
         self._connect = connect
         self._profile = profile
@@ -45,7 +47,7 @@ class McpService:
         stop = _stop_on_signals()
         async with self._connect() as client:
             sessions = {name: await self._open_session(client, name, it) for name, it in bindings.items()}
-            # Not `always`, which would answer for the profile's other tokens.
+            # `always` is not offered, because it would also apply to the profile's other tokens.
             servers = {
                 bindings[name].token: make_server(
                     session, Approver(client, f"mcp:{name}", ("once", "session"), self._is_embedded)
@@ -54,14 +56,14 @@ class McpService:
             }
 
             async def close_sessions() -> None:
-                """First, so that whoever waits for a call hears that it was cancelled."""
+                """Close the sessions before the server stops, so that waiting requests get a reply."""
                 await stop.wait()
                 await asyncio.gather(*map(_close, sessions.values()))
 
             await serve_http(servers, listener, on_ready, until=close_sessions)
 
     async def _open_session(self, client: AsyncClient, name: str, binding: TokenBinding) -> AsyncSession:
-        # By the token too, since another server on this broker may give the same name to another.
+        # The id depends on the token, because another server on this broker may use the same name.
         session_id = f"mcp-{name}-{token_digest(binding.token)[:16]}"
         try:
             return await client.session(
@@ -79,7 +81,7 @@ async def _close(session: AsyncSession) -> None:
 
 
 def _stop_on_signals() -> asyncio.Event:
-    """The same signal again ends the process at once."""
+    """Return an event that a stop signal sets. The same signal a second time ends the process at once."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def on_signal(number: signal.Signals) -> None:
@@ -87,7 +89,9 @@ def _stop_on_signals() -> asyncio.Event:
         loop.remove_signal_handler(number)
         signal.signal(number, signal.SIG_DFL)
 
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not under_nohup)):
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # `nohup` has it ignored
+        signals.append(signal.SIGHUP)
+    for number in signals:
         loop.add_signal_handler(number, on_signal, number)
     return stop

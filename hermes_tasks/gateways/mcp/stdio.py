@@ -1,4 +1,4 @@
-"""Serving one client on standard input and output."""
+"""The stdio transport, which serves one client on standard input and output."""
 
 import asyncio
 import threading
@@ -11,16 +11,20 @@ from mcp.server.stdio import stdio_server
 
 
 async def serve_stdio(server: Server[Any], stop: asyncio.Event) -> None:
-    """Until the client closes either stream, or `stop` is set. Unanswered requests are then cancelled."""
+    """Serve until the client closes either stream or `stop` is set. Then cancel unanswered requests."""
     try:
-        async with stdio_server(cast(Any, _lines(stop))) as (incoming, outgoing):
+        async with stdio_server(cast(Any, _read_lines(stop))) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
     except* ConnectionError:
         pass
 
 
-async def _lines(stop: asyncio.Event) -> AsyncIterator[str]:
-    """The SDK's own reader cannot be interrupted, and would keep the process alive after a signal."""
+async def _read_lines(stop: asyncio.Event) -> AsyncIterator[str]:
+    """Yield the lines of standard input until it ends or `stop` is set.
+
+    This replaces the SDK's reader, which cannot be interrupted and would keep the process alive after a
+    signal.
+    """
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
 
     def read() -> None:

@@ -1,4 +1,4 @@
-"""Bearer tokens, and what each is bound to."""
+"""The bearer tokens of the HTTP transport."""
 
 import hashlib
 import re
@@ -27,6 +27,8 @@ def _validate_token(token: str) -> str:
 
 
 class TokenBinding(Section):
+    """A token, and the profile and toolsets of its session."""
+
     token: Annotated[str, AfterValidator(_validate_token), Field(repr=False)]
     profile: Name | None = None
     toolsets: Annotated[list[str] | None, AsList] = None
@@ -37,7 +39,7 @@ class _TokenFile(Section):
 
 
 def read_token_file(path: str) -> dict[str, TokenBinding]:
-    """By name."""
+    """Return the file's tokens by name. Raise `ConfigError` if the file is invalid or repeats a token."""
     bindings = validate(_TokenFile, *ConfigReader().yaml(path)).tokens
     names: dict[str, str] = {}
     for name, binding in bindings.items():

@@ -1,8 +1,11 @@
-"""One `tools/call` request, from its arrival to its reply.
+"""Handles one `tools/call` request, from its arrival to its reply.
 
-Up to protocol 2025-11-25 a server asks for approval while the request stays open. From 2026-07-28 it replies
-with the question, and the client sends it again with the answer and `RequestState`. The call is on
-its worker meanwhile, and that second request only goes on following it.
+How approval is asked for depends on the protocol version:
+
+- Up to 2025-11-25, the server sends an elicitation request while the `tools/call` request stays open.
+- From 2026-07-28, the server replies with the question and a `RequestState`. The client then repeats the
+  request with the answer and that state. The call waits on its worker meanwhile, so the repeated request does
+  not submit it again, but resumes following its events.
 """
 
 import asyncio
@@ -25,13 +28,13 @@ from hermes_tasks.model.events import ApprovalAnswered, ApprovalRequested, Event
 from hermes_tasks.model.reasons import CHECK_BEFORE_RETRY
 
 KEEPALIVE_INTERVAL = 5
-"""Clients give up on a request that shows no progress."""
+"""How often to report progress on a silent call, since clients give up on a request that shows none."""
 Reply = types.CallToolResult | types.InputRequiredResult
 logger = logging.getLogger(__name__)
 
 
 class RequestState(BaseModel):
-    """How far a call has been followed."""
+    """The call that a request belongs to, and how far its events have been reported."""
 
     call_id: str
     cursor: str | None = None
@@ -39,6 +42,8 @@ class RequestState(BaseModel):
 
 
 class ToolCallHandler:
+    """Submits one call, reports its events as progress, asks for its approvals and returns its result."""
+
     def __init__(
         self, approver: Approver, context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> None:
@@ -54,7 +59,7 @@ class ToolCallHandler:
 
     async def serve(self, session: AsyncSession) -> Reply:
         try:
-            # Once it is on its way it has to be known here, or it could not be cancelled.
+            # Shield the submission. If it were interrupted, the call might run with no handle to cancel it.
             with anyio.CancelScope(shield=True):
                 call = await self._submit_or_resume(session)
         except HermesTasksError as error:
@@ -96,6 +101,7 @@ class ToolCallHandler:
                     await self._report("Not finished yet.")
 
     async def _handle_event(self, event: Event) -> Reply | None:
+        """Act on one event. Return the reply if the event ends this request."""
         match event:
             case Finished():
                 notes = [self._approver.advice] if self._unasked else []
@@ -117,8 +123,8 @@ class ToolCallHandler:
         elif self._peer.protocol_version not in MODERN_PROTOCOL_VERSIONS:
             self._prompts[request.id] = asyncio.create_task(self._prompt(request))
         elif waiting := await self._approver.open_requests(self._state.call_id):
-            # All at once, as clients allow few rounds. The place is before this event, so that a request
-            # which the client leaves out of its answers is put again.
+            # Ask all open requests together, because clients allow only a few rounds. The saved cursor is
+            # before this event, so a request that the client leaves unanswered is asked again.
             return types.InputRequiredResult(
                 input_requests={it.id: types.ElicitRequest(params=self._approver.form(it)) for it in waiting},
                 request_state=self._state.model_dump_json(),
@@ -126,6 +132,7 @@ class ToolCallHandler:
         return None
 
     async def _prompt(self, request: ApprovalRequest) -> None:
+        """Ask the user while the request stays open, as the older protocol does, and forward the answer."""
         form = self._approver.form(request)
         try:
             try:
@@ -150,7 +157,10 @@ class ToolCallHandler:
 
 
 async def _cancel_prompts(*prompts: asyncio.Task[None]) -> None:
-    """Waits for the notices to be sent, since over HTTP the reply closes the stream that carries them."""
+    """Cancel open prompts, and wait until their cancellation notifications are sent.
+
+    Over HTTP, the reply closes the stream that carries those notifications.
+    """
     for prompt in prompts:
         prompt.cancel()
     with anyio.CancelScope(shield=True):

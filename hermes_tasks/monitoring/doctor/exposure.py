@@ -1,4 +1,4 @@
-"""Checks of who else can reach the broker, or read its files."""
+"""Checks whether others can connect to the broker or read its files."""
 
 import stat
 from collections.abc import Iterator
@@ -20,7 +20,10 @@ _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 def needs_no_password(address: BrokerAddress) -> bool:
-    """A password in the URL proves nothing, since the server's default user may be open beside it."""
+    """Return whether the broker accepts a connection with no login.
+
+    A password in the URL does not rule that out, because Redis's default user may be enabled as well.
+    """
     with suppress(BrokerUnavailableError), closing(Store(address.without_login())) as anonymous:
         anonymous.ping()
         return True
@@ -31,7 +34,7 @@ def check_exposure(store: Store, info: dict[str, Any]) -> Iterator[Finding]:
     if needs_no_password(store.address):
         message = "It needs no password, and whoever can write to it can run commands on the workers."
         yield Finding("warning", message, PASSWORD_FIX)
-    with suppress(OSError, psutil.Error):  # then this user cannot tell
+    with suppress(OSError, psutil.Error):  # this user cannot inspect the server's process or files
         if (folder := _data_folder(store, info)) and (file := _readable_file(folder)):
             message = f"Other users can read {file}, which holds calls' arguments and results."
             yield Finding(
@@ -43,7 +46,7 @@ def _data_folder(store: Store, info: dict[str, Any]) -> Path | None:
     """Return the server's folder if the server is a process of this machine."""
     if not (store.address.socket_path or urlsplit(store.address.url).hostname in _LOOPBACK):
         return None
-    # Behind a tunnel or in a container, its number may be another process's here.
+    # If Redis is behind a tunnel or in a container, its PID may belong to another process here.
     process = psutil.Process(int(info.get("process_id", 0)))
     if not process.name().startswith(("redis", "valkey")):
         return None
@@ -53,6 +56,7 @@ def _data_folder(store: Store, info: dict[str, Any]) -> Path | None:
 
 
 def _readable_file(folder: Path) -> Path | None:
+    """Return a data file in `folder` that its group or other users can reach and read, if there is one."""
     for file in (
         *folder.glob("*.rdb"),
         *folder.glob("*.aof"),

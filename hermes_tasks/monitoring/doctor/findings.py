@@ -1,4 +1,4 @@
-"""What a check says."""
+"""The types that describe a check and its outcome."""
 
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
@@ -7,6 +7,8 @@ STRANDED_FIX = "Start a worker that reaches the files, or give them up with `her
 
 
 class Finding(NamedTuple):
+    """One line of `doctor`'s report. The runner sets `check` to the name of the check that produced it."""
+
     status: Literal["ok", "warning", "fault"]
     message: str
     fix: str | None = None
@@ -14,8 +16,11 @@ class Finding(NamedTuple):
 
 
 class Check(NamedTuple):
+    """A named function that yields findings."""
+
     name: str
     run: Callable[[], Iterable[Finding]]
     fix: str
-    """For when it raises, or does not end."""
+    """The advice to give if the function raises or times out."""
     mask: Callable[[str], str] = str
+    """Removes secrets from the findings' messages."""

@@ -1,4 +1,4 @@
-"""Checks of the broker, and of the workers and beat as it knows them."""
+"""Checks the broker, and the workers and beat as the broker has recorded them."""
 
 import time
 from collections.abc import Iterator
@@ -94,7 +94,8 @@ def check_workers(store: Store) -> Iterator[Finding]:
 
 
 def check_beat(store: Store) -> Iterator[Finding]:
-    deadline = time.monotonic() + 1.5 * TIMINGS.sweep_interval  # one that has just started has yet to tick
+    # A beat that has only just started has not ticked yet, so wait for more than one interval.
+    deadline = time.monotonic() + 1.5 * TIMINGS.sweep_interval
     while (age := diagnostics.seconds_since_beat(store)) is None or age > 2 * TIMINGS.sweep_interval:
         if time.monotonic() > deadline:
             message = "No beat is running, so idle environments and leftovers are never removed."

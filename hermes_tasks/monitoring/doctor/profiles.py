@@ -1,4 +1,4 @@
-"""Checks of a profile, which do on this machine what a worker would."""
+"""Checks a profile by starting its backend and its tool sources on this machine, as a worker would."""
 
 import secrets
 import time
@@ -63,7 +63,7 @@ def build_checks(
 def _check_backend(
     profile: str, terminal: Terminal, context: BackendContext, deadline: float
 ) -> Iterator[Finding]:
-    """Makes an environment, greets its guest and removes it."""
+    """Create an environment, complete the handshake with its guest, and destroy the environment."""
 
     def progress(doing: str) -> None:
         if time.monotonic() > deadline:
@@ -79,7 +79,7 @@ def _check_backend(
         try:
             stream = backend.create(spec)
         except UnreachableError:
-            cleanup.pop_all()
+            cleanup.pop_all()  # cleaning up would need the backend too
             raise
         with closing(GuestConnection(stream)) as connection:
             try:
@@ -101,7 +101,7 @@ def _check_backend(
 
 
 def _check_sandbox(terminal: Terminal) -> Iterator[Finding]:
-    """Says what is enforced on a local session."""
+    """Report what the sandbox enforces on a local session."""
     if not terminal.is_sandboxed:
         problem = (
             "There is no sandbox: a session can read the other sessions' files and the worker's secrets."
@@ -109,9 +109,9 @@ def _check_sandbox(terminal: Terminal) -> Iterator[Finding]:
         yield Finding("warning", problem, "Remove terminal.confine: false, unless you trust every session.")
         return
     sandbox = "bubblewrap" if terminal.confine else default_sandbox()
-    processes = " files, variables and processes" if sandbox == "bubblewrap" else " files and variables"
+    what = "files, variables and processes" if sandbox == "bubblewrap" else "files and variables"
     network = "shares the worker's network" if terminal.sandbox_has_network else "has no network"
-    hidden = f"{sandbox} hides the{processes} of the worker and of other sessions."
+    hidden = f"{sandbox} hides the {what} of the worker and of other sessions."
     yield Finding("ok", f"The sandbox is enforced: {hidden} A session {network}. {limits.describe(terminal)}")
     if sandbox == "Landlock":
         gaps = " ".join(["Landlock is weaker than bubblewrap.", *landlock.limitations()])
@@ -125,6 +125,7 @@ def _check_sandbox(terminal: Terminal) -> Iterator[Finding]:
 def _check_source(
     profile: str, origin: Origin, settings: McpServer | Plugin, deadline: float
 ) -> Iterator[Finding]:
+    """Start an MCP server or a plugin, and report the tools that it lists."""
     connector: Connector = (
         McpConnector(settings)
         if isinstance(settings, McpServer)
@@ -134,6 +135,7 @@ def _check_source(
     with closing(Source(profile, origin, settings, connector)) as source:
         if (registry := source.wait_for_registry(CancelScope(), timeout)) is None:
             raise BackendError(source.problem or f"It did not list its tools within {timeout:.0f} s.")
-    yield Finding("ok", f"It lists {len(registry.tools)} tool{'s' * (len(registry.tools) != 1)}.")
+    count = len(registry.tools)
+    yield Finding("ok", "It lists 1 tool." if count == 1 else f"It lists {count} tools.")
     for tool, reason in list(registry.refused.items())[:20]:
         yield Finding("warning", f"The tool {tool} is refused. {reason}", "Correct it there, or exclude it.")

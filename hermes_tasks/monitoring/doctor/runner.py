@@ -1,4 +1,4 @@
-"""Running all the checks side by side, within one deadline."""
+"""Runs all of `doctor`'s checks concurrently, within one deadline."""
 
 import logging
 import os
@@ -31,7 +31,7 @@ _BROKER_FIX = (
 
 
 class _CheckRunner:
-    """A check may start others, which are reported after it."""
+    """Runs each check in a thread. A check may start further checks, which are reported after it."""
 
     def __init__(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
@@ -43,7 +43,7 @@ class _CheckRunner:
             try:
                 for finding in check.run():
                     found.append(finding)
-            except Exception as error:  # whatever a backend's library raises is a finding too
+            except Exception as error:  # any error, including one from a backend's library, is a finding
                 found.append(Finding("fault", str(error) or type(error).__name__, check.fix))
 
         found: list[Finding] = []
@@ -52,19 +52,23 @@ class _CheckRunner:
         self._started.append((check, thread, found))
 
     def findings(self) -> Iterator[Finding]:
+        """Wait for each check in turn, and yield its findings with their secrets masked."""
         for check, thread, found in self._started:
             thread.join(max(0, self.deadline + CLEANUP_TIMEOUT - time.monotonic()))
-            late = [Finding("fault", f"It gave no answer within {self._seconds:g} s.", check.fix)]
-            for finding in found + late * thread.is_alive():
+            if thread.is_alive():
+                timed_out = Finding("fault", f"It gave no answer within {self._seconds:g} s.", check.fix)
+                found = [*found, timed_out]
+            for finding in found:
                 lines = check.mask(finding.message).strip().splitlines()
                 yield finding._replace(check=check.name, message="\n".join(shorten(it, 1000) for it in lines))
 
 
 def run_checks(seconds: float, **given: str | None) -> list[Finding]:
-    logging.disable()  # what libraries log is among the findings, where it is masked
+    """Run every check and return the findings. `given` has the options of the `doctor` command."""
+    logging.disable()  # library logs are not masked, and their errors become findings anyway
     runner, namespace = _CheckRunner(seconds), given["namespace"] or ""
     with tempfile.TemporaryDirectory(prefix="hermes-tasks-", ignore_cleanup_errors=True) as scratch:
-        # A namespace and a folder of its own, so that no sweep takes its environments for orphans.
+        # Use a separate namespace and folder, or a worker's sweep would remove the test environments.
         context = BackendContext(f"{namespace}-doctor", "doctor", StateFolder.open(scratch))
         if url := given["broker"]:
             address = BrokerAddress.parse(url, namespace)
@@ -94,7 +98,8 @@ def _check_configuration(
     runner: _CheckRunner, context: BackendContext, given: dict[str, str | None]
 ) -> Iterator[Finding]:
     only = given["profile"]
-    snapshot = load_snapshot(given["config"], given["pool"] or (only and {"profiles": [only]}))
+    default_pool = {"profiles": [only]} if only else None
+    snapshot = load_snapshot(given["config"], given["pool"] or default_pool)
     served = {name: it for name, it in snapshot.served.items() if only in (None, name)}
     if not served:
         raise ConfigError(f"The pool serves no such profile. {suggest(only or '', snapshot.served)}")

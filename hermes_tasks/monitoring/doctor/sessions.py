@@ -1,4 +1,4 @@
-"""The check for sessions whose files are out of reach."""
+"""Checks for stranded sessions, whose files no live worker can reach."""
 
 from collections.abc import Iterator
 
@@ -13,8 +13,10 @@ MAX_LISTED = 10
 def check_stranded(store: Store) -> Iterator[Finding]:
     rows = workspaces.find_stranded(store)
     for row in rows[:MAX_LISTED]:
-        which = f"The session '{shorten(row['session'])}' of the profile {row['profile']}"
-        which = which if row["session"] is not None else f"The session of the workspace {row['workspace']}"
+        if row["session"] is None:
+            which = f"The session of the workspace {row['workspace']}"
+        else:
+            which = f"The session '{shorten(row['session'])}' of the profile {row['profile']}"
         where = f", which were last seen on {row['worker']}" if row["worker"] else ""
         yield Finding(
             "warning", f"{which} is stranded: no live worker reaches its files{where}.", STRANDED_FIX

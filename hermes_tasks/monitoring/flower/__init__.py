@@ -1,4 +1,7 @@
-"""Flower, fed from the calls' records."""
+"""Runs Flower, Celery's web monitor, with its tasks taken from the calls' records in Redis.
+
+These modules rely on private parts of Flower, which `tests/dependencies/test_flower.py` checks.
+"""
 
 import secrets
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Flower's login, required on the routes where Flower itself does not ask for it."""
+"""Requires Flower's login on the routes that Flower itself leaves open."""
 
 import hmac
 from base64 import b64encode
@@ -16,8 +16,10 @@ def is_authorized(request: HTTPServerRequest, logins: Iterable[str]) -> bool:
 
 
 class Unauthorized(RequestHandler):
+    """Answers any request with 401, which makes a browser ask for the login."""
+
     def check_xsrf_cookie(self) -> None:
-        """Skip the check, so that a POST is asked for the login too."""
+        """Skip the XSRF check, so that a POST also gets 401 instead of 403."""
 
     def prepare(self) -> None:
         self.set_status(401)
@@ -26,7 +28,7 @@ class Unauthorized(RequestHandler):
 
 
 class Metrics(monitor.Metrics):  # type: ignore[misc]
-    """Flower's metrics, behind an OAuth login too."""
+    """Flower's metrics page, which here also requires the OAuth login if one is configured."""
 
     @authenticated
     def get(self) -> Any:

@@ -1,4 +1,4 @@
-"""Running Flower for one deployment."""
+"""Runs Flower's web server for one fleet."""
 
 import json
 import re
@@ -24,6 +24,8 @@ from hermes_tasks.store.connection import Store
 
 
 class _Flower(Flower):  # type: ignore[misc]
+    """Flower's application, with our revoke handler, our login check and no task events from workers."""
+
     def __init__(self, store: Store, options: Any) -> None:
         app = make_app(store.address)
         wrap_revoke(app, partial(revoke, store))
@@ -34,31 +36,32 @@ class _Flower(Flower):  # type: ignore[misc]
         self.events.on_event = partial(self.io_loop.add_callback, self._on_event)
 
     def find_handler(self, request: Any, **options: Any) -> Any:
-        """Flower leaves the login to each handler. Asking here also covers those that a release may add."""
+        """Check the login for every route. Flower leaves that to each handler, and a new one might not."""
         logins = self.options.basic_auth
         if logins and request.path != f"{self._prefix}/healthcheck" and not is_authorized(request, logins):
             return self.get_handler_delegate(request, Unauthorized)
         return super().find_handler(request, **options)
 
     def _on_event(self, event: dict[str, Any]) -> None:
+        """Apply an event about a worker. Task events are ignored, since `TaskMirror` supplies the tasks."""
         if event["type"].startswith("worker-"):
             self.events.state.event(event)
         if event["type"] == "worker-heartbeat" and event["hostname"] not in self.workers:
-            self.update_workers()  # Flower asks only at its own start
+            self.update_workers()  # Flower inspects the workers only when it starts
 
 
 def serve(
     address: BrokerAddress, options: Any, default_login: str, on_ready: Callable[[str], object]
 ) -> None:
-    """Run until SIGTERM or Ctrl-C. `on_ready` is given the URL, and the login if it is the default one."""
+    """Run until SIGTERM or Ctrl-C. `on_ready` receives the URL, and the login if it is `default_login`."""
     store = Store(address)
     store.ping()
     flower = _Flower(store, options)
     try:
         port = flower.start_http_server()
     except OSError as error:
-        place = options.unix_socket or f"{options.address}:{options.port}"
-        raise ConfigError(f"Flower cannot listen on {place}: {error.strerror}.") from None
+        location = options.unix_socket or f"{options.address}:{options.port}"
+        raise ConfigError(f"Flower cannot listen on {location}: {error.strerror}.") from None
     mirror = TaskMirror(store, flower.events.state, flower.io_loop)
     threading.Thread(target=mirror.run, name="mirror", daemon=True).start()
     for signum in (signal.SIGTERM, signal.SIGINT):
@@ -74,11 +77,12 @@ def _url(options: Any, port: int | None) -> str:
     host = options.address or LOOPBACK
     host = f"[{host}]" if ":" in host else host
     prefix = f"/{options.url_prefix.strip('/')}/" if options.url_prefix else ""
-    return f"http{'s' * bool(options.certfile)}://{host}:{port}{prefix}"
+    scheme = "https" if options.certfile else "http"
+    return f"{scheme}://{host}:{port}{prefix}"
 
 
 def main() -> None:
-    """As a part of `up`."""
+    """Run Flower as a service of `up`, with settings from standard input."""
     settings = json.load(sys.stdin)
     with reporting_errors():
         options = configure(settings["arguments"], settings["login"], stays_local=True)

@@ -1,4 +1,4 @@
-"""Flower's own options and variables, with defaults that expose nothing."""
+"""Reads Flower's own options and variables, with defaults that expose nothing to other hosts."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -17,17 +17,18 @@ _COLUMNS = "name,uuid,state,kwargs,result,received,runtime,worker"
 def configure(arguments: Sequence[str], default_login: str, *, stays_local: bool = False) -> Any:
     """Return Flower's options, with `default_login` if they set no login.
 
-    A login that the operator has set opens Flower to other hosts, except with `stays_local`.
+    Unless an address is given, Flower listens on loopback. If the operator has set a login it listens on
+    every interface instead, except with `stays_local`.
     """
     options.tasks_columns = _COLUMNS
-    options.enable_events = False  # they would slow each call, and the records say more
+    options.enable_events = False  # task events would slow each call, and the records have more
     options.logging = "warning"
     try:
         command.apply_env_options()
         command.apply_options("flower", list(_normalize_arguments(arguments)))
     except (Error, ValueError, OSError) as error:
         raise ConfigError(f"An option of Flower's, or a FLOWER_* variable, is wrong: {error}") from None
-    # Flower would take an unset variable for a login with an empty password.
+    # An empty variable gives an empty entry, which Flower would treat as a login.
     options.basic_auth = list(filter(None, options.basic_auth or []))
     if not all(all(login.partition(":")) for login in options.basic_auth):
         raise ConfigError("Flower's basic_auth must be USER:PASSWORD, with neither empty.")
@@ -42,13 +43,16 @@ def configure(arguments: Sequence[str], default_login: str, *, stays_local: bool
         raise ConfigError("Flower's port must be from 0 to 65535.")
     command.extract_settings()
     command.setup_logging()
-    # It warns of each question that finds no worker, as all do when they start together.
+    # Flower warns about each inspection that no worker answers, which is normal when they start together.
     logging.getLogger("flower.inspector").addFilter(lambda it: it.msg != "Inspect method %s failed")
     return options
 
 
 def _normalize_arguments(arguments: Sequence[str]) -> Iterator[str]:
-    """Flower reads only `--name=value`, and passes over what it does not know, a misspelt login included."""
+    """Yield the arguments as `--name=value`, and raise `ConfigError` for an unknown option.
+
+    Flower reads only that form, and silently ignores options that it does not know, such as a misspelt login.
+    """
     known = {name.replace("-", "_"): value for name, value in options.as_dict().items()}
     words = iter(arguments)
     for word in words:
