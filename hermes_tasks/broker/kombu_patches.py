@@ -28,9 +28,9 @@ def _patch_channel(channel: Any) -> type:
     class Channel(channel):  # type: ignore[misc]
         """Ignores two steps of declaring the control queue that a full Redis refuses. Neither is needed."""
 
-        class QoS(channel.QoS):  # type: ignore[misc]
-            # The Lua scripts resend lost messages. If kombu failed to, it would dump them to a file.
-            restore_at_shutdown = False
+        # Do not put unacknowledged messages back when the channel closes: the Lua scripts resend lost ones.
+        # If Redis is unavailable at that moment, kombu would dump the messages to a temporary file.
+        do_restore = False
 
         def _queue_bind(self, *binding: str) -> None:
             with suppress(OutOfMemoryError):

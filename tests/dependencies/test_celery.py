@@ -333,6 +333,15 @@ def test_the_patched_channel_overrides_methods_that_kombu_has(broker, monkeypatc
         channel.queue_bind("hermes.full", "hermes.full", "key")
 
 
+def test_closing_a_channel_does_not_restore_its_unacknowledged_messages(broker):
+    queue = "hermes.worker.unacknowledged"
+    send_task(broker, "ok-unacknowledged", queue)
+    with assumed_by("broker/kombu_patches.py"):
+        with broker.app.connection_for_read() as connection:
+            assert connection.default_channel.basic_get(queue, no_ack=False)
+        assert not broker.redis.admin.exists(queue, SCRATCH_QUEUE)
+
+
 # Beat
 
 
