@@ -4,7 +4,6 @@ Modules are named without the `hermes_tasks.` prefix, as in "guest.main". `guest
 """
 
 import marshal
-import re
 import sys
 from base64 import b64encode
 from functools import cache
