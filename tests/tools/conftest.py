@@ -1,7 +1,8 @@
 """The tool suite runs once for each backend, and checks that nothing has leaked.
 
-Starting an environment is most of a test's time, so each test has a child session and a folder in its
-module's, and the check follows the module. One marked `own_environment` has its own, and its own check.
+Starting an environment is most of a test's time, so the tests of a module share one. Each test gets a child
+session and a folder there, and the leak check runs after the module. A test that is marked `own_environment`
+gets its own environment and its own leak check.
 """
 
 import uuid
@@ -44,20 +45,20 @@ def shared_fleet(site):
         }
         fleet.worker(profiles=PROFILES, site=site, env={"PASSED_ON": "yes", **secrets})
         fleet.gateway = fleet.client()
-        # The worker opens its last lasting descriptors with its first call.
+        # The first call opens the worker's remaining long-lived descriptors, which are not leaks.
         warm_up = fleet.gateway.session("warm-up")
         warm_up.info()
         warm_up.close()
         yield fleet
-        leaves_nothing(fleet, site)
+        assert_nothing_is_left(fleet, site)
 
 
-def leaves_nothing(fleet, site):
-    """The sessions are closed, so once their workspaces' retention is over nothing may be left."""
+def assert_nothing_is_left(fleet, site):
+    """Check that nothing remains of the closed sessions once their workspaces' retention is over."""
     fleet.beat()
     eventually(lambda: not (site.workspaces(fleet) or fleet.keys("workspaces")), "the sweep", seconds=100)
     assert (site.environments(fleet), fleet.workers[0].stop()) == ([], 0)
-    # kombu's one key, whose entries have deadlines of their own, is shared with every Celery on the server.
+    # kombu shares this key with every Celery app on the server, and its entries have their own deadlines.
     assert set(fleet.redis.admin.eval(KEYS_THAT_NEVER_EXPIRE, 0, "*")) <= {"_kombu.binding_deadlines"}
 
 
@@ -67,13 +68,13 @@ def sessions_that_leak_nothing(shared_fleet, site):
     port = shared_fleet.redis.port
     processes, descriptors, opened = descendants(), worker.descriptors(port), []
 
-    def holdings():
+    def list_resources():
         keys = shared_fleet.keys(
             "session:*", "environment*", "profile:*", "lock:*", "lease:*:calls", "queued"
         )
         return {*site.environments(shared_fleet), *keys}
 
-    held = holdings()
+    resources_before = list_resources()
 
     def open_session(name=None, **options):
         opened.append(shared_fleet.gateway.session(name or str(uuid.uuid4()), **options))
@@ -87,14 +88,14 @@ def sessions_that_leak_nothing(shared_fleet, site):
         lambda: worker.descriptors(port) <= descriptors + site.pooled_connections,
         "the worker to close its descriptors",
     )
-    assert holdings() <= held
+    assert list_resources() <= resources_before
     assert redis.eval(KEYS_THAT_NEVER_EXPIRE, 0, "hermes*") == []
     assert "Traceback" not in worker.log
 
 
 @pytest.fixture(scope="module")
 def parents(shared_fleet, site):
-    """Gives the module's one session of a profile."""
+    """Return a function that returns the module's parent session for a profile."""
     with sessions_that_leak_nothing(shared_fleet, site) as open_session:
         yield cache(lambda profile: open_session(profile=profile).session)
 

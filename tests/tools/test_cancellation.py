@@ -49,7 +49,9 @@ def work(kind, sleeper):
 @pytest.mark.parametrize("kind", ["command", "program", "nested"])
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.own_environment
-def test_the_whole_tree_is_dead_when_the_result_comes(open_session, shared_fleet, sleeper, way, kind):
+def test_the_whole_process_tree_is_dead_when_the_result_arrives(
+    open_session, shared_fleet, sleeper, way, kind
+):
     reason, stop = WAYS[way]
     session = open_session(f"{way} {kind}").session
     call = session.submit(*work(kind, sleeper))
@@ -71,7 +73,7 @@ def test_a_deadline_ends_a_running_call_as_timeout(tools, sleeper, kind):
     assert (result.value["exit_code"], sleeper.count(), tools.sh("ls")) == (124, 0, "")
 
 
-def test_a_cancelled_program_takes_what_its_earlier_commands_left_running(tools, sleeper):
+def test_cancelling_a_program_kills_what_its_earlier_commands_left_running(tools, sleeper):
     code = f"import time; terminal('{sleeper} &'); print('begun'); time.sleep(300)"
     call = tools.session.submit("execute_code", {"code": code})
     output_until(call, "begun")
@@ -79,7 +81,7 @@ def test_a_cancelled_program_takes_what_its_earlier_commands_left_running(tools,
     assert (call.result(TIMEOUT).status, sleeper.count()) == ("cancelled", 0)
 
 
-def test_a_cancel_takes_only_its_own_call(tools, sleeper):
+def test_a_cancel_stops_only_its_own_call(tools, sleeper):
     process = tools.start(str(sleeper))
     waiting = {"command": "echo in; until [ -e go ]; do sleep .02; done; echo out"}
     doomed, spared = (tools.session.submit("terminal", waiting) for _ in range(2))
@@ -92,7 +94,7 @@ def test_a_cancel_takes_only_its_own_call(tools, sleeper):
     assert tools.process(action="poll", session_id=process).value["status"] == "running"
 
 
-def test_a_tree_that_is_still_growing_dies_too(tools, sleeper):
+def test_a_process_tree_that_is_still_growing_is_killed_too(tools, sleeper):
     call = tools.session.submit(
         "terminal", {"command": f"for i in $(seq 100); do (setsid {sleeper} &); echo; done; {sleeper}"}
     )

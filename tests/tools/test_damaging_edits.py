@@ -31,7 +31,7 @@ def test_a_patch_does_not_mix_encodings(tools):
     assert tools.get("f") == b"caf\xe9\nn\n"
 
 
-def test_utf8_with_a_stray_byte_takes_any_text(tools):
+def test_utf8_with_a_stray_byte_accepts_any_replacement_text(tools):
     tools.put("f", "déjà écrité".encode() + b"x\xff\n")
     assert tools.patch(path="f", old_string="x", new_string="ü").status == "ok"
     assert tools.get("f") == "déjà écritéü".encode() + b"\xff\n"
@@ -58,7 +58,7 @@ def test_paging_to_the_end_does_not_make_up_for_a_line_that_was_cut(tools):
     assert tools.get("f") == b"new"
 
 
-def test_a_program_can_replace_a_file_that_it_paged_through_or_glanced_at(tools):
+def test_a_program_can_replace_a_file_that_it_paged_through_or_only_previewed(tools):
     tools.put("f", LONG)
     tools.run("write_file('f', ''.join(read_file('f', n)['text'] for n in (1, 501, 1001)).upper())")
     assert tools.get("f") == LONG.upper()

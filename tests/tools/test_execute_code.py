@@ -93,7 +93,7 @@ def test_nothing_carries_over_between_programs(tools):
     )
 
 
-def test_the_directorys_modules_import_as_they_are_now(tools):
+def test_modules_in_the_directory_are_never_imported_stale(tools):
     for number in (1, 2):
         tools.sh(f"echo 'value = {number}' | tee mine.py > json.py")
         code = "import mine, json; print(mine.value, json.value, terminal('echo x')['output'])"
@@ -133,7 +133,7 @@ print(*ThreadPoolExecutor(12).map(meet, range(12)))
     assert tools.run(code).split() == [str(n) for n in range(12)]
 
 
-def test_a_call_that_an_exception_cut_short_does_not_answer_the_next(tools):
+def test_the_reply_to_an_interrupted_call_does_not_reach_the_next_call(tools):
     code = """
 import os, signal
 signal.signal(signal.SIGUSR1, signal.default_int_handler)
@@ -154,7 +154,7 @@ print(terminal('sleep .1; echo second')['output'])
     ],
     ids=["a file", "a finaliser", "stdout", "a generator"],
 )
-def test_what_a_program_leaves_open_is_finished_as_it_exits(tools, code):
+def test_what_a_program_leaves_open_is_finalised_when_it_exits(tools, code):
     tools.run(f"terminal('true')\n{code}")
     assert tools.terminal(command="cat left").value["output"] == "ok"
 
@@ -247,13 +247,13 @@ while not os.path.exists('up'): time.sleep(.01)
     eventually(lambda: not sleeper.count())
 
 
-@pytest.mark.parametrize("victim", ["$keeper", "$waiting"])
-def test_a_command_may_kill_the_interpreter_or_its_child_that_waits(tools, victim):
-    keeper = int(tools.run("import os; print(os.getppid())"))
-    child = f"waiting=$(cat /proc/{keeper}/task/{keeper}/children)"
+@pytest.mark.parametrize("victim", ["$subreaper", "$waiting"])
+def test_a_command_may_kill_the_warm_interpreter_or_its_preforked_child(tools, victim):
+    subreaper = int(tools.run("import os; print(os.getppid())"))
+    child = f"waiting=$(cat /proc/{subreaper}/task/{subreaper}/children)"
     tools.sh(
-        f'keeper={keeper}; until {child}; [ "$waiting" ]; do sleep .01; done; kill -9 {victim}; '
-        "while grep -qs '^State:.[^Z]' /proc/{$keeper,$waiting}/status; do sleep .01; done"
+        f'subreaper={subreaper}; until {child}; [ "$waiting" ]; do sleep .01; done; kill -9 {victim}; '
+        "while grep -qs '^State:.[^Z]' /proc/{$subreaper,$waiting}/status; do sleep .01; done"
     )
     assert tools.run("print(1)") == "1\n"
 
@@ -269,5 +269,5 @@ def test_no_secret_is_in_a_programs_environment(tools, shared_fleet):
     [(" \n", "invalid_arguments"), ("a\0", "invalid_arguments"), ("#" * (2**20 + 1), "limit_exceeded")],
     ids=["blank", "NUL", "too long"],
 )
-def test_what_cannot_be_a_program_is_refused(tools, code, error):
+def test_invalid_program_text_is_refused(tools, code, error):
     assert tools.execute_code(code=code).error.code == error

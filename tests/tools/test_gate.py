@@ -34,7 +34,7 @@ def nested(levels):
         json.dumps('{"path": "f", "offset": 2}'),
     ],
 )
-def test_arguments_are_taken_as_models_send_them(tools, arguments):
+def test_arguments_are_accepted_as_models_send_them(tools, arguments):
     tools.put("f", "a\nb\n")
     assert tools.session.call("read_file", arguments).value["content"] == "2|b"
 

@@ -89,7 +89,7 @@ def test_a_diff_or_a_hint_shows_no_part_of_a_secret(tools):
 
 
 def put_key(tools, encoding="utf-8", around="{}"):
-    """The key's first line is the file's third."""
+    """Write a file with a private key that starts on line 3."""
     lines = ["-----BEGIN PRIVATE KEY-----", *KEY_LINES, "Zq7w==", "-----END PRIVATE KEY-----"]
     text = "".join(f"{it}\r\n" for it in ["key:", *map(around.format, lines), "note"])
     tools.put("key", text.encode(encoding))

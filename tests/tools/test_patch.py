@@ -7,7 +7,7 @@ def v4a(tools, *lines):
     return tools.patch(mode="patch", patch="\n".join(["*** Begin Patch", *lines, "*** End Patch"]))
 
 
-def test_a_replacement_gives_its_diff(tools):
+def test_a_replacement_returns_its_diff(tools):
     tools.put("a.py", "x = 1\ny = 2\n")
     value = tools.patch(path="a.py", old_string="y = 2", new_string="y = $& \\1").value
     assert value["diff"] == "--- a/a.py\n+++ b/a.py\n@@ -1,2 +1,2 @@\n x = 1\n-y = 2\n+y = $& \\1\n"
@@ -36,7 +36,7 @@ def test_a_line_with_other_words_is_shown_and_never_replaced(tools):
     assert "2|    verify(user)" in result.value["error"]
 
 
-def test_a_forgiving_match_says_so(tools):
+def test_a_fuzzy_match_is_reported(tools):
     tools.put("f", "if a:\n\tsay(“hi”)\n")
     result = tools.patch(
         path="f", old_string='if a:\n    say("hi")', new_string='if a:\n    say("hi")\n    go()'
@@ -71,7 +71,7 @@ def test_an_impossible_edit_names_its_cause(tools, arguments, cause):
     assert (value["success"], cause in value["error"], tools.get("f")) == (False, True, b"a\n")
 
 
-def test_concurrent_edits_of_one_file_all_land(tools):
+def test_concurrent_edits_of_one_file_are_all_applied(tools):
     tools.sh("seq -f '<%g>' 16 > f")
     with ThreadPoolExecutor(16) as threads:
         edits = threads.map(
@@ -148,7 +148,7 @@ def test_an_edit_of_a_file_that_is_not_utf8_says_so(tools, mode):
     assert (tools.get("f"), "not UTF-8" in result.notices[0]) == (b"caf\xe9\ne\n", True)
 
 
-def test_a_file_that_is_deleted_and_added_again_keeps_its_manner(tools):
+def test_a_file_that_is_deleted_and_added_again_keeps_its_format(tools):
     tools.put("f", b"\xef\xbb\xbfa\r\n")
     tools.sh("chmod 751 f; echo real > real; ln -s real link")
     v4a(

@@ -41,7 +41,7 @@ def test_a_kill_lets_a_process_clean_up(tools, sleeper):
     assert "tidy" in act(tools, "kill", process)["output"]
 
 
-def test_wait_gives_the_end_or_says_that_it_has_not_come(tools):
+def test_wait_returns_the_exit_or_reports_that_the_process_still_runs(tools):
     process = tools.start("echo a; until [ -e go ]; do sleep .02; done; echo b; exit 4")
     assert act(tools, "wait", process, timeout=1)["status"] == "timeout"
     tools.sh("touch go")
@@ -80,7 +80,7 @@ def test_a_line_that_a_terminal_would_cut_is_refused(tools):
     assert "4095 bytes" in act(tools, "submit", process, data="x" * 5000)["error"]
 
 
-def test_a_preview_says_that_it_is_one(tools):
+def test_a_partial_log_is_marked_as_a_preview(tools):
     output = act(tools, "wait", tools.start("seq 3000"), timeout=0)["output"]
     assert (output.startswith("... [the log has more]"), output[-5:]) == (True, "3000\n")
 

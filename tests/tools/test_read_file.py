@@ -28,7 +28,7 @@ def test_lines_are_numbered(tools, data, content, lines):
     }
 
 
-def test_a_window_says_where_to_go_on(tools):
+def test_a_page_gives_the_offset_of_the_next(tools):
     tools.sh("seq 10 > f")
     value = tools.read_file(path="f", offset=4, limit=2).value
     assert (value["content"], value["truncated"], value["next_offset"]) == ("4|4\n5|5", True, 6)
@@ -40,7 +40,7 @@ def test_a_repeated_read_gives_the_content_again(tools):
     assert [tools.read_file(path="f").value["content"] for _ in range(5)] == ["1|same"] * 5
 
 
-def test_the_limits_on_lines_and_characters_are_applied_and_told(tight):
+def test_the_limits_on_lines_and_characters_are_applied_and_reported(tight):
     tight.sh(
         "seq 50 > many; printf '%050d\\n' 0 > wide; for i in $(seq 9); do printf '%018d\\n' 0; done > big"
     )
@@ -86,7 +86,7 @@ def test_what_is_not_a_file_is_refused_without_waiting(tools, path):
 
 
 @pytest.mark.parametrize("name", ["-n", "a b", "$(touch x)", "'\"", "é語", "a\nb", "*"])
-def test_any_name_is_only_a_name(tools, name):
+def test_special_characters_in_a_file_name_are_taken_literally(tools, name):
     assert tools.write_file(path=name, content="v").status == "ok"
     assert tools.read_file(path=name).value["content"] == "1|v"
     assert tools.run("import os; print(os.listdir())") == f"{[name]}\n"

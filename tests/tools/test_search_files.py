@@ -68,7 +68,7 @@ def test_the_path_and_the_glob_narrow_a_search(project):
     assert places(project, "import", path=".hidden") == [".hidden/c.py:1"]
 
 
-def test_pages_tell_the_true_total(project):
+def test_every_page_reports_the_true_total(project):
     first = project.search_files(pattern="import", limit=3).value
     last = project.search_files(pattern="import", limit=3, offset=3).value
     assert (first["total_count"], first["truncated"], len(first["matches"])) == (5, True, 3)
@@ -113,7 +113,7 @@ def test_a_pattern_that_backtracks_for_ever_is_stopped(tight):
     assert places(tight, "a") == ["./f:1"]
 
 
-def test_the_corners_of_the_dialect_mean_the_same_too(project):
+def test_unusual_regex_syntax_means_the_same_with_and_without_ripgrep(project):
     lines = ["हिन्दी", "x\ry", "hit\r", "foo", "²", "\x1c", "e\u0301x", ""]
     project.write_file(path="f", content="\n".join(lines) + "\n")
     expected = {
@@ -170,7 +170,7 @@ def test_a_very_long_line_is_searched_and_its_row_marked_as_cut(project):
         ("src/b.py", "src/*.py", "src/b.py"),
     ],
 )
-def test_globs_choose_as_ripgreps_do(tools, path, glob, names):
+def test_globs_select_the_same_files_as_in_ripgrep(tools, path, glob, names):
     tools.sh(
         "mkdir -p .git src/deep build; printf '*.log\\nbuild/\\n' > .gitignore; "
         "echo hit | tee a.py src/b.py src/deep/c.py src/x.log build/d.py"

@@ -73,7 +73,7 @@ def test_a_commands_own_exit_trap_sees_its_status(tools):
     assert (result.value["output"], result.value["exit_code"]) == ("sub\ngot 3", 3)
 
 
-def test_state_that_could_not_be_kept_is_told_of(tools):
+def test_state_that_could_not_be_kept_is_reported(tools):
     assert "not kept" in tools.terminal(command="export A=1; exec true").notices[0]
 
 
@@ -130,7 +130,7 @@ def test_a_missing_workdir_runs_nothing(tools):
 
 
 @pytest.mark.own_environment
-def test_a_deleted_directory_gives_way_to_the_workspace_with_a_notice(tools):
+def test_a_deleted_directory_falls_back_to_the_workspace_with_a_notice(tools):
     home = tools.sh("pwd; mkdir gone; cd gone; rmdir ../gone")
     result = tools.terminal(command="pwd")
     assert result.value["output"] == home
@@ -167,7 +167,7 @@ def test_a_timeout_over_the_maximum_is_refused(tools):
 
 
 @pytest.mark.own_environment
-def test_a_child_left_behind_neither_holds_the_call_nor_outlives_the_session(tools, sleeper):
+def test_a_leftover_child_neither_blocks_the_call_nor_outlives_the_session(tools, sleeper):
     result = tools.terminal(command=f"{sleeper} & echo started")
     assert (result.value["output"], "left a process" in result.notices[0]) == ("started", True)
     eventually(sleeper.count)
@@ -206,7 +206,7 @@ def test_redrawn_progress_leaves_its_last_frame_and_pushes_nothing_out(tight):
         ("working\rdone\n", 'echo "$(<f)"', "done", True),
     ],
 )
-def test_a_files_text_is_not_taken_for_progress(tools, content, command, output, has_notice):
+def test_a_files_text_is_not_mistaken_for_a_progress_bar(tools, content, command, output, has_notice):
     tools.put("f", content)
     result = tools.terminal(command=command)
     assert (result.value["output"], bool(result.notices)) == (output, has_notice)
@@ -257,7 +257,7 @@ def test_a_command_inherits_no_descriptor_of_the_guests(tools):
     assert "socket" not in tools.sh("ls -l /proc/self/fd")
 
 
-def test_a_command_that_kills_its_keeper_takes_only_itself(tools, sleeper):
+def test_a_command_that_kills_its_subreaper_ends_only_itself(tools, sleeper):
     tools.sh("export KEPT=1")
     result = tools.terminal(command=f"setsid {sleeper} & kill -9 $PPID; wait")
     assert result.value["exit_code"] == -9

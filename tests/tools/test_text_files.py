@@ -35,7 +35,7 @@ def test_a_long_utf16_file_is_read_from_any_line(tools):
 @pytest.mark.parametrize(
     "data", ["hit\n".encode("utf-16-le"), "hit\n".encode("utf-32"), "hit\0".encode("utf-16")]
 )
-def test_what_one_tool_takes_for_binary_all_do(tools, data):
+def test_all_tools_agree_on_which_files_are_binary(tools, data):
     tools.put("f", data)
     assert tools.read_file(path="f").value["is_binary"] is True
     assert "binary" in tools.patch(path="f", old_string="h", new_string="x").error.message

@@ -91,7 +91,7 @@ def test_a_data_file_that_never_parsed_can_still_be_written(tools):
     assert tools.write_file(path="tsconfig.json", content="// still\n{}").status == "ok"
 
 
-def test_mixed_endings_far_into_a_file_are_its_own(tools):
+def test_mixed_line_endings_far_into_a_file_are_detected(tools):
     tools.run(r"open('f', 'wb').write(b'a\r\n' * 30_000 + b'b\n')")
     assert tools.write_file(path="f", content="a\r\nb\n").value["bytes_written"] == 5
 
@@ -99,7 +99,7 @@ def test_mixed_endings_far_into_a_file_are_its_own(tools):
 @pytest.mark.parametrize(
     ("before", "told"), [(b"caf\xe9\n", "not UTF-8"), ("a".encode("utf-16"), "UTF-16"), ("é".encode(), None)]
 )
-def test_another_encoding_than_utf8_is_told(tools, before, told):
+def test_an_encoding_other_than_utf8_is_reported(tools, before, told):
     tools.put("f", before)
     notices = tools.write_file(path="f", content="é").notices
     assert [told in notice for notice in notices] == [True] * bool(told)

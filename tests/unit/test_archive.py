@@ -1,4 +1,4 @@
-"""What a client makes of streams that no guest of ours would send."""
+"""How a client handles malformed or malicious archives."""
 
 import os
 from contextlib import closing
@@ -63,7 +63,7 @@ def test_a_bad_stream_writes_nothing(tmp_path, stream):
     assert os.listdir(tmp_path) == []
 
 
-def test_the_sender_chooses_neither_the_place_nor_a_setuid_bit(tmp_path):
+def test_the_sender_chooses_neither_the_destination_nor_a_setuid_bit(tmp_path):
     with pytest.raises(ArchiveError):
         unpack(tmp_path / "copy", folder("", file(str(tmp_path / "absolute"))))
     unpack(tmp_path / "copy", archive.HEADER.pack(FILE, 0o6755, 5, 0) + b"other")
@@ -93,7 +93,7 @@ def test_a_link_that_is_already_there_is_never_followed(tmp_path):
     assert ((copy / "hatch").read_text(), (outside / "kept").read_text()) == ("new", "old")
 
 
-def test_entries_and_remarks_are_bounded(tmp_path, monkeypatch):
+def test_entries_and_skip_notices_are_bounded(tmp_path, monkeypatch):
     stream = folder("", *(link(str(it), "/") for it in range(50)))
     assert unpack(tmp_path / "copy", stream).skipped[15:] == ["35 more were left out."]
     monkeypatch.setattr(archive, "MAX_ENTRIES", 50)

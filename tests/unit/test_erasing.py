@@ -18,7 +18,7 @@ API = "const api = { terminal: async ({ command }) => ({ output: command, exit_c
 
 
 def run(javascript):
-    """What the program returns, as JSON, so that the order of keys counts."""
+    """Return the program's result as JSON text, so that comparisons include the order of keys."""
     context = quickjs.Context()
     context.eval(API)
     context.eval(
@@ -79,7 +79,7 @@ def test_every_line_keeps_its_number(name):
     source = PROGRAMS[name]
     before, after = source.split("\n"), erase(source).split("\n")
     assert len(before) == len(after)
-    if not re.search(r"\benum |constructor\([^)]*(public|private)", source):  # which gain code
+    if not re.search(r"\benum |constructor\([^)]*(public|private)", source):  # these add code
         for old, new in zip(before, after, strict=True):
             assert set(re.findall(r"\w+", new.replace("0?0:", ""))) <= set(re.findall(r"\w+", old))
     assert [it for it, line in enumerate(before) if line.startswith("return")] == [
@@ -177,7 +177,7 @@ def test_what_cannot_work_is_refused_with_advice(source, advice):
     assert error.line == 3
 
 
-def test_a_fence_is_found_after_prose():
+def test_a_markdown_fence_is_found_after_prose():
     error = refusal("Here is the code:\n\n```typescript\nreturn 1\n```")
     assert (error.line, "Markdown fence" in error.message) == (3, True)
 

@@ -14,7 +14,7 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
     max_leaves=5,
 )
-# The padding brings a message to either side of a frame's edge.
+# The padding makes a message slightly shorter or longer than a whole number of frames.
 sizes = st.sampled_from([0, frames.MAX_FRAME_BYTES, 2 * frames.MAX_FRAME_BYTES]).flatmap(
     lambda edge: st.integers(max(0, edge - 40), edge + 5)
 )

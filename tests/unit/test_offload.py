@@ -1,4 +1,4 @@
-"""Child processes for costly work: their answers, limits, ends and turns."""
+"""Child processes for costly work: their answers, limits, ends and futures."""
 
 import gc
 import os
@@ -58,22 +58,22 @@ def _no_child_is_left(server, monkeypatch):
 def threads(tmp_path):
     with ThreadPoolExecutor(16) as threads:
         yield threads
-        (tmp_path / "gate").touch()
+        (tmp_path / "release_file").touch()
 
 
-def of(owner):
+def scope_of(session):
     cancel_scope = CancelScope()
-    cancel_scope.root_session = owner
+    cancel_scope.root_session = session
     cancel_scope.cancel_after(2 * TIMEOUT, "deadline")
     return cancel_scope
 
 
 def run(function, *arguments, limits=DEFAULT, until=None, **options):
-    return run_in_child(partial(function, *arguments), until or of("a"), "It", limits, **options)
+    return run_in_child(partial(function, *arguments), until or scope_of("a"), "It", limits, **options)
 
 
-def started(gate):
-    return [int(it.name.rpartition("-")[2]) for it in gate.parent.glob(f"{gate.name}-*")]
+def started(release_file):
+    return [int(it.name.rpartition("-")[2]) for it in release_file.parent.glob(f"{release_file.name}-*")]
 
 
 def test_payloads_travel_both_ways():
@@ -88,7 +88,7 @@ def test_a_child_has_nothing_of_the_worker_or_of_an_earlier_child():
     assert descriptors == 4  # the standard three, and the one that lists them
 
 
-def test_a_refusal_arrives_whole_and_a_bug_with_its_traceback():
+def test_a_call_error_arrives_intact_and_a_bug_with_its_traceback():
     with pytest.raises(CallFailedError) as refusal:
         run(work.refuse)
     with pytest.raises(CallFailedError) as expected:
@@ -98,7 +98,7 @@ def test_a_refusal_arrives_whole_and_a_bug_with_its_traceback():
         run(work.fail)
 
 
-def test_a_refusal_frees_the_works_data_without_a_collection():
+def test_a_call_error_frees_the_arguments_without_a_garbage_collection():
     payload = Payload(b"x")
     held = weakref.ref(payload)
     gc.disable()
@@ -132,20 +132,20 @@ def test_a_limit_ends_only_that_child(job, limits, cause):
 
 @pytest.mark.parametrize("code", ["cancelled", "timeout"])
 def test_a_cancel_or_a_deadline_kills_the_child(threads, tmp_path, code):
-    gate, cancel_scope = tmp_path / "gate", of("a")
+    release_file, cancel_scope = tmp_path / "release_file", scope_of("a")
     if code == "timeout":
         run(work.pid)  # so that the server has imported the module
         cancel_scope.cancel_after(1.5, "deadline")
-    job = threads.submit(run, work.wait_for, gate, until=cancel_scope)
-    [pid] = eventually(lambda: started(gate))
+    job = threads.submit(run, work.wait_for, release_file, until=cancel_scope)
+    [pid] = eventually(lambda: started(release_file))
     if code == "cancelled":
         cancel_scope.cancel("requested")
     assert (job.exception(TIMEOUT).code, psutil.pid_exists(pid)) == (code, False)
 
 
-def test_a_killed_server_takes_its_children_and_is_replaced(server, threads, tmp_path):
-    job = threads.submit(run, work.wait_for, tmp_path / "gate")
-    child = psutil.Process(*eventually(lambda: started(tmp_path / "gate")))
+def test_killing_the_fork_server_kills_its_children_and_it_is_restarted(server, threads, tmp_path):
+    job = threads.submit(run, work.wait_for, tmp_path / "release_file")
+    child = psutil.Process(*eventually(lambda: started(tmp_path / "release_file")))
     server._process.kill()
     assert job.exception(TIMEOUT).cause == "start"
     assert child.wait(TIMEOUT) == -signal.SIGKILL  # the tests adopt orphans
@@ -153,61 +153,61 @@ def test_a_killed_server_takes_its_children_and_is_replaced(server, threads, tmp
 
 
 def test_small_work_runs_inline_until_it_proves_slow(monkeypatch):
-    monkeypatch.setattr(inline, "MAX_CPU_SECONDS", 0.1)  # more than a collection takes
+    monkeypatch.setattr(inline, "MAX_CPU_SECONDS", 0.1)  # longer than a garbage collection
     for _ in range(3):
         assert run(work.pid, is_small=True) == os.getpid()
         assert run(work.spin, 0.15, is_small=True) != os.getpid()
     assert run(work.pid, is_small=True) != os.getpid()
-    assert run(work.pid, is_small=True, until=of("b")) == os.getpid()
+    assert run(work.pid, is_small=True, until=scope_of("b")) == os.getpid()
 
 
 def test_of_a_sessions_slow_small_jobs_only_the_first_few_run_inline(threads):
     slow = [threads.submit(run, work.spin, 0.05, int, is_small=True) for _ in range(5)]
-    assert run(work.pid, is_small=True, until=of("quiet")) == os.getpid()
+    assert run(work.pid, is_small=True, until=scope_of("quiet")) == os.getpid()
     assert [it.result(TIMEOUT) for it in slow].count(os.getpid()) == 3
 
 
-def test_a_sessions_many_small_jobs_take_one_place_in_line(monkeypatch):
-    monkeypatch.setattr(inline, "_CANCEL_POLL_INTERVAL", TIMEOUT)  # a check moves a job to the back
+def test_a_sessions_many_small_jobs_queue_for_the_slot_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(inline, "_CANCEL_POLL_INTERVAL", TIMEOUT)  # each poll would requeue a job
     order, arrived = [], []
 
-    def take_turn(owner):
-        arrived.append(owner)
-        with inline.hold_slot(of(owner)):
-            order.append(owner)
+    def use_slot(session):
+        arrived.append(session)
+        with inline.hold_slot(scope_of(session)):
+            order.append(session)
             time.sleep(0.01)
 
-    with ThreadPoolExecutor(51) as crowd, inline.hold_slot(of("first")):
-        for count, owner in enumerate(["busy"] * 50 + ["quiet"], 1):
-            crowd.submit(take_turn, owner)
+    with ThreadPoolExecutor(51) as thread_pool, inline.hold_slot(scope_of("first")):
+        for count, session in enumerate(["busy"] * 50 + ["quiet"], 1):
+            thread_pool.submit(use_slot, session)
             eventually(lambda count=count: len(arrived) == count)
     assert (len(order), order.index("quiet") < 25) == (51, True), order
 
 
-def test_a_cancel_ends_each_wait_for_the_inline_turn(threads, monkeypatch):
+def test_a_cancel_ends_each_wait_for_the_inline_slot(threads, monkeypatch):
     monkeypatch.setattr(inline, "_SLOT_TIMEOUT", 2 * TIMEOUT)
-    call = SimpleNamespace(cancel_scope=of("a"), mask=NO_MASK)
+    context = SimpleNamespace(cancel_scope=scope_of("a"), mask=NO_MASK)
 
-    def take_turn():
-        with inline.hold_slot(call.cancel_scope):
+    def use_slot():
+        with inline.hold_slot(context.cancel_scope):
             return "done"
 
-    with inline.hold_slot(of("busy")):
-        job = threads.submit(run, work.pid, is_small=True, until=call.cancel_scope)
-        output = threads.submit(run_on_output, call, partial(plain_text, b"a" * 2000), 2000)
-        turn = threads.submit(take_turn)
-        call.cancel_scope.cancel("requested")
+    with inline.hold_slot(scope_of("busy")):
+        job = threads.submit(run, work.pid, is_small=True, until=context.cancel_scope)
+        output = threads.submit(run_on_output, context, partial(plain_text, b"a" * 2000), 2000)
+        slot_user = threads.submit(use_slot)
+        context.cancel_scope.cancel("requested")
         assert job.exception(TIMEOUT).code == "cancelled"
-        assert (output.result(TIMEOUT), turn.result(TIMEOUT)) == ("a" * 2000, "done")
+        assert (output.result(TIMEOUT), slot_user.result(TIMEOUT)) == ("a" * 2000, "done")
     assert run(work.pid, is_small=True) == os.getpid()
 
 
 def test_a_worker_that_is_short_of_processes_gives_no_verdict_on_data(monkeypatch):
     monkeypatch.setattr(jobs.fork_server, "fork", Mock(side_effect=BlockingIOError))
     broken = Payload(b"[" + b"1," * 50_000)
-    assert lint.check("a.json", broken, of("a"))["status"] == "skipped"
+    assert lint.check("a.json", broken, scope_of("a"))["status"] == "skipped"
     with pytest.raises(ChildFailedError, match="short of processes"):
-        lint.check_or_raise("a.json", broken, of("a"))
+        lint.check_or_raise("a.json", broken, scope_of("a"))
 
 
 def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
@@ -215,31 +215,31 @@ def test_a_near_name_among_thousands_is_found_in_a_child(monkeypatch):
     listings = [Listing(name=f"list_the_items_of_{it * 7919}", parameters={}) for it in range(3000)]
     registry = ToolRegistry(origin, "", listings, print)
     provider = SimpleNamespace(origin=origin, problem=None, wait_for_registry=lambda *_: registry)
-    view = CatalogView([provider], Scope((), (), (), (origin,), (), frozenset(), False), of("a"))
+    view = CatalogView([provider], Scope((), (), (), (origin,), (), frozenset(), False), scope_of("a"))
     monkeypatch.setattr(jobs.fork_server, "fork", fork := Mock(wraps=jobs.fork_server.fork))
     assert view.suggest_names("list_the_itmes_of_791900", [])[0] == "mcp__many__list_the_items_of_791900"
     assert fork.call_count == 1
 
 
 def test_one_sessions_costly_jobs_leave_room_for_another(threads, tmp_path):
-    gate = tmp_path / "gate"
-    costly = [threads.submit(run, work.wait_for, gate, until=of("busy")) for _ in range(5)]
-    eventually(lambda: len(started(gate)) >= 3)
-    run(work.spin, 0.5, until=of("quiet"))  # too long for a short try
+    release_file = tmp_path / "release_file"
+    costly = [threads.submit(run, work.wait_for, release_file, until=scope_of("busy")) for _ in range(5)]
+    eventually(lambda: len(started(release_file)) >= 3)
+    run(work.spin, 0.5, until=scope_of("quiet"))  # too long for a short try
     assert not any(it.done() for it in costly)
-    gate.touch()
+    release_file.touch()
     assert [it.result(TIMEOUT) for it in costly] == [None] * 5
 
 
-def test_a_cheap_job_passes_when_every_slot_is_taken(threads, tmp_path):
-    gate = tmp_path / "gate"
-    costly = [threads.submit(run, work.wait_for, gate, until=of(name)) for name in "abcd"]
-    eventually(lambda: len(started(gate)) == 4)
-    assert run(work.allocate, 10, until=of("quiet")) == 10
-    longer = threads.submit(run, work.spin, 0.5, until=of("quiet"))
+def test_a_cheap_job_runs_when_every_slot_is_taken(threads, tmp_path):
+    release_file = tmp_path / "release_file"
+    costly = [threads.submit(run, work.wait_for, release_file, until=scope_of(name)) for name in "abcd"]
+    eventually(lambda: len(started(release_file)) == 4)
+    assert run(work.allocate, 10, until=scope_of("quiet")) == 10
+    longer = threads.submit(run, work.spin, 0.5, until=scope_of("quiet"))
     eventually(lambda: jobs._slots._waiting and not jobs._quick_slots._held, "the job to wait for a slot")
     assert not any(it.done() for it in (*costly, longer))
-    gate.touch()
+    release_file.touch()
     assert longer.result(TIMEOUT) != os.getpid()
 
 
@@ -250,16 +250,16 @@ def test_the_session_that_has_used_least_goes_next_and_a_cancel_leaves_the_queue
         with slots.hold(1, cancel_scope):
             order.append(cancel_scope.root_session)
 
-    take(of("used"))
-    waiting = [of(name) for name in ("used", "leaves", "fresh")]
-    with slots.hold(1, of("stays")), ExitStack() as other:
-        other.enter_context(slots.hold(1, of("goes")))
-        turns = []
+    take(scope_of("used"))
+    waiting = [scope_of(name) for name in ("used", "leaves", "fresh")]
+    with slots.hold(1, scope_of("stays")), ExitStack() as other:
+        other.enter_context(slots.hold(1, scope_of("goes")))
+        futures = []
         for cancel_scope in waiting:
-            turns.append(threads.submit(take, cancel_scope))
-            eventually(lambda: len(slots._waiting) == len(turns))
+            futures.append(threads.submit(take, cancel_scope))
+            eventually(lambda: len(slots._waiting) == len(futures))
         waiting[1].cancel("requested")
-        assert turns[1].exception(TIMEOUT).code == "cancelled"
+        assert futures[1].exception(TIMEOUT).code == "cancelled"
         other.close()
-        turns[0].result(TIMEOUT)
+        futures[0].result(TIMEOUT)
     assert order == ["used", "fresh", "used"]

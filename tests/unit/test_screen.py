@@ -39,7 +39,7 @@ def shown(data, size=None):
         ("one\n\x1b[99999Atwo\n", "two\n"),
         ("kept\n\x1b[H\x1b[2Jnew", "kept\nnew"),
         ("\x1b[?25l\x1b[32m1\x1b[0m\r\x1b]0;title\x07\x1b[32m2\x1b[0m\x1b[?25h", "2"),
-        # What git and grep make of a CRLF file in colour.
+        # A CRLF file, as git and grep print it in colour.
         ("\x1b[32m+a\x1b[m\x1b[41m\r\x1b[m\n", "+a\r\n"),
         ("\x1b[01;31m\x1b[Ka\r\x1b[m\x1b[K\n", "a\r\n"),
     ],
@@ -85,5 +85,5 @@ def test_the_result_does_not_depend_on_where_the_stream_is_split(pieces, size, k
         ("@@ -1 +1 @@\n-a\r\n+b\r\n", "@@ -1 +1 @@\n-a\r\n+b\r"),
     ],
 )
-def test_trimming_takes_only_line_breaks(text, left):
+def test_trimming_removes_only_line_breaks(text, left):
     assert trim_blank_lines(text) == left
