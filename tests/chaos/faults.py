@@ -1,4 +1,4 @@
-"""Each fault, and its mending. One of each list runs at the same time."""
+"""Faults to inject. Each method also repairs its fault. A worker fault and a broker fault run together."""
 
 import json
 import random
@@ -26,14 +26,14 @@ call.result()
 
 
 class WorkerFaults:
-    """Each worker has a user of its own, by which it is named and can be shut out."""
+    """Faults of one worker. Each is named after its own Redis user, so that it can be cut off alone."""
 
     KINDS = ["kill", "restart", "freeze", "cut_off", "kill_a_guest"]
 
     def __init__(self, fleet, guests, seed, **options):
         self.workers = {}
         self._fleet, self._guests, self._options = fleet, guests, options
-        self._chance = random.Random(seed)
+        self._rng = random.Random(seed)
         for name in EXTRA_USERS:
             self._start(name)
 
@@ -41,7 +41,7 @@ class WorkerFaults:
         name, process = self._choose()
         process.kill()
         process.wait()
-        time.sleep(self._either_side_of_a_lease())
+        time.sleep(self._outage_seconds())
         self._start(name)
 
     def restart(self):
@@ -53,34 +53,35 @@ class WorkerFaults:
     def freeze(self):
         _, process = self._choose()
         process.send_signal(signal.SIGSTOP)
-        time.sleep(self._either_side_of_a_lease())
+        time.sleep(self._outage_seconds())
         process.send_signal(signal.SIGCONT)
 
     def cut_off(self):
         name, _ = self._choose()
         admin = self._fleet.redis.admin
-        with suppress(redis.RedisError):  # a server that is restarting forgets this too
+        with suppress(redis.RedisError):  # a server that is restarting would forget it anyway
             admin.execute_command("ACL", "SETUSER", name, "off")
             admin.client_kill_filter(user=name)
-        time.sleep(self._either_side_of_a_lease())
+        time.sleep(self._outage_seconds())
         with suppress(redis.RedisError):
             admin.execute_command("ACL", "SETUSER", name, "on")
 
     def kill_a_guest(self):
         for _ in range(3):
-            end_guests(self._chance.sample(pid_files, 1) if (pid_files := self._guests()) else [])
+            end_guests(self._rng.sample(pid_files, 1) if (pid_files := self._guests()) else [])
             time.sleep(0.2)
 
     def _choose(self):
-        name = self._chance.choice(EXTRA_USERS)
+        name = self._rng.choice(EXTRA_USERS)
         assert self.workers[name].process.poll() is None, "It has exited by itself."
         return name, self.workers[name].process
 
-    def _either_side_of_a_lease(self):
-        return self._chance.choice([1, 7, 7, 12]) * self._chance.uniform(0.9, 1.1)
+    def _outage_seconds(self):
+        """Return a duration that is either shorter or longer than a lease."""
+        return self._rng.choice([1, 7, 7, 12]) * self._rng.uniform(0.9, 1.1)
 
     def _start(self, name):
-        """Again if Redis is away just then, as a service manager would."""
+        """Start a worker, and retry if Redis is unavailable, as a service manager would."""
         url = self._fleet.redis.url.replace("hermes:", f"{name}:")
 
         def attempt():
@@ -92,14 +93,14 @@ class WorkerFaults:
 
 
 class BrokerFaults:
-    KINDS = ["meddle_with_messages", "restart", "fill", "wipe", "fail_over", "kill_a_gateway"]
+    KINDS = ["drop_and_duplicate_messages", "restart", "fill", "wipe", "fail_over", "kill_a_gateway"]
 
     def __init__(self, fleet, history, seed):
         self._fleet, self._redis, self._history = fleet, fleet.redis, history
-        self._chance = random.Random(seed)
+        self._rng = random.Random(seed)
 
-    def meddle_with_messages(self):
-        """Takes some before a worker does. Each is dropped, or put back several times and in any queue."""
+    def drop_and_duplicate_messages(self):
+        """Pop task messages before a worker does. Drop each, or push copies of it to random queues."""
         admin, until = self._redis.admin, time.monotonic() + 2
         queues = [f"hermes.{name}.{name}" for name in ("local", "docker", "ssh")]
         for lease in admin.zrange("hermes:leases", 0, -1):
@@ -107,21 +108,21 @@ class BrokerFaults:
         taken = []
         while time.monotonic() < until:
             _, message = admin.brpop(queues, 0.1) or (None, None)
-            if message and "profile" in json.loads(message)["headers"] and self._chance.random() < 0.5:
+            if message and "profile" in json.loads(message)["headers"] and self._rng.random() < 0.5:
                 taken.append(message)
-                for queue in self._chance.choices(queues, k=3):
+                for queue in self._rng.choices(queues, k=3):
                     admin.pipeline().lpush(queue, message).expire(queue, 60).execute()
-        for message in taken:  # and once more, when its call has long begun
+        for message in taken:  # one more duplicate, long after the call has started
             admin.pipeline().lpush(queues[0], message).expire(queues[0], 60).execute()
 
     def restart(self):
         self._redis.master.stop()
-        time.sleep(self._chance.uniform(0, 6))
+        time.sleep(self._rng.uniform(0, 6))
         self._redis.master.start()
 
     def fill(self):
         self._redis.admin.config_set("maxmemory", 1)
-        time.sleep(self._chance.uniform(1, 3))
+        time.sleep(self._rng.uniform(1, 3))
         self._redis.admin.config_set("maxmemory", "2gb")
 
     def wipe(self):
@@ -130,7 +131,7 @@ class BrokerFaults:
 
     def fail_over(self):
         self._redis.let_replica_fall_behind()
-        time.sleep(self._chance.uniform(0.2, 1))
+        time.sleep(self._rng.uniform(0.2, 1))
         self._redis.master.stop()
         self._redis.await_failover()
         self._history.allow_forgetting()

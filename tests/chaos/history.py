@@ -1,4 +1,4 @@
-"""What was asked for and what came of it, checked against the file to which each call appends its id."""
+"""Records each call and its result, and checks them against a file to which each command appends a token."""
 
 import itertools
 from collections import Counter
@@ -42,7 +42,7 @@ class History:
         return f"echo {entry.token} >> {self.ledger}"
 
     def compare_with_broker(self, client):
-        """Each call that has ended has one last event there, with the result that its waiter got."""
+        """Check that each finished call has one `finished` event, with the result that its caller got."""
         for entry in [it for it in self.entries if it.result and it.token not in self._compared]:
             self._compared.add(entry.token)
             if entry.outcome != "error overloaded":  # kept only briefly
@@ -50,10 +50,11 @@ class History:
                 assert [it.result for it in events if it.type == "finished"] == [entry.result]
 
     def allow_forgetting(self):
+        """Exempt the calls so far from `compare_with_broker`, after a fault that may lose their records."""
         self._compared.update(it.token for it in list(self.entries))
 
     def check(self):
-        """Gives how many calls ended in each way."""
+        """Check that no call ran twice or against its result. Return how many calls had each outcome."""
         runs = Counter(self.ledger.read_text().split())
         assert [token for token, count in runs.items() if count > 1] == [], "These ran twice."
         assert runs.keys() <= {it.token for it in self.entries}

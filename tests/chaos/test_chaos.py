@@ -17,8 +17,8 @@ from support.waiting import eventually
 THREADS = 12
 LIMITS = {"concurrent_calls": 8, "session": {"concurrent_calls": 4, "queued_calls": 6}}
 TERMINAL = {"lifetime_seconds": 6, "workspace_retention_seconds": 2}
-KEYS_OF_WORK = ["queued", "profile:*", "environment*", "lock:*", "lease:*:calls"]
-KEYS_OF_WORK += [f"session:*:{kind}" for kind in ("calls", "admitted", "waiting")]
+UNFINISHED_WORK_KEYS = ["queued", "profile:*", "environment*", "lock:*", "lease:*:calls"]
+UNFINISHED_WORK_KEYS += [f"session:*:{kind}" for kind in ("calls", "admitted", "waiting")]
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def three_sites(sites):
         site.clear()
 
 
-def shuffled_cycles(kinds, chance):
+def shuffled_cycles(kinds, rng):
     while True:
-        yield from chance.sample(kinds, len(kinds))
+        yield from rng.sample(kinds, len(kinds))
 
 
 @pytest.mark.timeout(3600)
@@ -43,13 +43,13 @@ def test_every_call_ends_once_and_starts_at_most_once(three_sites, start_fleet, 
     history.ledger.chmod(0o666)
     workers = start_workers(fleet, three_sites, history.ledger, seed)
     broker, client = BrokerFaults(fleet, history, seed), fleet.client()
-    callers, chance, injected = Callers(client, three_sites, history), random.Random(seed), Counter()
-    pairs = zip(shuffled_cycles(workers.KINDS, chance), shuffled_cycles(broker.KINDS, chance), strict=False)
+    callers, rng, injected = Callers(client, three_sites, history), random.Random(seed), Counter()
+    pairs = zip(shuffled_cycles(workers.KINDS, rng), shuffled_cycles(broker.KINDS, rng), strict=False)
 
     with ThreadPoolExecutor(THREADS + 1) as threads:
         running = [threads.submit(callers.run, f"{seed} {number}") for number in range(THREADS)]
 
-        def until_made(count):
+        def wait_for_calls(count):
             eventually(lambda: callers.made >= count or any(it.done() for it in running), "calls", 180)
 
         try:
@@ -59,12 +59,12 @@ def test_every_call_ends_once_and_starts_at_most_once(three_sites, start_fleet, 
                     fleet.redis.add_replica()
                 history.compare_with_broker(client)
                 callers.allow(calls * (number + 1) // rounds)
-                until_made(calls * (number + chance.uniform(0.2, 0.5)) // rounds)
-                beside = threads.submit(getattr(workers, on_worker))
+                wait_for_calls(calls * (number + rng.uniform(0.2, 0.5)) // rounds)
+                worker_fault = threads.submit(getattr(workers, on_worker))
                 getattr(broker, on_broker)()
-                beside.result()
+                worker_fault.result()
                 injected.update([f"worker: {on_worker}", f"broker: {on_broker}"])
-                until_made(calls * (number + 1) // rounds)
+                wait_for_calls(calls * (number + 1) // rounds)
         finally:
             callers.allow(callers.made, is_last=True)
         for caller in running:
@@ -104,7 +104,7 @@ def check_healed(fleet, workers, callers):
 def check_nothing_is_left(fleet, workers, sites):
     def leftovers():
         on_sites = [it for site in sites.values() for it in site.environments(fleet) + site.workspaces(fleet)]
-        return on_sites + fleet.keys(*KEYS_OF_WORK)
+        return on_sites + fleet.keys(*UNFINISHED_WORK_KEYS)
 
     eventually(lambda: not leftovers() or time.sleep(0.3), lambda: f"these to go: {leftovers()}", 60)
     assert [worker.stop() for worker in workers.workers.values()] == [0, 0, 0]

@@ -63,7 +63,7 @@ def test_a_denial_or_a_broken_callback_runs_nothing(client, on_approval):
     assert all(part in program.value["output"] for part in ("Approval was denied", "went on"))
 
 
-def test_nobody_answering_is_a_refusal_of_its_own(client):
+def test_an_unanswered_request_has_its_own_error_code(client):
     tools = new_session(client, profile="hasty")
     call = tools.session.submit("terminal", MARK)
     assert (outcome_of(call), marks(tools)) == (("denied", "approval_timeout"), 0)
@@ -180,7 +180,7 @@ def test_an_answer_holds_only_in_the_directory_that_the_request_names(client, pr
     assert (outcome_of(call), tools.sh("find .. -type f")) == (("error", "tool_unavailable"), "")
 
 
-def test_the_worker_words_the_request_and_only_for_valid_arguments(client):
+def test_the_worker_writes_the_requests_text_and_asks_only_for_valid_arguments(client):
     asked = []
     tools = new_session(client, on_approval=lambda it: asked.append(it) or "deny")
     assert tools.terminal(**MARK, timeout="soon").error.code == "invalid_arguments"
@@ -233,7 +233,7 @@ def test_a_program_that_starts_a_process_is_judged_by_its_command_if_that_is_kno
     assert tools.run("import json; print(json.dumps(terminal('true')['exit_code']))") == "0\n"
 
 
-def test_a_program_is_no_way_around_the_operators_word_on_terminal(client):
+def test_a_program_cannot_bypass_the_operators_decision_on_terminal(client):
     tools = new_session(client, profile="no_terminal", on_approval=lambda _: "deny")
     assert tools.execute_code(code="import subprocess; subprocess.run(['true'])").status == "denied"
 

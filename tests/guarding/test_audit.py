@@ -36,7 +36,7 @@ def test_every_call_has_a_start_and_an_end_nested_and_refused_ones_too(guarded, 
     assert audit(guarded, "--profile", "other") == []
 
 
-def test_it_can_be_followed(guarded, client):
+def test_the_audit_can_be_followed(guarded, client):
     tools = new_session(client)
     tools.sh("echo before")
     argv = [*COMMAND, "audit", "--follow", "--json", "--status", "ok", "--session", tools.session.id]
@@ -50,7 +50,7 @@ def test_it_can_be_followed(guarded, client):
             follower.terminate()
 
 
-def test_a_dead_workers_calls_get_their_ends_and_lose_their_requests(fleet):
+def test_a_dead_workers_calls_get_end_entries_and_their_approval_requests_are_withdrawn(fleet):
     worker = fleet.worker(profiles={"default": {"approvals": ASKS}})
     client = fleet.client()
     call = new_session(client).session.submit("execute_code", {"code": "terminal('mktemp -p .')"})
@@ -92,7 +92,7 @@ def test_the_log_is_masked(fleet):
     assert ("[redacted-secret:BANK_TOKEN]" in worker.log, SECRET in worker.log) == (True, False)
 
 
-def test_the_file_tools_keep_off_the_workers_own_files_and_other_workspaces(guarded, client):
+def test_the_file_tools_refuse_the_workers_own_files_and_other_workspaces(guarded, client):
     tools, other = new_session(client), new_session(client)
     other.put("private", "x")
     for path in (guarded.workers[0].config, guarded.folder / "state/id", f"{other.sh('pwd')}/private"):

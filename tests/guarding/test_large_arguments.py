@@ -1,4 +1,4 @@
-"""Large arguments take another way through the gate than small ones, with the same outcomes."""
+"""Large arguments take a different path through the gate than small ones, with the same outcomes."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ PROFILES = {
     },
     "proposing": {"approvals": {"tools": {"write_file": "propose"}}},
 }
-# Parsed in the worker and kept as JSON; parsed in a child process.
+# The first size is parsed in the worker and kept as JSON. The second is parsed in a child process.
 each_size = pytest.mark.parametrize("size", [5000, 300_000])
 
 
@@ -46,17 +46,17 @@ def digest(text):
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def taking(name, **properties):
-    """A gateway's tool that gives the digest of its arguments."""
+def digest_tool(name, **properties):
+    """A gateway tool that returns the digest of its arguments."""
     return tool(name=name, description="A tool.", parameters={"type": "object", "properties": properties})(
         lambda **given: digest(json.dumps(given, sort_keys=True))
     )
 
 
 @each_size
-def test_they_reach_each_kind_of_tool_exactly(client, size):
+def test_large_arguments_reach_each_kind_of_tool_unchanged(client, size):
     text = text_of(size)
-    tools = new_session(client, gateway_tools=[taking("foreign", count={"type": "integer"})])
+    tools = new_session(client, gateway_tools=[digest_tool("foreign", count={"type": "integer"})])
     tools.write_file(path="written", content=text)
     tools.tool_call(name="write_file", arguments=json.dumps({"path": "bridged", "content": text}))
     tools.sh(f"cat > command <<'END'\n{text}END")
@@ -105,7 +105,7 @@ def test_a_mask_at_the_end_is_refused(client, size):
 
 
 @each_size
-def test_a_request_and_the_audit_show_them_masked_and_cut(guarded, client, size):
+def test_a_request_and_the_audit_show_large_arguments_masked_and_truncated(guarded, client, size):
     tools = new_session(client)
     command = f": {SECRET}\n{'#' * size}\n{MARK['command']} # {SECRET}"
     call = tools.session.submit("terminal", {"command": command})
@@ -121,7 +121,7 @@ def test_a_request_and_the_audit_show_them_masked_and_cut(guarded, client, size)
 def test_a_request_for_very_many_arguments_stays_small_and_says_what_it_leaves_out(client):
     asked, given = [], {f"key{it}": "a" * 1000 for it in range(3000)}
     tools = new_session(
-        client, gateway_tools=[taking("asked")], on_approval=lambda it: asked.append(it) or "once"
+        client, gateway_tools=[digest_tool("asked")], on_approval=lambda it: asked.append(it) or "once"
     )
     assert tools.asked(**given).value == digest(json.dumps(given, sort_keys=True))
     assert "2,000 more arguments" in asked[0].text
@@ -129,7 +129,7 @@ def test_a_request_for_very_many_arguments_stays_small_and_says_what_it_leaves_o
 
 
 @each_size
-def test_a_proposal_is_applied_with_all_of_them(client, size):
+def test_a_proposal_is_applied_with_its_whole_arguments(client, size):
     tools, text = new_session(client, profile="proposing"), text_of(size)
     result = tools.execute_code(code=f"text = {text!r}; write_file('a', text); write_file('b', text[1:])")
     assert [it.arguments["path"] for it in result.proposals] == ["a", "b"]
@@ -138,7 +138,7 @@ def test_a_proposal_is_applied_with_all_of_them(client, size):
 
 
 @each_size
-def test_a_hook_sees_all_of_them_and_its_grant_covers_no_others(client, size):
+def test_a_hook_sees_the_whole_arguments_and_its_grant_covers_no_others(client, size):
     asked, text = [], text_of(size)
     tools = new_session(client, on_approval=lambda it: asked.append(it) or "session")
     assert digest(text) in tools.write_file(path="digest", content=text).error.message
@@ -148,13 +148,13 @@ def test_a_hook_sees_all_of_them_and_its_grant_covers_no_others(client, size):
 
 
 def test_more_values_than_a_hook_is_given_are_refused(client):
-    result = new_session(client, gateway_tools=[taking("foreign")]).foreign(rows=[[]] * 100_000)
+    result = new_session(client, gateway_tools=[digest_tool("foreign")]).foreign(rows=[[]] * 100_000)
     assert (result.error.code, result.error.details["started"]) == ("limit_exceeded", False)
 
 
 def test_a_pattern_that_would_backtrack_for_a_minute_is_stopped_and_holds_up_no_other_call(client):
     words = {"type": "array", "items": {"not": {"pattern": r"^(a|a(?=a)|aa)*\1b$"}}}
-    tools, quiet = (new_session(client, gateway_tools=[taking("words", words=words)]) for _ in range(2))
+    tools, quiet = (new_session(client, gateway_tools=[digest_tool("words", words=words)]) for _ in range(2))
     first, *others = [tools.session.submit("words", {"words": ["a" * 14] * 3400}) for _ in range(4)]
     assert next(others[-1].events(timeout=TIMEOUT)).type == "started"
     assert quiet.words(words=["c"]).status == "ok"
@@ -166,7 +166,7 @@ def test_a_pattern_that_would_backtrack_for_a_minute_is_stopped_and_holds_up_no_
     assert first.result(5 * TIMEOUT).error.code == "limit_exceeded"
 
 
-def test_the_costliest_at_once_leave_the_worker_small_and_a_quiet_session_served(fleet):
+def test_the_costliest_arguments_at_once_neither_bloat_the_worker_nor_starve_a_quiet_session(fleet):
     worker = fleet.worker(profiles={"default": {"limits": {"argument_megabytes": 1024}}})
     client, text = fleet.client(), "a" * 16 * MEGA + WIDE
     many = f"""from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""Hooks, and a stand-in for the approval model."""
+"""The operator's hooks, and smart approvals with a stand-in for the model."""
 
 from support.guarding import ASKS, MARK, audit, install, new_session
 from support.waiting import TIMEOUT
@@ -50,7 +50,7 @@ def test_smart_mode_leaves_to_a_person_all_that_the_model_does_not_settle(fleet)
         code = "import subprocess; subprocess.run(['true'] * 1)"
         outcomes = [(tools.execute_code(code=code).status, len(asked)) for _ in range(5)]
         assert outcomes == [("ok", 0), ("denied", 0), ("denied", 1), ("denied", 2), ("denied", 3)]
-        # The operator's own rule is for a person.
+        # Only a person can approve a call that matches the operator's own rule.
         assert (tools.terminal(**MARK).status, len(asked), len(server.seen)) == ("denied", 4, 5)
     first = server.seen[0]
     assert (first.path, first.headers["Authorization"]) == ("/v1/chat/completions", "Bearer the-key")

@@ -1,4 +1,4 @@
-"""Masks go on what leaves a worker, and never into a file."""
+"""Whatever leaves a worker is masked, and a mask is never written to a file."""
 
 import re
 
@@ -146,7 +146,7 @@ def test_a_mask_is_refused_anywhere_else(tools):
     tools.session.close()
 
 
-def test_a_file_that_tells_of_masks_can_be_edited_and_copied(tools):
+def test_a_file_that_mentions_masks_can_be_edited_and_copied(tools):
     manual = "It becomes [redacted-secret:password:0123abcd].\n"
     tools.put("manual", manual)
     edited = f"{manual}In general it is [redacted-secret:NAME].\n"

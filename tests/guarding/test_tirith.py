@@ -1,4 +1,4 @@
-"""The real tirith, offline. Each command that it is to flag only prints or is denied."""
+"""The real tirith, offline. Each command that it should flag is either harmless or denied before it runs."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""What a model can make costly in the file tools is done in child processes, through a real worker."""
+"""The file tools do potentially costly work in child processes. These tests use a real worker."""
 
 import time
 
@@ -10,7 +10,7 @@ from support.masks import untagged
 from support.sessions import Tools, outcome_of
 from support.waiting import TIMEOUT, eventually
 
-# Checking it takes far longer than a check may.
+# Checking this takes far longer than the limit on a check.
 F_STRING = {"path": "a.py", "content": 'f"' + "{a}" * 300_000 + '"'}
 TOML_KEY = "a." * 20_000 + "a=1"
 LONG_KEY = "'-----BEGIN PRIVATE KEY-----\\n' + base64.b64encode(os.urandom(15_000)).decode()"

@@ -11,7 +11,7 @@ def limited(scope="limits", terminal=None, **limits):
     return {"default": {"limits": limits, "terminal": terminal or {}}, "other": {}}
 
 
-def two_in(scope, client):
+def sessions_for(scope, client):
     """Two sessions that share the scope's limits, and one that does not."""
     first = client.session("first")
     if scope == "limits":
@@ -19,7 +19,7 @@ def two_in(scope, client):
     return first, first.delegate("child"), client.session("second")
 
 
-def refusal(call):
+def refusal_of(call):
     result = call.result(0)
     assert (result.status, result.error.code, result.error.details["started"]) == (
         "error",
@@ -31,11 +31,11 @@ def refusal(call):
 
 
 @SCOPES
-def test_calls_past_the_concurrency_limit_wait_their_turn_across_workers(fleet, scope):
+def test_calls_past_the_concurrency_limit_wait_for_a_slot_across_workers(fleet, scope):
     for worker in [fleet.start_worker(profiles=limited(scope, concurrent_calls=3)) for _ in range(2)]:
         worker.ready()
     (folder := fleet.folder / "running").mkdir()
-    *sessions, outsider = two_in(scope, fleet.client())
+    *sessions, outsider = sessions_for(scope, fleet.client())
     command = f"cd {folder}; touch $$; until [ -e ../running.go ]; do sleep .05; done; ls | wc -l; rm $$"
     calls = [session.submit("terminal", {"command": command}) for _ in range(8) for session in sessions]
     eventually(lambda: len(list(folder.iterdir())) == 3)
@@ -44,7 +44,7 @@ def test_calls_past_the_concurrency_limit_wait_their_turn_across_workers(fleet, 
     assert fleet.keys("*:admitted", "*:waiting", "*:turns", "queued") == []
 
 
-def test_a_sessions_calls_go_in_order_and_sessions_take_turns(fleet):
+def test_a_sessions_calls_start_in_order_and_sessions_are_served_round_robin(fleet):
     fleet.worker(profiles=limited(concurrent_calls=1))
     client, ledger = fleet.client(), fleet.folder / "ledger"
     run_until(client.session("a"), fleet.folder / "go")
@@ -57,14 +57,14 @@ def test_a_sessions_calls_go_in_order_and_sessions_take_turns(fleet):
 
 
 @SCOPES
-def test_a_full_queue_refuses_at_once_and_gives_the_key_back(fleet, scope):
+def test_a_full_queue_refuses_at_once_and_frees_the_idempotency_key(fleet, scope):
     fleet.worker(profiles=limited(scope, concurrent_calls=1, queued_calls=2))
     client = fleet.client()
-    first, second, outsider = two_in(scope, client)
+    first, second, outsider = sessions_for(scope, client)
     run_until(first, fleet.folder / "go")
     waiting = [session.submit("terminal", APPEND) for session in (first, second)]
     refused = second.submit("terminal", APPEND, idempotency_key="k")
-    assert refusal(refused)[0] == refusal(client.get_call(refused.id))[0] == f"{scope}.queued_calls"
+    assert refusal_of(refused)[0] == refusal_of(client.get_call(refused.id))[0] == f"{scope}.queued_calls"
     assert [event.type for event in refused.events()] == ["finished"]
     Tools(outsider).sh(f"touch {fleet.folder}/go")
     assert [outcome_of(call) for call in waiting] == [("ok", None)] * 2
@@ -74,7 +74,7 @@ def test_a_full_queue_refuses_at_once_and_gives_the_key_back(fleet, scope):
 @SCOPES
 def test_the_rate_counts_the_last_minute_and_not_a_repeat_of_a_key(fleet, scope):
     fleet.worker(profiles=limited(scope, calls_per_minute=2))
-    first, second, outsider = two_in(scope, fleet.client())
+    first, second, outsider = sessions_for(scope, fleet.client())
     assert [it.call("terminal", APPEND, idempotency_key="k").status for it in (first, second) * 2] == [
         "ok"
     ] * 4
@@ -84,7 +84,7 @@ def test_the_rate_counts_the_last_minute_and_not_a_repeat_of_a_key(fleet, scope)
         redis.lset(arrivals, -1, int(redis.lindex(arrivals, -1)) - seconds * 1000)
 
     age_the_earliest(20)
-    limit, retry_after = refusal(first.submit("terminal", APPEND))
+    limit, retry_after = refusal_of(first.submit("terminal", APPEND))
     assert (limit, 10 < retry_after <= 40) == (f"{scope}.calls_per_minute", True)
     assert outsider.call("terminal", APPEND).status == "ok"
     age_the_earliest(retry_after)
@@ -101,8 +101,8 @@ def test_environments_are_limited_however_many_race_and_a_replacement_needs_no_r
     calls = {session: session.submit("terminal", APPEND, idempotency_key="k") for session in sessions}
     served = [session for session, call in calls.items() if call.result(TIMEOUT).status == "ok"]
     refused = [session for session in sessions if session not in served]
-    assert {refusal(calls[session])[0] for session in refused} == {"limits.environments"}
-    assert min(refusal(calls[session])[1] for session in refused) > 250  # of the 300 s that they can idle
+    assert {refusal_of(calls[session])[0] for session in refused} == {"limits.environments"}
+    assert min(refusal_of(calls[session])[1] for session in refused) > 250  # of the 300 s that they can idle
     assert len(served) == len(fleet.site.environments(fleet)) == 2
     assert Tools(client.session(served[0].id, cwd=tmp_path)).sh("pwd") == str(tmp_path)
     served[1].close()
@@ -111,8 +111,10 @@ def test_environments_are_limited_however_many_race_and_a_replacement_needs_no_r
 
 @pytest.mark.parametrize("held_by", ["its limit", "a full worker"])
 def test_a_call_that_waits_too_long_times_out_unstarted_with_nobody_waiting(fleet, sleeper, held_by):
-    most, room = (1, 64) if held_by == "its limit" else (64, 1)
-    fleet.worker(profiles=limited(concurrent_calls=most, queue_timeout=2), pool={"concurrency": room})
+    call_limit, concurrency = (1, 64) if held_by == "its limit" else (64, 1)
+    fleet.worker(
+        profiles=limited(concurrent_calls=call_limit, queue_timeout=2), pool={"concurrency": concurrency}
+    )
     client = fleet.client()
     busy, session = keep_busy(client.session("busy"), sleeper), client.session("s")
     call = session.submit("terminal", APPEND, idempotency_key="k")
@@ -138,7 +140,7 @@ def test_a_program_at_the_limit_still_makes_its_own_calls(fleet):
     assert Tools(fleet.client().session("s")).run("print(terminal('echo 1')['output'])") == "1\n"
 
 
-def test_a_record_that_has_expired_unfinished_gives_up_its_place(fleet):
+def test_a_record_that_has_expired_unfinished_frees_its_slot(fleet):
     fleet.worker(profiles=limited(concurrent_calls=1))
     fleet.redis.admin.sadd("hermes:profile:default:admitted", "expired")
     assert Tools(fleet.client().session("s")).sh("echo 1") == "1"
@@ -150,7 +152,7 @@ def test_large_arguments_are_limited_in_all_and_one_always_fits(fleet):
     run_until(session, fleet.folder / "go")
     first, second = session.submit("write_file", large), session.submit("write_file", large)
     small = session.submit("terminal", APPEND)
-    assert refusal(second)[0] == "limits.argument_megabytes"
+    assert refusal_of(second)[0] == "limits.argument_megabytes"
     (fleet.folder / "go").touch()
     assert [outcome_of(first), outcome_of(small)] == [("ok", None)] * 2
     assert session.call("write_file", large).status == "ok"

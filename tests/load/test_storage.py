@@ -22,7 +22,7 @@ from support.waiting import TIMEOUT, eventually, output_until
 
 MIB = 2**20
 NOISY = {"command": "head -c 300000 /dev/urandom | base64"}
-"""It leaves about 400 KB."""
+"""This command stores about 400 KB in Redis."""
 SMALL = {"limits": {"session": {"stored_megabytes": 1}}}
 PROFILES = {
     "default": {},
@@ -44,7 +44,7 @@ def stored():
 
 @pytest.fixture
 def open_session(stored):
-    """Deleting each session must take its whole charge away."""
+    """Yield a function that opens sessions. Afterwards, check that deleting them removes their charges."""
     client, opened = stored.client(), []
 
     def open_session(profile="default", **options):
@@ -54,7 +54,7 @@ def open_session(stored):
     yield open_session
     for session in opened:
         session.delete()
-    age_ledgers(stored, 121)  # for what is kept briefly even so
+    age_ledgers(stored, 121)  # some charges outlast the deletion briefly
     eventually(lambda: not any(charged(stored, it) for it in PROFILES), "the charges to go")
     assert stored.keys("results:*", "stored:*", "expiring") == []
 
@@ -63,7 +63,7 @@ def output_of(events):
     return "".join(it.text for it in events if it.type == "output")
 
 
-def read_afresh(fleet, call):
+def read_with_new_client(fleet, call):
     return fleet.client().get_call(call.id).result(TIMEOUT)
 
 
@@ -80,7 +80,7 @@ SLOW_ZEROS = "for _ in {1..30}; do head -c 10000 /dev/zero; sleep .03; done"
 
 
 @pytest.mark.parametrize(
-    ("content", "tool", "arguments", "count", "most"),
+    ("content", "tool", "arguments", "count", "max_bytes"),
     [
         (Path(argparse.__file__).read_text, "read_file", {"path": "f", "limit": 500}, 40, 22_000 / 3),
         (build_log, "terminal", {"command": "cat f"}, 10, 110_000 / 9),
@@ -92,7 +92,7 @@ SLOW_ZEROS = "for _ in {1..30}; do head -c 10000 /dev/zero; sleep .03; done"
     ids=["source", "build", "slow-build", "noise", "zeros", "slow-zeros"],
 )
 def test_what_a_call_costs_and_that_it_is_charged_about_that(
-    stored, open_session, content, tool, arguments, count, most
+    stored, open_session, content, tool, arguments, count, max_bytes
 ):
     session = open_session()
     Tools(session).write_file(path="f", content=content())
@@ -104,7 +104,7 @@ def test_what_a_call_costs_and_that_it_is_charged_about_that(
     before = measure()
     assert {session.call(tool, arguments).status for _ in range(count)} == {"ok"}
     held, audit, charge = (now - then for now, then in zip(measure(), before, strict=True))
-    assert (held + audit) / count < most
+    assert (held + audit) / count < max_bytes
     assert 0.7 < charge / held < 1.4
 
 
@@ -170,13 +170,13 @@ def test_past_its_budget_a_session_loses_its_oldest_output_and_nothing_else(stor
         assert (answer.is_error, answer.structured_content["output_dropped"]) == (False, True)
         assert DROPPED_NOTICE in answer.content[0].text
     assert Tools(session).sh("cat runs") == "x"
-    result = read_afresh(stored, failed)
+    result = read_with_new_client(stored, failed)
     assert (result.status, result.error.code, result.value["error"]) == (
         "error",
         "tool_failed",
         DROPPED_NOTICE,
     )
-    assert all(len(read_afresh(stored, it).value["output"]) > 49_000 for it in (theirs, calls[-1]))
+    assert all(len(read_with_new_client(stored, it).value["output"]) > 49_000 for it in (theirs, calls[-1]))
 
 
 def test_info_and_an_upload_say_so_if_their_result_was_dropped(stored, open_session, tmp_path, monkeypatch):
@@ -216,7 +216,7 @@ def test_unread_results_are_kept_and_hold_back_their_session(stored, open_sessio
     assert session.call("terminal", APPEND, idempotency_key="k").status == "ok"
 
 
-def test_a_result_that_nobody_comes_for_may_be_dropped(stored, open_session):
+def test_a_result_that_nobody_reads_may_be_dropped(stored, open_session):
     session = open_session("small")
     call = session.submit("terminal", {"command": "head -c 3000000 /dev/urandom | base64"})
     session.submit("terminal", NOISY)
@@ -227,7 +227,7 @@ def test_a_result_that_nobody_comes_for_may_be_dropped(stored, open_session):
     assert call.result().status == "ok"
 
 
-def test_the_largest_session_pays_for_a_full_profile(stored, open_session):
+def test_a_full_profile_drops_the_output_of_its_largest_session(stored, open_session):
     quiet, loud = open_session("shared"), open_session("shared")
     oldest = quiet.submit("terminal", NOISY)
     oldest.result(TIMEOUT)
@@ -238,7 +238,7 @@ def test_the_largest_session_pays_for_a_full_profile(stored, open_session):
         eventually(lambda: not stored.keys("lease:*:calls", "queued"))
     assert is_refused(loud.call("terminal", APPEND), "limits.stored_megabytes")
     assert Tools(quiet).sh("echo fine") == "fine"
-    assert len(read_afresh(stored, oldest).value["output"]) > 49_000
+    assert len(read_with_new_client(stored, oldest).value["output"]) > 49_000
 
 
 def test_the_number_of_small_calls_is_bounded_until_they_expire(stored, open_session):
@@ -280,7 +280,7 @@ def test_approval_requests_stop_at_the_ceiling(stored, open_session):
     assert bytes_of(stored, "call:*:events") < 20 * MIB
 
 
-def test_a_gateway_tools_outcome_goes_once_the_worker_has_it(stored, open_session):
+def test_a_gateway_tools_outcome_is_deleted_once_the_worker_has_it(stored, open_session):
     def fetch() -> str:
         return "x" * 1_000_000
 

@@ -1,4 +1,4 @@
-"""What the worker keeps on its heap: the budget, and payloads."""
+"""The memory budget and payloads, which bound what a worker keeps in memory."""
 
 import threading
 import tracemalloc
@@ -16,16 +16,16 @@ CAPACITY = 8 * UNCOUNTED_BYTES
 HUGE = 10 * CAPACITY
 
 
-def of(session, seconds=TIMEOUT):
+def scope_for(session, seconds=TIMEOUT):
     cancel_scope = CancelScope()
     cancel_scope.root_session = session
     cancel_scope.cancel_after(seconds, "deadline")
     return cancel_scope
 
 
-def is_granted_elsewhere(budget, size, session):
+def is_granted_to_another_thread(budget, size, session):
     def reserve():
-        with budget.reserve(size, of(session, 0.05)):
+        with budget.reserve(size, scope_for(session, 0.05)):
             pass
 
     with ThreadPoolExecutor(1) as thread:
@@ -36,28 +36,28 @@ def is_granted_elsewhere(budget, size, session):
 
 def test_a_session_that_holds_all_it_can_leaves_room_for_another():
     budget = MemoryBudget(CAPACITY)
-    with budget.reserve(HUGE, of("greedy")), budget.reserve(CAPACITY // 2, of("greedy")):
-        assert not is_granted_elsewhere(budget, 2 * UNCOUNTED_BYTES, "greedy")
-        assert not is_granted_elsewhere(budget, HUGE, "other")
-        assert is_granted_elsewhere(budget, CAPACITY // 2, "other")
-        assert is_granted_elsewhere(budget, UNCOUNTED_BYTES, "greedy")
-    assert is_granted_elsewhere(budget, HUGE, "other")
+    with budget.reserve(HUGE, scope_for("greedy")), budget.reserve(CAPACITY // 2, scope_for("greedy")):
+        assert not is_granted_to_another_thread(budget, 2 * UNCOUNTED_BYTES, "greedy")
+        assert not is_granted_to_another_thread(budget, HUGE, "other")
+        assert is_granted_to_another_thread(budget, CAPACITY // 2, "other")
+        assert is_granted_to_another_thread(budget, UNCOUNTED_BYTES, "greedy")
+    assert is_granted_to_another_thread(budget, HUGE, "other")
 
 
 def test_the_thread_that_is_over_the_budget_can_always_have_more():
     budget = MemoryBudget(CAPACITY)
-    with budget.reserve(HUGE, of("a")), budget.reserve(HUGE, of("a", 0.05)):
-        assert not is_granted_elsewhere(budget, HUGE, "a")
+    with budget.reserve(HUGE, scope_for("a")), budget.reserve(HUGE, scope_for("a", 0.05)):
+        assert not is_granted_to_another_thread(budget, HUGE, "a")
 
 
-def test_sessions_take_turns():
+def test_waiting_sessions_are_served_round_robin():
     budget, order, threads = MemoryBudget(CAPACITY), [], []
 
     def use(session):
-        with budget.reserve(HUGE, of(session)):
+        with budget.reserve(HUGE, scope_for(session)):
             order.append(session)
 
-    with budget.reserve(HUGE, of("first")):
+    with budget.reserve(HUGE, scope_for("first")):
         for session in "aaabb":
             threads.append(threading.Thread(target=use, args=[session]))
             threads[-1].start()
@@ -69,9 +69,9 @@ def test_sessions_take_turns():
 
 def test_an_error_in_the_block_gives_the_memory_back():
     budget = MemoryBudget(CAPACITY)
-    with pytest.raises(CallFailedError), budget.reserve(HUGE, of("a")):
+    with pytest.raises(CallFailedError), budget.reserve(HUGE, scope_for("a")):
         raise CallFailedError("tool_failed", "It failed.")
-    assert is_granted_elsewhere(budget, HUGE, "b")
+    assert is_granted_to_another_thread(budget, HUGE, "b")
 
 
 def test_many_payloads_take_no_more_memory_than_a_few():

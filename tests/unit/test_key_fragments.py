@@ -1,4 +1,4 @@
-"""Lines from the middle of a private key, in output that has neither of its ends."""
+"""Lines from the middle of a private key, in output that has neither its BEGIN nor its END line."""
 
 import base64
 import hashlib
@@ -42,7 +42,7 @@ def test_adjacent_lines_are_masked(width, last, around):
 @pytest.mark.parametrize(
     ("width", "around"), [(70, "{}"), (64, "./key.pem:{}"), (64, "key:12:{}"), (64, "3:{}")]
 )
-def test_one_line_is_masked_if_its_width_or_its_row_tells(width, around):
+def test_a_single_line_is_masked_if_it_has_opensshs_width_or_is_a_grep_row(width, around):
     assert mask.output(text_of(body(width, 1), around)) == text_of([MASK], around)
 
 

@@ -43,7 +43,7 @@ def test_a_configured_secret_is_masked_however_it_is_quoted(text):
     st.lists(st.sampled_from([*TOKENS, *PLAIN, 'hunter"2 hunter', "hunter", "second line"]), max_size=5),
     st.integers(1, 60),
 )
-def test_no_cut_between_pieces_lets_a_secret_through(words, size):
+def test_a_secret_is_masked_wherever_a_stream_is_split(words, size):
     text, take = " ".join(words), mask.stream()
     pieces = [take(text[start : start + size], False) for start in range(0, len(text), size)]
     streamed = "".join([*pieces, take("", True)])
@@ -58,7 +58,7 @@ def test_a_secret_is_found_wherever_it_lies_in_a_long_text():
             assert contains_mask(mask(f"{'é' * (start - 1)} {secret} \ud800"))
 
 
-def test_only_what_may_start_a_secret_waits():
+def test_only_what_may_start_a_secret_is_held_back():
     take = mask.stream()
     assert [take(it, False) for it in ("x", " Password:", " hunt", "ing")] == [
         "x",

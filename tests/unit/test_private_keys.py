@@ -57,6 +57,6 @@ def test_other_text_near_a_marker_is_left_alone(text):
     assert mask(text) == text
 
 
-def test_output_that_only_names_a_marker_does_not_wait():
+def test_output_that_only_names_a_marker_is_not_held_back():
     text = f"no {BEGIN} in the file\nretrying\n{LINE}\n"
     assert mask.stream()(text, False) == text
