@@ -45,9 +45,9 @@ plugins:
             filters: ["!^_"]
             heading_level: 3
             members_order: source
-            merge_init_into_class: true
             separate_signature: true
-            show_if_no_docstring: true
+            show_attribute_values: false
+            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

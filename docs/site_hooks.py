@@ -1,5 +1,6 @@
 """MkDocs hooks that adapt the manual, which is written to be read in the repository, to the built site."""
 
+import json
 import posixpath
 import re
 from importlib import import_module
@@ -11,6 +12,25 @@ ROOT = Path(__file__).parents[1]
 CHANGELOG_PAGE = "changelog.md"
 RELATIVE_LINK = re.compile(r"\[([^\]]+)\]\((\.\./[^)#\s]+)(#[^)\s]*)?\)")
 DOCSTRINGS_MARKER = re.compile(r"<!-- docstrings: ([\w.]+) -->")
+# mkdocstrings options for single names. The backend classes also have members that only the worker uses.
+OPTIONS = {
+    "Client": {"merge_init_into_class": True},
+    "AsyncClient": {"merge_init_into_class": True},
+    "ContainerBackend": {
+        "inherited_members": True,
+        "members": [
+            "place",
+            "start",
+            "execute",
+            "destroy",
+            "environments",
+            "workspaces",
+            "remove_workspace",
+            "workspace_modified",
+        ],
+    },
+    "Spec": {"members": ["id", "workspace", "profile", "progress"]},
+}
 
 
 def on_files(files, config):
@@ -23,7 +43,7 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **_):
     folder = posixpath.dirname(page.file.src_uri)
     markdown = RELATIVE_LINK.sub(lambda link: _rewrite_link(link, folder), markdown)
-    return DOCSTRINGS_MARKER.sub(lambda marker: _docstring_directives(marker[1]), markdown)
+    return DOCSTRINGS_MARKER.sub(lambda marker: _docstring_directives(marker[1], markdown), markdown)
 
 
 def _rewrite_link(link, folder):
@@ -39,6 +59,9 @@ def _rewrite_link(link, folder):
     return f"{text} (`{path}`)"
 
 
-def _docstring_directives(module):
-    """Return a mkdocstrings directive for each name in `__all__`, so that no public name is left out."""
-    return "\n\n".join(f"::: {module}.{name}" for name in import_module(module).__all__)
+def _docstring_directives(module, markdown):
+    """Return a mkdocstrings directive for each name in `__all__`, in the order of the page's tables."""
+    names = sorted(import_module(module).__all__, key=lambda name: markdown.index(f"`{name}`"))
+    return "\n\n".join(
+        f"::: {module}.{name}\n    options: {json.dumps(OPTIONS.get(name, {}))}" for name in names
+    )

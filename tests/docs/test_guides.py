@@ -4,6 +4,7 @@ tests/hermes/test_walkthrough.py follows the guide for Hermes Agent.
 """
 
 import json
+import re
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -75,8 +76,10 @@ def test_one_user_cannot_read_anothers_file():
 
 
 def test_the_profile_for_untrusted_users(manual, operator, capsys):
-    python("how-to/isolate-users", "alice/chat-1", client=manual.client())
+    session = python("how-to/isolate-users", "alice/chat-1", client=manual.client())["session"]
     assert_printed(capsys.readouterr().out, output_of("how-to/isolate-users", "alice/chat-1"))
+    program = session.call("execute_code", {"code": "print(web_extract([])['error'])"})
+    assert "no tool" in program.value["output"], program
 
     (operator.folder / "profiles.yaml").write_text(PUBLIC_PROFILE)
     [report] = operator.type(block("how-to/isolate-users", "hermes-tasks doctor"))
@@ -106,10 +109,10 @@ def test_deploying_by_hand_and_then_replacing_the_worker(terminal):
     for program in ("bwrap", "curl", "openssl", "redis-server"):
         need(program)
     (terminal.folder / "broker_config").symlink_to(ROOT / "broker_config")
-    broker_port, monitor_port = str(free_port()), str(free_port())
+    ports = {"6380": str(free_port()), "9464": str(free_port())}
 
     def on_free_ports(commands):
-        return commands.replace("16379", broker_port).replace("9464", monitor_port)
+        return re.sub(r"6380|9464", lambda port: ports[port[0]], commands)
 
     with closing(Bash(terminal)) as bash:
         try:
