@@ -52,7 +52,10 @@ class EventPrinter:
                 by = f", by {event.approver}" if event.approver else ""
                 self._print_note(f"Approval: {event.choice}{by}")
             case Progress():
-                self._stream_was_cut = self._streamed
+                # Once its output has begun, the call itself reports progress only to say that live output
+                # stops. A nested call, whose id has a dot, may report progress at any time.
+                if self._streamed and "." not in event.call_id:
+                    self._stream_was_cut = True
                 self._print_note(event.message)
             case Finished():
                 self._print_result(event.result)
