@@ -4,7 +4,7 @@ import click
 
 from hermes_tasks.cli import options
 
-_request_options = options.combine(click.argument("request_id", metavar="ID"), options.deployment)
+_request_options = options.combine(click.argument("request_id", metavar="ID"), options.broker_options)
 
 
 @click.command()

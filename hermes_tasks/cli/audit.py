@@ -42,7 +42,7 @@ def _parse_time(_context: object, _option: object, text: str | None) -> datetime
 @click.option("--since", metavar="WHEN", callback=_parse_time, help="Such as 2h, or 2026-01-31T09:00.")
 @click.option("--follow", "-f", is_flag=True, help="Go on showing new entries.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
-@options.deployment
+@options.broker_options
 def audit(
     profile: str | None,
     since: datetime | None,
@@ -56,20 +56,20 @@ def audit(
     from hermes_tasks.store.audit import AuditReader
 
     with options.open_store(broker, namespace) as store:
-        trail = AuditReader(store, profile, since)
-        for entry in _follow(trail) if follow else trail.read():
+        reader = AuditReader(store, profile, since)
+        for entry in _follow(reader) if follow else reader.read():
             if _matches(entry, **filters):
                 click.echo(json.dumps(entry) if as_json else _format_entry(entry))
 
 
-def _follow(trail: "AuditReader") -> Iterator["AuditEntry"]:
+def _follow(reader: "AuditReader") -> Iterator["AuditEntry"]:
     """Yield entries as they are written. After one successful read, tolerate a short outage of Redis."""
     from hermes_tasks.model.errors import BrokerUnavailableError
 
     deadline = 0.0
     while True:
         try:
-            yield from trail.read()
+            yield from reader.read()
             deadline = time.monotonic() + TIMINGS.outage_timeout
         except BrokerUnavailableError:
             if time.monotonic() > deadline:

@@ -14,7 +14,7 @@ _CANCEL_TIMEOUT = 15
 @click.command()
 @click.option("--limit", type=click.IntRange(1), default=50, show_default=True, help="How many recent ones.")
 @options.as_json
-@options.deployment
+@options.broker_options
 def calls(limit: int, as_json: bool, broker: str | None, namespace: str) -> None:
     """List the unfinished calls and the latest finished ones, newest first."""
     from hermes_tasks.cli.printing import print_table
@@ -31,7 +31,7 @@ def calls(limit: int, as_json: bool, broker: str | None, namespace: str) -> None
 @click.command()
 @click.argument("call_id", metavar="ID")
 @options.as_json
-@options.deployment
+@options.broker_options
 def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> None:
     """Show a call's output, follow it to its end, and draw its nested calls as a tree with their timings.
 
@@ -62,7 +62,7 @@ def logs(call_id: str, as_json: bool, broker: str | None, namespace: str) -> Non
 @click.command()
 @click.argument("call_id", metavar="ID")
 @options.as_json
-@options.deployment
+@options.broker_options
 def cancel(call_id: str, as_json: bool, broker: str | None, namespace: str) -> None:
     """Cancel a call, and wait until it has stopped."""
     from hermes_tasks import Client

@@ -9,7 +9,7 @@ from hermes_tasks.model.errors import HermesTasksError
 @click.command()
 @click.argument("session")
 @options.profile
-@options.deployment
+@options.broker_options
 def delete(session: str, profile: str, broker: str | None, namespace: str) -> None:
     """Close a session, and remove its files and results everywhere. This cannot be undone.
 

@@ -21,7 +21,7 @@ from hermes_tasks.cli import options
     help="A check that takes longer is a fault.",
 )
 @options.as_json
-@options.deployment
+@options.broker_options
 @options.worker_files
 def doctor(timeout: float, as_json: bool, **given: str | None) -> None:
     """Check the broker, the workers, beat, and each profile's backend, MCP servers and plugins.

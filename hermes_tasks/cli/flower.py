@@ -9,7 +9,7 @@ from hermes_tasks.model.errors import ConfigError
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", metavar="[FLOWER'S OPTIONS]", nargs=-1, type=click.UNPROCESSED)
-@options.deployment
+@options.broker_options
 def flower(arguments: tuple[str, ...], broker: str | None, namespace: str) -> None:
     """Run Flower, a web page that shows the calls and workers and can cancel a call.
 

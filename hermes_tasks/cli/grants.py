@@ -9,7 +9,7 @@ from hermes_tasks.cli import options
 
 @click.command()
 @options.as_json
-@options.deployment
+@options.broker_options
 def grants(as_json: bool, broker: str | None, namespace: str) -> None:
     """List what has been approved for a session or for good."""
     from hermes_tasks import Client
@@ -25,7 +25,7 @@ def grants(as_json: bool, broker: str | None, namespace: str) -> None:
 
 @click.command()
 @click.argument("grant_id", metavar="ID")
-@options.deployment
+@options.broker_options
 def withdraw(grant_id: str, broker: str | None, namespace: str) -> None:
     """Withdraw a grant, so that its calls are asked about again."""
     from hermes_tasks import Client

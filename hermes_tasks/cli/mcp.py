@@ -62,7 +62,7 @@ def _parse_names(_context: object, _option: object, text: str | None) -> list[st
     show_envvar=True,
     help="Bearer tokens, each with its profile and toolsets.",
 )
-@options.deployment
+@options.broker_options
 @options.worker_files
 @click.pass_context
 def mcp(context: click.Context, /, **given: Any) -> None:

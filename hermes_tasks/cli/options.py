@@ -32,7 +32,7 @@ def combine(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-deployment = combine(
+broker_options = combine(
     _option("--broker", "URL", "The Redis server.", URL_VARIABLE),
     _option(
         "--namespace", "NAME", "Prefix of its keys.", "HERMES_TASKS_NAMESPACE", default=DEFAULT_NAMESPACE

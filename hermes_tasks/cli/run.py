@@ -29,7 +29,7 @@ _call_options = options.combine(
         "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Time allowed."
     ),
     options.as_json,
-    options.deployment,
+    options.broker_options,
     options.worker_files,
 )
 

@@ -14,7 +14,7 @@ _WATCH_INTERVAL = 1
 @click.command()
 @click.option("--watch", "-w", is_flag=True, help="Show it anew each second, until Ctrl-C.")
 @options.as_json
-@options.deployment
+@options.broker_options
 def status(watch: bool, as_json: bool, broker: str | None, namespace: str) -> None:
     """Show the workers, queues, environments, approvals, tool sources and stranded sessions."""
     from hermes_tasks.cli.printing import print_status

@@ -28,7 +28,7 @@ _PORT = click.IntRange(0, 65535)
     envvar="FLOWER_PORT",
     help="By default the last run's, and at first 5555 if that is free. With 0, no preference for 5555.",
 )
-@options.deployment
+@options.broker_options
 @options.worker_files
 def up(
     workers: int,

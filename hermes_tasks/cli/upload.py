@@ -15,7 +15,7 @@ _copy_options = options.combine(
     click.argument("destination", required=False),
     click.option("--session", metavar="ID", required=True, help="The session, which is left open."),
     options.profile,
-    options.deployment,
+    options.broker_options,
 )
 
 

@@ -36,7 +36,7 @@ log_format = click.option(
     help="Serve /metrics, /healthz and /readyz there. Without a host, on loopback.",
 )
 @log_format
-@options.deployment
+@options.broker_options
 @options.worker_files
 def worker(
     pool: str | None,
@@ -65,7 +65,7 @@ def worker(
 
 @click.command()
 @log_format
-@options.deployment
+@options.broker_options
 def beat(log_format: str, broker: str | None, namespace: str) -> None:
     """Run Celery beat, which has the workers expire idle environments and remove leftovers.
 

@@ -39,10 +39,10 @@ _LIMIT_UNITS = {
 
 def overloaded_error(limit: str, maximum: int, retry_after: int) -> CallFailedError:
     """Return the error for a call that exceeds a load limit. `limit` is the limit's key in the profile."""
-    holder = "session" if ".session." in limit else "profile"
+    subject = "session" if ".session." in limit else "profile"
     what = _LIMIT_UNITS[limit.rpartition(".")[2]]
     message = (
-        f"The {holder} is at its limit of {maximum:,} {what}. Nothing was run. Retry in {retry_after} s."
+        f"The {subject} is at its limit of {maximum:,} {what}. Nothing was run. Retry in {retry_after} s."
     )
     return CallFailedError("overloaded", message, limit=limit, retry_after=retry_after, started=False)
 

@@ -46,7 +46,7 @@ class Secured(Fleet):
         return self._beats[-1]
 
     def refusals(self):
-        """Since the last look. A library may swallow one, and Redis still logs it."""
+        """Return the ACL refusals since the last call. Redis logs them even if a library hides the error."""
         entries = self.redis.admin.acl_log(128)
         self.redis.admin.acl_log_reset()
         return {(it["username"], str(it["object"])) for it in entries}
@@ -136,7 +136,7 @@ def test_flowers_user_shows_calls_and_workers_and_revokes(secured, client, sleep
     assert api("POST", f"task/revoke/{call.id}").ok
     assert outcome_of(call) == ("cancelled", "cancelled")
     eventually(lambda: state() == "REVOKED", "Flower to show its end")
-    # It may not mark the call itself, so its revoke goes by way of the workers.
+    # Flower's user may not write to the call's record, so its revoke goes through the workers.
     assert secured.refusals() == {("flower", "hsetnx")}
 
 
@@ -156,7 +156,7 @@ def test_flowers_user_shows_calls_and_workers_and_revokes(secured, client, sleep
     ],
 )
 def test_what_a_user_may_not_do(secured, user, commands):
-    """Redis is only asked what it would say."""
+    """Uses ACL DRYRUN, so none of the commands is run."""
     for command in commands:
         assert "permissions" in secured.redis.admin.execute_command("ACL", "DRYRUN", user, *command.split())
 

@@ -24,8 +24,8 @@ def run(*argv, **options):
     return subprocess.run(list(map(str, argv)), capture_output=True, text=True, check=False, **options)
 
 
-def accepts(arguments):
-    """The command line does, short of running it."""
+def parse_arguments(arguments):
+    """Parse a `hermes-tasks` command line without running it, and return its parameters."""
     return main.commands[arguments[0]].make_context(arguments[0], arguments[1:]).params
 
 
@@ -43,7 +43,7 @@ def test_compose_has_every_service_and_publishes_only_on_loopback(monkeypatch):
     assert services["flower"]["environment"]["HERMES_TASKS_BROKER_URL"].startswith("redis://flower:")
     monkeypatch.setenv("BUILD_HOST", services["ssh"]["environment"]["BUILD_HOST"])
     for name in ("local", "docker", "ssh"):
-        pool = ROOT / "workers" / Path(accepts(services[name]["command"])["pool"]).name
+        pool = ROOT / "workers" / Path(parse_arguments(services[name]["command"])["pool"]).name
         assert load_snapshot(ROOT / "workers/profiles.yaml", pool).grace_seconds + 15 == 195
         assert services[name]["stop_grace_period"] == "3m15s"
 
@@ -54,12 +54,12 @@ def test_compose_has_no_default_password(empty):
     assert (ran.returncode, f"required variable {empty}" in ran.stderr) == (1, True)
 
 
-def test_the_systemd_units_are_valid_and_spare_the_guests(tmp_path):
+def test_the_systemd_units_are_valid_and_do_not_kill_the_guests(tmp_path):
     for unit in (DEPLOY / "systemd").iterdir():
         text = re.sub("DelegateSubgroup=.*", "", unit.read_text())  # unknown before systemd 254
-        # It checks that the program is there.
+        # systemd checks that the program exists.
         (tmp_path / unit.name).write_text(text.replace("/opt/hermes-tasks/bin/hermes-tasks", sys.executable))
-        accepts(shlex.split(re.search("ExecStart=(.*)", text)[1])[1:])
+        parse_arguments(shlex.split(re.search("ExecStart=(.*)", text)[1])[1:])
     units = [tmp_path / f"hermes-tasks-{it}.service" for it in ("worker@local", "beat", "flower")]
     ran = run(need("systemd-analyze"), "verify", "--recursive-errors=no", *units)
     assert (ran.returncode, [it for it in ran.stderr.splitlines() if "hermes-tasks" in it]) == (0, [])
@@ -80,7 +80,9 @@ def test_the_manifests_match_kubernetes_schemas_and_their_workers_can_start(tmp_
     for name, text in objects[0]["data"].items():
         (tmp_path / name).write_text(text)
     pods = [it["spec"]["template"]["spec"] for it in objects if "template" in it.get("spec", {})]
-    workers = [(pod, given) for pod in pods if (given := accepts(pod["containers"][0]["args"])).get("pool")]
+    workers = [
+        (pod, given) for pod in pods if (given := parse_arguments(pod["containers"][0]["args"])).get("pool")
+    ]
     assert len(workers) == 2
     for pod, given in workers:
         snapshot = load_snapshot(*(tmp_path / Path(given[it]).name for it in ("config", "pool")))

@@ -15,7 +15,7 @@ from support.waiting import TIMEOUT, eventually
 
 
 def make_base(site, archive):
-    """It trusts the certificates that this machine does, for the sake of a package mirror."""
+    """Build the base image. It trusts this machine's certificates, so that a package mirror works."""
     trusted = Path(ssl.get_default_verify_paths().capath, "ca-certificates.crt")
     options = ["--quiet", "--variant=minbase", f"--customize-hook=upload {trusted} /etc/trusted.crt"]
     subprocess.run([need("mmdebstrap"), *options, "bookworm", archive], check=True)
@@ -24,7 +24,7 @@ def make_base(site, archive):
 
 
 @pytest.mark.timeout(900)
-def test_a_worker_in_it_is_not_root_confines_a_call_and_drains(sites, short_path):
+def test_a_worker_in_the_image_is_not_root_confines_a_call_and_drains(sites, short_path):
     site = sites("docker")
     env = clean_environment(**site.env, DOCKER_BUILDKIT="0")
 

@@ -158,7 +158,7 @@ def test_tool_sources(worker):
     assert value(worker, "tool_source_tools", toolset="mcp-plain") > 0
 
 
-def test_a_model_cannot_make_labels_without_end(worker, client):
+def test_a_model_cannot_create_unlimited_labels(worker, client):
     def numbered(number):
         def function() -> int:
             return number

@@ -1,4 +1,4 @@
-"""`AsyncClient`."""
+"""`AsyncClient` and its sessions and calls."""
 
 import asyncio
 import inspect
@@ -15,7 +15,7 @@ PROFILES = {"default": {"approvals": {**ASKS, "tools": {"write_file": "propose"}
 
 
 @pytest.mark.parametrize("name", ["Client", "Session", "Call"])
-def test_each_twin_has_the_same_methods_and_parameters(name):
+def test_each_async_class_has_the_methods_and_parameters_of_the_blocking_one(name):
     def surface(kind):
         methods = inspect.getmembers(kind, callable)
         return {
@@ -89,7 +89,7 @@ def test_cancelling_a_task_cancels_its_call_and_not_one_that_it_only_waits_for(f
     assert fleet.client().get_call(call_id).cancel()
 
 
-def test_the_loop_goes_on_while_redis_stands_still(fleet):
+def test_the_event_loop_keeps_running_while_redis_is_stalled(fleet):
     fleet.worker()
 
     async def main():
@@ -106,7 +106,7 @@ def test_the_loop_goes_on_while_redis_stands_still(fleet):
     asyncio.run(main())
 
 
-def test_an_embedded_one_starts_and_a_missing_broker_raises(tmp_path):
+def test_an_embedded_client_starts_and_a_missing_broker_raises(tmp_path):
     async def main():
         async with AsyncClient.embedded() as client:
             assert (await (await client.session("one")).info())["backend"] == "local"

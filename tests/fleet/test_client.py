@@ -1,3 +1,5 @@
+"""`Client`, `Session` and `Call`, against a real broker and worker."""
+
 import os
 import signal
 import socket
@@ -57,7 +59,7 @@ def test_events_can_be_read_again_or_from_a_cursor(session):
     assert [event.time for event in events] == sorted(event.time for event in events)
 
 
-def test_a_wait_that_runs_out_leaves_the_call_running(session):
+def test_a_wait_that_times_out_leaves_the_call_running(session):
     call = session.submit("terminal", {"command": "until [ -e go ]; do sleep .02; done"})
     with pytest.raises(TimeoutError):
         call.result(timeout=0.1)
@@ -76,7 +78,7 @@ def test_interrupting_session_call_cancels_the_call(session, sleeper):
     eventually(lambda: not sleeper.count(), "the command to die")
 
 
-def test_a_call_is_rung_and_does_not_wait_for_the_watchdog(session, timings):
+def test_a_notification_delivers_the_result_before_the_next_poll(session, timings):
     timings(result_poll_interval=3600)
     assert session.call("terminal", {"command": "sleep .1"}).status == "ok"
     assert session.call("terminal", {"command": "yes 語 | head -n 25000"}).status == "ok"

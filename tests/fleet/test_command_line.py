@@ -1,3 +1,5 @@
+"""The `run`, `call`, `status`, `calls`, `logs` and `cancel` commands."""
+
 import json
 import signal
 import subprocess

@@ -63,8 +63,8 @@ def test_a_child_a_closed_session_and_a_given_folder(fleet, tmp_path):
     assert (is_forgotten(client, calls[0]), fleet.site.workspaces(fleet)) == (True, [])
 
     async def work_in_a_given_folder():
-        async with AsyncClient(fleet.redis.url) as twin:
-            session = await twin.session("given", cwd=tmp_path)
+        async with AsyncClient(fleet.redis.url) as async_client:
+            session = await async_client.session("given", cwd=tmp_path)
             await session.call("terminal", APPEND)
             await session.delete()
 

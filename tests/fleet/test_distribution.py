@@ -1,3 +1,5 @@
+"""The demo and the built wheel work as shipped."""
+
 import subprocess
 import sys
 import zipfile

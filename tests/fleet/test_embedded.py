@@ -1,3 +1,5 @@
+"""`Client.embedded`, with its private Redis and worker."""
+
 import os
 import shutil
 import signal
@@ -59,7 +61,7 @@ def test_everything_ends_with_the_parent_even_if_it_has_forked(temporary, sleepe
     assert (sleeper.count(), list(temporary.iterdir())) == (0, [])
 
 
-def test_its_redis_is_private_and_the_password_is_in_no_arguments_or_variables(temporary):
+def test_redis_is_private_and_its_password_is_in_no_arguments_or_variables(temporary):
     before = descendants()
     with Client.embedded() as client:
         Tools(client.session("s")).run("pass")
@@ -92,7 +94,7 @@ def test_a_state_folder_keeps_workspaces_between_runs(tmp_path):
             assert Tools(client.session("s")).sh("echo x >> runs; cat runs") == expected
 
 
-def test_it_takes_a_config_and_ignores_a_gateways_celery_and_its_folders_modules(tmp_path, monkeypatch):
+def test_the_stack_takes_a_config_and_ignores_celery_variables_and_local_modules(tmp_path, monkeypatch):
     monkeypatch.setenv("CELERY_BROKER_URL", "memory://")
     monkeypatch.setenv("CELERY_RESULT_BACKEND", "nonsense://")
     monkeypatch.chdir(tmp_path)

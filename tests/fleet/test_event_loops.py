@@ -28,7 +28,7 @@ def test_a_calls_events_go_on_after_the_loop_in_which_they_began(module_fleet, t
     assert [it.type for it in events][-1:] == ["finished"]
 
 
-def test_a_sessions_events_do_too(module_fleet):
+def test_a_sessions_events_go_on_after_the_loop_in_which_they_began(module_fleet):
     tools = Tools(module_fleet.client().session("session"))
     events = tools.session.events(timeout=TIMEOUT)
     for code in (3, 4):

@@ -1,4 +1,4 @@
-"""The guest and its link, without a worker around them."""
+"""The guest and the connection to it, without a worker."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ def ask(connection, operation, reply, **arguments):
     return connection.request(operation, arguments, reply, CancelScope())
 
 
-def test_attaching_needs_the_secret_and_a_fence_that_is_not_older(backend):
+def test_attaching_needs_the_secret_and_a_fencing_token_that_is_not_older(backend):
     owner = GuestConnection(backend.create(SPEC))
     assert owner.handshake("secret", 5, TIMEOUT) is None
     assert GuestConnection(backend.attach(SPEC.id)).handshake("guess", 9, TIMEOUT) == "secret"
@@ -59,7 +59,7 @@ def test_a_worker_that_falls_silent_has_its_command_killed(backend, sleeper, tim
     eventually(lambda: not sleeper.count())
 
 
-def test_an_idle_guest_lets_its_interpreter_go_and_starts_another(backend, monkeypatch):
+def test_an_idle_guest_stops_its_interpreter_and_starts_another_when_needed(backend, monkeypatch):
     monkeypatch.setattr("hermes_tasks.backends.bundle.WARM_INTERPRETER_TTL", 0.1)
     connection = GuestConnection(backend.create(SPEC))
     connection.handshake("secret", 1, TIMEOUT)

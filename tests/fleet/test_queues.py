@@ -1,3 +1,5 @@
+"""How calls are routed to workers through Celery's queues."""
+
 import json
 from collections import Counter
 

@@ -39,7 +39,7 @@ def shared():
 
 @pytest.fixture
 def session(shared, tmp_path, monkeypatch):
-    """Its directory is this process's too, so that the same paths serve both directions."""
+    """A session that works in this process's directory, so the same paths serve both directions."""
     monkeypatch.chdir(tmp_path)
     Path("source").write_bytes(DATA)
     Path("good").write_text("old")
@@ -53,13 +53,13 @@ def nothing_has_changed():
     return Path("good").read_text() == "old"
 
 
-def trail(fleet, session_id):
+def audit_entries(fleet, session_id):
     entries = audit.AuditReader(fleet.gateway._context.store, None, None).read()
     return [it for it in entries if it["session"] == session_id and it["tool"].startswith("session.")]
 
 
-def ending(fleet, session_id):
-    (last,) = eventually(lambda: [it for it in trail(fleet, session_id) if it["phase"] == "end"][-1:])
+def final_status(fleet, session_id):
+    (last,) = eventually(lambda: [it for it in audit_entries(fleet, session_id) if it["phase"] == "end"][-1:])
     return last["status"]
 
 
@@ -135,7 +135,7 @@ def test_bad_paths_are_explained_and_change_nothing(session, direction):
     assert nothing_has_changed()
 
 
-def test_the_fence_special_files_and_outward_links(shared, session, caplog):
+def test_sensitive_paths_special_files_and_outward_links(shared, session, caplog):
     Path("tree/.ssh").mkdir(parents=True)
     for name in ("tree/.env", "tree/.ssh/key", "tree/plain"):
         Path(name).write_text("x")
@@ -155,7 +155,7 @@ def test_the_fence_special_files_and_outward_links(shared, session, caplog):
     ]:
         with pytest.raises(HermesTasksError, match="is refused"):
             move(*paths)
-    ends = [it for it in trail(shared, session.id) if it["phase"] == "end"]
+    ends = [it for it in audit_entries(shared, session.id) if it["phase"] == "end"]
     assert [(it["tool"], it["summary"], it["decision"], it["status"]) for it in ends[:3]] == [
         ("session.upload", "tree -> up", "allow", "ok"),
         ("session.download", "tree -> down", "allow", "ok"),
@@ -191,7 +191,7 @@ def test_other_calls_go_on_and_redis_keeps_no_chunk(shared, session, direction):
 @BOTH_WAYS
 def test_a_transfer_that_is_stopped_leaves_the_old_file(shared, session, direction):
     def cancel(*_):
-        call = shared.gateway.get_call(trail(shared, session.id)[-1]["id"])
+        call = shared.gateway.get_call(audit_entries(shared, session.id)[-1]["id"])
         call.cancel()
         call.result(TIMEOUT)
 
@@ -201,7 +201,7 @@ def test_a_transfer_that_is_stopped_leaves_the_old_file(shared, session, directi
     with pytest.raises(KeyboardInterrupt):
         getattr(session, direction)("source", "good", progress=interrupt)
     assert nothing_has_changed()
-    assert ending(shared, session.id) == "cancelled"
+    assert final_status(shared, session.id) == "cancelled"
     with pytest.raises(HermesTasksError, match="cancelled"):
         getattr(session, direction)("source", "good", progress=cancel)
     assert nothing_has_changed()
@@ -219,21 +219,21 @@ def test_a_chunk_that_goes_missing_fails_the_transfer(session, monkeypatch):
     assert nothing_has_changed()
 
 
-def test_a_transfer_that_stands_still_times_out(shared, session):
+def test_a_stalled_transfer_times_out(shared, session):
     with closing(shared.gateway.session("hasty", profile="hasty", cwd=os.getcwd())) as hasty:
         with pytest.raises(HermesTasksError, match="stood still"):
-            hasty.upload("source", "good", progress=lambda *_: ending(shared, "hasty"))
+            hasty.upload("source", "good", progress=lambda *_: final_status(shared, "hasty"))
         assert nothing_has_changed()
 
 
-def test_it_ends_when_its_client_dies(shared, session):
+def test_a_transfer_ends_when_its_client_dies(shared, session):
     program = f"""
 import os, hermes_tasks
 session = hermes_tasks.Client({shared.redis.url!r}).session("doomed", cwd=os.getcwd())
 session.upload("source", "good", progress=lambda *_: os.kill(os.getpid(), 9))
 """
     assert subprocess.run([COMMAND[0], "-c", program], timeout=TIMEOUT).returncode == -signal.SIGKILL
-    assert ending(shared, "doomed") == "error"
+    assert final_status(shared, "doomed") == "error"
     assert nothing_has_changed()
     shared.gateway.session("doomed").close()
 
@@ -254,19 +254,19 @@ def test_both_directions_end_when_their_worker_dies(session, fleet):
 def test_asyncio_moves_several_at_once_and_cancels_with_its_task(shared, session):
     async def main():
         async with AsyncClient(shared.redis.url) as client:
-            twin = await client.session("twin", cwd=os.getcwd())
+            async_session = await client.session("asyncio", cwd=os.getcwd())
 
             async def cancel(*_):
                 task.cancel()
 
-            task = asyncio.create_task(twin.download("source", "good", progress=cancel))
+            task = asyncio.create_task(async_session.download("source", "good", progress=cancel))
             with pytest.raises(asyncio.CancelledError):
                 await task
-            assert ending(shared, "twin") == "cancelled"
+            assert final_status(shared, "asyncio") == "cancelled"
             assert nothing_has_changed()
-            moves = [twin.upload, twin.download] * 3
+            moves = [async_session.upload, async_session.download] * 3
             moved = await asyncio.gather(*(move("source", str(it)) for it, move in enumerate(moves)))
-            await twin.close()
+            await async_session.close()
             return moved
 
     assert [Path(it.path).read_bytes() == DATA for it in asyncio.run(main())] == [True] * 6

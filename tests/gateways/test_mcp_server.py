@@ -150,7 +150,7 @@ async def test_one_line_gives_an_editor_the_tools_in_its_folder(protocol, tmp_pa
         await sh(client, "mktemp made.XXXXXX")
         assert "always" in user.forms[0].requested_schema["properties"]["choice"]["enum"]
         await check_progress_and_cancel(client, sleeper)
-        if protocol == OLD:  # the newer one has no way to tell a server that asking failed
+        if protocol == OLD:  # the newer protocol cannot tell a server that asking failed
             refused = await client.call_tool("terminal", {"command": "mktemp made.XXXXXX"})
             assert refused.is_error
             assert "command_allowlist" in refused.structured_content["notices"][0]
@@ -180,7 +180,7 @@ def test_stdout_has_only_the_protocol_and_the_end_cancels_calls(end, served, sle
         assert server.wait(TIMEOUT) == 0
         assert all(json.loads(line)["jsonrpc"] == "2.0" for line in server.stdout)
     eventually(lambda: not sleeper.count())
-    if kept:  # had it been closed, it would now have every tool
+    if kept:  # a session that had been closed would now have every tool
         assert len(served.client().session("kept").definitions()) == 2
 
 

@@ -36,7 +36,7 @@ def run(page, command, choice=None):
             yield event
 
 
-def test_it_streams_asks_stops_and_serves_only_its_own_page(page, sleeper):
+def test_the_example_streams_asks_stops_and_serves_only_its_own_page(page, sleeper):
     for path in ("/", "/page.js", "/page.css"):
         assert (
             "frame-ancestors 'none'" in page.get(path).raise_for_status().headers["content-security-policy"]

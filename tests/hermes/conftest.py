@@ -59,7 +59,7 @@ class Gateway:
         )
 
     def __call__(self, code):
-        """The value of its last line."""
+        """Run code in the Hermes process, and return the value of its last line."""
         print(json.dumps(textwrap.dedent(code)), file=self._process.stdin, flush=True)
         reply = json.loads(self._process.stdout.readline())
         assert "error" not in reply, reply["error"]
@@ -131,5 +131,5 @@ def start_gateway():
 
 @pytest.fixture
 def chat(request):
-    """A Hermes session id."""
+    """A new Hermes session id."""
     return request.node.name

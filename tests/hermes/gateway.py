@@ -1,4 +1,4 @@
-"""Runs in Hermes Agent's environment. Each line of input is Python to run there, and is answered on one."""
+"""Runs in Hermes Agent's environment. It executes each input line as Python, and replies with one line."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def start(tool, arguments, session):
 
 
 def chat(key, *choices):
-    """From now on the calls come from a chat, whose user gives these answers."""
+    """Make the following calls come from a chat, whose user gives these answers to approval requests."""
     from gateway.session_context import set_session_vars
 
     def notify(question):

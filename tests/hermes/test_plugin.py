@@ -32,7 +32,7 @@ def assert_all_refused(hermes, reason):
 
 
 def as_profile(hermes, name, variables, expression):
-    """As a gateway that serves several profiles does it."""
+    """Run code under a Hermes profile, as a gateway that serves several profiles does."""
     home = hermes.home.hermes / "profiles" / name
     hermes.home.write(home, variables)
     return hermes(f"""
@@ -43,7 +43,7 @@ def as_profile(hermes, name, variables, expression):
     """)
 
 
-def test_it_installs_beside_hermes_and_loads_nothing_of_a_worker(hermes, chat):
+def test_the_plugin_installs_beside_hermes_and_loads_no_worker_code(hermes, chat):
     subprocess.run([hermes.home.bin / "pip", "check"], check=True, env=hermes.home.env)
     hermes.run(chat, "print(1)")
     modules = hermes("list(sys.modules)")
@@ -103,7 +103,7 @@ def test_nothing_runs_when_a_dependency_is_broken(new_home, start_gateway, worke
     assert_all_refused(start_gateway(home), "half installed")
 
 
-def test_nothing_runs_without_a_broker_or_with_a_tool_taken_back(new_home, start_gateway):
+def test_nothing_runs_without_a_broker_or_with_a_replaced_handler(new_home, start_gateway):
     hermes = start_gateway(new_home({}))
     assert_all_refused(hermes, "HERMES_TASKS_BROKER_URL")
     with socket.socket() as closed:
@@ -117,13 +117,13 @@ def test_nothing_runs_without_a_broker_or_with_a_tool_taken_back(new_home, start
     assert not (hermes.home.folder / "ran").exists()
 
 
-def test_a_hermes_profile_goes_to_its_namesake_or_to_the_one_that_it_names(hermes, workers, chat):
-    url, look = {"BROKER_URL": workers.redis.url}, f"call('terminal', {{'command': 'ls'}}, {chat!r})"
+def test_a_hermes_profile_uses_the_fleet_profile_of_its_name_unless_it_sets_another(hermes, workers, chat):
+    url, list_files = {"BROKER_URL": workers.redis.url}, f"call('terminal', {{'command': 'ls'}}, {chat!r})"
     hermes.sh(chat, "touch mine")
     hermes("os.environ.update(HERMES_TASKS_PROFILE='default')")
-    assert "terminal" in as_profile(hermes, "files", url, look)["error"]
-    assert "No worker has the profile 'other'" in as_profile(hermes, "other", url, look)["error"]
-    shared = as_profile(hermes, "work", {**url, "PROFILE": "default"}, look)
+    assert "terminal" in as_profile(hermes, "files", url, list_files)["error"]
+    assert "No worker has the profile 'other'" in as_profile(hermes, "other", url, list_files)["error"]
+    shared = as_profile(hermes, "work", {**url, "PROFILE": "default"}, list_files)
     assert (shared["exit_code"], shared["output"]) == (0, "")
 
 
@@ -229,7 +229,7 @@ def test_a_chats_user_is_asked_once_and_the_answer_is_kept(hermes, workers, chat
     assert "hermes:user" in str(audit(workers, "--session", chat))
 
 
-def test_the_terminals_prompt_yolo_and_nobody(hermes, chat):
+def test_approval_at_a_terminal_in_yolo_mode_and_unattended(hermes, chat):
     assert hermes.call(chat, "terminal", MARK)["status"] == "blocked"
     hermes("terminal_tool.set_approval_callback(lambda command, *_, **__: asked.append(command) or 'once')")
     hermes.sh(chat, MARK["command"])
@@ -275,11 +275,11 @@ def test_a_process_that_is_lost_with_its_environment_has_a_notice(hermes, chat, 
 def test_stop_and_the_end_of_a_session_kill_its_processes_and_keep_its_files(hermes, chat, sleeper):
     finalize = f"plugins.invoke_hook('on_session_finalize', session_id={chat!r})"
     on_a_loop = f"import asyncio\nasync def end(): {finalize}\nasyncio.run(end())"
-    for ending in ("process_registry.kill_all()", finalize, on_a_loop):
+    for stop_code in ("process_registry.kill_all()", finalize, on_a_loop):
         hermes.sh(chat, f"echo x >> runs; {sleeper}", background=True)
         eventually(sleeper.count, "the process to start")
         hermes(f"plugins.invoke_hook('on_session_end', session_id={chat!r})")  # the end of a turn
         assert hermes.call(chat, "process", {"action": "list"})["processes"][-1]["status"] == "running"
-        hermes(ending)
-        eventually(lambda: not sleeper.count() and not hermes("process_registry.count_running()"), ending)
+        hermes(stop_code)
+        eventually(lambda: not sleeper.count() and not hermes("process_registry.count_running()"), stop_code)
     assert hermes.sh(chat, "wc -l < runs") == "3"

@@ -1,3 +1,5 @@
+"""`doctor` on each backend."""
+
 import json
 
 from support.services import clean_environment, run_command
@@ -5,7 +7,7 @@ from support.sites import on
 
 
 @on("docker", "ssh")
-def test_doctor_starts_an_environment_there_and_leaves_none(site, short_path):
+def test_doctor_starts_an_environment_on_each_backend_and_removes_it(site, short_path):
     before = site.environments(None), site.workspaces(None)
     site.write_config(
         config := short_path / "c.yaml", {"there": {}, "bare": {"terminal": {"python": "/none"}}}

@@ -24,7 +24,7 @@ PROFILES = {
 PRIVATE = "kept-from-flower"
 
 
-def stock_worker(fleet):
+def start_celery_worker(fleet):
     argv = [
         *CELERY,
         "worker",
@@ -45,7 +45,7 @@ def fleet():
         missing("The extra 'flower'")
     with open_folder() as folder, closing(Fleet(folder)) as fleet:
         (folder / "config.yaml").write_text(yaml.safe_dump({"profiles": PROFILES}))
-        fleet.stock = stock_worker(fleet).ready()
+        fleet.celery_worker = start_celery_worker(fleet).ready()
         yield fleet
 
 
@@ -76,9 +76,9 @@ def test_each_call_shows_how_it_really_ended(fleet, flower, early, sleeper):
     late = session.submit("terminal", wait, timeout=0.3)
     for call in (program, denied, late):
         call.result(TIMEOUT)
-    fleet.stock.process.kill()
-    fleet.stock.process.wait()
-    fleet.stock = stock_worker(fleet).ready()
+    fleet.celery_worker.process.kill()
+    fleet.celery_worker.process.wait()
+    fleet.celery_worker = start_celery_worker(fleet).ready()
     unserved.result(TIMEOUT)
     for call_id, tool, profile, state, result in [
         (early.id, "terminal", "default", "SUCCESS", "ok"),
@@ -140,7 +140,7 @@ def open_routes(flower):
         }
 
 
-def test_it_generates_a_login_which_all_but_the_health_check_needs(flower):
+def test_flower_generates_a_login_that_all_but_the_health_check_needs(flower):
     process = psutil.Process(flower.service.process.pid)
     assert [it.laddr.ip for it in process.net_connections() if it.status == psutil.CONN_LISTEN] == [
         "127.0.0.1"
@@ -196,9 +196,9 @@ def test_celerys_commands_inspect_and_drain_a_worker_and_flower_revokes_without_
     active = json.loads(celery(fleet, "inspect", "active", "--json", "-d", "stock@box", "-t", "30").stdout)
     assert running.id in [it["id"] for it in active["stock@box"]]
     assert celery(fleet, "control", "shutdown", "-d", "stock@box", "-t", "30").returncode == 0
-    eventually(lambda: "Stopping once the running calls have ended" in fleet.stock.log)
+    eventually(lambda: "Stopping once the running calls have ended" in fleet.celery_worker.log)
     running.cancel()
-    assert fleet.stock.process.wait(TIMEOUT) == 0
+    assert fleet.celery_worker.process.wait(TIMEOUT) == 0
     assert read_only.post(f"api/task/revoke/{waiting.id}").status_code == 503
     assert flower.post(f"api/task/revoke/{waiting.id}").ok
     assert waiting.result(TIMEOUT).status == "cancelled"

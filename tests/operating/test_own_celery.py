@@ -18,7 +18,7 @@ signals.before_task_publish.connect(lambda sender, **_: published.append(sender)
 signals.worker_shutting_down.connect(lambda **_: stopped.append(1), weak=False)
 
 @own.task(name="call_tool")  # the name of one of ours
-def namesake(text):
+def same_name(text):
     go_on.wait(60)
     return text.upper()
 
@@ -30,7 +30,7 @@ def state():
     return current_app._get_current_object(), dict(own.conf), sorted(own.tasks), dict(os.environ)
 
 with start_worker(own, pool="threads", concurrency=2, perform_ping_check=False, hostname="own@gateway"):
-    task = namesake.delay("its own")
+    task = same_name.delay("its own")
     before = state()
 
     from hermes_tasks import Client
@@ -55,13 +55,13 @@ with start_worker(own, pool="threads", concurrency=2, perform_ping_check=False, 
     assert list(own.control.inspect(timeout=0.5).ping() or ["own@gateway"]) == ["own@gateway"]
     go_on.set()
     assert task.get(30) == "ITS OWN"
-    assert namesake.delay("and more").get(30) == "AND MORE"
+    assert same_name.delay("and more").get(30) == "AND MORE"
     assert inspect.stats()["own@gateway"]["total"] == {"call_tool": 2}
     assert (state(), published, stopped) == (before, ["call_tool"] * 2, [])
 """
 
 
-def test_its_tasks_its_worker_and_its_settings_are_undisturbed(fleet):
+def test_the_gateways_tasks_worker_and_settings_are_undisturbed(fleet):
     worker = fleet.worker("w")
     env = clean_environment(URL=fleet.redis.url.replace("//hermes:", "//tester:"), OUR_URL=fleet.redis.url)
     ran = subprocess.run(

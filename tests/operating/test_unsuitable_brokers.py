@@ -35,13 +35,13 @@ def hide_fields(data):
     return data
 
 
-def examine(url):
+def run_broker_check(url):
     with closing(Store(BrokerAddress.parse(url, "hermes"))) as store:
         return list(check_broker(store))
 
 
 def check_that_all_say(fleet, url, cause):
-    (finding,) = examine(url)
+    (finding,) = run_broker_check(url)
     assert (finding.status, "docs/fleet.md" in finding.fix) == ("fault", True)
     worker = fleet.start_worker(url=url)
     assert worker.process.wait(TIMEOUT) == 125
@@ -78,4 +78,4 @@ def test_a_server_without_info_is_not_blamed_on_its_user(short_path):
 
 def test_doctor_copes_with_an_info_that_shows_less(fleet):
     with closing(Rewriter(fleet.redis, hide_fields)) as proxy:
-        assert [it.status for it in examine(proxy.url)] == ["ok", "warning", "warning"]
+        assert [it.status for it in run_broker_check(proxy.url)] == ["ok", "warning", "warning"]

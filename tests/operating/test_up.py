@@ -1,4 +1,4 @@
-"""`up`, and the commands with which one then looks at what it runs."""
+"""`up`, and the commands that inspect the fleet that it runs."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def faults(checks):
     return {it["check"]: it["message"] for it in checks if it["status"] == "fault"}
 
 
-def test_it_runs_calls_on_a_broker_that_needs_its_password_and_flower_shows_them(up):
+def test_up_runs_calls_on_a_broker_with_a_password_and_flower_shows_them(up):
     call = up.client.session("s").submit("terminal", {"command": "echo hello"})
     assert call.result(TIMEOUT).value["output"] == "hello"
     flower = Flower(up.service.log)
@@ -67,9 +67,9 @@ def test_it_runs_calls_on_a_broker_that_needs_its_password_and_flower_shows_them
         pytest.raises(redis.AuthenticationError),
     ):
         stranger.ping()
-    family = psutil.Process(up.service.process.pid).children(recursive=True)
+    descendants = psutil.Process(up.service.process.pid).children(recursive=True)
     listening = [
-        it for member in family for it in member.net_connections() if it.status == psutil.CONN_LISTEN
+        it for member in descendants for it in member.net_connections() if it.status == psutil.CONN_LISTEN
     ]
     assert [it.laddr.ip for it in listening] == ["127.0.0.1"] * 2
 
@@ -105,7 +105,7 @@ def test_status_watch_follows_a_killed_worker_coming_back(up):
             watch.terminate()
 
 
-def test_doctor_finds_no_fault_in_it(up):
+def test_doctor_finds_no_fault_in_a_healthy_fleet(up):
     checks = doctor(env=up.env)
     assert faults(checks) == {}
     assert {it["check"] for it in checks} == {
@@ -160,12 +160,12 @@ def test_doctor_gives_up_on_a_silent_broker_and_explains_a_wrong_file(tmp_path):
     assert (ran.returncode, ran.stdout.count("Fix: "), "bakend" in ran.stdout) == (1, 2, True), ran.stdout
 
 
-def test_a_second_one_at_the_same_address_is_refused(up):
+def test_a_second_up_at_the_same_address_is_refused(up):
     ran = run_command("up", "--state-dir", up.folder / "other", env=up.env)
     assert (ran.returncode, "is taken" in ran.stderr) == (2, True)
 
 
-def test_its_stop_ends_the_running_calls_and_leaves_nothing(up, sleeper):
+def test_stopping_up_ends_the_running_calls_and_leaves_nothing(up, sleeper):
     session = up.client.session("last")
     session.call("terminal", {"command": str(sleeper), "background": True})
     events = until_started(session.submit("terminal", {"command": str(sleeper)})).events(timeout=TIMEOUT)

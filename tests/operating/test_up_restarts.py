@@ -166,7 +166,7 @@ def test_damaged_files_and_a_taken_port_are_refused_and_nothing_is_lost(up):
     assert (file.read_text(), (files / "appendonly.aof.1.incr.aof").read_text()) == (saved, "kept")
 
 
-def test_what_is_given_wins_over_what_is_remembered():
+def test_a_given_port_or_url_wins_over_the_last_runs():
     def choose(last, broker=None, port=None):
         chosen = _choose_addresses(UpOptions(broker, "hermes", port, None, 1, None, None), last, "admin:new")
         return chosen.port, chosen.password

@@ -1,3 +1,5 @@
+"""How toolsets and selections combine into a session's scope."""
+
 import re
 
 import pytest
@@ -16,13 +18,13 @@ CUSTOM = {
 }
 
 
-def offer_of(**profile):
+def make_manifest(**profile):
     settings = load_snapshot({"profiles": {"default": profile}}).served["default"]
     return manifest.build_manifest(settings, [*NON_WEB_TOOLS, EXECUTE_CODE])
 
 
-def scope_of(*selections):
-    return offer_of(custom_toolsets=CUSTOM).scope([Selection(**it) for it in selections], False)
+def compute_scope(*selections):
+    return make_manifest(custom_toolsets=CUSTOM).scope([Selection(**it) for it in selections], False)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,7 @@ def scope_of(*selections):
     ],
 )
 def test_toolsets_compose_in_order_and_without_duplicates(toolsets, tools):
-    assert scope_of({"toolsets": toolsets}).tools == tuple(tools.split())
+    assert compute_scope({"toolsets": toolsets}).tools == tuple(tools.split())
 
 
 @pytest.mark.parametrize(
@@ -51,12 +53,12 @@ def test_toolsets_compose_in_order_and_without_duplicates(toolsets, tools):
 )
 def test_what_is_wrong_with_a_custom_toolset_is_named(custom, cause):
     with pytest.raises(ConfigError, match=re.escape(cause)):
-        offer_of(custom_toolsets=custom, toolsets=list(custom))
+        make_manifest(custom_toolsets=custom, toolsets=list(custom))
 
 
 def test_a_childs_programs_have_only_its_own_tools():
     child = {"toolsets": ["code_execution", "terminal"], "additional_tools": ["read_file"], "depth": 1}
-    scope = scope_of(child, {"toolsets": ["file", "code_execution"], "plan_mode": True})
+    scope = compute_scope(child, {"toolsets": ["file", "code_execution"], "plan_mode": True})
     assert (scope.tools, scope.helpers, scope.plan_mode) == (
         ("execute_code", "read_file"),
         ("read_file",),
@@ -67,4 +69,4 @@ def test_a_childs_programs_have_only_its_own_tools():
 def test_resuming_keeps_the_first_additional_tools_and_adds_none():
     first = {"toolsets": ["reading", "terminal"], "additional_tools": ["patch"]}
     resumed = {"toolsets": ["reading"], "additional_tools": ["patch", "terminal"], "is_resumed": True}
-    assert scope_of(first, resumed).tools == ("search_files", "read_file", "patch")
+    assert compute_scope(first, resumed).tools == ("search_files", "read_file", "patch")

@@ -1,4 +1,4 @@
-"""Keeps Hermes Agent on loopback, and notes in its home folder where else it wanted to go."""
+"""Restricts Hermes Agent to loopback, and records in its home folder any other address that it tries."""
 
 import sys
 from pathlib import Path
