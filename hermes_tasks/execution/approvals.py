@@ -103,7 +103,7 @@ class ApprovalWaiter:
         try:
             with build_request() if build_request else nullcontext() as request:
                 is_cancelled = bool(context.cancel_scope.reason)
-                return approvals.ask(self._store, question, request, withdraws=is_cancelled)
+                return approvals.ask(self._store, question, request, withdraw=is_cancelled)
         except BrokerUnavailableError:
             return ApprovalAnswer("waiting")
 

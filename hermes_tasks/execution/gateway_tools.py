@@ -123,19 +123,19 @@ class GatewayToolProxy:
             interval = POLL_INTERVALS[progress.state] if progress else OUTAGE_POLL_INTERVAL
             woken.wait(min(interval, cancel_scope.remaining() or 0))
             woken.clear()
-            withdraws = bool(cancel_scope.reason) or time.monotonic() >= deadline
-            progress = self._advance(call_id, withdraws=withdraws)
-            if progress is None and withdraws:
+            withdraw = bool(cancel_scope.reason) or time.monotonic() >= deadline
+            progress = self._advance(call_id, withdraw=withdraw)
+            if progress is None and withdraw:
                 progress = GatewayCallProgress("lost")
         return progress, time.monotonic() >= deadline
 
     def _advance(
-        self, call_id: str, tool: str = "", arguments: bytes = b"", *, withdraws: bool = False
+        self, call_id: str, tool: str = "", arguments: bytes = b"", *, withdraw: bool = False
     ) -> GatewayCallProgress | None:
         """Create, poll or withdraw a gateway call. Return None if Redis is unavailable."""
         try:
             return gateway_tools.advance_call(
-                self._store, call_id, self._get_lease_id(), tool, arguments, withdraws=withdraws
+                self._store, call_id, self._get_lease_id(), tool, arguments, withdraw=withdraw
             )
         except BrokerUnavailableError:
             return None

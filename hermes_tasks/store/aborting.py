@@ -8,14 +8,14 @@ from hermes_tasks.store.connection import Store
 
 
 def abort(store: Store, call_id: str, lease: str = "") -> str | None:
-    """Returns the call's final status, or None if it runs under another lease than the one given."""
-    status: str | None = store.run("abort", call_id, lease)
+    """End a call as lost, and return its final status. Return None if it runs under another lease."""
+    status: str | None = store.run("abort", call_id=call_id, lease=lease)
     return status
 
 
 @contextmanager
 def abort_on_error(store: Store, call_id: str) -> Iterator[None]:
-    """Lets a `StoreError` through, and first ends whatever part of a queued call has been stored."""
+    """On a `StoreError`, end whatever part of a queued call has been stored, and raise the error again."""
     try:
         yield
     except StoreError:

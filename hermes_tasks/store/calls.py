@@ -1,10 +1,9 @@
-"""A call's record: storing it, claiming it, reporting on it and cancelling it."""
+"""Submits, claims, reports on, finishes and cancels calls."""
 
 import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from hermes_tasks.broker.messages import TASK_NAMES, build_revoke_message, control_channel
@@ -17,17 +16,22 @@ from hermes_tasks.store.connection import ForbiddenError, Store, is_valid_id, ma
 from hermes_tasks.store.limits import limit_error
 
 RESULT_TTL = 3600
+"""As in `lua/lib/keys.lua`."""
 MAX_TIMEOUT = 24 * 3600
-"""Both as in `lua/lib/common.lua`."""
+"""An unfinished call's record expires after this long: `UNFINISHED_TTL` in `lua/lib/keys.lua`."""
 
 
 @dataclass(frozen=True)
 class NewCall:
+    """A call that a client is about to submit."""
+
     id: str
     session: str
+    """The calling session's key."""
     profile: str
     tool: str
     arguments: str
+    """As JSON."""
     operation: str = "tool"
     """A key of `OPERATIONS` in `execution/operations.py`."""
     is_audited: bool = True
@@ -35,22 +39,25 @@ class NewCall:
     timeout: float | None = None
     idempotency_key: str | None = None
     refusal: Result | None = None
-    """For a call that is over before it is sent."""
+    """The result of a call that the client has already refused. Such a call is only stored and audited."""
     proposal: str = ""
-    """The one that it applies."""
+    """The id of the proposal that the call applies."""
     gateway: str = ""
-    """The channel of its client, if that has the session's gateway tools."""
+    """The client's channel, if the client has the session's gateway tools."""
 
 
 class ProposedCall(NamedTuple):
+    """A call that a program has proposed, to be stored with the program's result."""
+
     id: str
     tool: str
     arguments: bytes
     binding: str
+    """What the gate compares when the proposal is applied, to see that it would still do the same."""
 
 
 class Report(NamedTuple):
-    """An event or an audit entry. A call's reports are numbered in order, so that a repeat can be told."""
+    """An event or an audit entry of a running call. Reports are numbered so that repeats can be skipped."""
 
     number: int
     kind: str
@@ -58,7 +65,10 @@ class Report(NamedTuple):
 
 
 class ClaimedSession(Message):
-    """A call's root session, which has the environment, with what is particular to the calling one."""
+    """The session of a claimed call.
+
+    The fields are those of the root session, which has the environment, unless they say otherwise.
+    """
 
     key: str
     token: str
@@ -67,17 +77,20 @@ class ClaimedSession(Message):
     cwd: str | None = None
     image: str | None = None
     environment: str | None = None
+    """The id of the current environment."""
     session_ref: str
-    """The calling session's key and token."""
+    """The calling session's key and token, joined by a dot."""
     selections: str
-    """The calling session's, and those of all that it was delegated from."""
+    """The tool selections of the calling session and its ancestors, for `parse_selections`."""
     last_environment: str | None = None
-    """The environment that the calling session last used."""
+    """The environment that the calling session last used, or "forgotten" if its record was lost."""
     gateway_tools: str | None = None
-    """The digest of their listings."""
+    """The digest of the gateway tools' listings."""
 
 
 class ClaimedCall(Message):
+    """A call that a worker has claimed and must now run."""
+
     id: str
     profile: str
     tool: str
@@ -91,57 +104,88 @@ class ClaimedCall(Message):
     proposal: str | None = None
     binding: str | None = None
     cancel: str | None = None
+    """Why the call has been cancelled, if that happened before a repeated claim."""
     seconds_left: float | None = None
     waited_seconds: float = 0
     other_copies: list[str] = []
-    """The workers that hold an older copy of the session's files, if it has yet to be told."""
+    """The workers that hold an older copy of the session's files, if the session has yet to be told."""
 
 
 class Submission(NamedTuple):
+    """What became of a submit.
+
+    sent        The call is stored, and is queued or waits for a slot.
+    known       The call was stored before, or has been stored as already finished.
+    overloaded  A limit refused the call.
+    conflict    The idempotency key stands for a call with another tool or other arguments.
+    no_session  The session is not open. Nothing is stored.
+    late        The submit reached Redis after `not_after`. Nothing is stored.
+    """
+
     outcome: Literal["sent", "known", "overloaded", "conflict", "no_session", "late"]
     id: str
-    """Of the call that it concerns, which with an idempotency key may be an earlier one."""
+    """The id of the call. With an idempotency key it may be that of an earlier call."""
     refusal: Result | None
+    """The result of an overloaded call."""
 
 
 def submit(store: Store, call: NewCall, waiter: str, not_after: int, unanswered_epoch: str) -> Submission:
-    """`lua/scripts/submit.lua` explains the last two."""
-    # No key of a caller's can be that of a proposal, which has more parts.
-    key = ["proposal", call.proposal] if call.proposal else [call.idempotency_key or ""]
-    keyed = bool(call.proposal) or call.idempotency_key is not None
-    tool, refusal = shorten(call.tool, 200), call.refusal and build_archive(call.refusal)
+    """Store a call, and queue it if it gets a slot. This is safe to repeat.
+
+    `waiter` is a channel to notify when the call finishes. `not_after` is the time, on Redis's clock, after
+    which the call must not be stored. If an earlier attempt got no reply, `unanswered_epoch` is the epoch
+    that it may have reached.
+    """
+    tool = shorten(call.tool, 200)
+    refusal = build_archive(call.refusal) if call.refusal else None
+    idempotency_key = _digest_idempotency_key(call)
     with abort_on_error(store, call.id):
-        outcome, call_id, epoch, now, *past = store.run(
+        outcome, call_id, epoch, server_time, exceeded_limit = store.run(
             "submit",
-            call.id,
-            call.session,
-            call.tool if call.tool in TASK_NAMES else "call_tool",
-            repr({"tool": tool, "profile": call.profile}),
-            tool,
-            call.operation,
-            call.arguments,
-            "" if call.timeout is None else math.ceil(call.timeout * 1000),
-            make_digest(call.session, *key) if keyed else "",
-            make_digest(call.tool, call.arguments) if keyed else "",
-            refusal.outline if refusal else "",
-            waiter,
-            not_after,
-            unanswered_epoch,
-            call.proposal,
-            call.gateway,
-            refusal.packed if refusal else "",
-            int(call.is_audited),
+            call_id=call.id,
+            session_key=call.session,
+            task=call.tool if call.tool in TASK_NAMES else "call_tool",
+            label=repr({"tool": tool, "profile": call.profile}),
+            tool=tool,
+            operation=call.operation,
+            is_audited_operation=call.is_audited,
+            arguments=call.arguments,
+            timeout_ms=None if call.timeout is None else math.ceil(call.timeout * 1000),
+            idempotency_key=idempotency_key,
+            content_digest=make_digest(call.tool, call.arguments) if idempotency_key else None,
+            proposal_id=call.proposal,
+            gateway_channel=call.gateway,
+            waiter_channel=waiter,
+            refusal_outline=refusal.outline if refusal else None,
+            refusal_packed=refusal.packed if refusal else None,
+            not_after=not_after,
+            unanswered_epoch=unanswered_epoch,
         )
-    store.record_clock(epoch, now)
-    return Submission(outcome, call_id, limit_error(json.loads(past[0])).result() if past else None)
+    store.record_clock(epoch, server_time)
+    result = limit_error(json.loads(exceeded_limit)).result() if exceeded_limit else None
+    return Submission(outcome, call_id, result)
+
+
+def _digest_idempotency_key(call: NewCall) -> str | None:
+    if call.proposal:  # this has one part more, so no caller's key can collide with it
+        return make_digest(call.session, "proposal", call.proposal)
+    if call.idempotency_key is not None:
+        return make_digest(call.session, call.idempotency_key)
+    return None
 
 
 def claim(
     store: Store, call_id: str, lease: str, attempt: str, notice_operations: Iterable[str]
 ) -> ClaimedCall | str:
-    """Gives the call, or why it is not this worker's to run: its final status, or where it is."""
+    """Claim a queued call, or return why this worker is not to run it. See `lua/scripts/claim.lua`."""
     try:
-        outcome, *claimed = store.run("claim", call_id, lease, attempt, " ".join(notice_operations))
+        outcome, *claimed = store.run(
+            "claim",
+            call_id=call_id,
+            lease=lease,
+            attempt=attempt,
+            notice_operations=" ".join(notice_operations),
+        )
     except StoreError:
         return abort(store, call_id, lease) or "gone"
     if outcome != "claimed":
@@ -151,8 +195,8 @@ def claim(
 
 
 def report(store: Store, call_id: str, lease: str, reports: Iterable[Report]) -> None:
-    """Stores a running call's events and audit entries. It is safe to repeat."""
-    store.run("report", call_id, lease, *chain(*reports))
+    """Store a running call's events and audit entries. This is safe to repeat."""
+    store.run("report", call_id=call_id, lease=lease, reports=reports)
 
 
 def finish(
@@ -164,51 +208,68 @@ def finish(
     proposed: Iterable[ProposedCall] = (),
     reports: Sequence[Report] = (),
 ) -> bool:
-    """`lua/scripts/finish.lua` explains it. Says whether the call was still this lease's."""
+    """Store a call's result, its last audit entry, its proposals and its remaining reports.
+
+    Return False if the call is no longer running under this lease, or if the script failed and the call
+    was aborted.
+    """
     archive = build_archive(result) if isinstance(result, Result) else result
     try:
-        return bool(
-            store.run(
-                "finish",
-                call_id,
-                lease,
-                archive.status,
-                archive.outline,
-                archive.packed,
-                archive.message,
-                json.dumps(audited) if audited else "",
-                int(archive.has_all_output),
-                len(reports),
-                *chain(*reports, *proposed),
-            )
+        was_stored = store.run(
+            "finish",
+            call_id=call_id,
+            lease=lease,
+            status=archive.status,
+            outline=archive.outline,
+            packed=archive.packed,
+            message=archive.message,
+            audit_entry=json.dumps(audited) if audited else None,
+            has_all_output=archive.has_all_output,
+            reports=reports,
+            proposals=proposed,
         )
     except StoreError:
         abort(store, call_id, lease)
         return False
+    return bool(was_stored)
 
 
 def call_for_proposal(store: Store, proposal_id: str, call_id: str) -> NewCall | str | None:
-    """The call that would apply it, or the id of the one that has, or None if there is no such proposal."""
-    if not is_valid_id(proposal_id) or (found := store.run("read_proposal", proposal_id)) is None:
+    """Return a new call that would apply a proposal.
+
+    If the proposal has been applied, return the id of the call that did so. If there is no such proposal,
+    return None.
+    """
+    if not is_valid_id(proposal_id):
         return None
-    session, profile, tool, arguments, applied = found
-    return applied or NewCall(call_id, session, profile, tool, arguments, proposal=proposal_id)
+    proposal = store.run("read_proposal", proposal_id=proposal_id)
+    if proposal is None:
+        return None
+    session, profile, tool, arguments, applied_by = proposal
+    return applied_by or NewCall(call_id, session, profile, tool, arguments, proposal=proposal_id)
 
 
 def cancel(store: Store, call_id: str, reason: str, *, revoke: bool = False) -> bool:
-    """Whether the call was still unfinished. A `revoke` is only for Celery's own tools to see."""
+    """Cancel a call, and return whether it was still unfinished.
+
+    With `revoke`, also broadcast Celery's revoke. That stops nothing, and is only for Celery's tools to see.
+    """
     exchange = store.address.namespace
-    broadcast = (
-        (control_channel(store.address, exchange), build_revoke_message(exchange, call_id)) if revoke else ()
-    )
     try:
-        return bool(store.run("cancel", call_id, reason, *broadcast))
-    except ForbiddenError:  # the call is sound, and this user may not end it
+        was_unfinished = store.run(
+            "cancel",
+            call_id=call_id,
+            reason=reason,
+            revoke_channel=control_channel(store.address, exchange) if revoke else None,
+            revoke_message=build_revoke_message(exchange, call_id) if revoke else None,
+        )
+    except ForbiddenError:  # the call is not damaged, and this user may not end it
         raise
     except StoreError:
-        if abort(store, call_id) is None:  # it is running, and may not have been told
+        if abort(store, call_id) is None:  # the call is running, and its worker may not have been told
             raise
         return True
+    return bool(was_unfinished)
 
 
 def exists(store: Store, call_id: str) -> bool:

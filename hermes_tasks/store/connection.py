@@ -1,4 +1,4 @@
-"""The connection to Redis, and running the scripts in `lua/`."""
+"""Connects to Redis, runs the Lua scripts, and turns redis-py's errors into this package's."""
 
 import hashlib
 import logging
@@ -17,14 +17,14 @@ from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
 from hermes_tasks.store.connection_pool import LastReply, make_pool
-from hermes_tasks.store.scripts import CAUGHT, add_file_names, load_script
+from hermes_tasks.store.scripts import CAUGHT_ERRORS_MARKER, Script, add_file_names, load_script
 
 DEFAULT_CONNECTIONS = 16
 RETRY_INTERVAL = 0.25
 SUITABLE_BROKERS = (
     "Use a plain Redis 7 or later, or Valkey. docs/fleet.md lists the services that cannot serve."
 )
-# redis-py takes the code off the errors for which it has a class.
+# redis-py strips the code from an error for which it has a class, so outages are recognised in two ways.
 _OUTAGE_CLASSES = (
     redis.ConnectionError,
     redis.TimeoutError,
@@ -35,14 +35,14 @@ _OUTAGE_CLASSES = (
 )
 _OUTAGE_REPLY = re.compile(r"(MISCONF|NOREPLICAS|BUSY|MASTERDOWN|LOADING|Script killed)\b")
 _FROM_A_SCRIPT = re.compile(r" script: \w+, on @|^Error (compiling|running) script|^user_script:")
-_NO_RIGHT = re.compile(r"ACL failure|The user executing the script")
+_PERMISSION_REPLY = re.compile(r"ACL failure|The user executing the script")
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
-_logged = Throttle()
+_log_throttle = Throttle()
 
 
 class UnansweredError(BrokerUnavailableError):
-    """A script was sent and no reply came, so it may have run, or may yet."""
+    """A script was sent and no reply came, so it may have run, or may still run."""
 
 
 class UnsuitableBrokerError(BrokerUnavailableError, StoreError):
@@ -50,22 +50,28 @@ class UnsuitableBrokerError(BrokerUnavailableError, StoreError):
 
 
 class ForbiddenError(BrokerUnavailableError, StoreError):
-    """The user may run scripts, and may not run a command in this one."""
+    """The Redis user may run scripts, but not one of the commands in this script."""
 
 
 class ClockSample(NamedTuple):
-    """The broker as a reply showed it."""
+    """The broker's epoch and time in a recent reply, and when that reply arrived by the monotonic clock."""
 
     epoch: str = ""
     milliseconds: int = 0
     seen_at: float = 0
 
     def server_time_in(self, seconds: float) -> int:
-        """No later than what the broker's clock will then say."""
+        """Return a lower bound for the broker's time, in milliseconds, this many seconds from now."""
         return self.milliseconds + int((time.monotonic() - self.seen_at + seconds) * 1000)
 
 
 class Store:
+    """A connection pool to the broker, for one namespace. Any thread may use it.
+
+    The other modules of this package take a `Store` and run their scripts and commands through it. With
+    `is_binary`, the strings in every reply are bytes.
+    """
+
     def __init__(
         self,
         address: BrokerAddress,
@@ -86,34 +92,38 @@ class Store:
 
     @contextmanager
     def commands(self, script: str | None = None) -> Iterator[Any]:
-        """The Redis client, whose errors become ours. A `StoreError` is logged too."""
+        """Yield the redis-py client, and translate the errors that it raises. Log each `StoreError`."""
         try:
             yield self._redis
         except (redis.RedisError, OSError) as error:
             if isinstance(error, redis.ResponseError):
                 self._last_reply.time = time.monotonic()
-            ours = _translated(error, self.address, script)
-            if isinstance(ours, StoreError):
-                log_store_error(str(ours))
-            raise ours from error
+            translated = _translate_error(error, self.address, script)
+            if isinstance(translated, StoreError):
+                log_store_error(str(translated))
+            raise translated from error
         self._last_reply.time = time.monotonic()
 
-    def run(self, script: str, *arguments: str | bytes | int, is_binary: bool = False) -> Any:
-        """With `is_binary`, the strings in the reply are bytes."""
-        given = (0, self.address.namespace, *arguments)
+    def run(self, script: str, /, *, is_binary: bool = False, **arguments: Any) -> Any:
+        """Run `lua/scripts/<script>.lua` with the arguments that its header declares, and return its reply.
+
+        With `is_binary`, the strings in the reply are bytes.
+        """
+        loaded = load_script(script, False)
+        argv = (self.address.namespace, *loaded.order_arguments(arguments))
         with self.commands(script):
-            # Taken by hand, because a failure to connect proves that nothing was sent.
+            # Connecting is a step of its own, because a failure there proves that nothing was sent.
             connection = self._pool.get_connection()
             try:
                 try:
-                    reply = _evaluate(connection, load_script(script, False), given, is_binary)
+                    reply = _evaluate(connection, loaded, argv, is_binary)
                 except redis.exceptions.OutOfMemoryError:
-                    reply = _evaluate(connection, load_script(script, True), given, is_binary)
+                    reply = _evaluate(connection, load_script(script, True), argv, is_binary)
             except (redis.ConnectionError, redis.TimeoutError, OSError) as error:
-                raise UnansweredError(_unavailable(error, self.address)) from error
+                raise UnansweredError(_describe_outage(error, self.address)) from error
             finally:
                 self._pool.release(connection)
-        return self._without_caught_errors(script, reply)
+        return self._log_caught_errors(script, reply)
 
     def record_clock(self, epoch: str, milliseconds: int) -> None:
         self.clock_sample = ClockSample(epoch, milliseconds, time.monotonic())
@@ -125,20 +135,24 @@ class Store:
     def close(self) -> None:
         self._redis.close()
 
-    def _without_caught_errors(self, script: str, reply: Any) -> Any:
-        """Logs the errors that a script has caught and sent along with its reply."""
-        if not (isinstance(reply, list) and reply and reply[0] in (CAUGHT, CAUGHT.encode())):
+    def _log_caught_errors(self, script: str, reply: Any) -> Any:
+        """Log any errors that a script has caught and sent along, and return the script's own reply."""
+        markers = (CAUGHT_ERRORS_MARKER, CAUGHT_ERRORS_MARKER.encode())
+        if not (isinstance(reply, list) and reply and reply[0] in markers):
             return reply
-        for message in reply[1]:
-            cause = add_file_names(
-                script, message if isinstance(message, str) else message.decode(errors="replace")
-            )
+        _, messages, own_reply = reply
+        for message in messages:
+            text = message if isinstance(message, str) else message.decode(errors="replace")
+            cause = add_file_names(script, text)
             log_store_error(f"A step of the script {script} failed in the broker at {self.address}: {cause}")
-        return reply[2]
+        return own_reply
 
 
-def _translated(error: Exception, address: BrokerAddress, script: str | None = None) -> HermesTasksError:
-    """Returns this package's error for one of redis-py's."""
+def _translate_error(error: Exception, address: BrokerAddress, script: str | None = None) -> HermesTasksError:
+    """Return this package's error for one of redis-py's.
+
+    A plain `BrokerUnavailableError` is worth retrying. A `StoreError` is not.
+    """
     reply = str(error)
     if isinstance(error, redis.exceptions.OutOfMemoryError):
         return BrokerUnavailableError(
@@ -147,17 +161,17 @@ def _translated(error: Exception, address: BrokerAddress, script: str | None = N
         )
     if newer := re.match(r"NEWER (\S+) (\d+)", reply):
         return NewerFormatError(f"The record {newer[1]}", int(newer[2]))
-    if lack := _what_it_lacks(reply):
+    if missing_feature := _describe_missing_feature(reply):
         return UnsuitableBrokerError(
-            f"The server at {address} cannot serve as a broker: {lack}. {SUITABLE_BROKERS}"
+            f"The server at {address} cannot serve as a broker: {missing_feature}. {SUITABLE_BROKERS}"
         )
     if isinstance(error, _OUTAGE_CLASSES) or _OUTAGE_REPLY.match(reply):
-        return BrokerUnavailableError(_unavailable(error, address))
+        return BrokerUnavailableError(_describe_outage(error, address))
     if _FROM_A_SCRIPT.search(reply):
-        if isinstance(error, redis.exceptions.NoPermissionError) or _NO_RIGHT.match(reply):
-            return ForbiddenError(_unavailable(error, address))
+        if isinstance(error, redis.exceptions.NoPermissionError) or _PERMISSION_REPLY.match(reply):
+            return ForbiddenError(_describe_outage(error, address))
     elif not ("WRONGTYPE" in reply or isinstance(error, redis.DataError)):
-        return BrokerUnavailableError(_unavailable(error, address))  # the server refuses to work
+        return BrokerUnavailableError(_describe_outage(error, address))  # the server refuses to work
     if script is None:
         return StoreError(f"A command failed in the broker at {address}: {reply}")
     return StoreError(
@@ -165,11 +179,11 @@ def _translated(error: Exception, address: BrokerAddress, script: str | None = N
     )
 
 
-def _unavailable(error: Exception, address: BrokerAddress) -> str:
+def _describe_outage(error: Exception, address: BrokerAddress) -> str:
     return f"The broker at {address} is unavailable: {str(error).partition(' script: ')[0]}"
 
 
-def _what_it_lacks(reply: str) -> str | None:
+def _describe_missing_feature(reply: str) -> str | None:
     if reply.startswith("UNSUITABLE "):
         return reply.removeprefix("UNSUITABLE ").partition(" script: ")[0]
     if "without any input keys" in reply:  # ElastiCache Serverless
@@ -180,39 +194,37 @@ def _what_it_lacks(reply: str) -> str | None:
 
 
 def log_store_error(message: str) -> None:
-    """Logs each message at most once a minute, since a damaged record fails at every look."""
-    if _logged.allows(message):
+    """Log an error, but the same one at most once a minute, since a damaged record fails at every poll."""
+    if _log_throttle.allows(message):
         logger.error("%s", escape_unprintable(shorten(message, 1000)))
 
 
-def _evaluate(
-    connection: Any, script: tuple[str, str], given: tuple[str | bytes | int, ...], is_binary: bool
-) -> Any:
-    digest, source = script
+def _evaluate(connection: Any, script: Script, argv: tuple[Any, ...], is_binary: bool) -> Any:
+    """Run a script by its digest, or send its source if Redis does not have it. It declares no keys."""
     try:
-        return _ask(connection, is_binary, "EVALSHA", digest, *given)
+        return _send_command(connection, is_binary, "EVALSHA", script.digest, 0, *argv)
     except redis.exceptions.NoScriptError:
-        return _ask(connection, is_binary, "EVAL", source, *given)
+        return _send_command(connection, is_binary, "EVAL", script.source, 0, *argv)
 
 
-def _ask(connection: Any, is_binary: bool, *command: str | bytes | int) -> Any:
+def _send_command(connection: Any, is_binary: bool, *command: str | bytes | int) -> Any:
     try:
         connection.send_command(*command)
         return connection.read_response(disable_decoding=is_binary)
     except redis.ResponseError:
         raise
     except BaseException:
-        connection.disconnect()  # or the next to use it would read this reply
+        connection.disconnect()  # otherwise the connection's next user would read this command's reply
         raise
 
 
 def is_valid_id(text: str) -> bool:
-    """Whether it can stand in a key without reaching another."""
+    """Return whether an id from a caller can be part of a key without naming a key of another kind."""
     return text.isascii() and ":" not in text
 
 
 def make_digest(*parts: str) -> str:
-    """A fixed-length name for any texts, so that none of them can reach into a key or a path."""
+    """Return a digest of any strings, which is safe to use in a key or a path."""
     digest = hashlib.sha256()
     for part in parts:
         data = part.encode("utf-8", "surrogatepass")
@@ -223,7 +235,10 @@ def make_digest(*parts: str) -> str:
 def retry_while_unavailable(
     step: Callable[[], T], is_wanted: Callable[[], object] = lambda: True, seconds: float | None = None
 ) -> T:
-    """Only for a step that is safe to repeat. Raises its error after `seconds`, or once it is not wanted."""
+    """Call `step` until the broker answers, and return its result. The step must be safe to repeat.
+
+    Raise the step's error after `seconds`, or as soon as `is_wanted` returns false.
+    """
     give_up_at = time.monotonic() + (seconds or TIMINGS.outage_timeout)
     while True:
         try:

@@ -1,4 +1,4 @@
-"""What `doctor` asks the broker."""
+"""Reads what `doctor` needs to know from the broker."""
 
 import json
 from contextlib import suppress
@@ -11,28 +11,30 @@ from hermes_tasks.store.records import read_records
 
 
 def server_info(store: Store) -> dict[str, Any]:
-    """Its `INFO`, and `appendfsync` where the user may ask for that."""
+    """Return the server's `INFO`, with its `appendfsync` setting if the user may read that."""
     with store.commands() as commands:
-        facts = dict(commands.info())
+        info = dict(commands.info())
         with suppress(ResponseError):
-            facts |= commands.config_get("appendfsync")
-    return facts
+            info |= commands.config_get("appendfsync")
+    return info
 
 
 def check_scripts(store: Store) -> None:
-    """Raises unless scripts can read the namespace's keys and the server's state. It writes nothing."""
+    """Raise an error unless scripts can read the server's state and the namespace's keys. Write nothing."""
     store.run("check_server")
-    store.run("read_tool_manifest", "default", "")
+    store.run("read_tool_manifest", profile="default", session_key="")
 
 
 def seconds_since_beat(store: Store) -> float | None:
+    """Return the time since beat's last tick, or None if there has been none lately."""
     with store.commands() as commands:
-        tick, (seconds, microseconds) = commands.hget(store.key("pulse"), "beat"), commands.time()
-    return None if tick is None else seconds + microseconds / 1e6 - int(tick) / 1000
+        last_tick = commands.hget(store.key("pulse"), "beat")
+        seconds, microseconds = commands.time()
+    return None if last_tick is None else seconds + microseconds / 1e6 - int(last_tick) / 1000
 
 
 def places_by_profile(store: Store) -> dict[str, dict[str, str]]:
-    """For each profile that has been published, the live workers that serve it and the place of each."""
+    """Return for each published profile the names of the live workers that serve it, with their places."""
     with store.commands() as commands:
         found: dict[str, dict[str, str]] = {name: {} for name in commands.hkeys(store.key("offers"))}
         leases = commands.zrangebyscore(store.key("leases"), commands.time()[0] * 1000, "+inf")

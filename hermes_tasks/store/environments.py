@@ -1,8 +1,7 @@
-"""The records of environments. `lua/scripts/environments.lua` has the rules."""
+"""Reads and changes the records of environments. `lua/lib/environments.lua` describes their life cycle."""
 
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -13,22 +12,28 @@ from hermes_tasks.store.limits import limit_error
 
 
 class EnvironmentSpec(Message):
-    """What is fixed when an environment is made. No setting is among them, since any may hold a secret."""
+    """What is decided when an environment is created.
+
+    It is stored as JSON, under these field names. It has none of the backend's settings, since any of them
+    may hold a secret.
+    """
 
     id: str
     session: str
+    """The root session's key. `token` and `name` are that session's too."""
     token: str
     name: str
     profile: str
     backend: str
     place: str
     fingerprint: str
+    """A digest of the settings that it was created with."""
     persistent: bool
     lifetime_seconds: float
     max_age_seconds: float
     retention_seconds: float
     borrowed: str | None
-    """A digest of the folder that it has in place of a workspace of its own."""
+    """A digest of the existing folder that it uses instead of a workspace of its own."""
 
     @property
     def has_own_workspace(self) -> bool:
@@ -36,76 +41,119 @@ class EnvironmentSpec(Message):
 
 
 class EnvironmentRecord(EnvironmentSpec):
+    """An environment's spec and its present state, as one worker sees it."""
+
     holder: str
     """The lease of the worker that last attached to it."""
     age_seconds: float
     is_current: bool
+    """Whether its session's record points at it."""
     is_held: bool
-    """Whether that worker is still there."""
+    """Whether the holder's lease still exists."""
     is_ours: bool
-    """Whether the worker that asked may act on it."""
+    """Whether the worker that asked may act on it. `lua/lib/ownership.lua` has the rule."""
     secret: str
+    """The session's secret. It is empty unless the environment is current."""
     reason: str = "lost"
-    """Why its session's previous one ended."""
+    """Why the session's previous environment ended."""
     files_kept: bool
+    """Whether it has the same files as the session's previous environment."""
     had_files: bool
-    """Whether its workspace held any when an environment last ended there."""
+    """Whether its workspace held any files when an environment last ended there."""
     has_processes: bool
+    """Whether background processes are running in it."""
     has_moved: bool
     """Whether its session has left a workspace behind at another place."""
 
 
 class SessionStatus(Message):
+    """What a worker needs to know of a root session before it creates or attaches to its environment."""
+
     is_open: bool
     is_ours: bool
+    """Whether the worker that asked owns the session."""
     was_deleted: bool
+    """Whether a session of this name has been deleted, and so may have left files that are to be removed."""
     cwd: str | None = None
     image: str | None = None
     environment: EnvironmentRecord | None = None
 
 
 class EnvironmentStore:
+    """One worker's access to the records of environments. `lease` returns the worker's current lease."""
+
     def __init__(self, store: Store, lease: Callable[[], str]) -> None:
         self.lease = lease
         self._store = store
 
     def read_session(self, key: str, token: str) -> SessionStatus:
-        return SessionStatus.model_validate_json(self._step("session", key, token))
+        reply = self._store.run("read_session_status", lease=self.lease(), root=key, token=token)
+        return SessionStatus.model_validate_json(reply)
 
     def read(self, environment: str) -> EnvironmentRecord | None:
-        return _record(self._step("read", environment))
+        return _parse_record(
+            self._store.run("read_environment", lease=self.lease(), environment_id=environment)
+        )
 
-    def reserve(self, facts: EnvironmentSpec, destination: str) -> int:
-        """Gives a fence."""
-        reply = json.loads(self._step("reserve", facts.model_dump_json(), destination))
-        if "is_elsewhere" in reply:
+    def reserve(self, spec: EnvironmentSpec, destination: str) -> int:
+        """Write the record of an environment that is about to be created, and return a fencing token.
+
+        Raise `CallFailedError` if the profile is at its limit, or if the session's files are elsewhere.
+        """
+        outcome, *details = self._store.run(
+            "reserve_environment",
+            lease=self.lease(),
+            spec_json=spec.model_dump_json(),
+            destination=destination,
+        )
+        if outcome == "elsewhere":
             raise call_error("workspace_unreachable", started=False)
-        if "overload" in reply:
-            raise limit_error(reply["overload"])
-        return int(reply["fence"])
+        if outcome == "overloaded":
+            raise limit_error(json.loads(details[0]))
+        return int(details[0])
 
     def activate(self, environment: str, destination: str) -> EnvironmentRecord | None:
-        """Makes it its session's, unless that is closed or another worker's by now: see `is_current`."""
-        return _record(self._step("activate", environment, destination))
+        """Make a new environment its session's current one.
 
-    def hold(self, environment: str, look_again_in: float, expires_in: float | None = None) -> int | None:
-        """Gives a fence, unless it is not this worker's to hold."""
-        fence = self._step(
-            "hold", environment, *(str(it) for it in (look_again_in, expires_in) if it is not None)
+        If the session has been closed or has another owner by now, the record's `is_current` is false.
+        """
+        reply = self._store.run(
+            "activate_environment", lease=self.lease(), environment_id=environment, destination=destination
         )
-        return None if fence is None else int(fence)
+        return _parse_record(reply)
+
+    def hold(self, environment: str, next_check_in: float, expires_in: float | None = None) -> int | None:
+        """Become the environment's holder, and schedule its next check.
+
+        Return a fencing token, or None if this worker may not act on the environment.
+        """
+        fencing_token = self._store.run(
+            "hold_environment",
+            lease=self.lease(),
+            environment_id=environment,
+            next_check_in=next_check_in,
+            expires_in=expires_in,
+        )
+        return None if fencing_token is None else int(fencing_token)
 
     def retire(self, environment: str, reason: str) -> EnvironmentRecord | None:
-        """Gives None if it is not this worker's to retire."""
-        return _record(self._step("retire", environment, reason))
+        """Take an environment away from its session. Return None if this worker may not act on it."""
+        reply = self._store.run(
+            "retire_environment", lease=self.lease(), environment_id=environment, reason=reason
+        )
+        return _parse_record(reply)
 
     def remove(self, environment: str) -> None:
-        self._step("remove", environment)
+        """Remove the record of an environment that no longer exists."""
+        self._store.run("remove_environment", lease=self.lease(), environment_id=environment)
 
     def list_due(self, places: Iterable[str]) -> list[EnvironmentRecord]:
-        """Leaves out a record that is damaged, which expires by itself."""
+        """Return the environments that are due for a check, and that this worker holds or could take over.
+
+        A damaged record is logged and left out. It expires by itself.
+        """
         found = []
-        for text in self._step("due", *places):
+        for text in self._store.run("list_due_environments", lease=self.lease(), places=places):
             try:
                 found.append(EnvironmentRecord.model_validate_json(text))
             except ValidationError:
@@ -113,25 +161,35 @@ class EnvironmentStore:
         return found
 
     def find_orphans(self, environments: list[str]) -> list[str]:
+        """Return those of the environments that have no record and are in no warm pool."""
         with self._store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
             for environment in environments:
-                pipeline.exists(*(self._store.key(it, environment) for it in ("environment", "spare")))
+                pipeline.exists(self._store.key("environment", environment), self._warm_key(environment))
             return [it for it, exists in zip(environments, pipeline.execute(), strict=True) if not exists]
 
-    def mark_warm(self, environments: list[str], ready: int) -> None:
-        self._step("claim_spares", str(ready), *environments)
+    def mark_warm(self, environments: list[str], ready_count: int) -> None:
+        """Keep the sweep away from the environments in this worker's warm pool. The marks must be renewed."""
+        self._store.run(
+            "mark_warm_environments",
+            lease=self.lease(),
+            ready_count=ready_count,
+            environment_ids=environments,
+        )
 
     def unmark_warm(self, environment: str) -> None:
         with self._store.commands() as commands:
-            commands.delete(self._store.key("spare", environment))
+            commands.delete(self._warm_key(environment))
 
-    def try_start_scan(self, place: str, seconds: float) -> bool:
-        """Of all the workers that reach a place, one in so many seconds."""
-        return bool(self._store.run("acquire_lock", self._store.key("scan", place), 1, int(seconds * 1000)))
+    def try_start_scan(self, place: str, interval: float) -> bool:
+        """Return whether this worker is to scan a place for orphans. One worker does so in each interval."""
+        lock_key = self._store.key("scan", place)
+        return bool(
+            self._store.run("acquire_lock", lock_key=lock_key, token="1", ttl_ms=int(interval * 1000))
+        )
 
-    def _step(self, name: str, *arguments: str) -> Any:
-        return self._store.run("environments", name, self.lease(), *arguments)
+    def _warm_key(self, environment: str) -> str:
+        return self._store.key("spare", environment)  # the stored name for a warm environment
 
 
-def _record(text: str | None) -> EnvironmentRecord | None:
+def _parse_record(text: str | None) -> EnvironmentRecord | None:
     return None if text is None else EnvironmentRecord.model_validate_json(text)

@@ -1,8 +1,13 @@
-"""Reading events and results. Each read that finds nothing leaves a channel on which to ring the reader."""
+"""Reads a call's result, and the events of a call or a session.
 
+Each read takes the client's channel. If there is nothing to read yet, Redis publishes the matching topic on
+that channel, once, when there is.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from hermes_tasks.model.events import EVENT_TYPES, Event, Finished, Unknown
 from hermes_tasks.model.result import Result
@@ -14,11 +19,23 @@ FIRST_CURSOR = "0-0"
 
 @dataclass(frozen=True)
 class EventPage:
+    """The events that one read returned, and whether more can come."""
+
     state: Literal["unfinished", "done", "gone"]
     events: list[Event]
     seconds_left: float | None = None
-    """Until a queued call's deadline."""
+    """The time until a queued call's deadline."""
     result: Result | None = None
+
+
+class _Reply(NamedTuple):
+    """The reply of the three scripts that read events. They leave out trailing items that do not apply."""
+
+    state: Any
+    stream_entries: Sequence[Any] = ()
+    milliseconds_left: int | None = None
+    archive: bytes | None = None
+    has_gap: bytes | None = None
 
 
 def result_topic(store: Store, call_id: str) -> str:
@@ -34,37 +51,34 @@ def session_topic(store: Store, session: str) -> str:
 
 
 def read_result(store: Store, call_id: str, channel: str) -> EventPage:
-    return _reading(call_id, None, *store.run("read_result", call_id, channel, is_binary=True))
+    reply = store.run("read_result", call_id=call_id, channel=channel, is_binary=True)
+    return _parse_page(_Reply(*reply), call_id, after=None)
 
 
 def read_call_events(store: Store, call_id: str, channel: str, after: str) -> EventPage:
-    return _reading(call_id, after, *store.run("read_call_events", call_id, channel, after, is_binary=True))
+    reply = store.run("read_call_events", call_id=call_id, channel=channel, after=after, is_binary=True)
+    return _parse_page(_Reply(*reply), call_id, after)
 
 
 def read_session_events(store: Store, session: str, token: str, channel: str, after: str) -> EventPage:
-    reply = store.run("read_session_events", session, token, channel, after, is_binary=True)
-    return _reading("", after, *reply)
+    reply = store.run(
+        "read_session_events", session_key=session, token=token, channel=channel, after=after, is_binary=True
+    )
+    return _parse_page(_Reply(*reply), "", after)
 
 
-def _reading(
-    call_id: str,
-    after: str | None,
-    state: Any,
-    entries: Any = (),
-    left: int | None = None,
-    stored: bytes | None = None,
-    has_gap: object = None,
-) -> EventPage:
-    """Without `after`, only the result is wanted."""
-    found = [read_entry(cursor, kind, data) for cursor, (_, kind, _, data) in entries]
-    if stored is not None:
-        found += read_archive(stored, after, has_gap=bool(has_gap))
-    events = [_event(call_id, *it) for it in found]
+def _parse_page(reply: _Reply, call_id: str, after: str | None) -> EventPage:
+    """Without `after`, only the result is read from the archive."""
+    stored = [read_entry(cursor, kind, data) for cursor, (_, kind, _, data) in reply.stream_entries]
+    if reply.archive is not None:
+        stored += read_archive(reply.archive, after, has_gap=bool(reply.has_gap))
+    events = [_build_event(call_id, *event) for event in stored]
     result = events[-1].result if events and isinstance(events[-1], Finished) else None
-    return EventPage(state.decode(), events, None if left is None else left / 1000, result)
+    seconds_left = None if reply.milliseconds_left is None else reply.milliseconds_left / 1000
+    return EventPage(reply.state.decode(), events, seconds_left, result)
 
 
-def _event(call_id: str, cursor: str, kind: str, facts: dict[str, Any]) -> Event:
+def _build_event(call_id: str, cursor: str, kind: str, fields: dict[str, Any]) -> Event:
     time = datetime.fromtimestamp(int(cursor.partition("-")[0]) / 1000, UTC)
-    facts = {"call_id": call_id, **facts, "type": kind, "time": time, "cursor": cursor}
-    return EVENT_TYPES.get(kind, Unknown)(**facts)
+    fields = {"call_id": call_id, **fields, "type": kind, "time": time, "cursor": cursor}
+    return EVENT_TYPES.get(kind, Unknown)(**fields)

@@ -1,4 +1,4 @@
-"""One lock for each session, under which its environment is made, replaced and ended."""
+"""The lock under which a root session's environment is created, replaced and ended."""
 
 import secrets
 import threading
@@ -11,55 +11,66 @@ from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store.connection import Store
 
-CONTEST_SECONDS = 0.02
+POLL_INTERVAL = 0.02
+"""How often a worker tries again for a lock that another worker holds."""
 
 
 class SessionLocks:
+    """One worker's access to the sessions' locks in Redis."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        # A worker's own threads queue here, so only a contest between workers ever asks Redis twice.
-        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
-        self._guard = threading.Lock()
+        # A worker's own threads wait for each other here, so only a contest between workers polls Redis.
+        self._local_locks: weakref.WeakValueDictionary[str, threading.Semaphore] = (
+            weakref.WeakValueDictionary()
+        )
+        self._local_locks_guard = threading.Lock()
 
     @contextmanager
     def hold(self, session: str, *, wait: bool = True) -> Iterator[bool]:
-        """Gives False if it is taken and was not to be waited for."""
-        with self._guard:
-            turn = self._turns.setdefault(session, threading.Semaphore())
-        if not turn.acquire(wait):
+        """Hold a session's lock, and yield True. Without `wait`, yield False if the lock is taken."""
+        with self._local_locks_guard:
+            local_lock = self._local_locks.setdefault(session, threading.Semaphore())
+        if not local_lock.acquire(wait):
             yield False
             return
         try:
-            name, token = self._store.key("lock", session), secrets.token_hex(16)
-            while (
-                not (is_held := self._store.run("acquire_lock", name, token, int(TIMINGS.lock * 1000)))
-                and wait
-            ):
-                time.sleep(CONTEST_SECONDS)
-            if is_held:
-                with self._renewed(name, token):
+            key, token = self._store.key("lock", session), secrets.token_hex(16)
+            if self._acquire(key, token, wait=wait):
+                with self._renew_until_exit(key, token):
                     yield True
             else:
                 yield False
         finally:
-            turn.release()
+            local_lock.release()
+
+    def _acquire(self, key: str, token: str, *, wait: bool) -> bool:
+        while not self._store.run("acquire_lock", lock_key=key, token=token, ttl_ms=int(TIMINGS.lock * 1000)):
+            if not wait:
+                return False
+            time.sleep(POLL_INTERVAL)
+        return True
 
     @contextmanager
-    def _renewed(self, name: str, token: str) -> Iterator[None]:
-        """If it is lost all the same, each write made under it is still checked against the lease."""
+    def _renew_until_exit(self, key: str, token: str) -> Iterator[None]:
+        """Renew a lock in a thread, and release it on exit.
+
+        An outage can still make the lock expire. The scripts that change an environment's record therefore
+        check the worker's lease too.
+        """
         done = threading.Event()
 
-        def keep_for(seconds: float) -> None:
+        def set_ttl(seconds: float) -> None:
             with suppress(BrokerUnavailableError):
-                self._store.run("renew_lock", name, token, int(seconds * 1000))
+                self._store.run("renew_lock", lock_key=key, token=token, ttl_ms=int(seconds * 1000))
 
         def renew() -> None:
             while not done.wait(TIMINGS.lock_renewal_interval):
-                keep_for(TIMINGS.lock)
+                set_ttl(TIMINGS.lock)
 
         threading.Thread(target=renew, name="lock-renewal", daemon=True).start()
         try:
             yield
         finally:
             done.set()
-            keep_for(0)
+            set_ttl(0)

@@ -1,4 +1,4 @@
-"""What a worker's metrics say of the broker."""
+"""Reads the figures about the broker that a worker exports as metrics."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,15 +19,18 @@ FLEET_FAILURES = (
     "broker_reset",
 )
 MAX_AUDIT_PAGES = 100
-"""Of one profile's audit in one reading. The rest is left for the next."""
+"""The most pages of one profile's audit that a reading counts. The rest is left for the next reading."""
 
 
 class BrokerMetrics(NamedTuple):
-    """Each mapping is by profile, and then by backend or code."""
+    """One reading. Each mapping's keys are the metric's labels: the profile, then the backend or code."""
 
     own_queue: int
+    """The length of the worker's own queue."""
     queues: dict[tuple[str, str], int]
+    """The lengths of the shared queues."""
     held_back: dict[tuple[str], int]
+    """The calls that wait for a slot."""
     approvals: dict[tuple[str], int]
     failures: dict[tuple[str, str], int]
     memory_ratio: float
@@ -35,38 +38,45 @@ class BrokerMetrics(NamedTuple):
 
 
 def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list[str]) -> BrokerMetrics:
-    """`backends` has those of the worker's profiles. The `others` may have no worker to tell of failures."""
-    parents = [
-        it["call"]
-        for it in read_records(store, "approval", approvals.open_request_ids(store), "call").values()
-    ]
-    asking = read_records(store, "call", parents, "profile")
-    asked = Counter(asking[it]["profile"] for it in parents if it in asking)
+    """Take a reading. `backends` maps each profile that the worker serves to its backend.
+
+    Failures are counted for the profiles in `others` too, since those may have no worker to report them.
+    """
+    open_approvals = _count_open_approvals(store)
     failures = {
-        (it, code): count for it in (*backends, *others) for code, count in _failures(store, it).items()
+        (profile, code): count
+        for profile in (*backends, *others)
+        for code, count in _count_failures(store, profile).items()
     }
     with store.commands() as commands:
         memory, (now, _) = commands.info("memory"), commands.time()
         leases = read_records(store, "lease", commands.zrange(store.key("leases"), 0, -1), "started swept")
-        # Until a first sweep, beat has been missing for as long as there has been a worker to miss it.
-        sweeps = [int(it["swept"]) for it in leases.values() if it["swept"]]
-        last_beat = (
-            max(sweeps) if sweeps else min((int(it["started"]) for it in leases.values()), default=now * 1000)
-        )
+        sweeps = [int(lease["swept"]) for lease in leases.values() if lease["swept"]]
+        if sweeps:
+            last_beat = max(sweeps)
+        else:  # beat has been missing since the first worker started
+            last_beat = min((int(lease["started"]) for lease in leases.values()), default=now * 1000)
         return BrokerMetrics(
             own_queue=commands.llen(own_queue),
             queues={it: commands.llen(".".join((store.address.namespace, *it))) for it in backends.items()},
             held_back={(it,): commands.zcard(store.key("profile", it, "waiting")) for it in backends},
-            approvals={(it,): asked[it] for it in backends},
+            approvals={(it,): open_approvals[it] for it in backends},
             failures=failures,
             memory_ratio=memory["used_memory"] / memory["maxmemory"] if memory.get("maxmemory") else 0,
             beat_age_seconds=max(0, now - last_beat // 1000),
         )
 
 
-def _failures(store: Store, profile: str) -> dict[str, int]:
+def _count_open_approvals(store: Store) -> Counter[str]:
+    requests = read_records(store, "approval", approvals.open_request_ids(store), "call")
+    call_ids = [request["call"] for request in requests.values()]
+    calls = read_records(store, "call", call_ids, "profile")
+    return Counter(calls[call_id]["profile"] for call_id in call_ids if call_id in calls)
+
+
+def _count_failures(store: Store, profile: str) -> dict[str, int]:
     for _ in range(MAX_AUDIT_PAGES):
-        has_more, *counts = store.run("count_failures", profile, *FLEET_FAILURES)
+        has_more, counts = store.run("count_failures", profile=profile, codes=FLEET_FAILURES)
         if not has_more:
             break
     return dict(zip(FLEET_FAILURES, counts, strict=True))

@@ -1,4 +1,7 @@
-"""Background processes, as far as they must outlast their environment. All that is stored is masked."""
+"""Stores what must be known of background processes after their environment is gone.
+
+Callers mask everything that they pass in.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,43 +13,57 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.packing import pack, unpack
 
 ProcessFields = dict[str, Any]
-_FETCHED_AT_ONCE = 4
+_FETCH_BATCH_SIZE = 4
 _DROPPED_LOG = "Its output was dropped to keep the session within its storage budget."
 
 
 def record_start(
-    store: Store, environment: str, shell: str, process: ProcessFields, call_id: str, notify: bool
+    store: Store, environment: str, session_ref: str, process: ProcessFields, call_id: str, notify: bool
 ) -> None:
-    """Its session can then be told of its end even if the guest dies without a word."""
-    started = {"shell": shell, "process": process, "call_id": call_id, "notify": notify}
-    store.run("update_process", "started", environment, shell, process["id"], _json(started))
+    """Record a running process, so that its session learns of its end even if the guest dies."""
+    # `shell` is the stored name of the session ref.
+    start = {"shell": session_ref, "process": process, "call_id": call_id, "notify": notify}
+    store.run(
+        "record_process_start",
+        environment_id=environment,
+        process_id=process["id"],
+        start_json=_to_json(start),
+    )
 
 
 def record_end(
-    store: Store, environment: str, shell: str, process: ProcessFields, event: ProcessFields | None
+    store: Store, environment: str, session_ref: str, process: ProcessFields, event: ProcessFields | None
 ) -> None:
-    text = "" if event is None else _json(event)
-    facts, log = _json(process | {"output": _DROPPED_LOG}), pack(process["output"].encode())
-    store.run("update_process", "ended", environment, shell, process["id"], facts, text, log)
+    """Store a process that has ended, and emit `event` to its session if there is one."""
+    store.run(
+        "record_process_end",
+        environment_id=environment,
+        session_ref=session_ref,
+        process_id=process["id"],
+        # The log is stored separately, and replaces this text for as long as it is kept.
+        process_json=_to_json(process | {"output": _DROPPED_LOG}),
+        event=None if event is None else _to_json(event),
+        log=pack(process["output"].encode()),
+    )
 
 
-def read_ended(store: Store, shell: str, is_wanted: Callable[[str], bool]) -> Iterator[ProcessFields]:
-    """Those of a session's processes that ended in the last 30 minutes and whose id is wanted.
+def read_ended(store: Store, session_ref: str, is_wanted: Callable[[str], bool]) -> Iterator[ProcessFields]:
+    """Yield a session's processes that ended in the last 30 minutes and whose id is wanted.
 
-    They are fetched a few at a time, since each has its log.
+    They are fetched a few at a time, since each comes with its log.
     """
-    session = store.key("session", shell.partition(".")[0])
+    session = store.key("session", session_ref.partition(".")[0])
     with store.commands() as commands:
         ids = list(filter(is_wanted, commands.zrange(f"{session}:processes", 0, -1)))
-    for start in range(0, len(ids), _FETCHED_AT_ONCE):
-        batch = ids[start : start + _FETCHED_AT_ONCE]
-        keys = [f"{session}:process:{it}{part}" for it in batch for part in ("", ":log")]
+    for start in range(0, len(ids), _FETCH_BATCH_SIZE):
+        batch = ids[start : start + _FETCH_BATCH_SIZE]
+        keys = [f"{session}:process:{it}{suffix}" for it in batch for suffix in ("", ":log")]
         with store.commands() as commands:
             stored = commands.execute_command("MGET", *keys, **{NEVER_DECODE: True})
-        for facts, log in zip(stored[::2], stored[1::2], strict=True):
-            if facts:
-                yield json.loads(facts) | ({"output": unpack(log).decode()} if log else {})
+        for process, log in zip(stored[::2], stored[1::2], strict=True):
+            if process:
+                yield json.loads(process) | ({"output": unpack(log).decode()} if log else {})
 
 
-def _json(facts: ProcessFields) -> str:
-    return json.dumps(facts, ensure_ascii=False)
+def _to_json(fields: ProcessFields) -> str:
+    return json.dumps(fields, ensure_ascii=False)

@@ -1,60 +1,181 @@
-"""Puts a script together from the files in `lua/`. A file's first line may name others that it uses."""
+"""Assembles each Lua script from the files in `lua/`, and passes its arguments by name.
+
+`lua/scripts/` has one file for each script that Python can run, and `lua/lib/` has the functions that they
+share. Redis has no `require`, so a script's source is its libraries followed by its own file. The header of
+a file says what the file needs:
+
+    ---@uses session_tree, finish
+    ---@param call_id string  An optional description.
+    ---@param timeout_ms number?
+    ---@return What the reply holds.
+
+`@uses` names libraries. Each `@param` becomes a local variable of the script, and a keyword argument of
+`Store.run`. These are the types:
+
+    string, number, boolean   A `string` may be given as text or as bytes.
+    string?, number?          None or an empty string arrives as nil.
+    string[]                  A list of strings.
+    {a, b}[]                  A list of tuples. Each arrives as a table with the string fields `a` and `b`.
+
+The names never travel. Values go to Redis by position, each as an argument of its own, so that a large one
+is neither copied nor encoded.
+"""
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cache
 from importlib.resources import files
+from itertools import chain
+from typing import Any, NamedTuple
 
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.formats import FORMAT
 
-CAUGHT = "@caught"
-"""Begins a reply that has the errors which the script caught, and then the script's own reply."""
-_HEADER_LINES = 2
+CAUGHT_ERRORS_MARKER = "@caught"
+"""The first item of a reply that also has the errors which a script caught, and then its real reply."""
+
+_ALWAYS_INCLUDED = ("lib/keys", "lib/isolation", "lib/common")
+_PREAMBLE_LINES = 2
+_USES = re.compile(r"^---@uses (.+)", re.MULTILINE)
+_PARAMETER = re.compile(r"^---@param (\w+) (?:\{([\w, ]+)\}\[\]|(\S+))", re.MULTILINE)
+_COMMENT_LINE = re.compile(r"^ *--.*", re.MULTILINE)
+_LUA_EXPRESSIONS = {
+    "string": "{argument}",
+    "string?": "{argument} ~= '' and {argument} or nil",
+    "number": "tonumber({argument})",
+    "number?": "tonumber({argument})",
+    "boolean": "{argument} == '1'",
+}
+
+
+class Script:
+    """A script's complete source, and the order in which it expects its arguments."""
+
+    def __init__(self, name: str, source: str, parameters: "_Parameters") -> None:
+        self.name = name
+        self.source = source
+        self.digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+        self._lists = parameters.lists
+        self._scalar_names = list(parameters.scalars)
+        self._names = {*parameters.scalars, *parameters.lists}
+        kinds = list(parameters.scalars.values())
+        self._optional_positions = [index for index, kind in enumerate(kinds) if kind.endswith("?")]
+        self._boolean_positions = [index for index, kind in enumerate(kinds) if kind == "boolean"]
+
+    def order_arguments(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """Return the values in the order of ARGV. Raise `TypeError` for a missing or unknown name."""
+        if arguments.keys() != self._names:
+            missing, unknown = sorted(self._names - arguments.keys()), sorted(arguments.keys() - self._names)
+            raise TypeError(f"Wrong arguments for {self.name}.lua: missing {missing}, unknown {unknown}")
+        values = [arguments[name] for name in self._scalar_names]
+        for index in self._optional_positions:
+            if values[index] is None:
+                values[index] = ""
+        for index in self._boolean_positions:
+            values[index] = 1 if values[index] else 0
+        for name, fields in self._lists.items():
+            items = list(arguments[name])
+            if fields and any(len(item) != len(fields) for item in items):
+                raise TypeError(f"Each item of {name} for {self.name}.lua must have the fields {fields}")
+            values.append(len(items))
+            values.extend(chain.from_iterable(items) if fields else items)
+        return values
+
+
+class _Parameters(NamedTuple):
+    scalars: dict[str, str]
+    """Each name's type."""
+    lists: dict[str, list[str]]
+    """Each name's fields, of which a list of strings has none."""
 
 
 @cache
-def load_script(name: str, is_full: bool) -> tuple[str, str]:
-    """Its SHA-1 and its source. A full Redis refuses the usual form outright, and is then sent the other."""
-    *libraries, body = map(_text, _files_of(name))
-    timings = ", ".join(f"{name} = {round(seconds * 1000)}" for name, seconds in asdict(TIMINGS).items())
+def load_script(name: str, is_full: bool) -> Script:
+    """Assemble `lua/scripts/<name>.lua`.
+
+    A Redis that is past its `maxmemory` refuses an ordinary script before running it. With `is_full`, the
+    script is flagged as one that may run anyway, and itself refuses only new work.
+    """
+    *libraries, body = (_read_code(file) for file in list_files(name))
+    parameters = _parse_parameters(name)
+    timings = ", ".join(f"{timing} = {round(seconds * 1000)}" for timing, seconds in asdict(TIMINGS).items())
+    # Nothing here may add a line between the files, or `add_file_names` would miscount.
     source = "".join(
         [
             "#!lua flags=allow-oom\n" if is_full else "#!lua\n",
             f"local FORMAT, IS_FULL, TIMINGS_MS = {FORMAT}, {str(is_full).lower()}, {{{timings}}}\n",
             *libraries,
-            f"local reply = (function() {body}end)()\n",
-            "isolated(epilogue)\n",
-            f"return #caught > 0 and {{'{CAUGHT}', caught, reply or false}} or reply",
+            f"local reply = (function() {_declare_parameters(parameters)}{body}end)()\n",
+            "if #caught_errors == 0 then return reply end\n",
+            f"return {{'{CAUGHT_ERRORS_MARKER}', caught_errors, reply or false}}",
         ]
     )
-    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+    return Script(name, source, parameters)
 
 
 def add_file_names(name: str, message: str) -> str:
-    """Turns the line numbers in a script's error into those of the files that it was put together from."""
+    """Replace the line numbers in a script's error message with the file and line that each refers to."""
 
-    def place(found: re.Match[str]) -> str:
-        line = int(found[1]) - _HEADER_LINES
-        for file in _files_of(name):
-            if line <= (length := _text(file).count("\n")):
+    def locate(found: re.Match[str]) -> str:
+        line = int(found[1]) - _PREAMBLE_LINES
+        for file in list_files(name):
+            length = _read_file(file).count("\n")
+            if line <= length:
                 return f"{file}.lua:{line}"
             line -= length
         return found[0]
 
-    return re.sub(r"@?user_script:(\d+)", place, re.sub(r" script: \w+, on", ", at", message))
+    return re.sub(r"@?user_script:(\d+)", locate, re.sub(r" script: \w+, on", ", at", message))
 
 
-def _files_of(name: str) -> list[str]:
-    return list(dict.fromkeys(["lib/isolation", "lib/common", *_with_what_it_uses(f"scripts/{name}")]))
-
-
-def _with_what_it_uses(name: str) -> list[str]:
-    used = _text(name).partition("\n")[0].partition("-- uses:")[2].split()
-    return [*(part for library in used for part in _with_what_it_uses(f"lib/{library}")), name]
+def list_files(name: str) -> list[str]:
+    """Return the files that make up a script, in order, as paths under `lua/` without their suffix."""
+    list_support = ["lib/arguments"] if _parse_parameters(name).lists else []
+    return list(dict.fromkeys([*_ALWAYS_INCLUDED, *list_support, *_resolve_uses(f"scripts/{name}")]))
 
 
 @cache
-def _text(name: str) -> str:
-    return (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
+def _resolve_uses(file: str) -> tuple[str, ...]:
+    """Return the libraries that a file uses, directly or not, and then the file itself."""
+    used = [name.strip() for line in _USES.findall(_read_file(file)) for name in line.split(",")]
+    return (*chain.from_iterable(_resolve_uses(f"lib/{name}") for name in used), file)
+
+
+def _parse_parameters(name: str) -> _Parameters:
+    parameters = _Parameters({}, {})
+    for parameter, fields, kind in _PARAMETER.findall(_read_file(f"scripts/{name}")):
+        if fields or kind == "string[]":
+            parameters.lists[parameter] = re.findall(r"\w+", fields)
+        elif kind in _LUA_EXPRESSIONS:
+            parameters.scalars[parameter] = kind
+        else:
+            raise ValueError(f"The parameter {parameter} of the script {name} has the unknown type {kind}")
+    return parameters
+
+
+def _declare_parameters(parameters: _Parameters) -> str:
+    """Return Lua that reads each parameter from ARGV into a local variable, all on one line."""
+    first_position = 2  # ARGV[1] is the namespace
+    statements = [
+        f"local {name} = " + _LUA_EXPRESSIONS[kind].format(argument=f"ARGV[{position}]")
+        for position, (name, kind) in enumerate(parameters.scalars.items(), first_position)
+    ]
+    if parameters.lists:
+        statements.append(f"local read_list = list_reader({first_position + len(parameters.scalars)})")
+    for name, fields in parameters.lists.items():
+        field_names = "{" + ", ".join(map(repr, fields)) + "}" if fields else ""
+        statements.append(f"local {name} = read_list({field_names})")
+    return "".join(f"{statement}; " for statement in statements)
+
+
+@cache
+def _read_code(file: str) -> str:
+    """Return a file with its comment lines emptied, because Redis keeps each script's source in memory."""
+    return _COMMENT_LINE.sub("", _read_file(file))
+
+
+@cache
+def _read_file(file: str) -> str:
+    return (files(__package__) / "lua" / f"{file}.lua").read_text(encoding="utf-8")

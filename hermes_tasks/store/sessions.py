@@ -1,4 +1,4 @@
-"""A session's record."""
+"""Opens, closes and deletes sessions, and records what workers report of them."""
 
 import json
 import secrets
@@ -13,57 +13,66 @@ from hermes_tasks.toolsets.scope import Selection
 
 @dataclass(frozen=True)
 class SessionRecord:
+    """A session as a client asks for it, and then as Redis has it."""
+
     profile: str
     name: str
     selections: list[Selection]
+    """The session's own come first, and then those of its ancestors."""
     parent: str | None = None
+    """The parent's key."""
     cwd: str | None = None
     image: str | None = None
     key: str = ""
     token: str = ""
-    """Empty until it has been opened."""
+    """Tells the session from earlier ones of the same name. It is empty until the session is opened."""
     has_gateway_tools: bool = False
 
 
 class Deletion(NamedTuple):
+    """What a deletion has started, and what a caller may still want to wait for."""
+
     is_closing: bool
     """Whether a live worker has been sent the session's last call."""
     was_known: bool
     places: list[str]
-    """Those that are to remove its files."""
+    """The places that have been asked to remove the session's files."""
 
 
 def session_key(store: Store, profile: str, name: str, parent: str | None = None) -> str:
     return make_digest(store.address.namespace, profile, name, *filter(None, [parent]))
 
 
-def open_session(store: Store, asked: SessionRecord) -> SessionRecord | None:
-    """Gives None for a child whose parent is gone."""
-    key = session_key(store, asked.profile, asked.name, asked.parent)
-    new = {
-        "profile": asked.profile,
-        "name": shorten(asked.name, 200),
-        "token": secrets.token_hex(8),
-        "secret": secrets.token_hex(16),
-        "selections": list(map(_line, asked.selections)),
-        "if_resumed": _line(asked.selections[0].model_copy(update={"is_resumed": True})),
-        # One that is only being brought back must not undo what another process has asked for since.
-        "asked_now": not asked.token,
-        **{name: value for name in ("parent", "cwd", "image") if (value := getattr(asked, name))},
-    }
-    opened = _run_unless_older(store, "open_session", key, json.dumps(new, ensure_ascii=False))
-    if opened is None:
+def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None:
+    """Create a session or open an existing one. Return None if its parent has been closed."""
+    key = session_key(store, requested.profile, requested.name, requested.parent)
+    reply = store.run(
+        "open_session",
+        session_key=key,
+        profile=requested.profile,
+        name=shorten(requested.name, 200),
+        parent=requested.parent,
+        token=secrets.token_hex(8),
+        secret=secrets.token_hex(16),
+        cwd=requested.cwd,
+        image=requested.image,
+        selections=map(_encode_selection, requested.selections),
+        resumed_selection=_encode_selection(requested.selections[0].model_copy(update={"is_resumed": True})),
+        is_restoring=bool(requested.token),
+    )
+    _raise_if_older_workers(reply)
+    if reply is None:
         return None
-    token, selections, cwd, image, epoch, now, tools = opened
-    store.record_clock(epoch, now)
+    token, selections, cwd, image, epoch, server_time, gateway_tools_digest = reply
+    store.record_clock(epoch, server_time)
     return replace(
-        asked,
+        requested,
         key=key,
         token=token,
         selections=parse_selections(selections),
         cwd=cwd,
         image=image,
-        has_gateway_tools=bool(tools),
+        has_gateway_tools=bool(gateway_tools_digest),
     )
 
 
@@ -71,45 +80,53 @@ def parse_selections(lines: str) -> list[Selection]:
     return [Selection.model_validate_json(line) for line in lines.split("\n") if line]
 
 
-def _line(selection: Selection) -> str:
+def _encode_selection(selection: Selection) -> str:
     return selection.model_dump_json(exclude_defaults=True)
 
 
 def close_session(store: Store, key: str, last_call_id: str) -> bool:
-    """Whether a live worker has been sent `last_call_id`, to end what it holds of the session."""
-    return bool(store.run("close_session", key, last_call_id))
+    """Close a session and its descendants.
+
+    Return whether a live worker has been sent the call `last_call_id`, which ends what it holds of them.
+    """
+    return bool(store.run("close_session", session_key=key, last_call_id=last_call_id))
 
 
 def delete_session(
     store: Store, key: str, root: str, profile: str, last_call_id: str, *, only_if_known: bool
 ) -> Deletion:
-    """Closes a session, removes its results, and asks the workers to remove a root's files."""
-    is_closing, was_known, places = _run_unless_older(
-        store, "delete_session", key, root, profile, last_call_id, str(int(only_if_known))
+    """Close a session and remove its results. For a root, also ask the workers to remove its files."""
+    reply = store.run(
+        "delete_session",
+        session_key=key,
+        root=root,
+        profile=profile,
+        last_call_id=last_call_id,
+        only_if_known=only_if_known,
     )
+    _raise_if_older_workers(reply)
+    is_closing, was_known, places = reply
     return Deletion(bool(is_closing), bool(was_known), places)
 
 
 def pending_removals(store: Store, key: str, profile: str, places: list[str]) -> tuple[int, int]:
-    """Counts the places that still have the files: those with a live worker, and those without."""
-    busy, away = store.run("pending_removals", key, profile, *places)
-    return busy, away
+    """Count the places that still have a deleted root's files: those with a live worker, and the others."""
+    reachable, unreachable = store.run("pending_removals", root=key, profile=profile, places=places)
+    return reachable, unreachable
 
 
-def record_last_environment(store: Store, shell: str, environment: str) -> None:
-    _update(store, shell, "seen", environment)
+def record_last_environment(store: Store, session_ref: str, environment: str) -> None:
+    key, _, token = session_ref.partition(".")
+    store.run("record_last_environment", session_key=key, token=token, environment_id=environment)
 
 
-def emit_event(store: Store, shell: str, kind: str, facts: dict[str, Any]) -> None:
-    _update(store, shell, kind, json.dumps(facts, ensure_ascii=False))
+def emit_event(store: Store, session_ref: str, kind: str, fields: dict[str, Any]) -> None:
+    """Append an event of a background process to its session's stream."""
+    key, _, token = session_ref.partition(".")
+    data = json.dumps(fields, ensure_ascii=False)
+    store.run("emit_session_event", session_key=key, token=token, kind=kind, data=data)
 
 
-def _run_unless_older(store: Store, script: str, *arguments: str) -> Any:
-    if (reply := store.run(script, *arguments)) == "older":
+def _raise_if_older_workers(reply: object) -> None:
+    if reply == "older":
         raise OlderWorkersError
-    return reply
-
-
-def _update(store: Store, shell: str, kind: str, data: str) -> None:
-    key, _, token = shell.partition(".")
-    store.run("update_session", key, token, kind, data)

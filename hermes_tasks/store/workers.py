@@ -1,4 +1,4 @@
-"""Workers' leases, and the profiles that they publish."""
+"""Manages workers' leases, and publishes and reads what each worker serves."""
 
 import json
 from contextlib import suppress
@@ -18,20 +18,24 @@ UNREACHED = "unreached"
 
 
 class WorkerIdentity(Message):
+    """Who a worker is, and where its calls go."""
+
     name: str
     worker_id: str
-    """The same for a worker and its restarts, and for no two that are alive."""
+    """It stays the same when the worker restarts, and no two live workers share it."""
     queue: str
     host: str
     pid: int
 
 
 class ServedProfile(Message):
+    """How one worker serves one profile. It is stored as JSON, under these field names."""
+
     backend: str
     destination: str
     """Where the profile's settings point."""
     place: str
-    """Where that is from this worker. Workers with the same place reach the same workspaces."""
+    """What this worker reaches there. Workers with the same place reach the same workspaces."""
     workspace: Literal["own", "borrowed", "none"]
     """Whether a session has a workspace of its own, uses a given folder, or keeps no files."""
     limits: str
@@ -39,81 +43,103 @@ class ServedProfile(Message):
 
 
 class WorkerManifest(Message):
+    """All that a worker publishes about its configuration."""
+
     concurrency: int
     profiles: dict[str, ServedProfile]
     tool_manifests: dict[str, str]
-    """Empty for a profile that it knows of and does not serve."""
+    """Each profile's `ToolManifest` as JSON. It is empty for a configured profile that is not served."""
     sources: str = "[]"
-    """The condition of its MCP servers and plugins, as JSON."""
+    """The state of the worker's MCP servers and plugins, as JSON."""
 
 
 class Heartbeat(NamedTuple):
+    """The reply to a heartbeat."""
+
     running: dict[str, str]
-    """The calls that the worker is down as running, each with why it is cancelled."""
+    """The calls that Redis has as running under the lease, each with why it is cancelled, or else ""."""
     places: list[str]
-    """Where it has workspaces to list, measure or remove."""
+    """The worker's places that have workspaces to list, measure or remove."""
 
 
-def join(store: Store, identity: WorkerIdentity, service: WorkerManifest, *, had_lease: bool) -> str:
-    earlier = json.dumps(earlier_workers(store))
-    lease = store.run("join", identity.model_dump_json(), service.model_dump_json(), int(had_lease), earlier)
+def join(store: Store, identity: WorkerIdentity, manifest: WorkerManifest, *, had_lease: bool) -> str:
+    """Publish a worker's manifest under a new lease, and return the lease."""
+    lease = store.run(
+        "join",
+        identity=identity.model_dump_json(),
+        manifest=manifest.model_dump_json(),
+        had_lease=had_lease,
+        earlier_workers=json.dumps(earlier_workers(store)),
+    )
     if lease is None:
         raise OlderWorkersError
     return str(lease)
 
 
-def publish(store: Store, lease: str, service: WorkerManifest) -> None:
-    store.run("publish_manifest", lease, service.model_dump_json())
+def publish(store: Store, lease: str, manifest: WorkerManifest) -> None:
+    store.run("publish_manifest", lease=lease, manifest=manifest.model_dump_json())
 
 
 def heartbeat(store: Store, lease: str) -> Heartbeat | None:
-    """Gives None if the lease has been reaped."""
-    reply = store.run("heartbeat", lease)
-    return None if reply is None else Heartbeat(dict(reply[0]), reply[1])
+    """Renew a lease, and sweep. Return None if the lease has been reaped."""
+    reply = store.run("heartbeat", lease=lease)
+    if reply is None:
+        return None
+    running, places = reply
+    return Heartbeat(dict(running), places)
 
 
 def live_queues(store: Store) -> dict[str, str]:
-    """The queue of each live worker of this format, by its seat."""
+    """Return the queue of each live worker of this format, by its worker id."""
     with store.commands() as commands:
         leases = commands.zrangebyscore(store.key("leases"), commands.time()[0] * 1000, "+inf")
+        # `seat` is the stored name of the worker id.
         records = [commands.hmget(store.key("lease", it), "format", "seat", "queue") for it in leases]
-    return {seat: queue for found, seat, queue in records if found == str(FORMAT)}
+    return {worker_id: queue for stored_format, worker_id, queue in records if stored_format == str(FORMAT)}
 
 
 def drain(store: Store, lease: str) -> None:
-    store.run("drain", lease)
+    """Stop routing calls to a worker. It keeps its lease for the calls that it is running."""
+    store.run("drain", lease=lease)
 
 
 def leave(store: Store, lease: str) -> None:
-    store.run("leave", lease)
+    """Remove a worker's lease. Any call that is still running under it is lost."""
+    store.run("leave", lease=lease)
 
 
 def wake(store: Store, queue: str) -> None:
-    store.run("wake", queue)
+    """End a worker's blocking read of its own queue, by pushing an empty task."""
+    store.run("wake", queue=queue)
 
 
-def request_sweeps(store: Store, spacing_seconds: float) -> None:
-    store.run("request_sweeps", int(spacing_seconds * 1000))
+def request_sweeps(store: Store, min_interval: float) -> None:
+    """Run one tick of beat. A worker gets at most one `sweep` task in `min_interval` seconds."""
+    store.run("request_sweeps", min_interval_ms=int(min_interval * 1000))
 
 
 def read_tool_manifest(store: Store, profile: str, session: str = "") -> ToolManifest | None:
-    published = store.run("read_tool_manifest", profile, session)
+    """Return a profile's tools as the session's owner has them, or else as they were last published."""
+    published = store.run("read_tool_manifest", profile=profile, session_key=session)
     if not published:
         return None
-    facts = json.loads(published)
-    if facts["version"] > FORMAT:
-        raise NewerFormatError(f"What workers publish of the profile {profile}", facts["version"])
-    return ToolManifest.model_validate(facts)
+    fields = json.loads(published)
+    if fields["version"] > FORMAT:
+        raise NewerFormatError(f"What workers publish of the profile {profile}", fields["version"])
+    return ToolManifest.model_validate(fields)
 
 
 def known_profiles(store: Store) -> list[str] | None:
-    """The published profiles, or None while no worker is there to say that the list is complete."""
+    """Return the published profiles, or None if there is no worker, since the list may then be incomplete."""
     with store.commands() as commands:
         return commands.hkeys(store.key("offers")) if commands.zcard(store.key("leases")) else None
 
 
 def check_rights(store: Store) -> None:
-    """A user that may hold a lease and not read a queue would make a worker that only seems alive."""
+    """Raise `ConfigError` if the Redis user may not read the queues.
+
+    Such a user could still hold a lease, and its worker would look alive and never run a call.
+    """
     with store.commands() as commands, suppress(ResponseError):
         try:
             # Redis checks the rights first, and then rejects this timeout instead of waiting.

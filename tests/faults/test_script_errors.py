@@ -123,8 +123,10 @@ def test_damaged_records_stop_no_heartbeat_reaping_or_feed(module_fleet, tools):
     ],
 )
 def test_only_an_outage_is_tried_again(module_fleet, monkeypatch, source, is_outage):
-    name, real, tries = uuid.uuid4().hex, scripts._text, []
-    monkeypatch.setattr(scripts, "_text", lambda it: f"{source}\n" if it == f"scripts/{name}" else real(it))
+    name, real, tries = uuid.uuid4().hex, scripts._read_file, []
+    monkeypatch.setattr(
+        scripts, "_read_file", lambda it: f"{source}\n" if it == f"scripts/{name}" else real(it)
+    )
     with module_fleet.client() as client, pytest.raises(BrokerUnavailableError if is_outage else StoreError):
         retry_while_unavailable(
             lambda: tries.append(1) or client._context.store.run(name), lambda: len(tries) < 2

@@ -11,7 +11,7 @@ from support.services import Fleet
 from support.sessions import Tools
 from support.waiting import TIMEOUT, eventually, output_until
 
-REPORT = load_script("report", False)[0].encode()
+REPORT = load_script("report", False).digest.encode()
 CHATTY = """import sys, time
 for n in range(400):
     print(n, flush=True)

@@ -1,38 +1,48 @@
--- uses: routing budget
--- Which calls may go to a worker. One that is past a limit on concurrency waits here, with no message and no thread,
--- so no flood can fill a queue that another profile needs. A session's calls take their turns in order, and a
--- profile's sessions take theirs in rotation.
+-- Decides which calls may go to a worker now, which must wait, and which are refused.
+--
+-- A call needs a slot in two scopes: its root session and its profile. Until it has both, it waits in Redis
+-- with no Celery message and no thread, so that a flood of calls cannot fill a queue that others need. A
+-- session's calls get their slots in order of arrival, and a profile's sessions get theirs in rotation.
+--
+-- Freeing a slot does not admit the next call. A script that includes this file must call `admit_pending`
+-- as its last step, on every path. tests/store/test_scripts.py checks that.
+---@uses routing, budget
 
-local MINUTE_MS, LARGE_BYTES = 60000, 16 * 1024
+local MINUTE_MS = 60000
+
+-- The profiles in which this script may have freed a slot.
 local profiles_to_admit = {}
 
+-- A scope has the prefix of its keys, its limits, and the path of those limits in the configuration.
 local function profile_scope(profile)
-  return {name = key('profile', profile), limits = limits_of(profile), path = 'limits.'}
+  return {prefix = key('profile', profile), limits = read_limits(profile), path = 'limits.'}
 end
 
 local function session_scope(call)
-  return {name = key('session', call.session), limits = limits_of(call.profile).session, path = 'limits.session.'}
+  local limits = read_limits(call.profile).session
+  return {prefix = key('session', call.session), limits = limits, path = 'limits.session.'}
 end
 
-local function scopes_of(call)
+local function call_scopes(call)
   return {session_scope(call), profile_scope(call.profile)}
 end
 
 local function has_free_slot(scope)
-  local admitted, most = scope.name .. ':admitted', scope.limits.concurrent_calls or math.huge
-  if redis.call('SCARD', admitted) < most then
+  local admitted, slots = scope.prefix .. ':admitted', scope.limits.concurrent_calls or math.huge
+  if redis.call('SCARD', admitted) < slots then
     return true
   end
-  -- A record that expired unfinished must not hold its place for ever.
+  -- A call whose record expired before it finished must not hold its slot for ever.
   local sample = redis.call('SRANDMEMBER', admitted)
   if sample and redis.call('EXISTS', key('call', sample)) == 0 then
     redis.call('SREM', admitted, sample)
   end
-  return redis.call('SCARD', admitted) < most
+  return redis.call('SCARD', admitted) < slots
 end
 
+-- Return whether a new call lacks a slot, or would overtake an earlier call of its session.
 local function must_wait(call)
-  for _, scope in ipairs(scopes_of(call)) do
+  for _, scope in ipairs(call_scopes(call)) do
     if not has_free_slot(scope) then
       return true
     end
@@ -40,10 +50,11 @@ local function must_wait(call)
   return redis.call('EXISTS', key('session', call.session, 'waiting')) == 1
 end
 
--- Arguments stay in Redis until their call ends. The count of calls bounds the small ones.
+-- Arguments stay in Redis until their call ends. Only large ones are added up, since the limits on the
+-- number of calls bound the small ones. The first large call always fits.
 local function has_room_for_arguments(call, scope)
-  local large, most = scope.name .. ':large', scope.limits.argument_megabytes
-  if call.size < LARGE_BYTES or not most then
+  local large, max_megabytes = scope.prefix .. ':large', scope.limits.argument_megabytes
+  if call.size < LARGE_BYTES or not max_megabytes then
     return true
   end
   local sample, total = redis.call('HRANDFIELD', large), call.size
@@ -53,103 +64,115 @@ local function has_room_for_arguments(call, scope)
   for _, size in ipairs(redis.call('HVALS', large)) do
     total = total + size
   end
-  return total == call.size or total <= most * MIB
+  return total == call.size or total <= max_megabytes * MIB
 end
 
--- How long the first in line has waited is the best guess at how slowly the line moves.
+-- Estimate in milliseconds when a retry may succeed, from how long the oldest waiting call has waited.
 local function estimate_wait(scope)
-  local since = redis.call('ZRANGE', scope.name .. ':waiting', 0, 0, 'WITHSCORES')[2]
-  return since and math.min(now - since / 1000, MINUTE_MS) or 0
+  local since_microseconds = redis.call('ZRANGE', scope.prefix .. ':waiting', 0, 0, 'WITHSCORES')[2]
+  return since_microseconds and math.min(now - since_microseconds / 1000, MINUTE_MS) or 0
 end
 
--- Gives the limit that a new call is past, if there is one.
-local function exceeded_limit(call, has_to_wait)
-  for _, scope in ipairs(scopes_of(call)) do
-    local rate, room = scope.limits.calls_per_minute, scope.limits.queued_calls
-    local earliest = rate and redis.call('LINDEX', scope.name .. ':arrivals', rate - 1)
+-- Return the limit that a new call would exceed, or nil.
+local function exceeded_call_limit(call, has_to_wait)
+  for _, scope in ipairs(call_scopes(call)) do
+    local limits = scope.limits
+    local rate, max_waiting = limits.calls_per_minute, limits.queued_calls
+    local earliest = rate and redis.call('LINDEX', scope.prefix .. ':arrivals', rate - 1)
     if earliest and now - earliest < MINUTE_MS then
-      return overload(scope.path .. 'calls_per_minute', rate, earliest + MINUTE_MS - now)
+      return describe_limit(scope.path .. 'calls_per_minute', rate, earliest + MINUTE_MS - now)
     end
-    if has_to_wait and room and redis.call('ZCARD', scope.name .. ':waiting') >= room then
-      return overload(scope.path .. 'queued_calls', room, estimate_wait(scope))
+    if has_to_wait and max_waiting and redis.call('ZCARD', scope.prefix .. ':waiting') >= max_waiting then
+      return describe_limit(scope.path .. 'queued_calls', max_waiting, estimate_wait(scope))
     end
     if not has_room_for_arguments(call, scope) then
-      return overload(scope.path .. 'argument_megabytes', scope.limits.argument_megabytes, estimate_wait(scope))
+      local path = scope.path .. 'argument_megabytes'
+      return describe_limit(path, limits.argument_megabytes, estimate_wait(scope))
     end
   end
 end
 
+-- Put the call's session in line for a slot of the profile, if the session has a waiting call and a free
+-- slot of its own. Either way, have `admit_pending` check the profile.
 local function request_slot(call)
   local scope = session_scope(call)
-  if redis.call('EXISTS', scope.name .. ':waiting') == 1 and has_free_slot(scope) then
-    write_with_ttl('ZADD', key('profile', call.profile, 'turns'), UNFINISHED_TTL, 'NX', next_token(), call.session)
+  if redis.call('EXISTS', scope.prefix .. ':waiting') == 1 and has_free_slot(scope) then
+    local line = key('profile', call.profile, 'turns')
+    write_with_ttl('ZADD', line, UNFINISHED_TTL, 'NX', next_token(), call.session)
   end
   profiles_to_admit[call.profile] = true
 end
 
-local function admit(id, call)
-  for _, scope in ipairs(scopes_of(call)) do
-    redis.call('ZREM', scope.name .. ':waiting', id)
-    write_with_ttl('SADD', scope.name .. ':admitted', UNFINISHED_TTL, id)
+-- Give the call its slots, and send it to a worker.
+local function admit_call(id, call)
+  for _, scope in ipairs(call_scopes(call)) do
+    redis.call('ZREM', scope.prefix .. ':waiting', id)
+    write_with_ttl('SADD', scope.prefix .. ':admitted', UNFINISHED_TTL, id)
   end
   dispatch(id, call)
 end
 
-local function accept(id, call, has_to_wait)
-  for _, scope in ipairs(scopes_of(call)) do
+-- Count a new call against the limits, and then admit it or put it in line.
+local function accept_call(id, call, has_to_wait)
+  for _, scope in ipairs(call_scopes(call)) do
     if scope.limits.calls_per_minute then
-      write_with_ttl('LPUSH', scope.name .. ':arrivals', MINUTE_MS / 1000, now)
-      redis.call('LTRIM', scope.name .. ':arrivals', 0, scope.limits.calls_per_minute - 1)
+      write_with_ttl('LPUSH', scope.prefix .. ':arrivals', MINUTE_MS / 1000, now)
+      redis.call('LTRIM', scope.prefix .. ':arrivals', 0, scope.limits.calls_per_minute - 1)
     end
     if has_to_wait then
-      write_with_ttl('ZADD', scope.name .. ':waiting', UNFINISHED_TTL, next_token(), id)
+      write_with_ttl('ZADD', scope.prefix .. ':waiting', UNFINISHED_TTL, next_token(), id)
     end
     if call.size >= LARGE_BYTES then
-      write_with_ttl('HSET', scope.name .. ':large', UNFINISHED_TTL, id, call.size)
+      write_with_ttl('HSET', scope.prefix .. ':large', UNFINISHED_TTL, id, call.size)
       redis.call('HSET', key('call', id), 'is_large', 1)
     end
   end
   if has_to_wait then
-    recheck_later(id, call)
+    schedule_check(id, call)
     request_slot(call)
   else
-    admit(id, call)
+    admit_call(id, call)
   end
 end
 
+-- Free the slots of a call that has ended, or take it out of the line.
 local function release_slot(id, call)
-  for _, scope in ipairs(scopes_of(call)) do
-    if redis.call('SREM', scope.name .. ':admitted', id) == 0 then
-      redis.call('ZREM', scope.name .. ':waiting', id)
+  for _, scope in ipairs(call_scopes(call)) do
+    if redis.call('SREM', scope.prefix .. ':admitted', id) == 0 then
+      redis.call('ZREM', scope.prefix .. ':waiting', id)
     end
-    if call.is_large ~= false then -- a record that was not read may have been large
-      redis.call('HDEL', scope.name .. ':large', id)
+    if call.is_large ~= false then -- nil means that the field was not read, so the call may be large
+      redis.call('HDEL', scope.prefix .. ':large', id)
     end
   end
   request_slot(call)
 end
 
-local function admit_next_call(profile, session)
-  local place = {profile = profile, session = session}
-  local id = redis.call('ZRANGE', key('session', session, 'waiting'), 0, 0)[1]
-  -- Past its budget, a session's calls wait until a result has been read or has grown old.
-  if id and has_free_slot(session_scope(place)) and not exceeded_budget(place) then
-    local call = queued_call(id)
+-- Admit a session's oldest waiting call, and put the session back in line for its next one.
+local function admit_next_call(profile, root)
+  local account = {profile = profile, session = root}
+  local id = redis.call('ZRANGE', key('session', root, 'waiting'), 0, 0)[1]
+  -- While a session is over its storage budget, its calls wait until a result has been read or is old.
+  if id and has_free_slot(session_scope(account)) and not exceeded_budget(account) then
+    local call = read_queued_call(id)
     if call then
-      admit(id, call)
+      admit_call(id, call)
     else
-      release_slot(id, place)
+      release_slot(id, account)
     end
-    request_slot(place)
+    request_slot(account)
   end
 end
 
--- Last, so that a script which ends many calls admits none that it is about to end.
-function epilogue()
-  for profile in pairs(profiles_to_admit) do
-    local turns = key('profile', profile, 'turns')
-    while redis.call('EXISTS', turns) == 1 and has_free_slot(profile_scope(profile)) do
-      skip_newer_format(admit_next_call, profile, redis.call('ZPOPMIN', turns)[1])
+-- Admit waiting calls into the slots that this script has freed. It comes last, so that a script which ends
+-- many calls does not admit one that it is about to end. A failure here does not fail the script.
+local function admit_pending()
+  run_isolated(function()
+    for profile in pairs(profiles_to_admit) do
+      local line = key('profile', profile, 'turns')
+      while redis.call('EXISTS', line) == 1 and has_free_slot(profile_scope(profile)) do
+        skip_newer_format(admit_next_call, profile, redis.call('ZPOPMIN', line)[1])
+      end
     end
-  end
+  end)
 end

@@ -1,47 +1,68 @@
--- What is kept of a finished call, in the string call:<id>:result. store/archive.py reads it.
+-- Writes a finished call's archive: the string `call:<id>:result`, which store/archive.py reads.
 --
---   <cursor> <outline>              the `finished` event's cursor, and as JSON the little that is never dropped
---   <ms>[-<sequence>] <kind> <data>   any number of events, each with its time since the one before
+--   <cursor> <outline>
+--   <delay>[-<sequence>] <kind> <data>
+--   ...
 --   (an empty line)
 --   <the packed result and output>
 --
--- An event of output has the kind 1 or 2, and for its data only `<length>[@<start>]` in the packed output.
--- Events that are still in the call's stream come before these.
+-- The first line has the cursor of the `finished` event and the result's outline: the few fields, as JSON,
+-- that are kept when the output is dropped. One line for each event follows, with the milliseconds since the
+-- event before it. An output event has the kind 1 (stdout) or 2 (stderr), and its data is only
+-- `<length>[@<start>]`, a range of the packed output. Events that are still in the call's stream come before
+-- those in the archive.
 
-local LARGEST_FOLDED = 2 * 1024 * 1024
-local STREAM_NUMBERS = {stdout = 1, stderr = 2}
+-- Return the archive's first line, and its lines of events.
+--
+-- `last_events` has the kind and data of each event that came with the result. With `includes_stream`, the
+-- events in the call's stream go into the archive too, and keep their cursors.
+local function archive_events(stream, includes_stream, last_events, outline)
+  local OUTPUT_KINDS = {stdout = 1, stderr = 2}
+  local lines, output_ends, previous_time = {}, {}, 0
+  local time, sequence = 0, 0 -- the two parts of the current cursor
 
--- `later` has the kind and data of each event that never reached the stream. With `folds`, the stream's own events
--- are taken in too, and keep their cursors. Gives the first line and the events' lines.
-local function archive_events(stream, folds, later, outline)
-  local lines, ends, written_time, time, sequence = {}, {}, 0, 0, 0
-
-  local function add(kind, data)
-    if STREAM_NUMBERS[kind] then
+  local function add_line(kind, data)
+    if OUTPUT_KINDS[kind] then
       local start, length = string.match(data, '^(%d+) (%d+)')
-      data = tonumber(start) == (ends[kind] or 0) and length or length .. '@' .. start
-      ends[kind], kind = start + length, STREAM_NUMBERS[kind]
+      data = length
+      if tonumber(start) ~= (output_ends[kind] or 0) then
+        data = length .. '@' .. start
+      end
+      output_ends[kind] = start + length
+      kind = OUTPUT_KINDS[kind]
     end
-    table.insert(lines, (time - written_time) .. (sequence > 0 and '-' .. sequence or '') .. ' ' .. kind .. ' ' .. data .. '\n')
-    written_time = time
+    local position = (time - previous_time) .. (sequence > 0 and '-' .. sequence or '')
+    table.insert(lines, position .. ' ' .. kind .. ' ' .. data .. '\n')
+    previous_time = time
   end
 
-  local function draw_cursor()
-    time, sequence = math.max(now, time), now > time and 0 or sequence + 1
+  -- Move to the id that XADD would give the next entry.
+  local function advance_cursor()
+    if now > time then
+      time, sequence = now, 0
+    else
+      sequence = sequence + 1
+    end
   end
 
-  for _, entry in ipairs(folds and redis.call('XRANGE', stream, '-', '+')
-    or redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1)) do
+  local entries
+  if includes_stream then
+    entries = redis.call('XRANGE', stream, '-', '+')
+  else -- only the last entry's cursor is needed
+    entries = redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1)
+  end
+  for _, entry in ipairs(entries) do
     local milliseconds, number = string.match(entry[1], '^(%d+)%-(%d+)$')
     time, sequence = tonumber(milliseconds), tonumber(number)
-    if folds then
-      add(entry[2][2], entry[2][4])
+    if includes_stream then
+      local kind, data = entry[2][2], entry[2][4]
+      add_line(kind, data)
     end
   end
-  for _, event in ipairs(later) do
-    draw_cursor()
-    add(unpack(event))
+  for _, event in ipairs(last_events) do
+    advance_cursor()
+    add_line(event.kind, event.data)
   end
-  draw_cursor()
+  advance_cursor()
   return time .. '-' .. sequence .. ' ' .. outline .. '\n', table.concat(lines)
 end

@@ -1,69 +1,83 @@
--- uses: session_tree finish processes
+-- Closes a session and its descendants.
+---@uses session_tree, finish, processes
 
--- Closes a session's children and then the session: their calls are cancelled and their names are free.
--- If a worker may hold something of theirs, a last call, `id`, tells it. Gives 1 if that is worth waiting for.
-local function close_session(session, id)
-  local record = key('session', session)
-  local chain = lineage(session)
-  if not chain then
-    return 0
-  end
-  local root = chain[#chain].key
-  local held = read_fields(key('session', root), 'profile', 'name', 'owner', 'token', 'environment')
-  local closing, shells, owner = {}, {}, {session = root, profile = held.profile}
+-- Remove the keys of a session and its descendants, except a root's own record. Return the set of their
+-- keys and the list of their session refs.
+local function remove_subtree(session_key, account)
+  local root, closed, session_refs = account.session, {}, {}
 
-  local function close(member)
-    local name = key('session', member)
-    for _, child in ipairs(redis.call('SMEMBERS', name .. ':children')) do
-      close(child)
+  local function remove(member)
+    local record_key = key('session', member)
+    for _, child in ipairs(redis.call('SMEMBERS', record_key .. ':children')) do
+      remove(child)
     end
-    closing[member] = true
-    table.insert(shells, member .. '.' .. (read_field(name, 'token') or ''))
-    redis.call('DEL', name .. ':children', name .. ':events')
-    discharge(owner, ledger_name(name .. ':events'))
-    forget_processes(owner, name, 0)
-    redis.call('HDEL', key('session', root, 'seen_files'), shells[#shells])
-    notify(name .. ':events:watchers', name .. ':events')
+    local session_ref = member .. '.' .. (read_field(record_key, 'token') or '')
+    closed[member] = true
+    table.insert(session_refs, session_ref)
+    redis.call('DEL', record_key .. ':children', record_key .. ':events')
+    refund(account, ledger_name(record_key .. ':events'))
+    forget_processes(account, record_key, 0)
+    redis.call('HDEL', key('session', root, 'seen_files'), session_ref)
+    notify(record_key .. ':events:watchers', record_key .. ':events')
     if member ~= root then
-      redis.call('DEL', name)
+      redis.call('DEL', record_key)
     end
   end
 
-  local function cancel_if_closing(call)
-    if closing[read_field(key('call', call), 'member') or root] then
-      cancel(call, 'session_closed')
+  remove(session_key)
+  return closed, session_refs
+end
+
+-- Close a session and its descendants: cancel their calls and free their names. If a worker may still hold
+-- something of theirs, send it a last call with the id `last_call_id`. Return whether that call went to a
+-- live owner, and so is worth waiting for.
+local function close_session(session_key, last_call_id)
+  local lineage = read_lineage(session_key)
+  if not lineage then
+    return false
+  end
+  local root = lineage[#lineage].key
+  local root_key = key('session', root)
+  local root_record = read_session_with_owner(root, 'profile', 'name', 'token', 'environment')
+  local account = {session = root, profile = root_record.profile}
+  local closed, session_refs = remove_subtree(session_key, account)
+
+  local function cancel_if_closed(id)
+    if closed[read_field(key('call', id), 'member') or root] then
+      cancel_call(id, 'session_closed')
     end
   end
-
-  close(session)
-  for _, call in ipairs(redis.call('SMEMBERS', key('session', root, 'calls'))) do
-    skip_newer_format(cancel_if_closing, call)
+  for _, id in ipairs(redis.call('SMEMBERS', root_key .. ':calls')) do
+    skip_newer_format(cancel_if_closed, id)
   end
 
-  local call = {session = root, profile = held.profile, task = 'call_tool', label = '{}'}
-  if session ~= root then
-    redis.call('SREM', key('session', chain[1].parent, 'children'), session)
-    if not held.environment then
-      return 0
+  local last_call = {session = root, profile = root_record.profile, task = 'call_tool', label = '{}'}
+  if session_key ~= root then
+    redis.call('SREM', key('session', lineage[1].parent, 'children'), session_key)
+    if not root_record.environment then
+      return false
     end
   else
-    remove_droppable(owner, record .. ':seen_files')
-    if held.environment then -- so that a sweep ends it, should the last call never run
-      redis.call('ZADD', key('environments'), 'XX', now + TIMINGS_MS.lease, held.environment)
+    remove_droppable(account, root_key .. ':seen_files')
+    if root_record.environment then -- so that a sweep ends it if the last call never runs
+      redis.call('ZADD', key('environments'), 'XX', now + TIMINGS_MS.lease, root_record.environment)
     end
-    if not held.owner then
-      redis.call('DEL', record)
-      return 0
+    if not has_recorded_owner(root_record) then
+      redis.call('DEL', root_key)
+      return false
     end
-    -- The record moves aside, and goes when the last call has ended.
-    redis.call('HDEL', record, 'recheck')
-    call.session = root .. '.' .. held.token
-    redis.call('RENAME', record, key('session', call.session))
-    redis.call('EXPIRE', key('session', call.session), RESULT_TTL)
+    -- The last call needs the record, and the session's name must be free at once. So the record moves to
+    -- another key, which `finish_call` deletes.
+    cancel_owner_recheck(root)
+    last_call.session = root .. '.' .. root_record.token
+    redis.call('RENAME', root_key, key('session', last_call.session))
+    redis.call('EXPIRE', key('session', last_call.session), RESULT_TTL)
   end
-  add_call(id, call, 'tool', 'session.close', 'operation', session == root and 'close' or 'close_children',
-    'arguments', cjson.encode({shells = shells}), 'name', held.name, 'is_unaudited', 1)
-  dispatch(id, call)
-  local was_sent = read_field(key('call', id), 'queue') ~= ''
-  return was_sent and is_live(read_field(key('session', call.session), 'owner') or '') and 1 or 0
+  local operation = session_key == root and 'close' or 'close_children'
+  -- `shells` is the stored name for the refs of the closed sessions.
+  create_call(last_call_id, last_call, 'tool', 'session.close', 'operation', operation,
+    'arguments', cjson.encode({shells = session_refs}), 'name', root_record.name, 'is_unaudited', 1)
+  dispatch(last_call_id, last_call)
+  local was_sent = read_field(key('call', last_call_id), 'queue') ~= ''
+  return was_sent and has_live_owner(last_call.session)
 end

@@ -1,75 +1,109 @@
--- uses: reports approvals archive
--- The ways in which a call gets its one final status.
+-- Gives a call its one final status: with its worker's result, or because it was cancelled, timed out or
+-- lost.
+---@uses reports, approvals, archive
 
-local LASTING_FIELDS = {
-  'session', 'profile', 'member', 'name', 'tool', 'task', 'operation', 'worker', 'created', 'started', 'idempotency',
-  'digest', 'has_gap',
+-- The fields of a call's record that remain when it has finished.
+local FINISHED_CALL_FIELDS = {
+  'session', 'profile', 'member', 'name', 'tool', 'task', 'operation', 'worker', 'created', 'started',
+  'idempotency', 'digest', 'has_gap',
 }
-local SMALLEST_DROPPED, LONGEST_COMPACT_FIELD = 300, 64
-local STREAM_BYTES, STREAM_NODE_BYTES = 700, 4096
--- Records of format 1 have no `is_unaudited` field. This list is final: a new operation does not belong in it.
-local UNAUDITED_IN_FORMAT_1 = {info = true, close = true, close_children = true}
 
 local function is_audited(call)
-  return not (call.is_unaudited or call.format == '1' and UNAUDITED_IN_FORMAT_1[call.operation])
+  if call.format == '1' then
+    -- Such a record has no `is_unaudited`. This list is final: a new operation does not belong in it.
+    return call.operation ~= 'info' and call.operation ~= 'close' and call.operation ~= 'close_children'
+  end
+  return not call.is_unaudited
 end
 
 local function read_call_to_finish(id)
-  return read_fields(key('call', id), 'state', 'lease', 'proposal', 'has_asked', 'is_deleted', 'is_large', 'reported',
-    'event_bytes', 'format', 'is_unaudited', unpack(LASTING_FIELDS))
+  return read_fields(key('call', id), 'state', 'lease', 'proposal', 'has_asked', 'is_deleted', 'is_large',
+    'reported', 'event_bytes', 'format', 'is_unaudited', unpack(FINISHED_CALL_FIELDS))
 end
 
--- The record is written anew, because a hash that once held a long value stays three times as large.
--- Gives the bytes that it takes.
-local function shrink_record(id, call, status, ttl, ...)
+-- Replace the call's record with that of a finished call, and return the bytes that it takes. The hash is
+-- written anew, because one that has ever held a long value stays three times as large. `...` are other keys
+-- to delete along with the old record.
+local function rewrite_finished_record(id, call, status, ttl, ...)
+  local MAX_COMPACT_VALUE_BYTES = 64 -- Redis's `hash-max-listpack-value`
+  local IDEMPOTENCY_KEY_BYTES = 200
   local values, bytes = {'format', FORMAT, 'state', 'done', 'status', status, 'finished', now}, RECORD_BYTES
-  for _, name in ipairs(LASTING_FIELDS) do
-    if call[name] and not (name == 'member' and call.member == call.session) then
+  for _, name in ipairs(FINISHED_CALL_FIELDS) do
+    local is_redundant = name == 'member' and call.member == call.session
+    if call[name] and not is_redundant then
       table.insert(values, name)
       table.insert(values, call[name])
       local length = #tostring(call[name])
-      bytes = bytes + (length > LONGEST_COMPACT_FIELD and RECORD_BYTES + length or 0)
+      if length > MAX_COMPACT_VALUE_BYTES then
+        bytes = bytes + RECORD_BYTES + length
+      end
     end
   end
   redis.call('DEL', key('call', id), ...)
   write_with_ttl('HSET', key('call', id), ttl, unpack(values))
-  return bytes + (call.idempotency and 200 or 0)
+  return bytes + (call.idempotency and IDEMPOTENCY_KEY_BYTES or 0)
 end
 
--- Gives the bytes that are never dropped, and those that may be.
+-- Store the call's archive and its finished record. Return the bytes that are never dropped, and the bytes
+-- of output, which may be.
 local function store_result(id, call, status, ttl, result)
+  local MAX_ARCHIVED_STREAM_BYTES = 2 * MIB
+  local STREAM_BYTES, STREAM_NODE_BYTES = 700, 4096
   local stream, event_bytes = key('call', id, 'events'), tonumber(call.event_bytes) or 0
-  local folds = result.folds and event_bytes <= LARGEST_FOLDED
-  local ending, events = archive_events(stream, folds, result.later or {}, result.outline)
-  local archive = result.packed and ending .. events .. '\n' .. result.packed or ending
-  redis.call('SET', key('call', id, 'result'), archive, 'EX', ttl)
-  if folds or result.is_dropped then
-    return shrink_record(id, call, status, ttl, stream), allocated(#archive - #ending)
+  local includes_stream = result.has_all_output and event_bytes <= MAX_ARCHIVED_STREAM_BYTES
+  local first_line, events = archive_events(stream, includes_stream, result.last_events or {}, result.outline)
+  local archive = first_line
+  if result.packed then
+    archive = first_line .. events .. '\n' .. result.packed
   end
-  local has_stream = redis.call('EXPIRE', stream, ttl) == 1
-  -- Redis allocates a stream's first node whole, and the first events fill it.
-  local unused = math.max(STREAM_NODE_BYTES - event_bytes, 0)
-  return shrink_record(id, call, status, ttl) + (has_stream and STREAM_BYTES + unused or 0),
-    allocated(#archive - #ending) + event_bytes
+  redis.call('SET', key('call', id, 'result'), archive, 'EX', ttl)
+  local output_bytes = allocated_bytes(#archive - #first_line)
+  if includes_stream or result.is_dropped then
+    return rewrite_finished_record(id, call, status, ttl, stream), output_bytes
+  end
+  local stream_overhead = 0
+  if redis.call('EXPIRE', stream, ttl) == 1 then
+    -- Redis allocates a stream's first node whole, and the first events fill it.
+    stream_overhead = STREAM_BYTES + math.max(STREAM_NODE_BYTES - event_bytes, 0)
+  end
+  return rewrite_finished_record(id, call, status, ttl) + stream_overhead, output_bytes + event_bytes
 end
 
--- `result` has an `outline`, and whichever it has of the other things that finish.lua describes.
+-- Finish a call: audit it, store its result, notify its waiters and free its slots. `call` comes from
+-- `read_call_to_finish`, and `code` is the error's code. `result` has these fields, of which only the first
+-- is required:
+--
+--   outline         The fields that are never dropped, as JSON. See lib/archive.lua.
+--   packed          The packed result and output.
+--   message         The result as JSON, to publish to the waiters.
+--   audit_entry     The worker's entry for the end of the call.
+--   last_events     The events that came with the result.
+--   has_all_output  True if `packed` has all of the live output, so that the stream can go.
+--   is_dropped      True if there was no room for `packed`.
+--   is_brief        True to keep the result for only BRIEF_TTL.
 local function finish_call(id, call, status, code, result)
-  local record, stream = key('call', id), key('call', id, 'events')
+  local MIN_DROPPABLE_BYTES = 300
+  local call_key, stream = key('call', id), key('call', id, 'events')
   local ttl = (call.is_deleted or result.is_brief) and BRIEF_TTL or RESULT_TTL
   if call.has_asked then
     withdraw_requests(id)
   end
   if is_audited(call) then
-    close_audit(id, call, status, code, result.reported)
+    close_audit(id, call, status, code, result.audit_entry)
   end
   local fixed_bytes, output_bytes = store_result(id, call, status, ttl, result)
   notify(stream .. ':watchers', stream)
-  -- A small result rides along, which saves its waiter a round trip.
+  -- A small result goes in the notification, which saves its waiter a round trip. After a gap in the events
+  -- the waiter must read the record, to add a notice.
   local message = not call.has_gap and result.message
-  local is_read = notify(record .. ':waiters', message and record .. ' ' .. message or record) and message
+  local was_received = notify(call_key .. ':waiters', message and call_key .. ' ' .. message or call_key)
   if redis.call('SREM', key('session', call.session, 'calls'), id) == 1 then
-    local set = output_bytes < SMALLEST_DROPPED and KEPT or is_read and DROPPABLE or UNREAD
+    local set = UNREAD
+    if output_bytes < MIN_DROPPABLE_BYTES then
+      set = KEPT
+    elseif message and was_received then
+      set = DROPPABLE
+    end
     charge(call, 'call:' .. id, fixed_bytes + output_bytes, ttl, set)
   end
   if call.lease then
@@ -81,24 +115,25 @@ local function finish_call(id, call, status, code, result)
   if call.idempotency then
     redis.call('EXPIRE', call.idempotency, call.is_deleted and 0 or RESULT_TTL)
   end
-  -- A closed session's key has its token appended, and the record is kept only for this last call.
+  -- A closing session's key ends in its token, and its record was kept only for this last call.
   if string.find(call.session, '.', 1, true) then
     redis.call('DEL', key('session', call.session))
   end
 end
 
--- Ends a call with no word from its worker. The client turns the reason into a result.
+-- Finish a call without a result from a worker. The client turns `reason` into a result (model/reasons.py).
 local function end_call(id, status, reason, details)
   local call = read_call_to_finish(id)
   local code = (status == 'cancelled' or status == 'timeout') and status or reason
+  local ended = {reason = reason, worker = call.worker or cjson.null, details = details}
   finish_call(id, call, status, code, {
-    outline = cjson.encode({ended = {reason = reason, worker = call.worker or cjson.null, details = details}}),
-    -- No limit holds back a flood of these, so they are kept only long enough for an operator to see them.
+    outline = cjson.encode({ended = ended}),
+    -- No limit bounds the number of refused calls, so each is kept only long enough for an operator to see.
     is_brief = reason == 'overloaded',
   })
 end
 
--- For a call that did not run, and might if it were asked for again.
+-- Free the idempotency key and the proposal of a call that did not run, so that a retry can run.
 local function release_idempotency_key(id)
   local call = read_fields(key('call', id), 'idempotency', 'proposal')
   if call.idempotency then
@@ -110,13 +145,13 @@ local function release_idempotency_key(id)
   end
 end
 
--- Says whether a queued call may no longer start, in which case it has now ended.
+-- End a queued call if it may no longer start, and return whether it was ended.
 local function end_if_stale(id, call)
-  if call.epoch ~= epoch() then
+  if call.epoch ~= current_epoch() then
     end_call(id, 'lost', 'broker_reset')
   elseif call.deadline and now >= tonumber(call.deadline) then
     end_call(id, 'timeout', 'deadline')
-  elseif now >= last_start(call) then
+  elseif now >= queue_deadline(call) then
     release_idempotency_key(id)
     end_call(id, 'timeout', 'queue_timeout')
   else
@@ -125,18 +160,19 @@ local function end_if_stale(id, call)
   return true
 end
 
--- A queued call ends here, which proves that it never ran. A running one is its worker's to stop.
-local function cancel(id, reason)
+-- Cancel a call, and return the state that it was in. A queued call ends here, which proves that it never
+-- ran. A running call is only flagged, and its worker is told to stop it.
+local function cancel_call(id, reason)
   local call = read_fields(key('call', id), 'state', 'lease', 'epoch')
-  if call.state == 'queued' and call.epoch ~= epoch() then
+  if call.state == 'queued' and call.epoch ~= current_epoch() then
     end_call(id, 'lost', 'broker_reset')
   elseif call.state == 'queued' then
     end_call(id, 'cancelled', reason)
   elseif call.state == 'running' and redis.call('HSETNX', key('call', id), 'cancel', reason) == 1 then
     withdraw_requests(id)
-    local channel = read_field(key('lease', call.lease), 'queue')
-    if channel then
-      redis.call('PUBLISH', channel, id .. ' ' .. reason)
+    local worker_channel = read_field(key('lease', call.lease), 'queue')
+    if worker_channel then
+      redis.call('PUBLISH', worker_channel, id .. ' ' .. reason)
     end
   end
   return call.state

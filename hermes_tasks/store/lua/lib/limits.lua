@@ -1,13 +1,17 @@
--- A profile's limits as its workers last published them. Until one has, its calls wait.
+-- Reads a profile's limits, as its workers last published them.
 
-local limits_by_profile = {}
+local cached_limits = {}
 
-local function limits_of(profile)
-  limits_by_profile[profile] = limits_by_profile[profile]
-    or cjson.decode(redis.call('HGET', key('limits'), profile) or '{"concurrent_calls": 0, "session": {}}')
-  return limits_by_profile[profile]
+-- Until a worker has published the profile it has no slots, so its calls wait.
+local function read_limits(profile)
+  if not cached_limits[profile] then
+    local published = redis.call('HGET', key('limits'), profile)
+    cached_limits[profile] = cjson.decode(published or '{"concurrent_calls": 0, "session": {}}')
+  end
+  return cached_limits[profile]
 end
 
-local function overload(limit, most, retry_ms)
-  return {limit = limit, most = most, retry_after = math.ceil(math.max(retry_ms, 1000) / 1000)}
+-- Describe an exceeded limit for store/limits.py. `path` is its key in the profile's configuration.
+local function describe_limit(path, value, retry_ms)
+  return {limit = path, most = value, retry_after = math.ceil(math.max(retry_ms, 1000) / 1000)}
 end

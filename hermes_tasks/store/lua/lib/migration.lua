@@ -1,13 +1,15 @@
--- uses: placement
--- Going from an earlier format to this one.
+-- Migrates the stored data from an earlier format to this one.
 
 local function is_migrated()
   return tonumber(read_field(key('broker'), 'migrated')) == FORMAT
 end
 
--- Whether a worker of an earlier format is alive. None can join once the broker is migrated.
+-- Return whether a worker of an earlier format is alive. None can join once the data is migrated.
 local function has_older_worker()
-  for _, lease in ipairs(is_migrated() and {} or redis.call('ZRANGEBYSCORE', key('leases'), '(' .. now, '+inf')) do
+  if is_migrated() then
+    return false
+  end
+  for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '(' .. now, '+inf')) do
     if tonumber(redis.call('HGET', key('lease', lease), 'format') or FORMAT) < FORMAT then
       return true
     end
@@ -15,14 +17,15 @@ local function has_older_worker()
   return false
 end
 
--- Format 1 knew which sessions may have a workspace, and not where. Each waits until a worker reports it, or until
--- all the `workers` of its profile have reported without it.
-local function migrate(workers)
+-- Format 1 recorded which sessions may have a workspace, but not where it is. Each such session now waits
+-- until a worker reports its workspace, or until all earlier workers of its profile have reported without it.
+-- `earlier_workers` maps each profile to the names of those workers.
+local function migrate(earlier_workers)
   if is_migrated() then
     return
   end
   redis.call('COPY', key('workspaces'), key('unlocated'))
-  for profile, names in pairs(workers) do
+  for profile, names in pairs(earlier_workers) do
     for _, name in ipairs(names) do
       write_with_ttl('HSET', key('unreported', profile), YEAR, name, 1)
     end

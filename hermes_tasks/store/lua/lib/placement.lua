@@ -1,152 +1,194 @@
--- Where a session's files are.
+-- Works out where a session's files are.
 --
--- A workspace's record outlives its session's. It has a copy for each place that holds the files. A copy has the
--- `destination` and the `worker` by which it was reached, and a `time` by which the newest is chosen: when an
--- environment last started on it, or when it was last modified. That is 0 if it is empty, and missing until needed.
+-- A destination is where a profile's settings point, such as an SSH host's name. A place is what a worker
+-- really reaches there. Workers with the same place reach the same workspaces.
+--
+-- A workspace is named by its root's key, and its record outlives the session's. The record has a copy for
+-- each place that holds the files, with these fields:
+--
+--   destination  The destination by which the copy was reached.
+--   worker       The name of the worker that reached it.
+--   time         When an environment last started on it, or when it was last modified, in seconds. The newest
+--                copy is used. The time is 0 if the copy is empty, and is missing until it has to be
+--                measured.
 
-local UNREACHED = 'unreached'
-local YEAR = 365 * 24 * 3600
+local UNREACHED = 'unreached' -- stands for a place or a destination that a worker cannot reach now
 
 local function is_live(lease)
   return tonumber(redis.call('ZSCORE', key('leases'), lease) or 0) > now
 end
 
-local function live_workers(profile)
+-- A lease that has lapsed still exists until it is reaped.
+local function lease_exists(lease)
+  return lease and redis.call('EXISTS', key('lease', lease)) == 1
+end
+
+local function list_live_workers(profile)
   local serving, workers = redis.call('HGETALL', key('serving', profile)), {}
   for index = 1, #serving, 2 do
-    if is_live(serving[index]) then
+    local lease = serving[index]
+    if is_live(lease) then
       local backend, destination, place = string.match(serving[index + 1], '^(%S+) (%S+) (%S+)$')
-      table.insert(workers, {lease = serving[index], backend = backend, destination = destination, place = place})
+      table.insert(workers, {lease = lease, backend = backend, destination = destination, place = place})
     end
   end
   return workers
 end
 
+-- See `awaited:<kind>:<name>` in lib/keys.lua.
 local function is_awaited(kind, name)
   return name and redis.call('EXISTS', key('awaited', kind, name)) == 1
 end
 
--- Whether it has ever said which workspaces it holds. `listed` is empty from when it is first asked to.
+-- Return whether a place's workspaces have ever been listed. `listed` is empty while the first listing is
+-- due.
 local function is_listed(place)
   return (read_field(key('place', place), 'listed') or '') ~= ''
 end
 
-local function read_workspace(name)
-  local record = read_fields(key('workspace', name), 'copies', 'last', 'profile', 'name', 'environment', 'diverged')
-  record.copies = record.copies and cjson.decode(record.copies) or {}
-  return record
+-- Return a workspace's record. `last` is "<place> <borrowed folder>" of the files that an environment last
+-- used. `diverged` is set while the session has yet to be told that there are several copies.
+local function read_workspace(root)
+  local workspace = read_fields(key('workspace', root),
+    'copies', 'last', 'profile', 'name', 'environment', 'diverged')
+  workspace.copies = workspace.copies and cjson.decode(workspace.copies) or {}
+  return workspace
 end
 
-local function retention_end(name)
-  return tonumber(redis.call('ZSCORE', key('workspaces'), name))
+local function read_retention_end(root)
+  return tonumber(redis.call('ZSCORE', key('workspaces'), root))
 end
 
--- The record lasts beyond the retention, since the files go only when a sweep comes to them.
-local function write_workspace(name, copies, ...)
-  redis.call('HSET', key('workspace', name), 'format', FORMAT, 'copies', cjson.encode(copies), ...)
-  redis.call('PEXPIREAT', key('workspace', name), (retention_end(name) or now) + SESSION_TTL * 1000)
-  redis.call('ZREM', key('unlocated'), name)
+-- Store a workspace's copies, and the fields in `...`. The record outlasts the retention, because the files
+-- stay until a sweep removes them.
+local function write_workspace(root, copies, ...)
+  redis.call('HSET', key('workspace', root), 'format', FORMAT, 'copies', cjson.encode(copies), ...)
+  redis.call('PEXPIREAT', key('workspace', root), (read_retention_end(root) or now) + SESSION_TTL * 1000)
+  redis.call('ZREM', key('unlocated'), root)
 end
 
-local function retain_workspace(name, seconds)
-  local until_when = now + math.floor(seconds * 1000)
-  write_with_ttl('ZADD', key('workspaces'), 11 * YEAR, until_when, name)
-  redis.call('PEXPIREAT', key('workspace', name), until_when + SESSION_TTL * 1000)
+-- Have a workspace's retention end this many seconds from now.
+local function retain_workspace(root, seconds)
+  local retention_end = now + math.floor(seconds * 1000)
+  write_with_ttl('ZADD', key('workspaces'), INDEX_TTL, retention_end, root)
+  redis.call('PEXPIREAT', key('workspace', root), retention_end + SESSION_TTL * 1000)
 end
 
--- Has the session's next call look for its files again, instead of going straight to its owner.
-local function recheck_place(name)
-  if read_field(key('session', name), 'token') then
-    redis.call('HSET', key('session', name), 'recheck', 1)
-  end
+-- Have the workers at a place do their work on this workspace before any other.
+local function mark_work_urgent(place, root)
+  write_with_ttl('SADD', key('place', place, 'urgent'), BRIEF_TTL, root)
 end
 
--- Has the workers at a place do what was asked for this workspace before any other.
-local function hurry(place, name)
-  write_with_ttl('SADD', key('place', place, 'urgent'), BRIEF_TTL, name)
-end
-
--- What is known of a profile's workers, the stopped ones too: where they point, and what they make there.
+-- Return what is known of a profile's workers:
+--
+--   workers           The live workers.
+--   live_places       The set of their places, whose size is `live_place_count`.
+--   is_listing        True if calls are waiting for one of these places to be listed.
+--   known_locations   The set of the places and destinations of all workers, including stopped ones.
+--   workspace_kinds   The set of the kinds of workspace that they use: own, borrowed or none.
 local function read_fleet_view(profile)
-  local outlook = {profile = profile, workers = live_workers(profile), live = {}, served = {}, kinds = {}, places = 0}
-  for _, worker in ipairs(outlook.workers) do
-    outlook.places = outlook.places + (outlook.live[worker.place] and 0 or 1)
-    outlook.is_listing = outlook.is_listing or is_awaited('listing', worker.place)
-    outlook.live[worker.place], outlook.served[worker.destination] = true, true
+  local fleet = {
+    profile = profile, workers = list_live_workers(profile), live_places = {}, live_place_count = 0,
+    known_locations = {}, workspace_kinds = {},
+  }
+  for _, worker in ipairs(fleet.workers) do
+    if not fleet.live_places[worker.place] then
+      fleet.live_places[worker.place] = true
+      fleet.live_place_count = fleet.live_place_count + 1
+    end
+    fleet.is_listing = fleet.is_listing or is_awaited('listing', worker.place)
+    fleet.known_locations[worker.destination] = true
   end
   for _, text in ipairs(redis.call('HVALS', key('seats', profile))) do
-    local seat = cjson.decode(text)
-    outlook.served[seat.place], outlook.served[seat.destination], outlook.kinds[seat.workspace] = true, true, true
+    local remembered = cjson.decode(text)
+    fleet.known_locations[remembered.place] = true
+    fleet.known_locations[remembered.destination] = true
+    fleet.workspace_kinds[remembered.workspace] = true
   end
-  return outlook
+  return fleet
 end
 
--- Whether a worker that served the profile in format 1 may have files that it has not reported.
-local function awaits_earlier_worker(outlook)
-  local unreported = key('unreported', outlook.profile)
-  for _, worker in ipairs(outlook.workers) do
+-- Return whether a worker that served the profile in format 1 may have files that it has not reported.
+local function awaits_earlier_worker(fleet)
+  local unreported = key('unreported', fleet.profile)
+  for _, worker in ipairs(fleet.workers) do
     local name = read_field(key('lease', worker.lease), 'name')
     if redis.call('HEXISTS', unreported, name) == 1 and is_listed(worker.place) then
       redis.call('HSET', unreported, name, 0)
     end
   end
-  local states = redis.call('HVALS', unreported)
-  return #states == 0 or string.find(table.concat(states), '1')
+  local flags = redis.call('HVALS', unreported)
+  return #flags == 0 or string.find(table.concat(flags), '1')
 end
 
--- The copies that count. One does not if the profile has been pointed away from it, or if it is out of reach and
--- past its retention.
-local function copies_within(outlook, name, record, session)
-  local is_retained = (retention_end(name) or math.huge) > now
-  local copies, found = (outlook.kinds.own or outlook.kinds.borrowed) and record.copies or {}, {}
-  -- The session has the place of files that end with their environment, and of any that format 1 stored.
+-- Return the workspace's copies that the session could use, newest first. A copy that no live worker reaches
+-- is left out if the profile has been pointed away from it, or if it is past its retention.
+local function list_usable_copies(fleet, root, workspace, session)
+  local is_retained = (read_retention_end(root) or math.huge) > now
+  local keeps_files = fleet.workspace_kinds.own or fleet.workspace_kinds.borrowed
+  local copies, usable = keeps_files and workspace.copies or {}, {}
+  -- The session's own record has the place of files that end with their environment, and of format 1's files.
   if session.place and not copies[session.place] then
     copies[session.place] = {destination = session.destination, time = math.huge}
   end
   for place, copy in pairs(copies) do
-    if outlook.live[place] or (is_retained or copy.time == math.huge)
-      and (outlook.served[place] or outlook.served[copy.destination]) then
+    local is_kept = is_retained or copy.time == math.huge
+    local may_come_back = fleet.known_locations[place] or fleet.known_locations[copy.destination]
+    if fleet.live_places[place] or (is_kept and may_come_back) then
       copy.place = place
-      table.insert(found, copy)
+      table.insert(usable, copy)
     end
   end
-  local function rank(copy)
-    return (outlook.live[copy.place] and 'a' or 'b') .. copy.place
+  -- A copy with no time comes first, since it may be the newest. In a tie, a reachable copy comes first.
+  local function tie_breaker(copy)
+    return (fleet.live_places[copy.place] and 'a' or 'b') .. copy.place
   end
-  table.sort(found, function(one, other) -- newest first, and before them any that has no time
-    local first, second = one.time or math.huge, other.time or math.huge
-    return first > second or (first == second and rank(one) < rank(other))
+  table.sort(usable, function(one, other)
+    local one_time, other_time = one.time or math.huge, other.time or math.huge
+    return one_time > other_time or (one_time == other_time and tie_breaker(one) < tie_breaker(other))
   end)
-  return found
+  return usable
 end
 
--- Gives the copy that the session must use, or an empty table if it has no files and may start anywhere.
--- With `wait` it cannot start yet: 'busy' ends by itself, and 'unknown' only when a worker reports a copy.
-local function locate(session_name, outlook)
-  local name = string.match(session_name, '^%x+') -- a closed session's has its token added
-  local record = read_workspace(name)
-  local session = read_fields(key('session', session_name), 'place', 'destination', 'cwd')
-  local is_unlocated = outlook.kinds.own and not (session.cwd or session.place)
-    and tonumber(redis.call('ZSCORE', key('unlocated'), name) or 0) > now and awaits_earlier_worker(outlook)
-  if not record.last and (is_awaited('fleet', 'all') or outlook.is_listing
-    and (outlook.places > 1 or is_unlocated or redis.call('EXISTS', key('deleted', name)) == 1)) then
-    return {wait = 'busy', unmeasured = {}}
+-- Return the copy that a session must use. If the session has no files and may start anywhere, the table has
+-- no `place`. It also has these fields:
+--
+--   wait               Set if the session cannot start yet. 'busy' ends by itself, and 'unknown' ends only
+--                      when a worker reports or measures a copy.
+--   unmeasured_places  The reachable places whose copies have yet to be measured.
+--   other_workers      The workers with older copies, if the session has yet to be told about them.
+local function locate_files(session_key, fleet)
+  local root = string.match(session_key, '^%x+') -- a closing session's key ends in its token
+  local workspace = read_workspace(root)
+  local session = read_fields(key('session', session_key), 'place', 'destination', 'cwd')
+  local is_unlocated = fleet.workspace_kinds.own and not (session.cwd or session.place)
+    and tonumber(redis.call('ZSCORE', key('unlocated'), root) or 0) > now and awaits_earlier_worker(fleet)
+
+  local function listing_matters()
+    return fleet.live_place_count > 1 or is_unlocated or redis.call('EXISTS', key('deleted', root)) == 1
   end
-  local copies = copies_within(outlook, name, record, session)
-  local chosen, others = copies[1] or {}, {}
-  chosen.unmeasured = {}
+  if not workspace.last and (is_awaited('fleet', 'all') or (fleet.is_listing and listing_matters())) then
+    return {wait = 'busy', unmeasured_places = {}}
+  end
+
+  local copies = list_usable_copies(fleet, root, workspace, session)
+  local chosen, other_workers = copies[1] or {}, {}
+  chosen.unmeasured_places = {}
   if is_unlocated or (#copies > 1 and not chosen.time) then
     chosen.wait = 'unknown'
   end
   for index, copy in ipairs(copies) do
-    if outlook.live[copy.place] and redis.call('HGET', key('place', copy.place, 'work'), name) == 'measure' then
-      chosen.wait = is_awaited('measuring', copy.place) and 'busy' or 'unknown'
-      table.insert(chosen.unmeasured, copy.place)
+    local place = copy.place
+    if fleet.live_places[place] and redis.call('HGET', key('place', place, 'work'), root) == 'measure' then
+      chosen.wait = is_awaited('measuring', place) and 'busy' or 'unknown'
+      table.insert(chosen.unmeasured_places, place)
     end
     if index > 1 and copy.time ~= 0 then
-      table.insert(others, copy.worker)
+      table.insert(other_workers, copy.worker)
     end
   end
-  chosen.other_workers = record.diverged and #others > 0 and others
+  if workspace.diverged and #other_workers > 0 then
+    chosen.other_workers = other_workers
+  end
   return chosen
 end

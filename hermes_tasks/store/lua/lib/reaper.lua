@@ -1,9 +1,11 @@
--- uses: manifest abort
--- Finding dead workers and stuck calls. Workers do it with each heartbeat, and so do beat and waiting clients.
+-- Removes dead workers, and moves stuck calls on or ends them.
+--
+-- No single process does this. Workers do it with each heartbeat, and so do beat and the clients that wait
+-- for a call. `steady_since` is the time since which Redis has been in service without a gap. Timeouts count
+-- from then at the earliest, so that an outage of Redis does not make workers look dead.
+---@uses manifest, abort
 
-local PULSE_SPACING_MS, GAPS_THAT_COUNT = 250, 2
-
--- A worker that is stopping in good order is likely to have a successor, for which calls are worth keeping.
+-- Have calls wait for a while for the successor of a worker that stops in good order.
 local function await_successor(lease)
   for profile, served in pairs(cjson.decode(read_field(key('lease', lease), 'profiles') or '{}')) do
     redis.call('SET', key('awaited', 'profile', profile), 1, 'PX', TIMINGS_MS.no_worker_timeout)
@@ -11,35 +13,38 @@ local function await_successor(lease)
   end
 end
 
-local function lose(id)
-  if read_field(key('call', id), 'state') == 'running' then
-    end_call(id, 'lost', 'worker_lost')
-  end
-end
-
-local function send_elsewhere(id)
-  local call = queued_call(id)
-  if call then
-    dispatch(id, call)
-  end
-end
-
--- Until a worker attaches to them, nobody hears of their background processes.
-local function make_due(lease)
-  for _, id in ipairs(redis.call('ZRANGE', key('environments'), 0, -1)) do
-    local has_processes = redis.call('EXISTS', key('processes', id)) == 1
-    if has_processes and redis.pcall('HGET', key('environment', id), 'holder') == lease then
-      redis.call('ZADD', key('environments'), 'LT', now, id)
+-- Remove a worker's lease and queue. Its running calls are lost, and its queued calls are routed again.
+local function remove_worker(lease)
+  -- Nobody learns of a background process's end until a worker attaches to its environment, so have the next
+  -- sweep do that.
+  local function check_environments_soon(holder)
+    for _, id in ipairs(redis.call('ZRANGE', key('environments'), 0, -1)) do
+      local has_processes = redis.call('EXISTS', key('processes', id)) == 1
+      if has_processes and redis.pcall('HGET', key('environment', id), 'holder') == holder then
+        redis.call('ZADD', key('environments'), 'LT', now, id)
+      end
     end
   end
-end
 
-local function remove_worker(lease)
-  local _, queue = isolated(read_field, key('lease', lease), 'queue')
-  isolated(withdraw, lease)
-  isolated(make_due, lease)
+  local function lose_call(id)
+    if read_field(key('call', id), 'state') == 'running' then
+      end_call(id, 'lost', 'worker_lost')
+    end
+  end
+
+  local function route_again(message)
+    local id = cjson.decode(message).headers.id
+    local call = read_queued_call(id)
+    if call then
+      dispatch(id, call)
+    end
+  end
+
+  local _, queue = run_isolated(read_field, key('lease', lease), 'queue')
+  run_isolated(withdraw_manifest, lease)
+  run_isolated(check_environments_soon, lease)
   for _, id in ipairs(redis.pcall('SMEMBERS', key('lease', lease, 'calls'))) do
-    skip_newer_format(run_or_abort, lose, id, lease)
+    skip_newer_format(run_or_abort, lose_call, id, lease)
   end
   redis.call('ZREM', key('leases'), lease)
   redis.call('DEL', key('lease', lease), key('lease', lease, 'calls'))
@@ -48,108 +53,130 @@ local function remove_worker(lease)
   end
   local messages = redis.call('LRANGE', queue, 0, -1)
   redis.call('DEL', queue)
-  for index = #messages, 1, -1 do
-    skip_newer_format(function() send_elsewhere(cjson.decode(messages[index]).headers.id) end)
+  for index = #messages, 1, -1 do -- oldest first
+    skip_newer_format(function() route_again(messages[index]) end)
   end
 end
 
--- After a gap, Redis itself may have been away, and every worker gets a whole lease in which to come back.
--- Gap after gap with no heartbeat only means that nobody looks often. Gives the time since which it has been steady.
+-- Remove the workers whose leases have lapsed, and return `steady_since`.
+--
+-- A long gap since the last check may mean that Redis was down, so every worker then gets a whole lease in
+-- which to come back. Several gaps with no heartbeat between them only mean that checks are rare, and do not
+-- count.
 local function reap_if_steady()
-  epoch()
-  local pulse = read_fields(key('pulse'), 'last', 'since')
-  local quiet = pulse.last and math.abs(now - pulse.last) or math.huge
-  local was_away = quiet > TIMINGS_MS.outage_gap and redis.call('HINCRBY', key('pulse'), 'gaps', 1) <= GAPS_THAT_COUNT
-  local since = not was_away and tonumber(pulse.since) or now
-  if quiet >= PULSE_SPACING_MS then -- a write costs a wait for the disk
-    write_with_ttl('HSET', key('pulse'), RESULT_TTL, 'last', now, 'since', since)
+  local MIN_WRITE_INTERVAL_MS, MAX_COUNTED_GAPS = 250, 2
+  current_epoch() -- this deletes `pulse` if Redis has restarted
+  local checks = read_fields(key('pulse'), 'last', 'since')
+  local gap = checks.last and math.abs(now - checks.last) or math.huge
+  local was_down = gap > TIMINGS_MS.outage_gap
+    and redis.call('HINCRBY', key('pulse'), 'gaps', 1) <= MAX_COUNTED_GAPS
+  local steady_since = now
+  if not was_down then
+    steady_since = tonumber(checks.since) or now
   end
-  if now - since >= TIMINGS_MS.lease then
+  if gap >= MIN_WRITE_INTERVAL_MS then -- each write waits for the disk
+    write_with_ttl('HSET', key('pulse'), RESULT_TTL, 'last', now, 'since', steady_since)
+  end
+  if now - steady_since >= TIMINGS_MS.lease then
     for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '-inf', now)) do
       skip_newer_format(remove_worker, lease)
     end
   end
-  return since
+  return steady_since
 end
 
-local function reap()
-  local done, since = isolated(reap_if_steady)
-  if not done then
-    redis.call('DEL', key('pulse')) -- it may be the cause, and is made again
+-- The same, but a failure does not fail the script.
+local function reap_dead_workers()
+  local succeeded, steady_since = run_isolated(reap_if_steady)
+  if not succeeded then
+    redis.call('DEL', key('pulse')) -- it may be the damaged key, and the next check writes it again
   end
-  return since or now
+  return steady_since or now
 end
 
-local function give_up(id, reason)
-  local call = queued_call(id)
+-- End a queued call that no worker can run.
+local function fail_queued_call(id, reason)
+  local call = read_queued_call(id)
   if call and not end_if_stale(id, call) then
     release_idempotency_key(id)
     end_call(id, 'error', reason)
   end
 end
 
--- The session stays bound to its files. Only its calls end.
-local function strand(id, call)
-  local session = key('session', call.session)
-  if read_field(session, 'token') then
-    redis.call('HSET', session, 'stranded', 1)
+-- Fail the queued calls of a session whose files no live worker reaches. The session stays bound to its
+-- files, and its later calls fail sooner. Its environment stops counting against the profile's limit.
+local function strand_session(id, call)
+  local record_key = key('session', call.session)
+  if read_field(record_key, 'token') then
+    redis.call('HSET', record_key, 'stranded', 1)
   end
-  redis.call('ZREM', key('profile', call.profile, 'environments'), read_field(session, 'environment') or '')
-  give_up(id, 'workspace_unreachable')
-  for _, other in ipairs(redis.call('SMEMBERS', session .. ':calls')) do
-    skip_newer_format(give_up, other, 'workspace_unreachable')
+  local environment_id = read_field(record_key, 'environment') or ''
+  redis.call('ZREM', key('profile', call.profile, 'environments'), environment_id)
+  fail_queued_call(id, 'workspace_unreachable')
+  for _, other_id in ipairs(redis.call('SMEMBERS', record_key .. ':calls')) do
+    skip_newer_format(fail_queued_call, other_id, 'workspace_unreachable')
   end
 end
 
-local function has_waited_enough(call, place, steady_since)
-  local timeout = read_field(key('session', call.session), 'stranded') and TIMINGS_MS.no_worker_timeout or TIMINGS_MS.unreachable_timeout
+-- Return whether a call has waited long enough for a worker at its files' place.
+local function has_waited_too_long(call, place, steady_since)
+  local timeout = TIMINGS_MS.unreachable_timeout
+  if read_field(key('session', call.session), 'stranded') then
+    timeout = TIMINGS_MS.no_worker_timeout
+  end
   return tonumber(call.parked) and now - math.max(call.parked, steady_since) >= timeout
     and not is_awaited('place', place)
 end
 
--- A queue is first in, first out, so a message has left it if the oldest one there is newer.
-local function message_is_gone(call)
+-- A queue is first in, first out, so a call's message has left it if the oldest message there is newer.
+local function is_message_gone(call)
   local oldest = redis.call('LINDEX', call.queue, -1)
-  local _, sent = pcall(function() return cjson.decode(oldest).headers.sent end)
-  return not oldest or (tonumber(sent) or 0) > tonumber(call.sent)
+  local _, oldest_sent = pcall(function() return cjson.decode(oldest).headers.sent end)
+  return not oldest or (tonumber(oldest_sent) or 0) > tonumber(call.sent)
 end
 
-local function advance(id, steady_since)
-  local call = queued_call(id)
+-- End a queued call, send it again, or schedule its next check.
+local function advance_queued_call(id, steady_since)
+  local call = read_queued_call(id)
   if not call then
     redis.call('ZREM', key('queued'), id)
   elseif end_if_stale(id, call) then
     return
-  elseif #live_workers(call.profile) == 0 then
-    if now - math.max(call.created, steady_since) >= TIMINGS_MS.no_worker_timeout and not is_awaited('profile', call.profile) then
-      give_up(id, 'no_worker')
+  elseif #list_live_workers(call.profile) == 0 then
+    local waited = now - math.max(call.created, steady_since)
+    if waited >= TIMINGS_MS.no_worker_timeout and not is_awaited('profile', call.profile) then
+      fail_queued_call(id, 'no_worker')
     else
-      recheck_later(id, call)
+      schedule_check(id, call)
     end
-  elseif not call.queue then
-    request_slot(call) -- its limits may have been raised
-    recheck_later(id, call)
+  elseif not call.queue then -- it waits for a slot, and the limits may have been raised
+    request_slot(call)
+    schedule_check(id, call)
   else
     local queue, place = choose_queue(call)
-    if not queue and has_waited_enough(call, place, steady_since) then
-      strand(id, call)
-    elseif queue ~= call.queue or (now - call.sent >= TIMINGS_MS.resend_after and message_is_gone(call)) then
+    if not queue and has_waited_too_long(call, place, steady_since) then
+      strand_session(id, call)
+    elseif queue ~= call.queue or (now - call.sent >= TIMINGS_MS.resend_after and is_message_gone(call)) then
       dispatch(id, call)
     else
-      recheck_later(id, call)
+      schedule_check(id, call)
     end
   end
 end
 
-local function examine(id, steady_since)
-  run_or_abort(advance, id, '', steady_since)
+-- The same, but abort the call if that fails.
+local function check_call(id, steady_since)
+  run_or_abort(advance_queued_call, id, '', steady_since)
 end
 
-local function sweep(due)
-  local steady_since = reap()
+-- Reap dead workers, expire ledger entries, and check the queued calls that are due by `due_by`. Pass '+inf'
+-- to check calls that are not due yet too, when the set of workers has changed.
+local function sweep(due_by)
+  local MAX_CALLS = 1000
+  local steady_since = reap_dead_workers()
   expire_ledgers()
-  for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('queued'), '-inf', due, 'LIMIT', 0, 1000)) do
-    if not skip_newer_format(examine, id, steady_since) then
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('queued'), '-inf', due_by, 'LIMIT', 0, MAX_CALLS)) do
+    if not skip_newer_format(check_call, id, steady_since) then
       redis.call('ZADD', key('queued'), now + TIMINGS_MS.recheck_interval, id)
     end
   end

@@ -1,58 +1,59 @@
--- uses: audit budget
--- What a worker reports of a running call: live events, and audit entries.
+-- Stores what a worker reports of a running call: live events and audit entries.
+---@uses audit, budget
 
-local EVENT_BYTES, CHARGE_STEP = 64, 16 * 1024
-
--- A call's record counts its events' bytes. Its ledger entry follows in steps, which keeps most events cheap.
-local function is_next_step(call, bytes)
+-- A call's record counts the bytes of its events exactly. Its ledger entry is updated only each 16 KiB, which
+-- keeps most events cheap. Return whether an event of this size is one that updates it.
+local function is_charge_due(call, bytes)
+  local STEP_BYTES = 16 * 1024
   local before = tonumber(call.event_bytes) or 0
-  return math.floor((before + bytes) / CHARGE_STEP) > math.floor(before / CHARGE_STEP)
+  return math.floor((before + bytes) / STEP_BYTES) > math.floor(before / STEP_BYTES)
 end
 
--- The caller stores `call.event_bytes`.
+-- Add an event's size to `call.event_bytes`, which the caller must store.
 local function count_event(id, call, bytes)
-  local is_due = is_next_step(call, bytes)
+  local is_due = is_charge_due(call, bytes)
   call.event_bytes = (tonumber(call.event_bytes) or 0) + bytes
   if is_due then
     charge(call, 'call:' .. id, call.event_bytes, UNFINISHED_TTL)
   end
 end
 
--- Audits a start or an end, once however often it is sent. Those of nested calls are events too.
-local function audit_entry(parent, call, facts, add_event)
-  local audited = key('call', parent, 'audited')
-  local known = redis.call('HGET', audited, facts.id)
+-- Audit the start of `entry.id`, and its end if the entry has a status. Each is audited once, however often
+-- it is reported. A nested call's start and end are also events of its top-level call.
+local function store_audit_report(parent_id, parent, entry, add_event)
+  local audited_key = key('call', parent_id, 'audited')
+  local start_json = redis.call('HGET', audited_key, entry.id)
 
-  local function announce(kind, event)
-    if facts.id ~= parent then
-      event.call_id, event.tool = facts.id, facts.tool
+  local function add_event_if_nested(kind, event)
+    if entry.id ~= parent_id then
+      event.call_id, event.tool = entry.id, entry.tool
       add_event(kind, cjson.encode(event))
     end
   end
 
-  if not known then
-    write_with_ttl('HSET', audited, UNFINISHED_TTL, facts.id, cjson.encode(facts))
-    record_audit(call, facts.id, 'start', facts)
-    announce('nested_started', {summary = facts.summary})
+  if not start_json then
+    write_with_ttl('HSET', audited_key, UNFINISHED_TTL, entry.id, cjson.encode(entry))
+    record_audit(parent, entry.id, 'start', entry)
+    add_event_if_nested('nested_started', {summary = entry.summary})
   end
-  if facts.status and known ~= '' then
-    redis.call('HSET', audited, facts.id, '')
-    record_audit(call, facts.id, 'end', facts)
-    announce('nested_finished', {status = facts.status, duration = facts.duration})
+  if entry.status and start_json ~= '' then
+    redis.call('HSET', audited_key, entry.id, '')
+    record_audit(parent, entry.id, 'end', entry)
+    add_event_if_nested('nested_finished', {status = entry.status, duration = entry.duration})
   end
 end
 
--- Takes `count` reports from ARGV, each a number, a kind and its data. The numbers rise, so a repeat is passed over.
--- The caller stores `call.reported`.
-local function store_reports(id, call, first, count, add_event)
-  for index = first, first + 3 * count - 1, 3 do
-    local number, kind, data = tonumber(ARGV[index]), ARGV[index + 1], ARGV[index + 2]
+-- Audit the reports that are audit entries, and pass each event to `add_event(kind, data)`. A call's reports
+-- have rising numbers, so repeated ones are skipped. The caller must store `call.reported`, the last number.
+local function store_reports(id, call, reports, add_event)
+  for _, report in ipairs(reports) do
+    local number = tonumber(report.number)
     if number > (tonumber(call.reported) or 0) then
       call.reported = number
-      if kind == 'audit' then
-        audit_entry(id, call, cjson.decode(data), add_event)
+      if report.kind == 'audit' then
+        store_audit_report(id, call, cjson.decode(report.data), add_event)
       else
-        add_event(kind, data)
+        add_event(report.kind, report.data)
       end
     end
   end

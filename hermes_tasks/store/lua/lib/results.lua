@@ -1,12 +1,18 @@
--- uses: admission
--- Reading a finished call.
+-- Reads a call's state and result for a waiting client.
+---@uses admission
 
-local function read_call(id)
+local function read_call_state(id)
   return read_fields(key('call', id), 'state', 'deadline', 'session', 'profile', 'has_gap')
 end
 
--- From here on its output may be dropped. A call of format 1 has no archive: its result is its stream's last entry.
-local function take_archive(id, call)
+-- Return the milliseconds until a queued call's deadline, or false. A worker keeps a running call's deadline.
+local function time_left_in_queue(call)
+  return call.state == 'queued' and call.deadline and call.deadline - now
+end
+
+-- Return a finished call's archive. The result now counts as read, so it may be dropped to admit a waiting
+-- call. An aborted call or one of format 1 has no archive: its result is the last entry of its stream.
+local function read_archive(id, call)
   if move_entry(call, 'call:' .. id, UNREAD, DROPPABLE) then
     request_slot(call)
   end

@@ -1,11 +1,18 @@
--- uses: epoch limits placement
--- Which queue a call belongs in, and putting it there.
+-- Creates a call's record, and puts its Celery message in the right queue.
+--
+-- These fields of a queued call's record say where its message is:
+--
+--   queue   The queue that it was pushed to. It is empty if no worker can take the call now, and is missing
+--           until the call is admitted.
+--   sent    When it was pushed.
+--   parked  Since when no worker has been able to take the call.
+---@uses epoch, limits, ownership
 
--- The message of Celery's protocol 2 in kombu's envelope. It has no arguments: the task's id is the call's.
--- Written here, a call's record and its message are stored in one step, and neither can exist alone.
+-- Push a message of Celery's protocol 2, in kombu's envelope. The task has no arguments, since its id is the
+-- call's. A script pushes it so that a call's record and its message are stored atomically.
 local function push_task(queue, task, id, label, profile)
   write_with_ttl('LPUSH', queue, UNFINISHED_TTL, cjson.encode({
-    ['body'] = 'W1tdLCB7fSwge31d', -- [[], {}, {}]
+    ['body'] = 'W1tdLCB7fSwge31d', -- [[], {}, {}] in base64
     ['content-type'] = 'application/json',
     ['content-encoding'] = 'utf-8',
     ['headers'] = {
@@ -19,87 +26,51 @@ local function push_task(queue, task, id, label, profile)
   }))
 end
 
--- A session stays with its owner for as long as that worker serves its profile, whatever others' files say.
-local function has_owner(session, profile)
-  return session.owner and redis.call('HEXISTS', key('serving', profile), session.owner) == 1
-end
-
--- Whether a worker that serves the profile is at that place, if there is one.
-local function is_at(place, profile, lease)
-  return not place or place == string.match(redis.call('HGET', key('serving', profile), lease), '%S+$')
-end
-
--- Its owner is stopping and still runs a call of its, which another worker would kill by attaching.
-local function awaits_handover(name, session)
-  return session.owner and redis.call('HEXISTS', key('lease', session.owner), 'draining') == 1
-    and #redis.call('SINTER', key('lease', session.owner, 'calls'), key('session', name, 'calls')) > 0
-end
-
--- The owner's queue; else that of the least busy worker that reaches the workspace; else, for a session
--- that is bound to no place, the shared one. While there is no such worker it gives nothing, and the place.
+-- Return the queue for a call. If no worker can take it now, return nil and the place of its files, if known.
 local function choose_queue(call)
-  local session = read_fields(key('session', call.session), 'owner', 'recheck')
-  local is_owned = has_owner(session, call.profile)
-  if is_owned and not session.recheck then
-    return read_field(key('lease', session.owner), 'queue')
+  local choice = choose_worker(call.session, call.profile)
+  if choice.lease then
+    return read_field(key('lease', choice.lease), 'queue')
   end
-  local outlook = read_fleet_view(call.profile)
-  local copy = locate(call.session, outlook)
-  for _, place in ipairs(copy.unmeasured) do
-    hurry(place, call.session)
+  if choice.backend then
+    return namespace .. '.' .. call.profile .. '.' .. choice.backend
   end
-  if copy.wait == 'busy' or awaits_handover(call.session, session) then
-    call.parked = nil -- its workspace is not out of reach, however long this takes
-    return nil
+  if choice.is_delayed then
+    call.parked = nil -- the files are not out of reach, so this wait must not count towards that timeout
   end
-  if copy.wait then
-    return nil, copy.place
-  end
-  if is_owned and is_at(copy.place, call.profile, session.owner) then
-    return read_field(key('lease', session.owner), 'queue')
-  end
-  local place, best, least = copy.place
-  for _, worker in ipairs(outlook.workers) do
-    if not place then
-      return namespace .. '.' .. call.profile .. '.' .. worker.backend
-    end
-    -- The fraction breaks ties, differently for each session.
-    local load = redis.call('SCARD', key('lease', worker.lease, 'calls'))
-      + tonumber(string.sub(redis.sha1hex(call.session .. worker.lease), 1, 4), 16) / 0x10000
-    if worker.place == place and (not best or load < least) then
-      best, least = worker.lease, load
-    end
-  end
-  if best then
-    redis.call('HSET', key('session', call.session), 'owner', best, 'recheck', 1)
-    return read_field(key('lease', best), 'queue')
-  end
-  return nil, place
+  return nil, choice.place
 end
 
-local function queued_call(id)
+-- Return the fields that routing needs, or false if the call is not queued.
+local function read_queued_call(id)
   local call = read_fields(key('call', id),
     'state', 'epoch', 'session', 'profile', 'task', 'label', 'queue', 'created', 'sent', 'deadline', 'parked')
   return call.state == 'queued' and call
 end
 
-local function last_start(call)
-  return (call.created or now) + math.ceil((limits_of(call.profile).queue_timeout or UNFINISHED_TTL) * 1000)
+-- Return the time at which the profile's `queue_timeout` ends the call if it has not started.
+local function queue_deadline(call)
+  local timeout = read_limits(call.profile).queue_timeout or UNFINISHED_TTL
+  return (call.created or now) + math.ceil(timeout * 1000)
 end
 
--- A call has a `queue`, if only an empty one, from when it is admitted. Those that wait for that can be many, and
--- are looked at less often the longer they have waited.
-local function recheck_later(id, call)
-  local pause = call.queue and TIMINGS_MS.recheck_interval or math.min(math.max(now - call.created, TIMINGS_MS.recheck_interval), TIMINGS_MS.max_recheck_interval)
-  local due = math.min(now + pause, tonumber(call.deadline) or math.huge, last_start(call))
+-- Have a sweep check a queued call again.
+local function schedule_check(id, call)
+  local delay = TIMINGS_MS.recheck_interval
+  -- Many calls may be waiting for a slot, so those that have waited longer are checked less often.
+  if not call.queue then
+    delay = math.min(math.max(now - call.created, delay), TIMINGS_MS.max_recheck_interval)
+  end
+  local due = math.min(now + delay, tonumber(call.deadline) or math.huge, queue_deadline(call))
   write_with_ttl('ZADD', key('queued'), UNFINISHED_TTL, due, id)
 end
 
+-- Push an admitted call's message, or park the call if no worker can take it now.
 local function dispatch(id, call)
   call.queue = ''
-  recheck_later(id, call)
-  local is_readable, queue = skip_newer_format(choose_queue, call)
-  if is_readable and queue then
+  schedule_check(id, call)
+  local succeeded, queue = skip_newer_format(choose_queue, call)
+  if succeeded and queue then
     push_task(queue, call.task, id, call.label, call.profile)
     redis.call('HSET', key('call', id), 'queue', queue, 'sent', now, 'parked', '')
   else
@@ -107,7 +78,10 @@ local function dispatch(id, call)
   end
 end
 
-local function add_call(id, call, ...)
+-- Write a new call's record, with the further fields in `...`. The field `session` is the root's key. The
+-- calling session's key is `member`, and its name is `name`.
+local function create_call(id, call, ...)
   write_with_ttl('HSET', key('call', id), UNFINISHED_TTL, 'format', FORMAT, 'state', 'queued', 'created', now,
-    'epoch', epoch(), 'session', call.session, 'profile', call.profile, 'task', call.task, 'label', call.label, ...)
+    'epoch', current_epoch(), 'session', call.session, 'profile', call.profile, 'task', call.task,
+    'label', call.label, ...)
 end

@@ -1,33 +1,35 @@
--- A session and those that it was delegated from.
+-- A session's lineage: the session itself, its parent, and so on up to its root.
 
--- From the session up to its root, or nothing if one of them is gone.
-local function lineage(session)
-  local chain = {}
-  while session do
-    local member = read_fields(key('session', session), 'token', 'selections', 'parent')
-    if not member.token then
+-- Return the `key`, `token`, `selections` and `parent` of each session in the lineage, or nil if one of them
+-- has been closed.
+local function read_lineage(session_key)
+  local lineage = {}
+  while session_key do
+    local session = read_fields(key('session', session_key), 'token', 'selections', 'parent')
+    if not session.token then
       return nil
     end
-    member.key = session
-    table.insert(chain, member)
-    session = member.parent
+    session.key = session_key
+    table.insert(lineage, session)
+    session_key = session.parent
   end
-  return chain
+  return lineage
 end
 
-local function all_selections(chain)
+-- Return the tool selections of the whole lineage, one JSON object to a line. Together they are its scope.
+local function join_selections(lineage)
   local selections = {}
-  for _, member in ipairs(chain) do
-    table.insert(selections, member.selections)
+  for _, session in ipairs(lineage) do
+    table.insert(selections, session.selections)
   end
   return table.concat(selections)
 end
 
-local function prolong(chain)
-  for _, member in ipairs(chain) do
-    redis.call('EXPIRE', key('session', member.key), SESSION_TTL)
-    if member.parent then
-      redis.call('EXPIRE', key('session', member.parent, 'children'), SESSION_TTL)
+local function renew_lineage(lineage)
+  for _, session in ipairs(lineage) do
+    redis.call('EXPIRE', key('session', session.key), SESSION_TTL)
+    if session.parent then
+      redis.call('EXPIRE', key('session', session.parent, 'children'), SESSION_TTL)
     end
   end
 end

@@ -1,3 +1,9 @@
--- uses: abort
--- Ends a call on which another script has failed. Gives its status, or nothing if it runs under another lease.
-return abort(ARGV[2], ARGV[3])
+-- End a call on which another script has failed.
+---@uses abort
+---@param call_id string
+---@param lease string  The caller's lease, or "" for a client.
+---@return The call's final status, or nil if the call is running under another lease.
+
+local status = abort_call(call_id, lease)
+admit_pending()
+return status

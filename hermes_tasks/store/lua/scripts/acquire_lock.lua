@@ -1,4 +1,8 @@
--- Takes a lock. Unlike a plain SET it works while Redis is full, when environments still have to be made and ended.
-local name, token, milliseconds = unpack(ARGV, 2)
+-- Take a lock. Unlike a plain SET, this works while Redis is full, when environments must still be created
+-- and ended.
+---@param lock_key string
+---@param token string  Identifies the holder.
+---@param ttl_ms number
+---@return 1 if the lock was free, or else 0.
 
-return redis.call('SET', name, token, 'NX', 'PX', milliseconds) and 1 or 0
+return redis.call('SET', lock_key, token, 'NX', 'PX', ttl_ms) and 1 or 0

@@ -1,46 +1,71 @@
--- uses: approvals epoch
--- A worker's one step in having a gateway run a tool. Given `tool` it stores the errand, and otherwise it is safe to
--- repeat. `state` goes offered, taken, done, or to withdrawn. Gives that state, or `abandoned` for one withdrawn after it
--- was taken, or `lost`; how often the gateway has shown that it is alive; the outcome, unless it is large; and the
--- outcome's size. Gives `overloaded`, and the limit for an outcome, if the session has no room for the errand.
-local parent, lease, id, tool, arguments, withdraws = unpack(ARGV, 2)
-local record = key('errand', id)
-local INLINE_BYTES = 4096
+-- Offer a gateway call to a client, poll it, or withdraw it. Without `tool` this is safe to repeat.
+--
+-- The stored `state` goes from offered to taken to done, or from either of the first two to withdrawn.
+---@uses approvals
+---@param parent_id string  The top-level call.
+---@param lease string
+---@param gateway_call_id string  The id of the call of the gateway tool, which may be the top-level call.
+---@param tool string?  Given only the first time, to create the gateway call.
+---@param arguments string
+---@param withdraw boolean
+---@return {state, heartbeats, outcome, outcome size}. Besides the stored states there are 'abandoned', for a
+--     call that was withdrawn after a client took it, and 'lost'. A large outcome is left out. If the session
+--     has no room for the call, the state is 'overloaded' and the outcome is the exceeded limit as JSON.
 
-local call = read_fields(key('call', parent), 'state', 'lease', 'session', 'profile', 'name', 'cancel', 'gateway')
-local is_wanted = call.state == 'running' and call.lease == lease and not call.cancel and withdraws == '0'
-if tool ~= '' and not is_wanted then
-  return {'withdrawn', 0, ''}
-elseif tool ~= '' then
-  local past = exceeded_ceiling(call)
-  if past then
-    return {'overloaded', 0, cjson.encode(past)}
-  end
-  charge(call, 'errand:' .. id, RECORD_BYTES + allocated(#arguments), ERRAND_TTL)
-  redis.call('HSET', record, 'format', FORMAT, 'state', 'offered', 'epoch', epoch(), 'call', parent,
-    'session', call.session, 'profile', call.profile, 'caller', call.name, 'tool', tool, 'arguments', arguments)
-  suspend_call(id, parent, call)
+local MAX_INLINE_OUTCOME_BYTES = 4096
+local record_key = key('errand', gateway_call_id)
+
+-- Tell a client that the gateway call has changed, and return whether it is listening.
+local function tell_client(channel)
+  return channel and redis.call('PUBLISH', channel, 'errands ' .. gateway_call_id) > 0
 end
 
-local errand = read_fields(record, 'state', 'epoch', 'beats', 'taker')
--- After a failover, that it was taken may be among what was lost.
-local state = (errand.state == 'offered' and errand.epoch ~= epoch()) and 'lost' or errand.state or 'lost'
-local function tell(channel)
-  return channel and redis.call('PUBLISH', channel, 'errands ' .. id) > 0
-end
-if state == 'offered' and is_wanted then
-  if not tell(call.gateway) then -- its own client, or else the one that last opened the session
-    tell(read_field(key('session', call.session), 'gateway'))
+local function advance()
+  local parent = read_fields(key('call', parent_id),
+    'state', 'lease', 'session', 'profile', 'name', 'cancel', 'gateway')
+  local is_wanted = parent.state == 'running' and parent.lease == lease and not parent.cancel and not withdraw
+  if tool then
+    if not is_wanted then
+      return {'withdrawn', 0, ''}
+    end
+    local exceeded = exceeded_ceiling(parent)
+    if exceeded then
+      return {'overloaded', 0, cjson.encode(exceeded)}
+    end
+    charge(parent, 'errand:' .. gateway_call_id, RECORD_BYTES + allocated_bytes(#arguments), GATEWAY_CALL_TTL)
+    redis.call('HSET', record_key, 'format', FORMAT, 'state', 'offered', 'epoch', current_epoch(),
+      'call', parent_id, 'session', parent.session, 'profile', parent.profile, 'caller', parent.name,
+      'tool', tool, 'arguments', arguments)
+    suspend_call(gateway_call_id, parent_id, parent)
   end
-elseif state ~= 'taken' or not is_wanted then
-  resume_call(id, parent)
-  if state == 'offered' or state == 'taken' then
-    redis.call('HSET', record, 'state', 'withdrawn')
-    redis.call('HDEL', record, 'arguments')
-    tell(errand.taker)
+
+  local gateway_call = read_fields(record_key, 'state', 'epoch', 'beats', 'taker')
+  local state = gateway_call.state or 'lost'
+  if state == 'offered' and gateway_call.epoch ~= current_epoch() then
+    state = 'lost' -- a client's claim may be among the writes that Redis lost
   end
+  local is_open = state == 'offered' or state == 'taken'
+  if not (is_open and is_wanted) then
+    resume_call(gateway_call_id, parent_id)
+    if is_open then
+      redis.call('HSET', record_key, 'state', 'withdrawn')
+      redis.call('HDEL', record_key, 'arguments')
+      tell_client(gateway_call.taker)
+    end
+  elseif state == 'offered' and not tell_client(parent.gateway) then
+    -- The client that submitted the call is gone, so try the one that last set the session's tools.
+    tell_client(read_field(key('session', parent.session), 'gateway'))
+  end
+  redis.call('EXPIRE', record_key, GATEWAY_CALL_TTL)
+
+  if not is_wanted and state ~= 'done' and state ~= 'lost' then
+    state = gateway_call.taker and 'abandoned' or 'withdrawn'
+  end
+  local size = redis.call('HSTRLEN', record_key, 'outcome')
+  local outcome = size <= MAX_INLINE_OUTCOME_BYTES and read_field(record_key, 'outcome')
+  return {state, gateway_call.beats or 0, outcome or '', size}
 end
-redis.call('EXPIRE', record, ERRAND_TTL)
-local size = redis.call('HSTRLEN', record, 'outcome')
-return {(is_wanted or state == 'done' or state == 'lost') and state or errand.taker and 'abandoned' or 'withdrawn',
-  errand.beats or 0, size <= INLINE_BYTES and read_field(record, 'outcome') or '', size}
+
+local reply = advance()
+admit_pending()
+return reply

@@ -1,12 +1,15 @@
--- uses: finish
--- Says whether the call was unfinished, and only then broadcasts Celery's revoke, if it is given one.
-local id, reason, channel, revoke = unpack(ARGV, 2)
+-- Cancel a call.
+---@uses finish
+---@param call_id string
+---@param reason string
+---@param revoke_channel string?  Where to broadcast Celery's revoke, if the call was unfinished.
+---@param revoke_message string?
+---@return 1 if the call was unfinished, or else 0.
 
-local state = cancel(id, reason)
-if state ~= 'queued' and state ~= 'running' then
-  return 0
+local state = cancel_call(call_id, reason)
+local was_unfinished = state == 'queued' or state == 'running'
+if was_unfinished and revoke_channel then
+  redis.call('PUBLISH', revoke_channel, revoke_message)
 end
-if channel then
-  redis.call('PUBLISH', channel, revoke)
-end
-return 1
+admit_pending()
+return was_unfinished and 1 or 0

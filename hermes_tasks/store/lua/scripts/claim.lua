@@ -1,92 +1,118 @@
--- uses: session_tree finish
--- The only way from queued to running, and so the reason that a call starts at most once.
--- `attempt` lets a worker that missed the reply ask again.
--- `notice_operations` lists the operations whose results can show a notice, with spaces between them.
-local id, lease, attempt, notice_operations = unpack(ARGV, 2)
-local record = key('call', id)
+-- Claim a queued call for a worker. This is the only way from queued to running, and so the reason that a
+-- call starts at most once.
+---@uses session_tree, finish
+---@param call_id string
+---@param lease string
+---@param attempt string  Identifies this claim, so that a worker that missed the reply can repeat it.
+---@param notice_operations string  The operations whose results can show a notice, separated by spaces.
+---@return {'claimed', the arguments, a `ClaimedCall` as JSON}, or {why not}: the call's final status, 'gone'
+--     if it is unknown or running, 'waiting' if it has no slot yet, or 'passed_on' if it was routed again.
 
-local call = read_fields(record,
-  'state', 'status', 'epoch', 'attempt', 'session', 'member', 'profile', 'tool', 'operation', 'queue', 'deadline',
-  'created', 'cancel', 'name', 'proposal', 'other_copies')
-local asked_before = call.state == 'running' and call.attempt == attempt
-if call.state ~= 'queued' and not asked_before then
-  return {call.status or 'gone'}
-end
-if not asked_before and end_if_stale(id, call) then
-  return {read_field(record, 'status')}
-end
-if not call.queue then
-  return {'waiting'}
-end
-local session = read_fields(key('session', call.session),
-  'token', 'secret', 'name', 'cwd', 'image', 'owner', 'recheck', 'environment', 'gateway_digest')
-local member = call.member or call.session
-local chain = lineage(member)
+local MAX_INLINE_ARGUMENT_BYTES = 64 * 1024 -- the same as for a payload in common/payload.py
+local call_key = key('call', call_id)
 
-if not chain then
-  end_call(id, 'cancelled', 'session_closed')
-  return {'cancelled'}
-end
-
--- Makes this worker the session's owner, if it reaches the session's files.
-local function take_session()
-  local is_free = not has_owner(session, call.profile) and not awaits_handover(call.session, session)
-  if not (is_free or session.owner == lease) then
-    return false
-  end
-  local copy = locate(call.session, read_fleet_view(call.profile))
-  if copy.wait or not is_at(copy.place, call.profile, lease) then
-    return false
-  end
-  redis.call('HSET', key('session', call.session), 'owner', lease)
-  redis.call('HDEL', key('session', call.session), 'recheck', 'stranded')
-  if copy.other_workers and string.find(' ' .. notice_operations .. ' ', ' ' .. call.operation .. ' ', 1, true) then
-    call.other_copies = cjson.encode(copy.other_workers)
-    redis.call('HSET', record, 'other_copies', call.other_copies)
+-- Have the call's result tell the session that other workers hold older copies of its files.
+local function attach_copies_notice(call, other_workers)
+  if string.find(' ' .. notice_operations .. ' ', ' ' .. call.operation .. ' ', 1, true) then
+    call.other_copies = cjson.encode(other_workers)
+    redis.call('HSET', call_key, 'other_copies', call.other_copies)
     redis.call('HDEL', key('workspace', call.session), 'diverged')
-  elseif copy.other_workers then -- the notice is left for a later call
-    recheck_place(call.session)
+  else -- leave the notice to a later call
+    request_owner_recheck(call.session)
   end
-  return true
 end
 
-if not asked_before then
-  local is_served = redis.call('HEXISTS', key('serving', call.profile), lease) == 1
-  if not (is_served and (session.owner == lease and not session.recheck or take_session())) then
-    dispatch(id, queued_call(id))
-    return {'passed_on'}
-  end
-  -- In a later epoch, that it has been applied may be among what was lost.
-  local proposal = call.proposal and key('proposal', call.proposal)
-  if proposal and (read_field(proposal, 'epoch') ~= epoch() or redis.call('HSETNX', proposal, 'applied', id) == 0) then
-    end_call(id, 'lost', 'broker_reset')
-    return {'lost'}
-  end
+-- Mark a proposal as applied by this call. Return false if it has been applied before, or may have been: in a
+-- later epoch, that mark may be among the writes that Redis lost.
+local function apply_proposal(proposal_id)
+  local proposal_key = key('proposal', proposal_id)
+  return read_field(proposal_key, 'epoch') == current_epoch()
+    and redis.call('HSETNX', proposal_key, 'applied', call_id) == 1
+end
+
+local function mark_running()
   local worker = read_field(key('lease', lease), 'name')
-  redis.call('HSET', record, 'state', 'running', 'lease', lease, 'attempt', attempt, 'worker', worker, 'started', now)
-  redis.call('EXPIRE', record, UNFINISHED_TTL)
-  redis.call('ZREM', key('queued'), id)
-  write_with_ttl('SADD', key('lease', lease, 'calls'), UNFINISHED_TTL, id)
-  emit(key('call', id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
+  redis.call('HSET', call_key,
+    'state', 'running', 'lease', lease, 'attempt', attempt, 'worker', worker, 'started', now)
+  redis.call('EXPIRE', call_key, UNFINISHED_TTL)
+  redis.call('ZREM', key('queued'), call_id)
+  write_with_ttl('SADD', key('lease', lease, 'calls'), UNFINISHED_TTL, call_id)
+  emit_event(key('call', call_id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
 end
 
--- The worker fetches large arguments when it has the memory for them. The size is as in `common/payload.py`.
-local size = redis.call('HSTRLEN', record, 'arguments')
-local is_large = size > 64 * 1024
+-- `or nil` leaves a missing field out of the JSON, where it would otherwise be false.
+local function build_reply(call, root, lineage)
+  local caller = lineage[1]
+  -- Large arguments stay in Redis, and the worker fetches them when it has the memory for them.
+  local size = redis.call('HSTRLEN', call_key, 'arguments')
+  local is_large = size > MAX_INLINE_ARGUMENT_BYTES
+  return {'claimed', is_large and '' or read_field(call_key, 'arguments'), cjson.encode({
+    id = call_id,
+    profile = call.profile,
+    tool = call.tool,
+    operation = call.operation,
+    large_arguments_size = is_large and size or nil,
+    cancel = call.cancel or nil,
+    caller = call.name,
+    proposal = call.proposal or nil,
+    binding = call.proposal and read_field(key('proposal', call.proposal), 'binding') or nil,
+    other_copies = call.other_copies and cjson.decode(call.other_copies) or nil,
+    waited_seconds = math.max(0, now - call.created) / 1000,
+    seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,
+    session = {
+      key = string.match(call.session, '^%x+'), -- a closing session's key ends in its token
+      token = root.token,
+      secret = root.secret,
+      name = root.name,
+      cwd = root.cwd or nil,
+      image = root.image or nil,
+      environment = root.environment or nil,
+      gateway_tools = root.gateway_digest or nil,
+      session_ref = caller.key .. '.' .. caller.token,
+      selections = join_selections(lineage),
+      last_environment = read_field(key('session', caller.key), 'seen') or nil,
+    },
+  })}
+end
 
-return {'claimed', is_large and '' or read_field(record, 'arguments'), cjson.encode({
-  large_arguments_size = is_large and size or nil,
-  id = id, profile = call.profile, tool = call.tool, operation = call.operation, cancel = call.cancel or nil,
-  caller = call.name, proposal = call.proposal or nil,
-  binding = call.proposal and read_field(key('proposal', call.proposal), 'binding') or nil,
-  other_copies = call.other_copies and cjson.decode(call.other_copies) or nil,
-  waited_seconds = math.max(0, now - call.created) / 1000,
-  seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,
-  session = {
-    key = string.match(call.session, '^%x+'), -- a closed session's has its token added
-    token = session.token, secret = session.secret, name = session.name,
-    cwd = session.cwd or nil, image = session.image or nil, environment = session.environment or nil,
-    session_ref = member .. '.' .. chain[1].token, selections = all_selections(chain),
-    last_environment = read_field(key('session', member), 'seen') or nil, gateway_tools = session.gateway_digest or nil,
-  },
-})}
+local function claim()
+  local call = read_fields(call_key, 'state', 'status', 'epoch', 'attempt', 'session', 'member', 'profile',
+    'tool', 'operation', 'queue', 'deadline', 'created', 'cancel', 'name', 'proposal', 'other_copies')
+  local is_repeat = call.state == 'running' and call.attempt == attempt
+  if call.state ~= 'queued' and not is_repeat then
+    return {call.status or 'gone'}
+  end
+  if not is_repeat and end_if_stale(call_id, call) then
+    return {read_field(call_key, 'status')}
+  end
+  if not call.queue then
+    return {'waiting'}
+  end
+  local root = read_session_with_owner(call.session,
+    'token', 'secret', 'name', 'cwd', 'image', 'environment', 'gateway_digest')
+  local lineage = read_lineage(call.member or call.session)
+  if not lineage then
+    end_call(call_id, 'cancelled', 'session_closed')
+    return {'cancelled'}
+  end
+  if not is_repeat then
+    local is_owner, files = take_ownership(lease, call.session, root, call.profile)
+    if not is_owner then
+      dispatch(call_id, read_queued_call(call_id))
+      return {'passed_on'}
+    end
+    if files and files.other_workers then
+      attach_copies_notice(call, files.other_workers)
+    end
+    if call.proposal and not apply_proposal(call.proposal) then
+      end_call(call_id, 'lost', 'broker_reset')
+      return {'lost'}
+    end
+    mark_running()
+  end
+  return build_reply(call, root, lineage)
+end
+
+local reply = claim()
+admit_pending()
+return reply

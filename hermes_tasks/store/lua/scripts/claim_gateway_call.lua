@@ -1,16 +1,21 @@
--- uses: epoch
--- The only way from offered to taken, and so the reason that a gateway runs a tool at most once for a call.
-local id, channel = unpack(ARGV, 2)
-local record = key('errand', id)
+-- Claim a gateway call for a client. This is the only way from offered to taken, and so the reason that a
+-- gateway runs a tool at most once for a call.
+---@uses epoch
+---@param gateway_call_id string
+---@param channel string  The client's channel.
+---@return {root's key, profile, calling session's name, tool, arguments}, or nil if it is no longer on offer.
 
-local errand = read_fields(record, 'state', 'epoch', 'call', 'session', 'profile', 'caller', 'tool', 'arguments')
-if errand.state ~= 'offered' or errand.epoch ~= epoch() then
+local record_key = key('errand', gateway_call_id)
+local offer = read_fields(record_key,
+  'state', 'epoch', 'call', 'session', 'profile', 'caller', 'tool', 'arguments')
+if offer.state ~= 'offered' or offer.epoch ~= current_epoch() then
   return false
 end
-local call = read_fields(key('call', errand.call), 'state', 'cancel')
-if call.state ~= 'running' or call.cancel then
+local parent = read_fields(key('call', offer.call), 'state', 'cancel')
+if parent.state ~= 'running' or parent.cancel then
   return false
 end
-redis.call('HSET', record, 'state', 'taken', 'taker', channel, 'beats', 1)
-redis.call('HDEL', record, 'arguments')
-return {errand.session, errand.profile, errand.caller, errand.tool, errand.arguments}
+-- `beats` is the stored name for the number of the client's heartbeats.
+redis.call('HSET', record_key, 'state', 'taken', 'taker', channel, 'beats', 1)
+redis.call('HDEL', record_key, 'arguments')
+return {offer.session, offer.profile, offer.caller, offer.tool, offer.arguments}

@@ -1,9 +1,11 @@
--- uses: budget
--- Its worker has the outcome.
-local name = 'errand:' .. ARGV[2]
+-- Delete a gateway call whose worker has fetched its large outcome.
+---@uses budget
+---@param gateway_call_id string
+---@return Nothing.
 
-local errand = read_fields(key(name), 'session', 'profile')
-if errand.session then
+local name = 'errand:' .. gateway_call_id
+local account = read_fields(key(name), 'session', 'profile')
+if account.session then
   redis.call('UNLINK', key(name))
-  discharge(errand, name)
+  refund(account, name)
 end

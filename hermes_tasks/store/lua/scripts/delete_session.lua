@@ -1,82 +1,101 @@
--- uses: closing migration
--- Closes a session and removes its results. For a root, it also has every place remove the files.
--- Gives what `close_session` does, whether anything was known of the session, and those places.
-local session, root, profile, id, only_if_known = unpack(ARGV, 2)
-local owner = {session = root, profile = profile}
-local is_known = redis.call('EXISTS', key('session', session), key('workspace', root), ledger(owner, ':bytes')) > 0
-  or redis.call('ZSCORE', key('unlocated'), root)
+-- Close a session and remove its results. For a root, also ask every place to remove its files.
+---@uses closing, migration
+---@param session_key string
+---@param root string  The key of the session's root, which may be the session itself.
+---@param profile string
+---@param last_call_id string  As for close_session.lua.
+---@param only_if_known boolean  Do nothing if Redis has no trace of the session.
+---@return {1 if the last call was sent to a live owner, 1 if the session was known, {the places that were
+--     asked}}, or 'older' while a worker of an earlier format is alive.
 
-local members = {}
-local function add_member(member)
-  members[member] = true
+local account = {session = root, profile = profile}
+
+-- Add the keys of a session and its descendants to a set, and return the set.
+local function collect_subtree(member, subtree)
+  subtree[member] = true
   for _, child in ipairs(redis.call('SMEMBERS', key('session', member, 'children'))) do
-    add_member(child)
+    collect_subtree(child, subtree)
   end
+  return subtree
 end
 
--- The ledger's other entries go when the session is closed, or when their calls end.
-local function remove_result(name, set)
+-- Remove a ledger entry and its keys, if it is a call, an approval or a proposal of the subtree. The other
+-- entries go when the session is closed, or when their calls end.
+local function remove_result(name, set, subtree)
   local kind = string.match(name, '^%l+')
   if kind ~= 'call' and kind ~= 'approval' and kind ~= 'proposal' then
     return
   end
   local member, state, idempotency = unpack(redis.call('HMGET', key(name), 'member', 'state', 'idempotency'))
-  if (session == root or members[member]) and state ~= 'running' then
+  if (session_key == root or subtree[member]) and state ~= 'running' then
     if idempotency and key('call', redis.call('GET', idempotency) or '') == key(name) then
       redis.call('DEL', idempotency)
     end
     redis.call('UNLINK', key(name), key(name, 'events'), key(name, 'result'))
-    discharge(owner, name, set)
+    refund(account, name, set)
   end
 end
 
-local function remove_results()
+-- Remove the finished calls' results, and mark the unfinished calls so that theirs are kept only briefly.
+local function remove_results(subtree)
   for _, set in ipairs(LEDGER_SETS) do
-    for _, name in ipairs(redis.call('ZRANGE', ledger(owner, set), 0, -1)) do
-      remove_result(name, set)
+    for _, name in ipairs(redis.call('ZRANGE', ledger_key(account, set), 0, -1)) do
+      remove_result(name, set, subtree)
     end
   end
-  for _, call in ipairs(redis.call('SMEMBERS', key('session', root, 'calls'))) do
-    if members[redis.call('HGET', key('call', call), 'member') or ''] then
-      redis.call('HSET', key('call', call), 'is_deleted', 1)
+  for _, id in ipairs(redis.call('SMEMBERS', key('session', root, 'calls'))) do
+    if subtree[redis.call('HGET', key('call', id), 'member') or ''] then
+      redis.call('HSET', key('call', id), 'is_deleted', 1)
     end
   end
 end
 
-local function remove_files(hinted_place)
-  local workspace, outlook, ttl = read_workspace(root), read_fleet_view(profile), SESSION_TTL
-  local places = workspace.copies
-  places[hinted_place or UNREACHED] = true
-  for _, worker in ipairs(outlook.workers) do
+-- Ask every place that may have the files to remove them, and return those places. `session_place` is the
+-- place in the session's own record, if it had one.
+local function request_removal(session_place)
+  local workspace, fleet = read_workspace(root), read_fleet_view(profile)
+  local places = workspace.copies -- used as a set
+  places[session_place or UNREACHED] = true
+  for _, worker in ipairs(fleet.workers) do
     places[worker.place] = true
+    -- A heartbeat's reply tells the worker of the work, so have it send one now.
     redis.call('PUBLISH', read_field(key('lease', worker.lease), 'queue'), 'heartbeat')
   end
   places[UNREACHED] = nil
+  local asked, deletion_ttl = {}, SESSION_TTL
   for place in pairs(places) do
-    write_with_ttl('HSET', key('place', place, 'work'), YEAR, root, 'remove ' .. (workspace.environment or ''))
-    hurry(place, root)
-    ttl = outlook.live[place] and ttl or YEAR
+    local work = 'remove ' .. (workspace.environment or '')
+    write_with_ttl('HSET', key('place', place, 'work'), YEAR, root, work)
+    mark_work_urgent(place, root)
+    table.insert(asked, place)
+    if not fleet.live_places[place] then
+      deletion_ttl = YEAR
+    end
   end
-  redis.call('SET', key('deleted', root), now, 'EX', math.max(ttl, redis.call('TTL', key('deleted', root))))
+  local deleted_key = key('deleted', root)
+  redis.call('SET', deleted_key, now, 'EX', math.max(deletion_ttl, redis.call('TTL', deleted_key)))
   redis.call('DEL', key('workspace', root))
   redis.call('ZREM', key('workspaces'), root)
   redis.call('ZREM', key('unlocated'), root)
-  local names = {}
-  for place in pairs(places) do
-    table.insert(names, place)
-  end
-  return names
+  return asked
 end
 
-if has_older_worker() then
-  return 'older'
+local function delete()
+  local traces = {key('session', session_key), key('workspace', root), ledger_key(account, ':bytes')}
+  local is_known = redis.call('EXISTS', unpack(traces)) > 0 or redis.call('ZSCORE', key('unlocated'), root)
+  if has_older_worker() then
+    return 'older'
+  end
+  if only_if_known and not is_known then
+    return {0, 0, {}}
+  end
+  remove_results(collect_subtree(session_key, {}))
+  local session_place = read_field(key('session', root), 'place')
+  local was_sent = close_session(session_key, last_call_id)
+  local places = session_key == root and request_removal(session_place) or {}
+  return {was_sent and 1 or 0, is_known and 1 or 0, places}
 end
-if only_if_known == '1' and not is_known then
-  return {0, 0, {}}
-end
-add_member(session)
-remove_results()
-local hinted_place = read_field(key('session', root), 'place')
-local is_worth_waiting = close_session(session, id)
-local places = session == root and remove_files(hinted_place) or {}
-return {is_worth_waiting, is_known and 1 or 0, places}
+
+local reply = delete()
+admit_pending()
+return reply

@@ -1,10 +1,12 @@
--- uses: reaper
--- A worker is stopping. It keeps its lease for the calls that it is running, and is sent no more.
-local lease = ARGV[2]
+-- Stop routing calls to a worker that is shutting down. It keeps its lease for the calls that it is running.
+---@uses reaper
+---@param lease string
+---@return Nothing.
 
 if read_field(key('lease', lease), 'name') then
-  withdraw(lease)
+  withdraw_manifest(lease)
   await_successor(lease)
   redis.call('HSET', key('lease', lease), 'draining', 1)
   sweep('+inf')
 end
+admit_pending()

@@ -1,43 +1,56 @@
--- uses: placement
--- Gives those of the sessions whose files no live worker reaches.
-local outlooks, reached, stranded = {}, {}, {}
+-- Find the sessions whose files no live worker reaches.
+---@uses placement
+---@param roots string[]  The keys of the sessions to check.
+---@return For each such session, its `session` name, `profile`, last `worker` and `workspace`, as JSON.
+
+local reached_places, fleet_by_profile, stranded = {}, {}, {}
 
 for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '(' .. now, '+inf')) do
   for _, served in pairs(cjson.decode(redis.call('HGET', key('lease', lease), 'profiles') or '{}')) do
-    reached[served.place] = true
+    reached_places[served.place] = true
   end
 end
 
--- Of a workspace that a worker has reported, the session and profile are unknown until it is opened.
-local function unreached_copy(name, workspace, profile)
-  if profile then
-    outlooks[profile] = outlooks[profile] or read_fleet_view(profile)
-    local copy = locate(name, outlooks[profile])
-    return (copy.place and not reached[copy.place] or copy.wait == 'unknown' and not copy.place) and copy
+-- Return the copy that the session needs, if it is out of reach.
+local function find_unreached_copy(root, profile)
+  fleet_by_profile[profile] = fleet_by_profile[profile] or read_fleet_view(profile)
+  local files = locate_files(root, fleet_by_profile[profile])
+  if files.place then
+    return not reached_places[files.place] and files
   end
-  local found
+  return files.wait == 'unknown' and files
+end
+
+-- The same for a workspace that a worker has reported and nobody has opened since, whose profile is unknown.
+local function find_unreached_copy_without_profile(root, workspace)
+  local unreached
   for place, copy in pairs(workspace.copies) do
-    if reached[place] then
+    if reached_places[place] then
       return nil
     end
-    found = copy
+    unreached = copy
   end
-  return (retention_end(name) or 0) > now and found
+  return (read_retention_end(root) or 0) > now and unreached
 end
 
-local function examine(name)
-  local workspace, session = read_workspace(name), read_fields(key('session', name), 'profile', 'name')
+local function check_session(root)
+  local workspace, session = read_workspace(root), read_fields(key('session', root), 'profile', 'name')
   local profile = session.profile or workspace.profile
-  local copy = unreached_copy(name, workspace, profile)
+  local copy
+  if profile then
+    copy = find_unreached_copy(root, profile)
+  else
+    copy = find_unreached_copy_without_profile(root, workspace)
+  end
   if copy then
     table.insert(stranded, cjson.encode({
       session = session.name or workspace.name or cjson.null, profile = profile or cjson.null,
-      worker = copy.worker or cjson.null, workspace = name,
+      worker = copy.worker or cjson.null, workspace = root,
     }))
   end
 end
 
-for index = 2, #ARGV do
-  skip_newer_format(examine, ARGV[index])
+for _, root in ipairs(roots) do
+  skip_newer_format(check_session, root)
 end
 return stranded

@@ -1,43 +1,74 @@
--- uses: finish
--- A running call's result, after the `count` reports that its worker has not seen stored, and then the calls that it
--- proposes: an id, a tool, arguments and a binding for each. Refused once the call is no longer this lease's.
--- `folds` says that `packed` has all of the live output, and `message` is the result as text, if that is small.
-local id, lease, status, outline, packed, message, reported, folds, count = unpack(ARGV, 2, 10)
-local first_proposed = 11 + 3 * count
-local ALWAYS_STORED_BYTES = 128 * 1024
+-- Store a running call's result, with its last reports and its proposals.
+---@uses finish
+---@param call_id string
+---@param lease string
+---@param status string
+---@param outline string  The result's fields that are never dropped, as JSON.
+---@param packed string  The packed result and output.
+---@param message string?  The result as JSON, if it is small enough to publish to the waiters.
+---@param audit_entry string?  The entry for the call's end, as JSON.
+---@param has_all_output boolean  Whether `packed` has all of the live output.
+---@param reports {number, kind, data}[]  The reports that the worker has not seen stored.
+---@param proposals {id, tool, arguments, binding}[]
+---@return 1, or 0 if the call is no longer running under this lease.
 
-local call = read_call_to_finish(id)
-if call.state ~= 'running' or call.lease ~= lease then
-  redis.call('SREM', key('lease', lease, 'calls'), id)
-  return 0
-end
-local ending, later, size = cjson.decode(outline), {}, 0
-if ending.code == 'overloaded'
-  or call.proposal and ending.code == 'tool_unavailable' and ending.started == false then
-  release_idempotency_key(id)
-  call.idempotency = false
-end
-store_reports(id, call, 11, count, function(kind, data)
-  if IS_FULL then
-    call.has_gap = 1
-  else
-    table.insert(later, {kind, data})
+local ALWAYS_STORED_BYTES = 128 * 1024 -- a result up to this size is stored even past the storage ceiling
+
+local function total_bytes()
+  local bytes = #packed + #(audit_entry or '')
+  for _, report in ipairs(reports) do
+    bytes = bytes + #report.number + #report.kind + #report.data
   end
-end)
-for index = 6, #ARGV do
-  size = size + #ARGV[index]
+  for _, proposal in ipairs(proposals) do
+    bytes = bytes + #proposal.id + #proposal.tool + #proposal.arguments + #proposal.binding
+  end
+  return bytes
 end
-if size - #message > ALWAYS_STORED_BYTES and exceeded_ceiling(call) then
-  packed, message = nil, ''
+
+local function store_proposal(call, proposal)
+  local bytes = RECORD_BYTES + allocated_bytes(#proposal.arguments + #proposal.binding)
+  charge(call, 'proposal:' .. proposal.id, bytes, UNFINISHED_TTL)
+  write_with_ttl('HSET', key('proposal', proposal.id), UNFINISHED_TTL, 'format', FORMAT,
+    'epoch', current_epoch(), 'member', call.member,
+    'token', read_field(key('session', call.member), 'token') or '', 'profile', call.profile,
+    'tool', proposal.tool, 'arguments', proposal.arguments, 'binding', proposal.binding)
 end
-for index = first_proposed, (call.is_deleted or not packed) and 0 or #ARGV, 4 do
-  charge(call, 'proposal:' .. ARGV[index], RECORD_BYTES + allocated(#ARGV[index + 2] + #ARGV[index + 3]), UNFINISHED_TTL)
-  write_with_ttl('HSET', key('proposal', ARGV[index]), UNFINISHED_TTL, 'format', FORMAT, 'epoch', epoch(),
-    'member', call.member, 'token', read_field(key('session', call.member), 'token') or '', 'profile', call.profile,
-    'tool', ARGV[index + 1], 'arguments', ARGV[index + 2], 'binding', ARGV[index + 3])
+
+local function finish()
+  local call = read_call_to_finish(call_id)
+  if call.state ~= 'running' or call.lease ~= lease then
+    redis.call('SREM', key('lease', lease, 'calls'), call_id)
+    return 0
+  end
+  local outcome = cjson.decode(outline)
+  local is_unapplied = call.proposal and outcome.code == 'tool_unavailable' and outcome.started == false
+  if outcome.code == 'overloaded' or is_unapplied then -- nothing ran, so a retry may
+    release_idempotency_key(call_id)
+    call.idempotency = false
+  end
+  local result = {outline = outline, has_all_output = has_all_output, last_events = {}}
+  store_reports(call_id, call, reports, function(kind, data)
+    if IS_FULL then
+      call.has_gap = 1
+    else
+      table.insert(result.last_events, {kind = kind, data = data})
+    end
+  end)
+  if total_bytes() > ALWAYS_STORED_BYTES and exceeded_ceiling(call) then
+    result.is_dropped = true
+  else
+    result.packed, result.message = packed, message
+  end
+  if not (call.is_deleted or result.is_dropped) then
+    for _, proposal in ipairs(proposals) do
+      store_proposal(call, proposal)
+    end
+  end
+  result.audit_entry = audit_entry and cjson.decode(audit_entry)
+  finish_call(call_id, call, status, outcome.code or '', result)
+  return 1
 end
-finish_call(id, call, status, ending.code or '', {
-  outline = outline, packed = packed, is_dropped = not packed, message = message ~= '' and message, later = later,
-  folds = folds == '1', reported = reported ~= '' and cjson.decode(reported) or nil,
-})
-return 1
+
+local reply = finish()
+admit_pending()
+return reply

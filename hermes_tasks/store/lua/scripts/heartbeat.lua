@@ -1,40 +1,62 @@
--- uses: reaper
--- Renews a lease and sweeps. Gives the calls that are down as running under it, each with why it is cancelled, since
--- a published message can be missed, and then the places where it has work to do on workspaces.
--- Gives nothing if the lease has been reaped.
-local lease = ARGV[2]
+-- Renew a worker's lease, and sweep.
+---@uses reaper
+---@param lease string
+---@return {{{call id, why it is cancelled or ""}, ...}, {place, ...}}: the calls that are running under the
+--     lease, and the worker's places that have work on workspaces. The reasons are repeated here because a
+--     published message can be missed. The reply is nil if the lease has been reaped.
 
-local _, profiles = isolated(read_field, key('lease', lease), 'profiles')
-if not profiles then
-  return false
-end
-write_with_ttl('ZADD', key('leases'), SESSION_TTL, now + TIMINGS_MS.lease, lease)
-for _, name in ipairs({key('lease', lease), key('offers'), key('limits'), key('grants'), key('broker')}) do
-  redis.call('EXPIRE', name, SESSION_TTL)
-end
-local seen, places = {[UNREACHED] = true}, {}
-for profile, served in pairs(cjson.decode(profiles)) do
-  redis.call('EXPIRE', key('serving', profile), SESSION_TTL)
-  redis.call('EXPIRE', key('seats', profile), SESSION_TTL)
-  local place = key('place', served.place)
-  local _, listed = isolated(redis.call, 'HGET', place, 'listed')
-  if not seen[served.place] and ((listed or epoch()) ~= epoch() or redis.call('EXISTS', place .. ':work') == 1) then
-    table.insert(places, served.place)
+-- Renew the keys of the worker's profiles, and return its places that have work.
+local function renew_profiles(profiles)
+  local is_checked, places_with_work = {[UNREACHED] = true}, {}
+  for profile, served in pairs(profiles) do
+    redis.call('EXPIRE', key('serving', profile), SESSION_TTL)
+    redis.call('EXPIRE', key('seats', profile), SESSION_TTL)
+    local place_key = key('place', served.place)
+    local _, listed_in = run_isolated(redis.call, 'HGET', place_key, 'listed')
+    if not is_checked[served.place] then
+      local must_list = (listed_in or current_epoch()) ~= current_epoch()
+      if must_list or redis.call('EXISTS', place_key .. ':work') == 1 then
+        table.insert(places_with_work, served.place)
+      end
+      is_checked[served.place] = true
+    end
   end
-  seen[served.place] = true
+  return places_with_work
 end
-isolated(sweep, now)
-redis.call('HDEL', key('pulse'), 'gaps')
 
-local running = {}
-local is_whole, ids = isolated(redis.call, 'SMEMBERS', key('lease', lease, 'calls'))
-if not is_whole then -- the worker then stops its calls, and can claim others
-  redis.call('DEL', key('lease', lease, 'calls'))
-end
-for _, id in ipairs(ids or {}) do
-  local is_readable, call = skip_newer_format(read_fields, key('call', id), 'state', 'cancel')
-  if is_readable then -- with its record gone, nothing else could cancel a call
-    table.insert(running, {id, call.cancel or (call.state and '' or 'broker_reset')})
+local function list_running_calls()
+  local running = {}
+  local is_intact, ids = run_isolated(redis.call, 'SMEMBERS', key('lease', lease, 'calls'))
+  if not is_intact then -- the worker then stops its calls, and can claim others
+    redis.call('DEL', key('lease', lease, 'calls'))
   end
+  for _, id in ipairs(ids or {}) do
+    local is_readable, call = skip_newer_format(read_fields, key('call', id), 'state', 'cancel')
+    if is_readable then
+      -- If a call's record is gone, nothing else could cancel the call.
+      local reason = call.cancel or (call.state and '' or 'broker_reset')
+      table.insert(running, {id, reason})
+    end
+  end
+  return running
 end
-return {running, places}
+
+local function heartbeat()
+  local _, profiles = run_isolated(read_field, key('lease', lease), 'profiles')
+  if not profiles then
+    return false
+  end
+  write_with_ttl('ZADD', key('leases'), SESSION_TTL, now + TIMINGS_MS.lease, lease)
+  local renewed_keys = {key('lease', lease), key('offers'), key('limits'), key('grants'), key('broker')}
+  for _, renewed_key in ipairs(renewed_keys) do
+    redis.call('EXPIRE', renewed_key, SESSION_TTL)
+  end
+  local places_with_work = renew_profiles(cjson.decode(profiles))
+  run_isolated(sweep, now)
+  redis.call('HDEL', key('pulse'), 'gaps') -- see `reap_if_steady`
+  return {list_running_calls(), places_with_work}
+end
+
+local reply = heartbeat()
+admit_pending()
+return reply

@@ -1,3 +1,8 @@
--- uses: reaper
-await_successor(ARGV[2])
-remove_worker(ARGV[2])
+-- Remove a worker that has stopped in good order.
+---@uses reaper
+---@param lease string
+---@return Nothing.
+
+await_successor(lease)
+remove_worker(lease)
+admit_pending()

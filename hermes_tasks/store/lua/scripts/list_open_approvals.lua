@@ -1,5 +1,8 @@
--- The ids of the requests that can still be answered. Leaves a channel, if it is given one, to ring at the next.
-if ARGV[2] ~= '' then
-  write_with_ttl('SADD', key('approvals', 'watchers'), 60, ARGV[2])
+-- List the approval requests that can still be answered.
+---@param channel string?  A client's channel, to notify at the next request.
+---@return The requests' ids.
+
+if channel then
+  write_with_ttl('SADD', key('approvals', 'watchers'), BRIEF_TTL, channel)
 end
 return redis.call('ZRANGEBYSCORE', key('approvals'), '(' .. now, '+inf')

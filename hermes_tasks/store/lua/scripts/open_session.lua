@@ -1,47 +1,77 @@
--- uses: session_tree epoch migration
--- Creates a session, or adds selections to one, which can only narrow it. `token` tells it from an earlier
--- session of the same name. Gives nothing for a child whose parent is gone, and 'older' if the workers are.
-local session, new = ARGV[2], cjson.decode(ARGV[3])
-local record = key('session', session)
+-- Create a session, or add tool selections to an open one, which can only narrow its scope.
+---@uses session_tree, epoch, migration
+---@param session_key string
+---@param profile string
+---@param name string
+---@param parent string?  The parent's key.
+---@param token string  For a new session. It tells the session from earlier ones of the same name.
+---@param secret string  For a new root. A worker needs it to attach to the session's guest.
+---@param cwd string?
+---@param image string?
+---@param selections string[]  Each as JSON. The first is the session's own.
+---@param resumed_selection string  The first selection, marked as that of a session that was already open.
+---@param is_restoring boolean  True if a client had the session open before, and is only making sure that it
+--     exists. That must not undo what another process has asked for since.
+---@return {token, the lineage's selections, cwd, image, epoch, Redis's time, the digest of the gateway
+--     tools}. The reply is nil if the parent has been closed, and 'older' while a worker of an earlier format
+--     is alive.
+
+local record_key = key('session', session_key)
+
+local function create_record()
+  refuse_if_full()
+  redis.call('HSET', record_key, 'format', FORMAT, 'profile', profile, 'name', name, 'token', token)
+  if parent then
+    redis.call('HSET', record_key, 'parent', parent)
+  else
+    redis.call('HSET', record_key, 'secret', secret)
+  end
+  if is_restoring then -- so that its next result has a notice that the environment is new
+    redis.call('HSET', record_key, 'seen', 'forgotten')
+  end
+end
+
+local function add_selections(is_new)
+  local stored = read_field(record_key, 'selections') or '\n'
+  local function is_stored(selection)
+    return string.find(stored, '\n' .. selection .. '\n', 1, true)
+  end
+  local added = selections
+  if not is_new and not is_restoring and not is_stored(selections[1]) then
+    added = {resumed_selection}
+  end
+  for _, selection in ipairs(added) do
+    if not is_stored(selection) then
+      stored = stored .. selection .. '\n'
+    end
+  end
+  redis.call('HSET', record_key, 'selections', stored)
+end
 
 if has_older_worker() then
   return 'older'
 end
-if new.parent and not lineage(new.parent) then
+if parent and not read_lineage(parent) then
   return false
 end
-local is_new = not read_field(record, 'token')
+local is_new = not read_field(record_key, 'token')
 if is_new then
-  refuse_if_full()
-  redis.call('HSET', record, 'format', FORMAT, 'profile', new.profile, 'name', new.name, 'token', new.token)
-  redis.call('HSET', record, new.parent and 'parent' or 'secret', new.parent or new.secret)
-  if not new.asked_now then -- so that its next call has a notice
-    redis.call('HSET', record, 'seen', 'forgotten')
+  create_record()
+end
+if parent then
+  redis.call('SADD', key('session', parent, 'children'), session_key)
+end
+if is_new or not is_restoring then
+  if cwd then
+    redis.call('HSET', record_key, 'cwd', cwd)
+  end
+  if image then
+    redis.call('HSET', record_key, 'image', image)
   end
 end
-if new.parent then
-  redis.call('SADD', key('session', new.parent, 'children'), session)
-end
-for _, name in ipairs({'cwd', 'image'}) do
-  if new[name] and (is_new or new.asked_now) then
-    redis.call('HSET', record, name, new[name])
-  end
-end
-local selections = read_field(record, 'selections') or '\n'
-local function has(selection)
-  return string.find(selections, '\n' .. selection .. '\n', 1, true)
-end
-if new.asked_now and not is_new and not has(new.selections[1]) then
-  new.selections = {new.if_resumed}
-end
-for _, selection in ipairs(new.selections) do
-  if not has(selection) then
-    selections = selections .. selection .. '\n'
-  end
-end
-redis.call('HSET', record, 'selections', selections)
-local chain = lineage(session)
-prolong(chain)
-local overrides = read_fields(record, 'cwd', 'image')
-return {chain[1].token, all_selections(chain), overrides.cwd, overrides.image, epoch(), now,
-  read_field(key('session', chain[#chain].key), 'gateway_digest')}
+add_selections(is_new)
+local lineage = read_lineage(session_key)
+renew_lineage(lineage)
+local overrides = read_fields(record_key, 'cwd', 'image')
+return {lineage[1].token, join_selections(lineage), overrides.cwd, overrides.image, current_epoch(), now,
+  read_field(key('session', lineage[#lineage].key), 'gateway_digest')}

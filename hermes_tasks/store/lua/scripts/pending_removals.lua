@@ -1,11 +1,18 @@
--- uses: placement
--- Of the places that were to remove a deleted session's files: how many are still at it, and how many are away.
-local name, profile = unpack(ARGV, 2)
-local outlook, busy, away = read_fleet_view(profile), 0, 0
+-- Count the places that have not yet removed a deleted session's files.
+---@uses placement
+---@param root string
+---@param profile string
+---@param places string[]  The places that were asked to.
+---@return {how many of them have a live worker, how many have none}.
 
-for index = 4, #ARGV do
-  if redis.call('HEXISTS', key('place', ARGV[index], 'work'), name) == 1 then
-    busy, away = busy + (outlook.live[ARGV[index]] and 1 or 0), away + (outlook.live[ARGV[index]] and 0 or 1)
+local fleet, reachable, unreachable = read_fleet_view(profile), 0, 0
+for _, place in ipairs(places) do
+  if redis.call('HEXISTS', key('place', place, 'work'), root) == 1 then
+    if fleet.live_places[place] then
+      reachable = reachable + 1
+    else
+      unreachable = unreachable + 1
+    end
   end
 end
-return {busy, away}
+return {reachable, unreachable}

@@ -1,9 +1,12 @@
--- uses: reaper
--- A worker's configuration has changed.
-local lease = ARGV[2]
+-- Replace a worker's manifest after its configuration has changed. A reaped or draining worker is ignored.
+---@uses reaper
+---@param lease string
+---@param manifest string  A `WorkerManifest` as JSON.
+---@return Nothing.
 
 local worker = read_fields(key('lease', lease), 'name', 'draining')
 if worker.name and not worker.draining then
-  publish(lease, cjson.decode(ARGV[3]))
+  publish_manifest(lease, cjson.decode(manifest))
   sweep('+inf')
 end
+admit_pending()

@@ -1,11 +1,14 @@
--- A gateway shows that it is still at these errands. Gives those that nobody waits for any more.
+-- Record a client's heartbeat for the gateway calls that it is running.
+---@param gateway_call_ids string[]
+---@return The ids of those that nobody waits for any more.
+
 local unwanted = {}
-for index = 2, #ARGV do
-  local errand = read_fields(key('errand', ARGV[index]), 'state', 'call')
-  if errand.state == 'taken' and read_field(key('call', errand.call), 'state') == 'running' then
-    redis.call('HINCRBY', key('errand', ARGV[index]), 'beats', 1)
+for _, id in ipairs(gateway_call_ids) do
+  local gateway_call = read_fields(key('errand', id), 'state', 'call')
+  if gateway_call.state == 'taken' and read_field(key('call', gateway_call.call), 'state') == 'running' then
+    redis.call('HINCRBY', key('errand', id), 'beats', 1)
   else
-    table.insert(unwanted, ARGV[index])
+    table.insert(unwanted, id)
   end
 end
 return unwanted

@@ -1,6 +1,9 @@
--- Renews a lock, or with no time releases it, if it is still its holder's.
-local name, token, milliseconds = unpack(ARGV, 2)
+-- Renew or release a lock, if the caller still holds it.
+---@param lock_key string
+---@param token string  The token with which it was taken.
+---@param ttl_ms number  0 releases the lock.
+---@return Nothing.
 
-if redis.call('GET', name) == token then
-  redis.call('PEXPIRE', name, milliseconds)
+if redis.call('GET', lock_key) == token then
+  redis.call('PEXPIRE', lock_key, ttl_ms)
 end

@@ -1,17 +1,19 @@
--- uses: reaper
--- A tick of beat: reaps the dead workers, and sends each live one a sweep unless another beat has just done so.
-local spacing_ms = tonumber(ARGV[2])
+-- Run one tick of beat: sweep, and send each live worker a `sweep` task for its environments.
+---@uses reaper
+---@param min_interval_ms number  A worker that got a task more recently, from any beat, gets none.
+---@return Nothing.
 
-local function request_sweep(lease)
+local function send_sweep_task(lease)
   local worker = read_fields(key('lease', lease), 'queue', 'swept')
-  if worker.queue and now - (worker.swept or 0) >= spacing_ms then
+  if worker.queue and now - (worker.swept or 0) >= min_interval_ms then
     redis.call('HSET', key('lease', lease), 'swept', now)
     push_task(worker.queue, 'sweep', next_token(), '{}')
   end
 end
 
-isolated(sweep, now)
+run_isolated(sweep, now)
 write_with_ttl('HSET', key('pulse'), RESULT_TTL, 'beat', now) -- for `doctor`
 for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), now, '+inf')) do
-  skip_newer_format(request_sweep, lease)
+  skip_newer_format(send_sweep_task, lease)
 end
+admit_pending()

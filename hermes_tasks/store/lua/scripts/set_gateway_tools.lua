@@ -1,10 +1,16 @@
--- Makes these a session's gateway tools, and this client the one to ask when a call's own has none.
-local record, channel, digest, listings = key('session', ARGV[2]), unpack(ARGV, 3)
+-- Set or remove the gateway tools of an open session.
+---@param session_key string
+---@param channel string  The client that gets a gateway call if the client that submitted the call is gone.
+---@param digest string?  The digest of `listings`. Without it, the tools are removed.
+---@param listings string  The tools, as JSON.
+---@return Nothing.
 
-if not read_field(record, 'token') then
+local record_key = key('session', session_key)
+if not read_field(record_key, 'token') then
   return
-elseif digest == '' then
-  redis.call('HDEL', record, 'gateway', 'gateway_digest', 'gateway_tools')
+end
+if digest then
+  redis.call('HSET', record_key, 'gateway', channel, 'gateway_digest', digest, 'gateway_tools', listings)
 else
-  redis.call('HSET', record, 'gateway', channel, 'gateway_digest', digest, 'gateway_tools', listings)
+  redis.call('HDEL', record_key, 'gateway', 'gateway_digest', 'gateway_tools')
 end

@@ -1,3 +1,7 @@
--- uses: routing
--- Ends a worker's blocking read of its own queue, so that its next read includes the shared ones.
-push_task(ARGV[2], 'wake', next_token(), '{}')
+-- Push an empty task, to end a worker's blocking read of its own queue. Its next read can then include the
+-- shared queues.
+---@uses routing
+---@param queue string
+---@return Nothing.
+
+push_task(queue, 'wake', next_token(), '{}')

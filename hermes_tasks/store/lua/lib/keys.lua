@@ -1,0 +1,187 @@
+-- The map of every Redis key, the keys' lifetimes, and the function that builds a key's name.
+--
+-- Each key below starts with `<namespace>:`, and each one expires. Times are milliseconds on Redis's clock.
+-- tests/store fails if a script writes a key that is not listed here, or one that has no expiry.
+--
+--   <session>  A session's key, which is a digest of its namespace, profile, name and parent.
+--   <root>     The key of a session that has no parent. A root has the environment, the workspace, the owner
+--              and the storage budget of its whole session tree.
+--   <scope>    `session:<root>` or `profile:<profile>`: the two levels at which limits apply.
+--   <place>    The id of a machine, Docker daemon or cloud account that holds workspaces.
+--   <lease>    The id of one worker's lease. A worker gets a new lease each time that it joins.
+--
+-- CALLS
+--   call:<id> (hash)
+--       A call's record. Its `state` goes from queued to running to done, and never back. `is_unaudited` is
+--       set if its operation is left out of the audit.
+--   call:<id>:events (stream)
+--       The call's live events.
+--   call:<id>:result (string)
+--       A finished call's result, with the events that are no longer in the stream. See lib/archive.lua.
+--   call:<id>:waiters (set)
+--       The channels of the clients to notify, once, when the call finishes.
+--   call:<id>:events:watchers (set)
+--       The channels of the clients to notify, once, at the call's next event.
+--   queued (zset)
+--       The calls that no worker has claimed yet, scored by when each is to be checked again.
+--   recent (list)
+--       The ids of the newest 1,000 calls.
+--   key:<digest> (string)
+--       The id of the call that an idempotency key stands for.
+--   proposal:<id> (hash)
+--       A call that a program proposed and did not run, and the id of the call that has applied it.
+--   errand:<id> (hash)
+--       A gateway call: its state, its arguments until a client claims it, and then its outcome.
+--
+-- APPROVALS
+--   approval:<id> (hash)
+--       An approval request and, later, its answer. The id is that of the call that needs the approval.
+--   approvals (zset)
+--       The open requests, scored by their deadlines.
+--   approvals:watchers (set)
+--       The channels of the clients to notify, once, at the next request.
+--   grants (hash)
+--       Grant id -> a rule that has been approved for a session or a profile, as JSON.
+--   call:<id>:asking (set)
+--   profile:<profile>:asking (set)
+--       The open approval requests and gateway calls of one call, and of all of a profile's calls.
+--
+-- AUDIT
+--   audit:<profile> (stream)
+--       An entry for the start and one for the end of each call. Its length is capped.
+--   audited (set)
+--       The profiles that have an audit stream.
+--   call:<id>:audited (hash)
+--       The id of the call, or of a nested call -> its start entry as JSON, or "" once its end has been
+--       audited.
+--   profile:<profile>:failures (hash)
+--       Error code -> the number of calls that failed with it. `cursor` is the last audit entry that was
+--       counted.
+--
+-- SESSIONS
+--   session:<session> (hash)
+--       A session's token, scope and parent. A root also has its overrides, its owner (see
+--       lib/ownership.lua), its current environment and its gateway tools. While it closes, a root's record
+--       is `session:<root>.<token>`.
+--   session:<session>:children (set)
+--       The sessions that this one has delegated to.
+--   session:<root>:calls (set)
+--       The unfinished calls of the whole session tree.
+--   session:<session>:events (stream)
+--       The events of the session's background processes. Its length and size are capped.
+--   session:<session>:events:watchers (set)
+--       The channels of the clients to notify, once, at the session's next event.
+--   session:<session>:processes (zset)
+--       The background processes that have ended, scored by when they ended.
+--   session:<session>:process:<id> (string)
+--   session:<session>:process:<id>:log (string)
+--       An ended process's final state as JSON, and its packed output.
+--   session:<root>:seen_files (hash)
+--       Session ref -> the versions of the files that it last saw. It exists only between two environments.
+--
+-- LIMITS AND ADMISSION (lib/admission.lua)
+--   limits (hash)
+--       Profile -> its limits and those of its sessions, as JSON.
+--   <scope>:admitted (set)
+--       The calls that hold a slot, and so count against `concurrent_calls`.
+--   <scope>:waiting (zset)
+--       The calls that wait for a slot, in order of arrival.
+--   <scope>:arrivals (list)
+--       When the latest calls arrived, if the scope has `calls_per_minute`.
+--   <scope>:large (hash)
+--       The id of an unfinished call with large arguments -> their size.
+--   profile:<profile>:turns (zset)
+--       The roots whose next call waits only for a slot in the profile, in the order in which they get one.
+--
+-- STORAGE BUDGET (lib/budget.lua)
+--   results:<root> (zset)
+--   results:<root>:droppable (zset)
+--   results:<root>:unread (zset)
+--       The root's ledger: the keys that its session tree has stored, scored by when they expire. The three
+--       sets have what is never dropped, what may be dropped, and results that have not been read.
+--   results:<root>:bytes (hash)
+--       Key in the ledger -> its size.
+--   stored:<profile> (zset)
+--       The roots, scored by the bytes in their ledgers. The member `*` has the sum.
+--   expiring (zset)
+--       "<profile> <root>" for each ledger, scored by when its next entry expires.
+--
+-- ENVIRONMENTS (lib/environments.lua)
+--   environment:<id> (hash)
+--       An environment's spec (the field `facts`), and the lease of the worker that holds it.
+--   environments (zset)
+--       All environments, scored by when a sweep is to check each.
+--   profile:<profile>:environments (zset)
+--       The environments that count against the profile's limit, scored by the earliest time that each can
+--       expire.
+--   processes:<id> (hash)
+--       Process id -> the details of a background process that runs in this environment.
+--   spare:<id> (string)
+--       Exists while a worker keeps this environment in its warm pool.
+--   lock:<root> (string)
+--       Held while the root's environment is created, replaced or ended.
+--   scan:<place> (string)
+--       Exists while the place need not be scanned for orphans again.
+--
+-- WORKSPACES (lib/placement.lua)
+--   workspace:<root> (hash)
+--       The places that hold a copy of the root's files. It outlives the session's record.
+--   workspaces (zset)
+--       The persistent workspaces, scored by when their retention ends.
+--   deleted:<root> (string)
+--       When the root was last deleted.
+--   place:<place> (hash)
+--       The epoch in which the place's workspaces were last listed, and the id that the place had before.
+--   place:<place>:work (hash)
+--       Workspace -> what a worker must do with it there: "measure", or "remove <environment>".
+--   place:<place>:urgent (set)
+--       The workspaces in `work` that someone is waiting for.
+--   unlocated (zset)
+--       The workspaces from format 1 that no worker has reported yet, scored like `workspaces`.
+--   unreported:<profile> (hash)
+--       The name of a worker that served the profile in format 1 -> 1 until it has listed its workspaces,
+--       then 0.
+--
+-- WORKERS (lib/manifest.lua, lib/reaper.lua)
+--   leases (zset)
+--       Every worker's lease, scored by when it lapses.
+--   lease:<lease> (hash)
+--       The worker's name, id (the field `seat`), queue, profiles and tool manifests (the fields
+--       `offer:<profile>`).
+--   lease:<lease>:calls (set)
+--       The calls that the worker is running.
+--   serving:<profile> (hash)
+--       The lease of each worker that serves the profile -> "<backend> <destination> <place>".
+--   seats:<profile> (hash)
+--       Worker id -> where that worker last served the profile. It is kept while the worker is stopped.
+--   offers (hash)
+--       Profile -> the tool manifest that was last published for it.
+--   awaited:<kind>:<name> (string)
+--       Exists while calls should wait instead of failing: for a stopping worker's successor (the kinds
+--       `profile` and `place`), for a place's `listing` or `measuring`, or for the `fleet` to rejoin after
+--       Redis was emptied.
+--   pulse (hash)
+--       When a script last checked for dead workers, since when such checks have had no gap, and beat's last
+--       tick.
+--   broker (hash)
+--       The epoch, the Redis server that was last seen in it, and the format that the data has been migrated
+--       to.
+--
+-- Celery's queues are the lists `<namespace>.<profile>.<backend>` and `<namespace>.worker.<name>.<instance>`.
+-- A worker also listens on a channel with the name of its own queue. A transfer has no key, only the channels
+-- `transfer:<id>:client` and `transfer:<id>:worker`.
+
+-- Lifetimes, in seconds.
+local UNFINISHED_TTL = 24 * 3600
+local RESULT_TTL = 3600
+local SESSION_TTL = 30 * 24 * 3600
+local BRIEF_TTL = 60
+local GATEWAY_CALL_TTL = 120 -- renewed each time that the worker polls
+local YEAR = 365 * 24 * 3600
+local INDEX_TTL = 11 * YEAR -- of `environments` and `workspaces`, which must outlast all that they list
+
+local namespace = ARGV[1]
+
+local function key(...)
+  return namespace .. ':' .. table.concat({...}, ':')
+end
