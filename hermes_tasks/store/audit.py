@@ -1,4 +1,4 @@
-"""Reading the audit trail."""
+"""Reads the audit trail. `lua/lib/audit.lua` writes it."""
 
 import heapq
 from collections.abc import Iterator
@@ -14,7 +14,11 @@ AuditEntry = dict[str, Any]
 
 
 class AuditReader:
-    """Each reading goes on from the last, with the profiles' entries merged by time."""
+    """Reads the audit of one profile, or of all profiles merged by time.
+
+    Each `read` continues where the last one stopped. With `skip_damaged`, a profile whose audit cannot be
+    read is left out instead of raising `StoreError`.
+    """
 
     def __init__(
         self, store: Store, profile: str | None, since: datetime | None, *, skip_damaged: bool = False
@@ -30,12 +34,12 @@ class AuditReader:
             profiles = sorted(commands.smembers(self._store.key("audited")))
         wanted = [it for it in profiles if self._profile in (None, it)]
         for profile, cursor, entry in heapq.merge(
-            *map(self._entries_of, wanted), key=lambda it: it[2]["time"]
+            *map(self._read_profile, wanted), key=lambda it: it[2]["time"]
         ):
-            self._cursors[profile] = f"({cursor}"
+            self._cursors[profile] = f"({cursor}"  # in XRANGE, "(" excludes the entry itself
             yield entry
 
-    def _entries_of(self, profile: str) -> Iterator[tuple[str, str, AuditEntry]]:
+    def _read_profile(self, profile: str) -> Iterator[tuple[str, str, AuditEntry]]:
         start = self._cursors.get(profile, self._start)
         while True:
             try:
@@ -45,15 +49,15 @@ class AuditReader:
                 if self._skip_damaged:
                     return
                 raise
-            yield from ((profile, cursor, _entry(profile, cursor, stored)) for cursor, stored in page)
+            yield from ((profile, cursor, _parse_entry(profile, cursor, stored)) for cursor, stored in page)
             if len(page) < PAGE_SIZE:
                 return
             start = f"({page[-1][0]}"
 
 
-def _entry(profile: str, cursor: str, stored: dict[str, str]) -> AuditEntry:
-    if int(found := stored.pop("format")) > FORMAT:
-        raise NewerFormatError(f"The audit entry {cursor}", found)
+def _parse_entry(profile: str, cursor: str, stored: dict[str, str]) -> AuditEntry:
+    if int(stored_format := stored.pop("format")) > FORMAT:
+        raise NewerFormatError(f"The audit entry {cursor}", stored_format)
     time = datetime.fromtimestamp(int(cursor.partition("-")[0]) / 1000, UTC)
     parent, is_nested, _ = stored["id"].partition(".")
     return {

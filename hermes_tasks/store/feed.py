@@ -1,4 +1,4 @@
-"""Each call's changes of state, read from what is stored anyway, so that watching costs a call nothing."""
+"""Follows the state of every call for Flower, by reading only what is stored anyway."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -18,11 +18,11 @@ _FIELDS = "state is_unaudited operation status task tool profile worker created 
 
 
 class CallChange(NamedTuple):
-    """It has nothing of a call's arguments or output. Times are in seconds."""
+    """A call's new state, without its arguments or output. Times are Unix times in seconds."""
 
     id: str
     status: str
-    """`queued`, `running`, or a result's."""
+    """`queued`, `running`, or the status of its result."""
     task: str
     tool: str
     profile: str
@@ -35,52 +35,56 @@ class CallChange(NamedTuple):
 
 
 class CallFeed:
-    """Ends come from the audit trail, which the script that ends a call writes, whatever the cause."""
+    """Reports calls as they are queued, start and end.
+
+    The ends come from the audit, which has them whatever ended the call. `unfinished` has the calls that an
+    earlier feed left unfinished.
+    """
 
     def __init__(self, store: Store, since: datetime, unfinished: Iterable[CallChange] = ()) -> None:
         self._store = store
-        self._trail = AuditReader(store, None, since, skip_damaged=True)
+        self._audit = AuditReader(store, None, since, skip_damaged=True)
         self._unfinished = {it.id: it for it in unfinished}
-        self._ends: list[AuditEntry] = []
-        """Read from the trail and not yet given, which an outage must not lose."""
+        self._pending_ends: list[AuditEntry] = []
+        """Entries that have been read from the audit and not yet yielded. An outage must not lose them."""
 
     def read(self) -> Iterator[CallChange]:
-        """What has changed since the last reading. A nested call is given only once it has ended."""
-        # In this order, a call that has left the unfinished ones has its end in the part of the trail read.
+        """Yield the changes since the last read. A nested call appears only when it has ended."""
+        # The audit is read second, so that it has the end of every call that is no longer in `states`.
         states = fleet_status.unfinished_calls(self._store)
-        yield from self._ended()
+        yield from self._read_ends()
         known = {call_id: it.status for call_id, it in self._unfinished.items()}
-        moved = [it for it in states | known if states.get(it) != known.get(it)]
-        records = read_records(self._store, "call", moved, _FIELDS)
-        for call_id in moved:
+        changed = [it for it in states | known if states.get(it) != known.get(it)]
+        records = read_records(self._store, "call", changed, _FIELDS)
+        for call_id in changed:
             record, before = records.get(call_id), self._unfinished.pop(call_id, None)
             if record is None:
                 if before is not None:
                     yield before._replace(status="lost", code="broker_reset", finished=time.time())
             elif before or (record["state"] != "done" and _is_audited(record)):
-                # One that has only just ended is left for the trail, which knows more.
+                # A call that has only just ended is left for the audit, which has more detail.
                 if record["state"] == "done" and before and call_id in states:
                     self._unfinished[call_id] = before
                     continue
-                change = _from_record(call_id, record)
+                change = _change_from_record(call_id, record)
                 if record["state"] != "done":
                     self._unfinished[call_id] = change
                 if change != before:
                     yield change
 
-    def _ended(self) -> Iterator[CallChange]:
-        ends = (entry for entry in self._trail.read() if entry["phase"] == "end")
+    def _read_ends(self) -> Iterator[CallChange]:
+        ends = (entry for entry in self._audit.read() if entry["phase"] == "end")
         while True:
-            for entry in islice(ends, BATCH_SIZE):
-                self._ends.append(entry)
-            if not self._ends:
+            for entry in islice(ends, BATCH_SIZE):  # one by one, since reading may fail halfway
+                self._pending_ends.append(entry)
+            if not self._pending_ends:
                 return
-            ids = [it["id"] for it in self._ends if not it["parent_id"]]
+            ids = [it["id"] for it in self._pending_ends if not it["parent_id"]]
             records = read_records(self._store, "call", ids, _FIELDS)
-            batch, self._ends = self._ends, []
+            batch, self._pending_ends = self._pending_ends, []
             for entry in batch:
                 self._unfinished.pop(entry["id"], None)
-                yield _from_trail(entry, records.get(entry["id"], {}))
+                yield _change_from_audit(entry, records.get(entry["id"], {}))
 
 
 def _is_audited(record: dict[str, Any]) -> bool:
@@ -90,14 +94,15 @@ def _is_audited(record: dict[str, Any]) -> bool:
     return not record["is_unaudited"]
 
 
-def _from_record(call_id: str, record: dict[str, Any]) -> CallChange:
-    started, finished = (record[it] and int(record[it]) / 1000 for it in ("started", "finished"))
-    facts = {name: record[name] for name in ("task", "tool", "profile", "worker")}
+def _change_from_record(call_id: str, record: dict[str, Any]) -> CallChange:
+    started = int(record["started"]) / 1000 if record["started"] else None
+    finished = int(record["finished"]) / 1000 if record["finished"] else None
+    fields = {name: record[name] for name in ("task", "tool", "profile", "worker")}
     status, created = record["status"] or record["state"], int(record["created"]) / 1000
-    return CallChange(call_id, status, created=created, started=started, finished=finished, **facts)
+    return CallChange(call_id, status, created=created, started=started, finished=finished, **fields)
 
 
-def _from_trail(entry: AuditEntry, record: dict[str, Any]) -> CallChange:
+def _change_from_audit(entry: AuditEntry, record: dict[str, Any]) -> CallChange:
     finished = datetime.fromisoformat(entry["time"]).timestamp()
     began = finished - (entry["duration"] or 0)
     return CallChange(

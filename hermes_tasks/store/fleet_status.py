@@ -1,4 +1,4 @@
-"""What an operator sees of the fleet."""
+"""Reads the workers, queues, environments and calls that the `status` and `calls` commands show."""
 
 import json
 from datetime import UTC, datetime
@@ -13,8 +13,9 @@ Row = dict[str, Any]
 
 
 def status(store: Store) -> dict[str, list[Row]]:
+    """Return the rows of each section of `status`."""
     with store.commands() as commands:
-        now = _now(commands)
+        now = _server_time(commands)
         leases = dict(commands.zrange(store.key("leases"), 0, -1, withscores=True))
         records = read_records(
             store, "lease", list(leases), "name queue host pid concurrency profiles started sources warm"
@@ -37,7 +38,7 @@ def status(store: Store) -> dict[str, list[Row]]:
                     "running": commands.scard(store.key("lease", lease, "calls")),
                     "concurrency": int(record["concurrency"]),
                     "warm": int(record["warm"] or 0),
-                    "started": _time(record["started"]),
+                    "started": _format_time(record["started"]),
                 }
             )
         ids = commands.zrange(store.key("environments"), 0, -1)
@@ -46,7 +47,7 @@ def status(store: Store) -> dict[str, list[Row]]:
             "workers": sorted(workers, key=lambda worker: worker["name"]),
             "queues": [{"name": name, "length": commands.llen(name)} for name in sorted(queues)],
             "environments": [
-                _environment(it, records.get(it["holder"], {}).get("name"))
+                _describe_environment(it, records.get(it["holder"], {}).get("name"))
                 for it in sorted(environments, key=lambda it: int(it["created"]))
             ],
             "approvals": [
@@ -61,27 +62,27 @@ def status(store: Store) -> dict[str, list[Row]]:
         }
 
 
-def _environment(record: Row, worker: str | None) -> Row:
-    facts = json.loads(record["facts"])
+def _describe_environment(record: Row, worker: str | None) -> Row:
+    spec = json.loads(record["facts"])  # the stored name of the spec
     return {
-        "id": facts["id"],
-        "profile": facts["profile"],
-        "session": facts["name"],
-        "backend": facts["backend"],
+        "id": spec["id"],
+        "profile": spec["profile"],
+        "session": spec["name"],
+        "backend": spec["backend"],
         "worker": worker,
-        "created": _time(record["created"]),
+        "created": _format_time(record["created"]),
     }
 
 
 def list_calls(store: Store, latest: int) -> list[Row]:
-    """Every unfinished call and the `latest` of all, newest first."""
+    """Describe the `latest` most recent calls and every unfinished one, newest first."""
     with store.commands() as commands:
         ids = commands.lrange(store.key("recent"), 0, min(latest, 10**6) - 1)
     return describe_calls(store, [*ids, *unfinished_calls(store)])
 
 
 def unfinished_calls(store: Store) -> dict[str, str]:
-    """Each call's id, and whether it is `queued` or `running`."""
+    """Return the state of each unfinished call, `queued` or `running`, by its id."""
     with store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
         pipeline.zrange(store.key("queued"), 0, -1)
         for lease in commands.zrange(store.key("leases"), 0, -1):
@@ -91,8 +92,9 @@ def unfinished_calls(store: Store) -> dict[str, str]:
 
 
 def describe_calls(store: Store, ids: list[str]) -> list[Row]:
+    """Return a row for each of these calls that still has a record, newest first."""
     with store.commands() as commands:
-        now = _now(commands)
+        now = _server_time(commands)
     records = read_records(
         store, "call", ids, "state status tool profile name worker created started finished"
     )
@@ -104,17 +106,24 @@ def describe_calls(store: Store, ids: list[str]) -> list[Row]:
             "session": call["name"],
             "status": call["status"] or call["state"],
             "worker": call["worker"],
-            "created": _time(call["created"]),
-            "duration": call["started"] and (int(call["finished"] or now) - int(call["started"])) / 1000,
+            "created": _format_time(call["created"]),
+            "duration": _duration(call, now),
         }
         for call_id, call in sorted(records.items(), key=lambda item: -int(item[1]["created"]))
     ]
 
 
-def _now(commands: Any) -> int:
+def _duration(call: Row, now: int) -> float | None:
+    if not call["started"]:
+        return None
+    return (int(call["finished"] or now) - int(call["started"])) / 1000
+
+
+def _server_time(commands: Any) -> int:
+    """Return Redis's time in milliseconds."""
     seconds, microseconds = commands.time()
     return int(seconds * 1000 + microseconds // 1000)
 
 
-def _time(milliseconds: str | float) -> str:
+def _format_time(milliseconds: str | float) -> str:
     return datetime.fromtimestamp(float(milliseconds) / 1000, UTC).isoformat(timespec="seconds")

@@ -1,15 +1,15 @@
-"""Reads what the first worker of this format needs from the data of an earlier format."""
+"""Reads what `lua/lib/migration.lua` needs to know about the workers of an earlier format."""
 
 from hermes_tasks.model.formats import FORMAT
 from hermes_tasks.store.connection import Store
 
-PAGE = 5000
+PAGE_SIZE = 5000
 
 
 def earlier_workers(store: Store) -> dict[str, list[str]]:
-    """The names of the workers that have run each profile's calls, unless the broker is migrated already.
+    """Return the names of the workers that have run each profile's calls, or nothing after the migration.
 
-    Only the audit has them, since a worker's own record goes when it stops.
+    Only the audit has these names, since a worker's own record is deleted when it stops.
     """
     workers: dict[str, set[str]] = {}
     with store.commands() as commands:
@@ -17,7 +17,7 @@ def earlier_workers(store: Store) -> dict[str, list[str]]:
             return {}
         for profile in commands.smembers(store.key("audited")):
             after = "-"
-            while entries := commands.xrange(store.key("audit", profile), after, "+", PAGE):
+            while entries := commands.xrange(store.key("audit", profile), after, "+", PAGE_SIZE):
                 workers.setdefault(profile, set()).update(entry["worker"] for _, entry in entries)
                 after = f"({entries[-1][0]}"
     return {profile: sorted(names - {""}) for profile, names in workers.items()}

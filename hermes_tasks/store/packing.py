@@ -1,4 +1,9 @@
-"""Compressing what is stored. The first byte of packed data says how it was packed."""
+"""Compresses results and output for Redis. The first byte of packed data says whether it is compressed.
+
+A packed result has three lines: stdout and stderr, each as a JSON string, and then the result's JSON. In a
+small result, two more things are replaced before compression: text that repeats the output, by a reference
+to it, and line numbers that count up by one, by a mark.
+"""
 
 import json
 import re
@@ -8,8 +13,8 @@ from itertools import chain
 
 STREAMS = ("stdout", "stderr")
 _PLAIN, _ZLIB = b"=", b"Z"
-_SMALLEST_COMPRESSED = 256
-_LARGEST_WHOLE = 512 * 1024
+_MIN_COMPRESSED_BYTES = 256
+_MAX_BUFFERED_BYTES = 512 * 1024
 _BLOCK_BYTES = 512
 _MAX_SEARCHES = 128
 # JSON holds no control characters, so these two marks need no escaping.
@@ -19,7 +24,7 @@ _LINE_NUMBER = re.compile(rb"\\n([1-9]\d{0,8})\||\x02")
 
 
 def pack(data: bytes) -> bytes:
-    return _PLAIN + data if len(data) < _SMALLEST_COMPRESSED else _ZLIB + zlib.compress(data)
+    return _PLAIN + data if len(data) < _MIN_COMPRESSED_BYTES else _ZLIB + zlib.compress(data)
 
 
 def unpack(packed: bytes) -> bytes:
@@ -28,39 +33,41 @@ def unpack(packed: bytes) -> bytes:
 
 
 def pack_result(result: Iterable[bytes], output: Mapping[str, Sequence[str]]) -> bytes:
-    """Packs a result's JSON with each stream's live output. What the result repeats of that is kept once.
+    """Pack a result's JSON together with the live output of stdout and stderr.
 
     A large result is compressed chunk by chunk, so that only its packed form is ever in memory.
     """
-    chunks = chain(*(_json_line(output.get(name, ())) for name in STREAMS), result)
-    start = bytearray()
+    chunks = chain(*(_encode_json_line(output.get(name, ())) for name in STREAMS), result)
+    buffered = bytearray()
     for chunk in chunks:
-        if len(start) + len(chunk) > _LARGEST_WHOLE:
+        if len(buffered) + len(chunk) > _MAX_BUFFERED_BYTES:
             compressor = zlib.compressobj(1)
-            rest = map(compressor.compress, chain([bytes(start), chunk], chunks))
+            rest = map(compressor.compress, chain([bytes(buffered), chunk], chunks))
             return b"".join([_ZLIB, *rest, compressor.flush()])
-        start += chunk
-    live, _, own = bytes(start).rpartition(b"\n")
-    return pack(b"".join([live, b"\n", _drop_line_numbers(b"".join(_with_references(own, live)))]))
+        buffered += chunk
+    output_lines, _, result_json = bytes(buffered).rpartition(b"\n")
+    shortened = _drop_line_numbers(b"".join(_replace_repeats(result_json, output_lines)))
+    return pack(b"".join([output_lines, b"\n", shortened]))
 
 
 def unpack_result(packed: bytes) -> tuple[bytes, dict[str, str]]:
-    """Returns the result's JSON and each stream's text."""
-    live, _, own = unpack(packed).rpartition(b"\n")
-    own = _restore_line_numbers(own) if _NEXT_NUMBER in own else own
-    result = _REFERENCE.sub(lambda it: live[int(it[1]) : int(it[2])], own)
-    return result, dict(zip(STREAMS, map(json.loads, live.split(b"\n")), strict=True))
+    """Return the result's JSON, and the text of stdout and stderr."""
+    output_lines, _, result_json = unpack(packed).rpartition(b"\n")
+    if _NEXT_NUMBER in result_json:
+        result_json = _restore_line_numbers(result_json)
+    result = _REFERENCE.sub(lambda it: output_lines[int(it[1]) : int(it[2])], result_json)
+    return result, dict(zip(STREAMS, map(json.loads, output_lines.split(b"\n")), strict=True))
 
 
-def _json_line(texts: Iterable[str]) -> Iterator[bytes]:
-    """Escapes text as a result's JSON does, so that the two can be compared."""
+def _encode_json_line(texts: Iterable[str]) -> Iterator[bytes]:
+    """Yield texts as one JSON string, escaped as in a result's JSON so that the two can be compared."""
     yield b'"'
     yield from (json.dumps(text, ensure_ascii=False)[1:-1].encode() for text in texts)
     yield b'"\n'
 
 
-def _with_references(data: bytes, source: bytes) -> Iterator[bytes]:
-    """Replaces the runs of blocks that `source` has too. A compressor's window is too short to see them."""
+def _replace_repeats(data: bytes, source: bytes) -> Iterator[bytes]:
+    """Replace runs of blocks that `source` also has by references. zlib's window is too short for this."""
     position = searches = 0
     while len(source) >= _BLOCK_BYTES and position + _BLOCK_BYTES <= len(data) and searches < _MAX_SEARCHES:
         block = data[position : position + _BLOCK_BYTES]
@@ -77,7 +84,10 @@ def _with_references(data: bytes, source: bytes) -> Iterator[bytes]:
 
 
 def _drop_line_numbers(data: bytes) -> bytes:
-    """The numbers that `read_file` puts before its lines would be a fifth of its compressed result."""
+    """Replace each line number that follows the one before by a mark.
+
+    The numbers that `read_file` puts before its lines would otherwise be a fifth of its compressed result.
+    """
     last = 0
 
     def replace(found: re.Match[bytes]) -> bytes:

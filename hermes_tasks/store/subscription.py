@@ -1,4 +1,4 @@
-"""Listening on channels, through outages."""
+"""A pub/sub subscription that reconnects after outages."""
 
 import logging
 import socket
@@ -10,12 +10,17 @@ from typing import Any
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store.connection import RETRY_INTERVAL, Store
 
-QUIET_SECONDS = 5
+PING_INTERVAL = 5
+"""A connection that is silent for this long is pinged, and is replaced if it stays silent as long again."""
 logger = logging.getLogger(__name__)
 
 
 class Subscription:
-    """Calls `on_message` from a thread of its own, and `on_gap` whenever messages may have been missed."""
+    """Listens on channels in a thread of its own, and calls `on_message` with each message.
+
+    It calls `on_gap` whenever messages may have been missed: when the connection is lost, and each time that
+    a subscription begins, including the first.
+    """
 
     def __init__(
         self,
@@ -35,7 +40,8 @@ class Subscription:
 
     def close(self) -> None:
         self._closed.set()
-        with suppress(AttributeError, OSError):  # not connected just now
+        # redis-py has no way to interrupt a read. The errors mean that there is no connection just now.
+        with suppress(AttributeError, OSError):
             self._pubsub.connection._sock.shutdown(socket.SHUT_RDWR)
         self._thread.join(1)
 
@@ -54,15 +60,15 @@ class Subscription:
 
     def _listen(self) -> None:
         self._pubsub.subscribe(*self._channels)
-        pinged = False
+        awaits_pong = False
         while not self._closed.is_set():
-            message = self._pubsub.get_message(timeout=QUIET_SECONDS)
+            message = self._pubsub.get_message(timeout=PING_INTERVAL)
             if message is None:
-                if pinged:  # the connection died without saying so
+                if awaits_pong:  # the connection is dead, though it was not closed
                     return
                 self._pubsub.ping()
             elif message["type"] == "message":
                 self._on_message(message["data"])
             elif message["type"] == "subscribe":
                 self._on_gap()
-            pinged = message is None
+            awaits_pong = message is None

@@ -1,7 +1,8 @@
-"""A transfer's bytes between a client and a worker.
+"""Carries the bytes of an upload or a download between a client and a worker.
 
-They go by pub/sub, so Redis keeps none of them and its append-only file sees none. A message says how much
-its sender had sent before, which shows a loss, and how much it has taken, which lets the other send more.
+They go by pub/sub, so Redis keeps none of them and they never reach its append-only file. Each message starts
+with two counts. The bytes that its sender had sent before let the receiver detect a lost message. The bytes
+that its sender has taken, which means consumed, let the receiver send more.
 """
 
 import struct
@@ -19,40 +20,47 @@ _HEADER = struct.Struct(">QQ")
 
 
 class TransferChannel:
-    """One end. It has connections of its own, so that no other call waits behind a chunk."""
+    """One end of a transfer. It has its own connections, so that no other call waits behind a chunk."""
 
     def __init__(self, address: BrokerAddress, call_id: str, end: Literal["client", "worker"]) -> None:
         self.sent = self.received = self.taken = self.taken_by_peer = 0
         self.peer_connected = False
-        """Until then, what is sent may have no listener."""
+        """Whether a message has come from the other end. Until then, what is sent may have no listener."""
         self.is_broken = False
+        """Whether a message has been lost. The transfer cannot go on after that."""
         self._store = Store(address, 2, is_binary=True)
-        self._here = self._store.key("transfer", call_id, end)
-        self._there = self._store.key("transfer", call_id, "worker" if end == "client" else "client")
+        self._own_channel = self._store.key("transfer", call_id, end)
+        self._peer_channel = self._store.key("transfer", call_id, "worker" if end == "client" else "client")
         self._subscription: Subscription | None = None
         self._is_listening = False
         self._closed = threading.Event()
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
     def open(
         self,
         on_message: Callable[["TransferChannel", bytes], object],
-        on_beat: Callable[["TransferChannel", bool], object] = lambda *_: None,
+        on_heartbeat: Callable[["TransferChannel", bool], object] = lambda *_: None,
     ) -> None:
-        """`on_beat` is told whether anyone listens at the other end. Each has a thread of its own."""
+        """Start to listen and to send heartbeats. Each callback runs in a thread of its own.
 
-        def beat() -> None:
+        `on_heartbeat` is told whether the other end received the heartbeat.
+        """
+
+        def send_heartbeats() -> None:
             while not self._closed.wait(HEARTBEAT_INTERVAL):
-                on_beat(self, self._is_listening and self.send())
+                on_heartbeat(self, self._is_listening and self.send())
 
         self._subscription = Subscription(
-            self._store, [self._here], lambda message: on_message(self, self._accept(message)), self._greet
+            self._store,
+            [self._own_channel],
+            lambda message: on_message(self, self._receive(message)),
+            self._on_subscribed,
         )
-        threading.Thread(target=beat, name="hermes-tasks-transfer", daemon=True).start()
+        threading.Thread(target=send_heartbeats, name="hermes-tasks-transfer", daemon=True).start()
 
     def send(self, data: bytes = b"", taken: int = 0) -> bool:
-        """Says whether it had a listener."""
-        with self._sending:
+        """Send data, and the number of bytes taken so far. Return whether the other end received it."""
+        with self._send_lock:
             if self.is_broken or self._closed.is_set():
                 return False
             self.taken = max(self.taken, taken)
@@ -60,25 +68,25 @@ class TransferChannel:
             self.sent += len(data)
             try:
                 with self._store.commands() as commands:
-                    return bool(commands.publish(self._there, message))
+                    return bool(commands.publish(self._peer_channel, message))
             except BrokerUnavailableError:
-                return False  # if it was lost, the next one shows that
+                return False  # if the message was lost, the next message's count shows that
 
     def close(self) -> None:
-        with self._sending:
+        with self._send_lock:
             self._closed.set()
         if self._subscription is not None:
             self._subscription.close()
         self._store.close()
 
-    def _greet(self) -> None:
+    def _on_subscribed(self) -> None:
         self._is_listening = True
         self.send()
 
-    def _accept(self, message: bytes) -> bytes:
+    def _receive(self, message: bytes) -> bytes:
         offset, self.taken_by_peer = _HEADER.unpack_from(message)
         self.is_broken = self.is_broken or offset != self.received
-        if not self.peer_connected:  # it may have missed our greeting
+        if not self.peer_connected:  # the other end may have missed our first message
             self.peer_connected = True
             self.send()
         data = b"" if self.is_broken else message[_HEADER.size :]
