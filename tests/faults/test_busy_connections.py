@@ -1,4 +1,4 @@
-"""More threads than connections: a long line for one is no outage, and an outage ends the line's wait."""
+"""More threads than connections: a long wait for one is not an outage, and an outage ends every wait."""
 
 import signal
 import threading

@@ -17,7 +17,7 @@ def leases(fleet):
 
 
 def stored_status(fleet, call):
-    """Unlike a waiter's look, this finds no dead worker."""
+    """Read the status directly. Unlike a client's poll, this does not reap dead workers."""
     return fleet.redis.admin.hget(f"hermes:call:{call.id}", "status")
 
 
@@ -28,7 +28,7 @@ def test_a_killed_workers_calls_are_lost_or_moved_with_nobody_waiting(site_fleet
     session = fleet.client().session("s")
     Tools(session).sh("echo first > runs")
     running = keep_busy(session, f"setsid {sleeper} & {sleeper}")
-    fleet.worker("heir", profiles=two_at_a_time)
+    fleet.worker("successor", profiles=two_at_a_time)
     doomed.process.send_signal(signal.SIGSTOP)
     sent, waiting = session.submit("terminal", APPEND), session.submit("terminal", APPEND)
     doomed.process.kill()
@@ -36,7 +36,7 @@ def test_a_killed_workers_calls_are_lost_or_moved_with_nobody_waiting(site_fleet
     eventually(lambda: all(stored_status(fleet, it) for it in (running, sent, waiting)), "their ends")
     assert (outcome_of(running), sleeper.count()) == (("lost", "worker_lost"), 0)
     assert list(running.events())[-1].time.timestamp() - killed_at < 10
-    assert {(it.result().status, it.result().worker) for it in (sent, waiting)} == {("ok", "heir")}
+    assert {(it.result().status, it.result().worker) for it in (sent, waiting)} == {("ok", "successor")}
     assert Tools(session).sh("cat runs").split() == ["first", "x", "x"]
 
 
@@ -57,26 +57,26 @@ def test_a_waiter_alone_finds_a_dead_worker(fleet, sleeper):
     assert outcome_of(call) == ("lost", "worker_lost")
 
 
-def test_a_client_that_looks_only_now_and_then_finds_a_dead_worker_too(fleet, sleeper):
+def test_a_client_that_polls_only_now_and_then_finds_a_dead_worker_too(fleet, sleeper):
     worker, redis = fleet.worker(), fleet.redis.admin
     call = keep_busy(fleet.client().session("s"), sleeper)
     worker.process.kill()
     worker.process.wait()
     (lease,) = redis.zrange("hermes:leases", 0, -1)
 
-    def look_a_minute_later():
+    def poll_a_minute_later():
         redis.zincrby("hermes:leases", -60_000, lease)
         for name in ("last", "since"):
             redis.hincrby("hermes:pulse", name, -60_000)
         with suppress(TimeoutError):
             return call.result(0).status
 
-    assert [look_a_minute_later() for _ in range(3)] == [None, None, "lost"]
+    assert [poll_a_minute_later() for _ in range(3)] == [None, None, "lost"]
 
 
 @pytest.fixture(params=["frozen", "cut off"])
 def absence(request, fleet):
-    """Gives a worker named `absent`'s ways of going and of coming back."""
+    """Start a worker named `absent`, and return two functions that make it go away and come back."""
     with closing(Proxy(fleet.redis)) as proxy:
         send = fleet.worker("absent", url=proxy.url).process.send_signal
         if request.param == "frozen":
@@ -85,7 +85,7 @@ def absence(request, fleet):
             yield proxy.cut, proxy.mend
 
 
-def test_an_absent_worker_is_fenced(fleet, absence, sleeper):
+def test_a_reaped_worker_that_comes_back_cannot_disturb_its_successor(fleet, absence, sleeper):
     (go, come_back), client = absence, fleet.client()
     moved, left = Tools(client.session("moved")), Tools(client.session("left"))
     moved.sh("export A=1")
@@ -97,16 +97,16 @@ def test_an_absent_worker_is_fenced(fleet, absence, sleeper):
     ]
     go()
     (fleet.folder / "go").touch()
-    fleet.worker("heir")
+    fleet.worker("successor")
     assert [outcome_of(call) for call in calls] == [("lost", "worker_lost")] * 3
     assert (moved.sh("echo $A"), (fleet.folder / "done").exists()) == ("1", True)
-    heirs_call = run_until(moved.session, fleet.folder / "back")
+    successors_call = run_until(moved.session, fleet.folder / "back")
     come_back()
-    eventually(lambda: leases(fleet) == {"absent", "heir"}, "it to join again")
+    eventually(lambda: leases(fleet) == {"absent", "successor"}, "it to join again")
     eventually(lambda: not sleeper.count(), "it to stop its commands")
     (fleet.folder / "back").touch()
-    result = heirs_call.result(TIMEOUT)
-    assert (result.status, result.worker, result.notices) == ("ok", "heir", [])
+    result = successors_call.result(TIMEOUT)
+    assert (result.status, result.worker, result.notices) == ("ok", "successor", [])
     assert moved.process(action="poll", session_id=process).value["status"] == "running"
     assert fleet.workers[1].stop() == 0
     assert moved.terminal(command="true").worker == "absent"

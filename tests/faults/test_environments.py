@@ -9,7 +9,7 @@ from support.machine import need_root
 from support.sessions import Tools, outcome_of, profile, run_until
 from support.sites import on
 
-# It stands between the worker and the real guest, and spoils the stream when a certain word goes by.
+# A Python that runs the real guest, and corrupts its stream when "spoil" is written to it in base64.
 SPOILER = f"""#!{sys.executable}
 import os, sys
 code = sys.argv.index("-c") + 1

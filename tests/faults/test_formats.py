@@ -1,4 +1,4 @@
-"""What a later version has stored or sent is refused, and left as it is."""
+"""Records and messages of a newer format are refused, and are left as they are."""
 
 import json
 
@@ -47,7 +47,7 @@ def test_a_newer_message_is_refused(fleet, sleeper):
     assert redis.hget(f"hermes:call:{call.id}", "state") == "queued"
 
 
-def test_a_newer_session_environment_offer_or_broker_is_refused(fleet):
+def test_a_newer_session_environment_tool_manifest_or_broker_is_refused(fleet):
     worker, redis = fleet.worker(), fleet.redis.admin
     client = fleet.client()
     session = client.session("s")

@@ -1,3 +1,5 @@
+"""A gateway that is killed while it waits for a call."""
+
 import subprocess
 import sys
 

@@ -1,4 +1,4 @@
-"""What the worker's log has of a guest's failures, and messages that a guest does not understand."""
+"""How the worker logs a guest's failures, and how a guest answers messages that it does not understand."""
 
 import logging
 import signal
@@ -35,7 +35,7 @@ EnvironmentHandlers.set_linger = _fail
 
 
 class Stream:
-    """The worker's end, without a link that would send only what is right."""
+    """The worker's end of a guest's stream. Unlike a `GuestConnection`, it can send malformed messages."""
 
     def __init__(self, stream):
         self.socket, self._decoder, self._messages = stream, frames.MessageDecoder(), []
@@ -121,7 +121,9 @@ def test_a_crash_sends_its_traceback(stream):
     assert (event["type"], "ValueError: broken [secret]" in event["text"]) == ("guest_crash", True)
 
 
-def test_a_crash_with_no_worker_is_logged_by_the_one_that_clears_up(backend, stream, caplog):
+def test_a_crash_with_no_worker_is_logged_by_the_worker_that_destroys_the_environment(
+    backend, stream, caplog
+):
     stream.ask(1, "linger", later=1)
     stream.socket.shutdown(socket.SHUT_RDWR)
     eventually(lambda: not any(SPEC.id in it.cmdline() for it in guests()), "the guest to end")

@@ -1,4 +1,4 @@
-"""A session is never parted from its files, on workers that share no disk."""
+"""Calls go to their session's files, on workers that share no disk."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ from support.sites import on
 from support.waiting import eventually
 
 UNREACHABLE = ("error", "workspace_unreachable")
-CROWD = 1200
+MANY_WORKSPACES = 1200
 """More diverged workspaces than a worker is given at once."""
 
 
@@ -25,11 +25,11 @@ def folder_of(fleet, worker, session):
 def test_a_closed_session_goes_back_to_its_files_even_after_a_wipe(fleet, tmp_path):
     two_workers(fleet)
     client, names = fleet.client(), [f"chat-{number}" for number in range(4)]
-    for turn in range(1, 7):
-        if turn == 4:
+    for visits in range(1, 7):
+        if visits == 4:
             fleet.redis.admin.flushall()
         results = [visit(client, name, "echo x >> lines; wc -l < lines") for name in names]
-        assert [(it.value["output"], it.notices) for it in results] == [(str(turn), [])] * len(names)
+        assert [(it.value["output"], it.notices) for it in results] == [(str(visits), [])] * len(names)
     assert len(fleet.site.workspaces(fleet)) == len(names)
     # A given folder is on one machine too.
     assert len({visit(client, "given", "true", cwd=tmp_path).worker for _ in range(8)}) == 1
@@ -89,32 +89,32 @@ def test_of_diverged_copies_the_newest_is_used_and_none_is_deleted(fleet, older)
                 for path in (folder / "deep/file", folder / "deep", folder):
                     os.utime(path, (0, time.time() - 1000))
         os.utime(folder_of(fleet, newest, session) / "deep/file", (0, time.time() - 500))
-    for number, worker in itertools.product(range(CROWD), ("one", "two")):
+    for number, worker in itertools.product(range(MANY_WORKSPACES), ("one", "two")):
         (folder_of(fleet, worker, sessions[0]).parent / f"{number:032x}").mkdir()
     fleet.redis.admin.flushall()
 
     for name, newest in (("a", "one"), ("b", "two")):
-        client.session(name).info()  # it has no notices, and so must not use this one up
+        client.session(name).info()  # its result has no notices, so it must not consume this one
         first, second = (visit(client, name, "cat deep/file") for _ in range(2))
         assert [(it.worker, it.value["output"]) for it in (first, second)] == [(newest, newest)] * 2
         told = ["diverged" in it and it.endswith(f"{other_than(newest)}.") for it in first.notices]
         assert (told, second.notices) == ([True] if older == "has files" else [], [])
-    assert len(fleet.site.workspaces(fleet)) == 4 + 2 * CROWD
+    assert len(fleet.site.workspaces(fleet)) == 4 + 2 * MANY_WORKSPACES
 
 
-def test_files_that_were_away_during_a_wipe_are_taken_up_again(fleet):
+def test_files_that_were_away_during_a_wipe_are_used_again(fleet):
     workers, client = two_workers(fleet), fleet.client()
     home = visit(client, "s", "touch here").worker
     workers[home].stop()
     fleet.redis.admin.flushall()
     tools = Tools(client.session("s"))
-    assert tools.sh("ls") == ""  # nobody can know
+    assert tools.sh("ls") == ""  # Redis has lost all trace of the files
     fleet.worker(home, state=home)
     result = eventually(lambda: (it := tools.terminal(command="ls")).worker == home and it)
     assert (result.value["output"], "another workspace" in result.notices[0]) == ("here", True)
 
 
-def test_a_workspace_past_its_retention_binds_no_longer(fleet):
+def test_a_workspace_past_its_retention_no_longer_binds_its_session(fleet):
     workers, client = two_workers(fleet, profiles=profile(workspace_retention_seconds=1)), fleet.client()
     home = visit(client, "s", "touch here").worker
     workers[home].stop()

@@ -1,4 +1,4 @@
-"""A Redis that restarts, stands still, is wiped or is full."""
+"""A Redis that restarts, freezes, is wiped or is full."""
 
 import re
 import signal
@@ -143,7 +143,7 @@ def test_a_full_redis_refuses_new_calls_and_finishes_the_accepted_ones(fleet, sl
     session, new = client.session("s"), client.session("new")
     running, cancelled = run_until(session, fleet.folder / "go", "echo out"), keep_busy(session, sleeper)
     queued = new.submit("terminal", APPEND, idempotency_key="k")
-    unheard = new.submit("terminal", {"command": "echo only in the result"})
+    without_events = new.submit("terminal", {"command": "echo only in the result"})
     leases = redis.zrange("hermes:leases", 0, -1)
     redis.config_set("maxmemory", 1)
     for new_work in (lambda: new.submit("terminal", APPEND), lambda: client.session("newer")):
@@ -156,14 +156,14 @@ def test_a_full_redis_refuses_new_calls_and_finishes_the_accepted_ones(fleet, sl
     assert (result.value["output"], "live events were lost" in result.notices[0]) == ("in\nout", True)
     cancelled.cancel()
     assert [outcome_of(cancelled), outcome_of(queued)] == [("cancelled", "cancelled"), ("ok", None)]
-    unheard.result(TIMEOUT)
+    without_events.result(TIMEOUT)
     client.session("s").close()
     assert len(fleet.site.environments(fleet)) == 1
     # kombu shows a traceback if it renews its bindings meanwhile, and tries again.
     assert all("will retry" in it for it in re.findall(r"(?m)^(\d.*)\nTraceback", worker.log))
     redis.config_set("maxmemory", 0)
     assert (Tools(new).sh("cat runs"), redis.zrange("hermes:leases", 0, -1)) == ("x", leases)
-    logs = fleet.command("logs", unheard.id)
+    logs = fleet.command("logs", without_events.id)
     assert (logs.stdout, "live events were lost" in logs.stderr) == ("only in the result\n", True)
 
 

@@ -100,11 +100,11 @@ def test_no_call_fails_in_a_rolling_restart_under_load(fleet):
     client, done = fleet.client(), threading.Event()
 
     def converse(number):
-        """Each call counts on the state that the one before has left, on whatever worker."""
+        """Make calls that each depend on the shell state of the call before, whichever worker ran it."""
         tools = Tools(client.session(str(number)))
-        for turn in itertools.count(1):
+        for count in itertools.count(1):
             result = tools.terminal(command="sleep .2; export N=$((N + 1)); echo $N")
-            assert (result.status, result.value["output"], result.notices) == ("ok", str(turn), [])
+            assert (result.status, result.value["output"], result.notices) == ("ok", str(count), [])
             seen.add(result.worker)
             if done.is_set():
                 return

@@ -1,4 +1,4 @@
-"""Errors of Redis's scripts that trying again cannot cure, and outages that it can."""
+"""Errors in Lua scripts, which are not retried, and outages of Redis, which are."""
 
 import uuid
 from contextlib import contextmanager
@@ -27,14 +27,14 @@ def tools(module_fleet):
 
 @contextmanager
 def damaged(fleet, name):
-    """Puts a string where a script expects another type."""
+    """Put a string where a script expects another type."""
     fleet.redis.admin.set(f"hermes:{name}", "damaged", ex=600)
     yield
     fleet.redis.admin.delete(f"hermes:{name}")
 
 
 def holders(fleet, call, *patterns):
-    """Returns the sets of unfinished calls that have this one."""
+    """Return the keys of the sets of unfinished calls that contain this call."""
     names = fleet.keys(*patterns or ("lease:*:calls", "*:admitted", "session:*:calls"))
     return [it for it in names if fleet.redis.admin.sismember(it, call.id)]
 

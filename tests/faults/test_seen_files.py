@@ -1,4 +1,4 @@
-"""`write_file`'s warning, across workers and environments."""
+"""`write_file` warns of a file that changed since it was read, even across workers and environments."""
 
 import os
 import signal
@@ -45,8 +45,8 @@ def test_the_warning_outlasts_idle_environments(site_fleet, site):
         tools.read_file(path=path)
     child.read_file(path="same")
     closed.read_file(path="same")
-    # A new container has the image's again.
-    in_image = ["/etc/issue"] * (site.pool == "docker")
+    # A new container has the image's version of this file again, which must not cause a warning.
+    in_image = ["/etc/issue"] if site.pool == "docker" else []
     assert not any(warns(tools, it) for it in in_image)
     expire(fleet)
     (stored,) = fleet.keys(STORED)
@@ -64,7 +64,7 @@ def test_the_warning_outlasts_idle_environments(site_fleet, site):
     assert fleet.keys(STORED) == []
 
 
-def test_it_outlasts_new_settings_but_not_other_files_or_a_loss(fleet, tmp_path):
+def test_the_warning_outlasts_new_settings_but_not_other_files_or_a_loss(fleet, tmp_path):
     worker = fleet.worker(profiles=profile())
     tools, path = Tools(fleet.client().session("s")), tmp_path / "plan"
 

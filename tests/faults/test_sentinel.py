@@ -1,3 +1,5 @@
+"""Failovers of a Redis that Sentinel manages."""
+
 import signal
 
 import pytest

@@ -42,13 +42,13 @@ def output_of(events, stream="stdout"):
 
 
 def hold_live_output(proxy):
-    """Returns a list that is no longer empty once a write has been held up."""
+    """Hold up the worker's reports of output. Return a list that gets an item when one has been held up."""
     held = []
     proxy.holds = lambda request: REPORT in request and b"stdout" in request and not held.append(1)
     return held
 
 
-def test_a_chatty_program_far_from_redis_succeeds_and_is_heard_whole(distant, session):
+def test_a_chatty_program_far_from_redis_succeeds_and_loses_no_output(distant, session):
     distant.proxy.delay = 0.1
     call = session.submit("execute_code", {"code": CHATTY})
     events = list(call.events(timeout=TIMEOUT))
@@ -60,7 +60,7 @@ def test_a_chatty_program_far_from_redis_succeeds_and_is_heard_whole(distant, se
 
 @pytest.mark.parametrize("end", ["exit", "cancel", "timeout"])
 @pytest.mark.parametrize("lines", [1000, 100_000])
-def test_output_that_is_stuck_holds_up_no_ending(distant, session, sleeper, end, lines):
+def test_output_that_is_stuck_does_not_keep_a_call_from_ending(distant, session, sleeper, end, lines):
     held = hold_live_output(distant.proxy)
     command = f"echo first; until [ -e go ]; do sleep .02; done; seq {lines}; touch printed"
     command += "" if end == "exit" else f"; {sleeper}"

@@ -1,3 +1,5 @@
+"""Packing results for Redis, and merging the live output that waits to be sent there."""
+
 import json
 import random
 
@@ -29,7 +31,7 @@ texts = st.lists(st.sampled_from(PARTS), max_size=12)
 
 @given(texts, texts, texts, st.booleans())
 def test_a_result_and_its_output_come_back_as_they_were(stdout, stderr, own, repeats):
-    result = json.dumps({"output": "".join(own + stdout * repeats)}, ensure_ascii=False).encode()
+    result = json.dumps({"output": "".join(own + stdout if repeats else own)}, ensure_ascii=False).encode()
     packed = pack_result([result[:5], result[5:]], {"stdout": stdout, "stderr": stderr})
     assert unpack_result(packed) == (result, {"stdout": "".join(stdout), "stderr": "".join(stderr)})
 

@@ -138,7 +138,7 @@ def submit(session):
 
 
 def store_workspaces(project, jobs, image):
-    """Gives each session a copy of the project and a file with its own name in it."""
+    """Give each session a copy of the project and a file with its own name in it."""
     with Client() as client:
         sessions = {name: client.session(name) for name in ("running", "unused", "closed")}
         sessions["open"] = client.session("open", image=image)
@@ -152,7 +152,7 @@ def store_workspaces(project, jobs, image):
 
 
 def try_to_open():
-    """Returns the message with which opening a session is refused."""
+    """Return the message with which opening a session is refused."""
     with Client() as client:
         try:
             client.session("refused")
@@ -171,9 +171,9 @@ def store_embedded(state_dir):
 
 
 def store_on_two_workers(workers, folder):
-    """Gives each worker a session that only it has, and one that both have and that it wrote last.
+    """Give each worker a session that only it has, and one that both have and that it wrote last.
 
-    Returns the lines of each session's file on each worker. Whichever worker is first takes a session.
+    Return the lines of each session's file on each worker. Whichever worker is first takes a session.
     """
     lines = defaultdict(lambda: defaultdict(list))
 

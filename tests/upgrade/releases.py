@@ -48,12 +48,12 @@ class Release:
         self.command = [*self.python, "-m", "hermes_tasks"]
 
     def blocks(self):
-        """Returns the code blocks of the release's manual."""
+        """Return the code blocks of the release's manual."""
         pages = [self.source / "README.md", *sorted(self.source.glob("docs/*.md"))]
         return [Block(page.stem, *found) for page in pages for found in FENCED.findall(page.read_text())]
 
     def run(self, step, env=None, **arguments):
-        """Calls a function of `old_gateway.py` in the release's Python, and returns its result."""
+        """Call a function of `old_gateway.py` in the release's Python, and return its result."""
         argv = [*self.python, OLD_GATEWAY, step, json.dumps(arguments, default=str)]
         return json.loads(output_of(argv, env))
 
@@ -97,7 +97,7 @@ def output_of(argv, env=None):
 
 
 def as_parameter(commit):
-    """Without the history its tests skip, even in CI, and before any service is started for them."""
+    """Return a release as a pytest parameter, which skips if the commit is missing, even in CI."""
     reason = f"The upgrade tests need the commit {commit} from the repository's history"
     if not shutil.which("git"):
         return pytest.param(commit, marks=pytest.mark.skip(f"{reason}, and git is not installed."))

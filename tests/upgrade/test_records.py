@@ -57,7 +57,7 @@ def upgraded(release):
 
 
 def like(old, new):
-    """Returns `new` as JSON data, without the fields that have been added since `old` was written."""
+    """Return `new` as JSON data, without the fields that have been added since `old` was written."""
     new = to_jsonable_python(new)
     if isinstance(old, dict) and isinstance(new, dict):
         return {name: like(old[name], value) for name, value in new.items() if name in old}
@@ -71,7 +71,7 @@ def tools_of(session):
 
 
 def is_asked(session, command=None, tool="terminal", arguments=None):
-    """Makes a call, and says whether it waited for approval. If it did not, it must have run."""
+    """Make a call, and return whether it waited for approval. If it did not, it must have run."""
     call = session.submit(tool, arguments or {"command": command})
     asked = any(it.type == "approval_requested" for it in call.events(timeout=TIMEOUT))
     if asked:
@@ -195,7 +195,7 @@ def test_a_sessions_events_read_as_they_did(upgraded):
     assert (event.type, event.exit_code, event.text.strip()) == ("process_exited", 4, "built")
 
 
-def test_an_idempotency_key_still_gives_its_call(upgraded):
+def test_an_idempotency_key_still_stands_for_its_call(upgraded):
     session, first = upgraded.client.session("calls"), upgraded.calls["keyed"]["id"]
     assert session.submit("terminal", APPEND, idempotency_key="first").id == first
     with pytest.raises(IdempotencyError):

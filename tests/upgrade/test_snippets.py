@@ -27,7 +27,7 @@ def snippets(release):
 
 @pytest.fixture(scope="module")
 def snippet(snippets):
-    """Finds the one snippet of a page that contains a text."""
+    """Return a function that finds the one snippet of a page that contains a text."""
 
     def find(page, text):
         (found,) = [it.text for it in snippets if it.page == page and text in it.text]

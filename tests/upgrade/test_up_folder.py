@@ -1,4 +1,4 @@
-"""A state folder of a release's `up` opens whole, and Docker's volumes outlast a stop."""
+"""The state folder of a release's `up` keeps its sessions' files, and Docker's volumes outlast a stop."""
 
 from contextlib import closing
 

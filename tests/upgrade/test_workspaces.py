@@ -1,4 +1,4 @@
-"""The workspaces that a release made open whole, and the environments that it left running are replaced."""
+"""A release's workspaces keep all their files, and the environments that it left running are replaced."""
 
 import json
 import os
@@ -122,7 +122,7 @@ def test_closing_a_session_ends_the_releases_environment_and_keeps_the_files(upg
 def test_the_state_folder_keeps_its_id_and_its_known_hosts(upgraded, site):
     Tools(upgraded.client.session("new")).sh("true")
     before, now = upgraded.identity_files, identity_files(upgraded.fleet)
-    for name in ["id", *["known_hosts"] * (site.terminal["backend"] == "ssh")]:
+    for name in ["id", "known_hosts"] if site.terminal["backend"] == "ssh" else ["id"]:
         assert now[name] == before[name]
 
 
