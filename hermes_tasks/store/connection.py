@@ -36,6 +36,7 @@ _OUTAGE_CLASSES = (
 _OUTAGE_REPLY = re.compile(r"(MISCONF|NOREPLICAS|BUSY|MASTERDOWN|LOADING|Script killed)\b")
 _FROM_A_SCRIPT = re.compile(r" script: \w+, on @|^Error (compiling|running) script|^user_script:")
 _PERMISSION_REPLY = re.compile(r"ACL failure|The user executing the script")
+_CAUGHT_ERRORS_MARKERS = (CAUGHT_ERRORS_MARKER, CAUGHT_ERRORS_MARKER.encode())
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 _log_throttle = Throttle()
@@ -137,8 +138,7 @@ class Store:
 
     def _log_caught_errors(self, script: str, reply: Any) -> Any:
         """Log any errors that a script has caught and sent along, and return the script's own reply."""
-        markers = (CAUGHT_ERRORS_MARKER, CAUGHT_ERRORS_MARKER.encode())
-        if not (isinstance(reply, list) and reply and reply[0] in markers):
+        if not (isinstance(reply, list) and reply and reply[0] in _CAUGHT_ERRORS_MARKERS):
             return reply
         _, messages, own_reply = reply
         for message in messages:

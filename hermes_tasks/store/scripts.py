@@ -77,10 +77,14 @@ class Script:
             values[index] = 1 if values[index] else 0
         for name, fields in self._lists.items():
             items = list(arguments[name])
-            if fields and any(len(item) != len(fields) for item in items):
-                raise TypeError(f"Each item of {name} for {self.name}.lua must have the fields {fields}")
             values.append(len(items))
-            values.extend(chain.from_iterable(items) if fields else items)
+            if not fields:
+                values += items
+                continue
+            for item in items:
+                if len(item) != len(fields):
+                    raise TypeError(f"Each item of {name} for {self.name}.lua must have the fields {fields}")
+                values += item
         return values
 
 

@@ -1,5 +1,4 @@
--- Gives a call its one final status: with its worker's result, or because it was cancelled, timed out or
--- lost.
+-- Finishes a call, once: with its worker's result, or because it was cancelled, timed out or lost.
 ---@uses reports, approvals, archive
 
 -- The fields of a call's record that remain when it has finished.

@@ -7,7 +7,7 @@
 --   <root>     The key of a session that has no parent. A root has the environment, the workspace, the owner
 --              and the storage budget of its whole session tree.
 --   <scope>    `session:<root>` or `profile:<profile>`: the two levels at which limits apply.
---   <place>    The id of a machine, Docker daemon or cloud account that holds workspaces.
+--   <place>    The id of what holds workspaces, such as a state folder, an SSH host or a Docker daemon.
 --   <lease>    The id of one worker's lease. A worker gets a new lease each time that it joins.
 --
 -- CALLS

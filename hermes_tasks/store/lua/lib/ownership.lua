@@ -12,7 +12,7 @@
 -- 6. A session loses its owner when its environment has expired and it has no unfinished call.
 --
 -- `owner` holds a lease. It is not cleared when rule 2 ends the ownership, so it may name a worker that is
--- gone. Below, `session` is a table from `read_session_with_owner`.
+-- gone. In the functions below, `session` is a table from `read_session_with_owner`.
 ---@uses placement
 
 -- Read the named fields of a root's record, along with those that this file needs.

@@ -13,6 +13,7 @@
 --     has no room for the call, the state is 'overloaded' and the outcome is the exceeded limit as JSON.
 
 local MAX_INLINE_OUTCOME_BYTES = 4096
+-- `errand` is the stored name for a gateway call.
 local record_key = key('errand', gateway_call_id)
 
 -- Tell a client that the gateway call has changed, and return whether it is listening.

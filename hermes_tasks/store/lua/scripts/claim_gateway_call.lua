@@ -5,17 +5,18 @@
 ---@param channel string  The client's channel.
 ---@return {root's key, profile, calling session's name, tool, arguments}, or nil if it is no longer on offer.
 
+-- `errand` is the stored name for a gateway call.
 local record_key = key('errand', gateway_call_id)
-local offer = read_fields(record_key,
+local stored = read_fields(record_key,
   'state', 'epoch', 'call', 'session', 'profile', 'caller', 'tool', 'arguments')
-if offer.state ~= 'offered' or offer.epoch ~= current_epoch() then
+if stored.state ~= 'offered' or stored.epoch ~= current_epoch() then
   return false
 end
-local parent = read_fields(key('call', offer.call), 'state', 'cancel')
+local parent = read_fields(key('call', stored.call), 'state', 'cancel')
 if parent.state ~= 'running' or parent.cancel then
   return false
 end
 -- `beats` is the stored name for the number of the client's heartbeats.
 redis.call('HSET', record_key, 'state', 'taken', 'taker', channel, 'beats', 1)
 redis.call('HDEL', record_key, 'arguments')
-return {offer.session, offer.profile, offer.caller, offer.tool, offer.arguments}
+return {stored.session, stored.profile, stored.caller, stored.tool, stored.arguments}

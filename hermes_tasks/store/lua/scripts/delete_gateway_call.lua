@@ -3,6 +3,7 @@
 ---@param gateway_call_id string
 ---@return Nothing.
 
+-- `errand` is the stored name for a gateway call.
 local name = 'errand:' .. gateway_call_id
 local account = read_fields(key(name), 'session', 'profile')
 if account.session then

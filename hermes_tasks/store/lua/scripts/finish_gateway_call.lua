@@ -6,6 +6,7 @@
 ---@param no_room_outcome string  Stored instead if `outcome` is large and the session has no room for it.
 ---@return Nothing.
 
+-- `errand` is the stored name for a gateway call.
 local record_key = key('errand', gateway_call_id)
 local gateway_call = read_fields(record_key, 'state', 'taker', 'call', 'session', 'profile')
 if gateway_call.state ~= 'taken' or gateway_call.taker ~= channel then

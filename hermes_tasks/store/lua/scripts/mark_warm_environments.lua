@@ -6,6 +6,7 @@
 ---@param environment_ids string[]
 ---@return Nothing.
 
+-- `spare` is the stored name for a warm environment.
 for _, id in ipairs(environment_ids) do
   redis.call('SET', key('spare', id), lease, 'PX', TIMINGS_MS.abandoned_after)
 end

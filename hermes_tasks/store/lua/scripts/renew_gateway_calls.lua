@@ -2,6 +2,7 @@
 ---@param gateway_call_ids string[]
 ---@return The ids of those that nobody waits for any more.
 
+-- `errand` is the stored name for a gateway call.
 local unwanted = {}
 for _, id in ipairs(gateway_call_ids) do
   local gateway_call = read_fields(key('errand', id), 'state', 'call')

@@ -61,6 +61,7 @@ end
 local overdue = {}
 
 -- The workspace of an environment in a warm pool belongs to no session yet, and is not recorded.
+-- `spare` is the stored name for such an environment.
 local function check_workspace(root)
   local is_to_be_removed = string.find(redis.call('HGET', key('place', place, 'work'), root) or '', '^remove')
   if is_overdue(root) then
