@@ -12,7 +12,16 @@ from hermes_tasks.tools.web.extract import WEB_EXTRACT
 from hermes_tasks.tools.web.search import WEB_SEARCH
 from hermes_tasks.tools.write_file import WRITE_FILE
 
-BUILTIN_TOOLS = (TERMINAL, PROCESS, READ_FILE, WRITE_FILE, PATCH, SEARCH_FILES, WEB_SEARCH, WEB_EXTRACT)
+BUILTIN_TOOLS = (
+    TERMINAL,
+    PROCESS,
+    READ_FILE,
+    WRITE_FILE,
+    PATCH,
+    SEARCH_FILES,
+    WEB_SEARCH,
+    WEB_EXTRACT,
+)
 """In the order in which a model sees them, unless its session lists toolsets.
 
 Each name must also be in `BASIC_TOOLSETS` in `toolsets/names.py`.

@@ -11,7 +11,8 @@ from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.toolsets.scope import Selection
 
-NON_WEB_TOOLS = [tool for tool in BUILTIN_TOOLS if not tool.name.startswith("web_")]
+NAMES = ("terminal", "process", "read_file", "write_file", "patch", "search_files")
+TOOLS = [tool for tool in BUILTIN_TOOLS if tool.name in NAMES]
 CUSTOM = {
     "reading": {"tools": "search_files, read_file"},
     "ops": {"tools": ["read_file"], "includes": ["terminal", "reading"]},
@@ -20,7 +21,7 @@ CUSTOM = {
 
 def make_manifest(**profile):
     settings = load_snapshot({"profiles": {"default": profile}}).served["default"]
-    return manifest.build_manifest(settings, [*NON_WEB_TOOLS, EXECUTE_CODE])
+    return manifest.build_manifest(settings, [*TOOLS, EXECUTE_CODE])
 
 
 def compute_scope(*selections):
