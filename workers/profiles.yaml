@@ -6,7 +6,9 @@ profiles:
   files:                         # a bot that may read and edit, and run nothing
     toolsets: [file]
 
-  untrusted:
+  untrusted:                     # no network, and no web tools, which would fetch from the worker
+    toolsets: [terminal, file, code_execution]
+    code_execution: {helpers: scoped}
     terminal: {backend: docker, docker_image: "python:3.12-slim", docker_network: false}
 
   build:                         # only the workers that serve it need BUILD_HOST

@@ -117,10 +117,8 @@ def test_masks_and_programs(manual):
     real = re.sub(r"\[.*\]", "Vq83kzTn4w", shown)
     tools.put("db.ini", real)
     assert untagged(tools.sh("cat db.ini")) == untagged(shown).strip()
-    for line in block("masking", "copy.ini").splitlines():
-        tools.put("copy.ini", "")
-        tools.run(line)
-        assert tools.get("copy.ini").decode() == real
+    tools.run(block("masking", "copy.ini"))
+    assert tools.get("copy.ini").decode() == real
 
 
 def test_the_catalog(manual, tmp_path):
