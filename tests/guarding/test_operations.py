@@ -1,12 +1,11 @@
 """A new operation needs an entry in the worker's registry and a client that submits it, and nothing else."""
 
-import os
 from contextlib import closing
 
 import pytest
 
 from hermes_tasks.client.concurrency import SYNC, run_sync
-from support.guarding import audit, new_session
+from support.guarding import audit, install, new_session
 from support.machine import open_folder
 from support.services import Fleet
 from support.waiting import TIMEOUT
@@ -35,13 +34,10 @@ def pre_call(call):
 @pytest.fixture(scope="module")
 def extended():
     with open_folder() as folder, closing(Fleet(folder)) as fleet:
-        metadata = folder / "site/new_operations-1.dist-info"
-        metadata.mkdir(parents=True)
-        (metadata / "METADATA").write_text("Name: new-operations\nVersion: 1\n")
-        (metadata / "entry_points.txt").write_text("[hermes_tasks.hooks]\nnew = new_operations\n")
-        (metadata.parent / "new_operations.py").write_text(NEW_OPERATIONS)
-        path = os.pathsep.join(filter(None, [str(metadata.parent), os.environ.get("PYTHONPATH")]))
-        fleet.worker(profiles={"default": {}}, env={"PYTHONPATH": path})
+        (folder / "new_operations.py").write_text(NEW_OPERATIONS)
+        env = install(folder, "hermes_tasks.hooks", new="new_operations")
+        serial = {"limits": {"session": {"concurrent_calls": 1}}}
+        fleet.worker(profiles={"default": {}, "serial": serial}, env=env)
         yield fleet
 
 
@@ -77,3 +73,16 @@ def test_a_worker_refuses_an_operation_that_it_does_not_have(extended):
     error = run(new_session(extended.client()).session, "teleport", {}).error
     assert (error.code, error.details["started"]) == ("tool_unavailable", False)
     assert "'teleport'" in error.message
+
+
+@pytest.mark.parametrize(("operation", "is_audited"), [("tool", True), ("upload", True), ("info", False)])
+def test_a_queued_call_of_format_1_is_audited_by_its_operation(extended, operation, is_audited):
+    client = extended.client()
+    session = client.session(f"format-1-{operation}", profile="serial")
+    session.submit("terminal", {"command": "sleep 60"})  # it keeps the next call queued
+    queued = session.submit("read_file", {"path": "a"})
+    extended.redis.admin.hset(f"hermes:call:{queued.id}", mapping={"format": 1, "operation": operation})
+    queued.cancel()
+    assert queued.result(TIMEOUT).status == "cancelled"
+    assert bool(audit(extended, "--call", queued.id)) == is_audited
+    session.close()
