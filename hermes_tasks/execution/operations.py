@@ -38,7 +38,7 @@ class Operation:
 def _call_tool(call: RunningCall) -> Result:
     """Run a tool through the gate. Applying a proposal is a tool call whose record names the proposal."""
     with call.open_context(call.load_config()) as context:
-        return context.gate(context, call.claimed.tool, call.fetch_arguments)
+        return context.gate(context, call.claimed.tool, call.fetch_arguments)  # this is `Gate.run`
 
 
 def _get_info(call: RunningCall) -> Result:
@@ -64,7 +64,7 @@ def _download(call: RunningCall) -> Result:
 def _close(call: RunningCall) -> Result:
     """Stop a closed root session's tool sources and its environment."""
     dependencies = call.dependencies
-    dependencies.services.sources.end_session(call.claimed.session.token)
+    dependencies.services.source_manager.end_session(call.claimed.session.token)
     dependencies.retry_until_halted(partial(dependencies.environments.close, call.claimed))
     return Result(status="ok")
 

@@ -84,7 +84,10 @@ class RunningCall:
         dependencies, claimed, recorder = self.dependencies, self.claimed, self.recorder
         services = dependencies.services
         resolver = ToolResolver(
-            services.built_in_tools, self._get_tool_providers, self.load_config, services.sources.embeddings
+            services.built_in_tools,
+            self._get_tool_providers,
+            self.load_config,
+            services.source_manager.embeddings,
         )
         gate = Gate(
             claimed=claimed,
@@ -141,6 +144,6 @@ class RunningCall:
     def _get_tool_providers(self) -> list[ToolProvider]:
         session = self.claimed.session
         return [
-            *self.dependencies.services.sources.sources(self.claimed.profile, session.token),
+            *self.dependencies.services.source_manager.sources(self.claimed.profile, session.token),
             *self.dependencies.gateway_tools.get_providers(session),
         ]

@@ -28,7 +28,7 @@ class WorkerServices:
     """The parts of a worker that stay the same when its configuration is reloaded."""
 
     built_in_tools: dict[str, Tool[ToolContext]]
-    sources: SourceManager
+    source_manager: SourceManager
     """The MCP servers and plugins."""
     hooks: Hooks
     private_paths: tuple[Path, ...]
@@ -75,7 +75,7 @@ class LoadedConfig:
         mask_in_logs(services.secrets, *(it.secrets for it in snapshot.served.values()))
         for warning in snapshot.warnings:
             logger.warning("%s", warning)
-        services.sources.apply_profiles({name: it.profile for name, it in served.items()})
+        services.source_manager.apply_profiles({name: it.profile for name, it in served.items()})
 
     def for_session(self, profile: str, session: ClaimedSession, selections: str) -> SessionConfig:
         settings = self.settings(profile).with_overrides(session.cwd, session.image)

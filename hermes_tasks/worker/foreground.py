@@ -66,4 +66,4 @@ class _LiveWorkerView:
         return [(it.record.profile, it.record.backend) for it in environments]
 
     def list_tool_sources(self) -> list[dict[str, Any]]:
-        return self._worker.services.sources.status()
+        return self._worker.services.source_manager.status()

@@ -93,7 +93,7 @@ class Worker:
         passwords = [] if embedded and address.socket_path else address.passwords
         self.services = WorkerServices(
             built_in_tools={it.name: it for it in (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *ACCESS_TOOLS)},
-            sources=SourceManager(issue_ticket),
+            source_manager=SourceManager(issue_ticket),
             hooks=Hooks(),
             private_paths=(state.path, *private_paths),
             secrets=dict.fromkeys(passwords, "broker_password"),
@@ -102,7 +102,7 @@ class Worker:
         self.config_watcher.on_reload = self._on_config_reload
         backend_context = BackendContext(namespace, self.identity.name, state, private_paths)
         self._places = PlaceRegistry(self.config_watcher, backend_context)
-        self._manifest = ManifestPublisher(self.config_watcher, self._places, self.services.sources)
+        self._manifest = ManifestPublisher(self.config_watcher, self._places, self.services.source_manager)
         self._places.probe()
         self._places.wait_for_probes(FIRST_PROBE_TIMEOUT)
 
