@@ -16,7 +16,7 @@ class Session:
     """One conversation of an agent, with its own environment, workspace and set of tools.
 
     Get one from `Client.session` or `Session.delegate`. A session is identified by its profile and its id, so
-    any process can resume it. After `close`, the methods that use the session raise `HermesTasksError`.
+    any process can resume it. After `close`, making a call with this object raises `HermesTasksError`.
 
     Attributes:
         id (str): The id with which the session was opened.
