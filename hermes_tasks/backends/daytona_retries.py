@@ -27,9 +27,8 @@ def retry_write(request: Callable[[], T]) -> T:
 
 
 def _is_throttled(error: v2.DaytonaError) -> bool:
-    return (
-        isinstance(error, v2.RateLimitError) and error.code != "LIMIT_EXCEEDED"
-    )  # retrying cannot fix a quota
+    # LIMIT_EXCEEDED is a quota, which retrying cannot fix.
+    return isinstance(error, v2.RateLimitError) and error.code != "LIMIT_EXCEEDED"
 
 
 def _is_busy(error: v2.DaytonaError) -> bool:

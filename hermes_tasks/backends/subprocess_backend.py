@@ -33,7 +33,7 @@ class LaunchPlan:
     """How to start one guest."""
 
     argv: list[str]
-    """It must contain the environment's id, which tells the process from a later one with the same pid."""
+    """The command. It must contain the environment's id, so that `destroy` can detect a reused pid."""
     env: dict[str, str]
     settings: dict[str, Any]
     """The result of `bundle.guest_settings`."""

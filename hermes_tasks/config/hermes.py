@@ -138,9 +138,8 @@ def _translate_servers(given: Any) -> tuple[Any, list[str]]:
 
 def _translate_auxiliary(given: object) -> dict[str, Any]:
     model = given.get("approval") if isinstance(given, dict) else None
-    if not (
-        isinstance(model, dict) and model.get("base_url")
-    ):  # only a URL can be used, not a provider's name
+    # Only a URL can be used here. A provider's name means nothing outside Hermes Agent.
+    if not (isinstance(model, dict) and model.get("base_url")):
         return {}
     return {"approval": {key: model.get(key) for key in ApprovalModel.model_fields}}
 

@@ -155,11 +155,9 @@ class Terminal(Section):
 
     @classmethod
     def suggest_key(cls, key: str) -> str:
-        return (
-            "This setting of Hermes Agent is not supported."
-            if key in FIXED_KEYS
-            else super().suggest_key(key)
-        )
+        if key in FIXED_KEYS:
+            return "This setting of Hermes Agent is not supported."
+        return super().suggest_key(key)
 
     @property
     def image_key(self) -> str | None:

@@ -56,11 +56,11 @@ class _PendingStart:
 
 
 class EnvironmentManager:
-    """Gives each call its session's environment.
+    """Provides each call with its session's environment.
 
-    If this worker holds a live environment with the right fingerprint, the call uses it without a lock or a
-    request to Redis. Otherwise one thread asks `Lifecycle` for it, and all of the session's calls wait for
-    that thread. They can therefore be cancelled while they wait, and they share one failure.
+    If this worker holds a live environment with the right fingerprint, the call uses it without the session's
+    lock. Otherwise one thread asks `Lifecycle` for it, and all of the session's calls wait for that thread.
+    They can therefore be cancelled while they wait, and they share one failure.
     """
 
     def __init__(self, store: Store, lifecycle: Lifecycle, lifetimes: LifetimeUpdater) -> None:

@@ -52,10 +52,8 @@ def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
     if size <= _MAX_INLINE_BYTES:
         with suppress(inline.NotInlineError):
             return inline.run(partial(work, mask=context.mask), context.cancel_scope)
-    description, uncancellable = (
-        "It ran, but reading its output",
-        CancelScope.shielded(context.cancel_scope.root_session),
-    )
+    description = "It ran, but reading its output"
+    uncancellable = CancelScope.shielded(context.cancel_scope.root_session)
     return _run_in_child(work, context.mask, uncancellable, description, _OUTPUT_LIMITS, False)
 
 
@@ -110,6 +108,6 @@ def _run_in_child(
 def _run_and_collect_secrets(work: "partial[T]", mask: Masker) -> tuple[T, LearnedSecrets]:
     try:
         return work(mask=mask), mask.learned()
-    except CallFailedError as error:  # the error's message may pass a file's secrets to a program
+    except CallFailedError as error:  # its message may quote a file, and a program will read it
         vars(error)[_LEARNED] = mask.learned()
         raise

@@ -46,12 +46,10 @@ class ProcessEventWriter:
         event = parse_as(ProcessEvent, message)
         size = max(MIN_EVENT_BYTES, _size_of(event.model_dump()))
         with self._lock:
-            limit = (
-                MAX_ENVIRONMENT_BYTES
-                if self._queued_bytes.total() < CONGESTION_BYTES
-                else MAX_ENVIRONMENT_BYTES_IF_CONGESTED
-            )
-            if has_room := self._queued_bytes[environment_id] + size <= limit:
+            is_congested = self._queued_bytes.total() >= CONGESTION_BYTES
+            limit = MAX_ENVIRONMENT_BYTES_IF_CONGESTED if is_congested else MAX_ENVIRONMENT_BYTES
+            has_room = self._queued_bytes[environment_id] + size <= limit
+            if has_room:
                 self._queued_bytes[environment_id] += size
         if has_room:
             self._queue.put((environment_id, size, partial(self._store_event, environment_id, mask, event)))

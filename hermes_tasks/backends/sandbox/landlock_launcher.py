@@ -79,9 +79,9 @@ def _restrict_files(rules: dict[str, list[str]], version: int) -> None:
 def _filter(numbers: dict[str, int], version: int) -> list[Instruction]:
     """Return a seccomp program that refuses the system calls which would get around an older Landlock."""
     load, mask, if_equal, if_at_least, ret = 0x20, 0x54, 0x15, 0x35, 0x06
-    allow, refuse, no_such_call = (
-        (ret, 0, 0, it) for it in (0x7FFF0000, 0x50000 | errno.EACCES, 0x50000 | errno.ENOSYS)
-    )
+    allow = (ret, 0, 0, 0x7FFF0000)
+    refuse = (ret, 0, 0, 0x50000 | errno.EACCES)
+    no_such_call = (ret, 0, 0, 0x50000 | errno.ENOSYS)
 
     def argument(index: int) -> Instruction:
         return load, 0, 0, 16 + 8 * index
