@@ -162,14 +162,14 @@ def test_another_sessions_file_cannot_be_emptied_or_removed(served):
 
 @every_sandbox
 def test_a_sandbox_has_the_network_but_none_of_the_machines_socket_files(served):
-    def reaches(profile, descendants, address):
-        code = f"import socket; socket.socket(socket.{descendants}).connect({address!r})"
+    def reaches(profile, family, address):
+        code = f"import socket; socket.socket(socket.{family}).connect({address!r})"
         return served.open("s", profile=profile).execute_code(code=code).status == "ok"
 
     path = str(served.folder / "daemon.sock")
     with (
         socket.create_server(("127.0.0.1", 0)) as tcp,
-        socket.create_server(path, descendants=socket.AF_UNIX),
+        socket.create_server(path, family=socket.AF_UNIX),
     ):
         os.chmod(path, 0o777)
         assert reaches("default", "AF_INET", tcp.getsockname())
