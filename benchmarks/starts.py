@@ -23,7 +23,10 @@ def warm_pool(stack):
     fleet = Fleet(stack, {"default": {"terminal": terminal}}, site.env)
 
     def wait_for_the_pool():
-        eventually(lambda: fleet_status.status(fleet.client._context.store)["workers"][0]["warm"], "a spare")
+        eventually(
+            lambda: fleet_status.status(fleet.client._context.store)["workers"][0]["warm"],
+            "a warm environment",
+        )
 
     def ours():
         wait_for_the_pool()

@@ -98,7 +98,7 @@ def unmask_content(mask: Masker, content: str, old: LoadedFile | None) -> str:
     """Return a file's new content with each mask replaced by the matching secret from its old content."""
     if not contains_mask(content):
         return content
-    encoding = (old and old.encoding) or "utf-8"
+    encoding = old.encoding if old and old.encoding else "utf-8"
     # Bytes that are not UTF-8 stay as they are, so that no secret is written back with U+FFFD in it.
     errors = "surrogateescape" if encoding == "utf-8" else "replace"
     return unmask(mask, content, old.data.decode(encoding, errors) if old else "")

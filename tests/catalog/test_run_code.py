@@ -203,10 +203,10 @@ def test_a_program_cannot_catch_its_way_past_a_limit(client, served, limit, code
     )
     assert (value.get("logs"), value["calls"]) == (
         None if limit == "source" else "began",
-        5 * (limit == "calls"),
+        5 if limit == "calls" else 0,
     )
     ok(run(client, "return 1"))
-    eventually(lambda: len(engines(served)[1]) == 1, "only the spare to be left")
+    eventually(lambda: len(engines(served)[1]) == 1, "only the idle engine to be left")
 
 
 def test_the_largest_stack_is_safe(client):

@@ -25,7 +25,9 @@ def mistakes_in(text):
         (name, line) for line in text.splitlines() for name, it in MISTAKES.items() if re.search(it, line)
     ]
     starts_a_server = re.search(r"(?:redis|valkey)-server +\S+\.conf", text)
-    return found + [("a server without a umask", "")] * bool(starts_a_server and "umask 077" not in text)
+    if starts_a_server and "umask 077" not in text:
+        found.append(("a server without a umask", ""))
+    return found
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_stdout_has_only_the_protocol_and_the_end_cancels_calls(end, served, sle
         {"id": 2, "method": "tools/list"},
         {"id": 3, "method": "tools/call", "params": call},
     ]
-    kept = ["--session", "kept"] * (end == "signalled")
+    kept = ["--session", "kept"] if end == "signalled" else []
     with started("--toolsets", "terminal", *kept, HERMES_TASKS_BROKER_URL=served.redis.url) as server:
         lines = ["not JSON", *(json.dumps({"jsonrpc": "2.0", **it}) for it in messages)]
         print(*lines, sep="\r\n", file=server.stdin, flush=True)

@@ -21,7 +21,7 @@ def test_a_file_without_settings_is_refused(tmp_path, role):
     braces = [] if role == "pool" else ["{}"]  # a pool that says so serves every profile
     for text in [*EMPTY, *braces, f"{key}:\n", f"{key}:\n  # a: b\n", f"{key}: {{}}", f"{key}: ''"]:
         for encoding in ("utf-8", "utf-16"):
-            file.write_text(text.removeprefix("\ufeff" * (encoding == "utf-16")), encoding)
+            file.write_text(text.removeprefix("\ufeff" if encoding == "utf-16" else ""), encoding)
             with pytest.raises(ConfigError, match=r"config\.yaml: it is empty"):
                 load_snapshot(*sources)
 

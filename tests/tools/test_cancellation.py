@@ -61,7 +61,7 @@ def test_the_whole_process_tree_is_dead_when_the_result_arrives(
     assert sleeper.count() == 0
     assert (result.status, result.error.details["reason"]) == ("cancelled", reason)
     assert (result.value["exit_code"], result.value["output"][:5]) == (130, "begun")
-    assert [receipt.status for receipt in result.calls] == ["cancelled"] * (kind == "nested")
+    assert [receipt.status for receipt in result.calls] == (["cancelled"] if kind == "nested" else [])
     assert open_session(session.id).sh("ls") == ""
 
 

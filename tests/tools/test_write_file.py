@@ -102,7 +102,7 @@ def test_mixed_line_endings_far_into_a_file_are_detected(tools):
 def test_an_encoding_other_than_utf8_is_reported(tools, before, told):
     tools.put("f", before)
     notices = tools.write_file(path="f", content="é").notices
-    assert [told in notice for notice in notices] == [True] * bool(told)
+    assert [told in notice for notice in notices] == ([True] if told else [])
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def make_v2(path, pids, controllers="cpu memory pids"):
 def test_on_version_2_a_worker_subdivides_only_its_own_cgroup(tmp_path, name, pids, is_usable):
     path = make_v2(tmp_path / "fs" / name, pids)
     found = writable(tmp_path, f"0::/{name}\n", [("/", "fs", "cgroup2", "rw")])
-    assert found == [ParentCgroup(path, BOTH, is_v2=True)] * is_usable
+    assert found == ([ParentCgroup(path, BOTH, is_v2=True)] if is_usable else [])
 
 
 def test_a_service_that_starts_in_the_workers_child_gives_the_controllers_that_it_has(tmp_path):

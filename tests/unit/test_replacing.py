@@ -32,7 +32,8 @@ def apply_diff(text, diff):
         if row[0] != "+":
             assert lines[done] == line
             done += 1
-        result += [line] * (row[0] != "-")
+        if row[0] != "-":
+            result.append(line)
     return "".join(result + lines[done:])
 
 
@@ -55,7 +56,7 @@ def test_only_the_edited_word_changes_however_loosely_its_lines_are_quoted(shape
     word = f"w{data.draw(st.integers(start, stop - 1))}_"
     indent = data.draw(st.sampled_from(["", "  ", "\t", "        "]))
     old = "\n".join(indent + " ".join(re.sub("[“”]", '"', line).split()) for line in lines[start:stop])
-    text = "\ufeff" * has_bom + "".join(lines)
+    text = ("\ufeff" if has_bom else "") + "".join(lines)
     assert patched(text, old, old.replace(word, "new")) == text.replace(word, "new")
 
 
