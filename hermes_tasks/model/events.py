@@ -125,6 +125,10 @@ class ProcessExited(_Event):
 class Unknown(_Event):
     """An event of a kind that this version does not know, sent by a newer worker."""
 
+    schema_description = (
+        "From a newer worker. To a type checker it has one type, so that a test of `type` tells the rest."
+    )
+
     # At run time `type` is any string. A literal here lets type checkers narrow `Event` by its `type`.
     if TYPE_CHECKING:
         type: Literal["unknown"]

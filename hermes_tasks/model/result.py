@@ -1,6 +1,6 @@
 """The result of a call."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
@@ -32,6 +32,10 @@ DROPPED_NOTICE = (
     "The call has ended, and its status stands, but its output was dropped to keep the session within its "
     "storage budget."
 )
+# See `Message.schema_description`.
+_TEXT_DESCRIPTION = (
+    "What to hand to the model: `value` as JSON, with the notices inside it, or a text as it is."
+)
 _STATUS_OF: dict[ErrorCode, Status] = {
     "blocked": "denied",
     "approval_denied": "denied",
@@ -44,11 +48,26 @@ _STATUS_OF: dict[ErrorCode, Status] = {
 }
 
 
+def _replace_description(schema: dict[str, Any], model: type["Message"]) -> None:
+    schema.pop("description", None)
+    if model.schema_description:
+        schema["description"] = model.schema_description
+
+
 class Message(BaseModel):
     """The base class of the immutable models that are stored in Redis or sent through it."""
 
     # String values are mostly unique ids, so caching them would only fill pydantic's cache.
-    model_config = ConfigDict(frozen=True, defer_build=True, cache_strings="keys")
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, cache_strings="keys", json_schema_extra=_replace_description
+    )
+
+    schema_description: ClassVar[str] = ""
+    """The description in the class's JSON Schema, where pydantic would otherwise put the docstring.
+
+    A plugin's tool may return a public model. Its schema is then part of the tool's identity, to which stored
+    grants and proposals refer. So a docstring may be reworded, but a released description must not be.
+    """
 
 
 class CallError(Message):
@@ -69,6 +88,8 @@ class CallError(Message):
 class Receipt(Message):
     """A summary of one nested call, which is a call that a program or a plugin's tool made."""
 
+    schema_description = "One nested call."
+
     id: str
     """The nested call's id, in the form `<parent id>.<n>`."""
     tool: str
@@ -83,6 +104,8 @@ class Receipt(Message):
 
 class Proposal(Message):
     """A call that has not run, and that the gateway may apply."""
+
+    schema_description = "A call that has not run, and that the gateway may apply."
 
     id: str
     """The id to pass to `Client.apply`."""
@@ -106,8 +129,8 @@ class Result(Message):
     value: Any = None
     """What the tool returned.
 
-    After a failure it has a non-empty `error`, or the partial output and an exit code. Once the session's
-    storage budget has displaced it, it has only `output_dropped`, a message and any exit code.
+    After a failure it has a non-empty `error`, or the partial output and an exit code. If the output was
+    dropped to stay within the storage budget, it has only `output_dropped`, a message and any exit code.
     """
     error: CallError | None = None
     """Why the call failed, or `None` if it did not."""
@@ -120,7 +143,7 @@ class Result(Message):
     worker: str | None = None
     """The name of the worker that ran the call, if one did."""
 
-    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @computed_field(repr=False, description=_TEXT_DESCRIPTION)  # type: ignore[prop-decorator]
     @property
     def text(self) -> str:
         """The text to give to the model: `value` and any notices as JSON. A string value stays plain text."""
