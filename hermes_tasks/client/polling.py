@@ -67,7 +67,7 @@ class EventPoller:
                     continue
                 if (time_left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"Still waiting after {timeout:g} s.")
-                # A queued call times out when it is next read, so wake up for its deadline too.
+                # Redis checks a queued call's deadline on each read, so read again at that deadline.
                 sleep = min(time_left, _poll_interval(listener.topic_count), page.seconds_left or math.inf)
                 # The notification of a small result carries the result, which saves a read.
                 if result_json := await concurrency.wait(waiter, sleep):

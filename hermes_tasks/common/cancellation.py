@@ -53,7 +53,7 @@ class CancelScope:
     def remaining(self) -> float | None:
         """Return the seconds until the nearest deadline, or None if there is no deadline.
 
-        A pause can move the deadline back, so check `reason` after waiting this long.
+        A pause can postpone the deadline, so check `reason` after waiting this long.
         """
         left, _ = self._nearest_deadline()
         return None if left == math.inf else min(max(0.0, left), threading.TIMEOUT_MAX)
@@ -144,7 +144,7 @@ class CancelScope:
             was_paused, self._pauses = bool(self._pauses), self._pauses + count
             if was_paused == bool(self._pauses):
                 return
-            if was_paused:  # the last pause has ended, so move the deadline back by its length
+            if was_paused:  # the last pause has ended, so postpone the deadline by its length
                 when, reason = self._deadline
                 self._deadline = (when + time.monotonic() - self._paused_at, reason)
             else:

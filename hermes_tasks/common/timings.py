@@ -63,7 +63,7 @@ class Timings:
     abandoned_after: float = 60
     """An expired environment that no worker has ended for this long is forgotten."""
     guest_ping_interval: float = 1
-    """How often a worker shows each guest that it is still there."""
+    """How often a worker pings each guest that has open requests."""
     guest_silence_timeout: float = 10
     """A guest that hears nothing from its worker for this long kills its foreground work."""
     gateway_heartbeat_interval: float = 1

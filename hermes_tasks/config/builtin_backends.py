@@ -13,9 +13,9 @@ class BuiltinBackend:
     class_path: str
     """The backend's class, as `module:name`. It is imported on first use."""
     keys: tuple[str, ...]
-    """The `terminal` keys that it reads when it creates an environment, apart from `COMMON_KEYS`.
+    """The `terminal` keys whose change requires a new environment, apart from `COMMON_KEYS`.
 
-    They are part of the fingerprint, so changing one replaces the running environments.
+    They are part of the fingerprint. A key that only affects connecting, such as `ssh_key`, is not listed.
     """
     is_isolated: bool = False
     """Whether a command can never change the host, whatever the settings. See `Terminal.is_isolated`."""

@@ -1,4 +1,4 @@
-"""The worker's end of the stream to one guest. `protocol/frames.py` describes the wire format."""
+"""The worker's end of the stream to one guest. `protocol/__init__.py` describes the wire format."""
 
 import itertools
 import socket

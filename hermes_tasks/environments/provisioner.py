@@ -31,7 +31,7 @@ class Provisioner:
 
     Creating one takes three steps: reserve a record in Redis, start a guest or adopt one from the warm pool,
     and activate the record. The record is written first and removed last, so a sweep can treat an environment
-    that has no record as an orphan.
+    that has no record as an orphan, unless it is marked as belonging to a warm pool.
     """
 
     def __init__(

@@ -70,8 +70,8 @@ class Sweeper:
             self._backoff.attempt(place, f"Removing the workspace {name}", remove)
 
     def _remove_orphans(self, backend: Backend, place: str) -> None:
-        # List first and check Redis second. A record is written before its environment exists, so none that
-        # is just being created can pass for an orphan.
+        # List first and check Redis second. An environment's record, or its mark as a warm one, is written
+        # before it exists, so none that is just being created can pass for an orphan.
         listed = list(filter(ID_PATTERN.fullmatch, backend.environments()))
         for orphan in self._records.find_orphans(listed):
             remove = partial(_remove_orphan, backend, orphan)

@@ -64,7 +64,7 @@ class ApprovalWaiter:
             if _may_ask_model(context, accepted, findings):
                 model = context.profile.auxiliary.approval
                 choice = smart.ask_model(model, json.loads(rendered.read())["text"], context.cancel_scope)
-                # Poll again: the model was slow, and its choice counts only if the call may still ask.
+                # The call may have been cancelled or granted while the model decided, so check again.
                 if choice and (answer := self._poll(context, question)).choice == "unasked":
                     return answer._replace(choice=choice, approver=f"model:{model.model}")
             expires = datetime.now(UTC) + timedelta(seconds=timeout)

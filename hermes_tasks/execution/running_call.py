@@ -137,7 +137,7 @@ class RunningCall:
         raise call_error(self.cancel_scope.reason or "broker_reset", started=False)
 
     def parse_arguments(self) -> Any:
-        """Return the parsed arguments. Use this only for those that the client's own code has written."""
+        """Return the parsed arguments. This does not validate them, so never use it for a model's."""
         arguments = self.fetch_arguments()
         return json.loads(arguments if isinstance(arguments, str) else arguments.read())
 

@@ -156,7 +156,7 @@ class WorkerConnection:
     def _check_heartbeat(self) -> None:
         """Close the connection if the worker stops pinging during a request.
 
-        A frozen worker never closes it.
+        A frozen worker keeps its socket open, so silence is the only sign.
         """
         self._timer = None
         if self.requests:

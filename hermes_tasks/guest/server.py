@@ -51,7 +51,7 @@ class GuestServer:
         self.fencing_token = 0
         """The token of the latest worker to attach. A worker with a lower token is refused."""
         self.secrets: dict[str, str] = {}
-        """The name of each secret, by value. A later worker masks these even if it no longer has them."""
+        """Maps each secret's value to its name, so that a later worker can mask it too."""
         self.last_used_at = time.monotonic()
         self.silence_timeout: float = settings["silence_seconds"]
         self._undelivered: deque[dict[str, Any]] = deque(maxlen=MAX_UNDELIVERED_EVENTS)

@@ -84,7 +84,7 @@ class Store:
         self.address = address
         self.clock_sample = ClockSample()
         self._last_reply = LastReply()
-        timeout = reply_timeout or TIMINGS.reply_timeout
+        timeout = TIMINGS.reply_timeout if reply_timeout is None else reply_timeout
         self._pool = make_pool(address, connections, timeout, self._last_reply, is_binary)
         self._redis = redis.Redis.from_pool(self._pool)
 
@@ -239,7 +239,7 @@ def retry_while_unavailable(
 
     Raise the step's error after `seconds`, or as soon as `is_wanted` returns false.
     """
-    give_up_at = time.monotonic() + (seconds or TIMINGS.outage_timeout)
+    give_up_at = time.monotonic() + (TIMINGS.outage_timeout if seconds is None else seconds)
     while True:
         try:
             return step()

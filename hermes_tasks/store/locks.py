@@ -55,7 +55,7 @@ class SessionLocks:
     def _renew_until_exit(self, key: str, token: str) -> Iterator[None]:
         """Renew a lock in a thread, and release it on exit.
 
-        An outage can still make the lock expire. The scripts that change an environment's record therefore
+        An outage can still make the lock expire. Activating, holding and retiring an environment therefore
         check the worker's lease too.
         """
         done = threading.Event()

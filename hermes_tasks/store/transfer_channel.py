@@ -1,8 +1,8 @@
 """Carries the bytes of an upload or a download between a client and a worker.
 
 They go by pub/sub, so Redis keeps none of them and they never reach its append-only file. Each message starts
-with two counts. The bytes that its sender had sent before let the receiver detect a lost message. The bytes
-that its sender has taken, which means consumed, let the receiver send more.
+with two counts. The first, the bytes sent so far, reveals a lost message. The second, the bytes consumed so
+far, lets the other end send more.
 """
 
 import struct
@@ -54,7 +54,7 @@ class TransferChannel:
             self._store,
             [self._own_channel],
             lambda message: on_message(self, self._receive(message)),
-            self._on_subscribed,
+            self._on_subscription_change,
         )
         threading.Thread(target=send_heartbeats, name="hermes-tasks-transfer", daemon=True).start()
 
@@ -79,7 +79,7 @@ class TransferChannel:
             self._subscription.close()
         self._store.close()
 
-    def _on_subscribed(self) -> None:
+    def _on_subscription_change(self) -> None:
         self._is_listening = True
         self.send()
 

@@ -43,7 +43,7 @@ class ToolContext:
     id: str
     """The call's id. A nested call has its parent's id, followed by a dot and a number."""
     session_ref: str
-    """The session's key and token. They tell it from delegated sessions that share its environment."""
+    """The session's key and token. They distinguish it from other sessions in its environment."""
     session_name: str
     profile_name: str
     profile: Profile

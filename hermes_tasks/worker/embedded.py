@@ -28,9 +28,8 @@ def main() -> None:
     settings = json.load(sys.stdin)
     name = settings["name"]
     logging.basicConfig(level=logging.ERROR, format=f"hermes-tasks {name or 'worker'}: %(message)s")
-    # A worker without a name runs inside a gateway, where only a refused configuration merits a warning.
-    logger_name = "hermes_tasks" if name else "hermes_tasks.worker.config_watcher"
-    logging.getLogger(logger_name).setLevel(logging.WARNING)
+    if name:  # a worker without a name runs inside a gateway, where it logs only errors
+        logging.getLogger("hermes_tasks").setLevel(logging.WARNING)
     with reporting_errors():
         address = BrokerAddress(settings["url"], settings["namespace"])
         pool = PERSONAL_POOL if settings["is_personal"] else None

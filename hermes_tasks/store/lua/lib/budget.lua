@@ -244,7 +244,7 @@ local function budget_ceiling(budget)
 end
 
 -- Make room, and return the storage limit that the session still exceeds, or nil. With `is_accepted`, the
--- ceilings apply in place of the budgets.
+-- ceilings apply in place of the budgets. Without it, also return nil if more can still be dropped.
 local function exceeded_budget(account, is_accepted)
   local RETRY_MS = 30000
   local session_bytes, profile_bytes, has_more_to_drop = make_room(account)

@@ -1,6 +1,7 @@
 -- The map of every Redis key, the keys' lifetimes, and the function that builds a key's name.
 --
--- Each key below starts with `<namespace>:`, and each one expires. Times are milliseconds on Redis's clock.
+-- Each key below starts with `<namespace>:`, and each one expires. Times are on Redis's clock, in milliseconds.
+-- The exceptions are the scores of `waiting` and `turns` (microseconds), and copies and grants (seconds).
 -- tests/store fails if a script writes a key that is not listed here, or one that has no expiry.
 --
 --   <session>  A session's key, which is a digest of its namespace, profile, name and parent.

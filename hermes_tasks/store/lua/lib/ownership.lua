@@ -25,7 +25,7 @@ local function read_owner(root)
   return read_field(key('session', root), 'owner')
 end
 
--- Return whether any worker has owned the session, and so may still hold something of it.
+-- Return whether the session has an owner on record, even one that is gone.
 local function has_recorded_owner(session)
   return session.owner ~= false
 end

@@ -9,8 +9,8 @@
 --   destination  The destination by which the copy was reached.
 --   worker       The name of the worker that reached it.
 --   time         When an environment last started on it, or when it was last modified, in seconds. The newest
---                copy is used. The time is 0 if the copy is empty, and is missing until it has to be
---                measured.
+--                copy is used. The time is 0 if the copy is empty, and is missing until the copy is
+--                measured or an environment starts on it.
 
 local UNREACHED = 'unreached' -- stands for a place or a destination that a worker cannot reach now
 

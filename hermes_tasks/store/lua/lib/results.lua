@@ -5,7 +5,8 @@ local function read_call_state(id)
   return read_fields(key('call', id), 'state', 'deadline', 'session', 'profile', 'has_gap')
 end
 
--- Return the milliseconds until a queued call's deadline, or false. A worker keeps a running call's deadline.
+-- Return the milliseconds until a queued call's deadline, or false.
+-- Once a call runs, its worker enforces the deadline.
 local function time_left_in_queue(call)
   return call.state == 'queued' and call.deadline and call.deadline - now
 end

@@ -42,7 +42,7 @@ local function finish()
   end
   local outcome = cjson.decode(outline)
   local is_unapplied = call.proposal and outcome.code == 'tool_unavailable' and outcome.started == false
-  if outcome.code == 'overloaded' or is_unapplied then -- nothing ran, so a retry may
+  if outcome.code == 'overloaded' or is_unapplied then -- nothing ran, so allow a retry
     release_idempotency_key(call_id)
     call.idempotency = false
   end
