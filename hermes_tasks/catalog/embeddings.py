@@ -23,7 +23,7 @@ RETRY_INTERVAL = 300
 logger = logging.getLogger(__name__)
 
 
-class _Job(NamedTuple):
+class _EmbeddingJob(NamedTuple):
     started_at: float
     future: "Future[Any]"
     """The result is None if the job failed."""
@@ -33,11 +33,11 @@ class EmbeddingCache:
     """Loads each embedding model once per worker, and embeds each search index once per model."""
 
     def __init__(self) -> None:
-        self._models: dict[str, tuple[_Job, WeakKeyDictionary[Index, _Job]]] = {}
+        self._models: dict[str, tuple[_EmbeddingJob, WeakKeyDictionary[Index, _EmbeddingJob]]] = {}
         self._lock = threading.Lock()
         self._embed_lock = threading.Lock()
 
-    def prepare(self, model: str, index: Index) -> _Job:
+    def prepare(self, model: str, index: Index) -> _EmbeddingJob:
         """Start loading the model and embedding the index, unless that has already begun."""
         with self._lock:
             if model not in self._models or _is_retry_due(self._models[model][0]):
@@ -58,7 +58,7 @@ class EmbeddingCache:
         embedders = {it.future.result() for it in jobs} if is_ready else set()
         return embedders.pop() if len(embedders) == 1 else None
 
-    def _embed(self, loading: _Job, index: Index) -> "Embedder | None":
+    def _embed(self, loading: _EmbeddingJob, index: Index) -> "Embedder | None":
         embedder: Embedder | None = loading.future.result()
         if embedder is not None:
             with self._embed_lock:
@@ -72,12 +72,12 @@ def _load_embedder(model: str) -> "Embedder":
     return Embedder(model)
 
 
-def _is_retry_due(loading: _Job) -> bool:
+def _is_retry_due(loading: _EmbeddingJob) -> bool:
     has_failed = loading.future.done() and loading.future.result() is None
     return has_failed and time.monotonic() > loading.started_at + RETRY_INTERVAL
 
 
-def _start_job(work: Callable[[], object]) -> _Job:
+def _start_job(work: Callable[[], object]) -> _EmbeddingJob:
     def run() -> object:
         try:
             return work()
@@ -89,4 +89,4 @@ def _start_job(work: Callable[[], object]) -> _Job:
             )
             return None
 
-    return _Job(time.monotonic(), run_in_thread("embeddings", run))
+    return _EmbeddingJob(time.monotonic(), run_in_thread("embeddings", run))

@@ -18,7 +18,7 @@ from hermes_tasks.model.events import (
     Progress,
 )
 from hermes_tasks.model.result import DROPPED_NOTICE, Result, is_output_dropped
-from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, Finding
+from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, CheckResult
 from hermes_tasks.store.archive import GAP_NOTICE
 
 _LONG_FIELDS = ("text", "reason", "refused")
@@ -120,7 +120,7 @@ def print_status(sections: dict[str, Any]) -> None:
             click.echo(f"\n{which}: the tool {tool} is refused. {reason}")
 
 
-def print_findings(findings: Sequence[Finding]) -> None:
+def print_findings(findings: Sequence[CheckResult]) -> None:
     width = max(len(it.check) for it in findings)
     for it in findings:
         text = it.message + (f"\nFix: {it.fix}" if it.fix else "")

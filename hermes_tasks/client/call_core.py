@@ -93,7 +93,7 @@ class CallCore:
     def cancel(self) -> bool:
         return calls.cancel(self._context.store, self.id, "requested", revoke=True)
 
-    def cancel_in_background(self) -> None:
+    def cancel_with_retries(self) -> None:
         """Cancel the call without raising. If Redis is unavailable, keep trying in a background thread.
 
         This is for a caller that has been interrupted, and so cannot retry.

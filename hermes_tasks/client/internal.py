@@ -67,12 +67,12 @@ def refresh_session(session: Session) -> None:
     session._core.reopen()
 
 
-def cancel_in_background(call: Call | AsyncCall) -> None:
+def cancel_with_retries(call: Call | AsyncCall) -> None:
     """Cancel a call whose caller has been interrupted. This does not raise, and retries during an outage."""
     if isinstance(call, AsyncCall):
-        call._concurrency.run_detached(call._core.cancel_in_background)
+        call._concurrency.run_detached(call._core.cancel_with_retries)
     else:
-        call._core.cancel_in_background()
+        call._core.cancel_with_retries()
 
 
 def on_cancel(context: Context, callback: Callable[[], object]) -> AbstractContextManager[object]:

@@ -121,7 +121,7 @@ class SessionCore:
 
         def cancel() -> None:
             with send_lock:  # under asyncio, `send` may still be running in another thread
-                call.cancel_in_background()
+                call.cancel_with_retries()
 
         try:
             topic = events.result_topic(self.context.store, call.id)

@@ -186,7 +186,7 @@ class _TransferJob(ABC):
 
     def _cleanup(self) -> None:
         if self._running_call is not None and not self._session.context.connection.is_closed:
-            self._running_call.cancel_in_background()
+            self._running_call.cancel_with_retries()
         with self._step_lock:
             self._is_cleaned_up = True
             self._resources.close()

@@ -31,7 +31,7 @@ class _ProgramEnded(JobResult):
     stderr: CapturedOutput
 
 
-class _ToolCall(Message):
+class _CallMessage(Message):
     """A `call` message from the guest. The body holds the arguments as JSON."""
 
     id: int
@@ -56,7 +56,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
                 live.on_message(message, channel)
                 return
             live.flush()
-            tool_call = parse_as(_ToolCall, message)
+            tool_call = parse_as(_CallMessage, message)
             if nested.held_bytes + tool_call.body.size > MAX_UNANSWERED_BYTES:
                 raise ProtocolError
             nested.start(tool_call.tool, tool_call.body, partial(_reply, channel, tool_call.id))

@@ -19,7 +19,7 @@ from hermes_tasks.tools.contents import (
 from hermes_tasks.tools.patching.compare import unified_diff
 from hermes_tasks.tools.patching.document import Document, Edit, PatchError
 from hermes_tasks.tools.patching.hunks import apply_hunks
-from hermes_tasks.tools.patching.v4a import Hunk, Operation
+from hermes_tasks.tools.patching.v4a import FilePatch, Hunk
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Changeset:
         self._diff_chars = diff_chars
 
     @staticmethod
-    def paths_to_load(operations: list[Operation]) -> dict[str, int | None]:
+    def paths_to_load(operations: list[FilePatch]) -> dict[str, int | None]:
         """Return how many bytes to load of each path.
 
         Only a file that gets hunks is needed in full, under the name that it has before any move.
@@ -81,7 +81,7 @@ class Changeset:
                 origins[operation.to or operation.path] = origin
         return wanted
 
-    def add(self, operation: Operation) -> None:
+    def add(self, operation: FilePatch) -> None:
         """Apply one operation, or raise `PatchError`."""
         path = self._paths[operation.path]
         self._touched[path] = None
@@ -117,7 +117,7 @@ class Changeset:
             self._renames,
         )
 
-    def _create(self, path: str, operation: Operation) -> None:
+    def _create(self, path: str, operation: FilePatch) -> None:
         if path in self._existing:
             raise PatchError("it exists already. Update it, or delete it first.")
         lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
@@ -140,7 +140,7 @@ class Changeset:
             if content.location == path:
                 self._deleted[path] = content, self._renames[-1]
 
-    def _update(self, content: _Content, operation: Operation) -> None:
+    def _update(self, content: _Content, operation: FilePatch) -> None:
         document, edits = Document(""), []
         if operation.hunks:
             text = _current_text(content, operation.path, self.notices)

@@ -17,7 +17,7 @@ class _Value(ctypes.Structure):
     _fields_ = (("content", c_int64), ("tag", c_int64))
 
 
-class _Context(ctypes.Structure):
+class _QuickJSContext(ctypes.Structure):
     """The fields that follow the Python object header in a `quickjs.Context`."""
 
     _fields_ = (("runtime", c_void_p),)
@@ -50,7 +50,7 @@ def track_rejections(context: quickjs.Context, listener: quickjs.Object) -> obje
 
     tracker, runtime = (
         _Tracker(on_rejection),
-        _Context.from_address(id(context) + object.__basicsize__).runtime,
+        _QuickJSContext.from_address(id(context) + object.__basicsize__).runtime,
     )
     _library.JS_SetHostPromiseRejectionTracker(runtime, tracker, None)
     return tracker

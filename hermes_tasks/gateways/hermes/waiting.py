@@ -32,7 +32,7 @@ def wait_for_result(client: Client, call: Call) -> Result:
         ).start()
         return _poll(client, call, updates)
     except BaseException:
-        internal.cancel_in_background(call)
+        internal.cancel_with_retries(call)
         raise
 
 

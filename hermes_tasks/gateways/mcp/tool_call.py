@@ -71,7 +71,7 @@ class ToolCallHandler:
         except HermesTasksError as error:
             return error_result(f"The call {call.id} may still run. {error} {CHECK_BEFORE_RETRY}")
         except BaseException:
-            internal.cancel_in_background(call)
+            internal.cancel_with_retries(call)
             raise
         finally:
             await _cancel_prompts(*self._prompts.values())

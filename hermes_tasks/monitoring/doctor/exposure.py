@@ -12,7 +12,7 @@ from redis.exceptions import ResponseError
 
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError
-from hermes_tasks.monitoring.doctor.findings import Finding
+from hermes_tasks.monitoring.doctor.findings import CheckResult
 from hermes_tasks.store.connection import Store
 
 PASSWORD_FIX = "Give it the users of broker_config/users.acl, or set requirepass."
@@ -30,14 +30,14 @@ def needs_no_password(address: BrokerAddress) -> bool:
     return False
 
 
-def check_exposure(store: Store, info: dict[str, Any]) -> Iterator[Finding]:
+def check_exposure(store: Store, info: dict[str, Any]) -> Iterator[CheckResult]:
     if needs_no_password(store.address):
         message = "It needs no password, and whoever can write to it can run commands on the workers."
-        yield Finding("warning", message, PASSWORD_FIX)
+        yield CheckResult("warning", message, PASSWORD_FIX)
     with suppress(OSError, psutil.Error):  # this user cannot inspect the server's process or files
         if (folder := _data_folder(store, info)) and (file := _readable_file(folder)):
             message = f"Other users can read {file}, which holds calls' arguments and results."
-            yield Finding(
+            yield CheckResult(
                 "warning", message, f"Run `chmod -R go= {folder}`, and start Redis with `umask 077`."
             )
 

@@ -28,7 +28,7 @@ from hermes_tasks.environments.guest_connection import (
 )
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.listing import Origin
-from hermes_tasks.monitoring.doctor.findings import Check, Finding
+from hermes_tasks.monitoring.doctor.findings import Check, CheckResult
 
 _BACKEND_FIXES = {
     "local": "Check terminal.cwd and terminal.python. A sandbox needs bubblewrap or else Landlock.",
@@ -62,7 +62,7 @@ def build_checks(
 
 def _check_backend(
     profile: str, terminal: Terminal, context: BackendContext, deadline: float
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     """Create an environment, complete the handshake with its guest, and destroy the environment."""
 
     def progress(doing: str) -> None:
@@ -88,43 +88,49 @@ def _check_backend(
                 raise BackendError("Its guest did not answer") from None
     if refusal:
         raise BackendError(f"Its guest refused this worker's {refusal}")
-    yield Finding("ok", f"An environment starts on {terminal.backend}.")
+    yield CheckResult("ok", f"An environment starts on {terminal.backend}.")
     if terminal.backend == "local":
         yield from _check_sandbox(terminal)
     named = {*terminal.env_passthrough, *terminal.docker_forward_env, *terminal.docker_env}
     withheld = [it for it in proxies_with_password() if it not in named]
     if withheld and terminal.backend in ("local", "docker", "singularity"):
         problem = f"Commands are not given {', '.join(withheld)}, because of the password in the address."
-        yield Finding(
+        yield CheckResult(
             "warning", problem, "If they may see it, name the variable in terminal.env_passthrough."
         )
 
 
-def _check_sandbox(terminal: Terminal) -> Iterator[Finding]:
+def _check_sandbox(terminal: Terminal) -> Iterator[CheckResult]:
     """Report what the sandbox enforces on a local session."""
     if not terminal.is_sandboxed:
         problem = (
             "There is no sandbox: a session can read the other sessions' files and the worker's secrets."
         )
-        yield Finding("warning", problem, "Remove terminal.confine: false, unless you trust every session.")
+        yield CheckResult(
+            "warning", problem, "Remove terminal.confine: false, unless you trust every session."
+        )
         return
     sandbox = "bubblewrap" if terminal.confine else default_sandbox()
     what = "files, variables and processes" if sandbox == "bubblewrap" else "files and variables"
     network = "shares the worker's network" if terminal.sandbox_has_network else "has no network"
     hidden = f"{sandbox} hides the {what} of the worker and of other sessions."
-    yield Finding("ok", f"The sandbox is enforced: {hidden} A session {network}. {limits.describe(terminal)}")
+    yield CheckResult(
+        "ok", f"The sandbox is enforced: {hidden} A session {network}. {limits.describe(terminal)}"
+    )
     if sandbox == "Landlock":
         gaps = " ".join(["Landlock is weaker than bubblewrap.", *landlock.limitations()])
-        yield Finding(
+        yield CheckResult(
             "warning", gaps, f"Install bubblewrap, or make it work: {bubblewrap.unavailable_reason()}."
         )
     if terminal.sudo_password:
-        yield Finding("warning", "sudo cannot work in a sandbox.", "Set terminal.confine: false to use it.")
+        yield CheckResult(
+            "warning", "sudo cannot work in a sandbox.", "Set terminal.confine: false to use it."
+        )
 
 
 def _check_source(
     profile: str, origin: Origin, settings: McpServer | Plugin, deadline: float
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     """Start an MCP server or a plugin, and report the tools that it lists."""
     connector: Connector = (
         McpConnector(settings)
@@ -136,6 +142,8 @@ def _check_source(
         if (registry := source.wait_for_registry(CancelScope(), timeout)) is None:
             raise BackendError(source.problem or f"It did not list its tools within {timeout:.0f} s.")
     count = len(registry.tools)
-    yield Finding("ok", "It lists 1 tool." if count == 1 else f"It lists {count} tools.")
+    yield CheckResult("ok", "It lists 1 tool." if count == 1 else f"It lists {count} tools.")
     for tool, reason in list(registry.refused.items())[:20]:
-        yield Finding("warning", f"The tool {tool} is refused. {reason}", "Correct it there, or exclude it.")
+        yield CheckResult(
+            "warning", f"The tool {tool} is refused. {reason}", "Correct it there, or exclude it."
+        )

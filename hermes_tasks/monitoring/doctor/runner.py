@@ -19,7 +19,7 @@ from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.address import URL_VARIABLE, BrokerAddress
 from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.monitoring.doctor import fleet, sessions
-from hermes_tasks.monitoring.doctor.findings import Check, Finding
+from hermes_tasks.monitoring.doctor.findings import Check, CheckResult
 from hermes_tasks.monitoring.doctor.profiles import build_checks
 from hermes_tasks.store.connection import Store
 
@@ -36,7 +36,7 @@ class _CheckRunner:
     def __init__(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
         self._seconds = seconds
-        self._started: list[tuple[Check, threading.Thread, list[Finding]]] = []
+        self._started: list[tuple[Check, threading.Thread, list[CheckResult]]] = []
 
     def start(self, check: Check) -> None:
         def run() -> None:
@@ -44,26 +44,26 @@ class _CheckRunner:
                 for finding in check.run():
                     found.append(finding)
             except Exception as error:  # any error, including one from a backend's library, is a finding
-                found.append(Finding("fault", str(error) or type(error).__name__, check.fix))
+                found.append(CheckResult("fault", str(error) or type(error).__name__, check.fix))
 
-        found: list[Finding] = []
+        found: list[CheckResult] = []
         thread = threading.Thread(target=run, name=check.name, daemon=True)
         thread.start()
         self._started.append((check, thread, found))
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[CheckResult]:
         """Wait for each check in turn, and yield its findings with their secrets masked."""
         for check, thread, found in self._started:
             thread.join(max(0, self.deadline + CLEANUP_TIMEOUT - time.monotonic()))
             if thread.is_alive():
-                timed_out = Finding("fault", f"It gave no answer within {self._seconds:g} s.", check.fix)
+                timed_out = CheckResult("fault", f"It gave no answer within {self._seconds:g} s.", check.fix)
                 found = [*found, timed_out]
             for finding in found:
                 lines = check.mask(finding.message).strip().splitlines()
                 yield finding._replace(check=check.name, message="\n".join(shorten(it, 1000) for it in lines))
 
 
-def run_checks(seconds: float, **given: str | None) -> list[Finding]:
+def run_checks(seconds: float, **given: str | None) -> list[CheckResult]:
     """Run every check and return the findings. `given` has the options of the `doctor` command."""
     logging.disable()  # library logs are not masked, and their errors become findings anyway
     runner, namespace = _CheckRunner(seconds), given["namespace"] or ""
@@ -82,12 +82,12 @@ def run_checks(seconds: float, **given: str | None) -> list[Finding]:
         return sorted(runner.findings(), key=lambda it: order.get(it.check, len(order)))
 
 
-def _no_broker() -> Iterable[Finding]:
+def _no_broker() -> Iterable[CheckResult]:
     fix = f"Set {URL_VARIABLE}. `hermes-tasks up` starts a broker and prints its URL."
-    return [Finding("warning", "None is set, so only this machine's profiles are checked.", fix)]
+    return [CheckResult("warning", "None is set, so only this machine's profiles are checked.", fix)]
 
 
-def _check_broker(runner: _CheckRunner, store: Store) -> Iterator[Finding]:
+def _check_broker(runner: _CheckRunner, store: Store) -> Iterator[CheckResult]:
     yield from fleet.check_broker(store)
     runner.start(Check("workers", partial(fleet.check_workers, store), _BROKER_FIX))
     runner.start(Check("beat", partial(fleet.check_beat, store), _BROKER_FIX))
@@ -96,19 +96,21 @@ def _check_broker(runner: _CheckRunner, store: Store) -> Iterator[Finding]:
 
 def _check_configuration(
     runner: _CheckRunner, context: BackendContext, given: dict[str, str | None]
-) -> Iterator[Finding]:
+) -> Iterator[CheckResult]:
     only = given["profile"]
     default_pool = {"profiles": [only]} if only else None
     snapshot = load_snapshot(given["config"], given["pool"] or default_pool)
     served = {name: it for name, it in snapshot.served.items() if only in (None, name)}
     if not served:
         raise ConfigError(f"The pool serves no such profile. {suggest(only or '', snapshot.served)}")
-    yield Finding("ok", f"{given['config'] or 'The default one'} has the profiles: {', '.join(served)}.")
-    yield from (Finding("warning", it, "Remove or complete that key.") for it in snapshot.warnings)
+    yield CheckResult("ok", f"{given['config'] or 'The default one'} has the profiles: {', '.join(served)}.")
+    yield from (CheckResult("warning", it, "Remove or complete that key.") for it in snapshot.warnings)
     state = StateFolder.locate(given["state_dir"])
     nearest = next(it for it in (state, *state.parents) if os.path.exists(it))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        yield Finding("fault", f"The state folder {state} cannot be written.", "Give another --state-dir.")
+        yield CheckResult(
+            "fault", f"The state folder {state} cannot be written.", "Give another --state-dir."
+        )
     with suppress(OSError):
         shutil.copy(state / "known_hosts", context.state.path)
     context = replace(context, private_paths=(state, *snapshot.files))

@@ -53,16 +53,16 @@ _TEST_OPERATOR = re.compile(r"&&|\|\||[()]|[<>](?!\()")
 _DECLARATIONS = [[Text(it, False)] for it in DECLARATIONS]
 
 
-class Script(NamedTuple):
+class ParsedScript(NamedTuple):
     body: Block
     has_error: bool
 
 
-def parse(source: str, checkpoint: Callable[[], None] = lambda: None) -> Script:
+def parse(source: str, checkpoint: Callable[[], None] = lambda: None) -> ParsedScript:
     """Parse a script. `checkpoint` is called regularly, and may raise to abort."""
     steps = _MAX_STEPS if len(source) > MAX_CODE_CHARS else sys.maxsize
     state = ScanState(steps, _MAX_REREAD_FACTOR * len(source) + 50_000, checkpoint)
-    return Script(_Parser(source, state).script(), state.has_error)
+    return ParsedScript(_Parser(source, state).script(), state.has_error)
 
 
 class _Parser(Scanner):

@@ -27,7 +27,7 @@ class Hunk:
 
 
 @dataclass
-class Operation:
+class FilePatch:
     """What a patch does to one file. `action` is "add", "update" or "delete", and `to` is any new path."""
 
     action: str
@@ -36,8 +36,8 @@ class Operation:
     hunks: list[Hunk] = field(default_factory=list)
 
 
-def parse(patch: str) -> list[Operation]:
-    operations: list[Operation] = []
+def parse(patch: str) -> list[FilePatch]:
+    operations: list[FilePatch] = []
     for number, line in _body(patch):
         try:
             _parse_line(operations, line)
@@ -82,7 +82,7 @@ def _line_error(number: int, line: str, cause: object) -> PatchError:
     return PatchError(f"Line {number} of the patch, '{shorten(line, 80)}': {cause}")
 
 
-def _parse_line(operations: list[Operation], line: str) -> None:
+def _parse_line(operations: list[FilePatch], line: str) -> None:
     current = operations[-1] if operations else None
     if header := _HEADER.fullmatch(line):
         _parse_header(operations, header[1].lower(), header[2].strip())
@@ -95,7 +95,7 @@ def _parse_line(operations: list[Operation], line: str) -> None:
         raise PatchError("it needs a header before it, such as '*** Update File: path'.")
 
 
-def _parse_header(operations: list[Operation], kind: str, rest: str) -> None:
+def _parse_header(operations: list[FilePatch], kind: str, rest: str) -> None:
     if len(operations) >= MAX_FILES:
         raise PatchError(f"one patch can name at most {MAX_FILES} files.")
     if kind == "move to":
@@ -106,12 +106,12 @@ def _parse_header(operations: list[Operation], kind: str, rest: str) -> None:
         source, arrow, destination = rest.partition("->")
         if not arrow:
             raise PatchError("write it as '*** Move File: old -> new'.")
-        operations.append(Operation("update", _check_path(source.strip()), _check_path(destination.strip())))
+        operations.append(FilePatch("update", _check_path(source.strip()), _check_path(destination.strip())))
     else:
-        operations.append(Operation(kind.split()[0], _check_path(rest)))
+        operations.append(FilePatch(kind.split()[0], _check_path(rest)))
 
 
-def _parse_row(operation: Operation, line: str) -> None:
+def _parse_row(operation: FilePatch, line: str) -> None:
     hunks = operation.hunks
     if line.startswith("\\ No newline"):
         return
