@@ -31,21 +31,13 @@ from hermes_tasks.store.connection import Store
 from support import consumer_probe
 from support.brokers import Redis
 from support.consumer_probe import CLOSED_QUEUE, LATE_QUEUE, OWN_QUEUE
+from support.dependencies import assumed_by
 from support.machine import open_folder
 from support.services import Worker, clean_environment
 from support.waiting import TIMEOUT, eventually
 
 LUA = "store/lua/lib/routing.lua"
 SCRATCH_QUEUE = "hermes.worker.scratch"
-
-
-@contextmanager
-def assumed_by(path):
-    try:
-        yield
-    except (Exception, pytest.fail.Exception) as error:
-        message = f"hermes_tasks/{path} relies on something that has changed: {error!r}"
-        raise AssertionError(message) from error
 
 
 @contextmanager

@@ -19,18 +19,10 @@ import paramiko
 import pytest
 from paramiko.auth_handler import AuthHandler
 
+from support.dependencies import assumed_by
 from support.waiting import TIMEOUT
 
 API_VERSION = "1.41"
-
-
-@contextmanager
-def relied_on_by(file, assumption):
-    """Turn any failure in the block, including a failed import, into one that names our file."""
-    try:
-        yield
-    except Exception as error:
-        pytest.fail(f"hermes_tasks/backends/{file} assumes that {assumption}, but got {error!r}")
 
 
 @contextmanager
@@ -85,25 +77,29 @@ def assert_exec_echoes(client):
 
 
 def test_exec_start_exposes_a_socket_that_works_in_both_directions(client):
-    with relied_on_by("docker.py", "exec_start(socket=True) returns an open socket, or has one as `_sock`"):
+    with assumed_by(
+        "backends/docker.py", that="exec_start(socket=True) returns an open socket, or has one as `_sock`"
+    ):
         assert_exec_echoes(client)
 
 
 def test_a_fractional_time_reaches_the_daemon_unchanged(client, daemon):
-    with relied_on_by("docker.py", "events() passes on an `until` that is a string"):
+    with assumed_by("backends/docker.py", that="events() passes on an `until` that is a string"):
         assert list(client.api.events(since=1, until="2.500000000", decode=True)) == []
         assert "until=2.500000000" in daemon.paths[0]
 
 
 def test_the_api_client_can_send_a_plain_request(client, daemon):
-    with relied_on_by("docker_daemon.py", "APIClient is a requests.Session with a `base_url`"):
+    with assumed_by("backends/docker_daemon.py", that="APIClient is a requests.Session with a `base_url`"):
         from hermes_tasks.backends.docker_daemon import _ping
 
         assert (_ping(client).headers["Api-Version"], daemon.paths) == (API_VERSION, ["/_ping"])
 
 
 def test_the_api_versions_in_the_constants_are_accepted_by_the_client():
-    with relied_on_by("docker_daemon.py", "docker.constants has the minimum and the default API version"):
+    with assumed_by(
+        "backends/docker_daemon.py", that="docker.constants has the minimum and the default API version"
+    ):
         from docker.constants import DEFAULT_DOCKER_API_VERSION, MINIMUM_DOCKER_API_VERSION
 
         for version in (MINIMUM_DOCKER_API_VERSION, DEFAULT_DOCKER_API_VERSION):
@@ -116,7 +112,9 @@ def test_the_address_of_the_current_context_can_be_read(tmp_path, monkeypatch):
     monkeypatch.delenv("DOCKER_CONTEXT", raising=False)
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     (tmp_path / "config.json").write_text(json.dumps({"currentContext": "far"}))
-    with relied_on_by("docker_daemon.py", "ContextAPI.kwargs_from_context() has the context's `base_url`"):
+    with assumed_by(
+        "backends/docker_daemon.py", that="ContextAPI.kwargs_from_context() has the context's `base_url`"
+    ):
         from hermes_tasks.backends.docker_daemon import _address
 
         docker.ContextAPI.create_context("far", host="ssh://me@far.invalid:22")
@@ -124,7 +122,7 @@ def test_the_address_of_the_current_context_can_be_read(tmp_path, monkeypatch):
 
 
 def test_sizes_are_parsed_by_the_sdks_helper():
-    with relied_on_by("docker_options.py", "docker.utils.parse_bytes accepts a number of bytes"):
+    with assumed_by("backends/docker_options.py", that="docker.utils.parse_bytes accepts a number of bytes"):
         from docker.utils import parse_bytes
 
         assert (parse_bytes(0), parse_bytes(5 << 30)) == (0, 5 << 30)
@@ -141,7 +139,7 @@ def test_requests_go_through_our_replacement_for_the_unix_adapter(daemon, monkey
 
     commands = []
     assumption = "the adapter at `http+docker://` is a UnixHTTPAdapter that uses `get_connection`"
-    with relied_on_by("docker_ssh.py", assumption):
+    with assumed_by("backends/docker_ssh.py", that=assumption):
         from hermes_tasks.backends import docker_ssh
 
         monkeypatch.setattr(docker_ssh.ssh_connection, "run", run_dial_stdio)
@@ -169,7 +167,9 @@ def agent_socket(short_path, key):
 
 
 def test_an_agent_client_can_be_given_a_socket(agent_socket, key):
-    with relied_on_by("ssh_keys.py", "paramiko.agent.AgentSSH._connect(socket) loads the agent's keys"):
+    with assumed_by(
+        "backends/ssh_keys.py", that="paramiko.agent.AgentSSH._connect(socket) loads the agent's keys"
+    ):
         from hermes_tasks.backends.ssh_keys import _SshAgent
 
         with closing(_SshAgent(agent_socket)) as agent:
@@ -179,7 +179,9 @@ def test_an_agent_client_can_be_given_a_socket(agent_socket, key):
 
 def test_a_keys_public_blob_is_what_paramiko_offers_to_a_server(key):
     certificate = paramiko.PublicBlob(f"{key.get_name()}-cert-v01@openssh.com", b"a certificate")
-    with relied_on_by("ssh_keys.py", "setting `public_blob` on a key makes paramiko offer that certificate"):
+    with assumed_by(
+        "backends/ssh_keys.py", that="setting `public_blob` on a key makes paramiko offer that certificate"
+    ):
         from hermes_tasks.backends.ssh_keys import _with_certificate
 
         for original in (key, paramiko.AgentKey(None, key.asbytes())):
@@ -194,7 +196,9 @@ def test_an_auth_strategy_needs_only_an_authenticate_method(key):
         server.add_server_key(key)
         server.start_server(threading.Event())
         ssh.get_host_keys().add("far.invalid", key.get_name(), key)
-        with relied_on_by("ssh_connection.py", "SSHClient.connect only calls `auth_strategy.authenticate`"):
+        with assumed_by(
+            "backends/ssh_connection.py", that="SSHClient.connect only calls `auth_strategy.authenticate`"
+        ):
             strategy = SimpleNamespace(authenticate=lambda transport: transports.append(transport))
             ssh.connect("far.invalid", sock=ours, auth_strategy=strategy, timeout=TIMEOUT)
             assert transports == [ssh.get_transport()]

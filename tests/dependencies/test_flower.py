@@ -11,7 +11,6 @@ import pickle
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
 from copy import copy
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -26,20 +25,11 @@ from hermes_tasks.broker.event_state import NO_WORKER, TaskEvent, TaskSummary, T
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.monitoring.flower import is_installed
+from support.dependencies import assumed_by
 from support.machine import missing
 
 LOGIN = {"auth_username": "admin", "auth_password": "secret"}
 RECEIVED = TaskEvent("received", 1.0, {"name": "call_tool", "kwargs": "{}"})
-
-
-@contextmanager
-def assumed_by(path):
-    try:
-        yield
-    except Exception as error:
-        raise AssertionError(
-            f"hermes_tasks/{path} relies on something that has changed: {error!r}"
-        ) from error
 
 
 @pytest.fixture(autouse=True)

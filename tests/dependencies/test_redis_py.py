@@ -7,7 +7,7 @@ file to adapt.
 import socket
 import threading
 import tracemalloc
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from queue import LifoQueue
 from types import SimpleNamespace
@@ -30,17 +30,9 @@ from hermes_tasks.store import connection_pool, subscription
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.records import read_large_field
 from support.brokers import Redis
+from support.dependencies import assumed_by
 from support.machine import open_folder
 from support.waiting import TIMEOUT, eventually
-
-
-@contextmanager
-def assumed_by(*paths):
-    try:
-        yield
-    except (Exception, pytest.fail.Exception) as error:
-        files = " and ".join(f"hermes_tasks/{path}" for path in paths)
-        raise AssertionError(f"Something in redis-py has changed under {files}: {error!r}") from error
 
 
 @pytest.fixture(scope="module")
