@@ -76,8 +76,8 @@ def test_one_user_cannot_read_anothers_file():
 
 
 def test_the_profile_for_untrusted_users(manual, operator, capsys):
-    session = python("how-to/isolate-users", "alice/chat-1", client=manual.client())["session"]
-    assert_printed(capsys.readouterr().out, output_of("how-to/isolate-users", "alice/chat-1"))
+    session = python("how-to/isolate-users", "user-1/chat-1", client=manual.client())["session"]
+    assert_printed(capsys.readouterr().out, output_of("how-to/isolate-users", "user-1/chat-1"))
     program = session.call("execute_code", {"code": "print(web_extract([])['error'])"})
     assert "no tool" in program.value["output"], program
 

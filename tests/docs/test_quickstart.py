@@ -62,8 +62,8 @@ def test_the_fleet_of_two_workers(terminal):
     assert_printed(log, output_of("quickstart", "hermes-tasks up"))
     terminal.type(re.search("export .*", log)[0])
 
-    printed = "".join(terminal.type(block("quickstart", "--session alice")))
-    assert_printed(printed, output_of("quickstart", "--session alice"))
+    printed = "".join(terminal.type(block("quickstart", "--session chat-1")))
+    assert_printed(printed, output_of("quickstart", "--session chat-1"))
     [printed] = terminal.type(block("quickstart", "hermes-tasks calls"))
     assert_printed(printed, output_of("quickstart", "hermes-tasks calls"))
     flower = Flower(log)
