@@ -100,6 +100,15 @@ def timings(monkeypatch):
 
 
 @pytest.fixture
+def short_leases(timings):
+    """Halve the time that it takes to find a dead worker. Less would reap live ones on a busy machine."""
+    names = ("lease", "heartbeat_interval", "outage_gap", "lock", "lock_renewal_interval")
+    timings(
+        **{name: getattr(TIMINGS, name) / 2 for name in (*names, "result_poll_interval", "recheck_interval")}
+    )
+
+
+@pytest.fixture
 def no_process_is_left():
     before = descendants()
     yield

@@ -66,6 +66,8 @@ class Timings:
     """How often a worker pings each guest that has open requests."""
     guest_silence_timeout: float = 10
     """A guest that hears nothing from its worker for this long kills its foreground work."""
+    guest_stop_timeout: float = 10
+    """How long a worker waits for a guest to stop a cancelled request, or to answer a quick one."""
     gateway_heartbeat_interval: float = 1
     """How often a client shows that it is still running a gateway tool."""
     gateway_silence_timeout: float = 10

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import json_chunks
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.inbox import GuestMessage as GuestMessage
 from hermes_tasks.environments.inbox import Inbox, parse_message
 from hermes_tasks.environments.replies import (
@@ -27,8 +28,6 @@ from hermes_tasks.protocol import frames
 
 HANDSHAKE_TIMEOUT = 10
 MAX_MISSED_PINGS = 15
-STOP_TIMEOUT = 10
-"""How many seconds a guest has to confirm a cancel, or to answer one of the worker's own requests."""
 MAX_UNANSWERED_BYTES = frames.MAX_UNANSWERED_BYTES
 MAX_CONTROL_BYTES = 1024 * 1024
 MAX_CONTROL_VALUES = 10_000
@@ -59,7 +58,7 @@ class Channel:
         """Yield the guest's messages as they arrive. Raise `GuestDisconnectedError` when the stream ends.
 
         When `cancel_scope` is cancelled, send a cancel and keep yielding, so that the guest can confirm that
-        the work has stopped. If that takes longer than `STOP_TIMEOUT`, close the connection.
+        the work has stopped. If that takes longer than `guest_stop_timeout`, close the connection.
         """
         stop_deadline: float | None = None
         unread: int | None = None
@@ -67,7 +66,7 @@ class Channel:
         with cancel_scope.on_cancel(lambda _: ready.put(None)):
             while not (self._connection.ended.is_set() and ready.empty()):
                 if stop_deadline is None and cancel_scope.reason:
-                    stop_deadline = time.monotonic() + STOP_TIMEOUT
+                    stop_deadline = time.monotonic() + TIMINGS.guest_stop_timeout
                     self.send({"op": "cancel"})
                 if stop_deadline is None:
                     timeout = cancel_scope.remaining()
@@ -267,7 +266,7 @@ class GuestConnection:
 def short_deadline() -> CancelScope:
     """Return a cancel scope for a request that the worker makes for itself, outside any call's deadline."""
     scope = CancelScope()
-    scope.cancel_after(STOP_TIMEOUT, "time_limit")
+    scope.cancel_after(TIMINGS.guest_stop_timeout, "time_limit")
     return scope
 
 

@@ -6,11 +6,12 @@ from functools import partial
 
 from hermes_tasks.backends.base import Backend, BackendError
 from hermes_tasks.backends.retrying import with_retries
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.connector import GuestConnector
 from hermes_tasks.environments.environment import Environment
-from hermes_tasks.environments.guest_connection import STOP_TIMEOUT, GuestConnection, short_deadline
+from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
 from hermes_tasks.environments.places import BackendProvider, place_id
 from hermes_tasks.environments.provisioner import Progress, Provisioner
 from hermes_tasks.environments.replies import ActivityReply, ExitReply, WorkspaceReply
@@ -108,7 +109,7 @@ class Lifecycle:
                 ids.add(session.environment)
             for environment_id in ids:
                 if record := self._records.read(environment_id):
-                    self._terminate(record, "closed", timeout=STOP_TIMEOUT)
+                    self._terminate(record, "closed", timeout=TIMINGS.guest_stop_timeout)
                 self._detach(environment_id)
 
     def remove_deleted(self, backend: Backend, place: str, workspace: str) -> None:
@@ -291,7 +292,7 @@ class Lifecycle:
         if record is not None and record.place == place:
             if record.is_held and not (self._is_holder(record) or even_if_held):
                 return
-            self._terminate(record, "closed", timeout=STOP_TIMEOUT)
+            self._terminate(record, "closed", timeout=TIMINGS.guest_stop_timeout)
         elif environment_id:  # its record may have expired while no worker could reach the place
             backend.destroy(environment_id)
         backend.remove_workspace(workspace)

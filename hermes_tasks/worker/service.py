@@ -18,6 +18,7 @@ from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.codemode.javascript import RUN_CODE
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.codemode.ticket import issue_ticket
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.loading import ConfigSource
 from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
@@ -49,8 +50,6 @@ from hermes_tasks.worker.reconciliation import CallReconciler
 from hermes_tasks.worker.revokes import RevokeListener
 
 FIRST_PROBE_TIMEOUT = 5
-HEARTBEAT_REPLY_TIMEOUT = 2.5
-"""Short enough for a second attempt before the lease expires."""
 logger = logging.getLogger(__name__)
 
 
@@ -144,7 +143,8 @@ class Worker:
 
     def _join_fleet(self, cleanup: ExitStack) -> None:
         # These connections are separate, so that no load of calls can delay a heartbeat or a cancellation.
-        store = Store(self.store.address, connections=3, reply_timeout=HEARTBEAT_REPLY_TIMEOUT)
+        # Their timeout leaves time for a second attempt before the lease expires.
+        store = Store(self.store.address, connections=3, reply_timeout=TIMINGS.lease / 2)
         self.lease = lease = Lease(
             store,
             self.identity,

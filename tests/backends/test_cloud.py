@@ -250,6 +250,7 @@ def test_a_restarted_worker_reattaches(fleet, site, cloud):
 
 
 @on_both
+@pytest.mark.usefixtures("short_leases")
 def test_another_worker_takes_over_from_one_that_was_killed(fleet, site, cloud):
     first = fleet.worker("w", site=site, profiles=PLAIN)
     tools = Tools(fleet.client().session("s"))

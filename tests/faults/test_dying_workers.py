@@ -40,6 +40,7 @@ def test_a_killed_workers_calls_are_lost_or_moved_with_nobody_waiting(site_fleet
     assert Tools(session).sh("cat runs").split() == ["first", "x", "x"]
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_beat_alone_finds_a_dead_worker_and_its_guest_ends_itself(fleet, sleeper):
     fleet.beat()
     worker = fleet.worker(profiles=profile(lifetime_seconds=1))
@@ -50,6 +51,7 @@ def test_beat_alone_finds_a_dead_worker_and_its_guest_ends_itself(fleet, sleeper
     assert sleeper.count() == 0
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_a_waiter_alone_finds_a_dead_worker(fleet, sleeper):
     worker = fleet.worker()
     call = keep_busy(fleet.client().session("s"), sleeper)
@@ -75,7 +77,7 @@ def test_a_client_that_polls_only_now_and_then_finds_a_dead_worker_too(fleet, sl
 
 
 @pytest.fixture(params=["frozen", "cut off"])
-def absence(request, fleet):
+def absence(request, fleet, short_leases):
     """Start a worker named `absent`, and return two functions that make it go away and come back."""
     with closing(Proxy(fleet.redis)) as proxy:
         send = fleet.worker("absent", url=proxy.url).process.send_signal

@@ -13,6 +13,7 @@ from support.sessions import Tools, profile
 from support.sites import on
 from support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("short_leases")
 UNREACHABLE = ("error", "workspace_unreachable")
 MANY_WORKSPACES = 1200
 """More diverged workspaces than a worker is given at once."""

@@ -14,11 +14,14 @@ from support.proxy import Proxy
 from support.sessions import APPEND, ONE_AT_A_TIME, Tools, keep_busy, outcome_of, run_until
 from support.waiting import TIMEOUT, eventually
 
-OUTAGE_SECONDS = 30
+OUTAGE_SECONDS = 8
+"""Longer than the shortened lease, reply timeout and guest silence timeout of the test below."""
 
 
 @pytest.mark.xdist_group("outage")
-def test_everything_outlasts_an_outage_of_30_seconds(fleet):
+@pytest.mark.usefixtures("short_leases")
+def test_everything_outlasts_an_outage_of_several_leases(fleet, timings):
+    timings(guest_silence_timeout=5, reply_timeout=2.5)
     for worker in [fleet.start_worker(profiles=ONE_AT_A_TIME) for _ in range(2)]:
         worker.ready()
     fleet.beat()
@@ -47,7 +50,9 @@ def test_everything_outlasts_an_outage_of_30_seconds(fleet):
     assert Tools(client.session("b")).sh("cat runs") == "x"
 
 
-def test_a_call_that_reaches_a_frozen_redis_too_late_never_runs_and_no_worker_is_reaped(fleet):
+@pytest.mark.usefixtures("short_leases")
+def test_a_call_that_reaches_a_frozen_redis_too_late_never_runs_and_no_worker_is_reaped(fleet, timings):
+    timings(reply_timeout=2, submit_timeout=4)
     fleet.worker()
     session = fleet.client().session("s")
     running = run_until(session, fleet.folder / "go")
@@ -108,6 +113,7 @@ def test_a_caller_who_leaves_in_an_outage_gets_the_id_or_a_cancel(fleet, sleeper
     eventually(lambda: not sleeper.count(), "the cancel to get through")
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_a_restart_from_a_snapshot_does_not_run_a_call_again(start_fleet):
     fleet = start_fleet(options=["--appendonly", "no"])
     fleet.worker(profiles=ONE_AT_A_TIME)
@@ -123,6 +129,7 @@ def test_a_restart_from_a_snapshot_does_not_run_a_call_again(start_fleet):
     assert Tools(session).sh("cat runs") == "x"
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_a_wipe_ends_every_wait_and_command_and_the_fleet_heals(fleet, sleeper):
     fleet.worker(profiles=ONE_AT_A_TIME)
     session = fleet.client().session("s", toolsets=["terminal"])

@@ -19,6 +19,7 @@ def begin_draining(fleet, worker):
 
 
 @on("local", "docker", "ssh")
+@pytest.mark.usefixtures("short_leases")
 def test_the_next_worker_attaches_to_the_same_guest(site_fleet, sleeper):
     worker = site_fleet.worker(profiles=profile())
     tools = Tools(site_fleet.client().session("s"))

@@ -73,6 +73,7 @@ def test_a_child_a_closed_session_and_a_given_folder(fleet, tmp_path):
 
 
 @pytest.mark.parametrize("redis", ["knows the place", "was wiped"])
+@pytest.mark.usefixtures("short_leases")
 def test_a_stranded_session_starts_afresh_once_deleted_and_its_old_files_go_later(fleet, redis):
     workers, client = two_workers(fleet), fleet.client()
     home = Tools(client.session("s")).terminal(command="touch old").worker

@@ -105,7 +105,8 @@ def test_celery_sees_each_task_by_its_kind_and_without_its_arguments(fleet, slee
         eventually(lambda: command.id in inspect.revoked()["hermes@w"])
 
 
-def test_a_profile_without_a_worker_is_an_error_and_its_key_can_be_used_again(fleet):
+def test_a_profile_without_a_worker_is_an_error_and_its_key_can_be_used_again(fleet, timings):
+    timings(no_worker_timeout=1)
     session = fleet.client().session("s")
     result = session.call("terminal", APPEND, idempotency_key="k", timeout=TIMEOUT)
     assert (result.status, result.error.code) == ("error", "no_worker")

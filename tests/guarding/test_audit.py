@@ -2,6 +2,8 @@ import json
 import subprocess
 from functools import partial
 
+import pytest
+
 from support.guarding import ASKS, audit, new_session, requests_of
 from support.machine import COMMAND
 from support.masks import untagged
@@ -50,6 +52,7 @@ def test_the_audit_can_be_followed(guarded, client):
             follower.terminate()
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_a_dead_workers_calls_get_end_entries_and_their_approval_requests_are_withdrawn(fleet):
     worker = fleet.worker(profiles={"default": {"approvals": ASKS}})
     client = fleet.client()

@@ -1,6 +1,8 @@
 import os
 import signal
 
+import pytest
+
 from hermes_tasks import Client
 from support.sessions import Tools, profile
 from support.sites import on
@@ -23,7 +25,7 @@ def wait_for_an_expiry_sweep(fleet, profile="default"):
 @on(*POOLS, "apptainer")
 def test_an_idle_environment_expires_and_its_files_stay(fleet, site):
     fleet.worker(profiles=SHORT)
-    fleet.beat()
+    fleet.beat(sweep_interval=0.5)
     tools = Tools(fleet.client().session("s"))
     tools.sh("touch kept; export A=1")
     eventually(lambda: not (fleet.environments() or site.environments(fleet)), "it to expire")
@@ -70,17 +72,18 @@ def test_the_maximum_age_ends_background_processes_and_lets_a_call_finish(fleet,
 @on("confined")
 def test_a_shorter_lifetime_applies_to_a_running_environment(fleet, site):
     worker = fleet.worker(profiles=profile(lifetime_seconds=600))
-    fleet.beat()
+    fleet.beat(sweep_interval=0.5)
     Tools(fleet.client().session("old")).sh("true")
     site.write_config(worker.config, SHORT)
     eventually(lambda: not live(fleet), "the environment to expire")
 
 
 @on(*POOLS)
+@pytest.mark.usefixtures("short_leases")
 def test_a_sweep_takes_over_a_dead_workers_environment_and_keeps_its_process_alive(fleet, site, sleeper):
     settings = profile(lifetime_seconds=12) | {"short": SHORT["default"]}
     first = fleet.worker("one", profiles=settings)
-    fleet.beat()
+    fleet.beat(sweep_interval=0.5)
     tools = Tools(fleet.client().session("s"))
     tools.sh("export A=1")
     process = tools.start(str(sleeper))
@@ -118,7 +121,7 @@ def test_a_sweep_removes_this_namespaces_orphans_and_no_others(fleet, site, slee
     for tools in others:
         tools.sh("export A=1")
     fleet.redis.admin.delete(f"hermes:environment:{orphan}", *fleet.redis.admin.keys("hermes2:environment:*"))
-    fleet.beat()
+    fleet.beat(sweep_interval=0.5)
     eventually(lambda: orphan not in site.environments(fleet) and not sleeper.count(), "the orphan's removal")
     assert [tools.sh("echo $A") for tools in others] == ["1", "1"]
 
@@ -127,7 +130,7 @@ def test_a_sweep_removes_this_namespaces_orphans_and_no_others(fleet, site, slee
 def test_a_workspace_goes_after_its_retention_and_never_while_in_use(fleet, site):
     settings = profile(workspace_retention_seconds=1) | {"long": {}}
     fleet.worker(profiles=settings)
-    fleet.beat()
+    fleet.beat(sweep_interval=0.5)
     client = fleet.client()
     in_use, kept = Tools(client.session("in use")), Tools(client.session("kept", profile="long"))
     for tools in (in_use, kept):

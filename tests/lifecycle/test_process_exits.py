@@ -4,6 +4,8 @@ import os
 import signal
 from contextlib import closing
 
+import pytest
+
 from support.proxy import Proxy
 from support.sessions import Tools, profile
 from support.sites import on
@@ -91,6 +93,7 @@ def test_a_job_whose_guest_dies_is_reported_as_lost(fleet, sleeper):
 
 
 @on("local")
+@pytest.mark.usefixtures("short_leases")
 def test_an_exit_that_a_dying_worker_did_not_store_is_stored_by_the_next_worker(fleet):
     go = fleet.folder / "go"
     with closing(Proxy(fleet.redis)) as proxy:

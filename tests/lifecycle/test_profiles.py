@@ -40,7 +40,8 @@ def test_after_a_change_the_next_call_gets_a_new_environment_and_running_ones_fi
 
 
 @on("confined")
-def test_other_changes_apply_at_once_and_keep_the_environment(fleet, site):
+def test_other_changes_apply_at_once_and_keep_the_environment(fleet, site, timings):
+    timings(no_worker_timeout=2)
     worker = fleet.worker(profiles=profile())
     client = fleet.client()
     tools = Tools(client.session("s"))

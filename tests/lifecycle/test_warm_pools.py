@@ -25,6 +25,7 @@ def wait_for_warm(fleet, client, count):
 
 
 @on("local", "confined", "ssh", "docker")
+@pytest.mark.usefixtures("short_leases")
 def test_a_warm_environment_goes_to_one_session_whose_files_outlast_it_and_redis(site_fleet):
     fleet, profiles = site_fleet, profile(warm_pool=1)
     worker, client = fleet.worker(profiles=profiles), fleet.client()

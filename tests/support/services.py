@@ -109,8 +109,9 @@ class Fleet:
         self.workers[-1].config = config
         return self.workers[-1]
 
-    def beat(self):
+    def beat(self, **timings):
         env = clean_environment(HERMES_TASKS_BROKER_URL=self.redis.url)
+        env[OVERRIDES_VARIABLE] = json.dumps(asdict(TIMINGS) | timings)
         self._beats.append(Worker(self.folder / f"beat-{len(self._beats)}.log", [*COMMAND, "beat"], env))
         return self._beats[-1].ready()
 

@@ -55,7 +55,7 @@ def shared_fleet(site):
 
 def assert_nothing_is_left(fleet, site):
     """Check that nothing remains of the closed sessions once their workspaces' retention is over."""
-    fleet.beat()
+    fleet.beat(sweep_interval=0.5)
     eventually(lambda: not (site.workspaces(fleet) or fleet.keys("workspaces")), "the sweep", seconds=100)
     assert (site.environments(fleet), fleet.workers[0].stop()) == ([], 0)
     # kombu shares this key with every Celery app on the server, and its entries have their own deadlines.

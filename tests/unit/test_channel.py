@@ -10,9 +10,9 @@ from hermes_tasks.environments import guest_connection
 
 
 @pytest.fixture
-def overdue(monkeypatch):
+def overdue(timings):
     """Yield a connection, a channel and the messages of a cancelled request that is overdue."""
-    monkeypatch.setattr(guest_connection, "STOP_TIMEOUT", -1)
+    timings(guest_stop_timeout=-1)
     ours, theirs = socket.socketpair()
     cancel_scope = CancelScope()
     cancel_scope.cancel("requested")
