@@ -75,13 +75,15 @@ def test_one_user_cannot_read_anothers_file():
     assert_printed(printed, output_of("how-to/isolate-users", "diary.txt"))
 
 
-def test_the_profile_for_untrusted_users(manual, operator, capsys):
-    session = python("how-to/isolate-users", "user-1/chat-1", client=manual.client())["session"]
-    assert_printed(capsys.readouterr().out, output_of("how-to/isolate-users", "user-1/chat-1"))
+def test_the_profile_for_untrusted_users(manual, operator, monkeypatch):
+    (operator.folder / "profiles.yaml").write_text(PUBLIC_PROFILE)
+    monkeypatch.chdir(operator.folder)
+    printed = run_script("how-to/isolate-users", "user-1/chat-1")
+    assert_printed(printed, output_of("how-to/isolate-users", "user-1/chat-1"))
+    session = manual.client().session("program", profile="public")
     program = session.call("execute_code", {"code": "print(web_extract([])['error'])"})
     assert "no tool" in program.value["output"], program
 
-    (operator.folder / "profiles.yaml").write_text(PUBLIC_PROFILE)
     [report] = operator.type(block("how-to/isolate-users", "hermes-tasks doctor"))
     assert "bubblewrap" in report
     assert "1,024 MiB of memory" in report
@@ -94,15 +96,16 @@ def test_approving_at_a_prompt():
 
 
 def test_checking_commands_against_the_rules(terminal):
-    (terminal.folder / "profiles.yaml").write_text(APPROVAL_RULES)
+    (terminal.folder / "approvals.yaml").write_text(APPROVAL_RULES)
     printed = "".join(terminal.type(block("how-to/approve-commands", "hermes-tasks check")))
     assert_printed(printed, output_of("how-to/approve-commands", "hermes-tasks check"))
 
 
-def test_answering_from_another_client(manual, capsys):
-    session = new_session(manual.client()).session
-    python("how-to/approve-commands", "client.answer", session=session, client=manual.client())
-    assert_printed(capsys.readouterr().out, output_of("how-to/approve-commands", "client.answer"))
+def test_answering_by_the_requests_id(tmp_path, monkeypatch):
+    (tmp_path / "approvals.yaml").write_text(APPROVAL_RULES)
+    monkeypatch.chdir(tmp_path)
+    printed = run_script("how-to/approve-commands", "client.answer")
+    assert_printed(printed, output_of("how-to/approve-commands", "client.answer"))
 
 
 def test_deploying_by_hand_and_then_replacing_the_worker(terminal):
