@@ -71,7 +71,7 @@ class Environment:
 
     def request(
         self,
-        operation: str,
+        name: str,
         arguments: dict[str, Any],
         reply: type[ReplyT],
         cancel_scope: CancelScope,
@@ -83,7 +83,7 @@ class Environment:
         """Call `GuestConnection.request`. If the guest dies for lack of memory, say so in the error."""
         try:
             return self.connection.request(
-                operation, arguments, reply, cancel_scope, session_ref, notices, listener
+                name, arguments, reply, cancel_scope, session_ref, notices, listener
             )
         except CallFailedError as error:
             if error.code == "environment_lost" and self.ran_out_of_memory():

@@ -139,7 +139,7 @@ class GuestConnection:
 
     def request(
         self,
-        operation: str,
+        name: str,
         arguments: dict[str, Any],
         reply: type[ReplyT],
         cancel_scope: CancelScope,
@@ -147,17 +147,17 @@ class GuestConnection:
         notices: list[str] | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
-        """Ask the guest to run `operation`, wait for its final message, and return that as a `reply` model.
+        """Send the request `name`, wait for its final message, and return that as a `reply` model.
 
         `session_ref` says which of the sessions that share the environment is asking. Earlier messages go to
         `listener`, and the guest's notices for the model are appended to `notices`. Raises `CallFailedError`
-        if the operation fails or is cancelled, or if the connection is lost.
+        if the request fails or is cancelled, or if the connection is lost.
         """
         cancel_scope.raise_if_cancelled()
         try:
             with ExitStack() as memory_reservation:  # lasts until the final message has been validated
                 with self.channel() as channel:
-                    channel.send({"op": operation, "session_ref": session_ref, "arguments": arguments})
+                    channel.send({"op": name, "session_ref": session_ref, "arguments": arguments})
                     for message in memory_reservation.enter_context(closing(channel.messages(cancel_scope))):
                         if message.get("kind") in _FINAL_KINDS:
                             break

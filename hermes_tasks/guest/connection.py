@@ -103,26 +103,26 @@ class WorkerConnection:
                 self.send(channel, {**encode_error(refusal), "notices": []})
 
     def _dispatch(self, channel: int, message: dict[str, Any]) -> None:
-        operation = message.get("op")
+        name = message.get("op")
         arguments = message.get("arguments")
         session_ref = message.get("session_ref")
         request = self.requests.get(channel)
-        if operation == "ping":
+        if name == "ping":
             self.send(frames.CONTROL_CHANNEL, {"kind": "pong"})
-        elif operation == "cancel":
+        elif name == "cancel":
             if request is not None:
                 request.on_cancel()
-        elif operation == "reply":
+        elif name == "reply":
             if request is not None:
                 self._pass_reply(request, message)
-        elif not isinstance(operation, str) or operation not in self._server.handlers:
-            raise RequestError(f"it has no operation {operation!r:.100}")
+        elif not isinstance(name, str) or name not in self._server.handlers:
+            raise RequestError(f"it has no request {name!r:.100}")
         elif not (isinstance(arguments, dict) and isinstance(session_ref, str)):
-            raise RequestError(f"{operation} needs arguments and a session_ref")
+            raise RequestError(f"{name} needs arguments and a session_ref")
         elif request is not None or channel == frames.CONTROL_CHANNEL:
-            raise RequestError(f"the channel of {operation} is in use")
+            raise RequestError(f"the channel of {name} is in use")
         else:
-            self._start_request(channel, operation, arguments, session_ref)
+            self._start_request(channel, name, arguments, session_ref)
 
     def _pass_reply(self, request: Request, message: dict[str, Any]) -> None:
         try:
@@ -131,9 +131,7 @@ class WorkerConnection:
             request.finish(encode_error(error))
             request.on_cancel()
 
-    def _start_request(
-        self, channel: int, operation: str, arguments: dict[str, Any], session_ref: str
-    ) -> None:
+    def _start_request(self, channel: int, name: str, arguments: dict[str, Any], session_ref: str) -> None:
         """Create the `Request`, and call its handler from the table in `handlers.py`."""
 
         def send(message: dict[str, Any], is_last: bool) -> None:
@@ -142,12 +140,12 @@ class WorkerConnection:
             self.send(channel, message)
             if is_last:
                 del self.requests[channel]
-                if operation not in ("activity", "linger"):  # housekeeping must not reset the idle time
+                if name not in ("activity", "linger"):  # housekeeping must not reset the idle time
                     self._server.last_used_at = time.monotonic()
 
         request = self.requests[channel] = Request(arguments, session_ref, send)
         try:
-            self._server.handlers[operation](request)
+            self._server.handlers[name](request)
         except Exception as error:
             request.finish(encode_error(error))
         if self._timer is None:

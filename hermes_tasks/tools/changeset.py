@@ -39,7 +39,7 @@ class _Content:
 
 
 class Changeset:
-    """The state of a set of files as a patch's operations are added one by one.
+    """The state of a set of files as a patch's parts are added one by one.
 
     `plan` then returns the steps that the guest must carry out.
     """
@@ -59,43 +59,45 @@ class Changeset:
         self._diff_chars = diff_chars
 
     @staticmethod
-    def paths_to_load(operations: list[FilePatch]) -> dict[str, int | None]:
+    def paths_to_load(file_patches: list[FilePatch]) -> dict[str, int | None]:
         """Return how many bytes to load of each path.
 
         Only a file that gets hunks is needed in full, under the name that it has before any move.
         """
         wanted: dict[str, int | None] = {}
         origins: dict[str, str] = {}
-        for operation in operations:
-            origin = origins.pop(operation.path, operation.path)
-            wanted.setdefault(operation.path, 0)
-            if operation.action == "update" and operation.hunks:
+        for file_patch in file_patches:
+            origin = origins.pop(file_patch.path, file_patch.path)
+            wanted.setdefault(file_patch.path, 0)
+            if file_patch.action == "update" and file_patch.hunks:
                 wanted[origin] = WHOLE_FILE
-            if operation.action == "add" and wanted[operation.path] == 0:
+            if file_patch.action == "add" and wanted[file_patch.path] == 0:
                 # The patch may delete a file and add it again, which keeps the old file's format.
-                wanted[operation.path] = file_format.SAMPLE_BYTES
-            if operation.action == "add" and any(contains_mask("\n".join(it.rows)) for it in operation.hunks):
-                wanted[operation.path] = WHOLE_FILE
-            if operation.action == "update":
-                wanted.setdefault(operation.to or operation.path, 0)
-                origins[operation.to or operation.path] = origin
+                wanted[file_patch.path] = file_format.SAMPLE_BYTES
+            if file_patch.action == "add" and any(
+                contains_mask("\n".join(it.rows)) for it in file_patch.hunks
+            ):
+                wanted[file_patch.path] = WHOLE_FILE
+            if file_patch.action == "update":
+                wanted.setdefault(file_patch.to or file_patch.path, 0)
+                origins[file_patch.to or file_patch.path] = origin
         return wanted
 
-    def add(self, operation: FilePatch) -> None:
-        """Apply one operation, or raise `PatchError`."""
-        path = self._paths[operation.path]
+    def add(self, file_patch: FilePatch) -> None:
+        """Apply one file's part of a patch, or raise `PatchError`."""
+        path = self._paths[file_patch.path]
         self._touched[path] = None
-        if operation.action == "add":
-            self._create(path, operation)
+        if file_patch.action == "add":
+            self._create(path, file_patch)
         elif path not in self._existing:
             raise PatchError("there is no such file.")
-        elif operation.action == "delete":
+        elif file_patch.action == "delete":
             self._delete(path)
-            self._add_diff(Document(""), [], operation.path, None)
+            self._add_diff(Document(""), [], file_patch.path, None)
         else:
-            self._update(self._existing[path], operation)
-            if operation.to is not None and self._paths[operation.to] != path:
-                self._move(path, operation.to)
+            self._update(self._existing[path], file_patch)
+            if file_patch.to is not None and self._paths[file_patch.to] != path:
+                self._move(path, file_patch.to)
 
     def plan(self) -> EditPlan:
         """Return the plan. Moves and deletions go first, so each file is written once, at its final path."""
@@ -117,10 +119,10 @@ class Changeset:
             self._renames,
         )
 
-    def _create(self, path: str, operation: FilePatch) -> None:
+    def _create(self, path: str, file_patch: FilePatch) -> None:
         if path in self._existing:
             raise PatchError("it exists already. Update it, or delete it first.")
-        lines = [f"{row[1:]}\n" for hunk in operation.hunks for row in hunk.rows]
+        lines = [f"{row[1:]}\n" for hunk in file_patch.hunks for row in hunk.rows]
         content, deletion = self._deleted.pop(path, (_Content(path, None), {}))
         content.text = unmask_content(self._mask, "".join(lines), content.original)
         if content.original is not None:  # deleting a file and adding it again overwrites it
@@ -129,7 +131,7 @@ class Changeset:
                 content.original, content.text, self.notices
             )
         self._existing[path] = content
-        self._add_diff(Document(""), [Edit(0, 0, lines)], None, operation.path)
+        self._add_diff(Document(""), [Edit(0, 0, lines)], None, file_patch.path)
 
     def _delete(self, path: str) -> None:
         content = self._existing.pop(path)
@@ -140,16 +142,16 @@ class Changeset:
             if content.location == path:
                 self._deleted[path] = content, self._renames[-1]
 
-    def _update(self, content: _Content, operation: FilePatch) -> None:
+    def _update(self, content: _Content, file_patch: FilePatch) -> None:
         document, edits = Document(""), []
-        if operation.hunks:
-            text = _current_text(content, operation.path, self.notices)
+        if file_patch.hunks:
+            text = _current_text(content, file_patch.path, self.notices)
             document = Document(text, checkpoint, self._mask)
             notices: list[str] = []
-            edits = apply_hunks(document, self._unmask_hunks(operation.hunks, text), notices)
-            self.notices += [f"{operation.path}: {notice}" for notice in notices]
+            edits = apply_hunks(document, self._unmask_hunks(file_patch.hunks, text), notices)
+            self.notices += [f"{file_patch.path}: {notice}" for notice in notices]
             content.text = document.apply_edits(edits)
-        self._add_diff(document, edits, operation.path, operation.to or operation.path)
+        self._add_diff(document, edits, file_patch.path, file_patch.to or file_patch.path)
 
     def _unmask_hunks(self, hunks: list[Hunk], original: str) -> list[Hunk]:
         """Restore the secrets in the hunks. The lines are joined, because each `unmask` may scan the file."""

@@ -100,7 +100,7 @@ class ToolContext:
         until: CancelScope | None = None,
         listener: Listener | None = None,
     ) -> ReplyT:
-        """Run an operation in the guest, and return its reply validated as the model `reply`.
+        """Send a request to the guest, and return its reply validated as the model `reply`.
 
         `read` and `search` reply with unparsed JSON, so use `files.RawReply` for them. The request is
         cancelled when `until` ends, or by default after the profile's `terminal.timeout`.

@@ -67,19 +67,20 @@ def plan_replacement(
 
 def get_patch_paths(patch: Payload) -> PatchPaths:
     with _as_tool_error():
-        operations = v4a.parse(patch.text())
+        file_patches = v4a.parse(patch.text())
     return PatchPaths(
-        Changeset.paths_to_load(operations), [path for it in operations for path in (it.path, it.to) if path]
+        Changeset.paths_to_load(file_patches),
+        [path for it in file_patches for path in (it.path, it.to) if path],
     )
 
 
 def plan_patch(loaded: LoadedFiles, patch: Payload, diff_chars: int, *, mask: Masker) -> EditPlan:
     """Plan a V4A patch."""
     changeset = Changeset(loaded.with_data(), mask, diff_chars)
-    for operation in v4a.parse(patch.text()):
+    for file_patch in v4a.parse(patch.text()):
         checkpoint()
-        with _as_tool_error(f"Nothing was changed. {operation.path}: "):
-            changeset.add(operation)
+        with _as_tool_error(f"Nothing was changed. {file_patch.path}: "):
+            changeset.add(file_patch)
     return _limit_output(changeset.plan(), diff_chars, mask)
 
 

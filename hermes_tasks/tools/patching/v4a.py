@@ -37,22 +37,22 @@ class FilePatch:
 
 
 def parse(patch: str) -> list[FilePatch]:
-    operations: list[FilePatch] = []
+    file_patches: list[FilePatch] = []
     for number, line in _body(patch):
         try:
-            _parse_line(operations, line)
+            _parse_line(file_patches, line)
         except PatchError as error:
             raise _line_error(number, line, error) from None
-    for operation in operations:
-        for hunk in operation.hunks:
+    for file_patch in file_patches:
+        for hunk in file_patch.hunks:
             while hunk.rows and not hunk.rows[-1]:
                 hunk.rows.pop()
-        operation.hunks = [hunk for hunk in operation.hunks if hunk.rows]
-        if operation.action == "update" and not (operation.hunks or operation.to):
-            raise PatchError(f"The patch has no lines for {operation.path}.")
-    if not operations:
+        file_patch.hunks = [hunk for hunk in file_patch.hunks if hunk.rows]
+        if file_patch.action == "update" and not (file_patch.hunks or file_patch.to):
+            raise PatchError(f"The patch has no lines for {file_patch.path}.")
+    if not file_patches:
         raise PatchError("The patch names no file. Start with a line such as '*** Update File: path'.")
-    return operations
+    return file_patches
 
 
 def _body(patch: str) -> list[tuple[int, str]]:
@@ -82,10 +82,10 @@ def _line_error(number: int, line: str, cause: object) -> PatchError:
     return PatchError(f"Line {number} of the patch, '{shorten(line, 80)}': {cause}")
 
 
-def _parse_line(operations: list[FilePatch], line: str) -> None:
-    current = operations[-1] if operations else None
+def _parse_line(file_patches: list[FilePatch], line: str) -> None:
+    current = file_patches[-1] if file_patches else None
     if header := _HEADER.fullmatch(line):
-        _parse_header(operations, header[1].lower(), header[2].strip())
+        _parse_header(file_patches, header[1].lower(), header[2].strip())
     elif marker := _MARKER.fullmatch(line):
         if marker[1].lower() == "end of file" and current and current.hunks:
             current.hunks[-1].at_end = True
@@ -95,24 +95,26 @@ def _parse_line(operations: list[FilePatch], line: str) -> None:
         raise PatchError("it needs a header before it, such as '*** Update File: path'.")
 
 
-def _parse_header(operations: list[FilePatch], kind: str, rest: str) -> None:
-    if len(operations) >= MAX_FILES:
+def _parse_header(file_patches: list[FilePatch], kind: str, rest: str) -> None:
+    if len(file_patches) >= MAX_FILES:
         raise PatchError(f"one patch can name at most {MAX_FILES} files.")
     if kind == "move to":
-        if not operations or operations[-1].action != "update" or operations[-1].to:
+        if not file_patches or file_patches[-1].action != "update" or file_patches[-1].to:
             raise PatchError("it must follow an '*** Update File:' header.")
-        operations[-1].to = _check_path(rest)
+        file_patches[-1].to = _check_path(rest)
     elif kind == "move file":
         source, arrow, destination = rest.partition("->")
         if not arrow:
             raise PatchError("write it as '*** Move File: old -> new'.")
-        operations.append(FilePatch("update", _check_path(source.strip()), _check_path(destination.strip())))
+        file_patches.append(
+            FilePatch("update", _check_path(source.strip()), _check_path(destination.strip()))
+        )
     else:
-        operations.append(FilePatch(kind.split()[0], _check_path(rest)))
+        file_patches.append(FilePatch(kind.split()[0], _check_path(rest)))
 
 
-def _parse_row(operation: FilePatch, line: str) -> None:
-    hunks = operation.hunks
+def _parse_row(file_patch: FilePatch, line: str) -> None:
+    hunks = file_patch.hunks
     if line.startswith("\\ No newline"):
         return
     is_heading = line.startswith("@@")
@@ -121,13 +123,13 @@ def _parse_row(operation: FilePatch, line: str) -> None:
     hunk = hunks[-1]
     if is_heading:
         _parse_hunk_heading(hunk, line[2:].strip())
-    if operation.action == "add" and (hunk.hints or len(hunks) > 1 or not (is_heading or line[:1] in "+")):
+    if file_patch.action == "add" and (hunk.hints or len(hunks) > 1 or not (is_heading or line[:1] in "+")):
         raise PatchError("each line of a new file must start with '+'.")
     if is_heading:
         return
     if line[:1] not in " +-":
         raise PatchError("each line of a hunk must start with a space, '-' or '+'.")
-    if line or hunk.rows or operation.action == "update":
+    if line or hunk.rows or file_patch.action == "update":
         hunk.rows.append(line)
 
 
