@@ -214,13 +214,27 @@ class SessionCore:
         scope = manifest.scope(record.selections, record.has_gateway_tools)
         return build_definitions(manifest, scope, format)
 
-    async def info(self, concurrency: ConcurrencyBackend) -> dict[str, Any]:
-        result = await self.call(concurrency, "session.info", operation="info", is_audited=False)
+    async def run_operation(
+        self,
+        concurrency: ConcurrencyBackend,
+        operation: str,
+        label: str,
+        arguments: Arguments = None,
+        is_audited: bool = True,
+    ) -> Any:
+        """Run an operation and return its value. Raise `HermesTasksError` if it fails or its value is gone.
+
+        `label` is shown in place of a tool's name, in the audit and in Flower.
+        """
+        result = await self.call(concurrency, label, arguments, operation=operation, is_audited=is_audited)
         if result.error is not None:
             raise HermesTasksError(result.error.message)
         if is_output_dropped(result):
             raise HermesTasksError(DROPPED_NOTICE)
-        return dict(result.value)
+        return result.value
+
+    async def info(self, concurrency: ConcurrencyBackend) -> dict[str, Any]:
+        return dict(await self.run_operation(concurrency, "info", "session.info", is_audited=False))
 
     async def events(
         self, concurrency: ConcurrencyBackend, after: str | None, timeout: float | None

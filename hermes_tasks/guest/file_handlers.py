@@ -42,6 +42,7 @@ class FileHandlers:
             request.done(**paging.read_page(**arguments))
 
     def search(self, request: Request) -> None:
+        """Reply with one page of matches. The search runs in a child process, since it may take long."""
         root = self._resolve(request, request.arguments["path"], reading=True)
         shell = self._sessions.get(request).shell
         call_in_child(

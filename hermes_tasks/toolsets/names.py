@@ -10,7 +10,12 @@ from hermes_tasks.model.listing import GATEWAY, Origin
 
 BASIC_TOOLSETS = {
     "terminal": ["terminal", "process"],
-    "file": ["read_file", "write_file", "patch", "search_files"],
+    "file": [
+        "read_file",
+        "write_file",
+        "patch",
+        "search_files",
+    ],
     "web": ["web_search", "web_extract"],
     "code_execution": ["execute_code"],
     "code_mode": ["run_code"],

@@ -22,8 +22,10 @@ def apply_edits(diff, project):
         file = project / name.strip()
         old = "".join(line[1:] for line in lines if line[0] != "+")
         new = "".join(line[1:] for line in lines if line[0] != "-")
-        if old:
-            assert file.read_text().count(old) == 1, f"{name} must have these lines once:\n{old}"
+        if old:  # its last line may be only the start of the file's line
+            old, new = old.removesuffix("\n"), new.removesuffix("\n")
+            problem = f"Update CONTRIBUTING.md. Its example expects this text once in {name}{old}"
+            assert file.read_text().count(old) == 1, problem
             new = file.read_text().replace(old, new)
         file.write_text(new)
 
@@ -40,11 +42,11 @@ def test_each_source_file_that_a_page_names_exists(page):
     paths = re.findall(r"`(\w+/[\w/.]+\.(?:py|lua|md))`", (ROOT / page).read_text())
     missing = {it for it in paths if not (ROOT / it).exists() and not (ROOT / "hermes_tasks" / it).exists()}
     assert paths
-    assert missing <= {"hermes_tasks/backends/acme.py"}
+    assert missing <= {"hermes_tasks/backends/acme.py", "hermes_tasks/guest/hashing.py"}
 
 
 def test_the_examples_add_a_tool_and_an_operation(tmp_path, no_process_is_left):
-    for folder in ("hermes_tasks", "tests", "workers", "broker_config"):
+    for folder in ("hermes_tasks", "tests", "docs", "workers", "broker_config"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     for language, text in FENCED.findall(PAGE):

@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from hermes_tasks import Client
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS
 from support.guarding import new_session
 from support.machine import ROOT, end_guests, free_port, missing, need, open_folder
 from support.pages import Bash, assert_printed, block, output_of, python, run_script
@@ -54,7 +55,7 @@ def test_the_gateway_runs_a_models_tool_calls_through_the_real_sdk(terminal):
     assert json.loads(model.results(prompt)[-1])["output"] == "42"
     request = model.requests[prompt]
     offered = {it["function"]["name"] for it in request["tools"]}
-    assert offered == {"terminal", "process", "read_file", "write_file", "patch", "search_files"}
+    assert offered == {"terminal", "process", *BASIC_TOOLSETS["file"]}
     *_, asked, answered = request["messages"]
     assert answered["tool_call_id"] == asked["tool_calls"][0]["id"]
 

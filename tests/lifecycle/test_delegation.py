@@ -1,6 +1,7 @@
 import pytest
 
 from hermes_tasks import HermesTasksError, ScopeError
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS
 from support.sessions import Tools, profile
 from support.sites import on
 from support.waiting import TIMEOUT, eventually, output_until
@@ -60,7 +61,7 @@ def test_a_childs_scope_is_within_its_parents_now_and_later(fleet, parent):
     fleet.client().session("parent", toolsets=["file", "terminal"])
     child = parent.session.delegate("c", toolsets=["file", "code_execution"], additional_tools=["process"])
     names = [it["function"]["name"] for it in child.definitions()]
-    assert names == ["read_file", "write_file", "patch", "search_files", "process"]
+    assert names == [*BASIC_TOOLSETS["file"], "process"]
     assert Tools(child).execute_code(code="1").error.code == "unknown_tool"
     fleet.client().session("parent", toolsets=["terminal"])
     assert Tools(child).read_file(path="f").error.code == "unknown_tool"

@@ -3,10 +3,11 @@ import json
 import pytest
 
 from hermes_tasks import ScopeError
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS
 
 pytestmark = pytest.mark.own_environment
 ONLY_ON = ["local"]  # the gate does its work before any backend is reached
-FILE_TOOLS = ["read_file", "write_file", "patch", "search_files"]
+FILE_TOOLS = BASIC_TOOLSETS["file"]
 
 
 def names(tools):
@@ -158,7 +159,10 @@ def test_execute_code_grants_the_helpers_and_says_so(open_session):
     tools = open_session(toolsets=["code_execution"])
     assert tools.run("print(terminal('echo in')['output'])") == "in\n"
     assert "grants" in described(tools)
-    assert all(f"- {name}(" in described(tools) for name in ["terminal", *FILE_TOOLS])
+    assert all(
+        f"- {name}(" in described(tools)
+        for name in ["terminal", "read_file", "write_file", "patch", "search_files"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The places that must agree about a built-in tool. A failure here names the step that was missed."""
 
 import inspect
+import re
 
 import pytest
 
@@ -9,7 +10,8 @@ from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.guest import hermes_tools
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.tools.deferred import ACCESS_TOOLS
-from hermes_tasks.toolsets.names import READ_ONLY_TOOLS, RESERVED_TOOL_NAMES
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS, READ_ONLY_TOOLS, RESERVED_TOOL_NAMES
+from support.machine import ROOT
 
 TOOLS = (*BUILTIN_TOOLS, EXECUTE_CODE, RUN_CODE, *ACCESS_TOOLS)
 
@@ -29,3 +31,9 @@ def test_a_tool_has_a_helper_signature_exactly_if_programs_have_a_function_for_i
     if tool.helper_signature:
         accepted = inspect.signature(getattr(hermes_tools, tool.name)).parameters
         assert set(tool.parameters["required"]) <= set(accepted) <= set(tool.parameters["properties"])
+
+
+@pytest.mark.parametrize("toolset", BASIC_TOOLSETS)
+def test_a_toolset_has_the_tools_that_the_manual_lists(toolset):
+    (row,) = re.findall(rf"^\| `{toolset}` \|(.*)", (ROOT / "docs/python.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", row)) == set(BASIC_TOOLSETS[toolset]), "Update docs/python.md."

@@ -8,6 +8,7 @@ import pytest
 from pydantic_core import to_jsonable_python
 
 from hermes_tasks import IdempotencyError
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS, READ_ONLY_TOOLS
 from support.catalog import code_of, names, ok
 from support.guarding import audit
 from support.machine import ROOT, open_folder
@@ -25,8 +26,8 @@ def greet(name: str) -> str:
     return f"Hello, {name}"
 '''
 RULES = {name: {"programs": name, "reason": "The operator says so."} for name in ("mktemp", "uname", "nproc")}
-READING = {"read_file", "search_files"}
-FILE = READING | {"write_file", "patch"}
+FILE = set(BASIC_TOOLSETS["file"])
+READING = FILE & set(READ_ONLY_TOOLS)
 TERMINAL = {"terminal", "process"}
 QUEUE = "hermes.default.local"
 
