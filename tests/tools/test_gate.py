@@ -142,7 +142,7 @@ def test_a_tool_out_of_scope_is_refused_and_never_suggested(open_session):
 
 def test_reopening_keeps_or_narrows_a_scope_and_never_widens_it(open_session):
     first = open_session("one", toolsets=["file", "terminal"])
-    assert len(names(open_session("one"))) == 6
+    assert names(open_session("one")) == [*FILE_TOOLS, "terminal", "process"]
     assert names(open_session("one", toolsets=["file", "code_execution"])) == FILE_TOOLS
     assert (
         names(open_session("one", toolsets=["terminal", "file"], additional_tools=["process"])) == FILE_TOOLS
