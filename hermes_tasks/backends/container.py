@@ -21,7 +21,8 @@ def report_if_slow(spec: Spec, message: str) -> Iterator[None]:
     """Send `message` as a progress event if the block takes longer than `PROGRESS_DELAY`."""
 
     def report() -> None:
-        with suppress(CallFailedError):  # an unwanted environment is destroyed once it has started
+        # `progress` raises if nobody waits any more. The environment is then destroyed once it has started.
+        with suppress(CallFailedError):
             spec.progress(message)
 
     timer = threading.Timer(PROGRESS_DELAY, report)

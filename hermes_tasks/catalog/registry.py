@@ -23,8 +23,8 @@ MAX_LISTING_CHARS = 256 * 1024
 class ToolRegistry(Generic[ContextT]):
     """The deferred tools of one source (an MCP server, a plugin or the gateway), by name.
 
-    An invalid listing is left out and recorded in `refused` with the reason, so that it does not cost the
-    source its other tools. A registry is immutable: when a source's list changes, a new registry is built.
+    An invalid listing is left out and recorded in `refused` with the reason, so that the source's other
+    tools still load. A registry is immutable: when a source's list changes, a new registry is built.
     """
 
     def __init__(

@@ -81,7 +81,7 @@ class TooCostlyError(Exception):
     """Validating these arguments could be slow, so the caller should do it in a child process."""
 
 
-class CheckResult(NamedTuple):
+class SchemaCheck(NamedTuple):
     """The result of `Schema.check`."""
 
     arguments: dict[str, Any] | None = None
@@ -116,7 +116,7 @@ class Schema:
         """Pickle the source schema, because the compiled validator cannot be pickled."""
         return Schema, (self._tool, self._schema, self._is_external)
 
-    def check(self, given: object, *, only_if_cheap: bool = False) -> CheckResult:
+    def check(self, given: object, *, only_if_cheap: bool = False) -> SchemaCheck:
         """Coerce and validate the arguments.
 
         With `only_if_cheap`, raise `TooCostlyError` instead of starting a validation that could be slow.
@@ -131,17 +131,17 @@ class Schema:
         explained = (text for it in errors for text in _explain(it, self._schema))
         problems = list(islice(explained, MAX_VIOLATIONS))
         if not isinstance(arguments, dict):
-            return CheckResult(None, problems or ["The arguments must be an object."])
+            return SchemaCheck(None, problems or ["The arguments must be an object."])
         if not errors:
-            return CheckResult({**self.defaults, **arguments})
+            return SchemaCheck({**self.defaults, **arguments})
         declared = {} if self._is_external else self._schema["properties"]
         invalid_names = [name for name in declared if any(it.instance_path[:1] == [name] for it in errors)]
         merged = {**self.defaults, **arguments}
         valid = {name: merged[name] for name in declared if name in merged and name not in invalid_names}
-        return CheckResult(valid, problems, invalid_names)
+        return SchemaCheck(valid, problems, invalid_names)
 
     def accept(
-        self, checked: CheckResult, validate: Callable[[dict[str, Any]], Iterable[str]]
+        self, checked: SchemaCheck, validate: Callable[[dict[str, Any]], Iterable[str]]
     ) -> dict[str, Any]:
         """Return the arguments, or raise an error that lists all that the schema and `validate` found."""
         violations_found = () if checked.arguments is None else validate(checked.arguments)

@@ -8,12 +8,12 @@ from functools import partial
 from typing import get_args
 
 from hermes_tasks.client.notifications import NotificationListener
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.approvals import ApprovalRequest, Choice, default_approver
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
 from hermes_tasks.store import approvals
 from hermes_tasks.store.connection import Store, retry_while_unavailable
 
-POLL_INTERVAL = 1
 OnApproval = Callable[[ApprovalRequest], str | None]
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class ApprovalDispatcher:
                 with suppress(HermesTasksError):  # the thread that waits for the call reports an outage
                     if self._callbacks:
                         self._dispatch_new_requests()
-                waiter.wait(POLL_INTERVAL)
+                waiter.wait(TIMINGS.approval_poll_interval)
 
     def _dispatch_new_requests(self) -> None:
         open_ids = approvals.open_request_ids(self._store, self._listener.channel)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hermes_tasks.client.call_core import CallCore
 from hermes_tasks.client.concurrency import ConcurrencyBackend
 from hermes_tasks.client.context import ClientContext
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.store import sessions
 
-DELETE_TIMEOUT = 30
 POLL_INTERVAL = 0.05
 
 
@@ -34,7 +34,8 @@ async def delete_session(
 
     `root_key` is the key of the top-level session, which owns the workspace.
     """
-    store, close_call_id, deadline = context.store, str(uuid.uuid4()), time.monotonic() + DELETE_TIMEOUT
+    store, close_call_id = context.store, str(uuid.uuid4())
+    deadline = time.monotonic() + TIMINGS.close_timeout
     deletion = await concurrency.run_io(
         lambda: sessions.delete_session(
             store, key, root_key, profile, close_call_id, only_if_known=only_if_known
@@ -42,7 +43,7 @@ async def delete_session(
     )
     if deletion.is_closing:
         with suppress(TimeoutError):  # the worker runs that call whether or not anyone waits
-            await CallCore(context, close_call_id).wait_for_result(concurrency, DELETE_TIMEOUT)
+            await CallCore(context, close_call_id).wait_for_result(concurrency, TIMINGS.close_timeout)
     while True:
         busy, away = await concurrency.run_io(
             partial(sessions.pending_removals, store, key, profile, deletion.places)

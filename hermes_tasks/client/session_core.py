@@ -30,7 +30,6 @@ from hermes_tasks.store.sessions import SessionRecord
 from hermes_tasks.toolsets.definitions import Format, build_definitions
 from hermes_tasks.toolsets.scope import Selection
 
-CLOSE_TIMEOUT = 30
 MAX_DEPTH = 16
 Arguments = Mapping[str, Any] | str | None
 
@@ -79,8 +78,8 @@ class SessionCore:
         self, tool: str, arguments: Arguments, idempotency_key: str | None, timeout: float | None
     ) -> CallCore:
         """Store a call in Redis for a worker to run, and return without waiting for it."""
-        request = self._build_request(str(uuid.uuid4()), tool, arguments, idempotency_key, timeout)
-        call, _ = self._send(request)
+        new_call = self._build_new_call(str(uuid.uuid4()), tool, arguments, idempotency_key, timeout)
+        call, _ = self._send(new_call)
         return call
 
     async def call(
@@ -108,16 +107,18 @@ class SessionCore:
         def send() -> float:
             """Submit the call. Return how long to wait for a pushed result before polling."""
             nonlocal call
-            request = self._build_request(
+            new_call = self._build_new_call(
                 call.id, tool, arguments, idempotency_key, timeout, operation, is_audited
             )
             with send_lock:
                 if is_interrupted:
                     return 0
-                call, is_new = self._send(request, listener.channel)
+                call, is_new = self._send(new_call, listener.channel)
             if not is_new:  # it was refused, or is an earlier call with the same key, so nothing is pushed
                 return 0
-            return min(TIMINGS.result_poll_interval, math.inf if request.timeout is None else request.timeout)
+            return min(
+                TIMINGS.result_poll_interval, math.inf if new_call.timeout is None else new_call.timeout
+            )
 
         def cancel() -> None:
             with send_lock:  # under asyncio, `send` may still be running in another thread
@@ -139,7 +140,7 @@ class SessionCore:
             concurrency.run_detached(cancel)
             raise
 
-    def _build_request(
+    def _build_new_call(
         self,
         call_id: str,
         tool: str,
@@ -172,16 +173,16 @@ class SessionCore:
             gateway=self.context.connection.listener.channel if has_gateway_tools else "",
         )
 
-    def _send(self, request: NewCall, reply_channel: str = "") -> tuple[CallCore, bool]:
+    def _send(self, new_call: NewCall, reply_channel: str = "") -> tuple[CallCore, bool]:
         """Store the call in Redis. Return it, and whether this submission created and accepted it."""
         self.context.callbacks.start_dispatchers()  # their threads do not survive a fork
-        with large_write_slot(request.arguments):
-            submitter = Submitter(self.context.store, request, reply_channel)
+        with large_write_slot(new_call.arguments):
+            submitter = Submitter(self.context.store, new_call, reply_channel)
             while (submission := submitter.send()).outcome == "no_session":
                 self.reopen()
         if submission.outcome == "conflict":
             raise IdempotencyError(
-                f"The idempotency key {request.idempotency_key!r} was used for call {submission.id}, "
+                f"The idempotency key {new_call.idempotency_key!r} was used for call {submission.id}, "
                 "which has another tool or other arguments."
             )
         call = CallCore(self.context, submission.id, submission.refusal, self.on_proposals)
@@ -261,7 +262,9 @@ class SessionCore:
         self._mark_closed()
         if was_sent:
             with suppress(TimeoutError):  # the worker runs that call whether or not anyone waits
-                await CallCore(self.context, close_call_id).wait_for_result(concurrency, CLOSE_TIMEOUT)
+                await CallCore(self.context, close_call_id).wait_for_result(
+                    concurrency, TIMINGS.close_timeout
+                )
 
     async def delete(self, concurrency: ConcurrencyBackend) -> None:
         if self._deleted:  # the id may belong to a new session by now

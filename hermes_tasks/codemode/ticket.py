@@ -33,7 +33,7 @@ def issue_ticket(context: ToolContext, limit: CancelScope) -> Iterator[Ticket | 
 
     def use(tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
         with lock:
-            if validity.reason:
+            if ticket_scope.reason:
                 reply(ended)
             elif nested.count >= MAX_CALLS:
                 message = f"A plugin's tool can make at most {MAX_CALLS} calls."
@@ -43,14 +43,14 @@ def issue_ticket(context: ToolContext, limit: CancelScope) -> Iterator[Ticket | 
                 nested.start(tool, arguments, lambda result: answer(reply, result))
 
     with (
-        limit.child() as validity,
-        NestedCalls(context, validity, "plugin", MAX_CALLS, MAX_CONCURRENT_CALLS) as nested,
+        limit.child() as ticket_scope,
+        NestedCalls(context, ticket_scope, "plugin", MAX_CALLS, MAX_CONCURRENT_CALLS) as nested,
     ):
         try:
             yield use
         finally:
             # Unlike a program, the plugin keeps running, so its waiting threads must each get a reply.
             with lock:
-                validity.cancel("program_ended")
+                ticket_scope.cancel("program_ended")
                 for reply in list(unanswered):
                     answer(reply, ended)

@@ -55,6 +55,15 @@ class Timings:
     """How long a call waits when no worker reaches its session's files."""
     workspace_report_timeout: float = 30
     """How long a call waits for a worker to list the workspaces at a place, or to measure one."""
+    close_timeout: float = 30
+    """How long a client waits for the workers to close a session, or to remove its files."""
+
+    # Running calls
+
+    approval_poll_interval: float = 1
+    """How often a worker checks for an answer, and a client for requests, if no notification comes."""
+    transfer_heartbeat_interval: float = 1
+    """How often each end of an upload or a download shows that it is still there."""
 
     # Environments and gateway tools
 
@@ -68,6 +77,8 @@ class Timings:
     """A guest that hears nothing from its worker for this long kills its foreground work."""
     guest_stop_timeout: float = 10
     """How long a worker waits for a guest to stop a cancelled request, or to answer a quick one."""
+    gateway_offer_interval: float = 0.25
+    """How often a worker announces a gateway call that no client has claimed yet."""
     gateway_heartbeat_interval: float = 1
     """How often a client shows that it is still running a gateway tool."""
     gateway_silence_timeout: float = 10

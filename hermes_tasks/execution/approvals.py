@@ -29,8 +29,6 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.tools.context import ToolContext
 
 NO_WAY_AROUND = "Do not try to get the same effect in another way."
-POLL_INTERVAL = 1
-"""An answer wakes the waiting thread at once. Polling is for the timeout, and for a missed notification."""
 _MEMORY_PER_RENDERED_BYTE = 20
 _BuildRequest = Callable[[], AbstractContextManager[ApprovalRequest]]
 """A request can be large, so it is built each time that it is sent, and is not kept during the wait."""
@@ -93,7 +91,9 @@ class ApprovalWaiter:
                 if remaining < -TIMINGS.outage_timeout:
                     return ApprovalAnswer("timeout")
                 if answer.choice == "waiting":
-                    woken.wait(min(POLL_INTERVAL, remaining + 0.01) if remaining > 0 else POLL_INTERVAL)
+                    # An answer wakes this thread at once. Polling is for the timeout and for missed wake-ups.
+                    interval = TIMINGS.approval_poll_interval
+                    woken.wait(min(interval, remaining + 0.01) if remaining > 0 else interval)
         return answer
 
     def _poll(

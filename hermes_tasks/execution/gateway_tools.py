@@ -30,13 +30,6 @@ from hermes_tasks.store.connection import Store, retry_while_unavailable
 from hermes_tasks.store.gateway_tools import GatewayCallProgress
 from hermes_tasks.tools.context import ToolContext
 
-POLL_INTERVALS = {"offered": 0.25, "taken": 1}
-"""For each unfinished state of a gateway call.
-
-An outcome wakes the waiting thread at once. Polling repeats an offer that the gateway has missed, and notices
-a gateway that has gone.
-"""
-OUTAGE_POLL_INTERVAL = 1
 MAX_CACHED_REGISTRIES = 256
 logger = logging.getLogger(__name__)
 
@@ -114,13 +107,16 @@ class GatewayToolProxy:
         """Poll until the gateway call ends. Return its last state, and whether silence made it time out."""
         previous = None
         deadline = time.monotonic() + TIMINGS.outage_timeout
-        while progress is None or progress.state in POLL_INTERVALS:
+        while progress is None or progress.state in ("offered", "taken"):
             if progress is not None and progress != previous:  # a new state, or a gateway's heartbeat
                 deadline = time.monotonic() + TIMINGS.gateway_silence_timeout
             elif progress is None and previous is not None:  # Redis has just become unavailable
                 deadline = time.monotonic() + TIMINGS.outage_timeout
             previous = progress
-            interval = POLL_INTERVALS[progress.state] if progress else OUTAGE_POLL_INTERVAL
+            # An outcome wakes this thread at once. Polling repeats an offer that the gateway has missed, and
+            # notices a gateway that has gone.
+            is_offered = progress is not None and progress.state == "offered"
+            interval = TIMINGS.gateway_offer_interval if is_offered else TIMINGS.gateway_heartbeat_interval
             woken.wait(min(interval, cancel_scope.remaining() or 0))
             woken.clear()
             withdraw = bool(cancel_scope.reason) or time.monotonic() >= deadline

@@ -9,12 +9,13 @@ from urllib.parse import quote, unquote
 from pydantic import Field
 
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.guest_connection import Channel, GuestMessage
 from hermes_tasks.environments.replies import Base64Bytes, ProtocolError, parse_as
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.protocol.archive import CHUNK_BYTES, WINDOW_BYTES
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.transfer_channel import HEARTBEAT_INTERVAL, TransferChannel
+from hermes_tasks.store.transfer_channel import TransferChannel
 from hermes_tasks.tools.context import ToolContext
 
 MAX_SILENT_HEARTBEATS = 15
@@ -124,7 +125,7 @@ class _Relay:
         timeout = self._context.profile.terminal.timeout
         if self._silent_heartbeats > MAX_SILENT_HEARTBEATS:
             self._fail(CallFailedError("tool_failed", _CUT_OFF_MESSAGE))
-        elif self._stalled_heartbeats * HEARTBEAT_INTERVAL > timeout:
+        elif self._stalled_heartbeats * TIMINGS.transfer_heartbeat_interval > timeout:
             message = f"The transfer stood still for {timeout:g} s, the profile's terminal.timeout."
             self._fail(CallFailedError("timeout", message, reason="time_limit", started=True))
 

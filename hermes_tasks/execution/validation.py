@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from hermes_tasks.catalog.schema import CheckResult, Schema, TooCostlyError
+from hermes_tasks.catalog.schema import Schema, SchemaCheck, TooCostlyError
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import INLINE_BYTES, Payload
 from hermes_tasks.masking.masker import Masker, contains_mask
@@ -45,7 +45,7 @@ class ParsedArguments:
 
     summary: str
     """A short, masked description for the audit."""
-    checked: CheckResult = field(default_factory=CheckResult)
+    checked: SchemaCheck = field(default_factory=SchemaCheck)
     refusal: tuple[Any, str, dict[str, Any]] | None = None
     """The code, message and details of an error that the check raised. The audit still needs `summary`."""
     may_hold_mask: bool = True
@@ -78,7 +78,7 @@ def _parse(text: str | Payload, spec: ArgumentSpec, *, only_if_cheap: bool) -> P
     mask = spec.mask.also_masking(find_assigned_secrets)
     summary = descriptions.summarise(given, mask, is_built_in=spec.is_built_in)
     try:
-        checked = spec.schema.check(given, only_if_cheap=only_if_cheap) if spec.schema else CheckResult()
+        checked = spec.schema.check(given, only_if_cheap=only_if_cheap) if spec.schema else SchemaCheck()
     except CallFailedError as error:
         return ParsedArguments(summary, refusal=(error.code, error.message, error.details))
     if checked.arguments is None or (
@@ -88,7 +88,7 @@ def _parse(text: str | Payload, spec: ArgumentSpec, *, only_if_cheap: bool) -> P
     return _move_to_payloads(summary, checked, spec)
 
 
-def _move_to_payloads(summary: str, checked: CheckResult, spec: ArgumentSpec) -> ParsedArguments:
+def _move_to_payloads(summary: str, checked: SchemaCheck, spec: ArgumentSpec) -> ParsedArguments:
     """Store large arguments as payloads. Keep parsed only what a built-in tool and the policy check."""
     arguments = checked.arguments or {}
     kept = dict(arguments) if spec.is_built_in else {}
@@ -96,7 +96,7 @@ def _move_to_payloads(summary: str, checked: CheckResult, spec: ArgumentSpec) ->
     kept |= {name: _abridge(it) for name, it in large.items()}
     if has_more_values(kept, MAX_NON_PAYLOAD_VALUES) or as_json(kept).size > MAX_NON_PAYLOAD_BYTES:
         name = max(kept, key=lambda it: as_json(kept[it]).size)
-        return ParsedArguments(summary, CheckResult(None, [*checked.problems, f"'{name}' is too large."]))
+        return ParsedArguments(summary, SchemaCheck(None, [*checked.problems, f"'{name}' is too large."]))
     parsed = ParsedArguments(summary, checked._replace(arguments=kept))
     if checked.problems:
         return parsed

@@ -68,7 +68,7 @@ class ShellCommand:
                 self._state, fds[STATE_FD] = child_fds.output(self._save)
             env = {**self.snapshot.variables, "PWD": self.cwd}
             self.job = runner.run({"argv": argv, "env": env, "cwd": self.cwd, "pty": self.pty}, fds)
-            self.job.owners = (shell, request.arguments.get("parent"))
+            self.job.tags = (shell, request.arguments.get("parent"))
         request.notices += shell.startup_notices
         shell.startup_notices = []
 

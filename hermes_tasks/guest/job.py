@@ -26,8 +26,8 @@ class Job:
     """A process and all its descendants.
 
     `exit_code` is set when the first process exits, and `is_tree_gone` when no descendant is left either.
-    `on_change` is called after each change. `owners` are the keys by which `JobRunner.kill_jobs_of` finds the
-    job.
+    `on_change` is called after each change. `tags` are the keys by which `JobRunner.kill_tagged_jobs` finds
+    the job.
     """
 
     def __init__(self, handle: _Handle) -> None:
@@ -35,7 +35,7 @@ class Job:
         self.exit_code: int | None = None
         self.is_tree_gone = False
         self.counts_as_activity = True
-        self.owners: tuple[object, ...] = ()
+        self.tags: tuple[object, ...] = ()
         self.on_change: Callable[[], object] = lambda: None
         self.started_at = time.monotonic()
         self.notices: list[str] = []

@@ -207,11 +207,11 @@ class JobRunner:
         del self._handles[handle.pid]
         process_tree.kill_descendants(exclude=self._handles)
 
-    def kill_jobs_of(self, owner: object, *, only_leftovers: bool = False) -> None:
-        """Kill the jobs of `owner`. With `only_leftovers`, skip those whose first process still runs."""
+    def kill_tagged_jobs(self, tag: object, *, only_leftovers: bool = False) -> None:
+        """Kill the jobs with `tag`. With `only_leftovers`, skip those whose first process still runs."""
         for handle in list(self._handles.values()):
             job = handle.job
-            if job is not None and owner in job.owners and not (only_leftovers and job.exit_code is None):
+            if job is not None and tag in job.tags and not (only_leftovers and job.exit_code is None):
                 handle.shut_down()
 
     def close(self) -> None:

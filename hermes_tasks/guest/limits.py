@@ -200,33 +200,33 @@ class ResourceLimits:
         """Check the session's usage, and schedule the next poll: sooner for new jobs or near a limit."""
         self._timer, started = None, time.process_time()
         self._update_shared_limit()
-        owners = {pid: job for job in self._list_jobs() for pid in job.processes()}
-        fullness = self._check_processes(owners) if self._enforces_processes and owners else 0.0
+        job_by_pid = {pid: job for job in self._list_jobs() for pid in job.processes()}
+        fullness = self._check_processes(job_by_pid) if self._enforces_processes and job_by_pid else 0.0
         if self._enforces_memory:
-            fullness = max(fullness, self._check_memory(owners))
+            fullness = max(fullness, self._check_memory(job_by_pid))
         if jobs := self._list_jobs():  # a job may have no process yet
             is_young = any(time.monotonic() - job.started_at < 5 for job in jobs)
             interval = MIN_INTERVAL if is_young or fullness > 0.5 else MAX_INTERVAL
             interval = max(interval, min(MAX_INTERVAL, 50 * (time.process_time() - started)))
             self._timer = self._loop.call_later(MIN_INTERVAL if fullness > 1 else interval, self._poll)
 
-    def _check_processes(self, owners: dict[int, Job]) -> float:
+    def _check_processes(self, job_by_pid: dict[int, Job]) -> float:
         """Kill the largest job if there are too many threads. Return the fraction of the limit in use."""
-        threads = _count_threads(owners)
+        threads = _count_threads(job_by_pid)
         if threads > self._processes:
-            job = max(set(owners.values()), key=lambda job: _count_threads(job.processes()))
+            job = max(set(job_by_pid.values()), key=lambda job: _count_threads(job.processes()))
             job.notices.append(
                 f"It was killed, because it had too many processes. {self._describe_process_limit()}"
             )
             job.abort()
         return threads / self._processes
 
-    def _check_memory(self, owners: dict[int, Job]) -> float:
+    def _check_memory(self, job_by_pid: dict[int, Job]) -> float:
         """Kill the largest processes until the rest fit. Return the fraction of the limit in use."""
-        sizes = {pid: _resident_size(pid) for pid in owners}
+        sizes = {pid: _resident_size(pid) for pid in job_by_pid}
         # Counting shared pages only once is slower, so do it only now.
         if sum(sizes.values()) << 10 > self._memory:
-            sizes = {pid: _proportional_size(pid) for pid in owners}
+            sizes = {pid: _proportional_size(pid) for pid in job_by_pid}
         fullness = (sum(sizes.values()) << 10) / self._memory
         earlier, self._sizes_past_limit = self._sizes_past_limit, sizes if fullness > 1 else {}
         # Act only on memory that two polls in a row have seen. A single poll counts pages twice if a process
@@ -235,7 +235,7 @@ class ResourceLimits:
         while sum(confirmed.values()) << 10 > self._memory:
             pid = max(confirmed, key=confirmed.__getitem__)
             del confirmed[pid]
-            owners[pid].notices.append(f"{_OUT_OF_MEMORY} {self._describe_memory_limit()}")
+            job_by_pid[pid].notices.append(f"{_OUT_OF_MEMORY} {self._describe_memory_limit()}")
             process_tree.send_signal(pid, signal.SIGKILL)
         return fullness
 

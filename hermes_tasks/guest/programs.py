@@ -115,7 +115,7 @@ class ProgramRunner:
             errors.close()
             close_tool_socket()
             if run.stopped:  # also kill whatever the program's commands left running
-                self._runner.kill_jobs_of(request.arguments["call_id"], only_leftovers=True)
+                self._runner.kill_tagged_jobs(request.arguments["call_id"], only_leftovers=True)
             live.flush()
             streams = {"stdout": stdout.summary(), "stderr": stderr.summary()}
             send_result(self._runner, request, job, stopped=run.stopped, **streams)

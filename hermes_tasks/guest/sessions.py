@@ -49,7 +49,7 @@ class SessionTable:
     def close(self, session_refs: list[str]) -> None:
         """Kill the commands of these sessions, and drop their state."""
         for session_ref in self._sessions.keys() & session_refs:
-            self._runner.kill_jobs_of(self._sessions.pop(session_ref).shell)
+            self._runner.kill_tagged_jobs(self._sessions.pop(session_ref).shell)
 
     def _create(self, session_ref: str) -> SessionState:
         def emit_event(event: dict[str, Any]) -> None:

@@ -19,10 +19,10 @@ _DESCRIPTION = re.compile(
     rf"(?:[a-z]++[-_.])+(?:{_CREDENTIAL}|here)|(?i:your)[A-Z_-][A-Za-z_-]++|(?:[A-Z]++\d?_)+[A-Z]++\d?|__\w+__"
 )
 _FILLER = re.compile(r"(?i)[x*•….#_?-]+|%(?:\d\$|\[\d\])?[sdvq]|~[as]|\$\d|1234?5?6?|abc(?:123)?|xyz|y{3,}")
-_INSIDE = r"[\w.:|$!=?+,@%-]{0,100}+"
+_TEMPLATE_BODY = r"[\w.:|$!=?+,@%-]{0,100}+"
 _TEMPLATE = re.compile(
-    rf"[$#%]{{0,2}}\{{{{1,3}}+{_INSIDE}(?:[\[(]{_INSIDE}[\])])?\}}+|[$%\\]\(\(?+{_INSIDE}\)+s?|<<?+{_INSIDE}>+|`{_INSIDE}`"
-    rf"|^[\[(]++{_INSIDE}[\])]+$|%[A-Za-z_]\w{{2,100}}%|&lt;{_INSIDE}&gt;|^@[A-Z_]+@$|^![A-Z_]+!$"
+    rf"[$#%]{{0,2}}\{{{{1,3}}+{_TEMPLATE_BODY}(?:[\[(]{_TEMPLATE_BODY}[\])])?\}}+|[$%\\]\(\(?+{_TEMPLATE_BODY}\)+s?|<<?+{_TEMPLATE_BODY}>+|`{_TEMPLATE_BODY}`"
+    rf"|^[\[(]++{_TEMPLATE_BODY}[\])]+$|%[A-Za-z_]\w{{2,100}}%|&lt;{_TEMPLATE_BODY}&gt;|^@[A-Z_]+@$|^![A-Z_]+!$"
 )
 _VARIABLE = re.compile(r"(?::|\\?\$(?:env:)?|\+(?=.*\+$))([A-Z_][A-Z\d_]*|[A-Za-z_](?:[A-Za-z_.]|->)*\d?)\+?")
 _ENCODED_TEMPLATE = re.compile(r"\$?[<{]+[A-Za-z_ -]+[>}]+")

@@ -43,18 +43,19 @@ def run(work: Callable[[], T], cancel_scope: CancelScope) -> T:
 
     Raise `NotInlineError` if the work or its session is too slow, or if a cancel or a timeout ends the wait.
     """
-    owner = cancel_scope.root_session
-    if _is_barred(owner):
+    root_session = cancel_scope.root_session
+    if _is_barred(root_session):
         raise NotInlineError
     with hold_slot(cancel_scope, _SLOT_TIMEOUT) as has_slot:
-        if not has_slot or _is_barred(owner):  # an earlier job of the session may have overrun meanwhile
+        # An earlier job of the session may have overrun meanwhile.
+        if not has_slot or _is_barred(root_session):
             raise NotInlineError
         _running.deadline = time.thread_time() + MAX_CPU_SECONDS
         try:
             return work()
         finally:
             if time.thread_time() > _running.deadline:
-                _record_overrun(owner)
+                _record_overrun(root_session)
             _running.deadline = math.inf
 
 
@@ -99,11 +100,11 @@ def _acquire(lock: threading.Lock, cancel_scope: CancelScope, deadline: float) -
     return True
 
 
-def _is_barred(owner: str) -> bool:
-    return _barred_until.get(owner, 0) > time.monotonic()
+def _is_barred(root_session: str) -> bool:
+    return _barred_until.get(root_session, 0) > time.monotonic()
 
 
-def _record_overrun(owner: str) -> None:
+def _record_overrun(root_session: str) -> None:
     """Extend a session's bar by `_BARRED_SECONDS`.
 
     The bar starts in the past, so the first overruns are free. An occasional long script must not slow all of
@@ -112,4 +113,4 @@ def _record_overrun(owner: str) -> None:
     forgotten = time.monotonic() - _FREE_OVERRUNS * _BARRED_SECONDS
     for name in [name for name, until in _barred_until.items() if until < forgotten]:
         del _barred_until[name]
-    _barred_until[owner] = _barred_until.get(owner, forgotten) + _BARRED_SECONDS
+    _barred_until[root_session] = _barred_until.get(root_session, forgotten) + _BARRED_SECONDS

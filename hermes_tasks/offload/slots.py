@@ -16,14 +16,17 @@ _HALF_LIFE_SECONDS = 60
 
 @dataclass(eq=False)
 class _SlotRequest:
-    owner: str
+    root_session: str
     count: int
     granted: "Future[float]" = field(default_factory=Future)
     """Resolves to the time at which the slots were granted."""
 
 
 class SlotPool:
-    """A fair semaphore. No session holds over half of the slots, and the lightest recent user goes next."""
+    """A fair semaphore, of whose slots no session may hold more than half.
+
+    The session that holds the fewest slots goes next, and recent usage breaks ties.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -53,29 +56,30 @@ class SlotPool:
     def _grant(self) -> None:
         now = time.monotonic()
         for request in sorted(
-            self._waiting, key=lambda it: (self._held[it.owner], self._get_recent_usage(it.owner, now))
+            self._waiting,
+            key=lambda it: (self._held[it.root_session], self._get_recent_usage(it.root_session, now)),
         ):
-            if self._held[request.owner] + request.count > self._count // 2:
+            if self._held[request.root_session] + request.count > self._count // 2:
                 continue
             if self._held.total() + request.count > self._count:
                 return  # otherwise, smaller requests could starve this one
             self._waiting.remove(request)
-            self._held[request.owner] += request.count
+            self._held[request.root_session] += request.count
             request.granted.set_result(now)
 
     def _release(self, request: _SlotRequest) -> None:
         if not request.granted.done():
             self._waiting.remove(request)
             return
-        now, owner = time.monotonic(), request.owner
-        self._held -= Counter({owner: request.count})
-        seconds = self._get_recent_usage(owner, now) + (now - request.granted.result()) * request.count
-        self._usage.pop(owner, None)
-        self._usage[owner] = seconds, now
+        now, root_session = time.monotonic(), request.root_session
+        self._held -= Counter({root_session: request.count})
+        seconds = self._get_recent_usage(root_session, now) + (now - request.granted.result()) * request.count
+        self._usage.pop(root_session, None)
+        self._usage[root_session] = seconds, now
         if len(self._usage) > _MAX_TRACKED_SESSIONS:
             del self._usage[next(iter(self._usage))]
 
-    def _get_recent_usage(self, owner: str, now: float) -> float:
+    def _get_recent_usage(self, root_session: str, now: float) -> float:
         """Return the slot-seconds that a session has used, decayed by their age."""
-        seconds, when = self._usage.get(owner, (0, now))
+        seconds, when = self._usage.get(root_session, (0, now))
         return float(seconds * 0.5 ** ((now - when) / _HALF_LIFE_SECONDS))

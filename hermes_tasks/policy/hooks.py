@@ -54,9 +54,9 @@ class Hooks:
         with call.reserve_full_call(cancel_scope) as load:
             return list(self._run_stage("pre_call", get_args(ToolDecision), cancel_scope, load()))
 
-    def run_post_call(self, call: AcceptedCall, result: Result, owner: str) -> str | None:
+    def run_post_call(self, call: AcceptedCall, result: Result, root_session: str) -> str | None:
         """Run the `post_call` hooks, even for a cancelled call. Return any reason to withhold the result."""
-        cancel_scope = CancelScope.shielded(owner)
+        cancel_scope = CancelScope.shielded(root_session)
         try:
             with call.reserve_full_call(cancel_scope) as load:
                 verdicts = list(self._run_stage("post_call", ("allow", "deny"), cancel_scope, load(), result))

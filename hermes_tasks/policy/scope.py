@@ -29,6 +29,6 @@ def get_allowed_tools(scope: Scope, made_by: MadeBy, *, via_tool_call: bool) -> 
         return AllowedTools(scope.helpers, False)
     if via_tool_call:
         return AllowedTools(plain, True)
-    # Without deferred tools these are not advertised, but `tool_describe` also describes built-in tools.
+    # Allow these even when they are not advertised, because `tool_describe` also covers built-in tools.
     access_tools = DEFERRED_ACCESS_TOOLS if scope.tools else ()
     return AllowedTools((*(scope.tools if made_by == "gateway" else plain), *access_tools), True)

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable
 from typing import Literal
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
 
-HEARTBEAT_INTERVAL = 1
 _HEADER = struct.Struct(">QQ")
 
 
@@ -47,7 +47,7 @@ class TransferChannel:
         """
 
         def send_heartbeats() -> None:
-            while not self._closed.wait(HEARTBEAT_INTERVAL):
+            while not self._closed.wait(TIMINGS.transfer_heartbeat_interval):
                 on_heartbeat(self, self._is_listening and self.send())
 
         self._subscription = Subscription(

@@ -34,7 +34,7 @@ class Lease:
         on_lost: Callable[[], None],
         on_workspace_work: Callable[[list[str]], None],
     ) -> None:
-        """`on_workspace_work` gets the places with work to do on workspaces. It must not block."""
+        """`on_workspace_work` is called with the places whose workspaces need work. It must not block."""
         self._store = store
         self._identity = identity
         self._get_manifest = get_manifest

@@ -33,7 +33,7 @@ def key_map():
     """Return a pattern for "<key> <type>" that matches what lib/keys.lua lists, and Celery's queues."""
     listed = re.findall(r"^--   (\S+) \((\w+)\)$", (LUA / "lib/keys.lua").read_text(), re.MULTILINE)
     entries = "|".join(f":{name} {kind}" for name, kind in listed)
-    entries = re.sub(r"<\w+>", "[^:]+", entries.replace("<scope>", "(session|profile):<name>"))
+    entries = re.sub(r"<\w+>", "[^:]+", entries.replace("<level>", "(session|profile):<name>"))
     return re.compile(rf"{entries}|\.[^:]+ list")
 
 

@@ -40,7 +40,8 @@ def _poll(client: Client, call: Call, updates: SimpleQueue[Update]) -> Result:
     activity = dict.fromkeys(("start", "last_touch"), time.monotonic())
     deadline = math.inf
     while time.monotonic() < deadline:
-        if deadline == math.inf and is_interrupted():
+        was_cancelled = deadline < math.inf
+        if not was_cancelled and is_interrupted():
             call.cancel()
             deadline = time.monotonic() + CANCEL_TIMEOUT
         # Without this, Hermes' chat gateway would decide that the agent is stuck.

@@ -1,6 +1,6 @@
 -- Decides which calls may go to a worker now, which must wait, and which are refused.
 --
--- A call needs a slot in two scopes: its root session and its profile. Until it has both, it waits in Redis
+-- A call needs a slot at two levels: its root session and its profile. Until it has both, it waits in Redis
 -- with no Celery message and no thread, so that a flood of calls cannot fill a queue that others need. A
 -- session's calls get their slots in order of arrival, and a profile's sessions get theirs in rotation.
 --
@@ -13,22 +13,22 @@ local MINUTE_MS = 60000
 -- The profiles in which this script may have freed a slot.
 local profiles_to_admit = {}
 
--- A scope has the prefix of its keys, its limits, and the path of those limits in the configuration.
-local function profile_scope(profile)
+-- A level has the prefix of its keys, its limits, and the path of those limits in the configuration.
+local function profile_level(profile)
   return {prefix = key('profile', profile), limits = read_limits(profile), path = 'limits.'}
 end
 
-local function session_scope(call)
+local function session_level(call)
   local limits = read_limits(call.profile).session
   return {prefix = key('session', call.session), limits = limits, path = 'limits.session.'}
 end
 
-local function call_scopes(call)
-  return {session_scope(call), profile_scope(call.profile)}
+local function call_levels(call)
+  return {session_level(call), profile_level(call.profile)}
 end
 
-local function has_free_slot(scope)
-  local admitted, slots = scope.prefix .. ':admitted', scope.limits.concurrent_calls or math.huge
+local function has_free_slot(level)
+  local admitted, slots = level.prefix .. ':admitted', level.limits.concurrent_calls or math.huge
   if redis.call('SCARD', admitted) < slots then
     return true
   end
@@ -42,8 +42,8 @@ end
 
 -- Return whether a new call lacks a slot, or would overtake an earlier call of its session.
 local function must_wait(call)
-  for _, scope in ipairs(call_scopes(call)) do
-    if not has_free_slot(scope) then
+  for _, level in ipairs(call_levels(call)) do
+    if not has_free_slot(level) then
       return true
     end
   end
@@ -52,8 +52,8 @@ end
 
 -- Arguments stay in Redis until their call ends. Only large ones are added up, since the limits on the
 -- number of calls bound the small ones. The first large call always fits.
-local function has_room_for_arguments(call, scope)
-  local large, max_megabytes = scope.prefix .. ':large', scope.limits.argument_megabytes
+local function has_room_for_arguments(call, level)
+  local large, max_megabytes = level.prefix .. ':large', level.limits.argument_megabytes
   if call.size < LARGE_BYTES or not max_megabytes then
     return true
   end
@@ -68,26 +68,26 @@ local function has_room_for_arguments(call, scope)
 end
 
 -- Estimate in milliseconds when a retry may succeed, from how long the oldest waiting call has waited.
-local function estimate_wait(scope)
-  local since_microseconds = redis.call('ZRANGE', scope.prefix .. ':waiting', 0, 0, 'WITHSCORES')[2]
+local function estimate_wait(level)
+  local since_microseconds = redis.call('ZRANGE', level.prefix .. ':waiting', 0, 0, 'WITHSCORES')[2]
   return since_microseconds and math.min(now - since_microseconds / 1000, MINUTE_MS) or 0
 end
 
 -- Return the limit that a new call would exceed, or nil.
 local function exceeded_call_limit(call, has_to_wait)
-  for _, scope in ipairs(call_scopes(call)) do
-    local limits = scope.limits
+  for _, level in ipairs(call_levels(call)) do
+    local limits = level.limits
     local rate, max_waiting = limits.calls_per_minute, limits.queued_calls
-    local earliest = rate and redis.call('LINDEX', scope.prefix .. ':arrivals', rate - 1)
+    local earliest = rate and redis.call('LINDEX', level.prefix .. ':arrivals', rate - 1)
     if earliest and now - earliest < MINUTE_MS then
-      return describe_limit(scope.path .. 'calls_per_minute', rate, earliest + MINUTE_MS - now)
+      return describe_limit(level.path .. 'calls_per_minute', rate, earliest + MINUTE_MS - now)
     end
-    if has_to_wait and max_waiting and redis.call('ZCARD', scope.prefix .. ':waiting') >= max_waiting then
-      return describe_limit(scope.path .. 'queued_calls', max_waiting, estimate_wait(scope))
+    if has_to_wait and max_waiting and redis.call('ZCARD', level.prefix .. ':waiting') >= max_waiting then
+      return describe_limit(level.path .. 'queued_calls', max_waiting, estimate_wait(level))
     end
-    if not has_room_for_arguments(call, scope) then
-      local path = scope.path .. 'argument_megabytes'
-      return describe_limit(path, limits.argument_megabytes, estimate_wait(scope))
+    if not has_room_for_arguments(call, level) then
+      local path = level.path .. 'argument_megabytes'
+      return describe_limit(path, limits.argument_megabytes, estimate_wait(level))
     end
   end
 end
@@ -95,8 +95,8 @@ end
 -- Put the call's session in line for a slot of the profile, if the session has a waiting call and a free
 -- slot of its own. Either way, have `admit_pending` check the profile.
 local function request_slot(call)
-  local scope = session_scope(call)
-  if redis.call('EXISTS', scope.prefix .. ':waiting') == 1 and has_free_slot(scope) then
+  local level = session_level(call)
+  if redis.call('EXISTS', level.prefix .. ':waiting') == 1 and has_free_slot(level) then
     local line = key('profile', call.profile, 'turns')
     write_with_ttl('ZADD', line, UNFINISHED_TTL, 'NX', next_token(), call.session)
   end
@@ -105,25 +105,25 @@ end
 
 -- Give the call its slots, and send it to a worker.
 local function admit_call(id, call)
-  for _, scope in ipairs(call_scopes(call)) do
-    redis.call('ZREM', scope.prefix .. ':waiting', id)
-    write_with_ttl('SADD', scope.prefix .. ':admitted', UNFINISHED_TTL, id)
+  for _, level in ipairs(call_levels(call)) do
+    redis.call('ZREM', level.prefix .. ':waiting', id)
+    write_with_ttl('SADD', level.prefix .. ':admitted', UNFINISHED_TTL, id)
   end
   dispatch(id, call)
 end
 
 -- Count a new call against the limits, and then admit it or put it in line.
 local function accept_call(id, call, has_to_wait)
-  for _, scope in ipairs(call_scopes(call)) do
-    if scope.limits.calls_per_minute then
-      write_with_ttl('LPUSH', scope.prefix .. ':arrivals', MINUTE_MS / 1000, now)
-      redis.call('LTRIM', scope.prefix .. ':arrivals', 0, scope.limits.calls_per_minute - 1)
+  for _, level in ipairs(call_levels(call)) do
+    if level.limits.calls_per_minute then
+      write_with_ttl('LPUSH', level.prefix .. ':arrivals', MINUTE_MS / 1000, now)
+      redis.call('LTRIM', level.prefix .. ':arrivals', 0, level.limits.calls_per_minute - 1)
     end
     if has_to_wait then
-      write_with_ttl('ZADD', scope.prefix .. ':waiting', UNFINISHED_TTL, next_token(), id)
+      write_with_ttl('ZADD', level.prefix .. ':waiting', UNFINISHED_TTL, next_token(), id)
     end
     if call.size >= LARGE_BYTES then
-      write_with_ttl('HSET', scope.prefix .. ':large', UNFINISHED_TTL, id, call.size)
+      write_with_ttl('HSET', level.prefix .. ':large', UNFINISHED_TTL, id, call.size)
       redis.call('HSET', key('call', id), 'is_large', 1)
     end
   end
@@ -137,12 +137,12 @@ end
 
 -- Free the slots of a call that has ended, or take it out of the line.
 local function release_slot(id, call)
-  for _, scope in ipairs(call_scopes(call)) do
-    if redis.call('SREM', scope.prefix .. ':admitted', id) == 0 then
-      redis.call('ZREM', scope.prefix .. ':waiting', id)
+  for _, level in ipairs(call_levels(call)) do
+    if redis.call('SREM', level.prefix .. ':admitted', id) == 0 then
+      redis.call('ZREM', level.prefix .. ':waiting', id)
     end
     if call.is_large ~= false then -- nil means that the field was not read, so the call may be large
-      redis.call('HDEL', scope.prefix .. ':large', id)
+      redis.call('HDEL', level.prefix .. ':large', id)
     end
   end
   request_slot(call)
@@ -153,7 +153,7 @@ local function admit_next_call(profile, root)
   local account = {profile = profile, session = root}
   local id = redis.call('ZRANGE', key('session', root, 'waiting'), 0, 0)[1]
   -- While a session is over its storage budget, its calls wait until a result has been read or is old.
-  if id and has_free_slot(session_scope(account)) and not exceeded_budget(account) then
+  if id and has_free_slot(session_level(account)) and not exceeded_budget(account) then
     local call = read_queued_call(id)
     if call then
       admit_call(id, call)
@@ -170,7 +170,7 @@ local function admit_pending()
   run_isolated(function()
     for profile in pairs(profiles_to_admit) do
       local line = key('profile', profile, 'turns')
-      while redis.call('EXISTS', line) == 1 and has_free_slot(profile_scope(profile)) do
+      while redis.call('EXISTS', line) == 1 and has_free_slot(profile_level(profile)) do
         skip_newer_format(admit_next_call, profile, redis.call('ZPOPMIN', line)[1])
       end
     end

@@ -11,8 +11,8 @@ local function suspend_call(id, parent_id, parent)
   write_with_ttl('SADD', key('profile', parent.profile, 'asking'), UNFINISHED_TTL, id)
   redis.call('HSET', key('call', parent_id), 'has_asked', 1)
   if redis.call('SCARD', key('profile', parent.profile, 'asking')) <= MAX_SUSPENDED_CALLS then
-    for _, scope in ipairs(call_scopes(parent)) do
-      redis.call('SREM', scope.prefix .. ':admitted', parent_id)
+    for _, level in ipairs(call_levels(parent)) do
+      redis.call('SREM', level.prefix .. ':admitted', parent_id)
     end
     request_slot(parent)
   end
@@ -26,8 +26,8 @@ local function resume_call(id, parent_id)
   end
   redis.call('SREM', key('profile', parent.profile, 'asking'), id)
   if redis.call('EXISTS', key('call', parent_id, 'asking')) == 0 then
-    for _, scope in ipairs(call_scopes(parent)) do
-      write_with_ttl('SADD', scope.prefix .. ':admitted', UNFINISHED_TTL, parent_id)
+    for _, level in ipairs(call_levels(parent)) do
+      write_with_ttl('SADD', level.prefix .. ':admitted', UNFINISHED_TTL, parent_id)
     end
   end
 end

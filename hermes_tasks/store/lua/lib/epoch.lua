@@ -44,7 +44,7 @@ local function current_epoch()
         'replid', replication_id, 'run_id', run_id,
         'replicated', read_info('replication', 'repl_backlog_active'))
       if run_id ~= last_seen.run_id then -- Redis was down, so lib/reaper.lua must give workers time to return
-        redis.call('DEL', key('pulse'))
+        redis.call('DEL', key('pulse')) -- it holds the time of the last check for dead workers
       end
     end
   end

@@ -7,7 +7,7 @@
 --   <session>  A session's key, which is a digest of its namespace, profile, name and parent.
 --   <root>     The key of a session that has no parent. A root has the environment, the workspace, the owner
 --              and the storage budget of its whole session tree.
---   <scope>    `session:<root>` or `profile:<profile>`: the two levels at which limits apply.
+--   <level>    `session:<root>` or `profile:<profile>`: the two levels at which limits apply.
 --   <place>    The id of what holds workspaces, such as a state folder, an SSH host or a Docker daemon.
 --   <lease>    The id of one worker's lease. A worker gets a new lease each time that it joins.
 --
@@ -83,13 +83,13 @@
 -- LIMITS AND ADMISSION (lib/admission.lua)
 --   limits (hash)
 --       Profile -> its limits and those of its sessions, as JSON.
---   <scope>:admitted (set)
+--   <level>:admitted (set)
 --       The calls that hold a slot, and so count against `concurrent_calls`.
---   <scope>:waiting (zset)
+--   <level>:waiting (zset)
 --       The calls that wait for a slot, in order of arrival.
---   <scope>:arrivals (list)
---       When the latest calls arrived, if the scope has `calls_per_minute`.
---   <scope>:large (hash)
+--   <level>:arrivals (list)
+--       When the latest calls arrived, if the level has `calls_per_minute`.
+--   <level>:large (hash)
 --       The id of an unfinished call with large arguments -> their size.
 --   profile:<profile>:turns (zset)
 --       The roots whose next call waits only for a slot in the profile, in the order in which they get one.

@@ -60,7 +60,7 @@ local function build_reply(call, root, lineage)
     waited_seconds = math.max(0, now - call.created) / 1000,
     seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,
     session = {
-      key = string.match(call.session, '^%x+'), -- a closing session's key ends in its token
+      key = string.match(call.session, '^%x+'), -- without the `.<token>` suffix that closing adds
       token = root.token,
       secret = root.secret,
       name = root.name,
