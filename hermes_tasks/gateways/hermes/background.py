@@ -35,9 +35,8 @@ def register_process(
         del value["notify_on_complete"]
     if not can_notify and (value.pop("watch_patterns", None) or wants_exit):
         value |= {"notify_on_complete": False, "notify_unsupported": _NO_NOTICES}
-    if (
-        process_registry.get(value["session_id"]) is None
-    ):  # a repeated call returns a process that is already known
+    # A repeated call returns a process that is already known.
+    if process_registry.get(value["session_id"]) is None:
         ProcessMirror(session, str(arguments["command"]), value, caller).start()
     return result.model_copy(update={"value": value})
 
