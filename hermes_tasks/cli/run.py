@@ -1,7 +1,6 @@
 """The `run` and `call` commands, which make one call, print its output and exit with its code."""
 
 import gc
-import json
 import os
 import sys
 import uuid
@@ -14,13 +13,12 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from hermes_tasks.cli import options
-from hermes_tasks.cli.exits import exit_code, interrupt_on_signals
+from hermes_tasks.cli.exits import interrupt_on_signals
 from hermes_tasks.model.errors import HermesTasksError
 
 if TYPE_CHECKING:
-    from hermes_tasks import Call, Session
+    from hermes_tasks import Session
 
-_CANCEL_TIMEOUT = 15
 _TOOL_BY_SUFFIX = dict.fromkeys((".ts", ".mts", ".js", ".mjs"), "run_code")
 _call_options = options.combine(
     options.profile,
@@ -92,12 +90,11 @@ def call(tool: str, arguments: str, **settings: Any) -> None:
 def _make_call(tool: str, arguments: dict[str, str] | str, settings: _CallOptions) -> None:
     interrupt_on_signals()
     with _open_session(settings) as session:
+        from hermes_tasks.cli.following import show_call  # only now, so that it does not delay the stack
+
         submitted = session.submit(tool, arguments, timeout=settings.timeout)
-        _follow(submitted, quietly=settings.as_json)
-        result = submitted.result()
-    if settings.as_json:
-        click.echo(json.dumps({**result.model_dump(mode="json"), "id": submitted.id}, ensure_ascii=False))
-    sys.exit(exit_code(result, is_process=tool in ("terminal", "execute_code")))
+        code = show_call(submitted, tool, as_json=settings.as_json)
+    sys.exit(code)
 
 
 @contextmanager
@@ -126,31 +123,3 @@ def _open_session(settings: _CallOptions) -> Iterator["Session"]:
             if settings.session is None or not settings.broker:
                 with suppress(HermesTasksError):
                     session.close()
-
-
-def _follow(submitted: "Call", *, quietly: bool) -> None:
-    """Print the call's events until it ends. On Ctrl-C, cancel it and wait briefly for it to stop."""
-    from hermes_tasks.cli.printing import EventPrinter
-
-    printer, cursor = EventPrinter(is_prompting=True), None
-
-    def show_events(timeout: float | None) -> None:
-        nonlocal cursor
-        if quietly:
-            submitted.result(timeout)
-            return
-        for event in submitted.events(cursor, timeout=timeout):
-            cursor = event.cursor
-            printer.show(event)
-
-    try:
-        show_events(None)
-    except BrokenPipeError:
-        submitted.cancel()
-        raise
-    except KeyboardInterrupt as interrupt:
-        submitted.cancel()
-        try:
-            show_events(_CANCEL_TIMEOUT)
-        except TimeoutError:
-            raise interrupt from None

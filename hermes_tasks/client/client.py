@@ -2,7 +2,6 @@
 
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,9 +10,9 @@ from hermes_tasks.client.call import Call
 from hermes_tasks.client.call_core import CallCore, OnProposals
 from hermes_tasks.client.context import ClientContext
 from hermes_tasks.client.gateway_tools import build_gateway_tools
+from hermes_tasks.client.proposals import apply_proposal
 from hermes_tasks.client.session import Session
 from hermes_tasks.client.session_core import SessionCore
-from hermes_tasks.client.submission import Submitter
 from hermes_tasks.common.text import replace_surrogates, shorten, suggest
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
 from hermes_tasks.model.approvals import ApprovalRequest, Grant, default_approver
@@ -213,17 +212,7 @@ class Client:
             UnknownCallError: There is no such proposal. A proposal lasts for a day, while its session is
                 open.
         """
-        store = self._context.store
-        self._context.callbacks.start_dispatchers()
-        request = calls.call_for_proposal(store, proposal_id, str(uuid.uuid4()))
-        if isinstance(request, str):  # the id of the call that has already applied it
-            return self.get_call(request)
-        submission = Submitter(store, request, "").send() if request else None
-        if submission is None or submission.outcome == "no_session":
-            raise UnknownCallError(
-                f"There is no proposal '{shorten(proposal_id)}'. One lasts a day, while its session is open."
-            )
-        return Call(CallCore(self._context, submission.id, submission.refusal))
+        return Call(apply_proposal(self._context, proposal_id).call)
 
     def close(self) -> None:
         """Close the connections to the broker.

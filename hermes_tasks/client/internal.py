@@ -11,10 +11,12 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from hermes_tasks.client.aio import AsyncCall, AsyncClient
+from hermes_tasks.client.approvals import OnApproval
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.client import Client
 from hermes_tasks.client.concurrency import SYNC, run_sync
 from hermes_tasks.client.deletion import DeletionOutcome, delete_session
+from hermes_tasks.client.proposals import apply_proposal
 from hermes_tasks.client.session import Session
 from hermes_tasks.plugin import Context
 from hermes_tasks.store import approvals, sessions
@@ -49,6 +51,12 @@ def is_request_open(client: Client, request_id: str) -> bool:
 def time_out_request(client: Client, request_id: str) -> None:
     """End an approval request now, as if nobody had answered it in time."""
     approvals.answer(client._context.store, request_id, "timeout", "")
+
+
+def apply_with_prompt(client: Client, proposal_id: str, on_approval: OnApproval) -> tuple[Call, bool]:
+    """Like `Client.apply`, with a callback for approval requests. Also return whether the call is new."""
+    applied = apply_proposal(client._context, proposal_id, on_approval)
+    return Call(applied.call), applied.is_new
 
 
 def delete_session_by_id(client: Client, profile: str, session_id: str) -> DeletionOutcome:

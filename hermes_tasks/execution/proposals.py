@@ -86,19 +86,16 @@ class ProposalBuffer:
         if result.status not in ("ok", "proposed"):
             notice = "The program did not succeed, so none of its calls is proposed."
             return result.model_copy(update={"notices": [*result.notices, notice]})
-        size = 3 * self._argument_bytes + 12 * self._rendered_bytes
+        size = 3 * self._argument_bytes + 15 * self._rendered_bytes
         # The program has succeeded, so a late cancellation must not lose its proposals.
         self._cleanup.enter_context(reserve(size, CancelScope.shielded(context.cancel_scope.root_session)))
         self._cleanup.callback(self._recorder.proposed.clear)  # the recorder can outlive the call
         self._file.seek(0)
         proposals = []
         for it in self._entries:
-            self._recorder.proposed.append(
-                ProposedCall(it.id, it.tool, self._file.read(it.arguments_size), it.binding)
-            )
-            proposals.append(
-                Proposal(id=it.id, tool=it.tool, **json.loads(self._file.read(it.rendered_size)))
-            )
+            arguments, rendered = self._file.read(it.arguments_size), self._file.read(it.rendered_size)
+            self._recorder.proposed.append(ProposedCall(it.id, it.tool, arguments, it.binding, rendered))
+            proposals.append(Proposal(id=it.id, tool=it.tool, **json.loads(rendered)))
         if result.status == "ok":
             result = with_proposals(result, [{"id": it.id, "tool": it.tool} for it in proposals])
         return result.model_copy(update={"proposals": proposals})

@@ -54,6 +54,8 @@ class ProposedCall(NamedTuple):
     arguments: bytes
     binding: str
     """What the gate compares when the proposal is applied, to see that it would still do the same."""
+    rendered: bytes
+    """The masked `arguments` and `text` that a person reviews, as JSON."""
 
 
 class Report(NamedTuple):

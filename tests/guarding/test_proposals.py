@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hermes_tasks import UnknownCallError
@@ -6,6 +8,7 @@ from support.sessions import Tools, outcome_of
 
 PROFILES = {
     "default": {"approvals": {"tools": {"write_file": "propose"}}},
+    "commands": {"approvals": {"tools": {"terminal": "propose"}}},
     "reader": {"approvals": {"read_only": ["execute_code"]}},
 }
 TWO = "print(write_file('a', '1')); write_file('b', '2')"
@@ -23,6 +26,33 @@ def test_a_programs_proposals_come_as_one_batch_and_are_applied_once(guarded, cl
     assert (outcome_of(applied), tools.sh("mv a moved; cat moved")) == (("ok", None), "1")
     assert (client.apply(first.id).id, tools.sh("ls")) == (applied.id, "moved")
     assert audit(guarded, "--call", applied.id)[-1]["approver"] == f"proposal:{first.id}"
+
+
+def test_the_command_line_lists_proposals_safely_and_applies_each_once(guarded, client):
+    tools = new_session(client, profile="commands")
+    commands = ["export API_TOKEN=hunter2hunter2; echo x >> runs; cat runs # \x1b[2J", "exit 7", "echo last"]
+    program = tools.session.submit("execute_code", {"code": f"for it in {commands}: terminal(it)"})
+    first, second, third = ids = [it.id for it in program.result().proposals]
+    new_session(client).write_file(path="of another session", content="")
+
+    text = guarded.command("proposals", "--session", tools.session.id).stdout
+    assert [line.split()[0] for line in text.splitlines() if line.startswith(program.id)] == ids
+    assert "cat runs # \\x1b[2J" in text
+    assert [it for it in ("\x1b", "hunter2", "another session") if it in text] == []
+
+    applied = guarded.command("apply", first, first, second, third)
+    assert (applied.returncode, applied.stdout) == (7, "x\nx\n")
+    assert f"{first} has already been applied" in applied.stderr
+    assert f"Not applied: {third}" in applied.stderr
+    assert tools.read_file(path="runs").value["total_lines"] == 1
+
+    (row,) = json.loads(
+        guarded.command("proposals", "--json", "--call", program.id, "--tool", "term*").stdout
+    )
+    assert (row["id"], row["profile"], row["arguments"]["command"]) == (third, "commands", "echo last")
+    tools.session.close()
+    gone = guarded.command("apply", third)
+    assert (gone.returncode, "There is no proposal" in gone.stderr) == (2, True)
 
 
 def test_a_failed_program_proposes_nothing(client):

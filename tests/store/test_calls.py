@@ -166,20 +166,6 @@ def test_events_keep_their_cursors_when_they_move_into_the_result(broker, worker
     assert not broker.admin.exists(broker.key("call", call_id, "events"))
 
 
-@scripts("read_proposal")
-def test_a_proposal_is_applied_once(broker, worker, session):
-    proposed = [calls.ProposedCall(name, "write_file", b'{"path": "a"}', "binding") for name in ("p1", "p2")]
-    worker.finish(worker.start(session), reports=[progress(1, "a")], proposed=proposed)
-    call = calls.call_for_proposal(broker.store, "p1", "applying")
-    assert (call.session, call.tool, call.arguments) == (session.key, "write_file", '{"path": "a"}')
-    broker.send(call)
-    assert worker.claim("applying").binding == "binding"
-    assert calls.call_for_proposal(broker.store, "p1", "again") == "applying"
-    assert calls.call_for_proposal(broker.store, "p2", "other").proposal == "p2"
-    sessions.close_session(broker.store, session.key, "last")
-    assert calls.call_for_proposal(broker.store, "p2", "other") is None
-
-
 @scripts("cancel")
 def test_a_cancel_ends_a_queued_call(broker, worker, session):
     call_id = broker.submit(session)

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from hermes_tasks.model.errors import BrokerUnavailableError
-from hermes_tasks.store import calls, diagnostics
+from hermes_tasks.store import calls, diagnostics, proposals
 from support.brokers import Redis
 from support.store import Broker
 
@@ -39,8 +39,10 @@ def test_an_unanswered_submit_is_repeated_only_in_its_own_epoch(broker, worker, 
 
 
 def test_a_proposal_of_an_earlier_epoch_is_not_applied(broker, worker, session):
-    worker.finish(worker.start(session), proposed=[calls.ProposedCall("p", "terminal", b"{}", "binding")])
+    proposal = calls.ProposedCall("p", "terminal", b"{}", "binding", b"{}")
+    worker.finish(worker.start(session), proposed=[proposal])
     broker.start_new_epoch()
+    assert proposals.list_pending(broker.store) == []
     broker.send(calls.call_for_proposal(broker.store, "p", "applying"))
     assert worker.claim("applying") == "lost"
 

@@ -221,7 +221,8 @@ def test_a_call_that_was_queued_during_the_upgrade_runs_once(upgraded):
 def test_a_proposal_is_applied_once(upgraded):
     client, proposals = upgraded.client, upgraded.proposals
     assert client.apply(proposals["applied"]).id == proposals["call"]
-    ok(client.apply(proposals["pending"]).result(TIMEOUT))
+    assert upgraded.fleet.command("proposals").stdout == "No proposals.\n"  # they have no masked description
+    assert upgraded.fleet.command("apply", proposals["pending"]).returncode == 0
     assert Tools(client.session("proposing", profile="other")).sh("cat applied pending") == "one more\ntwo"
 
 

@@ -17,6 +17,7 @@ local function remove_subtree(session_key, account)
     redis.call('DEL', record_key .. ':children', record_key .. ':events')
     refund(account, ledger_name(record_key .. ':events'))
     forget_processes(account, record_key, 0)
+    remove_pending_proposals(account, member)
     redis.call('HDEL', key('session', root, 'seen_files'), session_ref)
     notify(record_key .. ':events:watchers', record_key .. ':events')
     if member ~= root then

@@ -1,5 +1,5 @@
 -- Finishes a call, once: with its worker's result, or because it was cancelled, timed out or lost.
----@uses reports, approvals, archive
+---@uses reports, approvals, archive, proposals
 
 -- The fields of a call's record that remain when it has finished.
 local FINISHED_CALL_FIELDS = {
@@ -139,8 +139,8 @@ local function release_idempotency_key(id)
     redis.call('HDEL', key('call', id), 'idempotency')
     redis.call('DEL', call.idempotency)
   end
-  if call.proposal and read_field(key('proposal', call.proposal), 'applied') == id then
-    redis.call('HDEL', key('proposal', call.proposal), 'applied')
+  if call.proposal then
+    release_proposal(call.proposal, id)
   end
 end
 
@@ -166,6 +166,9 @@ local function cancel_call(id, reason)
   if call.state == 'queued' and call.epoch ~= current_epoch() then
     end_call(id, 'lost', 'broker_reset')
   elseif call.state == 'queued' then
+    if read_field(key('call', id), 'proposal') then -- it is still pending, so it must still be applicable
+      release_idempotency_key(id)
+    end
     end_call(id, 'cancelled', reason)
   elseif call.state == 'running' and redis.call('HSETNX', key('call', id), 'cancel', reason) == 1 then
     withdraw_requests(id)

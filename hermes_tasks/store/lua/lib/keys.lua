@@ -31,6 +31,9 @@
 --       The id of the call that an idempotency key stands for.
 --   proposal:<id> (hash)
 --       A call that a program proposed and did not run, and the id of the call that has applied it.
+--   proposals (zset)
+--   session:<session>:proposals (zset)
+--       The pending proposals of the fleet and of one session, scored by when they expire.
 --   errand:<id> (hash)
 --       A gateway call: its state, its arguments until a client claims it, and then its outcome.
 --

@@ -22,14 +22,6 @@ local function attach_copies_notice(call, other_workers)
   end
 end
 
--- Mark a proposal as applied by this call. Return false if it has been applied before, or may have been: in a
--- later epoch, that mark may be among the writes that Redis lost.
-local function apply_proposal(proposal_id)
-  local proposal_key = key('proposal', proposal_id)
-  return read_field(proposal_key, 'epoch') == current_epoch()
-    and redis.call('HSETNX', proposal_key, 'applied', call_id) == 1
-end
-
 local function mark_running()
   local worker = read_field(key('lease', lease), 'name')
   redis.call('HSET', call_key,
@@ -104,7 +96,7 @@ local function claim()
     if files and files.other_workers then
       attach_copies_notice(call, files.other_workers)
     end
-    if call.proposal and not apply_proposal(call.proposal) then
+    if call.proposal and not apply_proposal(call.proposal, call_id) then
       end_call(call_id, 'lost', 'broker_reset')
       return {'lost'}
     end

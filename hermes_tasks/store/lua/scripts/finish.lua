@@ -9,7 +9,7 @@
 ---@param audit_entry string?  The entry for the call's end, as JSON.
 ---@param has_all_output boolean  Whether `packed` has all of the live output.
 ---@param reports {number, kind, data}[]  The reports that the worker has not seen stored.
----@param proposals {id, tool, arguments, binding}[]
+---@param proposals {id, tool, arguments, binding, rendered}[]
 ---@return 1, or 0 if the call is no longer running under this lease.
 
 local ALWAYS_STORED_BYTES = 128 * 1024 -- a result up to this size is stored even past the storage ceiling
@@ -21,17 +21,9 @@ local function total_bytes()
   end
   for _, proposal in ipairs(proposals) do
     bytes = bytes + #proposal.id + #proposal.tool + #proposal.arguments + #proposal.binding
+      + #proposal.rendered
   end
   return bytes
-end
-
-local function store_proposal(call, proposal)
-  local bytes = RECORD_BYTES + allocated_bytes(#proposal.arguments + #proposal.binding)
-  charge(call, 'proposal:' .. proposal.id, bytes, UNFINISHED_TTL)
-  write_with_ttl('HSET', key('proposal', proposal.id), UNFINISHED_TTL, 'format', FORMAT,
-    'epoch', current_epoch(), 'member', call.member,
-    'token', read_field(key('session', call.member), 'token') or '', 'profile', call.profile,
-    'tool', proposal.tool, 'arguments', proposal.arguments, 'binding', proposal.binding)
 end
 
 local function finish()
@@ -59,10 +51,8 @@ local function finish()
   else
     result.packed, result.message = packed, message
   end
-  if not (call.is_deleted or result.is_dropped) then
-    for _, proposal in ipairs(proposals) do
-      store_proposal(call, proposal)
-    end
+  if #proposals > 0 and not (call.is_deleted or result.is_dropped) then
+    store_proposals(call_id, call, proposals)
   end
   result.audit_entry = audit_entry and cjson.decode(audit_entry)
   finish_call(call_id, call, status, outcome.code or '', result)
