@@ -15,6 +15,7 @@ LIVE_KEYS = frozenset(
         "max_foreground_timeout",
         "daemon_term_grace_seconds",
         "session_overrides",
+        "reattach_seconds",
         # Applied to running environments by `environments/lifetimes.py`, and to warm pools.
         "lifetime_seconds",
         "workspace_retention_seconds",

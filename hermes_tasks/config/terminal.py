@@ -96,6 +96,7 @@ class Terminal(Section):
     sudo_password: SecretStr | None = None
     session_overrides: Annotated[list[Override], AsList] = ["cwd", "image"]
 
+    reattach_seconds: Annotated[float, AsNumber, Field(ge=0, le=DAY / 2)] = 60
     lifetime_seconds: LongSeconds = 300
     warm_pool: Annotated[Amount, Field(le=256)] = 0
     max_age_seconds: LongSeconds = DAY

@@ -20,7 +20,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.store import sessions
+from hermes_tasks.store import recovery
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, retry_while_unavailable
 
@@ -165,7 +165,7 @@ class EnvironmentManager:
         if call.session.last_environment == environment.record.id:
             return []
         with suppress(BrokerUnavailableError, StoreError):  # at worst the next call repeats the notices
-            sessions.record_last_environment(self._store, call.session.session_ref, environment.record.id)
+            recovery.record_environment(self._store, call, environment.record.id)
         return [*new_environment_notices(call, environment), *settings.notices]
 
 

@@ -90,10 +90,28 @@ class ClaimedSession(Message):
     """The digest of the gateway tools' listings."""
 
 
+class Takeover(Message):
+    """What is known of a call that an earlier worker has begun. `lua/lib/recovery.lua` has the details."""
+
+    first_attempt: str
+    """The `attempt` of the claim that started the call."""
+    environment: str | None = None
+    """The id of the only environment in which the call can have started anything."""
+    notices: list[str] = []
+    unstarted_ids: list[str] = []
+    """Nested calls that have certainly not started."""
+    unstarted_after: int | None = None
+    """No nested call with a higher number has started. It is None if that is not known."""
+
+
 class ClaimedCall(Message):
     """A call that a worker has claimed and must now run."""
 
     id: str
+    lease: str
+    attempt: str
+    """A random token that identifies this claim. No guest learns it."""
+    takeover: Takeover | None = None
     profile: str
     tool: str
     operation: str
@@ -179,7 +197,7 @@ def _digest_idempotency_key(call: NewCall) -> str | None:
 def claim(
     store: Store, call_id: str, lease: str, attempt: str, notice_operations: Iterable[str]
 ) -> ClaimedCall | str:
-    """Claim a queued call, or return why this worker is not to run it. See `lua/scripts/claim.lua`."""
+    """Claim a queued or orphaned call, or return why this worker may not. See `lua/scripts/claim.lua`."""
     try:
         outcome, *claimed = store.run(
             "claim",
@@ -193,7 +211,7 @@ def claim(
     if outcome != "claimed":
         return str(outcome)
     arguments, record = claimed
-    return ClaimedCall(arguments=arguments, **json.loads(record))
+    return ClaimedCall(lease=lease, attempt=attempt, arguments=arguments, **json.loads(record))
 
 
 def report(store: Store, call_id: str, lease: str, reports: Iterable[Report]) -> None:

@@ -53,7 +53,7 @@ class EnvironmentRecord(EnvironmentSpec):
     is_ours: bool
     """Whether the worker that asked may act on it. `lua/lib/ownership.lua` has the rule."""
     secret: str
-    """The session's secret. It is empty unless the environment is current."""
+    """The session's secret. It is empty if the session has been closed."""
     reason: str = "lost"
     """Why the session's previous environment ended."""
     files_kept: bool
@@ -62,6 +62,8 @@ class EnvironmentRecord(EnvironmentSpec):
     """Whether its workspace held any files when an environment last ended there."""
     has_processes: bool
     """Whether background processes are running in it."""
+    has_orphaned_calls: bool
+    """Whether a call that has lost its first worker still needs it."""
     has_moved: bool
     """Whether its session has left a workspace behind at another place."""
 

@@ -115,11 +115,6 @@ def pending_removals(store: Store, key: str, profile: str, places: list[str]) ->
     return reachable, unreachable
 
 
-def record_last_environment(store: Store, session_ref: str, environment: str) -> None:
-    key, _, token = session_ref.partition(".")
-    store.run("record_last_environment", session_key=key, token=token, environment_id=environment)
-
-
 def emit_event(store: Store, session_ref: str, kind: str, fields: dict[str, Any]) -> None:
     """Append an event of a background process to its session's stream."""
     key, _, token = session_ref.partition(".")

@@ -40,6 +40,8 @@ class ServedProfile(Message):
     """Whether a session has a workspace of its own, uses a given folder, or keeps no files."""
     limits: str
     """The profile's `limits`, as JSON."""
+    reattach_seconds: float = 0
+    """How long the worker's recoverable calls wait for another worker."""
 
 
 class WorkerManifest(Message):
@@ -49,6 +51,8 @@ class WorkerManifest(Message):
     profiles: dict[str, ServedProfile]
     tool_manifests: dict[str, str]
     """Each profile's `ToolManifest` as JSON. It is empty for a configured profile that is not served."""
+    recoverable: str = ""
+    """The operations whose calls can be taken over, and such tools as `tool:<name>`, separated by spaces."""
     sources: str = "[]"
     """The state of the worker's MCP servers and plugins, as JSON."""
 
@@ -104,7 +108,7 @@ def drain(store: Store, lease: str) -> None:
 
 
 def leave(store: Store, lease: str) -> None:
-    """Remove a worker's lease. Any call that is still running under it is lost."""
+    """Remove a worker's lease. Any call that is still running under it is orphaned or lost."""
     store.run("leave", lease=lease)
 
 

@@ -23,7 +23,7 @@ def test_an_environment_is_reserved_and_then_becomes_its_sessions(broker, worker
     assert (records.read(spec.id), records.find_orphans([spec.id])) == (None, [spec.id])
     assert records.reserve(spec, worker.destination) > 0
     reserved = records.read(spec.id)
-    assert (reserved.is_current, reserved.secret, reserved.holder) == (False, "", worker.lease)
+    assert (reserved.is_current, reserved.holder) == (False, worker.lease)
     assert records.find_orphans([spec.id]) == []
     assert records.activate(spec.id, worker.destination).secret
     status = records.read_session(session.key, session.token)

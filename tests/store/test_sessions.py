@@ -2,7 +2,7 @@
 
 import pytest
 
-from hermes_tasks.store import calls, events, processes, seen_files, sessions
+from hermes_tasks.store import calls, events, processes, recovery, seen_files, sessions
 from hermes_tasks.toolsets.scope import Selection
 from support.store import session_ref
 
@@ -93,10 +93,11 @@ def test_an_unknown_session_is_deleted_only_on_request(broker, worker, session):
     assert delete(broker, session) == (False, False, ["here"])
 
 
-@scripts("record_last_environment")
 def test_the_last_environment_is_recorded_only_under_the_current_token(broker, worker, session):
-    sessions.record_last_environment(broker.store, session_ref(session), "current")
-    sessions.record_last_environment(broker.store, f"{session.key}.0123", "of an earlier session")
+    call = worker.claim(broker.submit(session))
+    recovery.record_environment(broker.store, call, "current")
+    earlier = call.session.model_copy(update={"session_ref": f"{session.key}.0123"})
+    recovery.record_environment(broker.store, call.model_copy(update={"session": earlier}), "earlier")
     assert worker.claim(broker.submit(session)).session.last_environment == "current"
 
 

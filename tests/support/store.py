@@ -158,7 +158,18 @@ class Broker:
 class Worker:
     """A worker's lease, with the operations that a real worker performs under it."""
 
-    def __init__(self, broker, name, place, limits=None, toolsets=None, worker_id=None, had_lease=False):
+    def __init__(
+        self,
+        broker,
+        name,
+        place,
+        limits=None,
+        toolsets=None,
+        worker_id=None,
+        had_lease=False,
+        reattach_seconds=0,
+    ):
+        self.reattach_seconds = reattach_seconds
         self.broker, self.store, self.name, self.place = broker, broker.store, name, place
         self.queue = f"{broker.namespace}.worker.{name}.{uuid.uuid4().hex}"
         self.destination = f"to-{place}"
@@ -248,6 +259,7 @@ class Worker:
             destination=self.destination,
             place=self.place,
             workspace="own",
+            reattach_seconds=self.reattach_seconds,
             limits=ProfileLimits(**limits or {}).model_dump_json(exclude_none=True),
         )
         tools = ToolManifest(
@@ -255,6 +267,7 @@ class Worker:
         )
         return workers.WorkerManifest(
             concurrency=4,
+            recoverable="tool:terminal upload",
             profiles={"default": profile} if serves else {},
             tool_manifests={"default": tools.model_dump_json() if serves else ""},
         )

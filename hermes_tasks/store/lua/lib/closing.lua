@@ -45,7 +45,9 @@ local function close_session(session_key, last_call_id)
 
   local function cancel_if_closed(id)
     if closed[read_field(key('call', id), 'member') or root] then
-      cancel_call(id, 'session_closed')
+      if cancel_call(id, 'session_closed') == 'running' then
+        redis.call('HSET', key('call', id), 'closed_by', last_call_id)
+      end
     end
   end
   for _, id in ipairs(redis.call('SMEMBERS', root_key .. ':calls')) do

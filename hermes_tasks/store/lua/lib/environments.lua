@@ -10,6 +10,17 @@
 -- Its holder is the worker that last attached to its guest. lib/ownership.lua says who may act on it.
 ---@uses limits, ownership, processes
 
+-- Return whether a call that was orphaned in the environment, and may have been taken over, still needs it.
+local function has_orphaned_calls(id)
+  for _, call_id in ipairs(redis.call('SMEMBERS', key('environment', id, 'orphans'))) do
+    local call = read_fields(key('call', call_id), 'state', 'environment', 'closed_by')
+    if call.state == 'running' and call.environment == id and not call.closed_by then
+      return true
+    end
+  end
+  return false
+end
+
 -- Return an environment's spec together with its state, as the worker with `lease` sees it, or nil.
 -- `EnvironmentRecord` in store/environments.py describes the fields.
 local function read_environment(id, lease)
@@ -29,7 +40,8 @@ local function read_environment(id, lease)
   environment.had_files = stored.had_files == '1'
   environment.has_processes = redis.call('EXISTS', key('processes', id)) == 1
   environment.is_current = session.environment == id
-  environment.secret = environment.is_current and session.secret or ''
+  environment.has_orphaned_calls = has_orphaned_calls(id)
+  environment.secret = session.token == environment.token and session.secret or ''
   environment.is_held = lease_exists(environment.holder)
   environment.is_ours = may_act_on_environment(lease, environment, session)
   return environment
@@ -73,7 +85,7 @@ end
 local function remove_environment(environment)
   local root = environment.session
   lose_processes(environment.id)
-  redis.call('DEL', key('environment', environment.id))
+  redis.call('DEL', key('environment', environment.id), key('environment', environment.id, 'orphans'))
   redis.call('ZREM', key('environments'), environment.id)
   redis.call('ZREM', counted_environments_key(environment), environment.id)
   local session = read_fields(key('session', root), 'environment', 'ended')

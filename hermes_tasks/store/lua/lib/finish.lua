@@ -105,7 +105,7 @@ local function finish_call(id, call, status, code, result)
     end
     charge(call, 'call:' .. id, fixed_bytes + output_bytes, ttl, set)
   end
-  if call.lease then
+  if call.lease and call.lease ~= '' then
     redis.call('SREM', key('lease', call.lease, 'calls'), id)
   else
     redis.call('ZREM', key('queued'), id)

@@ -24,7 +24,8 @@
 --   call:<id>:events:watchers (set)
 --       The channels of the clients to notify, once, at the call's next event.
 --   queued (zset)
---       The calls that no worker has claimed yet, scored by when each is to be checked again.
+--       The calls that no worker has claimed yet, and the orphaned ones (lib/recovery.lua), scored by when each
+--       is to be checked again.
 --   recent (list)
 --       The ids of the newest 1,000 calls.
 --   key:<digest> (string)
@@ -113,6 +114,8 @@
 -- ENVIRONMENTS (lib/environments.lua)
 --   environment:<id> (hash)
 --       An environment's spec (the field `facts`), and the lease of the worker that holds it.
+--   environment:<id>:orphans (set)
+--       The calls that were orphaned in it. It may still list those that have ended.
 --   environments (zset)
 --       All environments, scored by when a sweep is to check each.
 --   profile:<profile>:environments (zset)

@@ -94,7 +94,7 @@ local function publish_manifest(lease, manifest)
   publish_places(lease, manifest.profiles)
   withdraw_manifest(lease)
   redis.call('HSET', key('lease', lease), 'profiles', cjson.encode(manifest.profiles),
-    'concurrency', manifest.concurrency, 'sources', manifest.sources)
+    'concurrency', manifest.concurrency, 'sources', manifest.sources, 'recoverable', manifest.recoverable)
   for profile, tool_manifest in pairs(manifest.tool_manifests) do
     local served = manifest.profiles[profile]
     if served then

@@ -4,7 +4,7 @@
 --    the owner may claim it, because the owner is the worker that is connected to the environment.
 -- 2. The owner keeps the session for as long as it serves the session's profile. That ends when the worker is
 --    reaped, leaves, starts to drain, or drops the profile from its configuration.
--- 3. A draining worker hands a session over only when it has finished that session's running calls.
+-- 3. A draining worker hands a session over only when it has finished or handed over that session's calls.
 -- 4. A session that needs an owner and has no files goes to the first worker that claims one of its calls.
 --    A session with files goes to the least busy worker at their place, and waits if there is none.
 -- 5. When something new is learned about a session's files, the session is marked for a recheck. Its owner
@@ -43,7 +43,7 @@ local function has_serving_owner(session, profile)
   return session.owner and redis.call('HEXISTS', key('serving', profile), session.owner) == 1
 end
 
--- Rule 3. A new owner would attach to the environment, which kills the calls that are running there.
+-- Rule 3. A new owner would attach to the environment, which cuts the old one off from its calls there.
 local function awaits_handover(root, session)
   return session.owner and redis.call('HEXISTS', key('lease', session.owner), 'draining') == 1
     and #redis.call('SINTER', key('lease', session.owner, 'calls'), key('session', root, 'calls')) > 0
@@ -148,11 +148,11 @@ end
 
 -- Return whether a worker may attach to an environment or end it. A worker that has been reaped never may.
 -- Any other may if it is the holder, if the holder is gone, if the environment's session has been closed, or
--- if it owns the session whose current environment this is.
+-- if it owns the session and the environment is current or has calls to take over.
 local function may_act_on_environment(lease, environment, session)
   return lease_exists(lease) and (
     environment.holder == lease
     or not environment.is_held
     or session.token ~= environment.token
-    or (environment.is_current and session.owner == lease))
+    or ((environment.is_current or environment.has_orphaned_calls) and session.owner == lease))
 end

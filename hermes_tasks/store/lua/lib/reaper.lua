@@ -3,7 +3,7 @@
 -- No single process does this. Workers do it with each heartbeat, and so do beat and the clients that wait
 -- for a call. `steady_since` is the time since which Redis has been in service without a gap. Timeouts count
 -- from then at the earliest, so that an outage of Redis does not make workers look dead.
----@uses manifest, abort
+---@uses manifest, abort, recovery
 
 -- Have calls wait for a while for the successor of a worker that stops in good order.
 local function await_successor(lease)
@@ -13,7 +13,8 @@ local function await_successor(lease)
   end
 end
 
--- Remove a worker's lease and queue. Its running calls are lost, and its queued calls are routed again.
+-- Remove a worker's lease and queue. Its running calls are orphaned or lost, and its queued calls are routed
+-- again.
 local function remove_worker(lease)
   -- Nobody learns of a background process's end until a worker attaches to its environment, so have the next
   -- sweep do that.
@@ -26,9 +27,10 @@ local function remove_worker(lease)
     end
   end
 
-  local function lose_call(id)
-    if read_field(key('call', id), 'state') == 'running' then
-      end_call(id, 'lost', 'worker_lost')
+  local function orphan_or_lose(id)
+    local call = read_running_call(id)
+    if call and not orphan_call(id, call) then
+      lose_call(id, call, 'worker_lost')
     end
   end
 
@@ -44,7 +46,7 @@ local function remove_worker(lease)
   run_isolated(withdraw_manifest, lease)
   run_isolated(check_environments_soon, lease)
   for _, id in ipairs(redis.pcall('SMEMBERS', key('lease', lease, 'calls'))) do
-    skip_newer_format(run_or_abort, lose_call, id, lease)
+    skip_newer_format(run_or_abort, orphan_or_lose, id, lease)
   end
   redis.call('ZREM', key('leases'), lease)
   redis.call('DEL', key('lease', lease), key('lease', lease, 'calls'))
@@ -128,18 +130,15 @@ local function has_waited_too_long(call, place, steady_since)
     and not is_awaited('place', place)
 end
 
--- A queue is first in, first out, so a call's message has left it if the oldest message there is newer.
-local function is_message_gone(call)
-  local oldest = redis.call('LINDEX', call.queue, -1)
-  local _, oldest_sent = pcall(function() return cjson.decode(oldest).headers.sent end)
-  return not oldest or (tonumber(oldest_sent) or 0) > tonumber(call.sent)
-end
-
--- End a queued call, send it again, or schedule its next check.
+-- End a queued or orphaned call, send it again, or schedule its next check.
 local function advance_queued_call(id, steady_since)
   local call = read_queued_call(id)
   if not call then
-    redis.call('ZREM', key('queued'), id)
+    if read_field(key('call', id), 'lease') == '' then
+      advance_orphan(id, read_running_call(id))
+    else
+      redis.call('ZREM', key('queued'), id)
+    end
   elseif end_if_stale(id, call) then
     return
   elseif #list_live_workers(call.profile) == 0 then
@@ -156,7 +155,7 @@ local function advance_queued_call(id, steady_since)
     local queue, place = choose_queue(call)
     if not queue and has_waited_too_long(call, place, steady_since) then
       strand_session(id, call)
-    elseif queue ~= call.queue or (now - call.sent >= TIMINGS_MS.resend_after and is_message_gone(call)) then
+    elseif needs_new_message(call, queue) then
       dispatch(id, call)
     else
       schedule_check(id, call)

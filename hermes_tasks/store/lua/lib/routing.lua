@@ -65,6 +65,20 @@ local function schedule_check(id, call)
   write_with_ttl('ZADD', key('queued'), UNFINISHED_TTL, due, id)
 end
 
+-- Return whether a call's message must be pushed again, now that `queue` has been chosen for it.
+local function needs_new_message(call, queue)
+  if queue ~= call.queue then
+    return true
+  end
+  if now - call.sent < TIMINGS_MS.resend_after then
+    return false
+  end
+  -- A queue is first in, first out, so the message has left it if the oldest message there is newer.
+  local oldest = redis.call('LINDEX', call.queue, -1)
+  local _, oldest_sent = pcall(function() return cjson.decode(oldest).headers.sent end)
+  return not oldest or (tonumber(oldest_sent) or 0) > tonumber(call.sent)
+end
+
 -- Push an admitted call's message, or park the call if no worker can take it now.
 local function dispatch(id, call)
   call.queue = ''

@@ -1,6 +1,6 @@
 -- Claim a queued call for a worker. This is the only way from queued to running, and so the reason that a
--- call starts at most once.
----@uses session_tree, finish
+-- call starts at most once. A claim of an orphaned call is a takeover: see lib/recovery.lua.
+---@uses session_tree, recovery
 ---@param call_id string
 ---@param lease string
 ---@param attempt string  Identifies this claim, so that a worker that missed the reply can repeat it.
@@ -22,14 +22,34 @@ local function attach_copies_notice(call, other_workers)
   end
 end
 
-local function mark_running()
+-- Give the call to this worker, and return the worker's name. `...` are more fields for the record.
+local function assign_call(...)
   local worker = read_field(key('lease', lease), 'name')
-  redis.call('HSET', call_key,
-    'state', 'running', 'lease', lease, 'attempt', attempt, 'worker', worker, 'started', now)
-  redis.call('EXPIRE', call_key, UNFINISHED_TTL)
+  -- Each worker numbers its reports from 1.
+  redis.call('HSET', call_key, 'lease', lease, 'attempt', attempt, 'worker', worker, 'reported', 0, ...)
   redis.call('ZREM', key('queued'), call_id)
   write_with_ttl('SADD', key('lease', lease, 'calls'), UNFINISHED_TTL, call_id)
+  return worker
+end
+
+local function mark_running(root)
+  local environment_field = root.environment and {'environment', root.environment} or {}
+  local worker = assign_call('state', 'running', 'started', now, unpack(environment_field))
+  redis.call('EXPIRE', call_key, UNFINISHED_TTL)
   emit_event(key('call', call_id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
+end
+
+-- Return what a worker needs to take the call over, as a `Takeover` of store/calls.py.
+local function describe_takeover()
+  local call = read_fields(call_key, 'first_attempt', 'environment', 'notices', 'unstarted')
+  local unstarted = cjson.decode(call.unstarted)
+  return {
+    first_attempt = call.first_attempt,
+    environment = call.environment or nil,
+    notices = call.notices and call.notices ~= '[]' and cjson.decode(call.notices) or nil,
+    unstarted_ids = unstarted.ids,
+    unstarted_after = unstarted.after,
+  }
 end
 
 -- `or nil` leaves a missing field out of the JSON, where it would otherwise be false.
@@ -51,6 +71,7 @@ local function build_reply(call, root, lineage)
     other_copies = call.other_copies and cjson.decode(call.other_copies) or nil,
     waited_seconds = math.max(0, now - call.created) / 1000,
     seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,
+    takeover = call.lost_at and describe_takeover() or nil,
     session = {
       key = string.match(call.session, '^%x+'), -- without the `.<token>` suffix that closing adds
       token = root.token,
@@ -67,9 +88,31 @@ local function build_reply(call, root, lineage)
   })}
 end
 
+-- Take an orphaned call over. Return nil, or else why not.
+local function take_over(call)
+  local orphan = read_running_call(call_id)
+  if end_if_unrecoverable(call_id, orphan) then
+    return read_field(call_key, 'status')
+  end
+  local root = read_session_with_owner(call.session)
+  if orphan.closed_by or not take_ownership(lease, call.session, root, call.profile) then
+    orphan.queue = false -- its message has been taken from that queue
+    advance_orphan(call_id, orphan)
+    return 'passed_on'
+  end
+  redis.call('HSETNX', call_key, 'first_attempt', call.attempt)
+  assign_call()
+  call.attempt = attempt
+end
+
 local function claim()
   local call = read_fields(call_key, 'state', 'status', 'epoch', 'attempt', 'session', 'member', 'profile',
-    'tool', 'operation', 'queue', 'deadline', 'created', 'cancel', 'name', 'proposal', 'other_copies')
+    'tool', 'operation', 'queue', 'deadline', 'created', 'cancel', 'name', 'proposal', 'other_copies',
+    'lease', 'lost_at')
+  local refusal = call.lease == '' and take_over(call)
+  if refusal then
+    return {refusal}
+  end
   local is_repeat = call.state == 'running' and call.attempt == attempt
   if call.state ~= 'queued' and not is_repeat then
     return {call.status or 'gone'}
@@ -77,7 +120,7 @@ local function claim()
   if not is_repeat and end_if_stale(call_id, call) then
     return {read_field(call_key, 'status')}
   end
-  if not call.queue then
+  if not (call.queue or is_repeat) then
     return {'waiting'}
   end
   local root = read_session_with_owner(call.session,
@@ -100,7 +143,7 @@ local function claim()
       end_call(call_id, 'lost', 'broker_reset')
       return {'lost'}
     end
-    mark_running()
+    mark_running(root)
   end
   return build_reply(call, root, lineage)
 end
