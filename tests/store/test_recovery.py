@@ -32,7 +32,7 @@ def test_a_dead_workers_call_is_taken_over_once(broker, session, first, environm
     elsewhere, second, third = broker.worker("far", "far"), broker.worker("second"), broker.worker("third")
     first.die()
     assert broker.outcome(call_id) is None
-    chosen, other = (second, third) if broker.queued_in(second.queue) == [call_id] else (third, second)
+    chosen, other = (second, third) if call_id in broker.queued_in(second.queue) else (third, second)
     assert elsewhere.claim(call_id) == other.claim(call_id) == first.claim(call_id) == "passed_on"
 
     claimed = chosen.claim(call_id, "second attempt")
