@@ -1,5 +1,6 @@
 """The public, blocking client."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +18,7 @@ from hermes_tasks.common.text import replace_surrogates, shorten, suggest
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
 from hermes_tasks.model.approvals import ApprovalRequest, Grant, default_approver
 from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
+from hermes_tasks.model.variables import check_session_variables
 from hermes_tasks.store import approvals, calls, workers
 from hermes_tasks.store.sessions import SessionRecord
 from hermes_tasks.toolsets.scope import Selection, ToolManifest
@@ -95,6 +97,7 @@ class Client:
         plan_mode: bool = False,
         cwd: Path | None = None,
         image: str | None = None,
+        env: Mapping[str, str] | None = None,
         gateway_tools: Iterable[Callable[..., Any]] | None = None,
         on_approval: OnApproval | None = None,
         on_proposals: OnProposals | None = None,
@@ -115,6 +118,8 @@ class Client:
                 workspace.
             image: A container image to use instead of the profile's. Resuming with another `cwd` or `image`
                 gives the session a new environment, and `None` keeps the current one.
+            env: Environment variables for the commands and programs of the session and its children.
+                Resuming with another mapping replaces them from the next call on, and `None` keeps them.
             gateway_tools: Functions to offer as deferred tools. They run in this process.
             on_approval: A function to call, in a thread of its own, with each `ApprovalRequest` of the
                 session and its children. It returns `once`, `session`, `always` or `deny`, or `None` to leave
@@ -127,8 +132,9 @@ class Client:
 
         Raises:
             UnknownProfileError: Workers are running, and none has the profile.
-            ScopeError: A toolset or tool does not exist, or the profile does not allow `cwd` or `image`.
-            ConfigError: `cwd`, `image` or a gateway tool is invalid.
+            ScopeError: A toolset or tool does not exist, or the profile does not allow `cwd`, `image` or
+                `env`.
+            ConfigError: `cwd`, `image`, `env` or a gateway tool is invalid.
         """
         selection = Selection.of(toolsets, disabled_toolsets, additional_tools, plan_mode=plan_mode)
         manifest = self._read_manifest(profile)
@@ -140,9 +146,14 @@ class Client:
         for name, value in (("cwd", directory), ("image", image)):
             if value and ("\0" in value or value != replace_surrogates(value)):
                 raise ConfigError(f"The {name} '{shorten(value)}' must be UTF-8 text with no NUL in it.")
-            if value and manifest and name not in manifest.overrides:
+        try:
+            env_json = None if env is None else json.dumps(check_session_variables(env), ensure_ascii=False)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        for name, given in (("cwd", directory), ("image", image), ("env", env)):
+            if given and manifest and name not in manifest.overrides:
                 raise ScopeError(f"The profile '{profile}' does not let a session choose its {name}.")
-        requested = SessionRecord(profile, str(id), [selection], cwd=directory, image=image)
+        requested = SessionRecord(profile, str(id), [selection], cwd=directory, image=image, env=env_json)
         return Session(SessionCore(self._context, requested, None, on_approval, on_proposals, tools))
 
     def get_call(self, id: str) -> Call:

@@ -61,19 +61,25 @@ def find_references(data: Any) -> Iterator[str]:
 
 
 def collect_secrets(profile: Profile, variables: Mapping[str, str], used: Iterable[str]) -> dict[str, str]:
-    """Return the profile's secret values, each mapped to its name.
-
-    A variable is a secret if `security.secret_variables` lists it, or if it is in `used` and looks like one.
-    """
-    names = [it for it in used if _is_secret(it, variables.get(it, ""))]
-    secrets = {variables[it]: it for it in (*names, *profile.security.secret_variables) if it in variables}
+    """Return the secret values of the profile's settings and variables, each mapped to its name."""
     keys = {
         "sudo_password": profile.terminal.sudo_password,
         "api_key": profile.auxiliary.approval.api_key,
         "web_api_key": profile.web.api_key,
     }
     own = {value.get_secret_value(): name for name, value in keys.items() if value}
-    return own | dict(_source_secrets(profile)) | secrets
+    return own | dict(_source_secrets(profile)) | find_secret_variables(profile, variables, used)
+
+
+def find_secret_variables(
+    profile: Profile, variables: Mapping[str, str], used: Iterable[str]
+) -> dict[str, str]:
+    """Return the secret values among `variables`, each mapped to its name.
+
+    A variable is a secret if `security.secret_variables` lists it, or if it is in `used` and looks like one.
+    """
+    names = [it for it in used if _is_secret(it, variables.get(it, ""))]
+    return {variables[it]: it for it in (*names, *profile.security.secret_variables) if it in variables}
 
 
 def _source_secrets(profile: Profile) -> Iterator[tuple[str, str]]:

@@ -37,6 +37,8 @@ class ProfileSettings:
     """The policy's toolsets. They limit the profile's, and never add to them."""
     managed_tools: Mapping[str, ToolDecision] = field(default_factory=dict)
     """The policy's `approvals.tools`, which no pattern in the profile can override."""
+    managed_variables: frozenset[str] = frozenset()
+    """The names of the variables that the policy sets, which a session's `env` cannot override."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The values to mask, each mapped to its name."""
     withheld: tuple[str, ...] = ()
@@ -91,6 +93,7 @@ class ProfileSettings:
             fingerprint=_fingerprint(terminal, from_env_file),
             managed_toolsets=policy.toolsets,
             managed_tools=policy.approvals.tools,
+            managed_variables=frozenset(_managed_variables(policy.terminal, is_docker) & variables.keys()),
             secrets=collect_secrets(profile, all_variables, [*profile_variables, *variables, *referenced]),
             withheld=withheld,
         )
@@ -166,6 +169,12 @@ def apply_policy(profile: Profile, policy: Profile) -> Profile:
     restricted = _clear_managed_web_settings(profile, policy).model_copy(update={"terminal": terminal})
     merged = overlay(restricted, policy)
     return merged.model_copy(update={"toolsets": profile.toolsets})
+
+
+def _managed_variables(policy: Terminal, is_docker: bool) -> set[str]:
+    flagged = policy.docker_extra_options.get("environment", {})
+    for_docker = [*policy.docker_forward_env, *policy.docker_env, *flagged] if is_docker else []
+    return {*policy.env_passthrough, *for_docker}
 
 
 def _clear_managed_web_settings(profile: Profile, policy: Profile) -> Profile:

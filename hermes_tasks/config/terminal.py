@@ -76,7 +76,7 @@ def matches_fixed_value(key: str, value: object) -> bool:
 
 BackendName = Annotated[str, AsWord, AfterValidator(_validate_backend)]
 Mebibytes = Annotated[Amount, Field(lt=2**40)]
-Override = Annotated[Literal["cwd", "image"], AsWord]
+Override = Annotated[Literal["cwd", "image", "env"], AsWord]
 
 
 class Terminal(Section):
@@ -94,7 +94,7 @@ class Terminal(Section):
     env_passthrough: Annotated[list[Variable], AsList] = []
     shell_init_files: Annotated[list[str], AsList] = []
     sudo_password: SecretStr | None = None
-    session_overrides: Annotated[list[Override], AsList] = ["cwd", "image"]
+    session_overrides: Annotated[list[Override], AsList] = ["cwd", "image", "env"]
 
     reattach_seconds: Annotated[float, AsNumber, Field(ge=0, le=DAY / 2)] = 60
     lifetime_seconds: LongSeconds = 300

@@ -9,6 +9,7 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.environments.guest_connection import GuestConnection, Listener, environment_lost_error
 from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.protocol.known_secrets import merge_secrets
 from hermes_tasks.store.environments import EnvironmentRecord
 
 
@@ -38,6 +39,12 @@ class Environment:
     def secrets(self) -> Mapping[str, str]:
         """The name of each secret value that the guest was ever given, even if its profile has dropped it."""
         return self.connection.secrets
+
+    def remember_secrets(self, secrets: dict[str, str]) -> None:
+        """Add to `secrets` those that the guest is about to be given."""
+        with self._changed:
+            if not secrets.keys() <= self.connection.secrets.keys():
+                self.connection.secrets = merge_secrets(self.connection.secrets, secrets)
 
     def enter(self) -> bool:
         """Count a call as running here. Return False instead if the environment is dead or retired."""

@@ -24,6 +24,7 @@ from hermes_tasks.execution.runtime_config import LoadedConfig, SessionConfig, W
 from hermes_tasks.execution.tool_resolver import ToolResolver
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.reasons import call_error
+from hermes_tasks.monitoring.logs import masked_in_logs
 from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.store import processes
 from hermes_tasks.store.arguments import fetch_arguments
@@ -83,6 +84,8 @@ class RunningCall:
         """Yield the call's `ToolContext`. The session's environment starts only if something asks for it."""
         dependencies, claimed, recorder = self.dependencies, self.claimed, self.recorder
         services = dependencies.services
+        if config.env and config.env.secrets:
+            self.cleanup.enter_context(masked_in_logs(config.env.secrets))
         resolver = ToolResolver(
             services.built_in_tools,
             self._get_tool_providers,
@@ -120,6 +123,7 @@ class RunningCall:
                     processes.read_ended, dependencies.store, claimed.session.session_ref
                 ),
                 notices=recorder.notices,
+                env=config.env,
             )
 
     def fetch_arguments(self) -> str | Payload:

@@ -1,13 +1,14 @@
 """A worker's configuration as calls use it: for the whole worker, and for one session."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 from hermes_tasks.catalog.manifest import build_manifest
 from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.catalog.tool import Tool
+from hermes_tasks.config.session_env import SessionEnv, resolve_session_env
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.snapshot import ConfigSnapshot
 from hermes_tasks.masking.masker import NO_MASK, Masker
@@ -46,6 +47,8 @@ class SessionConfig:
     policy: Policy
     mask: Masker
     """A copy of the profile's masker, so that a call can add secrets to it."""
+    env: SessionEnv | None = None
+    """None if the session has never been given `env`."""
 
 
 class LoadedConfig:
@@ -67,11 +70,16 @@ class LoadedConfig:
         def get_policy(profile: str, cwd: str | None) -> Policy:
             return Policy(served[profile].with_overrides(cwd, None), services.private_paths, services.hooks)
 
+        @lru_cache(256)
+        def get_env(profile: str, env_json: str) -> SessionEnv:
+            return resolve_session_env(served[profile], env_json)
+
         self.snapshot = snapshot
         self.tool_manifests = tool_manifests
         self.maskers = {name: _make_masker(it, services) for name, it in served.items()}
         self._get_scope = get_scope
         self._get_policy = get_policy
+        self._get_env = get_env
         mask_in_logs(services.secrets, *(it.secrets for it in snapshot.served.values()))
         for warning in snapshot.warnings:
             logger.warning("%s", warning)
@@ -81,7 +89,13 @@ class LoadedConfig:
         settings = self.settings(profile).with_overrides(session.cwd, session.image)
         policy = self._get_policy(profile, session.cwd)
         scope = self._get_scope(profile, selections, bool(session.gateway_tools))
-        return SessionConfig(settings, scope, policy, self.maskers[profile].for_session(session.secret))
+        mask = self.maskers[profile].for_session(session.secret)
+        if session.env is None:
+            return SessionConfig(settings, scope, policy, mask)
+        env = self._get_env(profile, session.env)
+        mask.add(env.secrets)
+        settings = replace(settings, notices=(*settings.notices, *env.notices))
+        return SessionConfig(settings, scope, policy, mask, env)
 
     def settings(self, profile: str) -> ProfileSettings:
         """Return a profile's settings. Raise `CallFailedError` if this worker does not serve the profile."""

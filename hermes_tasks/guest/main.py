@@ -78,7 +78,7 @@ def _start_server(bundle: dict[str, Any]) -> GuestServer | None:
         prepare_folders(settings)
         runner = _build_job_runner(settings)
         server = GuestServer(runner, settings)
-        sessions = SessionTable(runner, bundle, server.emit_event)
+        sessions = SessionTable(server, bundle)
         server.start(build_handlers(server, sessions))
         accept_connections(server, settings["listener"])
     except (OSError, RequestError) as error:

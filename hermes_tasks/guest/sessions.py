@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+from ..protocol.known_secrets import merge_secrets
 from . import shell_startup, sudo
-from .job_runner import JobRunner
 from .processes import ProcessTable
 from .programs import ProgramRunner
 from .requests import Request
+from .server import GuestServer
 from .shell_state import ShellState
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .processes import EventCallback
 
 
 class SessionState:
@@ -28,11 +27,11 @@ class SessionState:
 class SessionTable:
     """The sessions that share this environment, such as a parent and its children, by session reference."""
 
-    def __init__(self, runner: JobRunner, bundle: dict[str, Any], emit_event: EventCallback) -> None:
+    def __init__(self, server: GuestServer, bundle: dict[str, Any]) -> None:
         """Read the shell's start-up files, which can take seconds."""
-        self._runner = runner
+        self._server = server
+        self._runner = runner = server.runner
         self._bundle = bundle
-        self._emit_event = emit_event
         self._sessions: dict[str, SessionState] = {}
         shell = shell_startup.build_initial_shell(runner, bundle["settings"])
         shell.pty_prelude = sudo.configure(runner.loop, bundle["settings"], shell.variables)
@@ -40,11 +39,20 @@ class SessionTable:
         """Each session starts with a copy of this."""
 
     def get(self, request: Request) -> SessionState:
-        """Return the state of the session that sent `request`, creating it on first use."""
+        """Return the state of the session that sent `request`, creating it on first use.
+
+        If the request carries the session's `env`, the state is brought up to date with it first.
+        """
         session_ref = request.session_ref
         if session_ref not in self._sessions:
             self._sessions[session_ref] = self._create(session_ref)
-        return self._sessions[session_ref]
+        session = self._sessions[session_ref]
+        if "session_env" in request.arguments:
+            variables, secrets = request.arguments.pop("session_env")
+            session.shell.set_session_variables(variables, self.initial_shell.variables)
+            if not secrets.keys() <= self._server.secrets.keys():
+                self._server.secrets = merge_secrets(self._server.secrets, secrets)
+        return session
 
     def close(self, session_refs: list[str]) -> None:
         """Kill the commands of these sessions, and drop their state."""
@@ -53,7 +61,7 @@ class SessionTable:
 
     def _create(self, session_ref: str) -> SessionState:
         def emit_event(event: dict[str, Any]) -> None:
-            self._emit_event({**event, "session_ref": session_ref})
+            self._server.emit_event({**event, "session_ref": session_ref})
 
         shell = self.initial_shell.copy(self._bundle["settings"]["workspace"])
         processes = ProcessTable(self._runner, shell, emit_event)

@@ -106,6 +106,7 @@ class ShellState:
         self.definitions: Definitions = {}
         self.startup_notices: list[str] = []
         """Notices about problems in the start-up files. The session's first command reports them."""
+        self._session_variables: dict[str, str] = {}
         self._cwd = workspace
         self._bash = which("bash", variables.get("PATH", "") + ":/bin:/usr/bin")
 
@@ -115,6 +116,18 @@ class ShellState:
         shell.definitions = dict(self.definitions)
         shell.startup_notices = list(self.startup_notices)
         return shell
+
+    def set_session_variables(self, given: dict[str, str], initial: dict[str, str]) -> None:
+        """Apply what has changed in the session's `env`, and keep what commands have done to the rest.
+
+        A variable that `env` no longer has goes back to its value in `initial`.
+        """
+        before, self._session_variables = self._session_variables, given
+        for name in before.keys() - given.keys():
+            self.variables.pop(name, None)
+            if name in initial:
+                self.variables[name] = initial[name]
+        self.variables.update({name: value for name, value in given.items() if before.get(name) != value})
 
     def snapshot(self, *, pty: bool) -> ShellSnapshot:
         return ShellSnapshot(

@@ -1,10 +1,12 @@
 """Sets up a service's log, as text or JSON, and masks secrets in it whichever library writes them."""
 
+import copy
 import json
 import logging
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
@@ -16,6 +18,8 @@ call_log = logging.getLogger("hermes_tasks.calls")
 """Logs each call's start and end, with details in `extra={"fields": ...}`. Only a JSON log has them."""
 # This keeps the secrets of earlier configurations too, since calls that began under one may still run.
 _secrets: dict[str, str] = {}
+# Sessions come and go without limit, so their secrets are kept only while one of their calls runs.
+_running_call_secrets: dict[object, Mapping[str, str]] = {}
 _call_id: ContextVar[str | None] = ContextVar("call_id", default=None)
 
 
@@ -41,7 +45,7 @@ class _MaskingFormatter(logging.Formatter):
         self._mask = Masker(_secrets).also_masking(find_assigned_secrets)
 
     def format(self, record: logging.LogRecord) -> str:
-        return self._mask(self.plain.format(record))
+        return _with_call_secrets(self._mask)(self.plain.format(record))
 
 
 class _JsonFormatter(logging.Formatter):
@@ -65,12 +69,9 @@ class _JsonFormatter(logging.Formatter):
             **getattr(record, "fields", {}),
             "exception": self.formatException(record.exc_info) if record.exc_info else None,
         }
+        mask = _with_call_secrets(self._mask)
         return json.dumps(
-            {
-                name: self._mask(it) if isinstance(it, str) else it
-                for name, it in line.items()
-                if it is not None
-            }
+            {name: mask(it) if isinstance(it, str) else it for name, it in line.items() if it is not None}
         )
 
 
@@ -98,6 +99,25 @@ def mask_in_logs(*secrets: Mapping[str, str]) -> None:
             handler.setFormatter(_JsonFormatter())
         else:
             handler.setFormatter(_MaskingFormatter(old.plain if isinstance(old, _MaskingFormatter) else old))
+
+
+@contextmanager
+def masked_in_logs(secrets: Mapping[str, str]) -> Iterator[None]:
+    """Mask a call's own secrets in whatever any thread logs until the block ends."""
+    key = object()
+    _running_call_secrets[key] = secrets
+    try:
+        yield
+    finally:
+        del _running_call_secrets[key]
+
+
+def _with_call_secrets(masker: Masker) -> Masker:
+    if not _running_call_secrets:
+        return masker
+    extended = copy.copy(masker)
+    extended.add(dict(sorted(it for each in list(_running_call_secrets.values()) for it in each.items())))
+    return extended
 
 
 def _log_uncaught(*exc_info: Any) -> None:

@@ -40,6 +40,9 @@ A final message is `done` with the reply's fields, `failed` with a `code`, a `me
 `stopped` after a cancel. Each has `notices` for the model. A model's code runs next to the guest, so the
 worker validates every message, mostly with the models in `environments/replies.py`.
 
+If a session has `env`, the arguments of each of its requests include `session_env`: its variables, and the
+secrets among them.
+
 While a request is open, the worker may send two more messages on its channel. `{"op": "cancel"}` asks the
 guest to stop, and a final message still follows. `{"op": "reply", ...}` answers an intermediate message.
 

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from pydantic import Field
+
 from hermes_tasks.broker.messages import TASK_NAMES, build_revoke_message, control_channel
 from hermes_tasks.common.text import shorten
 from hermes_tasks.model.errors import StoreError
@@ -78,6 +80,8 @@ class ClaimedSession(Message):
     secret: str
     cwd: str | None = None
     image: str | None = None
+    env: str | None = Field(None, repr=False)
+    """The session's own environment variables, as JSON."""
     environment: str | None = None
     """The id of the current environment."""
     session_ref: str

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.text import shorten
@@ -23,6 +23,8 @@ class SessionRecord:
     """The parent's key."""
     cwd: str | None = None
     image: str | None = None
+    env: str | None = field(default=None, repr=False)
+    """A root's own environment variables, as JSON."""
     key: str = ""
     token: str = ""
     """Tells the session from earlier ones of the same name. It is empty until the session is opened."""
@@ -56,6 +58,7 @@ def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None
         secret=secrets.token_hex(16),
         cwd=requested.cwd,
         image=requested.image,
+        env=requested.env,
         selections=map(_encode_selection, requested.selections),
         resumed_selection=_encode_selection(requested.selections[0].model_copy(update={"is_resumed": True})),
         is_restoring=bool(requested.token),
@@ -63,7 +66,7 @@ def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None
     _raise_if_older_workers(reply)
     if reply is None:
         return None
-    token, selections, cwd, image, epoch, server_time, gateway_tools_digest = reply
+    token, selections, cwd, image, env, epoch, server_time, gateway_tools_digest = reply
     store.record_clock(epoch, server_time)
     return replace(
         requested,
@@ -72,6 +75,7 @@ def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None
         selections=parse_selections(selections),
         cwd=cwd,
         image=image,
+        env=env,
         has_gateway_tools=bool(gateway_tools_digest),
     )
 

@@ -10,6 +10,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.suspension import Suspension
 from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
+from hermes_tasks.config.session_env import SessionEnv
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import Listener
 from hermes_tasks.environments.output import Emit, LiveOutputEmitter
@@ -73,6 +74,8 @@ class ToolContext:
     """Sentences to add to the result. A tool may append to it."""
     partly_read: dict[int, Literal["unfinished", "cut"]] = field(default_factory=dict)
     """The files of which a program has read only a part. All calls of the program share this dict."""
+    env: SessionEnv | None = None
+    """The session's own variables. `request` sends them along, so that any guest has the current ones."""
 
     @property
     def nested(self) -> bool:
@@ -106,6 +109,9 @@ class ToolContext:
         cancelled when `until` ends, or by default after the profile's `terminal.timeout`.
         """
         environment = self.environment()
+        if self.env:
+            environment.remember_secrets(self.env.secrets)
+            arguments = {**arguments, "session_env": [self.env.variables, self.env.secrets]}
         scope = nullcontext(until) if until else self.cancel_scope.child(self.profile.terminal.timeout)
         with scope as cancel_scope:
             return environment.request(

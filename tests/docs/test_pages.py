@@ -42,6 +42,11 @@ def test_the_asyncio_program():
     assert_printed(run_script("python", "AsyncClient"), output_of("python", "AsyncClient"))
 
 
+def test_a_session_with_variables(manual, capsys):
+    python("python", "SHOP_TOKEN", client=manual.client())
+    assert_printed(capsys.readouterr().out, output_of("python", "SHOP_TOKEN"))
+
+
 def test_approving_and_proposing(manual, capsys):
     client = manual.client()
     ok(python("approvals", "def on_approval", client=client)["session"].call("terminal", MARK))

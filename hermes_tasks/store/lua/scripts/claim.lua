@@ -79,6 +79,7 @@ local function build_reply(call, root, lineage)
       name = root.name,
       cwd = root.cwd or nil,
       image = root.image or nil,
+      env = root.env or nil,
       environment = root.environment or nil,
       gateway_tools = root.gateway_digest or nil,
       session_ref = caller.key .. '.' .. caller.token,
@@ -124,7 +125,7 @@ local function claim()
     return {'waiting'}
   end
   local root = read_session_with_owner(call.session,
-    'token', 'secret', 'name', 'cwd', 'image', 'environment', 'gateway_digest')
+    'token', 'secret', 'name', 'cwd', 'image', 'env', 'environment', 'gateway_digest')
   local lineage = read_lineage(call.member or call.session)
   if not lineage then
     end_call(call_id, 'cancelled', 'session_closed')

@@ -8,13 +8,14 @@
 ---@param secret string  For a new root. A worker needs it to attach to the session's guest.
 ---@param cwd string?
 ---@param image string?
+---@param env string?  A root's environment variables, as JSON. They replace any earlier ones.
 ---@param selections string[]  Each as JSON. The first is the session's own.
 ---@param resumed_selection string  The first selection, marked as that of a session that was already open.
 ---@param is_restoring boolean  True if a client had the session open before, and is only making sure that it
 --     exists. That must not undo what another process has asked for since.
----@return {token, the lineage's selections, cwd, image, epoch, Redis's time, the digest of the gateway
---     tools}. The reply is nil if the parent has been closed, and 'older' while a worker of an earlier format
---     is alive.
+---@return {token, the lineage's selections, cwd, image, env, epoch, Redis's time, the digest of the
+--     gateway tools}. The reply is nil if the parent has been closed, and 'older' while a worker of an earlier
+--     format is alive.
 
 local record_key = key('session', session_key)
 
@@ -68,10 +69,13 @@ if is_new or not is_restoring then
   if image then
     redis.call('HSET', record_key, 'image', image)
   end
+  if env then
+    redis.call('HSET', record_key, 'env', env)
+  end
 end
 add_selections(is_new)
 local lineage = read_lineage(session_key)
 renew_lineage(lineage)
-local overrides = read_fields(record_key, 'cwd', 'image')
-return {lineage[1].token, join_selections(lineage), overrides.cwd, overrides.image, current_epoch(), now,
-  read_field(key('session', lineage[#lineage].key), 'gateway_digest')}
+local overrides = read_fields(record_key, 'cwd', 'image', 'env')
+return {lineage[1].token, join_selections(lineage), overrides.cwd, overrides.image, overrides.env,
+  current_epoch(), now, read_field(key('session', lineage[#lineage].key), 'gateway_digest')}
