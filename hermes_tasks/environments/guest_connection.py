@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import json_chunks
 from hermes_tasks.common.timings import TIMINGS
+from hermes_tasks.environments.guest_services import GuestServices
 from hermes_tasks.environments.inbox import GuestMessage as GuestMessage
 from hermes_tasks.environments.inbox import Inbox, parse_message
 from hermes_tasks.environments.replies import (
@@ -53,6 +54,14 @@ class Channel:
         """Send a message to the guest. Its `Payload` and `Encoded` values are streamed."""
         with self._send_lock:  # a cancel sent between a message's frames would be read as its last frame
             self._connection.send(self._number, message)
+
+    def send_packets(self, payload: bytes) -> None:
+        """Send packets of the request's byte channels."""
+        self._connection.send_packets(self._number, payload)
+
+    def wake(self) -> None:
+        """Have the request's thread receive the message `wake`. This never blocks."""
+        self.inbox.ready.put({"kind": "wake"})
 
     def messages(self, cancel_scope: CancelScope) -> Generator[GuestMessage, None, None]:
         """Yield the guest's messages as they arrive. Raise `GuestDisconnectedError` when the stream ends.
@@ -113,6 +122,7 @@ class GuestConnection:
         self.secrets: dict[str, str] = {}
         """The name of each secret value that the guest was ever given."""
         self.session_secret = ""
+        self.services = GuestServices(self.send, self.send_packets)
         self._stream = stream
         self._observer = observer
         self._disconnect_callbacks: list[Callable[[GuestConnection], None]] = []
@@ -177,7 +187,7 @@ class GuestConnection:
     @contextmanager
     def channel(self) -> Iterator[Channel]:
         """Open a channel for one request. If the block raises, cancel the request."""
-        number = next(self._channel_numbers) % (2**32 - 1) + 1
+        number = next(self._channel_numbers) % (frames.FIRST_GUEST_CHANNEL - 1) + 1
         channel = self._channels[number] = Channel(self, number)
         try:
             yield channel
@@ -194,6 +204,10 @@ class GuestConnection:
             for frame in frames.split(number, json_chunks(message)):
                 with self._send_lock:  # locked per frame, so that a cancel can overtake a large write
                     self._stream.sendall(frame)
+
+    def send_packets(self, number: int, payload: bytes) -> None:
+        with suppress(OSError), self._send_lock:
+            self._stream.sendall(frames.encode_packets(number, payload))
 
     def ping(self) -> None:
         """Ping a guest that has requests open, and disconnect if it stays silent. Never blocks.
@@ -226,11 +240,8 @@ class GuestConnection:
         try:
             while data := self._stream.recv(frames.MAX_FRAME_BYTES):
                 self._missed_pings = 0
-                for number, piece, more in reader.feed(data):
-                    if number == frames.CONTROL_CHANNEL:
-                        self._handle_control(piece, is_last=not more)
-                    elif channel := self._channels.get(number):
-                        channel.inbox.add(piece, is_last=not more)
+                for number, piece, kind in reader.feed(data):
+                    self._handle_frame(number, piece, kind)
         except (frames.FrameError, ProtocolError):
             self.fault = "sent garbage"
         except OSError:
@@ -243,10 +254,24 @@ class GuestConnection:
             for channel in list(self._channels.values()):
                 channel.inbox.ready.put(None)
             self._hello.put(None)
+            self.services.close()
             if self._observer is not None:
                 self._observer.on_disconnect(self)
             for callback in self._disconnect_callbacks:
                 callback(self)
+
+    def _handle_frame(self, number: int, piece: bytes, kind: int) -> None:
+        if number == frames.CONTROL_CHANNEL:
+            if kind == frames.PACKETS:
+                raise ProtocolError
+            self._handle_control(piece, is_last=kind == frames.LAST)
+        elif number >= frames.FIRST_GUEST_CHANNEL:
+            self.services.handle_frame(number, piece, kind)
+        elif channel := self._channels.get(number):
+            if kind == frames.PACKETS:
+                channel.inbox.add_packets(piece)
+            else:
+                channel.inbox.add(piece, is_last=kind == frames.LAST)
 
     def _handle_control(self, piece: bytes, *, is_last: bool) -> None:
         self._control_buffer += piece

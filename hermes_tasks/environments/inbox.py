@@ -17,9 +17,12 @@ from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import CHUNK_BYTES, Payload
 from hermes_tasks.environments.replies import ProtocolError
+from hermes_tasks.protocol.channels import WINDOW_BYTES
 
 GuestMessage = dict[str, Any]
 MAX_UNREAD_BYTES = 128 * 1024 * 1024
+MAX_UNREAD_PACKET_BYTES = 3 * WINDOW_BYTES
+"""Further packets are dropped. Their byte channel sends them again."""
 MAX_VALUES = 200_000
 """In one message. However short its JSON, a parsed value can take `_BYTES_PER_VALUE` of memory."""
 _BYTES_PER_VALUE = 100
@@ -36,12 +39,12 @@ class Inbox:
     """
 
     def __init__(self) -> None:
-        self.ready: SimpleQueue[bytes | range | None] = SimpleQueue()
-        """Complete messages, each as bytes or as a range of the spool. None only wakes the waiting thread."""
+        self.ready: SimpleQueue[bytes | range | GuestMessage | None] = SimpleQueue()
+        """Complete messages: as bytes, as a range of the spool, or parsed. None only wakes the thread."""
         self._spool: SpooledTemporaryFile[bytes] | None = None
         self._start = self._end = 0
         """The range in the spool of the message that is still arriving."""
-        self._unread_bytes = 0
+        self._unread_bytes = self._unread_packet_bytes = 0
         self._is_closed = False
         self._lock = threading.Lock()
 
@@ -63,12 +66,25 @@ class Inbox:
                 self.ready.put(range(self._start, self._end))
                 self._start = self._end
 
+    def add_packets(self, payload: bytes) -> None:
+        """Append a frame of packets, as the message `packets`, unless too many are unread."""
+        with self._lock:
+            if not self._is_closed and self._unread_packet_bytes < MAX_UNREAD_PACKET_BYTES:
+                self._unread_packet_bytes += len(payload) + _OVERHEAD_BYTES
+                self.ready.put({"kind": "packets", "data": payload})
+
     @contextmanager
-    def read_message(self, entry: bytes | range, root_session: str) -> Iterator[GuestMessage]:
+    def read_message(self, entry: bytes | range | GuestMessage, root_session: str) -> Iterator[GuestMessage]:
         """Yield an entry of `ready` as a message, whose `body`, if it has one, is a `Payload`.
 
         The message's memory is reserved from the worker's budget until the block ends.
         """
+        if isinstance(entry, dict):
+            if entry["kind"] == "packets":
+                with self._lock:
+                    self._unread_packet_bytes -= len(entry["data"]) + _OVERHEAD_BYTES
+            yield entry
+            return
         text, body = self._take(entry)
         # The wait for memory cannot be cancelled, because the reply to a cancel must be read too.
         with reserve(_estimate_parse_memory(text), CancelScope.shielded(root_session)):

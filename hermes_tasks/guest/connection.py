@@ -12,6 +12,7 @@ from .loop import READ, Timer
 from .pipes import Pipe, discard
 from .requests import Request, RequestError, encode_error
 from .server import HELLO_TIMEOUT, GuestServer
+from .services import ServiceChannels
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class WorkerConnection:
 
     def __init__(self, server: GuestServer, fd: int) -> None:
         self.requests: dict[int, Request] = {}
+        self.services = ServiceChannels(server.loop, self.send, self.send_packets)
         self._server = server
         self._decoder = frames.MessageDecoder(MAX_HELLO_BYTES)
         self._last_received_at = time.monotonic()
@@ -50,6 +52,9 @@ class WorkerConnection:
 
     def send(self, channel: int, message: dict[str, Any]) -> None:
         self._pipe.write(b"".join(frames.encode(channel, message)))
+
+    def send_packets(self, channel: int, payload: bytes) -> None:
+        self._pipe.write(frames.encode_packets(channel, payload))
 
     def close(self) -> None:
         self._pipe.close()
@@ -90,7 +95,15 @@ class WorkerConnection:
             return
         self._stop_timer()
         self._decoder.limit = 8 * frames.MAX_MESSAGE_BYTES
+        self._decoder.on_packets = self._handle_packets
         self._server.attach(self, hello["fencing_token"])
+
+    def _handle_packets(self, channel: int, payload: bytes) -> None:
+        request = self.requests.get(channel)
+        if request is None:
+            self.services.receive(channel, payload)
+        elif request.channels is not None:
+            request.channels.receive(payload)
 
     def _handle_message(self, channel: int, payload: bytes) -> None:
         """Dispatch one message. A malformed message gets an error, and affects no other request."""
@@ -111,7 +124,9 @@ class WorkerConnection:
             self.send(frames.CONTROL_CHANNEL, {"kind": "pong"})
         elif name == "cancel":
             if request is not None:
-                request.on_cancel()
+                request.cancel()
+        elif name == "close":
+            self.services.end(channel)
         elif name == "reply":
             if request is not None:
                 self._pass_reply(request, message)
@@ -129,7 +144,7 @@ class WorkerConnection:
             request.on_reply(message)
         except Exception as error:  # otherwise, whatever waits for this reply would wait forever
             request.finish(encode_error(error))
-            request.on_cancel()
+            request.cancel()
 
     def _start_request(self, channel: int, name: str, arguments: dict[str, Any], session_ref: str) -> None:
         """Create the `Request`, and call its handler from the table in `handlers.py`."""
@@ -143,7 +158,8 @@ class WorkerConnection:
                 if name not in ("activity", "linger"):  # housekeeping must not reset the idle time
                     self._server.last_used_at = time.monotonic()
 
-        request = self.requests[channel] = Request(arguments, session_ref, send)
+        request = Request(arguments, session_ref, send, lambda payload: self.send_packets(channel, payload))
+        self.requests[channel] = request
         try:
             self._server.handlers[name](request)
         except Exception as error:
@@ -179,5 +195,6 @@ class WorkerConnection:
     def _on_close(self) -> None:
         self._stop_timer()
         for request in list(self.requests.values()):
-            request.on_cancel()
+            request.cancel()
+        self.services.close()
         self._server.detach(self)

@@ -8,7 +8,7 @@ A handler takes a `Request`. It either calls `request.done(...)`, at once or fro
 
 from __future__ import annotations
 
-from . import bodies, commands, transfers
+from . import bodies, commands, listeners, transfers
 from .environment_handlers import EnvironmentHandlers
 from .file_handlers import FileHandlers
 from .server import GuestServer
@@ -43,6 +43,7 @@ def build_handlers(server: GuestServer, sessions: SessionTable) -> dict[str, Han
         "workspace": environment.check_workspace,
         "secrets": environment.add_secrets,
         "linger": environment.set_linger,
+        "listen": lambda request: listeners.listen(server, request),
         "adopt": environment.adopt,
         "close_sessions": environment.close_sessions,
         "exit": environment.exit,

@@ -8,9 +8,16 @@ from .crashes import describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any, Callable, Protocol
 
     Handler = Callable[["Request"], None]
+
+    class _Channels(Protocol):
+        """The part of `channels.RequestChannels` that is used through a request."""
+
+        def receive(self, payload: bytes) -> None: ...
+        def finish(self, message: dict[str, Any]) -> None: ...
+        def cancel(self) -> None: ...
 
 
 class RequestError(Exception):
@@ -30,33 +37,60 @@ class Request:
 
     A handler that finishes later sets the callbacks: `on_cancel` runs when the worker cancels the request or
     disconnects, `on_reply` when the worker sends a `reply` on the request's channel, and `on_finish` after
-    the final message.
+    the final message. Each function in `on_attach` runs when a worker attaches, with that worker's offsets.
     """
 
     def __init__(
-        self, arguments: dict[str, Any], session_ref: str, send: Callable[[dict[str, Any], bool], None]
+        self,
+        arguments: dict[str, Any],
+        session_ref: str,
+        send: Callable[[dict[str, Any], bool], None],
+        send_packets: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         self.session_ref = session_ref
         """Identifies the session that sent the request. Several sessions can share an environment."""
         self.arguments = arguments
         self.notices: list[str] = []
         self.finished = False
+        self.is_cancelled = False
+        self.channels: _Channels | None = None
+        """Set by `channels.open_channels`."""
+        self.on_attach: list[Callable[[dict[str, Any]], object]] = []
         self.on_cancel: Callable[[], object] = lambda: None
         self.on_reply: Callable[[dict[str, Any]], object] = lambda _: None
         self.on_finish: Callable[[], object] = lambda: None
         self._send = send
+        self._send_packets = send_packets
+
+    def cancel(self) -> None:
+        """Tell the handler to stop. A final message still follows."""
+        self.is_cancelled = True
+        if self.channels is not None:
+            self.channels.cancel()
+        self.on_cancel()
 
     def send(self, kind: str, **fields: object) -> None:
         """Send an intermediate message, such as live output."""
         if not self.finished:
             self._send({"kind": kind, **fields}, False)
 
+    def send_packets(self, payload: bytes) -> None:
+        if not self.finished:
+            self._send_packets(payload)
+
     def done(self, **fields: object) -> None:
         """Finish the request successfully, with `fields` as the reply."""
         self.finish({"kind": "done", **fields})
 
     def finish(self, message: dict[str, Any]) -> None:
-        """Send the final message with the notices. Later calls do nothing."""
+        """Send the final message, after any bytes on the request's channels. Later calls do nothing."""
+        if self.channels is None:
+            self.send_final(message)
+        else:
+            self.channels.finish(message)
+
+    def send_final(self, message: dict[str, Any]) -> None:
+        """Send the final message now, with the notices. Handlers call `finish` instead."""
         if not self.finished:
             self._send({**message, "notices": self.notices}, True)
             self.finished = True

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from typing import Any, Protocol
 
     from .requests import Handler
+    from .services import ServiceChannels
 
     class _Connection(Protocol):
         """The part of `connection.WorkerConnection` that is used through the server."""
 
         requests: dict[int, Request]
+        services: ServiceChannels
 
         def send(self, channel: int, message: dict[str, Any]) -> None: ...
         def report_crash(self, text: str) -> bool: ...

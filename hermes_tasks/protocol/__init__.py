@@ -64,6 +64,7 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     workspace           Return whether the workspace is empty.
     secrets             Remember secrets, so that a later worker can mask them too.
     linger              Set how long the guest waits for a new worker after a disconnect.
+    listen              Listen on loopback, and connect each client to a service of the worker.
     adopt               Assign a guest from a warm pool to a session.
     close_sessions      Kill the commands of some sessions, and drop their state.
     exit                Kill every job, and exit when the stream closes.

@@ -7,12 +7,18 @@ import struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Iterable, Iterator
+    from typing import Any, Callable, Iterable, Iterator
 
 PROTOCOL = 2
 CONTROL_CHANNEL = 0
+FIRST_GUEST_CHANNEL = 2**31
+"""The guest opens the channels from this number up, and the worker those below it."""
 HEADER = struct.Struct(">IIB")
+LAST, MORE, PACKETS = 0, 1, 2
+"""The kinds of frame: the end of a message, an earlier part of one, and packets of byte channels."""
 MAX_FRAME_BYTES = 64 * 1024
+MAX_PACKETS_FRAME_BYTES = 257 * 1024
+"""It has room for `channels.PACKET_BYTES` of data and the packets' headers."""
 MAX_MESSAGE_BYTES = 96 * 1024 * 1024
 MAX_CALL_BYTES = 17 * 1024 * 1024
 """The largest tool call that a program can send. The worker applies the exact limit, which is lower."""
@@ -44,12 +50,17 @@ def split(channel: int, parts: Iterable[bytes]) -> Iterator[bytes]:
         taken = 0
         while taken < len(part):
             if len(piece) == MAX_FRAME_BYTES:
-                yield HEADER.pack(MAX_FRAME_BYTES, channel, True) + piece
+                yield HEADER.pack(MAX_FRAME_BYTES, channel, MORE) + piece
                 piece = b""
             room = MAX_FRAME_BYTES - len(piece)
             piece += part[taken : taken + room]
             taken += room
-    yield HEADER.pack(len(piece), channel, False) + piece
+    yield HEADER.pack(len(piece), channel, LAST) + piece
+
+
+def encode_packets(channel: int, payload: bytes) -> bytes:
+    """Return the frame for a payload of byte channels."""
+    return HEADER.pack(len(payload), channel, PACKETS) + payload
 
 
 def parse(payload: bytes) -> dict[str, Any]:
@@ -65,25 +76,27 @@ def parse(payload: bytes) -> dict[str, Any]:
 
 
 class FrameReader:
-    """Splits received bytes into frames. Each is a channel, a payload, and whether more frames follow."""
+    """Splits received bytes into frames. Each is a channel, a payload and a kind."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[tuple[int, bytes, bool]]:
+    def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
         self._buffer += data
         while len(self._buffer) >= HEADER.size:
-            length, channel, more = HEADER.unpack_from(self._buffer)
+            length, channel, kind = HEADER.unpack_from(self._buffer)
             # Only a message's last frame may be short, so a limit on buffered bytes also limits the number of
             # pieces.
-            if length > MAX_FRAME_BYTES or more > 1 or (more and length < MAX_FRAME_BYTES):
+            longest = MAX_PACKETS_FRAME_BYTES if kind == PACKETS else MAX_FRAME_BYTES
+            if length > longest or kind > PACKETS or (kind == MORE and length < longest):
                 raise FrameError("a frame has an impossible header")
             end = HEADER.size + length
             if len(self._buffer) < end:
                 return
-            piece = bytes(self._buffer[HEADER.size : end])
+            with memoryview(self._buffer) as view:
+                piece = bytes(view[HEADER.size : end])
             del self._buffer[:end]
-            yield channel, piece, bool(more)
+            yield channel, piece, kind
 
 
 class MessageDecoder:
@@ -91,16 +104,22 @@ class MessageDecoder:
 
     def __init__(self, limit: int = 2 * MAX_MESSAGE_BYTES) -> None:
         self.limit = limit
+        self.on_packets: Callable[[int, bytes], object] | None = None
+        """Receives the channel and the payload of each frame of packets. Without it, they are an error."""
         self._reader = FrameReader()
         self._unfinished: dict[int, list[bytes]] = {}
         self._buffered_bytes = 0
 
     def feed(self, data: bytes) -> list[tuple[int, bytes]]:
         payloads = []
-        for channel, piece, more in self._reader.feed(data):
-            if self._buffered_bytes + len(piece) > self.limit:
+        for channel, piece, kind in self._reader.feed(data):
+            if kind == PACKETS:
+                if self.on_packets is None:
+                    raise FrameError("no byte channel is open")
+                self.on_packets(channel, piece)
+            elif self._buffered_bytes + len(piece) > self.limit:
                 raise FrameError("a message is too large")
-            if more:
+            elif kind == MORE:
                 self._unfinished.setdefault(channel, []).append(piece)
                 self._buffered_bytes += len(piece)
             else:

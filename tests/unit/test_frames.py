@@ -45,7 +45,7 @@ def test_garbage_gives_objects_or_a_frame_error_and_nothing_else(tail, place, da
             assert isinstance(frames.parse(payload), dict)
 
 
-@pytest.mark.parametrize("header", [(frames.MAX_FRAME_BYTES + 1, 1, 0), (1, 1, 1), (1, 1, 2)])
+@pytest.mark.parametrize("header", [(frames.MAX_FRAME_BYTES + 1, 1, 0), (1, 1, 1), (1, 1, 3), (2**20, 1, 2)])
 def test_an_impossible_header_is_refused_before_its_payload(header):
     with pytest.raises(frames.FrameError):
         frames.MessageDecoder().feed(frames.HEADER.pack(*header))
