@@ -8,10 +8,10 @@ from __future__ import annotations
 import errno
 import io
 import os
-import stat
 from contextlib import ExitStack, suppress
 
 from ..protocol.folders import find_missing_folders
+from ..protocol.placement import copy_attributes, names_folder
 from . import mounted_files
 from .path_guard import resolve_parent
 from .reading import open_regular
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def load(path: str, max_bytes: int) -> dict[str, Any]:
     """Return a path's location, link target and stamp, and up to `max_bytes` of the file if it exists."""
-    if os.path.basename(path) in ("", ".", "..") or os.path.isdir(path):
+    if names_folder(path):
         raise RequestError(f"{path} is a directory.")
     metadata: dict[str, Any] = {
         "path": resolve_parent(path),
@@ -56,7 +56,7 @@ def commit(steps: list[dict[str, Any]], stamps: dict[str, Any], workspace: str) 
         for step in writes:
             transaction.write(step["path"], step["data"], last=step is writes[-1])
     for step in steps:
-        _drop_bytecode(step.get("to", step["path"]))
+        drop_bytecode(step.get("to", step["path"]))
     return transaction
 
 
@@ -120,7 +120,7 @@ class EditTransaction:
                     file.flush()
                     os.fsync(file.fileno())
             if old is not None:
-                _copy_attributes(path, old, temporary)
+                copy_attributes(path, old, temporary)
                 if not last:
                     self._keep_backup(path)
             os.replace(temporary, path)
@@ -199,17 +199,7 @@ def _restore(backup: str, path: str) -> None:
         os.unlink(backup)
 
 
-def _copy_attributes(path: str, old: os.stat_result, temporary: str) -> None:
-    for owner in (old.st_uid, -1):
-        with suppress(PermissionError):
-            os.chown(temporary, owner, old.st_gid)
-    os.chmod(temporary, stat.S_IMODE(old.st_mode))
-    with suppress(OSError, AttributeError):  # ACLs are extended attributes, on systems that have them
-        for name in os.listxattr(path):
-            os.setxattr(temporary, name, os.getxattr(path, name))
-
-
-def _drop_bytecode(path: str) -> None:
+def drop_bytecode(path: str) -> None:
     """Delete a module's cached bytecode.
 
     Python validates it by size and mtime in whole seconds, so a run right after an edit could use the old
