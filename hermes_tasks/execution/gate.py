@@ -22,7 +22,7 @@ from functools import partial
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.common.text import shorten
 from hermes_tasks.execution.approvals import NO_WAY_AROUND, ApprovalWaiter, apply_answer
-from hermes_tasks.execution.call_state import CallState
+from hermes_tasks.execution.call_state import CallState, unique_reasons
 from hermes_tasks.execution.proposals import ProposalBinding, ProposalBuffer
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.runtime_config import SessionConfig
@@ -74,10 +74,13 @@ class Gate:
         self._observer = observer
         self._proposals = proposals
         self._receipts: list[Receipt] = []
+        self._label = None if claimed.operation == "tool" else claimed.tool
+        """The audit's name for an operation, such as `exec`, that passes the gate in a tool's place."""
 
     def run(self, context: ToolContext, name: str, arguments: RawArguments) -> Result:
         """Take one call of the tool `name` through all the steps, and return its result."""
         state = CallState(context, name, arguments, self._config)
+        state.audit_entry["tool"] = self._label or state.audit_entry["tool"]
         with CallLogContext(context.id):
             self._log("A call has started.", state)
             try:
@@ -147,7 +150,8 @@ class Gate:
     def _validate(self, state: CallState, tool: Tool[ToolContext]) -> AcceptedCall:
         context, claimed = state.context, self._claimed
         parsed = state.parse_arguments()
-        state.name = state.audit_entry["tool"] = tool.name  # `run_code` can spell a name in another way
+        state.name = tool.name  # `run_code` can spell a name in another way
+        state.audit_entry["tool"] = self._label or tool.name
         try:
             parsed.raise_if_refused()
             arguments = tool.schema.accept(parsed.checked, partial(tool.validate, context))
@@ -172,6 +176,7 @@ class Gate:
             f"{tool.origin.name}:{tool.identity}" if tool and tool.origin.kind == "plugin" else None,
             state.via_tool_call,
             mask=context.mask,
+            peek_input=context.peek_input,
         )
         findings = config.policy.review(accepted, policy_context)
         worst = most_severe(findings)
@@ -212,6 +217,9 @@ class Gate:
     def _propose(
         self, state: CallState, tool: Tool[ToolContext], accepted: AcceptedCall, findings: list[Finding]
     ) -> Result:
+        if self._label:  # applying it would run the tool, and nobody would be at the other end of a channel
+            message = f"The call would have to be proposed, which {self._label} cannot be."
+            raise CallFailedError("blocked", " ".join([message, *unique_reasons(findings)]), started=False)
         rendered = state.render(tool, accepted, findings)
         binding = ProposalBinding(identity=tool.identity, cwd=state.cwd, rules=[it.rule for it in findings])
         return self._proposals.add(accepted, rendered, binding)

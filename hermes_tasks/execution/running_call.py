@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.catalog.view import ToolProvider
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
@@ -80,14 +81,19 @@ class RunningCall:
         return self.dependencies.get_config().for_session(self.claimed.profile, session, selections)
 
     @contextmanager
-    def open_context(self, config: SessionConfig) -> Iterator[ToolContext]:
-        """Yield the call's `ToolContext`. The session's environment starts only if something asks for it."""
+    def open_context(
+        self, config: SessionConfig, tools: dict[str, Tool[ToolContext]] | None = None
+    ) -> Iterator[ToolContext]:
+        """Yield the call's `ToolContext`. The session's environment starts only if something asks for it.
+
+        `tools` replace built-in tools by name, so that an operation can pass the gate as one of them.
+        """
         dependencies, claimed, recorder = self.dependencies, self.claimed, self.recorder
         services = dependencies.services
         if config.env and config.env.secrets:
             self.cleanup.enter_context(masked_in_logs(config.env.secrets))
         resolver = ToolResolver(
-            services.built_in_tools,
+            services.built_in_tools | tools if tools else services.built_in_tools,
             self._get_tool_providers,
             self.load_config,
             services.source_manager.embeddings,

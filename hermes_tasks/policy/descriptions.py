@@ -119,8 +119,9 @@ def _describe_grant(rule: str) -> str:
 
 
 def is_shown_whole(call: ToolCall) -> bool:
-    """Return whether no argument is long enough to be truncated in the approval text."""
-    return all(len(str(value)) <= MAX_VALUE_CHARS for value in call.arguments.values())
+    """Return whether the approval text has everything: no argument is truncated, and there is no input."""
+    has_input = call.tool == "terminal" and "stdin_bytes" in call.arguments
+    return not has_input and all(len(str(value)) <= MAX_VALUE_CHARS for value in call.arguments.values())
 
 
 def summarise(arguments: object, mask: Masker, *, is_built_in: bool) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -50,6 +51,8 @@ class PolicyContext:
     via_tool_call: bool = False
     """Whether the call was made through `tool_call`."""
     mask: Masker = NO_MASK
+    peek_input: Callable[[], bytes | None] | None = None
+    """Set if the command has input. It returns that input, or None if there is too much to check."""
 
 
 class Policy:
@@ -121,8 +124,8 @@ class Policy:
                 def cwd() -> str:
                     return workdir if workdir[0] == "/" else os.path.join(context.cwd(), workdir)
 
-                command = accepted.payload("command")
-                findings = self._guard.check(GuardInput("shell", command), cwd, cancel_scope)
+                command = _with_variables(accepted.payload("command"), arguments.get("env"))
+                findings = self._guard.check_command(command, context.peek_input, cwd, cancel_scope)
                 return self._add_tirith_findings(findings, command, cancel_scope)
             case "execute_code":
                 # A program must not bypass the operator's restriction on `terminal`.
@@ -177,6 +180,14 @@ class Policy:
                 unless=re.compile("-0"),
             )
         return BoundedGuard(self._profile, rules)
+
+
+def _with_variables(command: Payload, env: dict[str, str] | None) -> Payload:
+    """Return a script that exports the variables of an `exec`, and then runs its command."""
+    if not env:
+        return command
+    assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())
+    return Payload(f"export {assignments}\n".encode() + command.read())
 
 
 def _call_digest(call: ToolCall, plugin: str | None) -> str:

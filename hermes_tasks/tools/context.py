@@ -76,6 +76,8 @@ class ToolContext:
     """The files of which a program has read only a part. All calls of the program share this dict."""
     env: SessionEnv | None = None
     """The session's own variables. `request` sends them along, so that any guest has the current ones."""
+    peek_input: Callable[[], bytes | None] | None = None
+    """Returns the standard input of an `exec` for the guard, or None if it is too large to be checked."""
 
     @property
     def nested(self) -> bool:

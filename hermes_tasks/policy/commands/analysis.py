@@ -13,6 +13,7 @@ from hermes_tasks.policy.commands.command import (
     DOWNLOADED,
     GENERATED,
     HOME,
+    INPUT,
     MANY,
     MAX_CODE_CHARS,
     ONE_PROCESS,
@@ -52,6 +53,8 @@ MAX_PASSES = 20
 
 It keeps the time linear in the length.
 """
+USES_INPUT, RUNS_INPUT = Finding("allow", rule="uses_input"), Finding("allow", rule="runs_input")
+"""They report that `INPUT` became part of a command's arguments, or that it was run as code."""
 _COMMAND_COST = 10
 _ASSIGNMENT = re.compile(r"\w+=")
 _SCRIPT = re.compile(r"^https?://|\.(py|[mc]?[jt]sx?)$")
@@ -152,6 +155,8 @@ class CommandAnalysis:
 
     def write(self, path: str, text: str, *, keeps_content: bool = False, appends: bool = False) -> None:
         """Apply the rules for writing to `path`, and remember the content."""
+        if INPUT in path:
+            self.findings[USES_INPUT] += 1
         cwd = self.files.cwd
         flags = ["--keeps-content"] if keeps_content else []
         if (appends or keeps_content) and not self._remote_depth and is_project_env_file(path, cwd):
@@ -171,6 +176,8 @@ class CommandAnalysis:
             raise TooDeepError
         if not words:
             return ""
+        if INPUT in "".join(words):
+            self.findings[RUNS_INPUT if INPUT in words[0] else USES_INPUT] += 1
         if self._rulebook.has_deny_list:
             self._record(self._rulebook.check_deny_list([source, *self._spellings(words)]))
         if self._depth:  # a wrapped command is allowlisted if its wrapper is
@@ -320,6 +327,8 @@ class CommandAnalysis:
 
     def _run_code(self, interpreter: str, code: str, stdin: str, parameters: Sequence[str]) -> None:
         language = self._table.program(interpreter).language or ""
+        if INPUT in code:
+            self.findings[RUNS_INPUT] += 1
         if DOWNLOADED in code:
             self.report("downloaded_code")
         elif code.startswith(GENERATED):
@@ -347,6 +356,8 @@ class CommandAnalysis:
     def _apply_rules(self, command: ExpandedCommand) -> None:
         for rule, finding in self._rulebook.rules_for(command.program[:255]):
             self.charge(len(command.stdin) if rule.statement else 0)
+            if rule.statement and INPUT in command.stdin:
+                self.findings[RUNS_INPUT] += 1
             if not rule_matches(rule, command):
                 continue
             paths = get_rule_paths(command) if rule.path else []

@@ -13,7 +13,10 @@ from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.security import CommandRule
 from hermes_tasks.offload import inline
 from hermes_tasks.offload.jobs import MIB, ChildFailedError, ChildLimits, run_in_child
+from hermes_tasks.policy.commands.analysis import RUNS_INPUT, USES_INPUT
+from hermes_tasks.policy.commands.command import INPUT, UNKNOWN
 from hermes_tasks.policy.commands.guard import Guard, GuardContext
+from hermes_tasks.policy.commands.rulebook import NOT_UNDERSTOOD
 from hermes_tasks.policy.findings import Finding, digest
 
 MAX_INLINE_BYTES = 32 * 1024
@@ -43,14 +46,16 @@ class GuardInput:
     """For input to a process: the process's command."""
     typed: str = ""
     """For input to a process: the end of its earlier input."""
+    stdin: str = ""
+    """For a command: its input."""
 
     @property
     def size(self) -> int:
-        return self.text.size + len(self.command or "") + len(self.typed)
+        return self.text.size + len(self.command or "") + len(self.typed) + len(self.stdin)
 
     def check(self, guard: Guard, context: GuardContext) -> list[Finding]:
         if self.kind == "shell":
-            return guard.shell(self.text.text(), context)
+            return guard.shell(self.text.text(), context, self.stdin)
         if self.kind == "python":
             return guard.python(self.text.text(), context, may_spawn=self.may_spawn)
         end = max(map(self.typed.rfind, "\n\r")) + 1
@@ -87,6 +92,28 @@ class BoundedGuard:
             return self._check(guard_input, GuardContext(_ask_for_directory), cancel_scope)
         return self._check(guard_input, GuardContext(partial(str, cwd()), needs_cwd=True), cancel_scope)
 
+    def check_command(
+        self,
+        command: Payload,
+        peek_input: Callable[[], bytes | None] | None,
+        cwd: Callable[[], str],
+        cancel_scope: CancelScope,
+    ) -> list[Finding]:
+        """Return the findings against a command. Its input, if it has any, is fetched only if it matters.
+
+        Input that is too large to fetch counts as unknown text, or as too long to check if it is run as code.
+        """
+        guard_input = GuardInput("shell", command, stdin=INPUT if peek_input else "")
+        findings = self.check(guard_input, cwd, cancel_scope)
+        if peek_input is None or not any(map(_depends_on_input, findings)):
+            return findings
+        if (data := peek_input()) is not None:
+            # bash drops NULs from a script, so they must not split a word here.
+            stdin = data.replace(b"\0", b"").decode(errors="replace")
+            return self.check(replace(guard_input, stdin=stdin), cwd, cancel_scope)
+        unchecked = self._too_deep_findings(guard_input) if RUNS_INPUT in findings else []
+        return unchecked + self.check(replace(guard_input, stdin=UNKNOWN), cwd, cancel_scope)
+
     def _check(
         self, guard_input: GuardInput, context: GuardContext, cancel_scope: CancelScope
     ) -> list[Finding]:
@@ -112,9 +139,14 @@ class BoundedGuard:
 
     def _too_deep_findings(self, guard_input: GuardInput) -> list[Finding]:
         """Report text that exceeded the limits. It might match any rule, so it is blocked if any rule can."""
-        text = digest(guard_input.command or "", guard_input.typed, guard_input.text)
+        text = digest(guard_input.command or "", guard_input.typed, guard_input.text, guard_input.stdin)
         finding = self.rulebook.finding("too_deep")
         return [finding._replace(rule=f"too_deep:{text}")] if finding else []
+
+
+def _depends_on_input(finding: Finding) -> bool:
+    # A grant for text that was not understood is limited to that text, which includes the input.
+    return finding in (RUNS_INPUT, USES_INPUT) or finding.rule.startswith(NOT_UNDERSTOOD)
 
 
 def _require_short(code: str) -> None:

@@ -14,6 +14,8 @@ MANY = "\ue002"
 """Any number of file names or process ids, as from `xargs`, `find` or `pgrep`."""
 OUR_PROCESS = "\ue003"
 """The process id of the gateway, a worker or the guest."""
+INPUT = "\ue006"
+"""A command's standard input before it has been fetched, to find out whether the findings depend on it."""
 SETUP_CODE = f"_={UNKNOWN} "
 """The shell code that a tool prints to set itself up, as `pyenv init -` does."""
 GENERATED = UNKNOWN * 2

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.security import CommandRule
 from hermes_tasks.policy.commands.analysis import CommandAnalysis
-from hermes_tasks.policy.commands.command import UNKNOWN, TooDeepError
+from hermes_tasks.policy.commands.command import INPUT, UNKNOWN, TooDeepError
 from hermes_tasks.policy.commands.rulebook import NOT_UNDERSTOOD, Rulebook
 from hermes_tasks.policy.findings import Finding, digest, most_severe
 
@@ -42,14 +42,16 @@ class Guard:
         self.rulebook = Rulebook(profile, worker_rules or {})
         self._whole_commands = set(profile.command_allowlist)
 
-    def shell(self, command: str, context: GuardContext = DEFAULT_CONTEXT) -> list[Finding]:
-        """Check a bash command or script."""
+    def shell(self, command: str, context: GuardContext = DEFAULT_CONTEXT, stdin: str = "") -> list[Finding]:
+        """Check a bash command or script, which gets `stdin` as its input."""
         script = command.removeprefix("\ufeff").replace("\r\n", "\n")
-        findings = list(self._analyze(lambda analysis: analysis.walker.run(script), script, context))
+        findings = list(self._analyze(lambda it: it.walker.run(script, stdin), script + stdin, context))
         if denial := self.rulebook.check_deny_list([script.strip()]):
             findings.append(denial)
         is_listed = script.strip() in self._whole_commands
-        return [it for it in dict.fromkeys(findings) if it.decision == "block" or not is_listed]
+        # An entry of the allowlist covers its own text, and not what the input makes of that.
+        is_listed = is_listed and stdin in ("", INPUT)
+        return [it for it in dict.fromkeys(findings) if it.decision in ("block", "allow") or not is_listed]
 
     def python(
         self, code: str, context: GuardContext = DEFAULT_CONTEXT, *, may_spawn: bool = True
