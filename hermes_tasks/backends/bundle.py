@@ -42,6 +42,7 @@ def guest_settings(
     `home` is the guest's own folder. The guest creates `own_workspace`, and a relative `cwd` starts there.
     """
     return {
+        "code_digest": guest_sources.get_digest(),
         "home": home,
         "own_workspace": own_workspace,
         "cwd": cwd,

@@ -3,6 +3,8 @@
 Modules are named without the `hermes_tasks.` prefix, as in "guest.main". `guest/loader.py` imports them.
 """
 
+import hashlib
+import json
 import marshal
 import sys
 from base64 import b64encode
@@ -24,6 +26,12 @@ def get_sources() -> dict[str, str]:
             if file.name.endswith(".py") and file.name != "__init__.py":
                 sources[f"{package}.{file.name.removesuffix('.py')}"] = file.read_text(encoding="utf-8")
     return sources
+
+
+@cache
+def get_digest() -> str:
+    """Return a digest of the sources, which identifies a version of the guest."""
+    return hashlib.sha256(json.dumps(get_sources(), sort_keys=True).encode()).hexdigest()[:32]
 
 
 @cache

@@ -4,6 +4,7 @@ import logging
 import socket
 from contextlib import suppress
 
+from hermes_tasks.backends.base import BackendError
 from hermes_tasks.environments.guest_connection import (
     HANDSHAKE_TIMEOUT,
     GuestConnection,
@@ -17,6 +18,10 @@ from hermes_tasks.environments.replies import ProtocolError
 logger = logging.getLogger(__name__)
 
 
+class OtherProtocolError(BackendError):
+    """The guest speaks another version of the protocol."""
+
+
 class GuestConnector:
     """Performs the handshake with a new or a running guest, and sets up the handling of its events."""
 
@@ -27,7 +32,10 @@ class GuestConnector:
     def connect(
         self, stream: socket.socket, environment_id: str, profile: str, secret: str, fencing_token: int
     ) -> GuestConnection | None:
-        """Return a connection over `stream`. If the guest refuses or is silent, close it and return None."""
+        """Return a connection over `stream`. If the guest refuses or is silent, close it and return None.
+
+        Raises `OtherProtocolError` if that is why the guest refuses.
+        """
         router = GuestEventRouter(environment_id, profile, self._provider, self._process_events)
         connection = GuestConnection(stream, router)
         with suppress(GuestDisconnectedError, ProtocolError):
@@ -37,5 +45,8 @@ class GuestConnector:
             logger.warning(
                 "The guest of the environment %s refused this worker's %r.", environment_id, refusal
             )
+            if refusal == "protocol":
+                connection.close()
+                raise OtherProtocolError("Its guest speaks another protocol")
         connection.close()
         return None

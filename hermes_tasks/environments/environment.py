@@ -36,6 +36,10 @@ class Environment:
         return not (self.connection.ended.is_set() or self.connection.fault)
 
     @property
+    def has_calls(self) -> bool:
+        return self._active_calls > 0
+
+    @property
     def secrets(self) -> Mapping[str, str]:
         """The name of each secret value that the guest was ever given, even if its profile has dropped it."""
         return self.connection.secrets

@@ -123,6 +123,8 @@ class GuestConnection:
         """The name of each secret value that the guest was ever given."""
         self.session_secret = ""
         self.services = GuestServices(self.send, self.send_packets)
+        self.code_digest = ""
+        """Identifies the code that the guest runs."""
         self._stream = stream
         self._observer = observer
         self._disconnect_callbacks: list[Callable[[GuestConnection], None]] = []
@@ -282,7 +284,7 @@ class GuestConnection:
         message, self._control_buffer = parse_message(self._control_buffer, MAX_CONTROL_VALUES), b""
         if not self._has_hello:  # parsed here, because masking the events that follow needs its secrets
             hello = parse_as(Hello, message)
-            self._has_hello, self.secrets = True, hello.secrets
+            self._has_hello, self.secrets, self.code_digest = True, hello.secrets, hello.code_digest
             self._hello.put(hello)
         elif message.get("kind") == "event" and self._observer is not None:
             self._observer.on_event(self, message)

@@ -9,9 +9,10 @@ from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.background_jobs import BackgroundJobs
-from hermes_tasks.environments.connector import GuestConnector
+from hermes_tasks.environments.connector import GuestConnector, OtherProtocolError
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
+from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.places import BackendProvider, place_id
 from hermes_tasks.environments.provisioner import Progress, Provisioner
 from hermes_tasks.environments.replies import ActivityReply, ExitReply, WorkspaceReply
@@ -47,6 +48,7 @@ class Lifecycle:
         jobs: BackgroundJobs,
         connector: GuestConnector,
         provisioner: Provisioner,
+        replacer: GuestReplacer,
     ) -> None:
         self.held: dict[str, Environment] = {}
         """The environments that this worker is attached to, by id. Only this class changes it."""
@@ -58,6 +60,7 @@ class Lifecycle:
         self._jobs = jobs
         self._connector = connector
         self._provisioner = provisioner
+        self._replacer = replacer
 
     def obtain(self, call: ClaimedCall, progress: Progress, *, create: bool = True) -> Environment | None:
         """Return the session's environment, after reattaching to it, replacing it or creating it as needed.
@@ -74,8 +77,13 @@ class Lifecycle:
             if record := status.environment:
                 if record.fingerprint != settings.fingerprint and create:
                     self._terminate(record, "settings")
-                elif environment := self._reattach(record):
-                    return environment
+                else:
+                    environment = self._reattach(record)
+                    if environment and create and self._replacer.replace_if_idle(environment, record):
+                        self._detach(record.id)
+                        environment = self._reattach(record)
+                    if environment:
+                        return environment
             if not create:
                 return None
             if status.was_deleted:  # a new session with the same name must not find the old files
@@ -150,8 +158,12 @@ class Lifecycle:
         backend = self._backend_for(record)
         # An environment that lost a call is not reused, because that call may have left anything behind.
         is_tainted = held and self._is_holder(record) and (held.connection.fault or held.is_retired)
-        if backend is not None and not is_tainted and (environment := self._attach(record, backend)):
-            return environment
+        try:
+            if backend is not None and not is_tainted and (environment := self._attach(record, backend)):
+                return environment
+        except OtherProtocolError:
+            self._terminate(record, "protocol")
+            return None
         if held:
             was_out_of_memory = not held.is_alive and held.ran_out_of_memory()
         else:
@@ -245,9 +257,13 @@ class Lifecycle:
         held, backend = self.held.get(record.id), self._backend_for(record)
         # Only the guest has its processes' logs and the versions of the files that the session has seen.
         needs_guest = record.has_processes or not (record.is_held or reason == "closed")
-        if backend and not held and needs_guest and record.is_current and reason not in ("lost", "memory"):
+        may_answer = reason not in ("lost", "memory", "protocol")
+        if backend and not held and needs_guest and record.is_current and may_answer:
             with suppress(BackendError):
-                held = self._attach(record, backend)
+                try:
+                    held = self._attach(record, backend)
+                except OtherProtocolError:  # the fingerprint differs by version, even for equal settings
+                    reason = "protocol" if reason == "settings" else reason
         retired = self._records.retire(record.id, reason)
         if retired is None or not retired.is_ours or (backend is None and retired.is_held):
             return  # another worker destroys it, or has done so

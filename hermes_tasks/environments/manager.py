@@ -12,6 +12,7 @@ from hermes_tasks.backends.base import BackendError
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import LifetimeUpdater
 from hermes_tasks.environments.notices import diverged_notice, new_environment_notices
@@ -63,7 +64,10 @@ class EnvironmentManager:
     They can therefore be cancelled while they wait, and they share one failure.
     """
 
-    def __init__(self, store: Store, lifecycle: Lifecycle, lifetimes: LifetimeUpdater) -> None:
+    def __init__(
+        self, store: Store, lifecycle: Lifecycle, lifetimes: LifetimeUpdater, replacer: GuestReplacer
+    ) -> None:
+        self._replacer = replacer
         self._store = store
         self._lifecycle = lifecycle
         self._lifetimes = lifetimes
@@ -125,6 +129,8 @@ class EnvironmentManager:
     ) -> Environment:
         """Return the session's environment, with this call counted as running in it."""
         environment = self._lifecycle.held.get(call.session.environment or "")
+        if environment is not None and self._replacer.is_due(environment):
+            environment = None  # `Lifecycle.obtain` replaces its guest
         is_own_start = False
         for attempt in range(MAX_START_ATTEMPTS):
             if environment is not None:

@@ -1,5 +1,6 @@
 """The notices that tell a model that its session has a new environment, and what was lost with the old."""
 
+from hermes_tasks.backends.base import Backend, ImageBackend
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.store.calls import ClaimedCall
 
@@ -15,6 +16,7 @@ _WHY_REPLACED = {
     "expired": "The environment had expired while idle, and was restarted.",
     "lost": "The environment was lost, and was restarted.",
     "memory": "The environment ran out of memory, and was restarted.",
+    "protocol": "The environment was restarted, because another version of hermes-tasks had started it.",
     "settings": "The environment was restarted, because its settings have changed.",
     "stopped": "The environment was restarted, because its worker had been stopped.",
 }
@@ -35,11 +37,21 @@ def new_environment_notices(call: ClaimedCall, environment: Environment) -> list
     if environment.has_lost_files:
         files = _VANISHED
     elif record.files_kept:
-        files = "The workspace's files are kept."
+        files = f"The workspace's files are kept.{_describe_lost_files(environment.backend)}"
     else:
         files = _OTHER_FILES
     why = _WHY_REPLACED.get(record.reason, _WHY_REPLACED["lost"])
     return [f"{why} {files} The directory, exported variables and background processes are reset."]
+
+
+def _describe_lost_files(backend: Backend) -> str:
+    """Return a sentence about the files outside the workspace that end with an environment, if any do."""
+    if isinstance(backend, ImageBackend):
+        return " What was added elsewhere in the container, such as installed packages, is gone."
+    if backend.terminal.is_sandboxed:
+        folders = "home and temporary folders are" if backend.terminal.confine else "temporary folder is"
+        return f" The {folders} emptied."
+    return ""
 
 
 def diverged_notice(workers: str) -> str:

@@ -42,6 +42,7 @@ class Hello(Message):
     """The guest's reply to the handshake."""
 
     refusal: str | None = Field(None, max_length=100)
+    code_digest: str = Field("", max_length=100)
     secrets: dict[str, Annotated[str, Field(max_length=1000)]] = Field({}, max_length=1000)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.backoff import Backoff
 from hermes_tasks.environments.connector import GuestConnector
+from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.launcher import GuestLauncher
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import LifetimeUpdater
@@ -46,13 +47,14 @@ class EnvironmentServices:
         )
 
         # Deciding when an environment is created, reattached or ended.
+        replacer = GuestReplacer(records, process_events)
         self.lifecycle = lifecycle = Lifecycle(
-            store, provider, records, workspaces, locks, jobs, connector, self.provisioner
+            store, provider, records, workspaces, locks, jobs, connector, self.provisioner, replacer
         )
         lifetimes = LifetimeUpdater(store, provider, records, jobs, self.provisioner)
 
         # What drives the lifecycle: calls, a timer, the worker's heartbeat, and Celery beat.
-        self.manager = EnvironmentManager(store, lifecycle, lifetimes)
+        self.manager = EnvironmentManager(store, lifecycle, lifetimes, replacer)
         self.monitor = EnvironmentMonitor(lifecycle, lifetimes)
         self.maintenance = WorkspaceMaintenance(provider, workspaces, locks, jobs, backoff, lifecycle)
         self.sweeper = Sweeper(provider, records, jobs, backoff, lifecycle, lifetimes, self.maintenance)

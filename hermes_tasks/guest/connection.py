@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-CRASH_REPORT_TIMEOUT = 5
+CLOSE_TIMEOUT = 5
 MAX_HELLO_BYTES = 4096
 
 
@@ -63,11 +63,15 @@ class WorkerConnection:
         """Send a crash report, and return whether the worker acknowledged it by closing the stream."""
         if self._pipe.closed:
             return False
-        deadline = time.monotonic() + CRASH_REPORT_TIMEOUT
-        self._pipe.on_close, self._pipe.on_data = None, discard
         self.send(frames.CONTROL_CHANNEL, {"kind": "event", "type": "guest_crash", "text": text})
-        self._pipe.flush_blocking(deadline)
         # Exiting would stop a container, and with it the stdio proxy that still has to forward the report.
+        return self.wait_for_close()
+
+    def wait_for_close(self) -> bool:
+        """Block until the worker closes the stream, ignoring what it sends. Return False if it does not."""
+        deadline = time.monotonic() + CLOSE_TIMEOUT
+        self._pipe.on_close, self._pipe.on_data = None, discard
+        self._pipe.flush_blocking(deadline)
         while not self._pipe.closed and (left := deadline - time.monotonic()) > 0:
             select.select([self._pipe.fd], [], [], left)
             self._pipe.drain()
@@ -89,7 +93,8 @@ class WorkerConnection:
     def _handshake(self, hello: dict[str, Any]) -> None:
         refusal = self._server.check_hello(hello)
         secrets = self._server.secrets if refusal is None else {}
-        self.send(frames.CONTROL_CHANNEL, {"kind": "hello", "refusal": refusal, "secrets": secrets})
+        reply = {"refusal": refusal, "secrets": secrets, "code_digest": self._server.settings["code_digest"]}
+        self.send(frames.CONTROL_CHANNEL, {"kind": "hello", **reply})
         if refusal is not None:
             self.close()
             return

@@ -46,13 +46,13 @@ class CrashLog:
     """The guest's original standard error, where a crash is recorded if no worker receives the report."""
 
     def __init__(self) -> None:
-        self._fd = os.dup(2)
-        faulthandler.enable(self._fd)
+        self.fd = os.dup(2)
+        faulthandler.enable(self.fd)
         os.register_at_fork(after_in_child=faulthandler.disable)  # a child reuses the descriptor's number
 
     def write(self, text: str) -> None:
         with suppress(OSError):
-            os.write(self._fd, encode_report(text))
+            os.write(self.fd, encode_report(text))
 
 
 def wait_with_report(text: str, home: str, seconds: float) -> None:

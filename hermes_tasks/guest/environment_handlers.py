@@ -37,7 +37,20 @@ class EnvironmentHandlers:
     def get_idle_time(self, request: Request) -> None:
         runner = self._server.runner
         idle = time.monotonic() - max(self._server.last_used_at, runner.last_job_ended)
-        request.done(idle_seconds=0 if runner.busy else idle)
+        request.done(idle_seconds=0 if self._is_busy() else idle)
+
+    def replace_guest(self, request: Request) -> None:
+        """Switch to the code in the request, unless that would end a job or another request."""
+        attached = self._server.attached
+        if self._is_busy() or attached is None or len(attached.requests) > 1:
+            request.done(is_replaced=False)
+            return
+        from .replacement import replace
+
+        replace(self._server, self._sessions, self._files, request)
+
+    def _is_busy(self) -> bool:
+        return self._server.runner.busy
 
     def check_workspace(self, request: Request) -> None:
         request.done(workspace_is_empty=is_workspace_empty(self._settings))

@@ -87,8 +87,14 @@ class FileHandlers:
 
     def restore_seen_files(self, request: Request) -> None:
         """Load the versions that the sessions' previous guest exported."""
-        self._seen = {ref: SeenFiles(versions) for ref, versions in request.arguments.items()}
+        self.load_seen_files(request.arguments)
         request.done()
+
+    def load_seen_files(self, by_session: dict[str, list[tuple[str, int, int]]]) -> None:
+        self._seen = {ref: SeenFiles(versions) for ref, versions in by_session.items()}
+
+    def export_all_seen_files(self) -> dict[str, list[tuple[str, int, int]]]:
+        return {ref: seen.versions() for ref, seen in self._seen.items()}
 
     def export_seen_files(self, own_workspace: str | None) -> dict[str, list[tuple[str, int, int]]]:
         """Return the file versions of each session, without the files that will vanish with a container."""

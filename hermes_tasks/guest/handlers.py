@@ -19,9 +19,8 @@ if TYPE_CHECKING:
     from .requests import Handler
 
 
-def build_handlers(server: GuestServer, sessions: SessionTable) -> dict[str, Handler]:
+def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandlers) -> dict[str, Handler]:
     runner = server.runner
-    files = FileHandlers(runner, sessions)
     environment = EnvironmentHandlers(server, sessions, files)
     return {
         # Commands and programs
@@ -46,5 +45,6 @@ def build_handlers(server: GuestServer, sessions: SessionTable) -> dict[str, Han
         "listen": lambda request: listeners.listen(server, request),
         "adopt": environment.adopt,
         "close_sessions": environment.close_sessions,
+        "replace": environment.replace_guest,
         "exit": environment.exit,
     }

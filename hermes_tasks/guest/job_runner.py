@@ -43,7 +43,7 @@ class SubreaperHandle:
         self.job: Job | None = None
         self.watched: dict[str, int | None] = {}
         self._runner = runner
-        self._control = control
+        self.control = control
         self._unread = b""
         self._kill_timer: Timer | None = None
         self._pipe = Pipe(runner.loop, os.dup(control.fileno()), self._on_data)
@@ -62,7 +62,7 @@ class SubreaperHandle:
             holder = child_fds.memory_file(json.dumps({**description, "fds": list(fds)}).encode())
             # If the subreaper has just died, `_on_exit` ends the job when the socket is next read.
             with suppress(ConnectionError):
-                descriptors.send(self._control, subreaper.RUN, [holder, *fds.values()])
+                descriptors.send(self.control, subreaper.RUN, [holder, *fds.values()])
         self.job = job
         return job
 
@@ -112,7 +112,7 @@ class SubreaperHandle:
             self._runner.release(self)
 
     def _on_exit(self) -> None:
-        self._control.close()
+        self.control.close()
         job = self.job
         if job is not None and job.pid and job.exit_code is None:
             process_tree.send_signal(-job.pid, signal.SIGKILL)
@@ -213,6 +213,24 @@ class JobRunner:
             job = handle.job
             if job is not None and tag in job.tags and not (only_leftovers and job.exit_code is None):
                 handle.shut_down()
+
+    def export_subreapers(self) -> list[tuple[int, int]]:
+        """End the idle subreapers, and return the pid and control socket of each other one.
+
+        While the guest is not busy, those hold only what the start-up files left running, such as ssh-agent.
+        """
+        for handle in list(self._handles.values()):
+            if handle.job is None:
+                handle.shut_down()
+        return [(pid, handle.control.fileno()) for pid, handle in self._handles.items()]
+
+    def restore_subreapers(self, subreapers: list[tuple[int, int]]) -> None:
+        """Take over the subreapers that the guest's previous code exported."""
+        for pid, control in subreapers:
+            handle = self._handles[pid] = SubreaperHandle(self, pid, socket.socket(fileno=control), None)
+            job = handle.job = Job(handle)
+            job.exit_code, job.counts_as_activity, job.on_quota_exceeded = 0, False, job.abort
+            job.on_change = handle.shut_down  # it runs the previous code, so it must get no further job
 
     def close(self) -> None:
         self.is_closed = True

@@ -12,6 +12,7 @@ from ..protocol import process_tree
 from ..protocol.folders import remove_tree
 from . import crashes
 from .connection import WorkerConnection, accept_connections
+from .file_handlers import FileHandlers
 from .handlers import build_handlers
 from .job_runner import JobRunner
 from .loop import EventLoop
@@ -32,15 +33,21 @@ def main(bundle: dict[str, Any]) -> None:
     """Run the guest until it is told to exit or has waited too long for a worker, and then end the process.
 
     `bundle["settings"]` holds two descriptors: `stream`, the connection on which the bundle arrived, and
-    `listener`, the socket on which later workers attach.
+    `listener`, the socket on which later workers attach. A guest that replaces another (`replacement.py`) has
+    only the second.
     """
+    if bundle.get("is_trial"):
+        _configure_process()
+        _build_server(bundle)
+        os._exit(0)
     has_left_report = False
     try:
         log = crashes.CrashLog()
+        bundle["settings"]["crash_log"] = log.fd
         server = None
         try:
             _configure_process()
-            server = _start_server(bundle)
+            server = _build_server(bundle) if "inherited" in bundle else _start_server(bundle)
             if server is not None:
                 _serve(server)
         except BaseException as error:
@@ -76,11 +83,7 @@ def _start_server(bundle: dict[str, Any]) -> GuestServer | None:
     settings = bundle["settings"]
     try:
         prepare_folders(settings)
-        runner = _build_job_runner(settings)
-        server = GuestServer(runner, settings)
-        sessions = SessionTable(server, bundle)
-        server.start(build_handlers(server, sessions))
-        accept_connections(server, settings["listener"])
+        server = _build_server(bundle)
     except (OSError, RequestError) as error:
         os.write(settings["stream"], json.dumps({"error": encode_error(error)["message"]}).encode() + b"\n")
         # Exiting would stop a container, and with it the stdio proxy that still has to forward the reply.
@@ -88,6 +91,23 @@ def _start_server(bundle: dict[str, Any]) -> GuestServer | None:
         return None
     os.write(settings["stream"], b"{}\n")
     WorkerConnection(server, settings["stream"])  # the event loop keeps a reference to it
+    return server
+
+
+def _build_server(bundle: dict[str, Any]) -> GuestServer:
+    settings = bundle["settings"]
+    runner = _build_job_runner(settings)
+    server = GuestServer(runner, settings)
+    sessions = SessionTable(server, bundle)
+    files = FileHandlers(runner, sessions)
+    if "inherited" in bundle:
+        from .replacement import restore
+
+        restore(bundle, server, sessions, files)
+    else:
+        sessions.read_startup_files()
+    server.start(build_handlers(server, sessions, files))
+    accept_connections(server, settings["listener"])
     return server
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
         def send(self, channel: int, message: dict[str, Any]) -> None: ...
         def report_crash(self, text: str) -> bool: ...
+        def wait_for_close(self) -> bool: ...
         def close(self) -> None: ...
 
 
@@ -62,7 +63,8 @@ class GuestServer:
     def start(self, handlers: dict[str, Handler]) -> None:
         """Install the request handlers, and start waiting for the first worker's hello."""
         self.handlers = handlers
-        self._exit_timer = self.loop.call_later(HELLO_TIMEOUT, self.stop)
+        linger = self.settings["linger_seconds"] if self.fencing_token else 0  # it has replaced another guest
+        self._exit_timer = self.loop.call_later(max(HELLO_TIMEOUT, linger), self.stop)
 
     def check_hello(self, hello: dict[str, Any]) -> str | None:
         """Return the name of the first field that is not acceptable, or None if the worker may attach."""

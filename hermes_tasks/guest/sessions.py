@@ -14,6 +14,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_REPLACED = (
+    "The program that runs this environment's commands was replaced with the worker's version. All files, "
+    "the directory, exported variables, functions and aliases are kept."
+)
+
 
 class SessionState:
     """One session's shell state, background processes and Python programs."""
@@ -27,16 +32,33 @@ class SessionState:
 class SessionTable:
     """The sessions that share this environment, such as a parent and its children, by session reference."""
 
+    initial_shell: ShellState
+    """Each session starts with a copy of this. `read_startup_files` or `restore_shells` sets it."""
+
     def __init__(self, server: GuestServer, bundle: dict[str, Any]) -> None:
-        """Read the shell's start-up files, which can take seconds."""
         self._server = server
-        self._runner = runner = server.runner
+        self._runner = server.runner
         self._bundle = bundle
         self._sessions: dict[str, SessionState] = {}
-        shell = shell_startup.build_initial_shell(runner, bundle["settings"])
-        shell.pty_prelude = sudo.configure(runner.loop, bundle["settings"], shell.variables)
-        self.initial_shell = shell
-        """Each session starts with a copy of this."""
+        self._not_told_of_replacement: set[str] = set()
+
+    def read_startup_files(self) -> None:
+        """Build the initial shell, which can take seconds."""
+        self._set_initial_shell(shell_startup.build_initial_shell(self._runner, self._bundle["settings"]))
+
+    def export_shells(self) -> dict[str, Any]:
+        by_session = {ref: session.shell.export() for ref, session in self._sessions.items()}
+        return {"initial": self.initial_shell.export(), "sessions": by_session}
+
+    def restore_shells(self, saved: dict[str, Any]) -> None:
+        """Take over the shells that the guest's previous code exported. Each session gets a notice."""
+        shell = ShellState(self._bundle["settings"]["workspace"], saved["initial"]["variables"])
+        shell.restore(saved["initial"])
+        self._set_initial_shell(shell)
+        for session_ref, state in saved["sessions"].items():
+            self._sessions[session_ref] = self._create(session_ref)
+            self._sessions[session_ref].shell.restore(state)
+        self._not_told_of_replacement = set(self._sessions)
 
     def get(self, request: Request) -> SessionState:
         """Return the state of the session that sent `request`, creating it on first use.
@@ -52,12 +74,19 @@ class SessionTable:
             session.shell.set_session_variables(variables, self.initial_shell.variables)
             if not secrets.keys() <= self._server.secrets.keys():
                 self._server.secrets = merge_secrets(self._server.secrets, secrets)
+        if session_ref in self._not_told_of_replacement:
+            self._not_told_of_replacement.remove(session_ref)
+            request.notices.append(_REPLACED)
         return session
 
     def close(self, session_refs: list[str]) -> None:
         """Kill the commands of these sessions, and drop their state."""
         for session_ref in self._sessions.keys() & session_refs:
             self._runner.kill_tagged_jobs(self._sessions.pop(session_ref).shell)
+
+    def _set_initial_shell(self, shell: ShellState) -> None:
+        shell.pty_prelude = sudo.configure(self._runner.loop, self._bundle["settings"], shell.variables)
+        self.initial_shell = shell
 
     def _create(self, session_ref: str) -> SessionState:
         def emit_event(event: dict[str, Any]) -> None:

@@ -15,6 +15,8 @@ from .requests import RequestError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from .shell_definitions import Definitions
 
 COMMAND_FD, STATE_FD = 230, 231
@@ -128,6 +130,21 @@ class ShellState:
             if name in initial:
                 self.variables[name] = initial[name]
         self.variables.update({name: value for name, value in given.items() if before.get(name) != value})
+
+    def export(self) -> dict[str, Any]:
+        """Return the state that `restore` needs after the guest's code has been replaced."""
+        return {
+            "cwd": self._cwd,
+            "variables": self.variables,
+            "session_variables": self._session_variables,
+            "definitions": self.definitions,
+            "startup_notices": self.startup_notices,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._cwd, self.variables = saved["cwd"], saved["variables"]
+        self._session_variables = saved["session_variables"]
+        self.definitions, self.startup_notices = saved["definitions"], saved["startup_notices"]
 
     def snapshot(self, *, pty: bool) -> ShellSnapshot:
         return ShellSnapshot(

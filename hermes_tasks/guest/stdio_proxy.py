@@ -80,7 +80,9 @@ def _spawn(home: str, bundle: dict[str, Any]) -> None:
     log = os.open("log", os.O_WRONLY | os.O_CREAT, 0o600)
     os.dup2(log, 2)
     os.close(log)
-    bundle["settings"].update(home=home, listener=listener.detach(), stream=theirs.detach())
+    bundle["settings"].update(
+        home=home, pid_file=pid_file, listener=listener.detach(), stream=theirs.detach()
+    )
     guest_main(bundle)
 
 

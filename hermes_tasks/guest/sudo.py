@@ -37,19 +37,20 @@ def configure(loop: EventLoop, settings: dict[str, Any], variables: dict[str, st
 
     If there is a password, this puts a `sudo` wrapper first on the PATH in `variables`.
     """
-    real = which("sudo", variables.get("PATH", ""))
+    home = settings["home"]
+    search_path = variables.get("PATH", "").replace(f"{home}:", "", 1)  # a replaced guest has put it there
+    real = which("sudo", search_path)
     if real is None:
         return ""
     if settings["sudo_password"] is None:
         return _NEVER_ASK
     from shlex import quote
 
-    home = settings["home"]
     paths = {"sudo": real, "askpass": f"{home}/sudo-askpass", "home": home, "python": sys.executable}
     for name, script in (("sudo", _WRAPPER), ("sudo-askpass", _ASKPASS)):
-        with open(os.open(f"{home}/{name}", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
+        with open(os.open(f"{home}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "w") as file:
             file.write(script.format(**{key: quote(path) for key, path in paths.items()}))
-    variables["PATH"] = f"{home}:{variables['PATH']}"
+    variables["PATH"] = f"{home}:{search_path}"
     _AskpassServer(loop, home, settings["sudo_password"])
     return ""
 
@@ -62,6 +63,8 @@ class _AskpassServer:
         self._last_sudo_pid: int | None = None
         self._listener = socket.socket(socket.AF_UNIX)
         os.chdir(home)  # a socket's absolute path could exceed the limit on its length
+        with suppress(FileNotFoundError):
+            os.unlink("password")
         self._listener.bind("password")
         os.chdir("/")
         self._listener.listen()

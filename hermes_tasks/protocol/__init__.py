@@ -21,7 +21,7 @@ A new guest is first sent its bundle, a line of JSON with its sources and settin
 a running guest, starts with this exchange on channel 0, the control channel:
 
     worker: {"secret": ..., "protocol": 2, "fencing_token": 7}
-    guest:  {"kind": "hello", "refusal": null, "secrets": {...}}
+    guest:  {"kind": "hello", "refusal": null, "secrets": {...}, "code_digest": ...}
 
 The guest refuses a wrong secret, another version of the protocol, or a fencing token lower than the latest.
 `refusal` then names that field, and the guest closes the stream. An accepted worker replaces the previous
@@ -67,6 +67,7 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     listen              Listen on loopback, and connect each client to a service of the worker.
     adopt               Assign a guest from a warm pool to a session.
     close_sessions      Kill the commands of some sessions, and drop their state.
+    replace             If idle, run other code in the same process. The worker then attaches again.
     exit                Kill every job, and exit when the stream closes.
 
 The control channel

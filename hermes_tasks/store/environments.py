@@ -149,6 +149,10 @@ class EnvironmentStore:
         """Remove the record of an environment that no longer exists."""
         self._store.run("remove_environment", lease=self.lease(), environment_id=environment)
 
+    def may_replace_guest(self, code_digest: str) -> bool:
+        """Return whether this worker's guest code supersedes the code with that digest."""
+        return bool(self._store.run("may_replace_guest", lease=self.lease(), code_digest=code_digest))
+
     def list_due(self, places: Iterable[str]) -> list[EnvironmentRecord]:
         """Return the environments that are due for a check, and that this worker holds or could take over.
 

@@ -26,6 +26,8 @@ class WorkerIdentity(Message):
     queue: str
     host: str
     pid: int
+    guest_code: str
+    """The digest of the code that it sends to guests."""
 
 
 class ServedProfile(Message):

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from hermes_tasks.backends import guest_sources
 from hermes_tasks.backends.base import BackendContext
 from hermes_tasks.broker.consumer import TaskConsumer
 from hermes_tasks.catalog.sources.manager import SourceManager
@@ -241,4 +242,5 @@ def _acquire_identity(store: Store, state: StateFolder, name: str | None) -> Wor
         queue=queue,
         host=socket.gethostname(),
         pid=os.getpid(),
+        guest_code=guest_sources.get_digest(),
     )

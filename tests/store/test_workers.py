@@ -1,5 +1,7 @@
 """Workers' leases, reaping dead workers, and sending stuck calls again."""
 
+import time
+
 import pytest
 
 from hermes_tasks.model.formats import FORMAT, NewerFormatError, OlderWorkersError
@@ -123,3 +125,23 @@ def test_nobody_joins_while_a_worker_of_an_older_format_is_alive(broker, worker)
         broker.worker("new")
     with pytest.raises(OlderWorkersError):
         broker.session()
+
+
+@scripts("may_replace_guest", "join")
+def test_of_two_versions_only_one_replaces_the_others_guests(broker):
+    def join(name, code):
+        time.sleep(0.002)  # joins are ordered by the millisecond
+        return broker.worker(name, code=code)
+
+    def replaces(worker, code):
+        return worker.environments.may_replace_guest(code)
+
+    old, new = join("1", "old"), join("2", "new")
+    assert (replaces(new, "old"), replaces(old, "new")) == (True, False)
+    new.leave()  # it is being restarted
+    assert not replaces(old, "new")
+    new, restarted = join("2", "new"), join("3", "old")
+    assert (replaces(new, "old"), replaces(restarted, "new")) == (True, False)
+    new.leave()  # a rollback
+    assert (replaces(old, "new"), replaces(restarted, "new")) == (True, True)
+    assert (replaces(old, "unknown"), replaces(new, "old")) == (True, False)

@@ -168,13 +168,14 @@ class Worker:
         worker_id=None,
         had_lease=False,
         reattach_seconds=0,
+        code="a",
     ):
         self.reattach_seconds = reattach_seconds
         self.broker, self.store, self.name, self.place = broker, broker.store, name, place
         self.queue = f"{broker.namespace}.worker.{name}.{uuid.uuid4().hex}"
         self.destination = f"to-{place}"
         identity = workers.WorkerIdentity(
-            name=name, worker_id=worker_id or name, queue=self.queue, host="host", pid=1
+            name=name, worker_id=worker_id or name, queue=self.queue, host="host", pid=1, guest_code=code
         )
         self.lease = workers.join(self.store, identity, self._manifest(limits, toolsets), had_lease=had_lease)
         self.environments = EnvironmentStore(self.store, lambda: self.lease)

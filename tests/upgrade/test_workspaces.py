@@ -101,7 +101,8 @@ def test_a_running_environment_is_replaced_with_a_notice(upgraded, site, tmp_pat
     first = tools.terminal(command='echo "[$STAGE]"; cat name')
     assert (first.status, first.value["output"]) == ("ok", "[]\nrunning")
     (notice,) = first.notices
-    assert "files are kept" in notice
+    assert "another version of hermes-tasks had started it. The workspace's files are kept" in notice
+    assert ("installed packages" in notice) == (site.terminal["backend"] == "docker")
     assert "background processes are reset" in notice
     wait_until_gone(upgraded, site, "running")
 

@@ -157,6 +157,8 @@
 --       `offer:<profile>`).
 --   lease:<lease>:calls (set)
 --       The calls that the worker is running.
+--   guest_code (hash)
+--       `first:<digest>` and `last:<digest>` -> when a worker with that guest code first and last joined.
 --   serving:<profile> (hash)
 --       The lease of each worker that serves the profile -> "<backend> <destination> <place>".
 --   seats:<profile> (hash)

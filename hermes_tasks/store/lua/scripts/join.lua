@@ -33,7 +33,10 @@ local function join()
   end
   local lease = worker.name .. '.' .. next_token()
   write_with_ttl('HSET', key('lease', lease), SESSION_TTL, 'format', FORMAT, 'name', worker.name,
-    'seat', worker.worker_id, 'queue', worker.queue, 'host', worker.host, 'pid', worker.pid, 'started', now)
+    'seat', worker.worker_id, 'queue', worker.queue, 'host', worker.host, 'pid', worker.pid, 'started', now,
+    'guest_code', worker.guest_code)
+  redis.call('HSETNX', key('guest_code'), 'first:' .. worker.guest_code, now)
+  write_with_ttl('HSET', key('guest_code'), SESSION_TTL, 'last:' .. worker.guest_code, now)
   write_with_ttl('ZADD', key('leases'), SESSION_TTL, now + TIMINGS_MS.lease, lease)
   publish_manifest(lease, cjson.decode(manifest))
   sweep('+inf')

@@ -1,0 +1,98 @@
+"""Replaces the guest's code with a worker's, in the same process, so that the environment loses nothing.
+
+The guest executes a new interpreter with a new bundle. That bundle has the old settings, with the descriptors
+that they name, and the state in `inherited`. Both are therefore part of the protocol.
+"""
+
+from __future__ import annotations
+
+import json
+import marshal
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+from .file_handlers import FileHandlers
+from .pipes import ChildDescriptors
+from .requests import Request, RequestError, decode_bytes, encode_bytes
+from .server import GuestServer
+from .sessions import SessionTable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+TRIAL_TIMEOUT = 10  # less than the time for which a worker tolerates silence
+
+
+def replace(server: GuestServer, sessions: SessionTable, files: FileHandlers, request: Request) -> None:
+    """Become the guest whose code is in the request. The worker closes the stream, and attaches again.
+
+    A guest that fails to start takes its container with it, so the new code first starts in a child.
+    """
+    arguments, runner = request.arguments, server.runner
+    settings = {**server.settings, "code_digest": arguments["digest"]}
+    state = {
+        "fencing_token": server.fencing_token,
+        "secrets": server.secrets,
+        "shells": sessions.export_shells(),
+        "seen_files": files.export_all_seen_files(),
+        "subreapers": [],
+    }
+    bundle = {"entry": "guest.main", "sources": arguments["sources"], "bytecode": arguments["bytecode"]}
+    # `destroy` recognizes the process by its arguments.
+    argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", bundle["sources"]["guest.loader"], *sys.argv[1:]]
+    kept = _list_descriptors(settings)
+
+    def encode(**fields: object) -> bytes:
+        # JSON has no bytes, in which the shell's definitions are kept.
+        return json.dumps({**bundle, "inherited": encode_bytes(marshal.dumps(state, 4)), **fields}).encode()
+
+    # With a password, the child would take over the socket on which this process serves it.
+    _run_trial(argv, encode(settings={**settings, "sudo_password": None}, is_trial=True), kept)
+    state["subreapers"] = subreapers = runner.export_subreapers()
+    with ChildDescriptors(server.loop) as child_fds:
+        os.dup2(child_fds.memory_file(encode(settings=settings)), 0)
+    request.done(is_replaced=True)
+    if server.attached is not None:
+        server.attached.wait_for_close()
+    os.dup2(settings["crash_log"], 2)
+    for fd in (*kept, *(control for _, control in subreapers)):
+        os.set_inheritable(fd, True)
+    os.execv(argv[0], argv)
+
+
+def restore(bundle: dict[str, Any], server: GuestServer, sessions: SessionTable, files: FileHandlers) -> None:
+    """Take over the state that the previous code left in the bundle."""
+    state = marshal.loads(decode_bytes(bundle.pop("inherited")))
+    for fd in (*_list_descriptors(server.settings), *(control for _, control in state["subreapers"])):
+        os.set_inheritable(fd, False)
+    server.fencing_token, server.secrets = state["fencing_token"], state["secrets"]
+    server.runner.restore_subreapers(state["subreapers"])
+    sessions.restore_shells(state["shells"])
+    files.load_seen_files(state["seen_files"])
+    with suppress(OSError):  # the next program writes it again, from the new sources
+        os.unlink(os.path.join(server.settings["home"], "hermes_tools.py"))
+
+
+def _run_trial(argv: list[str], bundle: bytes, descriptors: list[int]) -> None:
+    """Have a child build the new guest and exit. Raise `RequestError` if it fails."""
+    try:
+        trial = subprocess.run(
+            argv, input=bundle, capture_output=True, pass_fds=descriptors, timeout=TRIAL_TIMEOUT, check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise RequestError("The new code did not start in time.") from None
+    if trial.returncode:
+        raise RequestError(f"The new code does not start: {trial.stderr.decode(errors='replace')[-1000:]}")
+
+
+def _list_descriptors(settings: dict[str, Any]) -> list[int]:
+    """Return the descriptors that a guest is given at its start, and cannot open again."""
+    found = [settings["listener"]]
+    if "pid_file" in settings:
+        found.append(settings["pid_file"])
+    if files := settings.get("files"):
+        found += [files["score"], files["kills_seen"], *files["events"]]
+    return found
