@@ -7,10 +7,12 @@ from ipaddress import ip_address
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from hermes_tasks.config.fields import (
+    DAY,
     AsList,
+    AsNumber,
     AsWord,
     Name,
     Seconds,
@@ -35,6 +37,12 @@ def _compile_pattern(value: object) -> object:
 def _one_or_more(value: object) -> object:
     """Wrap a single string in a list. It is not split at commas, which a command may contain."""
     return [value] if isinstance(value, str) else value
+
+
+def _limit_wait(seconds: float) -> float:
+    if seconds > 7 * DAY:  # `UNFINISHED_TTL` in store/lua/lib/keys.lua must be longer
+        raise ValueError(f"a call can wait for approval for at most seven days, which is {7 * DAY} seconds")
+    return seconds
 
 
 def _validate_url(url: str) -> str:
@@ -87,7 +95,7 @@ class OperatorRule(CommandRule):
 
 class Approvals(Section):
     mode: Annotated[Literal["manual", "smart", "off"], BeforeValidator(_parse_mode)] = "manual"
-    timeout: Seconds = 60
+    timeout: Annotated[float, AsNumber, Field(gt=0), AfterValidator(_limit_wait)] = 60
     deny: Commands = []
     rules: dict[Name, OperatorRule] = {}
     tools: dict[str, Annotated[ToolDecision, AsWord]] = {}

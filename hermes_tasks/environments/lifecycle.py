@@ -103,6 +103,9 @@ class Lifecycle:
             record = self._records.read(known.id)
             if record is None or not record.is_ours or self._was_taken_over(record):
                 self._detach(known.id)
+            elif record.is_current and record.has_awaiting_calls:
+                if environment := self._reattach(record):
+                    self._keep_for_approval(environment, record)
             elif not record.is_current or record.age_seconds >= record.max_age_seconds:
                 self._terminate(record, "age")
             elif environment := self._reattach(record):
@@ -247,6 +250,17 @@ class Lifecycle:
         remaining = max(0.0, min(until_idle, until_too_old))
         # Check again within half a lifetime. If this worker dies, another attaches before the guest exits.
         self._records.hold(record.id, min(remaining, record.lifetime_seconds / 2), remaining)
+
+    def _keep_for_approval(self, environment: Environment, record: EnvironmentRecord) -> None:
+        """Keep an environment for a call that awaits approval, unless it is used past its maximum age."""
+        seconds_overdue = record.age_seconds - record.max_age_seconds
+        if seconds_overdue > 0:
+            with suppress(CallFailedError):  # the guest has died, and the disconnect triggers a reconcile
+                activity = environment.request("activity", {}, ActivityReply, short_deadline())
+                if activity.idle_seconds < seconds_overdue:
+                    self._terminate(record, "age")
+                    return
+        self._records.hold(record.id, record.lifetime_seconds / 2, record.lifetime_seconds)
 
     def _terminate(self, record: EnvironmentRecord, reason: str, timeout: float = 0) -> None:
         """Retire an environment and destroy it. `reason` selects the notice that its session gets later.

@@ -12,8 +12,8 @@ class ActiveCalls:
 
     def __init__(self) -> None:
         self.is_halted = False
-        self.claimed: set[str] = set()
-        """The ids of the tracked calls whose claim has succeeded."""
+        self.claimed: dict[str, CancelScope] = {}
+        """The tracked calls whose claim has succeeded, each with the scope of its latest claim."""
         # A call has several scopes while duplicate messages compete for its claim.
         self._by_id: dict[str, list[CancelScope]] = {}
         self._waiters: dict[threading.Event, str] = {}
@@ -37,7 +37,7 @@ class ActiveCalls:
                 self._by_id[call_id].remove(cancel_scope)
                 if not self._by_id[call_id]:
                     del self._by_id[call_id]
-                    self.claimed.discard(call_id)
+                    self.claimed.pop(call_id, None)
 
     @contextmanager
     def wake_on_answer(self, call_id: str, woken: threading.Event) -> Iterator[None]:

@@ -8,6 +8,7 @@ from functools import partial
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import Encoded
+from hermes_tasks.execution.approvals import CallHandedBack
 from hermes_tasks.execution.gate import log_unexpected
 from hermes_tasks.execution.operations import get_operation, operations_with_notices
 from hermes_tasks.execution.recorder import CallRecorder, ReportFlusher
@@ -35,7 +36,8 @@ class CallRunner:
     def run(self, call_id: str) -> str:
         """Claim a call, run it and store its result.
 
-        Return the call's final status, or else why this worker could not claim it.
+        Return the call's final status, "awaiting" if it was handed back to await approval, or else why this
+        worker could not claim it.
         """
         # Reload the configuration first, because after a change the call may belong to another pool.
         self._dependencies.get_config()
@@ -49,10 +51,14 @@ class CallRunner:
             claimed = self._claim(call_id, lease_id)
             if not isinstance(claimed, ClaimedCall):
                 return claimed or "unclaimed"
-            self._active_calls.claimed.add(call_id)
+            self._active_calls.claimed[call_id] = cancel_scope
             _set_up_cancel_scope(cancel_scope, claimed)
             recorder = CallRecorder(self._store, self._flusher, call_id, lease_id)
-            result = _run_operation(RunningCall(self._dependencies, claimed, cancel_scope, recorder, cleanup))
+            call = RunningCall(self._dependencies, claimed, cancel_scope, recorder, cleanup)
+            try:
+                result = _run_operation(call)
+            except CallHandedBack:
+                return "awaiting"
             result = result.model_copy(update={"worker": self._worker_name})
             self._dependencies.retry_until_halted(partial(_store_result, recorder, result, cancel_scope))
             return result.status

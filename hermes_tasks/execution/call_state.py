@@ -42,6 +42,8 @@ class CallState:
         """Set once the name is resolved."""
         self.cwd = ""
         """The session's working directory, if the policy or the call's description depended on it."""
+        self.findings: list[Finding] = []
+        """What the policy found, including what applying a proposal has approved."""
         self.ran: AcceptedCall | None = None
         """Set when the tool starts."""
         self._arguments = arguments
@@ -54,6 +56,10 @@ class CallState:
 
     def elapsed(self) -> float:
         return time.monotonic() - self._started_at
+
+    def add_elapsed(self, seconds: float) -> None:
+        """Count the time that has passed since an earlier claim of the call."""
+        self._started_at -= seconds
 
     def redirect(self, name: str, arguments: str | Payload) -> None:
         """Turn a call of `tool_call` into a call of the tool that it names."""

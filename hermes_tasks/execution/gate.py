@@ -9,11 +9,13 @@
 7. Show the result to the operator's hooks, which may withhold it.
 8. Record the call's end in the audit.
 
+A top-level call that needs a person leaves its worker at step 4. After the answer it starts again at step 1,
+and skips step 3 unless the rules have changed.
+
 A failure in steps 1 to 5 becomes a result, which takes the remaining steps like any other.
 """
 
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +23,7 @@ from functools import partial
 
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.common.text import shorten
-from hermes_tasks.execution.approvals import NO_WAY_AROUND, ApprovalWaiter, apply_answer
+from hermes_tasks.execution.approvals import Approval, ApprovalWaiter
 from hermes_tasks.execution.call_state import CallState, unique_reasons
 from hermes_tasks.execution.proposals import ProposalBinding, ProposalBuffer
 from hermes_tasks.execution.recorder import CallRecorder
@@ -29,7 +31,7 @@ from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.execution.sanitize import parse_for_hooks, sanitize_result
 from hermes_tasks.execution.tool_resolver import ToolResolver
 from hermes_tasks.model.arguments import encode_arguments
-from hermes_tasks.model.reasons import tool_changed_error
+from hermes_tasks.model.reasons import NO_WAY_AROUND, tool_changed_error
 from hermes_tasks.model.result import CallFailedError, Receipt, Result
 from hermes_tasks.monitoring.logs import CallLogContext, call_log
 from hermes_tasks.monitoring.observer import CallObserver
@@ -37,7 +39,6 @@ from hermes_tasks.policy.calls import AcceptedCall, ToolCall
 from hermes_tasks.policy.findings import Finding, most_severe
 from hermes_tasks.policy.review import PolicyContext
 from hermes_tasks.policy.scope import get_allowed_tools
-from hermes_tasks.store.approvals import ApprovalAnswer
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.tools.context import RawArguments, ToolContext
 from hermes_tasks.tools.process import get_process_input
@@ -82,7 +83,11 @@ class Gate:
         state = CallState(context, name, arguments, self._config)
         state.audit_entry["tool"] = self._label or state.audit_entry["tool"]
         with CallLogContext(context.id):
-            self._log("A call has started.", state)
+            if self._claimed.resumption and not context.nested:
+                state.add_elapsed(self._claimed.resumption.elapsed_seconds)
+                context.notices.extend(self._claimed.resumption.notices)
+            else:
+                self._log("A call has started.", state)
             try:
                 result = self._check_and_run(state)  # steps 1 to 5
             except CallFailedError as error:
@@ -98,18 +103,26 @@ class Gate:
     def _check_and_run(self, state: CallState) -> Result:
         try:
             tool, accepted = self._accept(state)  # 1 and 2
+        except CallFailedError:
+            # A denial comes first. A deferred tool that was approved and is no longer accepted has changed.
+            approval = self._approvals.rejoin(state)
+            if approval and approval.binding and approval.binding.identity:
+                raise tool_changed_error(started=False) from None
+            raise
         finally:  # only now is it known which tool this is, if any
-            if not state.context.nested:
+            if not (state.context.nested or self._claimed.resumption):
                 self._observer.started(state.context, state.tool, self._claimed.waited_seconds)
-        findings = self._apply_policy(state, accepted, state.config)  # 3
+        if approval := self._approvals.rejoin(state):
+            return self._run_tool(state, self._check_binding(state, tool, accepted, approval), accepted)
+        findings = state.findings = self._apply_policy(state, accepted, state.config)  # 3
         if self._applies_proposal(state):
             findings = self._check_proposal(state, tool, findings)
         decision = self._record_decision(state, findings)
         if decision == "propose":  # 4
             return self._propose(state, tool, accepted, findings)
         if decision == "ask":
-            answer = self._get_approval(state, tool, accepted, findings)
-            tool = self._check_unchanged(state, tool, accepted, findings, answer)
+            approval = self._approvals.ask(state, tool, accepted, findings)
+            tool = self._check_binding(state, tool, accepted, approval)
         return self._run_tool(state, tool, accepted)  # 5
 
     # Steps 1 and 2: resolve and validate
@@ -224,40 +237,25 @@ class Gate:
         binding = ProposalBinding(identity=tool.identity, cwd=state.cwd, rules=[it.rule for it in findings])
         return self._proposals.add(accepted, rendered, binding)
 
-    def _get_approval(
-        self, state: CallState, tool: Tool[ToolContext], accepted: AcceptedCall, findings: list[Finding]
-    ) -> ApprovalAnswer:
-        """Wait for an answer. Raise `CallFailedError` unless it approves the call."""
-        asked_at = time.monotonic()
-        answer = self._approvals.ask(state, tool, accepted, findings)
-        self._observer.answered(state.context, answer.choice, time.monotonic() - asked_at)
-        apply_answer(state, answer, findings)
-        return answer
-
-    def _check_unchanged(
-        self,
-        state: CallState,
-        tool: Tool[ToolContext],
-        accepted: AcceptedCall,
-        approved: list[Finding],
-        answer: ApprovalAnswer,
+    def _check_binding(
+        self, state: CallState, tool: Tool[ToolContext], accepted: AcceptedCall, approval: Approval
     ) -> Tool[ToolContext]:
         """Return the tool as it is now. Raise `CallFailedError` if the approval no longer describes the call.
 
         While a person decides, the tool, the scope, the rules, the backend or the directory can change.
         """
-        before, now, approved_cwd = state.config, self._load_config(answer.selections), state.cwd
+        if (binding := approval.binding) is None:
+            return tool
+        now = self._load_config(approval.selections)
         current_tool = self._find_same_tool(state, tool, now)
-        if current_tool is None:
+        if current_tool is None or not binding.matches(state, current_tool, accepted, now):
             raise tool_changed_error(started=False)
-        # A nested call stays in its program's environment, whatever the settings are now.
-        if not state.context.nested and now.settings.fingerprint != before.settings.fingerprint:
-            raise tool_changed_error(started=False)
-        has_same_rules = now.policy is before.policy and now.scope.plan_mode == before.scope.plan_mode
-        if not has_same_rules and not set(self._apply_policy(state, accepted, now)) <= set(approved):
-            raise tool_changed_error(started=False)
-        if approved_cwd and state.fetch_cwd() != approved_cwd:
-            raise tool_changed_error(started=False)
+        binding.check_environment(state)
+        if not binding.has_same_policy(now):
+            for finding in self._apply_policy(state, accepted, now):
+                is_approvable = finding.decision == "ask" or self._applies_proposal(state)
+                if not (is_approvable and finding.rule in binding.rules):
+                    raise tool_changed_error(started=False)
         return current_tool
 
     def _find_same_tool(

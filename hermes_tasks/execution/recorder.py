@@ -106,6 +106,12 @@ class CallRecorder:
         with self._lock:
             self._schedule()
 
+    def send_all(self) -> None:
+        """Send everything that is buffered. Raise `BrokerUnavailableError` if Redis is unavailable."""
+        with self._send_lock:
+            while self._outbox:
+                self._send()
+
     def flush(self) -> None:
         """Send one batch and schedule the next, so that no call monopolises the flusher."""
         if self._send_lock.acquire(blocking=False):

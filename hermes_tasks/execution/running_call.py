@@ -104,7 +104,9 @@ class RunningCall:
             load_config=self.load_config,
             resolver=resolver,
             recorder=recorder,
-            approvals=ApprovalWaiter(dependencies.store, dependencies.active_calls, recorder),
+            approvals=ApprovalWaiter(
+                dependencies.store, dependencies.active_calls, claimed, recorder, dependencies.observer
+            ),
             observer=dependencies.observer,
             proposals=ProposalBuffer(recorder, self.cleanup),
         )

@@ -34,6 +34,18 @@ class EnvironmentHandlers:
             workspace=shell.workspace,
         )
 
+    def describe_shell(self, request: Request) -> None:
+        """Describe a session's shell. If the session is new here, first move it to `return_to`, if given."""
+        is_new = request.session_ref not in self._sessions
+        shell, return_to = self._sessions.get(request).shell, request.arguments["return_to"]
+        if is_new and return_to and shell.move_to(return_to):
+            request.notices.append(f"You are in {return_to} again, because the call was approved there.")
+        request.done(
+            cwd=shell.cwd(request.notices),
+            changes=shell.digest_changes(self._sessions.initial_shell),
+            workspace_is_empty=is_workspace_empty(self._settings),
+        )
+
     def get_idle_time(self, request: Request) -> None:
         runner = self._server.runner
         idle = time.monotonic() - max(self._server.last_used_at, runner.last_job_ended)

@@ -38,6 +38,7 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
         "restore_seen_files": files.restore_seen_files,
         # The environment
         "info": environment.get_info,
+        "shell_state": environment.describe_shell,
         "activity": environment.get_idle_time,
         "workspace": environment.check_workspace,
         "secrets": environment.add_secrets,

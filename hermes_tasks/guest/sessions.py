@@ -60,6 +60,9 @@ class SessionTable:
             self._sessions[session_ref].shell.restore(state)
         self._not_told_of_replacement = set(self._sessions)
 
+    def __contains__(self, session_ref: str) -> bool:
+        return session_ref in self._sessions
+
     def get(self, request: Request) -> SessionState:
         """Return the state of the session that sent `request`, creating it on first use.
 

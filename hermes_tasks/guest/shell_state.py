@@ -166,6 +166,28 @@ class ShellState:
             self._cwd = self.workspace
         return self._cwd
 
+    def move_to(self, directory: str) -> bool:
+        """Make `directory` the working directory if it can be entered. Return whether that is a change."""
+        is_change = directory != self._cwd and _can_enter(directory)
+        if is_change:
+            self._cwd = directory
+        return is_change
+
+    def digest_changes(self, initial: ShellState) -> str:
+        """Return a digest of what commands have done to the variables and definitions, or "" if nothing."""
+        before = {**initial.variables, **self._session_variables}
+        names = (before.keys() | self.variables.keys()) - {"OLDPWD"}
+        changes: list[object] = [
+            (it, self.variables.get(it)) for it in sorted(names) if self.variables.get(it) != before.get(it)
+        ]
+        if self.definitions != initial.definitions:
+            changes.append(sorted(self.definitions.items()))
+        if not changes:
+            return ""
+        import hashlib  # few guests need it
+
+        return hashlib.sha256(ascii(changes).encode()).hexdigest()[:32]
+
     def resolve(self, path: str, notices: list[str]) -> str:
         """Expand `~` in `path`, and make it absolute from the working directory."""
         if path == "~" or path.startswith("~/"):

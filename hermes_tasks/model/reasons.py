@@ -5,6 +5,7 @@ from typing import Any
 from hermes_tasks.model.result import CallFailedError, ErrorCode
 
 CHECK_BEFORE_RETRY = "Check what it did before you run it again."
+NO_WAY_AROUND = "Do not try to get the same effect in another way."
 _REASONS: dict[str, tuple[ErrorCode, str]] = {
     "requested": ("cancelled", "The call was cancelled."),
     "revoked": ("cancelled", "An operator revoked the call."),
@@ -53,6 +54,13 @@ def call_error(reason: str, *, started: bool = True, value: dict[str, Any] | Non
     if not started:
         message += " Nothing was run."
     return CallFailedError(code, message, value=value, reason=reason, started=started)
+
+
+def refusal_error(code: ErrorCode, reasons: str) -> CallFailedError:
+    """Return the error `approval_denied` or `approval_timeout`. `reasons` says why approval is needed."""
+    what = "Approval was denied" if code == "approval_denied" else "Nobody answered the request for approval"
+    message = f"{what}, so the call did not run. It needs approval: {reasons} {NO_WAY_AROUND}"
+    return CallFailedError(code, message, started=False)
 
 
 def tool_changed_error(*, started: bool) -> CallFailedError:

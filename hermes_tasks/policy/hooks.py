@@ -65,6 +65,10 @@ class Hooks:
         return next((reason for _, decision, reason in verdicts if decision == "deny"), None)
 
     @property
+    def pre_call_names(self) -> list[str]:
+        return [name for name, _ in self._by_stage["pre_call"]]
+
+    @property
     def has_post_call(self) -> bool:
         return bool(self._by_stage["post_call"])
 

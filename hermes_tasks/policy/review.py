@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import get_args
 
@@ -63,6 +64,14 @@ class Policy:
         self.hooks = hooks
         self._settings = settings
         self._profile = settings.profile
+
+    @cached_property
+    def digest(self) -> str:
+        """A digest of the rules, which is the same in every worker that has the same code and settings."""
+        settings, hooks = self._settings, self.hooks.pre_call_names
+        sections = self._profile.model_dump_json(include={"approvals", "command_allowlist", "security"})
+        others = [version("hermes-tasks"), settings.fingerprint, dict(settings.managed_tools), hooks]
+        return digest(sections, json.dumps(others))
 
     def review(self, accepted: AcceptedCall, context: PolicyContext) -> list[Finding]:
         """Return the findings against a call. An empty list means that the call is allowed."""

@@ -60,6 +60,7 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     download            Send an archive. `moved` carries data, and `reply` acknowledges it.
     restore_seen_files  Load the file versions that the previous guest returned from `exit`.
     info                Return the operating system, the Python version and the session's directory.
+    shell_state         Return what an approval is bound to: the directory and a digest of the variables.
     activity            Return how long the environment has been idle.
     workspace           Return whether the workspace is empty.
     secrets             Remember secrets, so that a later worker can mask them too.

@@ -1,9 +1,10 @@
 """Opens, answers and lists approval requests, and lists and withdraws grants."""
 
 import json
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hermes_tasks.model.approvals import ApprovalRequest, Choice, Grant
+from hermes_tasks.model.result import Message
 from hermes_tasks.store.connection import Store, is_valid_id
 from hermes_tasks.store.limits import limit_error
 from hermes_tasks.store.records import read_records
@@ -18,40 +19,75 @@ class ApprovalQuestion(NamedTuple):
     parent: str
     """The id of the top-level call, which may be the call that needs the approval."""
     lease: str
+    attempt: str
     id: str
     rules: list[str]
     timeout: float
 
 
-class ApprovalAnswer(NamedTuple):
-    """The state of a request. `lua/scripts/ask_approval.lua` explains the choices."""
+class HandBack(Message):
+    """What Redis keeps of a top-level call that awaits approval, to go on with it or to end it."""
 
-    choice: Choice | Literal["granted", "timeout", "withdrawn", "waiting", "unasked"]
+    seconds_left: float | None = None
+    """How much of the call's timeout is left."""
+    environment: str = ""
+    """The id of the environment to keep from expiring."""
+    notices: list[str] = []
+    failure_value: dict[str, Any] = {}
+    denial_value: dict[str, Any] = {}
+    reasons: str = ""
+
+
+class NewRequest(NamedTuple):
+    """A request to open, with what is stored beside it."""
+
+    request: ApprovalRequest
+    binding: str
+    """What the gate compares after the answer, to see that the call would still do the same."""
+    hand_back: HandBack | None
+    """None for a nested call, which waits in its worker."""
+
+
+class ApprovalAnswer(NamedTuple):
+    """The state of a request. `lua/scripts/ask_approval.lua` explains the choices.
+
+    A worker that has had no reply from Redis uses "unknown".
+    """
+
+    choice: (
+        Choice | Literal["granted", "timeout", "withdrawn", "waiting", "handed_back", "unasked", "unknown"]
+    )
     approver: str = ""
     selections: str = ""
     """The session's tool selections, which may have narrowed while the call waited."""
+    binding: str = ""
+    seconds_left: float = 0
+    waited_seconds: float = 0
 
 
 def ask(
-    store: Store, question: ApprovalQuestion, request: ApprovalRequest | None, *, withdraw: bool
+    store: Store, question: ApprovalQuestion, new: NewRequest | None, *, withdraw: bool
 ) -> ApprovalAnswer:
     """Check the grants, and open, poll or withdraw a request. This is safe to repeat.
 
-    Without `request`, none is opened. Raise `CallFailedError` if the session has no room for the request.
+    Without `new`, none is opened. Raise `CallFailedError` if the session has no room for the request.
     """
     choice, *details = store.run(
         "ask_approval",
         parent_id=question.parent,
         lease=question.lease,
+        attempt=question.attempt,
         request_id=question.id,
         rules=json.dumps(question.rules),
-        request=request.model_dump_json() if request else None,
+        request=new.request.model_dump_json() if new else None,
+        binding=new.binding if new else None,
+        hand_back=new.hand_back.model_dump_json() if new and new.hand_back else None,
         timeout_ms=int(question.timeout * 1000),
         withdraw=withdraw,
     )
     if choice == "overloaded":
         raise limit_error(json.loads(details[0]))
-    return ApprovalAnswer(choice, *details)
+    return ApprovalAnswer(choice, *details[:3], *(it / 1000 for it in details[3:]))
 
 
 def answer(store: Store, request_id: str, choice: Choice | Literal["timeout"], approver: str) -> bool | None:

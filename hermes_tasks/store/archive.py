@@ -6,8 +6,9 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.encoded import result_chunks
-from hermes_tasks.model.reasons import call_error
+from hermes_tasks.model.reasons import call_error, refusal_error
 from hermes_tasks.model.result import DROPPED_NOTICE, CallError, Result, is_output_dropped
+from hermes_tasks.store.approvals import HandBack
 from hermes_tasks.store.limits import limit_error
 from hermes_tasks.store.packing import STREAMS, pack, pack_result, unpack, unpack_result
 
@@ -134,10 +135,23 @@ def _build_dropped_result(
     )
 
 
-def _build_ended_result(reason: str, worker: str | None, details: Any = None) -> Result:
+def _build_ended_result(
+    reason: str, worker: str | None, details: Any = None, handed_back: str = ""
+) -> Result:
     """Return the result of a call that a script ended. The parameters are the fields that it stored."""
     if reason == "overloaded":
         return limit_error(details).result()
+    if handed_back:
+        return _build_handed_back_result(reason, worker, HandBack.model_validate_json(handed_back))
     # After a reset the call may have started even though no worker is on record, since its claim may be lost.
     result = call_error(reason, started=worker is not None or reason == "broker_reset").result()
     return result.model_copy(update={"worker": worker})
+
+
+def _build_handed_back_result(reason: Any, worker: str | None, call: HandBack) -> Result:
+    """Return the result that a worker would have given a call that was ended while it awaited approval."""
+    if reason in ("approval_denied", "approval_timeout"):
+        result = refusal_error(reason, call.reasons).result(call.failure_value | call.denial_value)
+    else:
+        result = call_error(reason, started=reason == "broker_reset").result(call.failure_value)
+    return result.model_copy(update={"worker": worker, "notices": call.notices})

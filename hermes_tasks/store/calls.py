@@ -19,7 +19,7 @@ from hermes_tasks.store.limits import limit_error
 
 RESULT_TTL = 3600
 """As in `lua/lib/keys.lua`."""
-MAX_TIMEOUT = 24 * 3600
+MAX_TIMEOUT = 8 * 24 * 3600
 """An unfinished call's record expires after this long: `UNFINISHED_TTL` in `lua/lib/keys.lua`."""
 
 
@@ -108,6 +108,14 @@ class Takeover(Message):
     """No nested call with a higher number has started. It is None if that is not known."""
 
 
+class Resumption(Message):
+    """What is known of a call that was handed back to await approval, and has had its answer."""
+
+    elapsed_seconds: float
+    """The time since its first claim."""
+    notices: list[str] = []
+
+
 class ClaimedCall(Message):
     """A call that a worker has claimed and must now run."""
 
@@ -116,6 +124,7 @@ class ClaimedCall(Message):
     attempt: str
     """A random token that identifies this claim. No guest learns it."""
     takeover: Takeover | None = None
+    resumption: Resumption | None = None
     profile: str
     tool: str
     operation: str

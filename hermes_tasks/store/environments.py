@@ -62,6 +62,8 @@ class EnvironmentRecord(EnvironmentSpec):
     """Whether its workspace held any files when an environment last ended there."""
     has_processes: bool
     """Whether background processes are running in it."""
+    has_awaiting_calls: bool
+    """Whether a call that asked for approval in it, and was handed back, has yet to end."""
     has_orphaned_calls: bool
     """Whether a call that has lost its first worker still needs it."""
     has_moved: bool

@@ -98,7 +98,7 @@ def _change_from_record(call_id: str, record: dict[str, Any]) -> CallChange:
     started = int(record["started"]) / 1000 if record["started"] else None
     finished = int(record["finished"]) / 1000 if record["finished"] else None
     fields = {name: record[name] for name in ("task", "tool", "profile", "worker")}
-    status, created = record["status"] or record["state"], int(record["created"]) / 1000
+    status, created = fleet_status.describe_status(record), int(record["created"]) / 1000
     return CallChange(call_id, status, created=created, started=started, finished=finished, **fields)
 
 

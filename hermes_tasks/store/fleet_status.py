@@ -85,9 +85,11 @@ def unfinished_calls(store: Store) -> dict[str, str]:
     """Return the state of each unfinished call, `queued` or `running`, by its id."""
     with store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
         pipeline.zrange(store.key("queued"), 0, -1)
+        pipeline.zrange(store.key("approvals"), 0, -1)
         for lease in commands.zrange(store.key("leases"), 0, -1):
             pipeline.smembers(store.key("lease", lease, "calls"))
-        queued, *running = pipeline.execute()
+        queued, requests, *running = pipeline.execute()
+    running.append(it for it in requests if "." not in it)  # a nested call's id has a dot
     return dict.fromkeys(queued, "queued") | dict.fromkeys(chain(*running), "running")
 
 
@@ -104,13 +106,18 @@ def describe_calls(store: Store, ids: list[str]) -> list[Row]:
             "tool": call["tool"],
             "profile": call["profile"],
             "session": call["name"],
-            "status": call["status"] or call["state"],
+            "status": describe_status(call),
             "worker": call["worker"],
             "created": _format_time(call["created"]),
             "duration": _duration(call, now),
         }
         for call_id, call in sorted(records.items(), key=lambda item: -int(item[1]["created"]))
     ]
+
+
+def describe_status(call: Row) -> str:
+    """Return `queued`, `running` or the result's status. A call that awaits approval counts as running."""
+    return str(call["status"] or ("running" if call["state"] == "awaiting" else call["state"]))
 
 
 def _duration(call: Row, now: int) -> float | None:

@@ -1,5 +1,6 @@
 """Compares the calls that a worker is running with those that Redis has recorded for it."""
 
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.store import calls
@@ -16,21 +17,27 @@ class CallReconciler:
         self._store = store
         self._worker_name = worker_name
         self._active_calls = active_calls
+        self._missing: set[str] = set()
+        """The calls that the last heartbeat listed, and that were not in progress here."""
 
-    def claimed_calls(self) -> set[str]:
-        """Return the claimed calls' ids. Call this before the heartbeat, which may miss a later claim."""
-        return set(self._active_calls.claimed)
+    def claimed_calls(self) -> dict[str, CancelScope]:
+        """Return the claimed calls. Call this before the heartbeat, which may miss a later claim."""
+        return dict(self._active_calls.claimed)
 
-    def reconcile(self, lease_id: str, claimed_before: set[str], recorded: dict[str, str]) -> None:
+    def reconcile(
+        self, lease_id: str, claimed_before: dict[str, CancelScope], recorded: dict[str, str]
+    ) -> None:
         """Act on a heartbeat's reply. `recorded` maps each call's id to why it is cancelled, or to "".
 
         A call that simply ended during the heartbeat is not affected: cancelling it, or finishing it a second
-        time, does nothing.
+        time, does nothing. One that was handed back may already have been claimed again. So only its earlier
+        claim is cancelled, and a call is finished only if two heartbeats in a row find it missing.
         """
-        for call_id in claimed_before - recorded.keys():
-            self._active_calls.cancel(call_id, "broker_reset")
+        for call_id in claimed_before.keys() - recorded.keys():
+            claimed_before[call_id].cancel("broker_reset")
+        was_missing, self._missing = self._missing, {it for it in recorded if it not in self._active_calls}
         for call_id, cancel_reason in recorded.items():
-            if call_id not in self._active_calls:
+            if call_id in self._missing and call_id in was_missing:
                 lost = call_error("broker_reset").result().model_copy(update={"worker": self._worker_name})
                 calls.finish(self._store, call_id, lease_id, lost)
             elif cancel_reason:

@@ -27,7 +27,7 @@ local function release_aborted_call(id, call)
   if call.has_asked then
     run_isolated(withdraw_requests, id)
   end
-  if call.state == 'queued' then
+  if call.state == 'queued' or call.state == 'awaiting' then
     run_isolated(release_idempotency_key, id)
   elseif call.idempotency then
     redis.call('EXPIRE', call.idempotency, RESULT_TTL)

@@ -135,6 +135,14 @@ local function accept_call(id, call, has_to_wait)
   end
 end
 
+-- Free the slots of a call that waits for a person or a gateway.
+local function vacate_slots(id, call)
+  for _, level in ipairs(call_levels(call)) do
+    redis.call('SREM', level.prefix .. ':admitted', id)
+  end
+  request_slot(call)
+end
+
 -- Free the slots of a call that has ended, or take it out of the line.
 local function release_slot(id, call)
   for _, level in ipairs(call_levels(call)) do

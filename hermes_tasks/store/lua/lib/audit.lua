@@ -21,9 +21,9 @@ end
 -- Build the end entry of a call whose end no worker reported, from its start entry and its approval.
 local function infer_end_entry(id, start_json)
   local entry, answer = cjson.decode(start_json), read_fields(key('approval', id), 'choice', 'approver')
-  if answer.approver then
-    entry.decision = answer.choice == 'deny' and 'deny' or 'approve'
-    entry.approver = answer.approver
+  if answer.choice and answer.choice ~= 'withdrawn' then
+    entry.decision = (answer.choice == 'deny' or answer.choice == 'timeout') and 'deny' or 'approve'
+    entry.approver = entry.approver or answer.approver or nil
   end
   return entry
 end

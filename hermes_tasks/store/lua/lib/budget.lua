@@ -64,7 +64,7 @@ end
 -- keys. `...` are options for ZADD.
 local function schedule_expiry(account, time, ...)
   local arguments = {...}
-  table.insert(arguments, math.min(time, now + UNFINISHED_TTL * 1000))
+  table.insert(arguments, math.min(time, now + DAY * 1000))
   table.insert(arguments, account.profile .. ' ' .. account.session)
   redis.call('ZADD', key('expiring'), unpack(arguments))
 end

@@ -40,6 +40,7 @@ local function read_environment(id, lease)
   environment.had_files = stored.had_files == '1'
   environment.has_processes = redis.call('EXISTS', key('processes', id)) == 1
   environment.is_current = session.environment == id
+  environment.has_awaiting_calls = redis.call('EXISTS', key('environment', id, 'awaiting')) == 1
   environment.has_orphaned_calls = has_orphaned_calls(id)
   environment.secret = session.token == environment.token and session.secret or ''
   environment.is_held = lease_exists(environment.holder)

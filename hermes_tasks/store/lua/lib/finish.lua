@@ -125,6 +125,9 @@ local function end_call(id, status, reason, details)
   local call = read_call_to_finish(id)
   local code = (status == 'cancelled' or status == 'timeout') and status or reason
   local ended = {reason = reason, worker = call.worker or cjson.null, details = details}
+  if call.has_asked and call.state ~= 'running' then -- it was handed back, so its tool has not started
+    ended.handed_back = read_field(key('call', id), 'handed_back') or nil
+  end
   finish_call(id, call, status, code, {
     outline = cjson.encode({ended = ended}),
     -- No limit bounds the number of refused calls, so each is kept only long enough for an operator to see.
@@ -159,13 +162,23 @@ local function end_if_stale(id, call)
   return true
 end
 
--- Cancel a call, and return the state that it was in. A queued call ends here, which proves that it never
--- ran. A running call is only flagged, and its worker is told to stop it.
+-- End an awaiting call that may no longer start, or time its request out if that is due.
+local function advance_awaiting_call(id)
+  if read_field(key('call', id), 'epoch') ~= current_epoch() then
+    end_call(id, 'lost', 'broker_reset')
+  else
+    time_out_request(id)
+  end
+end
+
+-- Cancel a call, and return the state that it was in. A queued or awaiting call ends here, which proves that
+-- it never ran. A running call is only flagged, and its worker is told to stop it.
 local function cancel_call(id, reason)
   local call = read_fields(key('call', id), 'state', 'lease', 'epoch')
-  if call.state == 'queued' and call.epoch ~= current_epoch() then
+  local is_unclaimed = call.state == 'queued' or call.state == 'awaiting'
+  if is_unclaimed and call.epoch ~= current_epoch() then
     end_call(id, 'lost', 'broker_reset')
-  elseif call.state == 'queued' then
+  elseif is_unclaimed then
     if read_field(key('call', id), 'proposal') then -- it is still pending, so it must still be applicable
       release_idempotency_key(id)
     end

@@ -13,8 +13,8 @@
 --
 -- CALLS
 --   call:<id> (hash)
---       A call's record. Its `state` goes from queued to running to done, and never back. `is_unaudited` is
---       set if its operation is left out of the audit.
+--       A call's record. Its `state` goes from queued to running to done. It goes back only by way of
+--       awaiting: see lib/awaiting.lua. `is_unaudited` is set if its operation is left out of the audit.
 --   call:<id>:events (stream)
 --       The call's live events.
 --   call:<id>:result (string)
@@ -49,7 +49,11 @@
 --       Grant id -> a rule that has been approved for a session or a profile, as JSON.
 --   call:<id>:asking (set)
 --   profile:<profile>:asking (set)
---       The open approval requests and gateway calls of one call, and of all of a profile's calls.
+--       The nested approval requests and the gateway calls that are open, of one call and of a whole profile.
+--   <level>:awaiting (set)
+--       The top-level calls that have been handed back, and whose requests are open.
+--   environment:<id>:awaiting (set)
+--       The unfinished calls that were handed back in this environment. They keep it from expiring.
 --
 -- AUDIT
 --   audit:<profile> (stream)
@@ -181,7 +185,8 @@
 -- `transfer:<id>:client` and `transfer:<id>:worker`.
 
 -- Lifetimes, in seconds.
-local UNFINISHED_TTL = 24 * 3600
+local DAY = 24 * 3600
+local UNFINISHED_TTL = 8 * DAY -- a day more than the longest wait for an approval, which renews it
 local RESULT_TTL = 3600
 local SESSION_TTL = 30 * 24 * 3600
 local BRIEF_TTL = 60

@@ -36,7 +36,7 @@ local function emit_session_event(record_key, kind, data)
   local MAX_EVENTS, MAX_BYTES, MAX_BYTES_PAST_CEILING, ENTRY_BYTES = 1000, 4 * MIB, 16 * 1024, 100
   local stream, account = record_key .. ':events', find_account(record_key)
   local max_bytes = exceeded_ceiling(account) and MAX_BYTES_PAST_CEILING or MAX_BYTES
-  emit_event(stream, UNFINISHED_TTL, kind, data)
+  emit_event(stream, DAY, kind, data)
   local count = redis.call('XLEN', stream)
   local bytes = charged_bytes(account, ledger_name(stream)) + ENTRY_BYTES + allocated_bytes(#data)
   while count > MAX_EVENTS or (count > 1 and bytes > max_bytes) do
@@ -44,7 +44,7 @@ local function emit_session_event(record_key, kind, data)
     bytes = bytes - ENTRY_BYTES - allocated_bytes(#oldest_data)
     count = count - redis.call('XTRIM', stream, 'MAXLEN', count - 1)
   end
-  charge(account, ledger_name(stream), math.max(bytes, 1), UNFINISHED_TTL)
+  charge(account, ledger_name(stream), math.max(bytes, 1), DAY)
 end
 
 -- Remove a session's ended processes, except for the newest `keep_count`.

@@ -96,10 +96,18 @@ local function reap_dead_workers()
   return steady_since or now
 end
 
--- End a queued call that no worker can run.
+-- End a queued call that no worker can run. One that has been approved waits until its `queue_timeout`.
 local function fail_queued_call(id, reason)
+  local REFUSALS = {deny = 'approval_denied', timeout = 'approval_timeout'}
   local call = read_queued_call(id)
-  if call and not end_if_stale(id, call) then
+  local refusal = call and call.resumed and REFUSALS[read_field(key('approval', id), 'choice')]
+  if not call or end_if_stale(id, call) then
+    return
+  elseif refusal then
+    end_call(id, 'denied', refusal)
+  elseif call.resumed then
+    schedule_check(id, call)
+  else
     release_idempotency_key(id)
     end_call(id, 'error', reason)
   end
@@ -134,10 +142,14 @@ end
 local function advance_queued_call(id, steady_since)
   local call = read_queued_call(id)
   if not call then
-    if read_field(key('call', id), 'lease') == '' then
+    local other = read_fields(key('call', id), 'state', 'lease')
+    if other.lease == '' then
       advance_orphan(id, read_running_call(id))
-    else
-      redis.call('ZREM', key('queued'), id)
+      return
+    end
+    redis.call('ZREM', key('queued'), id)
+    if other.state == 'awaiting' then
+      advance_awaiting_call(id)
     end
   elseif end_if_stale(id, call) then
     return
@@ -168,12 +180,17 @@ local function check_call(id, steady_since)
   run_or_abort(advance_queued_call, id, '', steady_since)
 end
 
--- Reap dead workers, expire ledger entries, and check the queued calls that are due by `due_by`. Pass '+inf'
--- to check calls that are not due yet too, when the set of workers has changed.
+-- Reap dead workers, expire ledger entries and approval requests, and check the queued calls that are due by
+-- `due_by`. Pass '+inf' to check calls that are not due yet too, when the set of workers has changed.
 local function sweep(due_by)
   local MAX_CALLS = 1000
   local steady_since = reap_dead_workers()
   expire_ledgers()
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('approvals'), '-inf', now, 'LIMIT', 0, MAX_CALLS)) do
+    if skip_newer_format(run_or_abort, time_out_request, id, '') then
+      redis.call('ZREM', key('approvals'), id)
+    end
+  end
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('queued'), '-inf', due_by, 'LIMIT', 0, MAX_CALLS)) do
     if not skip_newer_format(check_call, id, steady_since) then
       redis.call('ZADD', key('queued'), now + TIMINGS_MS.recheck_interval, id)

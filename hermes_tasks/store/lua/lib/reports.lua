@@ -35,6 +35,8 @@ local function store_audit_report(parent_id, parent, entry, add_event)
     write_with_ttl('HSET', audited_key, UNFINISHED_TTL, entry.id, cjson.encode(entry))
     record_audit(parent, entry.id, 'start', entry)
     add_event_if_nested('nested_started', {summary = entry.summary})
+  elseif start_json ~= '' and entry.approver and not entry.status then -- it has been approved since
+    redis.call('HSET', audited_key, entry.id, cjson.encode(entry))
   end
   if entry.status and start_json ~= '' then
     redis.call('HSET', audited_key, entry.id, '')

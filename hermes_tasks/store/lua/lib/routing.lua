@@ -44,14 +44,15 @@ end
 -- Return the fields that routing needs, or false if the call is not queued.
 local function read_queued_call(id)
   local call = read_fields(key('call', id),
-    'state', 'epoch', 'session', 'profile', 'task', 'label', 'queue', 'created', 'sent', 'deadline', 'parked')
+    'state', 'epoch', 'session', 'profile', 'task', 'label', 'queue', 'created', 'sent', 'deadline', 'parked',
+    'resumed')
   return call.state == 'queued' and call
 end
 
 -- Return the time at which the profile's `queue_timeout` ends the call if it has not started.
 local function queue_deadline(call)
   local timeout = read_limits(call.profile).queue_timeout or UNFINISHED_TTL
-  return (call.created or now) + math.ceil(timeout * 1000)
+  return (call.resumed or call.created or now) + math.ceil(timeout * 1000)
 end
 
 -- Have a sweep check a queued call again.

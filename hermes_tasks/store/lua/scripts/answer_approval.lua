@@ -1,26 +1,52 @@
--- Answer an approval request, store any grants that the answer gives, and tell the call's worker.
----@uses grants, approvals
+-- Answer an approval request, store any grants that the answer gives, and let the call go on.
+---@uses session_tree, grants, finish
 ---@param request_id string
 ---@param choice string  once, session, always, deny or timeout.
 ---@param approver string
 ---@return 1 for the first answer, 0 for an answer that is too late, or nil if there is no such request.
+
+-- Settle the request of an awaiting call if grants cover it now. A nested call's worker checks that itself.
+local function settle_if_granted(id, profile)
+  local request = read_fields(key('approval', id), 'member', 'rules', 'choice', 'deadline')
+  local lineage = request.rules and not request.choice and now < tonumber(request.deadline)
+    and read_lineage(request.member)
+  local granted_by = lineage and find_grant_approver(cjson.decode(request.rules), profile, lineage)
+  if granted_by then
+    settle_request(id, 'granted', granted_by)
+  end
+end
+
+local function grant(rules, parent)
+  local is_for_session = choice == 'session'
+  for _, rule in ipairs(rules) do
+    add_grant(rule, parent.profile, approver, is_for_session and parent.member or nil)
+  end
+  local level = is_for_session and session_level(parent) or profile_level(parent.profile)
+  for _, id in ipairs(redis.call('SMEMBERS', level.prefix .. ':awaiting')) do
+    skip_newer_format(settle_if_granted, id, parent.profile)
+  end
+end
 
 local function answer()
   local request = read_fields(key('approval', request_id), 'call', 'choice', 'deadline', 'rules')
   if not request.call then
     return false
   end
-  local parent = read_fields(key('call', request.call), 'state', 'lease', 'member', 'profile')
-  if request.choice or now >= tonumber(request.deadline) or parent.state ~= 'running' then
+  local parent = read_fields(key('call', request.call), 'state', 'lease', 'session', 'member', 'profile')
+  if parent.state == 'awaiting' then
+    advance_awaiting_call(request.call)
+    request.choice = read_field(key('approval', request_id), 'choice')
+  elseif parent.state ~= 'running' then
     return 0
   end
-  if choice == 'session' or choice == 'always' then
-    for _, rule in ipairs(cjson.decode(request.rules)) do
-      add_grant(rule, parent.profile, approver, choice == 'session' and parent.member or nil)
-    end
+  if request.choice or now >= tonumber(request.deadline) then
+    return 0
   end
   settle_request(request_id, choice, approver ~= '' and approver or nil)
-  local worker_channel = read_field(key('lease', parent.lease), 'queue')
+  if choice == 'session' or choice == 'always' then
+    grant(cjson.decode(request.rules), parent)
+  end
+  local worker_channel = parent.lease and read_field(key('lease', parent.lease), 'queue')
   if worker_channel then
     redis.call('PUBLISH', worker_channel, request.call .. ' answered')
   end

@@ -7,7 +7,7 @@
 ---@return 1 if the call was unfinished, or else 0.
 
 local state = cancel_call(call_id, reason)
-local was_unfinished = state == 'queued' or state == 'running'
+local was_unfinished = state and state ~= 'done'
 if was_unfinished and revoke_channel then
   redis.call('PUBLISH', revoke_channel, revoke_message)
 end

@@ -1,5 +1,6 @@
 -- Claim a queued call for a worker. This is the only way from queued to running, and so the reason that a
--- call starts at most once. A claim of an orphaned call is a takeover: see lib/recovery.lua.
+-- call starts at most once. A claim of an orphaned call is a takeover: see lib/recovery.lua. A call that was
+-- handed back before its tool started is claimed a second time: see lib/awaiting.lua.
 ---@uses session_tree, recovery
 ---@param call_id string
 ---@param lease string
@@ -32,11 +33,22 @@ local function assign_call(...)
   return worker
 end
 
-local function mark_running(root)
+local function mark_running(call, root)
   local environment_field = root.environment and {'environment', root.environment} or {}
-  local worker = assign_call('state', 'running', 'started', now, unpack(environment_field))
+  local worker = assign_call('state', 'running', 'started', call.started or now, unpack(environment_field))
   redis.call('EXPIRE', call_key, UNFINISHED_TTL)
-  emit_event(key('call', call_id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
+  if not call.resumed then
+    emit_event(key('call', call_id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
+  elseif call.time_left then
+    call.deadline = now + call.time_left
+    redis.call('HSET', call_key, 'deadline', call.deadline)
+  end
+end
+
+-- Return what a worker needs to go on with a call that was handed back, as a `Resumption` of store/calls.py.
+local function describe_resumption(call)
+  local notices = cjson.decode(read_field(call_key, 'handed_back')).notices
+  return {elapsed_seconds = (now - call.started) / 1000, notices = notices[1] and notices}
 end
 
 -- Return what a worker needs to take the call over, as a `Takeover` of store/calls.py.
@@ -72,6 +84,7 @@ local function build_reply(call, root, lineage)
     waited_seconds = math.max(0, now - call.created) / 1000,
     seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,
     takeover = call.lost_at and describe_takeover() or nil,
+    resumption = call.resumed and describe_resumption(call) or nil,
     session = {
       key = string.match(call.session, '^%x+'), -- without the `.<token>` suffix that closing adds
       token = root.token,
@@ -109,7 +122,7 @@ end
 local function claim()
   local call = read_fields(call_key, 'state', 'status', 'epoch', 'attempt', 'session', 'member', 'profile',
     'tool', 'operation', 'queue', 'deadline', 'created', 'cancel', 'name', 'proposal', 'other_copies',
-    'lease', 'lost_at')
+    'lease', 'lost_at', 'started', 'resumed', 'time_left')
   local refusal = call.lease == '' and take_over(call)
   if refusal then
     return {refusal}
@@ -140,11 +153,11 @@ local function claim()
     if files and files.other_workers then
       attach_copies_notice(call, files.other_workers)
     end
-    if call.proposal and not apply_proposal(call.proposal, call_id) then
+    if call.proposal and not call.resumed and not apply_proposal(call.proposal, call_id) then
       end_call(call_id, 'lost', 'broker_reset')
       return {'lost'}
     end
-    mark_running(root)
+    mark_running(call, root)
   end
   return build_reply(call, root, lineage)
 end

@@ -27,7 +27,7 @@ local function remove_result(name, set, subtree)
     return
   end
   local member, state, idempotency = unpack(redis.call('HMGET', key(name), 'member', 'state', 'idempotency'))
-  if (session_key == root or subtree[member]) and state ~= 'running' then
+  if (session_key == root or subtree[member]) and (state or 'done') == 'done' then
     if idempotency and key('call', redis.call('GET', idempotency) or '') == key(name) then
       redis.call('DEL', idempotency)
     end

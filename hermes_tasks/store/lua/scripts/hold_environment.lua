@@ -10,7 +10,9 @@ local environment = read_environment(environment_id, lease)
 if not (environment and environment.is_ours) then
   return false
 end
-redis.call('HSET', key('environment', environment_id), 'holder', lease)
+-- A call that waits for approval can keep it for longer than its maximum age.
+local ttl = math.ceil(environment_ttl(environment))
+write_with_ttl('HSET', key('environment', environment_id), ttl, 'holder', lease)
 schedule_environment_check(environment, next_check_in)
 if expires_in then
   local expiry = now + math.floor(expires_in * 1000)
