@@ -61,6 +61,11 @@ class CallCore:
             raise BrokerUnavailableError(f"The call {self.id} may still run. {error}") from error
         return await self.accept_result(concurrency, page.result or self._result_for_missing_record())
 
+    def has_ended(self) -> bool:
+        """Read the call's state once. If it is unfinished, Redis will notify this client of its result."""
+        page = events.read_result(self._context.store, self.id, self._context.connection.listener.channel)
+        return self._note_state(page).state != "unfinished"
+
     async def events(
         self, concurrency: ConcurrencyBackend, after: str | None, timeout: float | None
     ) -> AsyncGenerator[Event, None]:

@@ -56,7 +56,7 @@ class EventPoller:
                     page = await concurrency.run_io(partial(read, listener.channel, cursor))
                     down_since = None
                 except BrokerUnavailableError as error:
-                    down_since = self._tolerate_outage(error, down_since)
+                    down_since = self.tolerate_outage(error, down_since)
                     page = EventPage("unfinished", [])
                 if page.state != "unfinished":
                     yield page
@@ -74,7 +74,11 @@ class EventPoller:
                     yield EventPage("done", [], result=Result.model_validate_json(result_json))
                     return
 
-    def _tolerate_outage(self, error: BrokerUnavailableError, since: float | None) -> float:
+    def get_interval(self) -> float:
+        """Return how long a waiter should sleep before it reads its call's state again."""
+        return _poll_interval(self._connection.listener.topic_count)
+
+    def tolerate_outage(self, error: BrokerUnavailableError, since: float | None) -> float:
         """Return when the outage began, or raise `error` if it is time to stop waiting for Redis."""
         now = time.monotonic()
         if self._connection.embedded is not None:  # nothing restarts an embedded broker

@@ -91,12 +91,13 @@ class SessionCore:
         timeout: float | None = None,
         operation: str = "tool",
         is_audited: bool = True,
-        while_running: Callable[[CallCore, Waiter], Awaitable[None]] | None = None,
+        while_running: Callable[[CallCore, Waiter], Awaitable[str]] | None = None,
     ) -> Result:
         """Submit a call and wait for its result. If the caller is interrupted, cancel the call.
 
         The submission asks Redis to push the result to this client's channel, so a quick call needs no read.
-        A transfer passes `while_running`, which moves the bytes between the submission and the result.
+        A call with byte channels passes `while_running`, which carries them until the call ends, and returns
+        the result if the notification had it.
         """
         listener = self.context.connection.listener
         # The call has its id before it is sent, so that it can be subscribed to and cancelled at any time.
@@ -104,18 +105,18 @@ class SessionCore:
         send_lock = threading.Lock()
         is_interrupted = False
 
-        def send() -> float:
-            """Submit the call. Return how long to wait for a pushed result before polling."""
+        def send() -> float | None:
+            """Submit the call. Return how long to wait for a pushed result, or None if none will come."""
             nonlocal call
             new_call = self._build_new_call(
                 call.id, tool, arguments, idempotency_key, timeout, operation, is_audited
             )
             with send_lock:
                 if is_interrupted:
-                    return 0
+                    return None
                 call, is_new = self._send(new_call, listener.channel)
             if not is_new:  # it was refused, or is an earlier call with the same key, so nothing is pushed
-                return 0
+                return None
             return min(
                 TIMINGS.result_poll_interval, math.inf if new_call.timeout is None else new_call.timeout
             )
@@ -129,8 +130,10 @@ class SessionCore:
             with listener.subscribe(topic, concurrency.new_waiter()) as waiter:
                 push_timeout = await concurrency.run_io(send)
                 if while_running is not None:
-                    await while_running(call, waiter)
-                elif push_timeout and (result_json := await concurrency.wait(waiter, push_timeout)):
+                    result_json = await while_running(call, waiter) if push_timeout is not None else ""
+                else:
+                    result_json = await concurrency.wait(waiter, push_timeout) if push_timeout else ""
+                if result_json:
                     return await call.accept_result(concurrency, Result.model_validate_json(result_json))
             return await call.wait_for_result(concurrency, None)
         except (HermesTasksError, ValueError):

@@ -1,7 +1,6 @@
 """The client's side of uploads and downloads.
 
-A transfer is one call. While that call runs, the bytes travel between the client and the worker over a
-`TransferChannel`, which uses pub/sub.
+A transfer is one call. While that call runs, an archive travels on its byte channel.
 """
 
 import logging
@@ -10,24 +9,20 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, aclosing, closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeVar
 from urllib.parse import quote, unquote
 
-from hermes_tasks.client.call_core import CallCore
+from hermes_tasks.client.channels import ChannelCall
 from hermes_tasks.client.concurrency import ConcurrencyBackend
-from hermes_tasks.client.notifications import Waiter
 from hermes_tasks.client.session_core import SessionCore
 from hermes_tasks.common.text import shorten
-from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import DROPPED_NOTICE, Result, is_output_dropped
 from hermes_tasks.protocol import archive
-from hermes_tasks.store.transfer_channel import TransferChannel
 
 Path = str | os.PathLike[str]
 OnProgress = Callable[[int, int], object]
@@ -63,7 +58,7 @@ class TransferError(HermesTasksError):
 
 
 class _TransferJob(ABC):
-    """Runs one transfer. A subclass supplies the three steps that differ between upload and download."""
+    """Runs one transfer. A subclass supplies the steps that differ between upload and download."""
 
     _operation: Literal["upload", "download"]
     _files: archive.Packer | archive.Unpacker
@@ -76,7 +71,6 @@ class _TransferJob(ABC):
         destination: Path | None,
         progress: OnProgress | None,
     ) -> None:
-        self._session = session
         self._concurrency = concurrency
         self._source = _check_path(source, "source")
         self._destination = "." if destination is None else _check_path(destination, "destination")
@@ -84,8 +78,8 @@ class _TransferJob(ABC):
         self._progress = progress
         self._last_report = (-math.inf, 0)
         """The time of the last progress report, and the total that it gave."""
-        self._received: deque[bytes] = deque()
-        self._running_call: CallCore | None = None
+        self._call = ChannelCall(session, concurrency)
+        (self._channel,) = self._call.channels
         self._resources = ExitStack()
         self._is_cleaned_up = False
         self._step_lock = threading.Lock()
@@ -98,10 +92,7 @@ class _TransferJob(ABC):
         tool = f"session.{self._operation}"
         try:
             await self._concurrency.run_callback(partial(self._run_step, self._prepare))
-            result = await self._session.call(
-                self._concurrency, tool, arguments, operation=self._operation, while_running=self._move_chunks
-            )
-            self._running_call = None
+            result = await self._call.run(tool, arguments, operation=self._operation, step=self._step)
             if result.error is not None:
                 raise self._error(result.error.message, result)
             transfer = await self._concurrency.run_callback(
@@ -125,42 +116,23 @@ class _TransferJob(ABC):
         """Open the local files, before the call is submitted."""
 
     @abstractmethod
-    def _move_chunk(self, channel: TransferChannel) -> bool:
-        """Send or store one chunk if possible, and return whether there was one."""
+    def _can_move(self) -> bool:
+        """Return whether there is a chunk to send or to store."""
+
+    @abstractmethod
+    def _move_chunk(self) -> None:
+        """Send or store one chunk."""
 
     @abstractmethod
     def _finish(self, result: Result) -> Transfer:
         """Complete the transfer after its call has succeeded."""
 
-    async def _move_chunks(self, call: CallCore, waiter: Waiter) -> None:
-        """Move chunks until the call ends or the channel breaks. The worker times out a stalled transfer."""
-        concurrency, self._running_call = self._concurrency, call
-        # Wait for the call to start, so that a queued transfer holds no Redis connections.
-        async with aclosing(call.events(concurrency, None, None)) as events:
-            if (await anext(events)).type == "finished":
-                return
-        channel = await concurrency.run_io(partial(self._run_step, partial(self._open_channel, call, waiter)))
-        next_poll = time.monotonic() + TIMINGS.result_poll_interval
-        while not channel.is_broken:
-            if await concurrency.run_io(partial(self._run_step, partial(self._move_chunk, channel))):
-                await self._report_progress()
-            elif await concurrency.wait(waiter, TIMINGS.result_poll_interval):
-                return  # only the notification of the call's result has a payload
-            elif time.monotonic() >= next_poll:
-                next_poll = time.monotonic() + TIMINGS.result_poll_interval
-                if await _has_ended(concurrency, call):
-                    return
-        await concurrency.run_io(channel.close)
-
-    def _open_channel(self, call: CallCore, waiter: Waiter) -> TransferChannel:
-        def on_data(_: TransferChannel, data: bytes) -> None:
-            if data:
-                self._received.append(data)
-            waiter.notify()
-
-        channel = TransferChannel(self._session.context.store.address, call.id, "client")
-        self._resources.enter_context(closing(channel)).open(on_data)
-        return channel
+    async def _step(self) -> bool:
+        if not self._can_move():
+            return False
+        await self._concurrency.run_io(partial(self._run_step, self._move_chunk))
+        await self._report_progress()
+        return True
 
     async def _report_progress(self) -> None:
         (when, total), now = self._last_report, time.monotonic()
@@ -185,8 +157,6 @@ class _TransferJob(ABC):
                 raise self._error(f"{error.strerror}: {path}" if path else str(error)) from error
 
     def _cleanup(self) -> None:
-        if self._running_call is not None and not self._session.context.connection.is_closed:
-            self._running_call.cancel_with_retries()
         with self._step_lock:
             self._is_cleaned_up = True
             self._resources.close()
@@ -203,12 +173,14 @@ class Upload(_TransferJob):
         self._files = archive.Packer(os.path.join(os.getcwd(), os.path.expanduser(self._source)))
         self._chunks = self._resources.enter_context(closing(self._files.chunks()))
 
-    def _move_chunk(self, channel: TransferChannel) -> bool:
-        has_room = channel.peer_connected and channel.sent - channel.taken_by_peer < archive.WINDOW_BYTES
-        chunk = next(self._chunks, b"") if has_room else b""
-        if chunk:
-            channel.send(chunk)
-        return bool(chunk)
+    def _can_move(self) -> bool:
+        return self._channel.room >= archive.CHUNK_BYTES
+
+    def _move_chunk(self) -> None:
+        if chunk := next(self._chunks, b""):
+            self._channel.write(chunk)
+        else:
+            self._channel.write_eof()
 
     def _finish(self, result: Result) -> Transfer:
         if is_output_dropped(result):
@@ -228,25 +200,15 @@ class Download(_TransferJob):
         target = archive.resolve_target(os.path.expanduser(self._destination), self._name)
         self._files = self._resources.enter_context(closing(archive.Unpacker(target, is_trusted=False)))
 
-    def _move_chunk(self, channel: TransferChannel) -> bool:
-        if not self._received:
-            return False
-        chunk = self._received.popleft()
-        self._files.feed(chunk)
-        channel.send(taken=channel.taken + len(chunk))
-        return True
+    def _can_move(self) -> bool:
+        return self._channel.readable > 0
+
+    def _move_chunk(self) -> None:
+        self._files.feed(self._channel.read())
 
     def _finish(self, result: Result) -> Transfer:
         self._files.commit()
         return Transfer(self._files.target, self._files.done, self._files.skipped)
-
-
-async def _has_ended(concurrency: ConcurrencyBackend, call: CallCore) -> bool:
-    try:
-        await call.wait_for_result(concurrency, 0)
-    except TimeoutError:
-        return False
-    return True
 
 
 def _check_path(path: Path, role: str) -> str:

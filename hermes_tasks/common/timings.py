@@ -62,8 +62,8 @@ class Timings:
 
     approval_poll_interval: float = 1
     """How often a worker checks for an answer, and a client for requests, if no notification comes."""
-    transfer_heartbeat_interval: float = 1
-    """How often each end of an upload or a download shows that it is still there."""
+    channel_heartbeat_interval: float = 1
+    """How often the client and the worker of a call with byte channels show that they are still there."""
 
     # Environments and gateway tools
 

@@ -55,7 +55,7 @@ class Channel:
         with self._send_lock:  # a cancel sent between a message's frames would be read as its last frame
             self._connection.send(self._number, message)
 
-    def send_packets(self, payload: bytes) -> None:
+    def send_packets(self, payload: bytes | memoryview) -> None:
         """Send packets of the request's byte channels."""
         self._connection.send_packets(self._number, payload)
 
@@ -207,7 +207,7 @@ class GuestConnection:
                 with self._send_lock:  # locked per frame, so that a cancel can overtake a large write
                     self._stream.sendall(frame)
 
-    def send_packets(self, number: int, payload: bytes) -> None:
+    def send_packets(self, number: int, payload: bytes | memoryview) -> None:
         with suppress(OSError), self._send_lock:
             self._stream.sendall(frames.encode_packets(number, payload))
 

@@ -51,13 +51,13 @@ def _get_info(call: RunningCall) -> Result:
 
 def _upload(call: RunningCall) -> Result:
     paths = transfers.decode_paths(call.parse_arguments())
-    work = partial(transfers.upload, call.dependencies.store, paths)
+    work = partial(transfers.upload, call, paths)
     return _run_audited(call, work, summary=str(paths), writes=True)
 
 
 def _download(call: RunningCall) -> Result:
     paths = transfers.decode_paths(call.parse_arguments())
-    work = partial(transfers.download, call.dependencies.store, paths)
+    work = partial(transfers.download, call, paths)
     return _run_audited(call, work, summary=str(paths), writes=False)
 
 

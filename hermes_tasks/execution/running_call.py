@@ -31,6 +31,7 @@ from hermes_tasks.store import processes
 from hermes_tasks.store.arguments import fetch_arguments
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, retry_while_unavailable
+from hermes_tasks.store.mailbox import LinkTable
 from hermes_tasks.tools.context import ToolContext
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class CallDependencies:
     """The parts of a worker that all of its calls share."""
 
     store: Store
+    links: LinkTable
     services: WorkerServices
     get_config: Callable[[], LoadedConfig]
     """Returns the configuration, after reloading it if its files have changed."""

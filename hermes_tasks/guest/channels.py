@@ -7,7 +7,7 @@ import socket
 import stat
 from contextlib import suppress
 
-from ..protocol.channels import PACKET_BYTES, ByteChannel, ChannelError, collect, deliver
+from ..protocol.channels import PACKET_BYTES, WINDOW_BYTES, ByteChannel, ChannelError, collect, deliver
 from .loop import READ, WRITE, EventLoop
 from .requests import Request, RequestError, encode_error
 
@@ -28,10 +28,10 @@ def _do_nothing() -> None:
 class GuestChannel(ByteChannel):
     """A byte channel on the event loop. Connect it to descriptors, or use it from `on_change`."""
 
-    def __init__(self, loop: EventLoop, flush_soon: Callback) -> None:
-        super().__init__()
+    def __init__(self, loop: EventLoop, flush_soon: Callback, window: int) -> None:
+        super().__init__(window)
         self.on_change: Callback = _do_nothing
-        """Called when data, the peer's half-close or room may have arrived."""
+        """Called when data, a half-close or room may have arrived, and after each read of the source."""
         self._loop = loop
         self._flush_soon = flush_soon
         self._source: int | None = None
@@ -101,6 +101,7 @@ class GuestChannel(ByteChannel):
         if self.room:
             self._read_source(min(self.room, PACKET_BYTES))
         self._watch_source()
+        self.on_change()
 
     def _read_source(self, limit: int) -> int:
         if self._source is None:
@@ -155,12 +156,16 @@ class GuestChannel(ByteChannel):
 class ChannelGroup:
     """The byte channels that share a channel of the stream. They send once per turn of the loop."""
 
-    def __init__(self, loop: EventLoop, count: int, send_packets: Callable[[bytes], object]) -> None:
+    def __init__(
+        self, loop: EventLoop, count: int, send_packets: Callable[[bytes], object], window: int = WINDOW_BYTES
+    ) -> None:
         self._loop = loop
         self._send_packets = send_packets
         self._is_flush_due = False
-        self.channels = [GuestChannel(loop, self._flush_soon) for _ in range(count)]
-        self._flush_soon()  # the first packet tells the peer that this end is open
+        self.channels = [GuestChannel(loop, self._flush_soon, window) for _ in range(count)]
+        for channel in self.channels:
+            channel.announce()  # the first packet tells the peer that this end is open
+        self._flush_soon()
 
     @property
     def is_acknowledged(self) -> bool:
@@ -191,8 +196,8 @@ class ChannelGroup:
 class RequestChannels(ChannelGroup):
     """The byte channels of a request. They hold its final message until the peer has every byte."""
 
-    def __init__(self, loop: EventLoop, request: Request, count: int) -> None:
-        super().__init__(loop, count, request.send_packets)
+    def __init__(self, loop: EventLoop, request: Request, count: int, window: int) -> None:
+        super().__init__(loop, count, request.send_packets, window)
         self._request = request
         self._final: dict[str, Any] | None = None
         self._is_cancelled = request.is_cancelled
@@ -232,8 +237,10 @@ class RequestChannels(ChannelGroup):
         self._request.send_final({"kind": "stopped"} if is_cut_short else self._final)
 
 
-def open_channels(loop: EventLoop, request: Request, count: int = 1) -> list[GuestChannel]:
+def open_channels(
+    loop: EventLoop, request: Request, count: int = 1, window: int = WINDOW_BYTES
+) -> list[GuestChannel]:
     """Open the byte channels of a request. The other end must use the same `count`."""
-    group = request.channels = RequestChannels(loop, request, count)
+    group = request.channels = RequestChannels(loop, request, count, window)
     request.on_attach.append(lambda _: group.probe())
     return group.channels

@@ -38,24 +38,24 @@ class _ByteQueue:
 
     def __init__(self) -> None:
         self.size = 0
-        self._pieces: deque[bytes | memoryview] = deque()
+        self.pieces: deque[bytes | memoryview] = deque()
 
     def append(self, piece: bytes | memoryview) -> None:
         self.size += len(piece)
-        if self._pieces and len(self._pieces[-1]) + len(piece) <= _SMALL_PIECE_BYTES:
-            self._pieces[-1] = b"".join((self._pieces[-1], piece))
+        if self.pieces and len(self.pieces[-1]) + len(piece) <= _SMALL_PIECE_BYTES:
+            self.pieces[-1] = b"".join((self.pieces[-1], piece))
         elif piece:
-            self._pieces.append(piece)
+            self.pieces.append(piece)
 
     def take(self, count: int) -> list[bytes | memoryview]:
         """Remove up to `count` bytes from the front, and return them in pieces."""
         taken = []
-        while count > 0 and self._pieces:
-            piece = self._pieces.popleft()
+        while count > 0 and self.pieces:
+            piece = self.pieces.popleft()
             if len(piece) > count:
                 view = memoryview(piece)
                 piece = view[:count]
-                self._pieces.appendleft(view[count:])
+                self.pieces.appendleft(view[count:])
             taken.append(piece)
             count -= len(piece)
             self.size -= len(piece)
@@ -70,9 +70,11 @@ class ByteChannel:
 
     def __init__(self, window: int = WINDOW_BYTES) -> None:
         self.window = window
-        """How far the peer may send beyond what has been read here. It may be raised at any time."""
-        self.send_window = WINDOW_BYTES
+        """How far the peer may send beyond what has been read here. It may be changed at any time."""
+        self.send_window = window
         """This end's own limit on bytes in flight, for a path that cannot hold a whole window."""
+        self.written = 0
+        self._capacity = window
         self._flags_due: int | None = None
         """Not None if a packet must be sent even without data."""
 
@@ -101,7 +103,7 @@ class ByteChannel:
     @property
     def room(self) -> int:
         """How many bytes can be written now without holding more than a window."""
-        return 0 if self._is_write_closed else max(0, WINDOW_BYTES - self.unacknowledged)
+        return 0 if self._is_write_closed else max(0, self._capacity - self.unacknowledged)
 
     @property
     def readable(self) -> int:
@@ -117,11 +119,16 @@ class ByteChannel:
         """Whether the peer has half-closed the channel, and all that it wrote has been read."""
         return self.has_peer_closed and not self._unread.size
 
+    @property
+    def is_packet_due(self) -> bool:
+        return self._flags_due is not None or self._count_sendable() > 0 or self._is_limit_due()
+
     def write(self, data: bytes) -> None:
         """Queue `data`, whatever its size. A writer that keeps to `room` holds at most a window."""
         if self._is_write_closed:
             raise ValueError("The channel is closed for writing.")
         self._unsent.append(bytes(data))
+        self.written += len(data)
 
     def write_eof(self) -> None:
         """Half-close the channel. The peer can still write."""
@@ -132,6 +139,16 @@ class ByteChannel:
     def read(self, limit: int = PACKET_BYTES) -> bytes:
         """Return up to `limit` of the bytes that have arrived. Reading lets the peer send more."""
         return b"".join(self._unread.take(limit))
+
+    def peek(self, offset: int, limit: int) -> bytes:
+        """Return a copy of up to `limit` written bytes from `offset`, which must not be acknowledged yet."""
+        skip, pieces = offset - self._acknowledged, []
+        if skip < 0:
+            return b""
+        for piece in (*self._in_flight.pieces, *self._unsent.pieces):
+            pieces.append(memoryview(piece)[skip : skip + limit])
+            skip, limit = max(0, skip - len(piece)), limit - len(pieces[-1])
+        return b"".join(pieces)
 
     def announce(self, *, probe: bool = False) -> None:
         """Have a packet sent even if there is no data. The peer answers a `probe` with one of its own.
@@ -168,13 +185,8 @@ class ByteChannel:
 
     def next_packet(self, number: int, max_bytes: int) -> list[bytes | memoryview]:
         """Return the header and the data of the packet that is due, or an empty list if none is."""
-        offset = self._acknowledged + self._in_flight.size
-        allowed = min(self._peer_limit, self._acknowledged + self.send_window) - offset
-        is_paused = len(self._packet_ends) >= MAX_UNACKNOWLEDGED_PACKETS
-        size = 0 if is_paused else max(0, min(self._unsent.size, allowed, max_bytes))
-        limit = max(self._limit, self._received - self._unread.size + self.window)
-        is_limit_due = self._end is None and limit - self._limit >= self.window // 4
-        if not (size or is_limit_due or self._flags_due is not None):
+        offset, size = self._acknowledged + self._in_flight.size, min(self._count_sendable(), max_bytes)
+        if not (size or self._flags_due is not None or self._is_limit_due()):
             return []
         pieces = self._unsent.take(size)
         for piece in pieces:
@@ -183,9 +195,23 @@ class ByteChannel:
             self._packet_ends.append(offset + size)
             self._highest_sent = max(self._highest_sent, offset + size)
         flags = (self._flags_due or 0) | (EOF if self._is_write_closed and not self._unsent.size else 0)
-        self._flags_due, self._limit = None, limit
-        state = (self._round, offset, self._wanted_round, self._received, limit)
+        self._flags_due, self._limit = None, max(self._limit, self._compute_limit())
+        state = (self._round, offset, self._wanted_round, self._received, self._limit)
         return [HEADER.pack(number, flags, *state, size), *pieces]
+
+    def _count_sendable(self) -> int:
+        if len(self._packet_ends) >= MAX_UNACKNOWLEDGED_PACKETS:
+            return 0
+        allowed = min(self._peer_limit - self._acknowledged, self.send_window) - self._in_flight.size
+        return max(0, min(self._unsent.size, allowed))
+
+    def _compute_limit(self) -> int:
+        return self._received - self._unread.size + self.window
+
+    def _is_limit_due(self) -> bool:
+        """Return whether enough has been read to tell the peer. A fresh channel has nothing to tell."""
+        growth = self._compute_limit() - self._limit
+        return self._end is None and self._received > 0 and growth >= max(1, self.window // 4)
 
     def _apply_acknowledgement(self, packet: Packet) -> None:
         self._peer_limit = max(self._peer_limit, packet.limit)

@@ -58,7 +58,7 @@ def split(channel: int, parts: Iterable[bytes]) -> Iterator[bytes]:
     yield HEADER.pack(len(piece), channel, LAST) + piece
 
 
-def encode_packets(channel: int, payload: bytes) -> bytes:
+def encode_packets(channel: int, payload: bytes | memoryview) -> bytes:
     """Return the frame for a payload of byte channels."""
     return HEADER.pack(len(payload), channel, PACKETS) + payload
 

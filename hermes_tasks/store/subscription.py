@@ -29,6 +29,7 @@ class Subscription:
         on_message: Callable[[Any], object],
         on_gap: Callable[[], object] = lambda: None,
     ) -> None:
+        self.is_listening = False
         self._store = store
         self._channels = channels
         self._on_message = on_message
@@ -55,6 +56,7 @@ class Subscription:
             except Exception:
                 if not self._closed.is_set():
                     logger.exception("The listener failed, and starts again")
+            self.is_listening = False
             self._on_gap()
             self._closed.wait(RETRY_INTERVAL)
 
@@ -70,5 +72,6 @@ class Subscription:
             elif message["type"] == "message":
                 self._on_message(message["data"])
             elif message["type"] == "subscribe":
+                self.is_listening = True
                 self._on_gap()
             awaits_pong = message is None

@@ -36,6 +36,7 @@ from hermes_tasks.offload import jobs
 from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import Store
+from hermes_tasks.store.mailbox import LinkTable
 from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.tools.deferred import ACCESS_TOOLS
@@ -161,6 +162,7 @@ class Worker:
     def _make_call_runner(self) -> CallRunner:
         dependencies = CallDependencies(
             store=self.store,
+            links=LinkTable(self.store.address),
             services=self.services,
             get_config=self.config_watcher.current,
             environments=self.environments.manager,

@@ -13,10 +13,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-import redis
 
 from hermes_tasks import AsyncClient, HermesTasksError
 from hermes_tasks.store import audit
+from hermes_tasks.store.mailbox import Link, LinkTable
 from support.machine import COMMAND, open_folder
 from support.services import Fleet, clean_environment, run_command
 from support.sessions import Tools
@@ -185,7 +185,7 @@ def test_other_calls_go_on_and_redis_keeps_no_chunk(shared, session, direction):
     assert reports[0][0] < len(DATA)
     assert (reports[0][1:], reports[-1]) == ((len(DATA), "3"), (len(DATA), len(DATA), str(len(DATA))))
     assert admin.info("persistence")["aof_current_size"] - written < len(DATA) / 20
-    eventually(lambda: not admin.pubsub_channels("*transfer*"), "both ends to stop listening")
+    eventually(lambda: len(admin.pubsub_channels("*mailbox*")) == 2, "only the shared mailboxes to be left")
 
 
 @BOTH_WAYS
@@ -207,16 +207,18 @@ def test_a_transfer_that_is_stopped_leaves_the_old_file(shared, session, directi
     assert nothing_has_changed()
 
 
-def test_a_chunk_that_goes_missing_fails_the_transfer(session, monkeypatch):
-    publish, chunks = redis.Redis.publish, itertools.count()
+@BOTH_WAYS
+def test_messages_that_go_missing_are_sent_again(session, monkeypatch, direction):
+    dispatch, send, turns = LinkTable.dispatch, Link.send, itertools.count()
 
-    def lose_the_third(self, channel, message):
-        return 1 if len(message) > 1000 and next(chunks) == 2 else publish(self, channel, message)
+    def is_lost():
+        return next(turns) in (2, 9, 10, 30)
 
-    monkeypatch.setattr(redis.Redis, "publish", lose_the_third)
-    with pytest.raises(HermesTasksError, match="cut off"):
-        session.upload("source", "good")
-    assert nothing_has_changed()
+    monkeypatch.setattr(Link, "send", lambda *it: is_lost() or send(*it))
+    monkeypatch.setattr(LinkTable, "dispatch", lambda *it: is_lost() or dispatch(*it))
+    getattr(session, direction)("source", "good")
+    assert Path("good").read_bytes() == DATA
+    assert next(turns) > 30
 
 
 def test_a_stalled_transfer_times_out(shared, session):

@@ -181,8 +181,8 @@
 --       to.
 --
 -- Celery's queues are the lists `<namespace>.<profile>.<backend>` and `<namespace>.worker.<name>.<instance>`.
--- A worker also listens on a channel with the name of its own queue. A transfer has no key, only the channels
--- `transfer:<id>:client` and `transfer:<id>:worker`.
+-- A worker also listens on a channel with the name of its own queue. Byte channels have no key, only
+-- the pub/sub channels `mailbox:<id>`.
 
 -- Lifetimes, in seconds.
 local DAY = 24 * 3600
