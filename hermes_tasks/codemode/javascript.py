@@ -52,7 +52,7 @@ class _ProgramRun:
         self, context: ToolContext, engine: Engine, program: CancelScope, nested: NestedCalls
     ) -> None:
         self._log = b""
-        self._masked_log: MaskedStream | None = MaskedStream(context.mask, program)
+        self._masked_log: MaskedStream | None = MaskedStream(context.mask)
         self._context = context
         self._limits = context.profile.code_mode
         self._engine = engine
@@ -122,7 +122,7 @@ class _ProgramRun:
         if self._masked_log is None:
             return
         try:
-            for masked in filter(None, self._masked_log.take(text, is_last=is_last)):
+            for masked in filter(None, self._masked_log.take(text, self._program, is_last=is_last)):
                 self._context.emit("output", {"text": masked, "stream": "stdout"})
         except CallFailedError:  # stop streaming; the result will still have the log
             self._masked_log = None

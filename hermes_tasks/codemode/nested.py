@@ -15,6 +15,7 @@ from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.suspension import Suspension
 from hermes_tasks.model.result import Result
 from hermes_tasks.tools.context import ToolContext
+from hermes_tasks.toolsets.names import ENVIRONMENT_TOOLS
 from hermes_tasks.toolsets.scope import MadeBy
 
 MAX_CONCURRENT_CALLS = 64
@@ -71,14 +72,24 @@ class NestedCalls:
             run()
         self._threads.shutdown()
 
-    def start(self, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
-        """Queue a call, whose result goes to `reply`. A call past the limit cancels the program instead."""
-        if self.count >= self._max_calls:
+    def start(self, tool: str, arguments: Payload, reply: Callable[[Result], None], number: int = 0) -> None:
+        """Queue a call, whose result goes to `reply`. A call past the limit cancels the program instead.
+
+        By default it gets the next number.
+        """
+        number, parent = number or self.count + 1, self._parent
+        if number > self._max_calls:
             self._program.cancel(CALL_LIMIT)
-        if not self._program.reason:
-            self.count += 1
+        # Even if the program has ended, a call that an earlier worker has begun needs its receipt.
+        is_inherited = number <= self._max_calls and parent.nested_calls.may_have_started(
+            f"{parent.id}.{number}"
+        )
+        if self._program.reason and not is_inherited:
+            return
+        if parent.nested_calls.begin(number, runs_in_worker=tool not in ENVIRONMENT_TOOLS):
+            self.count = max(self.count, number)
             self._add_held_bytes(arguments.size)
-            self._queued.append(partial(self._run, f"{self._parent.id}.{self.count}", tool, arguments, reply))
+            self._queued.append(partial(self._run, number, tool, arguments, reply))
             self._release_slots(0)
 
     def _add_held_bytes(self, size: int) -> None:
@@ -97,19 +108,28 @@ class NestedCalls:
     def _on_suspend(self, is_suspended: bool) -> None:
         self._release_slots(1 if is_suspended else -1)
 
-    def _run(self, call_id: str, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
+    def _run(self, number: int, tool: str, arguments: Payload, reply: Callable[[Result], None]) -> None:
+        parent, call_id = self._parent, f"{self._parent.id}.{number}"
         try:
-            with self._read_slot(tool), self._program.child() as cancel_scope:
-                suspension = Suspension(self._on_suspend, self._parent.suspension)
+            with (
+                self._read_slot(tool),
+                self._program.child() as own_scope,
+                parent.executions.defer_cancellation(call_id, own_scope) as cancel_scope,
+            ):
+                parent.nested_calls.watch(number, cancel_scope)
+                suspension = Suspension(self._on_suspend, parent.suspension)
                 context = replace(
-                    self._parent, id=call_id, cancel_scope=cancel_scope, suspension=suspension, notices=[]
+                    parent, id=call_id, cancel_scope=cancel_scope, suspension=suspension, notices=[]
                 )
-                result = _spill_large_result(self._parent.gate(context, tool, arguments))
+                result = _spill_large_result(parent.gate(context, tool, arguments))
             self._add_held_bytes(-arguments.size)
             # A reply would let a program that is being stopped run its next line.
             if not self._program.reason:
                 reply(result)
         finally:
+            # The guest itself drops those of a Python program, when it has the reply.
+            parent.executions.end_nested(call_id, forget=parent.made_by != "python")
+            parent.nested_calls.end(number)
             self._release_slots(1)
 
     @contextmanager

@@ -2,25 +2,23 @@
 
 import time
 from codecs import BOM_UTF8
-from functools import partial
 from typing import Any
-
-from pydantic import Field, InstanceOf
 
 from hermes_tasks.catalog.schema import invalid_arguments_error
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
-from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls, to_program_value
+from hermes_tasks.codemode.nested import CALL_LIMIT, NestedCalls
+from hermes_tasks.codemode.program_calls import ProgramCalls
 from hermes_tasks.common.payload import Payload
-from hermes_tasks.environments.guest_connection import MAX_UNANSWERED_BYTES, Channel, GuestMessage
+from hermes_tasks.environments.guest_connection import Channel, GuestMessage
 from hermes_tasks.environments.output import (
     CUT_NOTICE,
     format_output,
     stopped_exit_code,
 )
-from hermes_tasks.environments.replies import CapturedOutput, JobResult, ProtocolError, parse_as
+from hermes_tasks.environments.replies import CapturedOutput, JobResult
 from hermes_tasks.model.arguments import MAX_PROGRAM_BYTES, MIB
 from hermes_tasks.model.reasons import call_error
-from hermes_tasks.model.result import CallFailedError, Message, Result
+from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.model.result_text import STDERR_HEADING
 from hermes_tasks.tools.context import ToolContext
 
@@ -29,14 +27,6 @@ STDERR_BYTES = 10_000
 
 class _ProgramEnded(JobResult):
     stderr: CapturedOutput
-
-
-class _CallMessage(Message):
-    """A `call` message from the guest. The body holds the arguments as JSON."""
-
-    id: int
-    tool: str = Field(max_length=300)
-    body: InstanceOf[Payload]
 
 
 def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
@@ -50,32 +40,37 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         NestedCalls(context, program, "python", limits.max_tool_calls) as nested,
         context.live_output(program) as live,
     ):
+        calls = ProgramCalls(context, nested)
+        if context.executions.is_inherited(context.id):
+            live.offsets["checkpoints"] = 0  # this asks the guest for the program's history
 
         def on_message(message: GuestMessage, channel: Channel) -> None:
-            if message.get("kind") != "call":
+            kind = message.get("kind")
+            if kind == "call":
+                live.flush()
+                calls.on_call(message, channel)
+            elif kind == "history" and live.offsets.pop("checkpoints", None) == 0:
+                calls.on_history(message)
+            else:
                 live.on_message(message, channel)
-                return
-            live.flush()
-            tool_call = parse_as(_CallMessage, message)
-            if nested.held_bytes + tool_call.body.size > MAX_UNANSWERED_BYTES:
-                raise ProtocolError
-            nested.start(tool_call.tool, tool_call.body, partial(_reply, channel, tool_call.id))
+            if kind == "attached":
+                calls.on_attached(channel)
+                if message["has_ended"]:  # so that none of its unanswered calls starts now
+                    program.cancel("program_ended")
 
         request = {"code": code, "call_id": context.id, "live_bytes": live.budget, "keep_bytes": keep_bytes}
-        ended = context.request("program", request, _ProgramEnded, until=program, listener=on_message)
+        ended = context.request(
+            "program", request, _ProgramEnded, until=program, listener=on_message, offsets=live.offsets
+        )
         reason = program.reason if ended.stopped or program.reason == CALL_LIMIT else None
         live.finish()
     value = _build_value(context, ended) | {
         "tool_calls_made": nested.count,
-        "duration_seconds": round(time.monotonic() - started_at, 3),
+        "duration_seconds": round(calls.inherited_seconds + time.monotonic() - started_at, 3),
     }
     if reason is None and ended.exit_code == 0:
         return value
     raise _exit_error(value) if reason is None else _stop_error(context, value, reason)
-
-
-def _reply(channel: Channel, number: int, result: Result) -> None:
-    channel.send({"op": "reply", "id": number, "value": to_program_value(result)})
 
 
 def _validate_code(given: Payload) -> Payload:

@@ -6,13 +6,21 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from hermes_tasks.model.reasons import call_error
 
 _NO_DEADLINE = (math.inf, "")
 _MIN_PAUSED_WAIT = 0.05
 """The shortest wait while a deadline is paused. A nearly due one would otherwise cause a busy loop."""
+
+
+class Deadline(NamedTuple):
+    """The time that a scope has left, and the reason with which it is then cancelled."""
+
+    seconds: float
+    reason: str
+    is_paused: bool
 
 
 class CancelScope:
@@ -32,6 +40,7 @@ class CancelScope:
         self._pauses = 0
         self._paused_at = 0.0
         self._listeners: list[Callable[[str], object]] = []
+        self._pause_listener: Callable[[], object] | None = None
         self._lock = threading.Lock()
 
     @classmethod
@@ -58,6 +67,15 @@ class CancelScope:
         left, _ = self._nearest_deadline()
         return None if left == math.inf else min(max(0.0, left), threading.TIMEOUT_MAX)
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
+    def get_deadline(self, *, inherited: bool) -> Deadline | None:
+        """Return this scope's own deadline or, with `inherited`, the nearest of it and its ancestors'."""
+        left, reason = self._nearest_deadline() if inherited else (self._seconds_left(), self._deadline[1])
+        return None if left == math.inf else Deadline(max(0.0, left), reason, self.is_paused)
+
     def cancel_after(self, seconds: float, reason: str) -> None:
         """Set a deadline, unless this scope already has an earlier one."""
         self._deadline = min(self._deadline, (time.monotonic() + seconds, reason))
@@ -72,6 +90,15 @@ class CancelScope:
         finally:
             for scope in self._lineage:
                 scope._add_pauses(-1)
+
+    @contextmanager
+    def on_pause(self, listener: Callable[[], object]) -> Iterator[None]:
+        """Call `listener` whenever this scope is paused or resumed during the block. It can have only one."""
+        self._pause_listener = listener
+        try:
+            yield
+        finally:
+            self._pause_listener = None
 
     def wait(self, *futures: "Future[Any]") -> bool:
         """Wait until all the futures are done or this scope is cancelled. Return whether all are done."""
@@ -149,3 +176,5 @@ class CancelScope:
                 self._deadline = (when + time.monotonic() - self._paused_at, reason)
             else:
                 self._paused_at = time.monotonic()
+        if listener := self._pause_listener:
+            listener()

@@ -60,6 +60,8 @@ class Timings:
 
     # Running calls
 
+    handover_interval: float = 0.2
+    """How often a stopping worker looks for calls that another worker can take over."""
     approval_poll_interval: float = 1
     """How often a worker checks for an answer, and a client for requests, if no notification comes."""
     channel_heartbeat_interval: float = 1
@@ -74,7 +76,9 @@ class Timings:
     guest_ping_interval: float = 1
     """How often a worker pings each guest that has open requests."""
     guest_silence_timeout: float = 10
-    """A guest that hears nothing from its worker for this long kills its foreground work."""
+    """A guest that hears nothing from its worker for this long closes the connection."""
+    reconnect_interval: float = 0.5
+    """How often a worker tries to reach a guest again, while a call waits for that."""
     guest_stop_timeout: float = 10
     """How long a worker waits for a guest to stop a cancelled request, or to answer a quick one."""
     gateway_offer_interval: float = 0.25

@@ -1,14 +1,17 @@
 """A running environment that this worker holds."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from hermes_tasks.backends.base import Backend
 from hermes_tasks.common.cancellation import CancelScope
-from hermes_tasks.environments.guest_connection import GuestConnection, Listener, environment_lost_error
+from hermes_tasks.common.timings import TIMINGS
+from hermes_tasks.environments.guest_connection import GuestConnection, environment_lost_error
 from hermes_tasks.environments.replies import ReplyT
-from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.reasons import MOVED_REASONS, call_error
 from hermes_tasks.protocol.known_secrets import merge_secrets
 from hermes_tasks.store.environments import EnvironmentRecord
 
@@ -23,17 +26,26 @@ class Environment:
         self.edit_lock = threading.Lock()
         """Held from loading a file until writing it, so that concurrent edits do not conflict."""
         self.is_retired = False
+        self.disconnected_at = -math.inf
+        self.request_reconnect: Callable[[], None] = lambda: None
+        """Starts an attempt to attach again, in the background."""
         self.has_lost_files = False
         """Whether the workspace was empty at the start, although the session had left files in it."""
         self._active_calls = 0
         self._total_calls = 0
         self._changed = threading.Condition()
-        self._memory_check_lock = threading.Lock()
-        self._ran_out_of_memory: bool | None = None
+        self._loss: str | None = None
+        self._is_settled = threading.Event()
+        """Set when the current connection has been replaced, or when none will follow."""
 
     @property
     def is_alive(self) -> bool:
         return not (self.connection.ended.is_set() or self.connection.fault)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its calls cannot go on. One that is neither alive nor lost may yet be reached again."""
+        return bool(self._loss or self.connection.fault)
 
     @property
     def has_calls(self) -> bool:
@@ -50,10 +62,10 @@ class Environment:
             if not secrets.keys() <= self.connection.secrets.keys():
                 self.connection.secrets = merge_secrets(self.connection.secrets, secrets)
 
-    def enter(self) -> bool:
+    def enter(self, *, even_if_retired: bool = False) -> bool:
         """Count a call as running here. Return False instead if the environment is dead or retired."""
         with self._changed:
-            if self.is_retired or not self.is_alive:
+            if (self.is_retired and not even_if_retired) or not self.is_alive:
                 return False
             self._active_calls += 1
             self._total_calls += 1
@@ -81,33 +93,44 @@ class Environment:
             return self._total_calls == total_calls and self.retire()
 
     def request(
-        self,
-        name: str,
-        arguments: dict[str, Any],
-        reply: type[ReplyT],
-        cancel_scope: CancelScope,
-        *,
-        session_ref: str = "",
-        notices: list[str] | None = None,
-        listener: Listener | None = None,
+        self, name: str, arguments: dict[str, Any], reply: type[ReplyT], cancel_scope: CancelScope
     ) -> ReplyT:
-        """Call `GuestConnection.request`. If the guest dies for lack of memory, say so in the error."""
-        try:
-            return self.connection.request(
-                name, arguments, reply, cancel_scope, session_ref, notices, listener
-            )
-        except CallFailedError as error:
-            if error.code == "environment_lost" and self.ran_out_of_memory():
-                raise environment_lost_error("ran out of memory") from None
-            raise
+        """Send a request of the worker's own on the current connection. See `GuestConnection.request`."""
+        return self.connection.request(name, arguments, reply, cancel_scope)
 
-    def ran_out_of_memory(self) -> bool:
-        """Return whether the guest was killed for lack of memory.
+    def replace_connection(self, connection: GuestConnection) -> None:
+        """Continue on a new connection to the same guest, and wake the calls that wait for one."""
+        with self._changed:
+            # A request with new secrets may have been lost with the old connection, and is sent again.
+            connection.secrets = merge_secrets(connection.secrets, self.connection.secrets)
+            self.connection, was_settled, self._is_settled = connection, self._is_settled, threading.Event()
+        was_settled.set()
 
-        The answer is cached, because destroying the environment removes the evidence.
+    def mark_lost(self, cause: str) -> None:
+        """Fail the calls that wait for a connection. `cause` is a phrase such as "ran out of memory"."""
+        self._loss = self._loss or cause
+        self._is_settled.set()
+
+    def wait_for_connection(
+        self, ended: GuestConnection, cancel_scope: CancelScope, give_up_at: float
+    ) -> None:
+        """Return when another connection has replaced `ended`. Raise `CallFailedError` if none will in time.
+
+        A cancelled call keeps waiting, so that the cancel reaches the guest.
         """
-        with self._memory_check_lock:
-            if self._ran_out_of_memory is None:
-                has_died = self.connection.fault in (None, "ended")
-                self._ran_out_of_memory = has_died and self.backend.ran_out_of_memory(self.record.id)
-            return self._ran_out_of_memory
+        while self.connection is ended or self._loss:
+            is_settled = self._is_settled
+            check_still_waiting(cancel_scope, give_up_at, self._loss or ended.fault)
+            if self.connection is ended and not is_settled.wait(TIMINGS.reconnect_interval):
+                self.request_reconnect()
+
+
+def check_still_waiting(cancel_scope: CancelScope, give_up_at: float, loss: str | None) -> None:
+    """Raise `CallFailedError` if a call should no longer wait for its environment to be reached."""
+    reason = cancel_scope.reason
+    if reason in (*MOVED_REASONS, "session_closed"):  # another worker or the closing call does the rest
+        raise call_error(reason)
+    if loss:
+        raise environment_lost_error(loss)
+    if reason in ("deadline", "shutdown") or time.monotonic() >= give_up_at:
+        raise environment_lost_error("could not be reached any more")

@@ -4,6 +4,7 @@ import itertools
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -23,7 +24,7 @@ from hermes_tasks.environments.replies import (
     ReplyT,
     parse_as,
 )
-from hermes_tasks.model.reasons import call_error
+from hermes_tasks.model.reasons import MOVED_REASONS, call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.protocol import frames
 
@@ -34,7 +35,8 @@ MAX_CONTROL_BYTES = 1024 * 1024
 MAX_CONTROL_VALUES = 10_000
 """These two limit a hello or an event, which is parsed on the reader thread."""
 _FINAL_KINDS = ("done", "failed", "stopped")
-_PING = b"".join(frames.encode(frames.CONTROL_CHANNEL, {"op": "ping"}))
+_MAX_FORGOTTEN_PER_PING = 50
+"""A ping must be small, so that a write that does not block sends all of it or nothing."""
 
 
 class GuestDisconnectedError(Exception):
@@ -68,15 +70,18 @@ class Channel:
 
         When `cancel_scope` is cancelled, send a cancel and keep yielding, so that the guest can confirm that
         the work has stopped. If that takes longer than `guest_stop_timeout`, close the connection.
+        If the call has moved to another worker, raise `CallFailedError` and let the work go on.
         """
         stop_deadline: float | None = None
         unread: int | None = None
         ready = self.inbox.ready
         with cancel_scope.on_cancel(lambda _: ready.put(None)):
             while not (self._connection.ended.is_set() and ready.empty()):
-                if stop_deadline is None and cancel_scope.reason:
+                if stop_deadline is None and (reason := cancel_scope.reason):
+                    if reason in MOVED_REASONS:
+                        raise call_error(reason)
                     stop_deadline = time.monotonic() + TIMINGS.guest_stop_timeout
-                    self.send({"op": "cancel"})
+                    self.send({"op": "cancel", "reason": reason})
                 if stop_deadline is None:
                     timeout = cancel_scope.remaining()
                 else:
@@ -85,7 +90,7 @@ class Channel:
                     # The worker may be the slow one, so read the messages that had arrived by the deadline.
                     unread = ready.qsize() if unread is None else unread - 1
                     if unread <= 0:
-                        self._connection.close("did not stop when told to")
+                        self._connection.close_unstopped()
                         break
                     timeout = 0
                 with suppress(Empty):
@@ -118,7 +123,13 @@ class GuestConnection:
     def __init__(self, stream: socket.socket, observer: ConnectionObserver | None = None) -> None:
         self.ended = threading.Event()
         self.fault: str | None = None
-        """How the guest misbehaved or vanished during a request, as a phrase such as "sent garbage"."""
+        """How the guest misbehaved, as a phrase such as "sent garbage". Its environment must be destroyed."""
+        self.is_silent = False
+        """Whether it was closed because nothing arrived, for which the transport may be to blame."""
+        self.was_interrupted = False
+        """Whether it ended while a request was open."""
+        self.calls_at_start: list[str] = []
+        """The ids of the calls for which the guest kept executions when this worker attached."""
         self.secrets: dict[str, str] = {}
         """The name of each secret value that the guest was ever given."""
         self.session_secret = ""
@@ -135,6 +146,7 @@ class GuestConnection:
         self._channel_numbers = itertools.count(1)
         self._send_lock = threading.Lock()
         self._missed_pings = 0
+        self._forgotten: deque[str] = deque()
         threading.Thread(target=self._read_loop, name="guest-reader", daemon=True).start()
 
     def handshake(self, secret: str, fencing_token: int, timeout: float) -> str | None:
@@ -161,15 +173,35 @@ class GuestConnection:
     ) -> ReplyT:
         """Send the request `name`, wait for its final message, and return that as a `reply` model.
 
-        `session_ref` says which of the sessions that share the environment is asking. Earlier messages go to
-        `listener`, and the guest's notices for the model are appended to `notices`. Raises `CallFailedError`
-        if the request fails or is cancelled, or if the connection is lost.
+        The request ends with this connection. A call uses `GuestRequest` instead, whose requests do not.
+        Raises `CallFailedError` if the request fails or is cancelled, or if the connection is lost.
         """
         cancel_scope.raise_if_cancelled()
+        message = {"op": name, "session_ref": session_ref, "arguments": arguments}
+        try:
+            return self.exchange(message, reply, cancel_scope, notices, listener)
+        except GuestDisconnectedError:
+            raise environment_lost_error(self.describe_end()) from None
+
+    def exchange(
+        self,
+        opening: GuestMessage,
+        reply: type[ReplyT],
+        cancel_scope: CancelScope,
+        notices: list[str] | None,
+        listener: Listener | None,
+    ) -> ReplyT:
+        """Send `opening` on a new channel, and return the final message there as a `reply` model.
+
+        Earlier messages go to `listener`, and the guest's notices for the model are appended to `notices`.
+        Raises `GuestDisconnectedError` if the connection ends first.
+        """
+        if self._forgotten:
+            opening = {**opening, "forget": self._take_forgotten(len(self._forgotten))}
         try:
             with ExitStack() as memory_reservation:  # lasts until the final message has been validated
-                with self.channel() as channel:
-                    channel.send({"op": name, "session_ref": session_ref, "arguments": arguments})
+                with self.channel(cancel_scope) as channel:
+                    channel.send(opening)
                     for message in memory_reservation.enter_context(closing(channel.messages(cancel_scope))):
                         if message.get("kind") in _FINAL_KINDS:
                             break
@@ -178,23 +210,30 @@ class GuestConnection:
                 return _parse_final_message(message, reply, cancel_scope, notices)
         except ProtocolError:
             self.close("sent garbage")
-        except GuestDisconnectedError:
-            pass
-        raise environment_lost_error(self.fault or "ended")
+            raise GuestDisconnectedError from None
+
+    def forget(self, call_id: str) -> None:
+        """Have the guest drop a call's executions. To save a write, the next request or ping says so."""
+        self._forgotten.append(call_id)
+
+    def describe_end(self) -> str:
+        """Return what this worker saw of the connection's end, as a phrase about the environment."""
+        return self.fault or ("stopped answering" if self.is_silent else "ended")
 
     def add_disconnect_callback(self, callback: Callable[["GuestConnection"], None]) -> None:
         """Call `callback` on the reader thread when the stream ends, unless it has ended already."""
         self._disconnect_callbacks.append(callback)
 
     @contextmanager
-    def channel(self) -> Iterator[Channel]:
-        """Open a channel for one request. If the block raises, cancel the request."""
+    def channel(self, cancel_scope: CancelScope | None = None) -> Iterator[Channel]:
+        """Open a channel for one request. If the block raises, cancel it, unless its call has moved."""
         number = next(self._channel_numbers) % (frames.FIRST_GUEST_CHANNEL - 1) + 1
         channel = self._channels[number] = Channel(self, number)
         try:
             yield channel
         except BaseException:
-            channel.send({"op": "cancel"})  # the reply would never be read
+            if cancel_scope is None or cancel_scope.reason not in MOVED_REASONS:
+                channel.send({"op": "cancel"})  # the reply would never be read
             raise
         finally:
             del self._channels[number]
@@ -211,27 +250,47 @@ class GuestConnection:
         with suppress(OSError), self._send_lock:
             self._stream.sendall(frames.encode_packets(number, payload))
 
-    def ping(self) -> None:
+    def ping(self, *, only_to_forget: bool = False) -> None:
         """Ping a guest that has requests open, and disconnect if it stays silent. Never blocks.
 
-        The pings also tell the guest that its worker is alive.
+        The pings also tell the guest that its worker is alive, and which calls it may forget.
         """
-        if not self._is_busy:
+        if self._is_busy and not only_to_forget:
+            # Count pings instead of seconds, so that a worker that was paused does not time its guests out.
+            self._missed_pings += 1
+        elif not self._forgotten:
             return
-        # Count pings instead of seconds, so that a worker that was paused does not time its guests out.
-        self._missed_pings += 1
         if self._missed_pings > MAX_MISSED_PINGS:
-            self.close("stopped answering")
+            self.is_silent = True
+            self.close()
         elif self._send_lock.acquire(blocking=False):
-            with suppress(OSError):
-                self._stream.send(_PING, socket.MSG_DONTWAIT)
-            self._send_lock.release()
+            message = {"op": "ping", "forget": (forgotten := self._take_forgotten(_MAX_FORGOTTEN_PER_PING))}
+            try:
+                self._stream.send(
+                    b"".join(frames.encode(frames.CONTROL_CHANNEL, message)), socket.MSG_DONTWAIT
+                )
+            except OSError:
+                self._forgotten.extend(forgotten)
+            finally:
+                self._send_lock.release()
+
+    def close_unstopped(self) -> None:
+        """Disconnect because a cancelled request has not ended. That is a fault if pings get answers."""
+        self.is_silent = self._missed_pings > 1
+        self.close(None if self.is_silent else "did not stop when told to")
 
     def close(self, fault: str | None = None) -> None:
         """Shut the socket down, which ends the reader thread. Only the first `fault` is kept."""
         self.fault = self.fault or fault
         with suppress(OSError):
             self._stream.shutdown(socket.SHUT_RDWR)
+
+    def _take_forgotten(self, limit: int) -> list[str]:
+        taken: list[str] = []
+        with suppress(IndexError):  # another thread has taken the rest
+            while len(taken) < limit:
+                taken.append(self._forgotten.popleft())
+        return taken
 
     @property
     def _is_busy(self) -> bool:
@@ -249,7 +308,8 @@ class GuestConnection:
         except OSError:
             pass
         finally:
-            self.close("ended" if self._is_busy else None)
+            self.was_interrupted = self._is_busy
+            self.close()
             with self._send_lock:
                 self._stream.close()
             self.ended.set()
@@ -285,6 +345,7 @@ class GuestConnection:
         if not self._has_hello:  # parsed here, because masking the events that follow needs its secrets
             hello = parse_as(Hello, message)
             self._has_hello, self.secrets, self.code_digest = True, hello.secrets, hello.code_digest
+            self.calls_at_start = hello.calls
             self._hello.put(hello)
         elif message.get("kind") == "event" and self._observer is not None:
             self._observer.on_event(self, message)
@@ -308,6 +369,8 @@ def _parse_final_message(
     final = parse_as(FinalMessage, message)
     if notices is not None:
         notices.extend(final.notices)
+    if final.stop_reason:
+        cancel_scope.cancel(final.stop_reason)
     if final.kind == "stopped":
         raise call_error(cancel_scope.reason or "requested")
     if final.kind == "failed":

@@ -43,6 +43,8 @@ class GuestEventRouter:
             logger.warning(
                 "The guest of the environment %s %s during a call.", self._environment_id, connection.fault
             )
+        elif connection.was_interrupted and not connection.fault:
+            logger.warning("The connection to the environment %s ended during a call.", self._environment_id)
 
     def _log_error(self, connection: GuestConnection, event: GuestMessage, *, is_fatal: bool) -> None:
         mask = self._masker(connection)

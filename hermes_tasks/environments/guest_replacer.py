@@ -68,7 +68,7 @@ class GuestReplacer:
 
         The caller holds the session's lock, so nothing else acts on the environment while it is retired.
         """
-        if not self.is_due(environment) or record.has_processes:
+        if not self.is_due(environment) or record.has_processes or record.has_orphaned_calls:
             return False
         if not self._records.may_replace_guest(environment.connection.code_digest):
             return False

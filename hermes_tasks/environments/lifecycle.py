@@ -8,10 +8,11 @@ from hermes_tasks.backends.base import Backend, BackendError
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
+from hermes_tasks.environments.attacher import Attacher
 from hermes_tasks.environments.background_jobs import BackgroundJobs
-from hermes_tasks.environments.connector import GuestConnector, OtherProtocolError
+from hermes_tasks.environments.connector import OtherProtocolError
 from hermes_tasks.environments.environment import Environment
-from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
+from hermes_tasks.environments.guest_connection import short_deadline
 from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.places import BackendProvider, place_id
 from hermes_tasks.environments.provisioner import Progress, Provisioner
@@ -46,19 +47,19 @@ class Lifecycle:
         workspaces: WorkspaceStore,
         locks: SessionLocks,
         jobs: BackgroundJobs,
-        connector: GuestConnector,
+        attacher: Attacher,
         provisioner: Provisioner,
         replacer: GuestReplacer,
     ) -> None:
-        self.held: dict[str, Environment] = {}
-        """The environments that this worker is attached to, by id. Only this class changes it."""
+        self.held = attacher.held
         self._store = store
         self._provider = provider
         self._records = records
         self._workspaces = workspaces
         self._locks = locks
         self._jobs = jobs
-        self._connector = connector
+        self._attacher = attacher
+        attacher.reconnect = self._reconcile_soon
         self._provisioner = provisioner
         self._replacer = replacer
 
@@ -80,7 +81,7 @@ class Lifecycle:
                 else:
                     environment = self._reattach(record)
                     if environment and create and self._replacer.replace_if_idle(environment, record):
-                        self._detach(record.id)
+                        self._attacher.detach(record.id)
                         environment = self._reattach(record)
                     if environment:
                         return environment
@@ -90,6 +91,19 @@ class Lifecycle:
                 backend = self._provider.backend(settings.profile.terminal)
                 self._remove_if_deleted(backend, place_id(backend), session.key, even_if_held=True)
             return self._create(call, settings, progress)
+
+    def attach(self, environment_id: str) -> Environment | None:
+        """Return an environment in which a call has begun, even a retired one. Return None if it is gone."""
+        known = self._records.read(environment_id)
+        if known is None:
+            return None
+        with self._locks.hold(known.session):
+            record = self._records.read(environment_id)
+            if record is not None and not record.is_ours:
+                raise call_error("worker_lost")
+            if record is None or self._attacher.find_backend(record) is None:
+                return None
+            return self._connect(record)
 
     def release(self, environment: Environment) -> None:
         """End a call's use of an environment. After a retired one's last call, schedule its destruction."""
@@ -101,12 +115,14 @@ class Lifecycle:
         """Terminate an environment that is dead, retired, idle or too old, or schedule its next check."""
         with self._locks.hold(known.session):
             record = self._records.read(known.id)
-            if record is None or not record.is_ours or self._was_taken_over(record):
-                self._detach(known.id)
+            if record is None or not record.is_ours or self._attacher.was_taken_over(record):
+                self._attacher.detach(known.id)
             elif record.is_current and record.has_awaiting_calls:
                 if environment := self._reattach(record):
                     self._keep_for_approval(environment, record)
             elif not record.is_current or record.age_seconds >= record.max_age_seconds:
+                if (held := self.held.get(record.id)) and held.has_calls:
+                    self._connect(record)
                 self._terminate(record, "age")
             elif environment := self._reattach(record):
                 self._expire_if_idle(environment, record)
@@ -121,7 +137,7 @@ class Lifecycle:
             for environment_id in ids:
                 if record := self._records.read(environment_id):
                     self._terminate(record, "closed", timeout=TIMINGS.guest_stop_timeout)
-                self._detach(environment_id)
+                self._attacher.detach(environment_id)
 
     def remove_deleted(self, backend: Backend, place: str, workspace: str) -> None:
         """Remove a deleted session's workspace, unless another worker holds its environment."""
@@ -129,9 +145,9 @@ class Lifecycle:
             self._remove_if_deleted(backend, place, workspace, even_if_held=False)
 
     def detach_all(self) -> None:
-        """Close every connection. Each guest kills its foreground work, and may wait for another worker."""
+        """Close every connection. Each guest waits for another worker."""
         for environment_id in list(self.held):
-            self._detach(environment_id)
+            self._attacher.detach(environment_id)
 
     # Creating and attaching
 
@@ -140,7 +156,7 @@ class Lifecycle:
         if environment.record.is_current:
             self._restore_seen_files(environment)
             environment.has_lost_files = _has_lost_files(environment)
-        self._hold(environment)
+        self._attacher.hold(environment)
         if not environment.record.is_current:
             self._terminate(environment.record, "closed")
             raise call_error("session_closed", started=False)
@@ -154,83 +170,48 @@ class Lifecycle:
                 environment.request("restore_seen_files", by_session, Message, short_deadline())
 
     def _reattach(self, record: EnvironmentRecord) -> Environment | None:
-        """Return a current environment with a live connection. Failing that, terminate it and return None."""
+        """Return a current environment that can take calls. Failing that, terminate it and return None."""
         held = self.held.get(record.id)
-        if held and held.is_alive and not held.is_retired:
+        if held and held.is_retired and self._attacher.is_holder(record):  # its termination was interrupted
+            self._terminate(record, "lost")
+            return None
+        return self._connect(record)
+
+    def _connect(self, record: EnvironmentRecord) -> Environment | None:
+        """Return an environment with a live connection, or terminate it if its guest is gone or misbehaves.
+
+        Raises `BackendError`, and leaves the environment alone, if it cannot be reached.
+        """
+        held = self.held.get(record.id)
+        if held and held.is_alive:
             return held
-        backend = self._backend_for(record)
-        # An environment that lost a call is not reused, because that call may have left anything behind.
-        is_tainted = held and self._is_holder(record) and (held.connection.fault or held.is_retired)
+        backend = self._attacher.find_backend(record)
+        fault = held.connection.fault if held and self._attacher.is_holder(record) else None
         try:
-            if backend is not None and not is_tainted and (environment := self._attach(record, backend)):
+            if backend is not None and not fault and (environment := self._attacher.attach(record, backend)):
                 return environment
         except OtherProtocolError:
             self._terminate(record, "protocol")
             return None
-        if held:
-            was_out_of_memory = not held.is_alive and held.ran_out_of_memory()
-        else:
-            was_out_of_memory = backend is not None and backend.ran_out_of_memory(record.id)
+        was_out_of_memory = backend is not None and not fault and backend.ran_out_of_memory(record.id)
         if was_out_of_memory:
             logger.warning("The environment %s ran out of memory.", record.id)
+        if held:
+            cause = "ran out of memory" if was_out_of_memory else held.connection.describe_end()
+            if held.connection.was_interrupted and not (fault or was_out_of_memory):
+                logger.warning("The guest of the environment %s %s during a call.", record.id, cause)
+            held.mark_lost(cause)
         self._terminate(record, "memory" if was_out_of_memory else "lost")
         return None
 
-    def _attach(self, record: EnvironmentRecord, backend: Backend) -> Environment | None:
-        """Become the holder of a running environment. Return None if its guest is gone or refuses."""
-        fencing_token = self._records.hold(record.id, record.lifetime_seconds / 2)
-        if fencing_token is None:
-            raise call_error("worker_lost", started=False)
-        stream = backend.attach(record.id)
-        if stream is None:
-            return None
-        connection = self._connector.connect(stream, record.id, record.profile, record.secret, fencing_token)
-        if connection is None:
-            return None
-        environment = Environment(record, backend, connection)
-        self._hold(environment)
-        return environment
+    def _reconcile_soon(self, environment: Environment) -> None:
+        """Find out in the background whether the guest or only the transport has gone."""
+        record = environment.record
+        # Attaching to a container that is still shutting down can fail with any error, so retry.
+        job = partial(with_retries, partial(self.reconcile, record), (BackendError,), attempts=3)
+        self._jobs.add(record.place, f"{record.id} {id(environment.connection)}", job)
 
-    def _hold(self, environment: Environment) -> None:
-        """Add an environment to `held`, and arrange to reconcile it when its connection ends."""
-        environment_id = environment.record.id
-        environment.connection.add_disconnect_callback(partial(self._on_disconnect, environment_id))
-        self.held[environment_id] = environment
-
-    def _on_disconnect(self, environment_id: str, connection: GuestConnection) -> None:
-        held = self.held.get(environment_id)
-        if held is not None and held.connection is connection:
-            # Attaching to a container that is still shutting down can fail with any error, so retry.
-            job = partial(with_retries, partial(self.reconcile, held.record), (BackendError,), attempts=3)
-            self._jobs.add(held.record.place, f"{environment_id} {id(connection)}", job)
-
-    def _is_holder(self, record: EnvironmentRecord) -> bool:
-        """Return whether the last attach to the guest was made under this worker's current lease."""
-        return record.holder == self._records.lease()
-
-    def _was_taken_over(self, record: EnvironmentRecord) -> bool:
-        """Return whether this worker has a connection from before the environment's holder changed."""
-        return record.id in self.held and not self._is_holder(record)
-
-    def _backend_for(self, record: EnvironmentRecord) -> Backend | None:
-        """Return a backend that reaches the environment's place, preferably with its profile's settings."""
-        if held := self.held.get(record.id):
-            return held.backend
-        group = self._provider.reachable_places().get(record.place)
-        if group is None:
-            return None
-        with suppress(CallFailedError):  # the profile has been removed
-            terminal = self._provider.settings(record.profile).profile.terminal
-            if terminal in group.terminals:
-                return self._provider.backend(terminal)
-        return group.backend
-
-    # Detaching and terminating
-
-    def _detach(self, environment_id: str) -> None:
-        self._provisioner.forget(environment_id)
-        if held := self.held.pop(environment_id, None):
-            held.connection.close()
+    # Terminating
 
     def _expire_if_idle(self, environment: Environment, record: EnvironmentRecord) -> None:
         idle_seconds = 0.0
@@ -268,23 +249,26 @@ class Lifecycle:
         With a `timeout`, wait that long for running calls and then destroy it regardless. Without one, an
         environment that has running calls is only retired, and `release` comes back here after the last.
         """
-        held, backend = self.held.get(record.id), self._backend_for(record)
+        held, backend = self.held.get(record.id), self._attacher.find_backend(record)
         # Only the guest has its processes' logs and the versions of the files that the session has seen.
         needs_guest = record.has_processes or not (record.is_held or reason == "closed")
         may_answer = reason not in ("lost", "memory", "protocol")
         if backend and not held and needs_guest and record.is_current and may_answer:
             with suppress(BackendError):
                 try:
-                    held = self._attach(record, backend)
+                    held = self._attacher.attach(record, backend)
                 except OtherProtocolError:  # the fingerprint differs by version, even for equal settings
                     reason = "protocol" if reason == "settings" else reason
         retired = self._records.retire(record.id, reason)
         if retired is None or not retired.is_ours or (backend is None and retired.is_held):
             return  # another worker destroys it, or has done so
-        if held and not held.retire(timeout) and held.is_alive and not timeout:
+        if held and not held.retire(timeout) and not held.is_lost and not timeout:
             self._records.hold(record.id, record.lifetime_seconds / 2)
             return
-        self.held.pop(record.id, None)
+        if retired.has_orphaned_calls and may_answer and not timeout and not (held and held.is_lost):
+            return  # each sweep comes back here until they have ended
+        if self.held.pop(record.id, None) and held:
+            held.mark_lost("ended")
         exit_reply = _request_exit(held) if held else None
         if exit_reply:
             self._save_exit_state(record, exit_reply)
@@ -320,7 +304,7 @@ class Lifecycle:
             return
         record = self._records.read(environment_id) if environment_id else None
         if record is not None and record.place == place:
-            if record.is_held and not (self._is_holder(record) or even_if_held):
+            if record.is_held and not (self._attacher.is_holder(record) or even_if_held):
                 return
             self._terminate(record, "closed", timeout=TIMINGS.guest_stop_timeout)
         elif environment_id:  # its record may have expired while no worker could reach the place

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -10,8 +11,9 @@ from functools import partial
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
-from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.environment import Environment, check_still_waiting
 from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import LifetimeUpdater
@@ -83,11 +85,13 @@ class EnvironmentManager:
         cancel_scope: CancelScope,
         emit: Emit,
         notices: list[str],
+        inherited: Environment | None = None,
     ) -> Iterator[Callable[[], Environment]]:
         """Yield a function that returns the call's environment, and starts it on first use if necessary.
 
         The call and its nested calls keep that environment until the block ends, even if it is retired.
-        Progress events go to `emit`, and notices for the model are appended to `notices`.
+        Progress events go to `emit`, and notices for the model are appended to `notices`. `inherited` is
+        the environment in which an earlier worker has started the call's work.
         """
         if call.other_copies:
             workers = ", ".join(call.other_copies)
@@ -95,6 +99,11 @@ class EnvironmentManager:
                 "The workspace %s has an older copy on %s, which is kept.", call.session.key, workers
             )
             notices.append(diverged_notice(workers))
+        if call.takeover:
+            notices.extend(call.takeover.notices)
+        if inherited:
+            yield lambda: inherited
+            return
         environment: Environment | None = None
         lock = threading.Lock()  # nested calls run in threads of their own
 
@@ -102,8 +111,7 @@ class EnvironmentManager:
             nonlocal environment
             with lock:
                 if environment is None:
-                    environment = self._enter(call, settings, cancel_scope, emit)
-                    notices.extend(self._take_notices(call, settings, environment))
+                    environment = self._enter_and_record(call, settings, cancel_scope, emit, notices)
                 return environment
 
         try:
@@ -111,6 +119,25 @@ class EnvironmentManager:
         finally:
             if environment is not None:
                 self._lifecycle.release(environment)
+
+    @contextmanager
+    def resume(
+        self, environment_id: str, cancel_scope: CancelScope, give_up_at: float
+    ) -> Iterator[Environment]:
+        """Yield the environment of a call that is being taken over, or raise `CallFailedError`."""
+        while True:
+            with suppress(BackendError, BrokerUnavailableError, CallFailedError):
+                environment = self._lifecycle.attach(environment_id)
+                if environment is None or environment.enter(even_if_retired=True):
+                    break
+            check_still_waiting(cancel_scope, give_up_at, None)
+            time.sleep(TIMINGS.reconnect_interval)
+        if environment is None:
+            raise call_error("worker_lost")
+        try:
+            yield environment
+        finally:
+            self._lifecycle.release(environment)
 
     def close(self, call: ClaimedCall) -> None:
         """Terminate a closed session's environments, and abandon a start that is under way."""
@@ -124,13 +151,60 @@ class EnvironmentManager:
         """Return the session's environment if it is running. Never start one."""
         return self._lifecycle.obtain(call, lambda _: None, create=False)
 
-    def _enter(
+    def _enter_and_record(
+        self,
+        call: ClaimedCall,
+        settings: ProfileSettings,
+        cancel_scope: CancelScope,
+        emit: Emit,
+        notices: list[str],
+    ) -> Environment:
+        """Return the session's environment, with this call counted as running in it.
+
+        The call's record then names that environment. The claim has seen to that, unless it has changed.
+        """
+        recorded = call.takeover.environment if call.takeover else call.session.environment
+        environment = self._lifecycle.held.get(call.session.environment or "")
+        if not (
+            environment is not None
+            and environment.record.fingerprint == settings.fingerprint
+            and not self._replacer.is_due(environment)  # `Lifecycle.obtain` replaces its guest
+            and environment.enter()
+        ):
+            if recorded:  # it may be about to end, and a takeover would then give the call up for lost
+                self._record(call, None, [], cancel_scope)
+            recorded, environment = None, self._wait_for_start(call, settings, cancel_scope, emit)
+        try:
+            is_new = call.session.last_environment != environment.record.id
+            # Each session that shares the environment is told of it once.
+            news = [*new_environment_notices(call, environment), *settings.notices] if is_new else []
+            if is_new or recorded != environment.record.id:
+                inherited = call.takeover.notices if call.takeover else []
+                self._record(call, environment.record.id, [*inherited, *news], cancel_scope)
+            notices.extend(news)
+        except BaseException:
+            self._lifecycle.release(environment)
+            raise
+        return environment
+
+    def _record(
+        self, call: ClaimedCall, environment_id: str | None, notices: list[str], cancel_scope: CancelScope
+    ) -> None:
+        """Store where a call is about to run. Without that, a takeover could start it a second time."""
+        record = partial(recovery.record_environment, self._store, call, environment_id, notices)
+        try:
+            is_ours = retry_while_unavailable(record, lambda: not cancel_scope.reason)
+        except BrokerUnavailableError as error:
+            cancel_scope.raise_if_cancelled()
+            raise _to_call_failure(error) from None
+        if not is_ours:
+            raise call_error("worker_lost", started=False)
+
+    def _wait_for_start(
         self, call: ClaimedCall, settings: ProfileSettings, cancel_scope: CancelScope, emit: Emit
     ) -> Environment:
-        """Return the session's environment, with this call counted as running in it."""
-        environment = self._lifecycle.held.get(call.session.environment or "")
-        if environment is not None and self._replacer.is_due(environment):
-            environment = None  # `Lifecycle.obtain` replaces its guest
+        """Have `Lifecycle` provide the session's environment, and enter it."""
+        environment: Environment | None = None
         is_own_start = False
         for attempt in range(MAX_START_ATTEMPTS):
             if environment is not None:
@@ -163,16 +237,6 @@ class EnvironmentManager:
             start.outcome.set_result(environment)
         else:
             start.outcome.set_exception(failure)
-
-    def _take_notices(
-        self, call: ClaimedCall, settings: ProfileSettings, environment: Environment
-    ) -> list[str]:
-        """Return the notices about a new environment, once for each session that shares it."""
-        if call.session.last_environment == environment.record.id:
-            return []
-        with suppress(BrokerUnavailableError, StoreError):  # at worst the next call repeats the notices
-            recovery.record_environment(self._store, call, environment.record.id)
-        return [*new_environment_notices(call, environment), *settings.notices]
 
 
 def _to_call_failure(error: Exception) -> CallFailedError:

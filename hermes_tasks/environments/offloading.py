@@ -60,12 +60,11 @@ def run_on_output(context: MaskingContext, work: "partial[T]", size: int) -> T:
 class MaskedStream:
     """Masks a stream piece by piece, like `Masker.stream`, but offloads the large pieces."""
 
-    def __init__(self, mask: Masker, cancel_scope: CancelScope) -> None:
+    def __init__(self, mask: Masker) -> None:
         self._mask = mask
-        self._cancel_scope = cancel_scope
         self._held = StreamState()
 
-    def take(self, text: str, *, is_last: bool) -> Iterator[str]:
+    def take(self, text: str, cancel_scope: CancelScope, *, is_last: bool) -> Iterator[str]:
         """Yield the masked text. Raise `CallFailedError` if the call is cancelled while a child works."""
         for start in range(0, len(text) or 1, _MAX_INLINE_BYTES):
             piece = text[start : start + _MAX_INLINE_BYTES]
@@ -75,7 +74,7 @@ class MaskedStream:
             else:
                 description = "Masking the output"
                 masked, self._held = _run_in_child(
-                    work, self._mask, self._cancel_scope, description, _OUTPUT_LIMITS, True
+                    work, self._mask, cancel_scope, description, _OUTPUT_LIMITS, True
                 )
             yield masked
 

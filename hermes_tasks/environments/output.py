@@ -158,6 +158,9 @@ class LiveOutputEmitter:
 
     def __init__(self, emit: Emit | None, mask: Masker, cancel_scope: CancelScope) -> None:
         self.budget = MAX_LIVE_BYTES if emit else 0
+        self.offsets = {"stdout": 0, "stderr": 0}
+        """The bytes of each stream that have arrived."""
+        self._cancel_scope = cancel_scope
         self._emit: Emit = emit or (lambda *_: None)
         self._bytes_left = self._event_bytes_left = self.budget
         self._has_stopped = self._is_slow = False
@@ -166,7 +169,7 @@ class LiveOutputEmitter:
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
         self._held: dict[str, str] = defaultdict(str)
-        self._masked: dict[str, MaskedStream] = defaultdict(partial(MaskedStream, mask, cancel_scope))
+        self._masked: dict[str, MaskedStream] = defaultdict(partial(MaskedStream, mask))
 
     def __enter__(self) -> "LiveOutputEmitter":
         return self
@@ -176,13 +179,18 @@ class LiveOutputEmitter:
 
     def on_message(self, message: dict[str, Any], channel: "Channel | None" = None) -> None:
         """Handle a chunk. While more are waiting, merge them, since masking each can be slow under load."""
-        if message.get("kind") == "output_ended" and self._bytes_left == 0:
+        if message.get("kind") == "attached":
+            # The job may have been stopped meanwhile, which must not cut off the output that it left.
+            self._cancel_scope = CancelScope.shielded(self._cancel_scope.root_session)
+            return
+        if message.get("kind") == "output_ended" and self._bytes_left <= 0:
             self.flush()
             self._bytes_left = -1
             self._stop()
             return
         chunk = parse_as(OutputChunk, message)
         self._bytes_left -= len(chunk.data)
+        self.offsets[chunk.stream] += len(chunk.data)
         if self._bytes_left < 0:
             raise ProtocolError
         # Keep stdout and stderr in order, unless the extra flushes would put the worker further behind.
@@ -215,7 +223,9 @@ class LiveOutputEmitter:
         ready = unfinished.start() if unfinished else len(text)
         self._held[stream] = text[ready:]
         try:
-            for masked in self._masked[stream].take(_ESCAPE.sub("", text[:ready]), is_last=final):
+            for masked in self._masked[stream].take(
+                _ESCAPE.sub("", text[:ready]), self._cancel_scope, is_last=final
+            ):
                 encoded = masked.encode()
                 if shown := encoded[: self._event_bytes_left].decode(errors="ignore"):
                     self._emit("output", {"text": shown, "stream": stream})

@@ -45,7 +45,7 @@ class Provisioner:
         linger: bool,
     ) -> None:
         self.created: dict[str, Backend] = {}
-        """The environments that this worker has reserved, and has neither destroyed nor detached from."""
+        """The environments that this worker has reserved or attached to, until it destroys or leaves them."""
         self.used_places: dict[str, Backend] = {}
         """A backend for each place where this worker has ever reserved an environment."""
         self._provider = provider

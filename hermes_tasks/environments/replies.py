@@ -6,9 +6,10 @@ Model-written code runs beside the guest and could impersonate it, so every mess
 from binascii import a2b_base64
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, InstanceOf, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, ValidationError
 
 from hermes_tasks.common.payload import Payload
+from hermes_tasks.model.reasons import MOVED_REASONS
 from hermes_tasks.model.result import Message
 
 
@@ -20,6 +21,13 @@ def _decode_base64_to_payload(value: object) -> object:
     return Payload(a2b_base64(value)) if isinstance(value, str) else value
 
 
+def _refuse_moved(reason: str) -> str:
+    if reason in MOVED_REASONS:
+        raise ValueError("only the worker knows that")
+    return reason
+
+
+StopReason = Annotated[str, Field(pattern=r"^[a-z_]{1,30}$"), AfterValidator(_refuse_moved)]
 Base64Bytes = Annotated[bytes, BeforeValidator(_decode_base64)]
 Base64Payload = Annotated[InstanceOf[Payload], BeforeValidator(_decode_base64_to_payload)]
 SessionRef = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.[0-9a-f]{16}$")]
@@ -42,6 +50,8 @@ class Hello(Message):
     """The guest's reply to the handshake."""
 
     refusal: str | None = Field(None, max_length=100)
+    calls: list[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]] = Field([], max_length=1000)
+    """The ids of the calls for which it keeps executions."""
     code_digest: str = Field("", max_length=100)
     secrets: dict[str, Annotated[str, Field(max_length=1000)]] = Field({}, max_length=1000)
 
@@ -51,6 +61,30 @@ class FinalMessage(Message):
 
     kind: Literal["done", "failed", "stopped"]
     notices: list[str] = Field(max_length=1000)
+    stop_reason: StopReason | None = None
+    """Why an execution was told to stop. The guest does that itself at the execution's deadline."""
+
+
+class GuestDeadline(Message):
+    """The time that an execution has left."""
+
+    seconds: float = Field(ge=0, allow_inf_nan=False)
+    reason: Literal["deadline", "time_limit"]
+
+
+class AttachedMessage(Message):
+    """The first message after a worker has attached to an execution."""
+
+    deadline: GuestDeadline | None
+    stop_reason: StopReason | None
+    has_ended: bool
+
+
+class ExecutionList(Message):
+    """The reply to `executions`."""
+
+    ids: list[Annotated[str, Field(max_length=300)]]
+    was_dropped: bool
 
 
 class FailureReply(Message):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from hermes_tasks.environments.attacher import Attacher
 from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.backoff import Backoff
 from hermes_tasks.environments.connector import GuestConnector
@@ -48,8 +49,9 @@ class EnvironmentServices:
 
         # Deciding when an environment is created, reattached or ended.
         replacer = GuestReplacer(records, process_events)
+        attacher = Attacher(store, provider, records, connector, self.provisioner)
         self.lifecycle = lifecycle = Lifecycle(
-            store, provider, records, workspaces, locks, jobs, connector, self.provisioner, replacer
+            store, provider, records, workspaces, locks, jobs, attacher, self.provisioner, replacer
         )
         lifetimes = LifetimeUpdater(store, provider, records, jobs, self.provisioner)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.execution.takeover import CallHistory
 
 
 class ActiveCalls:
@@ -14,6 +15,10 @@ class ActiveCalls:
         self.is_halted = False
         self.claimed: dict[str, CancelScope] = {}
         """The tracked calls whose claim has succeeded, each with the scope of its latest claim."""
+        self.histories: dict[str, CallHistory] = {}
+        """The history of each claimed call, by its id."""
+        self.offered: set[str] = set()
+        """The ids of the calls that this worker has tried to hand over."""
         # A call has several scopes while duplicate messages compete for its claim.
         self._by_id: dict[str, list[CancelScope]] = {}
         self._waiters: dict[threading.Event, str] = {}
@@ -38,6 +43,7 @@ class ActiveCalls:
                 if not self._by_id[call_id]:
                     del self._by_id[call_id]
                     self.claimed.pop(call_id, None)
+                    self.histories.pop(call_id, None)
 
     @contextmanager
     def wake_on_answer(self, call_id: str, woken: threading.Event) -> Iterator[None]:

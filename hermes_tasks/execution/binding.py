@@ -65,7 +65,7 @@ class ApprovalBinding(ProposalBinding):
         """Check that a new environment is as good as the one that has gone, and return to the directory."""
         context, record = state.context, state.context.environment().record
         return_to = None if bound.shell_changes else self.cwd
-        shell = context.request("shell_state", {"return_to": return_to}, _ShellStateReply)
+        shell = context.request("shell_state", {"return_to": return_to}, _ShellStateReply, is_repeatable=True)
         has_files = record.persistent and record.place == bound.files_at and not shell.workspace_is_empty
         if bound.files_at and not has_files:
             difference = "does not have the same files"
@@ -107,7 +107,7 @@ def bind(
 
 
 def _bind_environment(context: ToolContext, tool: Tool[ToolContext]) -> BoundEnvironment:
-    shell = context.request("shell_state", {"return_to": None}, _ShellStateReply)
+    shell = context.request("shell_state", {"return_to": None}, _ShellStateReply, is_repeatable=True)
     record = context.environment().record
     return BoundEnvironment(
         id=record.id,

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 from hermes_tasks.common.budget import reserve
@@ -13,9 +14,12 @@ from hermes_tasks.execution.gate import log_unexpected
 from hermes_tasks.execution.operations import get_operation, operations_with_notices
 from hermes_tasks.execution.recorder import CallRecorder, ReportFlusher
 from hermes_tasks.execution.running_call import CallDependencies, RunningCall
+from hermes_tasks.execution.takeover import CallHistory
+from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.model.reasons import MOVED_REASONS, unknown_outcome_error
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.monitoring.logs import CallLogContext
-from hermes_tasks.store import calls
+from hermes_tasks.store import calls, recovery
 from hermes_tasks.store.calls import ClaimedCall
 
 
@@ -36,8 +40,8 @@ class CallRunner:
     def run(self, call_id: str) -> str:
         """Claim a call, run it and store its result.
 
-        Return the call's final status, "awaiting" if it was handed back to await approval, or else why this
-        worker could not claim it.
+        Return the call's final status, "awaiting" if it was handed back to await approval, "moved" if it is
+        no longer this worker's, or else why this worker could not claim it.
         """
         # Reload the configuration first, because after a change the call may belong to another pool.
         self._dependencies.get_config()
@@ -52,43 +56,65 @@ class CallRunner:
             if not isinstance(claimed, ClaimedCall):
                 return claimed or "unclaimed"
             self._active_calls.claimed[call_id] = cancel_scope
-            _set_up_cancel_scope(cancel_scope, claimed)
+            history = self._active_calls.histories[call_id] = CallHistory.for_claim(claimed)
+            cancel_scope.root_session = claimed.session.token
+            if claimed.cancel:
+                cancel_scope.cancel(claimed.cancel)
             recorder = CallRecorder(self._store, self._flusher, call_id, lease_id)
-            call = RunningCall(self._dependencies, claimed, cancel_scope, recorder, cleanup)
+            call = RunningCall(self._dependencies, claimed, cancel_scope, recorder, cleanup, history)
             try:
                 result = _run_operation(call)
             except CallHandedBack:
                 return "awaiting"
+            if cancel_scope.reason in MOVED_REASONS:
+                return "moved"
             result = result.model_copy(update={"worker": self._worker_name})
-            self._dependencies.retry_until_halted(partial(_store_result, recorder, result, cancel_scope))
+            is_stored = self._dependencies.retry_until_halted(
+                partial(_store_result, recorder, result, cancel_scope)
+            )
+            if history.executions.is_used and (is_stored or self._has_ended(call_id)):
+                history.executions.forget(call_id)
             return result.status
 
+    def _has_ended(self, call_id: str) -> bool:
+        """Return whether a call is over although its result was refused. If not, it is being taken over."""
+        with suppress(HermesTasksError):
+            return bool(recovery.find_ended(self._store, [call_id]))
+        return False
+
     def _claim(self, call_id: str, lease_id: str) -> ClaimedCall | str | None:
-        attempt = secrets.token_hex(8)  # lets Redis recognise a retry of a claim whose reply was lost
+        attempt = secrets.token_hex(16)  # lets Redis recognise a retry of a claim whose reply was lost
         claim = partial(calls.claim, self._store, call_id, lease_id, attempt, self._notice_operations)
         return self._dependencies.retry_until_halted(claim)
 
 
-def _set_up_cancel_scope(cancel_scope: CancelScope, claimed: ClaimedCall) -> None:
-    cancel_scope.root_session = claimed.session.token
-    if claimed.cancel:
-        cancel_scope.cancel(claimed.cancel)
-    if claimed.seconds_left is not None:
-        cancel_scope.cancel_after(claimed.seconds_left, "deadline")
-
-
 def _run_operation(call: RunningCall) -> Result:
     """Run the call's operation. Any exception becomes a result, so that the call always ends."""
+    claimed, history = call.claimed, call.history
     try:
-        return get_operation(call.claimed.operation).run(call)
+        if claimed.takeover:
+            dependencies = call.dependencies
+            history.load(
+                dependencies.store, dependencies.environments, claimed, call.cancel_scope, call.cleanup
+            )
+            call.recorder.skip_output(history.output_lengths)
+        if history.environment:  # the guest has the deadline, which an approval may have postponed
+            deferred = history.executions.defer_cancellation(claimed.id, call.cancel_scope)
+            call = replace(call, cancel_scope=call.cleanup.enter_context(deferred))
+        elif claimed.seconds_left is not None:
+            call.cancel_scope.cancel_after(claimed.seconds_left, "deadline")
+        result = get_operation(claimed.operation).run(call)
     except CallFailedError as error:
-        return error.result()
+        result = error.result()
     except Exception as error:
-        return log_unexpected(call.claimed.id, error).result()
+        result = log_unexpected(claimed.id, error).result()
+    if result.status != "lost" and history.executions.has_unattached(claimed.id):
+        return unknown_outcome_error().result()
+    return result
 
 
-def _store_result(recorder: CallRecorder, result: Result, cancel_scope: CancelScope) -> None:
+def _store_result(recorder: CallRecorder, result: Result, cancel_scope: CancelScope) -> bool:
     # A large value may not compress at all, and is copied on its way to Redis.
     size = 3 * result.value.json.size if isinstance(result.value, Encoded) else 0
     with reserve(size, CancelScope.shielded(cancel_scope.root_session)):
-        recorder.finish(result)
+        return recorder.finish(result)

@@ -15,9 +15,7 @@ from hermes_tasks.policy import descriptions
 from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.findings import Finding
 from hermes_tasks.tools.context import RawArguments, ToolContext
-from hermes_tasks.toolsets.names import BASIC_TOOLSETS, RESERVED_TOOL_NAMES
-
-_ENVIRONMENT_TOOLS = frozenset((*BASIC_TOOLSETS["terminal"], *BASIC_TOOLSETS["file"]))
+from hermes_tasks.toolsets.names import BASIC_TOOLSETS, ENVIRONMENT_TOOLS, RESERVED_TOOL_NAMES
 
 
 class CallState:
@@ -52,7 +50,7 @@ class CallState:
     @property
     def returns_unmasked(self) -> bool:
         """Whether the result goes from the environment to a program, which may write it back to a file."""
-        return self.context.nested and self.ran is not None and self.ran.call.tool in _ENVIRONMENT_TOOLS
+        return self.context.nested and self.ran is not None and self.ran.call.tool in ENVIRONMENT_TOOLS
 
     def elapsed(self) -> float:
         return time.monotonic() - self._started_at
@@ -88,7 +86,7 @@ class CallState:
 
     def fetch_cwd(self) -> str:
         """Ask the guest for the session's working directory, and keep it in `cwd`."""
-        self.cwd = self.context.request("info", {}, InfoReply).cwd
+        self.cwd = self.context.request("info", {}, InfoReply, is_repeatable=True).cwd
         return self.cwd
 
     def render(

@@ -10,13 +10,14 @@
 8. Record the call's end in the audit.
 
 A top-level call that needs a person leaves its worker at step 4. After the answer it starts again at step 1,
-and skips step 3 unless the rules have changed.
+and skips step 3 unless the rules have changed. A call whose tool an earlier worker has started skips steps 3
+and 4, and its tool attaches to what the guest is running.
 
 A failure in steps 1 to 5 becomes a result, which takes the remaining steps like any other.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,24 +26,26 @@ from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.common.text import shorten
 from hermes_tasks.execution.approvals import Approval, ApprovalWaiter
 from hermes_tasks.execution.call_state import CallState, unique_reasons
+from hermes_tasks.execution.checkpoints import NestedCallLog
 from hermes_tasks.execution.proposals import ProposalBinding, ProposalBuffer
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.runtime_config import SessionConfig
 from hermes_tasks.execution.sanitize import parse_for_hooks, sanitize_result
 from hermes_tasks.execution.tool_resolver import ToolResolver
 from hermes_tasks.model.arguments import encode_arguments
-from hermes_tasks.model.reasons import NO_WAY_AROUND, tool_changed_error
-from hermes_tasks.model.result import CallFailedError, Receipt, Result
+from hermes_tasks.model.reasons import MOVED_REASONS, NO_WAY_AROUND, tool_changed_error, unknown_outcome_error
+from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.monitoring.logs import CallLogContext, call_log
 from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.policy.calls import AcceptedCall, ToolCall
 from hermes_tasks.policy.findings import Finding, most_severe
 from hermes_tasks.policy.review import PolicyContext
 from hermes_tasks.policy.scope import get_allowed_tools
+from hermes_tasks.store.audit import AuditEntry
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.tools.context import RawArguments, ToolContext
 from hermes_tasks.tools.process import get_process_input
-from hermes_tasks.toolsets.names import RESERVED_TOOL_NAMES
+from hermes_tasks.toolsets.names import ENVIRONMENT_TOOLS, RESERVED_TOOL_NAMES
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +67,8 @@ class Gate:
         approvals: ApprovalWaiter,
         observer: CallObserver,
         proposals: ProposalBuffer,
+        nested_log: NestedCallLog,
+        inherited_entries: Mapping[str, AuditEntry],
     ) -> None:
         """`config` is from the call's start. `load_config` returns the current one, for a choice of tools."""
         self._claimed = claimed
@@ -74,7 +79,8 @@ class Gate:
         self._approvals = approvals
         self._observer = observer
         self._proposals = proposals
-        self._receipts: list[Receipt] = []
+        self._nested_log = nested_log
+        self._inherited_entries = inherited_entries
         self._label = None if claimed.operation == "tool" else claimed.tool
         """The audit's name for an operation, such as `exec`, that passes the gate in a tool's place."""
 
@@ -86,7 +92,7 @@ class Gate:
             if self._claimed.resumption and not context.nested:
                 state.add_elapsed(self._claimed.resumption.elapsed_seconds)
                 context.notices.extend(self._claimed.resumption.notices)
-            else:
+            elif context.id not in self._inherited_entries:
                 self._log("A call has started.", state)
             try:
                 result = self._check_and_run(state)  # steps 1 to 5
@@ -94,6 +100,12 @@ class Gate:
                 result = state.failure_result(error)
             except Exception as error:
                 result = state.failure_result(log_unexpected(context.id, error))
+            if (
+                context.cancel_scope.reason in MOVED_REASONS
+            ):  # its result will come from Redis or another worker
+                return result
+            if context.executions.has_unattached(context.id):
+                result = state.failure_result(unknown_outcome_error())
             result = self._sanitize(state, result)  # 6
             result = self._run_post_call_hooks(state, result)  # 7
             result = self._record_end(state, result)  # 8
@@ -101,6 +113,8 @@ class Gate:
         return result
 
     def _check_and_run(self, state: CallState) -> Result:
+        if self._claimed.takeover and self._has_begun_elsewhere(state):
+            return self._continue(state)
         try:
             tool, accepted = self._accept(state)  # 1 and 2
         except CallFailedError:
@@ -110,7 +124,7 @@ class Gate:
                 raise tool_changed_error(started=False) from None
             raise
         finally:  # only now is it known which tool this is, if any
-            if not (state.context.nested or self._claimed.resumption):
+            if not (state.context.nested or self._claimed.resumption or self._claimed.takeover):
                 self._observer.started(state.context, state.tool, self._claimed.waited_seconds)
         if approval := self._approvals.rejoin(state):
             return self._run_tool(state, self._check_binding(state, tool, accepted, approval), accepted)
@@ -124,6 +138,22 @@ class Gate:
             approval = self._approvals.ask(state, tool, accepted, findings)
             tool = self._check_binding(state, tool, accepted, approval)
         return self._run_tool(state, tool, accepted)  # 5
+
+    def _has_begun_elsewhere(self, state: CallState) -> bool:
+        """Return whether an earlier worker has started the tool, or may have."""
+        context = state.context
+        if context.executions.is_inherited(context.id):
+            return True
+        # For a tool that acts through the guest, having no execution there proves that it has done nothing.
+        runs_in_worker = context.nested and state.name not in ENVIRONMENT_TOOLS
+        return runs_in_worker and context.nested_calls.may_have_started(context.id)
+
+    def _continue(self, state: CallState) -> Result:
+        """Continue a call that has passed the policy on an earlier worker, if its work is in the guest."""
+        state.audit_entry |= {"decision": "allow", **self._inherited_entries.get(state.context.id, {})}
+        if state.context.nested and state.name not in ENVIRONMENT_TOOLS:
+            raise unknown_outcome_error()
+        return self._run_tool(state, *self._accept(state))
 
     # Steps 1 and 2: resolve and validate
 
@@ -167,7 +197,10 @@ class Gate:
         state.audit_entry["tool"] = self._label or tool.name
         try:
             parsed.raise_if_refused()
-            arguments = tool.schema.accept(parsed.checked, partial(tool.validate, context))
+            # A profile's limits may have been lowered since an inherited call was accepted.
+            is_inherited = context.executions.is_inherited(context.id)
+            validate = (lambda _: iter(())) if is_inherited else partial(tool.validate, context)
+            arguments = tool.schema.accept(parsed.checked, validate)
         except CallFailedError as error:
             if tool.is_deferred or state.via_tool_call or context.made_by == "javascript":
                 error.message += f" See its declaration: tool_describe with the name '{tool.name}'."
@@ -320,12 +353,10 @@ class Gate:
             entry["decision"] = "deny"
         if state.context.nested:
             entry |= {"status": result.status, "duration": round(state.elapsed(), 6)}
-            self._receipts.append(Receipt.model_validate(entry))
-            self._recorder.record({**entry, "code": result.error.code if result.error else ""}, at_once=False)
+            self._nested_log.add({**entry, "code": result.error.code if result.error else ""})
             return result
         self._recorder.final_audit_entry = entry
-        if self._receipts:
-            receipts = sorted(self._receipts, key=lambda it: int(it.id.rpartition(".")[2]))
+        if receipts := self._nested_log.receipts():
             result = result.model_copy(update={"calls": receipts})
         return self._proposals.attach(result, state.context)
 

@@ -21,6 +21,7 @@ from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.sanitize import sanitize_result
 from hermes_tasks.model.result import CallFailedError, Message, Result
 from hermes_tasks.tools.context import ToolContext
+from hermes_tasks.toolsets.names import ENVIRONMENT_TOOLS
 
 _PLAN_MODE_MESSAGE = "The session is in plan mode, in which nothing is written to its environment."
 
@@ -33,6 +34,12 @@ class Operation:
     """It may raise `CallFailedError` instead of returning a failed result."""
     shows_notices: bool = False
     """Whether the caller sees the result's notices. If not, one about the workspace is kept for later."""
+    is_recoverable: bool = False
+    """Whether another worker can take a call over, by running the operation again from its start.
+
+    It must then have no effect except through `ToolContext.request`, or none that matters if it is repeated.
+    Given the same replies, it must send the same requests.
+    """
 
 
 def _call_tool(call: RunningCall) -> Result:
@@ -44,7 +51,7 @@ def _call_tool(call: RunningCall) -> Result:
 def _get_info(call: RunningCall) -> Result:
     """Describe the session's environment, starting it if necessary."""
     with call.open_context(call.load_config()) as context:
-        info = context.request("info", {}, InfoReply).model_dump()
+        info = context.request("info", {}, InfoReply, is_repeatable=True).model_dump()
         value = {"backend": context.profile.terminal.backend, **info}
         return sanitize_result(Result(status="ok", value=value), context)
 
@@ -81,16 +88,22 @@ def _close_children(call: RunningCall) -> Result:
 # The names are stored in call records.
 OPERATIONS: dict[str, Operation] = {
     "tool": Operation(_call_tool, shows_notices=True),
-    "info": Operation(_get_info),
+    "info": Operation(_get_info, is_recoverable=True),
     "upload": Operation(_upload),
     "download": Operation(_download),
-    "close": Operation(_close),
-    "close_children": Operation(_close_children),
+    "close": Operation(_close, is_recoverable=True),
+    "close_children": Operation(_close_children, is_recoverable=True),
 }
 
 
 def operations_with_notices() -> list[str]:
     return [name for name, operation in OPERATIONS.items() if operation.shows_notices]
+
+
+def list_recoverable() -> list[str]:
+    """Return the names of the recoverable operations, and those of such tools as `tool:<name>`."""
+    tools = [f"tool:{name}" for name in sorted((*ENVIRONMENT_TOOLS, "execute_code"))]
+    return [*tools, *(name for name, operation in OPERATIONS.items() if operation.is_recoverable)]
 
 
 def get_operation(name: str) -> Operation:
@@ -109,7 +122,7 @@ def _run_audited(
     result is sanitized, and plan mode refuses it if it `writes`.
     """
     config = call.load_config()
-    is_refused = writes and config.scope.plan_mode
+    is_refused = writes and config.scope.plan_mode and not call.history.environment
     with call.open_context(config) as context:
         audit_entry = {
             "id": context.id,

@@ -56,6 +56,7 @@ class Outbox:
     """
 
     def __init__(self) -> None:
+        self._inherited_lengths: dict[str, int] = {}
         self.waiting_audit_entries = 0
         self._waiting: deque[OutboxItem] = deque()
         self._count = 0
@@ -69,6 +70,10 @@ class Outbox:
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
+    def skip_output(self, lengths: dict[str, int]) -> None:
+        """Drop the first characters of each stream, which an earlier worker has stored."""
+        self._inherited_lengths = {name: length for name, length in lengths.items() if length}
+
     def add_audit_entry(self, entry: dict[str, Any]) -> None:
         self.waiting_audit_entries += 1
         self._append(AUDIT, json.dumps(entry))
@@ -76,9 +81,12 @@ class Outbox:
     def add_event(self, kind: str, fields: dict[str, Any]) -> bool:
         """Add an event. Return False if it was dropped, wholly or partly, for lack of room."""
         if kind == "output":
-            text = fields["text"]
+            stream, text = fields["stream"], fields["text"]
+            if (known := self._inherited_lengths.get(stream, 0) - self._lengths[stream]) > 0:
+                self._lengths[stream] += min(known, len(text))
+                text = text[known:]
             pieces = (text[start : start + MAX_ITEM_CHARS] for start in range(0, len(text), MAX_ITEM_CHARS))
-            return all(self._add_output(fields["stream"], piece) for piece in pieces)
+            return all(self._add_output(stream, piece) for piece in pieces)
         data = replace_surrogates(json.dumps(fields, ensure_ascii=False))
         self._progress_bytes += len(data.encode())
         return self._progress_bytes <= MAX_PROGRESS_BYTES and self._append_event(kind, data)
@@ -118,7 +126,7 @@ class Outbox:
 
     @property
     def _packs_all_output(self) -> bool:
-        return sum(self._lengths.values()) <= MAX_PACKED_OUTPUT_CHARS
+        return not self._inherited_lengths and sum(self._lengths.values()) <= MAX_PACKED_OUTPUT_CHARS
 
     def _add_output(self, stream: str, text: str) -> bool:
         last = self._waiting[-1] if self._waiting else None

@@ -1,7 +1,9 @@
 """Collects the proposals of one top-level call. They are stored only if that call succeeds."""
 
 import json
+import os
 import threading
+from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain
 from tempfile import SpooledTemporaryFile
@@ -10,7 +12,7 @@ from typing import NamedTuple
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.encoded import with_proposals
-from hermes_tasks.common.payload import INLINE_BYTES, Payload
+from hermes_tasks.common.payload import CHUNK_BYTES, INLINE_BYTES, Payload
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.model.arguments import MAX_ARGUMENT_BYTES, MIB
 from hermes_tasks.model.result import CallFailedError, Message, Proposal, Result
@@ -48,14 +50,37 @@ class ProposalBuffer:
     def __init__(self, recorder: CallRecorder, cleanup: ExitStack) -> None:
         self._recorder = recorder
         self._cleanup = cleanup
-        self._entries: list[_BufferedProposal] = []
+        self._entries: dict[str, tuple[int, _BufferedProposal]] = {}
+        """Each proposal by its id, with the position of its contents in the file."""
         self._file = cleanup.enter_context(SpooledTemporaryFile(INLINE_BYTES))  # noqa: SIM115
         self._argument_bytes = self._rendered_bytes = 0
         self._lock = threading.Lock()
 
     def add(self, accepted: AcceptedCall, rendered: Payload, binding: ProposalBinding) -> Result:
         """Buffer a proposal, and return the result that the proposing call gets instead of running."""
-        call, arguments = accepted.call, accepted.encoded()
+        call = accepted.call
+        self._store(call.call_id, call.tool, binding.model_dump_json(), accepted.encoded(), rendered)
+        return Result(status="proposed", value={"proposed": True, "id": call.call_id})
+
+    def export(self, call_id: str) -> list[str | Payload] | None:
+        """Return a call's proposal for `restore` on another worker, or None if it has made none."""
+        with self._lock:
+            if call_id not in self._entries:
+                return None
+            position, it = self._entries[call_id]
+            self._file.seek(position)
+            contents = [Payload(self._read_chunks(size)) for size in (it.arguments_size, it.rendered_size)]
+            self._file.seek(0, os.SEEK_END)
+        return [it.id, it.tool, it.binding, *contents]
+
+    def restore(self, exported: list[str]) -> None:
+        call_id, tool, binding, arguments, rendered = exported
+        self._store(call_id, tool, binding, Payload(arguments.encode()), Payload(rendered.encode()))
+
+    def _read_chunks(self, size: int) -> Iterator[bytes]:
+        return (self._file.read(min(CHUNK_BYTES, size - done)) for done in range(0, size, CHUNK_BYTES))
+
+    def _store(self, call_id: str, tool: str, binding: str, arguments: Payload, rendered: Payload) -> None:
         # Parsed lists and objects take far more memory than their brackets do.
         containers = sum(it.count(b"[") + it.count(b"{") for it in rendered.chunks())
         rendered_bytes = rendered.size + _BYTES_PER_CONTAINER * containers
@@ -71,13 +96,10 @@ class ProposalBuffer:
                 raise CallFailedError("limit_exceeded", message, limit="proposals")
             self._argument_bytes += arguments.size
             self._rendered_bytes += rendered_bytes
+            entry = _BufferedProposal(call_id, tool, binding, arguments.size, rendered.size)
+            self._entries[call_id] = self._file.tell(), entry
             for chunk in chain(arguments.chunks(), rendered.chunks()):
                 self._file.write(chunk)
-            entry = _BufferedProposal(
-                call.call_id, call.tool, binding.model_dump_json(), arguments.size, rendered.size
-            )
-            self._entries.append(entry)
-        return Result(status="proposed", value={"proposed": True, "id": call.call_id})
 
     def attach(self, result: Result, context: ToolContext) -> Result:
         """Add the proposals to a successful result, and give them to the recorder to store."""
@@ -92,7 +114,7 @@ class ProposalBuffer:
         self._cleanup.callback(self._recorder.proposed.clear)  # the recorder can outlive the call
         self._file.seek(0)
         proposals = []
-        for it in self._entries:
+        for _, it in self._entries.values():
             arguments, rendered = self._file.read(it.arguments_size), self._file.read(it.rendered_size)
             self._recorder.proposed.append(ProposedCall(it.id, it.tool, arguments, it.binding, rendered))
             proposals.append(Proposal(id=it.id, tool=it.tool, **json.loads(rendered)))

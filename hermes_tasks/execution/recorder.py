@@ -91,6 +91,10 @@ class CallRecorder:
                 self.notices.append(GAP_NOTICE)
             self._schedule()
 
+    def skip_output(self, lengths: dict[str, int]) -> None:
+        """Continue the live output after the characters that an earlier worker has stored, by stream."""
+        self._outbox.skip_output(lengths)
+
     def record(self, entry: audit.AuditEntry, *, at_once: bool) -> None:
         """Buffer an audit entry. With `at_once`, also send it before returning, unless Redis is unavailable.
 

@@ -17,11 +17,13 @@ from hermes_tasks.common.suspension import Suspension
 from hermes_tasks.environments.manager import EnvironmentManager
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.approvals import ApprovalWaiter
+from hermes_tasks.execution.checkpoints import NestedCallLog
 from hermes_tasks.execution.gate import Gate
 from hermes_tasks.execution.gateway_tools import GatewayToolProxy
 from hermes_tasks.execution.proposals import ProposalBuffer
 from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.execution.runtime_config import LoadedConfig, SessionConfig, WorkerServices
+from hermes_tasks.execution.takeover import CallHistory
 from hermes_tasks.execution.tool_resolver import ToolResolver
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.model.reasons import call_error
@@ -70,6 +72,7 @@ class RunningCall:
     recorder: CallRecorder
     cleanup: ExitStack
     """Closed after the result has been stored."""
+    history: CallHistory
 
     def load_config(self, selections: str | None = None) -> SessionConfig:
         """Return the session's configuration, as the worker's files have it now.
@@ -100,6 +103,9 @@ class RunningCall:
             self.load_config,
             services.source_manager.embeddings,
         )
+        history, proposals = self.history, ProposalBuffer(recorder, self.cleanup)
+        signing_key = claimed.takeover.first_attempt if claimed.takeover else claimed.attempt
+        nested_log = NestedCallLog(recorder, proposals, signing_key)
         gate = Gate(
             claimed=claimed,
             config=config,
@@ -110,10 +116,12 @@ class RunningCall:
                 dependencies.store, dependencies.active_calls, claimed, recorder, dependencies.observer
             ),
             observer=dependencies.observer,
-            proposals=ProposalBuffer(recorder, self.cleanup),
+            proposals=proposals,
+            nested_log=nested_log,
+            inherited_entries=history.audit_entries,
         )
         with dependencies.environments.on_demand(
-            claimed, config.settings, self.cancel_scope, recorder.emit, recorder.notices
+            claimed, config.settings, self.cancel_scope, recorder.emit, recorder.notices, history.environment
         ) as acquire_environment:
             yield ToolContext(
                 id=claimed.id,
@@ -132,6 +140,9 @@ class RunningCall:
                 ended_processes=partial(
                     processes.read_ended, dependencies.store, claimed.session.session_ref
                 ),
+                executions=history.executions,
+                nested_calls=history.nested_calls,
+                checkpoints=nested_log,
                 notices=recorder.notices,
                 env=config.env,
             )

@@ -15,7 +15,8 @@ REDRAWABLE_BYTES = 64 * 1024
 class LiveOutputSender:
     """Sends `output` messages while a job runs, up to the request's `live_bytes`.
 
-    Output that follows within `LIVE_INTERVAL` of the previous message is batched.
+    Output that follows within `LIVE_INTERVAL` of the previous message is batched. All of it is kept, for a
+    worker that attaches later.
     """
 
     def __init__(self, loop: EventLoop, request: Request) -> None:
@@ -23,9 +24,12 @@ class LiveOutputSender:
         self._request = request
         self._budget: int = request.arguments["live_bytes"]
         self._batches: list[tuple[str, bytearray]] = []
+        self._sent: list[tuple[str, bytearray]] = []
         self._sent_at = 0.0
         self._timer: Timer | None = None
         self._is_exhausted = not self._budget
+        if self._budget:
+            request.on_attach.append(self._send_again)
 
     def add(self, stream: str, data: bytes) -> None:
         if self._is_exhausted:
@@ -53,7 +57,22 @@ class LiveOutputSender:
         self._sent_at = time.monotonic()
         for stream, batch in self._batches:
             self._request.send("output", stream=stream, data=encode_bytes(batch))
+            if self._sent and self._sent[-1][0] == stream:
+                self._sent[-1][1].extend(batch)
+            else:
+                self._sent.append((stream, batch))
         self._batches.clear()
+
+    def _send_again(self, offsets: dict[str, int]) -> None:
+        """Send the output that follows each stream's offset, in its original order."""
+        to_skip = dict(offsets)
+        for stream, data in self._sent:
+            skipped = min(len(data), to_skip.get(stream, 0))
+            to_skip[stream] = to_skip.get(stream, 0) - skipped
+            if skipped < len(data):
+                self._request.send_again("output", stream=stream, data=encode_bytes(data[skipped:]))
+        if self._is_exhausted:
+            self._request.send_again("output_ended")
 
 
 class HeadAndTail:

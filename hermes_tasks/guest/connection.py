@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 from ..protocol import frames
+from .executions import Execution
 from .loop import READ, Timer
 from .pipes import Pipe, discard
 from .requests import Request, RequestError, encode_error
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 CLOSE_TIMEOUT = 5
 MAX_HELLO_BYTES = 4096
+MAX_LISTED_CALLS = 1000
 
 
 def accept_connections(server: GuestServer, listener_fd: int) -> None:
@@ -34,14 +36,43 @@ def accept_connections(server: GuestServer, listener_fd: int) -> None:
     server.loop.watch(listener_fd, READ, accept)
 
 
+class RequestOutlet:
+    """Sends one request's messages on its channel, until the last one or until it is closed."""
+
+    def __init__(self, server: GuestServer, connection: WorkerConnection, channel: int, name: str) -> None:
+        self.connection = connection
+        self._server = server
+        self._channel = channel
+        self._name = name
+
+    def send(self, message: dict[str, Any], is_last: bool) -> None:
+        if "traceback" in message:
+            self._server.report_error(message.pop("traceback"))
+        self.connection.send(self._channel, message)
+        if is_last:
+            self.close()
+            if self._name not in ("activity", "linger"):  # housekeeping must not reset the idle time
+                self._server.last_used_at = time.monotonic()
+
+    def send_packets(self, payload: bytes) -> None:
+        self.connection.send_packets(self._channel, payload)
+
+    def close(self) -> None:
+        self.connection.requests.pop(self._channel, None)
+        self.connection.executions.pop(self._channel, None)
+
+
 class WorkerConnection:
     """One connection from a worker. It accepts only a hello until the handshake has succeeded.
 
-    Each request has its own channel. When the connection closes, its open requests are cancelled.
+    Each request has its own channel. When the connection closes, its executions wait for another worker, and
+    its other open requests are cancelled.
     """
 
     def __init__(self, server: GuestServer, fd: int) -> None:
         self.requests: dict[int, Request] = {}
+        self.executions: dict[int, Execution] = {}
+        """Those of the open requests that are executions, by channel."""
         self.services = ServiceChannels(server.loop, self.send, self.send_packets)
         self._server = server
         self._decoder = frames.MessageDecoder(MAX_HELLO_BYTES)
@@ -92,8 +123,11 @@ class WorkerConnection:
 
     def _handshake(self, hello: dict[str, Any]) -> None:
         refusal = self._server.check_hello(hello)
-        secrets = self._server.secrets if refusal is None else {}
-        reply = {"refusal": refusal, "secrets": secrets, "code_digest": self._server.settings["code_digest"]}
+        reply = {"refusal": refusal, "code_digest": self._server.settings["code_digest"]}
+        if refusal is None:
+            reply.update(
+                secrets=self._server.secrets, calls=self._server.executions.call_ids[:MAX_LISTED_CALLS]
+            )
         self.send(frames.CONTROL_CHANNEL, {"kind": "hello", **reply})
         if refusal is not None:
             self.close()
@@ -122,27 +156,42 @@ class WorkerConnection:
 
     def _dispatch(self, channel: int, message: dict[str, Any]) -> None:
         name = message.get("op")
-        arguments = message.get("arguments")
-        session_ref = message.get("session_ref")
-        request = self.requests.get(channel)
+        request, execution = self.requests.get(channel), self.executions.get(channel)
+        for call_id in message.get("forget", ()):
+            self._server.executions.forget(call_id)
         if name == "ping":
             self.send(frames.CONTROL_CHANNEL, {"kind": "pong"})
         elif name == "cancel":
-            if request is not None:
+            if execution is not None:
+                execution.stop(message.get("reason", "requested"))
+            elif request is not None:
                 request.cancel()
+        elif name == "deadline":
+            if execution is not None:
+                execution.set_deadline(message["deadline"])
         elif name == "close":
             self.services.end(channel)
         elif name == "reply":
             if request is not None:
                 self._pass_reply(request, message)
-        elif not isinstance(name, str) or name not in self._server.handlers:
-            raise RequestError(f"it has no request {name!r:.100}")
-        elif not (isinstance(arguments, dict) and isinstance(session_ref, str)):
-            raise RequestError(f"{name} needs arguments and a session_ref")
-        elif request is not None or channel == frames.CONTROL_CHANNEL:
-            raise RequestError(f"the channel of {name} is in use")
         else:
-            self._start_request(channel, name, arguments, session_ref)
+            self._open_channel(channel, name, message)
+
+    def _open_channel(self, channel: int, name: object, message: dict[str, Any]) -> None:
+        arguments, session_ref = message.get("arguments"), message.get("session_ref")
+        if not isinstance(name, str) or (name != "attach" and name not in self._server.handlers):
+            raise RequestError(f"it has no request {name!r:.100}")
+        if name != "attach" and not (isinstance(arguments, dict) and isinstance(session_ref, str)):
+            raise RequestError(f"{name} needs arguments and a session_ref")
+        if channel in self.requests or channel == frames.CONTROL_CHANNEL:
+            raise RequestError(f"the channel of {name} is in use")
+        outlet = RequestOutlet(self._server, self, channel, name)
+        if name == "attach":
+            self._attach(channel, outlet, message["id"], message["offsets"])
+        else:
+            self._start_request(channel, outlet, name, message)
+        if self._timer is None:
+            self._check_heartbeat()
 
     def _pass_reply(self, request: Request, message: dict[str, Any]) -> None:
         try:
@@ -151,26 +200,36 @@ class WorkerConnection:
             request.finish(encode_error(error))
             request.cancel()
 
-    def _start_request(self, channel: int, name: str, arguments: dict[str, Any], session_ref: str) -> None:
+    def _start_request(self, channel: int, outlet: RequestOutlet, name: str, message: dict[str, Any]) -> None:
         """Create the `Request`, and call its handler from the table in `handlers.py`."""
-
-        def send(message: dict[str, Any], is_last: bool) -> None:
-            if "traceback" in message:
-                self._server.report_error(message.pop("traceback"))
-            self.send(channel, message)
-            if is_last:
-                del self.requests[channel]
-                if name not in ("activity", "linger"):  # housekeeping must not reset the idle time
-                    self._server.last_used_at = time.monotonic()
-
-        request = Request(arguments, session_ref, send, lambda payload: self.send_packets(channel, payload))
+        execution = (
+            self._server.executions.add(message["execution"], outlet) if "execution" in message else None
+        )
+        sender = execution or outlet
+        request = Request(message["arguments"], message["session_ref"], sender.send, sender.send_packets)
         self.requests[channel] = request
+        if execution is not None:
+            execution.request, self.executions[channel] = request, execution
         try:
             self._server.handlers[name](request)
         except Exception as error:
             request.finish(encode_error(error))
-        if self._timer is None:
-            self._check_heartbeat()
+
+    def _attach(
+        self, channel: int, outlet: RequestOutlet, execution_id: str, offsets: dict[str, int]
+    ) -> None:
+        """Continue an execution on a channel. This never starts anything."""
+        table = self._server.executions
+        execution = table.take_call(execution_id, self).get(execution_id)
+        if execution is None:
+            outlet.send({"kind": "abandoned" if table.was_dropped(execution_id) else "unknown"}, True)
+            return
+        self.requests[channel], self.executions[channel] = execution.request, execution
+        try:
+            execution.attach(outlet, offsets)
+        except ValueError as error:  # a message is too large
+            execution.detach()
+            outlet.send({**encode_error(error), "notices": []}, True)
 
     def _check_heartbeat(self) -> None:
         """Close the connection if the worker stops pinging during a request.
@@ -199,6 +258,7 @@ class WorkerConnection:
 
     def _on_close(self) -> None:
         self._stop_timer()
+        self._server.executions.on_disconnect(self)
         for request in list(self.requests.values()):
             request.cancel()
         self.services.close()

@@ -62,7 +62,13 @@ class EnvironmentHandlers:
         replace(self._server, self._sessions, self._files, request)
 
     def _is_busy(self) -> bool:
-        return self._server.runner.busy
+        return self._server.runner.busy or bool(self._server.executions.call_ids)
+
+    def list_executions(self, request: Request) -> None:
+        """Tell a worker that takes a call over what the call has started here."""
+        table, call_id = self._server.executions, request.arguments["call_id"]
+        ids = list(table.take_call(call_id, self._server.attached))
+        request.done(ids=ids, was_dropped=table.was_dropped(call_id))
 
     def check_workspace(self, request: Request) -> None:
         request.done(workspace_is_empty=is_workspace_empty(self._settings))
@@ -100,6 +106,7 @@ class EnvironmentHandlers:
     def close_sessions(self, request: Request) -> None:
         # The worker passes on the arguments of a stored call, in which session references are "shells".
         session_refs = request.arguments["shells"]
+        self._server.executions.stop_sessions(session_refs)
         self._sessions.close(session_refs)
         self._files.forget(session_refs)
         request.done()

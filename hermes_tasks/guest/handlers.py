@@ -40,6 +40,7 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
         "info": environment.get_info,
         "shell_state": environment.describe_shell,
         "activity": environment.get_idle_time,
+        "executions": environment.list_executions,
         "workspace": environment.check_workspace,
         "secrets": environment.add_secrets,
         "linger": environment.set_linger,

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 
 from . import spawn_support
 from .capture import LiveOutputSender, OutputCapture
+from .executions import ExecutionTable
 from .foreground import ForegroundJob, send_result
 from .job_runner import JobRunner
 from .pipes import ChildDescriptors
@@ -39,7 +40,10 @@ STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "LD_", "DYLD_", "HOME", "PYENV_")
 class ProgramRunner:
     """Handles the `program` requests of one session."""
 
-    def __init__(self, runner: JobRunner, shell: ShellState, bundle: dict[str, Any]) -> None:
+    def __init__(
+        self, runner: JobRunner, shell: ShellState, bundle: dict[str, Any], executions: ExecutionTable
+    ) -> None:
+        self._executions = executions
         self._runner = runner
         self._shell = shell
         self._sources: dict[str, str] = bundle["sources"]
@@ -88,7 +92,7 @@ class ProgramRunner:
                 2: err_fd,
                 TOOL_SOCKET_FD: child_fds.own(theirs.detach()),
             }
-            tool_socket = ToolSocket(loop, request, ours, flush_output)
+            tool_socket = ToolSocket(loop, request, ours, flush_output, self._executions.forget)
             on_failure.callback(close_tool_socket)
             tool_socket.listen_for_children(script + spawn_support.TOOL_SOCKET_SUFFIX)
             description = {

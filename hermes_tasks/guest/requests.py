@@ -36,7 +36,7 @@ class Request:
     """One request from the worker. Its handler sends any number of messages, and then one final message.
 
     A handler that finishes later sets the callbacks: `on_cancel` runs when the worker cancels the request or
-    disconnects, `on_reply` when the worker sends a `reply` on the request's channel, and `on_finish` after
+    stays away, `on_reply` when the worker sends a `reply` on the request's channel, and `on_finish` after
     the final message. Each function in `on_attach` runs when a worker attaches, with that worker's offsets.
     """
 
@@ -53,6 +53,8 @@ class Request:
         self.notices: list[str] = []
         self.finished = False
         self.is_cancelled = False
+        self.is_attached = True
+        """False while no worker receives its messages, which are then dropped."""
         self.channels: _Channels | None = None
         """Set by `channels.open_channels`."""
         self.on_attach: list[Callable[[dict[str, Any]], object]] = []
@@ -73,6 +75,10 @@ class Request:
         """Send an intermediate message, such as live output."""
         if not self.finished:
             self._send({"kind": kind, **fields}, False)
+
+    def send_again(self, kind: str, **fields: object) -> None:
+        """Send an intermediate message from `on_attach`, even if the request has finished since."""
+        self._send({"kind": kind, **fields}, False)
 
     def send_packets(self, payload: bytes) -> None:
         if not self.finished:

@@ -8,6 +8,7 @@ from collections import deque
 
 from ..protocol import frames
 from . import crashes
+from .executions import ExecutionTable
 from .job_runner import JobRunner
 from .loop import Timer
 from .processes import FINISHED_PROCESS_TTL, MAX_PROCESSES
@@ -40,7 +41,8 @@ class GuestServer:
     """Decides which worker is attached, delivers events to that worker, and stops when no worker comes.
 
     The server outlives each connection. While no worker is attached, background processes keep running,
-    events are buffered, and a timer ends the guest after `settings["linger_seconds"]`.
+    events are buffered, and a timer ends the guest after `settings["linger_seconds"]`, once it has no
+    execution left.
     """
 
     _exit_timer: Timer
@@ -50,6 +52,7 @@ class GuestServer:
         self.loop = runner.loop
         self.settings = settings
         self.handlers: dict[str, Handler] = {}
+        self.executions = ExecutionTable(self.loop)
         self.attached: _Connection | None = None
         self.fencing_token = 0
         """The token of the latest worker to attach. A worker with a lower token is refused."""
@@ -83,6 +86,7 @@ class GuestServer:
             evicted.close()
         self.fencing_token = fencing_token
         self._exit_timer.cancel()
+        self.executions.on_empty = lambda: None
         # The previous worker may have died before it stored these events. Redis ignores duplicates.
         for sent_at, event in self._sent_exits:
             if time.monotonic() - sent_at < FINISHED_PROCESS_TTL:
@@ -94,12 +98,18 @@ class GuestServer:
         """Handle the end of a connection, whether or not it was ever attached."""
         if self.attached is connection:
             self.attached = None
-            self._exit_timer = self.loop.call_later(self.settings["linger_seconds"], self.stop)
+            self._exit_timer = self.loop.call_later(self.settings["linger_seconds"], self._stop_when_idle)
         elif not self.fencing_token:  # no worker has ever attached, so there is no state worth keeping
             self.stop()
 
     def stop(self) -> None:
         self.loop.running = False
+
+    def _stop_when_idle(self) -> None:
+        if self.executions.call_ids:
+            self.executions.on_empty = self.stop
+        else:
+            self.stop()
 
     def kill_all_jobs(self, keep_open: Request | None = None) -> None:
         """Kill every job. No open request is answered afterwards, except `keep_open`."""
@@ -107,6 +117,7 @@ class GuestServer:
         if self.attached is not None:
             for request in self.attached.requests.values():
                 request.finished = request is not keep_open
+        self.executions.discard_all()
         self.runner.close()
 
     def emit_event(self, event: dict[str, Any]) -> None:

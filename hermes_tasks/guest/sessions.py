@@ -97,4 +97,6 @@ class SessionTable:
 
         shell = self.initial_shell.copy(self._bundle["settings"]["workspace"])
         processes = ProcessTable(self._runner, shell, emit_event)
-        return SessionState(shell, processes, ProgramRunner(self._runner, shell, self._bundle))
+        return SessionState(
+            shell, processes, ProgramRunner(self._runner, shell, self._bundle, self._server.executions)
+        )

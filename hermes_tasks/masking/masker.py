@@ -68,6 +68,8 @@ class Masker:
         self._find_more: Callable[[str], Iterable[Span]] | None = None
         self._unindexed: dict[str, str] = {}
         """Remembered secrets that are indexed at the next use. Copies share the dict, so never mutate it."""
+        self._remembered: dict[str, str] = {}
+        """The secrets that were found in what a program has read, oldest first. Never mutate it either."""
         self._remembered_chars = 0
         self._literal_masks: set[str] = set()
         """Strings that look like masks, but that a program has read literally from its environment."""
@@ -110,6 +112,10 @@ class Masker:
 
     def learned(self) -> LearnedSecrets:
         return LearnedSecrets(self._unindexed | self._index.secrets, self._literal_masks)
+
+    def remembered(self) -> LearnedSecrets:
+        """Return what was learned from a program's reads. It has no configured secret."""
+        return LearnedSecrets(self._remembered, self._literal_masks)
 
     def absorb(self, learned: LearnedSecrets) -> None:
         """Add what a copy of this masker has learned in a child process."""
@@ -202,7 +208,8 @@ class Masker:
                 has_room = len(known) + len(kept) < MAX_REMEMBERED and chars <= MAX_REMEMBERED_CHARS
                 if has_room and value not in known and value not in kept:
                     kept[value], self._remembered_chars = name, chars
-            self._unindexed = kept
+            if len(kept) > len(self._unindexed):
+                self._unindexed, self._remembered = kept, self._remembered | kept
 
     def _index_remembered(self) -> None:
         if self._unindexed:

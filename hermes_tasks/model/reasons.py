@@ -6,6 +6,8 @@ from hermes_tasks.model.result import CallFailedError, ErrorCode
 
 CHECK_BEFORE_RETRY = "Check what it did before you run it again."
 NO_WAY_AROUND = "Do not try to get the same effect in another way."
+MOVED_REASONS = ("worker_lost", "handed_over")
+"""The call is no longer this worker's. Another may take it over, so its work in the guest must go on."""
 _REASONS: dict[str, tuple[ErrorCode, str]] = {
     "requested": ("cancelled", "The call was cancelled."),
     "revoked": ("cancelled", "An operator revoked the call."),
@@ -22,6 +24,7 @@ _REASONS: dict[str, tuple[ErrorCode, str]] = {
         "the session is deleted.",
     ),
     "worker_lost": ("worker_lost", f"The worker was lost while it ran the call. {CHECK_BEFORE_RETRY}"),
+    "handed_over": ("worker_lost", f"The worker stopped while it ran the call. {CHECK_BEFORE_RETRY}"),
     "broker_reset": ("broker_reset", f"The broker has lost its record of the call. {CHECK_BEFORE_RETRY}"),
     "store_error": (
         "broker_reset",
@@ -61,6 +64,12 @@ def refusal_error(code: ErrorCode, reasons: str) -> CallFailedError:
     what = "Approval was denied" if code == "approval_denied" else "Nobody answered the request for approval"
     message = f"{what}, so the call did not run. It needs approval: {reasons} {NO_WAY_AROUND}"
     return CallFailedError(code, message, started=False)
+
+
+def unknown_outcome_error() -> CallFailedError:
+    """Return the error for a call that an earlier worker had begun, and that this one cannot continue."""
+    message = f"The worker was lost while it ran the call, so its outcome is unknown. {CHECK_BEFORE_RETRY}"
+    return CallFailedError("worker_lost", message, reason="worker_lost", started=True)
 
 
 def tool_changed_error(*, started: bool) -> CallFailedError:

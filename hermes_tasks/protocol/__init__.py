@@ -62,6 +62,7 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     info                Return the operating system, the Python version and the session's directory.
     shell_state         Return what an approval is bound to: the directory and a digest of the variables.
     activity            Return how long the environment has been idle.
+    executions          List the executions of a call that the worker is taking over.
     workspace           Return whether the workspace is empty.
     secrets             Remember secrets, so that a later worker can mask them too.
     linger              Set how long the guest waits for a new worker after a disconnect.

@@ -101,6 +101,7 @@ class Takeover(Message):
     """The `attempt` of the claim that started the call."""
     environment: str | None = None
     """The id of the only environment in which the call can have started anything."""
+    reattach_seconds: float
     notices: list[str] = []
     unstarted_ids: list[str] = []
     """Nested calls that have certainly not started."""

@@ -32,12 +32,13 @@ def list_movable(store: Store, lease: str) -> list[list[str]]:
     return list(store.run("list_movable_calls", lease=lease))
 
 
-def hand_over(store: Store, lease: str, last_nested: Mapping[str, int]) -> list[str]:
+def hand_over(store: Store, lease: str, last_nested: Mapping[str, int | None]) -> list[str]:
     """Give up the recoverable ones of these calls, and return their ids.
 
-    `last_nested` maps each call's id to the number of the last nested call that this worker has started.
+    `last_nested` maps each call's id to the number of its last nested call to start, if that is known.
     """
-    return list(store.run("hand_over", lease=lease, offers=list(last_nested.items())))
+    offers = [(call_id, "" if number is None else number) for call_id, number in last_nested.items()]
+    return list(store.run("hand_over", lease=lease, offers=offers))
 
 
 def find_ended(store: Store, call_ids: Sequence[str]) -> list[str]:

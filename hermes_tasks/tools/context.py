@@ -1,9 +1,9 @@
 """`ToolContext`: everything that a tool gets besides its arguments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
@@ -12,11 +12,14 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.session_env import SessionEnv
 from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.executions import CallExecutions, GuestRequest
 from hermes_tasks.environments.guest_connection import Listener
 from hermes_tasks.environments.output import Emit, LiveOutputEmitter
 from hermes_tasks.environments.replies import ReplyT
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import Result
+from hermes_tasks.tools.nested_tracker import NestedCallTracker
+from hermes_tasks.tools.partial_reads import PartialReads
 from hermes_tasks.toolsets.scope import MadeBy
 
 RawArguments = str | Payload | Callable[[], str | Payload]
@@ -32,6 +35,17 @@ class Catalog(Protocol):
     def search(self, context: "ToolContext", query: str, limit: int) -> dict[str, Any]: ...
 
     def describe(self, context: "ToolContext", name: str, form: str) -> dict[str, Any]: ...
+
+
+class Checkpoints(Protocol):
+    """Saves and restores what the worker knows of a program's calls. See `execution/checkpoints.py`."""
+
+    @property
+    def last_number(self) -> int: ...
+
+    def build_checkpoint(self, program: "ToolContext", call_id: str) -> Payload: ...
+
+    def restore(self, program: "ToolContext", checkpoints: Payload) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -69,11 +83,15 @@ class ToolContext:
 
     It covers the session's earlier environments too.
     """
+    executions: CallExecutions
+    """`request` keeps this. Like the next two, it is what another worker needs to take the call over."""
+    nested_calls: NestedCallTracker
+    checkpoints: Checkpoints
     made_by: MadeBy = "gateway"
     notices: list[str] = field(default_factory=list)
     """Sentences to add to the result. A tool may append to it."""
-    partly_read: dict[int, Literal["unfinished", "cut"]] = field(default_factory=dict)
-    """The files of which a program has read only a part. All calls of the program share this dict."""
+    partial_reads: PartialReads = field(default_factory=PartialReads)
+    """All calls of a program share this."""
     env: SessionEnv | None = None
     """The session's own variables. `request` sends them along, so that any guest has the current ones."""
     peek_input: Callable[[], bytes | None] | None = None
@@ -104,11 +122,17 @@ class ToolContext:
         *,
         until: CancelScope | None = None,
         listener: Listener | None = None,
+        offsets: Mapping[str, int] | None = None,
+        is_repeatable: bool = False,
     ) -> ReplyT:
         """Send a request to the guest, and return its reply validated as the model `reply`.
 
         `read` and `search` reply with unparsed JSON, so use `files.RawReply` for them. The request is
         cancelled when `until` ends, or by default after the profile's `terminal.timeout`.
+
+        The request is an execution, which survives a cut stream and a change of worker. `listener` then gets
+        the message `attached`, and the guest continues from `offsets`. A request that only inspects the
+        environment, as the gate's do, must be marked `is_repeatable` instead.
         """
         environment = self.environment()
         if self.env:
@@ -116,14 +140,22 @@ class ToolContext:
             arguments = {**arguments, "session_env": [self.env.variables, self.env.secrets]}
         scope = nullcontext(until) if until else self.cancel_scope.child(self.profile.terminal.timeout)
         with scope as cancel_scope:
-            return environment.request(
+            request = GuestRequest(
                 name,
                 arguments,
                 reply,
                 cancel_scope,
+                self.profile.terminal.reattach_seconds,
                 session_ref=self.session_ref,
                 notices=self.notices,
                 listener=listener,
+                offsets={} if offsets is None else offsets,
+                is_nested=self.nested,
+            )
+            return (
+                request.send(environment)
+                if is_repeatable
+                else self.executions.send(self.id, request, environment)
             )
 
     def live_output(self, until: CancelScope) -> LiveOutputEmitter:

@@ -81,7 +81,7 @@ def get_process_input(context: ToolContext, process_id: str) -> tuple[Payload, s
     """
     request = {"action": "input", "id": process_id}
     try:
-        found = context.request("process", request, _InputReply)
+        found = context.request("process", request, _InputReply, is_repeatable=True)
     except CallFailedError as error:
         _find_ended_or_raise(context, request, error)
         raise

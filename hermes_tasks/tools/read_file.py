@@ -6,7 +6,7 @@ from typing import Any
 from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.environments.offloading import run_with_masker
 from hermes_tasks.offload.jobs import MIB, ChildLimits
-from hermes_tasks.tools import files, partial_reads, read_result
+from hermes_tasks.tools import files, read_result
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import path
 
@@ -39,7 +39,13 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
     )
     context.notices.extend(result.notices)
     if context.nested:
-        partial_reads.record(context, result, wants_all=offset == 1 and arguments["limit"] >= _DEFAULT_LINES)
+        context.partial_reads.record(
+            result.target,
+            result.value["file_size"],
+            has_cut_lines=result.has_cut_lines,
+            is_truncated=result.value["truncated"],
+            wants_all=offset == 1 and arguments["limit"] >= _DEFAULT_LINES,
+        )
     return result.value
 
 

@@ -47,7 +47,7 @@ class ReadRequest(NamedTuple):
 
 
 class ReadResult(NamedTuple):
-    """The value and notices for the call, and what `partial_reads` needs to know about the read."""
+    """The value and notices for the call, and what `PartialReads` needs to know about the read."""
 
     value: dict[str, Any]
     notices: list[str]

@@ -89,7 +89,9 @@ def _run_foreground(context: ToolContext, command: Arguments, timeout: float) ->
     context.environment()
     with context.cancel_scope.child(timeout) as until, context.live_output(until) as live:
         request["live_bytes"] = live.budget
-        ended = context.request("command", request, JobResult, until=until, listener=live.on_message)
+        ended = context.request(
+            "command", request, JobResult, until=until, listener=live.on_message, offsets=live.offsets
+        )
     live.finish()
     prints_files = bool(_PRINTS_FILES.search(_head_and_tail(command["command"])))
     stdout = ended.stdout
@@ -101,9 +103,8 @@ def _run_foreground(context: ToolContext, command: Arguments, timeout: float) ->
     text = trim_blank_lines(output.text, keep_start=context.nested or prints_files, keep_end=context.nested)
     value: dict[str, Any] = {"output": text, "exit_code": ended.exit_code, "error": None}
     if ended.stopped:
-        raise _stopped_error(
-            value, until.reason or "requested", None if context.cancel_scope.reason else timeout
-        )
+        is_own_timeout = until.reason == "time_limit" and not context.cancel_scope.reason
+        raise _stopped_error(value, until.reason or "requested", timeout if is_own_timeout else None)
     if (
         ended.exit_code == 1
         and not output.text.startswith("bash: ")

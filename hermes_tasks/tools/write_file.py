@@ -7,7 +7,7 @@ from hermes_tasks.catalog.tool import Arguments, Tool, parameter, parameters
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.offload.jobs import run_in_child
-from hermes_tasks.tools import files, lint, partial_reads, planning
+from hermes_tasks.tools import files, lint, planning
 from hermes_tasks.tools.contents import WHOLE_FILE
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.tools.parameters import CROSS_PROFILE, path
@@ -22,7 +22,7 @@ def _run(context: ToolContext, arguments: Arguments) -> dict[str, Any]:
         loaded = files.load(context, {name: needed})
         old, size = loaded.files[name], content.size + loaded.contents.size
         if content:
-            partial_reads.check(context, name, old)
+            context.partial_reads.check(name, old.target, old.size)
         # A mask can expand to a secret of any length, so content with masks never counts as small.
         is_small = size <= files.SMALL_BYTES and not has_masks
         plan, unmasked = files.run_planner(

@@ -21,6 +21,8 @@ BASIC_TOOLSETS = {
     "code_mode": ["run_code"],
 }
 BUILT_IN_TOOLS = [tool for tools in BASIC_TOOLSETS.values() for tool in tools]
+ENVIRONMENT_TOOLS = frozenset((*BASIC_TOOLSETS["terminal"], *BASIC_TOOLSETS["file"]))
+"""The tools that act only through requests to the session's guest."""
 PROGRAM_TOOLS = ("execute_code", "run_code")
 DEFERRED_ACCESS_TOOLS = ("tool_search", "tool_describe", "tool_call")
 """The three tools through which a model finds and calls deferred tools."""

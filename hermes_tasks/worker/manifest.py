@@ -15,6 +15,7 @@ from hermes_tasks.backends.base import Backend
 from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.places import destination_id
+from hermes_tasks.execution.operations import list_recoverable
 from hermes_tasks.model.errors import BrokerUnavailableError
 from hermes_tasks.store.workers import UNREACHED, ServedProfile, WorkerManifest
 from hermes_tasks.worker.config_watcher import ConfigWatcher
@@ -57,12 +58,14 @@ class ManifestPublisher:
                 place=self._places.get_place(destination) or UNREACHED,
                 workspace=_workspace_kind(backends.get(name)),
                 limits=settings.profile.limits.model_dump_json(exclude_none=True),
+                reattach_seconds=settings.profile.terminal.reattach_seconds,
             )
         tool_manifests = {name: it.model_dump_json() for name, it in config.tool_manifests.items()}
         return WorkerManifest(
             concurrency=config.snapshot.concurrency,
             profiles=profiles,
             tool_manifests=dict.fromkeys(config.snapshot.others, "") | tool_manifests,
+            recoverable=" ".join(list_recoverable()),
             sources=json.dumps([self._mask_reason(status) for status in self._sources.status()]),
         )
 

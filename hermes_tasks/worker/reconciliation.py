@@ -34,7 +34,8 @@ class CallReconciler:
         claim is cancelled, and a call is finished only if two heartbeats in a row find it missing.
         """
         for call_id in claimed_before.keys() - recorded.keys():
-            claimed_before[call_id].cancel("broker_reset")
+            was_offered = call_id in self._active_calls.offered  # the reply to that may have been lost
+            claimed_before[call_id].cancel("handed_over" if was_offered else "broker_reset")
         was_missing, self._missing = self._missing, {it for it in recorded if it not in self._active_calls}
         for call_id, cancel_reason in recorded.items():
             if call_id in self._missing and call_id in was_missing:

@@ -6,7 +6,6 @@ import secrets
 import signal
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -42,6 +41,7 @@ from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.tools.deferred import ACCESS_TOOLS
 from hermes_tasks.worker import resources
 from hermes_tasks.worker.config_watcher import ConfigWatcher
+from hermes_tasks.worker.handover import Handover
 from hermes_tasks.worker.lease import Lease
 from hermes_tasks.worker.manifest import ManifestPublisher
 from hermes_tasks.worker.name_lock import WorkerNameLock
@@ -219,14 +219,16 @@ class Worker:
             signal.signal(signal.SIGHUP, handle)
 
     def _stop(self, *, at_once: bool) -> None:
-        """Hand the sessions over, and cancel the calls that are still running after the grace period."""
+        """Hand the sessions and their calls over. Cancel the calls that outlast the grace period here."""
         assert self.lease is not None
         self.lease.drain()
         self._consumer.wake()
         if not at_once:
             grace = self.config_watcher.current().snapshot.grace_seconds
-            logger.info("Stopping once the running calls have ended, in %g s, or at a second signal.", grace)
-            time.sleep(grace)
+            logger.info(
+                "Stopping once the running calls have ended or moved, in %g s, or at a second signal.", grace
+            )
+            Handover(self.store, self._get_lease_id, self.active_calls).run(grace)
         logger.info("Cancelling the running calls.")
         self.active_calls.halt()
 

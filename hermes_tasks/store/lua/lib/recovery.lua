@@ -7,7 +7,7 @@
 --   environment  The only environment in which it can have started anything. It is missing if there is none.
 --   notices      The notices about that environment, as JSON, which its result must have.
 --   lease        It is empty while the call is orphaned.
---   lost_at      When an orphan is lost, unless a worker has taken it over.
+--   lost_at      When an orphan is lost, unless a worker has taken it over. `reattach_ms` is the time allowed.
 --   unstarted    As JSON, the nested calls that have certainly not started: the list `ids`, and all whose
 --                number is above `after`, if that is given.
 --   closed_by    The call that cleans up after its session, if that has been closed.
@@ -92,7 +92,7 @@ local function orphan_call(id, call, last_nested)
   end
   redis.call('SREM', key('lease', call.lease, 'calls'), id)
   redis.call('HDEL', key('call', id), 'queue')
-  redis.call('HSET', key('call', id), 'lease', '', 'lost_at', now + reattach_ms,
+  redis.call('HSET', key('call', id), 'lease', '', 'lost_at', now + reattach_ms, 'reattach_ms', reattach_ms,
     'unstarted', cjson.encode(unstarted))
   write_with_ttl('ZADD', key('queued'), UNFINISHED_TTL, now, id)
   if call.environment then

@@ -53,10 +53,11 @@ end
 
 -- Return what a worker needs to take the call over, as a `Takeover` of store/calls.py.
 local function describe_takeover()
-  local call = read_fields(call_key, 'first_attempt', 'environment', 'notices', 'unstarted')
+  local call = read_fields(call_key, 'first_attempt', 'environment', 'notices', 'unstarted', 'reattach_ms')
   local unstarted = cjson.decode(call.unstarted)
   return {
     first_attempt = call.first_attempt,
+    reattach_seconds = call.reattach_ms / 1000,
     environment = call.environment or nil,
     notices = call.notices and call.notices ~= '[]' and cjson.decode(call.notices) or nil,
     unstarted_ids = unstarted.ids,
