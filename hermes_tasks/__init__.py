@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from hermes_tasks.client.aio import AsyncCall, AsyncClient, AsyncSession
     from hermes_tasks.client.call import Call
     from hermes_tasks.client.client import Client
+    from hermes_tasks.client.exact_commands import ExecError
     from hermes_tasks.client.session import Session
     from hermes_tasks.client.transfers import TransferError
     from hermes_tasks.model.approvals import ApprovalRequest
@@ -32,6 +33,7 @@ __all__ = [
     "Client",
     "ConfigError",
     "Event",
+    "ExecError",
     "HermesTasksError",
     "IdempotencyError",
     "Proposal",
@@ -49,6 +51,7 @@ _MODULES = {
     "Call": "client.call",
     "Client": "client.client",
     "Event": "model.events",
+    "ExecError": "client.exact_commands",
     "Proposal": "model.result",
     "Result": "model.result",
     "Session": "client.session",

@@ -16,6 +16,7 @@ from hermes_tasks.client.call import Call
 from hermes_tasks.client.call_core import CallCore
 from hermes_tasks.client.client import Client, Path
 from hermes_tasks.client.concurrency import AsyncioBackend
+from hermes_tasks.client.exact_commands import Command, ExecResult, run_command
 from hermes_tasks.client.session_core import Arguments, SessionCore
 from hermes_tasks.client.transfers import Download, OnProgress, Transfer, Upload
 from hermes_tasks.model.address import DEFAULT_NAMESPACE
@@ -130,6 +131,21 @@ class AsyncSession:
     def events(self, after: str | None = None, *, timeout: float | None = None) -> AsyncIterator[Event]:
         """Iterate over the events of background processes with `async for`. See `Session.events`."""
         return AsyncEvents(partial(self._core.events, self._concurrency), after, timeout)
+
+    async def exec(
+        self,
+        command: Command,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        user: str | int | None = None,
+        timeout: float | None = None,
+    ) -> ExecResult:
+        """Run a command, and return its exact output. See `Session.exec`.
+
+        Cancelling the task kills the command.
+        """
+        return await run_command(self._core, self._concurrency, command, stdin, env, cwd, user, timeout)
 
     async def upload(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None

@@ -18,7 +18,7 @@ from hermes_tasks.common.text import replace_surrogates, shorten, suggest
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
 from hermes_tasks.model.approvals import ApprovalRequest, Grant, default_approver
 from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
-from hermes_tasks.model.variables import check_session_variables
+from hermes_tasks.model.variables import check_variables
 from hermes_tasks.store import approvals, calls, workers
 from hermes_tasks.store.sessions import SessionRecord
 from hermes_tasks.toolsets.scope import Selection, ToolManifest
@@ -147,7 +147,7 @@ class Client:
             if value and ("\0" in value or value != replace_surrogates(value)):
                 raise ConfigError(f"The {name} '{shorten(value)}' must be UTF-8 text with no NUL in it.")
         try:
-            env_json = None if env is None else json.dumps(check_session_variables(env), ensure_ascii=False)
+            env_json = None if env is None else json.dumps(check_variables(env), ensure_ascii=False)
         except ValueError as error:
             raise ConfigError(str(error)) from None
         for name, given in (("cwd", directory), ("image", image), ("env", env)):

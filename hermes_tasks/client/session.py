@@ -1,10 +1,11 @@
 """The public, blocking session API. `SessionCore` does the work."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.concurrency import SYNC, iterate_sync, run_sync
+from hermes_tasks.client.exact_commands import Command, ExecResult, run_command
 from hermes_tasks.client.session_core import Arguments, SessionCore
 from hermes_tasks.client.transfers import Download, OnProgress, Path, Transfer, Upload
 from hermes_tasks.model.events import Event
@@ -161,6 +162,41 @@ class Session:
             BrokerUnavailableError: Redis has been unreachable for 45 seconds.
         """
         return iterate_sync(self._core.events(SYNC, after, timeout))
+
+    def exec(
+        self,
+        command: Command,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        user: str | int | None = None,
+        timeout: float | None = None,
+    ) -> ExecResult:
+        """Run a command for the gateway's own code, and return its exact output. Ctrl-C kills the command.
+
+        It passes the gate as `terminal` does. It starts with the session's current directory and exported
+        variables, and changes neither.
+
+        Args:
+            command: A list of a program and its arguments, or a string for bash to run.
+            stdin: The command's input.
+            env: Variables to add for this command.
+            cwd: The directory for this command. A relative one starts at the session's.
+            user: The name or number of the user to run as, optionally followed by `:` and a group. This needs
+                an environment whose commands run as root.
+            timeout: How many seconds the command may run. By default only the limit of 24 hours applies.
+
+        Returns:
+            The `exit_code`, and `stdout` and `stderr` as bytes that are whole and unmasked. A missing program
+            has the exit code 127.
+
+        Raises:
+            TimeoutError: The time ran out, and the command and its descendants were killed.
+            ExecError: The call was refused, or the command could not finish, as when its output is over
+                256 MiB.
+            ValueError: An argument is invalid, so nothing was sent.
+        """
+        return run_sync(run_command(self._core, SYNC, command, stdin, env, cwd, user, timeout))
 
     def upload(
         self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None

@@ -16,7 +16,7 @@ from typing import Any
 
 from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.replies import InfoReply
-from hermes_tasks.execution import transfers
+from hermes_tasks.execution import exact_commands, transfers
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.sanitize import sanitize_result
 from hermes_tasks.model.result import CallFailedError, Message, Result
@@ -89,6 +89,7 @@ def _close_children(call: RunningCall) -> Result:
 OPERATIONS: dict[str, Operation] = {
     "tool": Operation(_call_tool, shows_notices=True),
     "info": Operation(_get_info, is_recoverable=True),
+    "exec": Operation(exact_commands.execute, is_recoverable=True),
     "upload": Operation(_upload),
     "download": Operation(_download),
     "close": Operation(_close, is_recoverable=True),

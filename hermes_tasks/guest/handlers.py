@@ -16,7 +16,7 @@ from .sessions import SessionTable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .requests import Handler
+    from .requests import Handler, Request
 
 
 def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandlers) -> dict[str, Handler]:
@@ -25,6 +25,7 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
     return {
         # Commands and programs
         "command": lambda request: commands.run(runner, sessions.get(request).shell, request),
+        "exec": lambda request: _exec(server, sessions, request),
         "background": lambda request: sessions.get(request).processes.start(request),
         "process": lambda request: sessions.get(request).processes.handle_action(request),
         "program": lambda request: sessions.get(request).programs.run(request),
@@ -50,3 +51,9 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
         "replace": environment.replace_guest,
         "exit": environment.exit,
     }
+
+
+def _exec(server: GuestServer, sessions: SessionTable, request: Request) -> None:
+    from .exact_commands import ExactCommand  # most guests never need it
+
+    ExactCommand(server.runner, sessions.get(request).shell, request)

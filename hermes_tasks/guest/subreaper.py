@@ -275,8 +275,11 @@ def keep_only_control_socket(control: socket.socket) -> socket.socket:
 
 
 def _import_function(job: dict[str, Any]) -> Any:
-    """Return the guest's function that a job names, or None if the job is a command."""
-    module, _, name = job.get("function", "").partition(".")
+    """Return the guest's function that a job names, or None if the job is a plain command.
+
+    A `launcher` is a function that starts a command in a way of its own, and does not return.
+    """
+    module, _, name = (job.get("function") or job.get("launcher", "")).partition(".")
     return getattr(import_module(f"{__package__}.{module}"), name) if module else None
 
 
@@ -292,6 +295,8 @@ def serve_commands(control: socket.socket) -> None:
         os._exit(0)
     for signum in IGNORED_SIGNALS:
         signal.signal(signum, signal.SIG_DFL)
+    if "launcher" in job:
+        _import_function(job)(job)
     try:
         os.execve(job["argv"][0], job["argv"], job["env"])
     except OSError as error:

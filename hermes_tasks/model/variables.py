@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-MAX_SESSION_VARIABLES = 500
-MAX_SESSION_BYTES = 64 * 1024
+MAX_VARIABLES = 500
+MAX_BYTES = 64 * 1024
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,254}")
 _OWN_PREFIXES = ("HERMES_TASKS_", "CELERY_", "__HERMES_")
 # bash acts on these before it reads a command, so they could run code that the guard has not seen.
@@ -15,6 +15,7 @@ def check_variables(env: object) -> dict[str, str]:
     """Return `env` as a dict, or raise `ValueError`. No message quotes a value, which may be a secret."""
     if not isinstance(env, Mapping):
         raise ValueError(f"env must be a mapping of names to values, not {type(env).__name__}.")
+    size = 0
     for name, value in env.items():
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             shown = name.partition("=")[0][:100] if isinstance(name, str) else name
@@ -30,20 +31,12 @@ def check_variables(env: object) -> dict[str, str]:
             raise ValueError(f"The value of {name} in env must be a str, not {type(value).__name__}.")
         if "\0" in value:
             raise ValueError(f"The value of {name} in env holds a NUL, which no variable can.")
-    return dict(env)
-
-
-def check_session_variables(env: object) -> dict[str, str]:
-    """Like `check_variables`, with the limits of a session, whose variables accompany each of its calls."""
-    variables, size = check_variables(env), 0
-    for name, value in variables.items():
         try:
             size += len(name) + len(value.encode())
         except UnicodeEncodeError:
             raise ValueError(f"The value of {name} in env must be UTF-8 text.") from None
-    if len(variables) > MAX_SESSION_VARIABLES or size > MAX_SESSION_BYTES:
+    if len(env) > MAX_VARIABLES or size > MAX_BYTES:
         raise ValueError(
-            f"A session's env can have {MAX_SESSION_VARIABLES} variables, of {MAX_SESSION_BYTES // 1024} KiB "
-            "in all. Put larger data in a file."
+            f"env can have {MAX_VARIABLES} variables, of {MAX_BYTES // 1024} KiB in all. Use a file for more."
         )
-    return variables
+    return dict(env)

@@ -49,6 +49,7 @@ guest to stop, and a final message still follows. `{"op": "reply", ...}` answers
 These are the requests. `guest/handlers.py` maps each to its handler.
 
     command             Run a shell command and wait for it. Sends `output`, and `output_ended` at the limit.
+    exec                Run a command with its input and output on two byte channels, and wait for it.
     background          Start a background process.
     process             List background processes, or poll, wait for, kill or write to one.
     program             Run a Python program. Sends output as `command` does, and a `call` for each tool call.

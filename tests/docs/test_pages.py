@@ -47,6 +47,11 @@ def test_a_session_with_variables(manual, capsys):
     assert_printed(capsys.readouterr().out, output_of("python", "SHOP_TOKEN"))
 
 
+def test_exact_input_and_output(manual, capsys):
+    python("exec", "GREETING", session=manual.client().session("exact"))
+    assert_printed(capsys.readouterr().out, output_of("exec", "GREETING"))
+
+
 def test_approving_and_proposing(manual, capsys):
     client = manual.client()
     ok(python("approvals", "def on_approval", client=client)["session"].call("terminal", MARK))
