@@ -140,7 +140,17 @@ class Backend(ABC):
 
     @abstractmethod
     def attach(self, environment: str) -> socket.socket | None:
-        """Return a new socket connected to a running environment's guest, or None if the guest is gone."""
+        """Return a new socket connected to a running environment's guest.
+
+        Earlier connections may have stalled without closing, so this must not depend on one.
+
+        Returns:
+            The socket, or None if there is evidence that the guest is gone or can never be reached again. The
+                worker then destroys the environment.
+
+        Raises:
+            BackendError: If the guest cannot be reached now. It may still be running.
+        """
 
     @abstractmethod
     def destroy(self, environment: str) -> None:

@@ -1,19 +1,38 @@
 """The base class for backends that run each environment in a container."""
 
+import logging
+import re
 import socket
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from hermes_tasks.backends import bundle
-from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, ImageBackend, Spec
-from hermes_tasks.backends.remote import Duplex, ProxyExitedError, attach_via_proxy, call_proxy
+from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, BackendError, ImageBackend, Spec
+from hermes_tasks.backends.remote import Duplex, ProxyError, ProxyExitedError, attach_via_proxy, call_proxy
+from hermes_tasks.backends.retrying import with_retries
+from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.model.result import CallFailedError
 
 PROGRESS_DELAY: float = 3
+EXECUTE_TIMEOUT: float = 30
+"""How long `attach` waits for the service to start a command."""
+PROXY_FAILURE_TIMEOUT: float = 90
+"""A container is given up when the stdio proxy has failed there at every attempt for this long."""
 LABEL_PREFIX = "hermes-tasks"
+_BROKEN_PYTHON = re.compile("not found|no such file|permission denied|exec format|no module named", re.I)
+_failing_since: dict[str, float] = {}
+"""By environment id: when the stdio proxy first failed, if no attempt has had another outcome since."""
+logger = logging.getLogger(__name__)
+
+
+class _ContainerStoppedError(BackendError):
+    """The service says that the container has stopped or is gone."""
 
 
 @contextmanager
@@ -102,7 +121,11 @@ class ContainerBackend(ImageBackend):
             argv: The command and its arguments.
 
         Returns:
-            The command's standard streams, or None if the container has stopped or is gone.
+            The command's standard streams, or None if the service says that the container has stopped or is
+                gone. The worker then ends the environment, with everything that runs in it.
+
+        Raises:
+            BackendError: If the service cannot be asked. The worker keeps the environment and tries again.
         """
 
     def create(self, spec: Spec) -> socket.socket:
@@ -114,17 +137,40 @@ class ContainerBackend(ImageBackend):
         return stream
 
     def attach(self, environment: str) -> socket.socket | None:
+        execute = partial(_execute_in_time, self._executor_for(environment))
+        attempt = partial(attach_via_proxy, execute, self.python, environment, bundle.CONTAINER_HOME)
+        failing_since = _failing_since.pop(environment, time.monotonic())
         try:
-            return attach_via_proxy(
-                self._executor_for(environment), self.python, environment, bundle.CONTAINER_HOME
-            )
-        except ProxyExitedError:
+            # The proxy also exits when its container is stopping, which the next attempt finds out.
+            return with_retries(attempt, (ProxyExitedError,), attempts=3)
+        except _ContainerStoppedError:
             return None
+        except ProxyError as error:
+            # A container that has used up its processes or memory may recover. One without Python cannot.
+            if _BROKEN_PYTHON.search(str(error)) or time.monotonic() - failing_since > PROXY_FAILURE_TIMEOUT:
+                logger.warning("No command can be run in the environment %s. %r", environment, str(error))
+                return None
+            _failing_since[environment] = failing_since
+            raise
 
     def _executor_for(self, environment: str) -> Callable[[list[str]], Duplex]:
         def execute(argv: list[str]) -> Duplex:
             if (duplex := self.execute(environment, argv)) is None:
-                raise ProxyExitedError(f"Its container stopped at once. {NEEDS_PYTHON}")
+                raise _ContainerStoppedError(f"Its container stopped at once. {NEEDS_PYTHON}")
             return duplex
 
         return execute
+
+
+def _execute_in_time(execute: Callable[[list[str]], Duplex], argv: list[str]) -> Duplex:
+    """Call `execute` with a time limit, since an SDK may wait for ever on a connection that has stalled."""
+
+    def close_late_command(late: Future[Duplex]) -> None:
+        with suppress(Exception):
+            late.result().close()
+
+    started = run_in_thread("execute", partial(execute, argv))
+    if not wait([started], EXECUTE_TIMEOUT).done:
+        started.add_done_callback(close_late_command)
+        raise BackendError("Its service did not answer in time")
+    return started.result()

@@ -10,6 +10,7 @@ import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -21,7 +22,7 @@ from hermes_tasks.backends.base import ID_PATTERN, NEEDS_PYTHON, BackendContext,
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
 from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, report_if_slow, workspace_names
 from hermes_tasks.backends.daytona_retries import retry_read, retry_write
-from hermes_tasks.backends.remote import Duplex
+from hermes_tasks.backends.remote import Duplex, ProxyExitedError
 from hermes_tasks.config.terminal import Terminal
 
 PLACE_TIMEOUT = 5
@@ -29,6 +30,9 @@ IMAGE_BUILD_TIMEOUT = 900
 START_TIMEOUT = 300
 REMOVAL_TIMEOUT = 600  # it includes writing the volume back
 RENEWAL_INTERVAL: float = 30
+SEARCH_DELAY: float = 5
+"""A sandbox counts as gone only if a search has not found it for this long."""
+_ENDED_STATES = ("stopping", "stopped", "destroying", "destroyed", "error")
 _CREDENTIALS = ("DAYTONA_API_KEY", "DAYTONA_JWT_TOKEN")
 logger = logging.getLogger(__name__)
 
@@ -49,14 +53,18 @@ def _translate_errors() -> Iterator[None]:
         raise BackendError(
             "Daytona's credentials are missing or refused. Check DAYTONA_API_KEY on the worker"
         ) from None
+    except BackendError:
+        raise
     except (daytona.DaytonaConnectionError, v2.ClientTimeoutError):
         raise BackendError("Daytona cannot be reached, or did not answer in time") from None
     except Exception as error:  # the SDK lets the errors of its own libraries through
         message = str(error)
         for secret in filter(None, (os.environ.get(name, "").strip() for name in _CREDENTIALS)):
             message = message.replace(secret, "***")
-        advice = f"{NEEDS_PYTHON}. " if isinstance(error, v2.ProcessStartFailedError) else ""
-        raise BackendError(f"{advice}Daytona failed with {type(error).__name__}: {message[:500]}") from None
+        message = f"Daytona failed with {type(error).__name__}: {message[:500]}"
+        if isinstance(error, v2.ProcessStartFailedError):
+            raise ProxyExitedError(f"{NEEDS_PYTHON}. {message}") from None
+        raise BackendError(message) from None
 
 
 class DaytonaBackend(ContainerBackend):
@@ -107,14 +115,18 @@ class DaytonaBackend(ContainerBackend):
             retry_write(lambda: sandbox.process.start(argv=argv, cwd="/", keep_logs="none"))
 
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
-        with _translate_errors(), suppress(daytona.DaytonaNotFoundError, v2.SandboxNotRunningError):
-            if (sandbox := self._find(environment)) is not None and sandbox.state == "started":
+        with _translate_errors():
+            if (sandbox := self._find_live(environment)) is None:
+                return None
+            try:
                 process = retry_write(lambda: sandbox.process.start(argv=argv, cwd="/", stdin="open"))
-                seconds = self._sandbox_ttl
-                return _DaytonaProcess(
-                    process, lambda: sandbox.update_lifecycle_policy(timeout_seconds=seconds)
-                )
-        return None
+            except (daytona.DaytonaNotFoundError, v2.SandboxNotRunningError):
+                # These come from a proxy in front of the sandbox, so ask the service itself.
+                if self._find_live(environment) is None:
+                    return None
+                raise ProxyExitedError("Its sandbox is not accepting commands") from None
+            seconds = self._sandbox_ttl
+            return _DaytonaProcess(process, lambda: sandbox.update_lifecycle_policy(timeout_seconds=seconds))
 
     def destroy(self, environment: str) -> None:
         with _translate_errors(), suppress(daytona.DaytonaNotFoundError):
@@ -164,6 +176,16 @@ class DaytonaBackend(ContainerBackend):
         return _client().search_iter(
             labels={f"{LABEL_PREFIX}.{name}": value for name, value in labels.items()}
         )
+
+    def _find_live(self, environment: str) -> v2.Sandbox | None:
+        """Return the environment's sandbox unless it has ended. Another worker may have just started it."""
+        deadline = time.monotonic() + SEARCH_DELAY
+        try:
+            while (sandbox := self._find(environment)) is None and time.monotonic() < deadline:
+                time.sleep(SEARCH_DELAY / 5)
+        except daytona.DaytonaNotFoundError:
+            return None
+        return None if sandbox is None or sandbox.state in _ENDED_STATES else sandbox
 
     def _find(self, environment: str) -> v2.Sandbox | None:
         sandbox_id = self._sandbox_ids.get(environment) or next(

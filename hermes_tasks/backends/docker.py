@@ -5,7 +5,6 @@ import math
 import posixpath
 import secrets
 import socket
-import struct
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -22,22 +21,23 @@ from hermes_tasks.backends.docker_daemon import (
     daemon_identity,
     docker_client,
     identity_labels,
+    single_use_client,
     uses_containerd_store,
 )
+from hermes_tasks.backends.docker_exec import DockerExec
 from hermes_tasks.backends.docker_options import (
     container_options,
     guest_limits,
     reader_options,
     workspace_mount_source,
 )
-from hermes_tasks.backends.remote import WALK_TIMEOUT, Duplex, get_last_modified
+from hermes_tasks.backends.remote import WALK_TIMEOUT, Duplex, ProxyExitedError, get_last_modified
 from hermes_tasks.common.threads import run_in_thread
 
 REMOVAL_TIMEOUT = 30
 EVENT_TIMEOUT = 2
 _FILES_IN_LABEL = f"{LABEL_PREFIX}.files-in"
 """On an empty volume that has a session's name, this label names the volume that holds the files."""
-_HEADER = struct.Struct(">BxxxI")
 # A new volume belongs to root. In a container that runs as another user, root is not allowed to chown it.
 _OPEN_WORKSPACE = "os.chmod('/workspace', 0o777)"
 logger = logging.getLogger(__name__)
@@ -139,15 +139,16 @@ class DockerBackend(ContainerBackend):
                 container.exec_run(bundle.python_command(self.python, code), user="0")
 
     def execute(self, environment: str, argv: list[str]) -> Duplex | None:
-        with docker_client() as client:
+        with single_use_client() as client:
             try:
                 command = client.api.exec_create(_container_name(environment), argv, stdin=True, workdir="/")
-                return _DockerExec(client.api.exec_start(command, socket=True))
+                return DockerExec(client.api.exec_start(command, socket=True))
             except APIError as error:
-                # A container that stops between the two requests can cause any error.
-                if error.status_code in (404, 409) or not _is_running(client, environment):
+                # The status proves nothing. A container that stops between the two requests can cause any
+                # error, a paused one causes 409, and a gateway that has lost its daemon may send 404.
+                if "is not running" in str(error.explanation) or not _is_alive(client, environment):
                     return None
-                raise
+                raise ProxyExitedError(f"Docker said: {error.explanation}") from error
 
     def destroy(self, environment: str) -> None:
         with docker_client() as client, suppress(NotFound):
@@ -250,8 +251,9 @@ def _container_name(environment: str) -> str:
     return f"hermes-tasks-{environment}"
 
 
-def _is_running(client: Any, environment: str) -> bool:
-    return bool(client.api.containers(filters={"name": _container_name(environment)}, quiet=True))
+def _is_alive(client: Any, environment: str) -> bool:
+    found = client.api.containers(all=True, filters={"name": _container_name(environment)})
+    return any(it["State"] in ("running", "paused") for it in found)
 
 
 def _was_oom_killed(environment: str) -> bool:
@@ -295,36 +297,3 @@ def _ensure_image(client: Any, options: dict[str, Any], progress: Callable[[str]
     pulled.result()
     progress(f"Pulled the image {image}")
     return dict(client.api.inspect_image(image))
-
-
-class _DockerExec:
-    """A `Duplex` for `docker exec`. Input is raw, and each piece of output has a header naming its stream."""
-
-    def __init__(self, connection: Any) -> None:
-        self._connection = connection  # kept, because collecting it closes the socket
-        # The SDK returns a `socket.SocketIO` around the socket, or with TLS the socket itself.
-        self._socket = getattr(connection, "_sock", connection)
-        self._socket.settimeout(None)  # the client's timeout would break an idle stream
-        self._output = self._socket.makefile("rb")
-        self._errors = b""
-
-    def read(self) -> bytes:
-        while len(header := self._output.read(_HEADER.size)) == _HEADER.size:
-            stream, length = _HEADER.unpack(header)
-            data: bytes = self._output.read(length)
-            if stream == 1 and data:
-                return data
-            self._errors = (self._errors + data)[-1000:]
-        return b""
-
-    def write(self, data: bytes) -> None:
-        self._socket.sendall(data)
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # closing alone sends no end of input
-        for part in (self._output, self._connection, self._socket):
-            part.close()
-
-    def errors(self) -> str:
-        return self._errors.decode(errors="replace")

@@ -6,7 +6,7 @@ label of an empty marker volume.
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -28,13 +28,29 @@ REQUEST_TIMEOUT = 120
 CONNECTION_POOL_SIZE = 4
 MARKER = f"{LABEL_PREFIX}.daemon"
 """The name of the marker volume, and of the label that holds the daemon's identity."""
+_CONNECTION_ERRORS = (DockerException, requests.RequestException)
 
 
 @contextmanager
 def docker_client() -> Iterator[Any]:
     """Yield a client whose daemon has just answered a ping, and turn its errors into `BackendError`."""
+    with _translate_errors():
+        yield _connect(_client)
+
+
+@contextmanager
+def single_use_client() -> Iterator[Any]:
+    """Like `docker_client`, but with a new connection, because a pooled one may have stalled unnoticed."""
+    with _translate_errors():
+        version = with_retries(_client, _CONNECTION_ERRORS, attempts=3).api.api_version
+        with closing(_new_client(version)) as client:
+            yield _connect(lambda: client)
+
+
+@contextmanager
+def _translate_errors() -> Iterator[None]:
     try:
-        yield with_retries(_connect, (DockerException, requests.RequestException), attempts=3)
+        yield
     except APIError as error:
         raise BackendError(f"Docker said: {error.explanation}") from error
     except (DockerException, OSError) as error:
@@ -82,9 +98,17 @@ def _ping(client: Any) -> Any:
     return client.api.get(f"{client.api.base_url}/_ping", timeout=CONNECT_TIMEOUT)
 
 
-def _connect() -> Any:
-    _ping(client := _client())
-    return client
+def _connect(get_client: Callable[[], Any]) -> Any:
+    def attempt() -> Any:
+        client = get_client()
+        try:
+            _ping(client)
+        except requests.Timeout:
+            client.close()  # its other pooled connections have probably stalled too, and it opens new ones
+            raise
+        return client
+
+    return with_retries(attempt, _CONNECTION_ERRORS, attempts=3)
 
 
 @cache

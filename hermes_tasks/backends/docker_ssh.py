@@ -7,6 +7,8 @@ each environment keeps one open.
 import os
 import shlex
 import socket
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,9 +27,8 @@ from hermes_tasks.config.terminal import Terminal
 def client_over_ssh(address: str, version: str, timeout: int, pool_size: int) -> Any:
     """Return a client for `ssh://[user@]host[:port][/path/of/socket]`, as Docker's command line reads it."""
     client = docker.DockerClient("unix:///unused", version=version, timeout=timeout)
-    client.api.mount(
-        "http+docker://", _SshAdapter(_SshConnectionPool("localhost", maxsize=pool_size, address=address))
-    )
+    new_pool = partial(_SshConnectionPool, "localhost", maxsize=pool_size, address=address)
+    client.api.mount("http+docker://", _SshAdapter(new_pool))
     return client
 
 
@@ -67,12 +68,15 @@ class _SshConnectionPool(HTTPConnectionPool):
 class _SshAdapter(UnixHTTPAdapter):
     """The SDK's adapter for a Unix socket, with its connection pools replaced by ours."""
 
-    def __init__(self, pool: _SshConnectionPool) -> None:
+    def __init__(self, new_pool: Callable[[], _SshConnectionPool]) -> None:
         super().__init__("unused")
-        self._pool = pool
+        self._new_pool = new_pool
+        self._pool = new_pool()
 
     def get_connection(self, url: Any, proxies: Any = None) -> Any:
         return self._pool
 
     def close(self) -> None:
-        self._pool.close()
+        """Close the pooled connections. As with the SDK's adapters, a later request opens a new one."""
+        closed, self._pool = self._pool, self._new_pool()
+        closed.close()

@@ -7,9 +7,9 @@ bytes between its own standard streams and the guest's socket.
 
 import logging
 import math
+import select
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, Protocol
@@ -17,15 +17,19 @@ from typing import Any, Protocol
 from hermes_tasks.backends import bundle
 from hermes_tasks.backends.base import NEEDS_PYTHON, BackendError
 from hermes_tasks.backends.crashes import log_guest_error
+from hermes_tasks.protocol import proxy_chunks
 
 ANSWER_TIMEOUT = 30
 WALK_TIMEOUT = 300
 """How long the proxy may take to walk a whole workspace."""
+FLUSH_TIMEOUT: float = 2
+"""How long a closed stream may take to deliver what was written to it."""
 _MARKER = b"@hermes-tasks-proxy@\n"
 # This is one line, so that any login shell can pass it on. It prints the marker first, which lets the worker
-# skip whatever the shell's start-up files have printed.
+# skip whatever the shell's start-up files have printed. The alarm ends it if the connection stalls.
 _FIRST_STAGE = (
-    'import json,os,sys;os.write(1,b"@hermes-tasks-"+b"proxy@"+bytes([10]));'
+    f"import json,os,signal,sys;signal.alarm({10 * ANSWER_TIMEOUT});"
+    'os.write(1,b"@hermes-tasks-"+b"proxy@"+bytes([10]));'
     'bundle=json.loads(next(filter(bytes.strip,sys.stdin.buffer)));exec(bundle["sources"]["guest.loader"])'
 )
 _BLANK_LINES = b"\n" * 8  # sent first, in case a start-up file reads from standard input
@@ -35,6 +39,7 @@ _PROXY_MODULES = (
     "protocol.crash_report",
     "protocol.folders",
     "protocol.process_tree",
+    "protocol.proxy_chunks",
 )
 logger = logging.getLogger(__name__)
 
@@ -43,8 +48,8 @@ class Duplex(Protocol):
     """The standard streams of a running command, as `ContainerBackend.execute` returns them.
 
     Any object with these four methods will do. One thread calls `read` while another calls `write` and
-    `close`. The data is binary, and must pass through unchanged. An exception from `read` or `write` ends the
-    stream.
+    `close`. If a `write` is stuck, a third thread calls `close`. The data is binary, and must pass through
+    unchanged. An exception from `read` or `write` ends the stream.
     """
 
     def read(self) -> bytes:
@@ -62,7 +67,7 @@ class Duplex(Protocol):
         """
 
     def close(self) -> None:
-        """Close the command's standard input, make a waiting `read` return, and free the connection."""
+        """Close the command's standard input, end a waiting `read` or `write`, and free the connection."""
 
     def errors(self) -> str:
         """Report the command's standard error, to explain why it failed. This must not block.
@@ -72,32 +77,67 @@ class Duplex(Protocol):
         """
 
 
-class ProxyExitedError(BackendError):
-    """The stdio proxy could not be started, or exited before it answered."""
+class ProxyError(BackendError):
+    """The service could be reached, but the stdio proxy did not run there, or did not answer."""
+
+
+class ProxyExitedError(ProxyError):
+    """The stdio proxy could not be started, or its stream ended before it answered."""
+
+
+class _ProxyDuplex:
+    """A `Duplex` whose output is only what the stdio proxy wrote: the marker, and then its chunks' data."""
+
+    def __init__(self, command: Duplex) -> None:
+        self.write, self.close = command.write, command.close
+        self._command = command
+        self._received = bytearray()
+        self._has_started = False
+
+    def read(self) -> bytes:
+        while (data := self._take()) is None:
+            if not (received := self._command.read()):
+                return b""
+            self._received += received
+        return data
+
+    def errors(self) -> str:
+        startup_output = "" if self._has_started else bytes(self._received).decode(errors="replace")
+        return (self._command.errors().strip() or startup_output.strip())[-500:]
+
+    def _take(self) -> bytes | None:
+        if not self._has_started:
+            _, marker, rest = self._received.partition(_MARKER)
+            self._received, self._has_started = rest if marker else self._received[-2000:], bool(marker)
+            return _MARKER if marker else None
+        try:
+            return proxy_chunks.take(self._received)
+        except proxy_chunks.ForeignOutputError:
+            logger.warning("Another program wrote to the stream from an environment, so it was closed.")
+            raise
 
 
 def call_proxy(
     execute: Callable[[list[str]], Duplex], python: str, timeout: float = ANSWER_TIMEOUT, **request: Any
 ) -> tuple[dict[str, Any], socket.socket]:
     """Start the stdio proxy and send it `request`. Return its answer and the stream, which is still open."""
-    duplex = execute(bundle.python_command(python, _FIRST_STAGE))
+    duplex = _ProxyDuplex(execute(bundle.python_command(python, _FIRST_STAGE)))
     with ExitStack() as on_failure:
         stream = on_failure.enter_context(as_socket(duplex))
-        startup_output = b""
         try:
             stream.sendall(_BLANK_LINES)
-            deadline = time.monotonic() + ANSWER_TIMEOUT
-            while not (line := bundle.read_line(stream, deadline - time.monotonic())).endswith(_MARKER):
-                startup_output = (startup_output + line)[-500:]
+            bundle.read_line(stream, ANSWER_TIMEOUT)  # the marker
             stream.settimeout(timeout)
             modules = None if "settings" in request else _PROXY_MODULES  # starting a guest takes them all
             stream.sendall(bundle.encode("guest.stdio_proxy", modules, **request))
             answer = bundle.parse_answer(bundle.read_line(stream, timeout))
         except TimeoutError:
-            raise BackendError("It did not answer in time. Does a start-up file wait for input?") from None
+            raise ProxyError("It did not answer in time. Does a start-up file wait for input?") from None
         except (EOFError, OSError):
-            output = (duplex.errors().strip() or startup_output.decode(errors="replace").strip())[-500:]
-            raise ProxyExitedError(NEEDS_PYTHON + (f". It said: {output}" if output else "")) from None
+            said = f". It said: {output}" if (output := duplex.errors()) else ""
+            raise ProxyExitedError(f"The stream ended before it answered. {NEEDS_PYTHON}{said}") from None
+        except BackendError as error:
+            raise ProxyError(*error.args) from None
         on_failure.pop_all()
         return answer, stream
 
@@ -123,31 +163,70 @@ def get_last_modified(execute: Callable[[list[str]], Duplex], python: str, folde
 
 
 def as_socket(duplex: Duplex) -> socket.socket:
-    """Return a socket that two threads connect to `duplex`, so that the worker deals only in sockets."""
+    """Return a socket that threads connect to `duplex`, so that the worker deals only in sockets.
+
+    Closing the socket closes `duplex`, even if its connection has stalled in the middle of a write.
+    """
     ours, theirs = socket.socketpair()
-
-    def copy(read: Callable[[], bytes], write: Callable[[bytes], None]) -> None:
-        try:
-            while data := read():
-                write(data)
-        except Exception as error:  # each library has its own way to say that the connection is gone
-            logger.debug("A stream broke: %r", error)
-
-    def copy_from_command() -> None:
-        copy(duplex.read, theirs.sendall)
-        with suppress(OSError):
-            theirs.shutdown(socket.SHUT_RDWR)
-
-    def copy_to_command() -> None:
-        with theirs:
-            copy(lambda: theirs.recv(256 * 1024), duplex.write)
-            with suppress(OSError):
-                theirs.shutdown(socket.SHUT_RD)
-            with suppress(Exception):
-                duplex.close()
-            reader.join(ANSWER_TIMEOUT)
-
-    reader = threading.Thread(target=copy_from_command, name="stream-in", daemon=True)
-    reader.start()
-    threading.Thread(target=copy_to_command, name="stream-out", daemon=True).start()
+    _Bridge(duplex, theirs).start()
     return ours
+
+
+class _Bridge:
+    """Copies between a `Duplex` and a socket, with a thread for each direction and one that cleans up."""
+
+    def __init__(self, duplex: Duplex, end: socket.socket) -> None:
+        self._duplex = duplex
+        self._socket = end
+        self._closing = threading.Lock()
+        self._reader = threading.Thread(target=self._copy_from_command, name="stream-in", daemon=True)
+        self._writer = threading.Thread(target=self._copy_to_command, name="stream-out", daemon=True)
+
+    def start(self) -> None:
+        self._reader.start()
+        self._writer.start()
+        threading.Thread(target=self._clean_up, name="stream-end", daemon=True).start()
+
+    def _copy_from_command(self) -> None:
+        _copy(self._duplex.read, self._socket.sendall)
+        self._shut_down()
+
+    def _copy_to_command(self) -> None:
+        _copy(lambda: self._socket.recv(256 * 1024), self._duplex.write)
+        if not self._wait_for_hang_up(0):
+            self._reader.join(FLUSH_TIMEOUT)  # a write failed, and the command may have said why it exited
+        self._shut_down()
+        self._close_duplex()
+
+    def _clean_up(self) -> None:
+        with self._socket:
+            self._wait_for_hang_up(None)
+            self._writer.join(FLUSH_TIMEOUT)
+            self._close_duplex()
+            self._writer.join(ANSWER_TIMEOUT)
+            self._reader.join(ANSWER_TIMEOUT)
+
+    def _wait_for_hang_up(self, milliseconds: int | None) -> bool:
+        """Return whether either end of the socket was shut down or closed within that time."""
+        if self._socket.fileno() < 0:
+            return True
+        poller = select.poll()
+        poller.register(self._socket, select.POLLHUP)
+        return bool(poller.poll(milliseconds))
+
+    def _shut_down(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _close_duplex(self) -> None:
+        if self._closing.acquire(blocking=False):  # never released, so that only the first caller closes it
+            with suppress(Exception):
+                self._duplex.close()
+
+
+def _copy(read: Callable[[], bytes], write: Callable[[bytes], None]) -> None:
+    try:
+        while data := read():
+            write(data)
+    except Exception as error:  # each library has its own way to say that the connection is gone
+        logger.debug("A stream broke: %r", error)

@@ -14,7 +14,7 @@ import paramiko
 from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 from hermes_tasks.backends.base import BackendError, UnreachableError
-from hermes_tasks.backends.remote import ANSWER_TIMEOUT, Duplex
+from hermes_tasks.backends.remote import Duplex
 from hermes_tasks.backends.retrying import with_retries
 from hermes_tasks.backends.ssh_config import Hop, route
 from hermes_tasks.backends.ssh_keys import KeyLogin
@@ -56,8 +56,14 @@ class _SshCommand:
         self._clients = clients
 
     def start(self, command: str) -> None:
-        self._channel = _get_transport(self._clients[-1]).open_session(timeout=ANSWER_TIMEOUT)
-        self._channel.exec_command(command)
+        self._channel = _get_transport(self._clients[-1]).open_session(timeout=LOGIN_TIMEOUT)
+        deadline = threading.Timer(LOGIN_TIMEOUT, self.close)  # paramiko would wait for the reply for ever
+        deadline.daemon = True
+        deadline.start()
+        try:
+            self._channel.exec_command(command)
+        finally:
+            deadline.cancel()
 
     def read(self) -> bytes:
         return self._channel.recv(256 * 1024)

@@ -83,6 +83,8 @@ class SubprocessBackend(Backend):
             return _connect(self._guests / environment)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
+        except OSError as error:  # the worker is out of descriptors, or the guest's backlog is full
+            raise BackendError(f"Its guest cannot be reached: {error.strerror or error}") from error
 
     def destroy(self, environment: str) -> None:
         home = self._guests / environment

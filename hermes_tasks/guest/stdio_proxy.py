@@ -2,7 +2,8 @@
 
 Backends such as SSH and Docker can only run a command in the environment. They run this one, and send it one
 request with an `action`. It replies with one line of JSON. If the action leads to a guest, it then copies
-bytes in both directions until either side closes. Other actions list, inspect or remove folders.
+bytes in both directions until either side closes. Other actions list, inspect or remove folders. All of its
+output is in the format of `protocol/proxy_chunks.py`.
 """
 
 from __future__ import annotations
@@ -18,20 +19,23 @@ import time
 from contextlib import suppress
 from importlib import import_module
 
-from ..protocol import process_tree
+from ..protocol import process_tree, proxy_chunks
 from ..protocol.crash_report import read_crash
 from ..protocol.folders import get_latest_mtime, list_folder, remove_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 BOOTSTRAP_TIMEOUT = 30
+DRAIN_TIMEOUT = 5
+"""After one side has closed, the relay ends if the other takes none of the remaining data for this long."""
 
 
 def main(bundle: dict[str, Any]) -> None:
     if sys.version_info < (3, 8):  # noqa: UP036
         sys.exit("This Python is older than 3.8.")
+    signal.alarm(0)  # the first stage set it, in case the request never came
     # A command could reopen a dumpable process's stream to the worker through /proc.
     process_tree.prctl(process_tree.PR_SET_DUMPABLE, 0)
     path = os.path.expanduser(bundle["path"])
@@ -50,7 +54,9 @@ def main(bundle: dict[str, Any]) -> None:
 
 
 def _reply(**fields: object) -> None:
-    _write_all(1, json.dumps(fields).encode() + b"\n")
+    data = proxy_chunks.encode(json.dumps(fields).encode() + b"\n")
+    while data:
+        data = data[os.write(1, data) :]
 
 
 def _spawn(home: str, bundle: dict[str, Any]) -> None:
@@ -149,17 +155,62 @@ def _connect(home: str) -> socket.socket | None:
 
 
 def _relay(guest: socket.socket) -> None:
-    """Copy standard input to the guest, and the guest's output to standard output, until either ends."""
+    """Copy standard input to the guest, and the guest's output to standard output, until either ends.
+
+    No write blocks, so a direction whose reader has stalled does not delay the other.
+    """
     os.chdir("/")
-    destinations = {0: guest.fileno(), guest.fileno(): 1}
-    with suppress(OSError):
-        while True:
-            for source in select.select(list(destinations), [], [])[0]:
-                if not (data := os.read(source, 256 * 1024)):
-                    return
-                _write_all(destinations[source], data)
+    directions = (_Direction(0, guest.fileno(), bytes), _Direction(guest.fileno(), 1, proxy_chunks.encode))
+    for fd in (0, 1, guest.fileno()):
+        os.set_blocking(fd, False)
+    closed: set[int] = set()
+    while not any(it.is_finished for it in directions):
+        # A source that is not being read is still watched for a hang-up, which is reported only once.
+        wanted = {it.source: select.POLLHUP for it in directions if it.source not in closed}
+        for direction in directions:
+            fd, event = direction.awaited
+            wanted[fd] = wanted.get(fd, 0) | event
+        poller = select.poll()
+        for fd, event in wanted.items():
+            poller.register(fd, event)
+        if not (ready := dict(poller.poll(DRAIN_TIMEOUT * 1000 if closed else None))):
+            return
+        closed.update(fd for fd, event in ready.items() if event & (select.POLLHUP | select.POLLERR))
+        for direction in directions:
+            if direction.awaited[0] in ready:
+                direction.advance()
 
 
-def _write_all(fd: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(fd, data) :]
+class _Direction:
+    """One direction of the relay. It reads again only when it has written all that it read."""
+
+    def __init__(self, source: int, destination: int, encode: Callable[[bytes], bytes]) -> None:
+        self.source = source
+        self.is_finished = False
+        self._destination = destination
+        self._encode = encode
+        self._unsent = memoryview(b"")
+
+    @property
+    def awaited(self) -> tuple[int, int]:
+        """The descriptor and the event that `advance` is waiting for."""
+        return (self._destination, select.POLLOUT) if self._unsent else (self.source, select.POLLIN)
+
+    def advance(self) -> None:
+        if not self._unsent:
+            try:
+                self._unsent = memoryview(self._encode(os.read(self.source, proxy_chunks.MAX_DATA_BYTES)))
+            except BlockingIOError:
+                return
+            except OSError:
+                pass
+            if not self._unsent:
+                self.is_finished = True
+                return
+        try:
+            self._unsent = self._unsent[os.write(self._destination, self._unsent) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            # If the guest has closed its socket, its last messages are still to be read from there.
+            self._unsent, self.is_finished = memoryview(b""), self._destination == 1

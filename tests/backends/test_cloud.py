@@ -7,13 +7,14 @@ import sys
 import threading
 from contextlib import closing
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 
 from hermes_tasks.backends.base import BackendContext, BackendError, Spec
 from hermes_tasks.backends.registry import backend_for
 from hermes_tasks.config.terminal import Terminal
-from support.machine import open_folder
+from support.machine import open_folder, stdio_proxies
 from support.services import Fleet
 from support.sessions import Tools
 from support.sites import Site
@@ -86,6 +87,8 @@ def make_backend(site, cloud, monkeypatch):
     for name, value in site.env.items():
         monkeypatch.setenv(name, value)
     import_module(f"support.stand_ins.{site.name}_sdk").install(monkeypatch.setattr)
+    if site.name == "daytona":
+        monkeypatch.setattr("hermes_tasks.backends.daytona.SEARCH_DELAY", 0.2)
     return lambda namespace="hermes", **terminal: backend_named(site.name, namespace, **terminal)
 
 
@@ -339,6 +342,35 @@ def test_a_new_sandbox_is_used_and_renewed_before_a_search_finds_it(make_backend
         eventually(lambda: len(cloud.boxes()[0].notes()) > 2, "renewals")
     assert cloud.boxes()[0].notes()[0] == {"timeout_seconds": 101}
     eventually(lambda: "renewal" not in [it.name for it in threading.enumerate()], "the renewals to stop")
+
+
+@on_both
+def test_attach_fails_if_the_service_is_down_or_stalls_and_then_works(make_backend, cloud, monkeypatch):
+    backend, answers, run = make_backend(), threading.Event(), Box.run
+    spec = Spec(secrets.token_hex(16), secrets.token_hex(16), "default", print, "secret", {}, 60)
+    with backend.create(spec):
+        cloud.cause("unreachable", times=20)
+        with pytest.raises(BackendError, match="cannot be reached"):
+            backend.attach(spec.id)
+        cloud.mend()
+        with monkeypatch.context() as patch:
+            patch.setattr("hermes_tasks.backends.container.EXECUTE_TIMEOUT", 0.1)
+            patch.setattr(Box, "run", lambda *given: answers.wait(TIMEOUT) and run(*given))
+            with pytest.raises(BackendError, match="did not answer in time"):
+                backend.attach(spec.id)
+        answers.set()
+        with backend.attach(spec.id):
+            eventually(lambda: len(stdio_proxies()) == 2, "the proxy that started too late to be closed")
+
+
+@on_daytona
+def test_another_worker_waits_for_the_search_to_find_a_new_sandbox(make_backend, cloud, monkeypatch):
+    spec = start_sandbox(make_backend())
+    cloud.cause("stale_search")
+    clock = SimpleNamespace(sleep=lambda _: cloud.mend(), monotonic=lambda: 0)
+    monkeypatch.setattr("hermes_tasks.backends.daytona.time", clock)
+    with closing(make_backend().execute(spec.id, ["echo", "found"])) as command:
+        assert command.read() == b"found\n"
 
 
 @on_both

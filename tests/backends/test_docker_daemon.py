@@ -15,10 +15,9 @@ import pytest
 from hermes_tasks.backends import docker_daemon
 from hermes_tasks.backends.base import BackendError, Spec
 from support.docker_site import backend_on, push_empty_image, registry_in
-from support.machine import need
 from support.sessions import Tools, profile
 from support.sites import on
-from support.ssh_site import Ssh
+from support.ssh_site import docker_host
 from support.waiting import eventually
 
 pytestmark = on("docker")
@@ -110,17 +109,7 @@ def test_a_login_that_was_renewed_is_used_for_the_next_pull(fleet, site, tmp_pat
 
 @pytest.fixture
 def ssh_host(site):
-    """An sshd with its default limits, whose user's `docker` reaches the tests' daemon."""
-    need("docker")
-    with Ssh() as host:
-        (host.home / ".bashrc").write_text(f"export DOCKER_HOST={site.env['DOCKER_HOST']}\n")
-        dot_ssh = host.folder / "worker/.ssh"
-        dot_ssh.mkdir()
-        (dot_ssh / "config").write_text(
-            f"Host far\nHostName 127.0.0.1\nPort {host.port}\nIdentityFile {host.key}"
-        )
-        known = f"[127.0.0.1]:{host.port} {host.host_key.with_suffix('.pub').read_text()}"
-        (dot_ssh / "known_hosts").write_text(known)
+    with docker_host(site) as host:
         yield host
 
 

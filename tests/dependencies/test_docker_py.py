@@ -37,7 +37,7 @@ def serving(path, handler):
 
 
 class DaemonHandler(BaseHTTPRequestHandler):
-    """Answers each GET with an empty body. Each POST starts an exec that echoes five bytes."""
+    """Answers each GET with an empty body. Each POST starts an exec that greets and echoes five bytes."""
 
     def do_GET(self):
         self.server.paths.append(self.path)
@@ -47,7 +47,8 @@ class DaemonHandler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
-        self.wfile.write(b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n")
+        headers = b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"
+        self.wfile.write(headers + struct.pack(">BxxxI", 1, 5) + b"early")
         data = self.rfile.read(5)
         self.wfile.write(struct.pack(">BxxxI", 1, len(data)) + data)
 
@@ -68,18 +69,18 @@ def client(daemon):
 
 
 def assert_exec_echoes(client):
-    from hermes_tasks.backends.docker import _DockerExec
+    from hermes_tasks.backends.docker_exec import DockerExec
 
-    with closing(_DockerExec(client.api.exec_start("id", socket=True))) as command:
+    with closing(DockerExec(client.api.exec_start("id", socket=True))) as command:
         gc.collect()  # nothing but `command` may be needed to keep the socket open
+        assert command.read() == b"early"
         command.write(b"hello")
         assert command.read() == b"hello"
 
 
 def test_exec_start_exposes_a_socket_that_works_in_both_directions(client):
-    with assumed_by(
-        "backends/docker.py", that="exec_start(socket=True) returns an open socket, or has one as `_sock`"
-    ):
+    assumption = "exec_start(socket=True) returns a socket, or has one as `_sock`, and has the `_response`"
+    with assumed_by("backends/docker_exec.py", that=assumption):
         assert_exec_echoes(client)
 
 

@@ -74,6 +74,19 @@ def guest_of(sleeper):
     return command.parent().parent()
 
 
+def stdio_proxies():
+    """Return the stdio proxies that descend from this process. A guest on an SSH host is a fork of one."""
+    found = set()
+    for process in descendants():
+        with suppress(psutil.Error, OSError):
+            words = process.cmdline()
+            is_python = words and "python" in words[0] and '"proxy@"' in words[-1]
+            # Unlike a guest and its forks, a proxy is still connected to the worker.
+            if is_python and not os.readlink(f"/proc/{process.pid}/fd/1").startswith("/"):
+                found.add(process)
+    return found
+
+
 def end_guests(pid_files):
     """Kill the guests that these pid files name, but only if they descend from this process."""
     pids = set()

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+from contextlib import contextmanager
 
 from support.machine import end_guests, free_port, need
 from support.sites import Site
@@ -76,3 +77,18 @@ class Ssh(Site):
         assert self.daemon.poll() is None, (self.folder / "log").read_text()
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+@contextmanager
+def docker_host(docker_site):
+    """Yield an SSH host, known to a worker as `far`, whose user's `docker` reaches the tests' daemon."""
+    need("docker")
+    with Ssh() as host:
+        (host.home / ".bashrc").write_text(f"export DOCKER_HOST={docker_site.env['DOCKER_HOST']}\n")
+        dot_ssh = host.folder / "worker/.ssh"
+        dot_ssh.mkdir()
+        (dot_ssh / "config").write_text(
+            f"Host far\nHostName 127.0.0.1\nHostKeyAlias far\nPort {host.port}\nIdentityFile {host.key}"
+        )
+        (dot_ssh / "known_hosts").write_text(f"far {host.host_key.with_suffix('.pub').read_text()}")
+        yield host
