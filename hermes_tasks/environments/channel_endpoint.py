@@ -25,7 +25,7 @@ class ChannelEndpoint:
 
     def __call__(self, message: GuestMessage, channel: Channel) -> None:
         payload = message.get("data")
-        if message.get("kind") != "packets" or not isinstance(payload, bytes):
+        if message.get("kind") != "packets" or not isinstance(payload, bytes | bytearray):
             return
         try:
             deliver(self._channels, payload)

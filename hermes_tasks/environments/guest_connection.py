@@ -248,7 +248,8 @@ class GuestConnection:
 
     def send_packets(self, number: int, payload: bytes | memoryview) -> None:
         with suppress(OSError), self._send_lock:
-            self._stream.sendall(frames.encode_packets(number, payload))
+            self._stream.sendall(frames.HEADER.pack(len(payload), number, frames.PACKETS))
+            self._stream.sendall(payload)  # joining the two would copy it
 
     def ping(self, *, only_to_forget: bool = False) -> None:
         """Ping a guest that has requests open, and disconnect if it stays silent. Never blocks.

@@ -140,7 +140,7 @@ class _Relay(_ClientWatch):
         if is_first:
             self._link.start()
         kind, payload = message.get("kind"), message.get("data")
-        if kind == "packets" and isinstance(payload, bytes):
+        if kind == "packets" and isinstance(payload, bytes | bytearray):
             self._check(payload)
             self._publish(payload)
         elif kind != "wake" and self._listener is not None:
@@ -183,7 +183,7 @@ class _Relay(_ClientWatch):
             self._fail(CallFailedError("timeout", message, reason="time_limit", started=True))
         return Heartbeat(self._client, self._published_bytes, on_sent=self._on_heartbeat_sent)
 
-    def _check(self, payload: bytes) -> None:
+    def _check(self, payload: bytes | bytearray) -> None:
         try:
             packets = parse_packets(payload, self._channel_count)
         except ChannelError as error:
@@ -196,7 +196,7 @@ class _Relay(_ClientWatch):
             ):
                 raise ProtocolError
 
-    def _publish(self, payload: bytes) -> None:
+    def _publish(self, payload: bytes | bytearray) -> None:
         """Send a payload to the client, unless too much that it has not read may be waiting in Redis."""
         client = self._client
         allowed = MAX_BACKLOG_BYTES if client.is_dedicated else MAX_SHARED_BACKLOG_BYTES

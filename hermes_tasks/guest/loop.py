@@ -39,6 +39,8 @@ class EventLoop:
 
     def watch(self, fd: int, event: int, callback: Callback | None) -> None:
         """Call `callback` whenever `fd` is ready for `event`. A callback of None stops watching."""
+        if callback is None and (fd, event) not in self._callbacks:
+            return
         before = self._events(fd)
         if callback is None:
             self._callbacks.pop((fd, event), None)
@@ -70,4 +72,4 @@ class EventLoop:
                     timer.callback()
 
     def _events(self, fd: int) -> int:
-        return sum(event for event in (READ, WRITE) if (fd, event) in self._callbacks)
+        return READ * ((fd, READ) in self._callbacks) | WRITE * ((fd, WRITE) in self._callbacks)

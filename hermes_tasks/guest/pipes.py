@@ -97,7 +97,7 @@ class Pipe:
 
     def _flush(self) -> None:
         try:
-            del self._unsent[: os.write(self.fd, self._unsent[:CHUNK_BYTES])]
+            del self._unsent[: os.write(self.fd, self._unsent)]
         except BlockingIOError:
             pass
         except OSError:

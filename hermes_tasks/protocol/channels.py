@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 MAX_CHANNELS = 4
 """The number of byte channels that one request can have."""
-PACKET_BYTES = 256 * 1024
+PACKET_BYTES = 512 * 1024
 """The data in one payload, which has at most one packet for each channel."""
 WINDOW_BYTES = 2 * 1024 * 1024
 INITIAL_WINDOW_BYTES = 128 * 1024
@@ -74,7 +74,7 @@ class ByteChannel:
         self.send_window = window
         """This end's own limit on bytes in flight, for a path that cannot hold a whole window."""
         self.written = 0
-        self._capacity = window
+        self._capacity = window + window // 4  # the extra lets a busy sender fill whole packets
         self._flags_due: int | None = None
         """Not None if a packet must be sent even without data."""
 
@@ -102,7 +102,7 @@ class ByteChannel:
 
     @property
     def room(self) -> int:
-        """How many bytes can be written now without holding more than a window."""
+        """How many bytes can be written now without holding much more than a window."""
         return 0 if self._is_write_closed else max(0, self._capacity - self.unacknowledged)
 
     @property
@@ -124,7 +124,7 @@ class ByteChannel:
         return self._flags_due is not None or self._count_sendable() > 0 or self._is_limit_due()
 
     def write(self, data: bytes) -> None:
-        """Queue `data`, whatever its size. A writer that keeps to `room` holds at most a window."""
+        """Queue `data`, whatever its size. A writer that keeps to `room` needs bounded memory."""
         if self._is_write_closed:
             raise ValueError("The channel is closed for writing.")
         self._unsent.append(bytes(data))
@@ -174,7 +174,9 @@ class ByteChannel:
             self._end = end
         self._apply_acknowledgement(packet)
         if packet.offset <= self._received < end:
-            self._unread.append(bytes(packet.data[self._received - packet.offset :]))
+            new = packet.data[self._received - packet.offset :]
+            # A view keeps its whole payload in memory.
+            self._unread.append(new if len(new) > len(new.obj) * 0.9 else bytes(new))
             self._received = end
         elif packet.offset > self._received and packet.round == self._wanted_round:
             # Packets that are already on their way have the old round, so one gap causes one retransmission.
@@ -233,7 +235,7 @@ class ByteChannel:
                 self._packet_ends.popleft()
 
 
-def parse_packets(payload: bytes | memoryview, channel_count: int) -> list[Packet]:
+def parse_packets(payload: bytes | bytearray | memoryview, channel_count: int) -> list[Packet]:
     """Split a payload into its packets. Raise `ChannelError` if it is malformed."""
     view, start = memoryview(payload), 0
     packets: list[Packet] = []
@@ -249,7 +251,7 @@ def parse_packets(payload: bytes | memoryview, channel_count: int) -> list[Packe
     return packets
 
 
-def deliver(channels: Sequence[ByteChannel], payload: bytes | memoryview) -> None:
+def deliver(channels: Sequence[ByteChannel], payload: bytes | bytearray | memoryview) -> None:
     """Pass each packet in a payload to its channel. Raise `ChannelError` if one is impossible."""
     for packet in parse_packets(payload, len(channels)):
         channels[packet.number].receive(packet)

@@ -17,7 +17,7 @@ HEADER = struct.Struct(">IIB")
 LAST, MORE, PACKETS = 0, 1, 2
 """The kinds of frame: the end of a message, an earlier part of one, and packets of byte channels."""
 MAX_FRAME_BYTES = 64 * 1024
-MAX_PACKETS_FRAME_BYTES = 257 * 1024
+MAX_PACKETS_FRAME_BYTES = 513 * 1024
 """It has room for `channels.PACKET_BYTES` of data and the packets' headers."""
 MAX_MESSAGE_BYTES = 96 * 1024 * 1024
 MAX_CALL_BYTES = 17 * 1024 * 1024
@@ -58,7 +58,7 @@ def split(channel: int, parts: Iterable[bytes]) -> Iterator[bytes]:
     yield HEADER.pack(len(piece), channel, LAST) + piece
 
 
-def encode_packets(channel: int, payload: bytes | memoryview) -> bytes:
+def encode_packets(channel: int, payload: bytes) -> bytes:
     """Return the frame for a payload of byte channels."""
     return HEADER.pack(len(payload), channel, PACKETS) + payload
 
@@ -80,8 +80,21 @@ class FrameReader:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self._packets: tuple[int, Any] | None = None
+        """The channel and the payload of an unfinished frame of packets, which is filled in place."""
+        self._filled = 0
 
     def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
+        """Yield the frames that `data` completes. A payload of packets may be a `bytearray`."""
+        if self._packets is not None:
+            channel, payload = self._packets
+            count = min(len(data), len(payload) - self._filled)
+            memoryview(payload)[self._filled : self._filled + count] = memoryview(data)[:count]
+            self._filled += count
+            if self._filled < len(payload):
+                return
+            self._packets, data = None, memoryview(data)[count:]
+            yield channel, payload, PACKETS
         self._buffer += data
         while len(self._buffer) >= HEADER.size:
             length, channel, kind = HEADER.unpack_from(self._buffer)
@@ -92,6 +105,13 @@ class FrameReader:
                 raise FrameError("a frame has an impossible header")
             end = HEADER.size + length
             if len(self._buffer) < end:
+                if kind == PACKETS:
+                    self._packets, self._filled = (
+                        (channel, bytearray(length)),
+                        len(self._buffer) - HEADER.size,
+                    )
+                    memoryview(self._packets[1])[: self._filled] = memoryview(self._buffer)[HEADER.size :]
+                    self._buffer = bytearray()
                 return
             with memoryview(self._buffer) as view:
                 piece = bytes(view[HEADER.size : end])

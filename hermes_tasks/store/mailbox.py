@@ -170,7 +170,7 @@ class LinkTable:
         try:
             with shared.store.commands() as commands, commands.pipeline(transaction=False) as pipeline:
                 for link, beat in due:
-                    message = link.build_message(beat.to, beat.kind, beat.number, beat.payload)
+                    message = link.build_header(beat.to, beat.kind, beat.number) + beat.payload
                     pipeline.publish(shared.get_channel(beat.to.mailbox), message)
                 results = [bool(it) for it in pipeline.execute()]
         except HermesTasksError as error:
@@ -191,6 +191,8 @@ class Link:
         self._moved_bytes = 0
         self._is_closed = False
         self._lock = threading.Lock()
+        self._buffer = memoryview(b"")
+        self._send_lock = threading.Lock()
 
     @property
     def address(self) -> Address:
@@ -206,19 +208,27 @@ class Link:
     def start(self) -> None:
         self._table.add(self)
 
-    def send(self, to: Address, kind: Kind, number: int, payload: bytes = b"") -> bool | None:
+    def send(self, to: Address, kind: Kind, number: int, payload: bytes | bytearray = b"") -> bool | None:
         """Publish a message. Return whether its mailbox has a subscriber, or None if Redis is unavailable."""
         self._count_traffic(len(payload))
         mailbox = self._get_mailbox()
-        message = self.build_message(to, kind, number, payload)
         try:
-            with mailbox.store.commands() as commands:
+            with self._send_lock, mailbox.store.commands() as commands:
+                # Fresh memory for each large message would cost more than everything else here.
+                size = _HEADER.size + len(payload)
+                if len(self._buffer) < size:
+                    self._buffer = memoryview(bytearray(size))
+                message = self._buffer[:size]
+                message[: _HEADER.size], message[_HEADER.size :] = (
+                    self.build_header(to, kind, number),
+                    payload,
+                )
                 return bool(commands.publish(mailbox.get_channel(to.mailbox), message))
         except HermesTasksError:
             return None
 
-    def build_message(self, to: Address, kind: Kind, number: int, payload: bytes) -> bytes:
-        return _HEADER.pack(to.link, *self.address, kind, number) + payload
+    def build_header(self, to: Address, kind: Kind, number: int) -> bytes:
+        return _HEADER.pack(to.link, *self.address, kind, number)
 
     def receive(self, envelope: Envelope) -> None:
         self._count_traffic(len(envelope.payload))
