@@ -18,6 +18,7 @@ from hermes_tasks.client.concurrency import SYNC, run_sync
 from hermes_tasks.client.deletion import DeletionOutcome, delete_session
 from hermes_tasks.client.proposals import apply_proposal
 from hermes_tasks.client.session import Session
+from hermes_tasks.client.user_shell import ShellCall
 from hermes_tasks.plugin import Context
 from hermes_tasks.store import approvals, sessions
 from hermes_tasks.toolsets.scope import Selection
@@ -63,6 +64,13 @@ def delete_session_by_id(client: Client, profile: str, session_id: str) -> Delet
     """Delete a top-level session without opening it, which would create it if it did not exist."""
     key = sessions.session_key(client._context.store, profile, session_id)
     return run_sync(delete_session(client._context, SYNC, key, key, profile, only_if_known=True))
+
+
+def prepare_shell(
+    client: Client, profile: str, session_id: str, on_approval: OnApproval, *, is_interactive: bool
+) -> ShellCall:
+    """Return a call for a shell in a top-level session, without opening or creating that session."""
+    return ShellCall(client._context, profile, session_id, on_approval, is_interactive=is_interactive)
 
 
 def get_selections(session: Session) -> list[Selection]:

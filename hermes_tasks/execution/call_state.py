@@ -80,7 +80,8 @@ class CallState:
             mask=self.context.mask,
         )
         parsed = parse_arguments(text, spec, self.context.cancel_scope)
-        self.audit_entry["summary"] = parsed.summary
+        person = self.context.person
+        self.audit_entry["summary"] = f"{person}: {parsed.summary}" if person else parsed.summary
         self._arguments = ""
         return parsed
 

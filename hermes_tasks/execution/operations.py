@@ -19,6 +19,7 @@ from hermes_tasks.environments.replies import InfoReply
 from hermes_tasks.execution import exact_commands, transfers
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.sanitize import sanitize_result
+from hermes_tasks.execution.user_shell import open_shell
 from hermes_tasks.model.result import CallFailedError, Message, Result
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.toolsets.names import ENVIRONMENT_TOOLS
@@ -92,6 +93,7 @@ OPERATIONS: dict[str, Operation] = {
     "exec": Operation(exact_commands.execute, is_recoverable=True),
     "upload": Operation(_upload),
     "download": Operation(_download),
+    "shell": Operation(open_shell, is_recoverable=True),
     "close": Operation(_close, is_recoverable=True),
     "close_children": Operation(_close_children, is_recoverable=True),
 }

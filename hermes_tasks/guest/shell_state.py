@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 COMMAND_FD, STATE_FD = 230, 231
 MAX_VARIABLE_BYTES = 128 * 1024 - 1  # Linux refuses to start a process with a longer variable
 MAX_ENVIRONMENT_BYTES = 1024 * 1024
+DEFAULT_TERM = "xterm-256color"
 PAGERS = {"PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat", "SYSTEMD_PAGER": "cat", "AWS_PAGER": ""}
 DEFAULT_VARIABLES = {
     "LANG": "en_US.UTF-8" if os.uname().sysname == "Darwin" else "C.UTF-8",
@@ -148,7 +149,7 @@ class ShellState:
 
     def snapshot(self, *, pty: bool) -> ShellSnapshot:
         return ShellSnapshot(
-            {**({"TERM": "xterm-256color"} if pty else {}), **self.variables}, dict(self.definitions)
+            {**({"TERM": DEFAULT_TERM} if pty else {}), **self.variables}, dict(self.definitions)
         )
 
     def bash(self) -> str:
@@ -187,6 +188,13 @@ class ShellState:
         import hashlib  # few guests need it
 
         return hashlib.sha256(ascii(changes).encode()).hexdigest()[:32]
+
+    def peek_cwd(self) -> str:
+        """Return what `cwd` would, without moving, so that the next command still gets the notice."""
+        if _can_enter(self._cwd):
+            return self._cwd
+        os.makedirs(self.workspace, exist_ok=True)
+        return self.workspace
 
     def resolve(self, path: str, notices: list[str]) -> str:
         """Expand `~` in `path`, and make it absolute from the working directory."""

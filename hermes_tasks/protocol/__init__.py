@@ -52,6 +52,7 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     exec                Run a command with its input and output on two byte channels, and wait for it.
     background          Start a background process.
     process             List background processes, or poll, wait for, kill or write to one.
+    shell               Run bash for a person, with its terminal or a script's output on byte channels.
     program             Run a Python program. Sends output as `command` does, and a `call` for each tool call.
     read                Return a page of a file's lines.
     search              Return a page of matching lines or files.

@@ -80,6 +80,15 @@ def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None
     )
 
 
+def find_token(store: Store, key: str) -> str | None:
+    """Return the token of an open session, or None if there is no such session. This changes nothing."""
+    reply = store.run("find_session", session_key=key)
+    _raise_if_older_workers(reply)
+    token, epoch, server_time = reply
+    store.record_clock(epoch, server_time)
+    return str(token) if token else None
+
+
 def parse_selections(lines: str) -> list[Selection]:
     return [Selection.model_validate_json(line) for line in lines.split("\n") if line]
 

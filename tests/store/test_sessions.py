@@ -153,3 +153,11 @@ def test_seen_files_pass_once_to_the_next_environment_with_the_same_files(
     assert seen_files.take(broker.store, second) == (versions if is_passed_on else {})
     seen_files.save(broker.store, first, versions)  # too late, since its successor has started
     assert seen_files.take(broker.store, second) == {}
+
+
+@scripts("find_session")
+def test_looking_for_a_session_neither_creates_nor_changes_it(broker, session):
+    record = broker.admin.hgetall(broker.key("session", session.key))
+    assert [sessions.find_token(broker.store, it) for it in (session.key, "other")] == [session.token, None]
+    assert broker.admin.keys(broker.key("session", "*")) == [broker.key("session", session.key)]
+    assert broker.admin.hgetall(broker.key("session", session.key)) == record
