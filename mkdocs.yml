@@ -101,6 +101,7 @@ nav:
           - operating.md
           - deploying.md
           - monitoring.md
+          - recovery.md
           - faults.md
           - load.md
           - limits.md

@@ -21,7 +21,7 @@ A new guest is first sent its bundle, a line of JSON with its sources and settin
 a running guest, starts with this exchange on channel 0, the control channel:
 
     worker: {"secret": ..., "protocol": 2, "fencing_token": 7}
-    guest:  {"kind": "hello", "refusal": null, "secrets": {...}, "code_digest": ...}
+    guest:  {"kind": "hello", "refusal": null, "secrets": {...}, "calls": [...], "code_digest": ...}
 
 The guest refuses a wrong secret, another version of the protocol, or a fencing token lower than the latest.
 `refusal` then names that field, and the guest closes the stream. An accepted worker replaces the previous
@@ -74,10 +74,28 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     replace             If idle, run other code in the same process. The worker then attaches again.
     exit                Kill every job, and exit when the stream closes.
 
+Executions
+----------
+A request that is made for a call has one more field, which lets it outlive its connection:
+
+    "execution": {"id": "<call id>:command:1", "reattach_seconds": 60, "deadline": {...}}
+
+A deadline has `seconds`, a `reason` and `is_paused`, and `{"op": "deadline", ...}` changes it. At the
+deadline the guest cancels the request itself. The final message's `stop_reason` is that reason, or the
+`reason` of a cancel. A worker on any later connection continues an execution on an unused channel:
+
+    worker: {"op": "attach", "id": ..., "offsets": {"stdout": 120}}
+    guest:  {"kind": "attached", "deadline": ..., "stop_reason": null, "has_ended": false}
+
+The messages that the worker lacks follow. For a program these are its `history`, its output and its
+unanswered calls. If there is no such execution the guest answers `unknown`, or `abandoned` if it may have
+dropped one. The guest keeps a call's executions until some message has the call's id in a list `forget`, or
+until the call has had no connection for `reattach_seconds`. The hello's `calls` lists the calls that it keeps.
+
 The control channel
 -------------------
 While any request is open, the worker sends `{"op": "ping"}` and the guest answers `{"kind": "pong"}`. Either
-side closes the stream if the other stays silent. A closed stream cancels its open requests.
+side closes the stream if the other stays silent. A closed stream cancels its open requests, except executions.
 
 The guest also sends `{"kind": "event", "type": ...}`. The types `process_started`, `process_matched` and
 `process_exited` report on background processes. `guest_error` and `guest_crash` are for the worker's log.

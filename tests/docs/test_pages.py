@@ -52,6 +52,11 @@ def test_exact_input_and_output(manual, capsys):
     assert_printed(capsys.readouterr().out, output_of("exec", "GREETING"))
 
 
+def test_following_a_call_that_may_change_workers(manual, capsys):
+    python("recovery", "call.events()", session=manual.client().session("recovered"))
+    assert_printed(capsys.readouterr().out, output_of("recovery", "call.events()"))
+
+
 def test_approving_and_proposing(manual, capsys):
     client = manual.client()
     ok(python("approvals", "def on_approval", client=client)["session"].call("terminal", MARK))
