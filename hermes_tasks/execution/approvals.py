@@ -25,7 +25,7 @@ from hermes_tasks.execution.recorder import CallRecorder
 from hermes_tasks.masking.secret_assignments import make_approval_finder
 from hermes_tasks.model.approvals import ApprovalRequest
 from hermes_tasks.model.errors import BrokerUnavailableError, StoreError
-from hermes_tasks.model.reasons import call_error, refusal_error
+from hermes_tasks.model.reasons import MOVED_REASONS, call_error, refusal_error
 from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.policy import descriptions, smart
 from hermes_tasks.policy.calls import AcceptedCall
@@ -187,8 +187,9 @@ class ApprovalWaiter:
     ) -> ApprovalAnswer:
         """Return the question's state. Also store the request if given, or withdraw it if cancelled."""
         try:
-            if build_request and not context.nested:
-                self._recorder.send_all()  # Redis takes no reports once the call has been handed back
+            # A request needs its call's audit entry, and Redis takes no reports after a hand-back.
+            if build_request:
+                self._recorder.send_buffered()
             with build_request() if build_request else nullcontext() as request:
                 is_cancelled = bool(context.cancel_scope.reason)
                 return approvals.ask(self._store, question, request, withdraw=is_cancelled)
@@ -201,7 +202,8 @@ class ApprovalWaiter:
         self, state: CallState, answer: ApprovalAnswer, binding: ApprovalBinding | None, waited_seconds: float
     ) -> Approval:
         """Put an answer in the metrics and the audit. Raise `CallFailedError` unless it approves the call."""
-        self._observer.answered(state.context, answer.choice, waited_seconds)
+        if state.context.cancel_scope.reason not in MOVED_REASONS:  # the next worker counts it
+            self._observer.answered(state.context, answer.choice, waited_seconds)
         if answer.choice == "withdrawn":
             raise call_error(state.context.cancel_scope.reason or "requested", started=False)
         is_grant = answer.choice == "granted"

@@ -74,6 +74,14 @@ class Outbox:
         """Drop the first characters of each stream, which an earlier worker has stored."""
         self._inherited_lengths = {name: length for name, length in lengths.items() if length}
 
+    @property
+    def last_number(self) -> int:
+        return self._count
+
+    def has_item_up_to(self, number: int) -> bool:
+        """Return whether an item with this number or a lower one is still waiting."""
+        return bool(self._waiting) and self._waiting[0].number <= number
+
     def add_audit_entry(self, entry: dict[str, Any]) -> None:
         self.waiting_audit_entries += 1
         self._append(AUDIT, json.dumps(entry))

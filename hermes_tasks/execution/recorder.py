@@ -110,10 +110,11 @@ class CallRecorder:
         with self._lock:
             self._schedule()
 
-    def send_all(self) -> None:
-        """Send everything that is buffered. Raise `BrokerUnavailableError` if Redis is unavailable."""
+    def send_buffered(self) -> None:
+        """Send what is buffered now. Raise `BrokerUnavailableError` if Redis is unavailable."""
         with self._send_lock:
-            while self._outbox:
+            last_number = self._outbox.last_number  # a program may go on printing meanwhile
+            while self._outbox.has_item_up_to(last_number):
                 self._send()
 
     def flush(self) -> None:

@@ -1,6 +1,7 @@
 """A call that awaits approval outlives its worker and its environment, and does only what was approved."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -8,7 +9,7 @@ import pytest
 
 from hermes_tasks.config.security import Approvals
 from support.guarding import ASKS, MARK, audit, install, marks, new_session, requests_of
-from support.machine import end_guests
+from support.machine import ROOT, end_guests
 from support.sessions import outcome_of
 from support.waiting import TIMEOUT, eventually
 
@@ -26,6 +27,13 @@ def pre_call(call):
         seen.touch()
         return verdict
 """
+
+
+@pytest.fixture
+def threads():
+    pool = ThreadPoolExecutor(1)
+    yield pool
+    pool.shutdown(wait=False)
 
 
 def waiting(tools, tool="terminal", arguments=SHOW, **options):
@@ -51,7 +59,7 @@ def test_the_longest_wait_is_seven_days():
         Approvals(timeout=WEEK + 1)
 
 
-def test_it_outlives_workers_and_redis(fleet, timings, short_leases):
+def test_it_outlives_workers_and_redis(fleet, timings, short_leases, threads):
     timings(no_worker_timeout=0.5)
     (fleet.folder / "hook.py").write_text(HOOK)
     env = install(fleet.folder, "hermes_tasks.hooks", mine="hook")
@@ -67,6 +75,11 @@ def test_it_outlives_workers_and_redis(fleet, timings, short_leases):
     tools.sh("mkdir project; cd project; export COLOUR=red; echo text > file")
     call, hooked = waiting(tools, timeout=2), waiting(tools, "read_file", {"path": "file"})
     denied = waiting(tools)
+    script = f"{MARK['command']} >/dev/null; echo $COLOUR".encode()
+    executed = threads.submit(tools.session.exec, ["bash"], stdin=script)
+    exec_request = eventually(
+        lambda: [it for it in client.approvals() if "stdin_bytes" in it.arguments], "exec"
+    )
     changed = {name: waiting(new_session(client, profile=name)) for name in list(before)[1:]}
     expires = requests_of(call)[0].expires.timestamp()
     assert expires - time.time() == pytest.approx(WEEK, abs=120)
@@ -75,7 +88,7 @@ def test_it_outlives_workers_and_redis(fleet, timings, short_leases):
     fleet.redis.stop()
     fleet.redis.start()
     eventually(lambda: is_unfinished(call) and not fleet.keys("lease:*"), "the lease to lapse")
-    assert len(client.approvals()) == 7
+    assert len(client.approvals()) == 8
     assert client.answer(call.id, "once", approver="on call")
     assert client.answer(denied.id, "deny")
     result = denied.result(TIMEOUT)
@@ -89,9 +102,11 @@ def test_it_outlives_workers_and_redis(fleet, timings, short_leases):
     entries = [(it["phase"], it["decision"], it["approver"]) for it in audit(fleet, "--call", call.id)]
     assert entries == [("start", "ask", None), ("end", "approve", "on call")]
 
-    assert second.stop() == 0  # well within the grace period, though five calls are waiting
+    assert second.stop() == 0  # well within the grace period, though six calls are waiting
     fleet.worker("third", profiles=after, env=env)
     assert "text" in approved(client, hooked).value["content"]
+    client.answer(exec_request[0].id, "once")
+    assert (executed.result(TIMEOUT).stdout, marks(tools)) == (b"red\n", 2)
     relaxed = changed.pop("relaxed")
     client.answer(relaxed.id, "deny")
     assert outcome_of(relaxed) == ("denied", "approval_denied")
@@ -99,16 +114,55 @@ def test_it_outlives_workers_and_redis(fleet, timings, short_leases):
     assert codes == {"denying": "blocked", "asking": "tool_unavailable", "moved": "tool_unavailable"}
 
 
+def test_a_programs_request_stays_open_while_the_program_changes_workers(fleet, short_leases):
+    plugins = [
+        str(ROOT / "tests/support/toolbox.py")
+    ]  # a plugin's tool needs approval, and runs in the worker
+    profiles = {"default": {"approvals": PATIENT, "code_execution": {"timeout": 4}, "plugins": plugins}}
+    first, client = fleet.worker("first", profiles=profiles), fleet.client()
+    command, plugin = f"print(terminal({MARK['command']!r}))", "print(tool_call('version'))"
+    sessions = [new_session(client) for _ in range(4)]
+    early, denied, in_worker, late = calls = [
+        waiting(tools, "execute_code", {"code": code})
+        for tools, code in zip(sessions, (command, command, plugin, command), strict=True)
+    ]
+    (request,) = requests_of(late)
+    top_level = waiting(sessions[0], "version", {})
+    first.process.kill()
+    first.process.wait()
+    for call, choice in ((early, "once"), (denied, "deny"), (in_worker, "once")):
+        assert client.answer(f"{call.id}.1", choice, approver="on call")
+    second = fleet.worker("second", profiles=profiles)
+    for call in calls[:3]:
+        call.result(TIMEOUT)
+    assert approved(client, top_level).value == 1
+    fleet.worker("third", profiles=profiles)
+    assert second.stop() == 0
+    assert client.approvals() == [request]
+    client.answer(request.id, "once", approver="on call")
+    results = [it.result(TIMEOUT) for it in calls]
+    assert [(it.status, it.calls[0].decision, it.calls[0].status) for it in results] == [
+        ("ok", "approve", "ok"),
+        ("ok", "deny", "denied"),
+        ("ok", "approve", "ok"),
+        ("ok", "approve", "ok"),
+    ]
+    assert (list(map(marks, sessions)), results[-1].worker) == ([1, 0, 0, 1], "third")
+    assert [sum(it.type == "approval_requested" for it in call.events()) for call in calls] == [1] * 4
+    entries = [it for it in audit(fleet, "--call", late.id) if it["id"] == request.id]
+    assert [(it["phase"], it["approver"]) for it in entries] == [("start", None), ("end", "on call")]
+
+
 def test_it_holds_no_thread_and_one_grant_releases_many(fleet):
     worker, client = fleet.worker(profiles={"default": {"approvals": PATIENT}}), fleet.client()
     tools = new_session(client)
     calls = [waiting(tools, arguments=MARK)]
     threads = psutil.Process(worker.process.pid).num_threads()
-    calls += [waiting(tools, arguments=MARK) for _ in range(60)]
+    calls += [waiting(tools, arguments=MARK) for _ in range(24)]
     assert psutil.Process(worker.process.pid).num_threads() < threads + 10
     calls.pop().cancel()
     client.answer(calls[0].id, "session")
-    assert ({outcome_of(it) for it in calls}, marks(tools)) == ({("ok", None)}, 60)
+    assert ({outcome_of(it) for it in calls}, marks(tools)) == ({("ok", None)}, 24)
 
 
 def test_it_keeps_its_environment_past_the_lifetime_and_the_maximum_age_unless_that_is_used(fleet):

@@ -1,11 +1,12 @@
 """Approval requests, their answers, and grants."""
 
+import json
 from datetime import UTC, datetime
 
 import pytest
 
 from hermes_tasks.model.approvals import ApprovalRequest
-from hermes_tasks.store import approvals, calls, fleet_status, sessions
+from hermes_tasks.store import approvals, calls, fleet_status, recovery, sessions
 from support.waiting import eventually
 
 scripts = pytest.mark.scripts
@@ -97,6 +98,15 @@ def test_a_request_is_withdrawn_when_its_call_stops_waiting(broker, worker, sess
     assert approvals.answer(broker.store, nested, "always", "late") is False
     assert ask(worker, nested).choice == "withdrawn"
     assert broker.is_admitted(call_id) == (how in ("withdraw", "cancel"))
+
+
+def test_the_audit_entry_in_redis_has_the_approval_before_the_tool_runs(broker, worker, session):
+    call_id = worker.start(session)
+    entry = {"id": f"{call_id}.1", "tool": "terminal", "decision": "ask"}
+    approved = entry | {"decision": "approve", "approver": "model:small"}
+    worker.report(call_id, (1, "audit", json.dumps(entry)), (2, "audit", json.dumps(approved)))
+    assert recovery.read_audit_entries(broker.store, call_id) == {entry["id"]: approved}
+    assert [it["phase"] for it in broker.audit()] == ["start"]
 
 
 # A top-level call, which is handed back

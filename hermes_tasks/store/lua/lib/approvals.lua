@@ -63,6 +63,19 @@ local function time_out_request(id)
   end
 end
 
+-- Return the ids of the nested calls that have a request whose answer no worker has read, even if it has one.
+local function list_unapproved_calls(parent_id)
+  local ids, starts = {}, redis.call('HGETALL', key('call', parent_id, 'audited'))
+  for index = 1, #starts, 2 do
+    local id, has_ended = starts[index], starts[index + 1] == ''
+    local request = id ~= parent_id and not has_ended and read_fields(key('approval', id), 'call', 'is_read')
+    if request and request.call and not request.is_read then
+      table.insert(ids, id)
+    end
+  end
+  return ids
+end
+
 -- End every wait of a top-level call: its open approval requests and its gateway calls.
 local function withdraw_requests(parent_id)
   local function withdraw(id)

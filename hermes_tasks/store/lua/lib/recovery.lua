@@ -80,12 +80,11 @@ local function orphan_call(id, call, last_nested)
   if reattach_ms == 0 then
     return false
   end
-  local unstarted = {after = last_nested}
+  local unapproved_ids = list_unapproved_calls(id)
+  local unstarted = {after = last_nested, ids = unapproved_ids[1] and unapproved_ids}
   for _, waiting_id in ipairs(redis.call('SMEMBERS', key('call', id, 'asking'))) do
-    if redis.call('HEXISTS', key('approval', waiting_id), 'request') == 1 then
-      unstarted.ids = unstarted.ids or {}
-      table.insert(unstarted.ids, waiting_id)
-    else -- a gateway call, whose answer no worker waits for any more
+    if redis.call('HEXISTS', key('approval', waiting_id), 'request') == 0 then
+      -- It is a gateway call, whose answer no worker waits for any more.
       redis.call('DEL', key('errand', waiting_id))
       resume_call(waiting_id, id)
     end

@@ -107,6 +107,9 @@ local function ask()
     time_out_request(request_id)
   end
   local answer = read_fields(request_key, 'choice', 'approver', 'binding', 'deadline', 'opened', 'settled')
+  if answer.choice then -- from now on the call may have started, which a takeover must know
+    redis.call('HSETNX', request_key, 'is_read', 1)
+  end
   return {
     answer.choice or 'waiting', answer.approver or '', join_selections(lineage), answer.binding,
     answer.deadline - now, (answer.settled or now) - answer.opened,
