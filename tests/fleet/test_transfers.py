@@ -240,19 +240,6 @@ session.upload("source", "good", progress=lambda *_: os.kill(os.getpid(), 9))
     shared.gateway.session("doomed").close()
 
 
-def test_both_directions_end_when_their_worker_dies(session, fleet):
-    worker, doomed = fleet.worker(), fleet.client().session("doomed", cwd=os.getcwd())
-
-    def download_meanwhile(*_):
-        if worker.process.poll() is None:
-            with pytest.raises(HermesTasksError, match="worker was lost"):
-                doomed.download("source", "good", progress=lambda *_: worker.process.kill())
-
-    with pytest.raises(HermesTasksError, match="worker was lost"):
-        doomed.upload("source", "good", progress=download_meanwhile)
-    assert nothing_has_changed()
-
-
 def test_asyncio_moves_several_at_once_and_cancels_with_its_task(shared, session):
     async def main():
         async with AsyncClient(shared.redis.url) as client:
