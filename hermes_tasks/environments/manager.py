@@ -178,9 +178,11 @@ class EnvironmentManager:
             is_new = call.session.last_environment != environment.record.id
             # Each session that shares the environment is told of it once.
             news = [*new_environment_notices(call, environment), *settings.notices] if is_new else []
+            if news and not call.shows_notices:  # they are kept for a call whose result the model reads
+                is_new, news = False, []
             if is_new or recorded != environment.record.id:
                 inherited = call.takeover.notices if call.takeover else []
-                self._record(call, environment.record.id, [*inherited, *news], cancel_scope)
+                self._record(call, environment.record.id, [*inherited, *news], cancel_scope, is_told=is_new)
             notices.extend(news)
         except BaseException:
             self._lifecycle.release(environment)
@@ -188,10 +190,18 @@ class EnvironmentManager:
         return environment
 
     def _record(
-        self, call: ClaimedCall, environment_id: str | None, notices: list[str], cancel_scope: CancelScope
+        self,
+        call: ClaimedCall,
+        environment_id: str | None,
+        notices: list[str],
+        cancel_scope: CancelScope,
+        *,
+        is_told: bool = False,
     ) -> None:
         """Store where a call is about to run. Without that, a takeover could start it a second time."""
-        record = partial(recovery.record_environment, self._store, call, environment_id, notices)
+        record = partial(
+            recovery.record_environment, self._store, call, environment_id, notices, is_told=is_told
+        )
         try:
             is_ours = retry_while_unavailable(record, lambda: not cancel_scope.reason)
         except BrokerUnavailableError as error:

@@ -34,7 +34,7 @@ class Operation:
     run: Callable[[RunningCall], Result]
     """It may raise `CallFailedError` instead of returning a failed result."""
     shows_notices: bool = False
-    """Whether the caller sees the result's notices. If not, one about the workspace is kept for later."""
+    """Whether the caller sees the result's notices. If not, those about the environment are kept."""
     is_recoverable: bool = False
     """Whether another worker can take a call over, by running the operation again from its start.
 

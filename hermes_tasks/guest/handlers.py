@@ -22,19 +22,13 @@ if TYPE_CHECKING:
 def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandlers) -> dict[str, Handler]:
     runner = server.runner
     environment = EnvironmentHandlers(server, sessions, files)
-
-    def open_shell(request: Request) -> None:
-        from .user_shell import UserShell  # few guests ever need it
-
-        UserShell(runner, sessions.get(request).shell, request)
-
     return {
         # Commands and programs
         "command": lambda request: commands.run(runner, sessions.get(request).shell, request),
         "exec": lambda request: _exec(server, sessions, request),
         "background": lambda request: sessions.get(request).processes.start(request),
         "process": lambda request: sessions.get(request).processes.handle_action(request),
-        "shell": open_shell,
+        "shell": lambda request: _shell(server, sessions, request),
         "program": lambda request: sessions.get(request).programs.run(request),
         # Files
         "read": bodies.with_reply_in_body(files.read),
@@ -64,3 +58,9 @@ def _exec(server: GuestServer, sessions: SessionTable, request: Request) -> None
     from .exact_commands import ExactCommand  # most guests never need it
 
     ExactCommand(server.runner, sessions.get(request).shell, request)
+
+
+def _shell(server: GuestServer, sessions: SessionTable, request: Request) -> None:
+    from .user_shell import UserShell  # most guests never need it
+
+    UserShell(server.runner, sessions.get(request).shell, request)

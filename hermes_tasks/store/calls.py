@@ -141,6 +141,8 @@ class ClaimedCall(Message):
     """Why the call has been cancelled, if that happened before a repeated claim."""
     seconds_left: float | None = None
     waited_seconds: float = 0
+    shows_notices: bool = True
+    """Whether a model sees the notices of the call's result."""
     other_copies: list[str] = []
     """The workers that hold an older copy of the session's files, if the session has yet to be told."""
 

@@ -10,9 +10,17 @@ from hermes_tasks.store.packing import STREAMS
 
 
 def record_environment(
-    store: Store, call: ClaimedCall, environment: str | None, notices: Sequence[str] = ()
+    store: Store,
+    call: ClaimedCall,
+    environment: str | None,
+    notices: Sequence[str] = (),
+    *,
+    is_told: bool = True,
 ) -> bool:
-    """Record the environment that a call is about to use. Return whether the call is still this worker's."""
+    """Record the environment that a call is about to use. Return whether the call is still this worker's.
+
+    `is_told` says that the session now has the notices about that environment.
+    """
     key, _, token = call.session.session_ref.partition(".")
     return bool(
         store.run(
@@ -22,7 +30,7 @@ def record_environment(
             environment_id=environment,
             notices=json.dumps(notices),
             session_key=key,
-            token=token,
+            token=token if is_told else None,
         )
     )
 

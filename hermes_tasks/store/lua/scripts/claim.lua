@@ -12,9 +12,13 @@
 local MAX_INLINE_ARGUMENT_BYTES = 64 * 1024 -- the same as for a payload in common/payload.py
 local call_key = key('call', call_id)
 
+local function shows_notices(call)
+  return string.find(' ' .. notice_operations .. ' ', ' ' .. call.operation .. ' ', 1, true) ~= nil
+end
+
 -- Have the call's result tell the session that other workers hold older copies of its files.
 local function attach_copies_notice(call, other_workers)
-  if string.find(' ' .. notice_operations .. ' ', ' ' .. call.operation .. ' ', 1, true) then
+  if shows_notices(call) then
     call.other_copies = cjson.encode(other_workers)
     redis.call('HSET', call_key, 'other_copies', call.other_copies)
     redis.call('HDEL', key('workspace', call.session), 'diverged')
@@ -81,6 +85,7 @@ local function build_reply(call, root, lineage)
     caller = call.name,
     proposal = call.proposal or nil,
     binding = call.proposal and read_field(key('proposal', call.proposal), 'binding') or nil,
+    shows_notices = shows_notices(call),
     other_copies = call.other_copies and cjson.decode(call.other_copies) or nil,
     waited_seconds = math.max(0, now - call.created) / 1000,
     seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,

@@ -5,7 +5,7 @@
 ---@param environment_id string?  Without it, record that the call has not used any yet.
 ---@param notices string  What the call's result must say about the environment, as a JSON list.
 ---@param session_key string
----@param token string  The session's record is left alone if the session has been closed since.
+---@param token string?  The session's record is left alone without it, or if the session has been closed since.
 ---@return 1, or 0 if the call is no longer running under this lease.
 
 local call_key, record_key = key('call', call_id), key('session', session_key)
