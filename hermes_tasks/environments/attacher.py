@@ -123,5 +123,5 @@ class Attacher:
         held = self.held.get(environment_id)
         if held is not None and held.connection is connection:
             previous, held.disconnected_at = held.disconnected_at, time.monotonic()
-            if held.disconnected_at - previous >= MIN_DISCONNECT_INTERVAL:
+            if connection.fault or held.disconnected_at - previous >= MIN_DISCONNECT_INTERVAL:
                 self.reconnect(held)

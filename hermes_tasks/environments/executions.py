@@ -71,7 +71,7 @@ class GuestRequest(Generic[ReplyT]):
                         self._on_message,
                     )
                 except _NeverStartedError:
-                    if self.is_inherited or self._has_attached:
+                    if self.is_inherited or self._channel is not None:  # it is known to have started
                         raise unknown_outcome_error() from None
                     must_attach = False
                 except GuestDisconnectedError:
@@ -100,9 +100,10 @@ class GuestRequest(Generic[ReplyT]):
         return {"op": "attach", "id": self.execution_id, "offsets": dict(self.offsets)}
 
     def _on_message(self, message: GuestMessage, channel: Channel) -> None:
-        kind, self._channel = message.get("kind"), channel
+        kind = message.get("kind")
         if kind == "unknown":
             raise _NeverStartedError
+        self._channel = channel
         if kind == "abandoned":
             raise environment_lost_error("was out of reach for too long")
         if kind == "attached":

@@ -121,9 +121,9 @@ class Lifecycle:
                 if environment := self._reattach(record):
                     self._keep_for_approval(environment, record)
             elif not record.is_current or record.age_seconds >= record.max_age_seconds:
-                if (held := self.held.get(record.id)) and held.has_calls:
-                    self._connect(record)
-                self._terminate(record, "age")
+                held = self.held.get(record.id)
+                if not (held and held.has_calls) or self._connect(record):  # its calls may need a connection
+                    self._terminate(record, "age")
             elif environment := self._reattach(record):
                 self._expire_if_idle(environment, record)
 

@@ -148,7 +148,7 @@ class WorkerConnection:
         """Dispatch one message. A malformed message gets an error, and affects no other request."""
         try:
             self._dispatch(channel, frames.parse(payload))
-        except (frames.FrameError, RequestError) as error:
+        except (frames.FrameError, RequestError, KeyError, TypeError) as error:
             self._server.report_error(f"It refused a message: {error}.")
             if channel != frames.CONTROL_CHANNEL and channel not in self.requests:
                 refusal = RequestError(f"The environment refused the request: {error}.")

@@ -90,12 +90,12 @@ deadline the guest cancels the request itself. The final message's `stop_reason`
 The messages that the worker lacks follow. For a program these are its `history`, its output and its
 unanswered calls. If there is no such execution the guest answers `unknown`, or `abandoned` if it may have
 dropped one. The guest keeps a call's executions until some message has the call's id in a list `forget`, or
-until the call has had no connection for `reattach_seconds`. The hello's `calls` lists the calls that it keeps.
+until the call has had no connection for `reattach_seconds`. The hello lists those that it keeps as `calls`.
 
 The control channel
 -------------------
 While any request is open, the worker sends `{"op": "ping"}` and the guest answers `{"kind": "pong"}`. Either
-side closes the stream if the other stays silent. A closed stream cancels its open requests, except executions.
+side closes the stream if the other stays silent. That cancels the open requests, except executions.
 
 The guest also sends `{"kind": "event", "type": ...}`. The types `process_started`, `process_matched` and
 `process_exited` report on background processes. `guest_error` and `guest_crash` are for the worker's log.

@@ -176,6 +176,15 @@ def test_the_message_of_a_revoked_task_is_discarded_with_a_signal(broker, probe)
         assert "ran ok-revoked" not in probe.log
 
 
+def test_a_revoke_can_be_forgotten(broker, probe):
+    with assumed_by("broker/revokes.py"):
+        broker.app.control.revoke("ok-orphan", reply=True, limit=1, timeout=TIMEOUT)
+        send_task(broker, "ok-orphan")
+        wait_for_line(probe, "revoked ok-orphan")
+        send_task(broker, "ok-orphan")
+        wait_for_line(probe, "ran ok-orphan")
+
+
 def test_the_warning_about_a_missing_result_backend_has_the_words_that_we_filter(broker, probe):
     with assumed_by("broker/revokes.py"):
         assert "as revoked in backend" in inspect.getsource(celery_control)

@@ -45,6 +45,7 @@ def main():
     def on_revoked(call_id):
         report("revoked", call_id)
         revoked.setdefault(call_id, threading.Event()).set()
+        return call_id.endswith("orphan")
 
     def on_ready():
         consumer.add_queues([OWN_QUEUE, LATE_QUEUE])

@@ -16,7 +16,7 @@ local function check_environment(id, due_at)
     redis.call('ZREM', key('environments'), id)
   elseif environment.holder == lease or (environment.is_ours and is_reached[environment.place]) then
     table.insert(found, cjson.encode(environment))
-  elseif not environment.is_held
+  elseif not (environment.is_held or environment.has_orphaned_calls)
     and now - due_at > environment.lifetime_seconds * 1000 + TIMINGS_MS.abandoned_after then
     retire_environment(environment, 'expired') -- by now its guest has exited by itself
     remove_environment(environment)
