@@ -18,6 +18,7 @@ from hermes_tasks.store.environments import EnvironmentRecord, EnvironmentStore
 
 PAUSES = ((1, 5), (2, 10), (4, 60))
 """For how many seconds new calls wait for the running ones to end, and how many pass before the next try."""
+POLL_INTERVAL = 0.02
 REPLACE_TIMEOUT = 30
 RETRY_DELAY = 300
 logger = logging.getLogger(__name__)
@@ -73,9 +74,11 @@ class GuestReplacer:
         if not self._records.may_replace_guest(environment.connection.code_digest):
             return False
         schedule, is_replaced = self._schedules[environment], False
+        pause = schedule.take_pause() if environment.has_calls else 0
+        pause_ends_at = time.monotonic() + pause
         try:
-            if environment.retire(schedule.take_pause() if environment.has_calls else 0):
-                is_ready = _is_idle(environment) and _can_attach(environment)
+            if environment.retire(pause):
+                is_ready = _wait_until_idle(environment, pause_ends_at) and _can_attach(environment)
                 is_replaced = is_ready and _request_replacement(environment)
         except CallFailedError as error:
             if not environment.is_alive:  # attaching again shows which code it runs
@@ -90,9 +93,16 @@ class GuestReplacer:
         return is_replaced
 
 
-def _is_idle(environment: Environment) -> bool:
-    """Ask before sending the code, which is large. The guest checks again when that arrives."""
-    return environment.request("activity", {}, ActivityReply, short_deadline()).idle_seconds > 0
+def _wait_until_idle(environment: Environment, deadline: float) -> bool:
+    """Return whether the guest is idle by `deadline`. It keeps a call until the call's result is stored.
+
+    This saves sending the code, which is large, in vain. The guest checks again when that arrives.
+    """
+    while not environment.request("activity", {}, ActivityReply, short_deadline()).idle_seconds:
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(POLL_INTERVAL)
+    return True
 
 
 def _can_attach(environment: Environment) -> bool:

@@ -161,6 +161,14 @@ class ExecutionTable:
         call_id = _get_top_level_id(call_id)
         return call_id in self._abandoned or call_id in self._forgotten
 
+    def export_dropped(self) -> tuple[set[str], list[str]]:
+        return self._abandoned, list(self._forgotten)
+
+    def restore_dropped(self, abandoned: set[str], forgotten: list[str]) -> None:
+        """Remember the calls that the guest's previous code dropped, so that none of them starts again."""
+        self._abandoned = abandoned
+        self._forgotten.extend(forgotten)
+
     def forget(self, call_id: str) -> None:
         """Drop the executions of a call whose result is safe, and stop any that still run."""
         call = self._calls.get(_get_top_level_id(call_id))

@@ -12,8 +12,13 @@ from .server import GuestServer
 
 def listen(server: GuestServer, request: Request) -> None:
     """Listen on loopback for the rest of the guest's life, and connect each client to a worker's service."""
-    service = request.arguments["service"]
     listener = socket.create_server(("127.0.0.1", 0))
+    serve(server, listener, request.arguments["service"])
+    request.done(port=listener.getsockname()[1])
+
+
+def serve(server: GuestServer, listener: socket.socket, service: str) -> None:
+    server.service_listeners[listener.fileno()] = service
     listener.setblocking(False)
 
     def accept() -> None:
@@ -22,4 +27,3 @@ def listen(server: GuestServer, request: Request) -> None:
                 server.attached.services.connect(service, stream.detach())
 
     server.loop.watch(listener.fileno(), READ, accept)
-    request.done(port=listener.getsockname()[1])

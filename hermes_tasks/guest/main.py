@@ -100,13 +100,14 @@ def _build_server(bundle: dict[str, Any]) -> GuestServer:
     server = GuestServer(runner, settings)
     sessions = SessionTable(server, bundle)
     files = FileHandlers(runner, sessions)
+    handlers = build_handlers(server, sessions, files)
     if "inherited" in bundle:
         from .replacement import restore
 
-        restore(bundle, server, sessions, files)
+        restore(bundle, server, sessions, files, handlers)
     else:
         sessions.read_startup_files()
-    server.start(build_handlers(server, sessions, files))
+    server.start(handlers)
     accept_connections(server, settings["listener"])
     return server
 

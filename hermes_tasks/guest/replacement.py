@@ -9,10 +9,12 @@ from __future__ import annotations
 import json
 import marshal
 import os
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 
+from . import listeners
 from .file_handlers import FileHandlers
 from .pipes import ChildDescriptors
 from .requests import Request, RequestError, decode_bytes, encode_bytes
@@ -23,7 +25,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .requests import Handler
+
 TRIAL_TIMEOUT = 10  # less than the time for which a worker tolerates silence
+_NOTICE = (
+    "The program that runs this environment's commands was replaced with the worker's version. All files, "
+    "the directory, exported variables, functions and aliases are kept."
+)
+_SEEN_BY_MODEL = ("command", "background", "process", "program", "read", "search", "load")
+"""The requests whose notices reach a model."""
 
 
 def replace(server: GuestServer, sessions: SessionTable, files: FileHandlers, request: Request) -> None:
@@ -36,6 +46,8 @@ def replace(server: GuestServer, sessions: SessionTable, files: FileHandlers, re
     state = {
         "fencing_token": server.fencing_token,
         "secrets": server.secrets,
+        "dropped_calls": server.executions.export_dropped(),
+        "service_listeners": server.service_listeners,
         "shells": sessions.export_shells(),
         "seen_files": files.export_all_seen_files(),
         "subreapers": [],
@@ -43,7 +55,7 @@ def replace(server: GuestServer, sessions: SessionTable, files: FileHandlers, re
     bundle = {"entry": "guest.main", "sources": arguments["sources"], "bytecode": arguments["bytecode"]}
     # `destroy` recognizes the process by its arguments.
     argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", bundle["sources"]["guest.loader"], *sys.argv[1:]]
-    kept = _list_descriptors(settings)
+    kept = [*_list_descriptors(settings), *server.service_listeners]
 
     def encode(**fields: object) -> bytes:
         # JSON has no bytes, in which the shell's definitions are kept.
@@ -63,17 +75,39 @@ def replace(server: GuestServer, sessions: SessionTable, files: FileHandlers, re
     os.execv(argv[0], argv)
 
 
-def restore(bundle: dict[str, Any], server: GuestServer, sessions: SessionTable, files: FileHandlers) -> None:
-    """Take over the state that the previous code left in the bundle."""
+def restore(
+    bundle: dict[str, Any],
+    server: GuestServer,
+    sessions: SessionTable,
+    files: FileHandlers,
+    handlers: dict[str, Handler],
+) -> None:
+    """Take over the state that the previous code left in the bundle, and have `handlers` give a notice."""
     state = marshal.loads(decode_bytes(bundle.pop("inherited")))
-    for fd in (*_list_descriptors(server.settings), *(control for _, control in state["subreapers"])):
+    controls = [control for _, control in state["subreapers"]]
+    for fd in (*_list_descriptors(server.settings), *state["service_listeners"], *controls):
         os.set_inheritable(fd, False)
     server.fencing_token, server.secrets = state["fencing_token"], state["secrets"]
+    server.executions.restore_dropped(*state["dropped_calls"])
     server.runner.restore_subreapers(state["subreapers"])
+    for fd, service in state["service_listeners"].items():
+        listeners.serve(server, socket.socket(fileno=fd), service)
     sessions.restore_shells(state["shells"])
     files.load_seen_files(state["seen_files"])
+    untold = set(state["shells"]["sessions"])
+    handlers.update({name: _with_notice(handlers[name], untold) for name in _SEEN_BY_MODEL})
     with suppress(OSError):  # the next program writes it again, from the new sources
         os.unlink(os.path.join(server.settings["home"], "hermes_tools.py"))
+
+
+def _with_notice(handler: Handler, untold: set[str]) -> Handler:
+    def wrapper(request: Request) -> None:
+        if request.session_ref in untold:
+            untold.remove(request.session_ref)
+            request.notices.append(_NOTICE)
+        handler(request)
+
+    return wrapper
 
 
 def _run_trial(argv: list[str], bundle: bytes, descriptors: list[int]) -> None:

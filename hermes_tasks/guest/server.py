@@ -54,6 +54,8 @@ class GuestServer:
         self.handlers: dict[str, Handler] = {}
         self.executions = ExecutionTable(self.loop)
         self.attached: _Connection | None = None
+        self.service_listeners: dict[int, str] = {}
+        """The service behind each socket that a `listen` request has opened, by descriptor."""
         self.fencing_token = 0
         """The token of the latest worker to attach. A worker with a lower token is refused."""
         self.secrets: dict[str, str] = {}

@@ -14,11 +14,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_REPLACED = (
-    "The program that runs this environment's commands was replaced with the worker's version. All files, "
-    "the directory, exported variables, functions and aliases are kept."
-)
-
 
 class SessionState:
     """One session's shell state, background processes and Python programs."""
@@ -40,7 +35,6 @@ class SessionTable:
         self._runner = server.runner
         self._bundle = bundle
         self._sessions: dict[str, SessionState] = {}
-        self._not_told_of_replacement: set[str] = set()
 
     def read_startup_files(self) -> None:
         """Build the initial shell, which can take seconds."""
@@ -51,14 +45,13 @@ class SessionTable:
         return {"initial": self.initial_shell.export(), "sessions": by_session}
 
     def restore_shells(self, saved: dict[str, Any]) -> None:
-        """Take over the shells that the guest's previous code exported. Each session gets a notice."""
+        """Take over the shells that the guest's previous code exported."""
         shell = ShellState(self._bundle["settings"]["workspace"], saved["initial"]["variables"])
         shell.restore(saved["initial"])
         self._set_initial_shell(shell)
         for session_ref, state in saved["sessions"].items():
             self._sessions[session_ref] = self._create(session_ref)
             self._sessions[session_ref].shell.restore(state)
-        self._not_told_of_replacement = set(self._sessions)
 
     def __contains__(self, session_ref: str) -> bool:
         return session_ref in self._sessions
@@ -77,9 +70,6 @@ class SessionTable:
             session.shell.set_session_variables(variables, self.initial_shell.variables)
             if not secrets.keys() <= self._server.secrets.keys():
                 self._server.secrets = merge_secrets(self._server.secrets, secrets)
-        if session_ref in self._not_told_of_replacement:
-            self._not_told_of_replacement.remove(session_ref)
-            request.notices.append(_REPLACED)
         return session
 
     def close(self, session_refs: list[str]) -> None:
