@@ -32,7 +32,7 @@ $(VENV)/smoke/bin/pytest tests/smoke $(3) $(ARGS)
 endef
 
 chaos: $(VENV)/.dev broker
-	$(BIN)/pytest tests/chaos --capture no --chaos-calls 10000 --chaos-rounds 30 $(ARGS)
+	$(BIN)/pytest tests/chaos --capture no --chaos-calls 10000 --chaos-rounds 30 --chaos-worker-rounds 24 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -5,16 +5,19 @@ import threading
 import time
 from contextlib import suppress
 
-from hermes_tasks import BrokerUnavailableError
+from chaos import workloads
+from hermes_tasks import BrokerUnavailableError, ExecError, Result, UnknownCallError
 
 RESULT_TIMEOUT = 120
-PROGRAM = "assert terminal({!r})['exit_code'] == 0"
 
 
 class Callers:
-    """Makes calls from any number of threads, and pauses when it has made as many as `allow` permits."""
+    """Makes calls from any number of threads, and pauses when it has made as many as `allow` permits.
 
-    def __init__(self, client, profiles, history):
+    `slow_share` of the calls run for seconds. Unless `interferes`, no call is cancelled or given a deadline.
+    """
+
+    def __init__(self, client, profiles, history, *, slow_share, interferes=True):
         self.sessions = {
             (profile, str(number)): client.session(str(number), profile=profile)
             for profile in profiles
@@ -22,6 +25,7 @@ class Callers:
         }
         self.made = 0
         self._client, self._history = client, history
+        self._slow_share, self._interferes = slow_share, interferes
         self._allowed, self._is_last = 0, False
         self._changed = threading.Condition()
 
@@ -34,15 +38,23 @@ class Callers:
         rng = random.Random(seed)
         while count := self._reserve_calls(rng.choice([1, 1, 2, 3, 6])):
             name = rng.choice(list(self.sessions))
-            entries = [self._submit(name, rng) for _ in range(count)]
+            works = [self._choose(rng) for _ in range(count)]
+            entries = [self._submit(name, it, rng) for it in works if it.work.tool != "exec"]
             with suppress(BrokerUnavailableError):
-                if rng.random() < 0.15:
-                    time.sleep(rng.random() / 20)
+                if self._interferes and entries and rng.random() < 0.15:
+                    time.sleep(rng.random() * rng.choice([0.05, 0.05, 2 * self._slow_share]))
                     rng.choice(entries).call.cancel()
-                elif rng.random() < 0.01:
-                    self._client.session(name[1], profile=name[0]).close()
+                elif self._interferes and rng.random() < 0.01:
+                    self.close(name)
+            for entry in works:
+                if entry.work.tool == "exec":
+                    self._exec(name, entry)
             for entry in entries:
-                entry.result = entry.call.result(RESULT_TIMEOUT)
+                finish(entry)
+
+    def close(self, name):
+        """Close a session, so that its next call starts an environment."""
+        self._client.session(name[1], profile=name[0]).close()
 
     def _reserve_calls(self, wanted):
         with self._changed:
@@ -51,21 +63,44 @@ class Callers:
             self.made += count
             return count
 
-    def _submit(self, name, rng):
-        """Submit a call, trying new ones until the broker accepts one. `made` counts only accepted calls."""
+    def _choose(self, rng):
+        entry = self._history.begin()
+        entry.work = workloads.choose(self._history.ledger, entry.token, rng, self._slow_share)
+        return entry
+
+    def _exec(self, name, entry):
+        """Run `session.exec`, and record its outcome as a result. It has no `Call` whose events to follow."""
+        try:
+            done = self.sessions[name].exec(entry.work.arguments["command"], stdin=entry.work.stdin)
+        except ExecError as error:
+            entry.result = error.result
+        except BrokerUnavailableError:
+            pass  # it may or may not have been accepted
+        else:
+            output = done.stdout.decode() if done.stderr == entry.work.stdin else "The input was changed."
+            entry.result = Result(status="ok", value={"output": output, "exit_code": done.exit_code})
+        entry.ended = time.time()
+
+    def _submit(self, name, entry, rng):
+        """Submit a call, trying new ones until the broker accepts one."""
         deadline = time.monotonic() + RESULT_TIMEOUT
         while True:
-            entry = self._history.begin()
-            before, after = rng.choices(["", "sleep .05", "sleep .4"], [6, 3, 1], k=2)
-            command = "\n".join([before, self._history.command(entry), after])
-            tool = "execute_code" if rng.random() < 0.1 else "terminal"
-            arguments = {"command": command} if tool == "terminal" else {"code": PROGRAM.format(command)}
-            timeout = rng.random() / 5 if rng.random() < 0.05 else None
+            work = entry.work
+            timeout = rng.random() / 5 if self._interferes and rng.random() < 0.05 else None
             try:
-                entry.call = self.sessions[name].submit(tool, arguments, timeout=timeout)
+                entry.call = self.sessions[name].submit(work.tool, work.arguments, timeout=timeout)
             except BrokerUnavailableError as error:
                 entry.was_never_sent = "never will be" not in str(error)
                 assert time.monotonic() < deadline, "The broker has not healed."
                 time.sleep(0.3)
+                entry = self._history.begin()
+                entry.work = workloads.quick_command(self._history.ledger, entry.token, rng)
             else:
                 return entry
+
+
+def finish(entry):
+    """Follow a call's events as they come, and record them with its result."""
+    with suppress(UnknownCallError):
+        entry.events = list(entry.call.events(timeout=RESULT_TIMEOUT))
+    entry.result, entry.ended = entry.call.result(RESULT_TIMEOUT), time.time()

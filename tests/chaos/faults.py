@@ -5,15 +5,20 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections import Counter
 from contextlib import suppress
 
 import redis
 
+from hermes_tasks.common.timings import TIMINGS
 from support.brokers import EXTRA_USERS
 from support.machine import end_guests
 from support.waiting import TIMEOUT, eventually
 
+NEW_EPOCH = ("broker_reset", "worker_lost", "environment_lost", "missing_events")
+"""What calls may suffer when Redis has lost writes, or cannot tell that it has not."""
 GATEWAY = """
 import sys
 from hermes_tasks import Client
@@ -28,11 +33,13 @@ call.result()
 class WorkerFaults:
     """Faults of one worker. Each is named after its own Redis user, so that it can be cut off alone."""
 
-    KINDS = ["kill", "restart", "freeze", "cut_off", "kill_a_guest"]
+    OF_WORKERS_ONLY = ["kill", "restart", "freeze", "cut_off"]
+    KINDS = [*OF_WORKERS_ONLY, "kill_a_guest"]
 
-    def __init__(self, fleet, guests, seed, **options):
+    def __init__(self, fleet, history, guests, seed, **options):
         self.workers = {}
-        self._fleet, self._guests, self._options = fleet, guests, options
+        self.provoke_start = lambda: None
+        self._fleet, self._history, self._guests, self._options = fleet, history, guests, options
         self._rng = random.Random(seed)
         for name in EXTRA_USERS:
             self._start(name)
@@ -67,18 +74,54 @@ class WorkerFaults:
             admin.execute_command("ACL", "SETUSER", name, "on")
 
     def kill_a_guest(self):
-        for _ in range(3):
-            end_guests(self._rng.sample(pid_files, 1) if (pid_files := self._guests()) else [])
-            time.sleep(0.2)
+        with self._history.excuse("environment_lost"):
+            for _ in range(3):
+                end_guests(self._rng.sample(pid_files, 1) if (pid_files := self._guests()) else [])
+                time.sleep(0.2)
 
     def _choose(self):
-        name = self._rng.choice(EXTRA_USERS)
+        """Wait for one of the moments at which a fault is most likely to do harm, and return its worker."""
+        moment, name = self._rng.choice(["any moment", "a claim", "a start"]), None
+        with suppress(redis.RedisError):
+            if moment == "a claim":
+                name = self._await_new(self._list_running_calls)
+            elif moment == "a start":
+                name = self._await_new(self._list_environments, self.provoke_start)
+            else:
+                name = Counter(self._list_running_calls().values()).most_common(1)
+                name = name and name[0][0]
+        if not name:
+            moment, name = "any moment", self._rng.choice(EXTRA_USERS)
+        time.sleep(self._rng.choice([0, self._rng.random() / 100, self._rng.random() / 4]))
+        print(f"    {time.strftime('%T')}: {name}, at {moment}")
         assert self.workers[name].process.poll() is None, "It has exited by itself."
         return name, self.workers[name].process
 
+    def _await_new(self, list_workers_by_id, provoke=lambda: None):
+        before, deadline = list_workers_by_id(), time.monotonic() + 3
+        threading.Thread(target=provoke, daemon=True).start()
+        while time.monotonic() < deadline:
+            for key, name in list_workers_by_id().items():
+                if key not in before:
+                    return name
+            time.sleep(0.001)
+        return None
+
+    def _list_running_calls(self):
+        admin = self._fleet.redis.admin
+        leases = admin.zrange("hermes:leases", 0, -1)
+        return {
+            id: it.partition(".")[0] for it in leases for id in admin.smembers(f"hermes:lease:{it}:calls")
+        }
+
+    def _list_environments(self):
+        admin = self._fleet.redis.admin
+        ids = admin.zrange("hermes:environments", 0, -1)
+        return {it: (admin.hget(f"hermes:environment:{it}", "holder") or "").partition(".")[0] for it in ids}
+
     def _outage_seconds(self):
-        """Return a duration that is either shorter or longer than a lease."""
-        return self._rng.choice([1, 7, 7, 12]) * self._rng.uniform(0.9, 1.1)
+        """Return a duration that is shorter than a lease, longer, or longer than a guest bears silence."""
+        return TIMINGS.lease * self._rng.choice([0.2, 1.4, 1.4, 2.4]) * self._rng.uniform(0.9, 1.1)
 
     def _start(self, name):
         """Start a worker, and retry if Redis is unavailable, as a service manager would."""
@@ -116,25 +159,42 @@ class BrokerFaults:
             admin.pipeline().lpush(queues[0], message).expire(queues[0], 60).execute()
 
     def restart(self):
-        self._redis.master.stop()
-        time.sleep(self._rng.uniform(0, 6))
-        self._redis.master.start()
+        epoch = self._read_epoch()
+        with self._history.excuse(*NEW_EPOCH) as effects:
+            self._redis.master.stop()
+            time.sleep(self._rng.uniform(0, 6))
+            self._redis.master.start()
+            if self._read_epoch() == epoch:
+                effects.clear()
 
     def fill(self):
-        self._redis.admin.config_set("maxmemory", 1)
-        time.sleep(self._rng.uniform(1, 3))
-        self._redis.admin.config_set("maxmemory", "2gb")
+        with self._history.excuse("missing_events"):
+            self._redis.admin.config_set("maxmemory", 1)
+            time.sleep(self._rng.uniform(1, 3))
+            self._redis.admin.config_set("maxmemory", "2gb")
 
     def wipe(self):
-        self._redis.admin.flushall()
-        self._history.allow_forgetting()
+        with self._history.excuse(*NEW_EPOCH):
+            self._redis.admin.flushall()
+            self._history.allow_forgetting()
 
     def fail_over(self):
-        self._redis.let_replica_fall_behind()
-        time.sleep(self._rng.uniform(0.2, 1))
-        self._redis.master.stop()
-        self._redis.await_failover()
-        self._history.allow_forgetting()
+        with self._history.excuse(*NEW_EPOCH):
+            self._redis.let_replica_fall_behind()
+            time.sleep(self._rng.uniform(0.2, 1))
+            self._redis.master.stop()
+            self._redis.await_failover()
+            self._history.allow_forgetting()
+
+    def _read_epoch(self):
+        """Return the epoch, once a script has seen this run of the server."""
+
+        def read():
+            with suppress(redis.RedisError):
+                seen = self._redis.admin.hgetall("hermes:broker")
+                return seen.get("run_id") == self._redis.admin.info("server")["run_id"] and seen["epoch"]
+
+        return eventually(read, "a script to run")
 
     def kill_a_gateway(self):
         entry = self._history.begin()
@@ -146,6 +206,6 @@ class BrokerFaults:
         with self._fleet.client() as client:
             session = client.session("dying", profile="local")
             entry.call = session.submit("terminal", {"command": command}, idempotency_key=entry.token)
-            entry.result = entry.call.result(4 * TIMEOUT)
+            entry.result, entry.ended = entry.call.result(4 * TIMEOUT), time.time()
             assert entry.call.id == call_id
             session.close()

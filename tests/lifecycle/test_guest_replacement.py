@@ -1,37 +1,16 @@
 """Workers that run a changed copy of the guest's code replace the guests of live sessions."""
 
-import copy
 import re
-import shutil
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from support.machine import ROOT
+from support.changed_code import changed_site, is_fixed
 from support.sessions import Tools, profile, run_until
 from support.sites import on
 from support.waiting import TIMEOUT, eventually
 
 REPLACED = "was replaced with the worker's version"
 LIST_DESCRIPTORS = "print(terminal('ls /proc/self/fd')['output'])"
-FIX = '\n_uname = os.uname()\nos.uname = lambda: os.uname_result(("Fixed", *_uname[1:]))\n'
-
-
-def changed_worker(fleet, name, change=FIX, **options):
-    """Start a worker from a copy of the package, with `change` appended to a module of the guest."""
-    folder = fleet.folder / f"code-{len(fleet.workers)}"
-    shutil.copytree(ROOT / "hermes_tasks", folder / "hermes_tasks")
-    with (folder / "hermes_tasks/guest/environment_handlers.py").open("a") as module:
-        module.write(change)
-    code = f"import runpy, sys; sys.path[0] = {str(folder)!r}; "
-    code += "runpy.run_module('hermes_tasks', None, '__main__')"
-    site = copy.copy(fleet.site)
-    site.command = lambda _: [sys.executable, "-c", code]
-    return fleet.worker(name, site=site, **options)
-
-
-def is_fixed(tools):
-    return tools.session.info()["os"] == "Fixed"
 
 
 def is_told(result):
@@ -56,15 +35,16 @@ def test_an_idle_guest_is_replaced_and_nothing_is_lost(fleet, site, sleeper):
     environments = site.environments(fleet)
     assert old.stop() == 0
 
-    new = changed_worker(fleet, "w", profiles=profiles)
+    new = fleet.worker("w", site=changed_site(fleet), profiles=profiles)
     first = tools.terminal(command=f"cat {scratch} seen; rm {scratch}; greet; echo $STAGE ${{PWD##*/}}")
     assert first.value["output"].split() == ["outside", "inside", "changed", "hi", "é", "sub"]
     assert is_told(first)
-    assert is_fixed(tools)
+    assert is_fixed(tools.session)
     assert site.environments(fleet) == environments
     assert tools.terminal(command="true").notices == []
-    told = child.terminal(command="echo $STAGE")
-    assert (is_told(told), told.value["output"]) == (True, "child")
+    assert is_fixed(child.session)  # a call whose notices nobody sees
+    assert is_told(child.search_files(pattern="inside"))
+    assert child.sh("echo $STAGE") == "child"
     assert tools.process(action="log", session_id=ended).value["output"] == "its log"
     assert "changed" in str(tools.write_file(path="seen", content="again\n"))
     assert tools.run(LIST_DESCRIPTORS) == descriptors
@@ -86,19 +66,19 @@ def test_a_guest_is_replaced_only_after_its_jobs_and_even_if_calls_always_overla
     pid = leftover.sh("setsid sleep 600 > /dev/null 2>&1 & echo $!")
     blocker = busy.start("sleep 600")
     assert old.stop() == 0
-    changed_worker(fleet, "w", profiles=profiles)
+    fleet.worker("w", site=changed_site(fleet), profiles=profiles)
 
-    assert not is_fixed(background)
+    assert not is_fixed(background.session)
     assert background.process(action="poll", session_id=process).value["status"] == "running"
     background.process(action="kill", session_id=process)
-    eventually(lambda: is_fixed(background), "the replacement after the background process")
+    eventually(lambda: is_fixed(background.session), "the replacement after the background process")
     background.sh("kill -0 $AGENT")
     background.session.close()
     eventually(lambda: sleeper.count() == 2, "what the start-up file left to end with its environment")
 
-    assert not is_fixed(leftover)
+    assert not is_fixed(leftover.session)
     leftover.sh(f"kill {pid}")
-    eventually(lambda: is_fixed(leftover), "the replacement after the leftover")
+    eventually(lambda: is_fixed(leftover.session), "the replacement after the leftover")
 
     # Each of these calls ends only when the next has started, or after half a second.
     told = threading.Event()
@@ -111,7 +91,7 @@ def test_a_guest_is_replaced_only_after_its_jobs_and_even_if_calls_always_overla
 
     long_call = run_until(busy.session, "go", "echo whole")
     busy.process(action="kill", session_id=blocker)
-    assert not is_fixed(busy)
+    assert not is_fixed(busy.session)
     with ThreadPoolExecutor(3) as threads:
         callers = [threads.submit(call_until_told) for _ in range(3)]
         try:
@@ -121,7 +101,7 @@ def test_a_guest_is_replaced_only_after_its_jobs_and_even_if_calls_always_overla
         finally:
             told.set()
     assert [it.result() for it in callers] == [None] * 3
-    assert is_fixed(busy)
+    assert is_fixed(busy.session)
 
 
 @on("local")
@@ -130,7 +110,7 @@ def test_code_that_cannot_start_leaves_the_guest_as_it_is(fleet):
     tools = Tools(fleet.client().session("s"))
     tools.sh("export STAGE=kept")
     assert old.stop() == 0
-    new = changed_worker(fleet, "w", "\ndel EnvironmentHandlers.exit\n")
+    new = fleet.worker("w", site=changed_site(fleet, "\ndel EnvironmentHandlers.exit\n"))
     for _ in range(2):
         result = tools.terminal(command="echo $STAGE")
         assert (result.value["output"], result.notices) == ("kept", [])
