@@ -32,6 +32,9 @@ def upload(source: str, destination: str | None, **settings: Any) -> None:
 
 @click.command()
 @_copy_options
+@click.option(
+    "--trust-links", is_flag=True, help="Also keep symbolic links that lead to this machine's own files."
+)
 def download(source: str, destination: str | None, **settings: Any) -> None:
     """Copy a file or a folder out of a session's environment, and print the copy's path.
 
@@ -50,6 +53,7 @@ def _copy(
     profile: str,
     broker: str | None,
     namespace: str,
+    **copy_options: Any,
 ) -> None:
     from hermes_tasks import Client, TransferError
     from hermes_tasks.cli.approval_prompt import ApprovalPrompt
@@ -59,8 +63,7 @@ def _copy(
     try:
         with Client(broker, namespace=namespace) as client, _progress_bar() as progress:
             opened = client.session(session, profile=profile, on_approval=ApprovalPrompt(client))
-            copy = opened.upload if direction == "upload" else opened.download
-            transfer = copy(source, destination, progress=progress)
+            transfer = getattr(opened, direction)(source, destination, progress=progress, **copy_options)
     except TransferError as error:
         click.echo(f"hermes-tasks: {error}", err=True)
         sys.exit(1 if error.result is None else exit_code(error.result, is_process=False))

@@ -11,12 +11,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from hermes_tasks.client import file_bytes
 from hermes_tasks.client.async_events import AsyncEvents
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.call_core import CallCore
 from hermes_tasks.client.client import Client, Path
 from hermes_tasks.client.concurrency import AsyncioBackend
 from hermes_tasks.client.exact_commands import Command, ExecResult, run_command
+from hermes_tasks.client.file_objects import Readable, Writable
 from hermes_tasks.client.session_core import Arguments, SessionCore
 from hermes_tasks.client.transfers import Download, OnProgress, Transfer, Upload
 from hermes_tasks.model.address import DEFAULT_NAMESPACE
@@ -148,7 +150,7 @@ class AsyncSession:
         return await run_command(self._core, self._concurrency, command, stdin, env, cwd, user, timeout)
 
     async def upload(
-        self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
+        self, source: Path | Readable, destination: Path | None = None, *, progress: OnProgress | None = None
     ) -> Transfer:
         """Copy a file or a folder into the session's environment. See `Session.upload`.
 
@@ -159,15 +161,29 @@ class AsyncSession:
         ).run()
 
     async def download(
-        self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
+        self,
+        source: Path,
+        destination: Path | Writable | None = None,
+        *,
+        progress: OnProgress | None = None,
+        trust_links: bool = False,
     ) -> Transfer:
         """Copy a file or a folder out of the session's environment. See `Session.download`.
 
         Cancelling the task cancels the download. `progress` may be a coroutine function.
         """
+        report = _bind_to_current_loop(progress)
         return await Download(
-            self._core, self._concurrency, source, destination, _bind_to_current_loop(progress)
+            self._core, self._concurrency, source, destination, report, trust_links=trust_links
         ).run()
+
+    async def read_bytes(self, path: Path) -> bytes:
+        """Return the exact content of a file in the session's environment. See `Session.read_bytes`."""
+        return await file_bytes.read_bytes(self._core, self._concurrency, path)
+
+    async def write_bytes(self, path: Path, data: bytes | bytearray | memoryview) -> int:
+        """Replace a file's content in the session's environment, or create it. See `Session.write_bytes`."""
+        return await file_bytes.write_bytes(self._core, self._concurrency, path, data)
 
     async def close(self) -> None:
         """Close the session and its children, cancel their calls and kill their processes."""

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from hermes_tasks.client import file_bytes
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.concurrency import SYNC, iterate_sync, run_sync
 from hermes_tasks.client.exact_commands import Command, ExecResult, run_command
+from hermes_tasks.client.file_objects import Readable, Writable
 from hermes_tasks.client.session_core import Arguments, SessionCore
 from hermes_tasks.client.transfers import Download, OnProgress, Path, Transfer, Upload
 from hermes_tasks.model.events import Event
@@ -199,12 +201,13 @@ class Session:
         return run_sync(run_command(self._core, SYNC, command, stdin, env, cwd, user, timeout))
 
     def upload(
-        self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
+        self, source: Path | Readable, destination: Path | None = None, *, progress: OnProgress | None = None
     ) -> Transfer:
         """Copy a file or a folder from this machine into the session's environment.
 
         Args:
             source: The file or folder on this machine. `folder/.` copies only the folder's content.
+                It may also be a binary file object, which is read to its end and left open.
             destination: Where to put the copy. If this is a folder or ends in `/`, the copy goes inside it,
                 and otherwise the copy takes this name. The default is the session's directory.
             progress: A function to call from time to time with the bytes done and the total.
@@ -218,7 +221,12 @@ class Session:
         return run_sync(Upload(self._core, SYNC, source, destination, progress).run())
 
     def download(
-        self, source: Path, destination: Path | None = None, *, progress: OnProgress | None = None
+        self,
+        source: Path,
+        destination: Path | Writable | None = None,
+        *,
+        progress: OnProgress | None = None,
+        trust_links: bool = False,
     ) -> Transfer:
         """Copy a file or a folder from the session's environment to this machine.
 
@@ -226,7 +234,9 @@ class Session:
             source: The file or folder in the environment. `folder/.` copies only the folder's content.
             destination: Where to put the copy. If this is a folder or ends in `/`, the copy goes inside it,
                 and otherwise the copy takes this name. The default is this process's current directory.
+                It may also be a binary file object, which gets the file's content and is left open.
             progress: A function to call from time to time with the bytes done and the total.
+            trust_links: Keep every symbolic link, even one that leads to this machine's own files.
 
         Returns:
             The copy's `path` and `size`, and in `skipped` what was left out of a folder.
@@ -234,7 +244,41 @@ class Session:
         Raises:
             TransferError: The download failed.
         """
-        return run_sync(Download(self._core, SYNC, source, destination, progress).run())
+        return run_sync(
+            Download(self._core, SYNC, source, destination, progress, trust_links=trust_links).run()
+        )
+
+    def read_bytes(self, path: Path) -> bytes:
+        """Return the content of a file in the session's environment, whole and unmasked.
+
+        Args:
+            path: The file, which may have up to 256 MiB. A relative path starts at the session's directory.
+
+        Raises:
+            OSError: The file cannot be read. This is the subclass that `open` would raise, such as
+                `FileNotFoundError`.
+            TransferError: The call failed for another reason, such as a lost environment.
+        """
+        return run_sync(file_bytes.read_bytes(self._core, SYNC, path))
+
+    def write_bytes(self, path: Path, data: bytes | bytearray | memoryview) -> int:
+        """Replace the content of a file in the session's environment, or create the file and its folders.
+
+        An existing file keeps its mode. A write that fails leaves the old content.
+
+        Args:
+            path: The file. A relative path starts at the session's directory. A symbolic link is followed.
+            data: The new content.
+
+        Returns:
+            The number of bytes written.
+
+        Raises:
+            OSError: The file cannot be written. This is the subclass that `open` would raise, such as
+                `IsADirectoryError`. Plan mode raises `PermissionError`.
+            TransferError: The call failed for another reason, such as a lost environment.
+        """
+        return run_sync(file_bytes.write_bytes(self._core, SYNC, path, data))
 
     def close(self) -> None:
         """Close the session and its children, cancel their calls and kill their processes.

@@ -5,7 +5,7 @@ To add an operation, write a function that takes a `RunningCall` and returns a `
 cancellation, deadlines and storing the result are the same for every operation.
 
 - An operation that a model can ask for must pass the gate, as `_call_tool` does.
-- One that only the gateway's own code can ask for goes through `_run_audited`, as `_upload` does.
+- One that only the gateway's own code can ask for goes through `_run_audited`, as `_transfer` does.
 - One that should leave no audit entry, like `_get_info`, is submitted with `is_audited=False`.
 """
 
@@ -57,16 +57,10 @@ def _get_info(call: RunningCall) -> Result:
         return sanitize_result(Result(status="ok", value=value), context)
 
 
-def _upload(call: RunningCall) -> Result:
+def _transfer(request: str, call: RunningCall, *, writes: bool) -> Result:
     paths = transfers.decode_paths(call.parse_arguments())
-    work = partial(transfers.upload, call, paths)
-    return _run_audited(call, work, summary=str(paths), writes=True)
-
-
-def _download(call: RunningCall) -> Result:
-    paths = transfers.decode_paths(call.parse_arguments())
-    work = partial(transfers.download, call, paths)
-    return _run_audited(call, work, summary=str(paths), writes=False)
+    work = partial(transfers.transfer, call, request, paths, writes=writes)
+    return _run_audited(call, work, summary=str(paths), writes=writes)
 
 
 def _close(call: RunningCall) -> Result:
@@ -91,8 +85,10 @@ OPERATIONS: dict[str, Operation] = {
     "tool": Operation(_call_tool, shows_notices=True),
     "info": Operation(_get_info, is_recoverable=True),
     "exec": Operation(exact_commands.execute, is_recoverable=True),
-    "upload": Operation(_upload, is_recoverable=True),
-    "download": Operation(_download, is_recoverable=True),
+    "upload": Operation(partial(_transfer, "upload", writes=True), is_recoverable=True),
+    "download": Operation(partial(_transfer, "download", writes=False), is_recoverable=True),
+    "write_bytes": Operation(partial(_transfer, "write_bytes", writes=True), is_recoverable=True),
+    "read_bytes": Operation(partial(_transfer, "read_bytes", writes=False), is_recoverable=True),
     "shell": Operation(open_shell, is_recoverable=True),
     "close": Operation(_close, is_recoverable=True),
     "close_children": Operation(_close_children, is_recoverable=True),

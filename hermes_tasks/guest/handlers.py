@@ -37,6 +37,8 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
         "commit": files.commit,
         "upload": lambda request: transfers.upload(runner, sessions.get(request).shell, request),
         "download": lambda request: transfers.download(runner, sessions.get(request).shell, request),
+        "write_bytes": lambda request: transfers.write_bytes(runner, sessions.get(request).shell, request),
+        "read_bytes": lambda request: transfers.read_bytes(runner, sessions.get(request).shell, request),
         "restore_seen_files": files.restore_seen_files,
         # The environment
         "info": environment.get_info,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from ..protocol.archive_format import ArchiveError
+from ..protocol.archive import ArchiveError
 from ..protocol.folders import remove_tree
 from ..protocol.placement import Overlap, copy_attributes, is_real_folder, move, set_mtime
 from ..protocol.unpacking import Unpacker
@@ -18,9 +18,15 @@ class MountAwareUnpacker(Unpacker):
     """An `Unpacker` that overwrites mounted files in place, and never renames across a mount."""
 
     def _choose_staging_parent(self, near: str) -> str:
-        self._mounts = mounted_files.list_mount_points()
+        self._mounts = self._find_fixed_paths()
         is_mounted_file = self.target in self._mounts and os.path.isfile(self.target)
-        return "/tmp" if is_mounted_file and not os.access(near, os.W_OK) else near
+        if is_mounted_file and not os.access(near, os.W_OK):
+            return os.environ.get("TMPDIR") or "/tmp"
+        return near
+
+    def _find_fixed_paths(self) -> set[str]:
+        """Return the paths that a rename cannot replace."""
+        return mounted_files.list_mount_points()
 
     def _move_into_place(self, overlap: Overlap) -> None:
         for path in overlap.files:

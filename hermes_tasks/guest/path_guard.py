@@ -15,7 +15,7 @@ from .requests import RequestError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 
 class PathGuard:
@@ -64,7 +64,7 @@ class PathGuard:
         The unresolved name is checked too, because `.env` or `~/.ssh` may link to a path with a harmless
         name.
         """
-        real, named = os.path.realpath(path), os.path.normpath(re.sub("^/+", "/", path))
+        real, named = os.path.realpath(path), _normalize(path)
         # A move or a deletion acts on the link itself.
         locations = {real} if real == named else {real, resolve_parent(path)}
         if any(self.is_blocked(it, reading=reading) for it in locations) or (
@@ -80,7 +80,27 @@ class PathGuard:
                 "blocked",
             )
 
-    def is_new_project_setting(self, path: str) -> bool:
+    def build_filter(self, folder: str, named: str, *, reading: bool) -> Callable[[str], bool]:
+        """Return a function that tells whether a transfer may copy a path inside `folder`.
+
+        `folder` is resolved, and `named` is how the caller spelled it. A transfer follows no symlink inside
+        a folder, so each entry is judged by where it is.
+        """
+        start = len(os.path.join(folder, ""))
+        named = _normalize(named)
+
+        def is_allowed(path: str) -> bool:
+            is_blocked = self.is_blocked(path, reading=reading) or (
+                named != folder
+                and self.is_on_host(path)
+                and self._is_sensitive(os.path.join(named, path[start:]), reading=reading)
+            )
+            # A settings file in a folder that an upload creates cannot reveal or replace a file of the host.
+            return not is_blocked or (not reading and self._is_new_project_setting(path))
+
+        return is_allowed
+
+    def _is_new_project_setting(self, path: str) -> bool:
         """Return whether `path` is a file such as `.env`, in a workspace folder that does not exist yet."""
         return (
             path.startswith(self._workspace)
@@ -119,6 +139,10 @@ def resolve_parent(path: str) -> str:
     """Resolve the symlinks in the folders of `path`, but not in its last component."""
     folder, name = os.path.split(path)
     return os.path.normpath(os.path.join(os.path.realpath(folder), name))
+
+
+def _normalize(path: str) -> str:
+    return os.path.normpath(re.sub("^/+", "/", path))
 
 
 @lru_cache(256)

@@ -60,6 +60,8 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     commit              Apply an edit's writes, moves and deletions, if the stamps still match.
     upload              Unpack an archive (`archive.py`). `reply` carries data, and `moved` acknowledges it.
     download            Send an archive. `moved` carries data, and `reply` acknowledges it.
+    write_bytes         Replace a file's content with that of an archive from a byte channel.
+    read_bytes          Send a file's content as an archive on a byte channel.
     restore_seen_files  Load the file versions that the previous guest returned from `exit`.
     info                Return the operating system, the Python version and the session's directory.
     shell_state         Return what an approval is bound to: the directory and a digest of the variables.

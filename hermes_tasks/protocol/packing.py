@@ -1,4 +1,4 @@
-"""Writes archives, in the format of `archive_format.py`."""
+"""Writes archives, in the format of `archive.py`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import stat
 from contextlib import closing
 
-from .archive_format import (
+from .archive import (
     CHUNK_BYTES,
     CONTENT,
     END,

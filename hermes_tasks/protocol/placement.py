@@ -11,7 +11,7 @@ import stat
 import time
 from contextlib import suppress
 
-from .archive_format import ArchiveError, build_os_error
+from .archive import ArchiveError, build_os_error
 
 
 class Overlap:

@@ -1,4 +1,4 @@
-"""Reads archives, in the format of `archive_format.py`. Nothing in an archive is trusted."""
+"""Reads archives, in the format of `archive.py`. Nothing in an archive is trusted."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from . import links, placement
-from .archive_format import (
+from .archive import (
     CONTENT,
     END,
     FILE,

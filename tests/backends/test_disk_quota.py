@@ -1,5 +1,6 @@
 """A session's disk quota, and the free space that is kept for the worker. Each writer stops by itself."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -107,6 +108,9 @@ def test_an_upload_that_does_not_fit_leaves_nothing(open_session, tmp_path):
     (tmp_path / "upload").write_bytes(bytes(4 << 20))
     with pytest.raises(TransferError, match="disk quota"):
         tools.session.upload(tmp_path / "upload")
+    with pytest.raises(OSError, match="disk quota") as raised:
+        tools.session.write_bytes("big", bytes(4 << 20))
+    assert (raised.value.errno, mebibytes_in(tools, "big") >= QUOTA - 2) == (errno.EDQUOT, True)
     eventually(lambda: tools.sh("ls -A") == "big", "the part that came to be removed")
 
 

@@ -98,7 +98,13 @@ def upload_in_place(tools, file, project):
     for path, text in [("my app.conf", "workers 1000\n"), ("/opt/app.conf", "workers 3\n")]:
         source.write_text(text)
         upload(source, path)
-        assert file.read_text() == text
+        assert (file.read_text(), file.stat().st_mtime_ns) == (text, source.stat().st_mtime_ns)
+    tools.session.write_bytes("/opt/app.conf", b"workers 5\n")
+    assert tools.session.read_bytes("my app.conf") == b"workers 5\n"
+    tools.session.write_bytes("my app.conf", b"workers 3\n")
+    for path, words in [("my app.conf", "No space left"), ("/opt/fixed", "Read-only file system")]:
+        with pytest.raises(OSError, match=words):
+            tools.session.write_bytes(path, bytes(100_000))
 
     # A project that has a mounted file and a mounted folder in it goes in whole or not at all.
     (project / "shared/data").mkdir(parents=True)

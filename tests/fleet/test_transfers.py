@@ -1,6 +1,9 @@
 """Uploads and downloads on the local backend, where a test can see both sides."""
 
 import asyncio
+import errno
+import gzip
+import io
 import itertools
 import os
 import pty
@@ -8,13 +11,16 @@ import random
 import signal
 import stat
 import subprocess
+import sys
+import tempfile
 import uuid
 from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
-from hermes_tasks import AsyncClient, HermesTasksError
+from hermes_tasks import AsyncClient, HermesTasksError, TransferError
+from hermes_tasks.client import file_bytes
 from hermes_tasks.store import audit
 from hermes_tasks.store.mailbox import Link, LinkTable
 from support.machine import COMMAND, open_folder
@@ -66,13 +72,14 @@ def final_status(fleet, session_id):
 def described(root):
     def describe(path):
         mode = path.lstat().st_mode
-        return mode, os.readlink(path) if stat.S_ISLNK(mode) else stat.S_ISREG(mode) and path.read_bytes()
+        content = os.readlink(path) if stat.S_ISLNK(mode) else stat.S_ISREG(mode) and path.read_bytes()
+        return mode, path.lstat().st_mtime_ns, content
 
     return {str(it.relative_to(root)): describe(it) for it in [Path(root), *Path(root).rglob("*")]}
 
 
 @BOTH_WAYS
-def test_a_folder_keeps_its_modes_names_and_links(session, direction):
+def test_a_folder_keeps_its_modes_times_names_and_links(session, direction):
     odd = os.fsdecode(b"-a \"b'\n$(c) %41\\\xff")
     tree = Path(odd)
     (tree / "empty/deeper").mkdir(parents=True)
@@ -119,17 +126,19 @@ def test_what_a_destination_means(session, direction):
 def test_bad_paths_are_explained_and_change_nothing(session, direction):
     os.mkfifo("pipe")
     os.mkdir("tree")
-    for source, destination, words in [
-        ("missing", "new/good", "No such file"),
-        ("pipe", "good", "neither a file nor a folder"),
-        ("source", "pipe", "is not replaced"),
-        ("tree", "good", "good is not a folder"),
-        ("source", "good/", "Not a directory"),
-        ("", "good", "is not a path"),
-        ("source", "a\0", "is not a path"),
+    for source, destination, words, code in [
+        ("missing", "new/good", "No such file", errno.ENOENT),
+        ("pipe", "good", "neither a file nor a folder", errno.EINVAL),
+        ("source", "pipe", "is not replaced", errno.EINVAL),
+        ("tree", "good", "good is not a folder", errno.ENOTDIR),
+        ("source", "good/", "Not a directory", errno.ENOTDIR),
+        ("source", "x" * 300, "too long", errno.ENAMETOOLONG),
+        ("", "good", "is not a path", errno.ENOENT),
+        ("source", "a\0", "is not a path", errno.EINVAL),
     ]:
-        with pytest.raises(HermesTasksError, match=words):
+        with pytest.raises(TransferError, match=words) as raised:
             getattr(session, direction)(source, destination)
+        assert raised.value.errno == code
     os.unlink("pipe")
     os.rmdir("tree")
     assert nothing_has_changed()
@@ -161,6 +170,171 @@ def test_sensitive_paths_special_files_and_outward_links(shared, session, caplog
         ("session.download", "tree -> down", "allow", "ok"),
         ("session.upload", "good -> door", "deny", "denied"),
     ]
+
+
+def test_a_downloaded_virtual_environment_runs(session):
+    Tools(session).sh(f"{sys.executable} -m venv --without-pip venv")
+    for _ in range(2):
+        assert session.download("venv", "results/").skipped == []
+    printed = subprocess.check_output(["results/venv/bin/python3", "-c", "import sys; print(sys.prefix)"])
+    assert printed.decode().strip() == os.path.abspath("results/venv")
+
+
+def test_a_link_is_copied_as_a_link_and_never_written_through(shared, session):
+    Path("tree").mkdir()
+    Path(".ssh").mkdir()
+    Path(".ssh/key").write_text("secret")
+    links = {"key": os.path.abspath(".ssh/key"), "keys": "../.ssh"}
+    for name, text in links.items():
+        os.symlink(text, f"tree/{name}")
+    assert (len(session.download("tree", "careful").skipped), os.listdir("careful")) == (2, [])
+    assert session.upload("tree", "up").size == session.download("tree", "down", trust_links=True).size == 0
+    assert described("up") == described("down") == described("tree")
+
+    os.unlink("tree/key")
+    os.unlink("tree/keys")
+    Path("tree/key").write_text("new")
+    for move, copy in [(session.upload, "up"), (session.download, "down")]:
+        move("tree/.", copy)
+        assert (Path(copy, "key").is_symlink(), Path(copy, "key").read_text()) == (False, "new")
+    Path("tree/keys").mkdir()
+    Path("tree/keys/key").write_text("new")
+    for move, copy in [(session.upload, "up"), (session.download, "down")]:
+        with pytest.raises(TransferError, match="keys is not a folder but a link"):
+            move("tree/.", copy)
+    assert Path(".ssh/key").read_text() == "secret"
+
+
+def test_a_sensitive_name_counts_behind_a_linked_folder(session):
+    Path("dotfiles/gh").mkdir(parents=True)
+    Path("dotfiles/gh/hosts.yml").write_text("token")
+    os.symlink("dotfiles", ".config")
+    skipped = ["'gh' is a sensitive path of the host, and was left out."]
+    assert (
+        session.download(".config", "copy").skipped
+        == session.upload("dotfiles/.", ".config").skipped
+        == skipped
+    )
+
+
+def test_python_does_not_run_the_bytecode_of_a_replaced_module(session):
+    run = f"env -u PYTHONDONTWRITEBYTECODE {sys.executable} -c 'import module'"
+    for number in "12":
+        Path("draft").write_text(f"print({number})")
+        os.utime("draft", (1, 1))
+        session.upload("draft", "module.py")
+        assert Tools(session).sh(run) == number
+
+
+def test_file_objects_of_any_kind(session):
+    reports = []
+    with subprocess.Popen(["cat", "source"], stdout=subprocess.PIPE) as cat:
+        sent = session.upload(cat.stdout, "new/piped", progress=lambda *it: reports.append(it))
+    assert (sent.path, sent.size, Path(sent.path).read_bytes()) == (
+        os.path.abspath("new/piped"),
+        len(DATA),
+        DATA,
+    )
+    assert (reports[0][1], reports[-1]) == (0, (len(DATA), len(DATA)))
+
+    os.chmod("good", 0o751)
+    with open("source", "rb") as file:
+        file.seek(-3, os.SEEK_END)
+        session.upload(file, "good")
+        assert session.upload(file, "new").path == os.path.abspath("new/source")
+    assert (Path("good").read_bytes(), stat.S_IMODE(os.stat("good").st_mode)) == (DATA[-3:], 0o751)
+    session.upload(gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(b"unzipped"))), "good")
+
+    with open("joined", "wb") as file:
+        assert [session.download(it, file).size for it in ("source", "good")] == [len(DATA), 8]
+        assert Path("joined").read_bytes() == DATA + b"unzipped"
+
+
+def test_a_bad_file_object_is_explained_and_changes_nothing(session):
+    class Failing(io.BytesIO):
+        def read(self, size):
+            if self.tell() > 2_000_000:
+                raise OSError(errno.EIO, "The tape has torn")
+            return super().read(size)
+
+    with tempfile.NamedTemporaryFile("w+") as wrapped, open("/dev/full", "wb", 0) as full:
+        for bad, words in [(io.StringIO("x"), "text mode"), (wrapped, "text mode"), (7, "path or a binary")]:
+            with pytest.raises(TypeError, match=words):
+                session.upload(bad, "good")
+            with pytest.raises(TypeError, match=words):
+                session.download("good", bad)
+        for move, source, destination, code in [
+            (session.upload, Failing(DATA), "good", errno.EIO),
+            (session.upload, io.BytesIO(b"x"), None, errno.EISDIR),
+            (session.download, ".", io.BytesIO(), errno.EISDIR),
+            (session.download, "source", full, errno.ENOSPC),
+        ]:
+            with pytest.raises(TransferError) as raised:
+                move(source, destination)
+            assert raised.value.errno == code
+    assert nothing_has_changed()
+
+
+def test_the_byte_calls_are_audited_and_obey_the_path_rules_and_plan_mode(shared, session):
+    Path(".env").write_text("secret")
+    os.symlink(".env", "link")
+    for path in (".env", "link"):
+        with pytest.raises(PermissionError, match="is refused"):
+            session.read_bytes(path)
+        with pytest.raises(PermissionError, match="is refused"):
+            session.write_bytes(path, b"new")
+    assert (session.write_bytes("good", b"new"), Path(".env").read_text()) == (3, "secret")
+    ends = [it for it in audit_entries(shared, session.id) if it["phase"] == "end"]
+    assert [(it["tool"], it["summary"], it["decision"]) for it in (ends[0], ends[-1])] == [
+        ("session.read_bytes", ".env", "deny"),
+        ("session.write_bytes", "good", "allow"),
+    ]
+    planner = session.delegate("planning", plan_mode=True, toolsets=[])
+    with pytest.raises(PermissionError, match="plan mode"):
+        planner.write_bytes(Path("good").absolute(), b"newer")
+    assert planner.read_bytes(Path("good").absolute()) == b"new"
+
+
+def test_the_byte_calls_on_odd_paths(session, monkeypatch):
+    os.symlink("loop", "loop")
+    os.symlink("made/later", "dangling")
+    os.mkfifo("pipe")
+    with open("huge", "wb") as file:
+        file.truncate(file_bytes.MAX_READ_BYTES + 1)
+    read, write = session.read_bytes, lambda path: session.write_bytes(path, b"new")
+    for use, path, code in [
+        (read, "huge", errno.EFBIG),
+        (read, "/dev/zero", errno.EINVAL),
+        (read, "dangling", errno.ENOENT),
+        (read, "", errno.ENOENT),
+        (write, "pipe", errno.EINVAL),
+        (write, "loop", errno.ELOOP),
+        (write, "missing/", errno.EISDIR),
+    ]:
+        with pytest.raises(OSError, match=f"Errno {code}"):
+            use(path)
+    with pytest.raises(TypeError):
+        session.write_bytes("good", "text")
+    odd = os.fsdecode(b"-a \"b'\n$(c) %41\\\xff")
+    assert [write("dangling"), write(odd), read("made/later"), read(odd)] == [3, 3, b"new", b"new"]
+    assert read("/proc/version") == Path("/proc/version").read_bytes()
+    monkeypatch.setattr(file_bytes, "MAX_READ_BYTES", 1 << 20)  # as if the guest ignored the limit
+    with pytest.raises(OSError, match="over 1 MiB"):
+        read("source")
+
+
+def test_a_cancelled_write_leaves_the_old_content(shared, session, monkeypatch):
+    move_chunk = file_bytes._WriteBytes._move_chunk
+
+    def interrupt_midway(job):
+        if job._files.done > len(DATA) / 2:
+            raise KeyboardInterrupt
+        move_chunk(job)
+
+    monkeypatch.setattr(file_bytes._WriteBytes, "_move_chunk", interrupt_midway)
+    with pytest.raises(KeyboardInterrupt):
+        session.write_bytes("good", DATA)
+    assert (final_status(shared, session.id), nothing_has_changed()) == ("cancelled", True)
 
 
 def test_plan_mode_stops_an_upload_and_scope_stops_nothing(session, tmp_path):
@@ -255,6 +429,12 @@ def test_asyncio_moves_several_at_once_and_cancels_with_its_task(shared, session
             assert nothing_has_changed()
             moves = [async_session.upload, async_session.download] * 3
             moved = await asyncio.gather(*(move("source", str(it)) for it, move in enumerate(moves)))
+            await async_session.upload(io.BytesIO(DATA), "good")
+            await async_session.write_bytes("new/copy", await async_session.read_bytes("good"))
+            await async_session.download("new/copy", buffer := io.BytesIO())
+            assert buffer.getvalue() == DATA
+            with pytest.raises(FileNotFoundError):
+                await async_session.read_bytes("missing")
             await async_session.close()
             return moved
 

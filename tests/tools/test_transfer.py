@@ -37,3 +37,14 @@ def test_a_project_is_copied_whole_both_ways(tools, tmp_path):
     assert tools.session.upload(project).skipped == []
     assert tools.session.download("project", tmp_path / "back").skipped == []
     assert listing(tmp_path / "back") == listing(project)
+
+
+def test_times_and_a_virtual_environments_links_survive_both_ways(tools, tmp_path):
+    describe = "find . -printf '%p %y %l %T@\\n' | sort"
+    tools.sh("python3 -m venv --without-pip venv && find venv -exec touch -h -d '2001-02-03 04:05:06.7' {} +")
+    assert tools.session.download("venv", tmp_path).skipped == []
+    assert (tmp_path / "venv/bin/python3").is_symlink()
+    for _ in range(2):  # the second copy goes over the first
+        assert tools.session.upload(f"{tmp_path}/venv/.", "back").skipped == []
+        assert tools.sh(f"(cd back; {describe})") == tools.sh(f"(cd venv; {describe})")
+    assert tools.sh("back/bin/python3 -c 'import sys; print(sys.prefix)'").endswith("/back")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from hermes_tasks.protocol import unpacking
-from hermes_tasks.protocol.archive_format import (
+from hermes_tasks.protocol.archive import (
     CHUNK_BYTES,
     END,
     FILE,
