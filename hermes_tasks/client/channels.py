@@ -266,6 +266,7 @@ class ChannelCall:
         with self._changed:
             for channel in self.channels:
                 channel.has_ended = True
+                channel.state.discard_output()
             self._changed.notify_all()
         if self._unfinished_call is not None and not self._session.context.connection.is_closed:
             self._unfinished_call.cancel_with_retries()

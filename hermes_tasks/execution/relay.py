@@ -23,9 +23,6 @@ from hermes_tasks.tools.context import ToolContext
 MAX_SILENT_HEARTBEATS = 15
 DISCONNECTED_WEIGHT = 4
 """How many silent heartbeats one counts as, if the client does not even subscribe."""
-MAX_BACKLOG_BYTES = 3 * WINDOW_BYTES
-"""What may wait for the guest in the worker, or in Redis for a client's dedicated mailbox."""
-MAX_SHARED_BACKLOG_BYTES = 3 * INITIAL_WINDOW_BYTES
 MESSAGE_OVERHEAD_BYTES = 512
 """Counted for each message, so that their number is bounded too."""
 _CUT_OFF_MESSAGE = "The call was cut off, because its client or the broker went away."
@@ -165,7 +162,7 @@ class _Relay(_ClientWatch):
                 position = packet.offset + len(packet.data) + packet.received + packet.limit
                 if position > self._positions.get(packet.number, 0):
                     self._positions[packet.number], self._stalled_heartbeats = position, 0
-            if not packets or self._for_guest_bytes > MAX_BACKLOG_BYTES:
+            if not packets or self._is_too_much(self._for_guest_bytes, WINDOW_BYTES):
                 return
             self._for_guest_bytes += len(envelope.payload) + MESSAGE_OVERHEAD_BYTES
         self._for_guest.append(envelope.payload)
@@ -183,6 +180,14 @@ class _Relay(_ClientWatch):
             self._fail(CallFailedError("timeout", message, reason="time_limit", started=True))
         return Heartbeat(self._client, self._published_bytes, on_sent=self._on_heartbeat_sent)
 
+    def close(self) -> None:
+        super().close()
+        self._for_guest.clear()
+
+    def _is_too_much(self, backlog: int, window: int) -> bool:
+        """Return whether more is waiting than a sender that keeps to its windows would have sent."""
+        return backlog > (self._channel_count + 1) * window
+
     def _check(self, payload: bytes | bytearray) -> None:
         try:
             packets = parse_packets(payload, self._channel_count)
@@ -199,8 +204,8 @@ class _Relay(_ClientWatch):
     def _publish(self, payload: bytes | bytearray) -> None:
         """Send a payload to the client, unless too much that it has not read may be waiting in Redis."""
         client = self._client
-        allowed = MAX_BACKLOG_BYTES if client.is_dedicated else MAX_SHARED_BACKLOG_BYTES
-        if self._published_bytes - self._echoed_bytes > allowed or self._is_broker_down:
+        window = WINDOW_BYTES if client.is_dedicated else INITIAL_WINDOW_BYTES
+        if self._is_too_much(self._published_bytes - self._echoed_bytes, window) or self._is_broker_down:
             return
         total = self._published_bytes + len(payload) + MESSAGE_OVERHEAD_BYTES
         # After a failure, only heartbeats are tried. Each attempt can take long, and would delay a cancel.

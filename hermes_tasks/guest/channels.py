@@ -235,6 +235,8 @@ class RequestChannels(ChannelGroup):
         self.flush()
         is_cut_short = self._final["kind"] == "done" and not self.is_acknowledged
         self._request.send_final({"kind": "stopped"} if is_cut_short else self._final)
+        for channel in self.channels:
+            channel.discard_output()
 
 
 def open_channels(

@@ -55,11 +55,13 @@ class ServiceChannels:
         group = self._groups.pop(number, None)
         if group is None:
             return
-        if group.channels[0].has_peer_closed:
-            group.channels[0].close_source()
+        (channel,) = group.channels
+        if channel.has_peer_closed:
+            channel.close_source()
         else:
-            group.channels[0].close()
+            channel.close()
+        channel.discard_output()
 
     def close(self) -> None:
-        while self._groups:
-            self._groups.popitem()[1].channels[0].close()
+        for number in list(self._groups):
+            self.end(number)

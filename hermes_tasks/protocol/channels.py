@@ -83,7 +83,7 @@ class ByteChannel:
         self._acknowledged = self._highest_sent = self._round = 0
         self._peer_limit = INITIAL_WINDOW_BYTES
         self._packet_ends: deque[int] = deque()
-        self._is_write_closed = False
+        self._is_write_closed = self._is_silenced = False
 
         self._unread = _ByteQueue()
         self._received = self._wanted_round = 0
@@ -121,7 +121,8 @@ class ByteChannel:
 
     @property
     def is_packet_due(self) -> bool:
-        return self._flags_due is not None or self._count_sendable() > 0 or self._is_limit_due()
+        is_due = self._flags_due is not None or self._count_sendable() > 0 or self._is_limit_due()
+        return is_due and not self._is_silenced
 
     def write(self, data: bytes) -> None:
         """Queue `data`, whatever its size. A writer that keeps to `room` needs bounded memory."""
@@ -139,6 +140,10 @@ class ByteChannel:
     def read(self, limit: int = PACKET_BYTES) -> bytes:
         """Return up to `limit` of the bytes that have arrived. Reading lets the peer send more."""
         return b"".join(self._unread.take(limit))
+
+    def discard_output(self) -> None:
+        """Free the unacknowledged bytes, and send no more packets. The peer sees no half-close."""
+        self._unsent, self._in_flight, self._is_silenced = _ByteQueue(), _ByteQueue(), True
 
     def peek(self, offset: int, limit: int) -> bytes:
         """Return a copy of up to `limit` written bytes from `offset`, which must not be acknowledged yet."""
@@ -188,7 +193,7 @@ class ByteChannel:
     def next_packet(self, number: int, max_bytes: int) -> list[bytes | memoryview]:
         """Return the header and the data of the packet that is due, or an empty list if none is."""
         offset, size = self._acknowledged + self._in_flight.size, min(self._count_sendable(), max_bytes)
-        if not (size or self._flags_due is not None or self._is_limit_due()):
+        if self._is_silenced or not (size or self._flags_due is not None or self._is_limit_due()):
             return []
         pieces = self._unsent.take(size)
         for piece in pieces:

@@ -23,7 +23,7 @@ from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
 
-BULK_BYTES = 512 * 1024
+BULK_BYTES = 1024 * 1024
 SHARED_CONNECTIONS = 4
 SUBSCRIBE_TIMEOUT = 1
 _ID_BYTES = 12
@@ -215,10 +215,10 @@ class Link:
         try:
             with self._send_lock, mailbox.store.commands() as commands:
                 # Fresh memory for each large message would cost more than everything else here.
-                size = _HEADER.size + len(payload)
-                if len(self._buffer) < size:
-                    self._buffer = memoryview(bytearray(size))
-                message = self._buffer[:size]
+                size, buffer = _HEADER.size + len(payload), self._buffer
+                if len(buffer) < size:
+                    buffer = self._buffer = memoryview(bytearray(size))
+                message = buffer[:size]
                 message[: _HEADER.size], message[_HEADER.size :] = (
                     self.build_header(to, kind, number),
                     payload,
@@ -238,8 +238,11 @@ class Link:
         self._table.remove(self)
         with self._lock:
             self._is_closed = True
-        if self._dedicated is not None:
-            self._dedicated.close()
+            dedicated, self._dedicated = self._dedicated, None
+        # The link and its owner refer to each other, so they may wait long for the garbage collector.
+        self._buffer = memoryview(b"")
+        if dedicated is not None:
+            dedicated.close()
 
     def _get_mailbox(self) -> _Mailbox:
         # If Redis has no room for more connections, the link goes on through the shared mailbox.

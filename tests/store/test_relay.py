@@ -69,7 +69,7 @@ def test_a_flood_does_not_reach_redis_unless_the_client_reads_it(start, size):
     scene.link.send(scene.link.address, Kind.PEEK, 0)  # it arrives after all that the relay has published
     eventually(lambda: scene.envelopes and scene.envelopes[-1].kind == Kind.PEEK)
     published = sum(len(it.payload) + relay.MESSAGE_OVERHEAD_BYTES for it in scene.envelopes if it.payload)
-    assert 0 < published - relay.MAX_SHARED_BACKLOG_BYTES < size + 1000
+    assert 0 < published - 2 * INITIAL_WINDOW_BYTES < size + 1000
 
 
 def test_a_flood_does_not_pile_up_in_the_worker():

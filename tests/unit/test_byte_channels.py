@@ -167,6 +167,15 @@ def test_a_half_close_ends_one_direction():
         near[0].write(b"more")
 
 
+def test_discarded_output_is_not_mistaken_for_a_half_close():
+    channel = ByteChannel()
+    channel.write(b"input")
+    channel.write_eof()
+    channel.discard_output()
+    channel.announce(probe=True)
+    assert (list(collect([channel])), channel.unacknowledged) == ([], 0)
+
+
 def test_a_peek_copies_what_is_unacknowledged():
     channel = ByteChannel()
     for start in range(0, 300_000, 10_000):
