@@ -94,6 +94,8 @@ def _start(
     """Start the child, and return its job and a socket that leads to its standard input."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
+        for end in (ours, theirs):  # with room for a whole chunk, there are fewer and larger packets
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK_BYTES)
         arguments.update(rules=request.arguments["path_rules"], workspace=shell.workspace)
         return call_in_child(runner, request, function, "/", theirs.fileno(), **arguments), ours.detach()
 

@@ -25,7 +25,7 @@ CONTENT, PIECE = b"C", b"+"
 SPECIAL, SENSITIVE = b"P", b"S"
 """These stand for entries that the sender has left out."""
 UNKNOWN_SIZE = 2**64 - 1
-CHUNK_BYTES = 256 * 1024
+CHUNK_BYTES = 512 * 1024
 MAX_DEPTH = 128
 MAX_ENTRIES = 1_000_000
 MAX_LINK_BYTES = 4096
