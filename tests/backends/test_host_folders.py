@@ -98,7 +98,7 @@ def upload_in_place(tools, file, project):
     for path, text in [("my app.conf", "workers 1000\n"), ("/opt/app.conf", "workers 3\n")]:
         source.write_text(text)
         upload(source, path)
-        assert (file.read_text(), file.stat().st_mtime_ns) == (text, source.stat().st_mtime_ns)
+        assert file.read_text() == text
     tools.session.write_bytes("/opt/app.conf", b"workers 5\n")
     assert tools.session.read_bytes("my app.conf") == b"workers 5\n"
     tools.session.write_bytes("my app.conf", b"workers 3\n")

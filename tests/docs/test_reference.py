@@ -134,10 +134,14 @@ def test_the_catalog(manual, tmp_path):
     assert (ok(result), sent) == ({"sent": True}, ["Hello"])
 
 
-def test_moving_files(manual, operator, monkeypatch):
+def test_moving_files(manual, operator, monkeypatch, capsys):
     monkeypatch.chdir(operator.folder)
     (operator.folder / "data.bin").write_bytes(b"\0\xff")
-    python("files", "session.upload", session=new_session(manual.client()).session)
+    session = new_session(manual.client()).session
+    python("files", 'session.upload("data.bin")', session=session)
+    assert python("files", "io.BytesIO", session=session)["buffer"].getvalue() == b"a,b\n1,2\n"
+    python("files", "session.write_bytes", session=session)
+    assert capsys.readouterr().out.endswith("b'\\x00\\xff'\ndata/b.bin\n")
     assert (operator.folder / "results/out/sum").read_text().endswith("data.bin\n")
     operator.type(block("files", "hermes-tasks upload"))
     assert (operator.folder / "copy.bin").read_bytes() == b"\0\xff"

@@ -204,10 +204,9 @@ def test_a_client_loads_neither_celery_nor_the_workers_code(fleet):
 import sys, hermes_tasks
 hermes_tasks.Client(sys.argv[1]).session('light').call('read_file', {'path': 'none'})
 loaded = {name for name in sys.modules if name.startswith('hermes_tasks.')}
-for_transfers = {'hermes_tasks.protocol', 'hermes_tasks.protocol.archive', 'hermes_tasks.protocol.folders'}
-print(*{name.split('.')[1] for name in loaded - for_transfers})
+print(*{name.split('.')[1] for name in loaded})
 print('celery' in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", code, fleet.redis.url], text=True)
-    packages = {"broker", "client", "common", "model", "plugin", "store", "toolsets"}
+    packages = {"broker", "client", "common", "model", "plugin", "protocol", "store", "toolsets"}
     assert set(printed.split()) == {*packages, "False"}
