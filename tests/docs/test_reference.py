@@ -138,7 +138,7 @@ def test_moving_files(manual, operator, monkeypatch, capsys):
     monkeypatch.chdir(operator.folder)
     (operator.folder / "data.bin").write_bytes(b"\0\xff")
     session = new_session(manual.client()).session
-    python("files", 'session.upload("data.bin")', session=session)
+    python("files", "mkdir out", session=session)
     assert python("files", "io.BytesIO", session=session)["buffer"].getvalue() == b"a,b\n1,2\n"
     python("files", "session.write_bytes", session=session)
     assert capsys.readouterr().out.endswith("b'\\x00\\xff'\ndata/b.bin\n")
