@@ -8,11 +8,12 @@ Frames
 ------
 A worker and a guest share one byte stream. It carries frames (`frames.py`), each with a 9-byte header:
 
-    payload length (4 bytes, big-endian) | channel (4 bytes, big-endian) | more frames follow (1 byte)
+    payload length (4 bytes, big-endian) | channel (4 bytes, big-endian) | kind (1 byte)
 
-A message is split into frames of up to 64 KiB on one channel. Frames of different channels may interleave, so
-a large message does not delay the others. A message is a JSON object on one line. Raw bytes may follow it
-after a newline, and are called its `body`. Bytes inside the JSON are in base64.
+A message is split into frames of up to 64 KiB on one channel. The kind is 0 for its last frame, and 1 for the
+others. Frames of different channels may interleave, so a large message does not delay the others. A message
+is a JSON object on one line. Raw bytes may follow it after a newline, and are called its `body`. Bytes inside
+the JSON are in base64. A frame of kind 2 is no part of a message: it holds packets of byte channels.
 
 Handshake
 ---------
@@ -58,8 +59,8 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     search              Return a page of matching lines or files.
     load                Return the files that an edit needs, each with a stamp of its version.
     commit              Apply an edit's writes, moves and deletions, if the stamps still match.
-    upload              Unpack an archive (`archive.py`). `reply` carries data, and `moved` acknowledges it.
-    download            Send an archive. `moved` carries data, and `reply` acknowledges it.
+    upload              Unpack an archive (`archive.py`) from a byte channel.
+    download            Send an archive on a byte channel.
     write_bytes         Replace a file's content with that of an archive from a byte channel.
     read_bytes          Send a file's content as an archive on a byte channel.
     restore_seen_files  Load the file versions that the previous guest returned from `exit`.
@@ -93,6 +94,37 @@ The messages that the worker lacks follow. For a program these are its `history`
 unanswered calls. If there is no such execution the guest answers `unknown`, or `abandoned` if it may have
 dropped one. The guest keeps a call's executions until some message has the call's id in a list `forget`, or
 until the call has had no connection for `reattach_seconds`. The hello lists those that it keeps as `calls`.
+
+Byte channels
+-------------
+A request can have up to four byte channels (`channels.py`), whose packets travel on the request's channel.
+Each is a two-way stream with its own window and half-close. One end is in the guest, and sends the first
+packet. The other is in the worker, or in a client to which the worker relays the packets unchanged. A frame
+has at most one packet for each byte channel, in order of number, with up to 512 KiB of data in all.
+
+A packet is a 38-byte header and its data. The header has the sender's whole state, so any packet can be lost:
+
+    number (1 byte)   Which of the request's byte channels.
+    flags (1)         1: the sender's stream ends after this data. 2: a probe, which must be answered.
+    round (4)         The latest `wanted round` that the sender has seen.
+    offset (8)        Where the data starts in the sender's stream. Without data, how much has been sent.
+    wanted round (4)  A higher one asks the peer to send everything again from `received`.
+    received (8)      How much of the peer's stream has arrived. The peer keeps the rest.
+    limit (8)         The offset up to which the peer may send. It starts at 128 KiB, and never falls.
+    length (4)        The size of the data.
+
+An end that sees a gap in the current round asks for the next round. Nothing is sent again because of a
+timeout: the guest probes when a worker attaches, and a client at each heartbeat, and the offsets then reveal
+any loss. The guest holds the request's final message until all its bytes are acknowledged. A cancel ends that
+wait, and turns a `done` whose bytes may be missing into `stopped`.
+
+The guest can open one byte channel to a service of the worker, on an unused channel from 2**31 up:
+
+    guest:  {"kind": "open", "service": ...}
+    worker: {"op": "close"}
+
+Packets go both ways between these two. The worker closes the channel when the service has finished, or at
+once if it has no such service or too many such channels. They also end with the connection.
 
 The control channel
 -------------------
