@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import grp
 import os
 import pwd
 import re
@@ -91,6 +90,8 @@ def _find_account(user: str) -> pwd.struct_passwd | None:
 
 
 def _find_group(group: str) -> int | None:
+    import grp
+
     with suppress(KeyError):
         return grp.getgrnam(group).gr_gid
     return _parse_id(group)
