@@ -5,7 +5,8 @@ import inspect
 import io
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
 from hermes_tasks.protocol.packing import ContentPacker
@@ -45,7 +46,8 @@ def build_packer(file: Readable) -> ContentPacker:
     """Return a packer that reads `file` from its current position to its end."""
 
     def read(size: int) -> bytes:
-        data = file.read(size)
+        with _explaining_wrong_mode("reading"):
+            data = file.read(size)
         if data is None:
             raise _build_non_blocking_error()
         if isinstance(data, str):
@@ -59,16 +61,24 @@ def build_unpacker(file: Writable) -> ContentUnpacker:
     """Return an unpacker that writes to `file` at its current position."""
 
     def write(data: memoryview) -> int:
-        count = file.write(bytes(data))
-        if not isinstance(
-            file, io.RawIOBase
-        ):  # only a raw file may take a part; others return what they like
+        with _explaining_wrong_mode("writing"):
+            count = file.write(bytes(data))
+        # Only a raw file may take just a part. What other objects return need not be a count.
+        if not isinstance(file, io.RawIOBase):
             return len(data)
         if not (count and isinstance(count, int)):
             raise _build_non_blocking_error()
         return count
 
     return ContentUnpacker(write)
+
+
+@contextmanager
+def _explaining_wrong_mode(use: str) -> Iterator[None]:
+    try:
+        yield
+    except io.UnsupportedOperation as error:  # its message is only the method's name
+        raise OSError(errno.EBADF, f"The file object is not open for {use}.") from error
 
 
 def _measure(file: Any) -> int:

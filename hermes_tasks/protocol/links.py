@@ -15,8 +15,8 @@ _SOFTWARE = re.compile(
 """Installed programs and libraries, and a Python interpreter wherever it is installed."""
 
 
-def make_safe(text: str, location: str, source: str) -> str | None:
-    """Return the text for a symlink at `location` within the copy of `source`, or None to leave it out.
+def make_safe(text: str, location: str, source: str, target: str) -> str | None:
+    """Return the text for a symlink at `location` within `target`, the copy of `source`, or None to skip it.
 
     No link that is kept leads to a folder outside the copy, so links cannot be combined to reach one.
     """
@@ -29,7 +29,9 @@ def make_safe(text: str, location: str, source: str) -> str | None:
     if ups:
         return None
     path = "/" + "/".join(parts)
-    if _is_software(path) or not os.path.lexists("/" + "".join(parts[:1])):
+    top = "/" + "".join(parts[:1])
+    is_on_this_machine = os.path.lexists(top) or (target + "/").startswith(top + "/")
+    if _is_software(path) or not is_on_this_machine:
         return text
     if source and (path + "/").startswith(source + "/"):
         inside = path[len(source) :] or "/"

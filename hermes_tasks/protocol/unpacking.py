@@ -281,7 +281,7 @@ class Unpacker(BaseUnpacker):
     def _make_link(self, path: str, relative: str, text: str, mtime_ns: int) -> None:
         if not text or "\0" in text:
             raise _build_malformed_error()
-        kept = text if self._is_trusted else links.make_safe(text, relative, self._source)
+        kept = text if self._is_trusted else links.make_safe(text, relative, self._source, self.target)
         if kept is None:
             self._skip(relative, LINK)
         else:

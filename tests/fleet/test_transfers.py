@@ -267,6 +267,7 @@ def test_a_bad_file_object_is_explained_and_changes_nothing(session):
             (session.upload, Failing(DATA), "good", errno.EIO),
             (session.upload, io.BytesIO(b"x"), None, errno.EISDIR),
             (session.download, ".", io.BytesIO(), errno.EISDIR),
+            (session.upload, full, "good", errno.EBADF),
             (session.download, "source", full, errno.ENOSPC),
         ]:
             with pytest.raises(TransferError) as raised:

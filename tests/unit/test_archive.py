@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hermes_tasks.protocol import unpacking
+from hermes_tasks.protocol import links, unpacking
 from hermes_tasks.protocol.archive import (
     CHUNK_BYTES,
     END,
@@ -187,6 +187,11 @@ def test_links_are_kept_unless_they_could_expose_a_file_of_this_machine(tmp_path
     assert links_in(tmp_path / "copy") == {**kept, "sub/absolute": "../a", "top": "."}
     assert unpack(tmp_path / "trusted", stream, is_trusted=True).skipped == []
     assert links_in(tmp_path / "trusted") == every
+
+
+def test_a_top_level_folder_that_the_download_creates_is_this_machines():
+    link_to_neighbour = ("/new-downloads/other-user/report", "report", "/workspace/out")
+    assert links.make_safe(*link_to_neighbour, "/new-downloads/user/out") is None
 
 
 def test_no_folder_is_created_through_a_dangling_link(tmp_path):
