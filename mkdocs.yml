@@ -70,6 +70,7 @@ nav:
           - python.md
           - api.md
           - command-line.md
+          - shell.md
           - exec.md
           - files.md
           - hermes.md

@@ -26,6 +26,9 @@ def shell(session: str, profile: str, broker: str | None, namespace: str) -> Non
     from hermes_tasks import Client
     from hermes_tasks.cli.shell_connection import ShellConnection
 
+    # The connection to Redis would get the number of a closed stream, and be read or written in its place.
+    if None in (sys.stdin, sys.stdout, sys.stderr):
+        raise click.UsageError("Standard input, output and error must be open.")
     _interrupt_once()
     with Client(broker, namespace=namespace) as client:
         result = ShellConnection(client, profile, session, is_interactive=os.isatty(0)).run()

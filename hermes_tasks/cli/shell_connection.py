@@ -68,8 +68,13 @@ class ShellConnection:
     def _print_output(self, max_bytes: int) -> bool:
         self._is_submitted.set()
         output, errors = self._main.read(max_bytes), self._second.read(max_bytes)
-        local_terminal.write_all(STDOUT, output)
-        local_terminal.write_all(STDERR, errors)
+        try:
+            local_terminal.write_all(STDOUT, output)
+            local_terminal.write_all(STDERR, errors)
+        except BrokenPipeError:  # click then exits quietly
+            raise
+        except OSError as error:
+            raise click.ClickException(f"The output cannot be written: {error.strerror}.") from None
         return bool(output or errors)
 
     def _on_approval(self, request: ApprovalRequest) -> str | None:

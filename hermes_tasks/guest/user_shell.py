@@ -30,7 +30,7 @@ _TERMINFO_FOLDERS = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "/
 # Without HISTFILE, nothing that is typed is saved. The prompt refers to the name, so it is never expanded.
 _PREPARE = (
     "builtin unset PROMPT_COMMAND HISTFILE TMOUT PS1; builtin export -n __hermes_name; "
-    r"""PS1='[$__hermes_name] \w\$ '"""
+    r"""PS1='[$__hermes_name] \W\$ '"""
 )
 
 

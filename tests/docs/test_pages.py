@@ -17,6 +17,7 @@ from support.machine import ROOT, free_port, need, open_folder
 from support.operating import Flower
 from support.pages import assert_printed, block, output_of, python, run_script
 from support.services import Fleet
+from support.terminals import PseudoTerminal
 from support.waiting import TIMEOUT, eventually
 
 NOT_RUN = {
@@ -55,6 +56,16 @@ def test_exact_input_and_output(manual, capsys):
 def test_following_a_call_that_may_change_workers(manual, capsys):
     python("recovery", "call.events()", session=manual.client().session("recovered"))
     assert_printed(capsys.readouterr().out, output_of("recovery", "call.events()"))
+
+
+def test_a_shell_and_a_script(manual, terminal):
+    session = manual.client().session("chat-42")
+    ok(session.call("terminal", {"command": "mkdir -p src && cd src && export STAGE=test"}))
+    terminal.env["HERMES_TASKS_BROKER_URL"] = manual.redis.url
+    assert terminal.type(block("shell", "STAGE")) == ["test in src\n"]
+    with PseudoTerminal(manual, *block("shell", "--profile").split()[3:]) as person:
+        person.expect(r"\[chat-42\] src")
+    session.delete()
 
 
 def test_approving_and_proposing(manual, capsys):

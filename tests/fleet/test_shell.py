@@ -1,5 +1,6 @@
 """`hermes-tasks shell`. tests/tools/test_user_shell.py checks the terminal itself, on every backend."""
 
+import os
 import signal
 from contextlib import closing
 
@@ -10,7 +11,7 @@ from support.guarding import ASKS, MARK, audit, new_session, requests_of
 from support.machine import open_folder
 from support.services import Fleet
 from support.sessions import Tools, outcome_of
-from support.terminals import Terminal
+from support.terminals import PseudoTerminal
 from support.waiting import eventually
 
 PROFILES = {
@@ -40,7 +41,7 @@ def test_a_shell_is_audited_without_its_keys_and_leaves_the_session_as_it_was(sh
     tools.sh("mkdir gone; cd gone; rmdir ../gone; export HOME=$OLDPWD")
     key = f"hermes:session:{session._core.record.key}"
     record = redis.hgetall(key)
-    with Terminal(shells, session.id, TERM="unheard-of") as terminal:
+    with PseudoTerminal(shells, session.id, TERM="unheard-of") as terminal:
         terminal.expect(r"\[a \$\(touch made\) \\x1b\] ")
         assert terminal.run("echo $OWN $TERM hunter2") == "1 xterm-256color hunter2"
         listed = tools.terminal(command="ls -A")
@@ -70,7 +71,8 @@ def test_without_a_terminal_standard_input_is_a_script_that_the_guard_judges(she
     assert run("greet; cat; echo oops >&2\nseq 500000; kill $$\n") == (143, f"hello\n{numbers}", "oops\n")
     code, output, errors = run("touch ran\necho forbidden\n")
     assert (code, output, "blocked" in errors, tools.sh("ls")) == (1, "", True, "")
-    assert run("")[0] == 2
+    closed = shells.command("shell", "--session", tools.session.id, preexec_fn=lambda: os.close(0))
+    assert (run("")[0], closed.returncode, "must be open" in closed.stderr) == (2, 2, True)
 
 
 @pytest.mark.parametrize(
@@ -83,20 +85,20 @@ def test_without_a_terminal_standard_input_is_a_script_that_the_guard_judges(she
 )
 def test_a_shell_is_refused_where_the_terminal_tool_would_be(shells, client, options, reason):
     session = new_session(client, **options).session
-    with Terminal(shells, session.id, "--profile", session.profile) as terminal:
+    with PseudoTerminal(shells, session.id, "--profile", session.profile) as terminal:
         assert (terminal.wait(), reason in terminal.unread) == (1, True), terminal.unread
 
 
 def test_a_mistyped_id_creates_no_session(shells):
     before = set(shells.keys("session:*"))
-    with Terminal(shells, "mistyped") as terminal:
+    with PseudoTerminal(shells, "mistyped") as terminal:
         assert (terminal.wait(), "no open session 'mistyped'" in terminal.unread) == (2, True)
     assert set(shells.keys("session:*")) <= before
 
 
 def test_an_approval_is_asked_for_at_the_terminal_and_closing_the_session_ends_the_shell(shells, client):
     session = new_session(client, profile="asking").session
-    with Terminal(shells, session.id, "--profile", "asking") as terminal:
+    with PseudoTerminal(shells, session.id, "--profile", "asking") as terminal:
         terminal.expect(r"Allow it \[o\]nce")
         terminal.type("o\r")
         terminal.prompt()
@@ -113,7 +115,7 @@ def test_an_idle_shell_outlasts_the_timeouts_and_leaves_the_agent_its_notice(she
     beat = shells.beat(sweep_interval=0.2)
     tools.sh("export LOST=1")
     eventually(lambda: not has_environment(tools), "the first environment to expire")
-    with Terminal(shells, tools.session.id, "--profile", "brief") as terminal:
+    with PseudoTerminal(shells, tools.session.id, "--profile", "brief") as terminal:
         terminal.prompt()
         other.sh("true")
         eventually(lambda: not has_environment(other), "a younger environment to expire")
@@ -125,7 +127,7 @@ def test_an_idle_shell_outlasts_the_timeouts_and_leaves_the_agent_its_notice(she
 @pytest.mark.parametrize("ending", ["~.", signal.SIGTERM, signal.SIGKILL])
 def test_a_client_that_goes_away_hangs_up_on_the_shell(shells, client, sleeper, ending):
     tools = new_session(client)
-    with Terminal(shells, tools.session.id) as terminal:
+    with PseudoTerminal(shells, tools.session.id) as terminal:
         terminal.prompt()
         terminal.type(f"nohup setsid {sleeper} & bash -c 'trap \"touch saved\" HUP; {sleeper} & wait'\r")
         eventually(lambda: sleeper.count() == 2, "the commands to start")

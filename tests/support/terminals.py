@@ -15,7 +15,7 @@ from support.waiting import TIMEOUT
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]|\r")
 
 
-class Terminal:
+class PseudoTerminal:
     def __init__(self, fleet, session, *options, size=(30, 100), **env):
         self._ours, self._theirs = os.openpty()
         self.resize(*size)

@@ -1,6 +1,6 @@
 import pytest
 
-from support.terminals import Terminal
+from support.terminals import PseudoTerminal
 from support.waiting import eventually
 
 
@@ -9,13 +9,11 @@ def test_a_shell_is_a_real_terminal_with_the_agents_state_and_changes_none_of_it
     shared_fleet, tools, sleeper
 ):
     tools.sh("mkdir sub; cd sub; export STAGE='a b'; greet() { echo hello $1; }; alias hi='greet you'")
-    exported = "env -u TERM -u SHLVL -u OLDPWD -u _ | sort"
+    exported = "env -u TERM -u SHLVL -u OLDPWD -u _ -u PROMPT_COMMAND | sort"
     before = tools.sh(f"{exported}; id; type hi greet")
-    with Terminal(shared_fleet, tools.session.id) as terminal:
+    with PseudoTerminal(shared_fleet, tools.session.id) as terminal:
         terminal.prompt()
-        assert terminal.run(f"{exported}; id; type hi greet") == before.replace(
-            "hi is an alias for", "hi is aliased to"
-        )
+        assert terminal.run(f"{exported}; id; type hi greet") == before
         assert terminal.run("hi; stty size; echo é > note") == "hello you\n30 100"
 
         terminal.type("bash -c 'trap \"stty size; exit\" WINCH; echo set$?; while sleep .05; do :; done'\r")
