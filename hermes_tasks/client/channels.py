@@ -70,6 +70,13 @@ class ClientChannel:
             self._on_use()
         return data
 
+    def read_piece(self) -> bytes | memoryview:
+        with self._changed:
+            piece = self.state.read_piece()
+        if piece:
+            self._on_use()
+        return piece
+
     def wait_for_room(self) -> bool:
         """Block until there is room to write. Return False if the call has ended instead."""
         with self._changed:

@@ -256,7 +256,7 @@ class Download(_TransferJob):
         return self._channel.readable > 0
 
     def _move_chunk(self) -> None:
-        self._files.feed(self._channel.read())
+        self._files.feed(self._channel.read_piece())
 
     def _finish(self, result: Result) -> Transfer:
         self._files.commit()

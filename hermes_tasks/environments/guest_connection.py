@@ -300,9 +300,9 @@ class GuestConnection:
     def _read_loop(self) -> None:
         reader = frames.FrameReader()
         try:
-            while data := self._stream.recv(frames.MAX_FRAME_BYTES):
+            while (received := self._receive(reader)) is not None:
                 self._missed_pings = 0
-                for number, piece, kind in reader.feed(data):
+                for number, piece, kind in received:
                     self._handle_frame(number, piece, kind)
         except (frames.FrameError, ProtocolError):
             self.fault = "sent garbage"
@@ -322,6 +322,14 @@ class GuestConnection:
                 self._observer.on_disconnect(self)
             for callback in self._disconnect_callbacks:
                 callback(self)
+
+    def _receive(self, reader: frames.FrameReader) -> Iterator[tuple[int, bytes, int]] | None:
+        """Read once, and return the frames that this completes, or None at the end of the stream."""
+        if reader.unfilled:
+            count = self._stream.recv_into(reader.unfilled)
+            return reader.advance(count) if count else None
+        data = self._stream.recv(frames.MAX_FRAME_BYTES)
+        return reader.feed(data) if data else None
 
     def _handle_frame(self, number: int, piece: bytes, kind: int) -> None:
         if number == frames.CONTROL_CHANNEL:

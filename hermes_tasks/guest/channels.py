@@ -127,7 +127,8 @@ class GuestChannel(ByteChannel):
             return
         try:
             while self._unwritten or self.readable:
-                self._unwritten = self._unwritten or memoryview(self.read())
+                self._flush_soon()
+                self._unwritten = self._unwritten or memoryview(self.read_piece())
                 self._unwritten = self._unwritten[os.write(self._sink, self._unwritten) :]
         except BlockingIOError:
             self._loop.watch(self._sink, WRITE, self._write_sink)

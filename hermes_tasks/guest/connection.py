@@ -36,6 +36,12 @@ def accept_connections(server: GuestServer, listener_fd: int) -> None:
     server.loop.watch(listener_fd, READ, accept)
 
 
+def _enlarge_send_buffer(fd: int) -> None:
+    """Make room for a whole frame of packets, which can then be sent with one write."""
+    with suppress(OSError), socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_STREAM) as stream:
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.MAX_PACKETS_FRAME_BYTES)
+
+
 class RequestOutlet:
     """Sends one request's messages on its channel, until the last one or until it is closed."""
 
@@ -78,6 +84,7 @@ class WorkerConnection:
         self._decoder = frames.MessageDecoder(MAX_HELLO_BYTES)
         self._last_received_at = time.monotonic()
         self._timer: Timer | None = server.loop.call_later(HELLO_TIMEOUT, self.close)
+        _enlarge_send_buffer(fd)
         self._pipe = Pipe(server.loop, fd, self._on_data)
         self._pipe.on_close = self._on_close
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 import time
+from contextlib import suppress
 
 from .loop import READ, WRITE, EventLoop
 
@@ -53,9 +54,14 @@ class Pipe:
                 return
 
     def write(self, data: bytes) -> None:
-        if self.writable:
-            self._unsent += data
-            self._flush()
+        if not self.writable:
+            return
+        sent = 0
+        if not self._unsent and len(data) > CHUNK_BYTES:  # buffer only the part that does not fit
+            with suppress(OSError):
+                sent = os.write(self.fd, data)
+        self._unsent += memoryview(data)[sent:]
+        self._flush()
 
     def flush_blocking(self, deadline: float) -> None:
         """Send the buffered data without the event loop, blocking until `deadline` at the latest."""

@@ -141,6 +141,10 @@ class ByteChannel:
         """Return up to `limit` of the bytes that have arrived. Reading lets the peer send more."""
         return b"".join(self._unread.take(limit))
 
+    def read_piece(self) -> bytes | memoryview:
+        """Return some of the bytes that have arrived, without copying them."""
+        return self._unread.take(len(self._unread.pieces[0]))[0] if self._unread.size else b""
+
     def discard_output(self) -> None:
         """Free the unacknowledged bytes, and send no more packets. The peer sees no half-close."""
         self._unsent, self._in_flight, self._is_silenced = _ByteQueue(), _ByteQueue(), True

@@ -81,20 +81,23 @@ class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._packets: tuple[int, Any] | None = None
-        """The channel and the payload of an unfinished frame of packets, which is filled in place."""
-        self._filled = 0
+        """The channel and the payload of an unfinished frame of packets."""
+        self.unfilled = memoryview(bytearray())
+        """The missing part of that payload. To save a copy, read into this and call `advance`."""
+
+    def advance(self, count: int) -> Iterator[tuple[int, bytes, int]]:
+        """Note that `count` bytes were put in `unfilled`, and yield their frame if it is complete."""
+        self.unfilled = self.unfilled[count:]
+        if self._packets is not None and not self.unfilled:
+            (channel, payload), self._packets, self.unfilled = self._packets, None, memoryview(bytearray())
+            yield channel, payload, PACKETS
 
     def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, bytes, int]]:
         """Yield the frames that `data` completes. A payload of packets may be a `bytearray`."""
-        if self._packets is not None:
-            channel, payload = self._packets
-            count = min(len(data), len(payload) - self._filled)
-            memoryview(payload)[self._filled : self._filled + count] = memoryview(data)[:count]
-            self._filled += count
-            if self._filled < len(payload):
-                return
-            self._packets, data = None, memoryview(data)[count:]
-            yield channel, payload, PACKETS
+        if self.unfilled:
+            count = min(len(data), len(self.unfilled))
+            self.unfilled[:count], data = memoryview(data)[:count], memoryview(data)[count:]
+            yield from self.advance(count)
         self._buffer += data
         while len(self._buffer) >= HEADER.size:
             length, channel, kind = HEADER.unpack_from(self._buffer)
@@ -106,12 +109,11 @@ class FrameReader:
             end = HEADER.size + length
             if len(self._buffer) < end:
                 if kind == PACKETS:
-                    self._packets, self._filled = (
-                        (channel, bytearray(length)),
-                        len(self._buffer) - HEADER.size,
-                    )
-                    memoryview(self._packets[1])[: self._filled] = memoryview(self._buffer)[HEADER.size :]
-                    self._buffer = bytearray()
+                    start, self._buffer = memoryview(self._buffer)[HEADER.size :], bytearray()
+                    self._packets = (channel, bytearray(length))
+                    self.unfilled = memoryview(self._packets[1])
+                    self.unfilled[: len(start)] = start
+                    self.unfilled = self.unfilled[len(start) :]
                 return
             with memoryview(self._buffer) as view:
                 piece = bytes(view[HEADER.size : end])

@@ -21,6 +21,7 @@ from hermes_tasks.store.scripts import CAUGHT_ERRORS_MARKER, Script, add_file_na
 
 DEFAULT_CONNECTIONS = 16
 RETRY_INTERVAL = 0.25
+_MAX_JOINED_BYTES = 64 * 1024
 SUITABLE_BROKERS = (
     "Use a plain Redis 7 or later, or Valkey. docs/fleet.md lists the services that cannot serve."
 )
@@ -125,6 +126,25 @@ class Store:
             finally:
                 self._pool.release(connection)
         return self._log_caught_errors(script, reply)
+
+    def publish(self, channel: str, header: bytes, body: bytes | bytearray) -> int:
+        """Publish a header and a body as one message, and return the number of subscribers that got it.
+
+        redis-py's own method would copy a large body three times, which costs more than sending it.
+        """
+        name = channel.encode()
+        start = b"*3\r\n$7\r\nPUBLISH\r\n$%d\r\n%b\r\n$%d\r\n" % (len(name), name, len(header) + len(body))
+        parts = [start + header, body, b"\r\n"]
+        with self.commands():
+            connection = self._pool.get_connection()
+            try:
+                connection.send_packed_command(parts if len(body) > _MAX_JOINED_BYTES else [b"".join(parts)])
+                return int(connection.read_response())
+            except BaseException:
+                connection.disconnect()  # otherwise the connection's next user could read this reply
+                raise
+            finally:
+                self._pool.release(connection)
 
     def record_clock(self, epoch: str, milliseconds: int) -> None:
         self.clock_sample = ClockSample(epoch, milliseconds, time.monotonic())

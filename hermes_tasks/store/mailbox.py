@@ -191,8 +191,6 @@ class Link:
         self._moved_bytes = 0
         self._is_closed = False
         self._lock = threading.Lock()
-        self._buffer = memoryview(b"")
-        self._send_lock = threading.Lock()
 
     @property
     def address(self) -> Address:
@@ -213,17 +211,8 @@ class Link:
         self._count_traffic(len(payload))
         mailbox = self._get_mailbox()
         try:
-            with self._send_lock, mailbox.store.commands() as commands:
-                # Fresh memory for each large message would cost more than everything else here.
-                size, buffer = _HEADER.size + len(payload), self._buffer
-                if len(buffer) < size:
-                    buffer = self._buffer = memoryview(bytearray(size))
-                message = buffer[:size]
-                message[: _HEADER.size], message[_HEADER.size :] = (
-                    self.build_header(to, kind, number),
-                    payload,
-                )
-                return bool(commands.publish(mailbox.get_channel(to.mailbox), message))
+            header = self.build_header(to, kind, number)
+            return bool(mailbox.store.publish(mailbox.get_channel(to.mailbox), header, payload))
         except HermesTasksError:
             return None
 
@@ -239,8 +228,6 @@ class Link:
         with self._lock:
             self._is_closed = True
             dedicated, self._dedicated = self._dedicated, None
-        # The link and its owner refer to each other, so they may wait long for the garbage collector.
-        self._buffer = memoryview(b"")
         if dedicated is not None:
             dedicated.close()
 

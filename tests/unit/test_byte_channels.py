@@ -61,7 +61,7 @@ class End:
     def use(self):
         number = self.rng.randrange(len(self.channels))
         channel, text, size = self.channels[number], self.texts[number], self.rng.choice([1, 90, 9000])
-        self.got[number] += channel.read(size)
+        self.got[number] += channel.read(size) if self.rng.random() < 0.8 else channel.read_piece()
         if channel.written == len(text):
             channel.write_eof()
         else:
@@ -79,7 +79,14 @@ class End:
 
     def carry_to(self, peer):
         size = self.rng.choice([1, 13, 100_000])
-        for _, payload, _ in self.reader.feed(bytes(self.stream[:size])):
+        data = bytes(self.stream[:size])
+        if self.reader.unfilled and self.rng.random() < 0.5:
+            size = min(len(data), len(self.reader.unfilled))
+            self.reader.unfilled[:size] = data[:size]
+            received = self.reader.advance(size)
+        else:
+            received = self.reader.feed(data)
+        for _, payload, _ in received:
             deliver(peer.channels, payload)
         del self.stream[:size]
 
