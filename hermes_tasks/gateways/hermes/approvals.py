@@ -8,6 +8,7 @@ from typing import Any
 
 from agent.redact import redact_sensitive_text
 
+from hermes_tasks.common.python_syntax import parse_python
 from hermes_tasks.gateways.hermes import private_api
 from hermes_tasks.model.approvals import ApprovalRequest
 from tools import approval
@@ -34,7 +35,7 @@ def _possible_commands(code: Any) -> list[Any]:
     if not private_api.has_deny_rules() or "terminal" not in str(code):
         return []
     try:
-        return [it.value for it in ast.walk(ast.parse(code)) if isinstance(it, ast.Constant)]
+        return [it.value for it in ast.walk(parse_python(code)) if isinstance(it, ast.Constant)]
     # The worker's Python may be newer and accept it, so fall back to splitting at quotes.
     except (SyntaxError, TypeError, ValueError, RecursionError):
         return str(code).replace("'", '"').split('"')

@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
+from hermes_tasks.common.python_syntax import parse_python
 from hermes_tasks.policy.commands.command import DOWNLOADED, UNKNOWN
 from hermes_tasks.policy.commands.spawning import Spawn, SpawnFinder
 
@@ -48,7 +49,7 @@ def analyze(code: str, before_parsing: Callable[[str], None]) -> PythonAnalysis:
     before_parsing(code)
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
         try:
-            return _Analyzer(ast.parse(code)).analyze()
+            return _Analyzer(parse_python(code)).analyze()
         except MemoryError:
             # The parser also raises this for deep nesting, and short code can only be that case. Long code
             # may be valid, and may hide something that is blocked.
