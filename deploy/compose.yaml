@@ -55,6 +55,7 @@ services:
     ports: ["127.0.0.1:${REDIS_PORT:-6379}:6379"]
     volumes: [../broker_config:/etc/hermes-tasks:ro, redis:/data]
 
+  # Its sessions' processes end with this container. Those of the other two pools outlive their worker.
   local:
     <<: *worker
     command: [worker, --pool, /etc/hermes-tasks/local.yaml, --name, local]

@@ -2,7 +2,7 @@
 #   hermes-tasks worker --pool workers/local.yaml --config workers/profiles.yaml
 backends: [local]
 concurrency: 64      # calls in hand at which a worker is full
-grace_seconds: 180   # how long it lets them run once it is told to stop
+grace_seconds: 180   # how long a stop waits for the calls that no other worker can take over
 
 policy:              # wins over every profile and session
   terminal:

@@ -14,7 +14,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # SIGTERM drains a worker. This is the pool's grace_seconds, and 15 more.
+      # The pool's grace_seconds, and 15 more. Commands that are still running then end with the container.
       terminationGracePeriodSeconds: 195
       # Bubblewrap makes namespaces and mounts a /proc. For that the pod needs a user namespace, no seccomp or AppArmor
       # profile, and an unmasked /proc. A user namespace needs Linux 6.3, containerd 2.0 or CRI-O 1.25, runc 1.2 or

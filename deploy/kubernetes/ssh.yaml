@@ -1,10 +1,11 @@
-# The SSH pool. Sessions live on the SSH hosts, so any pod can take one over, background processes and all.
+# The SSH pool. Sessions live on the SSH hosts, so any pod can take one over with its running commands.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: hermes-tasks-ssh
 spec:
   strategy:
+    # The new pod is ready before an old one stops, so the old one hands its commands over at once.
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {app.kubernetes.io/name: hermes-tasks, app.kubernetes.io/component: ssh}
