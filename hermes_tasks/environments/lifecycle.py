@@ -272,7 +272,8 @@ class Lifecycle:
         exit_reply = _request_exit(held) if held else None
         if exit_reply:
             self._save_exit_state(record, exit_reply)
-        self._provisioner.destroy(backend, record.id)
+        # After its lifetime without a worker, the guest exits by itself.
+        self._provisioner.destroy(backend, record.id, retry_seconds=record.lifetime_seconds)
         if backend and exit_reply and exit_reply.workspace_is_empty and reason != "settings":
             self._remove_unused_workspace(record, backend)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from hermes_tasks.backends.base import BackendError
 from hermes_tasks.common.cancellation import CancelScope
@@ -22,7 +23,7 @@ from hermes_tasks.environments.output import Emit
 from hermes_tasks.model.errors import BrokerUnavailableError, StoreError
 from hermes_tasks.model.formats import NewerFormatError
 from hermes_tasks.model.reasons import call_error
-from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.store import recovery
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store, retry_while_unavailable
@@ -147,9 +148,28 @@ class EnvironmentManager:
             self._lifetimes.update(environment)  # the retention period starts now, so it must be current
         self._lifecycle.close(call)
 
-    def existing(self, call: ClaimedCall) -> Environment | None:
-        """Return the session's environment if it is running. Never start one."""
-        return self._lifecycle.obtain(call, lambda _: None, create=False)
+    def close_children(
+        self, call: ClaimedCall, arguments: dict[str, Any], cancel_scope: CancelScope, give_up_at: float
+    ) -> None:
+        """Have the guest, if there is one, stop the work of closed child sessions. Never start one.
+
+        While the environment is out of reach, keep trying until `give_up_at`.
+        """
+        while True:
+            try:
+                if environment := self._lifecycle.obtain(call, lambda _: None, create=False):
+                    environment.request("close_sessions", arguments, Message, cancel_scope)
+                return
+            except BackendError as error:
+                failure = _to_call_failure(error)
+            except CallFailedError as error:
+                if error.code != "environment_lost":
+                    raise
+                failure = error
+            cancel_scope.raise_if_cancelled()
+            if time.monotonic() > give_up_at:
+                raise failure
+            time.sleep(TIMINGS.reconnect_interval)
 
     def _enter_and_record(
         self,

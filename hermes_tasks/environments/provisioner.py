@@ -2,11 +2,16 @@
 
 import logging
 import secrets
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hermes_tasks.backends.base import Backend, BackendError, UnreachableError
+from hermes_tasks.common.threads import run_in_thread
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.environment import Environment
@@ -77,13 +82,18 @@ class Provisioner:
             raise
         return self._activate(record, backend, connection)
 
-    def destroy(self, backend: Backend | None, environment_id: str) -> None:
-        """Destroy an environment and remove its record. Without a backend, only remove the record."""
+    def destroy(self, backend: Backend | None, environment_id: str, retry_seconds: float = 0) -> None:
+        """Destroy an environment and remove its record. Without a backend, only remove the record.
+
+        If the backend fails, keep trying in the background for `retry_seconds`.
+        """
         try:
             if backend is not None:
                 backend.destroy(environment_id)
         except Exception as error:  # the record must be removed whatever a backend raises
-            logger.warning("The environment %s is left for a sweep to remove. %s.", environment_id, error)
+            logger.warning("The environment %s is left to be removed later. %s.", environment_id, error)
+            if backend is not None and retry_seconds:
+                run_in_thread("destroy", partial(_keep_destroying, backend, environment_id, retry_seconds))
         self.forget(environment_id)
         # Removing the record marks each background process as lost unless its exit has been stored.
         self._process_events.flush()
@@ -153,6 +163,16 @@ class Provisioner:
             self.destroy(backend, record.id)
             raise call_error("broker_reset", started=False)
         return Environment(activated, backend, connection)
+
+
+def _keep_destroying(backend: Backend, environment_id: str, seconds: float) -> None:
+    """Destroy an environment once it can be reached. Its commands would run on until the next sweep."""
+    started_at = time.monotonic()
+    while (waited := time.monotonic() - started_at) < seconds:
+        time.sleep(max(TIMINGS.reconnect_interval, waited / 10))
+        with suppress(BackendError):
+            backend.destroy(environment_id)
+            return
 
 
 def lifetime_fields(terminal: Terminal) -> dict[str, Any]:

@@ -9,6 +9,7 @@ cancellation, deadlines and storing the result are the same for every operation.
 - One that should leave no audit entry, like `_get_info`, is submitted with `is_audited=False`.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +21,7 @@ from hermes_tasks.execution import exact_commands, transfers
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.sanitize import sanitize_result
 from hermes_tasks.execution.user_shell import open_shell
-from hermes_tasks.model.result import CallFailedError, Message, Result
+from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.toolsets.names import ENVIRONMENT_TOOLS
 
@@ -74,9 +75,12 @@ def _close(call: RunningCall) -> Result:
 def _close_children(call: RunningCall) -> Result:
     """Tell the guest, if there is one, that delegated sessions have closed. Their root session stays open."""
     dependencies = call.dependencies
-    environment = dependencies.retry_until_halted(partial(dependencies.environments.existing, call.claimed))
-    if environment:
-        environment.request("close_sessions", call.parse_arguments(), Message, call.cancel_scope)
+    # A guest that has had no worker for its lifetime exits, and its jobs end with it.
+    give_up_at = time.monotonic() + call.load_config().settings.profile.terminal.lifetime_seconds
+    close = dependencies.environments.close_children
+    dependencies.retry_until_halted(
+        partial(close, call.claimed, call.parse_arguments(), call.cancel_scope, give_up_at)
+    )
     return Result(status="ok")
 
 

@@ -103,6 +103,19 @@ def test_a_closed_sessions_orphan_ends_when_its_work_has_been_stopped(broker, se
     assert broker.outcome(call_id) == ("cancelled", "session_closed")
 
 
+@pytest.mark.parametrize("closed", ["root", "child"])
+def test_a_close_waits_for_a_worker_as_long_as_the_orphans_do(broker, session, first, environment, closed):
+    closing = session if closed == "root" else broker.session("child", session)
+    call_id = first.start(closing)
+    first.die()
+    broker.store.run("close_session", session_key=closing.key, last_call_id="last")
+    broker.timings(no_worker_timeout=0)
+    assert (broker.outcome(call_id), broker.outcome("last")) == (None, None)
+    broker.admin.hset(broker.key("call", call_id), "lost_at", 0)
+    assert broker.outcome(call_id) == ("lost", "worker_lost")
+    assert broker.outcome("last") == ("error", "no_worker")
+
+
 @scripts("record_call_environment")
 def test_only_the_calls_worker_records_its_environment(broker, session, first, environment):
     claimed = first.claim(broker.submit(session))

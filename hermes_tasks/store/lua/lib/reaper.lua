@@ -96,7 +96,22 @@ local function reap_dead_workers()
   return steady_since or now
 end
 
--- End a queued call that no worker can run. One that has been approved waits until its `queue_timeout`.
+-- Return whether a call cleans up after a closed session that still has running calls.
+local function must_stop_orphans(id, call)
+  if not string.find(read_field(key('call', id), 'operation') or '', '^close') then
+    return false
+  end
+  local root = string.match(call.session, '^[^.]*') -- a closed root's record has moved to `<root>.<token>`
+  for _, other_id in ipairs(redis.call('SMEMBERS', key('session', root, 'calls'))) do
+    if redis.pcall('HGET', key('call', other_id), 'closed_by') == id then
+      return true
+    end
+  end
+  return false
+end
+
+-- End a queued call that no worker can run. One that has been approved waits until its `queue_timeout`, and
+-- one that closes a session waits for as long as the session's orphans do.
 local function fail_queued_call(id, reason)
   local REFUSALS = {deny = 'approval_denied', timeout = 'approval_timeout'}
   local call = read_queued_call(id)
@@ -105,7 +120,7 @@ local function fail_queued_call(id, reason)
     return
   elseif refusal then
     end_call(id, 'denied', refusal)
-  elseif call.resumed then
+  elseif call.resumed or must_stop_orphans(id, call) then
     schedule_check(id, call)
   else
     release_idempotency_key(id)
