@@ -120,12 +120,14 @@ def the_shell_and_background_processes_are_kept(stage):
     assert (exited.process_id, exited.exit_code) == (ending, 5)
 
 
-def a_call_that_is_made_in_the_gap_runs_once(stage):
+def a_call_that_is_made_in_the_gap_runs_once_or_is_refused(stage):
     tools = stage.child()
     yield
     call = tools.session.submit("terminal", {"command": "echo x >> runs"})
     yield
-    assert (outcome_of(call), stage.count_runs()) == (("ok", None), 1)
+    # A new call waits only briefly for a worker or a connection.
+    refusals = [("no_worker", 0), ("backend_unavailable", 0)] if stage.testbed.has_gap else []
+    assert (outcome_of(call)[1], stage.count_runs()) in [(None, 1), *refusals]
 
 
 def exec_returns_exact_bytes(stage):

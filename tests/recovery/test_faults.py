@@ -19,7 +19,7 @@ ALWAYS = [
     commands.a_cancel_in_the_gap_takes_effect,
     commands.closing_a_child_in_the_gap_takes_effect,
     commands.the_shell_and_background_processes_are_kept,
-    commands.a_call_that_is_made_in_the_gap_runs_once,
+    commands.a_call_that_is_made_in_the_gap_runs_once_or_is_refused,
     programs.a_program_fails_in_the_gap,
     programs.nested_commands_in_flight_are_recovered,
     programs.a_nested_patch_in_flight_is_applied_once,
@@ -122,7 +122,7 @@ def test_a_stopping_worker_hands_over_at_once(testbed, choose):
 
 
 @on("local")
-def test_a_stopping_worker_leaves_its_calls_for_a_successor_that_comes_later(testbed, choose):
+def test_a_stopping_worker_leaves_its_calls_for_a_successor_that_comes_later(testbed, choose, timings):
     def fault():
         assert worker.stop() == 0
         testbed.final_worker = "second"
@@ -130,6 +130,7 @@ def test_a_stopping_worker_leaves_its_calls_for_a_successor_that_comes_later(tes
         testbed.start_worker("second")
         wait_for_takeovers(testbed)
 
+    timings(no_worker_timeout=0.1)  # an orphan, and a close that must reach it, wait longer than this
     worker = testbed.start_worker("first", pool={"grace_seconds": 0.5})
     testbed.run(choose(NEW_WORKER, on=()), fault())
 
@@ -139,9 +140,10 @@ def test_the_connections_are_cut(testbed, choose):
     def fault():
         testbed.relay.cut()
         yield
+        eventually(lambda: "put off" in worker.log, "the worker's first attempts to fail")
         testbed.relay.mend()
 
-    testbed.start_worker("first")
+    worker = testbed.start_worker("first")
     testbed.run(choose(NO_RECOVERY, on=("docker", "ssh")), fault())
 
 

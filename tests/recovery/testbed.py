@@ -40,7 +40,7 @@ class Testbed:
         self.folder = fleet.folder / "project"
         self.folder.mkdir()
         self.stack = ExitStack()
-        self.worker = self.relay = None
+        self.relay = None
         self.final_worker = "first"
         """The name of the worker that should end the calls."""
         self.has_gap = True
@@ -66,11 +66,10 @@ class Testbed:
             worker.process.kill()
         self.stack.close()
 
-    def start_worker(self, name, *, env=None, **options):
+    def start_worker(self, name, **options):
         profiles = self._profiles(is_changed=name != "first")
-        self.worker = self.fleet.worker(name, profiles=profiles, env=self._env | (env or {}), **options)
         self.final_worker = name
-        return self.worker
+        return self.fleet.worker(name, profiles=profiles, env=self._env, **options)
 
     def root(self, profile):
         """Return the root session whose environment the scenarios of a profile share."""
