@@ -287,3 +287,16 @@ def test_an_answered_call_goes_on_at_once_and_those_that_its_grant_covers_take_t
     worker.claim(answered, "second")
     worker.finish(answered), worker.finish(running)
     assert list(map(broker.is_admitted, (covered, later))) == [True, False]
+
+
+def test_heartbeats_apply_a_grant_to_the_calls_that_are_too_many_for_its_answer(broker, worker, session):
+    answered, covered = hand_back(worker, session), hand_back(worker, session)
+    broker.admin.sadd(broker.key("profile", "default", "awaiting"), *range(1000))
+    approvals.answer(broker.store, answered, "always", "approver")
+    assert broker.admin.scard(broker.key("approvals", "unchecked")) == 801
+    for _ in range(5):
+        worker.heartbeat()
+    assert (state(broker, covered), broker.admin.exists(broker.key("approvals", "unchecked"))) == (
+        "queued",
+        0,
+    )

@@ -43,6 +43,8 @@
 --       An approval request and, later, its answer. The id is that of the call that needs the approval.
 --   approvals (zset)
 --       The open requests, scored by their deadlines.
+--   approvals:unchecked (set)
+--       The requests of awaiting calls that a new grant may cover, until they have been checked against it.
 --   approvals:watchers (set)
 --       The channels of the clients to notify, once, at the next request.
 --   grants (hash)

@@ -1,30 +1,16 @@
 -- Answer an approval request, store any grants that the answer gives, and let the call go on.
----@uses session_tree, grants, finish
+---@uses granting, finish
 ---@param request_id string
 ---@param choice string  once, session, always, deny or timeout.
 ---@param approver string
 ---@return 1 for the first answer, 0 for an answer that is too late, or nil if there is no such request.
-
--- Settle the request of an awaiting call if grants cover it now. A nested call's worker checks that itself.
-local function settle_if_granted(id, profile)
-  local request = read_fields(key('approval', id), 'member', 'rules', 'choice', 'deadline')
-  local lineage = request.rules and not request.choice and now < tonumber(request.deadline)
-    and read_lineage(request.member)
-  local granted_by = lineage and find_grant_approver(cjson.decode(request.rules), profile, lineage)
-  if granted_by then
-    settle_request(id, 'granted', granted_by)
-  end
-end
 
 local function grant(rules, parent)
   local is_for_session = choice == 'session'
   for _, rule in ipairs(rules) do
     add_grant(rule, parent.profile, approver, is_for_session and parent.member or nil)
   end
-  local level = is_for_session and session_level(parent) or profile_level(parent.profile)
-  for _, id in ipairs(redis.call('SMEMBERS', level.prefix .. ':awaiting')) do
-    skip_newer_format(settle_if_granted, id, parent.profile)
-  end
+  apply_new_grants(is_for_session and session_level(parent) or profile_level(parent.profile))
 end
 
 local function answer()

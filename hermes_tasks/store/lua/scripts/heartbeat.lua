@@ -1,5 +1,5 @@
 -- Renew a worker's lease, and sweep.
----@uses reaper
+---@uses granting, reaper
 ---@param lease string
 ---@return {{{call id, why it is cancelled or ""}, ...}, {place, ...}}: the calls that are running under the
 --     lease, and the worker's places that have work on workspaces. The reasons are repeated here because a
@@ -53,6 +53,7 @@ local function heartbeat()
   end
   local places_with_work = renew_profiles(cjson.decode(profiles))
   run_isolated(sweep, now)
+  run_isolated(settle_granted_requests)
   redis.call('HDEL', key('pulse'), 'gaps') -- see `reap_if_steady`
   return {list_running_calls(), places_with_work}
 end
