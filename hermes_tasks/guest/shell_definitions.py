@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from functools import lru_cache
 
@@ -23,6 +24,7 @@ _FUNCTION_ATTRIBUTES = re.compile(rb"\ndeclare -f(\w+) (\S+)\n\Z")
 _ALIAS = re.compile(rb"^alias (?:-- )?([^=\s]+)=((?:'[^']*'|\\')+)$", re.M)
 _VALUE = rb"""(?: "[^"\\]*(?:\\.[^"\\]*)*" | \$'[^'\\]*(?:\\.[^'\\]*)*' | '[^']*' | \\. | [^\n"'\\] )*"""
 _VARIABLE = re.compile(rb"^declare\ -(\S+)\ (\w+)(=%s)?$" % _VALUE, re.M | re.S | re.X)
+_LAYOUT = re.compile(rb"[\s;]+")
 _EXTENDED_PATTERN = re.compile(rb"[?*+@!]\(")
 # The script that wraps each command relies on these builtins, so functions with these names are dropped.
 _RESERVED_FUNCTIONS = (b"builtin", b"exec", b"trap")
@@ -60,6 +62,17 @@ def drop_unused_variables(definitions: Definitions) -> Definitions:
         b"\n".join(code for (kind, _), code in definitions.items() if kind in (FUNCTION, ALIAS))
     )
     return {key: code for key, code in definitions.items() if key[0] != VARIABLE or key[1] in words}
+
+
+def drop_imported_functions(definitions: Definitions, variables: dict[str, str]) -> Definitions:
+    """Drop the functions that bash has imported from `variables`, unless a command has redefined them."""
+
+    def is_imported(name: bytes, code: bytes) -> bool:
+        value = variables.get(f"BASH_FUNC_{os.fsdecode(name)}%%")
+        # bash prints a function in a layout of its own.
+        return value is not None and _LAYOUT.sub(b"", name + os.fsencode(value)) in _LAYOUT.sub(b"", code)
+
+    return {key: it for key, it in definitions.items() if key[0] != FUNCTION or not is_imported(key[1], it)}
 
 
 def build_restore_script(definitions: Definitions) -> list[bytes]:

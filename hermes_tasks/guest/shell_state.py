@@ -181,8 +181,11 @@ class ShellState:
         changes: list[object] = [
             (it, self.variables.get(it)) for it in sorted(names) if self.variables.get(it) != before.get(it)
         ]
-        if self.definitions != initial.definitions:
-            changes.append(sorted(self.definitions.items()))
+        defined, initially_defined = (
+            shell_definitions.drop_imported_functions(it.definitions, before) for it in (self, initial)
+        )
+        if defined != initially_defined:
+            changes.append(sorted(defined.items()))
         if not changes:
             return ""
         import hashlib  # few guests need it
