@@ -41,6 +41,7 @@ _PREAMBLE_LINES = 2
 _USES = re.compile(r"^---@uses (.+)", re.MULTILINE)
 _PARAMETER = re.compile(r"^---@param (\w+) (?:\{([\w, ]+)\}\[\]|(\S+))", re.MULTILINE)
 _COMMENT_LINE = re.compile(r"^ *--.*", re.MULTILINE)
+_FUNCTION = re.compile(r"^(local function \w+\(.*?^end\n)", re.MULTILINE | re.DOTALL)
 _LUA_EXPRESSIONS = {
     "string": "{argument}",
     "string?": "{argument} ~= '' and {argument} or nil",
@@ -105,13 +106,14 @@ def load_script(name: str, is_full: bool) -> Script:
     *libraries, body = (_read_code(file) for file in list_files(name))
     parameters = _parse_parameters(name)
     timings = ", ".join(f"{timing} = {round(seconds * 1000)}" for timing, seconds in asdict(TIMINGS).items())
+    main = f"local reply = (function() {_declare_parameters(parameters)}{body}end)()\n"
     # Nothing here may add a line between the files, or `add_file_names` would miscount.
     source = "".join(
         [
             "#!lua flags=allow-oom\n" if is_full else "#!lua\n",
             f"local FORMAT, IS_FULL, TIMINGS_MS = {FORMAT}, {str(is_full).lower()}, {{{timings}}}\n",
-            *libraries,
-            f"local reply = (function() {_declare_parameters(parameters)}{body}end)()\n",
+            *_drop_unused_functions(libraries, main),
+            main,
             "if #caught_errors == 0 then return reply end\n",
             f"return {{'{CAUGHT_ERRORS_MARKER}', caught_errors, reply or false}}",
         ]
@@ -145,6 +147,32 @@ def _resolve_uses(file: str) -> tuple[str, ...]:
     """Return the libraries that a file uses, directly or not, and then the file itself."""
     used = [name.strip() for line in _USES.findall(_read_file(file)) for name in line.split(",")]
     return (*chain.from_iterable(_resolve_uses(f"lib/{name}") for name in used), file)
+
+
+def _drop_unused_functions(libraries: list[str], main: str) -> list[str]:
+    """Return the libraries' code, with empty lines in place of the functions that `main` never reaches.
+
+    Lua allows a script only 200 local names, and each function takes one.
+    """
+    used, kept = set(re.findall(r"\w+", main)), []
+    # A function can be used only after its definition, so one pass from the end finds them all.
+    for name, code, words in reversed(list(chain.from_iterable(map(_split_functions, libraries)))):
+        if name and name not in used:
+            kept.append("\n" * code.count("\n"))
+        else:
+            kept.append(code)
+            used |= words
+    return kept[::-1]
+
+
+@cache
+def _split_functions(library: str) -> list[tuple[str, str, frozenset[str]]]:
+    """Return the name, code and words of each function, and of the code between them, which has no name."""
+    pieces = []
+    for index, code in enumerate(_FUNCTION.split(library)):
+        words = re.findall(r"\w+", code)
+        pieces.append((words[2] if index % 2 else "", code, frozenset(words)))
+    return pieces
 
 
 def _parse_parameters(name: str) -> _Parameters:
