@@ -72,7 +72,10 @@ class _ClientWatch:
     def __init__(self, call: RunningCall, cancel_scope: CancelScope) -> None:
         self.failure: CallFailedError | None = None
         """Why this object cancelled the scope."""
-        self._client = Address.decode(call.parse_arguments()["mailbox"])
+        try:
+            self._client = Address.decode(call.parse_arguments()["mailbox"])
+        except (KeyError, TypeError, ValueError):  # such as a transfer that was queued before an upgrade
+            raise CallFailedError("tool_failed", _CUT_OFF_MESSAGE, started=False) from None
         self._cancel_scope = cancel_scope
         # Time is counted in heartbeats, so that a worker that was paused does not blame its client.
         self._silent_heartbeats = 0.0

@@ -96,6 +96,13 @@ def test_an_impossible_packet_loses_the_environment_and_never_reaches_the_client
     assert [it.payload for it in scene.envelopes if it.payload] == [packet()]
 
 
+@pytest.mark.parametrize("arguments", [{}, {"mailbox": 1}, {"mailbox": "00"}, {"mailbox": "*"}])
+def test_a_call_with_no_client_to_reach_never_starts(arguments):
+    call = SimpleNamespace(parse_arguments=lambda: arguments)
+    with pytest.raises(CallFailedError, match="cut off"):
+        relay.relay(call, SimpleNamespace(cancel_scope=CancelScope()), "upload", {}, Message)
+
+
 def test_a_client_that_falls_silent_has_its_request_cancelled(start, timings):
     timings(channel_heartbeat_interval=0.01)
     scene = start()
