@@ -5,6 +5,7 @@ import random
 from recovery.testbed import SECRET, live_output, starts_last
 from support.masks import untagged
 from support.sessions import keep_busy, outcome_of
+from support.terminals import PseudoTerminal
 from support.waiting import TIMEOUT, eventually, output_until
 
 
@@ -169,3 +170,19 @@ def a_successor_with_other_settings_ends_the_call_first(stage):
     stage.give("end")
     output = stage.finish(call).value["output"]
     assert untagged(output) == f"in\nforbidden {len(SECRET)} [redacted-secret:MY_TOKEN]"
+
+
+def a_persons_shell_loses_no_output_and_no_key(stage):
+    with PseudoTerminal(stage.testbed.fleet, stage.root().session.id) as terminal:
+        terminal.prompt()
+        terminal.type(f"stty -echo; OWN=kept; seq 100; read < {stage.cue('gap')}; seq 101 50000\r")
+        terminal.expect("\n100\n")
+        yield
+        stage.give("gap")
+        terminal.resize(44, 88)
+        terminal.type("echo x >> runs\r")
+        yield
+        assert terminal.expect(r"(?s)\A.*\n50000\n")[0] == numbers(101, 50000)
+        assert terminal.run("echo $OWN; stty size") == "kept\n44 88"
+        terminal.type("exit 5\r")
+        assert (terminal.wait(), stage.count_runs()) == (5, 1)

@@ -32,6 +32,7 @@ ALWAYS = [
 COSTLY = [
     commands.closing_a_root_in_the_gap_takes_effect,
     commands.exec_returns_exact_bytes,
+    commands.a_persons_shell_loses_no_output_and_no_key,
     programs.a_program_keeps_its_numbering_receipts_proposals_and_secrets,
     programs.a_program_keeps_its_call_limit,
     programs.a_program_stays_in_plan_mode,
