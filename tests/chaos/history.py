@@ -116,7 +116,8 @@ class History:
             return
         if result.status == "lost" and not self._is_excused(entry, result.error.code):
             yield "It was lost, though a worker reached its environment"
-        if entry.outcome == "error tool_failed" and not self._is_excused(entry, "environment_lost"):
+        is_error = result.status == "error" and result.error.code != "overloaded"
+        if is_error and not self._is_excused(entry, "environment_lost"):
             yield "It failed"
         if result.status == "ok" and not runs[entry.token]:
             yield "It never ran"

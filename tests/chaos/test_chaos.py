@@ -18,6 +18,7 @@ from support.sessions import Tools
 from support.waiting import eventually
 
 THREADS = 12
+EXPECTED_ERRORS = ("cancelled", "timeout", "overloaded", "broker_reset")
 LIMITS = {"concurrent_calls": 8, "session": {"concurrent_calls": 4, "queued_calls": 6}}
 TERMINAL = {"lifetime_seconds": 6, "workspace_retention_seconds": 2}
 UNFINISHED_WORK_KEYS = ["queued", "profile:*", "environment*", "lock:*", "lease:*:calls"]
@@ -117,6 +118,9 @@ class Run:
         check_nothing_is_left(self.fleet, self.workers, self._sites)
         print(f"Seed {self._seed}, {time.monotonic() - self._began:.0f} s\n{dict(outcomes.most_common())}")
         print(f"Succeeded on another worker than they started on: {dict(takeovers)}")
+        for entry in self.history.entries:
+            if entry.result and entry.result.error and entry.result.error.code not in EXPECTED_ERRORS:
+                print(time.strftime("%T", time.localtime(entry.ended)), entry.result.error)
         return outcomes
 
     def _close_a_session(self):
