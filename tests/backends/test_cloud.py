@@ -209,12 +209,12 @@ def test_a_cut_stream_is_resumed_without_a_gap(open_session, cloud):
 
 
 @on_daytona
-def test_a_lost_frame_breaks_the_stream(open_session, cloud):
+def test_a_lost_frame_is_sent_again_on_a_new_stream(open_session, cloud):
     tools = open_session()
     tools.sh("true")
     cloud.cause("lost_frame")
-    assert tools.terminal(command="echo dropped").error.code == "environment_lost"
-    assert tools.sh("echo next") == "next"
+    assert tools.sh("echo x >> runs; cat runs") == "x"
+    assert (cloud.is_due("lost_frame"), tools.sh("cat runs")) == (False, "x")
 
 
 @on_both

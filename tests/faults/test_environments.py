@@ -1,16 +1,16 @@
 """A disk that is full, a lack of memory, and a guest that sends garbage."""
 
 import subprocess
-import sys
 
 import pytest
 
 from support.machine import need_root
 from support.sessions import Tools, outcome_of, profile, run_until
 from support.sites import on
+from support.waiting import eventually
 
 # A Python that runs the real guest, and corrupts its stream when "spoil" is written to it in base64.
-SPOILER = f"""#!{sys.executable}
+SPOILER = """#!/usr/bin/env python3
 import os, sys
 code = sys.argv.index("-c") + 1
 sys.argv[code] = '''
@@ -72,18 +72,21 @@ def test_a_kill_for_lack_of_memory_is_named_and_harms_nothing_else(site_fleet):
     assert (tools.sh("echo $A; cat f"), outcome_of(bystander)) == ("1\nold", ("ok", None))
 
 
-def test_a_guest_that_sends_garbage_loses_its_own_call_and_no_other(fleet):
-    spoiler = fleet.folder / "python"
+@on("local", "docker", "ssh")
+def test_a_guest_that_sends_garbage_loses_its_own_environment_and_no_other(site_fleet, sleeper):
+    fleet, spoiler = site_fleet, site_fleet.folder / "python"
     spoiler.write_text(SPOILER)
     spoiler.chmod(0o755)
-    fleet.worker(profiles=profile(python=str(spoiler)))
+    fleet.worker(profiles=profile(python=str(spoiler), docker_volumes=[f"{spoiler}:{spoiler}:ro"]))
     client = fleet.client()
-    tools, bystander = Tools(client.session("s")), run_until(client.session("other"), fleet.folder / "go")
+    tools, bystander = Tools(client.session("s")), run_until(client.session("other"), "go")
     tools.sh("echo old > f")
+    tools.start(str(sleeper))
     result = tools.terminal(command="echo spoil")
     assert (result.status, result.error.code) == ("lost", "environment_lost")
     assert "sent garbage" in result.error.message
-    (fleet.folder / "go").touch()
+    eventually(lambda: not sleeper.count(), "its background process to be killed")
+    Tools(client.session("other")).sh("touch go")
     result = tools.terminal(command="cat f")
     assert (result.value["output"], "restarted" in result.notices[0]) == ("old", True)
     assert outcome_of(bystander) == ("ok", None)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.sessions import APPEND, Tools, keep_busy, outcome_of, profile, run_until
-from support.sites import on
 from support.waiting import TIMEOUT, eventually
 
 
@@ -18,17 +17,16 @@ def begin_draining(fleet, worker):
     eventually(lambda: fleet.redis.admin.hlen("hermes:serving:default") < before, "it to stop serving")
 
 
-@on("local", "docker", "ssh")
 @pytest.mark.usefixtures("short_leases")
-def test_the_next_worker_attaches_to_the_same_guest(site_fleet, sleeper):
-    worker = site_fleet.worker(profiles=profile())
-    tools = Tools(site_fleet.client().session("s"))
+def test_a_restarted_worker_attaches_to_the_same_guest(fleet, sleeper):
+    worker = fleet.worker(profiles=profile())
+    tools = Tools(fleet.client().session("s"))
     before = tools.terminal(command="mkdir d; cd d; export A=1")
     process = tools.start(f"echo logged; {sleeper}")
     for signum in (signal.SIGTERM, signal.SIGKILL):
         worker.process.send_signal(signum)
         worker.process.wait(TIMEOUT)
-        worker = site_fleet.worker(profiles=profile())
+        worker = fleet.worker(profiles=profile())
         after = tools.terminal(command="echo $A ${PWD##*/}")
         assert (after.value["output"], after.notices, after.worker) == ("1 d", [], before.worker)
         polled = tools.process(action="poll", session_id=process).value
@@ -37,7 +35,10 @@ def test_the_next_worker_attaches_to_the_same_guest(site_fleet, sleeper):
 
 @pytest.mark.parametrize("end", ["grace period", "second signal"])
 def test_a_draining_worker_finishes_calls_and_obeys_cancels_until_its_end(fleet, sleeper, end):
-    worker = fleet.worker(pool={"grace_seconds": 5} if end == "grace period" else None)
+    if end == "grace period":  # a recoverable call would be left for a successor
+        worker = fleet.worker(pool={"grace_seconds": 5}, profiles=profile(reattach_seconds=0))
+    else:
+        worker = fleet.worker()
     session = fleet.client().session("s")
     short = run_until(session, fleet.folder / "go")
     cancelled, long = keep_busy(session, sleeper), keep_busy(session, sleeper)
@@ -53,15 +54,15 @@ def test_a_draining_worker_finishes_calls_and_obeys_cancels_until_its_end(fleet,
     assert fleet.keys("lease*") == []
 
 
-def test_a_draining_worker_hands_each_session_over_when_it_has_no_call_running(fleet):
-    old = fleet.worker("old")
+def test_a_draining_worker_keeps_a_session_only_while_it_runs_a_call_that_cannot_move(fleet):
+    old = fleet.worker("old", profiles=profile(reattach_seconds=0))
     client = fleet.client()
     idle, busy = client.session("idle"), client.session("busy")
     Tools(idle).sh("export A=1")
     running = run_until(busy, fleet.folder / "go", "export B=2")
     begin_draining(fleet, old)
     moved, waiting = (session.submit("terminal", {"command": "echo $A$B"}) for session in (idle, busy))
-    fleet.worker("new")
+    fleet.worker("new", profiles=profile(reattach_seconds=0))
     result = moved.result(TIMEOUT)
     assert (result.worker, result.value["output"], result.notices) == ("new", "1", [])
     queued = fleet.redis.admin.zcard("hermes:queued")

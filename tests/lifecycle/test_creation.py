@@ -3,7 +3,6 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from hermes_tasks import Client
@@ -87,7 +86,7 @@ def test_closing_a_session_whose_environment_is_still_starting_leaves_nothing(fl
 
 @pytest.mark.parametrize(
     ("site", "death"),
-    [*((name, "guest killed") for name in (*POOLS, "apptainer")), ("docker", "removed"), ("ssh", "cut")],
+    [*((name, "guest killed") for name in (*POOLS, "apptainer")), ("docker", "removed")],
     indirect=["site"],
 )
 def test_a_dead_environment_loses_its_call_is_evicted_and_is_replaced_with_a_notice(
@@ -102,9 +101,7 @@ def test_a_dead_environment_loses_its_call_is_evicted_and_is_replaced_with_a_not
     if death == "removed":
         site.client.containers.list()[0].remove(force=True)
     else:
-        victims = psutil.Process(site.daemon.pid).children() if death == "cut" else [guest]
-        for victim in victims:
-            victim.send_signal(signal.SIGKILL)
+        guest.kill()
     assert (call.result(TIMEOUT).status, call.result().error.code) == ("lost", "environment_lost")
     eventually(
         lambda: not (sleeper.count() or site.environments(fleet) or fleet.environments()), "its eviction"

@@ -310,7 +310,7 @@ def test_one_session_cannot_take_all_the_room_for_arguments(open_session, sleepe
 
 @pytest.mark.usefixtures("short_leases")
 def test_the_output_of_a_dead_workers_call_stays_charged_and_a_wipe_clears_all(fleet, sleeper):
-    worker = fleet.worker()
+    worker = fleet.worker(profiles={"default": {"terminal": {"reattach_seconds": 0.5}}})
     call = (
         fleet.client()
         .session("s")

@@ -18,7 +18,10 @@ from support.waiting import TIMEOUT, eventually, until_started
 pytestmark = pytest.mark.xdist_group(__name__)
 PROFILES = {
     "default": {"approvals": {"tools": {"write_file": "deny"}}},
-    "narrow": {"limits": {"session": {"concurrent_calls": 1, "queued_calls": 1}}},
+    "narrow": {
+        "limits": {"session": {"concurrent_calls": 1, "queued_calls": 1}},
+        "terminal": {"reattach_seconds": 0},  # so that a call is lost with its worker
+    },
     "unserved": {},
 }
 PRIVATE = "kept-from-flower"

@@ -39,7 +39,7 @@ def output_is_whole_and_masked(stage):
 
 @starts_last
 def output_that_flows_during_the_fault_is_whole(stage):
-    pause = f"read -t .01 <> {stage.cue('never')}"  # `sleep` would start a process each time
+    pause = f"read -t .02 <> {stage.cue('never')}"  # `sleep` would start a process each time
     command = f"until [ -e stop ]; do echo $((++N)); {pause}; done; echo $N > last"
     call = stage.child().session.submit("terminal", {"command": command})
     output_until(call, "3\n")

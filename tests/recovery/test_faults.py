@@ -108,18 +108,19 @@ def test_a_worker_loses_the_broker_but_not_its_guests(testbed, choose):
     with closing(Proxy(testbed.fleet.redis)) as proxy:
         testbed.start_worker("first", url=proxy.url)
         testbed.run(choose(LOST_WORKER, on=()), go_away_and_return(testbed, proxy.cut, proxy.mend))
+        assert testbed.fleet.workers[1].stop() == 0
+        assert testbed.root("default").call("terminal", {"command": "true"}).worker == "first"
 
 
 @on("local", "docker", "ssh")
 def test_a_stopping_worker_hands_over_at_once(testbed, choose):
     def fault():
-        testbed.start_worker("second")
         worker.process.terminate()
         yield
         assert worker.process.wait(TIMEOUT) == 0  # long before its grace period ends
 
     worker, testbed.has_gap = testbed.start_worker("first"), False
-    testbed.run(choose(NEW_WORKER, on=("local",)), fault())
+    testbed.run(choose(NEW_WORKER, on=("local",)), fault(), lambda: testbed.start_worker("second"))
 
 
 @on("local")

@@ -79,8 +79,11 @@ class Testbed:
     def audit(self, call):
         return audit(self.fleet, "--call", call.id)
 
-    def run(self, scenarios, fault):
-        """Take the scenarios through a fault, which is a generator with a `yield` for the gap."""
+    def run(self, scenarios, fault, prepare=lambda: None):
+        """Take the scenarios through a fault, which is a generator with a `yield` for the gap.
+
+        `prepare` is called once the sessions belong to the first worker.
+        """
         running = {it: it(Stage(self, it.__name__)) for it in scenarios}
         failures = []
 
@@ -92,8 +95,10 @@ class Testbed:
                 failures.append(error)
 
         with ThreadPoolExecutor(len(running)) as threads:
-            for is_last in (False, True):
-                list(threads.map(advance, [it for it in running if hasattr(it, "starts_last") == is_last]))
+            last = [it for it in running if hasattr(it, "starts_last")]
+            list(threads.map(advance, [it for it in running if it not in last]))
+            prepare()
+            list(threads.map(advance, last))
             if not failures:
                 for _ in range(2):
                     next(fault, None)
