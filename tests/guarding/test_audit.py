@@ -54,7 +54,7 @@ def test_the_audit_can_be_followed(guarded, client):
 
 @pytest.mark.usefixtures("short_leases")
 def test_a_dead_workers_calls_get_end_entries_and_their_approval_requests_are_withdrawn(fleet):
-    worker = fleet.worker(profiles={"default": {"approvals": ASKS}})
+    worker = fleet.worker(profiles={"default": {"approvals": ASKS, "terminal": {"reattach_seconds": 0.5}}})
     client = fleet.client()
     call = new_session(client).session.submit("execute_code", {"code": "terminal('mktemp -p .')"})
     requests_of(call)
