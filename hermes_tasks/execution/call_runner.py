@@ -60,7 +60,8 @@ class CallRunner:
             cancel_scope.root_session = claimed.session.token
             if claimed.cancel:
                 cancel_scope.cancel(claimed.cancel)
-            recorder = CallRecorder(self._store, self._flusher, call_id, lease_id)
+            on_lease_lost = partial(cancel_scope.cancel, "worker_lost")
+            recorder = CallRecorder(self._store, self._flusher, call_id, lease_id, on_lease_lost)
             call = RunningCall(self._dependencies, claimed, cancel_scope, recorder, cleanup, history)
             try:
                 result = _run_operation(call)

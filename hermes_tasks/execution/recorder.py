@@ -5,6 +5,7 @@ import itertools
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -66,7 +67,14 @@ class CallRecorder:
     result does not wait for the flusher either, because `finish` stores whatever is still buffered.
     """
 
-    def __init__(self, store: Store, flusher: ReportFlusher, call_id: str, lease_id: str) -> None:
+    def __init__(
+        self,
+        store: Store,
+        flusher: ReportFlusher,
+        call_id: str,
+        lease_id: str,
+        on_lease_lost: Callable[[], object],
+    ) -> None:
         self.call_id = call_id
         self.lease_id = lease_id
         self.notices: list[str] = []
@@ -76,6 +84,7 @@ class CallRecorder:
         """`finish` stores these too."""
         self._store = store
         self._flusher = flusher
+        self._on_lease_lost = on_lease_lost
         self._outbox = Outbox()
         self._retry_at = 0.0
         self._flushes = 0
@@ -173,6 +182,8 @@ class CallRecorder:
         with self._lock:
             batch = self._outbox.batch()
         if batch:
-            calls.report(self._store, self.call_id, self.lease_id, [it.report() for it in batch])
+            # A worker that wakes from a freeze may get here before its heartbeat, and must start no tool.
+            if not calls.report(self._store, self.call_id, self.lease_id, [it.report() for it in batch]):
+                self._on_lease_lost()
             with self._lock:
                 self._outbox.remove(batch)

@@ -230,9 +230,12 @@ def claim(
     return ClaimedCall(lease=lease, attempt=attempt, arguments=arguments, **json.loads(record))
 
 
-def report(store: Store, call_id: str, lease: str, reports: Iterable[Report]) -> None:
-    """Store a running call's events and audit entries. This is safe to repeat."""
-    store.run("report", call_id=call_id, lease=lease, reports=reports)
+def report(store: Store, call_id: str, lease: str, reports: Iterable[Report]) -> bool:
+    """Store a running call's events and audit entries. This is safe to repeat.
+
+    Return False if Redis no longer has the lease.
+    """
+    return bool(store.run("report", call_id=call_id, lease=lease, reports=reports) != 0)
 
 
 def finish(

@@ -13,7 +13,8 @@
 ---@return {choice, approver, the session's current selections, the binding, milliseconds until the deadline,
 --     milliseconds for which the request has been open}. Besides an approver's choice, there are 'granted',
 --     'timeout', 'withdrawn', 'waiting', 'handed_back', and 'unasked' if no request exists or was opened. If
---     the session has no room for the request, the reply is {'overloaded', the exceeded limit as JSON}.
+--     the session has no room for the request, the reply is {'overloaded', the exceeded limit as JSON}. A
+--     nested call gets 'unknown' if its program has been orphaned or taken over.
 
 local request_key, parent_key = key('approval', request_id), key('call', parent_id)
 
@@ -81,6 +82,10 @@ local function ask()
   end
   local parent = read_fields(parent_key,
     'state', 'lease', 'session', 'member', 'profile', 'cancel', 'event_bytes', 'idempotency')
+  -- The program goes on under another worker, so this one must give it no answer. A heartbeat will stop it.
+  if request_id ~= parent_id and parent.state == 'running' and parent.lease ~= lease then
+    return {'unknown'}
+  end
   local is_wanted = parent.state == 'running' and parent.lease == lease and not parent.cancel
   local lineage = is_wanted and read_lineage(parent.member)
   if not lineage then

@@ -5,7 +5,7 @@
 ---@param call_id string
 ---@param lease string
 ---@param reports {number, kind, data}[]
----@return Nothing.
+---@return 0 if the worker has been given up for dead.
 
 local EVENT_OVERHEAD_BYTES = 64
 local call_key, stream = key('call', call_id), key('call', call_id, 'events')
@@ -13,7 +13,7 @@ local call_key, stream = key('call', call_id), key('call', call_id, 'events')
 local call = read_fields(call_key,
   'state', 'lease', 'session', 'profile', 'name', 'worker', 'reported', 'event_bytes', 'has_gap')
 if call.state ~= 'running' or call.lease ~= lease then
-  return
+  return redis.call('EXISTS', key('lease', lease))
 end
 
 local has_events = false
