@@ -27,6 +27,7 @@ class _HistoryMessage(Message):
     """What the guest tells a worker that takes the program over. The body holds the checkpoints."""
 
     last_sent: int = Field(ge=0, lt=2**40)
+    replies_received: int
     seconds: float = Field(ge=0, allow_inf_nan=False)
     body: InstanceOf[Payload]
 
@@ -58,6 +59,9 @@ class ProgramCalls:
         context.checkpoints.restore(context, history.body)
         context.nested_calls.inherit(history.last_sent)
         self._nested.count = max(self._nested.count, context.checkpoints.last_number)
+        self._confirmed_count = (
+            history.replies_received
+        )  # the guest's count includes earlier workers' replies
         self.inherited_seconds = history.seconds
 
     def on_call(self, message: GuestMessage, channel: Channel) -> None:

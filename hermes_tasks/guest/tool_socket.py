@@ -149,7 +149,11 @@ class ToolSocket:
         if offsets.get("checkpoints") == 0:
             seconds = (self._ended_at or time.monotonic()) - self._started_at
             self._request.send_again(
-                "history", last_sent=self._last_sent, seconds=seconds, body=bytes(self._checkpoints)
+                "history",
+                last_sent=self._last_sent,
+                replies_received=self._replies_received,
+                seconds=seconds,
+                body=bytes(self._checkpoints),
             )
 
     def _send_unanswered(self, _: dict[str, int]) -> None:

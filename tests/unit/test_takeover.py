@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from hermes_tasks.codemode.program_calls import ProgramCalls
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.executions import CallExecutions
@@ -14,7 +15,7 @@ from hermes_tasks.execution.checkpoints import NestedCallLog
 from hermes_tasks.execution.outbox import Outbox
 from hermes_tasks.execution.proposals import ProposalBuffer
 from hermes_tasks.masking.masker import Masker
-from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.tools.nested_tracker import NestedCallTracker
 from hermes_tasks.tools.partial_reads import PartialReads
 
@@ -102,3 +103,23 @@ def test_an_inherited_call_is_cancelled_only_once_it_has_attached_and_may_not_ta
         with pytest.raises(CallFailedError, match="outcome is unknown"):
             send("load")
         assert send("commit") == (True, "requested")
+
+
+def test_a_reply_is_kept_until_the_guest_has_it_however_many_it_had_from_earlier_workers():
+    def call(number, replies_received):
+        fields = {"number": number, "tool": "terminal", "replies_received": replies_received}
+        calls.on_call({**fields, "body": Payload(b"{}")}, SimpleNamespace(send=lambda _: None))
+
+    replies, sent_again = {}, []
+    with ExitStack() as cleanup:
+        log, program = new_program(cleanup)
+        vars(program).update(id="call", checkpoints=log, nested_calls=NestedCallTracker(None))
+        nested = SimpleNamespace(count=0, held_bytes=0, start=lambda *it: replies.update({it[3]: it[2]}))
+        calls = ProgramCalls(program, nested)
+        calls.on_history({"last_sent": 5, "replies_received": 5, "seconds": 1, "body": Payload(b"")})
+        for number in (6, 7):
+            call(number, replies_received=5)
+            replies[number](Result(status="ok"))
+        call(8, replies_received=6)
+        calls.on_attached(SimpleNamespace(send=sent_again.append))
+    assert [it["number"] for it in sent_again] == [7]
