@@ -97,6 +97,8 @@ class RunningCall:
         services = dependencies.services
         if config.env and config.env.secrets:
             self.cleanup.enter_context(masked_in_logs(config.env.secrets))
+        if self.history.environment:  # the earlier worker's profile may have had other secrets
+            config.mask.add(self.history.environment.secrets)
         resolver = ToolResolver(
             services.built_in_tools | tools if tools else services.built_in_tools,
             self._get_tool_providers,

@@ -161,6 +161,7 @@ def a_successor_with_other_settings_ends_the_call_first(stage):
     """The successor needs a new environment for the profile, and its rules would block the command."""
     tools = stage.root("changing")
     command = f"echo in; read < {stage.cue('end')}; echo forbidden ${{#MY_TOKEN}} $MY_TOKEN"
+    command = f": {SECRET}; {command}"
     call = tools.session.submit("terminal", {"command": command})
     output_until(call, "in")
     yield
@@ -170,6 +171,7 @@ def a_successor_with_other_settings_ends_the_call_first(stage):
     stage.give("end")
     output = stage.finish(call).value["output"]
     assert untagged(output) == f"in\nforbidden {len(SECRET)} [redacted-secret:MY_TOKEN]"
+    assert [SECRET in it["summary"] for it in stage.testbed.audit(call)] == [False, False]
 
 
 def a_persons_shell_loses_no_output_and_no_key(stage):
