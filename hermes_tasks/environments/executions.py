@@ -58,7 +58,7 @@ class GuestRequest(Generic[ReplyT]):
 
     def send(self, environment: Environment) -> ReplyT:
         """Return the guest's reply. Raise `CallFailedError` if the request fails, or if its guest is lost."""
-        must_attach, give_up_at = self.is_inherited, None
+        must_attach, give_up_at, is_last_wait = self.is_inherited, 0.0, False
         with self.cancel_scope.on_pause(self._send_deadline):
             while True:
                 connection = environment.connection
@@ -75,8 +75,9 @@ class GuestRequest(Generic[ReplyT]):
                         raise unknown_outcome_error() from None
                     must_attach = False
                 except GuestDisconnectedError:
-                    # Renewing the time after a cancel would let a guest that keeps hanging up defeat it.
-                    if give_up_at is None or not self.cancel_scope.reason:
+                    # A cancelled call gets new time only once, since a guest could keep hanging up.
+                    if not is_last_wait:
+                        is_last_wait = bool(self.cancel_scope.reason)
                         give_up_at = time.monotonic() + max(self.reattach_seconds, TIMINGS.guest_stop_timeout)
                     environment.wait_for_connection(connection, self.cancel_scope, give_up_at)
                     must_attach = self.execution_id is not None

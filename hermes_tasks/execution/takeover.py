@@ -12,7 +12,8 @@ from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.executions import CallExecutions, GuestRequest
 from hermes_tasks.environments.manager import EnvironmentManager
 from hermes_tasks.environments.replies import ExecutionList
-from hermes_tasks.model.reasons import call_error
+from hermes_tasks.model.reasons import call_error, unknown_outcome_error
+from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.store import recovery
 from hermes_tasks.store.audit import AuditEntry
 from hermes_tasks.store.calls import ClaimedCall
@@ -78,9 +79,13 @@ class CallHistory:
 def _list_executions(environment: Environment, call_id: str, timeout: float) -> list[str]:
     deadline = CancelScope()
     deadline.cancel_after(timeout, "time_limit")
-    found = GuestRequest("executions", {"call_id": call_id}, ExecutionList, deadline, timeout).send(
-        environment
-    )
+    request = GuestRequest("executions", {"call_id": call_id}, ExecutionList, deadline, timeout)
+    try:
+        found = request.send(environment)
+    except CallFailedError as error:
+        if error.code == "environment_lost":
+            raise
+        raise unknown_outcome_error() from None  # the error is about this request, and not about the call
     if found.was_dropped:
         raise call_error("worker_lost")
     return found.ids

@@ -1,8 +1,10 @@
 """The guest's table of executions, through a real guest but without a worker."""
 
 import itertools
+import socket
 from base64 import b64decode
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,8 +13,12 @@ from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.executions import GuestRequest
 from hermes_tasks.environments.guest_connection import GuestConnection
-from hermes_tasks.environments.replies import ActivityReply, ExecutionList, InfoReply
+from hermes_tasks.environments.replies import ActivityReply, ExecutionList, InfoReply, JobResult
+from hermes_tasks.execution.takeover import CallHistory
+from hermes_tasks.model.result import CallFailedError
 from support.waiting import TIMEOUT, eventually
 
 SPEC = Spec("one", "session", "default", print, "secret", {}, linger_seconds=60)
@@ -134,3 +140,48 @@ def test_a_guest_that_does_not_linger_still_waits_for_its_executions(backend, sl
 def test_a_malformed_attach_fails_alone(guest):
     assert guest.talk({"op": "attach"})[-1]["kind"] == "failed"
     assert guest.executions() == ([], False)
+
+
+@contextmanager
+def silent_connection():
+    """Yield a connection on which pings have had no answer."""
+    near, far = socket.socketpair()
+    with far, closing(GuestConnection(near)) as connection, connection.channel():
+        connection.ping()
+        connection.ping()
+        yield connection
+
+
+def reconnecting(guest, connection, *next_connections):
+    """Return an environment that goes through these connections, and then reaches the guest."""
+
+    def reconnect():
+        if not waiting:
+            guest.reconnect()
+        environment.replace_connection(waiting.pop(0) if waiting else guest.connection)
+
+    environment, waiting = Environment(None, None, connection), list(next_connections)
+    environment.request_reconnect = reconnect
+    return environment
+
+
+def test_a_cancel_gets_through_a_second_fault_of_the_transport(guest, sleeper, timings):
+    timings(guest_stop_timeout=0.5, reconnect_interval=0.01)
+    guest.start(f"echo started; {sleeper}", until=["output"])
+    guest.connection.close()
+    scope = CancelScope()
+    scope.cancel_after(0.3, "time_limit")
+    request = GuestRequest("command", {}, JobResult, scope, 0.1, execution_id="call:command:1")
+    with silent_connection() as silent:
+        assert request.send(reconnecting(guest, guest.connection, silent)).stopped
+    assert not sleeper.count()
+
+
+def test_a_takeover_whose_stream_stalls_does_not_say_that_nothing_was_run(guest, sleeper, timings):
+    timings(guest_stop_timeout=0.2, reconnect_interval=0.01)
+    guest.start(f"echo started; {sleeper}", until=["output"])
+    claimed = SimpleNamespace(id="call", takeover=SimpleNamespace(environment="one", reattach_seconds=0.1))
+    with silent_connection() as silent:
+        environments = SimpleNamespace(resume=lambda *_: nullcontext(reconnecting(guest, silent)))
+        with pytest.raises(CallFailedError, match="outcome is unknown"):
+            CallHistory().load(None, environments, claimed, CancelScope(), ExitStack())
