@@ -144,6 +144,10 @@ class ChannelCall:
                 while_running=lambda call, waiter: self._carry(call, waiter, step),
             )
             self._unfinished_call = None
+            if self._link.has_own_connections:
+                await concurrency.run_io(self._end)
+            else:
+                self._end()
         except ChannelError as error:
             await concurrency.run_callback(self._end)
             return CallFailedError("environment_lost", f"The environment misbehaved: {error}.").result()
@@ -154,10 +158,6 @@ class ChannelCall:
             self._unfinished_call = None  # `SessionCore.call` has cancelled it
             concurrency.run_detached(self._end)
             raise
-        if self._link.has_own_connections:
-            await concurrency.run_io(self._end)
-        else:
-            self._end()
         while await step():
             pass
         return result

@@ -95,9 +95,9 @@ class _TransferJob(ABC):
         self._call = ChannelCall(session, concurrency)
         (self._channel,) = self._call.channels
         self._resources = ExitStack()
-        self._is_cleaned_up = False
+        self._has_ended = False
         self._step_lock = threading.Lock()
-        """Makes `_cleanup` wait for a step that a cancelled asyncio task has left running in a thread."""
+        """Held during a step, which a cancelled asyncio task can leave running in a thread."""
 
     async def run(self) -> Transfer:
         paths = {"source": self._source, "destination": self._destination, "name": self._name}
@@ -160,18 +160,25 @@ class _TransferJob(ABC):
 
     def _run_step(self, work: Callable[[], T]) -> T:
         """Run one blocking step, and turn its file errors into `TransferError`."""
-        with self._step_lock:
-            if self._is_cleaned_up:
-                raise self._error("It was cancelled.")
-            try:
+        try:
+            with self._step_lock:
+                if self._has_ended:
+                    raise self._error("It was cancelled.")
                 return work()
-            except (ArchiveError, OSError) as error:
-                raise self._error(describe_error(error), code=error.errno) from error
+        except (ArchiveError, OSError) as error:
+            raise self._error(describe_error(error), code=error.errno) from error
+        finally:
+            if self._has_ended:
+                self._cleanup()
 
     def _cleanup(self) -> None:
-        with self._step_lock:
-            self._is_cleaned_up = True
-            self._resources.close()
+        """Close the local files, or leave that to a running step, which may be blocked in a file object."""
+        self._has_ended = True
+        if self._step_lock.acquire(blocking=False):
+            try:
+                self._resources.close()
+            finally:
+                self._step_lock.release()
 
     def _describe(self) -> str:
         return f"{self._operation} {self._source!r}" if self._source else f"upload to {self._destination!r}"
