@@ -133,9 +133,7 @@ class Policy:
                 def cwd() -> str:
                     return workdir if workdir[0] == "/" else os.path.join(context.cwd(), workdir)
 
-                command = _with_variables(accepted.payload("command"), arguments.get("env"))
-                findings = self._guard.check_command(command, context.peek_input, cwd, cancel_scope)
-                return self._add_tirith_findings(findings, command, cancel_scope)
+                return self._check_command(accepted, context, cwd)
             case "execute_code":
                 # A program must not bypass the operator's restriction on `terminal`.
                 may_spawn = self._tool_decision("terminal") in (None, "allow")
@@ -150,6 +148,18 @@ class Policy:
                 )
                 return self._guard.check(guard_input, lambda: start, cancel_scope)
         return []
+
+    def _check_command(
+        self, accepted: AcceptedCall, context: PolicyContext, cwd: Callable[[], str]
+    ) -> list[Finding]:
+        """Check a command with the guard and tirith. Both see an `exec`'s variables and the same input."""
+        command, exports = accepted.payload("command"), _build_exports(accepted.call.arguments.get("env"))
+        findings, stdin = self._guard.check_command(
+            command, exports, context.peek_input, cwd, context.cancel_scope
+        )
+        if self._tirith and (exports or stdin):
+            command = Payload(exports.encode() + command.read() + (f"\n{stdin}" if stdin else "").encode())
+        return self._add_tirith_findings(findings, command, context.cancel_scope)
 
     def _add_tirith_findings(
         self, findings: list[Finding], command: Payload, cancel_scope: CancelScope
@@ -191,12 +201,12 @@ class Policy:
         return BoundedGuard(self._profile, rules)
 
 
-def _with_variables(command: Payload, env: dict[str, str] | None) -> Payload:
-    """Return a script that exports the variables of an `exec`, and then runs its command."""
+def _build_exports(env: dict[str, str] | None) -> str:
+    """Return a line of bash that exports the variables of an `exec`, or "" if it has none."""
     if not env:
-        return command
+        return ""
     assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())
-    return Payload(f"export {assignments}\n".encode() + command.read())
+    return f"export {assignments}\n"
 
 
 def _call_digest(call: ToolCall, plugin: str | None) -> str:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from hermes_tasks import ExecError
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.policy import tirith
@@ -70,3 +71,8 @@ def test_a_grant_for_an_incomplete_analysis_covers_one_command(fleet, program, h
     assert "Tirith reports: " in asked[0].text
     assert "this exact text" in asked[0].text
     assert new_session(client, profile="listed", on_approval=lambda _: "deny").sh("${E:-echo} c") == "c"
+
+    session, flagged = new_session(client, on_approval=lambda _: "deny").session, b"echo http://bit.ly/b"
+    assert session.exec(["cat"], stdin=flagged).stdout == flagged
+    with pytest.raises(ExecError, match="Tirith reports"):
+        session.exec(["bash"], stdin=b"false && a http://bit.ly/b")

@@ -48,14 +48,16 @@ class GuardInput:
     """For input to a process: the end of its earlier input."""
     stdin: str = ""
     """For a command: its input."""
+    exports: str = ""
+    """For a command: a line of bash that sets its own variables."""
 
     @property
     def size(self) -> int:
-        return self.text.size + len(self.command or "") + len(self.typed) + len(self.stdin)
+        return self.text.size + sum(map(len, (self.command or "", self.typed, self.stdin, self.exports)))
 
     def check(self, guard: Guard, context: GuardContext) -> list[Finding]:
         if self.kind == "shell":
-            return guard.shell(self.text.text(), context, self.stdin)
+            return guard.shell(self.text.text(), context, self.stdin, self.exports)
         if self.kind == "python":
             return guard.python(self.text.text(), context, may_spawn=self.may_spawn)
         end = max(map(self.typed.rfind, "\n\r")) + 1
@@ -95,24 +97,25 @@ class BoundedGuard:
     def check_command(
         self,
         command: Payload,
+        exports: str,
         peek_input: Callable[[], bytes | None] | None,
         cwd: Callable[[], str],
         cancel_scope: CancelScope,
-    ) -> list[Finding]:
-        """Return the findings against a command. Its input, if it has any, is fetched only if it matters.
+    ) -> tuple[list[Finding], str]:
+        """Return the findings against a command, and its input if they depend on that. Only then is it read.
 
         Input that is too large to fetch counts as unknown text, or as too long to check if it is run as code.
         """
-        guard_input = GuardInput("shell", command, stdin=INPUT if peek_input else "")
+        guard_input = GuardInput("shell", command, stdin=INPUT if peek_input else "", exports=exports)
         findings = self.check(guard_input, cwd, cancel_scope)
         if peek_input is None or not any(map(_depends_on_input, findings)):
-            return findings
+            return findings, ""
         if (data := peek_input()) is not None:
             # bash drops NULs from a script, so they must not split a word here.
             stdin = data.replace(b"\0", b"").decode(errors="replace")
-            return self.check(replace(guard_input, stdin=stdin), cwd, cancel_scope)
+            return self.check(replace(guard_input, stdin=stdin), cwd, cancel_scope), stdin
         unchecked = self._too_deep_findings(guard_input) if RUNS_INPUT in findings else []
-        return unchecked + self.check(replace(guard_input, stdin=UNKNOWN), cwd, cancel_scope)
+        return unchecked + self.check(replace(guard_input, stdin=UNKNOWN), cwd, cancel_scope), ""
 
     def _check(
         self, guard_input: GuardInput, context: GuardContext, cancel_scope: CancelScope
@@ -139,7 +142,8 @@ class BoundedGuard:
 
     def _too_deep_findings(self, guard_input: GuardInput) -> list[Finding]:
         """Report text that exceeded the limits. It might match any rule, so it is blocked if any rule can."""
-        text = digest(guard_input.command or "", guard_input.typed, guard_input.text, guard_input.stdin)
+        before = (guard_input.command or "", guard_input.typed, guard_input.exports)
+        text = digest(*before, guard_input.text, guard_input.stdin)
         finding = self.rulebook.finding("too_deep")
         return [finding._replace(rule=f"too_deep:{text}")] if finding else []
 

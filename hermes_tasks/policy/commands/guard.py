@@ -42,11 +42,16 @@ class Guard:
         self.rulebook = Rulebook(profile, worker_rules or {})
         self._whole_commands = set(profile.command_allowlist)
 
-    def shell(self, command: str, context: GuardContext = DEFAULT_CONTEXT, stdin: str = "") -> list[Finding]:
-        """Check a bash command or script, which gets `stdin` as its input."""
-        script = command.removeprefix("\ufeff").replace("\r\n", "\n")
+    def shell(
+        self, command: str, context: GuardContext = DEFAULT_CONTEXT, stdin: str = "", exports: str = ""
+    ) -> list[Finding]:
+        """Check a bash command or script, which runs after the line `exports` and has the input `stdin`."""
+        own = command.removeprefix("\ufeff").replace("\r\n", "\n")
+        script = exports + own
         findings = list(self._analyze(lambda it: it.walker.run(script, stdin), script + stdin, context))
-        if denial := self.rulebook.check_deny_list([script.strip()]):
+        # A glob can describe a whole pipeline or script, which no single command in it matches.
+        texts = {script, own} if stdin in ("", INPUT, UNKNOWN) else {script, own, stdin}
+        if denial := self.rulebook.check_deny_list([it.strip() for it in texts]):
             findings.append(denial)
         is_listed = script.strip() in self._whole_commands
         # An entry of the allowlist covers its own text, and not what the input makes of that.
