@@ -1,6 +1,7 @@
 """The client's side of `Session.exec`."""
 
 import io
+import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from hermes_tasks.client.channels import ChannelCall
 from hermes_tasks.client.concurrency import ConcurrencyBackend
 from hermes_tasks.client.session_core import SessionCore
+from hermes_tasks.common.text import shorten
 from hermes_tasks.model.arguments import MIB
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError, Result
@@ -21,6 +23,7 @@ Command = str | Sequence[str | bytes | os.PathLike[str] | os.PathLike[bytes]]
 MAX_COMMAND_BYTES = 2 * MIB
 MAX_OUTPUT_BYTES = 256 * MIB
 """The limit on both streams together, which this process has to hold."""
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ async def run_command(
 
 def _conclude(result: Result, stdout: bytes, stderr: bytes) -> ExecResult:
     if result.status == "ok":
+        for notice in result.notices:
+            logger.warning("%s", shorten(notice, 2000))
         return ExecResult(result.value["exit_code"], stdout, stderr)
     if result.status == "denied":  # a hook may have withheld the result of a command that ran
         raise ExecError(result)

@@ -30,7 +30,7 @@ class EnvironmentHandlers:
             os_release=system.release,
             machine=system.machine,
             python="{}.{}.{}".format(*sys.version_info),
-            cwd=shell.cwd(request.notices),
+            cwd=shell.cwd([], peek=True),
             workspace=shell.workspace,
         )
 
@@ -41,7 +41,7 @@ class EnvironmentHandlers:
         if is_new and return_to and shell.move_to(return_to):
             request.notices.append(f"You are in {return_to} again, because the call was approved there.")
         request.done(
-            cwd=shell.cwd(request.notices),
+            cwd=shell.cwd([], peek=True),
             changes=shell.digest_changes(self._sessions.initial_shell),
             workspace_is_empty=is_workspace_empty(self._settings),
         )

@@ -52,7 +52,7 @@ class ExactCommand:
     def _start(self, shell: ShellState) -> tuple[Job, int, list[int]]:
         """Start the job. Return it with the guest's ends of its input and of its two outputs."""
         arguments = self._request.arguments
-        cwd = shell.workdir(arguments["workdir"], self._request.notices)
+        cwd = shell.workdir(arguments["workdir"], self._request.notices, peek=True)
         description = {
             "launcher": "exec_launcher.launch",
             "line": arguments["command"],

@@ -159,13 +159,20 @@ class ShellState:
             )
         return self._bash
 
-    def cwd(self, notices: list[str]) -> str:
-        """Return the working directory. If it can no longer be entered, move to the workspace first."""
-        if not _can_enter(self._cwd):
-            os.makedirs(self.workspace, exist_ok=True)
-            notices.append(f"The directory {self._cwd} is gone or closed. You are now in {self.workspace}.")
+    def cwd(self, notices: list[str], *, peek: bool = False) -> str:
+        """Return the working directory. If it can no longer be entered, move to the workspace first.
+
+        A request whose notices no model reads must `peek`. The session then stays where it is, so that the
+        model's next call still gets the notice.
+        """
+        if _can_enter(self._cwd):
+            return self._cwd
+        os.makedirs(self.workspace, exist_ok=True)
+        outcome = f"{self.workspace} is used instead" if peek else f"You are now in {self.workspace}"
+        notices.append(f"The directory {self._cwd} is gone or closed. {outcome}.")
+        if not peek:
             self._cwd = self.workspace
-        return self._cwd
+        return self.workspace
 
     def move_to(self, directory: str) -> bool:
         """Make `directory` the working directory if it can be entered. Return whether that is a change."""
@@ -192,22 +199,15 @@ class ShellState:
 
         return hashlib.sha256(ascii(changes).encode()).hexdigest()[:32]
 
-    def peek_cwd(self) -> str:
-        """Return what `cwd` would, without moving, so that the next command still gets the notice."""
-        if _can_enter(self._cwd):
-            return self._cwd
-        os.makedirs(self.workspace, exist_ok=True)
-        return self.workspace
-
-    def resolve(self, path: str, notices: list[str]) -> str:
+    def resolve(self, path: str, notices: list[str], *, peek: bool = False) -> str:
         """Expand `~` in `path`, and make it absolute from the working directory."""
         if path == "~" or path.startswith("~/"):
             path = (self.variables.get("HOME") or os.path.expanduser("~")) + path[1:]
-        return path if os.path.isabs(path) else os.path.join(self.cwd(notices), path)
+        return path if os.path.isabs(path) else os.path.join(self.cwd(notices, peek=peek), path)
 
-    def workdir(self, workdir: str | None, notices: list[str]) -> str:
+    def workdir(self, workdir: str | None, notices: list[str], *, peek: bool = False) -> str:
         """Return the directory in which a command with this `workdir` argument starts."""
-        path = self.resolve(workdir, notices) if workdir else self.cwd(notices)
+        path = self.resolve(workdir, notices, peek=peek) if workdir else self.cwd(notices, peek=peek)
         if not _can_enter(path):
             raise RequestError(
                 f"The workdir {workdir} is not a directory that can be entered.", exit_code=126

@@ -53,7 +53,7 @@ def read_bytes(runner: JobRunner, shell: ShellState, request: Request) -> None:
 def _start_receiving(
     runner: JobRunner, shell: ShellState, request: Request, function: str, **arguments: Any
 ) -> None:
-    arguments["path"] = shell.resolve(request.arguments["path"], request.notices)
+    arguments["path"] = shell.resolve(request.arguments["path"], request.notices, peek=True)
     quota = runner.quota
 
     def start() -> None:
@@ -83,7 +83,7 @@ def _start_receiving(
 def _start_sending(
     runner: JobRunner, shell: ShellState, request: Request, function: str, **arguments: Any
 ) -> None:
-    path = shell.resolve(request.arguments["path"], request.notices)
+    path = shell.resolve(request.arguments["path"], request.notices, peek=True)
     _, stream = _start(runner, shell, request, function, path=path, **arguments)
     open_channels(runner.loop, request)[0].read_from(stream)
 

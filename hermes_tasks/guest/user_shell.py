@@ -61,7 +61,7 @@ class UserShell:
     def _start(self, shell: ShellState, on_failure: ExitStack) -> tuple[Job, list[int]]:
         """Start bash. Return its job, and the guest's ends of its two outputs or three of its terminal."""
         terminal, script = self._request.arguments["terminal"], self._request.arguments["script"]
-        cwd, snapshot = shell.peek_cwd(), shell.snapshot(pty=False)
+        cwd, snapshot = shell.cwd([], peek=True), shell.snapshot(pty=False)
         argv, env = [shell.bash(), "--norc"], {**snapshot.variables, "PWD": cwd}
         ends: list[int] = []
 

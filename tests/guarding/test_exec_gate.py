@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,7 +14,7 @@ from contextlib import closing
 import pytest
 
 from hermes_tasks import AsyncClient, ExecError
-from hermes_tasks.client import exact_commands
+from hermes_tasks.client import aio, exact_commands
 from support.guarding import ASKS, MARK, install, marks, new_session
 from support.machine import open_folder
 from support.services import Fleet
@@ -24,6 +25,7 @@ RULES = {**ASKS["rules"], "no_dates": {"programs": "date", "reason": "No dates."
 PROFILES = {
     "default": {"approvals": {"rules": RULES}},
     "short": {"terminal": {"timeout": 0.1, "max_foreground_timeout": 0.1}},
+    "listing": {"approvals": {"deny": ["echo * | cat"]}},
     "proposing": {"approvals": {"tools": {"terminal": "propose"}}},
     "small": {"terminal": {"confine": None, "container_disk": 8}},
 }
@@ -89,6 +91,63 @@ def test_the_guard_judges_text_arguments_variables_and_input(client):
     assert session.exec(["echo", "a; date"]).stdout == b"a; date\n"
     assert session.exec(["cat"], stdin=b"date").stdout == b"date"
     assert session.exec(["bash"], stdin=padding + b"echo end").stdout == b"end\n"
+
+
+def test_a_deny_glob_for_a_whole_pipeline_holds_with_variables_and_in_input(client):
+    session, denied = new_session(client, profile="listing").session, "echo a | cat"
+    for command, options in [(denied, {"env": {"A": "1"}}), (["bash"], {"stdin": f"{denied}\n".encode()})]:
+        assert "deny list" in str(failure(session, command, **options))
+    assert session.exec(["cat"], stdin=denied.encode(), env={"A": "1"}).stdout == denied.encode()
+
+
+def test_the_model_is_still_told_that_its_directory_is_gone(client, caplog):
+    tools = new_session(client)
+    session, start = tools.session, tools.sh("pwd; mkdir gone; cd gone; rmdir ../gone")
+    assert session.exec(["pwd"]).stdout == f"{start}\n".encode()
+    assert f"{start} is used instead" in caplog.text
+    session.write_bytes("a", b"1")
+    assert (session.read_bytes("a"), session.info()["cwd"]) == (b"1", start)
+    assert tools.terminal(command="true").notices == [
+        f"The directory {start}/gone is gone or closed. You are now in {start}."
+    ]
+
+
+def test_cancelled_tasks_keep_no_shared_thread_and_no_connection(guarded, monkeypatch):
+    monkeypatch.setattr(aio, "IO_THREADS", 1)
+    is_reading, released = threading.Event(), threading.Event()
+
+    class Stalled:
+        def read(self, size):
+            is_reading.set()
+            released.wait(2 * TIMEOUT)
+            return b""
+
+    async def cancel():
+        async with AsyncClient(guarded.redis.url) as other:
+            session = await other.session("stalled")
+            task = asyncio.create_task(session.upload(Stalled(), "never"))
+            await asyncio.to_thread(is_reading.wait, TIMEOUT)
+            task.cancel()
+            await asyncio.wait([task])
+            try:
+                await asyncio.wait_for(session.exec("true"), TIMEOUT)
+            finally:
+                released.set()
+
+            run_io = other._concurrency.run_io
+
+            async def cancel_before_the_end(work):
+                if getattr(work, "__name__", "") == "_end":  # as if it were still waiting for a thread
+                    raise asyncio.CancelledError
+                return await run_io(work)
+
+            monkeypatch.setattr(other._concurrency, "run_io", cancel_before_the_end)
+            with pytest.raises(asyncio.CancelledError):
+                await session.exec("head -c 2000000 /dev/zero")
+            links = session._core.context.connection.links
+            await asyncio.to_thread(eventually, lambda: not links._links, "the link to close")
+
+    asyncio.run(cancel())
 
 
 def test_approval_hooks_and_the_audit_see_the_command_but_no_secret_and_no_stream(guarded, client):
