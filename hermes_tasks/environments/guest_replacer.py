@@ -18,6 +18,8 @@ from hermes_tasks.store.environments import EnvironmentRecord, EnvironmentStore
 
 PAUSES = ((1, 5), (2, 10), (4, 60))
 """For how many seconds new calls wait for the running ones to end, and how many pass before the next try."""
+LONG_CALL_SECONDS = 4
+"""A call that has run for longer, such as a build, is unlikely to end within a pause."""
 POLL_INTERVAL = 0.02
 REPLACE_TIMEOUT = 30
 RETRY_DELAY = 300
@@ -75,8 +77,10 @@ class GuestReplacer:
             return False
         schedule, is_replaced = self._schedules[environment], False
         pause = schedule.take_pause() if environment.has_calls else 0
-        pause_ends_at = time.monotonic() + pause
         try:
+            if pause and _get_activity(environment).longest_call_seconds > LONG_CALL_SECONDS:
+                return False
+            pause_ends_at = time.monotonic() + pause
             if environment.retire(pause):
                 is_ready = _wait_until_idle(environment, pause_ends_at) and _can_attach(environment)
                 is_replaced = is_ready and _request_replacement(environment)
@@ -93,12 +97,16 @@ class GuestReplacer:
         return is_replaced
 
 
+def _get_activity(environment: Environment) -> ActivityReply:
+    return environment.request("activity", {}, ActivityReply, short_deadline())
+
+
 def _wait_until_idle(environment: Environment, deadline: float) -> bool:
     """Return whether the guest is idle by `deadline`. It keeps a call until the call's result is stored.
 
     This saves sending the code, which is large, in vain. The guest checks again when that arrives.
     """
-    while not environment.request("activity", {}, ActivityReply, short_deadline()).idle_seconds:
+    while not _get_activity(environment).idle_seconds:
         if time.monotonic() >= deadline:
             return False
         time.sleep(POLL_INTERVAL)

@@ -157,6 +157,7 @@ class ActivityReply(Message):
     """The reply to `activity`."""
 
     idle_seconds: float = Field(ge=0, allow_inf_nan=False)
+    longest_call_seconds: float = Field(0, ge=0, allow_inf_nan=False)
 
 
 class WorkspaceReply(Message):

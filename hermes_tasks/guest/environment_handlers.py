@@ -49,7 +49,10 @@ class EnvironmentHandlers:
     def get_idle_time(self, request: Request) -> None:
         runner = self._server.runner
         idle = time.monotonic() - max(self._server.last_used_at, runner.last_job_ended)
-        request.done(idle_seconds=0 if self._is_busy() else idle)
+        request.done(
+            idle_seconds=0 if self._is_busy() else idle,
+            longest_call_seconds=self._server.executions.longest_seconds,
+        )
 
     def replace_guest(self, request: Request) -> None:
         """Switch to the code in the request, unless that would end a job or another request."""

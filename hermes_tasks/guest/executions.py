@@ -99,6 +99,7 @@ class _Call:
 
     def __init__(self, call_id: str) -> None:
         self.id = call_id
+        self.started_at = time.monotonic()
         self.executions: dict[str, Execution] = {}
         self.connection: object = None
         """The connection of the worker that is running the call."""
@@ -133,6 +134,11 @@ class ExecutionTable:
     @property
     def call_ids(self) -> list[str]:
         return list(self._calls)
+
+    @property
+    def longest_seconds(self) -> float:
+        """For how long the oldest call has been here, or 0 if there is none."""
+        return max((time.monotonic() - it.started_at for it in self._calls.values()), default=0)
 
     def add(self, description: dict[str, Any], outlet: Outlet) -> Execution:
         """Enter a new execution, and return it."""

@@ -94,7 +94,8 @@ def test_a_result_is_kept_until_it_is_forgotten_and_its_command_never_runs_again
     assert "started before" in guest.start(command)[-1]["message"]
     guest.reconnect()
     assert guest.connection.calls_at_start == ["call"]
-    assert guest.ask("activity", ActivityReply).idle_seconds == 0
+    activity = guest.ask("activity", ActivityReply)
+    assert activity.idle_seconds == 0 < activity.longest_call_seconds
     for offset in (0, 4, 10):
         messages = guest.attach(stdout=offset)
         assert messages[0]["has_ended"]
