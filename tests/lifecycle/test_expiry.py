@@ -98,7 +98,8 @@ def test_a_sweep_takes_over_a_dead_workers_environment_and_keeps_its_process_ali
 
 @on(*POOLS)
 def test_with_no_worker_left_an_environment_ends_by_itself(fleet, site, sleeper):
-    worker = fleet.worker(profiles=SHORT)
+    # The guest may not have heard yet that the last call's result is stored, and waits that long too.
+    worker = fleet.worker(profiles=profile(lifetime_seconds=1, reattach_seconds=1))
     Tools(fleet.client().session("s")).start(str(sleeper))
     eventually(sleeper.count)
     worker.process.kill()

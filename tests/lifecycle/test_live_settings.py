@@ -47,7 +47,7 @@ def test_a_guest_learns_how_long_to_wait_for_a_worker(fleet, site, sleeper):
     worker = fleet.worker(profiles=profile(lifetime_seconds=600))
     tools = Tools(fleet.client().session("s"))
     tools.start(str(sleeper))
-    site.write_config(worker.config, profile(lifetime_seconds=1))
+    site.write_config(worker.config, profile(lifetime_seconds=1, reattach_seconds=1))
     eventually(lambda: recorded(fleet, "lifetime_seconds") == [1], "the new lifetime")
     assert (tools.terminal(command="true").notices, sleeper.count()) == ([], 1)
     worker.process.kill()
@@ -64,4 +64,4 @@ def test_a_new_key_file_is_used_for_an_environment_that_runs(fleet, site, tmp_pa
     old.unlink()
     assert tools.sh("echo $A") == "1"
     tools.session.close()
-    assert "left for a sweep" not in worker.log
+    assert "to be removed later" not in worker.log
