@@ -68,6 +68,8 @@ class CallRunner:
             except CallHandedBack:
                 return "awaiting"
             if cancel_scope.reason in MOVED_REASONS:
+                if history.executions.is_used and self._has_ended(call_id):  # no worker will take it over
+                    history.executions.forget(call_id)
                 return "moved"
             result = result.model_copy(update={"worker": self._worker_name})
             is_stored = self._dependencies.retry_until_halted(

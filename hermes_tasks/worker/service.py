@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -29,11 +29,11 @@ from hermes_tasks.execution.gateway_tools import GatewayToolProxy
 from hermes_tasks.execution.running_call import CallDependencies
 from hermes_tasks.execution.runtime_config import WorkerServices
 from hermes_tasks.model.address import BrokerAddress
-from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.model.errors import ConfigError, HermesTasksError
 from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.offload import jobs
 from hermes_tasks.policy.hooks import Hooks
-from hermes_tasks.store import workers
+from hermes_tasks.store import recovery, workers
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.mailbox import LinkTable
 from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
@@ -185,7 +185,12 @@ class Worker:
         return self.lease.id
 
     def _on_lease_lost(self) -> None:
+        histories = dict(self.active_calls.histories)
         self.active_calls.cancel_all("worker_lost")
+        # No worker will take over a call that has ended, as in a wipe, so its guest must not wait for one.
+        with suppress(HermesTasksError):
+            for call_id in recovery.find_ended(self.store, list(histories)):
+                histories[call_id].executions.forget(call_id)
         self.environments.lifecycle.detach_all()
 
     def _on_config_reload(self) -> None:
