@@ -121,7 +121,7 @@ class ApprovalWaiter:
             while (answer := self._poll(context, question)).choice == "unknown":
                 context.cancel_scope.raise_if_cancelled()
                 time.sleep(RETRY_INTERVAL)
-            binding = ApprovalBinding.model_validate_json(answer.binding) if answer.binding else None
+            binding = ApprovalBinding.decode(answer.binding) if answer.binding else None
             if answer.choice == "waiting":
                 with context.suspension.suspended():
                     answer = self._wait_for_person(context, question, answer.seconds_left)
@@ -250,7 +250,7 @@ def _build_request(
             **json.loads(rendered.read()),
         )
         hand_back = None if context.nested else _build_hand_back(state, binding)
-        yield NewRequest(request, binding.model_dump_json(), hand_back)
+        yield NewRequest(request, binding.encode(), hand_back)
 
 
 def _build_hand_back(state: CallState, binding: ApprovalBinding) -> HandBack:

@@ -242,7 +242,7 @@ class Gate:
 
         Applying a proposal approves the findings that it was shown with.
         """
-        binding = ProposalBinding.model_validate_json(self._claimed.binding or "{}")
+        binding = ProposalBinding.decode(self._claimed.binding or "{}")
         if tool.identity != binding.identity:
             raise tool_changed_error(started=False)
         if binding.cwd and state.fetch_cwd() != binding.cwd:

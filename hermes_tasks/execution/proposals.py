@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import chain
 from tempfile import SpooledTemporaryFile
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from hermes_tasks.common.budget import reserve
 from hermes_tasks.common.cancellation import CancelScope
@@ -31,6 +31,15 @@ class ProposalBinding(Message):
     identity: str = ""
     cwd: str = ""
     rules: list[str] = []
+
+    # Pydantic's own JSON cannot hold a directory whose name is not UTF-8.
+
+    def encode(self) -> str:
+        return json.dumps(self.model_dump())
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return cls.model_validate(json.loads(text))
 
 
 class _BufferedProposal(NamedTuple):
@@ -59,7 +68,7 @@ class ProposalBuffer:
     def add(self, accepted: AcceptedCall, rendered: Payload, binding: ProposalBinding) -> Result:
         """Buffer a proposal, and return the result that the proposing call gets instead of running."""
         call = accepted.call
-        self._store(call.call_id, call.tool, binding.model_dump_json(), accepted.encoded(), rendered)
+        self._store(call.call_id, call.tool, binding.encode(), accepted.encoded(), rendered)
         return Result(status="proposed", value={"proposed": True, "id": call.call_id})
 
     def export(self, call_id: str) -> list[str | Payload] | None:

@@ -172,7 +172,7 @@ def test_what_changes_during_the_wait_is_not_covered_by_the_answer(client):
 )
 def test_an_answer_holds_only_in_the_directory_that_the_request_names(client, profile, tool, arguments):
     tools = new_session(client, profile=profile)
-    tools.sh("mkdir one two; cd one")
+    tools.sh(r"mkdir $'one\xe9' two; cd one*")  # a name need not be UTF-8
     call = tools.session.submit(tool, arguments)
     assert "/one" in requests_of(call)[0].text
     tools.sh("cd ../two")

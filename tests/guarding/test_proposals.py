@@ -102,11 +102,11 @@ def test_a_child_cannot_reach_past_its_parent_even_from_a_program(client):
 
 def test_a_proposal_is_applied_only_in_the_directory_that_it_was_made_in(client):
     tools = new_session(client)
-    tools.sh("mkdir one two; cd one")
+    tools.sh(r"mkdir $'one\xe9' two; cd one*")  # a name need not be UTF-8
     (proposal,) = tools.write_file(path="f", content="1").proposals
     assert "/one" in proposal.text
     tools.sh("cd ../two")
     assert outcome_of(client.apply(proposal.id)) == ("error", "tool_unavailable")
-    tools.sh("cd ../one")
+    tools.sh("cd ../one*")
     assert outcome_of(client.apply(proposal.id)) == ("ok", None)
-    assert tools.sh("cd ..; find . -type f") == "./one/f"
+    assert tools.sh("cd ..; ls one*; ls two") == "f"
