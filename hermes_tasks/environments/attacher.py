@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from hermes_tasks.backends.base import Backend
@@ -52,10 +52,7 @@ class Attacher:
         """
         if self.was_taken_over(record):
             self.detach(record.id)
-        fencing_token = self._records.hold(record.id, record.lifetime_seconds / 2)
-        if fencing_token is None:
-            raise call_error("worker_lost", started=False)
-        connection = self._connect(record, backend, fencing_token)
+        connection = self._connect_as_holder(record, backend)
         if connection is None:
             return None
         # The guest would keep calls that have ended without a result, and go on running their commands.
@@ -105,6 +102,24 @@ class Attacher:
             if terminal in group.terminals:
                 return self._provider.backend(terminal)
         return group.backend
+
+    def _connect_as_holder(self, record: EnvironmentRecord, backend: Backend) -> GuestConnection | None:
+        """Become the holder and connect. Start again if this worker has stopped being the holder meanwhile.
+
+        A freeze can cause that. A refusal then says nothing about the guest, and a sweep would close the
+        connection.
+        """
+        while True:
+            fencing_token = self._records.hold(record.id, record.lifetime_seconds / 2)
+            if fencing_token is None:
+                raise call_error("worker_lost", started=False)
+            with ExitStack() as unless_held:
+                if connection := self._connect(record, backend, fencing_token):
+                    unless_held.callback(connection.close)
+                current = self._records.read(record.id)
+                if current and current.is_held and self.is_holder(current):
+                    unless_held.pop_all()
+                    return connection
 
     def _connect(
         self, record: EnvironmentRecord, backend: Backend, fencing_token: int
