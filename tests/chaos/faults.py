@@ -10,11 +10,12 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import psutil
 import redis
 
 from hermes_tasks.common.timings import TIMINGS
 from support.brokers import EXTRA_USERS
-from support.machine import end_guests
+from support.machine import end_guests, stdio_proxies
 from support.waiting import TIMEOUT, eventually
 
 NEW_EPOCH = ("broker_reset", "worker_lost", "environment_lost", "missing_events")
@@ -33,8 +34,8 @@ call.result()
 class WorkerFaults:
     """Faults of one worker. Each is named after its own Redis user, so that it can be cut off alone."""
 
-    OF_WORKERS_ONLY = ["kill", "restart", "freeze", "cut_off"]
-    KINDS = [*OF_WORKERS_ONLY, "kill_a_guest"]
+    KINDS = ["kill", "restart", "freeze", "cut_off", "kill_a_guest"]
+    RECOVERABLE_KINDS = ["kill", "restart", "freeze", "cut_off", "kill_a_successor", "cut_streams"]
 
     def __init__(self, fleet, history, guests, seed, **options):
         self.workers = {}
@@ -73,6 +74,33 @@ class WorkerFaults:
         with suppress(redis.RedisError):
             admin.execute_command("ACL", "SETUSER", name, "on")
 
+    def kill_a_successor(self):
+        """Stop or kill a worker, and kill the worker that takes one of its calls over, as that happens."""
+        first, process = self._choose()
+        calls = {id for id, name in self._list_running_calls().items() if name == first}
+        process.send_signal(self._rng.choice([signal.SIGTERM, signal.SIGKILL]))
+
+        def list_moved_calls():
+            return {id: it for id, it in self._list_running_calls().items() if id in calls and it != first}
+
+        second = self._await_new(list_moved_calls, seconds=2 * TIMINGS.lease)
+        if second:
+            time.sleep(self._rng.choice([0, self._rng.random() / 20, self._rng.random() / 2]))
+            print(f"    {time.strftime('%T')}: {second}, at a takeover")
+            self.workers[second].process.kill()
+        for name in filter(None, (first, second)):
+            self.workers[name].process.wait(2 * TIMEOUT)
+            self._start(name)
+
+    def cut_streams(self):
+        """Cut every stream to a container or an SSH host, several times. A start may fail of that."""
+        with self._history.excuse("backend_unavailable"):
+            for _ in range(3):
+                for proxy in stdio_proxies():
+                    with suppress(psutil.Error):
+                        proxy.kill()
+                time.sleep(self._rng.uniform(0.2, 2))
+
     def kill_a_guest(self):
         with self._history.excuse("environment_lost"):
             for _ in range(3):
@@ -97,8 +125,8 @@ class WorkerFaults:
         assert self.workers[name].process.poll() is None, "It has exited by itself."
         return name, self.workers[name].process
 
-    def _await_new(self, list_workers_by_id, provoke=lambda: None):
-        before, deadline = list_workers_by_id(), time.monotonic() + 3
+    def _await_new(self, list_workers_by_id, provoke=lambda: None, seconds=3):
+        before, deadline = list_workers_by_id(), time.monotonic() + seconds
         threading.Thread(target=provoke, daemon=True).start()
         while time.monotonic() < deadline:
             for key, name in list_workers_by_id().items():

@@ -70,7 +70,7 @@ class History:
     def excuse(self, *effects):
         """Allow these effects for the calls that overlap the block. It may change the set that it is given.
 
-        An effect is the code of an error with which a call is `lost`, or "missing_events".
+        An effect is the code of an error, or "missing_events".
         """
         effects, began = set(effects), time.time()
         yield effects
@@ -117,7 +117,9 @@ class History:
         if result.status == "lost" and not self._is_excused(entry, result.error.code):
             yield "It was lost, though a worker reached its environment"
         is_error = result.status == "error" and result.error.code != "overloaded"
-        if is_error and not self._is_excused(entry, "environment_lost"):
+        if is_error and not any(
+            self._is_excused(entry, it) for it in ("environment_lost", result.error.code)
+        ):
             yield "It failed"
         if result.status == "ok" and not runs[entry.token]:
             yield "It never ran"

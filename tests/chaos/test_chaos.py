@@ -67,7 +67,7 @@ def test_every_call_ends_once_and_starts_at_most_once(three_sites, start_fleet, 
 def test_no_fault_of_a_worker_loses_a_call(three_sites, start_fleet, pytestconfig):
     rounds, seed = (pytestconfig.getoption(f"chaos_{it}") for it in ("worker_rounds", "seed"))
     run = Run(start_fleet(), three_sites, seed, slow_share=0.6)
-    kinds = shuffled_cycles(run.workers.OF_WORKERS_ONLY, random.Random(seed))
+    kinds = shuffled_cycles(run.workers.RECOVERABLE_KINDS, random.Random(seed))
 
     with run.calling():
         run.callers.allow(math.inf)
@@ -79,8 +79,7 @@ def test_no_fault_of_a_worker_loses_a_call(three_sites, start_fleet, pytestconfi
             print(f"{time.strftime('%T')}: {kind}")
             getattr(run.workers, kind)()
 
-    outcomes = run.check()
-    assert outcomes.keys() <= {"ok", "cancelled cancelled", "timeout timeout", "error overloaded"}
+    assert [it for it in run.check() if it.startswith("lost")] == []
     assert run.history.count_takeovers().keys() >= {"terminal", "execute_code"}
 
 
