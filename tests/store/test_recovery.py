@@ -146,6 +146,14 @@ def test_a_retired_environment_stays_for_its_orphan(broker, session, first, envi
     assert not second.environments.read(environment.id).has_orphaned_calls
 
 
+def test_an_orphan_leaves_no_key_for_an_environment_that_is_gone(broker, session, first, environment):
+    call_id = first.start(session)
+    first.environments.remove(environment.id)
+    first.die()
+    assert broker.outcome(call_id) is None
+    assert broker.admin.keys(broker.key("environment", "*")) == []
+
+
 @scripts("list_movable_calls", "hand_over")
 def test_a_draining_worker_hands_whole_sessions_over(broker, session, first, environment):
     bound = broker.session("bound")

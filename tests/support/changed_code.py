@@ -15,10 +15,10 @@ def changed_site(fleet, change=FIX):
     shutil.copytree(ROOT / "hermes_tasks", folder / "hermes_tasks")
     with (folder / "hermes_tasks/guest/environment_handlers.py").open("a") as module:
         module.write(change)
-    code = f"import runpy, sys; sys.path[0] = {str(folder)!r}; "
-    code += "runpy.run_module('hermes_tasks', None, '__main__')"
+    python, _, module, *arguments = fleet.site.command(fleet.folder / "state")
+    code = f"import runpy, sys; sys.path[0] = {str(folder)!r}; runpy.run_module({module!r}, None, '__main__')"
     site = copy.copy(fleet.site)
-    site.command = lambda _: [sys.executable, "-c", code]
+    site.command = lambda _: [python, "-c", code, *arguments]
     return site
 
 

@@ -94,7 +94,8 @@ local function orphan_call(id, call, last_nested)
   redis.call('HSET', key('call', id), 'lease', '', 'lost_at', now + reattach_ms, 'reattach_ms', reattach_ms,
     'unstarted', cjson.encode(unstarted))
   write_with_ttl('ZADD', key('queued'), UNFINISHED_TTL, now, id)
-  if call.environment then
+  -- The set is removed with the environment's record, so it must not be written after that.
+  if call.environment and redis.call('EXISTS', key('environment', call.environment)) == 1 then
     write_with_ttl('SADD', key('environment', call.environment, 'orphans'), SESSION_TTL, id)
   end
   return true
