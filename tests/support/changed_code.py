@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-import sys
 
 from support.machine import ROOT
 
@@ -15,10 +14,16 @@ def changed_site(fleet, change=FIX):
     shutil.copytree(ROOT / "hermes_tasks", folder / "hermes_tasks")
     with (folder / "hermes_tasks/guest/environment_handlers.py").open("a") as module:
         module.write(change)
-    python, _, module, *arguments = fleet.site.command(fleet.folder / "state")
-    code = f"import runpy, sys; sys.path[0] = {str(folder)!r}; runpy.run_module({module!r}, None, '__main__')"
+
+    def command(state_folder):
+        argv = list(fleet.site.command(state_folder))
+        at = argv.index("-m")
+        run = f"runpy.run_module({argv[at + 1]!r}, None, '__main__')"
+        argv[at : at + 2] = ["-c", f"import runpy, sys; sys.path[0] = {str(folder)!r}; {run}"]
+        return argv
+
     site = copy.copy(fleet.site)
-    site.command = lambda _: [python, "-c", code, *arguments]
+    site.command = command
     return site
 
 
