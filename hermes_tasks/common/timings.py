@@ -73,6 +73,8 @@ class Timings:
     """How often beat asks the workers to end expired environments."""
     abandoned_after: float = 60
     """An expired environment that no worker has ended for this long is forgotten."""
+    guest_handshake_timeout: float = 10
+    """How long a worker waits for a guest's hello."""
     guest_ping_interval: float = 1
     """How often a worker pings each guest that has open requests."""
     guest_silence_timeout: float = 10

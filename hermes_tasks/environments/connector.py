@@ -5,11 +5,8 @@ import socket
 from contextlib import suppress
 
 from hermes_tasks.backends.base import BackendError
-from hermes_tasks.environments.guest_connection import (
-    HANDSHAKE_TIMEOUT,
-    GuestConnection,
-    GuestDisconnectedError,
-)
+from hermes_tasks.common.timings import TIMINGS
+from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError
 from hermes_tasks.environments.guest_events import GuestEventRouter
 from hermes_tasks.environments.places import BackendProvider
 from hermes_tasks.environments.process_events import ProcessEventWriter
@@ -39,7 +36,7 @@ class GuestConnector:
         router = GuestEventRouter(environment_id, profile, self._provider, self._process_events)
         connection = GuestConnection(stream, router)
         with suppress(GuestDisconnectedError, ProtocolError):
-            refusal = connection.handshake(secret, fencing_token, HANDSHAKE_TIMEOUT)
+            refusal = connection.handshake(secret, fencing_token, TIMINGS.guest_handshake_timeout)
             if refusal is None:
                 return connection
             logger.warning(

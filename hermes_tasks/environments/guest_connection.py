@@ -28,7 +28,6 @@ from hermes_tasks.model.reasons import MOVED_REASONS, call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.protocol import frames
 
-HANDSHAKE_TIMEOUT = 10
 MAX_MISSED_PINGS = 15
 MAX_UNANSWERED_BYTES = frames.MAX_UNANSWERED_BYTES
 MAX_CONTROL_BYTES = 1024 * 1024

@@ -16,7 +16,7 @@ from hermes_tasks.backends.registry import backend_for
 from hermes_tasks.config.terminal import Terminal
 from support.machine import open_folder, stdio_proxies
 from support.services import Fleet
-from support.sessions import Tools
+from support.sessions import Tools, run_until
 from support.sites import Site
 from support.stand_ins.cloud import CREDENTIAL, Box
 from support.stand_ins.conformance import Twin, stands_for
@@ -258,10 +258,12 @@ def test_another_worker_takes_over_from_one_that_was_killed(fleet, site, cloud):
     first = fleet.worker("w", site=site, profiles=PLAIN)
     tools = Tools(fleet.client().session("s"))
     tools.sh("export MARK=same")
+    call = run_until(tools.session, "go", "echo out")
     first.process.kill()
     first.process.wait()
     fleet.worker("w", site=site, profiles=PLAIN)
-    assert tools.sh("echo $MARK") == "same"
+    assert tools.sh("touch go; echo $MARK") == "same"
+    assert call.result(TIMEOUT).value["output"] == "in\nout"
 
 
 @on_both

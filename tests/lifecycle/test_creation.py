@@ -123,7 +123,7 @@ def test_an_environment_that_dies_while_idle_is_evicted_and_its_session_still_cl
 
 @on("local")
 def test_a_guest_that_stops_answering_is_destroyed(fleet, site, sleeper, timings):
-    timings(guest_stop_timeout=2)
+    timings(guest_stop_timeout=2, guest_handshake_timeout=2)
     fleet.worker(profiles=profile())
     call = fleet.client().session("s").submit("terminal", {"command": f"exec {sleeper}"})
     os.kill(guest_of(sleeper).pid, signal.SIGSTOP)

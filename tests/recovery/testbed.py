@@ -69,7 +69,8 @@ class Testbed:
     def start_worker(self, name, **options):
         profiles = self._profiles(is_changed=name != "first")
         self.final_worker = name
-        return self.fleet.worker(name, profiles=profiles, env=self._env, **options)
+        state = name if self.relay else "state"  # only the local backend needs a shared disk
+        return self.fleet.worker(name, profiles=profiles, env=self._env, state=state, **options)
 
     def root(self, profile):
         """Return the root session whose environment the scenarios of a profile share."""

@@ -17,15 +17,12 @@ from hermes_tasks.catalog.sources.plugin import PluginConnector
 from hermes_tasks.catalog.sources.source import Source
 from hermes_tasks.codemode.ticket import issue_ticket
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.network import proxies_with_password
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.sources import McpServer, Plugin
 from hermes_tasks.config.terminal import Terminal
-from hermes_tasks.environments.guest_connection import (
-    HANDSHAKE_TIMEOUT,
-    GuestConnection,
-    GuestDisconnectedError,
-)
+from hermes_tasks.environments.guest_connection import GuestConnection, GuestDisconnectedError
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.listing import Origin
 from hermes_tasks.monitoring.doctor.findings import Check, CheckResult
@@ -83,7 +80,7 @@ def _check_backend(
             raise
         with closing(GuestConnection(stream)) as connection:
             try:
-                refusal = connection.handshake(secret, 1, HANDSHAKE_TIMEOUT)
+                refusal = connection.handshake(secret, 1, TIMINGS.guest_handshake_timeout)
             except GuestDisconnectedError:
                 raise BackendError("Its guest did not answer") from None
     if refusal:
