@@ -1,6 +1,8 @@
 """Tracks which of a program's calls have started, so that none starts again after a change of worker."""
 
+import math
 import threading
+import time
 from collections.abc import Iterable
 
 from hermes_tasks.common.cancellation import CancelScope
@@ -25,6 +27,7 @@ class NestedCallTracker:
         self._last_inherited = last_started or 0
         self._unstarted_ids = frozenset(unstarted_ids)
         self._in_worker: dict[int, CancelScope | None] = {}
+        self._busy_since = math.inf
         self._is_freezing = self._is_frozen = False
         self._lock = threading.Lock()
 
@@ -49,6 +52,8 @@ class NestedCallTracker:
                 return False
             self.last_started = max(self.last_started or 0, self._last_inherited, number)
             if runs_in_worker:
+                if not self._in_worker:
+                    self._busy_since = time.monotonic()
                 self._in_worker[number] = None
             return True
 
@@ -62,6 +67,12 @@ class NestedCallTracker:
         with self._lock:
             self._in_worker.pop(number, None)
 
+    @property
+    def busy_since(self) -> float:
+        """Since when calls have been running in the worker, as a monotonic time, or else infinity."""
+        with self._lock:
+            return self._busy_since if self._is_busy() else math.inf
+
     def freeze(self, *, at_once: bool = False) -> bool:
         """Stop starting calls as soon as none is running in the worker. Return whether that is now."""
         with self._lock:
@@ -70,5 +81,8 @@ class NestedCallTracker:
             return self._try_to_freeze()
 
     def _try_to_freeze(self) -> bool:
-        self._is_frozen = self._is_frozen or all(it and it.is_paused for it in self._in_worker.values())
+        self._is_frozen = self._is_frozen or not self._is_busy()
         return self._is_frozen
+
+    def _is_busy(self) -> bool:
+        return not all(it and it.is_paused for it in self._in_worker.values())

@@ -39,8 +39,11 @@ class Handover:
 
     def _hand_over(self, call_ids: list[str], *, at_once: bool) -> None:
         histories = {it: history for it in call_ids if (history := self._active_calls.histories.get(it))}
-        are_frozen = [it.nested_calls.freeze(at_once=at_once) for it in histories.values()]
-        if not at_once and (len(histories) < len(call_ids) or not all(are_frozen)):
+        if len(histories) < len(call_ids) and not at_once:
+            return
+        # A frozen program stands still while its time runs. So the others go on until the slowest is frozen.
+        trackers = sorted((it.nested_calls for it in histories.values()), key=lambda it: it.busy_since)
+        if not all(it.freeze(at_once=at_once) for it in trackers):
             return
         for history in histories.values():
             if history.nested_calls.last_started and not at_once:

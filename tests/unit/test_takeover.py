@@ -11,13 +11,16 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.environments.executions import CallExecutions
 from hermes_tasks.environments.replies import ProtocolError
+from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.checkpoints import NestedCallLog
 from hermes_tasks.execution.outbox import Outbox
 from hermes_tasks.execution.proposals import ProposalBuffer
+from hermes_tasks.execution.takeover import CallHistory
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.tools.nested_tracker import NestedCallTracker
 from hermes_tasks.tools.partial_reads import PartialReads
+from hermes_tasks.worker.handover import Handover
 
 WORKERS_SECRET = "a-secret-of-the-worker-0123456789"
 ENTRY = {"id": "call.1", "tool": "read_file", "decision": "allow", "status": "ok", "duration": 0.5}
@@ -123,3 +126,13 @@ def test_a_reply_is_kept_until_the_guest_has_it_however_many_it_had_from_earlier
         call(8, replies_received=6)
         calls.on_attached(SimpleNamespace(send=sent_again.append))
     assert [it["number"] for it in sent_again] == [7]
+
+
+def test_a_program_goes_on_while_another_of_its_session_cannot_be_handed_over_yet():
+    active_calls = ActiveCalls()
+    idle, busy = active_calls.histories["idle"], active_calls.histories["busy"] = CallHistory(), CallHistory()
+    busy.nested_calls.begin(1, runs_in_worker=True)
+    Handover(None, str, active_calls)._hand_over(["idle", "busy"], at_once=False)
+    assert idle.nested_calls.begin(1, runs_in_worker=False)
+    busy.nested_calls.end(1)
+    assert not busy.nested_calls.begin(2, runs_in_worker=True)
