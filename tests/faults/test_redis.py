@@ -105,7 +105,7 @@ def test_a_caller_who_leaves_in_an_outage_gets_the_id_or_a_cancel(fleet, sleeper
     eventually(lambda: not sleeper.count())
 
     monkeypatch.setattr(
-        "hermes_tasks.client.polling.EventPoller._tolerate_outage", Mock(side_effect=KeyboardInterrupt)
+        "hermes_tasks.client.polling.EventPoller.tolerate_outage", Mock(side_effect=KeyboardInterrupt)
     )
     with pytest.raises(KeyboardInterrupt):
         call_while_redis_stops()
