@@ -59,9 +59,7 @@ class ProgramCalls:
         context.checkpoints.restore(context, history.body)
         context.nested_calls.inherit(history.last_sent)
         self._nested.count = max(self._nested.count, context.checkpoints.last_number)
-        self._confirmed_count = (
-            history.replies_received
-        )  # the guest's count includes earlier workers' replies
+        self._confirmed_count = history.replies_received  # it includes earlier workers' replies
         self.inherited_seconds = history.seconds
 
     def on_call(self, message: GuestMessage, channel: Channel) -> None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 from hermes_tasks.backends.base import Backend
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.connector import GuestConnector
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import GuestConnection
@@ -18,8 +19,9 @@ from hermes_tasks.store import recovery
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentRecord, EnvironmentStore
 
-HANDSHAKE_ATTEMPTS = 2
-"""One handshake can fail with the transport. If it fails on a new stream too, the guest is at fault."""
+MAX_HANDSHAKES = 6
+"""A handshake can fail with the transport. Only if it fails on one new stream after another is the guest at
+fault. Those that end in silence take long, so there are at most two of them."""
 MIN_DISCONNECT_INTERVAL = 5
 """After a connection that ends sooner, only a call or a sweep reconnects. That prevents a loop."""
 
@@ -124,13 +126,17 @@ class Attacher:
     def _connect(
         self, record: EnvironmentRecord, backend: Backend, fencing_token: int
     ) -> GuestConnection | None:
-        for _ in range(HANDSHAKE_ATTEMPTS):
+        seconds_waited = 0.0
+        for _ in range(MAX_HANDSHAKES):
             stream = backend.attach(record.id)
             if stream is None:
                 return None
-            if connection := self._connector.connect(
+            began = time.monotonic()
+            connection = self._connector.connect(
                 stream, record.id, record.profile, record.secret, fencing_token
-            ):
+            )
+            seconds_waited += time.monotonic() - began
+            if connection is not None or seconds_waited >= 2 * TIMINGS.guest_handshake_timeout:
                 return connection
         return None
 

@@ -110,7 +110,9 @@ class ToolSocket:
                     call = frames.parse(payload)
                     if not isinstance(call["body"], bytes):
                         raise ValueError
-                    self._queued_calls.append((number, str(call["tool"])[:300], call["body"]))
+                    # The worker would take a name that is not valid Unicode for garbage from the guest.
+                    tool = str(call["tool"])[:300].encode(errors="replace").decode()
+                    self._queued_calls.append((number, tool, call["body"]))
                     self._send_calls()
             except (frames.FrameError, KeyError, ValueError):
                 self._callers[number].close()

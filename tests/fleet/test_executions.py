@@ -13,6 +13,8 @@ from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.environments.attacher import MAX_HANDSHAKES, Attacher
+from hermes_tasks.environments.connector import GuestConnector
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.executions import GuestRequest
 from hermes_tasks.environments.guest_connection import GuestConnection
@@ -186,3 +188,19 @@ def test_a_takeover_whose_stream_stalls_does_not_say_that_nothing_was_run(guest,
         environments = SimpleNamespace(resume=lambda *_: nullcontext(reconnecting(guest, silent)))
         with pytest.raises(CallFailedError, match="outcome is unknown"):
             CallHistory().load(None, environments, claimed, CancelScope(), ExitStack())
+
+
+@pytest.mark.parametrize("cuts", [MAX_HANDSHAKES - 1, MAX_HANDSHAKES])
+def test_a_guest_is_blamed_only_if_one_handshake_after_another_fails(backend, guest, cuts):
+    attempts = itertools.count()
+
+    def attach(environment):
+        stream = backend.attach(environment)
+        if next(attempts) < cuts:
+            stream.shutdown(socket.SHUT_RDWR)
+        return stream
+
+    attacher = Attacher(None, None, None, GuestConnector(None, None), None)
+    record = SimpleNamespace(id=SPEC.id, profile=SPEC.profile, secret=SPEC.secret)
+    connection = attacher._connect(record, SimpleNamespace(attach=attach), fencing_token=9)
+    assert (connection is not None) == (cuts < MAX_HANDSHAKES)
