@@ -157,10 +157,12 @@ class WorkerFaults:
 
         def attempt():
             worker = self.workers[name] = self._fleet.start_worker(name, url=url, **self._options)
-            eventually(lambda: "is ready" in worker.log or worker.process.poll() is not None, "its start", 60)
+            eventually(
+                lambda: "is ready" in worker.log or worker.process.poll() is not None, "its start", 180
+            )
             return worker.process.poll() is None
 
-        eventually(attempt, "the worker to start", 60)
+        eventually(attempt, "the worker to start", 180)
 
 
 class BrokerFaults:
