@@ -128,8 +128,8 @@ class Environment:
 def check_still_waiting(cancel_scope: CancelScope, give_up_at: float, loss: str | None) -> None:
     """Raise `CallFailedError` if a call should no longer wait for its environment to be reached."""
     reason = cancel_scope.reason
-    if reason in (*MOVED_REASONS, "session_closed"):  # another worker or the closing call does the rest
-        raise call_error(reason)
+    if reason in MOVED_REASONS or (reason == "session_closed" and loss):
+        raise call_error(str(reason))
     if loss:
         raise environment_lost_error(loss)
     if reason in ("deadline", "shutdown") or time.monotonic() >= give_up_at:

@@ -105,6 +105,8 @@ class GuestRequest(Generic[ReplyT]):
         if kind == "unknown":
             raise _NeverStartedError
         self._channel = channel
+        if kind == "abandoned" and self.cancel_scope.reason == "session_closed":
+            raise call_error("session_closed")
         if kind == "abandoned":
             raise environment_lost_error("was out of reach for too long")
         if kind == "attached":

@@ -1,6 +1,7 @@
 """Decides when an environment is created, reattached, retired and destroyed."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -122,7 +123,8 @@ class Lifecycle:
                     self._keep_for_approval(environment, record)
             elif not record.is_current or record.age_seconds >= record.max_age_seconds:
                 held = self.held.get(record.id)
-                if not (held and held.has_calls) or self._connect(record):  # its calls may need a connection
+                # Its calls may need a connection. Without its secret, the session's closing call ends them.
+                if not (held and held.has_calls and record.secret) or self._connect(record):
                     self._terminate(record, "age")
             elif environment := self._reattach(record):
                 self._expire_if_idle(environment, record)
@@ -262,18 +264,21 @@ class Lifecycle:
         retired = self._records.retire(record.id, reason)
         if retired is None or not retired.is_ours or (backend is None and retired.is_held):
             return  # another worker destroys it, or has done so
-        if held and not held.retire(timeout) and not held.is_lost and not timeout:
+        if held and not held.retire(timeout if held.is_alive else 0) and not held.is_lost and not timeout:
             self._records.hold(record.id, record.lifetime_seconds / 2)
             return
         if retired.has_orphaned_calls and may_answer and not timeout and not (held and held.is_lost):
             return  # each sweep comes back here until they have ended
-        if self.held.pop(record.id, None) and held:
-            held.mark_lost("ended")
+        self.held.pop(record.id, None)
+        # A closed session's call that has no connection ends only once its command is known to be dead.
+        end_calls: Callable[[], object] = partial(held.mark_lost, "ended") if held else lambda: None
+        if reason != "closed":
+            end_calls()
         exit_reply = _request_exit(held) if held else None
         if exit_reply:
             self._save_exit_state(record, exit_reply)
         # After its lifetime without a worker, the guest exits by itself.
-        self._provisioner.destroy(backend, record.id, retry_seconds=record.lifetime_seconds)
+        self._provisioner.destroy(backend, record.id, record.lifetime_seconds, on_destroyed=end_calls)
         if backend and exit_reply and exit_reply.workspace_is_empty and reason != "settings":
             self._remove_unused_workspace(record, backend)
 

@@ -134,7 +134,7 @@ class EnvironmentManager:
             check_still_waiting(cancel_scope, give_up_at, None)
             time.sleep(TIMINGS.reconnect_interval)
         if environment is None:
-            raise call_error("worker_lost")
+            raise call_error("session_closed" if cancel_scope.reason == "session_closed" else "worker_lost")
         try:
             yield environment
         finally:

@@ -82,7 +82,13 @@ class Provisioner:
             raise
         return self._activate(record, backend, connection)
 
-    def destroy(self, backend: Backend | None, environment_id: str, retry_seconds: float = 0) -> None:
+    def destroy(
+        self,
+        backend: Backend | None,
+        environment_id: str,
+        retry_seconds: float = 0,
+        on_destroyed: Callable[[], object] = lambda: None,
+    ) -> None:
         """Destroy an environment and remove its record. Without a backend, only remove the record.
 
         If the backend fails, keep trying in the background for `retry_seconds`.
@@ -90,10 +96,13 @@ class Provisioner:
         try:
             if backend is not None:
                 backend.destroy(environment_id)
+                on_destroyed()
         except Exception as error:  # the record must be removed whatever a backend raises
             logger.warning("The environment %s is left to be removed later. %s.", environment_id, error)
             if backend is not None and retry_seconds:
-                run_in_thread("destroy", partial(_keep_destroying, backend, environment_id, retry_seconds))
+                run_in_thread(
+                    "destroy", partial(_keep_destroying, backend, environment_id, retry_seconds, on_destroyed)
+                )
         self.forget(environment_id)
         # Removing the record marks each background process as lost unless its exit has been stored.
         self._process_events.flush()
@@ -165,13 +174,16 @@ class Provisioner:
         return Environment(activated, backend, connection)
 
 
-def _keep_destroying(backend: Backend, environment_id: str, seconds: float) -> None:
+def _keep_destroying(
+    backend: Backend, environment_id: str, seconds: float, on_destroyed: Callable[[], object]
+) -> None:
     """Destroy an environment once it can be reached. Its commands would run on until the next sweep."""
     started_at = time.monotonic()
     while (waited := time.monotonic() - started_at) < seconds:
         time.sleep(max(TIMINGS.reconnect_interval, waited / 10))
         with suppress(BackendError):
             backend.destroy(environment_id)
+            on_destroyed()
             return
 
 

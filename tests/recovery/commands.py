@@ -90,9 +90,11 @@ def _close_in_the_gap(stage, tools):
     call = keep_busy(tools.session, stage.sleeper)
     yield
     closed = stage.in_background(tools.session.close)
+    ended = stage.in_background(lambda: (call.result(3 * TIMEOUT), stage.sleeper.count()))
     yield
     closed.result(2 * TIMEOUT)
     assert outcome_of(call) == ("cancelled", "cancelled")
+    assert ended.result(TIMEOUT)[1] <= 1, "The call was reported as cancelled while its command ran."
     eventually(lambda: not stage.sleeper.count(), "its command and its background process to be killed")
 
 
