@@ -14,8 +14,9 @@ from contextlib import ExitStack, closing
 from functools import cache
 
 from hermes_tasks.common.threads import run_in_thread
+from hermes_tasks.store.audit import AuditReader
 from support.catalog import plain
-from support.guarding import ASKS, audit
+from support.guarding import ASKS
 from support.machine import ROOT, Sleeper, need
 from support.relay import Relay
 from support.sessions import Tools
@@ -78,7 +79,8 @@ class Testbed:
             return self._roots(profile)
 
     def audit(self, call):
-        return audit(self.fleet, "--call", call.id)
+        entries = AuditReader(self.client._context.store, None, None).read()
+        return [it for it in entries if it["id"].startswith(call.id)]
 
     def run(self, scenarios, fault, prepare=lambda: None):
         """Take the scenarios through a fault, which is a generator with a `yield` for the gap.
