@@ -100,7 +100,7 @@ def go_away_and_return(testbed, go, come_back):
 def test_a_worker_is_frozen_and_continues(testbed, choose):
     send = testbed.start_worker("first").process.send_signal
     fault = go_away_and_return(testbed, lambda: send(signal.SIGSTOP), lambda: send(signal.SIGCONT))
-    testbed.run(choose(LOST_WORKER, on=("local",)), fault)
+    testbed.run(choose(LOST_WORKER, on=()), fault)
 
 
 @on("local")
@@ -146,7 +146,7 @@ def test_the_connections_are_cut(testbed, choose):
         testbed.relay.mend()
 
     worker = testbed.start_worker("first")
-    testbed.run(choose(NO_RECOVERY, on=("docker", "ssh")), fault())
+    testbed.run(choose(NO_RECOVERY, on=("ssh",)), fault())
 
 
 @on("docker", "ssh")
