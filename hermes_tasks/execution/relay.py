@@ -16,6 +16,7 @@ from hermes_tasks.environments.guest_connection import Channel, GuestMessage, Li
 from hermes_tasks.environments.replies import ProtocolError, ReplyT
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.protocol import frames
 from hermes_tasks.protocol.channels import INITIAL_WINDOW_BYTES, WINDOW_BYTES, ChannelError, parse_packets
 from hermes_tasks.store.mailbox import Address, Envelope, Heartbeat, Kind
 from hermes_tasks.tools.context import ToolContext
@@ -143,6 +144,7 @@ class _Relay(_ClientWatch):
         if kind == "packets" and isinstance(payload, bytes | bytearray):
             self._check(payload)
             self._publish(payload)
+            frames.recycle(payload)
         elif kind != "wake" and self._listener is not None:
             self._listener(message, channel)
         while self._for_guest:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import struct
+from collections import deque
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ MAX_CALL_BYTES = 17 * 1024 * 1024
 """The largest tool call that a program can send. The worker applies the exact limit, which is lower."""
 MAX_UNANSWERED_BYTES = 18 * 1024 * 1024
 """The total size of one program's calls that the worker has not answered. The guest queues further calls."""
+_spare_buffers: deque[bytearray] = deque(maxlen=8)
 
 
 class FrameError(Exception):
@@ -75,6 +78,22 @@ def parse(payload: bytes) -> dict[str, Any]:
     return {**message, "body": body} if has_body else message
 
 
+def recycle(payload: object) -> None:
+    """Let any `FrameReader` overwrite a payload of packets that nothing refers to any more.
+
+    A worker maps each large buffer afresh, and the page faults would cost as much as relaying its bytes.
+    """
+    if isinstance(payload, bytearray) and len(payload) > MAX_FRAME_BYTES:
+        _spare_buffers.append(payload)
+
+
+def _take_buffer(length: int) -> bytearray:
+    with suppress(IndexError):
+        if length > MAX_FRAME_BYTES and len(spare := _spare_buffers.pop()) == length:
+            return spare
+    return bytearray(length)
+
+
 class FrameReader:
     """Splits received bytes into frames. Each is a channel, a payload and a kind."""
 
@@ -110,7 +129,7 @@ class FrameReader:
             if len(self._buffer) < end:
                 if kind == PACKETS:
                     start, self._buffer = memoryview(self._buffer)[HEADER.size :], bytearray()
-                    self._packets = (channel, bytearray(length))
+                    self._packets = (channel, _take_buffer(length))
                     self.unfilled = memoryview(self._packets[1])
                     self.unfilled[: len(start)] = start
                     self.unfilled = self.unfilled[len(start) :]

@@ -15,12 +15,12 @@ from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.protocol import frames
 from support.docker_site import backend_on
-from support.machine import descendants, guest_of
+from support.machine import ENVIRONMENT_ID, descendants, guest_of
 from support.sessions import Tools, keep_busy, outcome_of, profile
 from support.sites import on
 from support.waiting import TIMEOUT, eventually
 
-SPEC = Spec("one", "session", "default", print, "the-sessions-secret", {}, linger_seconds=60)
+SPEC = Spec(ENVIRONMENT_ID, "session", "default", print, "the-sessions-secret", {}, linger_seconds=60)
 # An operation that the tests add to the guest's source. It raises in a timer, or at once.
 FAULTY = """
 def _fail(self, request):

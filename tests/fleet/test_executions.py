@@ -21,9 +21,10 @@ from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.replies import ActivityReply, ExecutionList, InfoReply, JobResult
 from hermes_tasks.execution.takeover import CallHistory
 from hermes_tasks.model.result import CallFailedError
+from support.machine import ENVIRONMENT_ID
 from support.waiting import TIMEOUT, eventually
 
-SPEC = Spec("one", "session", "default", print, "secret", {}, linger_seconds=60)
+SPEC = Spec(ENVIRONMENT_ID, "session", "default", print, "secret", {}, linger_seconds=60)
 LAST_KINDS = ("done", "failed", "stopped", "unknown", "abandoned")
 
 
@@ -132,7 +133,7 @@ def test_a_worker_that_attaches_for_another_call_does_not_keep_an_execution_aliv
 
 
 def test_a_guest_that_does_not_linger_still_waits_for_its_executions(backend, sleeper):
-    guest = Guest(backend, Spec("one", "session", "default", print, "secret", {}, linger_seconds=0))
+    guest = Guest(backend, Spec(SPEC.id, "session", "default", print, "secret", {}, linger_seconds=0))
     guest.start(f"echo started; {sleeper}", until=["output"])
     guest.connection.close()
     assert guest.connection.ended.wait(TIMEOUT)
@@ -183,7 +184,7 @@ def test_a_cancel_gets_through_a_second_fault_of_the_transport(guest, sleeper, t
 def test_a_takeover_whose_stream_stalls_does_not_say_that_nothing_was_run(guest, sleeper, timings):
     timings(guest_stop_timeout=0.2, reconnect_interval=0.01)
     guest.start(f"echo started; {sleeper}", until=["output"])
-    claimed = SimpleNamespace(id="call", takeover=SimpleNamespace(environment="one", reattach_seconds=0.1))
+    claimed = SimpleNamespace(id="call", takeover=SimpleNamespace(environment=SPEC.id, reattach_seconds=0.1))
     with silent_connection() as silent:
         environments = SimpleNamespace(resume=lambda *_: nullcontext(reconnecting(guest, silent)))
         with pytest.raises(CallFailedError, match="outcome is unknown"):

@@ -16,10 +16,10 @@ from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.replies import InfoReply, JobResult
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.protocol import frames
-from support.machine import descendants
+from support.machine import ENVIRONMENT_ID, descendants
 from support.waiting import TIMEOUT, eventually
 
-SPEC = Spec("one", "session", "default", print, "secret", {}, linger_seconds=60)
+SPEC = Spec(ENVIRONMENT_ID, "session", "default", print, "secret", {}, linger_seconds=60)
 OUTPUT = {"live_bytes": 0, "keep_bytes": 1000}
 
 

@@ -20,9 +20,10 @@ from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.replies import InfoReply
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.protocol import frames
+from support.machine import ENVIRONMENT_ID
 from support.waiting import TIMEOUT, eventually
 
-SPEC = Spec("one", "session", "default", print, "secret", {}, linger_seconds=60)
+SPEC = Spec(ENVIRONMENT_ID, "session", "default", print, "secret", {}, linger_seconds=60)
 DATA = random.Random(3).randbytes(9_000_000)
 
 

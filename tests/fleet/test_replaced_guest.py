@@ -12,9 +12,10 @@ from hermes_tasks.config.state import StateFolder
 from hermes_tasks.config.terminal import Terminal
 from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.model.result import Message
+from support.machine import ENVIRONMENT_ID
 from support.waiting import TIMEOUT
 
-SPEC = Spec("one", "session", "default", print, "secret", {}, linger_seconds=60)
+SPEC = Spec(ENVIRONMENT_ID, "session", "default", print, "secret", {}, linger_seconds=60)
 
 
 class Reply(Message, extra="allow"):

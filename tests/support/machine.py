@@ -18,6 +18,8 @@ from support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "hermes_tasks"]
+ENVIRONMENT_ID = f"test-{os.getpid()}"
+"""For a guest that a test starts itself. It names a cgroup, which parallel tests must not share."""
 
 
 def missing(what):

@@ -76,7 +76,8 @@ class _Link:
             task.cancel()
         if state == "cut":
             for writer in self.writers:
-                writer.transport.abort()
+                with suppress(AttributeError):  # asyncio raises that if the transport has closed already
+                    writer.transport.abort()
 
     async def copy(self, reader, writer):
         with suppress(OSError):

@@ -55,6 +55,11 @@ class Worker:
         process = psutil.Process(self.process.pid)
         return process.num_fds() - sum(it.raddr[1:] == (redis_port,) for it in process.net_connections("tcp"))
 
+    def list_descriptors(self):
+        """Return what each open descriptor refers to, for a failure's message."""
+        folder = f"/proc/{self.process.pid}/fd"
+        return sorted(os.path.realpath(f"{folder}/{it}").rpartition("/fd/")[2] for it in os.listdir(folder))
+
     def stop(self):
         self.process.terminate()
         return self.process.wait(TIMEOUT)

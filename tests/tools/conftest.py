@@ -86,7 +86,9 @@ def sessions_that_leak_nothing(shared_fleet, site):
     eventually(lambda: not descendants() - processes, "the session's processes to end")
     eventually(
         lambda: worker.descriptors(port) <= descriptors + site.pooled_connections,
-        "the worker to close its descriptors",
+        lambda: (
+            f"the worker to close its descriptors, of which it had {descriptors}: {worker.list_descriptors()}"
+        ),
     )
     assert list_resources() <= resources_before
     assert redis.eval(KEYS_THAT_NEVER_EXPIRE, 0, "hermes*") == []

@@ -60,3 +60,17 @@ def test_unfinished_messages_are_bounded_across_channels():
     assert decoder.feed(starts[0] + starts[1]) == []
     with pytest.raises(frames.FrameError):
         decoder.feed(starts[2])
+
+
+def test_a_recycled_payload_is_reused_and_wholly_overwritten():
+    def receive(payload):
+        reader, frame = frames.FrameReader(), frames.encode_packets(1, payload)
+        ((_, received, _),) = [*reader.feed(frame[:100]), *reader.feed(frame[100:])]
+        return received
+
+    size = 2 * frames.MAX_FRAME_BYTES
+    frames.recycle(first := receive(b"a" * size))
+    second = receive(b"b" * size)
+    assert (second is first, second) == (True, b"b" * size)
+    frames.recycle(second)
+    assert receive(b"c" * (size - 1)) == b"c" * (size - 1)
