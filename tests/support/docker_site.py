@@ -26,7 +26,8 @@ IMAGE = "hermes-tasks-test:1"
 
 class Docker(Site):
     pool = "docker"
-    pooled_connections = 12
+    pooled_connections = 28
+    """The SDK keeps a connection for each of its last 25 URLs, and a few more for concurrent requests."""
 
     def start(self):
         need_root("a container daemon")
