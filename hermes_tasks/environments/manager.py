@@ -181,9 +181,9 @@ class EnvironmentManager:
     ) -> Environment:
         """Return the session's environment, with this call counted as running in it.
 
-        The call's record then names that environment. The claim has seen to that, unless it has changed.
+        The call's record then names that environment. Usually the claim has seen to that.
         """
-        recorded = call.takeover.environment if call.takeover else call.session.environment
+        recorded = call.environment
         environment = self._lifecycle.held.get(call.session.environment or "")
         if not (
             environment is not None

@@ -59,10 +59,10 @@ class CallHistory:
         logger.info("Taking over the call %s.", claimed.id)
         takeover = claimed.takeover
         assert takeover is not None
-        if takeover.environment is not None:
+        if claimed.environment is not None:
             timeout = max(takeover.reattach_seconds, TIMINGS.guest_stop_timeout)
             with ExitStack() as in_use:
-                resumed = environments.resume(takeover.environment, cancel_scope, time.monotonic() + timeout)
+                resumed = environments.resume(claimed.environment, cancel_scope, time.monotonic() + timeout)
                 environment = in_use.enter_context(resumed)
                 if ids := _list_executions(environment, claimed.id, timeout):
                     self.executions, self.environment = CallExecutions(ids, environment), environment

@@ -99,8 +99,6 @@ class Takeover(Message):
 
     first_attempt: str
     """The `attempt` of the claim that started the call."""
-    environment: str | None = None
-    """The id of the only environment in which the call can have started anything."""
     reattach_seconds: float
     notices: list[str] = []
     unstarted_ids: list[str] = []
@@ -124,6 +122,8 @@ class ClaimedCall(Message):
     lease: str
     attempt: str
     """A random token that identifies this claim. No guest learns it."""
+    environment: str | None = None
+    """The environment that the call's record names. It must name any other before the call uses that."""
     takeover: Takeover | None = None
     resumption: Resumption | None = None
     profile: str

@@ -184,7 +184,7 @@ def test_a_cancel_gets_through_a_second_fault_of_the_transport(guest, sleeper, t
 def test_a_takeover_whose_stream_stalls_does_not_say_that_nothing_was_run(guest, sleeper, timings):
     timings(guest_stop_timeout=0.2, reconnect_interval=0.01)
     guest.start(f"echo started; {sleeper}", until=["output"])
-    claimed = SimpleNamespace(id="call", takeover=SimpleNamespace(environment=SPEC.id, reattach_seconds=0.1))
+    claimed = SimpleNamespace(id="call", environment=SPEC.id, takeover=SimpleNamespace(reattach_seconds=0.1))
     with silent_connection() as silent:
         environments = SimpleNamespace(resume=lambda *_: nullcontext(reconnecting(guest, silent)))
         with pytest.raises(CallFailedError, match="outcome is unknown"):

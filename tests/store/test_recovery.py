@@ -36,7 +36,7 @@ def test_a_dead_workers_call_is_taken_over_once(broker, session, first, environm
     assert elsewhere.claim(call_id) == other.claim(call_id) == first.claim(call_id) == "passed_on"
 
     claimed = chosen.claim(call_id, "second attempt")
-    assert (claimed.takeover.environment, claimed.takeover.first_attempt) == (environment.id, "first")
+    assert (claimed.environment, claimed.takeover.first_attempt) == (environment.id, "first")
     assert claimed.takeover.unstarted_after is None
     assert chosen.claim(call_id, "second attempt").takeover == claimed.takeover
     assert other.claim(call_id, "third attempt") == "gone"
@@ -127,9 +127,9 @@ def test_only_the_calls_worker_records_its_environment(broker, session, first, e
     assert not recovery.record_environment(broker.store, unused, "late")
 
     second = broker.worker("second")
-    takeover = second.claim(claimed.id).takeover
-    assert (takeover.environment, takeover.notices) == ("new", ["It was restarted."])
-    assert second.claim(unused.id).takeover.environment is None
+    taken = second.claim(claimed.id)
+    assert (taken.environment, taken.takeover.notices) == ("new", ["It was restarted."])
+    assert second.claim(unused.id).environment is None
 
 
 def test_a_retired_environment_stays_for_its_orphan(broker, session, first, environment):
@@ -182,3 +182,13 @@ def test_the_audit_entries_of_nested_calls_are_kept_for_a_takeover(broker, sessi
     first.report(call_id, (1, "audit", json.dumps(started)), (2, "audit", json.dumps(ended)))
     first.leave()
     assert recovery.read_audit_entries(broker.store, call_id) == {started["id"]: started, ended["id"]: {}}
+
+
+def test_a_claim_names_the_environment_only_for_its_holder(broker, session, first, environment):
+    assert first.claim(broker.submit(session)).environment == environment.id
+    first.leave()
+    second = broker.worker("second", reattach_seconds=60)
+    claimed = second.claim(broker.submit(session))
+    assert (claimed.session.environment, claimed.environment) == (environment.id, None)
+    second.leave()
+    assert broker.worker("third").claim(claimed.id).environment is None

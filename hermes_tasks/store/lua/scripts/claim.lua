@@ -38,7 +38,11 @@ local function assign_call(...)
 end
 
 local function mark_running(call, root)
-  local environment_field = root.environment and {'environment', root.environment} or {}
+  -- Any worker but the holder must attach first, and records the environment then. If the record named it
+  -- earlier, the call would be lost along with an environment that it had never used.
+  local is_holder = root.environment
+    and redis.pcall('HGET', key('environment', root.environment), 'holder') == lease
+  local environment_field = is_holder and {'environment', root.environment} or {}
   local worker = assign_call('state', 'running', 'started', call.started or now, unpack(environment_field))
   redis.call('EXPIRE', call_key, UNFINISHED_TTL)
   if not call.resumed then
@@ -57,12 +61,11 @@ end
 
 -- Return what a worker needs to take the call over, as a `Takeover` of store/calls.py.
 local function describe_takeover()
-  local call = read_fields(call_key, 'first_attempt', 'environment', 'notices', 'unstarted', 'reattach_ms')
+  local call = read_fields(call_key, 'first_attempt', 'notices', 'unstarted', 'reattach_ms')
   local unstarted = cjson.decode(call.unstarted)
   return {
     first_attempt = call.first_attempt,
     reattach_seconds = call.reattach_ms / 1000,
-    environment = call.environment or nil,
     notices = call.notices and call.notices ~= '[]' and cjson.decode(call.notices) or nil,
     unstarted_ids = unstarted.ids,
     unstarted_after = unstarted.after,
@@ -89,6 +92,7 @@ local function build_reply(call, root, lineage)
     other_copies = call.other_copies and cjson.decode(call.other_copies) or nil,
     waited_seconds = math.max(0, now - call.created) / 1000,
     seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,
+    environment = read_field(call_key, 'environment') or nil,
     takeover = call.lost_at and describe_takeover() or nil,
     resumption = call.resumed and describe_resumption(call) or nil,
     session = {
