@@ -89,8 +89,12 @@ class Attacher:
         return record.holder == self._records.lease()
 
     def was_taken_over(self, record: EnvironmentRecord) -> bool:
-        """Return whether this worker has a connection from before the environment's holder changed."""
-        return record.id in self.held and not self.is_holder(record)
+        """Return whether this worker has an unused connection from before the environment's holder changed.
+
+        If calls are using it, the other holder has not lasted, and they need a new connection instead.
+        """
+        held = self.held.get(record.id)
+        return held is not None and not held.has_calls and not self.is_holder(record)
 
     def find_backend(self, record: EnvironmentRecord) -> Backend | None:
         """Return a backend that reaches the environment's place, preferably with its profile's settings."""

@@ -185,7 +185,8 @@ class Lifecycle:
         Raises `BackendError`, and leaves the environment alone, if it cannot be reached.
         """
         held = self.held.get(record.id)
-        if held and held.is_alive:
+        # The connection is still open if another worker became the holder and died before attaching.
+        if held and held.is_alive and self._attacher.is_holder(record):
             return held
         backend = self._attacher.find_backend(record)
         fault = held.connection.fault if held and self._attacher.is_holder(record) else None

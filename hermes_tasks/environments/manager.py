@@ -187,6 +187,7 @@ class EnvironmentManager:
         environment = self._lifecycle.held.get(call.session.environment or "")
         if not (
             environment is not None
+            and environment.record.id == recorded  # otherwise this worker may not be its holder
             and environment.record.fingerprint == settings.fingerprint
             and not self._replacer.is_due(environment)  # `Lifecycle.obtain` replaces its guest
             and environment.enter()
