@@ -41,7 +41,7 @@ local function mark_running(call, root)
   -- Any worker but the holder must attach first, and records the environment then. If the record named it
   -- earlier, the call would be lost along with an environment that it had never used.
   local is_holder = root.environment
-    and redis.pcall('HGET', key('environment', root.environment), 'holder') == lease
+    and (redis.pcall('HGET', key('environment', root.environment), 'holder') or lease) == lease
   local environment_field = is_holder and {'environment', root.environment} or {}
   local worker = assign_call('state', 'running', 'started', call.started or now, unpack(environment_field))
   redis.call('EXPIRE', call_key, UNFINISHED_TTL)
