@@ -1,0 +1,29 @@
+"""The errors of the snapshot store. A model may read their messages, so they hold no location or key."""
+
+
+class SnapshotStoreError(Exception):
+    """The store could not do what was asked."""
+
+
+class StoreUnavailableError(SnapshotStoreError):
+    """The store is down, full or too slow, or it refuses the worker. A later attempt may succeed."""
+
+
+class DamagedObjectError(SnapshotStoreError):
+    """An object is missing, or does not match its hash."""
+
+    def __init__(self, key: str, problem: str = "is damaged") -> None:
+        super().__init__(key, problem)
+        self.key = key
+        """The object's name within the store."""
+        self._problem = problem
+
+    def __str__(self) -> str:
+        return f"The object {self.key} in the store {self._problem}"
+
+
+class MissingObjectError(DamagedObjectError):
+    """An object does not exist."""
+
+    def __init__(self, key: str, problem: str = "is missing") -> None:
+        super().__init__(key, problem)

@@ -1,0 +1,69 @@
+"""The records in the snapshot store. They are stored as JSON, under these field names.
+
+Times are Unix seconds on Redis's clock, so that records from different workers can be compared.
+"""
+
+from typing import Any, Literal
+
+from hermes_tasks.model.result import Message
+
+Part = Literal["workspace", "home"]
+
+
+class ChunkRef(Message):
+    """Names a chunk: the id of the pack that holds it, and the SHA-256 of its bytes, both in hexadecimal."""
+
+    pack: str
+    hash: str
+
+
+class Tree(Message):
+    """A folder and everything in it."""
+
+    manifest: ChunkRef
+    digest: str
+    """Equal for equal trees, whichever packs hold their chunks."""
+    size: int
+    """The bytes in its files."""
+    entries: int
+    path: str
+    """Where the folder was, as the guest saw it."""
+    skipped: list[str] = []
+    """Some of the paths that could not be read. If there are any, the tree is not a full copy."""
+
+
+class Contents(Message):
+    """What a save or a snapshot keeps of a session. A part is None if it was not kept."""
+
+    workspace: Tree | None = None
+    home: Tree | None = None
+    shells: dict[str, Any] | None = None
+    """The directories and exported variables, as the guest's `export_shells` returns them."""
+
+
+class SnapshotRecord(Message):
+    """A snapshot, which a user can list and restore."""
+
+    id: str
+    name: str | None
+    time: float
+    contents: Contents
+
+
+class Head(Message):
+    """A session's latest save, from which its next environment starts."""
+
+    generation: int
+    """Issued by Redis, only to the worker that may move the head. The highest one is the head."""
+    time: float
+    """When the contents began to be read."""
+    place: str | None
+    """The place whose copy continues from this save, and so may be newer. Any other copy is stale."""
+    is_final: bool
+    """Whether nothing has run in the session since."""
+    profile: str | None
+    """It and `name` are None for a workspace whose session Redis does not know."""
+    name: str | None
+    labels: dict[str, str] = {}
+    retention_seconds: float
+    contents: Contents
