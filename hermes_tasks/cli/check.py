@@ -21,13 +21,13 @@ def check(command: str | None, jsonl: bool, profile: str, config: str | None) ->
     """Say whether a profile allows a shell command, asks about it or blocks it. It is not run."""
     from hermes_tasks.common.cancellation import CancelScope
     from hermes_tasks.common.payload import Payload
-    from hermes_tasks.config.snapshot import load_snapshot
+    from hermes_tasks.config.worker_config import load_worker_config
     from hermes_tasks.policy.commands.bounded import BoundedGuard, GuardInput
     from hermes_tasks.policy.findings import most_severe
 
     if jsonl == (command is not None):
         raise click.UsageError("Give either one command, in quotes, or --jsonl.")
-    guard = BoundedGuard(load_snapshot(config, {"profiles": [profile]}).served[profile].profile, {})
+    guard = BoundedGuard(load_worker_config(config, {"profiles": [profile]}).served[profile].profile, {})
     for each in _read_commands(sys.stdin.buffer) if command is None else [command]:
         subject = GuardInput("shell", Payload(each.encode(errors="replace")))
         decision, reason, *_ = most_severe(guard.check(subject, str, CancelScope()))

@@ -3,8 +3,8 @@
 import fcntl
 import os
 
-from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.model.errors import ConfigError
 
 
@@ -13,7 +13,7 @@ def get_default_cwd(config: str | None, profile: str) -> str | None:
 
     The path is relative because an embedded worker starts in the same folder as this process.
     """
-    served = load_snapshot(config).served.get(profile)
+    served = load_worker_config(config).served.get(profile)
     if served is None:
         return None
     terminal = served.profile.terminal

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.embedded.persistence import Persistence
 from hermes_tasks.embedded.stack import EmbeddedStack
 from hermes_tasks.embedded.up_folder import Addresses, UpFolder
@@ -45,7 +45,7 @@ class UpStack:
         """Lock the state folder and choose the addresses. Only a first run uses `new_flower_login`."""
         self._config = options.config
         self._warn = warn
-        self.profiles = list(load_snapshot(options.config).served)
+        self.profiles = list(load_worker_config(options.config).served)
         self.worker_names = [f"worker-{number + 1}" for number in range(options.workers)]
         self.state = StateFolder.open(options.state_dir)
         with _reporting_file_errors():

@@ -10,7 +10,7 @@ from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.config.session_env import SessionEnv, resolve_session_env
 from hermes_tasks.config.settings import ProfileSettings
-from hermes_tasks.config.snapshot import ConfigSnapshot
+from hermes_tasks.config.worker_config import WorkerConfig
 from hermes_tasks.masking.masker import NO_MASK, Masker
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.monitoring.logs import mask_in_logs
@@ -58,8 +58,8 @@ class LoadedConfig:
     the log's masking and to the tool sources.
     """
 
-    def __init__(self, snapshot: ConfigSnapshot, services: WorkerServices) -> None:
-        served, built_in_tools = snapshot.served, services.built_in_tools.values()
+    def __init__(self, worker_config: WorkerConfig, services: WorkerServices) -> None:
+        served, built_in_tools = worker_config.served, services.built_in_tools.values()
         tool_manifests = {name: build_manifest(it, built_in_tools) for name, it in served.items()}
 
         @lru_cache(1024)
@@ -74,14 +74,14 @@ class LoadedConfig:
         def get_env(profile: str, env_json: str) -> SessionEnv:
             return resolve_session_env(served[profile], env_json)
 
-        self.snapshot = snapshot
+        self.worker_config = worker_config
         self.tool_manifests = tool_manifests
         self.maskers = {name: _make_masker(it, services) for name, it in served.items()}
         self._get_scope = get_scope
         self._get_policy = get_policy
         self._get_env = get_env
-        mask_in_logs(services.secrets, *(it.secrets for it in snapshot.served.values()))
-        for warning in snapshot.warnings:
+        mask_in_logs(services.secrets, *(it.secrets for it in worker_config.served.values()))
+        for warning in worker_config.warnings:
             logger.warning("%s", warning)
         services.source_manager.apply_profiles({name: it.profile for name, it in served.items()})
 
@@ -99,9 +99,9 @@ class LoadedConfig:
 
     def settings(self, profile: str) -> ProfileSettings:
         """Return a profile's settings. Raise `CallFailedError` if this worker does not serve the profile."""
-        if profile not in self.snapshot.served:
+        if profile not in self.worker_config.served:
             raise call_error("no_worker", started=False)
-        return self.snapshot.served[profile]
+        return self.worker_config.served[profile]
 
 
 def _make_masker(settings: ProfileSettings, services: WorkerServices) -> Masker:

@@ -47,7 +47,7 @@ class ShellCommand:
     ) -> None:
         self.pty: bool = request.arguments["pty"]
         self.cwd = shell.workdir(request.arguments["workdir"], request.notices)
-        self.snapshot = shell.snapshot(pty=self.pty)
+        self.start_state = shell.start_state(pty=self.pty)
         self.input: Pipe | None = None
         self._state: Pipe | None = None
         self._saved = bytearray()
@@ -62,11 +62,11 @@ class ShellCommand:
             else:
                 self.output, stdout = child_fds.output(on_output)
                 self.input, stdin = (None, child_fds.devnull()) if foreground else child_fds.input()
-            text = self.snapshot.build_script_input(request.arguments["command"].encode())
+            text = self.start_state.build_script_input(request.arguments["command"].encode())
             fds = {0: stdin, 1: stdout, 2: stdout, COMMAND_FD: child_fds.memory_file(text)}
             if foreground:
                 self._state, fds[STATE_FD] = child_fds.output(self._save)
-            env = {**self.snapshot.variables, "PWD": self.cwd}
+            env = {**self.start_state.variables, "PWD": self.cwd}
             self.job = runner.run({"argv": argv, "env": env, "cwd": self.cwd, "pty": self.pty}, fds)
             self.job.tags = (shell, request.arguments.get("parent"))
         request.notices += shell.startup_notices
@@ -94,7 +94,7 @@ def run(runner: JobRunner, shell: ShellState, request: Request) -> None:
         saved = command.read_saved_state()
         if not foreground.stopped:
             cwd = None if request.arguments["workdir"] else command.cwd
-            was_saved = shell.apply_saved_state(saved, command.snapshot, request.notices, cwd=cwd)
+            was_saved = shell.apply_saved_state(saved, command.start_state, request.notices, cwd=cwd)
             if not was_saved and re.search(r"\b(cd|export|source)\s", request.arguments["command"]):
                 request.notices.append(
                     "The shell ended abruptly, so its directory and variables were not kept."

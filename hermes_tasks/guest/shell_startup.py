@@ -152,7 +152,7 @@ def _source(
     for timer in timers:
         timer.cancel()
     shell.apply_saved_state(
-        command.read_saved_state(), command.snapshot, shell.startup_notices, cwd=None, all_variables=True
+        command.read_saved_state(), command.start_state, shell.startup_notices, cwd=None, all_variables=True
     )
 
 

@@ -78,7 +78,7 @@ _QUOTED = rb""" "[^"\\]*(?:\\.[^"\\]*)*" | \$'[^'\\]*(?:\\.[^'\\]*)*' """
 _EXPORT = re.compile(rb"^(?:declare\ -\w+|export)\ (\w+)=(%s)$" % _QUOTED, re.M | re.S | re.X)
 
 
-class ShellSnapshot:
+class StartState:
     """The variables and definitions that a command starts with."""
 
     def __init__(self, variables: dict[str, str], defined: Definitions) -> None:
@@ -147,8 +147,8 @@ class ShellState:
         self._session_variables = saved["session_variables"]
         self.definitions, self.startup_notices = saved["definitions"], saved["startup_notices"]
 
-    def snapshot(self, *, pty: bool) -> ShellSnapshot:
-        return ShellSnapshot(
+    def start_state(self, *, pty: bool) -> StartState:
+        return StartState(
             {**({"TERM": DEFAULT_TERM} if pty else {}), **self.variables}, dict(self.definitions)
         )
 
@@ -217,7 +217,7 @@ class ShellState:
     def apply_saved_state(
         self,
         saved: bytes,
-        before: ShellSnapshot,
+        before: StartState,
         notices: list[str],
         *,
         cwd: str | None,

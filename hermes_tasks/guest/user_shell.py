@@ -61,8 +61,8 @@ class UserShell:
     def _start(self, shell: ShellState, on_failure: ExitStack) -> tuple[Job, list[int]]:
         """Start bash. Return its job, and the guest's ends of its two outputs or three of its terminal."""
         terminal, script = self._request.arguments["terminal"], self._request.arguments["script"]
-        cwd, snapshot = shell.cwd([], peek=True), shell.snapshot(pty=False)
-        argv, env = [shell.bash(), "--norc"], {**snapshot.variables, "PWD": cwd}
+        cwd, start_state = shell.cwd([], peek=True), shell.start_state(pty=False)
+        argv, env = [shell.bash(), "--norc"], {**start_state.variables, "PWD": cwd}
         ends: list[int] = []
 
         def keep(fd: int) -> None:
@@ -92,7 +92,7 @@ class UserShell:
                     fds[number] = child_fds.own(writer)
                 argv += ["-c", BACKGROUND_SCRIPT, "bash"]
             code = _PREPARE if terminal else script
-            fds[COMMAND_FD] = child_fds.memory_file(snapshot.build_script_input(code.encode()))
+            fds[COMMAND_FD] = child_fds.memory_file(start_state.build_script_input(code.encode()))
             return self._runner.run({"argv": argv, "env": env, "cwd": cwd, "pty": bool(terminal)}, fds), ends
 
     def _resize(self) -> None:

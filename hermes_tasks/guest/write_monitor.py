@@ -16,7 +16,7 @@ MIN_BLAMED_BYTES = 64 * 1024
 
 
 class JobActivity:
-    """A snapshot of a job's I/O. Its `signature` changes whenever one of the job's processes runs."""
+    """A sample of a job's I/O. Its `signature` changes whenever one of the job's processes runs."""
 
     def __init__(self, job: Job) -> None:
         self.written = 0

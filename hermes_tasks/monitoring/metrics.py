@@ -84,12 +84,12 @@ class StateMetrics(Collector):
         self._store = Store(worker.address, connections=1, reply_timeout=REPLY_TIMEOUT)
 
     def collect(self) -> Iterator[Metric]:
-        snapshot = self._worker.get_config()
-        backends = {name: it.profile.terminal.backend for name, it in snapshot.served.items()}
-        yield _gauge("concurrency", "Calls in hand at which it is full.", "", {(): snapshot.concurrency})
+        worker_config = self._worker.get_config()
+        backends = {name: it.profile.terminal.backend for name, it in worker_config.served.items()}
+        yield _gauge("concurrency", "Calls in hand at which it is full.", "", {(): worker_config.concurrency})
         yield from self._worker_metrics(backends)
         try:
-            broker = metrics.read(self._store, self._worker.queue, backends, snapshot.others)
+            broker = metrics.read(self._store, self._worker.queue, backends, worker_config.others)
         except HermesTasksError:
             broker = None
         yield _gauge("broker_up", "Whether Redis answered this scrape.", "", {(): broker is not None})

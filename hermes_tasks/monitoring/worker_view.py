@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Protocol
 
-from hermes_tasks.config.snapshot import ConfigSnapshot
+from hermes_tasks.config.worker_config import WorkerConfig
 from hermes_tasks.model.address import BrokerAddress
 
 Health = Literal["ok", "starting", "stopping", "no broker", "stuck"]
@@ -17,7 +17,7 @@ class WorkerView(Protocol):
 
     def get_health(self) -> Health: ...
 
-    def get_config(self) -> ConfigSnapshot: ...
+    def get_config(self) -> WorkerConfig: ...
 
     def count_running_calls(self) -> int: ...
 

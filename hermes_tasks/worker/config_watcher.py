@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hermes_tasks.config.loading import ConfigReader, ConfigSource
-from hermes_tasks.config.snapshot import ConfigSnapshot, has_changed, load_snapshot
+from hermes_tasks.config.worker_config import WorkerConfig, has_changed, load_worker_config
 from hermes_tasks.execution.runtime_config import LoadedConfig, WorkerServices
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.errors import ConfigError
@@ -22,7 +22,7 @@ class ConfigWatcher:
     """Holds the last valid configuration. A change that makes the files invalid is logged and ignored."""
 
     def __init__(
-        self, config: ConfigSource, pool: ConfigSource, initial: ConfigSnapshot, services: WorkerServices
+        self, config: ConfigSource, pool: ConfigSource, initial: WorkerConfig, services: WorkerServices
     ) -> None:
         self.loaded = LoadedConfig(initial, services)
         """The configuration as of the last check of the files. `current` checks them first."""
@@ -59,19 +59,19 @@ class ConfigWatcher:
         time.sleep(SETTLE_DELAY)  # a half-written file may be a valid configuration too
         reader = ConfigReader()
         try:
-            snapshot = load_snapshot(*self._sources, reader)
+            worker_config = load_worker_config(*self._sources, reader)
         except ConfigError as error:
             if not has_changed(reader.files):
                 logger.error("The changed configuration is refused, and the old one stays.\n%s", error)
             self._files = {**{path: reader.track(path) for path in self._files}, **reader.files}
             return
-        if has_changed(snapshot.files):  # written to again meanwhile, so the next check reloads it
+        if has_changed(worker_config.files):  # written to again meanwhile, so the next check reloads it
             return
-        self.loaded = LoadedConfig(snapshot, self._services)
+        self.loaded = LoadedConfig(worker_config, self._services)
         self._maskers |= self.loaded.maskers
         self.on_reload()
         # This comes last, so that other threads in `current` wait for the lock until the reload is complete.
-        self._files = snapshot.files
+        self._files = worker_config.files
         logger.info("The configuration is reloaded.")
 
     def _poll(self) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 from hermes_tasks.backends.base import ID_PATTERN, Backend, BackendError
-from hermes_tasks.config.snapshot import PERSONAL_POOL
+from hermes_tasks.config.worker_config import PERSONAL_POOL
 from hermes_tasks.embedded.stack import report_status, reporting_errors
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import HermesTasksError

@@ -4,7 +4,7 @@ import logging
 import threading
 from typing import Any
 
-from hermes_tasks.config.snapshot import ConfigSnapshot
+from hermes_tasks.config.worker_config import WorkerConfig
 from hermes_tasks.monitoring.doctor.exposure import PASSWORD_FIX, needs_no_password
 from hermes_tasks.monitoring.worker_view import Health
 from hermes_tasks.worker.service import Worker
@@ -22,7 +22,7 @@ def run_worker(worker: Worker, monitor_address: str | None) -> int:
             address,
             PASSWORD_FIX,
         )
-    profiles = ", ".join(worker.config_watcher.current().snapshot.served)
+    profiles = ", ".join(worker.config_watcher.current().worker_config.served)
     ready = threading.Event()
     if monitor_address:
         from hermes_tasks.monitoring.http_server import start_monitor  # it loads prometheus_client
@@ -55,8 +55,8 @@ class _LiveWorkerView:
             return "stopping"
         return "no broker" if lease.has_lapsed else "ok"
 
-    def get_config(self) -> ConfigSnapshot:
-        return self._worker.config_watcher.current().snapshot
+    def get_config(self) -> WorkerConfig:
+        return self._worker.config_watcher.current().worker_config
 
     def count_running_calls(self) -> int:
         return len(self._worker.active_calls.claimed)

@@ -50,7 +50,7 @@ class ManifestPublisher:
     def build(self) -> WorkerManifest:
         config, backends = self._config_watcher.loaded, self._places.backends_by_profile()
         profiles = {}
-        for name, settings in config.snapshot.served.items():
+        for name, settings in config.worker_config.served.items():
             destination = destination_id(backends[name]) if name in backends else UNREACHED
             profiles[name] = ServedProfile(
                 backend=settings.profile.terminal.backend,
@@ -62,9 +62,9 @@ class ManifestPublisher:
             )
         tool_manifests = {name: it.model_dump_json() for name, it in config.tool_manifests.items()}
         return WorkerManifest(
-            concurrency=config.snapshot.concurrency,
+            concurrency=config.worker_config.concurrency,
             profiles=profiles,
-            tool_manifests=dict.fromkeys(config.snapshot.others, "") | tool_manifests,
+            tool_manifests=dict.fromkeys(config.worker_config.others, "") | tool_manifests,
             recoverable=" ".join(list_recoverable()),
             sources=json.dumps([self._mask_reason(status) for status in self._sources.status()]),
         )

@@ -37,7 +37,7 @@ class PlaceRegistry:
         return self._config_watcher.current().settings(profile)
 
     def served(self) -> dict[str, ProfileSettings]:
-        return self._config_watcher.loaded.snapshot.served
+        return self._config_watcher.loaded.worker_config.served
 
     def masker(self, profile: str) -> Masker:
         return self._config_watcher.masker(profile)

@@ -20,8 +20,8 @@ from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.codemode.ticket import issue_ticket
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.loading import ConfigSource
-from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.environments.services import EnvironmentServices
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.call_runner import CallRunner
@@ -72,8 +72,8 @@ class Worker:
     ) -> None:
         resources.raise_descriptor_limit()
         resources.use_single_heap()
-        snapshot = load_snapshot(config, pool)
-        if not snapshot.served:
+        worker_config = load_worker_config(config, pool)
+        if not worker_config.served:
             raise ConfigError("The pool's backends and profiles match no profile in the configuration.")
         self.store = Store(address)
         self.store.ping()
@@ -99,7 +99,7 @@ class Worker:
             private_paths=(state.path, *private_paths),
             secrets=dict.fromkeys(passwords, "broker_password"),
         )
-        self.config_watcher = ConfigWatcher(config, pool, snapshot, self.services)
+        self.config_watcher = ConfigWatcher(config, pool, worker_config, self.services)
         self.config_watcher.on_reload = self._on_config_reload
         backend_context = BackendContext(namespace, self.identity.name, state, private_paths)
         self._places = PlaceRegistry(self.config_watcher, backend_context)
@@ -229,7 +229,7 @@ class Worker:
         self.lease.drain()
         self._consumer.wake()
         if not at_once:
-            grace = self.config_watcher.current().snapshot.grace_seconds
+            grace = self.config_watcher.current().worker_config.grace_seconds
             logger.info(
                 "Stopping once the running calls have ended or moved, in %g s, or at a second signal.", grace
             )

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from hermes_tasks.cli.main import main
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from support.machine import ROOT, need
 
 DEPLOY = ROOT / "deploy"
@@ -44,7 +44,7 @@ def test_compose_has_every_service_and_publishes_only_on_loopback(monkeypatch):
     monkeypatch.setenv("BUILD_HOST", services["ssh"]["environment"]["BUILD_HOST"])
     for name in ("local", "docker", "ssh"):
         pool = ROOT / "workers" / Path(parse_arguments(services[name]["command"])["pool"]).name
-        assert load_snapshot(ROOT / "workers/profiles.yaml", pool).grace_seconds + 15 == 195
+        assert load_worker_config(ROOT / "workers/profiles.yaml", pool).grace_seconds + 15 == 195
         assert services[name]["stop_grace_period"] == "3m15s"
 
 
@@ -66,7 +66,7 @@ def test_the_systemd_units_are_valid_and_do_not_kill_the_guests(tmp_path):
     worker = configparser.RawConfigParser(strict=False)
     worker.read(DEPLOY / "systemd/hermes-tasks-worker@.service")
     assert worker["Service"]["KillMode"] == "process"
-    assert worker.getint("Service", "TimeoutStopSec") == load_snapshot().grace_seconds + 15
+    assert worker.getint("Service", "TimeoutStopSec") == load_worker_config().grace_seconds + 15
 
 
 def test_the_manifests_match_kubernetes_schemas_and_their_workers_can_start(tmp_path):
@@ -85,9 +85,9 @@ def test_the_manifests_match_kubernetes_schemas_and_their_workers_can_start(tmp_
     ]
     assert len(workers) == 2
     for pod, given in workers:
-        snapshot = load_snapshot(*(tmp_path / Path(given[it]).name for it in ("config", "pool")))
-        assert snapshot.served
-        assert pod["terminationGracePeriodSeconds"] == snapshot.grace_seconds + 15
+        worker_config = load_worker_config(*(tmp_path / Path(given[it]).name for it in ("config", "pool")))
+        assert worker_config.served
+        assert pod["terminationGracePeriodSeconds"] == worker_config.grace_seconds + 15
 
 
 def test_each_alert_is_quiet_and_then_fires():

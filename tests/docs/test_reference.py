@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from support.catalog import ok
 from support.guarding import ASKS, install, new_session
 from support.machine import need, open_folder
@@ -61,8 +61,8 @@ def test_each_configuration_loads(found, tmp_path, monkeypatch):
     written = yaml.safe_load(found.text)
     written = written if "profiles" in written else {"profiles": {"default": written}}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(written))
-    snapshot = load_snapshot(tmp_path / "config.yaml")
-    assert (snapshot.served.keys(), snapshot.warnings) == (written["profiles"].keys(), [])
+    worker_config = load_worker_config(tmp_path / "config.yaml")
+    assert (worker_config.served.keys(), worker_config.warnings) == (written["profiles"].keys(), [])
 
 
 def test_the_programs_the_plugin_and_the_hook(manual):

@@ -6,7 +6,7 @@ import pytest
 
 from hermes_tasks import AsyncClient, ConfigError, ScopeError
 from hermes_tasks.config.session_env import resolve_session_env
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.protocol.known_secrets import MAX_SECRET_CHARS, MAX_SECRETS, merge_secrets
 from support.guarding import install
@@ -101,7 +101,7 @@ def test_the_worker_applies_the_policy_and_the_profile():
     profiles = profile(backend="docker", docker_env={"A": "1"})
     profiles["default"]["security"] = {"secret_variables": ["PLAIN"]}
     profiles["fixed"] = {"terminal": {"session_overrides": []}}
-    served = load_snapshot({"profiles": profiles}, pool).served
+    served = load_worker_config({"profiles": profiles}, pool).served
     env = resolve_session_env(served["default"], '{"PROXY": "mine", "A": "2", "PLAIN": "sunflower"}')
     assert (env.variables, env.secrets) == ({"A": "2", "PLAIN": "sunflower"}, {"sunflower": "PLAIN"})
     assert env.notices == ("The session's PROXY is ignored, because the pool's policy sets it.",)

@@ -3,7 +3,7 @@
 import pytest
 
 from hermes_tasks import ConfigError
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.store import fleet_status
 from support.sessions import Tools, profile
 from support.sites import on
@@ -74,4 +74,4 @@ def test_the_warm_pool_follows_the_configuration_and_survives_sweeps(fleet, tmp_
 @pytest.mark.parametrize("size", [-1, "many", 1000])
 def test_a_wrong_size_is_refused(size):
     with pytest.raises(ConfigError, match="warm_pool"):
-        load_snapshot({"profiles": profile(warm_pool=size)})
+        load_worker_config({"profiles": profile(warm_pool=size)})

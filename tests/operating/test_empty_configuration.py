@@ -3,7 +3,7 @@
 import pytest
 
 from hermes_tasks import Client, ConfigError
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from support.services import clean_environment
 from support.waiting import eventually
 
@@ -23,14 +23,14 @@ def test_a_file_without_settings_is_refused(tmp_path, role):
         for encoding in ("utf-8", "utf-16"):
             file.write_text(text.removeprefix("\ufeff" if encoding == "utf-16" else ""), encoding)
             with pytest.raises(ConfigError, match=r"config\.yaml: it is empty"):
-                load_snapshot(*sources)
+                load_worker_config(*sources)
 
 
 def test_a_bare_profile_and_an_empty_env_file_are_accepted(tmp_path):
     (tmp_path / ".env").touch()
     (tmp_path / "c.yaml").write_text("profiles:\n  default:\n  other: {env_file: .env}\n")
-    assert list(load_snapshot(tmp_path / "c.yaml").served) == ["default", "other"]
-    assert list(load_snapshot({}).served) == ["default"]
+    assert list(load_worker_config(tmp_path / "c.yaml").served) == ["default", "other"]
+    assert list(load_worker_config({}).served) == ["default"]
 
 
 def test_every_way_to_start_refuses_it_and_so_does_a_reload(fleet):

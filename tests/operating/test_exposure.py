@@ -5,7 +5,7 @@ import re
 import pytest
 
 from hermes_tasks.cli.process_title import redact
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.monitoring.doctor import fleet as checks
 from hermes_tasks.store.connection import Store
@@ -44,7 +44,7 @@ def test_a_secret_in_an_mcp_servers_args_is_reported(monkeypatch):
         "env": {"command": "x", "args": ["--port", "80"], "env": {"TOKEN": "${BANK_TOKEN}"}},
         "disabled": {"command": "x", "args": ["${BANK_TOKEN}"], "enabled": False},
     }
-    log = "\n".join(load_snapshot({"profiles": {"default": {"mcp_servers": servers}}}).warnings)
+    log = "\n".join(load_worker_config({"profiles": {"default": {"mcp_servers": servers}}}).warnings)
     assert re.findall(r"(\w+)\.args holds a secret", log) == ["variable", "url"]
     assert not re.search("Zq81|Kp27", log)
 

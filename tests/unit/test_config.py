@@ -1,7 +1,7 @@
 import pytest
 
 from hermes_tasks import ConfigError
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.model.address import BrokerAddress
 from support.machine import ROOT
 
@@ -21,7 +21,7 @@ profiles:
 def load(tmp_path):
     def load(content):
         (tmp_path / "c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_snapshot(tmp_path / "c.yaml").served
+        return load_worker_config(tmp_path / "c.yaml").served
 
     return load
 
@@ -88,7 +88,7 @@ def test_the_error_for_a_wrong_file_names_the_file_the_key_and_the_fix(load, con
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"none\.yaml: No such file"):
-        load_snapshot(tmp_path / "none.yaml")
+        load_worker_config(tmp_path / "none.yaml")
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,10 @@ def test_a_missing_file_is_named(tmp_path):
 def test_the_shipped_pools_serve_the_shipped_profiles(pool, served, monkeypatch):
     if pool == "ssh":
         monkeypatch.setenv("BUILD_HOST", "build1")
-    assert list(load_snapshot(ROOT / "workers/profiles.yaml", ROOT / f"workers/{pool}.yaml").served) == served
+    assert (
+        list(load_worker_config(ROOT / "workers/profiles.yaml", ROOT / f"workers/{pool}.yaml").served)
+        == served
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 
 from hermes_tasks.config.builtin_backends import BUILTIN_BACKENDS, COMMON_KEYS, SANDBOX_KEYS
 from hermes_tasks.config.fingerprint import LIVE_KEYS
-from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.config.worker_config import load_worker_config
 from support.sessions import profile
 
 SSH = {"backend": "ssh", "ssh_host": "host"}
@@ -24,7 +24,7 @@ LIVE = {
 
 
 def fingerprint(**terminal):
-    return load_snapshot({"profiles": profile(**terminal)}).served["default"].fingerprint
+    return load_worker_config({"profiles": profile(**terminal)}).served["default"].fingerprint
 
 
 def test_every_key_is_classified_once():

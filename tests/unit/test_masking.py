@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from hermes_tasks.config.profiles import Profile
 from hermes_tasks.config.secrets import collect_secrets
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.masking.masker import Masker, contains_mask
 
 BODY = "Ab1" * 14
@@ -78,7 +78,7 @@ def test_a_profiles_secrets_are_known_by_their_names_or_listed(monkeypatch):
         "terminal": {**terminal, "ssh_host": "${HOST_SECRET}"},
         "security": {"secret_variables": "DSN"},
     }
-    secrets = load_snapshot({"profiles": {"default": profile}}).served["default"].secrets
+    secrets = load_worker_config({"profiles": {"default": profile}}).served["default"].secrets
     assert sorted(secrets.values()) == ["BANK_TOKEN", "DSN", "HOST_SECRET", "sudo_password"]
 
 

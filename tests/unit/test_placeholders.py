@@ -5,7 +5,7 @@ import string
 
 import pytest
 
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.masking.masker import Masker
 
 mask = Masker({})
@@ -94,6 +94,6 @@ def test_a_variable_that_holds_a_dummy_is_a_secret_only_if_it_is_listed(monkeypa
     monkeypatch.setenv("DB_PASSWORD", "postgres")
     monkeypatch.setenv("LISTED", "changeme")
     profile = {"terminal": {"env_passthrough": "DB_PASSWORD"}, "security": {"secret_variables": "LISTED"}}
-    assert load_snapshot({"profiles": {"default": profile}}).served["default"].secrets == {
+    assert load_worker_config({"profiles": {"default": profile}}).served["default"].secrets == {
         "changeme": "LISTED"
     }

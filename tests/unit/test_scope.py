@@ -7,7 +7,7 @@ import pytest
 from hermes_tasks import ConfigError
 from hermes_tasks.catalog import manifest
 from hermes_tasks.codemode.python import EXECUTE_CODE
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.toolsets.scope import Selection
 
@@ -20,7 +20,7 @@ CUSTOM = {
 
 
 def make_manifest(**profile):
-    settings = load_snapshot({"profiles": {"default": profile}}).served["default"]
+    settings = load_worker_config({"profiles": {"default": profile}}).served["default"]
     return manifest.build_manifest(settings, [*TOOLS, EXECUTE_CODE])
 
 

@@ -3,7 +3,7 @@ import pytest
 from hermes_tasks import ConfigError
 from hermes_tasks.backends.docker_options import container_options
 from hermes_tasks.catalog.manifest import build_manifest
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.toolsets.names import TOOLSETS
@@ -34,7 +34,7 @@ command_allowlist: []
 
 
 def settings(policy=None, **terminal):
-    return load_snapshot({"profiles": profile(**terminal)}, {"policy": {"terminal": policy}}).served[
+    return load_worker_config({"profiles": profile(**terminal)}, {"policy": {"terminal": policy}}).served[
         "default"
     ]
 
@@ -50,7 +50,7 @@ def with_hermes(tmp_path):
         (tmp_path / "home/config.yaml").write_text(HERMES)
         (tmp_path / "home/.env").write_bytes(dotenv.encode())
         (tmp_path / "c.yaml").write_text(f"profiles:\n  default:\n    hermes_config: home\n    {own}")
-        return load_snapshot(tmp_path / "c.yaml")
+        return load_worker_config(tmp_path / "c.yaml")
 
     return load
 
@@ -58,8 +58,8 @@ def with_hermes(tmp_path):
 def test_hermes_files_give_the_settings_and_the_profiles_own_keys_win(with_hermes):
     dotenv = "\ufeffexport TERMINAL_SSH_HOST=far\r\nTERMINAL_TIMEOUT=1\r\n"
     dotenv += 'TERMINAL_PERSISTENT_SHELL=false\r\nSUDO_PASSWORD="a $b #c"\r\nT=${TERMINAL_SSH_HOST}\r\n'
-    snapshot = with_hermes(dotenv, "terminal: {ssh_user: me, env_passthrough: T}")
-    effective = snapshot.served["default"]
+    worker_config = with_hermes(dotenv, "terminal: {ssh_user: me, env_passthrough: T}")
+    effective = worker_config.served["default"]
     terminal = effective.profile.terminal
     assert (terminal.backend, terminal.ssh_host, terminal.ssh_user) == ("ssh", "far", "me")
     assert (terminal.timeout, terminal.cwd, terminal.sudo_password.get_secret_value()) == (
@@ -68,7 +68,7 @@ def test_hermes_files_give_the_settings_and_the_profiles_own_keys_win(with_herme
         "a $b #c",
     )
     assert (effective.profile.code_execution.max_tool_calls, effective.variables) == (7, {"T": "far"})
-    assert sorted(warning.split()[1] for warning in snapshot.warnings) == [
+    assert sorted(warning.split()[1] for warning in worker_config.warnings) == [
         *("TERMINAL_PERSISTENT_SHELL", "code_execution.mode", "mcp_servers.time.colour"),
         *("terminal.docker_extra_args", "terminal.home_mode"),
     ]
@@ -91,7 +91,7 @@ def test_hermes_toolsets_only_take_away(with_hermes):
 def test_an_unsupported_key_is_named_only_if_it_is_on(tmp_path, enabled, warnings):
     server = f"{{command: own, sampling: {{enabled: {enabled}}}}}"
     (tmp_path / "c.yaml").write_text(f"profiles: {{default: {{mcp_servers: {{own: {server}}}}}}}")
-    assert len(load_snapshot(tmp_path / "c.yaml").warnings) == warnings
+    assert len(load_worker_config(tmp_path / "c.yaml").warnings) == warnings
 
 
 @pytest.mark.parametrize(
@@ -163,9 +163,9 @@ def test_a_policy_that_names_no_user_leaves_the_profiles_own():
 def test_a_worker_needs_no_file_of_a_profile_that_it_does_not_serve():
     far = {"env_file": "/no/file", "terminal": {"backend": "ssh", "ssh_host": "${HOST}"}}
     config = {"profiles": {"near": {}, "far": far}}
-    assert load_snapshot(config, {"backends": "local"}).others == ["far"]
+    assert load_worker_config(config, {"backends": "local"}).others == ["far"]
     with pytest.raises(ConfigError, match="/no/file"):
-        load_snapshot(config)
+        load_worker_config(config)
 
 
 def test_flags_are_read_in_each_of_dockers_spellings():
@@ -178,7 +178,7 @@ def test_a_policys_toolsets_are_a_ceiling():
         {"profiles": {"a": {"toolsets": ["debugging"]}, "b": {"toolsets": "terminal"}, "c": {}}},
         {"policy": {"toolsets": "file, web"}},
     )
-    served = load_snapshot(config, pool).served
+    served = load_worker_config(config, pool).served
     tools = [build_manifest(it, NON_WEB_TOOLS).scope([], False).tools for it in served.values()]
     assert tools == [tuple(TOOLSETS["file"]), (), tuple(TOOLSETS["file"])]
 

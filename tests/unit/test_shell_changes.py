@@ -20,7 +20,7 @@ from hermes_tasks.guest.shell_state import SAVE_STATE, STATE_FD, ShellState
 def test_only_what_a_command_has_changed_counts(tmp_path, command, is_change):
     initial = ShellState(str(tmp_path), {"PATH": "/bin", "GIVEN": "1", "BASH_FUNC_imported%%": "() { :; }"})
     shell = initial.copy(str(tmp_path))
-    before = shell.snapshot(pty=False)
+    before = shell.start_state(pty=False)
     script = f"exec {STATE_FD}>&1; {command}; {SAVE_STATE}"
     saved = subprocess.check_output(
         [shell.bash(), "-c", script], env=before.variables, stdin=subprocess.DEVNULL

@@ -1,7 +1,7 @@
 import pytest
 
 from hermes_tasks import ConfigError
-from hermes_tasks.config.snapshot import load_snapshot
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.tools.web import extra
 from hermes_tasks.tools.web.search import WEB_SEARCH
 
@@ -14,8 +14,8 @@ def load(tmp_path):
         (tmp_path / ".env").write_text(dotenv)
         (tmp_path / "config.yaml").write_text(hermes or "model: any")
         profiles = {"default": {"hermes_config": str(tmp_path), **own}}
-        snapshot = load_snapshot({"profiles": profiles}, {"policy": policy})
-        return snapshot.served["default"].profile, snapshot.warnings
+        worker_config = load_worker_config({"profiles": profiles}, {"policy": policy})
+        return worker_config.served["default"].profile, worker_config.warnings
 
     return load
 

@@ -13,8 +13,8 @@ from functools import partial
 
 from hermes_tasks.backends.base import BackendContext
 from hermes_tasks.common.text import shorten, suggest
-from hermes_tasks.config.snapshot import load_snapshot
 from hermes_tasks.config.state import StateFolder
+from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.address import URL_VARIABLE, BrokerAddress
 from hermes_tasks.model.errors import ConfigError
@@ -99,12 +99,12 @@ def _check_configuration(
 ) -> Iterator[CheckResult]:
     only = given["profile"]
     default_pool = {"profiles": [only]} if only else None
-    snapshot = load_snapshot(given["config"], given["pool"] or default_pool)
-    served = {name: it for name, it in snapshot.served.items() if only in (None, name)}
+    worker_config = load_worker_config(given["config"], given["pool"] or default_pool)
+    served = {name: it for name, it in worker_config.served.items() if only in (None, name)}
     if not served:
-        raise ConfigError(f"The pool serves no such profile. {suggest(only or '', snapshot.served)}")
+        raise ConfigError(f"The pool serves no such profile. {suggest(only or '', worker_config.served)}")
     yield CheckResult("ok", f"{given['config'] or 'The default one'} has the profiles: {', '.join(served)}.")
-    yield from (CheckResult("warning", it, "Remove or complete that key.") for it in snapshot.warnings)
+    yield from (CheckResult("warning", it, "Remove or complete that key.") for it in worker_config.warnings)
     state = StateFolder.locate(given["state_dir"])
     nearest = next(it for it in (state, *state.parents) if os.path.exists(it))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -113,7 +113,7 @@ def _check_configuration(
         )
     with suppress(OSError):
         shutil.copy(state / "known_hosts", context.state.path)
-    context = replace(context, private_paths=(state, *snapshot.files))
+    context = replace(context, private_paths=(state, *worker_config.files))
     for name, settings in served.items():
         for check in build_checks(name, settings, context, runner.deadline):
             runner.start(check)

@@ -22,7 +22,7 @@ PERSONAL_POOL: ConfigSource = MappingProxyType({})
 
 
 @dataclass(frozen=True)
-class ConfigSnapshot:
+class WorkerConfig:
     """A worker's validated configuration at one moment."""
 
     served: dict[str, ProfileSettings]
@@ -39,9 +39,9 @@ def has_changed(files: Mapping[Path, FileStamp]) -> bool:
     return any(file_stamp(path) != stamp for path, stamp in files.items())
 
 
-def load_snapshot(
+def load_worker_config(
     config: ConfigSource = None, pool: ConfigSource = None, reader: ConfigReader | None = None
-) -> ConfigSnapshot:
+) -> WorkerConfig:
     """Load and validate everything, or raise `ConfigError`. `reader` records the files even on an error."""
     reader = reader or ConfigReader()
     pool_config = _load_pool(reader, pool)
@@ -66,7 +66,7 @@ def load_snapshot(
             warnings += loader.warnings
     served = {name: replace(settings, files=tuple(reader.files)) for name, settings in served.items()}
     others = [name for name in config_file.profiles if name not in served]
-    return ConfigSnapshot(
+    return WorkerConfig(
         served, others, pool_config.concurrency, pool_config.grace_seconds, warnings, reader.files
     )
 
