@@ -67,6 +67,15 @@ class Timings:
     channel_heartbeat_interval: float = 1
     """How often the client and the worker of a call with byte channels show that they are still there."""
 
+    # The snapshot store
+
+    store_timeout: float = 15
+    """How long a small request to the store may take, with its retries."""
+    store_probe_interval: float = 5
+    """How often a worker checks that it can write to and read from a shared store."""
+    store_slow_after: float = 3
+    """A store is slow if such a check takes longer than this."""
+
     # Environments and gateway tools
 
     sweep_interval: float = 2

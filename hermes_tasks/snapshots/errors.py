@@ -9,6 +9,22 @@ class StoreUnavailableError(SnapshotStoreError):
     """The store is down, full or too slow, or it refuses the worker. A later attempt may succeed."""
 
 
+class StoreFullError(StoreUnavailableError):
+    """The store has no room for an object. It can still be read, and objects can be deleted."""
+
+    def __init__(self, message: str = "The store is full") -> None:
+        super().__init__(message)
+
+
+class NewerStoreError(StoreUnavailableError):
+    """The store has a format that only a later version knows."""
+
+    def __str__(self) -> str:
+        return "The store has format {}, and this version of hermes-tasks knows only format {}".format(
+            *self.args
+        )
+
+
 class DamagedObjectError(SnapshotStoreError):
     """An object is missing, or does not match its hash."""
 

@@ -1,0 +1,240 @@
+"""Reads and writes the snapshot store's records. docs/architecture.md has the layout."""
+
+import hashlib
+import json
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from hermes_tasks.model.result import Message
+from hermes_tasks.snapshots.bucket import Bucket
+from hermes_tasks.snapshots.errors import DamagedObjectError, MissingObjectError, NewerStoreError
+from hermes_tasks.snapshots.folder import FolderBucket
+from hermes_tasks.snapshots.records import Head, SnapshotRecord
+
+STORE_FORMAT = 1
+FORMAT_KEY = "format"
+_SNAPSHOT_ID = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}")
+logger = logging.getLogger(__name__)
+
+Record = TypeVar("Record", Head, SnapshotRecord)
+
+
+class SnapshotListing(NamedTuple):
+    """A session's snapshots, oldest first, and an error for each one whose record is damaged."""
+
+    records: list[SnapshotRecord]
+    damaged: list[DamagedObjectError]
+
+
+class SnapshotStore:
+    """One namespace of a store. Building it does no I/O.
+
+    Every method may raise `StoreUnavailableError`. No method returns a record from before its session's
+    deletion, even if a worker wrote it afterwards.
+    """
+
+    def __init__(self, location: str, namespace: str) -> None:
+        self.location = location
+        self.namespace = namespace
+
+    @cached_property
+    def bucket(self) -> Bucket:
+        return FolderBucket(self.location, marker=FORMAT_KEY)
+
+    def key(self, *parts: str) -> str:
+        """Return the bucket's key for a path within the namespace."""
+        return "/".join((self.namespace, *parts))
+
+    # The store as a whole
+
+    def read_id(self) -> str | None:
+        """Return the store's id, or None if the location holds no store."""
+        try:
+            data = self.bucket.read(FORMAT_KEY)
+        except MissingObjectError:
+            return None
+        try:
+            # The version is read first, because a later format may have another checksum.
+            fields = json.loads(data.partition(b"\n")[0])
+            if fields["version"] > STORE_FORMAT:
+                raise NewerStoreError(fields["version"], STORE_FORMAT)
+            _verify(FORMAT_KEY, data)
+            return str(fields["id"])
+        except (ValueError, KeyError, TypeError):
+            raise DamagedObjectError(FORMAT_KEY) from None
+
+    def initialize(self) -> str:
+        """Make the location a store, unless it is one, and return the store's id."""
+        while (store_id := self.read_id()) is None:
+            fields = {"version": STORE_FORMAT, "id": secrets.token_hex(16)}
+            self.bucket.create(FORMAT_KEY, _encode(FORMAT_KEY, fields))
+        return store_id
+
+    def list_sessions(self) -> Iterator[str]:
+        """Yield the roots that have records. Those records may all be from before a deletion."""
+        return self.bucket.list_folders(self.key("sessions"))
+
+    # Heads
+
+    def read_head(self, root: str) -> Head | None:
+        """Return a session's head. If that is damaged, raise `DamagedObjectError`."""
+        missing: set[int] = set()
+        while generations := self.list_generations(root):
+            deleted_at = self.read_deletion_time(root)
+            for generation in reversed(generations):
+                try:
+                    head = self._read(self._head_key(root, generation), Head)
+                except MissingObjectError:
+                    if generation in missing:
+                        raise
+                    missing.add(generation)
+                    break  # it was pruned after the listing, so there may be a newer one
+                if _is_after(head, deleted_at):
+                    return head
+            else:
+                break
+        return None
+
+    def write_head(self, root: str, head: Head) -> bool:
+        """Store a head. Return False if a different one has its generation."""
+        return self._write(root, self._head_key(root, head.generation), head)
+
+    def list_generations(self, root: str) -> list[int]:
+        """Return the generations of all of a session's stored heads, lowest first."""
+        return self._list_numbers(self.key("sessions", root, "heads"))
+
+    def delete_head(self, root: str, generation: int) -> None:
+        self.bucket.delete(self._head_key(root, generation))
+
+    def _head_key(self, root: str, generation: int) -> str:
+        return self.key("sessions", root, "heads", f"{generation:020d}")
+
+    # Snapshots
+
+    @staticmethod
+    def new_snapshot_id(time: float) -> str:
+        return f"{datetime.fromtimestamp(time, UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+
+    def list_snapshots(self, root: str) -> list[SnapshotRecord]:
+        """Return a session's intact snapshots, oldest first, and log the damaged ones."""
+        listing = self.read_snapshots(root)
+        for error in listing.damaged:
+            logger.warning("%s.", error)
+        return listing.records
+
+    def read_snapshots(self, root: str) -> SnapshotListing:
+        records, damaged = [], []
+        for info in self.bucket.list(self.key("sessions", root, "snapshots")):
+            try:
+                records.append(self._read(info.key, SnapshotRecord))
+            except MissingObjectError:  # it was pruned after the listing
+                continue
+            except DamagedObjectError as error:
+                damaged.append(error)
+        deleted_at = self.read_deletion_time(root) if records else None
+        records = [record for record in records if _is_after(record, deleted_at)]
+        return SnapshotListing(sorted(records, key=lambda record: (record.time, record.id)), damaged)
+
+    def read_snapshot(self, root: str, snapshot_id: str) -> SnapshotRecord | None:
+        """Return the snapshot with this id, which may be any text, or None if there is none."""
+        if not _SNAPSHOT_ID.fullmatch(snapshot_id):
+            return None
+        try:
+            record = self._read(self._snapshot_key(root, snapshot_id), SnapshotRecord)
+        except MissingObjectError:
+            return None
+        return record if _is_after(record, self.read_deletion_time(root)) else None
+
+    def write_snapshot(self, root: str, record: SnapshotRecord) -> bool:
+        """Store a snapshot's record. Return False if a different one has its id."""
+        return self._write(root, self._snapshot_key(root, record.id), record)
+
+    def delete_snapshot(self, root: str, snapshot_id: str) -> None:
+        self.bucket.delete(self._snapshot_key(root, snapshot_id))
+
+    def _snapshot_key(self, root: str, snapshot_id: str) -> str:
+        if not _SNAPSHOT_ID.fullmatch(snapshot_id):
+            raise ValueError(f"{snapshot_id!r} is not a snapshot's id")
+        return self.key("sessions", root, "snapshots", snapshot_id)
+
+    # Deletion
+
+    def delete_session(self, root: str, time: float) -> None:
+        """Record that a session was deleted at `time`, and remove its records from until then."""
+        milliseconds = round(time * 1000)
+        self.bucket.create(self.key("deleted", root, str(milliseconds)), b"")
+        self.remove_deleted_records(root)
+        for earlier in self._list_numbers(self.key("deleted", root)):
+            if earlier < milliseconds:
+                self.bucket.delete(self.key("deleted", root, str(earlier)))
+
+    def remove_deleted_records(self, root: str) -> None:
+        """Remove a session's records from before its deletion, such as one that a worker wrote late."""
+        if (deleted_at := self.read_deletion_time(root)) is None:
+            return
+        for folder, model in (("heads", Head), ("snapshots", SnapshotRecord)):
+            for info in tuple(self.bucket.list(self.key("sessions", root, folder))):
+                try:
+                    is_deleted = not _is_after(self._read(info.key, model), deleted_at)  # type: ignore[type-var]
+                except DamagedObjectError:
+                    is_deleted = info.modified <= self._get_deletion_written(root)
+                if is_deleted:
+                    self.bucket.delete(info.key)
+
+    def read_deletion_time(self, root: str) -> float | None:
+        """Return when a session was last deleted, or None if it never was."""
+        times = self._list_numbers(self.key("deleted", root))
+        return times[-1] / 1000 if times else None
+
+    def _get_deletion_written(self, root: str) -> float:
+        """Return when the deletion was recorded, on the bucket's clock."""
+        return max((info.modified for info in self.bucket.list(self.key("deleted", root))), default=0)
+
+    # Records
+
+    def _list_numbers(self, prefix: str) -> list[int]:
+        names = (info.key.rpartition("/")[2] for info in self.bucket.list(prefix))
+        return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+
+    def _read(self, key: str, model: type[Record]) -> Record:
+        data = self.bucket.read(key)
+        try:
+            return model.model_validate(json.loads(_verify(key, data)))
+        except ValueError:
+            raise DamagedObjectError(key) from None
+
+    def _write(self, root: str, key: str, record: Message) -> bool:
+        data = _encode(key, record.model_dump())
+        # A request that was sent twice finds its own object.
+        if self.bucket.create(key, data) or self.bucket.read(key) == data:
+            return True
+        self.remove_deleted_records(root)
+        return self.bucket.create(key, data)
+
+
+def _is_after(record: Head | SnapshotRecord, deleted_at: float | None) -> bool:
+    return deleted_at is None or record.time > deleted_at
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    """Return a record's last line. It covers the key too, except for the namespace, which may be renamed."""
+    return hashlib.sha256(key.partition("/")[2].encode() + b"\n" + body).hexdigest().encode() + b"\n"
+
+
+def _encode(key: str, fields: dict[str, object]) -> bytes:
+    # pydantic's encoder refuses the surrogates that stand for bytes that are not UTF-8.
+    body = json.dumps(fields, separators=(",", ":")).encode()
+    return body + b"\n" + _checksum(key, body)
+
+
+def _verify(key: str, data: bytes) -> bytes:
+    """Return a record's JSON, or raise `DamagedObjectError`."""
+    body, _, checksum = data.partition(b"\n")
+    if checksum != _checksum(key, body):
+        raise DamagedObjectError(key)
+    return body
