@@ -83,7 +83,7 @@ def site(request, sites):
 
 @pytest.fixture(autouse=True)
 def _no_ambient_settings(monkeypatch):
-    for name in ("BROKER_URL", "NAMESPACE", "PROFILE", "CONFIG", "STATE_DIR"):
+    for name in ("BROKER_URL", "NAMESPACE", "PROFILE", "CONFIG", "STATE_DIR", "STORE"):
         monkeypatch.delenv(f"HERMES_TASKS_{name}", raising=False)
 
 

@@ -43,6 +43,7 @@ worker_files = combine(
     config,
     _option("--state-dir", "FOLDER", "Where the worker keeps workspaces.", "HERMES_TASKS_STATE_DIR"),
 )
+store = _option("--store", "LOCATION", "A shared folder or s3://bucket/prefix.", "HERMES_TASKS_STORE")
 profile = _option("--profile", "NAME", "The profile to run in.", "HERMES_TASKS_PROFILE", default="default")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 

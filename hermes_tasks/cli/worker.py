@@ -38,6 +38,7 @@ log_format = click.option(
 @log_format
 @options.broker_options
 @options.worker_files
+@options.store
 def worker(
     pool: str | None,
     name: str | None,
@@ -47,6 +48,7 @@ def worker(
     namespace: str,
     config: str | None,
     state_dir: str | None,
+    store: str | None,
 ) -> None:
     """Run a worker until it is told to stop.
 
@@ -60,7 +62,7 @@ def worker(
     gc.freeze()
     gc.enable()
     with _service_logging(log_format, broker, namespace) as address:
-        sys.exit(run_worker(Worker(address, config, pool, state_dir, name), monitor))
+        sys.exit(run_worker(Worker(address, config, pool, state_dir, name, store_location=store), monitor))
 
 
 @click.command()

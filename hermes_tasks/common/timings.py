@@ -71,7 +71,7 @@ class Timings:
 
     store_timeout: float = 15
     """How long a small request to the store may take, with its retries."""
-    store_probe_interval: float = 5
+    store_probe_interval: float = 15
     """How often a worker checks that it can write to and read from a shared store."""
     store_slow_after: float = 3
     """A store is slow if such a check takes longer than this."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from hermes_tasks.model.errors import ConfigError
 
 _ENTRIES = {"id", "known_hosts", "guests", "homes", "mcp", "up", "workers", "workspaces"}
+_ENTRIES |= {"store", "store-cache", "store-ids"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class StateFolder:
             return cls(path, _read_or_create_id(path / "id"))
         except OSError as error:
             raise ConfigError(f"The state folder {path} cannot be used: {error.strerror}.") from None
+
+    @property
+    def default_store(self) -> Path:
+        """The folder that keeps snapshots if no store is given."""
+        return self.path / "store"
 
     def make_private(self) -> None:
         """Remove other users' access. A folder that also holds other files, as /srv may, keeps its mode."""

@@ -18,6 +18,7 @@ from hermes_tasks.environments.provisioner import Provisioner
 from hermes_tasks.environments.sweep import Sweeper
 from hermes_tasks.environments.warm_pool import WarmPool
 from hermes_tasks.environments.workspaces import WorkspaceMaintenance
+from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentStore
 from hermes_tasks.store.locks import SessionLocks
@@ -32,8 +33,15 @@ class EnvironmentServices:
     """
 
     def __init__(
-        self, store: Store, get_lease_id: Callable[[], str], provider: BackendProvider, *, linger: bool
+        self,
+        store: Store,
+        get_lease_id: Callable[[], str],
+        provider: BackendProvider,
+        worker_store: WorkerStore,
+        *,
+        linger: bool,
     ) -> None:
+        self.worker_store = worker_store
         self.records = records = EnvironmentStore(store, get_lease_id)
         workspaces, locks = WorkspaceStore(store), SessionLocks(store)
         jobs, backoff = BackgroundJobs(), Backoff()

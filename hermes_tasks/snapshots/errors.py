@@ -16,6 +16,10 @@ class StoreFullError(StoreUnavailableError):
         super().__init__(message)
 
 
+class BadLocationError(StoreUnavailableError):
+    """The location cannot hold a store, as when it names a file or a bucket that does not exist."""
+
+
 class NewerStoreError(StoreUnavailableError):
     """The store has a format that only a later version knows."""
 

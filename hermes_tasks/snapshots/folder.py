@@ -15,12 +15,18 @@ from typing import TypeVar
 
 from hermes_tasks.snapshots.bucket import Bucket, ObjectInfo, check_key, check_prefix, get_timeout
 from hermes_tasks.snapshots.deadlines import DeadlineRunner
-from hermes_tasks.snapshots.errors import MissingObjectError, StoreFullError, StoreUnavailableError
+from hermes_tasks.snapshots.errors import (
+    BadLocationError,
+    MissingObjectError,
+    StoreFullError,
+    StoreUnavailableError,
+)
 
 TEMPORARY_FOLDER = ".tmp"
 LEFTOVER_AGE = 6 * 3600
 LISTING_PAGE = 1000
 MAX_ATTEMPTS = 20
+_BAD_PATH = {errno.ENOTDIR, errno.EACCES, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
 _NO_HARD_LINKS = {errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EACCES, errno.EXDEV}
 
 T = TypeVar("T")
@@ -62,7 +68,8 @@ class FolderBucket(Bucket):
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise StoreFullError from error
-            raise StoreUnavailableError(f"The store cannot be used: {error.strerror}") from error
+            kind = BadLocationError if error.errno in _BAD_PATH else StoreUnavailableError
+            raise kind(f"The store cannot be used ({error.strerror})") from error
 
     def _run_in_pages(self, items: Iterator[T]) -> Iterator[T]:
         while True:
@@ -224,7 +231,7 @@ def _publish_by_renaming(temporary: Path, target: Path, claim: Path) -> bool:
 def _complete_claim(claim: Path, target: Path) -> None:
     """Rename the file in a claim folder to the target, unless that exists."""
     with suppress(FileNotFoundError):
-        # The order matters: a file that is listed before the target is found missing is the first to claim it.
+        # The order matters: a file that was listed before the target was found missing claimed it first.
         for name in os.listdir(claim):
             if not target.exists():
                 _make_folders(target.parent)

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -177,10 +177,14 @@ class SnapshotStore:
         """Remove a session's records from before its deletion, such as one that a worker wrote late."""
         if (deleted_at := self.read_deletion_time(root)) is None:
             return
-        for folder, model in (("heads", Head), ("snapshots", SnapshotRecord)):
+        readers: dict[str, Callable[[str], Head | SnapshotRecord]] = {
+            "heads": lambda key: self._read(key, Head),
+            "snapshots": lambda key: self._read(key, SnapshotRecord),
+        }
+        for folder, read in readers.items():
             for info in tuple(self.bucket.list(self.key("sessions", root, folder))):
                 try:
-                    is_deleted = not _is_after(self._read(info.key, model), deleted_at)  # type: ignore[type-var]
+                    is_deleted = not _is_after(read(info.key), deleted_at)
                 except DamagedObjectError:
                     is_deleted = info.modified <= self._get_deletion_written(root)
                 if is_deleted:

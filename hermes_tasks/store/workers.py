@@ -57,6 +57,12 @@ class WorkerManifest(Message):
     """The operations whose calls can be taken over, and such tools as `tool:<name>`, separated by spaces."""
     sources: str = "[]"
     """The state of the worker's MCP servers and plugins, as JSON."""
+    store: str = ""
+    """The id of the worker's snapshot store, if it is known."""
+    shares_store: bool = False
+    """Whether that store was given with `--store`."""
+    store_state: str = "up"
+    store_reason: str = ""
 
 
 class Heartbeat(NamedTuple):

@@ -17,6 +17,7 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.places import destination_id
 from hermes_tasks.execution.operations import list_recoverable
 from hermes_tasks.model.errors import BrokerUnavailableError
+from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.store.workers import UNREACHED, ServedProfile, WorkerManifest
 from hermes_tasks.worker.config_watcher import ConfigWatcher
 from hermes_tasks.worker.places import PlaceRegistry
@@ -26,12 +27,19 @@ logger = logging.getLogger(__name__)
 
 
 class ManifestPublisher:
-    """Publishes the worker's manifest again when its configuration, places or tool sources change."""
+    """Publishes the worker's manifest again when its configuration, places, tool sources or store change."""
 
-    def __init__(self, config_watcher: ConfigWatcher, places: PlaceRegistry, sources: SourceManager) -> None:
+    def __init__(
+        self,
+        config_watcher: ConfigWatcher,
+        places: PlaceRegistry,
+        sources: SourceManager,
+        worker_store: WorkerStore,
+    ) -> None:
         self._config_watcher = config_watcher
         self._places = places
         self._sources = sources
+        self._worker_store = worker_store
         self._publish: Callable[[WorkerManifest], None] | None = None
         self._published: WorkerManifest | None = None
 
@@ -39,6 +47,7 @@ class ManifestPublisher:
         """Begin publishing. A background thread retries failed publications and unreached places."""
         self._publish = publish
         self._places.on_change = self._sources.on_change = self.publish_if_changed
+        self._worker_store.on_change = self.publish_if_changed
         threading.Thread(target=self._refresh, name="manifest", daemon=True).start()
 
     def publish_if_changed(self) -> None:
@@ -67,6 +76,10 @@ class ManifestPublisher:
             tool_manifests=dict.fromkeys(config.worker_config.others, "") | tool_manifests,
             recoverable=" ".join(list_recoverable()),
             sources=json.dumps([self._mask_reason(status) for status in self._sources.status()]),
+            store=self._worker_store.id or "",
+            shares_store=self._worker_store.is_shared,
+            store_state=self._worker_store.health.state,
+            store_reason=self._worker_store.health.reason,
         )
 
     def _mask_reason(self, status: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,8 @@ from hermes_tasks.model.errors import ConfigError, HermesTasksError
 from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.offload import jobs
 from hermes_tasks.policy.hooks import Hooks
+from hermes_tasks.snapshots.health import WorkerStore
+from hermes_tasks.snapshots.location import choose_namespace, get_private_paths, get_secrets
 from hermes_tasks.store import recovery, workers
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.mailbox import LinkTable
@@ -68,6 +70,7 @@ class Worker:
         state_dir: str | None,
         name: str | None = None,
         *,
+        store_location: str | None = None,
         embedded: bool = False,
     ) -> None:
         resources.raise_descriptor_limit()
@@ -89,7 +92,12 @@ class Worker:
 
         # An embedded stack has its own Redis, so a fleet's sweep would take its containers for orphans.
         namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
-        private_paths = (Path(address.socket_path),) if address.socket_path else ()
+        store_namespace = choose_namespace(address, embedded=embedded) if store_location else namespace
+        self.worker_store = WorkerStore(store_location, state, store_namespace)
+        self.worker_store.start()
+        location = self.worker_store.snapshot_store.location
+        private_paths: tuple[Path, ...] = (Path(address.socket_path),) if address.socket_path else ()
+        private_paths += get_private_paths(location) if store_location else ()
         # A private broker's password is in no file or variable, so no command can print it.
         passwords = [] if embedded and address.socket_path else address.passwords
         self.services = WorkerServices(
@@ -97,18 +105,21 @@ class Worker:
             source_manager=SourceManager(issue_ticket),
             hooks=Hooks(),
             private_paths=(state.path, *private_paths),
-            secrets=dict.fromkeys(passwords, "broker_password"),
+            secrets=dict.fromkeys(passwords, "broker_password") | get_secrets(location),
         )
         self.config_watcher = ConfigWatcher(config, pool, worker_config, self.services)
         self.config_watcher.on_reload = self._on_config_reload
         backend_context = BackendContext(namespace, self.identity.name, state, private_paths)
         self._places = PlaceRegistry(self.config_watcher, backend_context)
-        self._manifest = ManifestPublisher(self.config_watcher, self._places, self.services.source_manager)
+        self._manifest = ManifestPublisher(
+            self.config_watcher, self._places, self.services.source_manager, self.worker_store
+        )
         self._places.probe()
         self._places.wait_for_probes(FIRST_PROBE_TIMEOUT)
+        self.worker_store.wait_for_probe(FIRST_PROBE_TIMEOUT)
 
         self.environments = EnvironmentServices(
-            self.store, self._get_lease_id, self._places, linger=not embedded
+            self.store, self._get_lease_id, self._places, self.worker_store, linger=not embedded
         )
         self.active_calls = ActiveCalls()
         interrupt_read = partial(workers.wake, self.store, self.identity.queue)

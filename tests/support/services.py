@@ -87,6 +87,7 @@ class Fleet:
         namespace="hermes",
         url=None,
         env=None,
+        store=None,
     ):
         """Start a worker on `site`. `pool` is a pool file's content, or the name of a file in `workers/`."""
         site = site or self.site
@@ -108,6 +109,7 @@ class Fleet:
             "--namespace",
             namespace,
             *(["--name", name] if name else []),
+            *(["--store", store] if store else []),
         ]
         env = clean_environment(HERMES_TASKS_BROKER_URL=url or self.redis.url, **site.env | (env or {}))
         self.workers.append(Worker(files / "log", argv, env))

@@ -160,7 +160,7 @@
 --       Every worker's lease, scored by when it lapses.
 --   lease:<lease> (hash)
 --       The worker's name, id (the field `seat`), queue, profiles and tool manifests (the fields
---       `offer:<profile>`).
+--       `offer:<profile>`). `store` is the id of its snapshot store, and `store_state` that store's health.
 --   lease:<lease>:calls (set)
 --       The calls that the worker is running.
 --   guest_code (hash)

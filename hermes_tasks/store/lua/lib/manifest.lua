@@ -94,7 +94,9 @@ local function publish_manifest(lease, manifest)
   publish_places(lease, manifest.profiles)
   withdraw_manifest(lease)
   redis.call('HSET', key('lease', lease), 'profiles', cjson.encode(manifest.profiles),
-    'concurrency', manifest.concurrency, 'sources', manifest.sources, 'recoverable', manifest.recoverable)
+    'concurrency', manifest.concurrency, 'sources', manifest.sources, 'recoverable', manifest.recoverable,
+    'store', manifest.store, 'shares_store', manifest.shares_store and '1' or '',
+    'store_state', manifest.store_state, 'store_reason', manifest.store_reason)
   for profile, tool_manifest in pairs(manifest.tool_manifests) do
     local served = manifest.profiles[profile]
     if served then
