@@ -19,9 +19,11 @@ if TYPE_CHECKING:
         ScopeError,
         UnknownCallError,
         UnknownProfileError,
+        UnknownSessionError,
     )
     from hermes_tasks.model.events import Event
     from hermes_tasks.model.result import Proposal, Result
+    from hermes_tasks.model.sessions import SessionInfo
 
 __all__ = [
     "ApprovalRequest",
@@ -40,9 +42,11 @@ __all__ = [
     "Result",
     "ScopeError",
     "Session",
+    "SessionInfo",
     "TransferError",
     "UnknownCallError",
     "UnknownProfileError",
+    "UnknownSessionError",
 ]
 
 _MODULES = {
@@ -55,6 +59,7 @@ _MODULES = {
     "Proposal": "model.result",
     "Result": "model.result",
     "Session": "client.session",
+    "SessionInfo": "model.sessions",
     "TransferError": "client.transfers",
 }
 """The module that defines each public name. The remaining names are in `model.errors`."""

@@ -20,11 +20,13 @@ from hermes_tasks.client.concurrency import AsyncioBackend
 from hermes_tasks.client.exact_commands import Command, ExecResult, run_command
 from hermes_tasks.client.file_objects import Readable, Writable
 from hermes_tasks.client.session_core import Arguments, SessionCore
+from hermes_tasks.client.session_listing import SessionListing
 from hermes_tasks.client.transfers import Download, OnProgress, Transfer, Upload
 from hermes_tasks.model.address import DEFAULT_NAMESPACE
 from hermes_tasks.model.approvals import ApprovalRequest, Grant
 from hermes_tasks.model.events import Event
 from hermes_tasks.model.result import Proposal, Result
+from hermes_tasks.model.sessions import SessionInfo
 from hermes_tasks.plugin.function_tool import FunctionTool
 from hermes_tasks.toolsets.definitions import Format
 
@@ -245,6 +247,8 @@ class AsyncClient:
         cwd: Path | None = None,
         image: str | None = None,
         env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        create: bool = True,
         gateway_tools: Iterable[Callable[..., Any]] | None = None,
         on_approval: Callable[[ApprovalRequest], Awaitable[str | None] | str | None] | None = None,
         on_proposals: Callable[[list[Proposal]], object] | None = None,
@@ -267,12 +271,27 @@ class AsyncClient:
             cwd=cwd,
             image=image,
             env=env,
+            labels=labels,
+            create=create,
             gateway_tools=tools,
             on_approval=None if on_approval is None else partial(_call_on_loop, loop, on_approval),
             on_proposals=None if on_proposals is None else partial(_call_on_loop, loop, on_proposals),
         )
         session = await self._with_client(open_session)
         return AsyncSession(session._core, self._concurrency)  # noqa: SLF001
+
+    def sessions(
+        self, *, profile: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> AsyncIterator[SessionInfo]:
+        """Iterate over the top-level sessions with `async for`. See `Client.sessions`."""
+        listing = SessionListing(profile, labels)
+
+        async def iterate() -> AsyncIterator[SessionInfo]:
+            while listing.has_more:
+                for info in await self._with_client(lambda it: listing.read_page(it._context)):  # noqa: SLF001
+                    yield info
+
+        return iterate()
 
     async def get_call(self, id: str) -> AsyncCall:
         """Return a call that any process has submitted. See `Client.get_call`."""

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from hermes_tasks.client.approvals import OnApproval, parse_choice
@@ -14,12 +14,15 @@ from hermes_tasks.client.gateway_tools import build_gateway_tools
 from hermes_tasks.client.proposals import apply_proposal
 from hermes_tasks.client.session import Session
 from hermes_tasks.client.session_core import SessionCore
+from hermes_tasks.client.session_listing import SessionListing
 from hermes_tasks.common.text import replace_surrogates, shorten, suggest
 from hermes_tasks.model.address import DEFAULT_NAMESPACE, NAME_PATTERN, BrokerAddress
 from hermes_tasks.model.approvals import ApprovalRequest, Grant, default_approver
 from hermes_tasks.model.errors import ConfigError, ScopeError, UnknownCallError, UnknownProfileError
+from hermes_tasks.model.sessions import SessionInfo
 from hermes_tasks.model.variables import check_variables
 from hermes_tasks.store import approvals, calls, workers
+from hermes_tasks.store.labels import encode_labels
 from hermes_tasks.store.sessions import SessionRecord
 from hermes_tasks.toolsets.scope import Selection, ToolManifest
 
@@ -98,6 +101,8 @@ class Client:
         cwd: Path | None = None,
         image: str | None = None,
         env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        create: bool = True,
         gateway_tools: Iterable[Callable[..., Any]] | None = None,
         on_approval: OnApproval | None = None,
         on_proposals: OnProposals | None = None,
@@ -120,6 +125,10 @@ class Client:
                 gives the session a new environment, and `None` keeps the current one.
             env: Environment variables for the commands and programs of the session and its children.
                 Resuming with another mapping replaces them from the next call on, and `None` keeps them.
+            labels: Names and values by which `sessions` finds the session, such as its user. Resuming with
+                another mapping replaces them, and `None` keeps them.
+            create: Whether to create the session if it does not exist. A closed session exists until it is
+                deleted or its retention ends.
             gateway_tools: Functions to offer as deferred tools. They run in this process.
             on_approval: A function to call, in a thread of its own, with each `ApprovalRequest` of the
                 session and its children. It returns `once`, `session`, `always` or `deny`, or `None` to leave
@@ -132,9 +141,10 @@ class Client:
 
         Raises:
             UnknownProfileError: Workers are running, and none has the profile.
+            UnknownSessionError: `create` is false, and there is no such session.
             ScopeError: A toolset or tool does not exist, or the profile does not allow `cwd`, `image` or
                 `env`.
-            ConfigError: `cwd`, `image`, `env` or a gateway tool is invalid.
+            ConfigError: `cwd`, `image`, `env`, a label or a gateway tool is invalid.
         """
         selection = Selection.of(toolsets, disabled_toolsets, additional_tools, plan_mode=plan_mode)
         manifest = self._read_manifest(profile)
@@ -153,8 +163,38 @@ class Client:
         for name, given in (("cwd", directory), ("image", image), ("env", env)):
             if given and manifest and name not in manifest.overrides:
                 raise ScopeError(f"The profile '{profile}' does not let a session choose its {name}.")
-        requested = SessionRecord(profile, str(id), [selection], cwd=directory, image=image, env=env_json)
-        return Session(SessionCore(self._context, requested, None, on_approval, on_proposals, tools))
+        labels_json = None if labels is None else encode_labels(labels)
+        requested = SessionRecord(
+            profile, str(id), [selection], cwd=directory, image=image, env=env_json, labels=labels_json
+        )
+        core = SessionCore(self._context, requested, None, on_approval, on_proposals, tools, create=create)
+        return Session(core)
+
+    def sessions(
+        self, *, profile: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> Iterator[SessionInfo]:
+        """Iterate over the top-level sessions, open and closed, starting with the last to be created.
+
+        They are read a page at a time. It is safe to use, create and delete sessions meanwhile: none is
+        returned twice, and none that matches throughout is left out.
+
+        Args:
+            profile: Return only this profile's sessions. `None` is all profiles.
+            labels: Return only the sessions that have all of these labels.
+
+        Returns:
+            An iterator of `SessionInfo`.
+
+        Raises:
+            ConfigError: `profile` or a label is invalid.
+        """
+        listing = SessionListing(profile, labels)
+
+        def iterate() -> Iterator[SessionInfo]:
+            while listing.has_more:
+                yield from listing.read_page(self._context)
+
+        return iterate()
 
     def get_call(self, id: str) -> Call:
         """Return a call that any process has submitted, until an hour after its end.

@@ -49,6 +49,8 @@ class SessionCore:
         on_approval: OnApproval | None = None,
         on_proposals: OnProposals | None = None,
         gateway_tools: GatewayTools | None = None,
+        *,
+        create: bool = True,
     ) -> None:
         """Open or resume the session in Redis, and register its callbacks with the client."""
         self.id = requested.name
@@ -62,7 +64,7 @@ class SessionCore:
         self.on_proposals: OnProposals | None = on_proposals if parent is None else parent.on_proposals
         self._parent = parent
         self._closed = self._deleted = False
-        self.reopen()
+        self.reopen(create=create)
         if gateway_tools is not None:
             context.callbacks.gateway_tools[self.record.key] = gateway_tools
             self._publish_gateway_tools()
@@ -276,13 +278,13 @@ class SessionCore:
         self._deleted = True
         self._mark_closed()
 
-    def reopen(self) -> SessionRecord:
+    def reopen(self, *, create: bool = True) -> SessionRecord:
         """Refresh `record` from Redis, and recreate the session and its ancestors if Redis has lost them.
 
         The record holds every selection that the session has had, so a recreated session's scope is no wider.
         """
         self._check_open()
-        while (opened := sessions.open_session(self.context.store, self.record)) is None:
+        while (opened := sessions.open_session(self.context.store, self.record, create=create)) is None:
             assert self._parent is not None
             self._parent.reopen()
         was_recreated = self.record.token not in ("", opened.token)

@@ -23,7 +23,7 @@ from hermes_tasks.store.sessions import SessionRecord
 class _ExistingSession(SessionCore):
     """A session that somebody else has opened. It is never created, and its scope is left as it is."""
 
-    def reopen(self) -> SessionRecord:
+    def reopen(self, *, create: bool = True) -> SessionRecord:
         store = self.context.store
         key = sessions.session_key(store, self.profile, self.id)
         token = sessions.find_token(store, key)

@@ -32,6 +32,10 @@ class UnknownProfileError(HermesTasksError):
     """
 
 
+class UnknownSessionError(HermesTasksError):
+    """The session does not exist: it was never opened, it has been deleted, or it has expired."""
+
+
 class UnknownCallError(HermesTasksError):
     """The call, approval request or proposal does not exist, or has expired."""
 

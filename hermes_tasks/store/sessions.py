@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from hermes_tasks.common.text import shorten
+from hermes_tasks.model.errors import UnknownSessionError
 from hermes_tasks.model.formats import OlderWorkersError
 from hermes_tasks.store.connection import Store, make_digest
 from hermes_tasks.toolsets.scope import Selection
@@ -25,6 +26,8 @@ class SessionRecord:
     image: str | None = None
     env: str | None = field(default=None, repr=False)
     """A root's own environment variables, as JSON."""
+    labels: str | None = None
+    """A root's labels, from `encode_labels`."""
     key: str = ""
     token: str = ""
     """Tells the session from earlier ones of the same name. It is empty until the session is opened."""
@@ -45,20 +48,26 @@ def session_key(store: Store, profile: str, name: str, parent: str | None = None
     return make_digest(store.address.namespace, profile, name, *filter(None, [parent]))
 
 
-def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None:
-    """Create a session or open an existing one. Return None if its parent has been closed."""
+def open_session(store: Store, requested: SessionRecord, *, create: bool = True) -> SessionRecord | None:
+    """Create a session or open an existing one. Return None if its parent has been closed.
+
+    Without `create`, raise `UnknownSessionError` for a root that does not exist.
+    """
     key = session_key(store, requested.profile, requested.name, requested.parent)
     reply = store.run(
         "open_session",
         session_key=key,
         profile=requested.profile,
         name=shorten(requested.name, 200),
+        whole_id=json.dumps(requested.name),
         parent=requested.parent,
         token=secrets.token_hex(8),
         secret=secrets.token_hex(16),
         cwd=requested.cwd,
         image=requested.image,
         env=requested.env,
+        labels=requested.labels,
+        must_exist=not create,
         selections=map(_encode_selection, requested.selections),
         resumed_selection=_encode_selection(requested.selections[0].model_copy(update={"is_resumed": True})),
         is_restoring=bool(requested.token),
@@ -66,7 +75,11 @@ def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None
     _raise_if_older_workers(reply)
     if reply is None:
         return None
-    token, selections, cwd, image, env, epoch, server_time, gateway_tools_digest = reply
+    if reply == "unknown":
+        raise UnknownSessionError(
+            f"The profile '{shorten(requested.profile)}' has no session '{shorten(requested.name)}'."
+        )
+    token, selections, cwd, image, env, epoch, server_time, gateway_tools_digest, labels = reply
     store.record_clock(epoch, server_time)
     return replace(
         requested,
@@ -76,6 +89,7 @@ def open_session(store: Store, requested: SessionRecord) -> SessionRecord | None
         cwd=cwd,
         image=image,
         env=env,
+        labels=labels,
         has_gateway_tools=bool(gateway_tools_digest),
     )
 

@@ -88,7 +88,7 @@ def test_deleting_a_child_leaves_the_roots_results_and_files(broker, worker, ses
 
 
 def test_an_unknown_session_is_deleted_only_on_request(broker, worker, session):
-    sessions.close_session(broker.store, session.key, "last")
+    delete(broker, session)
     assert delete(broker, session, only_if_known=True) == (False, False, [])
     assert delete(broker, session) == (False, False, ["here"])
 

@@ -90,6 +90,16 @@
 --   session:<root>:seen_files (hash)
 --       Session ref -> the versions of the files that it last saw. It exists only between two environments.
 --
+-- LISTING (lib/summaries.lua)
+--   summary:<root> (hash)
+--       A root's id, labels and usage. It outlives the session's record.
+--   summaries (zset)
+--       The roots that have a summary, scored by the earliest time that each can expire.
+--   index:all (zset)
+--   index:profile:<profile> (zset)
+--   index:label:<digest> (zset)
+--       All roots, those of a profile, and those with one value of a label, in order of creation.
+--
 -- LIMITS AND ADMISSION (lib/admission.lua)
 --   limits (hash)
 --       Profile -> its limits and those of its sessions, as JSON.
@@ -194,7 +204,7 @@ local SESSION_TTL = 30 * 24 * 3600
 local BRIEF_TTL = 60
 local GATEWAY_CALL_TTL = 120 -- renewed each time that the worker polls
 local YEAR = 365 * 24 * 3600
-local INDEX_TTL = 11 * YEAR -- of `environments` and `workspaces`, which must outlast all that they list
+local INDEX_TTL = 11 * YEAR -- of keys such as `workspaces`, which must outlast all that they list
 
 local namespace = ARGV[1]
 

@@ -11,6 +11,7 @@
 --   time         When an environment last started on it, or when it was last modified, in seconds. The newest
 --                copy is used. The time is 0 if the copy is empty, and is missing until the copy is
 --                measured or an environment starts on it.
+---@uses summaries
 
 local UNREACHED = 'unreached' -- stands for a place or a destination that a worker cannot reach now
 
@@ -72,6 +73,7 @@ local function retain_workspace(root, seconds)
   local retention_end = now + math.floor(seconds * 1000)
   write_with_ttl('ZADD', key('workspaces'), INDEX_TTL, retention_end, root)
   redis.call('PEXPIREAT', key('workspace', root), retention_end + SESSION_TTL * 1000)
+  keep_summary_until(root, retention_end)
 end
 
 -- Have the workers at a place do their work on this workspace before any other.

@@ -1,5 +1,5 @@
 -- Close a session and remove its results. For a root, also ask every place to remove its files.
----@uses closing, migration
+---@uses closing, migration, summaries
 ---@param session_key string
 ---@param root string  The key of the session's root, which may be the session itself.
 ---@param profile string
@@ -83,6 +83,7 @@ end
 local function delete()
   local traces = {key('session', session_key), key('workspace', root), ledger_key(account, ':bytes')}
   local is_known = redis.call('EXISTS', unpack(traces)) > 0 or redis.call('ZSCORE', key('unlocated'), root)
+    or session_exists(root)
   if has_older_worker() then
     return 'older'
   end
@@ -92,6 +93,7 @@ local function delete()
   remove_results(collect_subtree(session_key, {}))
   local session_place = read_field(key('session', root), 'place')
   local was_sent = close_session(session_key, last_call_id)
+  remove_summary(session_key)
   local places = session_key == root and request_removal(session_place) or {}
   return {was_sent and 1 or 0, is_known and 1 or 0, places}
 end

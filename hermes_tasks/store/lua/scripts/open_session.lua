@@ -1,26 +1,35 @@
 -- Create a session, or add tool selections to an open one, which can only narrow its scope.
----@uses session_tree, epoch, migration
+---@uses session_tree, epoch, migration, summaries
 ---@param session_key string
 ---@param profile string
----@param name string
+---@param name string  The session's id, shortened for messages.
+---@param whole_id string  As JSON.
 ---@param parent string?  The parent's key.
 ---@param token string  For a new session. It tells the session from earlier ones of the same name.
 ---@param secret string  For a new root. A worker needs it to attach to the session's guest.
 ---@param cwd string?
 ---@param image string?
 ---@param env string?  A root's environment variables, as JSON. They replace any earlier ones.
+---@param labels string?  A root's labels, as JSON. They replace any earlier ones.
+---@param must_exist boolean  Do nothing unless the root is open, or closed and still kept.
 ---@param selections string[]  Each as JSON. The first is the session's own.
 ---@param resumed_selection string  The first selection, marked as that of a session that was already open.
 ---@param is_restoring boolean  True if a client had the session open before, and is only making sure that it
 --     exists. That must not undo what another process has asked for since.
 ---@return {token, the lineage's selections, cwd, image, env, epoch, Redis's time, the digest of the
---     gateway tools}. The reply is nil if the parent has been closed, and 'older' while a worker of an earlier
---     format is alive.
+--     gateway tools, labels}. The reply is nil if the parent has been closed, 'unknown' if the root must exist
+--     and does not, and 'older' while a worker of an earlier format is alive.
 
 local record_key = key('session', session_key)
 
 local function create_record()
   refuse_if_full()
+  if not parent then
+    if not session_exists(session_key) then -- it inherits nothing from an expired session of the same name
+      remove_summary(session_key)
+    end
+    remove_expired_summaries(2) -- more than it adds, so that they do not pile up in a fleet without beat
+  end
   redis.call('HSET', record_key, 'format', FORMAT, 'profile', profile, 'name', name, 'token', token)
   if parent then
     redis.call('HSET', record_key, 'parent', parent)
@@ -55,6 +64,9 @@ end
 if parent and not read_lineage(parent) then
   return false
 end
+if must_exist and not session_exists(session_key) then
+  return 'unknown'
+end
 local is_new = not read_field(record_key, 'token')
 if is_new then
   create_record()
@@ -76,6 +88,13 @@ end
 add_selections(is_new)
 local lineage = read_lineage(session_key)
 renew_lineage(lineage)
+if not parent then
+  create_summary(session_key, profile, whole_id)
+  if labels then
+    set_labels(session_key, labels, is_restoring)
+  end
+end
 local overrides = read_fields(record_key, 'cwd', 'image', 'env')
 return {lineage[1].token, join_selections(lineage), overrides.cwd, overrides.image, overrides.env,
-  current_epoch(), now, read_field(key('session', lineage[#lineage].key), 'gateway_digest')}
+  current_epoch(), now, read_field(key('session', lineage[#lineage].key), 'gateway_digest'),
+  read_field(key('summary', session_key), 'labels')}

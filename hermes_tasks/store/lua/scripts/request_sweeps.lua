@@ -1,5 +1,5 @@
 -- Run one tick of beat: sweep, and send each live worker a `sweep` task for its environments.
----@uses reaper
+---@uses reaper, summaries
 ---@param min_interval_ms number  A worker that got a task more recently, from any beat, gets none.
 ---@return Nothing.
 
@@ -11,7 +11,10 @@ local function send_sweep_task(lease)
   end
 end
 
+local MAX_SUMMARIES_CHECKED = 100
+
 run_isolated(sweep, now)
+run_isolated(remove_expired_summaries, MAX_SUMMARIES_CHECKED)
 write_with_ttl('HSET', key('pulse'), RESULT_TTL, 'beat', now) -- for `doctor`
 for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), now, '+inf')) do
   skip_newer_format(send_sweep_task, lease)

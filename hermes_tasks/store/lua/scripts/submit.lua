@@ -1,5 +1,5 @@
 -- Store a new call, and push its Celery message if it gets a slot. This is safe to repeat with the same id.
----@uses session_tree, finish
+---@uses session_tree, finish, summaries
 ---@param call_id string
 ---@param session_key string  The calling session.
 ---@param task string  The name of the Celery task.
@@ -103,6 +103,9 @@ local function submit()
   end
 
   write_with_ttl('SADD', key('session', root, 'calls'), UNFINISHED_TTL, call_id)
+  if is_audited_operation then
+    count_call(root)
+  end
   if refusal_outline then
     finish_call(call_id, read_call_to_finish(call_id), 'error', cjson.decode(refusal_outline).code,
       {outline = refusal_outline, packed = refusal_packed, audit_entry = {decision = 'deny'}})
