@@ -99,5 +99,18 @@ class Timings:
     gateway_silence_timeout: float = 10
     """A gateway tool's call is lost if its client has been silent for this long."""
 
+    # Saves
+
+    save_delay: float = 2
+    """A workspace is saved once its calls have paused for this long."""
+    save_interval: float = 30
+    """How often it is saved while its calls do not pause, or while jobs run."""
+    save_retry_interval: float = 5
+    """A save that has failed is tried again after this long."""
+    head_timeout: float = 2
+    """How long a call whose files are local waits for an answer from the snapshot store."""
+    last_save_timeout: float = 20
+    """How long an environment's end waits for its last save, if the files stay where they are."""
+
 
 TIMINGS = Timings(**json.loads(os.environ.get(OVERRIDES_VARIABLE, "{}")))

@@ -10,7 +10,6 @@ from hermes_tasks.common.throttle import Throttle
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError
 
-MAX_THREADS_PER_PLACE = 4
 Job = Callable[[], object]
 logger = logging.getLogger(__name__)
 
@@ -21,7 +20,8 @@ class BackgroundJobs:
     The threads are daemons and do not delay the worker's exit. A later sweep finds whatever was left undone.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads_per_place: int = 4) -> None:
+        self._threads_per_place = threads_per_place
         self._log_throttle = Throttle()
         self._queues: dict[str, deque[tuple[str, Job]]] = defaultdict(deque)
         self._thread_counts: Counter[str] = Counter()
@@ -35,7 +35,7 @@ class BackgroundJobs:
                 return
             self._pending_names.add(name)
             self._queues[place].append((name, job))
-            if self._thread_counts[place] < MAX_THREADS_PER_PLACE:
+            if self._thread_counts[place] < self._threads_per_place:
                 self._thread_counts[place] += 1
                 threading.Thread(
                     target=self._run_jobs, args=(place,), name="environment-jobs", daemon=True

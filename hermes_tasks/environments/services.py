@@ -7,6 +7,7 @@ from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.backoff import Backoff
 from hermes_tasks.environments.connector import GuestConnector
 from hermes_tasks.environments.guest_replacer import GuestReplacer
+from hermes_tasks.environments.heads import Heads
 from hermes_tasks.environments.launcher import GuestLauncher
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import LifetimeUpdater
@@ -21,6 +22,7 @@ from hermes_tasks.environments.workspaces import WorkspaceMaintenance
 from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentStore
+from hermes_tasks.store.heads import HeadRecords
 from hermes_tasks.store.locks import SessionLocks
 from hermes_tasks.store.workspaces import WorkspaceStore
 
@@ -44,6 +46,7 @@ class EnvironmentServices:
         self.worker_store = worker_store
         self.records = records = EnvironmentStore(store, get_lease_id)
         workspaces, locks = WorkspaceStore(store), SessionLocks(store)
+        self.heads = Heads(store, HeadRecords(store, get_lease_id), locks, worker_store)
         jobs, backoff = BackgroundJobs(), Backoff()
 
         # Starting a guest, connecting to it, and assigning it to a session.

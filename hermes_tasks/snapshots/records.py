@@ -59,8 +59,14 @@ class Head(Message):
     """When the contents began to be read."""
     place: str | None
     """The place whose copy continues from this save, and so may be newer. Any other copy is stale."""
-    is_final: bool
-    """Whether nothing has run in the session since."""
+    is_fork: bool = False
+    """Whether a fork has made it, and no environment has started from it yet."""
+    borrowed: str | None = None
+    """A digest of the borrowed folder in which the shells were saved, if any."""
+    is_home_ephemeral: bool = False
+    """Whether the home folder was one that ends with its environment, and so is not part of the copy."""
+    left_copies: dict[str, dict[str, str]] = {}
+    """For each place that had the live copy before, the digests of the parts that were last saved there."""
     profile: str | None
     """It and `name` are None for a workspace whose session Redis does not know."""
     name: str | None

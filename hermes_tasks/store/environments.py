@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -40,6 +41,28 @@ class EnvironmentSpec(Message):
         return self.persistent and self.borrowed is None
 
 
+class Checkout(Message):
+    """What a new environment has been given from the snapshot store. Times are Unix seconds."""
+
+    store: str | None = None
+    """The store's id. It is None if the store could not be read."""
+    is_portable: bool = False
+    """Whether the session has no files but those in a shared store."""
+    is_head_known: bool = False
+    """Whether Redis knew that the session has a head."""
+    has_restored_files: bool = False
+    """Whether the workspace came from the store."""
+    missing_since: float | None = None
+    """The time of the save that the workspace came from, if calls ran after it. 0 if there was none."""
+    shells: Literal["kept", "older", "pending", "reset"] = "reset"
+    """What has become of the shells, and of an ephemeral home. They are `pending` while the store is down."""
+    notices: list[str] = []
+
+    @property
+    def has_pending_head(self) -> bool:
+        return self.shells == "pending" and self.is_head_known
+
+
 class EnvironmentRecord(EnvironmentSpec):
     """An environment's spec and its present state, as one worker sees it."""
 
@@ -68,6 +91,8 @@ class EnvironmentRecord(EnvironmentSpec):
     """Whether a call that has lost its first worker still needs it."""
     has_moved: bool
     """Whether its session has left a workspace behind at another place."""
+    checkout: Checkout | None = None
+    """None if it keeps nothing."""
 
 
 class SessionStatus(Message):
@@ -116,15 +141,25 @@ class EnvironmentStore:
             raise limit_error(json.loads(details[0]))
         return int(details[0])
 
-    def activate(self, environment: str, destination: str) -> EnvironmentRecord | None:
+    def activate(
+        self, environment: str, destination: str, checkout: Checkout | None = None
+    ) -> EnvironmentRecord | None:
         """Make a new environment its session's current one.
 
         If the session has been closed or has another owner by now, the record's `is_current` is false.
         """
         reply = self._store.run(
-            "activate_environment", lease=self.lease(), environment_id=environment, destination=destination
+            "activate_environment",
+            lease=self.lease(),
+            environment_id=environment,
+            destination=destination,
+            checkout_json=checkout and checkout.model_dump_json(exclude_defaults=True),
         )
         return _parse_record(reply)
+
+    def update_checkout(self, environment: str, checkout: Checkout) -> None:
+        checkout_json = checkout.model_dump_json(exclude_defaults=True)
+        self._store.run("update_checkout", environment_id=environment, checkout_json=checkout_json)
 
     def hold(self, environment: str, next_check_in: float, expires_in: float | None = None) -> int | None:
         """Become the environment's holder, and schedule its next check.

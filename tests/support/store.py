@@ -12,6 +12,7 @@ from hermes_tasks.store import calls, events, sessions, workers
 from hermes_tasks.store.audit import AuditReader
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentSpec, EnvironmentStore
+from hermes_tasks.store.heads import HeadRecords
 from hermes_tasks.store.workspaces import PlaceReporter, WorkspaceStore
 from hermes_tasks.toolsets.scope import Selection, ToolManifest
 from support.machine import ROOT
@@ -169,7 +170,9 @@ class Worker:
         had_lease=False,
         reattach_seconds=0,
         code="a",
+        store_id="",
     ):
+        self.store_id = store_id
         self.reattach_seconds = reattach_seconds
         self.broker, self.store, self.name, self.place = broker, broker.store, name, place
         self.queue = f"{broker.namespace}.worker.{name}.{uuid.uuid4().hex}"
@@ -179,6 +182,7 @@ class Worker:
         )
         self.lease = workers.join(self.store, identity, self._manifest(limits, toolsets), had_lease=had_lease)
         self.environments = EnvironmentStore(self.store, lambda: self.lease)
+        self.heads = HeadRecords(self.store, lambda: self.lease)
 
     def publish(self, limits=None, toolsets=None, *, serves=True):
         workers.publish(self.store, self.lease, self._manifest(limits, toolsets, serves=serves))
@@ -232,12 +236,12 @@ class Worker:
         }
         return EnvironmentSpec(**fields | changes)
 
-    def create_environment(self, session, **changes):
+    def create_environment(self, session, checkout=None, **changes):
         """Take the session with a call, and record an environment for it."""
         self.run(session)
         spec = self.environment_spec(session, **changes)
         self.environments.reserve(spec, self.destination)
-        return self.environments.activate(spec.id, self.destination)
+        return self.environments.activate(spec.id, self.destination, checkout)
 
     def leave(self):
         workers.leave(self.store, self.lease)
@@ -268,6 +272,7 @@ class Worker:
         )
         return workers.WorkerManifest(
             concurrency=4,
+            store=self.store_id,
             recoverable="tool:terminal upload",
             profiles={"default": profile} if serves else {},
             tool_manifests={"default": tools.model_dump_json() if serves else ""},

@@ -10,23 +10,12 @@
 -- Its holder is the worker that last attached to its guest. lib/ownership.lua says who may act on it.
 ---@uses limits, ownership, processes
 
--- Return whether a call that was orphaned in the environment, and may have been taken over, still needs it.
-local function has_orphaned_calls(id)
-  for _, call_id in ipairs(redis.call('SMEMBERS', key('environment', id, 'orphans'))) do
-    local call = read_fields(key('call', call_id), 'state', 'environment', 'closed_by')
-    if call.state == 'running' and call.environment == id and not call.closed_by then
-      return true
-    end
-  end
-  return false
-end
-
 -- Return an environment's spec together with its state, as the worker with `lease` sees it, or nil.
 -- `EnvironmentRecord` in store/environments.py describes the fields.
 local function read_environment(id, lease)
   -- `facts` is the stored name of the spec.
   local stored = read_fields(key('environment', id),
-    'facts', 'holder', 'created', 'reason', 'kept', 'moved', 'had_files')
+    'facts', 'holder', 'created', 'reason', 'kept', 'moved', 'had_files', 'checkout')
   if not stored.facts then
     return nil
   end
@@ -38,6 +27,7 @@ local function read_environment(id, lease)
   environment.files_kept = stored.kept == '1'
   environment.has_moved = stored.moved == '1'
   environment.had_files = stored.had_files == '1'
+  environment.checkout = stored.checkout and cjson.decode(stored.checkout) or nil
   environment.has_processes = redis.call('EXISTS', key('processes', id)) == 1
   environment.is_current = session.environment == id
   environment.has_awaiting_calls = redis.call('EXISTS', key('environment', id, 'awaiting')) == 1

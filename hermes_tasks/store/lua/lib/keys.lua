@@ -148,7 +148,8 @@
 --
 -- WORKSPACES (lib/placement.lua)
 --   workspace:<root> (hash)
---       The places that hold a copy of the root's files. It outlives the session's record.
+--       The places that hold a copy of the root's files. It outlives the session's record. It also mirrors
+--       the session's head: see lib/heads.lua.
 --   workspaces (zset)
 --       The persistent workspaces, scored by when their retention ends.
 --   deleted:<root> (string)

@@ -7,6 +7,7 @@
 -- 3. A draining worker hands a session over only when it has finished or handed over that session's calls.
 -- 4. A session that needs an owner and has no files goes to the first worker that claims one of its calls.
 --    A session with files goes to the least busy worker at their place, and waits if there is none.
+--    If they are in the snapshot store, it goes to any worker with that store instead of waiting.
 -- 5. When something new is learned about a session's files, the session is marked for a recheck. Its owner
 --    then keeps it only if it is at the files' place.
 -- 6. A session loses its owner when its environment has expired and it has no unfinished call.
@@ -49,18 +50,20 @@ local function awaits_handover(root, session)
     and #redis.call('SINTER', key('lease', session.owner, 'calls'), key('session', root, 'calls')) > 0
 end
 
--- Return whether a worker that serves the profile is at `place`. Every worker qualifies if `place` is nil.
-local function is_at_place(lease, profile, place)
-  return not place or place == string.match(redis.call('HGET', key('serving', profile), lease), '%S+$')
+-- Return whether a worker that serves the profile has the place and the store that `locate_files` asks for.
+local function reaches_files(lease, profile, files)
+  local place = string.match(redis.call('HGET', key('serving', profile), lease), '%S+$')
+  return (files.place or place) == place
+    and (not files.store or files.store == read_field(key('lease', lease), 'store'))
 end
 
-local function find_least_busy_worker(workers, place, root)
+local function find_least_busy_worker(fleet, files, root)
   local best_lease, best_load
-  for _, worker in ipairs(workers) do
+  for _, worker in ipairs(fleet.workers) do
     -- The fraction breaks ties, differently for each session.
     local load = redis.call('SCARD', key('lease', worker.lease, 'calls'))
       + tonumber(string.sub(redis.sha1hex(root .. worker.lease), 1, 4), 16) / 0x10000
-    if worker.place == place and (not best_lease or load < best_load) then
+    if (not best_lease or load < best_load) and reaches_files(worker.lease, fleet.profile, files) then
       best_lease, best_load = worker.lease, load
     end
   end
@@ -90,13 +93,13 @@ local function choose_worker(root, profile)
   if files.wait then
     return {place = files.place}
   end
-  if is_owned and is_at_place(session.owner, profile, files.place) then
+  if is_owned and reaches_files(session.owner, profile, files) then
     return {lease = session.owner}
   end
-  if not files.place and fleet.workers[1] then
+  if not (files.place or files.store) and fleet.workers[1] then
     return {backend = fleet.workers[1].backend}
   end
-  local lease = find_least_busy_worker(fleet.workers, files.place, root)
+  local lease = find_least_busy_worker(fleet, files, root)
   if not lease then
     return {place = files.place}
   end
@@ -119,7 +122,7 @@ local function take_ownership(lease, root, session, profile)
     return false
   end
   local files = locate_files(root, read_fleet_view(profile))
-  if files.wait or not is_at_place(lease, profile, files.place) then
+  if files.wait or not reaches_files(lease, profile, files) then
     return false
   end
   redis.call('HSET', key('session', root), 'owner', lease)

@@ -11,7 +11,9 @@
 --   time         When an environment last started on it, or when it was last modified, in seconds. The newest
 --                copy is used. The time is 0 if the copy is empty, and is missing until the copy is
 --                measured or an environment starts on it.
----@uses summaries
+--
+-- If the session's files are in the snapshot store, the copies are only caches: see lib/heads.lua.
+---@uses heads, summaries
 
 local UNREACHED = 'unreached' -- stands for a place or a destination that a worker cannot reach now
 
@@ -66,6 +68,14 @@ local function write_workspace(root, copies, ...)
   redis.call('HSET', key('workspace', root), 'format', FORMAT, 'copies', cjson.encode(copies), ...)
   redis.call('PEXPIREAT', key('workspace', root), (read_retention_end(root) or now) + SESSION_TTL * 1000)
   redis.call('ZREM', key('unlocated'), root)
+end
+
+-- Remove a workspace's record if neither a place nor a snapshot store has anything of it.
+local function remove_workspace_if_unused(root, workspace)
+  if not (next(workspace.copies) or is_in_store(read_head(root))) then
+    redis.call('DEL', key('workspace', root))
+    redis.call('ZREM', key('workspaces'), root)
+  end
 end
 
 -- Have a workspace's retention end this many seconds from now.
@@ -152,9 +162,63 @@ local function list_usable_copies(fleet, root, workspace, session)
   return usable
 end
 
+-- Return whether a live worker has the snapshot store with this id, and is at `place` if that is given.
+local function has_store(fleet, store, place)
+  for _, worker in ipairs(fleet.workers) do
+    if (place or worker.place) == worker.place and read_field(key('lease', worker.lease), 'store') == store then
+      return true
+    end
+  end
+  return false
+end
+
+-- Return whether a call that was orphaned in the environment, and may have been taken over, still needs it.
+local function has_orphaned_calls(id)
+  for _, call_id in ipairs(redis.call('SMEMBERS', key('environment', id, 'orphans'))) do
+    local call = read_fields(key('call', call_id), 'state', 'environment', 'closed_by')
+    if call.state == 'running' and call.environment == id and not call.closed_by then
+      return true
+    end
+  end
+  return false
+end
+
+-- Return whether a session should wait before it leaves its live copy, which no serving worker reaches.
+local function awaits_live_copy(head)
+  local environment = read_fields(key('environment', head.writer or ''), 'holder')
+  if not environment.holder then
+    return false
+  elseif has_orphaned_calls(head.writer) then -- they can go on only there
+    return true
+  elseif not head.used then
+    return false
+  elseif lease_exists(environment.holder) then -- it is about to save, or to be reaped
+    return now - head.used < TIMINGS_MS.save_interval or not is_live(environment.holder)
+      or redis.call('HEXISTS', key('lease', environment.holder), 'draining') == 1
+  end
+  return is_awaited('place', head.live) -- its jobs are still running there
+end
+
+-- Return where a session with files in the snapshot store may start, or nil if its copies decide that.
+local function locate_saved_files(fleet, workspace, head)
+  local copy = workspace.copies[head.live]
+  if copy and fleet.live_places[head.live] then
+    return {place = head.live}
+  elseif not has_store(fleet, head.store) then
+    if copy then
+      return {place = head.live, worker = copy.worker}
+    end
+    return head.portable == 'files' and {wait = 'unknown'} or nil
+  elseif copy and awaits_live_copy(head) then
+    return {wait = 'busy'}
+  end
+  return {}
+end
+
 -- Return the copy that a session must use. If the session has no files and may start anywhere, the table has
 -- no `place`. It also has these fields:
 --
+--   store              The id of the snapshot store that the session's worker must have, if any.
 --   wait               Set if the session cannot start yet. 'busy' ends by itself, and 'unknown' ends only
 --                      when a worker reports or measures a copy.
 --   unmeasured_places  The reachable places whose copies have yet to be measured.
@@ -168,6 +232,15 @@ local function locate_files(session_key, fleet)
 
   local function listing_matters()
     return fleet.live_place_count > 1 or is_unlocated or redis.call('EXISTS', key('deleted', root)) == 1
+  end
+  local head = read_head(root)
+  local is_portable = head.portable and fleet.workspace_kinds.own and session_key == root and not session.place
+    and not (session.cwd and string.find(workspace.last or '', ' %S'))
+  local saved = is_portable and locate_saved_files(fleet, workspace, head)
+  if saved then
+    saved.unmeasured_places = {}
+    saved.store = has_store(fleet, head.store, saved.place) and head.store
+    return saved
   end
   if not workspace.last and (is_awaited('fleet', 'all') or (fleet.is_listing and listing_matters())) then
     return {wait = 'busy', unmeasured_places = {}}
@@ -192,5 +265,7 @@ local function locate_files(session_key, fleet)
   if workspace.diverged and #other_workers > 0 then
     chosen.other_workers = other_workers
   end
+  local store = head.snapshots or (head.head and head.store)
+  chosen.store = store and has_store(fleet, store, chosen.place) and store
   return chosen
 end

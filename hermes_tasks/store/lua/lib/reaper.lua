@@ -16,12 +16,17 @@ end
 -- Remove a worker's lease and queue. Its running calls are orphaned or lost, and its queued calls are routed
 -- again.
 local function remove_worker(lease)
-  -- Nobody learns of a background process's end until a worker attaches to its environment, so have the next
-  -- sweep do that.
+  -- Until a worker attaches to an environment, nobody learns of a background process's end or saves its
+  -- files. So have the next sweep do that.
+  local function needs_worker(id)
+    local root = cjson.decode(read_field(key('environment', id), 'facts')).session
+    local head = read_head(root)
+    return redis.call('EXISTS', key('processes', id)) == 1 or (head.used and head.portable)
+  end
+
   local function check_environments_soon(holder)
     for _, id in ipairs(redis.call('ZRANGE', key('environments'), 0, -1)) do
-      local has_processes = redis.call('EXISTS', key('processes', id)) == 1
-      if has_processes and redis.pcall('HGET', key('environment', id), 'holder') == holder then
+      if redis.pcall('HGET', key('environment', id), 'holder') == holder and needs_worker(id) then
         redis.call('ZADD', key('environments'), 'LT', now, id)
       end
     end

@@ -3,6 +3,7 @@
 ---@param lease string
 ---@param environment_id string
 ---@param destination string
+---@param checkout_json string?  A `Checkout`, unless the environment keeps nothing.
 ---@return The `EnvironmentRecord` as JSON, whose `is_current` says whether this succeeded, or nil.
 
 -- Record that the session now uses the environment's files, and make them the newest copy. Return whether an
@@ -42,12 +43,36 @@ local function record_files(environment, session)
   return last_files == files and had_environment, has_moved
 end
 
+-- Record what the environment has been given from the snapshot store.
+local function record_checkout(environment)
+  local root, checkout = environment.session, cjson.decode(checkout_json)
+  local record_key, head = key('workspace', root), read_head(root)
+  redis.call('HSET', key('environment', environment_id), 'checkout', checkout_json)
+  redis.call('HSET', record_key, 'writer', environment_id)
+  if checkout.missing_since then
+    redis.call('HSET', record_key, 'untold', math.floor(checkout.missing_since * 1000))
+  end
+  if environment.borrowed == cjson.null and (checkout.store or head.live) and head.live ~= environment.place then
+    redis.call('HSET', record_key, 'live', environment.place)
+    issue_generation(root, head) -- the place in the stored head no longer counts
+  end
+  if checkout.store and not head.head then
+    redis.call('HSET', record_key, 'store', checkout.store)
+  end
+  if checkout.is_portable then
+    redis.call('HSETNX', record_key, 'portable', 'empty')
+  end
+end
+
 local function activate(environment, session)
   local record_key = key('session', environment.session)
   local had_files = read_field(key('workspace', environment.session), 'has_files') == environment.place
   local files_kept, has_moved = record_files(environment, session)
   redis.call('HSET', key('environment', environment_id), 'reason', session.ended or 'lost',
     'kept', files_kept and 1 or 0, 'moved', has_moved and 1 or 0, 'had_files', had_files and 1 or 0)
+  if checkout_json then
+    record_checkout(environment)
+  end
   redis.call('HSET', record_key, 'environment', environment_id)
   redis.call('HDEL', record_key, 'ended')
 end

@@ -45,6 +45,9 @@ local function mark_running(call, root)
   local environment_field = is_holder and {'environment', root.environment} or {}
   local worker = assign_call('state', 'running', 'started', call.started or now, unpack(environment_field))
   redis.call('EXPIRE', call_key, UNFINISHED_TTL)
+  if is_holder then
+    mark_unsaved(call.session)
+  end
   if not call.resumed then
     emit_event(key('call', call_id, 'events'), UNFINISHED_TTL, 'started', cjson.encode({worker = worker}))
   elseif call.time_left then

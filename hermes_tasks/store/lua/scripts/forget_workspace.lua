@@ -1,4 +1,5 @@
--- Record that a place no longer holds a workspace. The workspace's record goes with its last copy.
+-- Record that a place no longer holds a workspace. The workspace's record goes with its last copy, unless the
+-- snapshot store has something of it.
 ---@uses placement
 ---@param place string
 ---@param root string
@@ -8,12 +9,11 @@ local workspace = read_workspace(root)
 redis.call('HDEL', key('place', place, 'work'), root)
 redis.call('ZREM', key('unlocated'), root)
 workspace.copies[place] = nil
-if next(workspace.copies) then
-  write_workspace(root, workspace.copies)
-else
-  redis.call('DEL', key('workspace', root))
-  redis.call('ZREM', key('workspaces'), root)
+write_workspace(root, workspace.copies)
+if read_head(root).live == place then
+  redis.call('HSET', key('workspace', root), 'live', '')
 end
+remove_workspace_if_unused(root, workspace)
 if read_field(key('session', root), 'place') == place then
   redis.call('HDEL', key('session', root), 'place', 'destination')
 end

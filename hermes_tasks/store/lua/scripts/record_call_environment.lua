@@ -1,5 +1,6 @@
 -- Record the environment that a call is about to use, so that a worker that takes the call over finds it.
 -- The call's session has then been told of that environment, and is told again when it gets another.
+---@uses heads
 ---@param call_id string
 ---@param lease string
 ---@param environment_id string?  Without it, record that the call has not used any yet.
@@ -9,7 +10,7 @@
 ---@return 1, or 0 if the call is no longer running under this lease.
 
 local call_key, record_key = key('call', call_id), key('session', session_key)
-local call = read_fields(call_key, 'state', 'lease')
+local call = read_fields(call_key, 'state', 'lease', 'session')
 if call.state ~= 'running' or call.lease ~= lease then
   return 0
 end
@@ -18,7 +19,9 @@ if not environment_id then
   return 1
 end
 redis.call('HSET', call_key, 'environment', environment_id, 'notices', notices)
+mark_unsaved(call.session)
 if read_field(record_key, 'token') == token then
+  redis.call('HDEL', key('workspace', call.session), 'untold')
   redis.call('HSET', record_key, 'seen', environment_id)
 end
 return 1

@@ -40,4 +40,8 @@ schedule_environment_check(spec, spec.lifetime_seconds / 2)
 if spec.persistent then
   retain_workspace(spec.session, ttl + spec.retention_seconds)
 end
+-- From here on no earlier environment can move the head, so the one that the checkout reads is the last.
+if redis.call('EXISTS', key('workspace', spec.session)) == 1 then
+  redis.call('HSET', key('workspace', spec.session), 'writer', spec.id)
+end
 return {'reserved', next_token()}

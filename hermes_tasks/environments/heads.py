@@ -1,0 +1,120 @@
+"""Reads and moves sessions' heads, and keeps the snapshot store and Redis in step."""
+
+from typing import Literal
+
+from hermes_tasks.snapshots.errors import StoreUnavailableError
+from hermes_tasks.snapshots.health import WorkerStore
+from hermes_tasks.snapshots.records import Contents, Head
+from hermes_tasks.store import summaries
+from hermes_tasks.store.connection import Store
+from hermes_tasks.store.heads import HeadRecords, HeadState, HeadSummary
+from hermes_tasks.store.locks import SessionLocks
+
+MAX_LEFT_COPIES = 16
+
+
+class Heads:
+    """Moves a head in three steps: Redis issues a generation, the store gets the head, and Redis mirrors it.
+
+    Redis issues generations only to the session's writer, and they only grow. So whatever an earlier writer
+    still manages to write ranks below its successor's heads. A head that refers to chunks must be written in
+    the same `transaction` in which they were read or saved.
+    """
+
+    def __init__(
+        self, store: Store, records: HeadRecords, locks: SessionLocks, worker_store: WorkerStore
+    ) -> None:
+        self.records = records
+        self._store = store
+        self._locks = locks
+        self._worker_store = worker_store
+
+    @property
+    def store_id(self) -> str:
+        """The id of this worker's store. Raises `StoreUnavailableError` if that has never been reached."""
+        if self._worker_store.id is None:
+            raise StoreUnavailableError("The store has not been reached yet")
+        return self._worker_store.id
+
+    def read(self, root: str) -> tuple[HeadState, Head | None]:
+        """Return what Redis knows of a session's head, and the head. Redis learns of one that it has lost."""
+        state = self.records.read(root)
+        head = self._worker_store.snapshot_store.read_head(root)
+        if head is None or head.time <= (state.deleted_at or 0):  # the store may not know of that yet
+            return state, None
+        if head.generation > state.generation:
+            self.records.record(root, self._summarize(head), None)
+            if head.profile and head.name:
+                kept_until = state.now + head.retention_seconds
+                found = summaries.FoundSession(
+                    root, head.profile, head.name, head.labels, head.time, kept_until
+                )
+                summaries.register_sessions(self._store, [found])
+            state = self.records.read(root)
+        return state, head
+
+    def move(self, root: str, state: HeadState, previous: Head | None, head: Head) -> bool:
+        """Write the head that follows `previous`. Return False if `state.writer` may no longer do that.
+
+        The new head's `generation`, `left_copies`, `name` and `labels` are filled in.
+        """
+        left_copies = dict(previous.left_copies) if previous else {}
+        if previous and previous.place:
+            left_copies[previous.place] = describe_files(previous.contents)
+        kept = [it for it in left_copies.items() if it[0] != head.place][-MAX_LEFT_COPIES:]
+        known = {"name": previous.name, "labels": previous.labels} if previous else {}
+        head = head.model_copy(update={"left_copies": dict(kept), **known})
+        is_empty = self._worker_store.is_shared and state.is_portable and not state.has_saved_files
+        return self._write(root, state.writer, head, is_empty=is_empty)
+
+    def release(self, root: str, state: HeadState, head: Head) -> bool:
+        """Record that no copy continues the head, so that the live one may be removed. See `move`."""
+        return self.move(root, state, head, head.model_copy(update={"place": None}))
+
+    def create(self, root: str, head: Head) -> bool:
+        """Write a fork's first head. Return False if that session has a workspace or a head already."""
+        with self._locks.hold(root):  # which the start of an environment takes too
+            state, found = self.read(root)
+            fork = head.model_copy(update={"time": state.now, "place": None, "is_fork": True})
+            return found is None and self._write(root, "", fork, is_new=True)
+
+    def _write(
+        self, root: str, writer: str, head: Head, *, is_new: bool = False, is_empty: bool = False
+    ) -> bool:
+        if identity := summaries.read_identity(self._store, root):
+            update = {"profile": identity.profile, "name": identity.id, "labels": identity.labels}
+            head = head.model_copy(update=update)
+        generation = self.records.issue_generation(root, writer, is_new=is_new)
+        if generation is None:
+            return False
+        head = head.model_copy(update={"generation": generation})
+        summary = self._summarize(head, is_empty=is_empty)
+        is_written = self._worker_store.snapshot_store.write_head(root, head)
+        return is_written and self.records.record(root, summary, writer)
+
+    def _summarize(self, head: Head, *, is_empty: bool = False) -> HeadSummary:
+        """`is_empty` says that the session is known to have had no files, even if the head has no tree."""
+        portable: Literal["files", "empty"] | None = "empty" if is_empty else None
+        if head.contents.workspace:
+            portable = "files" if has_copy_files(head) else "empty"
+        return HeadSummary(
+            store=self.store_id,
+            generation=str(head.generation),
+            time=head.time,
+            place=head.place or "",
+            portable=portable,
+            profile=head.profile,
+            retention_seconds=head.retention_seconds,
+        )
+
+
+def has_copy_files(head: Head) -> bool:
+    """Return whether a copy that equals the head has any files."""
+    parts = describe_files(head.contents)
+    return "workspace" in parts or ("home" in parts and not head.is_home_ephemeral)
+
+
+def describe_files(contents: Contents) -> dict[str, str]:
+    """Return the digest of each part that has files."""
+    trees = {"workspace": contents.workspace, "home": contents.home}
+    return {part: tree.digest for part, tree in trees.items() if tree and tree.entries}

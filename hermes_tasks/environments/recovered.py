@@ -1,0 +1,40 @@
+"""Keeps what a stale copy alone holds as a snapshot, so that the copy can be replaced or removed."""
+
+import logging
+
+from hermes_tasks.environments.heads import Heads, describe_files
+from hermes_tasks.snapshots.records import Contents, Head, SnapshotRecord
+from hermes_tasks.snapshots.store import SnapshotStore
+from hermes_tasks.store.heads import HeadState
+
+logger = logging.getLogger(__name__)
+
+
+def keep_recovered(
+    heads: Heads,
+    snapshot_store: SnapshotStore,
+    root: str,
+    place: str,
+    state: HeadState,
+    head: Head,
+    contents: Contents,
+) -> SnapshotRecord | None:
+    """Make a named snapshot of a stale copy's `contents`, and return it.
+
+    Return None if the copy has nothing of its own: it is empty, or it has not changed since it was last
+    saved. `state` must have been read before the contents, in the same transaction.
+    """
+    files = describe_files(contents).items()
+    if files <= describe_files(head.contents).items() or files <= head.left_copies.get(place, {}).items():
+        return None
+    for record in snapshot_store.list_snapshots(root):  # an earlier attempt may have got this far
+        if record.name and files <= describe_files(record.contents).items():
+            return record
+    snapshot_id = snapshot_store.new_snapshot_id(state.now)
+    record = SnapshotRecord(
+        id=snapshot_id, name=f"recovered-{snapshot_id}", time=state.now, contents=contents
+    )
+    snapshot_store.write_snapshot(root, record)
+    heads.records.record_snapshots(root, heads.store_id, head.retention_seconds)
+    logger.warning("A stale copy of the workspace %s is kept as the snapshot %s.", root, record.name)
+    return record
