@@ -35,17 +35,26 @@ def bootstrap_command(python: str, *arguments: str) -> list[str]:
 
 
 def guest_settings(
-    terminal: Terminal, spec: Spec, *, home: str, own_workspace: str | None, cwd: str | None
+    terminal: Terminal,
+    spec: Spec,
+    *,
+    home: str,
+    own_workspace: str | None,
+    cwd: str | None,
+    host_folders: list[str] | None = None,
 ) -> dict[str, Any]:
     """Return the settings of a guest. All paths are as the guest sees them.
 
     `home` is the guest's own folder. The guest creates `own_workspace`, and a relative `cwd` starts there.
+    A guest that has a file tree of its own gets `host_folders`: the mounts in it that belong to a host.
     """
     return {
         "code_digest": guest_sources.get_digest(),
         "home": home,
         "own_workspace": own_workspace,
         "cwd": cwd,
+        "host_folders": host_folders,
+        "root_session": spec.workspace,
         "secret": spec.secret,
         "variables": dict(spec.variables),
         "default_variables": variables.for_container(terminal),

@@ -92,8 +92,14 @@ class ContainerBackend(ImageBackend):
 
     def guest_settings(self, spec: Spec) -> dict[str, Any]:
         """Return the settings that are sent to the guest with its source code."""
-        home, workspace = bundle.CONTAINER_HOME, bundle.CONTAINER_WORKSPACE
-        return bundle.guest_settings(self.terminal, spec, home=home, own_workspace=workspace, cwd=self.cwd)
+        return bundle.guest_settings(
+            self.terminal,
+            spec,
+            home=bundle.CONTAINER_HOME,
+            own_workspace=bundle.CONTAINER_WORKSPACE,
+            cwd=self.cwd,
+            host_folders=[],
+        )
 
     @abstractmethod
     def start(self, spec: Spec, argv: list[str]) -> None:

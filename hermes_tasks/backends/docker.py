@@ -82,7 +82,12 @@ class DockerBackend(ContainerBackend):
             raise
 
     def guest_settings(self, spec: Spec) -> dict[str, Any]:
-        return super().guest_settings(spec) | {"limits": guest_limits(self.terminal)}
+        settings = {"limits": guest_limits(self.terminal), "host_folders": self._mount_targets}
+        return super().guest_settings(spec) | settings
+
+    @property
+    def _mount_targets(self) -> list[str]:
+        return [posixpath.normpath(target) for _, target in self.terminal.host_mounts]
 
     can_adopt = True
 
@@ -126,7 +131,7 @@ class DockerBackend(ContainerBackend):
     def _prepare_as_root(self, container: Any, has_volume: bool) -> None:
         """Let the container's user write to the workspace, and use git on files that another user owns."""
         is_root = container.attrs["Config"]["User"].partition(":")[0] in ("", "0", "root")
-        targets = {posixpath.normpath(target) for _, target in self.terminal.host_mounts}
+        targets = set(self._mount_targets)
         steps = [_OPEN_WORKSPACE] if has_volume and not is_root else []
         if (targets or not is_root) and not targets & {
             "/etc",

@@ -16,6 +16,8 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.config import docker_args
 from hermes_tasks.config.terminal import Terminal
 
+NUMERIC_USER_HOME = "/tmp/home"
+"""The guest creates it. Only /tmp is sure to be writable, but temporary files are no part of a home."""
 _IMAGE = re.compile(r"[A-Za-z0-9][\w.:@-]*(/\w[\w.:@-]*)*")
 # What package managers and su need. Without KILL, a timeout could not end another user's process.
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
@@ -56,7 +58,7 @@ def container_options(terminal: Terminal, labels: dict[str, str], volume: str | 
         options["network_mode"] = "none"
     variables = {}
     if (options["user"] or "0")[0] in "123456789":  # an unknown numeric user would get / as home
-        variables["HOME"] = "/tmp"
+        variables["HOME"] = NUMERIC_USER_HOME
     options["environment"] = variables  # `--env` goes through the guest, like the profile's other variables
     return options
 

@@ -110,7 +110,12 @@ class LocalBackend(SubprocessBackend):
         seen_work = bundle.CONTAINER_WORKSPACE if view.is_strict else work
         own = None if cwd else seen_work
         settings = bundle.guest_settings(
-            terminal, spec, home=f"{seen_tmp}/.hermes-tasks", own_workspace=own, cwd=cwd
+            terminal,
+            spec,
+            home=f"{seen_tmp}/.hermes-tasks",
+            own_workspace=own,
+            cwd=cwd,
+            host_folders=list(filter(None, [cwd])) if sandbox == "bubblewrap" else None,
         )
         if not view.is_strict:
             settings |= {"own_home": seen_home, "shell_init_files": view.init_files()}

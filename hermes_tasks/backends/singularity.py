@@ -50,5 +50,6 @@ class SingularityBackend(SubprocessBackend, ImageBackend):
             home=bundle.CONTAINER_HOME,
             own_workspace=bundle.CONTAINER_WORKSPACE,
             cwd=terminal.cwd,
+            host_folders=[],
         )
         return LaunchPlan(argv, variables.scrubbed() | passed, settings, PULL_TIMEOUT, _SCRATCH)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 CLOSE_TIMEOUT = 5
 MAX_HELLO_BYTES = 4096
 MAX_LISTED_CALLS = 1000
+_HOUSEKEEPING = ("activity", "linger", "export_shells")
+"""The requests that do not reset the idle time."""
 
 
 def accept_connections(server: GuestServer, listener_fd: int) -> None:
@@ -57,7 +59,7 @@ class RequestOutlet:
         self.connection.send(self._channel, message)
         if is_last:
             self.close()
-            if self._name not in ("activity", "linger"):  # housekeeping must not reset the idle time
+            if self._name not in _HOUSEKEEPING:
                 self._server.last_used_at = time.monotonic()
 
     def send_packets(self, payload: bytes) -> None:

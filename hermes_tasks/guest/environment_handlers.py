@@ -103,6 +103,7 @@ class EnvironmentHandlers:
                 for name, value in list(variables.items()):
                     variables[name] = value.replace(old, settings["own_home"])
         settings.update(secret=arguments["secret"], linger_seconds=arguments["linger_seconds"])
+        settings["root_session"] = arguments["workspace"]
         self._server.fencing_token = arguments["fencing_token"]
         request.done()
 

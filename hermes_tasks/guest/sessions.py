@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..protocol.known_secrets import merge_secrets
-from . import shell_startup, sudo
+from . import kept_folders, shell_startup, sudo
 from .processes import ProcessTable
 from .programs import ProgramRunner
 from .requests import Request
@@ -38,7 +38,10 @@ class SessionTable:
 
     def read_startup_files(self) -> None:
         """Build the initial shell, which can take seconds."""
-        self._set_initial_shell(shell_startup.build_initial_shell(self._runner, self._bundle["settings"]))
+        settings = self._bundle["settings"]
+        kept_folders.prepare_ephemeral_home(settings)
+        self._set_initial_shell(shell_startup.build_initial_shell(self._runner, settings))
+        kept_folders.hand_over_home(settings)
 
     def export_shells(self) -> dict[str, Any]:
         by_session = {ref: session.shell.export() for ref, session in self._sessions.items()}
