@@ -5,6 +5,7 @@ from typing import Literal
 from hermes_tasks.snapshots.errors import StoreUnavailableError
 from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.snapshots.records import Contents, Head
+from hermes_tasks.snapshots.transactions import Transaction, transaction
 from hermes_tasks.store import summaries
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.heads import HeadRecords, HeadState, HeadSummary
@@ -17,14 +18,14 @@ class Heads:
     """Moves a head in three steps: Redis issues a generation, the store gets the head, and Redis mirrors it.
 
     Redis issues generations only to the session's writer, and they only grow. So whatever an earlier writer
-    still manages to write ranks below its successor's heads. A head that refers to chunks must be written in
-    the same `transaction` in which they were read or saved.
+    still manages to write ranks below its successor's heads.
     """
 
     def __init__(
         self, store: Store, records: HeadRecords, locks: SessionLocks, worker_store: WorkerStore
     ) -> None:
         self.records = records
+        self.snapshot_store = worker_store.snapshot_store
         self._store = store
         self._locks = locks
         self._worker_store = worker_store
@@ -39,7 +40,7 @@ class Heads:
     def read(self, root: str) -> tuple[HeadState, Head | None]:
         """Return what Redis knows of a session's head, and the head. Redis learns of one that it has lost."""
         state = self.records.read(root)
-        head = self._worker_store.snapshot_store.read_head(root)
+        head = self.snapshot_store.read_head(root)
         if head is None or head.time <= (state.deleted_at or 0):  # the store may not know of that yet
             return state, None
         if head.generation > state.generation:
@@ -53,7 +54,9 @@ class Heads:
             state = self.records.read(root)
         return state, head
 
-    def move(self, root: str, state: HeadState, previous: Head | None, head: Head) -> bool:
+    def move(
+        self, writes: Transaction, root: str, state: HeadState, previous: Head | None, head: Head
+    ) -> bool:
         """Write the head that follows `previous`. Return False if `state.writer` may no longer do that.
 
         The new head's `generation`, `left_copies`, `name` and `labels` are filled in.
@@ -63,34 +66,43 @@ class Heads:
             left_copies[previous.place] = describe_files(previous.contents)
         kept = [it for it in left_copies.items() if it[0] != head.place][-MAX_LEFT_COPIES:]
         known = {"name": previous.name, "labels": previous.labels} if previous else {}
-        head = head.model_copy(update={"left_copies": dict(kept), **known})
+        head = self._identify(root, head.model_copy(update={"left_copies": dict(kept), **known}))
+        generation = self.records.issue_generation(root, state.writer)
+        if generation is None:
+            return False
+        if previous and head.model_copy(update={"generation": state.head, "time": previous.time}) == previous:
+            head = previous  # nothing has changed
+        else:
+            head = head.model_copy(update={"generation": generation})
         is_empty = self._worker_store.is_shared and state.is_portable and not state.has_saved_files
-        return self._write(root, state.writer, head, is_empty=is_empty)
+        summary = self._summarize(head, is_empty=is_empty)
+        is_written = head is previous or writes.write_head(root, head)
+        return is_written and self.records.record(root, summary, state.writer)
 
     def release(self, root: str, state: HeadState, head: Head) -> bool:
         """Record that no copy continues the head, so that the live one may be removed. See `move`."""
-        return self.move(root, state, head, head.model_copy(update={"place": None}))
+        with transaction(self.snapshot_store) as writes:
+            return self.move(writes, root, state, head, head.model_copy(update={"place": None}))
 
-    def create(self, root: str, head: Head) -> bool:
+    def create(self, writes: Transaction, root: str, head: Head) -> bool:
         """Write a fork's first head. Return False if that session has a workspace or a head already."""
         with self._locks.hold(root):  # which the start of an environment takes too
             state, found = self.read(root)
-            fork = head.model_copy(update={"time": state.now, "place": None, "is_fork": True})
-            return found is None and self._write(root, "", fork, is_new=True)
+            generation = None if found else self.records.issue_generation(root, "", is_new=True)
+            if generation is None:
+                return False
+            update = {"generation": generation, "time": state.now, "place": None, "is_fork": True}
+            head = self._identify(root, head.model_copy(update=update))
+            summary = self._summarize(head)
+            return writes.write_head(root, head) and self.records.record(root, summary, "")
 
-    def _write(
-        self, root: str, writer: str, head: Head, *, is_new: bool = False, is_empty: bool = False
-    ) -> bool:
+    def _identify(self, root: str, head: Head) -> Head:
+        """Add what is needed to list the session again after Redis has lost it."""
         if identity := summaries.read_identity(self._store, root):
-            update = {"profile": identity.profile, "name": identity.id, "labels": identity.labels}
-            head = head.model_copy(update=update)
-        generation = self.records.issue_generation(root, writer, is_new=is_new)
-        if generation is None:
-            return False
-        head = head.model_copy(update={"generation": generation})
-        summary = self._summarize(head, is_empty=is_empty)
-        is_written = self._worker_store.snapshot_store.write_head(root, head)
-        return is_written and self.records.record(root, summary, writer)
+            return head.model_copy(
+                update={"profile": identity.profile, "name": identity.id, "labels": identity.labels}
+            )
+        return head
 
     def _summarize(self, head: Head, *, is_empty: bool = False) -> HeadSummary:
         """`is_empty` says that the session is known to have had no files, even if the head has no tree."""

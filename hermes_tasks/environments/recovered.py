@@ -4,7 +4,7 @@ import logging
 
 from hermes_tasks.environments.heads import Heads, describe_files
 from hermes_tasks.snapshots.records import Contents, Head, SnapshotRecord
-from hermes_tasks.snapshots.store import SnapshotStore
+from hermes_tasks.snapshots.transactions import Transaction
 from hermes_tasks.store.heads import HeadState
 
 logger = logging.getLogger(__name__)
@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 def keep_recovered(
     heads: Heads,
-    snapshot_store: SnapshotStore,
+    writes: Transaction,
     root: str,
     place: str,
     state: HeadState,
@@ -22,8 +22,9 @@ def keep_recovered(
     """Make a named snapshot of a stale copy's `contents`, and return it.
 
     Return None if the copy has nothing of its own: it is empty, or it has not changed since it was last
-    saved. `state` must have been read before the contents, in the same transaction.
+    saved. `state` must have been read before the contents.
     """
+    snapshot_store = heads.snapshot_store
     files = describe_files(contents).items()
     if files <= describe_files(head.contents).items() or files <= head.left_copies.get(place, {}).items():
         return None
@@ -34,7 +35,7 @@ def keep_recovered(
     record = SnapshotRecord(
         id=snapshot_id, name=f"recovered-{snapshot_id}", time=state.now, contents=contents
     )
-    snapshot_store.write_snapshot(root, record)
+    writes.write_snapshot(root, record)
     heads.records.record_snapshots(root, heads.store_id, head.retention_seconds)
     logger.warning("A stale copy of the workspace %s is kept as the snapshot %s.", root, record.name)
     return record
