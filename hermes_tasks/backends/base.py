@@ -160,6 +160,16 @@ class Backend(ABC):
             environment: The environment's id. It is not an error if the environment is already gone.
         """
 
+    def link_folders(self, environment: str, links: Mapping[str, str]) -> None:  # noqa: B027
+        """Make symbolic links in an environment, where its guest may not write. Overriding this is optional.
+
+        They lead from the paths that a workspace had before to its present one. A model may have chosen them.
+
+        Args:
+            environment: The environment's id.
+            links: The target of each link, by its path. All are absolute, as the guest sees them.
+        """
+
     def ran_out_of_memory(self, environment: str) -> bool:
         """Return whether the guest was killed for lack of memory. The worker asks before `destroy`."""
         return False

@@ -3,10 +3,11 @@
 import logging
 import math
 import posixpath
+import re
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from typing import Any
 
 from docker.errors import APIError, ImageNotFound, NotFound
 
-from hermes_tasks.backends import bundle, docker_git
+from hermes_tasks.backends import bundle, docker_git, guest_sources
 from hermes_tasks.backends.base import NEEDS_PYTHON, BackendError, Spec
 from hermes_tasks.backends.container import LABEL_PREFIX, ContainerBackend, workspace_names
 from hermes_tasks.backends.docker_daemon import (
@@ -40,6 +41,8 @@ _FILES_IN_LABEL = f"{LABEL_PREFIX}.files-in"
 """On an empty volume that has a session's name, this label names the volume that holds the files."""
 # A new volume belongs to root. In a container that runs as another user, root is not allowed to chown it.
 _OPEN_WORKSPACE = "os.chmod('/workspace', 0o777)"
+_KEPT_FOLDER = re.compile(r"/home/[^/]+|.*/(workspaces|homes)/([^/]+/)?[0-9a-f]{32}")
+"""Matches the paths that other backends give to a workspace or a home folder."""
 logger = logging.getLogger(__name__)
 
 
@@ -154,6 +157,20 @@ class DockerBackend(ContainerBackend):
                 if "is not running" in str(error.explanation) or not _is_alive(client, environment):
                     return None
                 raise ProxyExitedError(f"Docker said: {error.explanation}") from error
+
+    def link_folders(self, environment: str, links: Mapping[str, str]) -> None:
+        """Make those links as root that have a known name. Another could have root run the user's code."""
+        mounts = tuple(posixpath.join(it, "") for it in self._mount_targets)
+        steps = [
+            f"make_link('/', {path!a}, {target!a})"
+            for path, target in links.items()
+            if _KEPT_FOLDER.fullmatch(path) and not f"{path}/".startswith(mounts)
+        ]
+        if steps:
+            code = "\n".join([guest_sources.get_sources()["protocol.folder_links"], *steps])
+            with docker_client() as client:
+                container = client.containers.get(_container_name(environment))
+                container.exec_run(bundle.python_command(self.python, code), user="0", workdir="/")
 
     def destroy(self, environment: str) -> None:
         with docker_client() as client, suppress(NotFound):

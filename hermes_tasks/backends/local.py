@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -57,6 +58,9 @@ class LocalBackend(SubprocessBackend):
                 (self._homes / spec.workspace).rmdir()
             error.args = (bubblewrap.add_advice(str(error)),)
             raise
+
+    def link_folders(self, environment: str, links: Mapping[str, str]) -> None:
+        bubblewrap.link_folders(self._guests / environment, self._workspaces, links)
 
     def destroy(self, environment: str) -> None:
         super().destroy(environment)

@@ -50,22 +50,19 @@ class EnvironmentHandlers:
         runner = self._server.runner
         idle = time.monotonic() - max(self._server.last_used_at, runner.last_job_ended)
         request.done(
-            idle_seconds=0 if self._is_busy() else idle,
+            idle_seconds=0 if self._server.is_busy else idle,
             longest_call_seconds=self._server.executions.longest_seconds,
         )
 
     def replace_guest(self, request: Request) -> None:
         """Switch to the code in the request, unless that would end a job or another request."""
         attached = self._server.attached
-        if self._is_busy() or attached is None or len(attached.requests) > 1:
+        if self._server.is_busy or attached is None or len(attached.requests) > 1:
             request.done(is_replaced=False)
             return
         from .replacement import replace
 
         replace(self._server, self._sessions, self._files, request)
-
-    def _is_busy(self) -> bool:
-        return self._server.runner.busy or bool(self._server.executions.call_ids)
 
     def list_executions(self, request: Request) -> None:
         """Tell a worker that takes a call over what the call has started here."""

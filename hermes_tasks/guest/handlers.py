@@ -43,6 +43,9 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
         # The environment
         "info": environment.get_info,
         "shell_state": environment.describe_shell,
+        "export_shells": lambda request: _carry_shells("export_shells", server, sessions, request),
+        "import_shells": lambda request: _carry_shells("import_shells", server, sessions, request),
+        "check_links": lambda request: _carry_shells("check_links", server, sessions, request),
         "activity": environment.get_idle_time,
         "executions": environment.list_executions,
         "workspace": environment.check_workspace,
@@ -54,6 +57,12 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
         "replace": environment.replace_guest,
         "exit": environment.exit,
     }
+
+
+def _carry_shells(name: str, server: GuestServer, sessions: SessionTable, request: Request) -> None:
+    from . import saved_shells  # a guest's first call must not wait for this import
+
+    getattr(saved_shells, name)(server, sessions, request)
 
 
 def _exec(server: GuestServer, sessions: SessionTable, request: Request) -> None:

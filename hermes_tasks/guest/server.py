@@ -65,6 +65,11 @@ class GuestServer:
         self._undelivered: deque[dict[str, Any]] = deque(maxlen=MAX_UNDELIVERED_EVENTS)
         self._sent_exits: deque[tuple[float, dict[str, Any]]] = deque(maxlen=MAX_PROCESSES)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a job runs, or a call has an execution."""
+        return self.runner.busy or bool(self.executions.call_ids)
+
     def start(self, handlers: dict[str, Handler]) -> None:
         """Install the request handlers, and start waiting for the first worker's hello."""
         self.handlers = handlers

@@ -15,7 +15,9 @@ from .shell_state import PAGERS, SAVE_STATE, ShellState, which
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable, Iterator
+
+    from .job import Job
 
 FILE_TIMEOUT = 10.0
 TOTAL_TIMEOUT = 20.0  # a worker waits 30 s for a guest to start
@@ -29,20 +31,43 @@ _SOURCE = (
 )
 
 
-def build_initial_shell(runner: JobRunner, settings: dict[str, Any]) -> ShellState:
+def build_initial_shell(
+    runner: JobRunner, settings: dict[str, Any], on_done: Callable[[ShellState], object]
+) -> None:
+    """Read the start-up files one after another, and pass the resulting shell to `on_done`."""
+    variables = {**settings["default_variables"], **os.environ, **settings["variables"]}
+    shell = ShellState(settings["workspace"], variables)
+    jobs = _read_files(runner, shell, settings)
+
+    def start_next() -> None:
+        if (job := next(jobs, None)) is None:
+            on_done(shell)
+            return
+
+        def on_change() -> None:
+            if job.exit_code is not None:
+                job.on_change = lambda: None
+                runner.loop.call_later(0, start_next)
+
+        job.on_change = on_change
+
+    start_next()
+
+
+def _read_files(runner: JobRunner, shell: ShellState, settings: dict[str, Any]) -> Iterator[Job]:
+    """Yield the job that reads each file, and go on when that job has ended."""
     given: dict[str, str] = settings["variables"]
-    shell = ShellState(settings["workspace"], {**settings["default_variables"], **os.environ, **given})
     if not (settings["login_profile"] or settings["shell_init_files"]):
-        return shell
+        return
     _release_standard_streams()
     pagers = {name: shell.variables[name] for name in PAGERS}
     deadline = time.monotonic() + TOTAL_TIMEOUT
     if settings["login_profile"]:
-        _source_login_profile(runner, shell, settings["login_profile"], deadline)
+        yield from _source_login_profile(runner, shell, settings["login_profile"], deadline)
         shell.variables.update({name: value for name, value in given.items() if name != "PATH"})
     for name in settings["shell_init_files"]:
         path = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda it: shell.variables.get(it[1] or it[2], it[0]), name)
-        _source(runner, shell, shell.resolve(path, []), deadline)
+        yield from _source(runner, shell, shell.resolve(path, []), deadline)
     shell.variables.update(pagers)
     # Drop aliases that shadow a program. `rm='rm -i'` is meant for a person, and would make a command
     # silently do nothing.
@@ -52,18 +77,17 @@ def build_initial_shell(runner: JobRunner, settings: dict[str, Any]) -> ShellSta
         for (kind, name), code in shell_definitions.drop_unused_variables(shell.definitions).items()
         if kind != shell_definitions.ALIAS or not which(os.fsdecode(name), search_path)
     }
-    return shell
 
 
 def _source_login_profile(
     runner: JobRunner, shell: ShellState, rules: dict[str, Any], deadline: float
-) -> None:
+) -> Iterator[Job]:
     """Source the system's and the user's profile, and drop the secrets that they define."""
     before = dict(shell.variables)
     own = [path for path in (shell.resolve(name, []) for name in USER_PROFILES) if os.path.isfile(path)]
     for path in (SYSTEM_PROFILE, *own[:1]):
         old = shell.variables.get("PATH", "")
-        _source(runner, shell, path, deadline, workdir=os.path.dirname(path))
+        yield from _source(runner, shell, path, deadline, workdir=os.path.dirname(path))
         new = shell.variables.get("PATH", "")
         # Merge the two. Debian's profile replaces PATH, and a version manager would outrank the worker's own
         # virtual environment.
@@ -117,8 +141,8 @@ def _merge_paths(first: str, second: str) -> str:
 
 def _source(
     runner: JobRunner, shell: ShellState, path: str, deadline: float, workdir: str | None = None
-) -> None:
-    """Source one file and merge its changes into `shell`, running the event loop until it is done.
+) -> Iterator[Job]:
+    """Source one file, and merge its changes into `shell` when the job that this yields has ended.
 
     Each file gets its own bash, so a file that exits or hangs does not affect the others.
     """
@@ -142,13 +166,8 @@ def _source(
         shell.startup_notices.append(f"{path} was stopped after {timeout:.0f} s, so part of it was not read.")
         job.terminate()  # unlike SIGKILL, this lets bash save the state so far
 
-    def on_change() -> None:
-        loop.running = job.exit_code is None
-
     timers = [loop.call_later(timeout, stop), loop.call_later(timeout + GRACE_SECONDS, job.kill)]
-    job.on_change = on_change
-    loop.run()
-    loop.running, job.on_change = True, lambda: None
+    yield job
     for timer in timers:
         timer.cancel()
     shell.apply_saved_state(

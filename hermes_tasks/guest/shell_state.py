@@ -109,8 +109,10 @@ class ShellState:
         self.definitions: Definitions = {}
         self.startup_notices: list[str] = []
         """Notices about problems in the start-up files. The session's first command reports them."""
-        self._session_variables: dict[str, str] = {}
-        self._cwd = workspace
+        self.session_variables: dict[str, str] = {}
+        """The session's `env`, as last applied."""
+        self.directory = workspace
+        """The working directory, which may be gone. `cwd` checks that."""
         self._bash = which("bash", variables.get("PATH", "") + ":/bin:/usr/bin")
 
     def copy(self, workspace: str) -> ShellState:
@@ -120,12 +122,33 @@ class ShellState:
         shell.startup_notices = list(self.startup_notices)
         return shell
 
+    def reset(self, initial: ShellState) -> None:
+        """Undo whatever commands have done."""
+        self.directory = self.workspace
+        self.variables = {**initial.variables, **self.session_variables}
+        self.definitions = dict(initial.definitions)
+
+    def update(
+        self,
+        variables: dict[str, str | None],
+        definitions: dict[tuple[int, bytes], bytes | None],
+        notices: list[str],
+    ) -> None:
+        """Set variables and definitions as far as the limits allow, and remove those that are None."""
+        for name in [name for name, value in variables.items() if value is None]:
+            self.variables.pop(name, None)
+        self._set_variables({name: it for name, it in variables.items() if it is not None}, notices)
+        removed = {key: b"" for key, code in definitions.items() if code is None}
+        self._merge_definitions(
+            {key: it for key, it in definitions.items() if it is not None}, removed, notices
+        )
+
     def set_session_variables(self, given: dict[str, str], initial: dict[str, str]) -> None:
         """Apply what has changed in the session's `env`, and keep what commands have done to the rest.
 
         A variable that `env` no longer has goes back to its value in `initial`.
         """
-        before, self._session_variables = self._session_variables, given
+        before, self.session_variables = self.session_variables, given
         for name in before.keys() - given.keys():
             self.variables.pop(name, None)
             if name in initial:
@@ -135,16 +158,16 @@ class ShellState:
     def export(self) -> dict[str, Any]:
         """Return the state that `restore` needs after the guest's code has been replaced."""
         return {
-            "cwd": self._cwd,
+            "cwd": self.directory,
             "variables": self.variables,
-            "session_variables": self._session_variables,
+            "session_variables": self.session_variables,
             "definitions": self.definitions,
             "startup_notices": self.startup_notices,
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._cwd, self.variables = saved["cwd"], saved["variables"]
-        self._session_variables = saved["session_variables"]
+        self.directory, self.variables = saved["cwd"], saved["variables"]
+        self.session_variables = saved["session_variables"]
         self.definitions, self.startup_notices = saved["definitions"], saved["startup_notices"]
 
     def start_state(self, *, pty: bool) -> StartState:
@@ -165,25 +188,25 @@ class ShellState:
         A request whose notices no model reads must `peek`. The session then stays where it is, so that the
         model's next call still gets the notice.
         """
-        if _can_enter(self._cwd):
-            return self._cwd
+        if _can_enter(self.directory):
+            return self.directory
         os.makedirs(self.workspace, exist_ok=True)
         outcome = f"{self.workspace} is used instead" if peek else f"You are now in {self.workspace}"
-        notices.append(f"The directory {self._cwd} is gone or closed. {outcome}.")
+        notices.append(f"The directory {self.directory} is gone or closed. {outcome}.")
         if not peek:
-            self._cwd = self.workspace
+            self.directory = self.workspace
         return self.workspace
 
     def move_to(self, directory: str) -> bool:
         """Make `directory` the working directory if it can be entered. Return whether that is a change."""
-        is_change = directory != self._cwd and _can_enter(directory)
+        is_change = directory != self.directory and _can_enter(directory)
         if is_change:
-            self._cwd = directory
+            self.directory = directory
         return is_change
 
     def digest_changes(self, initial: ShellState) -> str:
         """Return a digest of what commands have done to the variables and definitions, or "" if nothing."""
-        before = {**initial.variables, **self._session_variables}
+        before = {**initial.variables, **self.session_variables}
         names = (before.keys() | self.variables.keys()) - {"OLDPWD"}
         changes: list[object] = [
             (it, self.variables.get(it)) for it in sorted(names) if self.variables.get(it) != before.get(it)
@@ -236,7 +259,7 @@ class ShellState:
         directory, exports, *printed = fields[end - len(_STATE) : end]
         new_cwd = os.fsdecode(directory[:-1])
         if cwd is not None and new_cwd != cwd and os.path.isabs(new_cwd):
-            self._cwd = new_cwd
+            self.directory = new_cwd
         self._merge_exports(exports, before.variables, notices)
         defined = shell_definitions.parse(*printed, all_variables=all_variables)
         if defined != before.definitions:
@@ -270,9 +293,12 @@ class ShellState:
         for name in variables.keys() - exported.keys():
             if name.isidentifier():
                 self.variables.pop(name, None)
+        self._set_variables({name: it for name, it in exported.items() if variables.get(name) != it}, notices)
+
+    def _set_variables(self, changed: dict[str, str], notices: list[str]) -> None:
         size = sum(len(os.fsencode(name + value)) for name, value in self.variables.items())
-        for name, value in exported.items():
-            if variables.get(name) == value or _UNSAVED_VARIABLES.fullmatch(name):
+        for name, value in changed.items():
+            if _UNSAVED_VARIABLES.fullmatch(name):
                 continue
             length = len(os.fsencode(f"{name}={value}"))
             if length > MAX_VARIABLE_BYTES or size + length > MAX_ENVIRONMENT_BYTES:

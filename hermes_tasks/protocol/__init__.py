@@ -66,6 +66,9 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     restore_seen_files  Load the file versions that the previous guest returned from `exit`.
     info                Return the operating system, the Python version and the session's directory.
     shell_state         Return what an approval is bound to: the directory and a digest of the variables.
+    export_shells       Return what the sessions have done to their shells, and what kind of home they have.
+    import_shells       Take over what `export_shells` returned, and link the folders' earlier paths.
+    check_links         Give notices about the earlier paths that the backend could not link either.
     activity            Return how long the environment has been idle.
     executions          List the executions of a call that the worker is taking over.
     workspace           Return whether the workspace is empty.

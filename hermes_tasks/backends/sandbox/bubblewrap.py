@@ -4,7 +4,7 @@ import os
 import pwd
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from glob import glob
@@ -14,6 +14,7 @@ from hermes_tasks.backends.base import BackendError
 from hermes_tasks.backends.bundle import CONTAINER_WORKSPACE
 from hermes_tasks.backends.sandbox.folders import SandboxFolders
 from hermes_tasks.backends.sandbox.view import SandboxView
+from hermes_tasks.protocol.folder_links import make_link
 
 HOME = "/home/session"
 TMP = "/var/tmp"
@@ -79,7 +80,9 @@ def command(view: SandboxView, folders: SandboxFolders, *, network: bool) -> lis
         )
     override = not view.is_strict and folders.needs_override(view.readable)
     argv = [program, *_isolation_arguments(network=network, override=override)]
-    argv += ["--proc", "/proc", "--dev", "/dev"]
+    # The root is a folder of the worker's, so that `link_folders` can add to it while the sandbox runs.
+    _root(folders.guest).mkdir()
+    argv += ["--bind", str(_root(folders.guest)), "/", "--proc", "/proc", "--dev", "/dev"]
     if not view.is_strict:
         for device in (path for pattern in _GPUS for path in glob(pattern)):
             argv += ["--dev-bind", device, device]
@@ -111,6 +114,20 @@ def rename_workspace(guest: Path, old: str, new: str) -> None:
     """Rename a workspace inside a running sandbox, by renaming its mount point from outside."""
     with suppress(FileNotFoundError):  # it is another kind of sandbox
         (_mount_points(guest) / old).rename(_mount_points(guest) / new)
+
+
+def link_folders(guest: Path, workspaces: Path, links: Mapping[str, str]) -> None:
+    """Add links to a running sandbox's read-only folders. `workspaces` has the place's workspaces."""
+    for path, target in links.items():
+        folder, name = os.path.split(path)
+        if folder == str(workspaces.resolve()) and _mount_points(guest).exists():
+            make_link(str(_mount_points(guest)), f"/{name}", target)
+        else:
+            make_link(str(_root(guest)), path, target)
+
+
+def _root(guest: Path) -> Path:
+    return guest / "root"
 
 
 def _mount_points(guest: Path) -> Path:
