@@ -14,6 +14,7 @@ from hermes_tasks.store.scripts import load_script
 from support.every_site import OTHER_SITES, SITES
 from support.home import home_without_profile
 from support.machine import Sleeper, descendants, open_folder, reap_orphans
+from support.seaweed import Seaweed
 from support.services import Fleet
 from support.waiting import eventually
 
@@ -150,6 +151,19 @@ def site_fleet(site, no_process_is_left):
     with open_folder() as folder, closing(Fleet(folder, site=site)) as fleet:
         yield fleet
     site.clear()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with open_folder() as folder, closing(Seaweed(folder)) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_location(s3_server, monkeypatch):
+    """A new `s3://` location. Its variables are set here, and so in the workers that the test starts."""
+    s3_server.set_variables(monkeypatch)
+    return s3_server.new_location()
 
 
 @pytest.fixture

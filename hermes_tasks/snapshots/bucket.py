@@ -41,7 +41,7 @@ class Bucket(ABC):
 
     @abstractmethod
     def list_folders(self, prefix: str) -> Iterator[str]:
-        """Yield the names of the folders directly below a prefix. A crash can leave an empty one."""
+        """Yield the names of the folders directly below a prefix. Some may be empty."""
 
     @abstractmethod
     def delete(self, key: str) -> None:

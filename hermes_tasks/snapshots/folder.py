@@ -85,6 +85,8 @@ class FolderBucket(Bucket):
     def _create(self, key: str, data: bytes) -> bool:
         self._check_mounted(key)
         target, temporary = self.path / key, self.path / TEMPORARY_FOLDER / secrets.token_hex(16)
+        if not self.path.parent.exists():  # a misspelled path or a missing mount must not become a store
+            raise BadLocationError("The folder above the store does not exist")
         _make_folders(temporary.parent)
         try:
             with open(temporary, "xb", opener=partial(os.open, mode=0o600)) as file:

@@ -10,7 +10,7 @@ from hermes_tasks.model.errors import ConfigError
 
 S3_SCHEME = "s3://"
 _BUCKET_AND_PREFIX = re.compile(r"[A-Za-z0-9][\w.-]{1,254}(/[\w=+-][\w.=+-]*)*", re.ASCII)
-_SECRET_VARIABLES = (
+SECRET_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
@@ -59,7 +59,7 @@ def is_s3(location: str) -> bool:
 
 def get_secrets(location: str) -> dict[str, str]:
     """Return a store's credentials, as a map from value to name."""
-    names = _SECRET_VARIABLES if is_s3(location) else ()
+    names = SECRET_VARIABLES if is_s3(location) else ()
     return {os.environ[name]: name for name in names if os.environ.get(name)}
 
 

@@ -14,6 +14,7 @@ from hermes_tasks.model.result import Message
 from hermes_tasks.snapshots.bucket import Bucket
 from hermes_tasks.snapshots.errors import DamagedObjectError, MissingObjectError, NewerStoreError
 from hermes_tasks.snapshots.folder import FolderBucket
+from hermes_tasks.snapshots.location import is_s3
 from hermes_tasks.snapshots.records import Head, SnapshotRecord
 
 STORE_FORMAT = 1
@@ -44,11 +45,17 @@ class SnapshotStore:
 
     @cached_property
     def bucket(self) -> Bucket:
+        if is_s3(self.location):
+            from hermes_tasks.snapshots.s3 import S3Bucket
+
+            return S3Bucket(self.location)
         return FolderBucket(self.location, marker=FORMAT_KEY)
 
     def key(self, *parts: str) -> str:
         """Return the bucket's key for a path within the namespace."""
-        return "/".join((self.namespace, *parts))
+        # A folder cannot have the name of a file.
+        folder = f"{self.namespace}.namespace" if self.namespace == FORMAT_KEY else self.namespace
+        return "/".join((folder, *parts))
 
     # The store as a whole
 
