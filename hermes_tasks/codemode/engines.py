@@ -63,6 +63,11 @@ class Engine:
             return self._process.wait()
         return None, 0
 
+    def measure_cpu_seconds(self) -> float:
+        """Kill the process, and return the CPU time that it has used."""
+        self.wait()  # after an earlier wait, this returns at once
+        return self._process.cpu_seconds
+
     def close(self) -> None:
         self._process.kill()
         with self._sending:

@@ -250,6 +250,7 @@ def _run(engines: EngineFactory, context: ToolContext, arguments: Arguments) -> 
             error.value |= {"calls": nested.count, **run.finish_log()}
             raise
         finally:
+            context.add_engine_time(engine.measure_cpu_seconds())
             engines.prefork()
         return parse_if_small(returned, partial(_parse_result, {"calls": nested.count, **run.finish_log()}))
 

@@ -208,6 +208,11 @@ class CallExecutions:
         """Whether the guest may have any execution of these calls."""
         return self._environment is not None
 
+    def get_cpu_time(self) -> tuple[str, int] | None:
+        """Return the id of the call's environment, and the CPU milliseconds that its guest last reported."""
+        environment = self._environment
+        return (environment.record.id, environment.connection.cpu_ms) if environment else None
+
     def forget(self, call_id: str) -> None:
         """Let the guest drop a call's executions. Call this only when no takeover can need them any more."""
         if self._environment is not None:

@@ -135,6 +135,8 @@ class GuestConnection:
         self.services = GuestServices(self.send, self.send_packets)
         self.code_digest = ""
         """Identifies the code that the guest runs."""
+        self.cpu_ms = 0
+        """The environment's CPU time, according to the guest's replies."""
         self._stream = stream
         self._observer = observer
         self._disconnect_callbacks: list[Callable[[GuestConnection], None]] = []
@@ -206,7 +208,9 @@ class GuestConnection:
                             break
                         if listener is not None:
                             listener(message, channel)
-                return _parse_final_message(message, reply, cancel_scope, notices)
+                final = parse_as(FinalMessage, message)
+                self.cpu_ms = max(self.cpu_ms, final.cpu_ms)
+                return _parse_final_message(message, final, reply, cancel_scope, notices)
         except ProtocolError:
             self.close("sent garbage")
             raise GuestDisconnectedError from None
@@ -372,9 +376,12 @@ def environment_lost_error(cause: str) -> CallFailedError:
 
 
 def _parse_final_message(
-    message: GuestMessage, reply: type[ReplyT], cancel_scope: CancelScope, notices: list[str] | None
+    message: GuestMessage,
+    final: FinalMessage,
+    reply: type[ReplyT],
+    cancel_scope: CancelScope,
+    notices: list[str] | None,
 ) -> ReplyT:
-    final = parse_as(FinalMessage, message)
     if notices is not None:
         notices.extend(final.notices)
     if final.stop_reason:

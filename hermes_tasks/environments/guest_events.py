@@ -27,7 +27,9 @@ class GuestEventRouter:
         self._has_crashed = False
 
     def on_event(self, connection: GuestConnection, event: GuestMessage) -> None:
-        if event.get("type") not in ("guest_error", "guest_crash"):
+        if event.get("type") == "cpu_time":
+            self._process_events.enqueue_cpu_time(self._environment_id, event)
+        elif event.get("type") not in ("guest_error", "guest_crash"):
             self._process_events.enqueue(self._environment_id, self._masker(connection), event)
         elif event["type"] == "guest_crash" and not self._has_crashed:
             self._has_crashed = True

@@ -21,7 +21,7 @@ from hermes_tasks.environments.replies import ActivityReply, ExitReply, Workspac
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
-from hermes_tasks.store import seen_files
+from hermes_tasks.store import seen_files, summaries
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentRecord, EnvironmentSpec, EnvironmentStore
@@ -285,6 +285,7 @@ class Lifecycle:
 
     def _save_exit_state(self, record: EnvironmentRecord, reply: ExitReply) -> None:
         with suppress(HermesTasksError):  # the environment must be destroyed even if Redis is unavailable
+            summaries.record_cpu_time(self._store, record.id, reply.cpu_ms)
             seen_files.save(self._store, record, reply.seen_files)
             if record.has_own_workspace:
                 self._workspaces.record_has_files(record.place, record.session, not reply.workspace_is_empty)

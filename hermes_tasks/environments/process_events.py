@@ -1,10 +1,11 @@
-"""Stores the events of background processes in Redis: their starts, pattern matches and exits."""
+"""Stores the events of background processes in Redis: their starts, pattern matches, exits and CPU time."""
 
 import logging
 import math
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 from hermes_tasks.common.text import replace_surrogates
 from hermes_tasks.common.throttle import Throttle
 from hermes_tasks.environments.output import plain_text
-from hermes_tasks.environments.replies import ProcessEvent, parse_as
+from hermes_tasks.environments.replies import CpuTimeEvent, ProcessEvent, parse_as
 from hermes_tasks.masking.masker import Masker
-from hermes_tasks.model.errors import HermesTasksError
-from hermes_tasks.store import processes, sessions
+from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
+from hermes_tasks.store import processes, sessions, summaries
 from hermes_tasks.store.connection import Store, retry_while_unavailable
 
 MIN_EVENT_BYTES = 16_000
@@ -37,6 +38,7 @@ class ProcessEventWriter:
         self._queue: SimpleQueue[tuple[str, int, Callable[[], object]]] = SimpleQueue()
         self._queued_bytes: Counter[str] = Counter()
         """By environment id."""
+        self._cpu_times: dict[str, int] = {}
         self._lock = threading.Lock()
         self._log_throttle = Throttle()
         threading.Thread(target=self._run, name="process-events", daemon=True).start()
@@ -56,6 +58,15 @@ class ProcessEventWriter:
         elif self._log_throttle.allows(environment_id):
             logger.warning("Events of the environment %s are dropped: too many are waiting.", environment_id)
 
+    def enqueue_cpu_time(self, environment_id: str, message: dict[str, Any]) -> None:
+        """Queue an environment's total CPU time. Only the latest waits, so it displaces no other event."""
+        total_ms = parse_as(CpuTimeEvent, message).cpu_ms
+        with self._lock:
+            is_queued = environment_id in self._cpu_times
+            self._cpu_times[environment_id] = total_ms
+        if not is_queued:
+            self._queue.put((environment_id, 0, partial(self._store_cpu_time, environment_id)))
+
     def flush(self) -> None:
         """Wait up to `FLUSH_TIMEOUT` for the events that are queued now to be stored."""
         done = threading.Event()
@@ -74,6 +85,12 @@ class ProcessEventWriter:
                 logger.exception("An event of a background process was dropped")
             with self._lock:
                 self._queued_bytes -= Counter({environment_id: size})
+
+    def _store_cpu_time(self, environment_id: str) -> None:
+        with self._lock:
+            total_ms = self._cpu_times.pop(environment_id)
+        with suppress(BrokerUnavailableError):  # the next total includes this one
+            summaries.record_cpu_time(self._store, environment_id, total_ms)
 
     def _store_event(self, environment_id: str, mask: Masker, event: ProcessEvent) -> None:
         state, output = event.process, plain_text(event.process.output, mask)

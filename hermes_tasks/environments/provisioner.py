@@ -14,6 +14,7 @@ from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.environments.cores import count_usable_cores
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
 from hermes_tasks.environments.launcher import GuestLauncher
@@ -211,5 +212,6 @@ def _new_record(
         fingerprint=settings.fingerprint,
         persistent=backend.persistent,
         borrowed=backend.borrowed_folder and make_digest(backend.borrowed_folder),
+        max_cores=count_usable_cores(terminal),
         **lifetime_fields(terminal),
     )

@@ -31,6 +31,7 @@ StopReason = Annotated[str, Field(pattern=r"^[a-z_]{1,30}$"), AfterValidator(_re
 Base64Bytes = Annotated[bytes, BeforeValidator(_decode_base64)]
 Base64Payload = Annotated[InstanceOf[Payload], BeforeValidator(_decode_base64_to_payload)]
 SessionRef = Annotated[str, Field(pattern=r"^[0-9a-f]{32}\.[0-9a-f]{16}$")]
+CpuMilliseconds = Annotated[int, Field(ge=0, le=2**53)]
 ReplyT = TypeVar("ReplyT", bound=Message)
 
 
@@ -63,6 +64,13 @@ class FinalMessage(Message):
     notices: list[str] = Field(max_length=1000)
     stop_reason: StopReason | None = None
     """Why an execution was told to stop. The guest does that itself at the execution's deadline."""
+    cpu_ms: CpuMilliseconds = 0
+
+
+class CpuTimeEvent(Message):
+    """The event `cpu_time`."""
+
+    cpu_ms: CpuMilliseconds
 
 
 class GuestDeadline(Message):
@@ -171,6 +179,7 @@ class ExitReply(WorkspaceReply):
 
     seen_files: dict[SessionRef, list[tuple[str, int, int]]]
     """For each session, the versions of the files that it last saw, oldest first."""
+    cpu_ms: CpuMilliseconds = 0
 
 
 class InfoReply(Message):

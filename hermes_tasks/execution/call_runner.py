@@ -72,6 +72,8 @@ class CallRunner:
                     history.executions.forget(call_id)
                 return "moved"
             result = result.model_copy(update={"worker": self._worker_name})
+            if reading := history.executions.get_cpu_time():
+                recorder.cpu_time.environment_id, recorder.cpu_time.environment_ms = reading
             is_stored = self._dependencies.retry_until_halted(
                 partial(_store_result, recorder, result, cancel_scope)
             )

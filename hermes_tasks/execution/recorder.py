@@ -15,7 +15,7 @@ from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError, 
 from hermes_tasks.model.result import Result
 from hermes_tasks.store import audit, calls
 from hermes_tasks.store.archive import GAP_NOTICE, Archive, build_archive
-from hermes_tasks.store.calls import ProposedCall, Report
+from hermes_tasks.store.calls import CpuTime, ProposedCall, Report
 from hermes_tasks.store.connection import Store
 
 FLUSH_THREADS = 4
@@ -82,6 +82,7 @@ class CallRecorder:
         """The call's audit entry as of its end. `finish` stores it with the result."""
         self.proposed: list[ProposedCall] = []
         """`finish` stores these too."""
+        self.cpu_time = CpuTime()
         self._store = store
         self._flusher = flusher
         self._on_lease_lost = on_lease_lost
@@ -99,6 +100,9 @@ class CallRecorder:
             if not self._outbox.add_event(kind, fields) and GAP_NOTICE not in self.notices:
                 self.notices.append(GAP_NOTICE)
             self._schedule()
+
+    def add_engine_time(self, cpu_seconds: float) -> None:
+        self.cpu_time.engine_ms += round(cpu_seconds * 1000)
 
     def skip_output(self, lengths: dict[str, int]) -> None:
         """Continue the live output after the characters that an earlier worker has stored, by stream."""
@@ -156,7 +160,14 @@ class CallRecorder:
             self._prepared = result, build_archive(result, output, has_all_output=has_all_output), reports
         _, archive, reports = self._prepared
         is_stored = calls.finish(
-            self._store, self.call_id, self.lease_id, archive, self.final_audit_entry, self.proposed, reports
+            self._store,
+            self.call_id,
+            self.lease_id,
+            archive,
+            self.final_audit_entry,
+            self.proposed,
+            reports,
+            self.cpu_time,
         )
         self._prepared = None  # free it, because the flusher may still refer to this recorder
         return is_stored

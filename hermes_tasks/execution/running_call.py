@@ -147,6 +147,7 @@ class RunningCall:
                 checkpoints=nested_log,
                 notices=recorder.notices,
                 env=config.env,
+                add_engine_time=recorder.add_engine_time,
             )
 
     def fetch_arguments(self) -> str | Payload:

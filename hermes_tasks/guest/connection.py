@@ -56,6 +56,8 @@ class RequestOutlet:
     def send(self, message: dict[str, Any], is_last: bool) -> None:
         if "traceback" in message:
             self._server.report_error(message.pop("traceback"))
+        if is_last and self._channel in self.connection.executions:
+            message = {**message, "cpu_ms": self._server.runner.cpu_meter.take_report()}
         self.connection.send(self._channel, message)
         if is_last:
             self.close()

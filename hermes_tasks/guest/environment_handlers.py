@@ -121,5 +121,6 @@ class EnvironmentHandlers:
         self._server.kill_all_jobs(keep_open=request)
         request.done(
             workspace_is_empty=is_workspace_empty(self._settings),
+            cpu_ms=self._server.runner.cpu_meter.take_report(),
             seen_files=self._files.export_seen_files(self._settings["own_workspace"]),
         )

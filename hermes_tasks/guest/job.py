@@ -16,10 +16,19 @@ if TYPE_CHECKING:
         """The part of `job_runner.SubreaperHandle` that a job uses."""
 
         pid: int
+        clock: SubreaperClock
 
         def send_order(self, order: bytes) -> None: ...
         def kill_tree(self) -> None: ...
         def shut_down(self) -> None: ...
+
+
+class SubreaperClock:
+    """The most CPU time that one subreaper and its descendants are known to have used, over all its jobs."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.seconds = 0.0
 
 
 class Job:
@@ -35,6 +44,9 @@ class Job:
         self.exit_code: int | None = None
         self.is_tree_gone = False
         self.counts_as_activity = True
+        self.is_metered = False
+        """Whether its CPU time counts as the session's usage. That of the guest's own functions does not."""
+        self.clock = handle.clock
         self.tags: tuple[object, ...] = ()
         self.on_change: Callable[[], object] = lambda: None
         self.started_at = time.monotonic()

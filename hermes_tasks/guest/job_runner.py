@@ -16,7 +16,8 @@ from contextlib import nullcontext, suppress
 
 from ..protocol import process_tree
 from . import descriptors, subreaper
-from .job import Job
+from .cpu_meter import CpuMeter, read_reaped_seconds
+from .job import Job, SubreaperClock
 from .loop import EventLoop, Timer
 from .pipes import ChildDescriptors, Pipe
 
@@ -40,6 +41,7 @@ class SubreaperHandle:
     def __init__(self, runner: JobRunner, pid: int, control: socket.socket, kind: object) -> None:
         self.pid = pid
         self.kind = kind
+        self.clock = SubreaperClock(pid)
         self.job: Job | None = None
         self.watched: dict[str, int | None] = {}
         self._runner = runner
@@ -53,7 +55,8 @@ class SubreaperHandle:
         """Start a job. `fds` maps each descriptor number in the job to a descriptor of this process."""
         job, runner = Job(self), self._runner
         if "function" not in description:
-            job.on_quota_exceeded = job.abort
+            job.on_quota_exceeded, job.is_metered = job.abort, True
+            runner.cpu_meter.schedule_report()
         if runner.limits is not None:
             job.cgroup_counts_at_start, job.notices = runner.limits.before_job()
         if runner.quota is not None and (file_size := runner.quota.before_job()) and job.on_quota_exceeded:
@@ -98,6 +101,7 @@ class SubreaperHandle:
             return
         if self._runner.quota is not None:
             self._runner.quota.record_change(report.get("written", 0))
+        self._runner.cpu_meter.record(job, report.get("cpu_seconds", 0))
         job.pid = report.get("pid", job.pid)
         job.exit_code = report.get("exit_code")
         job.is_tree_gone = report.get("is_tree_gone", False)
@@ -120,12 +124,14 @@ class SubreaperHandle:
         # exits.
         if job is None or process_tree.LINUX:
             process_tree.send_signal(self.pid, signal.SIGKILL)
+        reaped_before = read_reaped_seconds()
         with suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
         self._runner.forget(self)
         if job is not None:
             exit_code = -signal.SIGKILL if job.exit_code is None else job.exit_code
-            self._update({"exit_code": exit_code, "is_tree_gone": True})
+            cpu_seconds = read_reaped_seconds() - reaped_before  # of the subreaper and its orphans
+            self._update({"exit_code": exit_code, "is_tree_gone": True, "cpu_seconds": cpu_seconds})
 
 
 class JobRunner:
@@ -142,6 +148,7 @@ class JobRunner:
         self.is_closed = False
         self.limits: ResourceLimits | None = None
         self.quota: DiskQuota | None = None
+        self.cpu_meter = CpuMeter(loop, self.jobs)
         self._handles: dict[int, SubreaperHandle] = {}
 
     def jobs(self) -> list[Job]:
@@ -234,6 +241,7 @@ class JobRunner:
 
     def close(self) -> None:
         self.is_closed = True
+        self.cpu_meter.measure_running_jobs()
         process_tree.kill_descendants()
         for handle in list(self._handles.values()):
             handle.shut_down()

@@ -50,6 +50,7 @@ def replace(server: GuestServer, sessions: SessionTable, files: FileHandlers, re
         "service_listeners": server.service_listeners,
         "shells": sessions.export_shells(),
         "seen_files": files.export_all_seen_files(),
+        "cpu_seconds": runner.cpu_meter.seconds,
         "subreapers": [],
     }
     bundle = {"entry": "guest.main", "sources": arguments["sources"], "bytecode": arguments["bytecode"]}
@@ -89,6 +90,7 @@ def restore(
         os.set_inheritable(fd, False)
     server.fencing_token, server.secrets = state["fencing_token"], state["secrets"]
     server.executions.restore_dropped(*state["dropped_calls"])
+    server.runner.cpu_meter.seconds = state["cpu_seconds"]
     server.runner.restore_subreapers(state["subreapers"])
     for fd, service in state["service_listeners"].items():
         listeners.serve(server, socket.socket(fileno=fd), service)

@@ -73,6 +73,7 @@ class GuestServer:
     def start(self, handlers: dict[str, Handler]) -> None:
         """Install the request handlers, and start waiting for the first worker's hello."""
         self.handlers = handlers
+        self.runner.cpu_meter.send_event = self._send_cpu_time
         linger = self.settings["linger_seconds"] if self.fencing_token else 0  # it has replaced another guest
         self._exit_timer = self.loop.call_later(max(HELLO_TIMEOUT, linger), self.stop)
 
@@ -135,6 +136,12 @@ class GuestServer:
             self.attached.send(frames.CONTROL_CHANNEL, {"kind": "event", **event})
             if event["type"] == "process_exited":
                 self._sent_exits.append((time.monotonic(), event))
+
+    def _send_cpu_time(self, total_ms: int) -> bool:
+        """Return whether a worker was sent the total. It is not buffered, since a later one replaces it."""
+        if self.attached is not None:
+            self.emit_event({"type": "cpu_time", "cpu_ms": total_ms})
+        return self.attached is not None
 
     def report_error(self, text: str) -> None:
         """Have a worker write `text` to its log."""

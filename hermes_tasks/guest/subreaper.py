@@ -18,6 +18,7 @@ import select
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from importlib import import_module
 
@@ -250,8 +251,14 @@ class Subreaper:
             self._exit_code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
         is_tree_gone = is_tree_gone and (killed or not self._signal_group(0))
         if exited_now or is_tree_gone:
-            written = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock * 512
-            self.report(exit_code=self._exit_code, is_tree_gone=is_tree_gone, written=written - self._written)
+            reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+            written = reaped.ru_oublock * 512
+            self.report(
+                exit_code=self._exit_code,
+                is_tree_gone=is_tree_gone,
+                written=written - self._written,
+                cpu_seconds=reaped.ru_utime + reaped.ru_stime + time.process_time(),
+            )
             self._written = written
         if is_tree_gone:
             self._leader = None

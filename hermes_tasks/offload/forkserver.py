@@ -4,9 +4,9 @@ The server never sees a child's data, so no child inherits data from the worker 
 
 Each request on its standard input is a list of names, padded to a fixed length, with two sockets. The last
 name is the function that the child runs, and the others are modules to import before the fork. The first
-socket becomes the child's standard input. On the second, the server reports the child's exit code and peak
-memory, and closing it kills the child. When its standard input closes, the server kills every child and
-exits.
+socket becomes the child's standard input. On the second, the server reports the child's exit code, peak
+memory and CPU time, and closing it kills the child. When its standard input closes, the server kills every
+child and exits.
 """
 
 import ctypes
@@ -77,7 +77,8 @@ class _ServerLoop:
                 with suppress(KeyError):
                     self._selector.unregister(control)
                 peak = usage.ru_maxrss * (1024 if _LINUX else 1)
-                control.send(b"%d %d" % (os.waitstatus_to_exitcode(status), peak))
+                cpu_ms = (usage.ru_utime + usage.ru_stime) * 1000
+                control.send(b"%d %d %d" % (os.waitstatus_to_exitcode(status), peak, cpu_ms))
 
 
 def _fork(names: list[str], data: int) -> int:

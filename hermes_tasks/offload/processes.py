@@ -18,6 +18,8 @@ class ChildProcess:
     """A child of the fork server. `socket` is connected to its standard input, and `close` kills it."""
 
     def __init__(self, requests: socket.socket, names: tuple[str, ...]) -> None:
+        self.cpu_seconds = 0.0
+        """Known after `wait`."""
         self.socket, data = socket.socketpair()
         self._control, control = socket.socketpair()
         request = " ".join(names).encode().ljust(forkserver.REQUEST_BYTES)
@@ -40,9 +42,10 @@ class ChildProcess:
         self._control.settimeout(SERVER_TIMEOUT)
         report = self._control.recv(1024).decode(errors="replace")
         try:
-            code, peak = map(int, report.split())
+            code, peak, cpu_ms = map(int, report.split())
         except ValueError:
             raise ChildProcessError(report or "The fork server has ended.") from None
+        self.cpu_seconds = cpu_ms / 1000
         return code, peak
 
     def close(self) -> None:

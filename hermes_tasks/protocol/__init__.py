@@ -136,4 +136,7 @@ side closes the stream if the other stays silent. That cancels the open requests
 
 The guest also sends `{"kind": "event", "type": ...}`. The types `process_started`, `process_matched` and
 `process_exited` report on background processes. `guest_error` and `guest_crash` are for the worker's log.
+
+`cpu_ms` is the CPU time of all the commands and programs since the guest started. It is in the final message
+of each execution and of `exit`. If it grows between those, an event of the type `cpu_time` has it.
 """

@@ -68,6 +68,17 @@ class Report(NamedTuple):
     data: str | bytes
 
 
+@dataclass
+class CpuTime:
+    """The CPU time that is stored with a call's result, for its session's usage."""
+
+    environment_id: str | None = None
+    environment_ms: int = 0
+    """The environment's total, which includes its other calls and its background processes."""
+    engine_ms: int = 0
+    """What the call's JavaScript program has used on the worker."""
+
+
 class ClaimedSession(Message):
     """The session of a claimed call.
 
@@ -246,6 +257,7 @@ def finish(
     audited: dict[str, Any] | None = None,
     proposed: Iterable[ProposedCall] = (),
     reports: Sequence[Report] = (),
+    cpu_time: CpuTime | None = None,
 ) -> bool:
     """Store a call's result, its last audit entry, its proposals and its remaining reports.
 
@@ -253,6 +265,7 @@ def finish(
     was aborted.
     """
     archive = build_archive(result) if isinstance(result, Result) else result
+    cpu_time = cpu_time or CpuTime()
     try:
         was_stored = store.run(
             "finish",
@@ -264,6 +277,9 @@ def finish(
             message=archive.message,
             audit_entry=json.dumps(audited) if audited else None,
             has_all_output=archive.has_all_output,
+            environment_id=cpu_time.environment_id,
+            environment_cpu_ms=cpu_time.environment_ms,
+            engine_cpu_ms=cpu_time.engine_ms,
             reports=reports,
             proposals=proposed,
         )

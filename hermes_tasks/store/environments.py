@@ -11,6 +11,9 @@ from hermes_tasks.model.result import Message
 from hermes_tasks.store.connection import Store, log_store_error
 from hermes_tasks.store.limits import limit_error
 
+MAX_CORES = 256
+"""Assumed for an environment whose number of cores is not known."""
+
 
 class EnvironmentSpec(Message):
     """What is decided when an environment is created.
@@ -35,6 +38,8 @@ class EnvironmentSpec(Message):
     retention_seconds: float
     borrowed: str | None
     """A digest of the existing folder that it uses instead of a workspace of its own."""
+    max_cores: float = MAX_CORES
+    """It bounds the CPU time that is added to the session's usage."""
 
     @property
     def has_own_workspace(self) -> bool:

@@ -103,3 +103,8 @@ def add_stored_bytes(store: Store, root: str, byte_count: int) -> None:
 def set_stored_bytes(store: Store, root: str, byte_count: int) -> None:
     """Replace the stored bytes in a root's usage with a total that has been counted in the store."""
     store.run("record_stored_bytes", root=root, byte_count=byte_count, replaces=True)
+
+
+def record_cpu_time(store: Store, environment_id: str, total_ms: int) -> None:
+    """Add what is new in an environment's total CPU time to its session's usage. This is safe to repeat."""
+    store.run("record_cpu_time", environment_id=environment_id, total_ms=total_ms)

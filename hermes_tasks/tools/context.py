@@ -96,6 +96,8 @@ class ToolContext:
     """The session's own variables. `request` sends them along, so that any guest has the current ones."""
     peek_input: Callable[[], bytes | None] | None = None
     """Returns the standard input of an `exec` for the guard, or None if it is too large to be checked."""
+    add_engine_time: Callable[[float], None] = lambda _: None
+    """Adds the CPU seconds of a program that ran on the worker to the session's usage."""
     person: str = ""
     """Who has opened a shell. The audit's summary starts with this."""
 

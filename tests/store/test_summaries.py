@@ -5,7 +5,8 @@ import time
 import pytest
 
 from hermes_tasks.model.errors import UnknownSessionError
-from hermes_tasks.store import sessions, summaries, workers
+from hermes_tasks.model.result import Result
+from hermes_tasks.store import calls, sessions, summaries, workers
 from hermes_tasks.store.labels import encode_labels
 from hermes_tasks.store.summaries import FoundSession
 from hermes_tasks.toolsets.scope import Selection
@@ -192,3 +193,43 @@ def test_stored_bytes_are_added_and_replaced_until_the_session_is_deleted(broker
     delete(broker, session)
     summaries.add_stored_bytes(broker.store, session.key, 1)
     assert listing_keys(broker) == []
+
+
+def cpu_seconds(broker):
+    return [it.usage.cpu_seconds for it in listed(broker)]
+
+
+@scripts("record_cpu_time")
+def test_cpu_time_is_counted_once_however_often_it_is_reported(broker, worker, session):
+    first = worker.create_environment(session)
+    for total_ms in (100, 100, 300, 200):
+        summaries.record_cpu_time(broker.store, first.id, total_ms)
+    assert cpu_seconds(broker) == [0.3]
+    call_id, cpu_time = worker.start(session), calls.CpuTime(first.id, 400, engine_ms=50)
+    for _ in range(2):
+        calls.finish(broker.store, call_id, worker.lease, Result(status="ok"), cpu_time=cpu_time)
+    assert cpu_seconds(broker) == [0.45]
+    worker.environments.retire(first.id, "expired")
+    worker.environments.remove(first.id)
+    summaries.record_cpu_time(broker.store, first.id, 5000)
+    summaries.record_cpu_time(broker.store, worker.create_environment(session).id, 100)
+    assert cpu_seconds(broker) == [0.55]
+
+
+def test_a_guest_cannot_claim_more_cpu_time_than_its_cores_have_had(broker, worker, session):
+    began = time.monotonic()
+    environment = worker.create_environment(session, max_cores=2)
+    for _ in range(10):
+        summaries.record_cpu_time(broker.store, environment.id, 2**53)
+    assert 2 <= cpu_seconds(broker)[0] <= 2 * (1.01 + time.monotonic() - began)
+
+
+def test_a_deleted_sessions_cpu_time_is_not_added_to_its_successors(broker, worker, session):
+    environment, call_id = worker.create_environment(session), worker.start(session)
+    delete(broker, session)
+    summaries.record_cpu_time(broker.store, environment.id, 100)
+    assert listing_keys(broker) == []
+    broker.session()
+    cpu_time = calls.CpuTime(environment.id, 400, engine_ms=50)
+    calls.finish(broker.store, call_id, worker.lease, Result(status="ok"), cpu_time=cpu_time)
+    assert cpu_seconds(broker) == [0]

@@ -1,5 +1,5 @@
 -- Store a running call's result, with its last reports and its proposals.
----@uses finish
+---@uses finish, cpu_time
 ---@param call_id string
 ---@param lease string
 ---@param status string
@@ -8,6 +8,9 @@
 ---@param message string?  The result as JSON, if it is small enough to publish to the waiters.
 ---@param audit_entry string?  The entry for the call's end, as JSON.
 ---@param has_all_output boolean  Whether `packed` has all of the live output.
+---@param environment_id string?  The environment that the call has used.
+---@param environment_cpu_ms number  That environment's total CPU time.
+---@param engine_cpu_ms number  The CPU time of the call's JavaScript program.
 ---@param reports {number, kind, data}[]  The reports that the worker has not seen stored.
 ---@param proposals {id, tool, arguments, binding, rendered}[]
 ---@return 1, or 0 if the call is no longer running under this lease.
@@ -55,6 +58,12 @@ local function finish()
     store_proposals(call_id, call, proposals)
   end
   result.audit_entry = audit_entry and cjson.decode(audit_entry)
+  if environment_id then
+    run_isolated(record_environment_cpu, environment_id, environment_cpu_ms)
+  end
+  if engine_cpu_ms > 0 and not call.is_deleted then
+    run_isolated(add_cpu_time, call.session, engine_cpu_ms)
+  end
   finish_call(call_id, call, status, outcome.code or '', result)
   return 1
 end
