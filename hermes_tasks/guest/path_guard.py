@@ -65,8 +65,10 @@ class PathGuard:
         name.
         """
         real, named = os.path.realpath(path), _normalize(path)
-        # A move or a deletion acts on the link itself.
-        locations = {real} if real == named else {real, resolve_parent(path)}
+        # A move or a deletion acts on the link itself. An earlier path of the workspace is a link that may be
+        # in the worker's folder.
+        is_direct = real == named or (reading and os.path.join(real, "") == self._workspace)
+        locations = {real} if is_direct else {real, resolve_parent(path)}
         if any(self.is_blocked(it, reading=reading) for it in locations) or (
             real != named
             and any(map(self._to_host_path, locations))

@@ -132,9 +132,7 @@ def _decode_state(text: str, settings: dict[str, Any]) -> dict[str, Any]:
     for changes in shells.values():
         shell_changes.validate(changes)
     present = earlier_paths.get_present_paths(settings)
-    moves = {
-        old: present[part] for part, old in paths.items() if part in present and old.count("/") < len(old)
-    }
+    moves = {old: present[part] for part, old in paths.items() if part in present and old.strip("/")}
     shells = {name: shell_changes.move_paths(it, moves) for name, it in shells.items()}
     used = "\0".join(it for changes in shells.values() for it in shell_changes.iter_texts(changes))
     secrets = merge_secrets({}, {value: name[:1000] for value, name in secrets.items() if value in used})
