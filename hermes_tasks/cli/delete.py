@@ -22,6 +22,12 @@ def delete(session: str, profile: str, broker: str | None, namespace: str) -> No
     with Client(broker, namespace=namespace) as client:
         deleted = internal.delete_session_by_id(client, profile, session)
     if not deleted.was_known:
-        raise HermesTasksError(f"The profile '{shorten(profile)}' has no session '{shorten(session)}'.")
-    later = " A worker that is away or busy has yet to remove its files." if deleted.has_files_left else ""
+        later = " If a store that is out of reach has it, it is deleted there later."
+        message = f"The profile '{shorten(profile)}' has no session '{shorten(session)}'."
+        raise HermesTasksError(message + later * deleted.has_files_left)
+    later = (
+        " A worker or store that is away or busy has yet to remove its files."
+        if deleted.has_files_left
+        else ""
+    )
     click.echo(f"Deleted '{shorten(session)}'.{later}")

@@ -16,7 +16,7 @@ _WATCH_INTERVAL = 1
 @options.as_json
 @options.broker_options
 def status(watch: bool, as_json: bool, broker: str | None, namespace: str) -> None:
-    """Show the workers, queues, environments, approvals, tool sources and stranded sessions."""
+    """Show the workers, stores, queues, environments, approvals, tool sources and stranded sessions."""
     from hermes_tasks.cli.printing import print_status
     from hermes_tasks.store import fleet_status, workspaces
 

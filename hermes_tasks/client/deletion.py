@@ -18,7 +18,7 @@ POLL_INTERVAL = 0.05
 class DeletionOutcome(NamedTuple):
     was_known: bool
     has_files_left: bool
-    """Whether a worker that is stopped or slow has yet to remove some of the session's files."""
+    """Whether a worker or a store that is down or slow has yet to remove some of the session's files."""
 
 
 async def delete_session(
@@ -45,9 +45,11 @@ async def delete_session(
         with suppress(TimeoutError):  # the worker runs that call whether or not anyone waits
             await CallCore(context, close_call_id).wait_for_result(concurrency, TIMINGS.close_timeout)
     while True:
-        busy, away = await concurrency.run_io(
-            partial(sessions.pending_removals, store, key, profile, deletion.places)
-        )
-        if not busy or time.monotonic() > deadline:
-            return DeletionOutcome(deletion.was_known, bool(busy or away))
+        pending = await concurrency.run_io(partial(sessions.pending_removals, store, key, profile, deletion))
+        if only_if_known and not deletion.was_known and pending.is_deleted:
+            # Only a store knew the session, so the places have not been asked yet.
+            outcome = await delete_session(context, concurrency, key, root_key, profile)
+            return outcome._replace(was_known=True)
+        if not pending.reachable or time.monotonic() > deadline:
+            return DeletionOutcome(deletion.was_known, bool(pending.reachable or pending.unreachable))
         await concurrency.wait(concurrency.new_waiter(), POLL_INTERVAL)  # nothing notifies it, so this sleeps

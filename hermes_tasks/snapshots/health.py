@@ -54,7 +54,7 @@ class WorkerStore:
         self.snapshot_store = SnapshotStore(location, namespace)
         self.health = StoreHealth("down", "The store has not answered yet")
         self.on_change: Callable[[], None] = lambda: None
-        """Called in the background thread when `id` or `health` has changed."""
+        """Called in the background thread when `id` has changed."""
         self._state = state
         self._id_file = state.path / "store-ids" / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
         self._stored_id = self._recall_id()
@@ -115,14 +115,14 @@ class WorkerStore:
         return self.health.state == "full"
 
     def _run_probes(self) -> None:
-        announced, cleaned_at = (self.id, self.health), -float("inf")
+        announced, cleaned_at = self.id, -float("inf")
         while True:
             self._probe_due.clear()
             self._set_health(self._measure_health())
             self._has_probed.set()
             try:
-                if announced != (self.id, self.health):
-                    announced = (self.id, self.health)
+                if announced != self.id:
+                    announced = self.id
                     self.on_change()
                 if self.is_available and time.monotonic() - cleaned_at > CLEANING_INTERVAL:
                     cleaned_at = time.monotonic()

@@ -11,8 +11,13 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from hermes_tasks.model.result import Message
-from hermes_tasks.snapshots.bucket import Bucket
-from hermes_tasks.snapshots.errors import DamagedObjectError, MissingObjectError, NewerStoreError
+from hermes_tasks.snapshots.bucket import Bucket, ObjectInfo
+from hermes_tasks.snapshots.errors import (
+    DamagedObjectError,
+    MissingObjectError,
+    NewerStoreError,
+    StoreFullError,
+)
 from hermes_tasks.snapshots.folder import FolderBucket
 from hermes_tasks.snapshots.location import is_s3
 from hermes_tasks.snapshots.records import Head, SnapshotRecord
@@ -42,6 +47,8 @@ class SnapshotStore:
     def __init__(self, location: str, namespace: str) -> None:
         self.location = location
         self.namespace = namespace
+        self.recall_deletion_time: Callable[[str], float | None] = lambda root: None
+        """A worker sets this to tell of deletions that the store may not have been told of yet."""
 
     @cached_property
     def bucket(self) -> Bucket:
@@ -173,38 +180,50 @@ class SnapshotStore:
 
     def delete_session(self, root: str, time: float) -> None:
         """Record that a session was deleted at `time`, and remove its records from until then."""
-        milliseconds = round(time * 1000)
-        self.bucket.create(self.key("deleted", root, str(milliseconds)), b"")
+        key = self.key("deleted", root, str(round(time * 1000)))
+        try:
+            self.bucket.create(key, b"")
+        except StoreFullError:
+            self._remove_records(root, time)
+            self.bucket.create(key, b"")
         self.remove_deleted_records(root)
-        for earlier in self._list_numbers(self.key("deleted", root)):
-            if earlier < milliseconds:
-                self.bucket.delete(self.key("deleted", root, str(earlier)))
+        for earlier in self._list_numbers(self.key("deleted", root))[:-1]:
+            self.bucket.delete(self.key("deleted", root, str(earlier)))
 
     def remove_deleted_records(self, root: str) -> None:
         """Remove a session's records from before its deletion, such as one that a worker wrote late."""
-        if (deleted_at := self.read_deletion_time(root)) is None:
-            return
-        readers: dict[str, Callable[[str], Head | SnapshotRecord]] = {
-            "heads": lambda key: self._read(key, Head),
-            "snapshots": lambda key: self._read(key, SnapshotRecord),
-        }
-        for folder, read in readers.items():
-            for info in tuple(self.bucket.list(self.key("sessions", root, folder))):
-                try:
-                    is_deleted = not _is_after(read(info.key), deleted_at)
-                except DamagedObjectError:
-                    is_deleted = info.modified <= self._get_deletion_written(root)
-                if is_deleted:
-                    self.bucket.delete(info.key)
+        if (deleted_at := self.read_deletion_time(root)) is not None:
+            self._remove_records(root, deleted_at)
+
+    def has_records(self, root: str, *, until: float) -> bool:
+        """Return whether any of a session's records, deleted or not, is from until then or is damaged."""
+        return any(time is None or time <= until for _, time in self._iter_record_times(root))
 
     def read_deletion_time(self, root: str) -> float | None:
         """Return when a session was last deleted, or None if it never was."""
-        times = self._list_numbers(self.key("deleted", root))
-        return times[-1] / 1000 if times else None
+        times = [it / 1000 for it in self._list_numbers(self.key("deleted", root))]
+        return max(filter(None, [*times, self.recall_deletion_time(root)]), default=None)
 
-    def _get_deletion_written(self, root: str) -> float:
-        """Return when the deletion was recorded, on the bucket's clock."""
-        return max((info.modified for info in self.bucket.list(self.key("deleted", root))), default=0)
+    def _remove_records(self, root: str, until: float) -> None:
+        # A damaged record has no time of its own, so the bucket's clock decides.
+        marked = max((info.modified for info in self.bucket.list(self.key("deleted", root))), default=0)
+        for info, time in self._iter_record_times(root):
+            if info.modified <= marked if time is None else time <= until:
+                self.bucket.delete(info.key)
+
+    def _iter_record_times(self, root: str) -> Iterator[tuple[ObjectInfo, float | None]]:
+        """Yield each of a session's records with its time, or with None if it is damaged."""
+        for info in tuple(self.bucket.list(self.key("sessions", root))):
+            try:
+                is_head = info.key.split("/")[-2] == "heads"
+                yield (
+                    info,
+                    (self._read(info.key, Head) if is_head else self._read(info.key, SnapshotRecord)).time,
+                )
+            except MissingObjectError:
+                continue
+            except DamagedObjectError:
+                yield info, None
 
     # Records
 

@@ -17,9 +17,10 @@ def status(store: Store) -> dict[str, list[Row]]:
     with store.commands() as commands:
         now = _server_time(commands)
         leases = dict(commands.zrange(store.key("leases"), 0, -1, withscores=True))
-        records = read_records(
-            store, "lease", list(leases), "name queue host pid concurrency profiles started sources warm"
+        fields = (
+            "name queue host pid concurrency profiles started sources warm store shares_store store_status"
         )
+        records = read_records(store, "lease", list(leases), fields)
         workers = []
         queues: set[str] = set()
         for lease, record in records.items():
@@ -45,6 +46,11 @@ def status(store: Store) -> dict[str, list[Row]]:
         environments = read_records(store, "environment", ids, "facts holder created").values()
         return {
             "workers": sorted(workers, key=lambda worker: worker["name"]),
+            "stores": [
+                _describe_store(record)
+                for record in sorted(records.values(), key=lambda it: it["name"])
+                if record["store_status"]
+            ],
             "queues": [{"name": name, "length": commands.llen(name)} for name in sorted(queues)],
             "environments": [
                 _describe_environment(it, records.get(it["holder"], {}).get("name"))
@@ -60,6 +66,11 @@ def status(store: Store) -> dict[str, list[Row]]:
                 for source in json.loads(record["sources"] or "[]")
             ],
         }
+
+
+def _describe_store(lease: Row) -> Row:
+    identity = {"store_id": lease["store"] or None, "shared": bool(lease["shares_store"])}
+    return {"worker": lease["name"], **json.loads(lease["store_status"]), **identity}
 
 
 def _describe_environment(record: Row, worker: str | None) -> Row:

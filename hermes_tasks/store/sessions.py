@@ -42,6 +42,17 @@ class Deletion(NamedTuple):
     was_known: bool
     places: list[str]
     """The places that have been asked to remove the session's files."""
+    log_entry: str
+    """The id of the entry that asks the snapshot stores to do so. It is empty for a child session."""
+
+
+class PendingRemovals(NamedTuple):
+    """Counts the places and the snapshot stores that have yet to act on a deletion."""
+
+    reachable: int
+    unreachable: int
+    is_deleted: bool
+    """Whether the root counts as deleted. One that Redis did not know does once a store has found it."""
 
 
 def session_key(store: Store, profile: str, name: str, parent: str | None = None) -> str:
@@ -132,14 +143,15 @@ def delete_session(
         only_if_known=only_if_known,
     )
     _raise_if_older_workers(reply)
-    is_closing, was_known, places = reply
-    return Deletion(bool(is_closing), bool(was_known), places)
+    is_closing, was_known, places, log_entry = reply
+    return Deletion(bool(is_closing), bool(was_known), places, log_entry)
 
 
-def pending_removals(store: Store, key: str, profile: str, places: list[str]) -> tuple[int, int]:
-    """Count the places that still have a deleted root's files: those with a live worker, and the others."""
-    reachable, unreachable = store.run("pending_removals", root=key, profile=profile, places=places)
-    return reachable, unreachable
+def pending_removals(store: Store, key: str, profile: str, deletion: Deletion) -> PendingRemovals:
+    reachable, unreachable, is_deleted = store.run(
+        "pending_removals", root=key, profile=profile, places=deletion.places, log_entry=deletion.log_entry
+    )
+    return PendingRemovals(reachable, unreachable, bool(is_deleted))
 
 
 def emit_event(store: Store, session_ref: str, kind: str, fields: dict[str, Any]) -> None:

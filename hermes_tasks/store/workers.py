@@ -61,8 +61,19 @@ class WorkerManifest(Message):
     """The id of the worker's snapshot store, if it is known."""
     shares_store: bool = False
     """Whether that store was given with `--store`."""
-    store_state: str = "up"
-    store_reason: str = ""
+
+
+class StoreStatus(Message):
+    """How a worker's snapshot store and its saves are doing. It is sent with each heartbeat."""
+
+    location: str
+    state: str
+    """`up`, `slow`, `full` or `down`."""
+    reason: str = ""
+    saves: int = 0
+    failures: int = 0
+    unsaved: int = 0
+    oldest_unsaved_seconds: int = 0
 
 
 class Heartbeat(NamedTuple):
@@ -72,6 +83,8 @@ class Heartbeat(NamedTuple):
     """The calls that Redis has as running under the lease, each with why it is cancelled, or else ""."""
     places: list[str]
     """The worker's places that have workspaces to list, measure or remove."""
+    has_deletions: bool
+    """Whether the worker's snapshot store has deleted sessions to remove."""
 
 
 def join(store: Store, identity: WorkerIdentity, manifest: WorkerManifest, *, had_lease: bool) -> str:
@@ -92,13 +105,15 @@ def publish(store: Store, lease: str, manifest: WorkerManifest) -> None:
     store.run("publish_manifest", lease=lease, manifest=manifest.model_dump_json())
 
 
-def heartbeat(store: Store, lease: str) -> Heartbeat | None:
+def heartbeat(store: Store, lease: str, status: StoreStatus) -> Heartbeat | None:
     """Renew a lease, and sweep. Return None if the lease has been reaped."""
-    reply = store.run("heartbeat", lease=lease)
+    reply = store.run(
+        "heartbeat", lease=lease, store_state=status.state, store_status=json.dumps(status.model_dump())
+    )
     if reply is None:
         return None
-    running, places = reply
-    return Heartbeat(dict(running), places)
+    running, places, has_deletions = reply
+    return Heartbeat(dict(running), places, bool(has_deletions))
 
 
 def live_queues(store: Store) -> dict[str, str]:

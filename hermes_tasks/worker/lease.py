@@ -11,7 +11,7 @@ from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.formats import OlderWorkersError
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import RETRY_INTERVAL, Store
-from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
+from hermes_tasks.store.workers import StoreStatus, WorkerIdentity, WorkerManifest
 from hermes_tasks.worker.reconciliation import CallReconciler
 
 logger = logging.getLogger(__name__)
@@ -31,14 +31,20 @@ class Lease:
         get_manifest: Callable[[], WorkerManifest],
         reconciler: CallReconciler,
         *,
+        get_store_status: Callable[[], StoreStatus],
         on_lost: Callable[[], None],
         on_workspace_work: Callable[[list[str]], None],
+        on_deletions: Callable[[], None],
     ) -> None:
-        """`on_workspace_work` is called with the places whose workspaces need work. It must not block."""
+        """`on_workspace_work` is called with the places whose workspaces need work, and `on_deletions` if
+        the snapshot store has sessions to remove. Neither may block.
+        """
         self._store = store
         self._identity = identity
         self._get_manifest = get_manifest
         self._reconciler = reconciler
+        self._get_store_status = get_store_status
+        self._on_deletions = on_deletions
         self._on_lost = on_lost
         self._on_workspace_work = on_workspace_work
         self._heartbeat_due = threading.Event()
@@ -108,7 +114,7 @@ class Lease:
 
     def _send_heartbeat(self) -> None:
         claimed_before = self._reconciler.claimed_calls()
-        reply = workers.heartbeat(self._store, self.id)
+        reply = workers.heartbeat(self._store, self.id, self._get_store_status())
         if reply is None:
             logger.warning("The broker no longer knows this worker, which stops its calls and joins again.")
             self._on_lost()
@@ -117,5 +123,7 @@ class Lease:
         else:
             self._reconciler.reconcile(self.id, claimed_before, reply.running)
             self._on_workspace_work(reply.places)
+            if reply.has_deletions:
+                self._on_deletions()
         if self._is_draining:
             workers.drain(self._store, self.id)

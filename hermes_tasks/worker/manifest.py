@@ -78,8 +78,6 @@ class ManifestPublisher:
             sources=json.dumps([self._mask_reason(status) for status in self._sources.status()]),
             store=self._worker_store.id or "",
             shares_store=self._worker_store.is_shared,
-            store_state=self._worker_store.health.state,
-            store_reason=self._worker_store.health.reason,
         )
 
     def _mask_reason(self, status: dict[str, Any]) -> dict[str, Any]:

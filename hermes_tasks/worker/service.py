@@ -35,10 +35,10 @@ from hermes_tasks.offload import jobs
 from hermes_tasks.policy.hooks import Hooks
 from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.snapshots.location import choose_namespace, get_private_paths, get_secrets
-from hermes_tasks.store import recovery, workers
+from hermes_tasks.store import deletions, recovery, workers
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.mailbox import LinkTable
-from hermes_tasks.store.workers import WorkerIdentity, WorkerManifest
+from hermes_tasks.store.workers import StoreStatus, WorkerIdentity, WorkerManifest
 from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.tools.deferred import ACCESS_TOOLS
 from hermes_tasks.worker import resources
@@ -52,6 +52,7 @@ from hermes_tasks.worker.places import PlaceRegistry
 from hermes_tasks.worker.queue_selector import QueueSelector
 from hermes_tasks.worker.reconciliation import CallReconciler
 from hermes_tasks.worker.revokes import RevokeListener
+from hermes_tasks.worker.store_deletions import StoreDeletions
 
 FIRST_PROBE_TIMEOUT = 5
 logger = logging.getLogger(__name__)
@@ -94,6 +95,7 @@ class Worker:
         namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
         store_namespace = choose_namespace(address, embedded=embedded) if store_location else namespace
         self.worker_store = WorkerStore(store_location, state, store_namespace)
+        self.worker_store.snapshot_store.recall_deletion_time = partial(deletions.read_time, self.store)
         self.worker_store.start()
         location = self.worker_store.snapshot_store.location
         private_paths: tuple[Path, ...] = (Path(address.socket_path),) if address.socket_path else ()
@@ -158,14 +160,18 @@ class Worker:
         # These connections are separate, so that no load of calls can delay a heartbeat or a cancellation.
         # Their timeout leaves time for a second attempt before the lease expires.
         store = Store(self.store.address, connections=3, reply_timeout=TIMINGS.lease / 2)
+        store_deletions = StoreDeletions(self.store, self._get_lease_id, self.worker_store)
         self.lease = lease = Lease(
             store,
             self.identity,
             self._manifest.build,
             CallReconciler(store, self.identity.name, self.active_calls),
+            get_store_status=self.get_store_status,
             on_lost=self._on_lease_lost,
             on_workspace_work=self.environments.maintenance.schedule,
+            on_deletions=store_deletions.schedule,
         )
+        store_deletions.start()
         cleanup.callback(lease.release)
         listener = WorkerListener(store, self.identity.queue, self.active_calls, lease.request_heartbeat)
         cleanup.callback(listener.close)
@@ -190,6 +196,10 @@ class Worker:
         on_ready()
 
     # Serving
+
+    def get_store_status(self) -> StoreStatus:
+        state, reason = self.worker_store.health
+        return StoreStatus(location=self.worker_store.snapshot_store.location, state=state, reason=reason)
 
     def _get_lease_id(self) -> str:
         assert self.lease is not None

@@ -66,7 +66,7 @@ def test_deleting_a_root_removes_its_results_and_asks_each_place_to_remove_its_f
     environment = worker.create_environment(session)
     finished, running = worker.run(session, idempotency_key="k"), worker.start(session)
     other, to_worker = broker.worker("other", "there"), broker.listen(worker.queue)
-    is_closing, was_known, places = delete(broker, session)
+    is_closing, was_known, places, _ = deletion = delete(broker, session)
     assert (is_closing, was_known, sorted(places)) == (True, True, ["here", "there"])
     assert not calls.exists(broker.store, finished)
     assert broker.admin.keys(broker.key("key", "*")) == []
@@ -75,9 +75,9 @@ def test_deleting_a_root_removes_its_results_and_asks_each_place_to_remove_its_f
     assert broker.admin.ttl(broker.key("call", running)) <= 60
     assert broker.workspaces.pending_removal("here", session.key) == environment.id
     other.leave()
-    assert sessions.pending_removals(broker.store, session.key, "default", places) == (1, 1)
+    assert sessions.pending_removals(broker.store, session.key, "default", deletion) == (1, 1, True)
     broker.workspaces.forget("here", session.key)
-    assert sessions.pending_removals(broker.store, session.key, "default", places) == (0, 1)
+    assert sessions.pending_removals(broker.store, session.key, "default", deletion) == (0, 1, True)
 
 
 def test_deleting_a_child_leaves_the_roots_results_and_files(broker, worker, session):
@@ -89,8 +89,8 @@ def test_deleting_a_child_leaves_the_roots_results_and_files(broker, worker, ses
 
 def test_an_unknown_session_is_deleted_only_on_request(broker, worker, session):
     delete(broker, session)
-    assert delete(broker, session, only_if_known=True) == (False, False, [])
-    assert delete(broker, session) == (False, False, ["here"])
+    assert delete(broker, session, only_if_known=True)[:3] == (False, False, [])
+    assert delete(broker, session)[:3] == (False, False, ["here"])
 
 
 def test_the_last_environment_is_recorded_only_under_the_current_token(broker, worker, session):

@@ -30,7 +30,7 @@ def test_a_heartbeat_renews_the_lease_and_lists_the_running_calls(broker, worker
     broker.admin.delete(broker.key("call", forgotten))
     before = broker.admin.zscore(broker.key("leases"), worker.lease)
     timings(lease=1200)
-    assert worker.heartbeat() == ({running: "", forgotten: "broker_reset"}, [])
+    assert worker.heartbeat() == ({running: "", forgotten: "broker_reset"}, [], False)
     assert broker.admin.zscore(broker.key("leases"), worker.lease) >= before + 600_000
 
 

@@ -187,8 +187,10 @@ class Worker:
     def publish(self, limits=None, toolsets=None, *, serves=True):
         workers.publish(self.store, self.lease, self._manifest(limits, toolsets, serves=serves))
 
-    def heartbeat(self):
-        return workers.heartbeat(self.store, self.lease)
+    def heartbeat(self, store_state="up"):
+        return workers.heartbeat(
+            self.store, self.lease, workers.StoreStatus(location="/s", state=store_state)
+        )
 
     def claim(self, call_id, attempt="first"):
         return calls.claim(self.store, call_id, self.lease, attempt, ["tool"])
@@ -273,6 +275,7 @@ class Worker:
         return workers.WorkerManifest(
             concurrency=4,
             store=self.store_id,
+            shares_store=self.store_id == "shared",
             recoverable="tool:terminal upload",
             profiles={"default": profile} if serves else {},
             tool_manifests={"default": tools.model_dump_json() if serves else ""},

@@ -154,6 +154,10 @@
 --       The persistent workspaces, scored by when their retention ends.
 --   deleted:<root> (string)
 --       When the root was last deleted.
+--   deletions (stream)
+--       The latest deletions of roots, which each snapshot store follows. See lib/deletions.lua.
+--   snapshot_store:<id> (hash)
+--       The store's `cursor` in that log, and the lease of the worker that is deleting from it.
 --   place:<place> (hash)
 --       The epoch in which the place's workspaces were last listed, and the id that the place had before.
 --   place:<place>:work (hash)

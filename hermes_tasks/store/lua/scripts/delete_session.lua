@@ -1,12 +1,12 @@
--- Close a session and remove its results. For a root, also ask every place to remove its files.
----@uses closing, migration, summaries
+-- Close a session and remove its results. For a root, also ask every place and store to remove its files.
+---@uses closing, deletions, migration, summaries
 ---@param session_key string
 ---@param root string  The key of the session's root, which may be the session itself.
 ---@param profile string
 ---@param last_call_id string  As for close_session.lua.
----@param only_if_known boolean  Do nothing if Redis has no trace of the session.
+---@param only_if_known boolean  If Redis has no trace of the session, only ask the stores whether they have it.
 ---@return {1 if the last call was sent to a live owner, 1 if the session was known, {the places that were
---     asked}}, or 'older' while a worker of an earlier format is alive.
+--     asked}, the entry in the log of deletions or ''}, or 'older' while a worker of an earlier format is alive.
 
 local account = {session = root, profile = profile}
 
@@ -58,8 +58,6 @@ local function request_removal(session_place)
   places[session_place or UNREACHED] = true
   for _, worker in ipairs(fleet.workers) do
     places[worker.place] = true
-    -- A heartbeat's reply tells the worker of the work, so have it send one now.
-    redis.call('PUBLISH', read_field(key('lease', worker.lease), 'queue'), 'heartbeat')
   end
   places[UNREACHED] = nil
   local asked, deletion_ttl = {}, SESSION_TTL
@@ -80,6 +78,14 @@ local function request_removal(session_place)
   return asked
 end
 
+local function list_own_stores()
+  local head, stores = read_head(root), {}
+  for _, field in ipairs({'store', 'snapshots'}) do
+    stores[#stores + 1] = head[field] or nil
+  end
+  return stores
+end
+
 local function delete()
   local traces = {key('session', session_key), key('workspace', root), ledger_key(account, ':bytes')}
   local is_known = redis.call('EXISTS', unpack(traces)) > 0 or redis.call('ZSCORE', key('unlocated'), root)
@@ -88,14 +94,18 @@ local function delete()
     return 'older'
   end
   if only_if_known and not is_known then
-    return {0, 0, {}}
+    return {0, 0, {}, log_deletion(root, {}, true)}
   end
   remove_results(collect_subtree(session_key, {}))
   local session_place = read_field(key('session', root), 'place')
   local was_sent = close_session(session_key, last_call_id)
   remove_summary(session_key)
-  local places = session_key == root and request_removal(session_place) or {}
-  return {was_sent and 1 or 0, is_known and 1 or 0, places}
+  local places, log_entry = {}, ''
+  if session_key == root then
+    log_entry = log_deletion(root, list_own_stores(), false)
+    places = request_removal(session_place)
+  end
+  return {was_sent and 1 or 0, is_known and 1 or 0, places, log_entry}
 end
 
 local reply = delete()

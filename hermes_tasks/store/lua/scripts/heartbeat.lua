@@ -1,9 +1,12 @@
 -- Renew a worker's lease, and sweep.
----@uses granting, reaper
+---@uses deletions, granting, reaper
 ---@param lease string
----@return {{{call id, why it is cancelled or ""}, ...}, {place, ...}}: the calls that are running under the
---     lease, and the worker's places that have work on workspaces. The reasons are repeated here because a
---     published message can be missed. The reply is nil if the lease has been reaped.
+---@param store_state string  The health of the worker's snapshot store.
+---@param store_status string  More on that store, as JSON.
+---@return {{{call id, why it is cancelled or ""}, ...}, {place, ...}, 1 or 0}: the calls that are running under
+--     the lease, the worker's places that have work on workspaces, and whether its store has sessions to
+--     delete. The reasons are repeated here because a published message can be missed. The reply is nil if the
+--     lease has been reaped.
 
 -- Renew the keys of the worker's profiles, and return its places that have work.
 local function renew_profiles(profiles)
@@ -41,12 +44,18 @@ local function list_running_calls()
   return running
 end
 
+local function has_deletions()
+  local store = read_field(key('lease', lease), 'store') or ''
+  return store ~= '' and is_behind(store, '+')
+end
+
 local function heartbeat()
   local _, profiles = run_isolated(read_field, key('lease', lease), 'profiles')
   if not profiles then
     return false
   end
   write_with_ttl('ZADD', key('leases'), SESSION_TTL, now + TIMINGS_MS.lease, lease)
+  redis.call('HSET', key('lease', lease), 'store_state', store_state, 'store_status', store_status)
   local renewed_keys = {key('lease', lease), key('offers'), key('limits'), key('grants'), key('broker')}
   for _, renewed_key in ipairs(renewed_keys) do
     redis.call('EXPIRE', renewed_key, SESSION_TTL)
@@ -55,7 +64,8 @@ local function heartbeat()
   run_isolated(sweep, now)
   run_isolated(settle_granted_requests)
   redis.call('HDEL', key('pulse'), 'gaps') -- see `reap_if_steady`
-  return {list_running_calls(), places_with_work}
+  local _, must_delete = run_isolated(has_deletions)
+  return {list_running_calls(), places_with_work, must_delete and 1 or 0}
 end
 
 local reply = heartbeat()
