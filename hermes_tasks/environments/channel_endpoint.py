@@ -15,8 +15,8 @@ class ChannelEndpoint:
     """A request's `listener` that holds the ends of its byte channels.
 
     `step` reads and writes the channels on the request's thread, and returns whether it moved anything. It is
-    called after each message from the guest, until it returns False. The channels survive a cut stream, but
-    not the worker, so an operation that uses this is not recoverable.
+    called after each message from the guest and each `Channel.wake`, until it returns False. The channels
+    survive a cut stream, but not the worker, so an operation that uses this is not recoverable.
     """
 
     def __init__(self, step: Callable[[list[ByteChannel]], bool], channels: int = 1) -> None:
@@ -24,13 +24,14 @@ class ChannelEndpoint:
         self._channels = [ByteChannel(_WINDOW_BYTES) for _ in range(channels)]
 
     def __call__(self, message: GuestMessage, channel: Channel) -> None:
-        payload = message.get("data")
-        if message.get("kind") != "packets" or not isinstance(payload, bytes | bytearray):
+        kind, payload = message.get("kind"), message.get("data")
+        if kind == "packets" and isinstance(payload, bytes | bytearray):
+            try:
+                deliver(self._channels, payload)
+            except ChannelError as error:
+                raise ProtocolError from error
+        elif kind != "wake":
             return
-        try:
-            deliver(self._channels, payload)
-        except ChannelError as error:
-            raise ProtocolError from error
         has_moved = True
         while has_moved:
             has_moved = self._step(self._channels)

@@ -1,6 +1,7 @@
 """Builds the objects that manage one worker's environments."""
 
 from collections.abc import Callable
+from functools import partial
 
 from hermes_tasks.environments.attacher import Attacher
 from hermes_tasks.environments.background_jobs import BackgroundJobs
@@ -17,6 +18,7 @@ from hermes_tasks.environments.places import BackendProvider
 from hermes_tasks.environments.process_events import ProcessEventWriter
 from hermes_tasks.environments.provisioner import Provisioner
 from hermes_tasks.environments.sweep import Sweeper
+from hermes_tasks.environments.trees import TreeTransfers
 from hermes_tasks.environments.warm_pool import WarmPool
 from hermes_tasks.environments.workspaces import WorkspaceMaintenance
 from hermes_tasks.snapshots.health import WorkerStore
@@ -24,6 +26,7 @@ from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentStore
 from hermes_tasks.store.heads import HeadRecords
 from hermes_tasks.store.locks import SessionLocks
+from hermes_tasks.store.summaries import add_stored_bytes
 from hermes_tasks.store.workspaces import WorkspaceStore
 
 
@@ -47,6 +50,7 @@ class EnvironmentServices:
         self.records = records = EnvironmentStore(store, get_lease_id)
         workspaces, locks = WorkspaceStore(store), SessionLocks(store)
         self.heads = Heads(store, HeadRecords(store, get_lease_id), locks, worker_store)
+        self.trees = TreeTransfers(worker_store, partial(add_stored_bytes, store))
         jobs, backoff = BackgroundJobs(), Backoff()
 
         # Starting a guest, connecting to it, and assigning it to a session.

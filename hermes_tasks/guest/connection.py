@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 CLOSE_TIMEOUT = 5
 MAX_HELLO_BYTES = 4096
 MAX_LISTED_CALLS = 1000
-_HOUSEKEEPING = ("activity", "linger", "export_shells")
+_HOUSEKEEPING = ("activity", "linger", "export_shells", "scan_tree")
 """The requests that do not reset the idle time."""
 
 

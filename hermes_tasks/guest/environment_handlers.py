@@ -57,7 +57,12 @@ class EnvironmentHandlers:
     def replace_guest(self, request: Request) -> None:
         """Switch to the code in the request, unless that would end a job or another request."""
         attached = self._server.attached
-        if self._server.is_busy or attached is None or len(attached.requests) > 1:
+        if (
+            self._server.is_busy
+            or self._server.runner.helpers
+            or attached is None
+            or len(attached.requests) > 1
+        ):
             request.done(is_replaced=False)
             return
         from .replacement import replace

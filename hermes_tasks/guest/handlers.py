@@ -39,6 +39,8 @@ def build_handlers(server: GuestServer, sessions: SessionTable, files: FileHandl
         "download": lambda request: transfers.download(runner, sessions.get(request).shell, request),
         "write_bytes": lambda request: transfers.write_bytes(runner, sessions.get(request).shell, request),
         "read_bytes": lambda request: transfers.read_bytes(runner, sessions.get(request).shell, request),
+        "scan_tree": lambda request: _move_tree("scan", server, request),
+        "restore_tree": lambda request: _move_tree("restore", server, request),
         "restore_seen_files": files.restore_seen_files,
         # The environment
         "info": environment.get_info,
@@ -63,6 +65,12 @@ def _carry_shells(name: str, server: GuestServer, sessions: SessionTable, reques
     from . import saved_shells  # a guest's first call must not wait for this import
 
     getattr(saved_shells, name)(server, sessions, request)
+
+
+def _move_tree(name: str, server: GuestServer, request: Request) -> None:
+    from . import tree_requests  # a guest's first call must not wait for this import
+
+    getattr(tree_requests, name)(server, request)
 
 
 def _exec(server: GuestServer, sessions: SessionTable, request: Request) -> None:

@@ -149,6 +149,8 @@ class JobRunner:
         self.limits: ResourceLimits | None = None
         self.quota: DiskQuota | None = None
         self.cpu_meter = CpuMeter(loop, self.jobs)
+        self.helpers: set[int] = set()
+        """The pids of the guest's own helper processes (`helper_process.py`), which are no jobs."""
         self._handles: dict[int, SubreaperHandle] = {}
 
     def jobs(self) -> list[Job]:
@@ -212,7 +214,7 @@ class JobRunner:
     def forget(self, handle: SubreaperHandle) -> None:
         """Drop a subreaper that has ended, and kill the orphans that the guest has inherited from it."""
         del self._handles[handle.pid]
-        process_tree.kill_descendants(exclude=self._handles)
+        process_tree.kill_descendants(exclude={*self._handles, *self.helpers})
 
     def kill_tagged_jobs(self, tag: object, *, only_leftovers: bool = False) -> None:
         """Kill the jobs with `tag`. With `only_leftovers`, skip those whose first process still runs."""

@@ -57,19 +57,23 @@ class EventLoop:
 
     def run(self) -> None:
         while self.running:
-            soonest = min((timer.when for timer in self._timers), default=None)
-            wait = None if soonest is None else min(max(0.0, soonest - time.monotonic()), 3600)
-            for key, ready in self._selector.select(wait):
-                for event in (READ, WRITE):
-                    # Look the callback up now, because an earlier callback may have closed this descriptor.
-                    callback = self._callbacks.get((key.fd, event)) if ready & event else None
-                    if callback is not None:
-                        callback()
-            now = time.monotonic()
-            for timer in [timer for timer in self._timers if timer.when <= now]:
-                if timer in self._timers:
-                    timer.cancel()
-                    timer.callback()
+            self.run_once()
+
+    def run_once(self) -> None:
+        """Wait until something is ready or due, and run its callbacks."""
+        soonest = min((timer.when for timer in self._timers), default=None)
+        wait = None if soonest is None else min(max(0.0, soonest - time.monotonic()), 3600)
+        for key, ready in self._selector.select(wait):
+            for event in (READ, WRITE):
+                # Look the callback up now, because an earlier callback may have closed this descriptor.
+                callback = self._callbacks.get((key.fd, event)) if ready & event else None
+                if callback is not None:
+                    callback()
+        now = time.monotonic()
+        for timer in [timer for timer in self._timers if timer.when <= now]:
+            if timer in self._timers:
+                timer.cancel()
+                timer.callback()
 
     def _events(self, fd: int) -> int:
         return READ * ((fd, READ) in self._callbacks) | WRITE * ((fd, WRITE) in self._callbacks)

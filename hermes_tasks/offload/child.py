@@ -6,8 +6,9 @@ import resource
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from hermes_tasks.common import payload
 from hermes_tasks.offload import messages
@@ -39,7 +40,7 @@ def main() -> None:
         limits: ChildLimits = pickle.load(source)
         _apply_limits(limits)
         try:
-            answer = messages.encode(_run_work(source))
+            answer = messages.encode(capture_outcome(lambda: messages.decode(source, sys.maxsize)()))
         except (MemoryError, RecursionError):
             os._exit(OUT_OF_MEMORY)
         except Exception:
@@ -50,13 +51,13 @@ def main() -> None:
         sink.writelines(answer.chunks())
 
 
-def _run_work(source: BinaryIO) -> tuple[Any, ...]:
-    """Run the pickled function, and return `(value,)`.
+def capture_outcome(work: Callable[[], object]) -> tuple[Any, ...]:
+    """Call `work`, and return `(value,)`.
 
     For an exception that this project defines, return its class, its arguments and its attributes instead.
     """
     try:
-        return (messages.decode(source, sys.maxsize)(),)
+        return (work(),)
     except Exception as error:
         if not type(error).__module__.startswith("hermes_tasks."):
             raise

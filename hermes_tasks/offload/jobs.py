@@ -106,10 +106,10 @@ def _attempt(
         return cast(T, outcome[0])
     # Do not assign the exception to a variable. That would form a cycle with this frame, and keep the call's
     # files open until the next garbage collection.
-    raise _rebuild_exception(*outcome)
+    raise rebuild_exception(*outcome)
 
 
-def _rebuild_exception(
+def rebuild_exception(
     kind: type[Exception], arguments: tuple[Any, ...], attributes: dict[str, Any]
 ) -> Exception:
     exception = kind.__new__(kind, *arguments)

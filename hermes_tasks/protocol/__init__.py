@@ -63,6 +63,8 @@ These are the requests. `guest/handlers.py` maps each to its handler.
     download            Send an archive on a byte channel.
     write_bytes         Replace a file's content with that of an archive from a byte channel.
     read_bytes          Send a file's content as an archive on a byte channel.
+    scan_tree           List the workspace or the home folder on a byte channel, with the files that changed.
+    restore_tree        Stage the steps from a byte channel, and then apply all of them or none (`trees.py`).
     restore_seen_files  Load the file versions that the previous guest returned from `exit`.
     info                Return the operating system, the Python version and the session's directory.
     shell_state         Return what an approval is bound to: the directory and a digest of the variables.

@@ -5,8 +5,9 @@ A record has a depth and a name, never a path, so it cannot name anything outsid
 is its names joined by `SEPARATOR`, with which paths compare in that same order.
 
 In a scan, the worker first sends the files that it knows, in `KNOWN` blocks, and then an empty block. The
-guest meanwhile sends a listing: a `STATUS` and a name for each entry, and then `END`. The content of a file
-or the target of a symlink comes before its entry, as `EXTENT` records. What lies between extents is zeros.
+guest meanwhile sends a listing: a `STATUS` and a name for each entry, then `END`, and a byte that is 1 if it
+keeps owners. The content of a file or the target of a symlink comes before its entry, as `EXTENT` records.
+What lies between extents is zeros.
 
 In a restore, the worker sends steps. Each is an action's byte and one or two entries, and a new file's
 extents follow it up to `END`. After the last step comes `COMMIT`. The guest then changes the folder, and
@@ -31,6 +32,8 @@ MAX_NAME_BYTES = 1023
 MAX_PATH_BYTES = 32 * 1024
 MAX_TARGET_BYTES = 4095
 MAX_FILE_BYTES = 2**50
+MAX_RESENT_BYTES = 64 * 1024
+"""A file up to this size is sent again for each hard link, which keeps the guest's table of links small."""
 
 STATUS = struct.Struct(">cBHHHIIQqqQ")
 """Kind, flags, depth, length of the name, mode, owner, group, and then the fields of `STAMP`."""
@@ -55,15 +58,17 @@ IS_RACY = 2
 HAS_LINKS = 4
 IS_REPEATED = 8
 """The file's content was sent with an earlier hard link."""
-IS_FROM_IMAGE = 16
-"""The entry belongs to the container's image. Its content was not sent."""
+IS_FOREIGN = 16
+"""The entry is not the session's, but comes from a container's image, say. Its content was not sent."""
 
 ENTER, UPDATE = b"E", b"U"
 """Keep a folder or a file, and set its attributes. These steps have the old entry, and then the new one."""
 REMOVE, CHECK = b"R", b"C"
 """Remove an entry with all that it holds. A `CHECK` follows for each entry inside."""
 ADD, LINK = b"A", b"L"
-"""Create an entry or a hard link. One extent follows a link: the path of the file that it links to."""
+"""Create an entry or a hard link."""
+TARGET_SIZE = struct.Struct(">H")
+"""It follows a new symlink or hard link, and is followed by the target or the path of the shared file."""
 COMMIT = b"!"
 _SLASH = ord("/")
 

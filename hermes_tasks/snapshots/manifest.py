@@ -87,7 +87,7 @@ class ManifestWriter:
         while self._entries:
             pending = self._levels[level]
             if level and level == len(self._levels) - 1 and len(pending) == _REF.size:
-                (manifest,) = _parse_refs(bytes(pending))
+                (manifest,) = parse_refs(bytes(pending))
                 break
             self._cut(level)
             level += 1
@@ -178,12 +178,21 @@ def _iter_leaves(
         for ref, chunk in zip(batch, list(reader.read_many(batch)), strict=True):
             on_chunk(ref)
             if chunk[0]:
-                yield from _iter_leaves(reader, _parse_refs(chunk[1:]), on_chunk)
+                yield from _iter_leaves(reader, parse_refs(chunk[1:]), on_chunk)
             else:
                 yield chunk[1:]
 
 
-def _parse_refs(data: bytes) -> list[ChunkRef]:
+def build_empty_tree() -> Tree:
+    """Return the tree of an empty folder, which needs no chunk."""
+    return Tree(manifest=_EMPTY_MANIFEST, digest=EMPTY_DIGEST, size=0, entries=0, path="")
+
+
+def pack_refs(refs: Iterable[ChunkRef]) -> bytes:
+    return b"".join([bytes.fromhex(ref.pack + ref.hash) for ref in refs])
+
+
+def parse_refs(data: bytes) -> list[ChunkRef]:
     return [ChunkRef(pack=pack.hex(), hash=digest.hex()) for pack, digest in _REF.iter_unpack(data)]
 
 
