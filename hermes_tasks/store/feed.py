@@ -14,7 +14,9 @@ from hermes_tasks.store.records import read_records
 
 BATCH_SIZE = 500
 _UNAUDITED_IN_FORMAT_1 = ("info", "close", "close_children")
-_FIELDS = "state is_unaudited operation status task tool profile worker created started finished"
+_FIELDS = (
+    "state is_unaudited operation status task tool profile worker created started finished name root_name"
+)
 
 
 class CallChange(NamedTuple):
@@ -32,6 +34,10 @@ class CallChange(NamedTuple):
     worker: str | None = None
     code: str | None = None
     parent_id: str | None = None
+    session: str | None = None
+    """The id of the root session."""
+    child: str | None = None
+    """The id of the child session that made the call, if the root did not."""
 
 
 class CallFeed:
@@ -79,12 +85,12 @@ class CallFeed:
                 self._pending_ends.append(entry)
             if not self._pending_ends:
                 return
-            ids = [it["id"] for it in self._pending_ends if not it["parent_id"]]
+            ids = list({it["parent_id"] or it["id"] for it in self._pending_ends})
             records = read_records(self._store, "call", ids, _FIELDS)
             batch, self._pending_ends = self._pending_ends, []
             for entry in batch:
                 self._unfinished.pop(entry["id"], None)
-                yield _change_from_audit(entry, records.get(entry["id"], {}))
+                yield _change_from_audit(entry, records.get(entry["parent_id"] or entry["id"], {}))
 
 
 def _is_audited(record: dict[str, Any]) -> bool:
@@ -98,18 +104,25 @@ def _change_from_record(call_id: str, record: dict[str, Any]) -> CallChange:
     started = int(record["started"]) / 1000 if record["started"] else None
     finished = int(record["finished"]) / 1000 if record["finished"] else None
     fields = {name: record[name] for name in ("task", "tool", "profile", "worker")}
+    fields |= _name_sessions(record["name"], record["root_name"])
     status, created = fleet_status.describe_status(record), int(record["created"]) / 1000
     return CallChange(call_id, status, created=created, started=started, finished=finished, **fields)
 
 
 def _change_from_audit(entry: AuditEntry, record: dict[str, Any]) -> CallChange:
+    """`record` is that of the top-level call. It is empty if it has expired or been deleted."""
     finished = datetime.fromisoformat(entry["time"]).timestamp()
     began = finished - (entry["duration"] or 0)
     return CallChange(
         task=entry["tool"] if entry["tool"] in TASK_NAMES else "call_tool",
         tool=entry["tool"] or "",
-        created=int(record["created"]) / 1000 if record else began,
+        created=int(record["created"]) / 1000 if record and not entry["parent_id"] else began,
         started=began if entry["worker"] else None,
         finished=finished,
         **{name: entry[name] for name in ("id", "status", "profile", "worker", "code", "parent_id")},
+        **_name_sessions(entry["session"], record.get("root_name")),
     )
+
+
+def _name_sessions(caller: str | None, root: str | None) -> dict[str, Any]:
+    return {"session": caller} if root is None else {"session": root, "child": caller}

@@ -10,7 +10,7 @@ from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.model.formats import FORMAT, NewerFormatError, OlderWorkersError
 from hermes_tasks.model.result import Message
 from hermes_tasks.store.connection import Store
-from hermes_tasks.store.migration import earlier_workers
+from hermes_tasks.store.migration import prepare_migration
 from hermes_tasks.toolsets.scope import ToolManifest
 
 UNREACHED = "unreached"
@@ -94,7 +94,7 @@ def join(store: Store, identity: WorkerIdentity, manifest: WorkerManifest, *, ha
         identity=identity.model_dump_json(),
         manifest=manifest.model_dump_json(),
         had_lease=had_lease,
-        earlier_workers=json.dumps(earlier_workers(store)),
+        earlier_workers=json.dumps(prepare_migration(store)),
     )
     if lease is None:
         raise OlderWorkersError

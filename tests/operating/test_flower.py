@@ -67,7 +67,7 @@ def flower(fleet, early):
 
 def test_each_call_shows_how_it_really_ended(fleet, flower, early, sleeper):
     client, wait = fleet.client(), {"command": f"{sleeper} # {PRIVATE}"}
-    session, narrow = client.session(PRIVATE), client.session("n", profile="narrow")
+    session, narrow = client.session("s"), client.session("n", profile="narrow")
     unserved = client.session("u", profile="unserved").submit("terminal", wait)
     lost = until_started(narrow.submit("terminal", wait))
     queued, overloaded = narrow.submit("terminal", wait), narrow.submit("terminal", wait)
@@ -83,6 +83,7 @@ def test_each_call_shows_how_it_really_ended(fleet, flower, early, sleeper):
     fleet.celery_worker.process.wait()
     fleet.celery_worker = start_celery_worker(fleet).ready()
     unserved.result(TIMEOUT)
+    ids = {"default": "s", "narrow": "n", "unserved": "u"}
     for call_id, tool, profile, state, result in [
         (early.id, "terminal", "default", "SUCCESS", "ok"),
         (queued.id, "terminal", "narrow", "REVOKED", "cancelled"),
@@ -95,13 +96,20 @@ def test_each_call_shows_how_it_really_ended(fleet, flower, early, sleeper):
         (f"{program.id}.1", "read_file", "default", "FAILURE", "error: tool_failed"),
     ]:
         task = flower.task(call_id, state)
-        assert (task["kwargs"], task["result"]) == (repr({"tool": tool, "profile": profile}), result)
+        label = {
+            "tool": tool,
+            "profile": profile,
+            "session": "early" if call_id == early.id else ids[profile],
+        }
+        assert (task["kwargs"], task["result"]) == (repr(label), result)
     assert flower.task(program.id, "FAILURE")["children"] == [f"{program.id}.1"]
     assert [it["hostname"] for it in flower.get("workers?json=1").json()["data"]] == ["stock@box"]
 
 
 def test_no_page_has_an_argument_an_output_or_a_password(fleet, flower, early, sleeper):
-    call = until_started(fleet.client().session(PRIVATE).submit("terminal", {"command": str(sleeper)}))
+    call = until_started(
+        fleet.client().session("s", labels={"user": PRIVATE}).submit("terminal", {"command": str(sleeper)})
+    )
     flower.task(call.id, "STARTED")
     pages = ["worker/stock@box", "", "broker", "metrics", "api/tasks", "api/workers", "api/queues/length"]
     replies = [flower.get(page) for page in (*pages, f"task/{early.id}", f"task/{call.id}")]
@@ -110,6 +118,29 @@ def test_no_page_has_an_argument_an_output_or_a_password(fleet, flower, early, s
     shown = "".join(reply.text for reply in replies) + flower.service.log
     assert ("hermes.default.local" in shown, call.id in replies[0].text) == (True, True)
     assert [it for it in (PRIVATE, sleeper.seconds, fleet.redis.password) if it in shown] == []
+
+
+def test_the_search_finds_the_calls_of_a_session_and_its_children(fleet, flower, sleeper):
+    def search(query):
+        form = {"draw": 1, "start": 0, "length": 100, "search[value]": query, "order[0][column]": 0}
+        form |= {"columns[0][data]": "uuid", "order[0][dir]": "asc"}
+        return {it["uuid"] for it in flower.post("tasks/datatable", data=form).json()["data"]}
+
+    client, odd_id = fleet.client(), "<img src=x> \"a\\b' OR c=d"
+    session = client.session("chat-4")
+    running = until_started(session.submit("terminal", {"command": str(sleeper)}))
+    program = session.delegate("helper").submit("execute_code", {"code": "terminal('true')"})
+    longer, odd = (client.session(it).submit("tool_search", {"query": "a"}) for it in ("chat-42", odd_id))
+    flower.task(running.id, "STARTED")
+    for call in (program, longer, odd):
+        flower.task(call.id, "SUCCESS", "FAILURE")
+    assert search("kwargs:session=chat-4") == {running.id, program.id, f"{program.id}.1"}
+    assert search("kwargs:session=chat-4 kwargs:child=helper") == {program.id, f"{program.id}.1"}
+    assert search('kwargs:"session=<img src=x> \\"a\\\\b\' OR c=d"') == {odd.id}
+    assert list(flower.get("api/tasks", params={"search": "kwargs:session=chat-42"}).json()) == [longer.id]
+    page = flower.get(f"task/{odd.id}").text
+    assert ("&lt;img src=x&gt;" in page, "<img src=x>" in page) == (True, False)
+    running.cancel()
 
 
 @pytest.mark.parametrize("terminate", ["true", "false"])

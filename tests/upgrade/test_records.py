@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -54,6 +55,7 @@ def upgraded(release):
         stored["queued"] = fleet.old_gateway("submit", session="queued")
         fleet.worker(profiles=profiles)
         client = fleet.client()
+        stored["listed_at_start"] = {it.id: it for it in client.sessions(profile="default")}
         yield SimpleNamespace(fleet=fleet, client=client, grants_at_start=client.grants(), **stored)
 
 
@@ -240,3 +242,10 @@ def test_the_audit_goes_on_after_the_releases_entries(upgraded):
 def test_a_worker_gets_its_name_back(upgraded):
     result = Tools(upgraded.client.session("named")).terminal(command="true")
     assert result.worker == upgraded.calls["keyed"]["result"]["worker"]
+
+
+def test_a_session_is_listed_with_the_time_of_its_last_call(upgraded):
+    listed = upgraded.listed_at_start
+    last_entry = [it for it in upgraded.audit if it["session"] == "delivered"][-1]
+    assert listed["delivered"].last_used == datetime.fromisoformat(last_entry["time"])
+    assert listed["queued"].labels == {}  # the audit had nothing of it

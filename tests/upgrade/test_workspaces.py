@@ -64,6 +64,7 @@ def upgraded(release, site):
         yield SimpleNamespace(
             fleet=fleet,
             client=fleet.client(),
+            listed_at_start=list(fleet.client().sessions()),
             project=project,
             jobs=jobs,
             started=started,
@@ -90,9 +91,15 @@ def wait_until_gone(upgraded, site, name):
 
 
 @on_each
+def test_the_open_and_the_closed_sessions_are_listed(upgraded):
+    listed = sorted((it.profile, it.id) for it in upgraded.listed_at_start)
+    assert listed == [*(("default", it) for it in ("closed", "open", "running", "unused")), ("warm", "warm")]
+
+
+@on_each
 @pytest.mark.parametrize(("name", "profile"), [("open", "default"), ("closed", "default"), ("warm", "warm")])
 def test_a_session_has_its_files(upgraded, name, profile, tmp_path):
-    assert_whole(upgraded, upgraded.client.session(name, profile=profile), tmp_path)
+    assert_whole(upgraded, upgraded.client.session(name, profile=profile, create=False), tmp_path)
 
 
 @on_each

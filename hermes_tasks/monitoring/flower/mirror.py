@@ -62,9 +62,11 @@ class TaskMirror:
 
 def _to_celery_events(change: CallChange) -> Iterator[TaskEvent]:
     """Yield the events that a Celery worker would have sent for the call so far."""
+    # Flower's search parses this, and finds a session's calls by `kwargs:session=ID`.
+    label = {name: getattr(change, name) for name in ("tool", "profile", "session", "child")}
     common = {
         "name": change.task,
-        "kwargs": repr({"tool": change.tool, "profile": change.profile}),
+        "kwargs": repr({name: value for name, value in label.items() if value is not None}),
         "parent_id": change.parent_id,
     }
     yield TaskEvent("received", change.created, {**common, "args": "()"})

@@ -4,7 +4,7 @@
 -- The fields of a call's record that remain when it has finished.
 local FINISHED_CALL_FIELDS = {
   'session', 'profile', 'member', 'name', 'tool', 'task', 'operation', 'worker', 'created', 'started',
-  'idempotency', 'digest', 'has_gap',
+  'idempotency', 'digest', 'has_gap', 'root_name',
 }
 
 local function is_audited(call)

@@ -53,6 +53,7 @@ local function store_call(root, caller)
     set_if_given('idempotency', key('key', idempotency_key))
     set_if_given('digest', content_digest)
   end
+  set_if_given('root_name', root ~= session_key and read_field(key('session', root), 'name'))
   set_if_given('proposal', proposal_id)
   set_if_given('is_unaudited', not is_audited_operation and 1)
   set_if_given('gateway', gateway_channel)
