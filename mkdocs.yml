@@ -96,6 +96,7 @@ nav:
           - cloud-backends.md
           - environments.md
           - workspaces.md
+          - store.md
           - resources.md
       - Operations:
           - fleet.md

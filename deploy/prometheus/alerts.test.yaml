@@ -173,3 +173,40 @@ tests:
           - exp_labels: {severity: warning, profile: p, toolset: mcp-bank}
             exp_annotations:
               summary: mcp-bank of p is down. `hermes-tasks status` says why.
+
+  - interval: 1m
+    input_series:
+      - series: 'hermes_tasks_store_state{instance="a",state="up"}'
+        values: 1x4 0x25
+      - series: 'hermes_tasks_store_state{instance="a",state="full"}'
+        values: 0x4 1x25
+      - series: 'hermes_tasks_store_state{instance="b",state="up"}'
+        values: 1x4 0x25
+      - series: 'hermes_tasks_store_state{instance="b",state="slow"}'
+        values: 0x4 1x25
+      - series: 'hermes_tasks_oldest_unsaved_seconds{instance="a"}'
+        values: 0x4 0+60x25
+      - series: 'hermes_tasks_oldest_unsaved_seconds{instance="b"}'
+        values: 60x30
+    alert_rule_test:
+      - {alertname: HermesTasksStoreUnusable, eval_time: 6m}
+      - alertname: HermesTasksStoreUnusable
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, state: full}
+            exp_annotations:
+              summary: The store of the worker at a is full, so nothing is saved.
+      - {alertname: HermesTasksStoreSlow, eval_time: 15m}
+      - alertname: HermesTasksStoreSlow
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations:
+              summary: The store of the worker at b is often slow, or keeps failing.
+      - {alertname: HermesTasksWorkspacesUnsaved, eval_time: 18m}
+      - alertname: HermesTasksWorkspacesUnsaved
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The worker at a has had the only copy of some changes for over 10 minutes.

@@ -38,6 +38,29 @@ groups:
         annotations:
           summary: Beat is not running, so idle environments do not expire.
 
+      - alert: HermesTasksStoreUnusable
+        expr: hermes_tasks_store_state{state=~"down|full"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The store of the worker at {{ $labels.instance }} is {{ $labels.state }}, so nothing is saved.
+
+      - alert: HermesTasksStoreSlow
+        expr: |
+          max by (instance) (avg_over_time(hermes_tasks_store_state{state="up"}[10m])) < 0.5
+          unless on (instance) hermes_tasks_store_state{state=~"down|full"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The store of the worker at {{ $labels.instance }} is often slow, or keeps failing.
+
+      - alert: HermesTasksWorkspacesUnsaved
+        expr: hermes_tasks_oldest_unsaved_seconds > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The worker at {{ $labels.instance }} has had the only copy of some changes for over 10 minutes.
+
       - alert: HermesTasksQueueBacklog
         expr: max by (profile, backend) (hermes_tasks_queue_depth) > 0
         for: 5m

@@ -55,7 +55,8 @@ def _run_worker(address: BrokerAddress, options: ServiceOptions) -> int:
             pool["profiles"] = [_parse_profile(queue, address.namespace) for queue in options.queues]
         config = environ.get("HERMES_TASKS_CONFIG") or None
         state_dir = environ.get("HERMES_TASKS_STATE_DIR") or None
-        worker = Worker(address, config, pool or None, state_dir, options.hostname)
+        store = environ.get("HERMES_TASKS_STORE") or None
+        worker = Worker(address, config, pool or None, state_dir, options.hostname, store_location=store)
         worker.sends_task_events = options.task_events
         if options.beat:
             start_beat(worker.store)

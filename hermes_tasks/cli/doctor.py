@@ -24,7 +24,7 @@ from hermes_tasks.cli import options
 @options.broker_options
 @options.worker_files
 def doctor(timeout: float, as_json: bool, **given: str | None) -> None:
-    """Check the broker, the workers, beat, and each profile's backend, MCP servers and plugins.
+    """Check the broker, the workers, beat, the store, and each profile's backend, MCP servers and plugins.
 
     Run it where a worker runs, with that worker's options. It exits with 1 if it finds a fault.
     """

@@ -33,6 +33,7 @@ class _McpOptions:
     namespace: str
     config: str | None
     state_dir: str | None
+    store: str | None
 
 
 def _parse_names(_context: object, _option: object, text: str | None) -> list[str] | None:
@@ -126,7 +127,13 @@ def _make_service(settings: _McpOptions) -> "McpService":
     def connect() -> AsyncClient:
         if settings.broker:
             return AsyncClient(settings.broker, namespace=settings.namespace)
-        stack = partial(EmbeddedStack, settings.config, settings.state_dir, is_personal=not settings.http)
+        stack = partial(
+            EmbeddedStack,
+            settings.config,
+            settings.state_dir,
+            store=settings.store,
+            is_personal=not settings.http,
+        )
         return internal.async_client_from_stack(stack)
 
     return McpService(connect, settings.profile, is_embedded=not settings.broker)

@@ -42,8 +42,10 @@ config = _option("--config", "FILE", "The worker's profiles.", "HERMES_TASKS_CON
 worker_files = combine(
     config,
     _option("--state-dir", "FOLDER", "Where the worker keeps workspaces.", "HERMES_TASKS_STATE_DIR"),
+    _option(
+        "--store", "LOCATION", "A folder that workers share, or s3://bucket/prefix.", "HERMES_TASKS_STORE"
+    ),
 )
-store = _option("--store", "LOCATION", "A shared folder or s3://bucket/prefix.", "HERMES_TASKS_STORE")
 profile = _option("--profile", "NAME", "The profile to run in.", "HERMES_TASKS_PROFILE", default="default")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 

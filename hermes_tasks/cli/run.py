@@ -42,6 +42,7 @@ class _CallOptions:
     namespace: str
     config: str | None
     state_dir: str | None
+    store: str | None
 
 
 @click.command()
@@ -103,7 +104,9 @@ def _open_session(settings: _CallOptions) -> Iterator["Session"]:
     from hermes_tasks.embedded.stack import EmbeddedStack
 
     # Start the stack before importing the client, so that the two processes load in parallel.
-    stack = None if settings.broker else EmbeddedStack(settings.config, settings.state_dir, is_personal=True)
+    stack = None
+    if not settings.broker:
+        stack = EmbeddedStack(settings.config, settings.state_dir, store=settings.store, is_personal=True)
     from hermes_tasks import Client
     from hermes_tasks.cli.approval_prompt import ApprovalPrompt
     from hermes_tasks.client import internal

@@ -38,6 +38,7 @@ def up(
     namespace: str,
     config: str | None,
     state_dir: str | None,
+    store: str | None,
 ) -> None:
     """Run a broker, workers, beat and Flower on this machine, until Ctrl-C.
 
@@ -48,7 +49,7 @@ def up(
     from hermes_tasks.monitoring import flower
 
     fleet = UpStack(
-        UpOptions(broker, namespace, port, flower_port, workers, config, state_dir),
+        UpOptions(broker, namespace, port, flower_port, workers, config, state_dir, store),
         has_flower=flower.is_installed(),
         new_flower_login=flower.generate_login(),
         warn=_warn,
@@ -62,6 +63,8 @@ def up(
             "Flower": stack.statuses.get("flower", flower.MISSING),
             "Files": str(fleet.state.path),
         }
+        if fleet.store:
+            summary["Store"] = fleet.store
         lines = [f"{name:9}{text}" for name, text in summary.items()]
         click.echo("\n".join([*lines, *_connection_advice(fleet.address)]))
         while status := stack.read_status():

@@ -38,7 +38,6 @@ log_format = click.option(
 @log_format
 @options.broker_options
 @options.worker_files
-@options.store
 def worker(
     pool: str | None,
     name: str | None,

@@ -58,7 +58,8 @@ class Client:
     ) -> Self:
         """Start a private Redis and one worker, and return a client for them.
 
-        Both stop when the client is closed or its process ends, even by `kill -9`.
+        Both stop when the client is closed or its process ends, even by `kill -9`. If the variable
+        `HERMES_TASKS_STORE` names a store, sessions are saved there, and later stacks find them.
 
         Args:
             config: The worker's configuration, as the path of a file or as a dict.
@@ -74,7 +75,8 @@ class Client:
         """
         from hermes_tasks.embedded.stack import EmbeddedStack
 
-        return cls._from_stack(EmbeddedStack(config, state_dir or os.environ.get("HERMES_TASKS_STATE_DIR")))
+        folder = state_dir or os.environ.get("HERMES_TASKS_STATE_DIR")
+        return cls._from_stack(EmbeddedStack(config, folder, store=os.environ.get("HERMES_TASKS_STORE")))
 
     @classmethod
     def _from_stack(cls, stack: "EmbeddedStack") -> Self:

@@ -45,6 +45,7 @@ class EmbeddedStack:
         extra_services: Mapping[str, Mapping[str, Any]] | None = None,
         persistence: Persistence | None = None,
         *,
+        store: str | None = None,
         is_personal: bool = False,
     ) -> None:
         """Start the stack without waiting for it. Call `wait_until_ready` before using it.
@@ -76,6 +77,7 @@ class EmbeddedStack:
             "is_personal": is_personal,
             "is_temporary": not state_dir,
             "state_dir": os.fspath(state_dir or folder / "state"),
+            "store": store,
         }
         services = [
             *(("hermes_tasks.worker.embedded", {**worker_settings, "name": name}) for name in workers),

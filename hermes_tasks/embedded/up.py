@@ -34,6 +34,7 @@ class UpOptions(NamedTuple):
     workers: int
     config: str | None
     state_dir: str | None
+    store: str | None
 
 
 class UpStack:
@@ -45,6 +46,7 @@ class UpStack:
         """Lock the state folder and choose the addresses. Only a first run uses `new_flower_login`."""
         self._config = options.config
         self._warn = warn
+        self.store = options.store
         self.profiles = list(load_worker_config(options.config).served)
         self.worker_names = [f"worker-{number + 1}" for number in range(options.workers)]
         self.state = StateFolder.open(options.state_dir)
@@ -72,6 +74,7 @@ class UpStack:
             self.worker_names,
             self._extra_services,
             self._persistence,
+            store=self.store,
         )
         return stack.wait_until_ready(START_TIMEOUT)
 

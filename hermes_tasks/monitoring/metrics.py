@@ -16,6 +16,7 @@ from hermes_tasks.monitoring.observer import CallObserver
 from hermes_tasks.monitoring.worker_view import WorkerView
 from hermes_tasks.store import metrics
 from hermes_tasks.store.connection import Store
+from hermes_tasks.store.workers import StoreStatus
 from hermes_tasks.tools.context import ToolContext
 
 MAX_DEFERRED_TOOL_LABELS = 100
@@ -23,6 +24,7 @@ MAX_DEFERRED_TOOL_LABELS = 100
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 180, 600)
 REPLY_TIMEOUT = 2
 SOURCE_STATES = ("up", "starting", "idle", "down", "disabled")
+STORE_STATES = ("up", "slow", "full", "down")
 _PREFIX = "hermes_tasks_"
 Labels = TypeVar("Labels", bound=tuple[str, ...])
 
@@ -88,6 +90,7 @@ class StateMetrics(Collector):
         backends = {name: it.profile.terminal.backend for name, it in worker_config.served.items()}
         yield _gauge("concurrency", "Calls in hand at which it is full.", "", {(): worker_config.concurrency})
         yield from self._worker_metrics(backends)
+        yield from _store_metrics(self._worker.get_store_status())
         try:
             broker = metrics.read(self._store, self._worker.queue, backends, worker_config.others)
         except HermesTasksError:
@@ -111,6 +114,16 @@ class StateMetrics(Collector):
         yield _gauge("tool_source_state", "1 for a source's state.", "profile toolset state", states)
         tools = {key: it["tools"] for key, it in sources.items()}
         yield _gauge("tool_source_tools", "Tools that a source has listed.", "profile toolset", tools)
+
+
+def _store_metrics(status: StoreStatus) -> Iterator[Metric]:
+    states = {(state,): status.state == state for state in STORE_STATES}
+    yield _gauge("store_state", "1 for the state of the worker's store.", "state", states)
+    yield CounterMetricFamily(f"{_PREFIX}saves", "Automatic saves that succeeded.", status.saves)
+    yield CounterMetricFamily(f"{_PREFIX}save_failures", "Automatic saves that failed.", status.failures)
+    yield _gauge("unsaved_workspaces", "Sessions with changes that may be unsaved.", "", {(): status.unsaved})
+    oldest = {(): status.oldest_unsaved_seconds}
+    yield _gauge("oldest_unsaved_seconds", "How long the oldest of those has waited.", "", oldest)
 
 
 def _broker_metrics(broker: metrics.BrokerMetrics) -> Iterator[Metric]:

@@ -4,6 +4,7 @@ from typing import Any, Literal, Protocol
 
 from hermes_tasks.config.worker_config import WorkerConfig
 from hermes_tasks.model.address import BrokerAddress
+from hermes_tasks.store.workers import StoreStatus
 
 Health = Literal["ok", "starting", "stopping", "no broker", "stuck"]
 
@@ -18,6 +19,8 @@ class WorkerView(Protocol):
     def get_health(self) -> Health: ...
 
     def get_config(self) -> WorkerConfig: ...
+
+    def get_store_status(self) -> StoreStatus: ...
 
     def count_running_calls(self) -> int: ...
 

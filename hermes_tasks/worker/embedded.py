@@ -33,7 +33,15 @@ def main() -> None:
     with reporting_errors():
         address = BrokerAddress(settings["url"], settings["namespace"])
         pool = PERSONAL_POOL if settings["is_personal"] else None
-        worker = Worker(address, settings["config"], pool, settings["state_dir"], name, embedded=True)
+        worker = Worker(
+            address,
+            settings["config"],
+            pool,
+            settings["state_dir"],
+            name,
+            store_location=settings["store"],
+            embedded=True,
+        )
         start_beat(worker.store)
         on_signal = partial(_clean_up_and_exit, worker, settings["is_temporary"])
         sys.exit(worker.run(partial(report_status, worker=worker.identity.name), on_signal))

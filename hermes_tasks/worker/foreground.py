@@ -42,6 +42,7 @@ class _LiveWorkerView:
     def __init__(self, worker: Worker, ready: threading.Event) -> None:
         self.address = worker.store.address
         self.queue = worker.identity.queue
+        self.get_store_status = worker.get_store_status
         self._worker = worker
         self._ready = ready
 

@@ -22,6 +22,7 @@ from support.waiting import TIMEOUT, eventually
 
 NOT_RUN = {
     ("monitoring", "A call has ended."): "It shows a log line. tests/deploy/test_monitoring.py checks those.",
+    ("store", "AWS_REGION"): "It needs an account at Amazon. tests/snapshots uses SeaweedFS instead.",
     ("fleet", "redis+sentinel://worker"): "It shows a URL. tests/faults/test_sentinel.py uses that form.",
     ("operating", "├─"): "It shows output whose times vary.",
     ("deploying", "docker build"): "A build takes minutes. `pytest tests/deploy --build-image` does one.",
@@ -98,6 +99,9 @@ def test_a_fleet_its_flower_its_doctor_and_its_metrics(fleet, terminal):
     commands = block("monitoring", "curl").replace("9464", str(free_port()))
     terminal.env["HERMES_TASKS_NAMESPACE"] = "hermes-watched"
     assert "hermes_tasks_" in terminal.type(commands)[-1]
+    terminal.env["HERMES_TASKS_NAMESPACE"] = "hermes-stored"
+    commands = block("store", "/mnt/shared").replace("/mnt/shared/hermes", str(fleet.folder))
+    assert re.search(rf"{fleet.folder}/store +up", terminal.type(commands)[-1])
 
 
 def test_serving_mcp(operator, tmp_path):

@@ -18,7 +18,7 @@ from hermes_tasks.config.worker_config import load_worker_config
 from hermes_tasks.masking.masker import Masker
 from hermes_tasks.model.address import URL_VARIABLE, BrokerAddress
 from hermes_tasks.model.errors import ConfigError
-from hermes_tasks.monitoring.doctor import fleet, sessions
+from hermes_tasks.monitoring.doctor import fleet, sessions, stores
 from hermes_tasks.monitoring.doctor.findings import Check, CheckResult
 from hermes_tasks.monitoring.doctor.profiles import build_checks
 from hermes_tasks.store.connection import Store
@@ -78,7 +78,11 @@ def run_checks(seconds: float, **given: str | None) -> list[CheckResult]:
             runner.start(Check("broker", _no_broker, _BROKER_FIX))
         fix = "Correct the file, or name the profiles that this machine serves by --pool or --profile."
         runner.start(Check("configuration", partial(_check_configuration, runner, context, given), fix))
-        order = {"broker": 0, "workers": 1, "beat": 2, "sessions": 3, "configuration": 4}
+        check_store = partial(
+            stores.check_store, given["store"], StateFolder.locate(given["state_dir"]), namespace
+        )
+        runner.start(Check("store", check_store, stores.STORE_FIX))
+        order = {"broker": 0, "workers": 1, "beat": 2, "sessions": 3, "store": 4, "configuration": 5}
         return sorted(runner.findings(), key=lambda it: order.get(it.check, len(order)))
 
 
@@ -90,6 +94,7 @@ def _no_broker() -> Iterable[CheckResult]:
 def _check_broker(runner: _CheckRunner, store: Store) -> Iterator[CheckResult]:
     yield from fleet.check_broker(store)
     runner.start(Check("workers", partial(fleet.check_workers, store), _BROKER_FIX))
+    runner.start(Check("workers", partial(stores.check_workers, store), _BROKER_FIX))
     runner.start(Check("beat", partial(fleet.check_beat, store), _BROKER_FIX))
     runner.start(Check("sessions", partial(sessions.check_stranded, store), _BROKER_FIX))
 
