@@ -75,6 +75,10 @@ class Timings:
     """How often a worker checks that it can write to and read from a shared store."""
     store_slow_after: float = 3
     """A store is slow if such a check takes longer than this."""
+    pruning_interval: float = 600
+    """How often one of a store's workers prunes its records, and takes a collection further."""
+    collection_grace: float = 7200
+    """How long unused chunks stay condemned before they are removed. A save may take this long."""
 
     # Environments and gateway tools
 

@@ -22,6 +22,8 @@ LIVE_KEYS = frozenset(
         "warm_pool",
         "ssh_key",
         "ssh_host_key_policy",
+        # Read when the store is pruned.
+        "snapshot_retention_seconds",
     }
 )
 """The keys that are in no fingerprint, so a change applies to running environments."""

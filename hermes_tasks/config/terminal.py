@@ -101,6 +101,7 @@ class Terminal(Section):
     warm_pool: Annotated[Amount, Field(le=256)] = 0
     max_age_seconds: LongSeconds = DAY
     workspace_retention_seconds: LongSeconds = 30 * DAY
+    snapshot_retention_seconds: LongSeconds = 7 * DAY
 
     confine: bool | None = None
     """None selects the default sandbox, True the strict one, and False no sandbox."""

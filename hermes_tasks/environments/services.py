@@ -17,6 +17,7 @@ from hermes_tasks.environments.monitor import EnvironmentMonitor
 from hermes_tasks.environments.places import BackendProvider
 from hermes_tasks.environments.process_events import ProcessEventWriter
 from hermes_tasks.environments.provisioner import Provisioner
+from hermes_tasks.environments.pruner import Pruner
 from hermes_tasks.environments.sweep import Sweeper
 from hermes_tasks.environments.trees import TreeTransfers
 from hermes_tasks.environments.warm_pool import WarmPool
@@ -75,3 +76,4 @@ class EnvironmentServices:
         self.monitor = EnvironmentMonitor(lifecycle, lifetimes)
         self.maintenance = WorkspaceMaintenance(provider, workspaces, locks, jobs, backoff, lifecycle)
         self.sweeper = Sweeper(provider, records, jobs, backoff, lifecycle, lifetimes, self.maintenance)
+        self.pruner = Pruner(store, get_lease_id, provider, worker_store)

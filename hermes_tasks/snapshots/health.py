@@ -55,7 +55,7 @@ class WorkerStore:
         self.health = StoreHealth("down", "The store has not answered yet")
         self.on_change: Callable[[], None] = lambda: None
         """Called in the background thread when `id` has changed."""
-        self._state = state
+        self.state = state
         self._id_file = state.path / "store-ids" / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
         self._stored_id = self._recall_id()
         self._first_error: Exception | None = None
@@ -68,7 +68,7 @@ class WorkerStore:
         if self._stored_id is None:
             return None
         # A copy of a state folder that was given a new id has a store of its own too.
-        parts = (self._stored_id, self.snapshot_store.namespace, "" if self.is_shared else self._state.id)
+        parts = (self._stored_id, self.snapshot_store.namespace, "" if self.is_shared else self.state.id)
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
     @property
@@ -79,7 +79,7 @@ class WorkerStore:
     @property
     def cache_folder(self) -> Path:
         """A private folder for whatever can be rebuilt from this store. Workers on one machine share it."""
-        return self._state.folder("store-cache", self.id or "unknown")
+        return self.state.folder("store-cache", self.id or "unknown")
 
     def start(self) -> None:
         threading.Thread(target=self._run_probes, name="store-probe", daemon=True).start()
@@ -169,7 +169,7 @@ class WorkerStore:
                 f"earlier store is gone for good, delete {self._id_file} on each worker"
             )
         if self.is_shared and not known:
-            temporary = self._state.folder("store-ids") / f"new.{secrets.token_hex(8)}"
+            temporary = self.state.folder("store-ids") / f"new.{secrets.token_hex(8)}"
             temporary.write_text(f"{found}\n", encoding="ascii")
             temporary.rename(self._id_file)
         self._stored_id = found

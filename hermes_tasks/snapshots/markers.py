@@ -17,7 +17,7 @@ from hermes_tasks.snapshots.store import SnapshotStore
 MARKING, CONDEMNED, SEALED, DELETING = 1, 2, 3, 0
 """The kinds of step, which are their numbers modulo 4. A new store is at step 0, with nothing to delete."""
 WHOLE_PACK = -1
-_CONDEMNED_PACK = struct.Struct(">16sH")
+_PACK_HEADER = struct.Struct(">16sH")
 
 ChunkSets = dict[str, int]
 """Pack id -> some of its chunks, as an integer with a bit for each ordinal. `WHOLE_PACK` has every bit."""
@@ -71,7 +71,7 @@ def encode_chunk_sets(chunks: ChunkSets) -> bytes:
     body = bytearray()
     for pack, ordinals in chunks.items():
         bits = ordinals.to_bytes(ordinals.bit_length() // 8 + 1, "little", signed=True)
-        body += _CONDEMNED_PACK.pack(bytes.fromhex(pack), len(bits)) + bits
+        body += _PACK_HEADER.pack(bytes.fromhex(pack), len(bits)) + bits
     compressed = zlib.compress(body, 1)
     return hashlib.sha256(compressed).digest() + compressed
 
@@ -84,9 +84,13 @@ def read_chunk_sets(store: SnapshotStore, step: int) -> ChunkSets:
     data = store.bucket.read(key)
     if hashlib.sha256(data[32:]).digest() != data[:32]:
         raise DamagedObjectError(key)
+    return decode_chunk_sets(data)
+
+
+def decode_chunk_sets(data: bytes) -> ChunkSets:
     body, start, chunks = zlib.decompress(data[32:]), 0, {}
     while start < len(body):
-        pack, length = _CONDEMNED_PACK.unpack_from(body, start)
-        start += _CONDEMNED_PACK.size + length
+        pack, length = _PACK_HEADER.unpack_from(body, start)
+        start += _PACK_HEADER.size + length
         chunks[pack.hex()] = int.from_bytes(body[start - length : start], "little", signed=True)
     return chunks

@@ -58,6 +58,18 @@ class PackIndex:
         if checksum != hashlib.sha256(self.data[32:]).digest() or self.pack not in key.split("/"):
             raise DamagedObjectError(key)
 
+    @property
+    def pack_size(self) -> int:
+        return len(self.data) + sum(entry.length for entry in self)
+
+    @property
+    def ordinals(self) -> int:
+        """An integer with a bit for each chunk."""
+        return sum(1 << entry.ordinal for entry in self)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
     def __iter__(self) -> Iterator[IndexEntry]:
         return map(IndexEntry._make, _ENTRY.iter_unpack(self.data[_HEADER.size :]))
 
@@ -67,6 +79,11 @@ class PackIndex:
         if position < len(starts) and data.startswith(digest, starts[position]):
             return IndexEntry._make(_ENTRY.unpack_from(data, starts[position]))
         return None
+
+    def require(self, digest: bytes) -> IndexEntry:
+        if entry := self.find(digest):
+            return entry
+        raise DamagedObjectError(self.key, "lacks a chunk")
 
 
 class PackBuilder:

@@ -164,7 +164,7 @@ class PackReader:
                     load = executor.map if len(group) > 1 else map
                     indexes.update(zip(group, load(self._indexes.get, group), strict=True))
                 index = indexes[ref.pack]
-                chunks.append(_Chunk(index, _get_entry(index, bytes.fromhex(ref.hash))))
+                chunks.append(_Chunk(index, index.require(bytes.fromhex(ref.hash))))
                 size += chunks[-1].entry.length
                 if size >= BATCH_BYTES:
                     yield chunks
@@ -191,7 +191,7 @@ class PackReader:
                 data = self._store.bucket.read(index.key, len(index.data) + start, end - start)
             except MissingObjectError:  # a collection may have rewritten the pack, which keeps its order
                 index = self._indexes.put(self._read_index(index.pack))
-                entries = [_get_entry(index, entry.digest) for entry in entries]
+                entries = [index.require(entry.digest) for entry in entries]
                 continue
             return {
                 (index.pack, it.ordinal): (index.key, data[it.offset - start : it.offset - start + it.length])
@@ -204,12 +204,6 @@ class PackReader:
         except DamagedObjectError:
             report_damage(self._store, pack)
             raise
-
-
-def _get_entry(index: PackIndex, digest: bytes) -> IndexEntry:
-    if entry := index.find(digest):
-        return entry
-    raise DamagedObjectError(index.key, "lacks a chunk")
 
 
 def _merge_ranges(chunks: list[_Chunk]) -> Iterator[tuple[PackIndex, list[IndexEntry]]]:

@@ -102,7 +102,7 @@ class SnapshotStore:
             deleted_at = self.read_deletion_time(root)
             for generation in reversed(generations):
                 try:
-                    head = self._read(self._head_key(root, generation), Head)
+                    head = self.read_record(self._head_key(root, generation), Head)
                 except MissingObjectError:
                     if generation in missing:
                         raise
@@ -145,7 +145,7 @@ class SnapshotStore:
         records, damaged = [], []
         for info in self.bucket.list(self.key("sessions", root, "snapshots")):
             try:
-                records.append(self._read(info.key, SnapshotRecord))
+                records.append(self.read_record(info.key, SnapshotRecord))
             except MissingObjectError:  # it was pruned after the listing
                 continue
             except DamagedObjectError as error:
@@ -159,7 +159,7 @@ class SnapshotStore:
         if not _SNAPSHOT_ID.fullmatch(snapshot_id):
             return None
         try:
-            record = self._read(self._snapshot_key(root, snapshot_id), SnapshotRecord)
+            record = self.read_record(self._snapshot_key(root, snapshot_id), SnapshotRecord)
         except MissingObjectError:
             return None
         return record if _is_after(record, self.read_deletion_time(root)) else None
@@ -199,6 +199,9 @@ class SnapshotStore:
         """Return whether any of a session's records, deleted or not, is from until then or is damaged."""
         return any(time is None or time <= until for _, time in self._iter_record_times(root))
 
+    def forget_deletion(self, root: str, time: float) -> None:
+        self.bucket.delete(self.key("deleted", root, str(round(time * 1000))))
+
     def read_deletion_time(self, root: str) -> float | None:
         """Return when a session was last deleted, or None if it never was."""
         times = [it / 1000 for it in self._list_numbers(self.key("deleted", root))]
@@ -218,7 +221,11 @@ class SnapshotStore:
                 is_head = info.key.split("/")[-2] == "heads"
                 yield (
                     info,
-                    (self._read(info.key, Head) if is_head else self._read(info.key, SnapshotRecord)).time,
+                    (
+                        self.read_record(info.key, Head)
+                        if is_head
+                        else self.read_record(info.key, SnapshotRecord)
+                    ).time,
                 )
             except MissingObjectError:
                 continue
@@ -231,7 +238,8 @@ class SnapshotStore:
         names = (info.key.rpartition("/")[2] for info in self.bucket.list(prefix))
         return sorted(int(name) for name in names if name.isascii() and name.isdigit())
 
-    def _read(self, key: str, model: type[Record]) -> Record:
+    def read_record(self, key: str, model: type[Record]) -> Record:
+        """Return the record in an object, even one from before a deletion."""
         data = self.bucket.read(key)
         try:
             return model.model_validate(json.loads(_verify(key, data)))

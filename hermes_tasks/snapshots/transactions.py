@@ -108,14 +108,13 @@ def transaction(snapshot_store: SnapshotStore) -> Iterator[Transaction]:
 
 
 def list_trees(contents: Contents) -> list[Tree]:
-    """Return the trees that have chunks."""
-    return [tree for tree in (contents.workspace, contents.home) if tree and tree.entries]
+    """Return the trees that have chunks, without their paths."""
+    trees = (tree for tree in (contents.workspace, contents.home) if tree and tree.entries)
+    return [tree.model_copy(update={"path": "", "skipped": []}) for tree in trees]
 
 
 def _encode_intent(intent: Intent) -> bytes:
-    # The paths are left out, since they may not be UTF-8.
-    trees = [tree.model_copy(update={"path": "", "skipped": []}) for tree in intent.trees]
-    body = intent.model_copy(update={"trees": trees}).model_dump_json().encode()
+    body = intent.model_dump_json().encode()
     return hashlib.sha256(body).digest() + body
 
 

@@ -139,6 +139,7 @@ class Worker:
             cleanup.callback(self.environments.warm_pool.close)
             self.environments.warm_pool.start()
             self.environments.monitor.start()
+            self.environments.pruner.skip_if_empty()
             cleanup.callback(RevokeListener(self.store).close)
             self._queue_selector.configure(self._manifest.build())
             self._consumer = TaskConsumer(
@@ -226,6 +227,7 @@ class Worker:
 
     def _sweep(self) -> None:
         resources.release_free_memory()
+        self.environments.pruner.start_if_due()
         self.environments.sweeper.sweep(orphans=not self._is_embedded)
 
     # Stopping

@@ -17,6 +17,7 @@ LIVE = {
     "session_overrides": [],
     "lifetime_seconds": 301,
     "workspace_retention_seconds": 5,
+    "snapshot_retention_seconds": 5,
     "warm_pool": 1,
     "ssh_key": "/keys/new",
     "ssh_host_key_policy": "strict",

@@ -164,6 +164,8 @@
 --       Workspace -> what a worker must do with it there: "measure", or "remove <environment>".
 --   place:<place>:urgent (set)
 --       The workspaces in `work` that someone is waiting for.
+--   pruning:<store> (hash)
+--       Who prunes the snapshot store with this id, when that is next due, and what it last found.
 --   unlocated (zset)
 --       The workspaces from format 1 that no worker has reported yet, scored like `workspaces`.
 --   unreported:<profile> (hash)
