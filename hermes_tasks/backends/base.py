@@ -76,6 +76,8 @@ class Spec:
     """How long the guest waits for a worker to reconnect before it exits."""
     secret_variables: Sequence[str] = ()
     """Variables that the guest must not take from the worker's login profile, whatever their values."""
+    is_temporary: bool = False
+    """Whether the guest only reads an existing workspace, for no session. It must not create one."""
 
 
 class BackendError(Exception):

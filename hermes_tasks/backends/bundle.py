@@ -58,13 +58,14 @@ def guest_settings(
         "secret": spec.secret,
         "variables": dict(spec.variables),
         "default_variables": variables.for_container(terminal),
-        "login_profile": _login_profile(terminal, spec),
-        "shell_init_files": terminal.shell_init_files,
+        "login_profile": None if spec.is_temporary else _login_profile(terminal, spec),
+        "shell_init_files": [] if spec.is_temporary else terminal.shell_init_files,
         "sudo_password": terminal.sudo_password and terminal.sudo_password.get_secret_value(),
         "silence_seconds": TIMINGS.guest_silence_timeout,
         "warm_seconds": WARM_INTERPRETER_TTL,
         "linger_seconds": spec.linger_seconds,
         "python_is_configured": terminal.python is not None,
+        "is_temporary": spec.is_temporary,
     }
 
 

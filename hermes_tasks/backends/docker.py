@@ -37,6 +37,8 @@ from hermes_tasks.common.threads import run_in_thread
 
 REMOVAL_TIMEOUT = 30
 EVENT_TIMEOUT = 2
+_TEMPORARY_LABEL = f"{LABEL_PREFIX}.temporary-on"
+"""On the container of a temporary guest, this label names the volume that it reads."""
 _FILES_IN_LABEL = f"{LABEL_PREFIX}.files-in"
 """On an empty volume that has a session's name, this label names the volume that holds the files."""
 # A new volume belongs to root. In a container that runs as another user, root is not allowed to chown it.
@@ -71,6 +73,8 @@ class DockerBackend(ContainerBackend):
     def create(self, spec: Spec) -> socket.socket:
         with docker_client() as client:
             is_new = not client.api.volumes(filters={"name": self._volume_name(spec.workspace)})["Volumes"]
+        if is_new and spec.is_temporary:
+            raise BackendError(f"The workspace {spec.workspace} does not exist")
         if docker_git.VARIABLE in spec.variables:  # the profile's value would replace the container's
             spec = replace(
                 spec, variables={**spec.variables, **docker_git.safe_directory_variable(spec.variables)}
@@ -85,6 +89,8 @@ class DockerBackend(ContainerBackend):
             raise
 
     def guest_settings(self, spec: Spec) -> dict[str, Any]:
+        if spec.is_temporary:
+            return super().guest_settings(spec)
         settings = {"limits": guest_limits(self.terminal), "host_folders": self._mount_targets}
         return super().guest_settings(spec) | settings
 
@@ -111,6 +117,12 @@ class DockerBackend(ContainerBackend):
         with docker_client() as client:
             volume = self._volume_with_files(client, spec.workspace) if self.persistent else None
             labels = self.labels(spec) | identity_labels(client)
+            if volume and spec.is_temporary:
+                options = reader_options(self.terminal, volume)
+                options["labels"] = labels | {_TEMPORARY_LABEL: volume}
+                _ensure_image(client, options, spec.progress)
+                client.containers.create(**options, name=_container_name(spec.id), entrypoint=argv).start()
+                return
             options = container_options(self.terminal, labels, volume)
             image = _ensure_image(client, options, spec.progress)
             image_variables = dict(
@@ -230,6 +242,9 @@ class DockerBackend(ContainerBackend):
     def remove_workspace(self, workspace: str) -> None:
         with docker_client() as client:
             volumes = [self._volume_with_files(client, workspace), self._volume_name(workspace)]
+            # Docker refuses to remove a volume that a container uses.
+            for it in client.api.containers(all=True, filters={"label": f"{_TEMPORARY_LABEL}={volumes[0]}"}):
+                self.destroy(it["Labels"][f"{LABEL_PREFIX}.environment"])
             for volume in dict.fromkeys(volumes):
                 with suppress(NotFound):
                     client.api.remove_volume(volume)

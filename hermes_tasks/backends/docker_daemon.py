@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+from urllib.parse import urlsplit
 
 import docker
 import requests
@@ -28,6 +29,7 @@ REQUEST_TIMEOUT = 120
 CONNECTION_POOL_SIZE = 4
 MARKER = f"{LABEL_PREFIX}.daemon"
 """The name of the marker volume, and of the label that holds the daemon's identity."""
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CONNECTION_ERRORS = (DockerException, requests.RequestException)
 
 
@@ -69,6 +71,18 @@ def daemon_identity(client: Any) -> str:
 def identity_labels(client: Any) -> dict[str, str]:
     """Return the labels for a new volume from which a pruned marker volume can be restored."""
     return {} if _has_stable_id(client) else {MARKER: _identity_from_marker(client)}
+
+
+def is_on_this_machine() -> bool:
+    """Return whether the daemon is reached through a Unix socket or on loopback."""
+    address = urlsplit(_address())
+    return not address.scheme or "unix" in address.scheme or address.hostname in _LOOPBACK
+
+
+def find_data_folder() -> str:
+    """Return the folder in which the daemon keeps its volumes, as the daemon sees it."""
+    with docker_client() as client:
+        return str(_cached_info(client)["DockerRootDir"])
 
 
 def uses_containerd_store(client: Any) -> bool:

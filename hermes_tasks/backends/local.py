@@ -54,8 +54,9 @@ class LocalBackend(SubprocessBackend):
         try:
             return super().create(spec)
         except BackendError as error:
-            with suppress(OSError):
-                (self._homes / spec.workspace).rmdir()
+            if not spec.is_temporary:
+                with suppress(OSError):
+                    (self._homes / spec.workspace).rmdir()
             error.args = (bubblewrap.add_advice(str(error)),)
             raise
 
@@ -73,6 +74,14 @@ class LocalBackend(SubprocessBackend):
         remove_folder(self._homes / workspace)
         super().remove_workspace(workspace)
 
+    def discard_workspace(self, workspace: str, environment: str) -> None:
+        """Move a workspace and its home folder out of the way. `destroy(environment)` then deletes them."""
+        trash = self.context.state.folder("guests", self.context.namespace, environment)
+        for folder in (self._homes, self._workspaces):
+            with suppress(OSError):
+                (folder / workspace).rename(trash / folder.parent.name)
+        self.remove_workspace(workspace)  # whatever could not be moved
+
     def plan_launch(self, spec: Spec, home: Path) -> LaunchPlan:
         terminal = self.terminal
         cwd = terminal.cwd and os.path.abspath(os.path.expanduser(terminal.cwd))
@@ -83,9 +92,11 @@ class LocalBackend(SubprocessBackend):
         return self._plan_sandboxed(spec, home.resolve(), cwd)
 
     def _plan_unsandboxed(self, spec: Spec, guest: Path, cwd: str | None) -> LaunchPlan:
-        own = None if cwd else str(self.own_workspace(spec))
+        own = None if cwd else str(self._get_workspace(spec, guest))
         python = os.path.expanduser(self.terminal.python or sys.executable)
         settings = bundle.guest_settings(self.terminal, spec, home=str(guest), own_workspace=own, cwd=cwd)
+        if spec.is_temporary:  # a sandbox may have left it
+            settings["own_home"] = str(self._get_home(spec, guest))
         return LaunchPlan(bundle.bootstrap_command(python, spec.id), variables.scrubbed(), settings)
 
     def _plan_sandboxed(self, spec: Spec, guest: Path, cwd: str | None) -> LaunchPlan:
@@ -93,12 +104,12 @@ class LocalBackend(SubprocessBackend):
         # The default state folder is hidden too, since `up` keeps its broker's password there.
         view = SandboxView(terminal, [state.path, StateFolder.locate(None), *self.context.private_paths], cwd)
         sandbox = "bubblewrap" if view.is_strict else default_sandbox()
-        work = cwd or str(self.own_workspace(spec).resolve())
+        work = cwd or str(self._get_workspace(spec, guest).resolve())
         if view.is_strict:
             home = guest / "home"
             home.mkdir()
         else:
-            home = state.folder("homes", self.context.namespace, spec.workspace).resolve()
+            home = self._get_home(spec, guest).resolve()
         folders = SandboxFolders(work, cwd is not None, home, guest)
         folders.tmp.mkdir()
         scratch: tuple[str, ...]
@@ -126,6 +137,18 @@ class LocalBackend(SubprocessBackend):
         argv = [*launcher, *bundle.bootstrap_command(view.python, spec.id)]
         return LaunchPlan(argv, view.variables(seen_home) | extra_variables, settings, scratch=scratch)
 
+    def _get_workspace(self, spec: Spec, guest: Path) -> Path:
+        if not spec.is_temporary:
+            return self.own_workspace(spec)
+        if not any((it / spec.workspace).is_dir() for it in (self._workspaces, self._homes)):
+            raise BackendError(f"The workspace {spec.workspace} does not exist")
+        return _existing_or_empty(self._workspaces / spec.workspace, guest / "workspace")
+
+    def _get_home(self, spec: Spec, guest: Path) -> Path:
+        if spec.is_temporary:
+            return _existing_or_empty(self._homes / spec.workspace, guest / "home")
+        return self.context.state.folder("homes", self.context.namespace, spec.workspace)
+
     @property
     def _has_limits(self) -> bool:
         return self.terminal.is_sandboxed
@@ -133,3 +156,10 @@ class LocalBackend(SubprocessBackend):
     @property
     def _homes(self) -> Path:
         return self.context.state.path / "homes" / self.context.namespace
+
+
+def _existing_or_empty(folder: Path, substitute: Path) -> Path:
+    if folder.is_dir():
+        return folder
+    substitute.mkdir()
+    return substitute

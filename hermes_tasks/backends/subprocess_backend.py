@@ -69,7 +69,8 @@ class SubprocessBackend(Backend):
         home = self.context.state.folder("guests", self.context.namespace, spec.id)
         plan = self.plan_launch(spec, home)
         with ExitStack() as on_failure:
-            on_failure.callback(_remove_if_empty, self._workspaces / spec.workspace)
+            if not spec.is_temporary:
+                on_failure.callback(_remove_if_empty, self._workspaces / spec.workspace)
             stream = on_failure.enter_context(_spawn_guest(plan, home, has_limits=self._has_limits))
             descriptors: list[int] = []
             if self._has_limits:

@@ -21,7 +21,8 @@ def prepare_folders(settings: dict[str, Any]) -> None:
     own = settings["own_workspace"]
     if own:
         own = settings["own_workspace"] = os.path.expanduser(own)
-        os.makedirs(own, exist_ok=True)
+        if not settings.get("is_temporary"):
+            os.makedirs(own, exist_ok=True)
     cwd = os.path.join(own or os.path.expanduser("~"), os.path.expanduser(settings["cwd"] or "."))
     settings["workspace"] = cwd = os.path.normpath(cwd)
     if own and cwd.startswith(own + "/"):
