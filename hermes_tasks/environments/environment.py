@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hermes_tasks.backends.base import Backend
+from hermes_tasks.backends.base import Backend, ImageBackend
+from hermes_tasks.backends.limits import MIB
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.guest_connection import GuestConnection, environment_lost_error
@@ -31,6 +32,10 @@ class Environment:
         """Starts an attempt to attach again, in the background."""
         self.has_lost_files = False
         """Whether the workspace was empty at the start, although the session had left files in it."""
+        self.has_ephemeral_files = isinstance(backend, ImageBackend) or bool(backend.terminal.confine)
+        """Whether its home folder may have files that end with it. Each save finds out."""
+        self.finished_calls = 0
+        self.last_call_ended = -math.inf
         self._active_calls = 0
         self._total_calls = 0
         self._changed = threading.Condition()
@@ -50,6 +55,16 @@ class Environment:
     @property
     def has_calls(self) -> bool:
         return self._active_calls > 0
+
+    @property
+    def disk_quota(self) -> int:
+        """The bytes that its session may use, or 0 if there is no limit."""
+        terminal = self.backend.terminal
+        return (
+            terminal.container_disk * MIB
+            if terminal.is_sandboxed or isinstance(self.backend, ImageBackend)
+            else 0
+        )
 
     @property
     def secrets(self) -> Mapping[str, str]:
@@ -74,6 +89,8 @@ class Environment:
     def leave(self) -> bool:
         """Count a call as finished. Return True if it was the last call of a retired environment."""
         with self._changed:
+            self.finished_calls += 1
+            self.last_call_ended = time.monotonic()
             self._active_calls -= 1
             self._changed.notify_all()
             return self.is_retired and not self._active_calls

@@ -18,6 +18,7 @@ from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.places import BackendProvider, place_id
 from hermes_tasks.environments.provisioner import Progress, Provisioner
 from hermes_tasks.environments.replies import ActivityReply, ExitReply, WorkspaceReply
+from hermes_tasks.environments.saver import Saver
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
@@ -51,6 +52,7 @@ class Lifecycle:
         attacher: Attacher,
         provisioner: Provisioner,
         replacer: GuestReplacer,
+        saver: Saver,
     ) -> None:
         self.held = attacher.held
         self._store = store
@@ -63,6 +65,8 @@ class Lifecycle:
         attacher.reconnect = self._reconcile_soon
         self._provisioner = provisioner
         self._replacer = replacer
+        self._saver = saver
+        saver.on_stale = self._end_stale_soon
 
     def obtain(self, call: ClaimedCall, progress: Progress, *, create: bool = True) -> Environment | None:
         """Return the session's environment, after reattaching to it, replacing it or creating it as needed.
@@ -71,6 +75,7 @@ class Lifecycle:
         return None if the session has no live environment.
         """
         session = call.session
+        self._saver.hurry(session.key)
         with self._locks.hold(session.key):
             status = self._records.read_session(session.key, session.token)
             if not (status.is_open and status.is_ours):
@@ -78,7 +83,8 @@ class Lifecycle:
             settings = self._provider.settings(call.profile).with_overrides(status.cwd, status.image)
             if record := status.environment:
                 if record.fingerprint != settings.fingerprint and create:
-                    self._terminate(record, "settings")
+                    place = place_id(self._provider.backend(settings.profile.terminal))
+                    self._terminate(record, "settings", next_place=place)
                 else:
                     environment = self._reattach(record)
                     if environment and create and self._replacer.replace_if_idle(environment, record):
@@ -138,6 +144,7 @@ class Lifecycle:
                 ids.add(session.environment)
             for environment_id in ids:
                 if record := self._records.read(environment_id):
+                    self._attach_to_save(record.model_copy(update={"secret": session.secret}))
                     self._terminate(record, "closed", timeout=TIMINGS.guest_stop_timeout)
                 self._attacher.detach(environment_id)
 
@@ -207,6 +214,12 @@ class Lifecycle:
         self._terminate(record, "memory" if was_out_of_memory else "lost")
         return None
 
+    def _attach_to_save(self, record: EnvironmentRecord) -> None:
+        """Attach to a closed session's environment whose holder has died, so that it gets a last save."""
+        if record.persistent and not record.is_held and (backend := self._attacher.find_backend(record)):
+            with suppress(BackendError, OtherProtocolError):
+                self._attacher.attach(record, backend)
+
     def _reconcile_soon(self, environment: Environment) -> None:
         """Find out in the background whether the guest or only the transport has gone."""
         record = environment.record
@@ -216,6 +229,16 @@ class Lifecycle:
 
     # Terminating
 
+    def _end_stale_soon(self, environment: Environment) -> None:
+        """End an environment whose copy is stale. The next one keeps its changes as a snapshot."""
+
+        def end() -> None:
+            with self._locks.hold(environment.record.session):
+                if record := self._records.read(environment.record.id):
+                    self._terminate(record, "stale")
+
+        self._jobs.add(environment.record.place, f"{environment.record.id} stale", end)
+
     def _expire_if_idle(self, environment: Environment, record: EnvironmentRecord) -> None:
         idle_seconds = 0.0
 
@@ -224,7 +247,7 @@ class Lifecycle:
             with suppress(CallFailedError):  # the guest has died, and the disconnect triggers a reconcile
                 activity = environment.request("activity", {}, ActivityReply, short_deadline())
                 idle_seconds = activity.idle_seconds
-            return idle_seconds >= record.lifetime_seconds
+            return idle_seconds >= record.lifetime_seconds and not self._saver.would_lose_files(environment)
 
         if environment.retire_if(is_idle):
             self._terminate(record, "expired")
@@ -246,14 +269,17 @@ class Lifecycle:
                     return
         self._records.hold(record.id, record.lifetime_seconds / 2, record.lifetime_seconds)
 
-    def _terminate(self, record: EnvironmentRecord, reason: str, timeout: float = 0) -> None:
+    def _terminate(
+        self, record: EnvironmentRecord, reason: str, timeout: float = 0, *, next_place: str | None = None
+    ) -> None:
         """Retire an environment and destroy it. `reason` selects the notice that its session gets later.
 
         With a `timeout`, wait that long for running calls and then destroy it regardless. Without one, an
         environment that has running calls is only retired, and `release` comes back here after the last.
+        `next_place` is where a call is waiting to start the session's next environment.
         """
         held, backend = self.held.get(record.id), self._attacher.find_backend(record)
-        # Only the guest has its processes' logs and the versions of the files that the session has seen.
+        # Only the guest has its shells, its processes' logs and the versions of the files that it has seen.
         needs_guest = record.has_processes or not (record.is_held or reason == "closed")
         may_answer = reason not in ("lost", "memory", "protocol")
         if backend and not held and needs_guest and record.is_current and may_answer:
@@ -265,7 +291,11 @@ class Lifecycle:
         retired = self._records.retire(record.id, reason)
         if retired is None or not retired.is_ours or (backend is None and retired.is_held):
             return  # another worker destroys it, or has done so
-        if held and not held.retire(timeout if held.is_alive else 0) and not held.is_lost and not timeout:
+        is_in_use = held is not None and not held.retire(timeout if held.is_alive else 0)
+        if held and may_answer and (timeout or next_place or not is_in_use):
+            is_leaving = next_place not in (None, record.place)
+            self._saver.save_last(held, with_workspace=next_place != record.place, is_leaving=is_leaving)
+        if held and is_in_use and not held.is_lost and not timeout:
             self._records.hold(record.id, record.lifetime_seconds / 2)
             return
         if retired.has_orphaned_calls and may_answer and not timeout and not (held and held.is_lost):

@@ -7,12 +7,14 @@ from contextlib import suppress
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.lifecycle import Lifecycle
 from hermes_tasks.environments.lifetimes import LifetimeUpdater
+from hermes_tasks.environments.saver import Saver
 
 
 class EnvironmentMonitor:
-    """Periodically pings the guests of held environments, and applies reloaded settings to them."""
+    """Periodically pings the guests of held environments, saves them, and applies reloaded settings."""
 
-    def __init__(self, lifecycle: Lifecycle, lifetimes: LifetimeUpdater) -> None:
+    def __init__(self, lifecycle: Lifecycle, lifetimes: LifetimeUpdater, saver: Saver) -> None:
+        self._saver = saver
         self._lifecycle = lifecycle
         self._lifetimes = lifetimes
 
@@ -27,3 +29,4 @@ class EnvironmentMonitor:
                 environment.connection.ping()
             with suppress(RuntimeError):  # the process cannot start a thread now, so try at the next tick
                 self._lifetimes.schedule_updates(environments)
+                self._saver.schedule()

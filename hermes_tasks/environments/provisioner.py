@@ -14,6 +14,7 @@ from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.config.terminal import Terminal
+from hermes_tasks.environments.checkout import Checkouts
 from hermes_tasks.environments.cores import count_usable_cores
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
@@ -35,9 +36,9 @@ logger = logging.getLogger(__name__)
 class Provisioner:
     """Creates and destroys the environments of sessions. `Lifecycle` decides when.
 
-    Creating one takes three steps: reserve a record in Redis, start a guest or adopt one from the warm pool,
-    and activate the record. The record is written first and removed last, so a sweep can treat an environment
-    that has no record as an orphan, unless it is marked as belonging to a warm pool.
+    Creating one takes four steps: reserve a record in Redis, start a guest or adopt one from the warm pool,
+    check the session's head out, and activate the record. The record is written first and removed last, so a
+    sweep can treat an environment that has no record as an orphan, unless it is marked as a warm one.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Provisioner:
         launcher: GuestLauncher,
         warm_pool: WarmPool,
         process_events: ProcessEventWriter,
+        checkouts: Checkouts,
         *,
         linger: bool,
     ) -> None:
@@ -59,12 +61,13 @@ class Provisioner:
         self._launcher = launcher
         self._warm_pool = warm_pool
         self._process_events = process_events
+        self._checkouts = checkouts
         self._linger = linger
 
     def create(self, call: ClaimedCall, settings: ProfileSettings, progress: Progress) -> Environment:
         """Create an environment for the call's session. The caller holds the session's lock."""
         warm = self._warm_pool.take(call.profile, settings)
-        if warm and (environment := self._adopt(call, warm)):
+        if warm and (environment := self._adopt(call, warm, progress)):
             return environment
         backend = self._provider.backend(settings.profile.terminal)
         record = _new_record(secrets.token_hex(16), call, settings, backend, place_id(backend))
@@ -81,7 +84,7 @@ class Provisioner:
         except Exception as error:
             self.destroy(None if isinstance(error, UnreachableError) else backend, record.id)
             raise
-        return self._activate(record, backend, connection)
+        return self._activate(record, backend, connection, progress)
 
     def destroy(
         self,
@@ -117,7 +120,7 @@ class Provisioner:
         """Return how long the environment's guest waits for another worker after its own disconnects."""
         return record.lifetime_seconds if self._linger else 0
 
-    def _adopt(self, call: ClaimedCall, warm: WarmEnvironment) -> Environment | None:
+    def _adopt(self, call: ClaimedCall, warm: WarmEnvironment, progress: Progress) -> Environment | None:
         """Assign a warm environment to the session. Return None if the session needs a new one instead."""
         connection, backend = warm.connection, warm.backend
         assert connection is not None
@@ -150,7 +153,7 @@ class Provisioner:
             self.destroy(backend, record.id)
             return None
         connection.session_secret = call.session.secret
-        return self._activate(record, backend, connection)
+        return self._activate(record, backend, connection, progress)
 
     def _reserve(self, record: EnvironmentSpec, backend: Backend) -> int:
         """Write the record to Redis, and return the fencing token for the handshake."""
@@ -160,11 +163,17 @@ class Provisioner:
         return fencing_token
 
     def _activate(
-        self, record: EnvironmentSpec, backend: Backend, connection: GuestConnection
+        self, record: EnvironmentSpec, backend: Backend, connection: GuestConnection, progress: Progress
     ) -> Environment:
         """Make the environment its session's current one, unless the session was closed or moved."""
         try:
-            activated = self._records.activate(record.id, destination_id(backend))
+            checkout = self._checkouts.run(record, backend, connection, progress)
+        except Exception:
+            connection.close()
+            self.destroy(backend, record.id)
+            raise
+        try:
+            activated = self._records.activate(record.id, destination_id(backend), checkout)
         except HermesTasksError:
             connection.close()  # the record remains, so a sweep will destroy the environment
             raise
@@ -172,6 +181,8 @@ class Provisioner:
             connection.close()
             self.destroy(backend, record.id)
             raise call_error("broker_reset", started=False)
+        if checkout and checkout.has_restored_files:
+            self._checkouts.confirm(record)
         return Environment(activated, backend, connection)
 
 

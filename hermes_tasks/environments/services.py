@@ -6,6 +6,7 @@ from functools import partial
 from hermes_tasks.environments.attacher import Attacher
 from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.backoff import Backoff
+from hermes_tasks.environments.checkout import Checkouts
 from hermes_tasks.environments.connector import GuestConnector
 from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.heads import Heads
@@ -18,6 +19,8 @@ from hermes_tasks.environments.places import BackendProvider
 from hermes_tasks.environments.process_events import ProcessEventWriter
 from hermes_tasks.environments.provisioner import Provisioner
 from hermes_tasks.environments.pruner import Pruner
+from hermes_tasks.environments.saver import Saver
+from hermes_tasks.environments.saves import SaveWriter
 from hermes_tasks.environments.sweep import Sweeper
 from hermes_tasks.environments.trees import TreeTransfers
 from hermes_tasks.environments.warm_pool import WarmPool
@@ -59,21 +62,33 @@ class EnvironmentServices:
         connector = GuestConnector(provider, process_events)
         launcher = GuestLauncher(store.address, connector)
         self.warm_pool = WarmPool(provider, records, launcher)
+        checkouts = Checkouts(self.heads, self.trees, worker_store)
         self.provisioner = Provisioner(
-            provider, records, launcher, self.warm_pool, process_events, linger=linger
+            provider, records, launcher, self.warm_pool, process_events, checkouts, linger=linger
         )
 
         # Deciding when an environment is created, reattached or ended.
         replacer = GuestReplacer(records, process_events)
         attacher = Attacher(store, provider, records, connector, self.provisioner)
+        writer = SaveWriter(self.heads, self.trees, checkouts, records, worker_store)
+        self.saver = Saver(attacher.held, writer, self.heads.records, worker_store)
         self.lifecycle = lifecycle = Lifecycle(
-            store, provider, records, workspaces, locks, jobs, attacher, self.provisioner, replacer
+            store,
+            provider,
+            records,
+            workspaces,
+            locks,
+            jobs,
+            attacher,
+            self.provisioner,
+            replacer,
+            self.saver,
         )
         lifetimes = LifetimeUpdater(store, provider, records, jobs, self.provisioner)
 
         # What drives the lifecycle: calls, a timer, the worker's heartbeat, and Celery beat.
         self.manager = EnvironmentManager(store, lifecycle, lifetimes, replacer)
-        self.monitor = EnvironmentMonitor(lifecycle, lifetimes)
+        self.monitor = EnvironmentMonitor(lifecycle, lifetimes, self.saver)
         self.maintenance = WorkspaceMaintenance(provider, workspaces, locks, jobs, backoff, lifecycle)
         self.sweeper = Sweeper(provider, records, jobs, backoff, lifecycle, lifetimes, self.maintenance)
         self.pruner = Pruner(store, get_lease_id, provider, worker_store)

@@ -22,6 +22,8 @@ from hermes_tasks.worker.beat import start_beat
 from hermes_tasks.worker.service import Worker
 
 RESULT_TIMEOUT = 5
+SAVE_TIMEOUT = 30
+"""It leaves time to destroy the environments before the supervisor kills the worker."""
 
 
 def main() -> None:
@@ -59,6 +61,9 @@ def _clean_up_and_exit(worker: Worker, is_temporary: bool) -> None:
     while worker.active_calls.claimed and time.monotonic() < deadline:
         time.sleep(0.01)
     worker.environments.warm_pool.close()
+    if not is_temporary:
+        deadline = time.monotonic() + SAVE_TIMEOUT
+        worker.environments.saver.save_all(lambda: time.monotonic() > deadline)
     created = dict(worker.environments.provisioner.created)
     worker.environments.lifecycle.detach_all()
     with ThreadPoolExecutor(16) as threads:

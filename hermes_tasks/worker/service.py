@@ -90,6 +90,7 @@ class Worker:
         self.sends_task_events = False
         """Like `observer`, this may be changed before `run`."""
         self._is_embedded = embedded
+        self._must_stop_at_once = threading.Event()
 
         # An embedded stack has its own Redis, so a fleet's sweep would take its containers for orphans.
         namespace = f"{address.namespace}-embedded-{state.id[:12]}" if embedded else address.namespace
@@ -136,6 +137,7 @@ class Worker:
         with ExitStack() as cleanup:
             self._join_fleet(cleanup)
             cleanup.callback(self.environments.lifecycle.detach_all)
+            cleanup.callback(self.environments.saver.save_all, self._must_stop_at_once.is_set)
             cleanup.callback(self.environments.warm_pool.close)
             self.environments.warm_pool.start()
             self.environments.monitor.start()
@@ -251,7 +253,10 @@ class Worker:
         assert self.lease is not None
         self.lease.drain()
         self._consumer.wake()
-        if not at_once:
+        if at_once:
+            self._must_stop_at_once.set()
+        else:
+            self.environments.saver.prepare_to_stop()
             grace = self.config_watcher.current().worker_config.grace_seconds
             logger.info(
                 "Stopping once the running calls have ended or moved, in %g s, or at a second signal.", grace

@@ -1,0 +1,272 @@
+"""Brings a new environment up to its session's head, before any call runs in it."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from hermes_tasks.backends.base import Backend
+from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.threads import run_in_thread
+from hermes_tasks.common.timings import TIMINGS
+from hermes_tasks.environments.environment import Environment
+from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
+from hermes_tasks.environments.heads import Heads, has_copy_files
+from hermes_tasks.environments.recovered import keep_recovered
+from hermes_tasks.environments.replies import WorkspaceReply
+from hermes_tasks.environments.shells import ShellsReply, export_shells, import_shells
+from hermes_tasks.environments.trees import TreeTransfers
+from hermes_tasks.model.errors import HermesTasksError
+from hermes_tasks.model.result import CallFailedError
+from hermes_tasks.snapshots.errors import DamagedObjectError, SnapshotStoreError, StoreUnavailableError
+from hermes_tasks.snapshots.health import WorkerStore
+from hermes_tasks.snapshots.records import Contents, Head, Part, Tree
+from hermes_tasks.snapshots.transactions import transaction
+from hermes_tasks.store.environments import Checkout, EnvironmentSpec
+from hermes_tasks.store.heads import HeadState
+
+PROGRESS_INTERVAL = 0.5
+IMPORT_TIMEOUT = 30
+"""The guest may have to read its start-up files again."""
+_UNKNOWN = "The store cannot be reached. If this session has had files before, they come back when it can."
+_INCOMPLETE = "Some files could not be read when the session was saved, and are missing."
+_LEFT_OUT = "Some saved files could not be put back here, since something else is mounted in their place."
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Target:
+    """The environment that is being brought up to a head."""
+
+    spec: EnvironmentSpec
+    backend: Backend
+    connection: GuestConnection
+    cancel_scope: CancelScope
+    notices: list[str] = field(default_factory=list)
+    has_new_files: bool = False
+
+    @cached_property
+    def is_empty(self) -> bool:
+        return self.connection.request("workspace", {}, WorkspaceReply, short_deadline()).workspace_is_empty
+
+    @cached_property
+    def exported(self) -> ShellsReply:
+        return export_shells(self.connection, short_deadline())
+
+    def needs_head(self, state: HeadState, *, has_files: bool) -> bool:
+        """Return whether the copy here is stale, or lacks the files that the head `has_files` says it has."""
+        if self.spec.borrowed is not None:
+            return False
+        if state.live == self.spec.place:
+            return has_files and self.is_empty
+        return has_files or not self.is_empty
+
+    @property
+    def tree_options(self) -> dict[str, Any]:
+        return {"workspace": self.spec.session, "place": self.spec.place, "cancel_scope": self.cancel_scope}
+
+
+class Checkouts:
+    """Gives a new environment the saved files that its place lacks, its home folder and its shells.
+
+    It runs between an environment's reservation, which shuts earlier writers out, and its activation. An
+    environment whose checkout was interrupted therefore never gets a call, and is never saved.
+    """
+
+    def __init__(self, heads: Heads, trees: TreeTransfers, worker_store: WorkerStore) -> None:
+        self._heads = heads
+        self._trees = trees
+        self._worker_store = worker_store
+
+    def run(
+        self,
+        spec: EnvironmentSpec,
+        backend: Backend,
+        connection: GuestConnection,
+        progress: Callable[[str], None],
+    ) -> Checkout | None:
+        """Check the head out. Raise `CallFailedError` if the files are in the store and cannot be had."""
+        target = _Target(spec, backend, connection, CancelScope.shielded(spec.token))
+        outcome = run_in_thread("checkout", partial(self._check_out, target))
+        try:
+            while wait([outcome], PROGRESS_INTERVAL).not_done:
+                connection.ping()
+                progress("Fetching the session's files from the store")
+            return outcome.result()
+        except SnapshotStoreError as error:
+            self._worker_store.report_failure(error)
+            message = f"The session's files could not be fetched, so nothing was run. {error}."
+            raise CallFailedError("workspace_unreachable", message, started=False) from None
+        finally:
+            target.cancel_scope.cancel("session_closed")
+            wait([outcome])  # the next start must not find this one still at work
+
+    def confirm(self, spec: EnvironmentSpec) -> None:
+        """Record in the store that an activated environment has taken the workspace from it.
+
+        Only a wiped Redis needs that, and the first save does it too, so a failure does no harm.
+        """
+        snapshot_store = self._worker_store.snapshot_store
+        with suppress(SnapshotStoreError, HermesTasksError), transaction(snapshot_store) as writes:
+            state, head = self._heads.read(spec.session)
+            if head is None or state.writer != spec.id:
+                return
+            contents = head.contents if spec.persistent else Contents()
+            if not self._worker_store.is_shared:  # the copy is the only one from now on
+                contents = contents.model_copy(update={"workspace": None})
+            changes = {"place": spec.place, "is_fork": False, "contents": contents}
+            self._heads.move(writes, spec.session, state, head, head.model_copy(update=changes))
+
+    def complete(self, environment: Environment, head: Head, scope: CancelScope) -> None:
+        """Add the home folder's files and the shells that were pending, without undoing later changes."""
+        target = _Target(environment.record, environment.backend, environment.connection, scope)
+        with suppress(DamagedObjectError):
+            self._restore_session(target, head, keep_existing=True)
+
+    def _check_out(self, target: _Target) -> Checkout | None:
+        spec, state = target.spec, self._heads.records.read(target.spec.session)
+        if not (spec.persistent or state.has_saved_files):
+            return None
+        needs_files = bool(state.head and state.is_portable) and target.needs_head(
+            state, has_files=state.has_saved_files
+        )
+        try:
+            state, head = self._heads.read(spec.session) if needs_files else self._read_quickly(spec.session)
+        except SnapshotStoreError as error:
+            if needs_files or (isinstance(error, DamagedObjectError) and not state.is_known):
+                raise
+            return self._go_without_store(target, state, error)
+        if not spec.persistent and not (head and head.is_fork):
+            return None
+        if needs_files and state.has_saved_files and not (head and head.contents.workspace):
+            raise SnapshotStoreError("This worker's store has no save of them")
+        return self._apply(target, state, head)
+
+    def _read_quickly(self, root: str) -> tuple[HeadState, Head | None]:
+        """Read the head for a call that can do without it, and so must not wait long."""
+        if not self._worker_store.is_available:
+            raise StoreUnavailableError("The store is unavailable")
+        outcome = run_in_thread("read-head", partial(self._heads.read, root))
+        if wait([outcome], TIMINGS.head_timeout if self._worker_store.is_shared else None).not_done:
+            raise StoreUnavailableError("The store is slow to answer")
+        return outcome.result()
+
+    def _go_without_store(self, target: _Target, state: HeadState, error: SnapshotStoreError) -> Checkout:
+        checkout = self._describe(target, state, None)
+        if isinstance(error, DamagedObjectError):
+            self._worker_store.report_failure(error)
+            return checkout.model_copy(update={"shells": "reset", "notices": [f"{error}."]})
+        if not state.is_known:
+            notices = [_UNKNOWN] if target.is_empty and self._worker_store.is_shared else []
+            return checkout.model_copy(update={"shells": "pending", "notices": notices})
+        return checkout.model_copy(update={"shells": "pending"}) if state.head else checkout
+
+    def _apply(self, target: _Target, state: HeadState, head: Head | None) -> Checkout:
+        spec = target.spec
+        changes: dict[str, Any] = {"store": self._heads.store_id}
+        if head and head.contents.workspace and target.needs_head(state, has_files=has_copy_files(head)):
+            self._restore_copy(target, state, head)
+            changes["has_restored_files"] = True
+        elif spec.borrowed is None and self._worker_store.is_shared:
+            changes["is_portable"] = target.is_empty
+        checkout = self._describe(target, state, head, is_restored="has_restored_files" in changes)
+        try:
+            if head:
+                self._restore_session(target, head, keep_existing=False)
+        except DamagedObjectError as error:
+            self._worker_store.report_failure(error)
+            target.notices.append(f"{error}.")
+            changes["shells"] = "reset"
+        except StoreUnavailableError as error:
+            self._worker_store.report_failure(error)
+            changes["shells"] = "pending"
+        return checkout.model_copy(update=changes | {"notices": target.notices})
+
+    def _describe(
+        self, target: _Target, state: HeadState, head: Head | None, *, is_restored: bool = False
+    ) -> Checkout:
+        """Work out what the session has lost, by comparing what it last did with what was saved."""
+        is_older = state.head > (head.generation if head else 0) and head is not None
+        has_moved = target.spec.borrowed is None and state.is_portable and state.live != target.spec.place
+        missing_since = state.untold_loss_at
+        if missing_since is None and (is_restored or has_moved) and (state.used_at or is_older):
+            missing_since = head.time if head and is_restored else 0
+        is_current = state.is_known and (state.used_at or 0) <= (state.ended_at or 0) and not is_older
+        if head is None:
+            is_current = is_current and not state.head
+        return Checkout(
+            is_portable=has_moved,
+            is_head_known=bool(state.head),
+            missing_since=missing_since,
+            shells="kept" if is_current else "older" if head else "reset",
+        )
+
+    def _restore_copy(self, target: _Target, state: HeadState, head: Head) -> None:
+        """Make this place's copy equal to the head."""
+        spec = target.spec
+        parts: list[Part] = ["workspace", "home"] if target.exported.home == "persistent" else ["workspace"]
+        current = Contents() if target.is_empty else self._keep_stale_copy(target, state, head, parts)
+        if state.live == spec.place:  # a copy that is only partly restored must not pass for the live one
+            self._heads.release(spec.session, state, head)
+        for part in parts:
+            self._restore(target, part, getattr(head.contents, part), getattr(current, part))
+
+    def _keep_stale_copy(self, target: _Target, state: HeadState, head: Head, parts: list[Part]) -> Contents:
+        spec, snapshot_store = target.spec, self._worker_store.snapshot_store
+        with transaction(snapshot_store) as writes:
+            contents = Contents.model_validate({part: self._save(target, part, head) for part in parts})
+            record = keep_recovered(self._heads, writes, spec.session, spec.place, state, head, contents)
+        if record:
+            target.notices.append(f"Changes that were never saved are kept in the snapshot {record.name}.")
+        return contents
+
+    def _restore_session(self, target: _Target, head: Head, *, keep_existing: bool) -> None:
+        """Restore what ends with an environment: an ephemeral home folder, and the shells."""
+        home = head.contents.home
+        if home and home.entries and target.exported.home == "ephemeral":
+            self._restore(target, "home", home, None, keep_existing=keep_existing)
+        elif home and home.entries and target.exported.home == "persistent" and head.is_home_ephemeral:
+            self._restore(target, "home", home, None, keep_existing=True)
+        if head.borrowed == target.spec.borrowed or head.is_fork:
+            with target.cancel_scope.child(IMPORT_TIMEOUT) as scope:
+                target.notices += import_shells(
+                    target.connection,
+                    head.contents.shells,
+                    scope,
+                    keep_existing=keep_existing,
+                    trees=head.contents,
+                    has_new_files=target.has_new_files,
+                    link_folders=partial(target.backend.link_folders, target.spec.id),
+                )
+
+    def _save(self, target: _Target, part: Part, head: Head) -> Tree | None:
+        parent = getattr(head.contents, part)
+        return self._trees.save(
+            target.connection, part, profile=target.spec.profile, parent=parent, **target.tree_options
+        )
+
+    def _restore(
+        self,
+        target: _Target,
+        part: Part,
+        tree: Tree | None,
+        current: Tree | None,
+        *,
+        keep_existing: bool = False,
+    ) -> None:
+        if tree is None or not (tree.entries or (current and current.entries)):
+            return
+        left_out = self._trees.restore(
+            target.connection,
+            part,
+            tree,
+            current=current,
+            keep_existing=keep_existing,
+            ignores_quota=True,
+            **target.tree_options,
+        )
+        target.has_new_files = True
+        target.notices += [_INCOMPLETE] * bool(tree.skipped) + [_LEFT_OUT] * bool(left_out)
