@@ -11,7 +11,7 @@ from hypothesis import settings
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.protocol import process_tree
 from hermes_tasks.store.scripts import load_script
-from support.every_site import OTHER_SITES, SITES
+from support.every_site import FEW_SITES, OTHER_SITES, SITES
 from support.home import home_without_profile
 from support.machine import Sleeper, descendants, open_folder, reap_orphans
 from support.seaweed import Seaweed
@@ -53,11 +53,12 @@ def site_of(item):
 
 def select_cases(items):
     """Keep every case of a tool test for `local`, and a third of its cases for each other backend."""
-    cases = defaultdict(list)
+    cases, dropped = defaultdict(list), set()
     for item in items:
-        if item.path.parent.name == "tools" and site_of(item) != "local":
+        if item.get_closest_marker("few_sites") and site_of(item) not in FEW_SITES:
+            dropped.add(item)
+        elif item.path.parent.name == "tools" and site_of(item) != "local":
             cases[item.function, site_of(item)].append(item)
-    dropped = set()
     for (_, site), own in cases.items():
         first = list(SITES).index(site) % min(3, len(own))
         dropped |= set(own) - set(own[first::3])

@@ -18,3 +18,5 @@ SITES = {
 }
 OTHER_SITES = {"old-landlock": OldLandlock}
 """The sites on which the tool suite does not run."""
+FEW_SITES = ("local", "bubblewrap", "docker")
+"""Those for a test that is marked `few_sites`: the plain machine, the default sandbox and a container."""

@@ -47,7 +47,10 @@ def work(kind, sleeper):
 
 
 @pytest.mark.parametrize("kind", ["command", "program", "nested"])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way",  # the worker turns Celery's ways into a cancel before any backend is reached
+    [it if it in ("cancel", "close") else pytest.param(it, marks=pytest.mark.few_sites) for it in WAYS],
+)
 @pytest.mark.own_environment
 def test_the_whole_process_tree_is_dead_when_the_result_arrives(
     open_session, shared_fleet, sleeper, way, kind
@@ -103,6 +106,7 @@ def test_a_process_tree_that_is_still_growing_is_killed_too(tools, sleeper):
     assert (call.result(TIMEOUT).status, sleeper.count()) == ("cancelled", 0)
 
 
+@pytest.mark.few_sites
 def test_cancelling_a_finished_call_changes_nothing(tools):
     call = tools.session.submit("terminal", {"command": "true"})
     call.result(TIMEOUT)
@@ -111,6 +115,7 @@ def test_cancelling_a_finished_call_changes_nothing(tools):
 
 
 @pytest.mark.own_environment
+@pytest.mark.few_sites
 def test_a_call_reported_as_never_started_never_ran(tools):
     tools.sh("touch ran")
     calls = []

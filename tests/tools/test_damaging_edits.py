@@ -3,6 +3,7 @@
 import pytest
 
 LONG = "".join(f"line {number}\n" for number in range(1200)).encode()
+pytestmark = pytest.mark.few_sites
 
 
 @pytest.mark.parametrize(("encoding", "word"), [("cp932", "表示ソ"), ("gbk", "昞示"), ("big5", "許功蓋")])

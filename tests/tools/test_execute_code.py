@@ -21,6 +21,7 @@ def test_a_program_that_succeeds(tools):
     }
 
 
+@pytest.mark.few_sites
 def test_a_traceback_shows_the_programs_own_lines_and_no_others(tools):
     result = tools.execute_code(code="print('before')\n\ndef divide():\n    return 1 / 0\ndivide()")
     assert (result.status, result.value["status"], result.value["exit_code"]) == ("error", "error", 1)
@@ -31,6 +32,7 @@ def test_a_traceback_shows_the_programs_own_lines_and_no_others(tools):
     assert (result.text.count("Traceback"), json.loads(result.text)["output"]) == (1, "before\n")
 
 
+@pytest.mark.few_sites
 def test_a_threads_traceback_shows_its_line_too(tools):
     result = tools.execute_code(
         code="import threading\ndef f():\n    1 / 0\nthreading.Thread(target=f).start()"
@@ -123,6 +125,7 @@ print(late.a)
     assert tools.run(code) == "1\n"
 
 
+@pytest.mark.few_sites
 def test_threads_call_concurrently_and_each_gets_its_own_reply(tools):
     code = """
 from concurrent.futures import ThreadPoolExecutor
@@ -133,6 +136,7 @@ print(*ThreadPoolExecutor(12).map(meet, range(12)))
     assert tools.run(code).split() == [str(n) for n in range(12)]
 
 
+@pytest.mark.few_sites
 def test_the_reply_to_an_interrupted_call_does_not_reach_the_next_call(tools):
     code = """
 import os, signal
@@ -154,6 +158,7 @@ print(terminal('sleep .1; echo second')['output'])
     ],
     ids=["a file", "a finaliser", "stdout", "a generator"],
 )
+@pytest.mark.few_sites
 def test_what_a_program_leaves_open_is_finalised_when_it_exits(tools, code):
     tools.run(f"terminal('true')\n{code}")
     assert tools.terminal(command="cat left").value["output"] == "ok"
@@ -169,6 +174,7 @@ with multiprocessing.get_context('fork').Pool(3) as pool: print(*pool.map(echo, 
     assert tools.run(code) == "0 1 2 3 4 5\n"
 
 
+@pytest.mark.few_sites
 def test_a_program_gets_the_same_results_as_a_gateway(tools):
     tools.put("f", 'é\0"\\\n'[::-1].replace("\0", "\x01") * 3)
     calls = [
@@ -181,6 +187,7 @@ def test_a_program_gets_the_same_results_as_a_gateway(tools):
     assert json.loads(nested) == [tools.session.call(*call).value for call in calls]
 
 
+@pytest.mark.few_sites
 def test_a_program_reads_text_that_it_can_write_back(tools):
     text = "a\r\n" + "w" * 5000 + "\n\nlast"
     tools.put("f", text)
@@ -188,11 +195,13 @@ def test_a_program_reads_text_that_it_can_write_back(tools):
     assert tools.get("copy") == text.encode()
 
 
+@pytest.mark.few_sites
 def test_a_large_nested_result_runs_its_command_once(tools):
     code = "print(len(terminal('echo x >> runs; yes 語語語語 | head -n 9000')['output']))"
     assert (tools.run(code), tools.sh("cat runs")) == ("44999\n", "x")
 
 
+@pytest.mark.few_sites
 def test_nested_calls_have_ids_events_and_receipts(tools):
     code = "print('first'); terminal('echo quiet'); print(bool(read_file('none')['error']))"
     call = tools.session.submit("execute_code", {"code": code})
@@ -208,6 +217,7 @@ def test_nested_calls_have_ids_events_and_receipts(tools):
     ]
 
 
+@pytest.mark.few_sites
 def test_going_past_the_call_limit_fails_the_program_even_if_it_catches_everything(tight):
     code = "for n in range(9):\n    try: terminal('echo x >> runs')\n    except BaseException: pass"
     result = tight.execute_code(code=code)
@@ -223,6 +233,7 @@ def test_the_time_limit_kills_the_program_and_its_nested_command(tight, sleeper)
     assert (result.calls[0].status, sleeper.count()) == ("timeout", 0)
 
 
+@pytest.mark.few_sites
 def test_long_output_is_cut_and_counted(tight):
     value = tight.execute_code(code="print('<' + '語' * 100_000 + '>', end='')").value
     assert (value["output"][0], value["output"][-1], "\ufffd" in value["output"]) == ("<", ">", False)
@@ -269,5 +280,6 @@ def test_no_secret_is_in_a_programs_environment(tools, shared_fleet):
     [(" \n", "invalid_arguments"), ("a\0", "invalid_arguments"), ("#" * (2**20 + 1), "limit_exceeded")],
     ids=["blank", "NUL", "too long"],
 )
+@pytest.mark.few_sites
 def test_invalid_program_text_is_refused(tools, code, error):
     assert tools.execute_code(code=code).error.code == error

@@ -16,6 +16,7 @@ def test_a_replacement_returns_its_diff(tools):
 
 
 @pytest.mark.parametrize("mode", ["replace", "patch"])
+@pytest.mark.few_sites
 def test_every_byte_that_is_not_edited_is_kept(tools, mode):
     tools.put("real", b"\xef\xbb\xbfk=1\r\ncaf\xe9\nold\rmac\r\nlast")
     tools.sh("chmod 751 real; ln -s real link")
@@ -28,6 +29,7 @@ def test_every_byte_that_is_not_edited_is_kept(tools, mode):
     assert tools.sh("stat -c %a real; readlink link; ls -A") == "751\nreal\nlink\nreal"
 
 
+@pytest.mark.few_sites
 def test_a_line_with_other_words_is_shown_and_never_replaced(tools):
     text = "def pay(user):\n    verify(user)\n    charge(user)\n"
     tools.put("f", text)
@@ -36,6 +38,7 @@ def test_a_line_with_other_words_is_shown_and_never_replaced(tools):
     assert "2|    verify(user)" in result.value["error"]
 
 
+@pytest.mark.few_sites
 def test_a_fuzzy_match_is_reported(tools):
     tools.put("f", "if a:\n\tsay(“hi”)\n")
     result = tools.patch(
@@ -45,6 +48,7 @@ def test_a_fuzzy_match_is_reported(tools):
     assert "forgiven" in result.notices[0]
 
 
+@pytest.mark.few_sites
 def test_several_matches_need_replace_all(tools):
     tools.put("f", "a\nb\na\n")
     assert "lines 1, 3" in tools.patch(path="f", old_string="a", new_string="c").value["error"]
@@ -65,6 +69,7 @@ def test_several_matches_need_replace_all(tools):
         ({"mode": "patch", "patch": "--- a/f\n+++ b/f"}, "Update File"),
     ],
 )
+@pytest.mark.few_sites
 def test_an_impossible_edit_names_its_cause(tools, arguments, cause):
     tools.sh("echo a > f; printf 'a\\0' > binary; truncate -s 40M huge")
     value = tools.patch(**arguments).value
@@ -107,6 +112,7 @@ def test_one_patch_adds_updates_moves_and_deletes(tools):
     assert value["lint"][f"{home}/new/n.py"]["status"] == "ok"
 
 
+@pytest.mark.few_sites
 def test_later_parts_of_a_patch_see_the_earlier_ones(tools):
     tools.sh("echo 1 > a; echo 2 > b; echo old > c")
     result = v4a(
@@ -139,6 +145,7 @@ def test_a_patch_applies_wholly_or_not_at_all(tools, failing):
 
 
 @pytest.mark.parametrize("mode", ["replace", "patch"])
+@pytest.mark.few_sites
 def test_an_edit_of_a_file_that_is_not_utf8_says_so(tools, mode):
     tools.put("f", b"caf\xe9\nn\n")
     if mode == "replace":
@@ -148,6 +155,7 @@ def test_an_edit_of_a_file_that_is_not_utf8_says_so(tools, mode):
     assert (tools.get("f"), "not UTF-8" in result.notices[0]) == (b"caf\xe9\ne\n", True)
 
 
+@pytest.mark.few_sites
 def test_a_file_that_is_deleted_and_added_again_keeps_its_format(tools):
     tools.put("f", b"\xef\xbb\xbfa\r\n")
     tools.sh("chmod 751 f; echo real > real; ln -s real link")

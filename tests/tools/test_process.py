@@ -80,11 +80,13 @@ def test_a_line_that_a_terminal_would_cut_is_refused(tools):
     assert "4095 bytes" in act(tools, "submit", process, data="x" * 5000)["error"]
 
 
+@pytest.mark.few_sites
 def test_a_partial_log_is_marked_as_a_preview(tools):
     output = act(tools, "wait", tools.start("seq 3000"), timeout=0)["output"]
     assert (output.startswith("... [the log has more]"), output[-5:]) == (True, "3000\n")
 
 
+@pytest.mark.few_sites
 def test_the_log_is_paged(tools):
     process = tools.start("seq 500")
     act(tools, "wait", process)
@@ -93,6 +95,7 @@ def test_the_log_is_paged(tools):
     assert act(tools, "log", process, offset=10, limit=2)["output"] == "11\n12"
 
 
+@pytest.mark.few_sites
 def test_a_long_log_keeps_its_end_and_its_line_numbers(tools):
     process = tools.start("seq 1000000")
     act(tools, "wait", process)
@@ -112,6 +115,7 @@ def test_another_sessions_process_cannot_be_reached(open_session, sleeper):
     assert act(owner, "poll", process)["status"] == "running"
 
 
+@pytest.mark.few_sites
 def test_an_action_without_an_id_is_refused(tools):
     assert "'session_id' is required" in tools.process(action="poll").error.message
 
@@ -136,6 +140,7 @@ def test_patterns_and_completion_arrive_as_session_events(tools):
 
 
 @pytest.mark.own_environment
+@pytest.mark.few_sites
 def test_the_number_of_running_processes_is_limited(tools, sleeper):
     for _ in range(64):
         tools.start(f"exec {sleeper}")

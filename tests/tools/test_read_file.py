@@ -28,6 +28,7 @@ def test_lines_are_numbered(tools, data, content, lines):
     }
 
 
+@pytest.mark.few_sites
 def test_a_page_gives_the_offset_of_the_next(tools):
     tools.sh("seq 10 > f")
     value = tools.read_file(path="f", offset=4, limit=2).value
@@ -35,11 +36,13 @@ def test_a_page_gives_the_offset_of_the_next(tools):
     assert "only 10 lines" in tools.read_file(path="f", offset=11).value["hint"]
 
 
+@pytest.mark.few_sites
 def test_a_repeated_read_gives_the_content_again(tools):
     tools.put("f", "same")
     assert [tools.read_file(path="f").value["content"] for _ in range(5)] == ["1|same"] * 5
 
 
+@pytest.mark.few_sites
 def test_the_limits_on_lines_and_characters_are_applied_and_reported(tight):
     tight.sh(
         "seq 50 > many; printf '%050d\\n' 0 > wide; for i in $(seq 9); do printf '%018d\\n' 0; done > big"
@@ -51,6 +54,7 @@ def test_the_limits_on_lines_and_characters_are_applied_and_reported(tight):
     assert (big["truncated_by"], big["next_offset"]) == ("bytes", 8)
 
 
+@pytest.mark.few_sites
 def test_a_large_file_or_line_is_read_in_part(tools):
     tools.sh("seq 3000000 > long; head -c 50000000 /dev/zero | tr '\\0' x > line; echo $'\\nnext' >> line")
     value = tools.read_file(path="long", offset=2_999_999).value
@@ -58,12 +62,14 @@ def test_a_large_file_or_line_is_read_in_part(tools):
     assert tools.read_file(path="line").value["content"].endswith("[truncated]\n2|next")
 
 
+@pytest.mark.few_sites
 def test_bytes_that_are_not_utf8_are_marked(tools):
     tools.put("f", b"caf\xe9\n")
     result = tools.read_file(path="f")
     assert (result.value["content"], "UTF-8" in result.notices[0]) == ("1|caf\ufffd", True)
 
 
+@pytest.mark.few_sites
 def test_a_binary_file_is_refused(tools):
     tools.put("a.png", b"\x89PNG\0\0")
     result = tools.read_file(path="a.png")
@@ -97,6 +103,7 @@ def test_paths_follow_the_sessions_directory_and_home(tools):
     assert [tools.read_file(path=path).value["content"] for path in ("f", "~/f")] == ["1|below", "1|top"]
 
 
+@pytest.mark.few_sites
 def test_a_program_is_told_when_its_text_is_only_part_of_the_file(tools):
     tools.sh("seq 501 > f")
     assert "notices" not in tools.run("print(read_file('f', limit=501))")

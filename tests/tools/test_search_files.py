@@ -53,6 +53,7 @@ def test_patterns_mean_the_same_with_and_without_ripgrep(project):
     assert {pattern: places(project, pattern) for pattern in expected} == expected
 
 
+@pytest.mark.few_sites
 def test_a_row_has_its_line_without_the_ending(project):
     assert project.search_files(pattern="force").value == {
         "total_count": 1,
@@ -68,6 +69,7 @@ def test_the_path_and_the_glob_narrow_a_search(project):
     assert places(project, "import", path=".hidden") == [".hidden/c.py:1"]
 
 
+@pytest.mark.few_sites
 def test_every_page_reports_the_true_total(project):
     first = project.search_files(pattern="import", limit=3).value
     last = project.search_files(pattern="import", limit=3, offset=3).value
@@ -75,10 +77,12 @@ def test_every_page_reports_the_true_total(project):
     assert (last["total_count"], last["truncated"], len(last["matches"])) == (5, False, 2)
 
 
+@pytest.mark.few_sites
 def test_context_lines_are_rows_and_none_is_repeated(project):
     assert places(project, "import", path="src/b.py", context=5) == ["src/b.py:1", "src/b.py:2", "src/b.py:3"]
 
 
+@pytest.mark.few_sites
 def test_files_and_counts(project):
     search = {"pattern": "^import", "file_glob": "*.py"}
     files = project.search_files(**search, output_mode="files_only").value["files"]
@@ -113,6 +117,7 @@ def test_a_pattern_that_backtracks_for_ever_is_stopped(tight):
     assert places(tight, "a") == ["./f:1"]
 
 
+@pytest.mark.few_sites
 def test_unusual_regex_syntax_means_the_same_with_and_without_ripgrep(project):
     lines = ["हिन्दी", "x\ry", "hit\r", "foo", "²", "\x1c", "e\u0301x", ""]
     project.write_file(path="f", content="\n".join(lines) + "\n")
@@ -139,11 +144,13 @@ def test_unusual_regex_syntax_means_the_same_with_and_without_ripgrep(project):
 
 
 @pytest.mark.parametrize("pattern", ["o++o", "[a[b]]", "[a-z--b]", "[a-z&&b]"])
+@pytest.mark.few_sites
 def test_what_python_would_misread_is_an_error_without_ripgrep(tools, pattern):
     tools.sh("export PATH=/nowhere")
     assert "ripgrep" in tools.search_files(pattern=pattern).value["error"]
 
 
+@pytest.mark.few_sites
 def test_a_very_long_line_is_searched_and_its_row_marked_as_cut(project):
     project.run("open('f', 'w').write('a' + 'x' * (2**20 - 3) + 'seam' + 'x' * 2**21 + 'z\\nnext\\n')")
     expected = {"^a": [1], "seam": [1], "z$": [1], "^x|x$": [], r"se\b": [], "a.*": [1], "next": [2]}
@@ -170,6 +177,7 @@ def test_a_very_long_line_is_searched_and_its_row_marked_as_cut(project):
         ("src/b.py", "src/*.py", "src/b.py"),
     ],
 )
+@pytest.mark.few_sites
 def test_globs_select_the_same_files_as_in_ripgrep(tools, path, glob, names):
     tools.sh(
         "mkdir -p .git src/deep build; printf '*.log\\nbuild/\\n' > .gitignore; "

@@ -58,12 +58,14 @@ def test_concurrent_commands_keep_each_others_functions(tools):
     assert tools.sh("slow; quick") == "1\n2"
 
 
+@pytest.mark.few_sites
 def test_a_definition_that_is_too_large_is_dropped_with_a_notice(tools):
     result = tools.terminal(command="big=$(printf '%03000000d' 0); f() { echo ${#big}; }")
     assert "big could not be kept" in result.notices[0]
     assert tools.sh("f") == "0"
 
 
+@pytest.mark.few_sites
 def test_a_function_that_posix_mode_refuses_does_not_end_the_session(tools):
     tools.sh("a-b() { :; }; z() { echo kept; }; export POSIXLY_CORRECT=1")
     assert tools.sh("z; printenv POSIXLY_CORRECT") == "kept\n1"

@@ -34,6 +34,7 @@ def test_commands_behave_as_in_a_script(tools, command, output):
     assert tools.sh(command) == output
 
 
+@pytest.mark.few_sites
 def test_a_command_can_be_of_any_length(tools):
     assert tools.sh(f"x={'q' * 3_000_000}; echo ${{#x}}") == "3000000"
 
@@ -44,6 +45,7 @@ def test_exit_codes_are_the_shells(tools, command, code):
     assert tools.sh("echo next") == "next"
 
 
+@pytest.mark.few_sites
 def test_a_harmless_exit_code_is_explained(tools):
     assert "match" in tools.terminal(command="echo a | grep b").value["exit_code_meaning"]
     assert "exit_code_meaning" not in tools.terminal(command="false && grep a b").value
@@ -61,11 +63,13 @@ def test_a_harmless_exit_code_is_explained(tools):
         "; trap - EXIT; exit",
     ],
 )
+@pytest.mark.few_sites
 def test_directory_and_exports_persist_however_the_command_ends(tools, ending):
     tools.terminal(command=f"mkdir 'a b'; cd 'a b'; export A=$'x\\n\"$y\\\\ é'; B=plain{ending}")
     assert tools.sh('echo "${PWD##*/}|$A|$B"') == 'a b|x\n"$y\\ é|'
 
 
+@pytest.mark.few_sites
 def test_a_commands_own_exit_trap_sees_its_status(tools):
     result = tools.terminal(
         command="set -e; (trap 'echo sub' EXIT); trap 'echo got $?' EXIT; trap : INT; exit 3"
@@ -73,6 +77,7 @@ def test_a_commands_own_exit_trap_sees_its_status(tools):
     assert (result.value["output"], result.value["exit_code"]) == ("sub\ngot 3", 3)
 
 
+@pytest.mark.few_sites
 def test_state_that_could_not_be_kept_is_reported(tools):
     assert "not kept" in tools.terminal(command="export A=1; exec true").notices[0]
 
@@ -81,12 +86,14 @@ def test_output_that_is_still_on_its_way_through_a_child_is_waited_for(tools):
     assert tools.sh("exec > >(while read -r line; do /bin/echo $line; done); seq 100").split()[-1] == "100"
 
 
+@pytest.mark.few_sites
 def test_an_unset_variable_stays_unset(tools):
     tools.sh("export A=1")
     tools.sh("unset A")
     assert tools.sh('echo "[${A-gone}]"') == "[gone]"
 
 
+@pytest.mark.few_sites
 def test_shell_options_do_not_persist(tools):
     tools.terminal(command="set -euxo pipefail; export SHELLOPTS; false")
     assert tools.sh('false; echo "[$NOT_SET]"') == "[]"
@@ -156,10 +163,12 @@ def test_a_timeout_kills_the_whole_tree_and_keeps_the_output(tools, sleeper):
     assert sleeper.count() == 0
 
 
+@pytest.mark.few_sites
 def test_the_profile_sets_the_default_timeout(tight, sleeper):
     assert tight.terminal(command=str(sleeper)).value["exit_code"] == 124
 
 
+@pytest.mark.few_sites
 def test_a_timeout_over_the_maximum_is_refused(tools):
     result = tools.terminal(command="true", timeout=601)
     assert result.error.code == "invalid_arguments"
@@ -175,6 +184,7 @@ def test_a_leftover_child_neither_blocks_the_call_nor_outlives_the_session(tools
     assert sleeper.count() == 0
 
 
+@pytest.mark.few_sites
 def test_long_output_keeps_both_ends(tight):
     result = tight.terminal(command="seq 100000")
     head, marker, tail = result.value["output"].split("\n\n")
@@ -183,6 +193,7 @@ def test_long_output_keeps_both_ends(tight):
     assert result.notices
 
 
+@pytest.mark.few_sites
 def test_redrawn_progress_leaves_its_last_frame_and_pushes_nothing_out(tight):
     frames = r"printf 'part %d ................\r' $(seq 20000); echo done"
     command = f"echo first; {frames}; echo warning >&2; {frames}"
@@ -206,12 +217,14 @@ def test_redrawn_progress_leaves_its_last_frame_and_pushes_nothing_out(tight):
         ("working\rdone\n", 'echo "$(<f)"', "done", True),
     ],
 )
+@pytest.mark.few_sites
 def test_a_files_text_is_not_mistaken_for_a_progress_bar(tools, content, command, output, has_notice):
     tools.put("f", content)
     result = tools.terminal(command=command)
     assert (result.value["output"], bool(result.notices)) == (output, has_notice)
 
 
+@pytest.mark.few_sites
 def test_a_diff_of_any_line_endings_can_be_applied_back(tools):
     tools.put("f", "a\r\nb\nc\rd\r\n\r\n")
     tools.sh("git init -q && git add f && sed -i s/b/B/ f")
@@ -220,12 +233,14 @@ def test_a_diff_of_any_line_endings_can_be_applied_back(tools):
     assert tools.get("f") == b"a\r\nB\nc\rd\r\n\r\n"
 
 
+@pytest.mark.few_sites
 def test_a_program_gets_a_commands_output_as_written_and_can_print_it(tools):
     tools.put("f", "\n1%\r2%\b\n\n")
     code = "print(repr(terminal('dd status=none if=f')['output'])); print('ann\\rbob')"
     assert tools.run(code) == repr("\n1%\r2%\b\n") + "\nann\rbob\n"
 
 
+@pytest.mark.few_sites
 def test_endless_output_costs_bounded_memory(tools, shared_fleet):
     worker, redis = psutil.Process(shared_fleet.workers[0].process.pid), shared_fleet.redis.admin
     before = worker.memory_info().rss, redis.info("memory")["used_memory"]
@@ -265,6 +280,7 @@ def test_a_command_that_kills_its_subreaper_ends_only_itself(tools, sleeper):
 
 
 @pytest.mark.own_environment
+@pytest.mark.few_sites
 def test_the_guest_leaks_nothing_over_many_calls(tools):
     count = (
         "g=$(cut -d' ' -f4 /proc/$PPID/stat); grep FDSize /proc/$g/status; wc -w < /proc/$g/task/$g/children"

@@ -3,6 +3,7 @@
 import pytest
 
 TEXT = "\ufeffstep one\r\nlink 上 😀 failed\r\nend\r\n"  # in UTF-16, 上 has a line feed's byte in it
+pytestmark = pytest.mark.few_sites
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

@@ -36,6 +36,7 @@ def test_a_large_file_is_written_whole(tools):
         ("\ufeffold\n".encode("utf-32-le"), "é\n", "\ufeffé\n".encode("utf-32-le")),
     ],
 )
+@pytest.mark.few_sites
 def test_an_existing_files_bom_and_line_endings_are_kept(tools, before, content, after):
     tools.put("f", before)
     tools.write_file(path="f", content=content)
@@ -49,6 +50,7 @@ def test_mode_and_links_are_kept(tools):
     assert tools.sh("stat -c %a real; readlink link dangling; cat real made") == "751\nreal\nmade\nnew!"
 
 
+@pytest.mark.few_sites
 def test_a_reader_sees_the_old_file_or_the_new_and_nothing_between(tools):
     program = """
 from threading import Thread
@@ -72,6 +74,7 @@ def test_a_path_that_cannot_be_a_file_changes_nothing(tools, path):
     assert tools.sh("ls -AFR") == before
 
 
+@pytest.mark.few_sites
 def test_broken_python_is_written_and_flagged(tools):
     lint = tools.write_file(path="a.py", content="x = 1\ndef (:\n").value["lint"]
     assert (lint["status"], "line 2" in lint["output"], tools.sh("ls")) == ("error", True, "a.py")
@@ -80,17 +83,20 @@ def test_broken_python_is_written_and_flagged(tools):
 @pytest.mark.parametrize(
     ("path", "good", "bad"), [("a.json", "{}", "{"), ("a.yml", "a: !Ref b", "a: [b"), ("a.toml", "a=1", "a=")]
 )
+@pytest.mark.few_sites
 def test_a_broken_data_file_is_refused_and_the_old_one_kept(tools, path, good, bad):
     assert tools.write_file(path=path, content=good).value["lint"]["status"] == "ok"
     assert "does not parse" in tools.write_file(path=path, content=bad).value["error"]
     assert tools.get(path) == good.encode()
 
 
+@pytest.mark.few_sites
 def test_a_data_file_that_never_parsed_can_still_be_written(tools):
     tools.put("tsconfig.json", "// comments are allowed here\n{}")
     assert tools.write_file(path="tsconfig.json", content="// still\n{}").status == "ok"
 
 
+@pytest.mark.few_sites
 def test_mixed_line_endings_far_into_a_file_are_detected(tools):
     tools.run(r"open('f', 'wb').write(b'a\r\n' * 30_000 + b'b\n')")
     assert tools.write_file(path="f", content="a\r\nb\n").value["bytes_written"] == 5
@@ -99,6 +105,7 @@ def test_mixed_line_endings_far_into_a_file_are_detected(tools):
 @pytest.mark.parametrize(
     ("before", "told"), [(b"caf\xe9\n", "not UTF-8"), ("a".encode("utf-16"), "UTF-16"), ("é".encode(), None)]
 )
+@pytest.mark.few_sites
 def test_an_encoding_other_than_utf8_is_reported(tools, before, told):
     tools.put("f", before)
     notices = tools.write_file(path="f", content="é").notices
@@ -115,12 +122,14 @@ def test_an_encoding_other_than_utf8_is_reported(tools, before, told):
         ("policy.json", '{"port": ${port}}'),
     ],
 )
+@pytest.mark.few_sites
 def test_a_template_or_commented_json_replaces_a_plain_file_and_is_flagged(tools, path, content):
     tools.put(path, "{}" if path.endswith(".json") else "# plain")
     assert tools.write_file(path=path, content=content).value["lint"]["status"] == "error"
     assert tools.get(path) == content.encode()
 
 
+@pytest.mark.few_sites
 def test_broken_data_is_flagged_in_a_new_file_and_comments_do_not_excuse_it(tools):
     assert tools.write_file(path="fixture.json", content="{").value["lint"]["status"] == "error"
     tools.put("a.json", "{}")
@@ -151,6 +160,7 @@ def test_a_write_warns_only_of_a_change_that_the_session_has_not_seen(tools):
     assert warns(tools, "g")
 
 
+@pytest.mark.few_sites
 def test_a_childs_reads_and_writes_are_not_its_parents(tools):
     with closing(tools.session.delegate("helper")) as session:
         child, path = Tools(session), tools.write_file(path="f", content="plan").value["resolved_path"]
