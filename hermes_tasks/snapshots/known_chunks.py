@@ -9,13 +9,13 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 from hermes_tasks.snapshots.caches import discard_if_damaged, get_cache_path, open_cache
 from hermes_tasks.snapshots.errors import DamagedObjectError, MissingObjectError
 from hermes_tasks.snapshots.markers import (
     WHOLE_PACK,
+    ChunkSets,
     Markers,
     read_chunk_sets,
     read_markers,
@@ -34,6 +34,8 @@ ALWAYS_CHECKED_PACKS = 16
 RECHECK_SECONDS = 300
 """A writer checks that its first packs still exist, and any further one that has not been checked lately."""
 UNUSED_SECONDS = 14 * 24 * 3600
+_COMPLETE = "*"
+"""Stands for a pack in the table `condemned`, to show that the table has a step's whole list."""
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS packs (
     id INTEGER PRIMARY KEY AUTOINCREMENT, scope BLOB, pack TEXT, step INTEGER, checked REAL,
@@ -59,19 +61,25 @@ class KnownChunks:
         # A workspace of an unknown profile shares chunks with no other.
         self._scope = secrets.token_bytes(16) if profile is None else self._profile_tag
         self._path = get_cache_path(cache_folder, "chunks", store)
-        self._database = open_cache(self._path, _SCHEMA)
-        self._indexes = RecentIndexes(lambda pack: self._read_cached(pack) or read_index(store, pack))
+        self._database: sqlite3.Connection | None = None
+        self._indexes = RecentIndexes()
+        self._markers: Markers | None = None
+        self._condemned: ChunkSets | None = None
+        """The list from the store itself, if the cache did not have it."""
         self._refused: dict[str, int] = {}
         """For each pack that has been checked, the ordinals that may not be reused."""
         self._has_found_loss = False
 
-    def __del__(self) -> None:
-        if hasattr(self, "_database"):
+    def close(self) -> None:
+        """Close the cache until it is needed again."""
+        if self._database:
             self._database.close()
+            self._database = None
 
     def find(self, digest: bytes) -> str | None:
         """Return a pack from which the chunk may be reused, if one is known."""
-        query = "SELECT pack FROM chunks CROSS JOIN packs USING (id) WHERE prefix = ? AND scope = ?"
+        query = """SELECT pack FROM chunks CROSS JOIN packs USING (id) WHERE prefix = ? AND scope = ?
+            ORDER BY chunks.id DESC"""
         for (pack,) in self._query(query, _get_prefix(self._scope, digest), self._scope):
             if self.may_reuse(pack, digest):
                 return str(pack)
@@ -81,7 +89,7 @@ class KnownChunks:
         try:
             if (refused := self._refused.get(pack)) is None:
                 refused = self._refused[pack] = self._check(pack)
-            entry = None if refused == WHOLE_PACK else self._indexes.get(pack).find(digest)
+            entry = None if refused == WHOLE_PACK else self._indexes.get(pack, self._load).find(digest)
         except DamagedObjectError as error:
             if not isinstance(error, MissingObjectError):
                 report_damage(self._store, pack)
@@ -98,11 +106,9 @@ class KnownChunks:
 
     def _check(self, pack: str) -> int:
         """Make sure that the index in memory is the pack's latest, and return the chunks to refuse."""
-        markers, condemned_key = self._collection
-        if pack in markers.damaged_packs or condemned_key is None:
+        markers, refused = self._get_condemned(pack)
+        if refused == WHOLE_PACK or pack in markers.damaged_packs:
             return WHOLE_PACK
-        if (refused := self._get_condemned(pack, condemned_key)) == WHOLE_PACK:
-            return refused
         index = cached = self._read_cached(pack)
         now = time.time()
         query = "SELECT 1 FROM packs WHERE scope = ? AND pack = ? AND step = ? AND checked BETWEEN ? AND ?"
@@ -126,39 +132,27 @@ class KnownChunks:
         self._indexes.put(index)
         return refused
 
-    # The condemned chunks
-
-    @cached_property
-    def _collection(self) -> tuple[Markers, str | None]:
-        """The markers, and the name of their condemned chunks in the cache, or None if those are unknown."""
-        markers = read_markers(self._store)
-        while True:
+    def _get_condemned(self, pack: str) -> tuple[Markers, int]:
+        """Return the markers and a pack's condemned chunks. Without their list, all count as condemned."""
+        markers = self._markers = self._markers or read_markers(self._store)
+        if self._condemned is None and markers.condemning_step:
             # With the time, a store that was replaced does not pass for the one in the cache.
             name = f"{markers.step} {markers.step_time}"
-            if not markers.condemning_step or self._query(_HAS_CONDEMNED, name):
-                return markers, name
+            query = "SELECT pack, ordinals FROM condemned WHERE step = ? AND pack IN (?, ?)"
+            if _COMPLETE in (found := dict(self._query(query, name, _COMPLETE, pack))):
+                return markers, int(found.get(pack, "0"), 16)
             try:
                 self._condemned = read_chunk_sets(self._store, markers.condemning_step)
             except DamagedObjectError:
-                earlier, markers = markers, read_markers(self._store)
-                if markers.step == earlier.step:
-                    return markers, None
-                continue
-            rows = ((name, pack, hex(ordinals)) for pack, ordinals in {**self._condemned, "": 0}.items())
+                return markers, WHOLE_PACK
+            rows = ((name, it, hex(ordinals)) for it, ordinals in {**self._condemned, _COMPLETE: 0}.items())
             self._write(("DELETE FROM condemned", [()]), ("INSERT INTO condemned VALUES (?, ?, ?)", rows))
-            return markers, name
-
-    @cached_property
-    def _condemned(self) -> dict[str, int]:
-        """The list from the store itself, for when the cache lacks it or another writer has replaced it."""
-        return read_chunk_sets(self._store, self._collection[0].condemning_step)
-
-    def _get_condemned(self, pack: str, name: str) -> int:
-        query = "SELECT pack, ordinals FROM condemned WHERE step = ? AND pack IN ('', ?)"
-        rows = dict(self._query(query, name, pack))
-        return int(rows.get(pack, "0"), 16) if "" in rows else self._condemned.get(pack, 0)
+        return markers, (self._condemned or {}).get(pack, 0)
 
     # The cache
+
+    def _load(self, pack: str) -> PackIndex:
+        return self._read_cached(pack) or read_index(self._store, pack)
 
     def _read_cached(self, pack: str) -> PackIndex | None:
         query = "SELECT key, data FROM packs JOIN indexes USING (id) WHERE scope = ? AND pack = ?"
@@ -193,26 +187,27 @@ class KnownChunks:
 
     def _query(self, query: str, *values: object) -> list[Any]:
         try:
-            return self._database.execute(query, values).fetchall()
+            return self._connect().execute(query, values).fetchall()
         except sqlite3.Error as error:
             self._abandon_cache(error)
             return []
 
     def _write(self, *statements: _Statement) -> None:
         try:
-            with self._database:
+            with self._connect() as database:
                 for statement, rows in statements:
-                    self._database.executemany(statement, rows)
+                    database.executemany(statement, rows)
         except sqlite3.Error as error:
             self._abandon_cache(error)
 
+    def _connect(self) -> sqlite3.Connection:
+        self._database = self._database or open_cache(self._path, _SCHEMA)
+        return self._database
+
     def _abandon_cache(self, error: sqlite3.Error) -> None:
-        self._database.close()
+        self.close()
         discard_if_damaged(self._path, error)
         self._database = open_cache(None, _SCHEMA)
-
-
-_HAS_CONDEMNED = "SELECT 1 FROM condemned WHERE step = ? AND pack = ''"
 
 
 def _get_prefix(scope: bytes, digest: bytes) -> int:

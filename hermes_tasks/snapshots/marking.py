@@ -41,7 +41,7 @@ class NeedsReader:
         self._survey = survey
         self._cache = survey.cache
         self._reader = PackReader(survey.store)
-        self._indexes = RecentIndexes(self._read_index)
+        self._indexes = RecentIndexes()
 
     def read(self, trees: Iterable[Tree]) -> Needs:
         by_name = {f"tree {tree.manifest.pack} {tree.manifest.hash}": tree for tree in trees}
@@ -57,7 +57,7 @@ class NeedsReader:
         for pack, ordinals in needs.chunks.items():
             try:
                 needs.stored_bytes += sum(
-                    it.length for it in self._indexes.get(pack) if ordinals >> it.ordinal & 1
+                    it.length for it in self._get_index(pack) if ordinals >> it.ordinal & 1
                 )
             except DamagedObjectError as error:
                 needs.damaged.append(error)
@@ -69,7 +69,7 @@ class NeedsReader:
         """Return a pack's profile tag and the ordinals that it has, or raise `DamagedObjectError`."""
         name = _name_pack("contents", pack)
         if not (cached := self._cache.get(name)):
-            index = self._indexes.get(pack.id)
+            index = self._get_index(pack.id)
             ordinals = index.ordinals
             cached = index.profile_tag + ordinals.to_bytes(ordinals.bit_length() // 8 + 1)
             self._cache.put(name, cached)
@@ -85,7 +85,7 @@ class NeedsReader:
             return get_profile_tag(session.profile)
         for tree in session.trees:
             with suppress(DamagedObjectError):
-                if (tag := self._indexes.get(tree.manifest.pack).profile_tag) != NO_PROFILE:
+                if (tag := self._get_index(tree.manifest.pack).profile_tag) != NO_PROFILE:
                     return tag
         return NO_PROFILE
 
@@ -99,7 +99,7 @@ class NeedsReader:
             for ref in iter_chunk_refs(self._reader, tree):
                 if ref.pack not in damaged:
                     try:
-                        entry = self._indexes.get(ref.pack).require(bytes.fromhex(ref.hash))
+                        entry = self._get_index(ref.pack).require(bytes.fromhex(ref.hash))
                         chunks[ref.pack] |= 1 << entry.ordinal
                     except DamagedObjectError as error:
                         damaged[ref.pack], chunks[ref.pack] = error, WHOLE_PACK
@@ -110,6 +110,9 @@ class NeedsReader:
         if not damaged:
             self._cache.put(name, encode_chunk_sets(chunks))
         return chunks
+
+    def _get_index(self, pack: str) -> PackIndex:
+        return self._indexes.get(pack, self._read_index)
 
     def _read_index(self, pack_id: str) -> PackIndex:
         if not (pack := self._survey.get_pack(pack_id)):

@@ -114,20 +114,19 @@ class PackBuilder:
 
 
 class RecentIndexes:
-    """Keeps the indexes that were used last in memory, and gets any other from `load`."""
+    """Keeps the indexes that were used last in memory."""
 
-    def __init__(self, load: Callable[[str], PackIndex]) -> None:
-        self._load = load
+    def __init__(self) -> None:
         self._indexes: OrderedDict[str, PackIndex] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
-    def get(self, pack: str) -> PackIndex:
+    def get(self, pack: str, load: Callable[[str], PackIndex]) -> PackIndex:
         with self._lock:
             if index := self._indexes.get(pack):
                 self._indexes.move_to_end(pack)
                 return index
-        return self.put(self._load(pack))
+        return self.put(load(pack))
 
     def put(self, index: PackIndex) -> PackIndex:
         with self._lock:

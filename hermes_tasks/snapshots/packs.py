@@ -88,6 +88,7 @@ class PackWriter:
         if len(self._open):
             self._start_upload()
         self._finish_upload()
+        self._known.close()
 
     def _find_pending(self, digest: bytes) -> str | None:
         if digest in self._open:
@@ -129,7 +130,7 @@ class PackReader:
 
     def __init__(self, snapshot_store: SnapshotStore) -> None:
         self._store = snapshot_store
-        self._indexes = RecentIndexes(self._read_index)
+        self._indexes = RecentIndexes()
         self._decompressor = zstandard.ZstdDecompressor()
 
     def read(self, ref: ChunkRef) -> bytes:
@@ -162,7 +163,7 @@ class PackReader:
                 if ref.pack not in indexes:
                     group = list(islice(packs, 2 * PARALLEL_REQUESTS))
                     load = executor.map if len(group) > 1 else map
-                    indexes.update(zip(group, load(self._indexes.get, group), strict=True))
+                    indexes.update(zip(group, load(self._get_index, group), strict=True))
                 index = indexes[ref.pack]
                 chunks.append(_Chunk(index, index.require(bytes.fromhex(ref.hash))))
                 size += chunks[-1].entry.length
@@ -197,6 +198,9 @@ class PackReader:
                 (index.pack, it.ordinal): (index.key, data[it.offset - start : it.offset - start + it.length])
                 for it in entries
             }
+
+    def _get_index(self, pack: str) -> PackIndex:
+        return self._indexes.get(pack, self._read_index)
 
     def _read_index(self, pack: str) -> PackIndex:
         try:
