@@ -162,13 +162,15 @@ def test_a_damaged_pack_is_named_and_the_session_does_not_start_empty(fleet, sto
 @on("docker")
 def test_a_session_keeps_its_files_when_its_profile_moves(site_fleet, site, timings):
     timings(save_delay=600)
-    worker = site_fleet.worker(store=site_fleet.folder / "store", pool={"backends": ["docker", "local"]})
+    worker = site_fleet.worker(
+        store=site_fleet.folder / "store", pool={"backends": ["docker", "local"]}, profiles=profile()
+    )
     tools = Tools(site_fleet.client().session("s"))
     tools.sh("mkdir d; cd d; echo text > a; echo home > ~/h; export KEPT=yes")
     for terminal in ({"backend": "local", "confine": None}, {}):
         site.write_config(worker.config, profile(**terminal))
         result = tools.terminal(command="echo more >> a; cat ~/h; echo $KEPT")
         assert result.value["output"] == "home\nyes"
-        assert "files are kept" in " ".join(result.notices), (terminal, result)
+        assert "files are kept" in result.notices[0]
     assert tools.sh("cat a") == "text\nmore\nmore"
     assert tools.session.snapshots() == []
