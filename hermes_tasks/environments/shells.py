@@ -79,7 +79,7 @@ def import_shells(
         connection: The connection to the guest.
         shells: What `export_shells` returned.
         cancel_scope: Stops the requests. Reading the start-up files can take 20 s.
-        keep_existing: Whether a session that already has a shell here keeps it.
+        keep_existing: Whether a shell that is in use keeps its directory and whatever it has changed.
         trees: The contents that `shells` belongs to. The paths of its trees are made to work again.
         has_new_files: Whether files were restored. An unused guest then reads its start-up files again.
         link_folders: The backend's method of that name, bound to this environment.

@@ -1,5 +1,7 @@
 """Binds an approval to what the approver was shown, so that any worker can check it however much later."""
 
+from pydantic import Field
+
 from hermes_tasks.catalog.tool import Tool
 from hermes_tasks.common.text import shorten
 from hermes_tasks.execution.call_state import CallState, unique_reasons
@@ -9,6 +11,7 @@ from hermes_tasks.model.reasons import tool_changed_error
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.policy.calls import AcceptedCall
 from hermes_tasks.policy.findings import Finding, digest
+from hermes_tasks.store.environments import Checkout
 from hermes_tasks.tools.context import ToolContext
 from hermes_tasks.toolsets.names import BASIC_TOOLSETS
 
@@ -19,6 +22,8 @@ class _ShellStateReply(Message):
     cwd: str
     changes: str
     """A digest of what commands have done to the variables, functions and aliases. It is empty if nothing."""
+    loads: int = Field(ge=0, lt=2**31)
+    """How often a saved state has been loaded into the shell while it was in use, as by a restore."""
     workspace_is_empty: bool
 
 
@@ -27,6 +32,7 @@ class BoundEnvironment(Message):
 
     id: str
     shell_changes: str
+    shell_loads: int = 0
     files_at: str | None
     """The place of the workspace, if that had any files."""
 
@@ -58,7 +64,20 @@ class ApprovalBinding(ProposalBinding):
         """Raise `CallFailedError` unless the call would run in the directory and on the files approved."""
         if self.environment and state.context.environment().record.id != self.environment.id:
             self._check_replacement(state, self.environment)
+        elif self.environment:
+            self._check_same_environment(state.context, self.environment)
         elif self.cwd and state.fetch_cwd() != self.cwd:
+            raise tool_changed_error(started=False)
+
+    def _check_same_environment(self, context: ToolContext, bound: BoundEnvironment) -> None:
+        shell = context.request("shell_state", {"return_to": None}, _ShellStateReply, is_repeatable=True)
+        if shell.loads != bound.shell_loads:
+            message = (
+                "The call was approved, but the session's files or variables were restored while it waited. "
+                "Nothing was run. Check that the call is still right, and make it again."
+            )
+            raise CallFailedError("tool_unavailable", message, started=False)
+        if self.cwd and shell.cwd != self.cwd:
             raise tool_changed_error(started=False)
 
     def _check_replacement(self, state: CallState, bound: BoundEnvironment) -> None:
@@ -66,8 +85,11 @@ class ApprovalBinding(ProposalBinding):
         context, record = state.context, state.context.environment().record
         return_to = None if bound.shell_changes else self.cwd
         shell = context.request("shell_state", {"return_to": return_to}, _ShellStateReply, is_repeatable=True)
-        has_files = record.persistent and record.place == bound.files_at and not shell.workspace_is_empty
-        if bound.files_at and not has_files:
+        checkout = record.checkout or Checkout()
+        has_files = checkout.has_restored_files or (record.persistent and record.place == bound.files_at)
+        if bound.files_at and (
+            shell.workspace_is_empty or not has_files or checkout.missing_since is not None
+        ):
             difference = "does not have the same files"
         elif state.name in _SHELL_TOOLS and shell.changes != bound.shell_changes:
             difference = "does not have the same variables, functions and aliases"
@@ -112,6 +134,7 @@ def _bind_environment(context: ToolContext, tool: Tool[ToolContext]) -> BoundEnv
     return BoundEnvironment(
         id=record.id,
         shell_changes=shorten(shell.changes, 100) if tool.name in _SHELL_TOOLS else "",
+        shell_loads=shell.loads,
         files_at=None if shell.workspace_is_empty else record.place,
     )
 

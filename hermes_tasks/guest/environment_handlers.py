@@ -43,6 +43,7 @@ class EnvironmentHandlers:
         request.done(
             cwd=shell.cwd([], peek=True),
             changes=shell.digest_changes(self._sessions.initial_shell),
+            loads=shell.loads,
             workspace_is_empty=is_workspace_empty(self._settings),
         )
 

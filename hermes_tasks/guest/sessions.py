@@ -90,16 +90,19 @@ class SessionTable:
         return {self._get_saved_name(ref): session.shell for ref, session in self._sessions.items()}
 
     def load_changes(self, saved: dict[str, dict[str, Any]], *, keep_existing: bool) -> None:
-        """Give each shell its saved changes in place of its own, now or when its session first comes."""
-        shells = self.get_shells()
-        if keep_existing:
-            self.unused_changes = {
-                name: it for name, it in {**saved, **self.unused_changes}.items() if name not in shells
-            }
-            return
-        self.unused_changes = dict(saved)
-        for name, shell in shells.items():
-            shell.reset(self.initial_shell)
+        """Give each shell its saved changes, now or when its session first comes.
+
+        They replace a shell's own changes. With `keep_existing` they fill in what it has not changed.
+        """
+        from .shell_changes import drop_overridden
+
+        self.unused_changes = {**saved, **self.unused_changes} if keep_existing else dict(saved)
+        for name, shell in self.get_shells().items():
+            shell.loads += 1
+            if not keep_existing:
+                shell.reset(self.initial_shell)
+            elif changes := self.unused_changes.get(name):
+                self.unused_changes[name] = drop_overridden(changes, shell, self.initial_shell)
             self._apply_unused_changes(name, shell)
 
     def __contains__(self, session_ref: str) -> bool:

@@ -69,11 +69,11 @@ def describe(shell: ShellState, initial: ShellState, configured: dict[str, str],
 
 
 def apply(changes: Changes, shell: ShellState, configured: dict[str, str]) -> None:
-    """Apply `changes`, which have passed `validate`, to a shell that no command has changed yet."""
+    """Apply `changes`, which have passed `validate`, to a shell that has the initial state of each."""
     configured = {**configured, **shell.session_variables}
     search_path = shell.variables.get("PATH", "")
     search_path = search_path if needs_no_quotes(search_path) else os.defpath
-    shell.directory = changes.get("cwd", shell.workspace)
+    shell.directory = changes.get("cwd", shell.directory)
     variables: dict[str, str | None] = {}
     for name, change in changes.get("variables", {}).items():
         if "value" not in change:
@@ -91,6 +91,20 @@ def apply(changes: Changes, shell: ShellState, configured: dict[str, str]) -> No
             f"{listed} could not be brought back: a save keeps {MAX_BYTES >> 10} KiB of variables, functions "
             "and aliases."
         )
+
+
+def drop_overridden(changes: Changes, shell: ShellState, initial: ShellState) -> Changes:
+    """Return `changes` without the directory, and without whatever commands have changed in `shell`."""
+    base = {**initial.variables, **shell.session_variables}
+    defined = {(kind, name) for kind, name, _ in _compare_definitions(shell, initial, base)}
+    variables = changes.get("variables", {})
+    return {
+        "variables": {
+            name: it for name, it in variables.items() if shell.variables.get(name) == base.get(name)
+        },
+        "definitions": [it for it in changes.get("definitions", []) if tuple(it[:2]) not in defined],
+        "too_large": changes.get("too_large", []),
+    }
 
 
 def validate(changes: Any) -> None:

@@ -113,6 +113,8 @@ class ShellState:
         """The session's `env`, as last applied."""
         self.directory = workspace
         """The working directory, which may be gone. `cwd` checks that."""
+        self.loads = 0
+        """How often a saved state has been loaded into this shell while it was in use."""
         self._bash = which("bash", variables.get("PATH", "") + ":/bin:/usr/bin")
 
     def copy(self, workspace: str) -> ShellState:
@@ -163,11 +165,12 @@ class ShellState:
             "session_variables": self.session_variables,
             "definitions": self.definitions,
             "startup_notices": self.startup_notices,
+            "loads": self.loads,
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.directory, self.variables = saved["cwd"], saved["variables"]
-        self.session_variables = saved["session_variables"]
+        self.session_variables, self.loads = saved["session_variables"], saved["loads"]
         self.definitions, self.startup_notices = saved["definitions"], saved["startup_notices"]
 
     def start_state(self, *, pty: bool) -> StartState:

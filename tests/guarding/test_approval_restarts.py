@@ -175,10 +175,10 @@ def test_it_keeps_its_environment_past_the_lifetime_and_the_maximum_age_unless_t
         tools.sh("mkdir project; cd project; export COLOUR=red")
         calls[tools] = waiting(tools)
     calls[cancelled].cancel()
-    eventually(lambda: used.sh("echo $COLOUR") == "", "the used environment to reach its maximum age")
+    eventually(lambda: used.terminal(command="true").notices, "the used environment to reach its maximum age")
     eventually(lambda: cancelled.session.id not in str(fleet.environments()), "an environment to expire")
     assert approved(client, calls[kept]).value["output"] == "project red"
-    assert approved(client, calls[used]).error.code == "tool_unavailable"
+    assert approved(client, calls[used]).value["output"] == "project red"  # they came back unchanged
 
 
 def test_in_a_new_environment_it_does_what_was_approved_or_nothing(fleet):

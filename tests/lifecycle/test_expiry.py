@@ -30,7 +30,7 @@ def test_an_idle_environment_expires_and_its_files_stay(fleet, site):
     tools.sh("touch kept; export A=1")
     eventually(lambda: not (fleet.environments() or site.environments(fleet)), "it to expire")
     result = tools.terminal(command='ls; echo "[$A]"')
-    assert result.value["output"] == "kept\n[]"
+    assert result.value["output"] == "kept\n[1]"
     assert ("expired" in result.notices[0], "files are kept" in result.notices[0]) == (True, True)
 
 

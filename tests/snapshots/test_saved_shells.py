@@ -95,15 +95,16 @@ def test_each_child_gets_only_its_own_and_a_fork_only_the_roots(guests):
 
 def test_importing_replaces_a_live_shell_unless_told_to_keep_it(guests):
     guest = guests.start()
-    guest.run("mkdir a; cd a; export A=1", env={"GIVEN": "x"})
+    guest.run("mkdir a; cd a; export A=1 C=1; f() { echo 1; }; g() { echo 1; }", env={"GIVEN": "x"})
     guest.run("export A=child", session=CHILD)
     shells = guest.export().shells
     guest.ask("close_sessions", shells=[CHILD])
-    guest.run("cd /; export A=2 B=2; f() { :; }")
+    guest.run("cd /; export A=2 B=2; unset C; unset -f g; f() { echo 2; }; h() { :; }")
     guest.load(shells, keep_existing=True)
-    assert (guest.run("echo $A$B $PWD"), guest.run("echo $A", session=CHILD)) == ("22 /", "child")
+    assert guest.run("echo $A$B$C $(f)$(g) $PWD") == "221 21 /"
+    assert guest.run("echo $A", session=CHILD) == "child"
     guest.load(shells)
-    assert guest.run("echo $A$B $GIVEN ${PWD##*/} $(type -t f); rmdir $PWD") == "1 x a"
+    assert guest.run("echo $A$B $GIVEN ${PWD##*/} $(f) $(type -t h); rmdir $PWD") == "1 x a 1"
     guest.load(shells)
     guest.run("true")
     assert "/a is gone or closed" in guest.notices[0]
