@@ -21,7 +21,7 @@ from hermes_tasks.model.result import DROPPED_NOTICE, Result, is_output_dropped
 from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, CheckResult
 from hermes_tasks.store.archive import GAP_NOTICE
 
-_LONG_FIELDS = ("text", "reason", "refused", "store_id")
+_LONG_FIELDS = ("text", "reason", "refused", "store_id", "unmoved")
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
@@ -112,6 +112,10 @@ def print_status(sections: dict[str, Any]) -> None:
         click.echo(f"\n{STRANDED_FIX}")
     for store in (it for it in sections["stores"] if it["reason"]):
         click.echo(f"\nThe store of {store['worker']} is {store['state']}. {shorten(store['reason'], 1000)}.")
+    for store in (it for it in sections["stores"] if it["unmoved"]):
+        click.echo(
+            f"\n{store['worker']} has yet to move {store['unmoved']:,} sessions from its default store."
+        )
     for request in sections["approvals"]:
         click.echo(f"\n{request['id']}: {request['text']}")
     for source in sections["sources"]:

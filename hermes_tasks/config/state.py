@@ -5,7 +5,7 @@ import secrets
 import stat
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PosixPath
 
 from hermes_tasks.model.errors import ConfigError
 
@@ -61,6 +61,19 @@ class StateFolder:
             path /= part
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
         return path
+
+
+class MountedFolder(PosixPath):
+    """The resolved path of a folder on a mount that may hang. These methods answer without touching it."""
+
+    def resolve(self, strict: bool = False) -> "MountedFolder":
+        return self
+
+    def exists(self, **_options: bool) -> bool:
+        return True
+
+    def is_dir(self, **_options: bool) -> bool:
+        return True
 
 
 def _read_or_create_id(file: Path) -> str:

@@ -1,6 +1,8 @@
 """Starts a guest through a backend."""
 
+import logging
 import secrets
+from collections.abc import Collection
 
 from hermes_tasks.backends.base import Backend, BackendError, Spec
 from hermes_tasks.config.settings import ProfileSettings
@@ -9,11 +11,17 @@ from hermes_tasks.environments.guest_connection import GuestConnection, short_de
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.result import CallFailedError, Message
 
+logger = logging.getLogger(__name__)
+
 
 class GuestLauncher:
     """Starts a guest and connects to it, for a session or for the warm pool. It writes nothing to Redis."""
 
-    def __init__(self, broker: BrokerAddress, connector: GuestConnector) -> None:
+    def __init__(
+        self, broker: BrokerAddress, connector: GuestConnector, store_secrets: Collection[str]
+    ) -> None:
+        self._store_secrets = store_secrets
+        self._warned: set[str] = set()
         self._broker = broker
         self._connector = connector
 
@@ -21,6 +29,11 @@ class GuestLauncher:
         """Return the spec of an environment that has no session, and that exits when its stream closes."""
         # A command that knew the broker's address or password could reach other sessions' records.
         variables = {name: it for name, it in settings.variables.items() if not self._broker.appears_in(it)}
+        for name in [name for name, it in variables.items() if self._has_store_secret(it)]:
+            del variables[name]
+            if name not in self._warned:
+                self._warned.add(name)
+                logger.warning("No command is given %s, since it holds a key of the store.", name)
         return Spec(
             id=environment_id,
             workspace=environment_id,
@@ -31,6 +44,10 @@ class GuestLauncher:
             linger_seconds=0,
             secret_variables=settings.profile.security.secret_variables,
         )
+
+    def _has_store_secret(self, value: str) -> bool:
+        # A short key, as a test server may have, could be part of any value.
+        return any(it in value if len(it) >= 8 else it == value for it in self._store_secrets)
 
     def launch(
         self, backend: Backend, spec: Spec, settings: ProfileSettings, fencing_token: int

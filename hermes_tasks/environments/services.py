@@ -26,6 +26,7 @@ from hermes_tasks.environments.trees import TreeTransfers
 from hermes_tasks.environments.warm_pool import WarmPool
 from hermes_tasks.environments.workspaces import WorkspaceMaintenance
 from hermes_tasks.snapshots.health import WorkerStore
+from hermes_tasks.snapshots.location import get_secrets
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentStore
 from hermes_tasks.store.heads import HeadRecords
@@ -60,7 +61,7 @@ class EnvironmentServices:
         # Starting a guest, connecting to it, and assigning it to a session.
         process_events = ProcessEventWriter(store)
         connector = GuestConnector(provider, process_events)
-        launcher = GuestLauncher(store.address, connector)
+        launcher = GuestLauncher(store.address, connector, get_secrets(worker_store.snapshot_store.location))
         self.warm_pool = WarmPool(provider, records, launcher)
         checkouts = Checkouts(self.heads, self.trees, worker_store)
         self.provisioner = Provisioner(

@@ -43,7 +43,7 @@ class PathGuard:
         # The worker's folders are blocked, except for the session's own folders inside them.
         self._worker_folders = [
             (own, tuple(it for it in (self._workspace, *private) if it.startswith(own) and it != own))
-            for own in map(_real_folder, rules["own"])
+            for own in (it if it.endswith("/") else _real_folder(it) for it in rules["own"])
         ]
         mounts: dict[str, str | None] = dict.fromkeys([*private, self._workspace] if is_own else private)
         mounts.update((_real_folder(inside), os.path.join(host, "")) for inside, host in rules["host_paths"])

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hermes_tasks.config.state import MountedFolder
 from hermes_tasks.config.terminal import Terminal
 
 SYSTEM = r"^(/private)?/(etc|boot|sys|proc/sys|(usr/)?lib/systemd|usr/local/etc|var/spool/cron)(/|$)"
@@ -66,13 +67,14 @@ def _host_paths(terminal: Terminal) -> list[tuple[str, str]]:
 
 
 def _realpath(path: str | Path) -> str:
-    return os.path.realpath(os.path.expanduser(path))
+    return str(path) if isinstance(path, MountedFolder) else os.path.realpath(os.path.expanduser(path))
 
 
 def paths_in_environment(terminal: Terminal, own: Iterable[Path]) -> list[str]:
     """Return the paths at which the worker's `own` files and its SSH key appear inside the environment."""
     key = [Path(terminal.ssh_key)] if terminal.ssh_key else []
-    paths = [_realpath(it) for it in (*own, *key)]
+    # With a slash at its end, the guest does not resolve a path again.
+    paths = [_realpath(it) + "/" * isinstance(it, MountedFolder) for it in (*own, *key)]
     if terminal.backend in ("local", "ssh"):  # an SSH host may be this very machine
         return paths
     mounts = terminal.host_mounts if terminal.backend == "docker" else []

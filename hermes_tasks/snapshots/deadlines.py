@@ -1,10 +1,9 @@
 """Puts a time limit on calls that cannot be interrupted, such as system calls on a mount that hangs."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
+from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.snapshots.errors import StoreUnavailableError
 
 MAX_ABANDONED_THREADS = 8
@@ -26,16 +25,7 @@ class DeadlineRunner:
         """Return the function's result, or raise `StoreUnavailableError` after `timeout` seconds."""
         if len(self._abandoned) >= MAX_ABANDONED_THREADS:
             raise StoreUnavailableError(TOO_SLOW)
-        future: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-
-        # A pool's threads would be joined when the process exits.
-        threading.Thread(target=work, name="store-request", daemon=True).start()
+        future = run_in_thread("store-request", function)
         try:
             future.exception(timeout)
         except TimeoutError:

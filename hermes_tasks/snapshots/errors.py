@@ -16,6 +16,10 @@ class StoreFullError(StoreUnavailableError):
         super().__init__(message)
 
 
+class StoreBusyError(StoreUnavailableError):
+    """One session's records cannot be read yet. The store itself may be well."""
+
+
 class BadLocationError(StoreUnavailableError):
     """The location cannot hold a store, as when it names a file or a bucket that does not exist."""
 

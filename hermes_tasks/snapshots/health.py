@@ -7,7 +7,6 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,10 +18,12 @@ from hermes_tasks.snapshots.errors import (
     DamagedObjectError,
     NewerStoreError,
     SnapshotStoreError,
+    StoreBusyError,
     StoreFullError,
     StoreUnavailableError,
 )
 from hermes_tasks.snapshots.location import parse_location
+from hermes_tasks.snapshots.remembered import RememberedId
 from hermes_tasks.snapshots.store import SnapshotStore
 
 RETRY_INTERVAL = 2
@@ -56,20 +57,25 @@ class WorkerStore:
         self.on_change: Callable[[], None] = lambda: None
         """Called in the background thread when `id` has changed."""
         self.state = state
-        self._id_file = state.path / "store-ids" / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
-        self._stored_id = self._recall_id()
+        self.unmoved_sessions = 0
+        """How many sessions are still to be moved here from the default store."""
+        self._remembered = RememberedId(state.path, location)
+        self._stored_id = self._remembered.read() if given else None
         self._first_error: Exception | None = None
         self._has_probed = threading.Event()
         self._probe_due = threading.Event()
+        self._is_closed = False
+        self._reports = 0
+        self._thread = threading.Thread(target=self._run_probes, name="store-probe", daemon=True)
 
     @property
     def id(self) -> str | None:
         """Equal for the workers that see the same records. None until the store has answered once."""
         if self._stored_id is None:
             return None
-        # A copy of a state folder that was given a new id has a store of its own too.
-        parts = (self._stored_id, self.snapshot_store.namespace, "" if self.is_shared else self.state.id)
-        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+        return compute_id(
+            self._stored_id, self.snapshot_store.namespace, "" if self.is_shared else self.state.id
+        )
 
     @property
     def is_available(self) -> bool:
@@ -82,7 +88,13 @@ class WorkerStore:
         return self.state.folder("store-cache", self.id or "unknown")
 
     def start(self) -> None:
-        threading.Thread(target=self._run_probes, name="store-probe", daemon=True).start()
+        self._thread.start()
+
+    def close(self) -> None:
+        """Stop probing, and wait for a probe that is under way."""
+        self._is_closed = True
+        self._probe_due.set()
+        self._thread.join()
 
     def wait_for_probe(self, timeout: float) -> None:
         """Wait for the first probe. Raise `ConfigError` if it shows that waiting longer cannot help."""
@@ -95,8 +107,13 @@ class WorkerStore:
 
     def report_failure(self, error: BaseException) -> None:
         """Take note of a failed request. An error that says nothing of the store's health is ignored."""
-        if isinstance(error, StoreUnavailableError):
-            self._set_health(_diagnose(error))
+        if not isinstance(error, StoreUnavailableError) or isinstance(error, StoreBusyError):
+            return
+        if (
+            health := _diagnose(error)
+        ).state != self.health.state:  # otherwise a probe knows the reason better
+            self._reports += 1
+            self._set_health(health)
             self._probe_due.set()
 
     def report_success(self) -> None:
@@ -116,9 +133,10 @@ class WorkerStore:
 
     def _run_probes(self) -> None:
         announced, cleaned_at = self.id, -float("inf")
-        while True:
-            self._probe_due.clear()
-            self._set_health(self._measure_health())
+        while not self._is_closed:
+            reports, health = self._reports, self._measure_health()
+            if reports == self._reports:  # a failure that was reported meanwhile is the later news
+                self._set_health(health)
             self._has_probed.set()
             try:
                 if announced != self.id:
@@ -130,6 +148,7 @@ class WorkerStore:
             except Exception as error:
                 logger.warning("Upkeep of the store failed: %s", error)
             self._wait_until_due()
+            self._probe_due.clear()
 
     def _measure_health(self) -> StoreHealth:
         started, was_full = time.monotonic(), self._is_full
@@ -161,23 +180,21 @@ class WorkerStore:
             logger.warning("The store %s is %s. %s.", location, health.state, health.reason)
 
     def _check_id(self) -> None:
-        known = self._recall_id()
-        found = self.snapshot_store.read_id() if known else self.snapshot_store.initialize()
-        if known and found != known:
-            raise StoreUnavailableError(
-                f"It {'holds another store' if found else 'is empty'}, as when a mount is missing. If the "
-                f"earlier store is gone for good, delete {self._id_file} on each worker"
-            )
-        if self.is_shared and not known:
-            temporary = self.state.folder("store-ids") / f"new.{secrets.token_hex(8)}"
-            temporary.write_text(f"{found}\n", encoding="ascii")
-            temporary.rename(self._id_file)
+        if self.is_shared and self._remembered.read():
+            self._remembered.check(found := self.snapshot_store.read_id())
+        else:
+            found = self.snapshot_store.initialize()
+            if self.is_shared:
+                self._remembered.write(found)
         self._stored_id = found
 
-    def _recall_id(self) -> str | None:
-        with suppress(FileNotFoundError):
-            return (self._id_file.read_text(encoding="ascii").strip() or None) if self.is_shared else None
-        return None
+
+def compute_id(stored_id: str, namespace: str, state_id: str) -> str:
+    """Return the id under which Redis knows a store. `state_id` is empty for a shared one.
+
+    A copy of a state folder that was given a new id thus has a default store of its own too.
+    """
+    return hashlib.sha256(f"{stored_id} {namespace} {state_id}".encode()).hexdigest()[:32]
 
 
 def write_and_read(snapshot_store: SnapshotStore, size: int = PROBE_BYTES) -> None:

@@ -2,13 +2,19 @@
 
 import os
 import re
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from hermes_tasks.config.state import MountedFolder
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.model.errors import ConfigError
+from hermes_tasks.snapshots.deadlines import DeadlineRunner
+from hermes_tasks.snapshots.errors import StoreUnavailableError
 
 S3_SCHEME = "s3://"
+RESOLVE_TIMEOUT = 3
 _BUCKET_AND_PREFIX = re.compile(r"[A-Za-z0-9][\w.-]{1,254}(/[\w=+-][\w.=+-]*)*", re.ASCII)
 SECRET_VARIABLES = (
     "AWS_ACCESS_KEY_ID",
@@ -66,5 +72,7 @@ def get_secrets(location: str) -> dict[str, str]:
 def get_private_paths(location: str) -> tuple[Path, ...]:
     """Return what sessions must not read: a store's folder, or the files that hold its credentials."""
     if not is_s3(location):
-        return (Path(location),)
+        with suppress(StoreUnavailableError):
+            location = DeadlineRunner().run(partial(os.path.realpath, location), RESOLVE_TIMEOUT)
+        return (MountedFolder(location),)
     return tuple(Path(os.environ[name]).absolute() for name in _SECRET_FILE_VARIABLES if os.environ.get(name))

@@ -49,6 +49,8 @@ class SnapshotStore:
         self.namespace = namespace
         self.recall_deletion_time: Callable[[str], float | None] = lambda root: None
         """A worker sets this to tell of deletions that the store may not have been told of yet."""
+        self.before_reading: Callable[[str], None] = lambda root: None
+        """A worker sets this to wait for a session's records that are on their way from another store."""
 
     @cached_property
     def bucket(self) -> Bucket:
@@ -97,6 +99,7 @@ class SnapshotStore:
 
     def read_head(self, root: str) -> Head | None:
         """Return a session's head. If that is damaged, raise `DamagedObjectError`."""
+        self.before_reading(root)
         missing: set[int] = set()
         while generations := self.list_generations(root):
             deleted_at = self.read_deletion_time(root)
@@ -142,6 +145,7 @@ class SnapshotStore:
         return listing.records
 
     def read_snapshots(self, root: str) -> SnapshotListing:
+        self.before_reading(root)
         records, damaged = [], []
         for info in self.bucket.list(self.key("sessions", root, "snapshots")):
             try:
@@ -158,6 +162,7 @@ class SnapshotStore:
         """Return the snapshot with this id, which may be any text, or None if there is none."""
         if not _SNAPSHOT_ID.fullmatch(snapshot_id):
             return None
+        self.before_reading(root)
         try:
             record = self.read_record(self._snapshot_key(root, snapshot_id), SnapshotRecord)
         except MissingObjectError:
@@ -218,15 +223,10 @@ class SnapshotStore:
         """Yield each of a session's records with its time, or with None if it is damaged."""
         for info in tuple(self.bucket.list(self.key("sessions", root))):
             try:
-                is_head = info.key.split("/")[-2] == "heads"
-                yield (
-                    info,
-                    (
-                        self.read_record(info.key, Head)
-                        if is_head
-                        else self.read_record(info.key, SnapshotRecord)
-                    ).time,
-                )
+                if info.key.split("/")[-2] == "heads":
+                    yield info, self.read_record(info.key, Head).time
+                else:
+                    yield info, self.read_record(info.key, SnapshotRecord).time
             except MissingObjectError:
                 continue
             except DamagedObjectError:

@@ -91,6 +91,10 @@ class HeadRecords:
     def record_snapshots(self, root: str, store_id: str, retention_seconds: float) -> None:
         self._store.run("record_snapshots", root=root, store_id=store_id, retention_seconds=retention_seconds)
 
+    def record_move(self, root: str, old_store_id: str, new_store_id: str) -> None:
+        """Record that what one snapshot store had of the session is now in another."""
+        self._store.run("record_store_move", root=root, old_store=old_store_id, new_store=new_store_id)
+
     def forget(self, root: str, store_id: str) -> None:
         """Record that a snapshot store no longer has anything of the session's."""
         self._store.run("forget_head", root=root, store_id=store_id)

@@ -74,6 +74,8 @@ class StoreStatus(Message):
     failures: int = 0
     unsaved: int = 0
     oldest_unsaved_seconds: int = 0
+    unmoved: int = 0
+    """The sessions that have yet to be moved from the worker's default store."""
 
 
 class Heartbeat(NamedTuple):

@@ -61,7 +61,7 @@ def _clean_up_and_exit(worker: Worker, is_temporary: bool) -> None:
     while worker.active_calls.claimed and time.monotonic() < deadline:
         time.sleep(0.01)
     worker.environments.warm_pool.close()
-    if not is_temporary:
+    if worker.worker_store.is_shared or not is_temporary:
         deadline = time.monotonic() + SAVE_TIMEOUT
         worker.environments.saver.save_all(lambda: time.monotonic() > deadline)
     created = dict(worker.environments.provisioner.created)

@@ -53,6 +53,7 @@ from hermes_tasks.worker.queue_selector import QueueSelector
 from hermes_tasks.worker.reconciliation import CallReconciler
 from hermes_tasks.worker.revokes import RevokeListener
 from hermes_tasks.worker.store_deletions import StoreDeletions
+from hermes_tasks.worker.store_move import StoreMove
 
 FIRST_PROBE_TIMEOUT = 5
 logger = logging.getLogger(__name__)
@@ -124,6 +125,9 @@ class Worker:
         self.environments = EnvironmentServices(
             self.store, self._get_lease_id, self._places, self.worker_store, linger=not embedded
         )
+        self._store_move = StoreMove(
+            self.store, self.environments.heads.records, self.worker_store, namespace
+        )
         self.active_calls = ActiveCalls()
         interrupt_read = partial(workers.wake, self.store, self.identity.queue)
         self._queue_selector = QueueSelector(address.namespace, self.identity.queue, interrupt_read)
@@ -134,6 +138,7 @@ class Worker:
         `on_signal` replaces the graceful shutdown. It runs in its own thread, and must end the process.
         """
         jobs.fork_server.start()
+        self._store_move.start()
         with ExitStack() as cleanup:
             self._join_fleet(cleanup)
             cleanup.callback(self.environments.lifecycle.detach_all)
@@ -201,8 +206,17 @@ class Worker:
     # Serving
 
     def get_store_status(self) -> StoreStatus:
-        state, reason = self.worker_store.health
-        return StoreStatus(location=self.worker_store.snapshot_store.location, state=state, reason=reason)
+        (state, reason), saver = self.worker_store.health, self.environments.saver.status()
+        return StoreStatus(
+            location=self.worker_store.snapshot_store.location,
+            state=state,
+            reason=reason,
+            saves=saver.saves,
+            failures=saver.failures,
+            unsaved=saver.unsaved,
+            oldest_unsaved_seconds=round(saver.oldest_unsaved_seconds),
+            unmoved=self.worker_store.unmoved_sessions,
+        )
 
     def _get_lease_id(self) -> str:
         assert self.lease is not None

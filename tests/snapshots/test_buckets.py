@@ -25,7 +25,7 @@ from support.seaweed import needs_s3
 from support.waiting import eventually
 
 
-class Crash(BaseException):
+class CrashError(Exception):
     pass
 
 
@@ -124,7 +124,7 @@ def test_a_crash_at_any_step_leaves_the_whole_object_or_none(tmp_path, monkeypat
         def call(*arguments, **options):
             steps.append(function)
             if len(steps) > limit:  # nothing works from here on, not even the cleaning up
-                raise Crash
+                raise CrashError
             return function(*arguments, **options)
 
         return call
@@ -138,7 +138,7 @@ def test_a_crash_at_any_step_leaves_the_whole_object_or_none(tmp_path, monkeypat
             try:
                 bucket.create("a/b", b"first")
                 break
-            except Crash:
+            except CrashError:
                 pass
         assert [bucket.read(key) for key in keys(bucket)] in ([], [b"first"])
         is_new = bucket.create("a/b", b"second")

@@ -55,3 +55,16 @@ def test_a_session_that_redis_does_not_know_counts_as_deleted_once_a_store_has_f
     assert (found.only_if_found, deletions.read_time(broker.store, "found")) == (True, None)
     deletions.finish(broker.store, "shared", misspelled.id, [found])
     assert [pending(broker, *it) for it in asked.items()] == [(0, 0, True), (0, 0, False)]
+
+
+@scripts("record_store_move")
+def test_a_move_renames_only_the_store_that_it_is_from(broker, worker, session):
+    worker.create_environment(session)
+    worker.heads.record_snapshots(session.key, "old", 60)
+    worker.heads.record_move(session.key, "other", "wrong")
+    worker.heads.record_move(session.key, "old", "new")
+    worker.heads.record_move("deleted", "old", "new")
+    assert (worker.heads.read(session.key).snapshots_store, worker.heads.read("deleted").exists) == (
+        "new",
+        False,
+    )

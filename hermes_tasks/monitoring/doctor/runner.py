@@ -21,6 +21,7 @@ from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.monitoring.doctor import fleet, sessions, stores
 from hermes_tasks.monitoring.doctor.findings import Check, CheckResult
 from hermes_tasks.monitoring.doctor.profiles import build_checks
+from hermes_tasks.snapshots.location import get_private_paths, get_secrets, parse_location
 from hermes_tasks.store.connection import Store
 
 CLEANUP_TIMEOUT = 3
@@ -81,7 +82,7 @@ def run_checks(seconds: float, **given: str | None) -> list[CheckResult]:
         check_store = partial(
             stores.check_store, given["store"], StateFolder.locate(given["state_dir"]), namespace
         )
-        runner.start(Check("store", check_store, stores.STORE_FIX))
+        runner.start(Check("store", check_store, stores.STORE_FIX, Masker(get_secrets(given["store"] or ""))))
         order = {"broker": 0, "workers": 1, "beat": 2, "sessions": 3, "store": 4, "configuration": 5}
         return sorted(runner.findings(), key=lambda it: order.get(it.check, len(order)))
 
@@ -118,7 +119,10 @@ def _check_configuration(
         )
     with suppress(OSError):
         shutil.copy(state / "known_hosts", context.state.path)
-    context = replace(context, private_paths=(state, *worker_config.files))
+    private_paths = [state, *worker_config.files]
+    with suppress(ConfigError):  # the store's own check reports that
+        private_paths += get_private_paths(parse_location(given["store"])) if given["store"] else ()
+    context = replace(context, private_paths=tuple(private_paths))
     for name, settings in served.items():
         for check in build_checks(name, settings, context, runner.deadline):
             runner.start(check)
