@@ -97,6 +97,7 @@ nav:
           - environments.md
           - workspaces.md
           - store.md
+          - housekeeping.md
           - resources.md
       - Operations:
           - fleet.md

@@ -59,6 +59,17 @@ def test_following_a_call_that_may_change_workers(manual, capsys):
     assert_printed(capsys.readouterr().out, output_of("recovery", "call.events()"))
 
 
+def test_listing_and_deleting_a_users_sessions(manual, operator, capsys):
+    client = manual.client()
+    client.session("chat-42").delete()  # other pages use this id too
+    python("housekeeping", "info.is_live", client=client)
+    assert_printed(capsys.readouterr().out, output_of("housekeeping", "info.is_live"))
+    (table,) = operator.type(block("housekeeping", "hermes-tasks sessions"))
+    assert_printed(table, output_of("housekeeping", "hermes-tasks sessions"))
+    python("housekeeping", "create=False", client=client)
+    assert list(client.sessions(labels={"user": "u17"})) == []
+
+
 def test_a_shell_and_a_script(manual, terminal):
     session = manual.client().session("chat-42")
     ok(session.call("terminal", {"command": "mkdir -p src && cd src && export STAGE=test"}))
