@@ -66,7 +66,7 @@ def test_a_store_is_hidden_and_deletions_hold_through_an_outage_and_a_wipe(fleet
     client = fleet.client()
     nosy = Tools(client.session("nosy", cwd=store.parent))
     assert nosy.sh("ls -A store; touch store/new 2>/dev/null; mv store other 2>/dev/null; ls") == "store"
-    assert nosy.read_file(path="store/format").status == "error"
+    assert nosy.read_file(path="store/format").status == "denied"
     nosy.session.close()
 
     sessions = {name: client.session(name) for name in ("during", "after")}
