@@ -205,7 +205,9 @@ class JobPump(Generic[T]):
             if ready.pop(self._alarm.fileno(), 0):
                 self._alarm.recv(4096)
             now = time.monotonic()
-            is_cut = cut_at is None and bool(self._cancel_scope.reason or self.job_error)
+            is_cut = cut_at is None and bool(
+                self._cancel_scope.reason or self.job_error or not self._is_writing
+            )
             cut_at = now if is_cut else cut_at
             if (ready or is_cut) and self._channel is not None:
                 self._events = 0

@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import Field
+from pydantic import AfterValidator
 
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.job_pump import JobPump
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError, Message
+from hermes_tasks.offload.child import MIB
 from hermes_tasks.offload.slots import SlotPool
 from hermes_tasks.offload.streaming import StreamingJob
 from hermes_tasks.protocol.folders import remove_tree
@@ -37,9 +38,9 @@ T = TypeVar("T")
 MAX_CHILDREN = 8
 """For the work that calls wait for. Background saves can have as many again."""
 BACKGROUND_NICENESS = 10
-QUOTA_MARGIN_BYTES = 1024**3
+QUOTA_MARGIN_BYTES = 1024 * MIB
 """A save takes twice the disk quota plus this. A session can be over its quota, or on a compressing disk."""
-_TINY = ListingLimits(entries=300, content_bytes=2 * 1024 * 1024, metadata_bytes=128 * 1024)
+_TINY = ListingLimits(entries=300, content_bytes=2 * MIB, chunk_bytes=2 * MIB, metadata_bytes=128 * 1024)
 """A tree within these limits is handled on a thread, which costs less than starting a child."""
 _TINY_CACHE_BYTES = 48 * 1024
 _UNUSED_CACHE_SECONDS = 30 * 24 * 3600
@@ -47,8 +48,14 @@ _ABANDONED_SECONDS = 6 * 3600
 _WHAT = "Copying the files"
 
 
+def _check_path(path: str) -> str:
+    if len(path) > 4096 or not path.startswith("/") or "\0" in path:  # `Field` would refuse surrogates
+        raise ValueError("it is not an absolute path")
+    return path
+
+
 class _ScanReply(Message):
-    path: str | None = Field(max_length=4096)
+    path: Annotated[str, AfterValidator(_check_path)] | None
     """None if the environment has no such part."""
     is_empty: bool = False
     """Whether the guest has sent no listing, because there is nothing to save."""

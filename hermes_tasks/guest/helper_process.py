@@ -10,6 +10,7 @@ import gc
 import io
 import json
 import os
+import select
 import signal
 import socket
 from contextlib import suppress
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     Work = Callable[[IO[bytes], IO[bytes]], dict[str, Any]]
 
 BUFFER_BYTES = 256 * 1024
+SHUTDOWN_TIMEOUT = 8.0
+"""How long an exiting guest waits for a helper. The worker waits a little longer for the guest."""
 
 
 class StreamClosedError(Exception):
@@ -60,18 +63,27 @@ class Helper:
             if self._pid == 0:
                 self._run_in_child(theirs, niceness)
             self._stream.close()
-            self._runner.helpers.add(self._pid)
-            Pipe(self._runner.loop, ours, self._output.extend).on_close = partial(self._reap, self._pid)
+            output = Pipe(self._runner.loop, ours, self._output.extend)
+            output.on_close = partial(self._reap, self._pid)
+            self._runner.helpers[self._pid] = partial(self._shut_down, self._pid, output)
         os.close(theirs)
 
     def kill(self) -> None:
         if self._pid is not None:
             process_tree.send_signal(self._pid, signal.SIGKILL)
 
+    def _shut_down(self, pid: int, output: Pipe) -> None:
+        """Have the process stop, and block while it finishes a commit or puts back what it has changed."""
+        process_tree.send_signal(pid, signal.SIGTERM)
+        ended = select.poll()
+        ended.register(output.fd, select.POLLIN)
+        ended.poll(SHUTDOWN_TIMEOUT * 1000)
+
     def _run_in_child(self, output: int, niceness: int) -> None:
         try:
             gc.freeze()  # garbage collection must not close descriptors whose numbers are reused
             os.dup2(output, 1)
+            os.setsid()  # a signal for the guest's whole group must not interrupt a commit
             os.nice(niceness)
             message = self._run(_Stream(keep_only_control_socket(self._stream), None))
             with open(1, "w", closefd=False) as file:
@@ -80,11 +92,11 @@ class Helper:
             os._exit(0)
 
     def _run_on_loop(self) -> None:
-        self._runner.helpers.add(os.getpid())
+        self._runner.helpers[os.getpid()] = lambda: None
         with self._stream:
             self._stream.setblocking(False)
             message = self._run(_Stream(self._stream, self._runner.loop))
-        self._runner.helpers.discard(os.getpid())
+        del self._runner.helpers[os.getpid()]
         self._on_end(message)
 
     def _run(self, stream: _Stream) -> dict[str, Any]:
@@ -103,13 +115,15 @@ class Helper:
 
     def _reap(self, pid: int) -> None:
         self._pid = None
-        self._runner.helpers.discard(pid)
+        del self._runner.helpers[pid]
         with suppress(ChildProcessError):
             os.waitpid(pid, 0)
         try:
             message = json.loads(self._output)
         except ValueError:
-            message = encode_error(RequestError("The work was killed. It may have run out of memory."))
+            message = encode_error(
+                RequestError("The work was killed partway. It may have run out of memory.")
+            )
         self._on_end(message)
 
 

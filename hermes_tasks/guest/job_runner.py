@@ -149,8 +149,8 @@ class JobRunner:
         self.limits: ResourceLimits | None = None
         self.quota: DiskQuota | None = None
         self.cpu_meter = CpuMeter(loop, self.jobs)
-        self.helpers: set[int] = set()
-        """The pids of the guest's own helper processes (`helper_process.py`), which are no jobs."""
+        self.helpers: dict[int, Callable[[], object]] = {}
+        """The guest's own helper processes (`helper_process.py`): for each pid, a function that ends it."""
         self._handles: dict[int, SubreaperHandle] = {}
 
     def jobs(self) -> list[Job]:
@@ -243,6 +243,8 @@ class JobRunner:
 
     def close(self) -> None:
         self.is_closed = True
+        for shut_down in list(self.helpers.values()):
+            shut_down()
         self.cpu_meter.measure_running_jobs()
         process_tree.kill_descendants()
         for handle in list(self._handles.values()):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 import stat
 import time
 from contextlib import closing, suppress
@@ -84,6 +85,14 @@ class Commit:
         """The folders to remove that overlayfs cannot rename. They are removed last."""
 
     def run(self) -> None:
+        # A guest that exits stops its helper with a signal, which has to wait.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+        try:
+            self._commit()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _commit(self) -> None:
         try:
             self._check()
             self._apply()

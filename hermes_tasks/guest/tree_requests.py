@@ -122,7 +122,7 @@ class _Transfer:
 
     def _on_end(self, message: dict[str, Any]) -> None:
         _turns.popleft()
-        if _turns:
+        if _turns and not self._runner.is_closed:
             _turns[0]()
         self.before_reply(partial(self._request.finish, message))
 

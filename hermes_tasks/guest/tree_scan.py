@@ -43,7 +43,7 @@ class TreeRoot:
     def __init__(self, path: str) -> None:
         self.path = os.fsencode(path)
         self.excluded: Iterable[str] = ()
-        """Paths within it."""
+        """Paths within it, such as its mount points."""
         self.is_allowed: Callable[[str], bool] | None = None
         self.is_borrowed = False
         self.keeps_owners = False
@@ -72,7 +72,6 @@ class Lister:
         self._foreign_flag = 0
         """`IS_FOREIGN` if the entry that is being visited is not the session's."""
         self._excluded = {os.fsencode(it).replace(b"/", SEPARATOR) for it in root.excluded}
-        self._excluded.update(_list_mounts_inside(root.path) or ())
 
     def run(self) -> None:
         if os.path.lexists(self._root.path):
@@ -134,9 +133,7 @@ class Lister:
         ):
             return True
         is_allowed = self._root.is_allowed
-        return is_allowed is not None and not is_allowed(
-            os.fsdecode(os.path.join(self._root.path, path.replace(SEPARATOR, b"/")))
-        )
+        return is_allowed is not None and not is_allowed(self._get_full_path(path))
 
     def _enter(self, path: bytes, name: bytes, status: os.stat_result) -> Iterator[bytes] | None:
         if status.st_dev != self._stack.device and self._is_mount_point(path):
@@ -150,8 +147,11 @@ class Lister:
 
     def _is_mount_point(self, path: bytes) -> bool:
         """Return whether a folder on another device is a mount point, unlike a btrfs subvolume."""
-        mounts = _list_mounts_inside(self._root.path)
-        return mounts is None or path in mounts
+        mounts = list_mount_points()
+        return not mounts or self._get_full_path(path) in mounts
+
+    def _get_full_path(self, path: bytes) -> str:
+        return os.fsdecode(os.path.join(self._root.path, path.replace(SEPARATOR, b"/")))
 
     def _send_file(self, path: bytes, name: bytes, status: os.stat_result) -> None:
         now = self._started_at
@@ -302,22 +302,20 @@ class Scanner(Lister):
 
     def _judge(self, status: os.stat_result) -> int:
         """Return `IS_RACY` if a change after the scan began could have left the file's stamp as it is."""
-        margin = _get_tick(status) + status.st_size * _WRITE_NS_PER_BYTE
+        margin = _get_tick(status) + min(status.st_size, status.st_blocks * 512) * _WRITE_NS_PER_BYTE
         is_racy = status.st_ctime_ns + margin > self._started_at or status.st_ino in self._mapped
         return trees.IS_RACY if is_racy else 0
 
 
 def remove_abandoned_staging(root: bytes) -> None:
     """Remove what restores have left that were killed. A running restore holds a lock on its folder."""
+    names: list[bytes] = []
     with suppress(OSError):
-        for name in filter(RESTORE_STAGING.fullmatch, os.listdir(root)):
-            path = os.path.join(root, name)
-            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                if try_to_lock(fd):
-                    remove_tree(os.fsdecode(path))
-            finally:
-                os.close(fd)
+        names = os.listdir(root)
+    for name in filter(RESTORE_STAGING.fullmatch, names):
+        with suppress(OSError), FolderStack(os.path.join(root, name), READ) as staging:
+            if try_to_lock(staging.fd):
+                remove_tree(os.fsdecode(os.path.join(root, name)))
 
 
 def try_to_lock(fd: int) -> bool:
@@ -335,13 +333,6 @@ def _get_tick(status: os.stat_result) -> int:
 
 def _list_names(folder: int) -> Iterator[bytes]:
     return iter(sorted(map(os.fsencode, os.listdir(folder))))
-
-
-def _list_mounts_inside(root: bytes) -> set[bytes] | None:
-    """Return the mount points within a tree, or None if this system does not list them."""
-    prefix, mounts = os.path.join(os.path.realpath(root), b""), list(map(os.fsencode, list_mount_points()))
-    inside = {it[len(prefix) :].replace(b"/", SEPARATOR) for it in mounts if it.startswith(prefix)}
-    return inside if mounts else None
 
 
 def _list_mapped_inodes(pids: Iterable[int]) -> set[int]:

@@ -47,6 +47,8 @@ class ListingLimits(NamedTuple):
 
     entries: int = trees.MAX_ENTRIES
     content_bytes: int = MAX_TREE_BYTES
+    chunk_bytes: int = MAX_TREE_BYTES
+    """For the chunks that are sent, with the holes in them."""
     metadata_bytes: int = MAX_METADATA_BYTES
 
 
@@ -84,7 +86,7 @@ class ListingReader:
         self._store_chunk = store_chunk
         self._known = iter(known)
         self._links = _LinkTable()
-        self._content_bytes = 0
+        self._content_bytes = self._chunk_bytes = 0
         # The content that has arrived for the next entry.
         self._end = self._blocks = self._sent_bytes = 0
         self._chunk: bytes | bytearray = b""
@@ -153,6 +155,9 @@ class ListingReader:
             return
         if self._store_chunk is None:
             raise InvalidListingError("it has content that was not asked for")
+        self._chunk_bytes += size
+        if self._chunk_bytes > self._limits.chunk_bytes:
+            raise TreeTooLargeError(f"over {self._limits.chunk_bytes >> 20:,} MiB in its files")
         chunk = bytes(chunk).ljust(size, b"\0")
         if blocks := sum([-((start - end) // BLOCK_BYTES) for start, end in find_data_ranges(chunk)]):
             digest, pack = self._store_chunk(chunk)

@@ -6,6 +6,8 @@ import stat
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from hermes_tasks.backends.base import BackendContext, Spec
 from hermes_tasks.backends.local import LocalBackend
 from hermes_tasks.common.cancellation import CancelScope
@@ -18,6 +20,8 @@ from hermes_tasks.offload.jobs import fork_server
 from hermes_tasks.snapshots.health import WorkerStore
 from support.machine import ENVIRONMENT_ID
 from support.waiting import TIMEOUT
+
+as_root = pytest.mark.skipif(os.getuid() != 0, reason="the test itself must do what the guest cannot")
 
 
 class Transfers(TreeTransfers):
