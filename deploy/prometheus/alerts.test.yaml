@@ -210,3 +210,25 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
               summary: The worker at a has had the only copy of some changes for over 10 minutes.
+
+  - interval: 1m
+    input_series:
+      - series: 'hermes_tasks_store_damaged_objects{instance="a"}'
+        values: 0x4 2x5
+      - series: 'hermes_tasks_store_pruning_age_seconds{instance="a"}'
+        values: 10500+60x10
+    alert_rule_test:
+      - {alertname: HermesTasksStoreDamaged, eval_time: 3m}
+      - alertname: HermesTasksStoreDamaged
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Objects in a store are damaged or missing. `hermes-tasks status` names them.
+      - {alertname: HermesTasksStoreNotPruned, eval_time: 3m}
+      - alertname: HermesTasksStoreNotPruned
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A store has not been pruned for 3 hours, so deleted data stays in it.

@@ -54,6 +54,18 @@ groups:
         annotations:
           summary: The store of the worker at {{ $labels.instance }} is often slow, or keeps failing.
 
+      - alert: HermesTasksStoreDamaged
+        expr: max(hermes_tasks_store_damaged_objects) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Objects in a store are damaged or missing. `hermes-tasks status` names them.
+
+      - alert: HermesTasksStoreNotPruned
+        expr: max(hermes_tasks_store_pruning_age_seconds) > 3 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: A store has not been pruned for 3 hours, so deleted data stays in it.
+
       - alert: HermesTasksWorkspacesUnsaved
         expr: hermes_tasks_oldest_unsaved_seconds > 600
         for: 5m

@@ -21,7 +21,7 @@ from hermes_tasks.model.result import DROPPED_NOTICE, Result, is_output_dropped
 from hermes_tasks.monitoring.doctor.findings import STRANDED_FIX, CheckResult
 from hermes_tasks.store.archive import GAP_NOTICE
 
-_LONG_FIELDS = ("text", "reason", "refused", "store_id", "unmoved")
+_LONG_FIELDS = ("text", "reason", "refused", "store_id", "problems", "unmoved")
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
@@ -116,6 +116,8 @@ def print_status(sections: dict[str, Any]) -> None:
         click.echo(
             f"\n{store['worker']} has yet to move {store['unmoved']:,} sessions from its default store."
         )
+    for problem in dict.fromkeys(it for store in sections["stores"] for it in store["problems"]):
+        click.echo(f"\n{shorten(problem, 1000)}")
     for request in sections["approvals"]:
         click.echo(f"\n{request['id']}: {request['text']}")
     for source in sections["sources"]:

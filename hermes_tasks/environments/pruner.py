@@ -58,7 +58,7 @@ class Pruner:
         self._provider = provider
         self._worker_store = worker_store
         self._is_running = threading.Lock()
-        self._last_outcome: PruningReport | str = PruningReport()
+        self._logged: list[str] = []
 
     def start_if_due(self) -> None:
         """Take a turn in the background, if one is due. Beat's sweeps call this."""
@@ -97,8 +97,8 @@ class Pruner:
                 outcome = self._run_child(max(it.workspaces for it in retentions.values()))
         except (OSError, SnapshotStoreError) as error:
             outcome = str(error)
-        self._log(outcome)
         pruning.finish(self._store, store_id, lease, outcome)
+        self._log(pruning.read_status(self._store, store_id).problems)
 
     def _is_store_empty(self) -> bool:
         store = self._worker_store.snapshot_store
@@ -138,14 +138,8 @@ class Pruner:
             )
         return f"Its process ended with the code {process.returncode}"
 
-    def _log(self, outcome: PruningReport | str) -> None:
-        if outcome == self._last_outcome:
-            return
-        self._last_outcome = outcome
-        if isinstance(outcome, str):
-            logger.warning("The store could not be pruned. %s.", outcome.rstrip("."))
-            return
-        for message in outcome.damaged:
-            logger.error("%s.", message)
-        if outcome.is_blocked:
-            logger.error("The store keeps all data that a damaged record or manifest might need.")
+    def _log(self, problems: list[str]) -> None:
+        for problem in problems:
+            if problem not in self._logged:
+                logger.warning("%s", problem)
+        self._logged = problems

@@ -133,6 +133,9 @@ def _broker_metrics(broker: metrics.BrokerMetrics) -> Iterator[Metric]:
     yield _gauge("approvals_open", "Requests that wait for an answer.", "profile", broker.approvals)
     yield _gauge("broker_memory_ratio", "Redis's share of its maxmemory.", "", {(): broker.memory_ratio})
     yield _gauge("beat_age_seconds", "Since beat last sent it a sweep.", "", {(): broker.beat_age_seconds})
+    damaged, age = len(broker.pruning.report.damaged), broker.pruning.age_seconds
+    yield _gauge("store_damaged_objects", "Needed objects that are damaged or missing.", "", {(): damaged})
+    yield _gauge("store_pruning_age_seconds", "Since the worker's store was last pruned.", "", {(): age})
     text = "Calls that the fleet failed, whether or not a worker saw them."
     failures = CounterMetricFamily(f"{_PREFIX}fleet_failures", text, labels=["profile", "code"])
     for labels, count in broker.failures.items():

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from hermes_tasks.store import approvals
+from hermes_tasks.store import approvals, pruning
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.records import read_records
 
@@ -47,7 +47,7 @@ def status(store: Store) -> dict[str, list[Row]]:
         return {
             "workers": sorted(workers, key=lambda worker: worker["name"]),
             "stores": [
-                _describe_store(record)
+                _describe_store(store, record)
                 for record in sorted(records.values(), key=lambda it: it["name"])
                 if record["store_status"]
             ],
@@ -68,9 +68,10 @@ def status(store: Store) -> dict[str, list[Row]]:
         }
 
 
-def _describe_store(lease: Row) -> Row:
+def _describe_store(store: Store, lease: Row) -> Row:
     identity = {"store_id": lease["store"] or None, "shared": bool(lease["shares_store"])}
-    return {"worker": lease["name"], **json.loads(lease["store_status"]), **identity}
+    problems = pruning.read_status(store, lease["store"] or "").problems
+    return {"worker": lease["name"], **json.loads(lease["store_status"]), **identity, "problems": problems}
 
 
 def _describe_environment(record: Row, worker: str | None) -> Row:

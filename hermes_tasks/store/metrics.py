@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hermes_tasks.store import approvals
 from hermes_tasks.store.connection import Store
+from hermes_tasks.store.pruning import PruningStatus, read_status
 from hermes_tasks.store.records import read_records
 
 FLEET_FAILURES = (
@@ -35,6 +36,8 @@ class BrokerMetrics(NamedTuple):
     failures: dict[tuple[str, str], int]
     memory_ratio: float
     beat_age_seconds: float
+    pruning: PruningStatus
+    """That of the worker's snapshot store."""
 
 
 def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list[str]) -> BrokerMetrics:
@@ -50,7 +53,10 @@ def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list
     }
     with store.commands() as commands:
         memory, (now, _) = commands.info("memory"), commands.time()
-        leases = read_records(store, "lease", commands.zrange(store.key("leases"), 0, -1), "started swept")
+        leases = read_records(
+            store, "lease", commands.zrange(store.key("leases"), 0, -1), "started swept queue store"
+        )
+        store_id = next((it["store"] for it in leases.values() if it["queue"] == own_queue), None)
         sweeps = [int(lease["swept"]) for lease in leases.values() if lease["swept"]]
         if sweeps:
             last_beat = max(sweeps)
@@ -64,6 +70,7 @@ def read(store: Store, own_queue: str, backends: Mapping[str, str], others: list
             failures=failures,
             memory_ratio=memory["used_memory"] / memory["maxmemory"] if memory.get("maxmemory") else 0,
             beat_age_seconds=max(0, now - last_beat // 1000),
+            pruning=read_status(store, store_id or ""),
         )
 
 

@@ -30,6 +30,18 @@ class PruningStatus(NamedTuple):
     failure: str | None
     """Why the latest attempt did not."""
 
+    @property
+    def problems(self) -> list[str]:
+        """Sentences for an operator."""
+        problems = [f"{message}." for message in self.report.damaged]
+        if self.report.is_blocked:
+            problems.append(
+                "All data that a damaged record or manifest might need is kept, even if it was deleted."
+            )
+        if self.failure:
+            problems.append(f"The store could not be pruned. {self.failure.rstrip('.')}.")
+        return problems
+
 
 class SessionFacts(NamedTuple):
     """What a snapshot store has of a session. Without a head, the fields that it would give are None."""
@@ -65,18 +77,14 @@ def finish(store: Store, store_id: str, lease: str, outcome: PruningReport | str
     store.run("finish_pruning", store_id=store_id, lease=lease, report_json=report, failure=failure)
 
 
-def read_status(store: Store, store_id: str) -> PruningStatus | None:
-    """Return how the pruning of a store is going, or None if it has not begun."""
+def read_status(store: Store, store_id: str) -> PruningStatus:
     with store.commands() as commands:
         report, completed, failure = commands.hmget(
             store.key("pruning", store_id), "report", "completed", "failure"
         )
         now = commands.time()[0]
-    if completed is None:
-        return None
-    return PruningStatus(
-        PruningReport.model_validate_json(report or "{}"), max(0, now - int(completed) / 1000), failure
-    )
+    age = max(0, now - int(completed) // 1000) if completed else 0
+    return PruningStatus(PruningReport.model_validate_json(report or "{}"), age, failure)
 
 
 def review_sessions(

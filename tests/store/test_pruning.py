@@ -21,7 +21,7 @@ def finish(worker, outcome=PruningReport()):  # noqa: B008
 @scripts("claim_pruning", "finish_pruning")
 def test_one_live_worker_prunes_a_store_at_a_time(broker):
     first, second = broker.worker("first"), broker.worker("second")
-    assert pruning.read_status(broker.store, "shared") is None
+    assert pruning.read_status(broker.store, "shared") == (PruningReport(), 0, None)
     assert claim(first)
     assert not claim(second)
     assert claim(second, "another")

@@ -20,6 +20,7 @@ from hermes_tasks.store.diagnostics import WorkerFiles
 
 STORE_FIX = "Check --store, and its mount or its AWS_* variables."
 _SHARE_FIX = "Give them the same --store. If they have it, check that it is mounted on each machine."
+_PRUNING_FIX = 'See "Pruning and collection" in docs/store.md.'
 _STATE_FIXES = {
     "down": "Run `hermes-tasks doctor` on that worker's machine, with its options.",
     "full": "Make room in it, or delete sessions. Until then nothing is saved.",
@@ -76,6 +77,8 @@ def check_workers(store: Store) -> Iterator[CheckResult]:
         yield CheckResult(
             "warning" if row["state"] == "slow" else "fault", message, _STATE_FIXES[row["state"]]
         )
+    for problem in dict.fromkeys(it for row in status["stores"] for it in row["problems"]):
+        yield CheckResult("warning", problem, _PRUNING_FIX)
     apart: set[str] = set()
     with_one_place: set[str] = set()
     for workers in diagnostics.files_by_profile(store).values():
