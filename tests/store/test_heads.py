@@ -122,6 +122,7 @@ def test_a_loss_is_remembered_until_the_session_has_been_told(broker, session, f
     recovery.record_environment(broker.store, call, environment.id, [], is_told=False)
     assert first.heads.read(session.key).untold_loss_at == 0
     recovery.record_environment(broker.store, call, environment.id, [], is_told=True)
+    first.finish(call.id)
     assert first.heads.read(session.key).untold_loss_at is None
     first.environments.update_checkout(environment.id, Checkout(shells="older"))
     assert first.environments.read(environment.id).checkout == Checkout(shells="older")

@@ -1,5 +1,5 @@
 -- Finishes a call, once: with its worker's result, or because it was cancelled, timed out or lost.
----@uses reports, approvals, archive, proposals
+---@uses reports, approvals, archive, proposals, loss_notice
 
 -- The fields of a call's record that remain when it has finished.
 local FINISHED_CALL_FIELDS = {
@@ -17,7 +17,7 @@ end
 
 local function read_call_to_finish(id)
   return read_fields(key('call', id), 'state', 'lease', 'proposal', 'has_asked', 'is_deleted', 'is_large',
-    'reported', 'event_bytes', 'format', 'is_unaudited', unpack(FINISHED_CALL_FIELDS))
+    'reported', 'event_bytes', 'format', 'is_unaudited', 'seen_before', unpack(FINISHED_CALL_FIELDS))
 end
 
 -- Replace the call's record with that of a finished call, and return the bytes that it takes. The hash is
@@ -86,6 +86,9 @@ local function finish_call(id, call, status, code, result)
   local ttl = (call.is_deleted or result.is_brief) and BRIEF_TTL or RESULT_TTL
   if call.has_asked then
     withdraw_requests(id)
+  end
+  if call.seen_before then
+    end_loss_notice(call, result.packed and status ~= 'lost')
   end
   if is_audited(call) then
     close_audit(id, call, status, code, result.audit_entry)

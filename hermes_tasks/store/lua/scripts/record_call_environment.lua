@@ -1,6 +1,6 @@
 -- Record the environment that a call is about to use, so that a worker that takes the call over finds it.
 -- The call's session has then been told of that environment, and is told again when it gets another.
----@uses heads
+---@uses heads, loss_notice
 ---@param call_id string
 ---@param lease string
 ---@param environment_id string?  Without it, record that the call has not used any yet.
@@ -21,7 +21,7 @@ end
 redis.call('HSET', call_key, 'environment', environment_id, 'notices', notices)
 mark_unsaved(call.session)
 if read_field(record_key, 'token') == token then
-  redis.call('HDEL', key('workspace', call.session), 'untold')
+  begin_loss_notice(call_id, call.session, session_key)
   redis.call('HSET', record_key, 'seen', environment_id)
 end
 return 1
