@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from hermes_tasks.client.client import Client
     from hermes_tasks.client.exact_commands import ExecError
     from hermes_tasks.client.session import Session
+    from hermes_tasks.client.snapshots import SnapshotError, UnknownSnapshotError
     from hermes_tasks.client.transfers import TransferError
     from hermes_tasks.model.approvals import ApprovalRequest
     from hermes_tasks.model.errors import (
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from hermes_tasks.model.events import Event
     from hermes_tasks.model.result import Proposal, Result
     from hermes_tasks.model.sessions import SessionInfo
+    from hermes_tasks.model.snapshots import Snapshot
 
 __all__ = [
     "ApprovalRequest",
@@ -43,10 +45,13 @@ __all__ = [
     "ScopeError",
     "Session",
     "SessionInfo",
+    "Snapshot",
+    "SnapshotError",
     "TransferError",
     "UnknownCallError",
     "UnknownProfileError",
     "UnknownSessionError",
+    "UnknownSnapshotError",
 ]
 
 _MODULES = {
@@ -60,6 +65,8 @@ _MODULES = {
     "Result": "model.result",
     "Session": "client.session",
     "SessionInfo": "model.sessions",
+    "Snapshot": "model.snapshots",
+    **dict.fromkeys(("SnapshotError", "UnknownSnapshotError"), "client.snapshots"),
     "TransferError": "client.transfers",
 }
 """The module that defines each public name. The remaining names are in `model.errors`."""

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from hermes_tasks.client import file_bytes
+from hermes_tasks.client import file_bytes, snapshots
 from hermes_tasks.client.async_events import AsyncEvents
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.call_core import CallCore
@@ -27,6 +27,7 @@ from hermes_tasks.model.approvals import ApprovalRequest, Grant
 from hermes_tasks.model.events import Event
 from hermes_tasks.model.result import Proposal, Result
 from hermes_tasks.model.sessions import SessionInfo
+from hermes_tasks.model.snapshots import Changes, Snapshot
 from hermes_tasks.plugin.function_tool import FunctionTool
 from hermes_tasks.toolsets.definitions import Format
 
@@ -186,6 +187,27 @@ class AsyncSession:
     async def write_bytes(self, path: Path, data: bytes | bytearray | memoryview) -> int:
         """Replace a file's content in the session's environment, or create it. See `Session.write_bytes`."""
         return await file_bytes.write_bytes(self._core, self._concurrency, path, data)
+
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        """Store the session's files, directory and exported variables. See `Session.snapshot`."""
+        return await snapshots.take_snapshot(self._core, self._concurrency, name)
+
+    async def snapshots(self) -> list[Snapshot]:
+        """Return the session's snapshots, oldest first. See `Session.snapshots`."""
+        return await snapshots.list_snapshots(self._core, self._concurrency)
+
+    async def changes(self, snapshot: Snapshot | str) -> Changes:
+        """Compare the workspace with a snapshot. See `Session.changes`."""
+        return await snapshots.list_changes(self._core, self._concurrency, snapshot)
+
+    async def restore(self, snapshot: Snapshot | str) -> Snapshot:
+        """Put the session back to a snapshot, and return one that undoes that. See `Session.restore`."""
+        return await snapshots.restore(self._core, self._concurrency, snapshot)
+
+    async def fork(self, name: str, snapshot: Snapshot | str | None = None) -> "AsyncSession":
+        """Create a top-level session with a copy of this one's files. See `Session.fork`."""
+        core = await snapshots.fork(self._core, self._concurrency, name, snapshot)
+        return AsyncSession(core, self._concurrency)
 
     async def close(self) -> None:
         """Close the session and its children, cancel their calls and kill their processes."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from hermes_tasks.client import file_bytes
+from hermes_tasks.client import file_bytes, snapshots
 from hermes_tasks.client.call import Call
 from hermes_tasks.client.concurrency import SYNC, iterate_sync, run_sync
 from hermes_tasks.client.exact_commands import Command, ExecResult, run_command
@@ -12,6 +12,7 @@ from hermes_tasks.client.session_core import Arguments, SessionCore
 from hermes_tasks.client.transfers import Download, OnProgress, Path, Transfer, Upload
 from hermes_tasks.model.events import Event
 from hermes_tasks.model.result import Result
+from hermes_tasks.model.snapshots import Changes, Snapshot
 from hermes_tasks.toolsets.definitions import Format
 
 
@@ -279,6 +280,80 @@ class Session:
             TransferError: The call failed for another reason, such as a lost environment.
         """
         return run_sync(file_bytes.write_bytes(self._core, SYNC, path, data))
+
+    def snapshot(self, name: str | None = None) -> Snapshot:
+        """Store the workspace, the home folder, the directory and the exported variables as they are now.
+
+        Args:
+            name: Up to 200 characters of text. A snapshot with a name lasts as long as the session. A name
+                can be given again, and then stands for the newest snapshot that has it.
+
+        Raises:
+            SnapshotError: No snapshot was taken, for example because the store is down.
+            ValueError: The name is empty, too long or not valid Unicode.
+        """
+        return run_sync(snapshots.take_snapshot(self._core, SYNC, name))
+
+    def snapshots(self) -> list[Snapshot]:
+        """Return the session's snapshots, oldest first. This starts no environment.
+
+        Raises:
+            SnapshotError: The store or a worker could not be asked.
+        """
+        return run_sync(snapshots.list_snapshots(self._core, SYNC))
+
+    def changes(self, snapshot: Snapshot | str) -> Changes:
+        """Compare the workspace with a snapshot.
+
+        Args:
+            snapshot: One of the session's snapshots, its id or its name.
+
+        Returns:
+            The relative paths that have been `added`, `modified` and `deleted` since. It is false if there
+            are none.
+
+        Raises:
+            UnknownSnapshotError: The session has no such snapshot.
+            SnapshotError: The comparison failed.
+        """
+        return run_sync(snapshots.list_changes(self._core, SYNC, snapshot))
+
+    def restore(self, snapshot: Snapshot | str) -> Snapshot:
+        """Put the workspace, the home folder, the directory and the exported variables back to a snapshot.
+
+        This applies to the top-level session and all its children. Background processes keep running.
+
+        Args:
+            snapshot: One of the session's snapshots, its id or its name.
+
+        Returns:
+            A new snapshot of what was replaced. Restoring that one undoes this restore.
+
+        Raises:
+            UnknownSnapshotError: The session has no such snapshot.
+            SnapshotError: The restore failed, or was refused because of plan mode or a `cwd`. Nothing has
+                changed, unless the message says so.
+        """
+        return run_sync(snapshots.restore(self._core, SYNC, snapshot))
+
+    def fork(self, name: str, snapshot: Snapshot | str | None = None) -> "Session":
+        """Create a top-level session with a copy of this one's files, directory and exported variables.
+
+        It has this session's profile, scope, image, `env`, labels, gateway tools and callbacks, and a
+        workspace of its own.
+
+        Args:
+            name: The new session's id. No session with that id may be open or have files.
+            snapshot: The snapshot to start from, its id or its name. The default is the present state.
+
+        Returns:
+            The new session, which is open.
+
+        Raises:
+            UnknownSnapshotError: The session has no such snapshot.
+            SnapshotError: No fork was made, for example because the id is taken.
+        """
+        return Session(run_sync(snapshots.fork(self._core, SYNC, name, snapshot)))
 
     def close(self) -> None:
         """Close the session and its children, cancel their calls and kill their processes.

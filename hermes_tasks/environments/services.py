@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from hermes_tasks.environments.attacher import Attacher
 from hermes_tasks.environments.background_jobs import BackgroundJobs
@@ -33,6 +34,16 @@ from hermes_tasks.store.heads import HeadRecords
 from hermes_tasks.store.locks import SessionLocks
 from hermes_tasks.store.summaries import add_stored_bytes
 from hermes_tasks.store.workspaces import WorkspaceStore
+
+
+class SnapshotServices(NamedTuple):
+    """What the operations on snapshots work with."""
+
+    heads: Heads
+    trees: TreeTransfers
+    saver: Saver
+    provider: BackendProvider
+    worker_store: WorkerStore
 
 
 class EnvironmentServices:
@@ -89,6 +100,7 @@ class EnvironmentServices:
 
         # What drives the lifecycle: calls, a timer, the worker's heartbeat, and Celery beat.
         self.manager = EnvironmentManager(store, lifecycle, lifetimes, replacer)
+        self.snapshots = SnapshotServices(self.heads, self.trees, self.saver, provider, worker_store)
         self.monitor = EnvironmentMonitor(lifecycle, lifetimes, self.saver)
         self.maintenance = WorkspaceMaintenance(provider, workspaces, locks, jobs, backoff, lifecycle)
         self.sweeper = Sweeper(provider, records, jobs, backoff, lifecycle, lifetimes, self.maintenance)

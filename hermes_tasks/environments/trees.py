@@ -8,7 +8,7 @@ import hashlib
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
@@ -31,6 +31,7 @@ from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.snapshots.listing import MAX_TREE_BYTES, ListingLimits, TreeTooLargeError
 from hermes_tasks.snapshots.manifest import build_empty_tree
 from hermes_tasks.snapshots.records import Part, Tree
+from hermes_tasks.snapshots.verification import verify_difference
 
 __all__ = ["TreeChangedError", "TreeChanges", "TreeTransfers"]
 T = TypeVar("T")
@@ -178,6 +179,19 @@ class TreeTransfers:
                 with self._hold_slot(copy, cancel_scope, is_tiny=is_tiny), self._reporting_failure():
                     _apply(connection, part, 0 if ignores_quota else plan.added_bytes, job, cancel_scope)
             return plan.left_alone
+
+    def verify(
+        self, tree: Tree, other: Tree, *, workspace: str, place: str, cancel_scope: CancelScope
+    ) -> None:
+        """Read what a restore from `other` to `tree` would need, or raise `DamagedObjectError`."""
+        copy, is_tiny = self._find_copy("workspace", workspace, place), _is_tiny(tree) and _is_tiny(other)
+        work = partial(verify_difference, copy.location, copy.namespace, tree, other)
+        with (
+            self._hold_slot(copy, cancel_scope, is_tiny=is_tiny),
+            self._reporting_failure(),
+            closing(StreamingJob(work, "Checking the stored files", None if is_tiny else 0)) as job,
+        ):
+            job.result(cancel_scope)
 
     def forget(self, place: str, workspace: str) -> None:
         """Drop the stat caches of a copy."""

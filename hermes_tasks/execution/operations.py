@@ -20,6 +20,7 @@ from hermes_tasks.environments.replies import InfoReply
 from hermes_tasks.execution import exact_commands, transfers
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.sanitize import sanitize_result
+from hermes_tasks.execution.snapshots import forking, reading, restoring, results
 from hermes_tasks.execution.user_shell import open_shell
 from hermes_tasks.model.result import CallFailedError, Result
 from hermes_tasks.tools.context import ToolContext
@@ -64,6 +65,12 @@ def _transfer(request: str, call: RunningCall, *, writes: bool) -> Result:
     return _run_audited(call, work, summary=str(paths), writes=writes)
 
 
+def _use_snapshots(work: Callable[..., Any], call: RunningCall, *, writes: bool = False) -> Result:
+    arguments = call.parse_arguments()
+    run = partial(results.run_exactly, work, call, arguments)
+    return _run_audited(call, run, summary=results.summarize(arguments), writes=writes, is_exact=True)
+
+
 def _close(call: RunningCall) -> Result:
     """Stop a closed root session's tool sources and its environment."""
     dependencies = call.dependencies
@@ -93,6 +100,11 @@ OPERATIONS: dict[str, Operation] = {
     "download": Operation(partial(_transfer, "download", writes=False), is_recoverable=True),
     "write_bytes": Operation(partial(_transfer, "write_bytes", writes=True), is_recoverable=True),
     "read_bytes": Operation(partial(_transfer, "read_bytes", writes=False), is_recoverable=True),
+    "snapshot": Operation(partial(_use_snapshots, reading.take_snapshot), is_recoverable=True),
+    "snapshots": Operation(partial(_use_snapshots, reading.list_snapshots), is_recoverable=True),
+    "changes": Operation(partial(_use_snapshots, reading.list_changes), is_recoverable=True),
+    "restore": Operation(partial(_use_snapshots, restoring.restore, writes=True), is_recoverable=True),
+    "fork": Operation(partial(_use_snapshots, forking.fork), is_recoverable=True),
     "shell": Operation(open_shell, is_recoverable=True),
     "close": Operation(_close, is_recoverable=True),
     "close_children": Operation(_close_children, is_recoverable=True),
@@ -117,12 +129,18 @@ def get_operation(name: str) -> Operation:
 
 
 def _run_audited(
-    call: RunningCall, work: Callable[[ToolContext], Any], *, summary: str, writes: bool
+    call: RunningCall,
+    work: Callable[[ToolContext], Any],
+    *,
+    summary: str,
+    writes: bool,
+    is_exact: bool = False,
 ) -> Result:
     """Run `work` on behalf of the gateway, and return a result with the value that it returns.
 
     It does not pass the gate, so it needs no toolset and no approval. It is audited with `summary`, its
-    result is sanitized, and plan mode refuses it if it `writes`.
+    result is sanitized, and plan mode refuses it if it `writes`. A value that `is_exact` is neither masked
+    nor truncated.
     """
     config = call.load_config()
     is_refused = writes and config.scope.plan_mode and not call.history.environment
@@ -144,4 +162,6 @@ def _run_audited(
             result = error.result()
         if result.status == "denied":  # the guest may have refused a path
             audit_entry["decision"] = "deny"
+        if is_exact and result.error is None:
+            return sanitize_result(Result(status="ok"), context).model_copy(update={"value": result.value})
         return sanitize_result(result, context)

@@ -15,6 +15,7 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.payload import Payload
 from hermes_tasks.common.suspension import Suspension
 from hermes_tasks.environments.manager import EnvironmentManager
+from hermes_tasks.environments.services import SnapshotServices
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.execution.approvals import ApprovalWaiter
 from hermes_tasks.execution.checkpoints import NestedCallLog
@@ -49,6 +50,7 @@ class CallDependencies:
     get_config: Callable[[], LoadedConfig]
     """Returns the configuration, after reloading it if its files have changed."""
     environments: EnvironmentManager
+    snapshots: SnapshotServices
     active_calls: ActiveCalls
     gateway_tools: GatewayToolProxy
     observer: CallObserver
@@ -125,6 +127,8 @@ class RunningCall:
         with dependencies.environments.on_demand(
             claimed, config.settings, self.cancel_scope, recorder.emit, recorder.notices, history.environment
         ) as acquire_environment:
+            if claimed.restore_notice and claimed.restore_notice not in recorder.notices:
+                recorder.notices.append(claimed.restore_notice)
             yield ToolContext(
                 id=claimed.id,
                 session_ref=claimed.session.session_ref,

@@ -156,6 +156,8 @@ class ClaimedCall(Message):
     """Whether a model sees the notices of the call's result."""
     other_copies: list[str] = []
     """The workers that hold an older copy of the session's files, if the session has yet to be told."""
+    restore_notice: str | None = None
+    """What the session has yet to be told about a restore of its files."""
 
 
 class Submission(NamedTuple):

@@ -88,8 +88,12 @@ class HeadRecords:
             )
         )
 
-    def record_snapshots(self, root: str, store_id: str, retention_seconds: float) -> None:
-        self._store.run("record_snapshots", root=root, store_id=store_id, retention_seconds=retention_seconds)
+    def record_snapshots(
+        self, root: str, store_id: str, retention_seconds: float, time: float | None = None
+    ) -> None:
+        self._store.run(
+            "record_snapshots", root=root, store_id=store_id, retention_seconds=retention_seconds, time=time
+        )
 
     def record_move(self, root: str, old_store_id: str, new_store_id: str) -> None:
         """Record that what one snapshot store had of the session is now in another."""

@@ -79,8 +79,8 @@ def open_session(store: Store, requested: SessionRecord, *, create: bool = True)
         env=requested.env,
         labels=requested.labels,
         must_exist=not create,
-        selections=map(_encode_selection, requested.selections),
-        resumed_selection=_encode_selection(requested.selections[0].model_copy(update={"is_resumed": True})),
+        selections=map(encode_selection, requested.selections),
+        resumed_selection=encode_selection(requested.selections[0].model_copy(update={"is_resumed": True})),
         is_restoring=bool(requested.token),
     )
     _raise_if_older_workers(reply)
@@ -118,7 +118,7 @@ def parse_selections(lines: str) -> list[Selection]:
     return [Selection.model_validate_json(line) for line in lines.split("\n") if line]
 
 
-def _encode_selection(selection: Selection) -> str:
+def encode_selection(selection: Selection) -> str:
     return selection.model_dump_json(exclude_defaults=True)
 
 

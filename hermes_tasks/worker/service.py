@@ -191,6 +191,7 @@ class Worker:
             services=self.services,
             get_config=self.config_watcher.current,
             environments=self.environments.manager,
+            snapshots=self.environments.snapshots,
             active_calls=self.active_calls,
             gateway_tools=GatewayToolProxy(self.store, self.active_calls, self._get_lease_id),
             observer=self.observer,

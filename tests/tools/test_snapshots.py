@@ -27,3 +27,5 @@ def test_a_snapshot_is_compared_restored_and_forked(open_session):
     fork = open_session(session.fork(f"{session.id}-fork", undo).id)
     assert fork.sh("echo $STAGE; cat a b ../hard") == "after\nchanged\nnew\nchanged"
     assert not session.changes(snapshot)
+    for it in (session, fork.session):
+        it.delete()

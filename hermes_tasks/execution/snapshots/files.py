@@ -9,7 +9,6 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.environments.shells import ShellsReply, export_shells, import_shells
 from hermes_tasks.environments.trees import TreeChanges
 from hermes_tasks.execution.running_call import RunningCall
-from hermes_tasks.model.arguments import MIB
 from hermes_tasks.snapshots.records import Contents, Part, Tree
 from hermes_tasks.tools.context import ToolContext
 
@@ -58,7 +57,7 @@ class SessionFiles:
             parent=None,
             cancel_scope=self._context.cancel_scope,
             path_rules=self._path_rules if part == "workspace" else None,
-            disk_quota=self._context.profile.terminal.container_disk * MIB,
+            disk_quota=self.environment.disk_quota,
             **self._copy,
         )
 

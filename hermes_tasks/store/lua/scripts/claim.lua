@@ -27,6 +27,18 @@ local function attach_copies_notice(call, other_workers)
   end
 end
 
+-- Move the notice of a restore from the calling session's record to the call's, if the call can show it.
+local function take_restore_notice(call, member, notice)
+  if notice and shows_notices(call) and not call.lost_at then
+    call.restored = notice
+    redis.call('HSET', call_key, 'restored', notice)
+    redis.call('HDEL', key('session', member), 'restored')
+    if member == call.session then
+      redis.call('HDEL', key('workspace', member), 'restored')
+    end
+  end
+end
+
 -- Give the call to this worker, and return the worker's name. `...` are more fields for the record.
 local function assign_call(...)
   local worker = read_field(key('lease', lease), 'name')
@@ -78,6 +90,8 @@ end
 -- `or nil` leaves a missing field out of the JSON, where it would otherwise be false.
 local function build_reply(call, root, lineage)
   local caller = lineage[1]
+  local told = read_fields(key('session', caller.key), 'seen', 'restored')
+  take_restore_notice(call, caller.key, told.restored)
   -- Large arguments stay in Redis, and the worker fetches them when it has the memory for them.
   local size = redis.call('HSTRLEN', call_key, 'arguments')
   local is_large = size > MAX_INLINE_ARGUMENT_BYTES
@@ -93,6 +107,7 @@ local function build_reply(call, root, lineage)
     binding = call.proposal and read_field(key('proposal', call.proposal), 'binding') or nil,
     shows_notices = shows_notices(call),
     other_copies = call.other_copies and cjson.decode(call.other_copies) or nil,
+    restore_notice = call.restored or nil,
     waited_seconds = math.max(0, now - call.created) / 1000,
     seconds_left = call.deadline and (call.deadline - now) / 1000 or nil,
     environment = read_field(call_key, 'environment') or nil,
@@ -110,7 +125,7 @@ local function build_reply(call, root, lineage)
       gateway_tools = root.gateway_digest or nil,
       session_ref = caller.key .. '.' .. caller.token,
       selections = join_selections(lineage),
-      last_environment = read_field(key('session', caller.key), 'seen') or nil,
+      last_environment = told.seen or nil,
     },
   })}
 end
@@ -135,7 +150,7 @@ end
 local function claim()
   local call = read_fields(call_key, 'state', 'status', 'epoch', 'attempt', 'session', 'member', 'profile',
     'tool', 'operation', 'queue', 'deadline', 'created', 'cancel', 'name', 'proposal', 'other_copies',
-    'lease', 'lost_at', 'started', 'resumed', 'time_left')
+    'lease', 'lost_at', 'started', 'resumed', 'time_left', 'restored')
   local refusal = call.lease == '' and take_over(call)
   if refusal then
     return {refusal}

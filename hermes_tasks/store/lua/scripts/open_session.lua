@@ -35,6 +35,10 @@ local function create_record()
     redis.call('HSET', record_key, 'parent', parent)
   else
     redis.call('HSET', record_key, 'secret', secret)
+    local notice = read_field(key('workspace', session_key), 'restored') -- see record_restore.lua
+    if notice then
+      redis.call('HSET', record_key, 'restored', notice)
+    end
   end
   if is_restoring then -- so that its next result has a notice that the environment is new
     redis.call('HSET', record_key, 'seen', 'forgotten')
