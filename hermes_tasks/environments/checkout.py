@@ -1,9 +1,9 @@
 """Brings a new environment up to its session's head, before any call runs in it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,8 +14,8 @@ from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
-from hermes_tasks.environments.heads import Heads, has_copy_files
-from hermes_tasks.environments.recovered import keep_recovered
+from hermes_tasks.environments.heads import Heads, has_copy_files, has_restarted
+from hermes_tasks.environments.recovered import keep_as_snapshot, keep_recovered
 from hermes_tasks.environments.replies import WorkspaceReply
 from hermes_tasks.environments.shells import ShellsReply, export_shells, import_shells
 from hermes_tasks.environments.trees import TreeTransfers
@@ -34,6 +34,11 @@ IMPORT_TIMEOUT = 30
 _UNKNOWN = "The store cannot be reached. If this session has had files before, they come back when it can."
 _INCOMPLETE = "Some files could not be read when the session was saved, and are missing."
 _LEFT_OUT = "Some saved files could not be put back here, since something else is mounted in their place."
+_RESTARTED = (
+    "The session's machine has restarted, which can damage recently written files. Their last save is kept "
+    "in the snapshot {}."
+)
+_NO_HOME = "The home folder could not be put back, and is kept in the snapshot {}. {}"
 logger = logging.getLogger(__name__)
 
 
@@ -47,6 +52,8 @@ class _Target:
     cancel_scope: CancelScope
     notices: list[str] = field(default_factory=list)
     has_new_files: bool = False
+    taken_head: Head | None = None
+    """The head whose workspace it now continues, if the store does not say so yet."""
 
     @cached_property
     def is_empty(self) -> bool:
@@ -81,21 +88,25 @@ class Checkouts:
         self._trees = trees
         self._worker_store = worker_store
 
+    @contextmanager
     def run(
         self,
         spec: EnvironmentSpec,
         backend: Backend,
         connection: GuestConnection,
         progress: Callable[[str], None],
-    ) -> Checkout | None:
-        """Check the head out. Raise `CallFailedError` if the files are in the store and cannot be had."""
+    ) -> Iterator[Checkout | None]:
+        """Check the head out, and then run the block that activates the environment.
+
+        Raise `CallFailedError` if the files are in the store and cannot be had.
+        """
         target = _Target(spec, backend, connection, CancelScope.shielded(spec.token))
         outcome = run_in_thread("checkout", partial(self._check_out, target))
         try:
             while wait([outcome], PROGRESS_INTERVAL).not_done:
                 connection.ping()
                 progress("Fetching the session's files from the store")
-            return outcome.result()
+            checkout = outcome.result()
         except SnapshotStoreError as error:
             self._worker_store.report_failure(error)
             message = f"The session's files could not be fetched, so nothing was run. {error}."
@@ -103,22 +114,27 @@ class Checkouts:
         finally:
             target.cancel_scope.cancel("session_closed")
             wait([outcome])  # the next start must not find this one still at work
+        yield checkout
+        if target.taken_head:
+            # Only a wiped Redis needs this, and the first save does it too.
+            with suppress(SnapshotStoreError, HermesTasksError):
+                self._record_taken(target, target.taken_head)
 
-    def confirm(self, spec: EnvironmentSpec) -> None:
-        """Record in the store that an activated environment has taken the workspace from it.
-
-        Only a wiped Redis needs that, and the first save does it too, so a failure does no harm.
-        """
-        snapshot_store = self._worker_store.snapshot_store
-        with suppress(SnapshotStoreError, HermesTasksError), transaction(snapshot_store) as writes:
-            state, head = self._heads.read(spec.session)
-            if head is None or state.writer != spec.id:
-                return
-            contents = head.contents if spec.persistent else Contents()
-            if not self._worker_store.is_shared:  # the copy is the only one from now on
-                contents = contents.model_copy(update={"workspace": None})
-            changes = {"place": spec.place, "is_fork": False, "contents": contents}
-            self._heads.move(writes, spec.session, state, head, head.model_copy(update=changes))
+    def _record_taken(self, target: _Target, head: Head) -> None:
+        """Record in the store that the copy at this place is the live one."""
+        spec, state = target.spec, self._heads.records.read(target.spec.session)
+        contents = head.contents if spec.persistent else Contents()
+        if not self._worker_store.is_shared:  # the copy is the only one from now on
+            contents = contents.model_copy(update={"workspace": None})
+        changes = {
+            "place": spec.place,
+            "boot_id": target.exported.boot_id,
+            "is_fork": False,
+            "contents": contents,
+        }
+        if state.writer == spec.id and state.live == spec.place:
+            with transaction(self._heads.snapshot_store) as writes:
+                self._heads.move(writes, spec.session, state, head, head.model_copy(update=changes))
 
     def complete(self, environment: Environment, head: Head, scope: CancelScope) -> None:
         """Add the home folder's files and the shells that were pending, without undoing later changes."""
@@ -159,31 +175,58 @@ class Checkouts:
         if isinstance(error, DamagedObjectError):
             self._worker_store.report_failure(error)
             return checkout.model_copy(update={"shells": "reset", "notices": [f"{error}."]})
-        if not state.is_known:
-            notices = [_UNKNOWN] if target.is_empty and self._worker_store.is_shared else []
-            return checkout.model_copy(update={"shells": "pending", "notices": notices})
-        return checkout.model_copy(update={"shells": "pending"}) if state.head else checkout
+        if state.is_known:
+            return checkout.model_copy(update={"shells": "pending"}) if state.head else checkout
+        is_new = self._worker_store.is_shared and target.spec.borrowed is None and target.is_empty
+        changes = {"shells": "pending", "is_portable": is_new, "notices": [_UNKNOWN] if is_new else []}
+        return checkout.model_copy(update=changes)
 
     def _apply(self, target: _Target, state: HeadState, head: Head | None) -> Checkout:
-        spec = target.spec
-        changes: dict[str, Any] = {"store": self._heads.store_id}
-        if head and head.contents.workspace and target.needs_head(state, has_files=has_copy_files(head)):
-            self._restore_copy(target, state, head)
-            changes["has_restored_files"] = True
-        elif spec.borrowed is None and self._worker_store.is_shared:
-            changes["is_portable"] = target.is_empty
-        checkout = self._describe(target, state, head, is_restored="has_restored_files" in changes)
+        is_restored = head is not None and self._update_copy(target, state, head)
+        changes: dict[str, Any] = {"has_read_store": True, "has_restored_files": is_restored}
+        if (
+            self._worker_store.is_shared
+            and target.spec.borrowed is None
+            and not is_restored
+            and target.is_empty
+        ):
+            changes["is_portable"] = True
+        checkout = self._describe(target, state, head, is_restored=is_restored)
         try:
             if head:
                 self._restore_session(target, head, keep_existing=False)
         except DamagedObjectError as error:
-            self._worker_store.report_failure(error)
             target.notices.append(f"{error}.")
             changes["shells"] = "reset"
         except StoreUnavailableError as error:
             self._worker_store.report_failure(error)
             changes["shells"] = "pending"
         return checkout.model_copy(update=changes | {"notices": target.notices})
+
+    def _update_copy(self, target: _Target, state: HeadState, head: Head) -> bool:
+        """Restore the head's workspace, unless the copy here is at least as new. Return whether it did."""
+        if head.contents.workspace is None or target.spec.borrowed is not None:
+            return False
+        if not target.needs_head(state, has_files=has_copy_files(head)):
+            if not has_restarted(head, target.exported.boot_id):
+                return False
+            if state.used_at:  # each side may have something that the other lacks
+                name = self._keep_head(target)
+                target.notices.append(_RESTARTED.format(name))
+                target.taken_head = head
+                return False
+        self._restore_copy(target, state, head)
+        target.taken_head = head
+        return True
+
+    def _keep_head(self, target: _Target) -> str | None:
+        """Make a snapshot of the head, and return its name."""
+        root = target.spec.session
+        with transaction(self._heads.snapshot_store) as writes:
+            state, head = self._heads.read(root)
+            if head is None:
+                raise SnapshotStoreError("The session has been deleted")
+            return keep_as_snapshot(self._heads, writes, root, state, head, head.contents).name
 
     def _describe(
         self, target: _Target, state: HeadState, head: Head | None, *, is_restored: bool = False
@@ -194,10 +237,12 @@ class Checkouts:
         missing_since = state.untold_loss_at
         if missing_since is None and (is_restored or has_moved) and (state.used_at or is_older):
             missing_since = head.time if head and is_restored else 0
+            logger.warning("The workspace %s resumes without its latest changes.", target.spec.session)
         is_current = state.is_known and (state.used_at or 0) <= (state.ended_at or 0) and not is_older
         if head is None:
             is_current = is_current and not state.head
         return Checkout(
+            store=self._worker_store.id,
             is_portable=has_moved,
             is_head_known=bool(state.head),
             missing_since=missing_since,
@@ -225,11 +270,19 @@ class Checkouts:
 
     def _restore_session(self, target: _Target, head: Head, *, keep_existing: bool) -> None:
         """Restore what ends with an environment: an ephemeral home folder, and the shells."""
-        home = head.contents.home
-        if home and home.entries and target.exported.home == "ephemeral":
-            self._restore(target, "home", home, None, keep_existing=keep_existing)
-        elif home and home.entries and target.exported.home == "persistent" and head.is_home_ephemeral:
-            self._restore(target, "home", home, None, keep_existing=True)
+        home, kind = head.contents.home, target.exported.home
+        if (
+            home
+            and home.entries
+            and (kind == "ephemeral" or (kind == "persistent" and head.is_home_ephemeral))
+        ):
+            try:
+                self._restore(target, "home", home, None, keep_existing=keep_existing or kind == "persistent")
+            except CallFailedError as error:
+                if target.cancel_scope.reason or error.code == "environment_lost":
+                    raise
+                # A new image may have no room for it. The next save would then drop it.
+                target.notices.append(_NO_HOME.format(self._keep_head(target), error))
         if head.borrowed == target.spec.borrowed or head.is_fork:
             with target.cancel_scope.child(IMPORT_TIMEOUT) as scope:
                 target.notices += import_shells(

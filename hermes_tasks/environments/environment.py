@@ -35,6 +35,7 @@ class Environment:
         self.has_ephemeral_files = isinstance(backend, ImageBackend) or bool(backend.terminal.confine)
         """Whether its home folder may have files that end with it. Each save finds out."""
         self.finished_calls = 0
+        """It grows at least once with each call that ends."""
         self.last_call_ended = -math.inf
         self._active_calls = 0
         self._total_calls = 0
@@ -89,11 +90,16 @@ class Environment:
     def leave(self) -> bool:
         """Count a call as finished. Return True if it was the last call of a retired environment."""
         with self._changed:
-            self.finished_calls += 1
-            self.last_call_ended = time.monotonic()
+            self.count_finished_call()
             self._active_calls -= 1
             self._changed.notify_all()
             return self.is_retired and not self._active_calls
+
+    def count_finished_call(self) -> None:
+        """Note that a call has ended, so that a save is due."""
+        with self._changed:
+            self.finished_calls += 1
+            self.last_call_ended = time.monotonic()
 
     def retire(self, timeout: float = 0) -> bool:
         """Refuse new calls, and return whether the running ones finished within `timeout` seconds."""

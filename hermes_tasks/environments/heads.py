@@ -62,7 +62,8 @@ class Heads:
         The new head's `generation`, `left_copies`, `name` and `labels` are filled in.
         """
         left_copies = dict(previous.left_copies) if previous else {}
-        if previous and previous.place:
+        # A head that Redis did not accept may have come too late to be checked out.
+        if previous and previous.place and previous.generation == state.head:
             left_copies[previous.place] = describe_files(previous.contents)
         kept = [it for it in left_copies.items() if it[0] != head.place][-MAX_LEFT_COPIES:]
         known = {"name": previous.name, "labels": previous.labels} if previous else {}
@@ -118,6 +119,11 @@ class Heads:
             profile=head.profile,
             retention_seconds=head.retention_seconds,
         )
+
+
+def has_restarted(head: Head, boot_id: str) -> bool:
+    """Return whether the machine of the live copy, whose boot id is now `boot_id`, has restarted."""
+    return bool(head.boot_id and boot_id and head.boot_id != boot_id)
 
 
 def has_copy_files(head: Head) -> bool:

@@ -140,6 +140,11 @@ class EnvironmentManager:
         finally:
             self._lifecycle.release(environment)
 
+    def note_end(self, call: ClaimedCall) -> None:
+        """Have a save follow a call even if it used no environment, since its claim marked the session."""
+        if environment := self._lifecycle.held.get(call.session.environment or ""):
+            environment.count_finished_call()
+
     def close(self, call: ClaimedCall) -> None:
         """Terminate a closed session's environments, and abandon a start that is under way."""
         if start := self._starts.get(call.session.token):

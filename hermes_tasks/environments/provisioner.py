@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -166,23 +166,24 @@ class Provisioner:
         self, record: EnvironmentSpec, backend: Backend, connection: GuestConnection, progress: Progress
     ) -> Environment:
         """Make the environment its session's current one, unless the session was closed or moved."""
-        try:
-            checkout = self._checkouts.run(record, backend, connection, progress)
-        except Exception:
-            connection.close()
-            self.destroy(backend, record.id)
-            raise
-        try:
-            activated = self._records.activate(record.id, destination_id(backend), checkout)
-        except HermesTasksError:
-            connection.close()  # the record remains, so a sweep will destroy the environment
-            raise
+        with ExitStack() as checking_out:
+            try:
+                checkout = checking_out.enter_context(
+                    self._checkouts.run(record, backend, connection, progress)
+                )
+            except Exception:
+                connection.close()
+                self.destroy(backend, record.id)
+                raise
+            try:
+                activated = self._records.activate(record.id, destination_id(backend), checkout)
+            except HermesTasksError:
+                connection.close()  # the record remains, so a sweep will destroy the environment
+                raise
         if activated is None:
             connection.close()
             self.destroy(backend, record.id)
             raise call_error("broker_reset", started=False)
-        if checkout and checkout.has_restored_files:
-            self._checkouts.confirm(record)
         return Environment(activated, backend, connection)
 
 

@@ -1,4 +1,4 @@
-"""Keeps what a stale copy alone holds as a snapshot, so that the copy can be replaced or removed."""
+"""Keeps files as a snapshot when they cannot stay in their session, such as those of a stale copy."""
 
 import logging
 
@@ -24,10 +24,17 @@ def keep_recovered(
     Return None if the copy has nothing of its own: it is empty, or it has not changed since it was last
     saved. `state` must have been read before the contents.
     """
-    snapshot_store = heads.snapshot_store
     files = describe_files(contents).items()
     if files <= describe_files(head.contents).items() or files <= head.left_copies.get(place, {}).items():
         return None
+    return keep_as_snapshot(heads, writes, root, state, head, contents)
+
+
+def keep_as_snapshot(
+    heads: Heads, writes: Transaction, root: str, state: HeadState, head: Head, contents: Contents
+) -> SnapshotRecord:
+    """Return a named snapshot with the files of `contents`, and make one if there is none."""
+    files, snapshot_store = describe_files(contents).items(), heads.snapshot_store
     for record in snapshot_store.list_snapshots(root):  # an earlier attempt may have got this far
         if record.name and files <= describe_files(record.contents).items():
             return record
@@ -37,5 +44,5 @@ def keep_recovered(
     )
     writes.write_snapshot(root, record)
     heads.records.record_snapshots(root, heads.store_id, head.retention_seconds)
-    logger.warning("A stale copy of the workspace %s is kept as the snapshot %s.", root, record.name)
+    logger.warning("Files of the workspace %s are kept in the snapshot %s.", root, record.name)
     return record

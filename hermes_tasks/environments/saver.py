@@ -101,11 +101,15 @@ class Saver:
     def save_all(self, should_give_up: Callable[[], bool] = lambda: False) -> None:
         """Save every held environment, and wait for that."""
         slots = threading.Semaphore(MAX_CONCURRENT_SAVES)
+        has_failed = threading.Event()  # one attempt shows whether a store that was down is back
 
         def save(environment: Environment) -> None:
             with slots, self._get_progress(environment).lock:
-                if self._is_unsaved(environment) and self._worker_store.is_available:
-                    self._attempt(environment, CancelScope())
+                is_hopeless = has_failed.is_set() and not self._worker_store.is_available
+                if self._is_unsaved(environment) and not (
+                    is_hopeless or self._attempt(environment, CancelScope())
+                ):
+                    has_failed.set()
 
         outcomes = [run_in_thread("save", partial(save, it)) for it in list(self._held.values())]
         while wait(outcomes, _LOCK_POLL_INTERVAL).not_done and not should_give_up():

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.environments.checkout import Checkouts
 from hermes_tasks.environments.environment import Environment
-from hermes_tasks.environments.heads import Heads, describe_files
+from hermes_tasks.environments.heads import Heads, describe_files, has_restarted
+from hermes_tasks.environments.recovered import keep_as_snapshot
+from hermes_tasks.environments.replies import WorkspaceReply
 from hermes_tasks.environments.shells import ShellsReply, export_shells
 from hermes_tasks.environments.trees import TreeTransfers
 from hermes_tasks.snapshots.errors import DamagedObjectError
@@ -63,6 +65,8 @@ class SaveWriter:
         environment.connection.ping(only_to_forget=True)  # finished calls would count as running
         exported = export_shells(environment.connection, scope)
         environment.has_ephemeral_files = exported.home == "ephemeral" and not exported.is_home_empty
+        # An empty copy would pass for one that has been removed, and get the head's files back.
+        with_workspace = with_workspace or (keeps_workspace and _is_empty(environment, scope))
         parts: list[Part] = ["workspace"] if keeps_workspace and with_workspace else []
         if environment.has_ephemeral_files or (parts and exported.home == "persistent"):
             parts.append("home")
@@ -139,6 +143,7 @@ class SaveWriter:
             generation=0,
             time=previous.time if previous and is_carried_over else began,
             place=record.place if record.has_own_workspace else state.live or None,
+            boot_id=previous.boot_id if previous and is_carried_over else exported.boot_id,
             borrowed=record.borrowed,
             is_home_ephemeral=exported.home != "persistent",
             profile=record.profile,
@@ -146,5 +151,17 @@ class SaveWriter:
             retention_seconds=record.retention_seconds,
             contents=contents,
         )
+        # After an outage at the environment's start, its copy has not been compared with the head.
+        if (
+            previous
+            and saved.workspace
+            and has_restarted(previous, head.boot_id)
+            and previous.place == head.place
+        ):
+            keep_as_snapshot(self._heads, writes, record.session, state, previous, saved)
         if not self._heads.move(writes, record.session, state, previous, head):
             raise SupersededError
+
+
+def _is_empty(environment: Environment, scope: CancelScope) -> bool:
+    return environment.request("workspace", {}, WorkspaceReply, scope).workspace_is_empty

@@ -43,6 +43,8 @@ class ShellsReply(Message):
     """Whether the session has a home folder of its own, and whether that outlives the environment."""
     is_home_empty: bool
     """True if there is no home, or an ephemeral one with nothing of the session's. False proves nothing."""
+    boot_id: str = Field(pattern="^[0-9a-f-]{0,64}$")
+    """It changes when the guest's machine restarts. It is empty if the system does not tell."""
 
     @property
     def shells(self) -> dict[str, Any] | None:

@@ -58,6 +58,7 @@ class CallRunner:
             self._active_calls.claimed[call_id] = cancel_scope
             history = self._active_calls.histories[call_id] = CallHistory.for_claim(claimed)
             cancel_scope.root_session = claimed.session.token
+            cleanup.callback(self._dependencies.environments.note_end, claimed)
             if claimed.cancel:
                 cancel_scope.cancel(claimed.cancel)
             on_lease_lost = partial(cancel_scope.cancel, "worker_lost")

@@ -41,7 +41,16 @@ def export_shells(server: GuestServer, sessions: SessionTable, request: Request)
         is_busy=server.is_busy,
         home=home,
         is_home_empty=is_home_empty,
+        boot_id=_read_boot_id(),
     )
+
+
+def _read_boot_id() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
 
 
 def import_shells(server: GuestServer, sessions: SessionTable, request: Request) -> None:

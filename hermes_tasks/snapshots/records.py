@@ -65,6 +65,8 @@ class Head(Message):
     """A digest of the borrowed folder in which the shells were saved, if any."""
     is_home_ephemeral: bool = False
     """Whether the home folder was one that ends with its environment, and so is not part of the copy."""
+    boot_id: str = ""
+    """That of the live copy's machine. A restart can cost a disk its latest writes, even saved ones."""
     left_copies: dict[str, dict[str, str]] = {}
     """For each place that had the live copy before, the digests of the parts that were last saved there."""
     profile: str | None

@@ -50,7 +50,8 @@ class Checkout(Message):
     """What a new environment has been given from the snapshot store. Times are Unix seconds."""
 
     store: str | None = None
-    """The store's id. It is None if the store could not be read."""
+    """The store's id. It is None if the worker has never reached the store."""
+    has_read_store: bool = False
     is_portable: bool = False
     """Whether the session has no files but those in a shared store."""
     is_head_known: bool = False

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.placement import other_than, two_workers
+from hermes_tasks.snapshots.store import SnapshotStore
+from support.placement import other_than, two_workers, visit
 from support.saves import kill, read_workspace, wait_until_saved
 from support.sessions import Tools, profile
 from support.sites import on
@@ -99,7 +100,8 @@ def test_a_session_that_was_never_saved_is_told_so_at_its_first_tool_call(fleet,
     assert "before any files had been saved" in result.notices[0]
 
 
-def test_local_files_do_not_need_the_store(fleet, store):
+def test_local_files_do_not_need_the_store(fleet, store, timings):
+    timings(unreachable_timeout=1)
     workers = two_workers(fleet, store=store, profiles=profile(confine=True))
     client = fleet.client()
     tools = Tools(client.session("s"))
@@ -174,3 +176,48 @@ def test_a_session_keeps_its_files_when_its_profile_moves(site_fleet, site, timi
         assert "files are kept" in result.notices[0]
     assert tools.sh("cat a") == "text\nmore\nmore"
     assert tools.session.snapshots() == []
+
+
+def pretend_restart(store):
+    """Make the session's head look as though it was saved before its machine last started."""
+    snapshot_store = SnapshotStore(str(store), "hermes")
+    (root,) = snapshot_store.list_sessions()
+    head = snapshot_store.read_head(root)
+    snapshot_store.delete_head(root, head.generation)
+    snapshot_store.write_head(root, head.model_copy(update={"boot_id": "0"}))
+
+
+def test_a_copy_that_lost_saved_writes_in_a_power_cut_does_not_replace_the_save(fleet, store, timings):
+    timings(save_delay=600)
+    worker = fleet.worker(store=store)
+    client = fleet.client()
+    visit(client, "s", "echo saved > a")
+    (file,) = fleet.folder.glob("state/workspaces/*/*/a")
+    file.write_bytes(b"")
+    pretend_restart(store)
+    tools = Tools(client.session("s"))
+    assert tools.sh("cat a; echo unsaved > b") == "saved"
+
+    kill(fleet, {"state": worker}, "state", with_disk=False)
+    file.write_bytes(b"")
+    pretend_restart(store)
+    fleet.worker(store=store)
+    result = tools.terminal(command="cat a b")
+    assert result.value["output"] == "unsaved"
+    kept = tools.session.snapshots()[-1]
+    assert kept.name in " ".join(result.notices)
+    assert tools.session.fork("fork", kept).read_bytes("a") == b"saved\n"
+
+
+def test_emptying_a_workspace_is_saved_and_a_call_without_an_environment_is_no_loss(fleet, store):
+    workers = two_workers(fleet, store=store, profiles=profile())
+    tools = Tools(fleet.client().session("s"))
+    name = tools.terminal(command="touch a").worker
+    wait_until_saved(fleet, tools.session)
+    tools.session.snapshots()
+    wait_until_saved(fleet, tools.session)
+    tools.sh("rm a")
+    fleet.site.write_config(workers[name].config, profile(env_passthrough=["NEW"]))
+    result = tools.terminal(command="ls")
+    assert result.value["output"] == ""
+    assert "files are kept" in result.notices[0]

@@ -7,7 +7,7 @@ from hermes_tasks.store.environments import Checkout
 from hermes_tasks.store.heads import HeadSummary
 
 scripts = pytest.mark.scripts
-NEW = Checkout(store="shared", is_portable=True)
+NEW = Checkout(store="shared", has_read_store=True, is_portable=True)
 
 
 def summary(generation, place="here", **changes):
@@ -50,7 +50,7 @@ def test_only_the_latest_environment_moves_the_head(broker, session, first, envi
     second.environments.reserve(spec, second.destination)
     assert not first.heads.record(session.key, summary(late), environment.id)
     assert second.heads.read(session.key).live == "here"
-    second.environments.activate(spec.id, second.destination, Checkout(store="shared"))
+    second.environments.activate(spec.id, second.destination, Checkout(store="shared", has_read_store=True))
     state = second.heads.read(session.key)
     assert (state.live, state.writer) == ("there", spec.id)
     assert state.head < late < state.generation
@@ -89,7 +89,7 @@ def test_a_session_stays_with_its_live_copy_until_that_is_gone(broker, session, 
 
 
 def test_a_copy_that_was_never_saved_is_waited_for(broker, session, first):
-    first.create_environment(session, Checkout(store="shared"))
+    first.create_environment(session, Checkout(store="shared", has_read_store=True))
     broker.worker("second", "there", store_id="shared")
     first.die()
     assert broker.field("call", broker.submit(session), "queue") == ""
@@ -115,7 +115,7 @@ def test_a_session_does_not_leave_while_a_call_can_be_taken_over(broker, session
 @scripts("update_checkout")
 def test_a_loss_is_remembered_until_the_session_has_been_told(broker, session, first):
     environment = first.create_environment(
-        session, Checkout(store="shared", missing_since=0, shells="pending")
+        session, Checkout(store="shared", has_read_store=True, missing_since=0, shells="pending")
     )
     assert first.heads.read(session.key).untold_loss_at == 0
     call = first.claim(broker.submit(session))

@@ -162,14 +162,20 @@ local function list_usable_copies(fleet, root, workspace, session)
   return usable
 end
 
--- Return whether a live worker has the snapshot store with this id, and is at `place` if that is given.
-local function has_store(fleet, store, place)
+-- Return the state of the snapshot store with this id, or nil if no live worker has it. With `place`, only the
+-- workers there count.
+local function read_store_state(fleet, store, place)
+  local state
   for _, worker in ipairs(fleet.workers) do
-    if (place or worker.place) == worker.place and read_field(key('lease', worker.lease), 'store') == store then
-      return true
+    local lease = read_fields(key('lease', worker.lease), 'store', 'store_state')
+    if (place or worker.place) == worker.place and lease.store == store then
+      state = lease.store_state or 'up' -- it comes with the first heartbeat
+      if state ~= 'down' then
+        break
+      end
     end
   end
-  return false
+  return state
 end
 
 -- Return whether a call that was orphaned in the environment, and may have been taken over, still needs it.
@@ -184,7 +190,7 @@ local function has_orphaned_calls(id)
 end
 
 -- Return whether a session should wait before it leaves its live copy, which no serving worker reaches.
-local function awaits_live_copy(head)
+local function awaits_live_copy(head, place)
   local environment = read_fields(key('environment', head.writer or ''), 'holder')
   if not environment.holder then
     return false
@@ -196,20 +202,21 @@ local function awaits_live_copy(head)
     return now - head.used < TIMINGS_MS.save_interval or not is_live(environment.holder)
       or redis.call('HEXISTS', key('lease', environment.holder), 'draining') == 1
   end
-  return is_awaited('place', head.live) -- its jobs are still running there
+  return is_awaited('place', place) -- its jobs are still running there
 end
 
 -- Return where a session with files in the snapshot store may start, or nil if its copies decide that.
 local function locate_saved_files(fleet, workspace, head)
-  local copy = workspace.copies[head.live]
-  if copy and fleet.live_places[head.live] then
-    return {place = head.live}
-  elseif not has_store(fleet, head.store) then
-    if copy then
-      return {place = head.live, worker = copy.worker}
-    end
+  local live = head.live or string.match(workspace.last or '', '^%S+')
+  if fleet.live_places[live] then
+    return {place = live}
+  end
+  local copy, store_state = workspace.copies[live], read_store_state(fleet, head.store)
+  if copy and (store_state or 'down') == 'down' then
+    return {place = live, worker = copy.worker}
+  elseif not store_state then
     return head.portable == 'files' and {wait = 'unknown'} or nil
-  elseif copy and awaits_live_copy(head) then
+  elseif copy and awaits_live_copy(head, live) then
     return {wait = 'busy'}
   end
   return {}
@@ -233,17 +240,18 @@ local function locate_files(session_key, fleet)
   local function listing_matters()
     return fleet.live_place_count > 1 or is_unlocated or redis.call('EXISTS', key('deleted', root)) == 1
   end
+  if not workspace.last and (is_awaited('fleet', 'all') or (fleet.is_listing and listing_matters())) then
+    return {wait = 'busy', unmeasured_places = {}}
+  end
+
   local head = read_head(root)
   local is_portable = head.portable and fleet.workspace_kinds.own and session_key == root and not session.place
     and not (session.cwd and string.find(workspace.last or '', ' %S'))
   local saved = is_portable and locate_saved_files(fleet, workspace, head)
   if saved then
     saved.unmeasured_places = {}
-    saved.store = has_store(fleet, head.store, saved.place) and head.store
+    saved.store = read_store_state(fleet, head.store, saved.place) and head.store
     return saved
-  end
-  if not workspace.last and (is_awaited('fleet', 'all') or (fleet.is_listing and listing_matters())) then
-    return {wait = 'busy', unmeasured_places = {}}
   end
 
   local copies = list_usable_copies(fleet, root, workspace, session)
@@ -266,6 +274,6 @@ local function locate_files(session_key, fleet)
     chosen.other_workers = other_workers
   end
   local store = head.snapshots or (head.head and head.store)
-  chosen.store = store and has_store(fleet, store, chosen.place) and store
+  chosen.store = store and read_store_state(fleet, store, chosen.place) and store
   return chosen
 end

@@ -52,14 +52,15 @@ local function record_checkout(environment)
   if checkout.missing_since then
     redis.call('HSET', record_key, 'untold', math.floor(checkout.missing_since * 1000))
   end
-  if environment.borrowed == cjson.null and (checkout.store or head.live) and head.live ~= environment.place then
+  local is_known = checkout.has_read_store or head.live
+  if is_known and environment.borrowed == cjson.null and head.live ~= environment.place then
     redis.call('HSET', record_key, 'live', environment.place)
     issue_generation(root, head) -- the place in the stored head no longer counts
   end
   if checkout.store and not head.head then
     redis.call('HSET', record_key, 'store', checkout.store)
   end
-  if checkout.is_portable then
+  if checkout.store and checkout.is_portable then
     redis.call('HSETNX', record_key, 'portable', 'empty')
   end
 end

@@ -9,10 +9,12 @@
 
 local head, record_key = read_head(root), key('workspace', root)
 
--- A call that was claimed before the save began may not have reached the environment yet.
+-- A call that was claimed before the save began may not have reached the environment yet. After the
+-- writer's end, only a call in an earlier environment can still change the files.
 local function has_running_call()
   for _, id in ipairs(redis.call('SMEMBERS', key('session', root, 'calls'))) do
-    if read_field(key('call', id), 'state') == 'running' then
+    local call = read_fields(key('call', id), 'state', 'environment')
+    if call.state == 'running' and not (is_last and (call.environment or writer) == writer) then
       return true
     end
   end
@@ -25,7 +27,8 @@ end
 if is_last and head.writer then
   redis.call('HSET', record_key, 'ended', now)
 end
-if not is_complete or (head.used and not is_last and (head.used / 1000 >= began or has_running_call())) then
+local has_started_call = head.used and not is_last and head.used / 1000 >= began
+if not is_complete or has_started_call or (head.used and has_running_call()) then
   return 0
 end
 redis.call('HDEL', record_key, 'used')
