@@ -180,7 +180,7 @@ def test_a_fork_has_the_files_and_the_settings_and_no_wider_scope(pair, open_ses
         narrow.restore(narrow.snapshot())
 
     source.delete()
-    set_state(forks[0], "new")
+    sh(forks[0], "echo new | tee a ~/h")
     assert [sh(it, f"{STATE}; echo $CI") for it in forks[1:]] == [f"{old}\nyes"] * 2
     assert forks[1].snapshots() == open_session(source.id).snapshots() == []
 
