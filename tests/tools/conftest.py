@@ -55,8 +55,16 @@ def shared_fleet(site):
 
 def assert_nothing_is_left(fleet, site):
     """Check that nothing remains of the closed sessions once their workspaces' retention is over."""
+
+    def is_pruned():
+        """A session that has saved its shell stays in `workspaces` until the store is pruned."""
+        for key in fleet.keys("pruning:*") if fleet.keys("workspaces") else ():
+            fleet.redis.admin.hset(key, "due", 0)
+        return not fleet.keys("workspaces")
+
     fleet.beat(sweep_interval=0.5)
-    eventually(lambda: not (site.workspaces(fleet) or fleet.keys("workspaces")), "the sweep", seconds=100)
+    eventually(lambda: not site.workspaces(fleet), "the sweep", seconds=100)
+    eventually(is_pruned, "the store to be pruned", seconds=100)
     assert (site.environments(fleet), fleet.workers[0].stop()) == ([], 0)
     # kombu shares this key with every Celery app on the server, and its entries have their own deadlines.
     assert set(fleet.redis.admin.eval(KEYS_THAT_NEVER_EXPIRE, 0, "*")) <= {"_kombu.binding_deadlines"}
