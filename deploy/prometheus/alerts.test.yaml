@@ -195,7 +195,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, state: full}
             exp_annotations:
-              summary: The store of the worker at a is full, so nothing is saved.
+              summary: The store of the worker at a is full, so saves fail.
       - {alertname: HermesTasksStoreSlow, eval_time: 15m}
       - alertname: HermesTasksStoreSlow
         eval_time: 25m

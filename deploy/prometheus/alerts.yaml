@@ -43,7 +43,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The store of the worker at {{ $labels.instance }} is {{ $labels.state }}, so nothing is saved.
+          summary: The store of the worker at {{ $labels.instance }} is {{ $labels.state }}, so saves fail.
 
       - alert: HermesTasksStoreSlow
         expr: |

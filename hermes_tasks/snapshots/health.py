@@ -65,6 +65,7 @@ class WorkerStore:
         self._has_probed = threading.Event()
         self._probe_due = threading.Event()
         self._is_closed = False
+        self._started_at = 0.0
         self._reports = 0
         self._thread = threading.Thread(target=self._run_probes, name="store-probe", daemon=True)
 
@@ -88,6 +89,7 @@ class WorkerStore:
         return self.state.folder("store-cache", self.id or "unknown")
 
     def start(self) -> None:
+        self._started_at = time.monotonic()
         self._thread.start()
 
     def close(self) -> None:
@@ -97,8 +99,8 @@ class WorkerStore:
         self._thread.join()
 
     def wait_for_probe(self, timeout: float) -> None:
-        """Wait for the first probe. Raise `ConfigError` if it shows that waiting longer cannot help."""
-        self._has_probed.wait(timeout)
+        """Wait for the first probe, until `timeout` after `start`. Raise `ConfigError` if it is hopeless."""
+        self._has_probed.wait(self._started_at + timeout - time.monotonic())
         error = self._first_error
         if isinstance(error, NewerStoreError) or (
             isinstance(error, BadLocationError) and not self._stored_id
@@ -220,5 +222,7 @@ def remove_leftovers(snapshot_store: SnapshotStore) -> None:
 
 
 def _diagnose(error: Exception) -> StoreHealth:
+    if isinstance(error, StoreFullError):
+        return StoreHealth("full", "A write was refused for lack of room")
     reason = str(error) if isinstance(error, SnapshotStoreError) else f"{type(error).__name__}: {error}"
-    return StoreHealth("full" if isinstance(error, StoreFullError) else "down", reason)
+    return StoreHealth("down", reason)

@@ -135,8 +135,7 @@ class StoreMove:
         for problem in problems if self._folder.is_dir() else ():  # another worker may have finished the move
             self._has_damage = True
             logger.error("Part of the default store cannot be moved. %s.", problem)
-        source_id = compute_id(self._read_source_id(), self._source.namespace, self._state.id)
-        self._records.record_move(root, source_id, target_id)
+        self._records.record_move(root, self._compute_source_id(), target_id)
         self._copied[root] = keys
 
     def _remove_source(self) -> bool:
@@ -152,7 +151,8 @@ class StoreMove:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if self._list_unmoved():
                 return False
-            for folder in (self._folder / "sessions", self._folder):  # no record may outlast its packs
+            cache = self._state.path / "store-cache" / self._compute_source_id()
+            for folder in (cache, self._folder / "sessions", self._folder):  # no record may outlast its packs
                 if folder.exists():
                     remove_tree(str(folder))
         except BlockingIOError:
@@ -161,6 +161,9 @@ class StoreMove:
             os.close(lock)
         logger.info("The default store has been moved to %s.", target.location)
         return True
+
+    def _compute_source_id(self) -> str:
+        return compute_id(self._read_source_id(), self._source.namespace, self._state.id)
 
     def _read_source_id(self) -> str:
         """Return the default store's id. Its records are worth moving even if that is lost or damaged."""

@@ -23,7 +23,7 @@ _SHARE_FIX = "Give them the same --store. If they have it, check that it is moun
 _PRUNING_FIX = 'See "Pruning and collection" in docs/store.md.'
 _STATE_FIXES = {
     "down": "Run `hermes-tasks doctor` on that worker's machine, with its options.",
-    "full": "Make room in it, or delete sessions. Until then nothing is saved.",
+    "full": "Give it more room. Deleting sessions makes room too, but only after some hours.",
     "slow": "Check its load, and the network between the two.",
 }
 
