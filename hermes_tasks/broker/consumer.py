@@ -3,10 +3,12 @@
 import os
 import signal
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from celery.app.trace import setup_worker_optimizations
 from celery.worker import state
+from celery.worker import worker as celery_worker
 from celery.worker.control import control_command
 from kombu import Queue
 
@@ -43,6 +45,9 @@ class TaskConsumer:
         app.conf.broker_transport_options["queue_order_strategy"] = f"{QueueCycle.__module__}:QueueCycle"
         hostname = node_name(address.namespace, worker_name)
         setup_worker_optimizations(app, hostname)
+        # While it waits for the last tasks, Celery would give every new socket of the process a timeout,
+        # which also makes its descriptor non-blocking. Calls and saves still open sockets then.
+        celery_worker.default_socket_timeout = nullcontext
         self._controller = app.WorkController(
             hostname=hostname,
             pool_cls=ThreadPool,

@@ -269,8 +269,11 @@ def test_a_queue_can_be_added_while_the_worker_runs(broker, probe):
 
 def test_the_shutdown_command_can_be_replaced_and_should_stop_ends_the_worker():
     with start_broker() as broker, run_probe(broker) as probe, assumed_by("broker/consumer.py"):
+        send_task(broker, "ok-outlasting")
+        wait_for_line(probe, "ran ok-outlasting")
         broker.app.control.shutdown()
         assert probe.process.wait(TIMEOUT) == 0
+        wait_for_line(probe, "default timeout None")
         assert "stopping before False\nstopping after True" in probe.log
 
 

@@ -5,8 +5,12 @@ It is a program because a process can have only one Celery worker. Its argument 
 
 import logging
 import signal
+import socket
 import sys
 import threading
+import time
+
+from celery.bootsteps import RUN
 
 from hermes_tasks.broker.consumer import TaskConsumer
 from hermes_tasks.broker.revokes import on_task_revoked
@@ -40,6 +44,10 @@ def main():
         report("ran", call_id)
         if status == "blocked":
             revoked.setdefault(call_id, threading.Event()).wait(60)
+        if call_id.endswith("outlasting"):
+            while consumer._controller.blueprint.state == RUN:
+                time.sleep(0.01)
+            report("default timeout", socket.getdefaulttimeout())
         return status
 
     def on_revoked(call_id):
