@@ -111,6 +111,10 @@ class Timings:
     """How often it is saved while its calls do not pause, or while jobs run."""
     save_retry_interval: float = 5
     """A save that has failed is tried again after this long."""
+    copy_survey_interval: float = 5
+    """How often a worker looks for copies without an environment that are to be saved or evicted."""
+    drain_stall_timeout: float = 60
+    """A drain that is past its timeout is abandoned if it makes no progress for this long."""
     head_timeout: float = 2
     """How long a call whose files are local waits for an answer from the snapshot store."""
     last_save_timeout: float = 20

@@ -166,6 +166,7 @@ class PoolConfig(Section):
     profiles: Annotated[list[Name], AsList] | None = None
     concurrency: Annotated[Count, Field(le=1024)] = 64
     grace_seconds: Annotated[float, AsNumber, Field(ge=0, le=DAY)] = 180
+    eviction_seconds: Annotated[float, AsNumber, Field(ge=0, le=3650 * DAY)] = 3600
     policy: Profile = default_section(Profile)
 
     def serves(self, name: str, profile: Profile) -> bool:

@@ -30,6 +30,7 @@ class WorkerConfig:
     """The names of the configured profiles that this pool does not serve."""
     concurrency: int
     grace_seconds: float
+    eviction_seconds: float
     warnings: list[str]
     files: dict[Path, FileStamp]
     """The stamp of each file when it was read, for `has_changed`."""
@@ -67,7 +68,13 @@ def load_worker_config(
     served = {name: replace(settings, files=tuple(reader.files)) for name, settings in served.items()}
     others = [name for name in config_file.profiles if name not in served]
     return WorkerConfig(
-        served, others, pool_config.concurrency, pool_config.grace_seconds, warnings, reader.files
+        served,
+        others,
+        pool_config.concurrency,
+        pool_config.grace_seconds,
+        pool_config.eviction_seconds,
+        warnings,
+        reader.files,
     )
 
 

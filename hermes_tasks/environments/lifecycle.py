@@ -22,7 +22,7 @@ from hermes_tasks.environments.saver import Saver
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError, Message
-from hermes_tasks.store import seen_files, summaries
+from hermes_tasks.store import drains, seen_files, summaries
 from hermes_tasks.store.calls import ClaimedCall
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.environments import EnvironmentRecord, EnvironmentSpec, EnvironmentStore
@@ -147,6 +147,21 @@ class Lifecycle:
                     self._attach_to_save(record.model_copy(update={"secret": session.secret}))
                     self._terminate(record, "closed", timeout=TIMINGS.guest_stop_timeout)
                 self._attacher.detach(environment_id)
+
+    def end(self, known: EnvironmentSpec, reason: str) -> None:
+        """Save an environment whose session is leaving its place, and destroy it."""
+        with self._locks.hold(known.session):
+            if (record := self._records.read(known.id)) and record.is_ours:
+                timeout = TIMINGS.guest_stop_timeout if record.has_orphaned_calls else 0
+                self._terminate(record, reason, timeout, next_place="elsewhere")
+
+    def leave(self, known: EnvironmentSpec) -> None:
+        """Leave a running environment to another worker, unless a call is using it here."""
+        with self._locks.hold(known.session):
+            held = self.held.get(known.id)
+            if held is None or held.retire_if(lambda: True):
+                self._attacher.detach(known.id)
+                drains.leave_environment(self._store, self._records.lease(), known.id)
 
     def remove_deleted(self, backend: Backend, place: str, workspace: str) -> None:
         """Remove a deleted session's workspace, unless another worker holds its environment."""

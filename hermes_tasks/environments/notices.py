@@ -19,6 +19,7 @@ _SHELLS = {
 }
 _WHY_REPLACED = {
     "age": "The environment had reached its maximum age, and was restarted.",
+    "drained": "The environment was restarted, because its worker was taken out of service.",
     "expired": "The environment had expired while idle, and was restarted.",
     "lost": "The environment was lost, and was restarted.",
     "memory": "The environment ran out of memory, and was restarted.",

@@ -115,6 +115,12 @@ class Saver:
         while wait(outcomes, _LOCK_POLL_INTERVAL).not_done and not should_give_up():
             pass
 
+    def save_now(self, environment: Environment) -> None:
+        """Save an environment if it has changed, and wait for that."""
+        with self.pause(environment):
+            if self._is_unsaved(environment):
+                self._attempt(environment, CancelScope())
+
     def save_last(self, environment: Environment, *, with_workspace: bool, is_leaving: bool = False) -> None:
         """Save an environment that is about to end. A failure is only reported.
 

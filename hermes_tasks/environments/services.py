@@ -9,6 +9,9 @@ from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.backoff import Backoff
 from hermes_tasks.environments.checkout import Checkouts
 from hermes_tasks.environments.connector import GuestConnector
+from hermes_tasks.environments.copy_places import CopyPlaces
+from hermes_tasks.environments.copy_upkeep import CopyUpkeep
+from hermes_tasks.environments.eviction import Evictor
 from hermes_tasks.environments.guest_replacer import GuestReplacer
 from hermes_tasks.environments.heads import Heads
 from hermes_tasks.environments.launcher import GuestLauncher
@@ -23,12 +26,14 @@ from hermes_tasks.environments.pruner import Pruner
 from hermes_tasks.environments.saver import Saver
 from hermes_tasks.environments.saves import SaveWriter
 from hermes_tasks.environments.sweep import Sweeper
+from hermes_tasks.environments.temporary_guests import TemporaryGuests
 from hermes_tasks.environments.trees import TreeTransfers
 from hermes_tasks.environments.warm_pool import WarmPool
 from hermes_tasks.environments.workspaces import WorkspaceMaintenance
 from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.snapshots.location import get_secrets
 from hermes_tasks.store.connection import Store
+from hermes_tasks.store.copies import CopyRecords
 from hermes_tasks.store.environments import EnvironmentStore
 from hermes_tasks.store.heads import HeadRecords
 from hermes_tasks.store.locks import SessionLocks
@@ -105,3 +110,12 @@ class EnvironmentServices:
         self.maintenance = WorkspaceMaintenance(provider, workspaces, locks, jobs, backoff, lifecycle)
         self.sweeper = Sweeper(provider, records, jobs, backoff, lifecycle, lifetimes, self.maintenance)
         self.pruner = Pruner(store, get_lease_id, provider, worker_store)
+
+        # Copies that have no environment.
+        self.copies = CopyRecords(store, get_lease_id)
+        self.copy_places = CopyPlaces(provider, worker_store)
+        guests = TemporaryGuests(provider, connector, self.copies)
+        self.evictor = Evictor(provider, guests, self.copies, workspaces, locks, self.heads, self.trees)
+        self.upkeep = CopyUpkeep(
+            self.copy_places, self.copies, self.evictor, lifecycle, self.maintenance, worker_store
+        )

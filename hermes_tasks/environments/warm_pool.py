@@ -55,6 +55,8 @@ class WarmPool:
     """Keeps `terminal.warm_pool` environments ready for each profile. Each is used by one session only."""
 
     def __init__(self, provider: BackendProvider, records: EnvironmentStore, launcher: GuestLauncher) -> None:
+        self.is_paused = False
+        """While it is set, the pool is kept empty."""
         self._provider = provider
         self._records = records
         self._launcher = launcher
@@ -114,7 +116,8 @@ class WarmPool:
 
     def _rebalance(self) -> None:
         """Destroy outdated and surplus environments, and start one for each profile that has too few."""
-        wanted = {name: it for name, it in self._provider.served().items() if it.profile.terminal.warm_pool}
+        served = {} if self.is_paused else self._provider.served()
+        wanted = {name: it for name, it in served.items() if it.profile.terminal.warm_pool}
         with self._lock:
             kept: dict[str, list[WarmEnvironment]] = {name: [] for name in wanted}
             for warm in list(self._environments):

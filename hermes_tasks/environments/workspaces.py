@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 
 from hermes_tasks.backends.base import ID_PATTERN, Backend
@@ -29,6 +30,8 @@ class WorkspaceMaintenance:
         backoff: Backoff,
         lifecycle: Lifecycle,
     ) -> None:
+        self.on_listed: Callable[[str, list[str]], None] = lambda place, names: None
+        """Called with each place that has been listed, and its workspaces."""
         self._provider = provider
         self._workspaces = workspaces
         self._locks = locks
@@ -55,6 +58,7 @@ class WorkspaceMaintenance:
         except Exception:
             self._workspaces.record_listing_failure(place)
             raise
+        self.on_listed(place, names)
         return self._workspaces.report(place, reporter, names)
 
     def remove_if_overdue(self, backend: Backend, place: str, name: str) -> None:

@@ -6,7 +6,7 @@ from hermes_tasks.config.worker_config import WorkerConfig
 from hermes_tasks.model.address import BrokerAddress
 from hermes_tasks.store.workers import StoreStatus
 
-Health = Literal["ok", "starting", "stopping", "no broker", "stuck"]
+Health = Literal["ok", "starting", "stopping", "draining", "drained", "no broker", "stuck"]
 
 
 class WorkerView(Protocol):

@@ -1,14 +1,21 @@
-"""Reads stored files back before a restore comes to depend on them."""
+"""Reads stored files back before a restore or an eviction comes to depend on them."""
 
 import socket
 from collections import deque
 from collections.abc import Iterator
 
 from hermes_tasks.protocol.trees import FILE
-from hermes_tasks.snapshots.manifest import iter_entries, iter_file_refs
+from hermes_tasks.snapshots.manifest import iter_chunk_refs, iter_entries, iter_file_refs
 from hermes_tasks.snapshots.packs import PackReader
 from hermes_tasks.snapshots.records import ChunkRef, Tree
 from hermes_tasks.snapshots.store import SnapshotStore
+
+
+def verify_trees(location: str, namespace: str, trees: list[Tree], _stream: socket.socket) -> None:
+    """Read every chunk, or raise `DamagedObjectError`. No later save reuses a pack that is found damaged."""
+    reader = PackReader(SnapshotStore(location, namespace))
+    for tree in trees:
+        deque(reader.read_many(iter_chunk_refs(reader, tree)), maxlen=0)
 
 
 def verify_difference(location: str, namespace: str, tree: Tree, other: Tree, _stream: socket.socket) -> None:

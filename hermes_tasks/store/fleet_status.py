@@ -20,7 +20,7 @@ def status(store: Store) -> dict[str, list[Row]]:
         fields = (
             "name queue host pid concurrency profiles started sources warm store shares_store store_status"
         )
-        records = read_records(store, "lease", list(leases), fields)
+        records = read_records(store, "lease", list(leases), f"{fields} withdrawn")
         workers = []
         queues: set[str] = set()
         for lease, record in records.items():
@@ -33,6 +33,7 @@ def status(store: Store) -> dict[str, list[Row]]:
                 {
                     "name": record["name"],
                     "alive": leases[lease] > now,
+                    "state": record["withdrawn"] or "serving",
                     "host": record["host"],
                     "pid": int(record["pid"]),
                     "profiles": sorted(profiles),

@@ -36,7 +36,7 @@ def record_environment(
 
 
 def list_movable(store: Store, lease: str) -> list[list[str]]:
-    """Return the ids of a draining worker's calls that another worker can take now, grouped by session."""
+    """Return the ids of a withdrawn worker's calls that another worker can take now, grouped by session."""
     return list(store.run("list_movable_calls", lease=lease))
 
 

@@ -15,6 +15,8 @@ from hermes_tasks.toolsets.scope import ToolManifest
 
 UNREACHED = "unreached"
 """The destination or place of a profile whose backend the worker has not reached."""
+Withdrawal = Literal["stopping", "draining", "drained"]
+"""Why a live worker is out of service."""
 
 
 class WorkerIdentity(Message):
@@ -59,8 +61,10 @@ class WorkerManifest(Message):
     """The state of the worker's MCP servers and plugins, as JSON."""
     store: str = ""
     """The id of the worker's snapshot store, if it is known."""
+    saves_at: str = ""
+    """The places at which it can save a copy that has no environment, separated by spaces."""
     shares_store: bool = False
-    """Whether that store was given with `--store`."""
+    """Whether its store was given with `--store`."""
 
 
 class StoreStatus(Message):
@@ -127,9 +131,9 @@ def live_queues(store: Store) -> dict[str, str]:
     return {worker_id: queue for stored_format, worker_id, queue in records if stored_format == str(FORMAT)}
 
 
-def drain(store: Store, lease: str) -> None:
-    """Stop routing calls to a worker. It keeps its lease for the calls that it is running."""
-    store.run("drain", lease=lease)
+def withdraw(store: Store, lease: str, reason: Withdrawal | None) -> None:
+    """Stop routing calls to a worker, which keeps its lease. Without a reason, let it publish again."""
+    store.run("withdraw", lease=lease, reason=reason)
 
 
 def leave(store: Store, lease: str) -> None:

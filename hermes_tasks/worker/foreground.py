@@ -54,6 +54,8 @@ class _LiveWorkerView:
             return "starting"
         if lease.is_ending:
             return "stopping"
+        if lease.withdrawal:
+            return lease.withdrawal
         return "no broker" if lease.has_lapsed else "ok"
 
     def get_config(self) -> WorkerConfig:

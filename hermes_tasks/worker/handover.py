@@ -1,4 +1,4 @@
-"""Hands a stopping worker's running calls over to other workers."""
+"""Hands a stopping or draining worker's running calls over to other workers."""
 
 import logging
 import time
@@ -30,12 +30,20 @@ class Handover:
         deadline = time.monotonic() + grace_seconds
         while (time_left := deadline - time.monotonic()) > 0 and not self._active_calls.is_halted:
             with suppress(HermesTasksError):
-                for call_ids in recovery.list_movable(self._store, self._get_lease_id()):
-                    self._hand_over(call_ids, at_once=False)
+                self.offer_movable()
             time.sleep(min(time_left, TIMINGS.handover_interval))
         if not self._active_calls.is_halted:
             with suppress(HermesTasksError):
-                self._hand_over(list(self._active_calls.histories), at_once=True)
+                self.offer_at_once(list(self._active_calls.histories))
+
+    def offer_movable(self) -> None:
+        """Hand over the calls that another worker can take now."""
+        for call_ids in recovery.list_movable(self._store, self._get_lease_id()):
+            self._hand_over(call_ids, at_once=False)
+
+    def offer_at_once(self, call_ids: list[str]) -> None:
+        """Give up those of the calls that are recoverable, even if no worker can take them yet."""
+        self._hand_over(call_ids, at_once=True)
 
     def _hand_over(self, call_ids: list[str], *, at_once: bool) -> None:
         histories = {it: history for it in call_ids if (history := self._active_calls.histories.get(it))}

@@ -11,7 +11,7 @@ from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.formats import OlderWorkersError
 from hermes_tasks.store import workers
 from hermes_tasks.store.connection import RETRY_INTERVAL, Store
-from hermes_tasks.store.workers import StoreStatus, WorkerIdentity, WorkerManifest
+from hermes_tasks.store.workers import StoreStatus, Withdrawal, WorkerIdentity, WorkerManifest
 from hermes_tasks.worker.reconciliation import CallReconciler
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,9 @@ class Lease:
         self._on_workspace_work = on_workspace_work
         self._heartbeat_due = threading.Event()
         self._is_released = False
-        self._is_draining = False
+        self.withdrawal: Withdrawal | None = None
+        self._has_withdrawn = False
+        self._withdrawal_lock = threading.Lock()
         self.id = self._join_at_startup()
         self._attempted_at = self._renewed_at = time.monotonic()
         self._thread = threading.Thread(target=self._run_heartbeats, name="lease", daemon=True)
@@ -66,16 +68,31 @@ class Lease:
 
     @property
     def is_ending(self) -> bool:
-        return self._is_draining or self._is_released
+        return self.withdrawal == "stopping" or self._is_released
 
     def request_heartbeat(self) -> None:
         """Send the next heartbeat now instead of at its usual time."""
         self._heartbeat_due.set()
 
-    def drain(self) -> None:
-        """Hand the worker's sessions over to other workers, each as soon as it has no call running here."""
-        self._is_draining = True
+    def withdraw(self, reason: Withdrawal | None) -> None:
+        """Take the worker out of service or, without a reason, put it back. Stopping cannot be undone.
+
+        Its sessions then go to other workers, each as soon as it has no call running here.
+        """
+        if self.withdrawal != "stopping":
+            self.withdrawal = reason
         self.request_heartbeat()
+
+    def send_withdrawal(self) -> None:
+        """Tell Redis what `withdraw` was last given. Each heartbeat does that too."""
+        with self._withdrawal_lock:
+            reason = self.withdrawal
+            if reason or self._has_withdrawn:
+                self._has_withdrawn = True
+                workers.withdraw(self._store, self.id, reason)
+                if reason is None:
+                    workers.publish(self._store, self.id, self._get_manifest())
+                    self._has_withdrawn = False
 
     def release(self) -> None:
         """Stop the heartbeats and leave the fleet."""
@@ -118,12 +135,14 @@ class Lease:
         if reply is None:
             logger.warning("The broker no longer knows this worker, which stops its calls and joins again.")
             self._on_lost()
-            self.id = workers.join(self._store, self._identity, self._get_manifest(), had_lease=True)
+            manifest = self._get_manifest()
+            if self.withdrawal == "drained":  # its disk may go at any moment
+                manifest = manifest.model_copy(update={"profiles": {}, "tool_manifests": {}})
+            self.id = workers.join(self._store, self._identity, manifest, had_lease=True)
             self.request_heartbeat()
         else:
             self._reconciler.reconcile(self.id, claimed_before, reply.running)
             self._on_workspace_work(reply.places)
             if reply.has_deletions:
                 self._on_deletions()
-        if self._is_draining:
-            workers.drain(self._store, self.id)
+        self.send_withdrawal()

@@ -36,6 +36,8 @@ class ManifestPublisher:
         sources: SourceManager,
         worker_store: WorkerStore,
     ) -> None:
+        self.list_saved_places: Callable[[], list[str]] = list
+        """Returns the places for `WorkerManifest.saves_at`."""
         self._config_watcher = config_watcher
         self._places = places
         self._sources = sources
@@ -77,6 +79,7 @@ class ManifestPublisher:
             recoverable=" ".join(list_recoverable()),
             sources=json.dumps([self._mask_reason(status) for status in self._sources.status()]),
             store=self._worker_store.id or "",
+            saves_at=" ".join(self.list_saved_places()),
             shares_store=self._worker_store.is_shared,
         )
 

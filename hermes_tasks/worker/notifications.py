@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from hermes_tasks.execution.active_calls import ActiveCalls
-from hermes_tasks.store import approvals
+from hermes_tasks.store import approvals, copies, drains
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.subscription import Subscription
 
@@ -11,16 +11,27 @@ from hermes_tasks.store.subscription import Subscription
 class WorkerListener:
     """Subscribes to the worker's pub/sub channel, which has the same name as the worker's own queue.
 
-    There are three kinds of message:
+    There are five kinds of message:
 
     - `heartbeat`: Redis has work for the worker, which the reply to a heartbeat lists.
+    - `<request id> drain <timeout>`: an operator asks for a drain.
+    - `<root> wanted`: a call waits until the worker has saved that session's copy.
     - `<call id> answered`: an approval or a gateway tool that the call waits for has an answer.
     - `<call id> <reason>`: the call is cancelled.
     """
 
     def __init__(
-        self, store: Store, channel: str, active_calls: ActiveCalls, request_heartbeat: Callable[[], None]
+        self,
+        store: Store,
+        channel: str,
+        active_calls: ActiveCalls,
+        request_heartbeat: Callable[[], None],
+        *,
+        on_drain: Callable[[str, float | None], None],
+        on_copy_wanted: Callable[[str], None],
     ) -> None:
+        self._on_drain = on_drain
+        self._on_copy_wanted = on_copy_wanted
         self._active_calls = active_calls
         self._request_heartbeat = request_heartbeat
         # After a gap in the subscription, a heartbeat's reply has the cancellations that were missed.
@@ -33,6 +44,11 @@ class WorkerListener:
         call_id, _, reason = message.partition(" ")
         if message == "heartbeat":
             self._request_heartbeat()
+        elif reason.startswith(f"{drains.REQUEST} "):
+            timeout = reason.partition(" ")[2]
+            self._on_drain(call_id, float(timeout) if timeout else None)
+        elif reason == copies.WANTED:
+            self._on_copy_wanted(call_id)
         elif reason == approvals.ANSWERED:
             self._active_calls.wake(call_id)
         else:

@@ -25,6 +25,7 @@ class QueueSelector:
         self._own_queue = own_queue
         self._interrupt_read = interrupt_read
         self._concurrency = 0
+        self._is_paused = False
         self._slots_used: Counter[str] = Counter()
         self._being_read: set[str] | None = None
         self._lock = threading.Lock()
@@ -36,6 +37,11 @@ class QueueSelector:
             self.profiles_by_queue = {
                 f"{self._namespace}.{name}.{it.backend}": name for name, it in manifest.profiles.items()
             }
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Stop reading the shared queues, or start again."""
+        self._is_paused = is_paused
+        self.refresh_read()
 
     def queues_to_read(self) -> set[str]:
         with self._lock:
@@ -73,6 +79,8 @@ class QueueSelector:
 
     def _queues_with_room(self) -> set[str]:
         used = self._slots_used
+        if self._is_paused:
+            return set()
         if used.total() < self._concurrency:
             return set(self.profiles_by_queue)
         equal_share = self._concurrency / max(1, len(used))

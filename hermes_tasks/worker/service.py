@@ -43,6 +43,7 @@ from hermes_tasks.tools.builtin import BUILTIN_TOOLS
 from hermes_tasks.tools.deferred import ACCESS_TOOLS
 from hermes_tasks.worker import resources
 from hermes_tasks.worker.config_watcher import ConfigWatcher
+from hermes_tasks.worker.drain import Drain
 from hermes_tasks.worker.handover import Handover
 from hermes_tasks.worker.lease import Lease
 from hermes_tasks.worker.manifest import ManifestPublisher
@@ -128,6 +129,7 @@ class Worker:
         self._store_move = StoreMove(
             self.store, self.environments.heads.records, self.worker_store, namespace
         )
+        self._manifest.list_saved_places = self.environments.upkeep.list_place_ids
         self.active_calls = ActiveCalls()
         interrupt_read = partial(workers.wake, self.store, self.identity.queue)
         self._queue_selector = QueueSelector(address.namespace, self.identity.queue, interrupt_read)
@@ -146,6 +148,7 @@ class Worker:
             cleanup.callback(self.environments.warm_pool.close)
             self.environments.warm_pool.start()
             self.environments.monitor.start()
+            self._start_upkeep()
             self.environments.pruner.skip_if_empty()
             cleanup.callback(RevokeListener(self.store).close)
             self._queue_selector.configure(self._manifest.build())
@@ -181,8 +184,32 @@ class Worker:
         )
         store_deletions.start()
         cleanup.callback(lease.release)
-        listener = WorkerListener(store, self.identity.queue, self.active_calls, lease.request_heartbeat)
+        drain = Drain(
+            self.store,
+            self.identity,
+            lease,
+            self.environments,
+            self.active_calls,
+            get_grace_seconds=lambda: self.config_watcher.loaded.worker_config.grace_seconds,
+            pause_queues=self._queue_selector.set_paused,
+        )
+        listener = WorkerListener(
+            store,
+            self.identity.queue,
+            self.active_calls,
+            lease.request_heartbeat,
+            on_drain=drain.request,
+            on_copy_wanted=self.environments.upkeep.save_wanted,
+        )
         cleanup.callback(listener.close)
+
+    def _start_upkeep(self) -> None:
+        # Embedded stacks can share a state folder, and one's Redis does not know what another is using. So
+        # they remove no copy, and only `up`, which has the fleet's namespace in the store, saves any.
+        if not self._is_embedded:
+            self.environments.upkeep.start(lambda: self.config_watcher.loaded.worker_config.eviction_seconds)
+        elif self.worker_store.snapshot_store.namespace == self.store.address.namespace:
+            self.environments.upkeep.start(None)
 
     def _make_call_runner(self) -> CallRunner:
         dependencies = CallDependencies(
@@ -244,6 +271,8 @@ class Worker:
 
     def _sweep(self) -> None:
         resources.release_free_memory()
+        if self.environments.upkeep.is_paused:  # a drained worker must not take environments over
+            return
         self.environments.pruner.start_if_due()
         self.environments.sweeper.sweep(orphans=not self._is_embedded)
 
@@ -266,7 +295,7 @@ class Worker:
     def _stop(self, *, at_once: bool) -> None:
         """Hand the sessions and their calls over. Cancel the calls that outlast the grace period here."""
         assert self.lease is not None
-        self.lease.drain()
+        self.lease.withdraw("stopping")
         self._consumer.wake()
         if at_once:
             self._must_stop_at_once.set()

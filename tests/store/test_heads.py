@@ -97,7 +97,7 @@ def test_a_copy_that_was_never_saved_is_waited_for(broker, session, first):
 
 def test_a_session_leaves_a_stopping_worker_once_it_is_saved(broker, session, first, environment, second):
     first.run(session)
-    workers.drain(broker.store, first.lease)
+    workers.withdraw(broker.store, first.lease, "stopping")
     assert broker.field("call", broker.submit(session), "queue") == ""
     assert save(first, environment)
     assert broker.field("call", broker.submit(session), "queue") == second.queue

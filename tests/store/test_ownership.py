@@ -39,11 +39,11 @@ def test_a_worker_that_stops_serving_the_profile_loses_its_sessions(broker, work
     assert broker.owner(session) == other.lease
 
 
-@scripts("drain")
-def test_a_draining_owner_keeps_a_session_until_its_running_calls_end(broker, worker, session):
+@scripts("withdraw")
+def test_a_stopping_owner_keeps_a_session_until_its_running_calls_end(broker, worker, session):
     running = worker.start(session)
     other = broker.worker("other")
-    workers.drain(broker.store, worker.lease)
+    workers.withdraw(broker.store, worker.lease, "stopping")
     call_id = broker.submit(session)
     assert broker.field("call", call_id, "queue") == ""
     assert other.claim(call_id) == "passed_on"

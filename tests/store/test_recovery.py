@@ -136,7 +136,7 @@ def test_a_retired_environment_stays_for_its_orphan(broker, session, first, envi
     call_id = first.start(session)
     first.environments.retire(environment.id, "settings")
     second = broker.worker("second")
-    workers.drain(broker.store, first.lease)
+    workers.withdraw(broker.store, first.lease, "stopping")
     recovery.hand_over(broker.store, first.lease, {call_id: 0})
     second.claim(call_id)
     record = second.environments.read(environment.id)
@@ -155,7 +155,7 @@ def test_an_orphan_leaves_no_key_for_an_environment_that_is_gone(broker, session
 
 
 @scripts("list_movable_calls", "hand_over")
-def test_a_draining_worker_hands_whole_sessions_over(broker, session, first, environment):
+def test_a_stopping_worker_hands_whole_sessions_over(broker, session, first, environment):
     bound = broker.session("bound")
     first.create_environment(bound)
     movable = {first.start(session), first.start(session)}
@@ -163,7 +163,7 @@ def test_a_draining_worker_hands_whole_sessions_over(broker, session, first, env
     broker.send(calls.NewCall("b" * 32, bound.key, "default", "run_code", "{}"))
     first.claim("b" * 32)
     broker.worker("far", "far")
-    workers.drain(broker.store, first.lease)
+    workers.withdraw(broker.store, first.lease, "stopping")
     assert recovery.list_movable(broker.store, first.lease) == []
 
     second = broker.worker("second")

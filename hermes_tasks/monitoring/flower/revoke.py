@@ -31,7 +31,7 @@ def revoke(store: Store, broadcast: Callable[..., Any], call_id: str, **options:
     try:
         calls.cancel(store, call_id, "revoked", revoke=True)
     except HermesTasksError as error:  # Flower's Redis user may be read-only
-        # A worker that is draining obeys without replying, so check the call's state too.
+        # A worker that is stopping obeys without replying, so check the call's state too.
         is_confirmed = broadcast(call_id, reply=True, limit=1, timeout=CONFIRM_TIMEOUT, **options)
         if not is_confirmed and call_id in fleet_status.unfinished_calls(store):
             raise ConnectionError(f"No worker confirmed the revoke. {error}") from error

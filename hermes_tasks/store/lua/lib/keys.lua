@@ -140,7 +140,7 @@
 --   processes:<id> (hash)
 --       Process id -> the details of a background process that runs in this environment.
 --   spare:<id> (string)
---       Exists while a worker keeps this environment in its warm pool.
+--       Exists while a worker keeps this environment in its warm pool, or uses it as a temporary guest.
 --   lock:<root> (string)
 --       Held while the root's environment is created, replaced or ended.
 --   scan:<place> (string)
@@ -166,6 +166,10 @@
 --       The workspaces in `work` that someone is waiting for.
 --   pruning:<store> (hash)
 --       Who prunes the snapshot store with this id, when that is next due, and what it last found.
+--   place:<place>:claim:<root> (string)
+--       The id of the temporary guest with which a worker saves or evicts the root's copy there.
+--   place:<place>:tried:<root> (string)
+--       Exists while the root's calls need not wait for that copy to be saved.
 --   unlocated (zset)
 --       The workspaces from format 1 that no worker has reported yet, scored like `workspaces`.
 --   unreported:<profile> (hash)
@@ -178,6 +182,7 @@
 --   lease:<lease> (hash)
 --       The worker's name, id (the field `seat`), queue, profiles and tool manifests (the fields
 --       `offer:<profile>`). `store` is the id of its snapshot store, and `store_state` that store's health.
+--       `withdrawn` says why it takes no calls, and `drain` has the progress of its last drain.
 --   lease:<lease>:calls (set)
 --       The calls that the worker is running.
 --   guest_code (hash)

@@ -95,7 +95,7 @@ local function publish_manifest(lease, manifest)
   withdraw_manifest(lease)
   redis.call('HSET', key('lease', lease), 'profiles', cjson.encode(manifest.profiles),
     'concurrency', manifest.concurrency, 'sources', manifest.sources, 'recoverable', manifest.recoverable,
-    'store', manifest.store, 'shares_store', manifest.shares_store and '1' or '')
+    'saves_at', manifest.saves_at, 'store', manifest.store, 'shares_store', manifest.shares_store and '1' or '')
   for profile, tool_manifest in pairs(manifest.tool_manifests) do
     local served = manifest.profiles[profile]
     if served then

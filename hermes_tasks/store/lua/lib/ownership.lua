@@ -3,8 +3,9 @@
 -- 1. A root session has at most one owner. Every call of its session tree goes to the owner's queue, and only
 --    the owner may claim it, because the owner is the worker that is connected to the environment.
 -- 2. The owner keeps the session for as long as it serves the session's profile. That ends when the worker is
---    reaped, leaves, starts to drain, or drops the profile from its configuration.
--- 3. A draining worker hands a session over only when it has finished or handed over that session's calls.
+--    reaped, leaves, withdraws in order to stop or to drain, or drops the profile from its configuration.
+-- 3. A withdrawn worker hands a session over only when it has finished or handed over that session's calls.
+--    A draining one also keeps a session for as long as it waits for that session's background processes.
 -- 4. A session that needs an owner and has no files goes to the first worker that claims one of its calls.
 --    A session with files goes to the least busy worker at their place, and waits if there is none.
 --    If they are in the snapshot store, it goes to any worker with that store instead of waiting.
@@ -46,8 +47,18 @@ end
 
 -- Rule 3. A new owner would attach to the environment, which cuts the old one off from its calls there.
 local function awaits_handover(root, session)
-  return session.owner and redis.call('HEXISTS', key('lease', session.owner), 'draining') == 1
+  return session.owner and redis.call('HEXISTS', key('lease', session.owner), 'withdrawn') == 1
     and #redis.call('SINTER', key('lease', session.owner, 'calls'), key('session', root, 'calls')) > 0
+end
+
+-- Rule 3.
+local function is_kept_for_processes(root, session)
+  if not session.owner or read_field(key('lease', session.owner), 'withdrawn') ~= 'draining' then
+    return false
+  end
+  local id = read_field(key('session', root), 'environment') or ''
+  return read_field(key('environment', id), 'holder') == session.owner
+    and redis.call('EXISTS', key('processes', id)) == 1
 end
 
 -- Return whether a worker that serves the profile has the place and the store that `locate_files` asks for.
@@ -87,6 +98,11 @@ local function choose_worker(root, profile)
   for _, place in ipairs(files.unmeasured_places) do
     mark_work_urgent(place, root)
   end
+  if files.saver and is_kept_for_processes(root, session) then
+    return {lease = session.owner}
+  elseif files.saver then
+    redis.call('PUBLISH', files.saver, string.match(root, '^%x+') .. ' wanted')
+  end
   if files.wait == 'busy' or awaits_handover(root, session) then
     return {is_delayed = true}
   end
@@ -112,7 +128,7 @@ end
 -- be located for that, also return what `locate_files` found.
 local function take_ownership(lease, root, session, profile)
   if redis.call('HEXISTS', key('serving', profile), lease) == 0 then
-    return false
+    return session.owner == lease and is_kept_for_processes(root, session)
   end
   if session.owner == lease and not session.recheck then
     return true

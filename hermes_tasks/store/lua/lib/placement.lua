@@ -200,7 +200,7 @@ local function awaits_live_copy(head, place)
     return false
   elseif lease_exists(environment.holder) then -- it is about to save, or to be reaped
     return now - head.used < TIMINGS_MS.save_interval or not is_live(environment.holder)
-      or redis.call('HEXISTS', key('lease', environment.holder), 'draining') == 1
+      or redis.call('HEXISTS', key('lease', environment.holder), 'withdrawn') == 1
   end
   return is_awaited('place', place) -- its jobs are still running there
 end
@@ -222,12 +222,31 @@ local function locate_saved_files(fleet, workspace, head)
   return {}
 end
 
+-- Return the queue of a worker that is about to save the session's files, at a place where no worker serves
+-- its profile. That worker is either draining, or has served the profile there before.
+local function find_saver(fleet, root, workspace, head, session)
+  local place = session.place or head.live or string.match(workspace.last or '', '^%S+') or next(workspace.copies)
+  if not (session.place or workspace.copies[place or '']) or fleet.live_places[place] then
+    return nil
+  end
+  local is_left_unsaved = workspace.copies[place] and not fleet.known_locations[place]
+    and (head.used or not head.portable) and redis.call('EXISTS', key('place', place, 'tried', root)) == 0
+  for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '(' .. now, '+inf')) do
+    local worker = read_fields(key('lease', lease), 'queue', 'saves_at', 'withdrawn')
+    if string.find(worker.saves_at or '', place, 1, true)
+      and (worker.withdrawn == 'draining' or (is_left_unsaved and not worker.withdrawn)) then
+      return worker.queue
+    end
+  end
+end
+
 -- Return the copy that a session must use. If the session has no files and may start anywhere, the table has
 -- no `place`. It also has these fields:
 --
 --   store              The id of the snapshot store that the session's worker must have, if any.
 --   wait               Set if the session cannot start yet. 'busy' ends by itself, and 'unknown' ends only
 --                      when a worker reports or measures a copy.
+--   saver              The queue of the worker that the session is waiting for, if any. See `find_saver`.
 --   unmeasured_places  The reachable places whose copies have yet to be measured.
 --   other_workers      The workers with older copies, if the session has yet to be told about them.
 local function locate_files(session_key, fleet)
@@ -245,6 +264,10 @@ local function locate_files(session_key, fleet)
   end
 
   local head = read_head(root)
+  local saver = find_saver(fleet, root, workspace, head, session)
+  if saver then
+    return {wait = 'busy', saver = saver, unmeasured_places = {}}
+  end
   local is_portable = head.portable and fleet.workspace_kinds.own and session_key == root and not session.place
     and not (session.cwd and string.find(workspace.last or '', ' %S'))
   local saved = is_portable and locate_saved_files(fleet, workspace, head)

@@ -1,5 +1,5 @@
--- List the calls that a draining worker can hand over now. A session's calls move together, since they share
--- one connection to the guest. So all of them must be recoverable, and reached by another worker.
+-- List the calls that a withdrawn worker can hand over now. A session's calls move together, since they
+-- share one connection to the guest. So all of them must be recoverable, and reached by another worker.
 ---@uses recovery
 ---@param lease string
 ---@return {{call id, ...}, ...}: the calls of each such session.
@@ -34,6 +34,6 @@ local function list_movable()
   return found
 end
 
-local reply = read_field(key('lease', lease), 'draining') and list_movable() or {}
+local reply = read_field(key('lease', lease), 'withdrawn') and list_movable() or {}
 admit_pending()
 return reply
