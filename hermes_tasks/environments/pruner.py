@@ -20,7 +20,15 @@ from hermes_tasks.store import pruning
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.pruning import PruningReport, Retention
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from hermes_tasks.environments.pruning import main; main()"
+_START = """
+import os, sys, threading
+job = sys.stdin.buffer.readline()
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+sys.path[:] = sys.argv[1:]
+from hermes_tasks.environments.pruning import main
+main(job)
+"""
+"""The child's program. It exits as soon as its input closes with the worker, even during its imports."""
 _LOGGED_ERROR_BYTES = 4000
 logger = logging.getLogger(__name__)
 
@@ -122,7 +130,7 @@ class Pruner:
         with (
             tempfile.TemporaryFile(dir=worker_store.cache_folder) as errors,
             subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=errors, env=variables, start_new_session=True
+                command, stdin=pipe, stdout=pipe, stderr=errors, env=variables, process_group=0
             ) as process,
         ):
             assert process.stdin

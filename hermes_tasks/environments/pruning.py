@@ -1,14 +1,11 @@
 """Prunes a snapshot store's records, counts each session's bytes, and collects the packs.
 
-This is the program of the child process that `pruner.py` starts. It reads a `PruningJob` from standard input,
-prints a `PruningOutcome`, and exits early if its input is closed.
+This runs in the child process that `pruner.py` starts.
 """
 
 import logging
 import math
 import os
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -31,6 +28,7 @@ from hermes_tasks.store.heads import HeadRecords
 from hermes_tasks.store.locks import SessionLocks
 from hermes_tasks.store.pruning import PruningReport, Review, SessionFacts
 
+NICENESS = 10
 DELETION_KEPT_SECONDS = 400 * 24 * 3600
 """For how long the store remembers a deletion, for the sake of a worker that is away."""
 
@@ -129,17 +127,11 @@ def _get_facts(session: StoredSession) -> SessionFacts:
     )
 
 
-def _exit_with_worker() -> None:
-    while os.read(0, 1):
-        pass
-    os._exit(1)
-
-
-def main() -> None:
-    os.nice(19)
+def main(job_json: bytes) -> None:
+    """Do a `PruningJob`, and print a `PruningOutcome`."""
+    os.nice(NICENESS)
     logging.basicConfig(level=logging.ERROR)
-    job = PruningJob.model_validate_json(sys.stdin.buffer.readline())
-    threading.Thread(target=_exit_with_worker, daemon=True).start()
+    job = PruningJob.model_validate_json(job_json)
     try:
         worker_store = WorkerStore(job.shared_store, StateFolder.open(job.state_folder), job.store_namespace)
         with suppress(StoreFullError):

@@ -33,7 +33,8 @@ from hermes_tasks.snapshots.store import SnapshotStore
 ALWAYS_CHECKED_PACKS = 16
 RECHECK_SECONDS = 300
 """A writer checks that its first packs still exist, and any further one that has not been checked lately."""
-UNUSED_SECONDS = 14 * 24 * 3600
+UNUSED_SECONDS = 3 * 24 * 3600
+"""The cache forgets a pack that no save has used for this long."""
 _COMPLETE = "*"
 """Stands for a pack in the table `condemned`, to show that the table has a step's whole list."""
 _SCHEMA = """

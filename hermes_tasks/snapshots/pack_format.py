@@ -8,7 +8,7 @@ import hashlib
 import re
 import struct
 import threading
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -51,10 +51,11 @@ class PackIndex:
         """Parse the start of the object `key`, or raise `DamagedObjectError`."""
         self.key = key
         self.data = data[: _get_index_size(key, data)]
-        checksum, _, pack, profile_tag, count = _HEADER.unpack_from(data)
+        checksum, _, pack, profile_tag, _ = _HEADER.unpack_from(data)
         self.pack: str = pack.hex()
         self.profile_tag: bytes = profile_tag
-        self._starts = range(_HEADER.size, _HEADER.size + count * _ENTRY.size, _ENTRY.size)
+        self._first_bytes = self.data[_HEADER.size :: _ENTRY.size]
+        """The first byte of each hash, which narrows a search to a few entries."""
         if checksum != hashlib.sha256(self.data[32:]).digest() or self.pack not in key.split("/"):
             raise DamagedObjectError(key)
 
@@ -68,17 +69,17 @@ class PackIndex:
         return sum(1 << entry.ordinal for entry in self)
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._first_bytes)
 
     def __iter__(self) -> Iterator[IndexEntry]:
         return map(IndexEntry._make, _ENTRY.iter_unpack(self.data[_HEADER.size :]))
 
     def find(self, digest: bytes) -> IndexEntry | None:
-        data, starts = self.data, self._starts
-        position = bisect_left(starts, digest, key=lambda start: data[start : start + 32])
-        if position < len(starts) and data.startswith(digest, starts[position]):
-            return IndexEntry._make(_ENTRY.unpack_from(data, starts[position]))
-        return None
+        first, end = bisect_left(self._first_bytes, digest[0]), bisect_right(self._first_bytes, digest[0])
+        start = self.data.find(digest, _HEADER.size + first * _ENTRY.size, _HEADER.size + end * _ENTRY.size)
+        if start < 0 or (start - _HEADER.size) % _ENTRY.size:
+            return None
+        return IndexEntry._make(_ENTRY.unpack_from(self.data, start))
 
     def require(self, digest: bytes) -> IndexEntry:
         if entry := self.find(digest):

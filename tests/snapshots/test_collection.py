@@ -206,6 +206,21 @@ def test_files_that_move_during_every_listing_are_kept(world):
     check_settles(world)
 
 
+def test_a_frozen_collector_deletes_no_intent_of_a_later_collection(world):
+    user, frozen = world.user(), world.user("frozen")
+    user.save("s", A)
+
+    def begin_a_collection(_kind, key):
+        if key == "ns/intents":
+            frozen.bucket.on_request = lambda *_: None
+            user.bucket.create(get_step_key(user.store, MARKING), b"")
+            user.fork("s", "fork")
+
+    frozen.bucket.on_request = begin_a_collection
+    frozen.collect()
+    assert world.keys("ns/intents")
+
+
 class Scheduler:
     """Runs one thread at a time, and at each request may crash it, freeze it or switch to another."""
 
