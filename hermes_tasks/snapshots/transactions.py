@@ -5,6 +5,7 @@ intents as it does those of records. docs/architecture.md has the whole argument
 """
 
 import hashlib
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.model.result import Message
 from hermes_tasks.snapshots.errors import DamagedObjectError, SnapshotStoreError, StoreUnavailableError
 from hermes_tasks.snapshots.markers import MARKING, SEALED, read_markers
@@ -20,8 +22,8 @@ from hermes_tasks.snapshots.store import SnapshotStore
 
 FINISHED_SUFFIX = "-finished"
 """An empty object with this after an intent's key says that its writer will write nothing more."""
-STEP_MAX_AGE = 10
-"""A transaction may start from a step that was read earlier. That is safe, and makes it seem older."""
+STEP_MAX_AGE = 0.001
+"""A transaction may start from a step that was read this share of the grace period earlier."""
 
 _recent_steps: WeakKeyDictionary[SnapshotStore, tuple[int, float]] = WeakKeyDictionary()
 
@@ -48,8 +50,9 @@ class Transaction:
 
     def __init__(self, snapshot_store: SnapshotStore) -> None:
         self._store = snapshot_store
-        step, read_at = _recent_steps.get(snapshot_store, (0, -STEP_MAX_AGE))
-        self._first_step = step if time.monotonic() - read_at < STEP_MAX_AGE else self._read_step()
+        step, read_at = _recent_steps.get(snapshot_store, (0, -math.inf))
+        is_recent = time.monotonic() - read_at < STEP_MAX_AGE * TIMINGS.collection_grace
+        self._first_step = step if is_recent else self._read_step()
 
     def write_head(self, root: str, head: Head) -> bool:
         """Do what `SnapshotStore.write_head` does, or raise `TransactionExpiredError`."""

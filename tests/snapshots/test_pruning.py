@@ -1,0 +1,69 @@
+"""Beat prunes and collects a real fleet's store."""
+
+from contextlib import suppress
+
+from support.memory_store import make_chunk
+from support.saves import read_workspace, wait_until_saved
+from support.sessions import Tools, profile
+from support.usage import info_of
+from support.waiting import eventually
+
+
+def test_beat_prunes_collects_and_registers_sessions_again(fleet, timings):
+    timings(
+        save_delay=0.1, guest_ping_interval=0.1, sweep_interval=0.2, pruning_interval=1, collection_grace=1
+    )
+    store = fleet.folder / "store"
+    profiles = profile(snapshot_retention_seconds=1) | {
+        "brief": profile(lifetime_seconds=1, workspace_retention_seconds=1)["default"]
+    }
+    worker = fleet.worker(store=store, profiles=profiles)
+    client = fleet.client()
+    kept, deleted = Tools(client.session("kept", labels={"user": "u"})), Tools(client.session("deleted"))
+    brief = Tools(client.session("brief", profile="brief"))
+    shared, secret, named, unnamed, expired = (make_chunk(it, 5000) for it in range(5))
+
+    def save(tools, **files):
+        for name, data in files.items():
+            tools.session.write_bytes(name, data)
+        wait_until_saved(fleet, tools.session)
+
+    def find_stored():
+        with suppress(FileNotFoundError):
+            packs = b"".join(it.read_bytes() for it in store.glob("hermes/*pack*/**/*") if it.is_file())
+            return [it for it in (shared, secret, named, unnamed, expired) if it in packs]
+
+    deleted.session.write_bytes("secret", secret)
+    save(deleted, shared=shared)
+    save(brief, a=expired)
+    save(kept, shared=shared, a=named)
+    kept.session.snapshot("named")
+    save(kept, a=unnamed)
+    kept.session.snapshot()
+    save(kept, a=b"1")
+    save(kept, a=b"2")
+    deleted.session.delete()
+    assert len(find_stored()) == 5
+
+    fleet.beat()
+    eventually(lambda: find_stored() == [shared, named], "the collection")
+    root = kept.session._core.record.key
+    assert [it.name for it in store.glob("hermes/sessions/*")] == [root]
+    assert len(list(store.glob("hermes/sessions/*/heads/*"))) == 2
+    assert [it.name for it in kept.session.snapshots()] == ["named"]
+    assert not read_workspace(fleet, brief.session).get("head")
+    assert 10_000 < info_of(client, kept.session).usage.stored_bytes < 11_000
+    kept.session.restore("named")
+    assert (kept.session.read_bytes("a"), kept.session.read_bytes("shared")) == (named, shared)
+    kept.session.close()
+    eventually(lambda: not fleet.environments(), "the environment to end")
+
+    # Damage is shown, and a wipe ends no session.
+    damaged = store / "hermes/sessions" / root / "snapshots/damaged"
+    damaged.write_text("damaged")
+    fleet.redis.admin.flushall()
+    (info,) = eventually(lambda: list(client.sessions(labels={"user": "u"})), "the session to be listed")
+    assert info.id == "kept"
+    problem = f"The object {damaged.relative_to(store)} in the store is damaged."
+    eventually(lambda: problem in worker.log, "the report")
+    assert problem in fleet.command("status").stdout
