@@ -22,7 +22,7 @@ from hermes_tasks.snapshots.errors import (
     StoreFullError,
     StoreUnavailableError,
 )
-from hermes_tasks.snapshots.location import parse_location
+from hermes_tasks.snapshots.location import parse_location, resolve_location
 from hermes_tasks.snapshots.remembered import RememberedId
 from hermes_tasks.snapshots.store import SnapshotStore
 
@@ -50,9 +50,10 @@ class WorkerStore:
 
     def __init__(self, given: str | None, state: StateFolder, namespace: str) -> None:
         """`given` is the value of `--store`. Raise `ConfigError` if it is malformed."""
+        self._started_at = time.monotonic()
         self.is_shared = bool(given)
         location = parse_location(given) if given else str(state.default_store)
-        self.snapshot_store = SnapshotStore(location, namespace)
+        self.snapshot_store = SnapshotStore(resolve_location(location) if given else location, namespace)
         self.health = StoreHealth("down", "The store has not answered yet")
         self.on_change: Callable[[], None] = lambda: None
         """Called in the background thread when `id` has changed."""
@@ -65,7 +66,6 @@ class WorkerStore:
         self._has_probed = threading.Event()
         self._probe_due = threading.Event()
         self._is_closed = False
-        self._started_at = 0.0
         self._reports = 0
         self._thread = threading.Thread(target=self._run_probes, name="store-probe", daemon=True)
 
@@ -89,7 +89,6 @@ class WorkerStore:
         return self.state.folder("store-cache", self.id or "unknown")
 
     def start(self) -> None:
-        self._started_at = time.monotonic()
         self._thread.start()
 
     def close(self) -> None:
@@ -99,7 +98,7 @@ class WorkerStore:
         self._thread.join()
 
     def wait_for_probe(self, timeout: float) -> None:
-        """Wait for the first probe, until `timeout` after `start`. Raise `ConfigError` if it is hopeless."""
+        """Wait for the first probe, for `timeout` seconds in all. Raise `ConfigError` if it is hopeless."""
         self._has_probed.wait(self._started_at + timeout - time.monotonic())
         error = self._first_error
         if isinstance(error, NewerStoreError) or (
@@ -122,6 +121,10 @@ class WorkerStore:
         """Take note of a save or a snapshot that has been written."""
         if self.health.state in ("down", "full"):
             self._probe_due.set()
+
+    def request_probe(self) -> None:
+        """Have the store checked now, after a failure that may concern only one object."""
+        self._probe_due.set()
 
     def probe(self) -> None:
         """Check the store's id, write to it and read that back. Raise `SnapshotStoreError` on failure."""

@@ -50,6 +50,14 @@ def parse_location(given: str | os.PathLike[str]) -> str:
     return S3_SCHEME + path
 
 
+def resolve_location(location: str) -> str:
+    """Resolve a folder's symlinks, unless its mount hangs. A session might be able to replace one of them."""
+    if not is_s3(location):
+        with suppress(StoreUnavailableError):
+            return DeadlineRunner().run(partial(os.path.realpath, location), RESOLVE_TIMEOUT)
+    return location
+
+
 def choose_namespace(address: BrokerAddress, *, embedded: bool) -> str:
     """Return the namespace of a broker's sessions in a shared store.
 
@@ -70,9 +78,7 @@ def get_secrets(location: str) -> dict[str, str]:
 
 
 def get_private_paths(location: str) -> tuple[Path, ...]:
-    """Return what sessions must not read: a store's folder, or the files that hold its credentials."""
+    """Return what sessions must not read: a store's resolved folder, or the files that hold its credentials."""
     if not is_s3(location):
-        with suppress(StoreUnavailableError):
-            location = DeadlineRunner().run(partial(os.path.realpath, location), RESOLVE_TIMEOUT)
         return (MountedFolder(location),)
     return tuple(Path(os.environ[name]).absolute() for name in _SECRET_FILE_VARIABLES if os.environ.get(name))

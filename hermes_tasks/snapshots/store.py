@@ -202,6 +202,7 @@ class SnapshotStore:
 
     def has_records(self, root: str, *, until: float) -> bool:
         """Return whether any of a session's records, deleted or not, is from until then or is damaged."""
+        self.before_reading(root)
         return any(time is None or time <= until for _, time in self._iter_record_times(root))
 
     def forget_deletion(self, root: str, time: float) -> None:

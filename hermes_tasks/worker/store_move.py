@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import random
+import secrets
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -140,17 +141,17 @@ class StoreMove:
 
     def _remove_source(self) -> bool:
         """Remove the default store if that is safe. Return False if it is to be tried again."""
-        target = self._worker_store.snapshot_store
-        # The shared store may be this very folder under another path.
-        is_target = (target.read_id(), target.namespace) == (self._read_source_id(), self._source.namespace)
-        if self._has_damage or is_target:
-            logger.warning("The default store is no longer used, and is left in %s.", self._folder)
-            return True
         lock = self._open_lock()
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not self._folder.exists() or self._is_target():
+                return True
             if self._list_unmoved():
                 return False
+            if self._has_damage:  # under its old name, each start would bring back what was pruned since
+                kept = self._folder.rename(self._folder.with_suffix(f".damaged-{time.time():.0f}"))
+                logger.warning("The default store has been moved. Delete what is left of it in %s.", kept)
+                return True
             cache = self._state.path / "store-cache" / self._compute_source_id()
             for folder in (cache, self._folder / "sessions", self._folder):  # no record may outlast its packs
                 if folder.exists():
@@ -159,8 +160,16 @@ class StoreMove:
             return False
         finally:
             os.close(lock)
-        logger.info("The default store has been moved to %s.", target.location)
+        logger.info("The default store has been moved to %s.", self._worker_store.snapshot_store.location)
         return True
+
+    def _is_target(self) -> bool:
+        """Return whether the shared store is this very folder, as it can be under any path."""
+        target, name = self._worker_store.snapshot_store, secrets.token_hex(8)
+        target.bucket.create(target.key("probes", name), b"")
+        is_same = (self._folder / "probes" / name).exists()
+        target.bucket.delete(target.key("probes", name))
+        return is_same
 
     def _compute_source_id(self) -> str:
         return compute_id(self._read_source_id(), self._source.namespace, self._state.id)

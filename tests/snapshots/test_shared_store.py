@@ -111,21 +111,32 @@ def test_the_default_store_moves_into_a_shared_one(fleet):
     old, client = fleet.worker("old", **options), fleet.client()
     for name in ("a", "b"):
         visit(client, name, f"cd; {LARGE}; export NAME={name}")
+    client.session("a").call("write_file", {"path": "/workspace/old", "content": "kept"})
+    client.session("a").snapshot("named")
+    client.session("b").snapshot("deleted")
+    client.session("a").fork("fork")  # only the store has its files
+    for name in ("a", "b"):
+        client.session(name).close()
+    client.session("b").delete()
     moved = len(records(own.parent))
+    assert not any(client.session("b")._core.record.key in key for key in records(own.parent))
 
     # The old worker shares the state folder, and goes on using the default store.
     fleet.worker("new", store=store, **options)
-    eventually(lambda: len(records(store)) == 2 and store_row(client, "new")["unmoved"] == 0, "the move")
+    eventually(lambda: len(records(store)) == 3 and store_row(client, "new")["unmoved"] == 0, "the move")
     assert len(records(own.parent)) == moved
     (warning,) = check_workers(client._context.store)
     assert "with different stores: new, old" in warning.message
 
     old.stop()
     eventually(lambda: not own.exists(), "the default store to go")
-    for name in ("a", "b"):
-        session = client.session(name)
-        assert read_workspace(fleet, session)["store"] == store_row(client, "new")["store_id"]
-        assert Tools(session).sh("cd; md5sum -c sum; echo $NAME") == f"large: OK\n{name}"
+    session = client.session("a")
+    assert read_workspace(fleet, session)["store"] == store_row(client, "new")["store_id"]
+    assert Tools(session).sh("rm /workspace/old; cd; md5sum -c sum; echo $NAME") == "large: OK\na"
+    session.restore("named")
+    assert (session.read_bytes("/workspace/old"), client.session("b").snapshots()) == (b"kept", [])
+    session.delete()
+    assert client.session("fork").read_bytes("/workspace/old") == b"kept"
 
 
 @pytest.mark.usefixtures("no_process_is_left")

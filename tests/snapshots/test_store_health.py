@@ -78,6 +78,7 @@ def test_a_location_that_cannot_work_is_refused_at_the_start(start, tmp_path, mo
 def test_workers_have_the_same_id_only_for_the_same_records(start, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
     assert start(tmp_path / "shared", "a").id == start(tmp_path / "link/shared", "b").id
+    assert start(tmp_path / "link/shared", "b").snapshot_store.location == str(tmp_path / "shared")
     own = start(None, "a").id
     shutil.copytree(tmp_path / "a/store", tmp_path / "clone/store")
     assert start(None, "a").id == own != start(None, "clone").id

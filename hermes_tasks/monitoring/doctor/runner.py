@@ -21,7 +21,7 @@ from hermes_tasks.model.errors import ConfigError
 from hermes_tasks.monitoring.doctor import fleet, sessions, stores
 from hermes_tasks.monitoring.doctor.findings import Check, CheckResult
 from hermes_tasks.monitoring.doctor.profiles import build_checks
-from hermes_tasks.snapshots.location import get_private_paths, get_secrets, parse_location
+from hermes_tasks.snapshots.location import get_private_paths, get_secrets, parse_location, resolve_location
 from hermes_tasks.store.connection import Store
 
 CLEANUP_TIMEOUT = 3
@@ -120,8 +120,9 @@ def _check_configuration(
     with suppress(OSError):
         shutil.copy(state / "known_hosts", context.state.path)
     private_paths = [state, *worker_config.files]
-    with suppress(ConfigError):  # the store's own check reports that
-        private_paths += get_private_paths(parse_location(given["store"])) if given["store"] else ()
+    if given["store"]:
+        with suppress(ConfigError):  # the store's own check reports that
+            private_paths += get_private_paths(resolve_location(parse_location(given["store"])))
     context = replace(context, private_paths=tuple(private_paths))
     for name, settings in served.items():
         for check in build_checks(name, settings, context, runner.deadline):
