@@ -31,6 +31,11 @@ call.result()
 """
 
 
+def shuffled_cycles(kinds, rng):
+    while True:
+        yield from rng.sample(kinds, len(kinds))
+
+
 class WorkerFaults:
     """Faults of one worker. Each is named after its own Redis user, so that it can be cut off alone."""
 

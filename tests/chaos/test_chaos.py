@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from chaos.callers import Callers
-from chaos.faults import BrokerFaults, WorkerFaults
+from chaos.faults import BrokerFaults, WorkerFaults, shuffled_cycles
 from chaos.history import History
 from hermes_tasks import BrokerUnavailableError
 from hermes_tasks.common.timings import TIMINGS
@@ -31,11 +31,6 @@ def three_sites(sites):
     yield chosen
     for site in chosen.values():
         site.clear()
-
-
-def shuffled_cycles(kinds, rng):
-    while True:
-        yield from rng.sample(kinds, len(kinds))
 
 
 @pytest.mark.timeout(3600)
