@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hermes_tasks.cli import options
-from hermes_tasks.cli.exits import exit_code, interrupt_on_signals
+from hermes_tasks.cli.exits import USAGE_ERROR, exit_code, interrupt_on_signals
 
 if TYPE_CHECKING:
     from hermes_tasks import Session, Snapshot
@@ -111,7 +111,8 @@ def _open_session(session: str, profile: str, broker: str | None, namespace: str
             yield client.session(session, profile=profile, create=False)
     except SnapshotError as error:
         click.echo(f"hermes-tasks: {error}", err=True)
-        sys.exit(exit_code(error.result, is_process=False))
+        is_wrong_id = error.result.error and error.result.error.code == "invalid_arguments"
+        sys.exit(USAGE_ERROR if is_wrong_id else exit_code(error.result, is_process=False))
 
 
 def _to_json(snapshot: "Snapshot") -> dict[str, Any]:

@@ -127,7 +127,8 @@ class RunningCall:
         with dependencies.environments.on_demand(
             claimed, config.settings, self.cancel_scope, recorder.emit, recorder.notices, history.environment
         ) as acquire_environment:
-            if claimed.restore_notice and claimed.restore_notice not in recorder.notices:
+            told = claimed.resumption.notices if claimed.resumption else []  # the gate adds those
+            if claimed.restore_notice and claimed.restore_notice not in told:
                 recorder.notices.append(claimed.restore_notice)
             yield ToolContext(
                 id=claimed.id,

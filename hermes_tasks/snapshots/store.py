@@ -6,6 +6,7 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -24,6 +25,8 @@ from hermes_tasks.snapshots.records import Head, SnapshotRecord
 
 STORE_FORMAT = 1
 FORMAT_KEY = "format"
+_CONCURRENT_READS = 8
+"""A session can have thousands of snapshots, and each record is a request to a bucket."""
 _SNAPSHOT_ID = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}")
 logger = logging.getLogger(__name__)
 
@@ -146,14 +149,19 @@ class SnapshotStore:
 
     def read_snapshots(self, root: str) -> SnapshotListing:
         self.before_reading(root)
+        keys = [info.key for info in self.bucket.list(self.key("sessions", root, "snapshots"))]
         records, damaged = [], []
-        for info in self.bucket.list(self.key("sessions", root, "snapshots")):
-            try:
-                records.append(self.read_record(info.key, SnapshotRecord))
-            except MissingObjectError:  # it was pruned after the listing
-                continue
-            except DamagedObjectError as error:
-                damaged.append(error)
+        threads = ThreadPoolExecutor(_CONCURRENT_READS, "read-snapshots")
+        try:
+            for outcome in [threads.submit(self.read_record, key, SnapshotRecord) for key in keys]:
+                try:
+                    records.append(outcome.result())
+                except MissingObjectError:  # it was pruned after the listing
+                    continue
+                except DamagedObjectError as error:
+                    damaged.append(error)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
         deleted_at = self.read_deletion_time(root) if records else None
         records = [record for record in records if _is_after(record, deleted_at)]
         return SnapshotListing(sorted(records, key=lambda record: (record.time, record.id)), damaged)

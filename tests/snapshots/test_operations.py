@@ -379,5 +379,5 @@ def test_json_and_errors_on_the_command_line(pair, open_session):
     (listed,) = json.loads(run("snapshots").stdout)
     assert (listed["id"], datetime.fromisoformat(listed["time"])) == (snapshot.id, snapshot.time)
     unknown, missing = run("restore", "other"), run("snapshot", session="missing")
-    assert (unknown.returncode, unknown.stderr) == (1, "hermes-tasks: The session has no snapshot 'other'.\n")
+    assert (unknown.returncode, unknown.stderr) == (2, "hermes-tasks: The session has no snapshot 'other'.\n")
     assert (missing.returncode, "no session 'missing'" in missing.stderr) == (2, True)
