@@ -3,7 +3,6 @@
 import os
 import re
 from contextlib import suppress
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -54,7 +53,7 @@ def resolve_location(location: str) -> str:
     """Resolve a folder's symlinks, unless its mount hangs. A session might be able to replace one of them."""
     if not is_s3(location):
         with suppress(StoreUnavailableError):
-            return DeadlineRunner().run(partial(os.path.realpath, location), RESOLVE_TIMEOUT)
+            return DeadlineRunner().run(lambda: os.path.realpath(location), RESOLVE_TIMEOUT)
     return location
 
 
@@ -78,7 +77,7 @@ def get_secrets(location: str) -> dict[str, str]:
 
 
 def get_private_paths(location: str) -> tuple[Path, ...]:
-    """Return what sessions must not read: a store's resolved folder, or the files that hold its credentials."""
+    """Return what sessions must not read: a store's resolved folder, or the files with its credentials."""
     if not is_s3(location):
         return (MountedFolder(location),)
     return tuple(Path(os.environ[name]).absolute() for name in _SECRET_FILE_VARIABLES if os.environ.get(name))

@@ -1,9 +1,11 @@
 """`--store` on real workers: its keys and folder stay private, deletion, outages, and taking one on."""
 
 import os
+import re
 import shutil
 
 import pytest
+import requests
 
 from hermes_tasks import Client
 from hermes_tasks.monitoring.doctor.stores import check_workers
@@ -14,7 +16,7 @@ from support.placement import visit
 from support.saves import read_workspace, wait_until_saved
 from support.seaweed import needs_s3
 from support.sessions import Tools, profile
-from support.waiting import eventually
+from support.waiting import TIMEOUT, eventually
 
 LARGE = "head -c 3000000 /dev/urandom > large; ln large link; md5sum large > sum"
 """It makes a tree that a worker's child process has to handle."""
@@ -62,7 +64,7 @@ def test_a_store_is_hidden_and_deletions_hold_through_an_outage_and_a_wipe(fleet
     need("bwrap")
     store, away = fleet.folder / "project/store", fleet.folder / "away"
     store.parent.mkdir()
-    fleet.worker("w", store=store, profiles=profile(confine=None))
+    worker = fleet.worker("w", store=store, profiles=profile(confine=None), env={"HERMES_TASKS_MONITOR": "0"})
     client = fleet.client()
     nosy = Tools(client.session("nosy", cwd=store.parent))
     assert nosy.sh("ls -A store; touch store/new 2>/dev/null; mv store other 2>/dev/null; ls") == "store"
@@ -82,6 +84,13 @@ def test_a_store_is_hidden_and_deletions_hold_through_an_outage_and_a_wipe(fleet
     eventually(lambda: store_row(client, "w")["unsaved"] == 1)
     assert "The store of w is down. It is empty, as when a mount is missing" in fleet.command("status").stdout
     assert [it.status for it in check_workers(client._context.store)] == ["fault"]
+    with requests.Session() as http:
+        http.trust_env = False
+        metrics = http.get(
+            re.search(r"are at (http://[\d.:]+)", worker.log)[1] + "/metrics", timeout=TIMEOUT
+        ).text
+    assert 'store_state{state="down"} 1' in metrics
+    assert re.search(r"_saves_total [1-9].*_unsaved_workspaces 1", metrics, re.DOTALL)
     sessions["during"].delete()
     assert not store.exists()
     away.rename(store)
