@@ -63,6 +63,10 @@ class _Target:
     def exported(self) -> ShellsReply:
         return export_shells(self.connection, short_deadline())
 
+    def takes_shells(self, head: Head) -> bool:
+        """Return whether the head's shells apply here. Those that were used in another `cwd` do not."""
+        return head.borrowed == self.spec.borrowed or head.is_fork
+
     def needs_head(self, state: HeadState, *, has_files: bool) -> bool:
         """Return whether the copy here is stale, or lacks the files that the head `has_files` says it has."""
         if self.spec.borrowed is not None:
@@ -192,6 +196,8 @@ class Checkouts:
         ):
             changes["is_portable"] = True
         checkout = self._describe(target, state, head, is_restored=is_restored)
+        if head and head.contents.shells and not target.takes_shells(head):
+            changes["has_other_cwd"] = True
         try:
             if head:
                 self._restore_session(target, head, keep_existing=False)
@@ -283,7 +289,7 @@ class Checkouts:
                     raise
                 # A new image may have no room for it. The next save would then drop it.
                 target.notices.append(_NO_HOME.format(self._keep_head(target), error))
-        if head.borrowed == target.spec.borrowed or head.is_fork:
+        if target.takes_shells(head):
             with target.cancel_scope.child(IMPORT_TIMEOUT) as scope:
                 target.notices += import_shells(
                     target.connection,

@@ -75,8 +75,7 @@ class Environment:
     def remember_secrets(self, secrets: dict[str, str]) -> None:
         """Add to `secrets` those that the guest is about to be given."""
         with self._changed:
-            if not secrets.keys() <= self.connection.secrets.keys():
-                self.connection.secrets = merge_secrets(self.connection.secrets, secrets)
+            self.connection.remember_secrets(secrets)
 
     def enter(self, *, even_if_retired: bool = False) -> bool:
         """Count a call as running here. Return False instead if the environment is dead or retired."""

@@ -27,6 +27,7 @@ from hermes_tasks.environments.replies import (
 from hermes_tasks.model.reasons import MOVED_REASONS, call_error
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.protocol import frames
+from hermes_tasks.protocol.known_secrets import merge_secrets
 
 MAX_MISSED_PINGS = 15
 MAX_UNANSWERED_BYTES = frames.MAX_UNANSWERED_BYTES
@@ -146,6 +147,7 @@ class GuestConnection:
         self._channels: dict[int, Channel] = {}
         self._channel_numbers = itertools.count(1)
         self._send_lock = threading.Lock()
+        self._secrets_lock = threading.Lock()
         self._missed_pings = 0
         self._forgotten: deque[str] = deque()
         threading.Thread(target=self._read_loop, name="guest-reader", daemon=True).start()
@@ -214,6 +216,12 @@ class GuestConnection:
         except ProtocolError:
             self.close("sent garbage")
             raise GuestDisconnectedError from None
+
+    def remember_secrets(self, secrets: dict[str, str]) -> None:
+        """Add to `secrets` those that the guest has been given, or is about to be."""
+        with self._secrets_lock:
+            if not secrets.keys() <= self.secrets.keys():
+                self.secrets = merge_secrets(self.secrets, secrets)
 
     def forget(self, call_id: str) -> None:
         """Have the guest drop a call's executions. To save a write, the next request or ping says so."""

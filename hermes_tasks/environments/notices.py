@@ -79,6 +79,8 @@ def _describe_loss(checkout: Checkout) -> str:
 
 
 def _describe_shells(backend: Backend, checkout: Checkout) -> str:
+    if checkout.has_other_cwd:
+        return "The directory and exported variables are reset, because the session has another cwd."
     has_ephemeral_home = isinstance(backend, ImageBackend) or backend.terminal.confine
     if has_ephemeral_home or (backend.terminal.is_sandboxed and checkout.shells == "kept"):
         return _SHELLS[checkout.shells].format("The home folder, directory and exported variables")

@@ -16,7 +16,7 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.model.result import Message
 from hermes_tasks.protocol.folder_links import MAX_LINKS, is_linkable
-from hermes_tasks.protocol.known_secrets import MAX_SECRETS, merge_secrets
+from hermes_tasks.protocol.known_secrets import MAX_SECRETS
 from hermes_tasks.snapshots.records import Contents
 
 MAX_STATE_CHARS = 1024 * 1024
@@ -98,8 +98,7 @@ def import_shells(
     }
     notices: list[str] = []
     reply = connection.request("import_shells", arguments, _ImportReply, cancel_scope, notices=notices)
-    if reply.secrets:
-        connection.secrets = merge_secrets(connection.secrets, reply.secrets)
+    connection.remember_secrets(reply.secrets)
     if links := reply.missing_links:
         try:
             link_folders({old: new for old, new in links.items() if is_linkable(old) and is_linkable(new)})

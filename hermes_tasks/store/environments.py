@@ -62,6 +62,8 @@ class Checkout(Message):
     """The time of the save that the workspace came from, if calls ran after it. 0 if there was none."""
     shells: Literal["kept", "older", "pending", "reset"] = "reset"
     """What has become of the shells, and of an ephemeral home. They are `pending` while the store is down."""
+    has_other_cwd: bool = False
+    """Whether saved shells were left out, because the session now works in another folder."""
     notices: list[str] = []
 
     @property

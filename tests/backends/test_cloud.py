@@ -241,7 +241,7 @@ def restart_the_worker_and_then_the_sandbox(fleet, site, seconds=TIMEOUT):
         fleet.worker("w", site=site, profiles=PLAIN, namespace=namespace)
         assert sh("echo $MARK") == "same"
         client.session("s").close()
-        assert sh("echo ${MARK-new}; cat /workspace/file; rm /workspace/file") == "new\nkept"
+        assert sh("echo ${MARK-new}; cat /workspace/file; rm /workspace/file") == "same\nkept"
     finally:
         client.session("s").close()
 

@@ -136,14 +136,14 @@ def test_closing_a_client_closes_no_session(fleet, session):
         client.session("late")
 
 
-def test_a_closed_session_keeps_its_files_and_loses_the_rest(fleet, session):
+def test_a_closed_session_keeps_its_files_and_variables(fleet, session):
     elsewhere = Tools(fleet.client().session(session.id))
     Tools(session).sh("export A=1; touch kept")
     session.close()
     session.close()
     with pytest.raises(HermesTasksError, match="closed"):
         session.call("terminal", {"command": "true"})
-    assert elsewhere.sh('echo "[$A]"; ls') == "[]\nkept"
+    assert elsewhere.sh('echo "[$A]"; ls') == "[1]\nkept"
 
 
 def test_no_id_reaches_another_sessions_workspace(fleet):

@@ -107,7 +107,9 @@ def test_a_dead_environment_loses_its_call_is_evicted_and_is_replaced_with_a_not
         lambda: not (sleeper.count() or site.environments(fleet) or fleet.environments()), "its eviction"
     )
     result = tools.terminal(command='ls; echo "[$A]"')
-    assert (result.value["output"], "was lost" in result.notices[0]) == ("kept\n[]", True)
+    assert (result.value["output"].split()[0], "was lost" in result.notices[0]) == ("kept", True)
+    # The variable is there only if a save came in time.
+    assert "[1]" in result.value["output"] or "variables are kept" not in result.notices[0]
 
 
 @on(*POOLS)

@@ -31,7 +31,7 @@ def test_after_a_change_the_next_call_gets_a_new_environment_and_running_ones_fi
     (old,) = site.environments(fleet)
     site.write_config(worker.config, profile(timeout=200, env_passthrough=["NEW"]))
     result = tools.terminal(command='echo "[$A]"')
-    assert (result.value["output"], "settings have changed" in result.notices[0]) == ("[]", True)
+    assert (result.value["output"], "settings have changed" in result.notices[0]) == ("[old]", True)
     assert "is 200 by default" in described(tools.session)["terminal"]
     assert tools.terminal(command="touch go").notices == []
     assert running.result(TIMEOUT).value["output"] == "in\nold\n"

@@ -109,8 +109,8 @@ def test_a_running_environment_is_replaced_with_a_notice(upgraded, site, tmp_pat
     assert (first.status, first.value["output"]) == ("ok", "[]\nrunning")
     (notice,) = first.notices
     assert "another version of hermes-tasks had started it. The workspace's files are kept" in notice
-    assert ("installed packages" in notice) == (site.terminal["backend"] == "docker")
-    assert "background processes are reset" in notice
+    assert ("system packages" in notice) == (site.terminal["backend"] == "docker")
+    assert "exported variables are reset. Background processes are gone" in notice
     wait_until_gone(upgraded, site, "running")
 
     polled = tools.process(action="poll", session_id=upgraded.started["running"]["session_id"])
