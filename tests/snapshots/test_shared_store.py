@@ -87,7 +87,7 @@ def test_a_store_is_hidden_and_deletions_hold_through_an_outage_and_a_wipe(fleet
     with requests.Session() as http:
         http.trust_env = False
         metrics = http.get(
-            re.search(r"are at (http://[\d.:]+)", worker.log)[1] + "/metrics", timeout=TIMEOUT
+            re.search(r"are at (http://[\d.]+:\d+)", worker.log)[1] + "/metrics", timeout=TIMEOUT
         ).text
     assert 'store_state{state="down"} 1' in metrics
     assert re.search(r"_saves_total [1-9].*_unsaved_workspaces 1", metrics, re.DOTALL)
