@@ -96,6 +96,7 @@ nav:
           - cloud-backends.md
           - environments.md
           - workspaces.md
+          - coming-back.md
           - snapshots.md
           - store.md
           - housekeeping.md
