@@ -202,11 +202,12 @@ class Scanner(Lister):
     `pids` are the session's processes. A file that one of them has mapped can change and keep its stamp.
     """
 
-    def __init__(self, root: TreeRoot, source: IO[bytes], sink: IO[bytes], pids: Iterable[int] = ()) -> None:
+    def __init__(self, root: TreeRoot, source: IO[bytes], sink: IO[bytes], pids: list[int]) -> None:
         super().__init__(root, sink)
         self._known = _read_known(source)
         self._next_known: tuple[bytes, tuple[int, ...]] | None = (b"", ())
         self._mapped = _list_mapped_inodes(pids)
+        self._open = _list_open_inodes(pids)
         self._sent_links: set[tuple[int, int, int, int]] = set()
 
     def run(self) -> None:
@@ -302,7 +303,9 @@ class Scanner(Lister):
 
     def _judge(self, status: os.stat_result) -> int:
         """Return `IS_RACY` if a change after the scan began could have left the file's stamp as it is."""
-        margin = _get_tick(status) + min(status.st_size, status.st_blocks * 512) * _WRITE_NS_PER_BYTE
+        margin = _get_tick(status)
+        if status.st_ino in self._open or self._root.is_borrowed:
+            margin += min(status.st_size, status.st_blocks * 512) * _WRITE_NS_PER_BYTE
         is_racy = status.st_ctime_ns + margin > self._started_at or status.st_ino in self._mapped
         return trees.IS_RACY if is_racy else 0
 
@@ -340,6 +343,16 @@ def _list_mapped_inodes(pids: Iterable[int]) -> set[int]:
     for pid in pids:
         with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
             inodes.update(map(int, re.findall(rb" .w.s \w+ \w+:\w+ (\d+) ", maps.read())))
+    return inodes
+
+
+def _list_open_inodes(pids: Iterable[int]) -> set[int]:
+    inodes: set[int] = set()
+    for pid in pids:
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+            for link in links:
+                with suppress(OSError):
+                    inodes.add(link.stat().st_ino)
     return inodes
 
 
