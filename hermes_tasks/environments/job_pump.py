@@ -18,7 +18,7 @@ from hermes_tasks.protocol.channels import PACKET_BYTES, ByteChannel
 
 T = TypeVar("T")
 STALL_SECONDS = 300.0
-"""A request is given up if no byte moves for this long, or if it takes `MAX_SECONDS` in all."""
+"""A request is given up if it makes no progress for this long, or if it takes `MAX_SECONDS` in all."""
 MAX_SECONDS = 2 * 3600.0
 WIND_DOWN_SECONDS = 60.0
 """How long a guest has to end a request by itself, once the job's stream has been cut."""
@@ -107,7 +107,9 @@ class JobPump(Generic[T]):
     # On the request's thread
 
     def _listen(self, message: GuestMessage, channel: Channel) -> None:
-        if self._channel is None and message.get("kind") == "packets":
+        if message.get("kind") == "progress":
+            self._moved_at = time.monotonic()
+        elif self._channel is None and message.get("kind") == "packets":
             self._channel = channel
             try:
                 self._job = self._start_job()

@@ -9,11 +9,12 @@ from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Callable, Iterator
 
 READ, WRITE = os.R_OK | os.X_OK, os.R_OK | os.W_OK | os.X_OK
 """The kinds of access to a folder."""
 _FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_OPEN_LEVELS = 32
 _CLOSED = -1
 
@@ -34,8 +35,11 @@ class FolderStack:
     If a deep folder is moved away while one inside it is current, it gets an `fd` on which every call fails.
     """
 
-    def __init__(self, root: bytes, access: int, *, may_unlock: bool = True) -> None:
+    def __init__(
+        self, root: bytes, access: int, *, parent: int | None = None, may_unlock: bool = True
+    ) -> None:
         self.fd = _CLOSED
+        self._parent = parent
         self.depth = -1
         """The depth of the entries in the current folder. Those in the root have 0."""
         self._access = access
@@ -60,7 +64,7 @@ class FolderStack:
 
         `on_leave` is called with its descriptor when `leave_to` leaves it.
         """
-        parent, bits = self.fd if self._levels else None, self._access << 6
+        parent, bits = self.fd if self._levels else self._parent, self._access << 6
         status = os.stat(name, dir_fd=parent, follow_symlinks=False)
         if not stat.S_ISDIR(status.st_mode):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
@@ -132,6 +136,26 @@ def _open_searchable(name: bytes, parent: int | None) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def list_names(folder: int) -> Iterator[bytes]:
+    return iter(sorted(map(os.fsencode, os.listdir(folder))))
+
+
+def open_file(
+    name: bytes, folder: int, status: os.stat_result, *, may_unlock: bool = True
+) -> tuple[int, bool]:
+    """Open a file to read it. Return its descriptor, and whether its mode had to be changed for a moment."""
+    try:
+        return os.open(name, _FILE_FLAGS, dir_fd=folder), False
+    except PermissionError:
+        if not may_unlock or status.st_uid != os.geteuid() or status.st_mode & stat.S_IRUSR:
+            raise
+    change_mode(name, folder, status.st_mode | stat.S_IRUSR)
+    try:
+        return os.open(name, _FILE_FLAGS, dir_fd=folder), True
+    finally:
+        change_mode(name, folder, status.st_mode)
 
 
 def change_mode(name: bytes, parent: int | None, mode: int) -> None:

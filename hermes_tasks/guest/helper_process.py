@@ -68,6 +68,9 @@ class Helper:
             self._runner.helpers[self._pid] = partial(self._shut_down, self._pid, output)
         os.close(theirs)
 
+    def read_cpu_ticks(self) -> list[bytes]:
+        return process_tree.read_stat(self._pid)[11:13] if self._pid else []
+
     def kill(self) -> None:
         if self._pid is not None:
             process_tree.send_signal(self._pid, signal.SIGKILL)

@@ -10,26 +10,23 @@ import errno
 import os
 import signal
 import stat
-import time
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
 from ..protocol import trees
-from ..protocol.folders import remove_tree
 from ..protocol.trees import SEPARATOR, STATUS, TARGET_SIZE, read_exactly
-from .folder_stack import READ, WRITE, FolderStack, change_mode
+from .folder_stack import READ, WRITE, FolderStack
 from .requests import RequestError
+from .tree_entries import UNSUPPORTED, copy, get_attributes, move, remove, set_attributes
 from .tree_scan import TreeRoot, get_stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import IO, Any, Generator
 
-    Attributes = tuple[int, int, int, int]
-    """The mode, the owner, the group and the modification time."""
+    from .tree_entries import Attributes
 
 _CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR)
-_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 class Step:
@@ -46,7 +43,7 @@ class Step:
         self.name = read_exactly(source, fields[3])
         self.size: int = fields[7]
         self.stamp = fields[7:]
-        self.old = self.new = _get_attributes(fields)
+        self.old = self.new = _parse_attributes(fields)
         self.target = b""
         """What a symlink points to, or the path of the file that a hard link shares."""
         self._parts = [action, header, self.name]
@@ -54,7 +51,7 @@ class Step:
             raise RequestError("Nothing was restored, because the tree has an invalid name.")
         if action in (trees.ENTER, trees.UPDATE):
             self._parts.append(read_exactly(source, STATUS.size))
-            self.new = _get_attributes(STATUS.unpack(self._parts[-1]))
+            self.new = _parse_attributes(STATUS.unpack(self._parts[-1]))
         elif action == trees.LINK or (action == trees.ADD and self.kind == trees.SYMLINK):
             size = read_exactly(source, TARGET_SIZE.size)
             self.target = read_exactly(source, *TARGET_SIZE.unpack(size))
@@ -81,8 +78,6 @@ class Commit:
         """The path of the current step."""
         self._applied = 0
         """The number of steps that may have changed something."""
-        self._unmoved: list[bytes] = []
-        """The folders to remove that overlayfs cannot rename. They are removed last."""
 
     def run(self) -> None:
         # A guest that exits stops its helper with a signal, which has to wait.
@@ -107,9 +102,6 @@ class Commit:
             if error.errno in _CHANGED:
                 raise RequestError("A file has changed.", changed_path=path) from None
             raise RequestError(f"Nothing was restored: {error.strerror}: {path}") from None
-        for unmoved in self._unmoved:
-            with suppress(OSError):
-                remove_tree(os.fsdecode(unmoved))
 
     def _replay(
         self, access: int, count: int | None = None
@@ -165,20 +157,19 @@ class Commit:
                     stack.enter(step.name, partial(self._set_folder_attributes, step.new))
 
     def _apply_step(self, number: int, step: Step, folder: int) -> None:
-        if step.action == trees.REMOVE:
-            try:
-                _move(step.name, folder, b"old-%d" % number, self._staging)
-            except OSError as error:
-                if error.errno != errno.EXDEV:
-                    raise
-                self._unmoved.append(os.path.join(self._root.path, *self._names))
+        if step.action in (trees.REMOVE, trees.UPDATE):
+            # A large commit takes a while. By now, it may itself have changed the entry's change time.
+            if get_stamp(os.lstat(step.name, dir_fd=folder))[1] != step.stamp[1]:
+                raise OSError(errno.EEXIST, "It has changed")
         elif step.action in (trees.ADD, trees.LINK):
             if step.action == trees.LINK:
                 self._link(step, b"new-%d" % number, self._staging)
             _check_absent(step.name, folder)
-            _move(b"new-%d" % number, self._staging, step.name, folder)
+            move(self._root, b"new-%d" % number, self._staging, step.name, folder)
         self._applied = number + 1
-        if step.action == trees.UPDATE:
+        if step.action == trees.REMOVE:
+            move(self._root, step.name, folder, b"old-%d" % number, self._staging)
+        elif step.action == trees.UPDATE:
             set_attributes(self._root, step.name, folder, step.new, step.old)
 
     def _link(self, step: Step, name: bytes, folder: int) -> None:
@@ -195,15 +186,12 @@ class Commit:
             try:
                 os.link(source, name, src_dir_fd=stack.fd, dst_dir_fd=folder, follow_symlinks=False)
             except OSError as error:
-                if error.errno not in (*_UNSUPPORTED, errno.EMLINK, errno.EXDEV):
+                if error.errno not in (*UNSUPPORTED, errno.EMLINK, errno.EXDEV):
                     raise
-                _copy(source, stack.fd, name, folder)
-                set_attributes(self._root, name, folder, step.new)
+                copy(self._root, source, stack.fd, name, folder)
 
     def _set_folder_attributes(self, attributes: Attributes, fd: int) -> None:
-        status = os.fstat(fd)
-        old = (stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid, status.st_mtime_ns)
-        set_attributes(self._root, fd, None, attributes, old)
+        set_attributes(self._root, fd, None, attributes, get_attributes(os.fstat(fd)))
 
     def _undo(self) -> bool:
         """Take out what was added, and then put back what was there. Return whether all of that worked."""
@@ -224,79 +212,27 @@ class Commit:
 
     def _undo_step(self, number: int, step: Step, folder: int) -> None:
         if step.action == trees.UPDATE:
-            set_attributes(self._root, step.name, folder, step.old)
+            now = get_attributes(os.lstat(step.name, dir_fd=folder))
+            set_attributes(self._root, step.name, folder, step.old, now)
         elif step.action != trees.REMOVE:
-            _move(step.name, folder, b"new-%d" % number, self._staging)
-        elif os.path.join(self._root.path, *self._names) not in self._unmoved:
+            remove(step.name, folder)
+        elif _exists(b"old-%d" % number, self._staging):
             _check_absent(step.name, folder)
-            _move(b"old-%d" % number, self._staging, step.name, folder)
+            move(self._root, b"old-%d" % number, self._staging, step.name, folder)
 
 
-def set_attributes(
-    root: TreeRoot,
-    name: bytes | int,
-    folder: int | None,
-    new: Attributes,
-    old: Attributes | None = None,
-    *,
-    is_symlink: bool = False,
-) -> None:
-    """Set those attributes of an entry or a descriptor that differ from `old`. No symlink is followed.
-
-    A time or an owner is left as it is if this user or this file system cannot set it.
-    """
-    mode, uid, gid, mtime = new
-    where: dict[str, Any] = {} if isinstance(name, int) else {"dir_fd": folder, "follow_symlinks": False}
-    needs_mode = not is_symlink and (old is None or mode != old[0])
-    if root.keeps_owners and (old is None or (uid, gid) != old[1:3]):
-        needs_mode = not is_symlink  # a change of owner clears the set-user-ID bit
-        with suppress(OSError):
-            os.chown(name, uid, gid, **where)
-    try:
-        if old is None or mtime != old[3]:
-            with suppress(PermissionError):
-                os.utime(name, ns=(time.time_ns(), mtime), **where)
-        if needs_mode and isinstance(name, int):
-            os.fchmod(name, mode)
-        elif needs_mode and isinstance(name, bytes):
-            change_mode(name, folder, mode)
-    except OSError as error:
-        if error.errno == errno.EPERM and old is not None:  # it belongs to another user
-            raise
-        if error.errno not in _UNSUPPORTED:
-            raise
-
-
-def _get_attributes(fields: tuple[Any, ...]) -> Attributes:
+def _parse_attributes(fields: tuple[Any, ...]) -> Attributes:
     return fields[4], fields[5], fields[6], fields[8]
 
 
-def _check_absent(name: bytes, folder: int) -> None:
-    with suppress(FileNotFoundError):
+def _exists(name: bytes, folder: int) -> bool:
+    try:
         os.lstat(name, dir_fd=folder)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _check_absent(name: bytes, folder: int) -> None:
+    if _exists(name, folder):
         raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
-
-
-def _move(name: bytes, folder: int, new_name: bytes, new_folder: int) -> None:
-    try:
-        os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
-        return
-    except PermissionError:
-        mode = os.lstat(name, dir_fd=folder).st_mode
-        if not stat.S_ISDIR(mode) or mode & stat.S_IWUSR:
-            raise
-    change_mode(name, folder, mode | stat.S_IWUSR)  # moving a folder needs write permission on it
-    try:
-        os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
-        name, folder = new_name, new_folder
-    finally:
-        change_mode(name, folder, mode)
-
-
-def _copy(name: bytes, folder: int, new_name: bytes, new_folder: int) -> None:
-    import shutil
-
-    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as source:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with open(os.open(new_name, flags, 0o600, dir_fd=new_folder), "wb") as copy:
-            shutil.copyfileobj(source, copy)

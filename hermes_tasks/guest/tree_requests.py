@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 BACKGROUND_NICENESS = 10
 BACKGROUND_WINDOW_BYTES = 256 * 1024
 """A call's reply may have to wait behind this much of a background save."""
+PROGRESS_INTERVAL = 10.0
 STOP_TIMEOUT = 10.0
 """How long a cancelled scan has to put back the modes of the folders that it has unlocked."""
 
@@ -108,8 +109,16 @@ class _Transfer:
                 self._channel.write_to(ours.detach())
                 self._helper = Helper(self._runner, self._work, self._on_end)
                 self._helper.start(theirs, BACKGROUND_NICENESS if is_background else 0)
+            self._runner.loop.call_later(PROGRESS_INTERVAL, partial(self._report_progress, self._helper, []))
         except OSError as error:
             self._on_end(encode_error(error))
+
+    def _report_progress(self, helper: Helper, earlier_ticks: list[bytes]) -> None:
+        """Show that the helper has not stalled while it sends nothing, as during a large commit."""
+        if not self._request.finished:
+            if (ticks := helper.read_cpu_ticks()) != earlier_ticks:
+                self._request.send("progress")
+            self._runner.loop.call_later(PROGRESS_INTERVAL, partial(self._report_progress, helper, ticks))
 
     def _cancel(self) -> None:
         """Reply at once. That closes the helper's stream, which makes it clean up and end."""

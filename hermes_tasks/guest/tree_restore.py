@@ -13,18 +13,19 @@ from contextlib import suppress
 from ..protocol import trees
 from ..protocol.folders import remove_tree
 from ..protocol.trees import EXTENT_HEADER, read_exactly
+from .file_ranges import write_range
 from .folder_stack import WRITE, FolderStack
 from .helper_process import StreamClosedError
 from .requests import RequestError
-from .tree_commit import Commit, Step, set_attributes
+from .tree_commit import Commit, Step
+from .tree_entries import NEW_FILE, set_attributes
 from .tree_scan import Lister, TreeRoot, try_to_lock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import IO, Any, Iterator
+    from typing import IO, Any
 
 CLOCK_TICK = 0.011
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 
 def restore(root: TreeRoot, source: IO[bytes], sink: IO[bytes]) -> dict[str, Any]:
@@ -91,7 +92,7 @@ def _create(root: TreeRoot, source: IO[bytes], staging: FolderStack, name: bytes
     """Create an entry. A folder gets its attributes at the commit, when nothing more is added to it."""
     folder = staging.fd
     if step.kind == trees.FILE:
-        fd = os.open(name, _NEW_FILE, 0o600, dir_fd=folder)
+        fd = os.open(name, NEW_FILE, 0o600, dir_fd=folder)
         try:
             _write_content(fd, source, step.size)
             set_attributes(root, fd, None, step.new)
@@ -109,16 +110,10 @@ def _create(root: TreeRoot, source: IO[bytes], staging: FolderStack, name: bytes
 
 
 def _write_content(fd: int, source: IO[bytes], size: int) -> None:
-    offset = 0
-    for offset, data in _read_extents(source):
-        while (count := os.pwrite(fd, data, offset)) < len(data):
-            offset, data = offset + count, data[count:]
-        offset += count
-    if offset != size:
-        os.ftruncate(fd, size)
-
-
-def _read_extents(source: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    end = 0
     while read_exactly(source, 1) == trees.EXTENT:
         offset, length = EXTENT_HEADER.unpack(read_exactly(source, EXTENT_HEADER.size))
-        yield offset, read_exactly(source, length)
+        write_range(fd, offset, read_exactly(source, length))
+        end = offset + length
+    if end != size:
+        os.ftruncate(fd, size)

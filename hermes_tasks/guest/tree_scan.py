@@ -14,7 +14,8 @@ from ..protocol import trees
 from ..protocol.archive import STAGING_NAME
 from ..protocol.folders import remove_tree
 from ..protocol.trees import CHUNK_BYTES, EXTENT, EXTENT_HEADER, SEPARATOR, STAMP, STATUS, read_exactly
-from .folder_stack import READ, FolderStack, change_mode
+from .file_ranges import iter_data_ranges, read_range
+from .folder_stack import READ, FolderStack, list_names, open_file
 from .mounted_files import list_mount_points
 
 TYPE_CHECKING = False
@@ -33,7 +34,6 @@ _WRITE_NS_PER_BYTE = 10
 _ATTEMPTS = 3
 _GONE = (errno.ENOENT, errno.EBADF, errno.ESTALE)
 _REPLACED = (errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO, errno.EAGAIN)
-_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _MAX_TIME = 2**63 - 1
 
 
@@ -81,7 +81,7 @@ class Lister:
         self._sink.flush()
 
     def _walk(self) -> None:
-        levels = [(b"", _list_names(self._stack.fd))]
+        levels = [(b"", list_names(self._stack.fd))]
         flush_at = 0.0
         while levels:
             prefix, names = levels[-1]
@@ -141,7 +141,7 @@ class Lister:
             return None
         depth = self._stack.depth
         status = self._stack.enter(name)
-        names = _list_names(self._stack.fd)
+        names = list_names(self._stack.fd)
         self._send(trees.FOLDER, 0, depth, name, status)
         return names
 
@@ -231,7 +231,7 @@ class Scanner(Lister):
         self._send(trees.FILE, flags, self._stack.depth, name, status)
 
     def _read_file(self, name: bytes, status: os.stat_result) -> None:
-        fd, is_unlocked = self._open_file(name, status)
+        fd, is_unlocked = open_file(name, self._stack.fd, status, may_unlock=not self._root.is_borrowed)
         try:
             status = os.fstat(fd)
             if not stat.S_ISREG(status.st_mode):
@@ -258,24 +258,10 @@ class Scanner(Lister):
         if is_steady and status.st_nlink > 1 and (size > trees.MAX_RESENT_BYTES or is_unlocked):
             self._sent_links.add(get_stamp(status))
 
-    def _open_file(self, name: bytes, status: os.stat_result) -> tuple[int, bool]:
-        """Open a file, and return its descriptor and whether its mode had to be changed for a moment."""
-        folder = self._stack.fd
-        try:
-            return os.open(name, _FILE_FLAGS, dir_fd=folder), False
-        except PermissionError:
-            if self._root.is_borrowed or status.st_uid != os.geteuid() or status.st_mode & stat.S_IRUSR:
-                raise
-        change_mode(name, folder, status.st_mode | stat.S_IRUSR)
-        try:
-            return os.open(name, _FILE_FLAGS, dir_fd=folder), True
-        finally:
-            change_mode(name, folder, status.st_mode)
-
     def _send_small_content(self, fd: int, status: os.stat_result) -> tuple[os.stat_result, int, bool]:
         """Send a file of one chunk. Return its status, the size sent, and whether it held still."""
         for _ in range(_ATTEMPTS):
-            before, data = status, _read_range(fd, 0, status.st_size)
+            before, data = status, read_range(fd, 0, status.st_size)
             status = os.fstat(fd)
             is_steady = status.st_ctime_ns == before.st_ctime_ns and status.st_size == before.st_size
             if is_steady or status.st_size > CHUNK_BYTES:
@@ -288,10 +274,10 @@ class Scanner(Lister):
     def _send_large_content(self, fd: int, status: os.stat_result) -> int:
         """Send a file up to the size that it had when it was opened. Return where it ended."""
         try:
-            for offset, end in _iter_data_ranges(fd, status):
+            for offset, end in iter_data_ranges(fd, status):
                 while offset < end:
                     wanted = min(end - offset, CHUNK_BYTES - offset % CHUNK_BYTES)
-                    if data := _read_range(fd, offset, wanted):
+                    if data := read_range(fd, offset, wanted):
                         self._sink.write(EXTENT + EXTENT_HEADER.pack(offset, len(data)))
                         self._sink.write(data)
                     offset += len(data)
@@ -334,10 +320,6 @@ def _get_tick(status: os.stat_result) -> int:
     return _TICK_NS if status.st_ctime_ns % (_SECOND // 100) else _COARSE_TICK_NS
 
 
-def _list_names(folder: int) -> Iterator[bytes]:
-    return iter(sorted(map(os.fsencode, os.listdir(folder))))
-
-
 def _list_mapped_inodes(pids: Iterable[int]) -> set[int]:
     inodes: set[int] = set()
     for pid in pids:
@@ -363,29 +345,3 @@ def _read_known(source: IO[bytes]) -> Iterator[tuple[bytes, tuple[int, ...]]]:
             return
         paths = read_exactly(source, paths_size).split(b"/")
         yield from zip(paths, STAMP.iter_unpack(read_exactly(source, stamps_size)))
-
-
-def _read_range(fd: int, offset: int, size: int) -> bytes:
-    """Read `size` bytes, or fewer if the file ends first."""
-    data = os.pread(fd, size, offset) if size else b""
-    while len(data) < size and (more := os.pread(fd, size - len(data), offset + len(data))):
-        data += more
-    return data
-
-
-def _iter_data_ranges(fd: int, status: os.stat_result) -> Iterator[tuple[int, int]]:
-    """Yield the start and the end of each part of a file that is not a hole."""
-    size, end = status.st_size, 0
-    if status.st_blocks * 512 >= size or not hasattr(os, "SEEK_DATA"):
-        yield 0, size
-        return
-    while end < size:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-            end = max(start + 1, os.lseek(fd, start, os.SEEK_HOLE))
-        except OSError as error:
-            if error.errno == errno.ENXIO:  # the rest is a hole
-                return
-            start, end = end, size
-        if start < size:
-            yield start, min(end, size)

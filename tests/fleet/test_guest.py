@@ -1,9 +1,6 @@
 """The guest and the connection to it, without a worker."""
 
-import os
-import shutil
 import socket
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +13,7 @@ from hermes_tasks.environments.guest_connection import GuestConnection
 from hermes_tasks.environments.replies import InfoReply, JobResult
 from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.protocol import frames
-from support.machine import ENVIRONMENT_ID, descendants
+from support.machine import ENVIRONMENT_ID, descendants, oldest_python
 from support.waiting import TIMEOUT, eventually
 
 SPEC = Spec(ENVIRONMENT_ID, "session", "default", print, "secret", {}, linger_seconds=60)
@@ -80,11 +77,6 @@ def test_garbage_from_a_guest_loses_the_call(answer):
     connection.send = lambda _, message: message["op"] == "info" and theirs.sendall(answer)
     with theirs, pytest.raises(CallFailedError, match="sent garbage"):
         ask(connection, "info", InfoReply)
-
-
-def oldest_python():
-    versions = Path(os.environ.get("PYENV_ROOT", "~/.pyenv"), "versions").expanduser()
-    return next(versions.glob("3.8*/bin/python"), None) or shutil.which("python3.8")
 
 
 def test_the_guest_runs_on_python_3_8(backend):

@@ -6,10 +6,12 @@ from contextlib import closing
 import pytest
 
 from hermes_tasks.backends.docker import DockerBackend
+from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.terminal import Terminal
 from support.docker_site import IMAGE, backend_on
 from support.guests import Guests
 from support.sites import on
+from support.trees import Transfers
 
 pytestmark = on("docker")
 OLD = f"/srv/state/workspaces/hermes/{'0' * 32}"
@@ -70,3 +72,34 @@ def test_a_hosts_folder_is_neither_saved_nor_given_links(start, short_path):
     guest.backend.link_folders(guest.id, {OLD: "/workspace", "/usr/lib/python311.zip": "/workspace"})
     assert [it.name for it in host.iterdir()] == ["credentials"]
     assert guest.run("test -e /usr/lib/python311.zip || echo missing") == "missing"
+
+
+def test_trees_keep_owners_and_only_what_differs_from_the_image(start, short_path):
+    transfers, first = Transfers(short_path), start(container_persistent=False)
+    options = {"workspace": "root", "place": "here", "cancel_scope": CancelScope()}
+
+    def save(guest, part):
+        return transfers.save(guest.connection, part, profile="default", parent=None, **options)
+
+    assert save(first, "home").entries == 0
+    first.run("mkdir -m 700 data; echo x > data/f; ln -s f data/l; chown -hR 70:71 data; chmod 4750 data/f")
+    first.run("echo mine >> ~/.profile; mkdir -p ~/.cache/pip ~/bin; touch ~/.cache/pip/wheel ~/bin/tool")
+    workspace, home = save(first, "workspace"), save(first, "home")
+    assert home.entries == 4
+
+    second = start(container_persistent=False)
+    image_files = second.run("ls -A ~").split()
+    for part, tree in (("workspace", workspace), ("home", home)):
+        transfers.restore(second.connection, part, tree, current=None, **options)
+        assert save(second, part) == tree
+    assert second.run("stat -c '%u:%g %a' data data/*; cat ~/.profile").split() == [
+        *("70:71", "700", "70:71", "4750", "70:71", "777", "image", "mine")
+    ]
+    second.run("touch ~/later; rm -r ~/bin")
+    transfers.restore(second.connection, "home", home, current=save(second, "home"), **options)
+    assert set(second.run("ls -A ~").split()) == {*image_files, ".cache", "bin"}
+
+    # Another user must not get a program that runs as that user.
+    third = start(container_persistent=False, docker_user="dev")
+    transfers.restore(third.connection, "workspace", workspace, current=None, **options)
+    assert third.run("stat -c '%u %a' data/f") == "1500 750"

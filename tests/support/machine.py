@@ -122,3 +122,8 @@ class Sleeper:
 
     def count(self):
         return len(self.processes())
+
+
+def oldest_python():
+    versions = Path(os.environ.get("PYENV_ROOT", "~/.pyenv"), "versions").expanduser()
+    return next(versions.glob("3.8*/bin/python"), None) or shutil.which("python3.8")

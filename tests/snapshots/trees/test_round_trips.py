@@ -9,12 +9,14 @@ from contextlib import suppress
 
 import pytest
 
+from hermes_tasks.backends.sandbox import landlock_launcher
 from hermes_tasks.environments.trees import TreeChangedError
 from hermes_tasks.model.result import CallFailedError, Message
 from hermes_tasks.policy.paths import build_path_rules
 from hermes_tasks.protocol.folders import remove_tree
 from hermes_tasks.snapshots.manifest import build_empty_tree, iter_chunk_refs
 from hermes_tasks.snapshots.packs import PackReader, PackWriter
+from support.machine import missing, oldest_python
 from support.trees import Transfers, as_root, describe
 from support.waiting import eventually
 
@@ -31,17 +33,21 @@ chmod 000 unreadable locked; chmod 555 read-only/inner read-only
 
 
 @as_root
-def test_every_kind_of_entry_is_kept(copy, open_copy, transfers):
+@pytest.mark.parametrize("python", ["this", "3.8"])
+def test_every_kind_of_entry_is_kept(open_copy, transfers, python):
+    settings = {}
+    if python == "3.8":
+        settings = {"python": str(oldest_python() or pytest.skip("Python 3.8 is missing.")), "confine": False}
+    copy, other = open_copy("first", **settings), open_copy("second", **settings)
     copy.sh(AWKWARD)
     expected = describe(copy.path)
     tree = copy.save()
-    assert (describe(copy.path), tree.skipped, tree.path) == (expected, [], "/workspace")
+    assert (describe(copy.path), tree.skipped) == (expected, [])
     assert tree.entries == len(expected)
-    other = open_copy("second")
     assert other.restore(tree) == []
     assert describe(other.path) == expected
     transfers.written.clear()
-    assert (copy.save(), other.save(), transfers.written) == (tree, tree, [])
+    assert (copy.save(), other.save().manifest, transfers.written) == (tree, tree.manifest, [])
 
     copy.sh("chmod -R u+rwx read-only locked; rm -rf src read-only/inner; chmod 555 read-only; mkdir src.d")
     copy.sh(
@@ -53,6 +59,20 @@ def test_every_kind_of_entry_is_kept(copy, open_copy, transfers):
     assert describe(copy.path) == expected
     copy.restore(current, copy.save())
     assert describe(copy.path) == changed
+
+
+@as_root
+def test_a_restore_copies_where_it_may_not_rename(copy, open_copy, monkeypatch):
+    if not landlock_launcher.abi():
+        missing("Landlock")
+    copy.sh(f"{AWKWARD} chmod u-s src.txt; truncate -s 3M sparse; rm *-again src/*-again src/a2.py *-too")
+    tree, expected = copy.save(), describe(copy.path)
+    monkeypatch.setattr(landlock_launcher, "abi", lambda: 1)
+    monkeypatch.setattr("hermes_tasks.backends.local.default_sandbox", lambda: "Landlock")
+    other = open_copy("second", confine=None)
+    other.sh("mkdir -p old/inner; echo 1 | tee old/inner/file large; chmod 500 old/inner; ! ln large old/x")
+    other.restore(tree, other.save())
+    assert describe(other.path) == expected
 
 
 def test_a_restore_touches_only_what_differs(copy):
