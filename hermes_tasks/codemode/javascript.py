@@ -59,6 +59,7 @@ class _ProgramRun:
         self._program = program
         self._nested = nested
         self._ceiling = 0
+        self._cpu_ms: int | None = None
         self._unhandled: UnhandledRejection | None = None
         self._unanswered: set[int] = set()
 
@@ -85,6 +86,12 @@ class _ProgramRun:
                     return self._check_returned(_slice_from(len(b"returned "), line))
                 self._handle_line(line, code)
         raise self._explain_stop()
+
+    def measure_cpu_seconds(self) -> float:
+        """Return the CPU time of a program that is over. One that has returned has reported that itself."""
+        if self._cpu_ms is None:
+            return self._engine.measure_cpu_seconds()
+        return min(self._cpu_ms / 1000, self._limits.cpu_seconds)
 
     def _consume_logs(self, lines: list[Payload]) -> Iterator[Payload]:
         """Record the `log` lines, and yield the others. Consecutive `log` lines become one output event."""
@@ -132,6 +139,8 @@ class _ProgramRun:
         kind, _, fields = line.read(0, _FAILURE_BYTES).partition(b" ")
         if kind == b"ceiling":
             self._ceiling = int(fields)
+        elif kind == b"cpu" and fields.isdigit():
+            self._cpu_ms = int(fields[:9])
         elif head := _CALL.match(line.read(0, _HEAD_BYTES)):
             self._unanswered.add(int(head[1]))
             if self._nested.held_bytes + line.size > self._limits.max_memory_bytes:
@@ -250,7 +259,7 @@ def _run(engines: EngineFactory, context: ToolContext, arguments: Arguments) -> 
             error.value |= {"calls": nested.count, **run.finish_log()}
             raise
         finally:
-            context.add_engine_time(engine.measure_cpu_seconds())
+            context.add_engine_time(run.measure_cpu_seconds())
             engines.prefork()
         return parse_if_small(returned, partial(_parse_result, {"calls": nested.count, **run.finish_log()}))
 

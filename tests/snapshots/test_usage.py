@@ -44,6 +44,8 @@ def test_every_kind_of_process_is_counted_once(fleet, tmp_path):
     Tools(session).sh(BURN)
     assert burns.take() == 1
 
-    before = info_of(client, session).usage.cpu_seconds
-    assert session.call("run_code", {"code": "for (let n = 0; n < 1e7; n++) {} return 1"}).status == "ok"
-    assert info_of(client, session).usage.cpu_seconds > before + BURN_SECONDS / 20
+    for ending, status in (("return 1", "ok"), ("throw 1", "error")):
+        before = info_of(client, session).usage.cpu_seconds
+        code = f"for (let n = 0; n < 1e7; n++) {{}} {ending}"
+        assert session.call("run_code", {"code": code}).status == status
+        assert info_of(client, session).usage.cpu_seconds > before + BURN_SECONDS / 20

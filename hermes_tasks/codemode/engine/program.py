@@ -7,6 +7,7 @@ each tool call. This process sends lines of the form `<kind> <payload>`, which `
 import gc
 import json
 import os
+import time
 from importlib.resources import files
 from typing import Any, NoReturn
 
@@ -101,7 +102,9 @@ class Program:
         os._exit(0)
 
     def _write(self, kind: str, payload: str) -> None:
-        data = memoryview(f"{kind} {payload}\n".encode())
+        # This spares the worker the wait for the process's end, after which the kernel reports the time.
+        cpu_line = f"cpu {int(time.process_time() * 1000)}\n" if kind == "returned" else ""
+        data = memoryview(f"{cpu_line}{kind} {payload}\n".encode())
         while data:
             data = data[os.write(0, data) :]
 
