@@ -131,6 +131,13 @@ The guest can open one byte channel to a service of the worker, on an unused cha
 Packets go both ways between these two. The worker closes the channel when the service has finished, or at
 once if it has no such service or too many such channels. They also end with the connection.
 
+Trees
+-----
+`scan_tree` and `restore_tree` each have one byte channel, whose records `trees.py` describes. A scan opens no
+channel if the environment has no such part, or if a save finds the folder empty. Both requests send
+`progress` while they work in silence. To stop a restore, the worker half-closes the channel instead of
+cancelling, and the reply's `is_committed` says whether that came too late.
+
 The control channel
 -------------------
 While any request is open, the worker sends `{"op": "ping"}` and the guest answers `{"kind": "pong"}`. Either
