@@ -28,7 +28,8 @@ _HEADER = struct.Struct(">32s8s16s16sI")
 """The SHA-256 of the rest of the header and the index, `_MAGIC`, the id, the profile's tag, the count."""
 _ENTRY = struct.Struct(">32sHIII")
 _FIRST_READ_BYTES = 32 * 1024
-_CACHED_INDEX_BYTES = 16 * 1024 * 1024
+_CACHED_INDEX_BYTES = 8 * 1024 * 1024
+_INDEX_OVERHEAD_BYTES = 600
 
 
 class IndexEntry(NamedTuple):
@@ -132,11 +133,11 @@ class RecentIndexes:
     def put(self, index: PackIndex) -> PackIndex:
         with self._lock:
             if replaced := self._indexes.pop(index.pack, None):
-                self._size -= len(replaced.data)
+                self._size -= _get_memory(replaced)
             self._indexes[index.pack] = index
-            self._size += len(index.data)
+            self._size += _get_memory(index)
             while self._size > _CACHED_INDEX_BYTES:
-                self._size -= len(self._indexes.popitem(last=False)[1].data)
+                self._size -= _get_memory(self._indexes.popitem(last=False)[1])
         return index
 
 
@@ -198,3 +199,7 @@ def _get_index_size(key: str, data: bytes) -> int:
         if magic == _MAGIC and count <= MAX_CHUNKS:
             return int(_HEADER.size + count * _ENTRY.size)
     raise DamagedObjectError(key)
+
+
+def _get_memory(index: PackIndex) -> int:
+    return len(index.data) + _INDEX_OVERHEAD_BYTES

@@ -28,8 +28,12 @@ def remove_chunks(store: SnapshotStore, pack: StoredPack, ordinals: int, needed:
     if ordinals != WHOLE_PACK:
         try:
             index = latest = read_index_at(store, pack.latest.key)
-            if needed & ~latest.ordinals and len(pack.objects) > 1:  # an earlier one has been copied back
-                index = read_index_at(store, pack.objects[0].key)
+            if len(pack.objects) > 1:
+                # A backup can bring an earlier generation back. Writers use the original, if it exists.
+                earliest = read_index_at(store, pack.objects[0].key)
+                in_use = ~ordinals if earliest.key == get_pack_key(store, pack.id) else needed
+                if in_use & earliest.ordinals & ~latest.ordinals:
+                    index = earliest
             kept = [entry for entry in index if not ordinals >> entry.ordinal & 1]
             if index is latest and len(kept) == len(index):
                 replaced = pack.objects[:-1]

@@ -375,6 +375,15 @@ def test_records_that_are_copied_back_during_a_collection_keep_their_chunks(worl
         check_settles(world)
 
 
+def test_a_save_may_use_either_generation_of_a_pack_from_a_backup(tmp_path):
+    _, world = next(iter_worlds(tmp_path))
+    originals, user = {key: world.objects[key] for key in world.keys("ns/packs")}, world.user()
+    world.settle()
+    world.objects = originals | {key: it for key, it in world.objects.items() if "/collection/" not in key}
+    user.interrupt(0, world.user("collector").collect, partial(user.save, "new", SECRET), kinds=["create"])
+    check_settles(world)
+
+
 def test_a_full_store_is_collected(world):
     user, chunks = world.user(), [make_chunk(number, 20_000) for number in range(40)]
     user.save("s", *chunks)

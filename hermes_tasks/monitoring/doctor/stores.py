@@ -20,7 +20,7 @@ from hermes_tasks.store.diagnostics import WorkerFiles
 
 STORE_FIX = "Check --store, and its mount or its AWS_* variables."
 _SHARE_FIX = "Give them the same --store. If they have it, check that it is mounted on each machine."
-_PRUNING_FIX = 'See "Pruning and collection" in docs/store.md.'
+_PRUNING_FIX = 'See "Damaged objects" and "Pruning and collection" in docs/store.md.'
 _STATE_FIXES = {
     "down": "Run `hermes-tasks doctor` on that worker's machine, with its options.",
     "full": "Give it more room. Deleting sessions makes room too, but only after some hours.",
