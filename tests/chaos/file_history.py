@@ -42,6 +42,7 @@ class Fault:
     worker: str | None
     began: float = field(default_factory=time.time)
     ended: float = math.inf
+    deletes_disk: bool = False
 
     def overlaps(self, start, end):
         return self.began < end and start < self.ended + AFTEREFFECT_SECONDS
@@ -133,8 +134,8 @@ class FileHistory:
         return session
 
     @contextmanager
-    def fault(self, kind, worker=None):
-        self.faults.append(fault := Fault(kind, worker))
+    def fault(self, kind, worker=None, **options):
+        self.faults.append(fault := Fault(kind, worker, **options))
         yield fault
         fault.ended = time.time()
 
@@ -147,6 +148,17 @@ class FileHistory:
     def count_losses(self):
         lost = [it.lost for it in self.looks]
         return {"lost writes": sum(map(len, lost)), "notices of loss": len(lost), "needless": lost.count([])}
+
+    def list_recoverable(self):
+        """Return (session, path, digests) for each lost file that a snapshot must get from a stale copy."""
+        gone = [it for it in self.faults if it.deletes_disk]
+        return [
+            (look.session, write.path, look.last_digests[write.path])
+            for look in list(self.looks)
+            for write in {it.path: it for it in look.lost}.values()
+            if not (look.session.is_deleted or None in look.last_digests[write.path])
+            and not any(it.ended > write.began and write.worker in (None, it.worker) for it in gone)
+        ]
 
     def check(self):
         problems = list(self._problems)

@@ -1,5 +1,6 @@
 """Faults of machines that share only a store. Each method also repairs its fault."""
 
+import ctypes
 import itertools
 import random
 import re
@@ -18,23 +19,27 @@ NAMES = ("one", "two", "three")
 LAPSED_LEASE = re.compile(r"^(.{19}).* The broker no longer knows this worker", re.MULTILINE)
 
 
+def exchange(one, other):
+    """Swap two paths atomically."""
+    at_cwd, rename_exchange = -100, 2
+    assert ctypes.CDLL(None).renameat2(at_cwd, bytes(one), at_cwd, bytes(other), rename_exchange) == 0
+
+
 class Machines:
     """Three workers, each with a state folder of its own as its disk."""
 
     CRASHES = ["destroy", "reboot", "freeze", "kill_worker"]
-    STOPS = ["stop"]
+    STOPS = ["stop", "drain"]
 
     def __init__(self, fleet, history, seed, **options):
         self.workers = {}
         self.store = fleet.folder / "store"
-        """Where the store really is. The workers reach it through a link."""
-        self.on_crash = self.before_disk_goes = lambda name: None
+        self.on_crash = lambda: None
         self._fleet, self._history, self._options = fleet, history, options
         self._rng, self._numbers = random.Random(seed), itertools.count()
         self._disks, self._runs = {}, []
-        self._mount = fleet.folder / "mount"
-        self.store.mkdir()
-        self._mount.symlink_to(self.store)
+        self._placeholder = fleet.folder / "placeholder"
+        self._placeholder.touch()
         for name in NAMES:
             self._launch(name)
         for worker in self.workers.values():
@@ -42,47 +47,36 @@ class Machines:
 
     def destroy(self, name):
         """Kill a worker and its guests, and delete its disk. A new machine takes its place."""
-        with self._history.fault("crash", name):
-            self._power_off(name)
-            self._delete_disk(name)
-            self._start(name)
-            self._wait_for_lapse()
-
-    def destroy_idle(self, name):
-        """Do the same as `destroy`, but allow no loss."""
-        self._power_off(name)
-        self._delete_disk(name)
-        self._start(name)
+        with self._crash(name, deletes_disk=True):
+            self._replace(name)
 
     def reboot(self, name):
         """Kill a worker and its guests. Its disk comes back, usually after its sessions have moved."""
-        with self._history.fault("crash", name):
+        with self._crash(name):
             self._power_off(name)
             time.sleep(self._outage_seconds())
             self._start(name)
-            self._wait_for_lapse()
 
     def kill_worker(self, name):
         """Kill only the worker. Its guests go on, whether or not their sessions move."""
-        with self._history.fault("crash", name):
+        with self._crash(name):
             self.workers[name].process.kill()
             self.workers[name].process.wait()
-            self.on_crash(name)
+            self.on_crash()
             time.sleep(self._outage_seconds())
             self._start(name)
-            self._wait_for_lapse()
 
     def freeze(self, name):
-        with self._history.fault("crash", name):
+        with self._crash(name):
             self.workers[name].process.send_signal(signal.SIGSTOP)
             try:
-                self.on_crash(name)
+                self.on_crash()
                 time.sleep(TIMINGS.lease * self._rng.uniform(1.4, 2.4))
             finally:
                 self.workers[name].process.send_signal(signal.SIGCONT)
 
     def stop(self, name):
-        """Stop a worker with SIGTERM, and switch its machine off until its sessions have moved."""
+        """Stop a worker with SIGTERM, and restart its machine."""
         with self._history.fault("stop", name):
             assert self.workers[name].stop() == 0
             self._end_guests(name)
@@ -93,16 +87,17 @@ class Machines:
         with self._history.fault("stop", name):
             done = self._fleet.command("drain", name)
             assert done.returncode == 0, done
-            self.destroy_idle(name)
+            self._replace(name)
 
     @contextmanager
     def store_away(self):
+        """Put a file in the store's place. Were the folder only renamed, a write under way could make another."""
         with self._history.fault("outage"):
-            self._point_mount(self._fleet.folder / "nowhere")
+            exchange(self.store, self._placeholder)
             try:
                 yield
             finally:
-                self._point_mount(self.store)
+                exchange(self.store, self._placeholder)
 
     def stop_all(self):
         for worker in self.workers.values():
@@ -119,37 +114,39 @@ class Machines:
                     print(f"{logged}: {name} had lost its lease with no fault.")
                     self._history.faults.append(Fault("crash", name, at - 2 * TIMINGS.lease, at + 1))
 
+    @contextmanager
+    def _crash(self, name, **options):
+        """Record a crash, which lasts at least until the fleet has noticed it."""
+        with self._history.fault("crash", name, **options) as fault:
+            yield
+            time.sleep(max(0, fault.began + TIMINGS.lease - time.time()))
+
+    def _replace(self, name):
+        self._power_off(name)
+        self._delete_disk(name)
+        self._start(name)
+
     def _power_off(self, name):
         self.workers[name].process.kill()
         self.workers[name].process.wait()
         self._end_guests(name)
-        self.on_crash(name)
+        self.on_crash()
 
     def _end_guests(self, name):
         end_guests(self._fleet.folder.glob(f"{self._disks[name]}/guests/*/*/pid"))
 
     def _delete_disk(self, name):
-        self.before_disk_goes(name)
         # `guests` stays, because the fleet removes the cgroups that are recorded there when it closes.
         for path in (self._fleet.folder / self._disks.pop(name)).iterdir():
             if path.name != "guests":
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
-    def _point_mount(self, target):
-        self._mount.with_suffix(".new").symlink_to(target)
-        self._mount.with_suffix(".new").replace(self._mount)
-
     def _outage_seconds(self):
         return TIMINGS.lease * self._rng.choice([0, 1.2, 1.2]) * self._rng.uniform(0.9, 1.1)
 
-    def _wait_for_lapse(self):
-        """Wait until the fleet has noticed the latest crash."""
-        crash = next(it for it in reversed(self._history.faults) if it.kind == "crash")
-        time.sleep(max(0, crash.began + TIMINGS.lease - time.time()))
-
     def _launch(self, name):
         disk = self._disks.setdefault(name, f"disk-{next(self._numbers)}")
-        self.workers[name] = self._fleet.start_worker(name, state=disk, store=self._mount, **self._options)
+        self.workers[name] = self._fleet.start_worker(name, state=disk, store=self.store, **self._options)
         self._runs.append((name, self.workers[name]))
         return self.workers[name]
 

@@ -20,11 +20,11 @@ class StoredFiles:
         head = self._store.read_head(root)
         return self._read(head.contents) if head else {}
 
-    def read_snapshots(self, root, prefix=""):
-        """Return the files of each snapshot whose name has this prefix, by the snapshot's id."""
+    def read_snapshots(self, root, *, only_named=False):
+        """Return the files of each snapshot, by its id."""
         records, damaged = self._store.read_snapshots(root)
         assert not damaged
-        return {it.id: self._read(it.contents) for it in records if (it.name or "").startswith(prefix)}
+        return {it.id: self._read(it.contents) for it in records if it.name or not only_named}
 
     def _read(self, contents):
         files, reader = {}, PackReader(self._store)

@@ -20,13 +20,14 @@ from support.waiting import eventually
 THREADS = 6
 TERMINAL = {"lifetime_seconds": 4, "reattach_seconds": 2, "snapshot_retention_seconds": 5}
 PROFILES = {"plain": {"terminal": TERMINAL}, "sandbox": {"terminal": TERMINAL | {"confine": None}}}
-POOL = {"backends": ["local"], "grace_seconds": 10}
+POOL = {"backends": ["local"], "grace_seconds": 10, "eviction_seconds": 1}
 TIMINGS = {
     "save_delay": 0.6,
     "save_interval": 2,
     "save_retry_interval": 0.5,
     "guest_ping_interval": 0.2,
     "store_probe_interval": 2,
+    "copy_survey_interval": 0.5,
     "pruning_interval": 4,
     "collection_grace": 4,
     "unreachable_timeout": 10,
@@ -61,7 +62,7 @@ class Run:
     def __init__(self, fleet, seed):
         self.history, self._began = FileHistory(), time.monotonic()
         self._fleet, self._seed, self._rng, self._running = fleet, seed, random.Random(seed), []
-        self._ledger = fleet.folder / "ledger"
+        self._ledger, self._recovered = fleet.folder / "ledger", set()
         fleet.beat()
         self._machines = Machines(fleet, self.history, seed, profiles=PROFILES, pool=POOL)
         self._machines.on_crash = self._note_what_is_saved
@@ -88,6 +89,8 @@ class Run:
         An outage of the store overlaps a crash. It ends just before any other fault, which could not
         otherwise keep its promise.
         """
+        if kind == "destroy":
+            self._wait_for_recovered_snapshots()
         self._wait_for_commands(3 * THREADS)
         print(f"{time.strftime('%T')}: {kind}{', with an outage of the store' * with_outage}")
         if with_outage:
@@ -107,10 +110,12 @@ class Run:
         """Check that a pause gets every session saved, and then that a disk can go with no loss."""
         with self._writers.paused():
             eventually(lambda: not self._list_unsaved(), lambda: f"saves of {self._list_unsaved()}")
+            self._wait_for_recovered_snapshots()
             self._machines.destroy(self._writers.last_worker)
 
     def check(self):
         self._writers.look_at_all()
+        self._wait_for_recovered_snapshots()
         self._machines.stop_all()
         self._machines.record_stalls()
         self.history.check()
@@ -121,7 +126,7 @@ class Run:
             "A traceback of ours."
         )
         print(f"Seed {self._seed}, {time.monotonic() - self._began:.0f} s\n{dict(self.history.counts)}")
-        print(self.history.count_losses())
+        print(self.history.count_losses() | {"files found in recovered snapshots": len(self._recovered)})
 
     def _check_store(self):
         """Check that every head and snapshot is whole, and has the files that it should."""
@@ -138,7 +143,19 @@ class Run:
         records = [it.record for it in self._writers.subjects.values()]
         return [it for it in records if self._stored.read_head(it.root) != it.files]
 
-    def _note_what_is_saved(self, _name):
+    def _wait_for_recovered_snapshots(self):
+        def is_recovered(session, path, digests):
+            with suppress(SnapshotStoreError):  # it is being deleted
+                snapshots = self._stored.read_snapshots(session.root, only_named=True)
+                return any(files.get(path) in digests for files in snapshots.values())
+
+        def list_missing():
+            return [it for it in self.history.list_recoverable() if not is_recovered(*it)]
+
+        self._recovered.update((it.root, path) for it, path, _ in self.history.list_recoverable())
+        eventually(lambda: not list_missing(), lambda: f"snapshots with {list_missing()}", 60)
+
+    def _note_what_is_saved(self):
         for subject in list(self._writers.subjects.values()):
             with suppress(
                 SnapshotStoreError
