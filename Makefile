@@ -32,7 +32,8 @@ $(VENV)/smoke/bin/pytest tests/smoke $(3) $(ARGS)
 endef
 
 chaos: $(VENV)/.dev broker
-	$(BIN)/pytest tests/chaos --capture no --chaos-calls 10000 --chaos-rounds 30 --chaos-worker-rounds 24 $(ARGS)
+	$(BIN)/pytest tests/chaos --capture no --chaos-calls 10000 --chaos-rounds 30 --chaos-worker-rounds 24 \
+	  --chaos-disk-rounds 30 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -91,7 +91,7 @@ class Machines:
 
     @contextmanager
     def store_away(self):
-        """Put a file in the store's place. Were the folder only renamed, a write under way could make another."""
+        """Put a file in the store's place. After a plain rename, a write could make the folder anew."""
         with self._history.fault("outage"):
             exchange(self.store, self._placeholder)
             try:
