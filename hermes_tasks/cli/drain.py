@@ -110,6 +110,8 @@ def _describe_progress(report: "DrainReport") -> str:
     line = (
         f"Workspaces: {report.released} saved, {report.workspaces} left. Environments: {report.environments}."
     )
+    if report.unmoved:
+        line += f" Sessions still in the default store: {report.unmoved}."
     if report.calls or report.environments_with_jobs:
         line += f" Running calls: {report.calls}. Sessions with background processes: "
         line += f"{report.environments_with_jobs}."

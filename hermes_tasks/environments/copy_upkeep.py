@@ -87,10 +87,10 @@ class CopyUpkeep:
         """Return the places at which this worker saves a copy that a call is waiting for."""
         return self._places.find_ids() if self._worker_store.is_shared else []
 
-    def save_wanted(self, root: str) -> None:
+    def save_wanted(self, root: str, place_id: str) -> None:
         """Save a session's copy at a place that its profile has left. This does not block."""
         if not self.is_paused:
-            self._urgent_jobs.add("", root, partial(self._save_wanted, root))
+            self._urgent_jobs.add("", root, partial(self._save_wanted, root, place_id))
 
     def _run(self) -> None:
         while True:
@@ -183,15 +183,16 @@ class CopyUpkeep:
             if delay:
                 self._attempts[place.id][root] = _Attempt(copy.writer, goal, delay, time.monotonic() + delay)
 
-    def _save_wanted(self, root: str) -> None:
-        for place in self._places.find_all():
-            try:
-                self._save_left_copy(place, root)
-            except CopyInUseError:  # the waiting call asks again
-                continue
-            except Exception as error:
-                self._report_failure(root, error)
-            self._records.stop_awaiting(place.id, root)
+    def _save_wanted(self, root: str, place_id: str) -> None:
+        try:
+            for place in self._places.find_all():
+                if place.id == place_id:
+                    self._save_left_copy(place, root)
+        except CopyInUseError:  # the waiting call asks again
+            return
+        except Exception as error:
+            self._report_failure(root, error)
+        self._records.stop_awaiting(place_id, root)
 
     def _save_left_copy(self, place: CopyPlace, root: str) -> None:
         for record in self._records.list_environments([place.id]):

@@ -11,7 +11,7 @@ from hermes_tasks.store.environments import EnvironmentRecord
 from hermes_tasks.store.workspaces import BATCH_SIZE
 
 WANTED = "wanted"
-"""A worker gets the message `<root> wanted` while a call waits for it to save that session's copy."""
+"""A worker gets the message `<root> wanted <place>` while a call waits for it to save that copy."""
 
 
 class CopyState(Message):

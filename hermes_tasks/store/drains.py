@@ -23,6 +23,8 @@ class DrainReport(Message):
     environments_with_jobs: int = 0
     workspaces: int = 0
     released: int = 0
+    unmoved: int = 0
+    """The sessions that have yet to be moved from the default store."""
     seconds_left: int = 0
     """Until calls and background processes are ended."""
     problems: list[str] = []

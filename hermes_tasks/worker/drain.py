@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from hermes_tasks.backends.base import ID_PATTERN, BackendError
 from hermes_tasks.common.timings import TIMINGS
@@ -14,6 +15,7 @@ from hermes_tasks.environments.evacuation import Evacuation, Remainder
 from hermes_tasks.environments.services import EnvironmentServices
 from hermes_tasks.execution.active_calls import ActiveCalls
 from hermes_tasks.model.errors import BrokerUnavailableError, HermesTasksError
+from hermes_tasks.snapshots.location import is_s3
 from hermes_tasks.store import drains
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.drains import DrainReport, LiveWorker
@@ -176,6 +178,7 @@ class Drain:
             environments=left.environments,
             environments_with_jobs=left.environments_with_jobs,
             workspaces=left.workspaces,
+            unmoved=self._worker_store.unmoved_sessions,
             released=evacuation.released,
             seconds_left=math.ceil(max(0, seconds_left)),
         )
@@ -208,6 +211,11 @@ class Drain:
             return "The worker has no shared store. Restart it with --store."
         return f"The store is {state}. {reason}." if state in ("down", "full") else None
 
+    def _find_store_folder(self) -> Path | None:
+        """Return the shared store's folder, if it is one and answers."""
+        location = self._worker_store.snapshot_store.location
+        return None if self._find_store_problem() or is_s3(location) else Path(location).resolve()
+
     def _count_in_default_store(self) -> int:
         namespace = self._services.copy_places.namespace
         sessions = self._worker_store.state.default_store / namespace / "sessions"
@@ -218,6 +226,8 @@ class Drain:
         state, namespace = self._worker_store.state, self._services.copy_places.namespace
         names = sorted(it.name for it in others if it.state_id == state.id)
         problems = [f"The worker {name} uses the same state folder. Drain it too." for name in names]
+        if (folder := self._find_store_folder()) and folder.is_relative_to(state.path.resolve()):
+            problems.append("The store is inside the state folder.")
         for folder in sorted(state.path.glob("workspaces/*")):
             if folder.name != namespace and any(ID_PATTERN.fullmatch(it.name) for it in folder.glob("*")):
                 problems.append(f"The state folder also has workspaces of the namespace {folder.name}.")
@@ -226,6 +236,10 @@ class Drain:
     def _make_notes(self, others: list[LiveWorker]) -> list[str]:
         notes, places = [], self._services.copy_places
         store_id = self._worker_store.id if self._worker_store.is_shared else None
+        with suppress(OSError):
+            folder = self._find_store_folder()
+            if folder and folder.stat().st_dev == self._worker_store.state.path.stat().st_dev:
+                notes.append(f"Keep {folder}: the store is on the same file system as the state folder.")
         for place in places.find_all():
             names = ", ".join(sorted(it.name for it in others if place.id in it.places.values()))
             if place.is_docker and place.is_on_this_machine and names:

@@ -15,7 +15,7 @@ class WorkerListener:
 
     - `heartbeat`: Redis has work for the worker, which the reply to a heartbeat lists.
     - `<request id> drain <timeout>`: an operator asks for a drain.
-    - `<root> wanted`: a call waits until the worker has saved that session's copy.
+    - `<root> wanted <place>`: a call waits until the worker has saved that session's copy.
     - `<call id> answered`: an approval or a gateway tool that the call waits for has an answer.
     - `<call id> <reason>`: the call is cancelled.
     """
@@ -28,7 +28,7 @@ class WorkerListener:
         request_heartbeat: Callable[[], None],
         *,
         on_drain: Callable[[str, float | None], None],
-        on_copy_wanted: Callable[[str], None],
+        on_copy_wanted: Callable[[str, str], None],
     ) -> None:
         self._on_drain = on_drain
         self._on_copy_wanted = on_copy_wanted
@@ -41,15 +41,15 @@ class WorkerListener:
         self._subscription.close()
 
     def _on_message(self, message: str) -> None:
-        call_id, _, reason = message.partition(" ")
+        subject, _, reason = message.partition(" ")
+        kind, _, detail = reason.partition(" ")
         if message == "heartbeat":
             self._request_heartbeat()
-        elif reason.startswith(f"{drains.REQUEST} "):
-            timeout = reason.partition(" ")[2]
-            self._on_drain(call_id, float(timeout) if timeout else None)
-        elif reason == copies.WANTED:
-            self._on_copy_wanted(call_id)
+        elif kind == drains.REQUEST:
+            self._on_drain(subject, float(detail) if detail else None)
+        elif kind == copies.WANTED:
+            self._on_copy_wanted(subject, detail)
         elif reason == approvals.ANSWERED:
-            self._active_calls.wake(call_id)
+            self._active_calls.wake(subject)
         else:
-            self._active_calls.cancel(call_id, reason)
+            self._active_calls.cancel(subject, reason)

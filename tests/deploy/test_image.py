@@ -24,7 +24,7 @@ def make_base(site, archive):
 
 
 @pytest.mark.timeout(900)
-def test_a_worker_in_the_image_is_not_root_confines_a_call_and_drains(sites, short_path):
+def test_a_worker_in_the_image_is_not_root_confines_a_call_and_stops(sites, short_path):
     site = sites("docker")
     env = clean_environment(**site.env, DOCKER_BUILDKIT="0")
 

@@ -237,7 +237,7 @@ def test_a_wrong_or_taken_address_is_refused(worker):
             start_monitor(address, None)
 
 
-def test_a_full_worker_shows_its_queue_and_stays_alive_through_an_outage_and_a_drain(fleet):
+def test_a_full_worker_shows_its_queue_and_stays_alive_through_an_outage_and_a_stop(fleet):
     worker = fleet.worker(pool={"concurrency": 1}, env={"HERMES_TASKS_MONITOR": "0"})
     assert health(worker) == [(200, "ok"), (200, "ok")]
     assert (get(worker, "/").status_code, value(worker, "concurrency")) == (404, 1)
@@ -256,7 +256,7 @@ def test_a_full_worker_shows_its_queue_and_stays_alive_through_an_outage_and_a_d
     fleet.redis.start()
     eventually(lambda: health(worker)[1] == (200, "ok"), "it to be ready again")
     worker.process.send_signal(signal.SIGTERM)
-    eventually(lambda: health(worker) == [(200, "ok"), (503, "stopping")], "it to drain")
+    eventually(lambda: health(worker) == [(200, "ok"), (503, "stopping")], "it to stop")
     (fleet.folder / "go").touch()
     assert (outcome_of(call), worker.process.wait(TIMEOUT)) == (("ok", None), 0)
     assert not re.search("Traceback|A call has", worker.log)

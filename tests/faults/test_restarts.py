@@ -11,7 +11,7 @@ from support.sessions import APPEND, Tools, keep_busy, outcome_of, profile, run_
 from support.waiting import TIMEOUT, eventually
 
 
-def begin_draining(fleet, worker):
+def begin_stopping(fleet, worker):
     before = fleet.redis.admin.hlen("hermes:serving:default")
     worker.process.terminate()
     eventually(lambda: fleet.redis.admin.hlen("hermes:serving:default") < before, "it to stop serving")
@@ -34,7 +34,7 @@ def test_a_restarted_worker_attaches_to_the_same_guest(fleet, sleeper):
 
 
 @pytest.mark.parametrize("end", ["grace period", "second signal"])
-def test_a_draining_worker_finishes_calls_and_obeys_cancels_until_its_end(fleet, sleeper, end):
+def test_a_stopping_worker_finishes_calls_and_obeys_cancels_until_its_end(fleet, sleeper, end):
     if end == "grace period":  # a recoverable call would be left for a successor
         worker = fleet.worker(pool={"grace_seconds": 5}, profiles=profile(reattach_seconds=0))
     else:
@@ -42,7 +42,7 @@ def test_a_draining_worker_finishes_calls_and_obeys_cancels_until_its_end(fleet,
     session = fleet.client().session("s")
     short = run_until(session, fleet.folder / "go")
     cancelled, long = keep_busy(session, sleeper), keep_busy(session, sleeper)
-    begin_draining(fleet, worker)
+    begin_stopping(fleet, worker)
     (fleet.folder / "go").touch()
     cancelled.cancel()
     assert outcome_of(short) == ("ok", None)
@@ -54,13 +54,13 @@ def test_a_draining_worker_finishes_calls_and_obeys_cancels_until_its_end(fleet,
     assert fleet.keys("lease*") == []
 
 
-def test_a_draining_worker_keeps_a_session_only_while_it_runs_a_call_that_cannot_move(fleet):
+def test_a_stopping_worker_keeps_a_session_only_while_it_runs_a_call_that_cannot_move(fleet):
     old = fleet.worker("old", profiles=profile(reattach_seconds=0))
     client = fleet.client()
     idle, busy = client.session("idle"), client.session("busy")
     Tools(idle).sh("export A=1")
     running = run_until(busy, fleet.folder / "go", "export B=2")
-    begin_draining(fleet, old)
+    begin_stopping(fleet, old)
     moved, waiting = (session.submit("terminal", {"command": "echo $A$B"}) for session in (idle, busy))
     fleet.worker("new", profiles=profile(reattach_seconds=0))
     result = moved.result(TIMEOUT)
@@ -75,7 +75,7 @@ def test_a_draining_worker_keeps_a_session_only_while_it_runs_a_call_that_cannot
 
 
 @pytest.mark.parametrize("others", [0, 1], ids=["the only worker", "the only one at its place"])
-def test_calls_wait_for_a_draining_workers_successor_however_long_it_drains(fleet, others):
+def test_calls_wait_for_a_stopping_workers_successor_however_long_it_takes(fleet, others):
     old, redis = fleet.worker("old"), fleet.redis.admin
     client = fleet.client()
     idle = client.session("idle")
@@ -83,7 +83,7 @@ def test_calls_wait_for_a_draining_workers_successor_however_long_it_drains(flee
     run_until(client.session("busy"), fleet.folder / "go")
     for _ in range(others):
         fleet.worker(state="elsewhere")
-    begin_draining(fleet, old)
+    begin_stopping(fleet, old)
     call = idle.submit("terminal", APPEND)
     for name in ("created", "parked"):  # as if it had waited for a minute
         redis.hincrby(f"hermes:call:{call.id}", name, -60_000)

@@ -218,7 +218,7 @@ def test_a_setting_that_would_leave_it_open_is_refused(fleet, arguments, cause):
     assert (ran.returncode, cause in ran.stderr) == (2, True), ran.stderr
 
 
-def test_celerys_commands_inspect_and_drain_a_worker_and_flower_revokes_without_one(fleet, flower, sleeper):
+def test_celerys_commands_inspect_and_stop_a_worker_and_flower_revokes_without_one(fleet, flower, sleeper):
     read_only, login = flower, ("--basic_auth", "ann:pw", "--address=127.0.0.1")
     flower = Flower.start(fleet, *login, command=CELERY)
     assert flower.get("api/tasks").status_code == 401

@@ -6,14 +6,16 @@ import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from support.machine import COMMAND
+from support.machine import COMMAND, need_root
 from support.saves import kill
 from support.services import clean_environment
 from support.sessions import Tools, keep_busy, outcome_of, profile, run_until
 from support.sites import on
+from support.unprivileged import Unprivileged
 from support.waiting import TIMEOUT, eventually
 
 
@@ -129,7 +131,23 @@ def test_a_drain_that_cannot_succeed_says_why_and_leaves_the_worker_in_service(f
     assert own.sh("cat file") == "kept"
 
 
-def test_workers_on_one_state_folder_are_drained_one_after_another(fleet, sleeper):
+def test_a_copy_with_a_file_that_cannot_be_read_stays(fleet):
+    need_root("a file of another user")
+    with Unprivileged() as site:
+        store = site.folder / "home/store"
+        fleet.worker("a", site=site, store=store, pool={"eviction_seconds": 0})
+        tools = Tools(fleet.client().session("s"))
+        workspace = Path(tools.sh("echo mine > mine; chmod 0 mine; pwd"))
+        (workspace / "roots").touch(0o600)
+        (workspace / "roots").write_text("only here")
+        code, printed = drain(fleet, "a")
+        assert (code, "Some of its files cannot be read, such as '" in printed) == (1, True)
+        assert tools.sh("ls") == "mine\nroots"
+        tools.sh("rm -f roots; chmod 600 mine")
+        assert drain(fleet, "a")[0] == 0
+
+
+def test_workers_on_one_state_folder_are_drained_one_after_another(fleet):
     store = fleet.folder / "store"
     fleet.worker("a", store=store)
     client = fleet.client()
@@ -153,11 +171,11 @@ def test_workers_on_one_state_folder_are_drained_one_after_another(fleet, sleepe
 @on("docker", "ssh")
 def test_environments_that_another_worker_reaches_go_on_running(site, site_fleet):
     fleet, store = site_fleet, site_fleet.folder / "store"
-    fleet.worker("a", state="a", store=store)
+    fleet.worker("a", state="a", store=store, profiles=profile())
     tools = Tools(fleet.client().session("s"))
     job = tools.start("sleep 300")
     running = run_until(tools.session, "go", then="echo done; echo home > ~/drained")
-    fleet.worker("b", state="b", store=store)
+    fleet.worker("b", state="b", store=store, profiles=profile())
     assert drain(fleet, "a")[0] == 0
 
     assert tools.terminal(command="touch go").notices == []
@@ -167,6 +185,6 @@ def test_environments_that_another_worker_reaches_go_on_running(site, site_fleet
     assert drain(fleet, "b", "--timeout", "0")[0] == 0
     is_docker = site.terminal["backend"] == "docker"
     assert len(site.workspaces(fleet)) == len(site.environments(fleet)) == (0 if is_docker else 1)
-    fleet.worker("c", state="c", store=store)
+    fleet.worker("c", state="c", store=store, profiles=profile())
     assert tools.sh("ls; cat ~/drained; rm ~/drained") == "go\nhome"
     tools.session.close()

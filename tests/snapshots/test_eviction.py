@@ -1,11 +1,12 @@
 """Copies that have no environment are adopted, saved and evicted in the background."""
 
 import random
+import subprocess
 import time
 
 import pytest
 
-from support.machine import end_guests
+from support.machine import end_guests, need_root
 from support.placement import other_than, two_workers, visit
 from support.saves import kill, read_workspace, wait_until_saved
 from support.sessions import Tools, profile
@@ -30,7 +31,9 @@ def set_pool(worker, text):
 @on("local", "confined", "docker")
 def test_an_idle_copy_is_evicted_and_comes_back(site, site_fleet):
     fleet, sandbox = site_fleet, {"confine": None} if site.terminal["backend"] == "local" else {}
-    pool = {"eviction_seconds": 0} | ({"policy": {"terminal": {"confine": True}}} if site.pool == "local" else {})
+    pool = {"eviction_seconds": 0} | (
+        {"policy": {"terminal": {"confine": True}}} if site.pool == "local" else {}
+    )
     worker = fleet.worker(store=fleet.folder / "store", pool=pool, profiles=profile(**sandbox))
     client = fleet.client()
     visit(client, "s", "mkdir src; cd src; echo a > a; echo h > ~/h; export KEPT=yes")
@@ -78,6 +81,27 @@ def test_nothing_is_evicted_that_the_store_cannot_give_back(fleet):
     assert ("is saved again" in worker.log, marker.read_text()) == (True, "\n\n")
     assert visit(client, "s", "cat file").value["output"] == "kept"
     assert (borrowed / "file").read_text() == "mine\n"
+
+
+def test_the_oldest_copies_go_early_when_the_disk_runs_low(fleet):
+    need_root("a mount")
+    disk = fleet.folder / "state"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", disk], check=True)
+    try:
+        worker, client = fleet.worker(store=fleet.folder / "store"), fleet.client()
+        names = [f"s{number}" for number in range(5)]
+        for name in names:
+            visit(client, name, "head -c 3M /dev/zero > file")
+        assert "is evicted" not in worker.log
+        (disk / "filler").write_bytes(bytes(7 << 19))
+        eventually(lambda: "is evicted" in worker.log, "an eviction")
+        worker.stop()
+        left = [it.name for it in list_copies(fleet)]
+        # Two copies are worked on at a time, and a third may have begun before the first had gone.
+        assert [client.session(it)._core.record.key in left for it in names[3:]] == [True, True]
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_what_a_dead_environment_leaves_is_saved(fleet, timings):
@@ -129,7 +153,7 @@ def test_a_profile_can_move_away_from_unsaved_copies_and_back(site, site_fleet, 
     tools.sh("echo local > file")
     worker.stop()
 
-    worker = fleet.worker("w", store=store)
+    worker = fleet.worker("w", store=store, profiles=profile())
     assert tools.sh("echo docker >> file; cat file; pwd") == "local\ndocker\n/workspace"
     worker.process.kill()
     worker.process.wait()
@@ -137,6 +161,6 @@ def test_a_profile_can_move_away_from_unsaved_copies_and_back(site, site_fleet, 
 
     fleet.worker("w", store=store, site=Site(), env=site.env)
     result = tools.terminal(command="cat file")
-    assert (result.value["output"], "missing" in result.notices[0]) == ("local\ndocker", False)
+    assert (result.value["output"], "files are kept" in result.notices[0]) == ("local\ndocker", True)
     assert (site.environments(fleet), tools.session.snapshots()) == ([], [])
     tools.session.close()

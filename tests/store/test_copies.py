@@ -116,7 +116,9 @@ def test_an_environment_that_is_left_goes_to_the_next_sweep(broker, first, envir
 
 
 @scripts("stop_awaiting_copy")
-def test_calls_wait_for_one_attempt_to_save_what_a_profile_has_left(broker, session, first, copies, environment):
+def test_calls_wait_for_one_attempt_to_save_what_a_profile_has_left(
+    broker, session, first, copies, environment
+):
     end(first, environment)
     first.place, first.destination = "there", "to-there"
     publish(first, "here there")
@@ -125,6 +127,6 @@ def test_calls_wait_for_one_attempt_to_save_what_a_profile_has_left(broker, sess
     first.report_workspaces()
     received = broker.listen(first.queue)
     call_id = broker.submit(session)
-    assert (broker.field("call", call_id, "queue"), received()) == ("", [f"{session.key} wanted"])
+    assert (broker.field("call", call_id, "queue"), received()) == ("", [f"{session.key} wanted here"])
     copies.stop_awaiting("here", session.key)
     assert broker.field("call", broker.submit(session), "queue") == first.queue

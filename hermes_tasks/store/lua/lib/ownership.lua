@@ -101,7 +101,7 @@ local function choose_worker(root, profile)
   if files.saver and is_kept_for_processes(root, session) then
     return {lease = session.owner}
   elseif files.saver then
-    redis.call('PUBLISH', files.saver, string.match(root, '^%x+') .. ' wanted')
+    redis.call('PUBLISH', files.saver.queue, string.match(root, '^%x+') .. ' wanted ' .. files.saver.place)
   end
   if files.wait == 'busy' or awaits_handover(root, session) then
     return {is_delayed = true}

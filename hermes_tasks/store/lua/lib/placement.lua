@@ -222,20 +222,22 @@ local function locate_saved_files(fleet, workspace, head)
   return {}
 end
 
--- Return the queue of a worker that is about to save the session's files, at a place where no worker serves
--- its profile. That worker is either draining, or has served the profile there before.
+-- Return the `queue` of a worker that is about to save the session's files, at a `place` where no worker
+-- serves its profile. That worker is either draining, or has served the profile there before.
 local function find_saver(fleet, root, workspace, head, session)
-  local place = session.place or head.live or string.match(workspace.last or '', '^%S+') or next(workspace.copies)
+  local last_place = string.match(workspace.last or '', '^%S+') or next(workspace.copies)
+  local place = session.place or head.live or last_place
   if not (session.place or workspace.copies[place or '']) or fleet.live_places[place] then
     return nil
   end
   local is_left_unsaved = workspace.copies[place] and not fleet.known_locations[place]
-    and (head.used or not head.portable) and redis.call('EXISTS', key('place', place, 'tried', root)) == 0
+    and (head.used or not head.portable)
+    and redis.call('GET', key('place', place, 'tried', root)) ~= (head.writer or '')
   for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '(' .. now, '+inf')) do
     local worker = read_fields(key('lease', lease), 'queue', 'saves_at', 'withdrawn')
     if string.find(worker.saves_at or '', place, 1, true)
       and (worker.withdrawn == 'draining' or (is_left_unsaved and not worker.withdrawn)) then
-      return worker.queue
+      return {queue = worker.queue, place = place}
     end
   end
 end
@@ -246,7 +248,7 @@ end
 --   store              The id of the snapshot store that the session's worker must have, if any.
 --   wait               Set if the session cannot start yet. 'busy' ends by itself, and 'unknown' ends only
 --                      when a worker reports or measures a copy.
---   saver              The queue of the worker that the session is waiting for, if any. See `find_saver`.
+--   saver              The worker that the session is waiting for, if any. See `find_saver`.
 --   unmeasured_places  The reachable places whose copies have yet to be measured.
 --   other_workers      The workers with older copies, if the session has yet to be told about them.
 local function locate_files(session_key, fleet)
