@@ -112,6 +112,7 @@ def test_doctor_finds_no_fault_in_a_healthy_fleet(up):
         "broker",
         "workers",
         "beat",
+        "store",
         "configuration",
         "default: backend",
     }
