@@ -75,7 +75,7 @@ def _describe_loss(checkout: Checkout) -> str:
     if not checkout.missing_since:
         return "The session's worker was lost before any files had been saved, so they are missing."
     saved_at = datetime.fromtimestamp(checkout.missing_since, UTC)
-    return f"The files are from the save at {saved_at:%Y-%m-%d %H:%M:%S} UTC, and later changes are missing."
+    return f"The files are from the save at {saved_at:%F %T} UTC, and any later changes are missing."
 
 
 def _describe_shells(backend: Backend, checkout: Checkout) -> str:
