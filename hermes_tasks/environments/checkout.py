@@ -42,6 +42,10 @@ _NO_HOME = "The home folder could not be put back, and is kept in the snapshot {
 logger = logging.getLogger(__name__)
 
 
+class DeletedCopyError(Exception):
+    """The place still has the files of a deleted session with this name, whose deletion Redis has lost."""
+
+
 @dataclass
 class _Target:
     """The environment that is being brought up to a head."""
@@ -163,6 +167,12 @@ class Checkouts:
             return None
         if needs_files and state.has_saved_files and not (head and head.contents.workspace):
             raise SnapshotStoreError("This worker's store has no save of them")
+        is_live = state.is_known and state.live == spec.place
+        may_be_deleted = (
+            self._worker_store.is_shared and spec.has_own_workspace and not (is_live or target.is_empty)
+        )
+        if may_be_deleted and self._heads.predates_deletion(spec.session, head, target.backend, spec.place):
+            raise DeletedCopyError
         return self._apply(target, state, head)
 
     def _read_quickly(self, root: str) -> tuple[HeadState, Head | None]:

@@ -124,12 +124,9 @@ class Evictor:
     def _is_deleted(self, work: _Work) -> bool:
         """Return whether the copy is from before its session was deleted."""
         place, root, state = work.claim.place, work.claim.root, work.state
-        is_in_use_since = state.live == place.id and (state.is_known or state.writer)
-        if is_in_use_since or (work.head and place.id in work.head.left_copies):
+        if state.live == place.id and (state.is_known or state.writer):  # it has been used since
             return False
-        deleted_at = self._heads.snapshot_store.read_deletion_time(root)
-        modified = None if deleted_at is None else place.backend.workspace_modified(root)
-        return deleted_at is not None and modified is not None and modified < deleted_at
+        return self._heads.predates_deletion(root, work.head, place.backend, place.id)
 
     def _keep_contents(self, work: _Work, writes: Transaction) -> bool:
         """Put what the copy holds in the store. Return whether the copy is now to be removed."""

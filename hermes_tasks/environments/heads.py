@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from hermes_tasks.backends.base import Backend
 from hermes_tasks.snapshots.errors import StoreUnavailableError
 from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.snapshots.records import Contents, Head
@@ -96,6 +97,14 @@ class Heads:
             head = self._identify(root, head.model_copy(update=update))
             summary = self._summarize(head)
             return writes.write_head(root, head) and self.records.record(root, summary, "")
+
+    def predates_deletion(self, root: str, head: Head | None, backend: Backend, place: str) -> bool:
+        """Return whether a copy, which must not be the live one, is from before its session was deleted."""
+        if head and place in head.left_copies:
+            return False
+        deleted_at = self.snapshot_store.read_deletion_time(root)
+        modified = None if deleted_at is None else backend.workspace_modified(root)
+        return deleted_at is not None and modified is not None and modified < deleted_at
 
     def _identify(self, root: str, head: Head) -> Head:
         """Add what is needed to list the session again after Redis has lost it."""

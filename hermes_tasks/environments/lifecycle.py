@@ -11,6 +11,7 @@ from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.settings import ProfileSettings
 from hermes_tasks.environments.attacher import Attacher
 from hermes_tasks.environments.background_jobs import BackgroundJobs
+from hermes_tasks.environments.checkout import DeletedCopyError
 from hermes_tasks.environments.connector import OtherProtocolError
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import short_deadline
@@ -176,7 +177,11 @@ class Lifecycle:
     # Creating and attaching
 
     def _create(self, call: ClaimedCall, settings: ProfileSettings, progress: Progress) -> Environment:
-        environment = self._provisioner.create(call, settings, progress)
+        try:
+            environment = self._provisioner.create(call, settings, progress)
+        except DeletedCopyError:
+            self._provider.backend(settings.profile.terminal).remove_workspace(call.session.key)
+            environment = self._provisioner.create(call, settings, progress)
         if environment.record.is_current:
             self._restore_seen_files(environment)
             environment.has_lost_files = _has_lost_files(environment)

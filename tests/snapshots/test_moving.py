@@ -221,3 +221,21 @@ def test_emptying_a_workspace_is_saved_and_a_call_without_an_environment_is_no_l
     result = tools.terminal(command="ls")
     assert result.value["output"] == ""
     assert "files are kept" in result.notices[0]
+
+
+def test_a_deleted_sessions_copy_does_not_come_back_after_a_wipe(fleet, store):
+    workers = two_workers(fleet, store=store)
+    client = fleet.client()
+    name = visit(client, "s", "echo secret > a").worker
+    workers[name].stop()
+    client.session("s").delete()
+    workers[other_than(name)].stop()
+    fleet.redis.admin.flushall()
+    copy = fleet.folder / name / "workspaces"
+    hidden = copy.rename(fleet.folder / "hidden")  # so that the session, and not a survey, finds it
+    fleet.worker(name, state=name, store=store)
+    tools = Tools(fleet.client().session("s"))
+    tools.session.snapshots()
+    hidden.replace(copy)
+    assert tools.sh("ls") == ""
+    assert tools.session.snapshots() == []
