@@ -63,7 +63,7 @@ def test_variables_reach_everything_in_one_session_and_follow_it(fleet):
 
     # A client that resumed without `env` restores it, and the new environment gets it.
     fleet.redis.admin.delete(f"hermes:session:{tools.session._core.record.key}")
-    assert tools.sh("echo $KEPT ${#BANK_TOKEN}") == f"1 {len(SECOND)}"
+    assert tools.sh("echo ${KEPT:+set} ${#BANK_TOKEN}") == f"set {len(SECOND)}"
 
     async def clear():
         async with AsyncClient(fleet.redis.url) as other:

@@ -113,13 +113,13 @@ def test_an_idle_shell_outlasts_the_timeouts_and_leaves_the_agent_its_notice(she
         return it.session.id in [row["session"] for row in shells.environments()]
 
     beat = shells.beat(sweep_interval=0.2)
-    tools.sh("export LOST=1")
+    tools.sh("export KEPT=1")
     eventually(lambda: not has_environment(tools), "the first environment to expire")
     with PseudoTerminal(shells, tools.session.id, "--profile", "brief") as terminal:
         terminal.prompt()
         other.sh("true")
         eventually(lambda: not has_environment(other), "a younger environment to expire")
-        assert terminal.run("echo ${LOST-unset}") == "unset"
+        assert terminal.run("echo $KEPT") == "1"
         assert "expired while idle" in tools.terminal(command="true").notices[0]
     beat.stop()
 

@@ -10,6 +10,7 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.config.terminal import Terminal
 from support.docker_site import IMAGE, backend_on
 from support.guests import Guests
+from support.sessions import Tools, profile
 from support.sites import on
 from support.trees import Transfers
 
@@ -103,3 +104,20 @@ def test_trees_keep_owners_and_only_what_differs_from_the_image(start, short_pat
     third = start(container_persistent=False, docker_user="dev")
     transfers.restore(third.connection, "workspace", workspace, current=None, **options)
     assert third.run("stat -c '%u %a' data/f") == "1500 750"
+
+
+def test_the_images_files_are_neither_saved_nor_removed_by_a_restore(site_fleet, site, image):
+    worker = site_fleet.worker(profiles=profile(docker_image=image, docker_user="dev"))
+    tools = Tools(site_fleet.client().session("s"))
+    tools.sh("echo mine | tee -a ~/.profile ~/.config/mine")
+    snapshot = tools.session.snapshot()
+    tools.sh("touch ~/.config/later")
+    tools.session.restore(snapshot)
+    assert tools.sh("ls ~/.config").split() == ["mine", "settings"]
+    site.write_config(worker.config, profile())
+    assert tools.sh("ls ~/.config; cat ~/.profile; realpath /home/dev").split() == [
+        "mine",
+        "image",
+        "mine",
+        "/root",
+    ]
