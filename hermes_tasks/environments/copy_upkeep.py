@@ -5,11 +5,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from hermes_tasks.backends.base import ID_PATTERN, BackendError
+from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.background_jobs import BackgroundJobs
 from hermes_tasks.environments.copy_places import CopyPlace, CopyPlaces
@@ -25,6 +27,7 @@ from hermes_tasks.store.copies import CopyRecords, CopyState
 
 BACKGROUND_THREADS = 2
 MAX_RETRY_DELAY = 3600
+_POLL_INTERVAL = 0.1
 COPY_ERRORS = (CopyKeptError, BackendError, SnapshotStoreError, CallFailedError, HermesTasksError, OSError)
 logger = logging.getLogger(__name__)
 
@@ -88,9 +91,40 @@ class CopyUpkeep:
         return self._places.find_ids() if self._worker_store.is_shared else []
 
     def save_wanted(self, root: str, place_id: str) -> None:
-        """Save a session's copy at a place that its profile has left. This does not block."""
+        """Save a session's copy at a place that the session is leaving. This does not block."""
         if not self.is_paused:
             self._urgent_jobs.add("", root, partial(self._save_wanted, root, place_id))
+
+    def save_before_stop(self, should_give_up: Callable[[], bool]) -> None:
+        """Save the copies whose environments have ended unsaved, as in an outage, and wait for that."""
+        if self._is_started and not self.is_paused:
+            outcome = run_in_thread("save-copies", self._save_ended_copies)
+            while wait([outcome], _POLL_INTERVAL).not_done and not should_give_up():
+                pass
+
+    def _save_ended_copies(self) -> None:
+        for place in self._places.find_all():
+            with suppress(*COPY_ERRORS):
+                for copy in self._list_copies(place):
+                    if copy.kind == "unsaved" and copy.writer:  # one without a writer has yet to be adopted
+                        self._save_ended_copy(place, copy.root)
+
+    def _save_ended_copy(self, place: CopyPlace, root: str) -> None:
+        """Save a copy, or wait for whoever is at work on it. Raise if the store is down."""
+        deadline = time.monotonic() + TIMINGS.last_save_timeout
+        while time.monotonic() < deadline and any(
+            it.kind == "unsaved" for it in self._records.describe(place.id, self._worker_store.id, [root])
+        ):
+            try:
+                return self._evictor.run(place, root, "save", is_urgent=True)
+            except CopyInUseError:
+                time.sleep(_POLL_INTERVAL)
+            except COPY_ERRORS as error:
+                self._report_failure(root, error)
+                if isinstance(error, StoreUnavailableError):
+                    raise
+                return None
+        return None
 
     def _run(self) -> None:
         while True:

@@ -144,6 +144,7 @@ class Worker:
         with ExitStack() as cleanup:
             self._join_fleet(cleanup)
             cleanup.callback(self.environments.lifecycle.detach_all)
+            cleanup.callback(self.environments.upkeep.save_before_stop, self._must_stop_at_once.is_set)
             cleanup.callback(self.environments.saver.save_all, self._must_stop_at_once.is_set)
             cleanup.callback(self.environments.warm_pool.close)
             self.environments.warm_pool.start()

@@ -223,20 +223,24 @@ local function locate_saved_files(fleet, workspace, head)
 end
 
 -- Return the `queue` of a worker that is about to save the session's files, at a `place` where no worker
--- serves its profile. That worker is either draining, or has served the profile there before.
+-- serves its profile. That worker is draining, or has served the profile there before, or is stopping with an
+-- unsaved copy whose environment has ended.
 local function find_saver(fleet, root, workspace, head, session)
   local last_place = string.match(workspace.last or '', '^%S+') or next(workspace.copies)
   local place = session.place or head.live or last_place
   if not (session.place or workspace.copies[place or '']) or fleet.live_places[place] then
     return nil
   end
-  local is_left_unsaved = workspace.copies[place] and not fleet.known_locations[place]
-    and (head.used or not head.portable)
+  local is_untried = workspace.copies[place]
     and redis.call('GET', key('place', place, 'tried', root)) ~= (head.writer or '')
+  local is_wanted = {
+    draining = true,
+    serving = is_untried and not fleet.known_locations[place] and (head.used or not head.portable),
+    stopping = is_untried and head.used and redis.call('EXISTS', key('environment', head.writer or '')) == 0,
+  }
   for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), '(' .. now, '+inf')) do
     local worker = read_fields(key('lease', lease), 'queue', 'saves_at', 'withdrawn')
-    if string.find(worker.saves_at or '', place, 1, true)
-      and (worker.withdrawn == 'draining' or (is_left_unsaved and not worker.withdrawn)) then
+    if string.find(worker.saves_at or '', place, 1, true) and is_wanted[worker.withdrawn or 'serving'] then
       return {queue = worker.queue, place = place}
     end
   end
