@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import pickle
 import threading
 import uuid
@@ -91,10 +90,14 @@ def damage(fleet, text):
     return pack.name
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_edits_snapshots_restores_and_forks_agree_with_a_plain_copy(open_session, tmp_path, seed):
-    counts = run_scenario(open_session(), tmp_path, seed, steps=int(os.environ.get("SCENARIO_STEPS", "30")))
-    assert min(counts[it] for it in ("edit", "snapshot", "restore", "fork")) > 0
+def test_edits_snapshots_restores_and_forks_agree_with_a_plain_copy(open_session, tmp_path):
+    run_scenario(open_session(), tmp_path, seed=1)
+
+
+def test_they_also_agree_beside_the_saves_to_a_shared_store(timings, fleet, tmp_path):
+    timings(save_delay=0)
+    fleet.worker(store=fleet.folder / "shared")
+    run_scenario(fleet.client().session("model"), tmp_path, seed=2)
 
 
 def test_a_restore_brings_back_all_three_parts_and_can_be_undone(pair, open_session):
@@ -300,7 +303,7 @@ def test_a_file_that_changes_during_a_restore_is_not_lost(pair, open_session):
             with pair.pauses.reached(session.id, "home"):
                 session.exec("echo more >> ~/h")
                 pair.pauses.set(session.id, "home")
-        with fails("files_changing", "h is being changed.* Nothing was changed"):
+        with fails("files_changing", "'h' keeps changing.* Nothing was changed"):
             restoring.result(TIMEOUT)
     assert sh(session, "cut -c-3 a; wc -l < ~/h; echo $STAGE") == "new\n6\nnew"
     assert session.snapshots() == [snapshot, undo, redo]

@@ -4,6 +4,7 @@ One program makes each edit and describes the result, both in the session and in
 """
 
 import ast
+import os
 import random
 import shutil
 import subprocess
@@ -132,9 +133,10 @@ class _Pair:
         assert self.state == state
 
 
-def run_scenario(session, folder, seed, steps):
-    """Run the scenario, and return how often it took each kind of step."""
-    dice, counts = random.Random(seed), Counter()
+def run_scenario(session, folder, seed):
+    """Run one scenario. The variables `SCENARIO_SEED` and `SCENARIO_STEPS` choose other and longer ones."""
+    dice, counts = random.Random(seed + int(os.environ.get("SCENARIO_SEED", "0"))), Counter()
+    steps = int(os.environ.get("SCENARIO_STEPS", "30"))
     (folder / "0").mkdir()
     pairs = [_Pair(session, folder / "0")]
     pairs[0].edit(_draw_edits(dice, 20))
@@ -162,7 +164,7 @@ def run_scenario(session, folder, seed, steps):
     for pair in pairs:
         assert pair.session.snapshots() == [snapshot for snapshot, _, _ in pair.snapshots]
         pair.expect(pair.folder, pair.state)
-    return counts
+    assert len(counts) == 4, counts
 
 
 def _draw_edits(dice, count):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.text import shorten
 from hermes_tasks.environments.trees import TreeChangedError
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.snapshots.failures import build_failure, to_failure
@@ -110,7 +111,7 @@ class _Restore:
                 return
             except TreeChangedError as error:
                 if is_last:
-                    message = f"{error.message} Stop the process that changes it, and try again."
+                    message = f"'{shorten(error.path)}' keeps changing. Stop what writes to it, and try again."
                     raise build_failure("files_changing", message) from None
 
     def _save_current(self, snapshot_id: str) -> dict[Part, Tree]:
