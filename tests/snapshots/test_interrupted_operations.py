@@ -17,7 +17,8 @@ STATE = "cat a ~/h; echo $STAGE"
 def test_the_next_worker_finishes_each_operation_once(short_leases, site_fleet):
     fleet, pauses = site_fleet, Pauses(site_fleet.folder)
     profiles = {"default": {}, "unrecoverable": {"terminal": {"reattach_seconds": 0}}}
-    first, client = fleet.worker("first", profiles=profiles, env=pauses.env), fleet.client()
+    options = {"profiles": profiles, "store": fleet.folder / "shared"}
+    first, client = fleet.worker("first", **options, env=pauses.env), fleet.client()
     taking, restoring, forking = (client.session(it) for it in ("taking", "restoring", "forking"))
     lost = client.session("lost", profile="unrecoverable")
     snapshots = {}
@@ -25,7 +26,7 @@ def test_the_next_worker_finishes_each_operation_once(short_leases, site_fleet):
         Tools(session).sh("echo old | tee a ~/h; export STAGE=old")
         snapshots[session] = session.snapshot()
         Tools(session).sh("echo new | tee a ~/h; export STAGE=new")
-    second = fleet.start_worker("second", profiles=profiles)
+    second = fleet.start_worker("second", **options)
 
     def start(paused, point, *operation):
         pauses.set(paused, point)

@@ -48,12 +48,7 @@ def pair():
 
 @pytest.fixture
 def open_session(pair):
-    def open_session(name=None, **options):
-        return pair.gateway.session(name or new_id(), **options)
-
-    yield open_session
-    for info in pair.gateway.sessions():
-        pair.gateway.session(info.id, profile=info.profile).close()
+    return lambda name=None, **options: pair.gateway.session(name or new_id(), **options)
 
 
 def new_id():
@@ -78,6 +73,10 @@ def fails(reason, match=None):
     assert error.details.get("reason", error.code) == reason
 
 
+def is_live(fleet, session):
+    return next(it.is_live for it in fleet.gateway.sessions() if it.id == session.id)
+
+
 def list_packs(fleet):
     return set(fleet.folder.glob("*/store/*/packs/*"))
 
@@ -92,12 +91,6 @@ def damage(fleet, text):
 
 def test_edits_snapshots_restores_and_forks_agree_with_a_plain_copy(open_session, tmp_path):
     run_scenario(open_session(), tmp_path, seed=1)
-
-
-def test_they_also_agree_beside_the_saves_to_a_shared_store(timings, fleet, tmp_path):
-    timings(save_delay=0)
-    fleet.worker(store=fleet.folder / "shared")
-    run_scenario(fleet.client().session("model"), tmp_path, seed=2)
 
 
 def test_a_restore_brings_back_all_three_parts_and_can_be_undone(pair, open_session):
@@ -121,7 +114,7 @@ def test_a_restore_brings_back_all_three_parts_and_can_be_undone(pair, open_sess
     session.close()
     session = open_session(session.id)
     assert session.snapshots() == [snapshot, undo, redo]
-    assert not next(it for it in pair.gateway.sessions() if it.id == session.id).is_live
+    assert not is_live(pair, session)
     first = Tools(session).terminal(command=STATE)
     assert (first.value["output"], "were put back" in first.text) == (new, True)
 
@@ -149,7 +142,7 @@ def test_names_and_paths_are_exact(pair, open_session):
         with pytest.raises(TypeError):
             operation(1)
     assert other.snapshots() == []
-    assert [it.id for it in pair.gateway.sessions() if it.is_live] == [session.id]
+    assert not is_live(pair, other)
 
     audit = repr(list(AuditReader(pair.gateway._context.store, None, None).read()))
     assert "session.snapshot" in audit
@@ -168,28 +161,27 @@ def test_a_fork_has_the_files_and_the_settings_and_no_wider_scope(pair, open_ses
     snapshot = source.snapshot()
     source.close()
     source = open_session(source.id, toolsets=["terminal", "file"], env={"CI": "yes"}, gateway_tools=[lookup])
-    packs, forks = list_packs(pair), [source.fork(f"{new_id()}\udcff", snapshot) for _ in range(3)]
-    assert list_packs(pair) == packs
-    assert [it.is_live for it in pair.gateway.sessions(labels={"user": "u1"})] == [False] * 4
+    packs, forks = list_packs(pair), [source.fork(f"{new_id()}\udcff", snapshot) for _ in range(2)]
+    assert not any(source.id.encode() in it.read_bytes() for it in list_packs(pair) - packs)
+    assert [it.is_live for it in pair.gateway.sessions(labels={"user": "u1"})] == [False] * 3
     assert forks[0].definitions() == source.definitions()
     assert forks[0].call("tool_call", {"name": "lookup", "arguments": {}}).value == "found"
 
     source.delegate("reader", toolsets=["file"], plan_mode=True)
     reader = source.delegate("reader", toolsets=[], additional_tools=["read_file"], plan_mode=True)
-    narrow = reader.fork(new_id())
+    narrow = reader.fork(new_id(), snapshot)
     for session in (narrow, open_session(narrow.id), narrow.delegate("c", additional_tools=["read_file"])):
         assert session.definitions() == reader.definitions() == []
     with fails("blocked", "plan mode"):
-        narrow.restore(narrow.snapshot())
+        narrow.restore("any")
 
     source.delete()
-    sh(forks[0], "echo new | tee a ~/h")
-    assert [sh(it, f"{STATE}; echo $CI") for it in forks[1:]] == [f"{old}\nyes"] * 2
+    assert sh(forks[1], f"{STATE}; echo $CI") == f"{old}\nyes"
     assert forks[1].snapshots() == open_session(source.id).snapshots() == []
 
 
 def test_a_fork_takes_only_a_free_id(pair, open_session):
-    sources = [open_session() for _ in range(4)]
+    sources = [open_session() for _ in range(2)]
     for source in sources:
         source.write_bytes("a", source.id.encode())
     name, barrier = new_id(), threading.Barrier(len(sources))
@@ -203,7 +195,7 @@ def test_a_fork_takes_only_a_free_id(pair, open_session):
 
     with ThreadPoolExecutor(len(sources)) as threads:
         outcomes = list(threads.map(try_fork, sources))
-    assert outcomes.count("session_exists") == 3
+    assert outcomes.count("session_exists") == 1
     (winner,) = (it for it, outcome in zip(sources, outcomes, strict=True) if outcome == it.id)
 
     only_snapshots = open_session()

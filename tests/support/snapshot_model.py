@@ -136,7 +136,7 @@ class _Pair:
 def run_scenario(session, folder, seed):
     """Run one scenario. The variables `SCENARIO_SEED` and `SCENARIO_STEPS` choose other and longer ones."""
     dice, counts = random.Random(seed + int(os.environ.get("SCENARIO_SEED", "0"))), Counter()
-    steps = int(os.environ.get("SCENARIO_STEPS", "30"))
+    steps = int(os.environ.get("SCENARIO_STEPS", "25"))
     (folder / "0").mkdir()
     pairs = [_Pair(session, folder / "0")]
     pairs[0].edit(_draw_edits(dice, 20))

@@ -111,7 +111,9 @@ class _Restore:
                 return
             except TreeChangedError as error:
                 if is_last:
-                    message = f"'{shorten(error.path)}' keeps changing. Stop what writes to it, and try again."
+                    message = (
+                        f"'{shorten(error.path)}' keeps changing. Stop what writes to it, and try again."
+                    )
                     raise build_failure("files_changing", message) from None
 
     def _save_current(self, snapshot_id: str) -> dict[Part, Tree]:
