@@ -8,7 +8,7 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.snapshots.failures import build_failure
 from hermes_tasks.execution.snapshots.files import open_files
-from hermes_tasks.execution.snapshots.reading import warn_of_skipped
+from hermes_tasks.execution.snapshots.reading import NO_WORKSPACE, warn_of_skipped
 from hermes_tasks.execution.snapshots.records import SessionSnapshots
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.reasons import MOVED_REASONS
@@ -77,6 +77,8 @@ class _Fork:
             else:
                 contents = self._snapshots.find(snapshot).contents
             warn_of_skipped(self._context, contents)
+            if contents.workspace is None:
+                self._context.notices.append(f"{NO_WORKSPACE}, so the fork's workspace is empty.")
             self._create(writes, contents)
         self._snapshots.read_call()  # if it has been cancelled meanwhile, its caller expects no fork
 

@@ -6,10 +6,12 @@ from hermes_tasks.common.text import shorten
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.snapshots.files import open_files
 from hermes_tasks.execution.snapshots.records import SessionSnapshots, describe, list_skipped
-from hermes_tasks.snapshots.manifest import build_empty_tree
+from hermes_tasks.model.result import CallFailedError
 from hermes_tasks.snapshots.records import Contents, SnapshotRecord
 from hermes_tasks.snapshots.transactions import transaction
 from hermes_tasks.tools.context import ToolContext
+
+NO_WORKSPACE = "The snapshot holds only a recovered home folder"
 
 
 def take_snapshot(call: RunningCall, context: ToolContext, *, name: str | None) -> dict[str, Any]:
@@ -31,9 +33,11 @@ def list_snapshots(call: RunningCall, context: ToolContext) -> list[dict[str, An
 
 
 def list_changes(call: RunningCall, context: ToolContext, *, snapshot: str) -> dict[str, list[str]]:
-    record = SessionSnapshots(call, context).find(snapshot)
+    tree = SessionSnapshots(call, context).find(snapshot).contents.workspace
+    if tree is None:
+        raise CallFailedError("invalid_arguments", f"{NO_WORKSPACE}, so there is nothing to compare.")
     with open_files(call, context) as files:
-        return files.compare(record.contents.workspace or build_empty_tree())._asdict()
+        return files.compare(tree)._asdict()
 
 
 def warn_of_skipped(context: ToolContext, contents: Contents) -> None:

@@ -12,7 +12,7 @@ from hermes_tasks.environments.trees import TreeChangedError
 from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.snapshots.failures import build_failure, to_failure
 from hermes_tasks.execution.snapshots.files import SessionFiles, open_files
-from hermes_tasks.execution.snapshots.reading import join_paths
+from hermes_tasks.execution.snapshots.reading import NO_WORKSPACE, join_paths
 from hermes_tasks.execution.snapshots.records import SessionSnapshots, describe, list_skipped
 from hermes_tasks.model.reasons import MOVED_REASONS
 from hermes_tasks.model.result import CallFailedError
@@ -190,6 +190,8 @@ class _Restore:
     def _finish(self, undo: SnapshotRecord) -> None:
         """Restore the shells, and tell the sessions and the caller what has happened."""
         warnings = []
+        if self._target.contents.workspace is None:
+            warnings.append(f"{NO_WORKSPACE}, so the workspace is as it was.")
         if self._left_alone:
             paths = join_paths(self._left_alone)
             warnings.append(f"Some paths are mounts or cannot be read, and were left as they were: {paths}.")
