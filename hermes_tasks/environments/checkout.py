@@ -76,7 +76,7 @@ class _Target:
         if self.spec.borrowed is not None:
             return False
         if state.live == self.spec.place:
-            return has_files and self.is_empty
+            return has_files and self.is_empty and not state.is_emptied
         return has_files or not self.is_empty
 
     @property

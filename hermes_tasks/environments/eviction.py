@@ -285,7 +285,7 @@ def _is_worth_saving(work: _Work, found: Contents) -> bool:
     if work.head is None:
         return bool(files or _list_skipped(found))
     if not files and has_copy_files(work.head):
-        return False
+        return work.state.is_emptied
     if is_used or work.saved.workspace is None:
         return True
     has_vanished = work.saved.workspace.entries and "workspace" not in files

@@ -326,19 +326,21 @@ class Lifecycle:
         if reason != "closed":
             end_calls()
         exit_reply = _request_exit(held) if held else None
-        if exit_reply:
-            self._save_exit_state(record, exit_reply)
+        is_unused = exit_reply is not None and self._save_exit_state(record, exit_reply)
         # After its lifetime without a worker, the guest exits by itself.
         self._provisioner.destroy(backend, record.id, record.lifetime_seconds, on_destroyed=end_calls)
-        if backend and exit_reply and exit_reply.workspace_is_empty and reason != "settings":
+        if backend and is_unused and reason != "settings":
             self._remove_unused_workspace(record, backend)
 
-    def _save_exit_state(self, record: EnvironmentRecord, reply: ExitReply) -> None:
+    def _save_exit_state(self, record: EnvironmentRecord, reply: ExitReply) -> bool:
+        """Store a guest's last reply. Return whether its workspace has no files and no unsaved deletions."""
+        is_empty, is_emptied = reply.workspace_is_empty, False
         with suppress(HermesTasksError):  # the environment must be destroyed even if Redis is unavailable
             summaries.record_cpu_time(self._store, record.id, reply.cpu_ms)
             seen_files.save(self._store, record, reply.seen_files)
             if record.has_own_workspace:
-                self._workspaces.record_has_files(record.place, record.session, not reply.workspace_is_empty)
+                is_emptied = self._workspaces.record_has_files(record.place, record.session, not is_empty)
+        return is_empty and not is_emptied
 
     # Removing workspaces
 

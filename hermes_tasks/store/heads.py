@@ -30,6 +30,8 @@ class HeadState(Message):
     """Whether a worker has looked in the store. Until then, `live` is only the newest copy."""
     is_portable: bool
     has_saved_files: bool
+    is_emptied: bool = False
+    """Whether the session itself has emptied the live copy since the last save."""
     saved_at: float | None = None
     used_at: float | None = None
     """None if all that the session did has been saved."""

@@ -75,8 +75,11 @@ class WorkspaceStore:
         """Record when a copy was last modified: 0 if it is empty, or None if the backend cannot tell."""
         self._store.run("record_workspace_modified", place=place, root=name, modified=modified)
 
-    def record_has_files(self, place: str, name: str, has_files: bool) -> None:
-        self._store.run("record_workspace_has_files", place=place, root=name, has_files=has_files)
+    def record_has_files(self, place: str, name: str, has_files: bool) -> bool:
+        """Record how an environment has left a workspace. Return whether it was emptied since its save."""
+        return bool(
+            self._store.run("record_workspace_has_files", place=place, root=name, has_files=has_files)
+        )
 
     def forget(self, place: str, name: str) -> None:
         """Record that a place no longer holds a workspace."""

@@ -1,28 +1,36 @@
 """What an environment could not save at its end, because the store was away, is not lost afterwards."""
 
 from support.placement import visit
-from support.sessions import run_until
+from support.saves import wait_until_saved
+from support.sessions import Tools, run_until
 from support.waiting import eventually
 
 
-def test_a_stopping_worker_saves_the_copies_of_ended_environments(fleet, timings):
-    timings(copy_survey_interval=600)
+def test_unsaved_copies_are_used_and_then_saved_before_their_worker_stops(fleet, timings):
+    timings(copy_survey_interval=600, save_delay=0.1, guest_ping_interval=0.1)
     store, away, go = (fleet.folder / it for it in ("store", "away", "go"))
     first, client = fleet.worker("one", state="one", store=store), fleet.client()
-    for name in ("waiting", "idle"):
-        visit(client, name, "echo old > a")
+    changes = {"waiting": "echo new > a", "idle": "echo new > a", "emptied": "rm a", "reused": "rm a"}
+    sessions = {name: client.session(name) for name in changes}
+    for session in sessions.values():
+        Tools(session).sh("echo old > a")
+        wait_until_saved(fleet, session)
     running = run_until(client.session("busy"), go)  # which keeps the worker from exiting
     store.rename(away)
-    for name in ("waiting", "idle"):
-        visit(client, name, "echo new > a")
+    for name, command in changes.items():
+        visit(client, name, command)
     away.rename(store)
     fleet.worker("two", state="two", store=store)
 
+    def read(name):
+        result = visit(client, name, "cat a 2> /dev/null")
+        assert "missing" not in str(result.notices)
+        return result.worker, result.value["output"]
+
+    assert read("reused") == ("one", "")
     first.process.terminate()
     eventually(lambda: "Stopping once" in first.log, "the stop to begin")
-    results = [visit(client, "waiting", "cat a")]
+    assert read("waiting") == ("two", "new")
     go.touch()
     assert (running.result(30).status, first.process.wait(30)) == ("ok", 0)
-    results.append(visit(client, "idle", "cat a"))
-    assert [(it.worker, it.value["output"]) for it in results] == [("two", "new")] * 2
-    assert [it.notices for it in results if "missing" in str(it.notices)] == []
+    assert [read("idle"), read("emptied")] == [("two", "new"), ("two", "")]

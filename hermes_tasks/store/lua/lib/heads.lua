@@ -13,6 +13,7 @@
 --               workspace's files, or to `empty` if none have been saved.
 --   saved       When the head's contents began to be read.
 --   used        When a call last started in the environment, unless all that it did has been saved.
+--   emptied     Equal to `used` if the last environment left the live copy empty, and could not save that.
 --   ended       When an environment last saved its shells and its home folder at its end.
 --   untold      The time of the save from which the session has resumed with a loss, until it has been told.
 --   snapshots   The id of the store that has the session's snapshots, if it has ever had any.

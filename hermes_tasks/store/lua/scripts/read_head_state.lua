@@ -39,6 +39,7 @@ return cjson.encode({
   is_known = head.live ~= false,
   is_portable = head.portable ~= false,
   has_saved_files = head.portable == 'files',
+  is_emptied = head.used ~= false and read_field(key('workspace', root), 'emptied') == head.used,
   saved_at = to_seconds(head.saved),
   used_at = to_seconds(head.used),
   ended_at = to_seconds(head.ended),
