@@ -65,6 +65,8 @@ nav:
       - how-to/approve-commands.md
       - how-to/deploy.md
       - how-to/upgrade.md
+      - how-to/remove-a-machine.md
+      - how-to/back-up.md
   - Reference:
       - Clients:
           - python.md

@@ -11,7 +11,7 @@ RUN apt-get update \
  && rm -rf /var/lib/apt/lists/*
 
 FROM system AS build
-ARG EXTRAS=flower,hiredis,mcp,web
+ARG EXTRAS=flower,hiredis,mcp,s3,web
 COPY . /source
 RUN python3 -m venv /opt/hermes-tasks \
  && /opt/hermes-tasks/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[${EXTRAS}]"
@@ -21,7 +21,7 @@ COPY --from=build /opt/hermes-tasks /opt/hermes-tasks
 COPY workers /etc/hermes-tasks
 RUN groupadd --gid 10001 hermes-tasks \
  && useradd --uid 10001 --gid 10001 --create-home hermes-tasks \
- && install --directory --owner 10001 --group 10001 --mode 700 /var/lib/hermes-tasks \
+ && install --directory --owner 10001 --group 10001 --mode 700 /var/lib/hermes-tasks /mnt/hermes-tasks \
  && chmod -R a+rX /etc/hermes-tasks
 ENV PATH=/opt/hermes-tasks/bin:$PATH HERMES_TASKS_STATE_DIR=/var/lib/hermes-tasks LANG=C.UTF-8
 # By number, so that Kubernetes can tell that it is not root.

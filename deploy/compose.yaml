@@ -15,6 +15,7 @@ x-variables: &variables
   HERMES_TASKS_CONFIG: /etc/hermes-tasks/profiles.yaml
   HERMES_TASKS_LOG_FORMAT: json
   HERMES_TASKS_MONITOR: 0.0.0.0:9464
+  HERMES_TASKS_STORE: /mnt/hermes-tasks/store
 
 x-worker: &worker
   <<: *service
@@ -61,7 +62,7 @@ services:
     command: [worker, --pool, /etc/hermes-tasks/local.yaml, --name, local]
     # Bubblewrap makes namespaces and mounts a /proc, both of which Docker's defaults forbid.
     security_opt: [no-new-privileges, seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
-    volumes: [../workers:/etc/hermes-tasks:ro, local:/var/lib/hermes-tasks]
+    volumes: [../workers:/etc/hermes-tasks:ro, local:/var/lib/hermes-tasks, store:/mnt/hermes-tasks]
 
   docker:
     <<: *worker
@@ -71,6 +72,7 @@ services:
     volumes:
       - ../workers:/etc/hermes-tasks:ro
       - docker:/var/lib/hermes-tasks
+      - store:/mnt/hermes-tasks
       - ${DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
 
   ssh:
@@ -79,7 +81,11 @@ services:
     environment:
       <<: *variables
       BUILD_HOST: ${BUILD_HOST:-set-build-host.invalid}
-    volumes: [../workers:/etc/hermes-tasks:ro, ssh:/var/lib/hermes-tasks, ./ssh:/home/hermes-tasks/.ssh:ro]
+    volumes:
+      - ../workers:/etc/hermes-tasks:ro
+      - ssh:/var/lib/hermes-tasks
+      - store:/mnt/hermes-tasks
+      - ./ssh:/home/hermes-tasks/.ssh:ro
 
   beat:
     <<: *service
@@ -96,6 +102,7 @@ services:
 
 volumes:
   redis:
+  store:   # sessions' files and snapshots, which is what to back up
   local:
   docker:
   ssh:

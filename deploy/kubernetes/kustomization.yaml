@@ -1,4 +1,4 @@
-# kubectl apply --kustomize deploy/kubernetes, once the Secret in docs/deploying.md is there.
+# kubectl apply --kustomize deploy/kubernetes, once the Secrets in docs/deploying.md are there.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: hermes-tasks

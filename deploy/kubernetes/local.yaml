@@ -1,4 +1,4 @@
-# The local pool. Each pod keeps its sessions' workspaces on a volume of its own.
+# The local pool. Sessions' files are in the store, and each pod's volume is a cache of them.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -14,8 +14,8 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # The pool's grace_seconds, and 15 more. Commands that are still running then end with the container.
-      terminationGracePeriodSeconds: 195
+      # The drain gives running commands the pool's grace_seconds. The rest is for saving and checking the workspaces.
+      terminationGracePeriodSeconds: 600
       # Bubblewrap makes namespaces and mounts a /proc. For that the pod needs a user namespace, no seccomp or AppArmor
       # profile, and an unmasked /proc. A user namespace needs Linux 6.3, containerd 2.0 or CRI-O 1.25, runc 1.2 or
       # crun 1.9, and volumes whose file systems support id-mapped mounts.
@@ -35,8 +35,15 @@ spec:
               valueFrom: {secretKeyRef: {name: hermes-tasks, key: worker-url}}
             - {name: HERMES_TASKS_MONITOR, value: "0.0.0.0:9464"}
             - {name: HERMES_TASKS_LOG_FORMAT, value: json}
+          envFrom:
+            - secretRef: {name: hermes-tasks-store}   # HERMES_TASKS_STORE, and its AWS_* variables
           ports:
             - {name: monitor, containerPort: 9464}
+          lifecycle:
+            preStop:
+              exec:
+                # A hook's own output is not logged.
+                command: [sh, -c, 'exec hermes-tasks drain "$HOSTNAME" > /proc/1/fd/1 2>&1']
           startupProbe:
             httpGet: {path: /healthz, port: monitor}
             periodSeconds: 2
@@ -63,6 +70,8 @@ spec:
       volumes:
         - {name: config, configMap: {name: hermes-tasks}}
         - {name: broker-ca, configMap: {name: hermes-tasks-broker-ca, optional: true}}
+  # Kubernetes removes a pod even if its drain fails. Its volume then has files that the store lacks.
+  persistentVolumeClaimRetentionPolicy: {whenScaled: Retain, whenDeleted: Retain}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:
@@ -94,8 +103,15 @@ spec:
           name: hermes_tasks_queue_depth
           selector: {matchLabels: {backend: local}}
         target: {type: Value, value: "8"}
+    # So an empty queue does not mean that there are too many. This keeps each at three quarters of its concurrency.
+    - type: Pods
+      pods:
+        metric: {name: hermes_tasks_calls_running}
+        target: {type: AverageValue, averageValue: "48"}
   behavior:
     scaleUp:
       policies: [{type: Pods, value: 1, periodSeconds: 60}]
-    # A pod that goes takes its workspaces out of reach, so that is left to a person.
-    scaleDown: {selectPolicy: Disabled}
+    # Removing a pod ends its sessions' background processes, so a short lull must not cause that.
+    scaleDown:
+      stabilizationWindowSeconds: 900
+      policies: [{type: Pods, value: 1, periodSeconds: 600}]

@@ -16,7 +16,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # SIGTERM drains a worker. This is the pool's grace_seconds, and 15 more.
+      # No workspace is on this pod, so SIGTERM is enough. This is the pool's grace_seconds, and 15 more.
       terminationGracePeriodSeconds: 195
       securityContext:
         runAsNonRoot: true
@@ -31,6 +31,8 @@ spec:
               valueFrom: {secretKeyRef: {name: hermes-tasks, key: worker-url}}
             - {name: HERMES_TASKS_MONITOR, value: "0.0.0.0:9464"}
             - {name: HERMES_TASKS_LOG_FORMAT, value: json}
+          envFrom:
+            - secretRef: {name: hermes-tasks-store}   # HERMES_TASKS_STORE, and its AWS_* variables
           ports:
             - {name: monitor, containerPort: 9464}
           startupProbe:

@@ -4,6 +4,7 @@ import configparser
 import json
 import re
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ import yaml
 from hermes_tasks.cli.main import main
 from hermes_tasks.config.worker_config import load_worker_config
 from support.machine import ROOT, need
+from support.services import clean_environment
+from support.sessions import Tools
 
 DEPLOY = ROOT / "deploy"
 PASSWORDS = ["GATEWAY_PASSWORD", "WORKER_PASSWORD", "FLOWER_PASSWORD", "FLOWER_LOGIN_PASSWORD"]
@@ -46,6 +49,12 @@ def test_compose_has_every_service_and_publishes_only_on_loopback(monkeypatch):
         pool = ROOT / "workers" / Path(parse_arguments(services[name]["command"])["pool"]).name
         assert load_worker_config(ROOT / "workers/profiles.yaml", pool).grace_seconds + 15 == 195
         assert services[name]["stop_grace_period"] == "3m15s"
+        (mount,) = [it["target"] for it in services[name]["volumes"] if it["source"] == "store"]
+        assert services[name]["environment"]["HERMES_TASKS_STORE"] == f"{mount}/store"
+        # A new volume gets the owner that its folder has in the image.
+        assert re.search(
+            f"install --directory --owner 10001 .* {mount} ", (DEPLOY / "Dockerfile").read_text()
+        )
 
 
 @pytest.mark.parametrize("empty", PASSWORDS)
@@ -87,7 +96,23 @@ def test_the_manifests_match_kubernetes_schemas_and_their_workers_can_start(tmp_
     for pod, given in workers:
         worker_config = load_worker_config(*(tmp_path / Path(given[it]).name for it in ("config", "pool")))
         assert worker_config.served
-        assert pod["terminationGracePeriodSeconds"] == worker_config.grace_seconds + 15
+        assert pod["terminationGracePeriodSeconds"] >= worker_config.grace_seconds + 15
+        assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "hermes-tasks-store"}}]
+    autoscalers = [it["spec"] for it in objects if it["kind"] == "HorizontalPodAutoscaler"]
+    assert [len(it["behavior"]["scaleDown"]["policies"]) for it in autoscalers] == [1, 1]
+
+
+def test_the_local_pods_hook_drains_its_worker(fleet):
+    pods = next(yaml.safe_load_all((DEPLOY / "kubernetes/local.yaml").read_text()))["spec"]["template"][
+        "spec"
+    ]
+    *shell, script = pods["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    fleet.worker(pool="local", env={"HERMES_TASKS_STORE": str(fleet.folder / "store")})
+    Tools(fleet.client().session("s")).sh("touch file")
+    env = clean_environment(HERMES_TASKS_BROKER_URL=fleet.redis.url, HOSTNAME=socket.gethostname())
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    ran = run(*shell, script.replace("/proc/1/fd/1", str(fleet.folder / "log")), env=env)
+    assert (ran.returncode, fleet.site.workspaces(fleet)) == (0, []), (fleet.folder / "log").read_text()
 
 
 def test_each_alert_is_quiet_and_then_fires():
