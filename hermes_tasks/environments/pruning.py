@@ -21,7 +21,8 @@ from hermes_tasks.snapshots.collection import collect
 from hermes_tasks.snapshots.errors import DamagedObjectError, SnapshotStoreError, StoreFullError
 from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.snapshots.marking import NeedsReader
-from hermes_tasks.snapshots.survey import StoredSession, Survey
+from hermes_tasks.snapshots.records import Head, Origin, SnapshotRecord
+from hermes_tasks.snapshots.survey import RecordSummary, StoredSession, Survey
 from hermes_tasks.store import pruning, summaries
 from hermes_tasks.store.connection import Store
 from hermes_tasks.store.heads import HeadRecords
@@ -89,7 +90,7 @@ class _RecordPruner:
             with suppress(StoreFullError):  # a collection will make room
                 survey.store.delete_session(session.root, review.deleted_at)
                 survey.note_deletion(session.root, review.deleted_at)
-        if review.verdict in ("unregistered", "unlisted") and session.heads:
+        if review.verdict in ("unregistered", "unlisted"):
             with suppress(DamagedObjectError):  # the collection reports it
                 self._register(session, review)
         for key in session.old_heads if self._may_prune_heads else ():
@@ -100,17 +101,24 @@ class _RecordPruner:
                     survey.delete(snapshot.key)
 
     def _register(self, session: StoredSession, review: Review) -> None:
-        if review.verdict == "unregistered" or session.heads[0].is_named:
-            state, head = self._heads.read(session.root)  # which mirrors the head, and starts a retention
-            if head and head.profile and head.name:
-                kept_until = state.now + head.retention_seconds
-                found = summaries.FoundSession(
-                    session.root, head.profile, head.name, head.labels, head.time, kept_until
-                )
-                summaries.register_sessions(self._store, [found])
+        root, heads = session.root, self._heads
+        if review.verdict == "unregistered":
+            state, _ = heads.read(root)  # which mirrors the head, and starts a retention
             if session.snapshots and state.exists and not state.snapshots_store:
-                retention = session.heads[0].retention_seconds or 0
-                self._heads.records.record_snapshots(session.root, self._heads.store_id, retention)
+                heads.records.record_snapshots(root, heads.store_id, session.heads[0].retention_seconds or 0)
+        records = [record for record in (*session.heads, *session.snapshots) if record.has_identity]
+        if newest := max(records, key=lambda record: record.time, default=None):
+            origin = self._read_origin(newest)
+            found = summaries.FoundSession(root, origin.profile, origin.id, origin.labels, newest.time)
+            summaries.register_sessions(self._store, [found])
+
+    def _read_origin(self, record: RecordSummary) -> Origin:
+        if record.generation:
+            head = self._survey.store.read_record(record.key, Head)
+            return Origin(profile=head.profile or "", id=head.name or "", labels=head.labels)
+        origin = self._survey.store.read_record(record.key, SnapshotRecord).origin
+        assert origin is not None
+        return origin
 
 
 def _get_facts(session: StoredSession) -> SessionFacts:

@@ -41,6 +41,14 @@ class Contents(Message):
     """The directories and exported variables, as the guest's `export_shells` returns them."""
 
 
+class Origin(Message):
+    """Identifies a snapshot's session after Redis has lost it. A session may have snapshots and no head."""
+
+    profile: str
+    id: str
+    labels: dict[str, str]
+
+
 class SnapshotRecord(Message):
     """A snapshot, which a user can list and restore."""
 
@@ -48,6 +56,7 @@ class SnapshotRecord(Message):
     name: str | None
     time: float
     contents: Contents
+    origin: Origin | None = None
 
 
 class Head(Message):

@@ -36,8 +36,10 @@ class RecordSummary(Message):
     key: str
     time: float
     trees: list[Tree]
-    is_named: bool
-    """Whether the snapshot has a name, or the head has its session's."""
+    is_named: bool = False
+    """Whether it is a snapshot with a name."""
+    has_identity: bool
+    """Whether the record has what is needed to list its session."""
     generation: int = 0
     profile: str | None = None
     retention_seconds: float | None = None
@@ -66,7 +68,7 @@ class StoredSession:
 
     @property
     def profile(self) -> str | None:
-        return next((head.profile for head in self.heads if head.profile), None)
+        return next((record.profile for record in (*self.heads, *self.snapshots) if record.profile), None)
 
 
 class StoredPack(NamedTuple):
@@ -237,18 +239,16 @@ class Survey:
         name = f"record {info.key} {info.size} {info.modified}"
         if cached := self.cache.get(name):
             return RecordSummary.model_validate_json(cached)
-        record = (
-            self.store.read_record(info.key, Head)
-            if is_head
-            else self.store.read_record(info.key, SnapshotRecord)
-        )
-        summary = RecordSummary(
-            key=info.key,
-            time=record.time,
-            trees=list_trees(record.contents),
-            is_named=record.name is not None,
-            **record.model_dump(include={"generation", "profile", "retention_seconds"}),
-        )
+        record: Head | SnapshotRecord
+        if is_head:
+            record = self.store.read_record(info.key, Head)
+            fields = record.model_dump(include={"generation", "profile", "retention_seconds"})
+            fields["has_identity"] = bool(record.profile and record.name)
+        else:
+            record = self.store.read_record(info.key, SnapshotRecord)
+            fields = {"is_named": record.name is not None, "has_identity": record.origin is not None}
+            fields["profile"] = record.origin and record.origin.profile
+        summary = RecordSummary(key=info.key, time=record.time, trees=list_trees(record.contents), **fields)
         self.cache.put(name, summary.model_dump_json().encode())
         return summary
 

@@ -44,7 +44,7 @@ class PruningStatus(NamedTuple):
 
 
 class SessionFacts(NamedTuple):
-    """What a snapshot store has of a session. Without a head, the fields that it would give are None."""
+    """What a snapshot store has of a session. A field is None if no record gives it."""
 
     root: str
     profile: str | None

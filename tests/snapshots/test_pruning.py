@@ -1,5 +1,6 @@
 """Beat prunes and collects a real fleet's store."""
 
+import shutil
 from contextlib import suppress
 
 from support.memory_store import make_chunk
@@ -9,7 +10,7 @@ from support.usage import info_of
 from support.waiting import eventually
 
 
-def test_beat_prunes_collects_and_registers_sessions_again(fleet, timings):
+def test_beat_prunes_collects_and_registers_sessions_again(fleet, timings, tmp_path):
     timings(
         save_delay=0.1, guest_ping_interval=0.1, sweep_interval=0.2, pruning_interval=1, collection_grace=1
     )
@@ -56,14 +57,19 @@ def test_beat_prunes_collects_and_registers_sessions_again(fleet, timings):
     kept.session.restore("named")
     assert (kept.session.read_bytes("a"), kept.session.read_bytes("shared")) == (named, shared)
     kept.session.close()
-    eventually(lambda: not fleet.environments(), "the environment to end")
 
-    # Damage is shown, and a wipe ends no session.
+    # Damage is shown, and a wipe ends no session, not even one that has only snapshots.
+    headless = client.session("headless", labels={"user": "u"}, cwd=str(tmp_path))
+    headless.snapshot("named")
+    headless.close()
+    eventually(lambda: not fleet.environments(), "the environments to end")
+    shutil.rmtree(store / "hermes/sessions" / headless._core.record.key / "heads", ignore_errors=True)
     damaged = store / "hermes/sessions" / root / "snapshots/damaged"
     damaged.write_text("damaged")
     fleet.redis.admin.flushall()
-    (info,) = eventually(lambda: list(client.sessions(labels={"user": "u"})), "the session to be listed")
-    assert info.id == "kept"
+    eventually(
+        lambda: {it.id for it in client.sessions(labels={"user": "u"})} == {"kept", "headless"}, "the listing"
+    )
     problem = f"The object {damaged.relative_to(store)} in the store is damaged."
     eventually(lambda: problem in worker.log, "the report")
     assert problem in fleet.command("status").stdout

@@ -10,10 +10,10 @@ from hermes_tasks.execution.running_call import RunningCall
 from hermes_tasks.execution.snapshots.failures import build_failure, to_failure
 from hermes_tasks.model.reasons import call_error
 from hermes_tasks.model.result import CallFailedError
-from hermes_tasks.snapshots.records import Contents, SnapshotRecord
+from hermes_tasks.snapshots.records import Contents, Origin, SnapshotRecord
 from hermes_tasks.snapshots.store import SnapshotListing
 from hermes_tasks.snapshots.transactions import Transaction
-from hermes_tasks.store import snapshot_calls
+from hermes_tasks.store import snapshot_calls, summaries
 from hermes_tasks.store.connection import retry_while_unavailable
 from hermes_tasks.tools.context import ToolContext
 
@@ -88,6 +88,8 @@ class SessionSnapshots:
     def write(self, writes: Transaction, record: SnapshotRecord) -> SnapshotRecord:
         """Store a snapshot. Return it, or the one that an earlier worker has stored under its id."""
         self.read_call()
+        identity = self.retry(lambda: summaries.read_identity(self._call.dependencies.store, self._root))
+        stored = record.model_copy(update={"origin": identity and Origin(**identity._asdict())})
         retention = self._context.profile.terminal.workspace_retention_seconds
         # Redis comes first, so that no snapshot exists that routing and deletion do not know of.
         self.retry(
@@ -95,7 +97,7 @@ class SessionSnapshots:
                 self._root, self._heads.store_id, retention, record.time
             )
         )
-        return record if writes.write_snapshot(self._root, record) else self.find(record.id)
+        return record if writes.write_snapshot(self._root, stored) else self.find(record.id)
 
     def delete(self, record: SnapshotRecord) -> None:
         self.snapshot_store.delete_snapshot(self._root, record.id)

@@ -6,7 +6,7 @@
 ---@param store_id string
 ---@param default_retention number  In seconds, for a session of an unknown profile that has no head.
 ---@param sessions {root, profile, generation, time, retention, has_snapshots}[]  `time` is that of the newest
---     record, in milliseconds. `profile`, `generation` and `retention` are the head's, or empty.
+--     record, in milliseconds. `generation` and `retention` are the head's. They and `profile` may be empty.
 ---@return For each session {verdict, the time of its last deletion or 0, for how many seconds its profile keeps
 --     unnamed snapshots, or nil}. The verdict is 'ended', 'deleted', 'unregistered', 'unlisted' or 'kept'.
 
