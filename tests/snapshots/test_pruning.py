@@ -3,6 +3,9 @@
 import shutil
 from contextlib import suppress
 
+from hermes_tasks.snapshots.manifest import iter_chunk_refs
+from hermes_tasks.snapshots.packs import PackReader
+from hermes_tasks.snapshots.store import SnapshotStore
 from support.memory_store import make_chunk
 from support.saves import read_workspace, wait_until_saved
 from support.sessions import Tools, profile
@@ -16,7 +19,7 @@ def test_beat_prunes_collects_and_registers_sessions_again(fleet, timings, tmp_p
     )
     store = fleet.folder / "store"
     profiles = profile(snapshot_retention_seconds=1) | {
-        "brief": profile(lifetime_seconds=1, workspace_retention_seconds=1)["default"]
+        "brief": profile(workspace_retention_seconds=1)["default"]
     }
     worker = fleet.worker(store=store, profiles=profiles)
     client = fleet.client()
@@ -44,26 +47,27 @@ def test_beat_prunes_collects_and_registers_sessions_again(fleet, timings, tmp_p
     save(kept, a=b"1")
     save(kept, a=b"2")
     deleted.session.delete()
-    assert len(find_stored()) == 5
-
-    fleet.beat()
-    eventually(lambda: find_stored() == [shared, named], "the collection")
-    root = kept.session._core.record.key
-    assert [it.name for it in store.glob("hermes/sessions/*")] == [root]
-    assert len(list(store.glob("hermes/sessions/*/heads/*"))) == 2
-    assert [it.name for it in kept.session.snapshots()] == ["named"]
-    assert not read_workspace(fleet, brief.session).get("head")
-    assert 10_000 < info_of(client, kept.session).usage.stored_bytes < 11_000
-    kept.session.restore("named")
-    assert (kept.session.read_bytes("a"), kept.session.read_bytes("shared")) == (named, shared)
     kept.session.close()
-
-    # Damage is shown, and a wipe ends no session, not even one that has only snapshots.
+    brief.session.close()
     headless = client.session("headless", labels={"user": "u"}, cwd=str(tmp_path))
     headless.snapshot("named")
     headless.close()
     eventually(lambda: not fleet.environments(), "the environments to end")
     shutil.rmtree(store / "hermes/sessions" / headless._core.record.key / "heads", ignore_errors=True)
+    assert len(find_stored()) == 5
+
+    fleet.beat()
+    eventually(lambda: find_stored() == [shared, named], "the collection")
+    root = kept.session._core.record.key
+    snapshot_store = SnapshotStore(str(store), "hermes")
+    reader, (snapshot,) = PackReader(snapshot_store), snapshot_store.list_snapshots(root)
+    assert set(snapshot_store.list_sessions()) == {root, headless._core.record.key}
+    assert len(snapshot_store.list_generations(root)) == 2
+    assert not read_workspace(fleet, brief.session).get("head")
+    assert 10_000 < info_of(client, kept.session).usage.stored_bytes < 11_000
+    assert {shared, named} <= set(reader.read_many(iter_chunk_refs(reader, snapshot.contents.workspace)))
+
+    # Damage is shown, and a wipe ends no session, not even one that has only snapshots.
     damaged = store / "hermes/sessions" / root / "snapshots/damaged"
     damaged.write_text("damaged")
     fleet.redis.admin.flushall()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hermes_tasks.store import pruning
+from hermes_tasks.store import fleet_status, metrics, pruning
 from hermes_tasks.store.environments import Checkout
 from hermes_tasks.store.pruning import PruningReport, Retention, SessionFacts
 
@@ -20,7 +20,7 @@ def finish(worker, outcome=PruningReport()):  # noqa: B008
 
 @scripts("claim_pruning", "finish_pruning")
 def test_one_live_worker_prunes_a_store_at_a_time(broker):
-    first, second = broker.worker("first"), broker.worker("second")
+    first, second = broker.worker("first"), broker.worker("second", store_id="shared")
     assert pruning.read_status(broker.store, "shared") == (PruningReport(), 0, None)
     assert claim(first)
     assert not claim(second)
@@ -38,6 +38,13 @@ def test_one_live_worker_prunes_a_store_at_a_time(broker):
     finish(second, "The store is full")
     status = pruning.read_status(broker.store, "shared")
     assert (status.report, status.failure) == (report, "The store is full")
+    assert metrics.read(broker.store, second.queue, {}, []).pruning.report == report
+    second.heartbeat()
+    (row,) = fleet_status.status(broker.store)["stores"]
+    assert row["problems"][::2] == [
+        "The object is missing.",
+        "The store could not be pruned. The store is full.",
+    ]
     assert not claim(second)
     broker.start_new_epoch()  # Redis may have lost sessions
     assert claim(second)
