@@ -94,7 +94,8 @@ def _follow(store: "Store", worker: "LiveWorker", timeout: float | None) -> "Dra
             return report
         else:
             silent_polls, line = 0, _describe_progress(report)
-            if line != printed and time.monotonic() - printed_at >= _PRINT_INTERVAL:
+            has_begun = report.workspaces or report.environments or report.calls or report.unmoved
+            if has_begun and line != printed and time.monotonic() - printed_at >= _PRINT_INTERVAL:
                 click.echo(line + (f" They get {report.seconds_left} s more." if _is_waiting(report) else ""))
                 printed, printed_at = line, time.monotonic()
         time.sleep(_POLL_INTERVAL)

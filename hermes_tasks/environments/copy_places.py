@@ -97,12 +97,24 @@ class CopyPlaces:
         self._groups = groups = self._groups | served
         places = [CopyPlace(place, group, place in served) for place, group in groups.items()]
         for place in places:
-            if place.is_docker and self._worker_store.is_shared and not self._has_recorded_docker:
+            if place.is_docker and not self._has_recorded_docker:
                 self._record_docker(place.backend.terminal)
         return places
 
     def find_ids(self) -> list[str]:
         return [it.id for it in self.find_all()]
+
+    def is_docker_unreached(self) -> bool:
+        """Return whether a profile uses a daemon on this machine that has answered only before a restart."""
+        if not self._serves_docker or any(it.is_docker for it in self.find_all()):
+            return False
+        from hermes_tasks.backends import docker_daemon
+
+        return self._docker_file.exists() and docker_daemon.is_on_this_machine()
+
+    @property
+    def _serves_docker(self) -> bool:
+        return any(it.profile.terminal.backend == "docker" for it in self._provider.served().values())
 
     def _remember(self, terminal: Terminal) -> None:
         backend = self._provider.backend(terminal)
@@ -116,12 +128,11 @@ class CopyPlaces:
             self._docker_file.write_text(text, encoding="utf-8")
 
     def _recall_docker(self) -> None:
-        served = self._provider.served().values()
-        if self._worker_store.is_shared and all(it.profile.terminal.backend != "docker" for it in served):
+        if self._worker_store.is_shared and not self._serves_docker:
             with suppress(OSError, ValidationError, BackendError):  # a timeout is an OSError
                 terminal = Terminal.model_validate_json(self._docker_file.read_bytes())
                 run_in_thread("probe", lambda: self._remember(terminal)).result(PROBE_TIMEOUT)
 
     @property
     def _docker_file(self) -> Path:
-        return self._worker_store.cache_folder / "docker.json"
+        return self._worker_store.state.folder("store-cache") / f"docker-{self.namespace}.json"

@@ -70,7 +70,7 @@ class CopyUpkeep:
         self._attempts: dict[str, dict[str, _Attempt]] = defaultdict(dict)
         """By place and root."""
         self._remote_roots: dict[str, set[str]] = {}
-        """By place: the workspaces on an SSH host or in a cloud, which are too costly to list often."""
+        """By place: the workspaces to look at on an SSH host or in a cloud, which is costly to list."""
         maintenance.on_listed = self._remember_listing
 
     def start(self, get_idle_limit: Callable[[], float] | None) -> None:
@@ -88,7 +88,8 @@ class CopyUpkeep:
 
     def list_place_ids(self) -> list[str]:
         """Return the places at which this worker saves a copy that a call is waiting for."""
-        return self._places.find_ids() if self._worker_store.is_shared else []
+        ids = self._places.find_ids()  # even without a store, since one may be added later
+        return ids if self._worker_store.is_shared else []
 
     def save_wanted(self, root: str, place_id: str) -> None:
         """Save a session's copy at a place that the session is leaving. This does not block."""
@@ -174,7 +175,10 @@ class CopyUpkeep:
         else:
             roots = list(self._remote_roots.get(place.id, ()))
         copies = list(self._records.describe(place.id, self._worker_store.id, roots))
-        if place.is_cache and not place.is_served and any(it.kind == "unrecorded" for it in copies):
+        if not place.is_cache:
+            settled = (it.root for it in copies if it.kind in ("saved", "borrowed", "unrecorded"))
+            self._remote_roots.get(place.id, set()).difference_update(settled)
+        elif not place.is_served and any(it.kind == "unrecorded" for it in copies):
             self._maintenance.report(place.id, place.group)
             return list(self._records.describe(place.id, self._worker_store.id, roots))
         return copies

@@ -156,6 +156,8 @@ class Evacuation:
             self._running.remove(key)
 
     def _evict(self, place: CopyPlace, root: str) -> None:
+        if not self._services.worker_store.is_shared:
+            raise CopyKeptError("The worker has no shared store")
         self._services.evictor.run(place, root, "drain", is_urgent=True)
         self.released += 1
 

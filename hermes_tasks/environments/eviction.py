@@ -146,6 +146,8 @@ class Evictor:
                 return False
             self._recover(work, writes, found)
         else:
+            if work.saved.workspace and state.used_at is None:  # the head may have what cannot be read now
+                _require_complete(found)
             self._move_head(work, writes, found)
             if work.goal not in ("evict", "drain"):
                 return False

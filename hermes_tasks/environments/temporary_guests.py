@@ -81,6 +81,9 @@ class TemporaryGuests:
     def start(self, claim: CopyClaim, profile: str | None) -> Iterator[GuestConnection]:
         """Run a guest on a claimed copy during the block."""
         backend = self._provider.backend(self._choose_terminal(claim.place, profile))
+        # Another package's backend does not know `is_temporary`, and would create the workspace.
+        if not claim.place.is_cache and claim.root not in backend.workspaces():
+            raise BackendError(f"The workspace {claim.root} does not exist")
         spec = Spec(
             id=claim.guest_id,
             workspace=claim.root,
@@ -121,10 +124,17 @@ class TemporaryGuests:
         if not place.is_state_folder:
             changes = {"cwd": None, "container_persistent": True, "sudo_password": None}
             return terminal.model_copy(update=changes)
-        # The default sandbox also shows a home folder that the session had under earlier settings.
+        # Whatever the profile says now, the local backend shows a home folder that the session has had.
         reader = Terminal(confine_network=False, container_memory=0, container_disk=0, max_processes=0)
-        try:
-            default_sandbox()
-        except BackendError:
+        # Without a sandbox, root's sessions can make files that only root can read.
+        if terminal.confine is False or not _has_sandbox():
             return reader.model_copy(update={"confine": False})
         return reader
+
+
+def _has_sandbox() -> bool:
+    try:
+        default_sandbox()
+    except BackendError:
+        return False
+    return True

@@ -58,8 +58,9 @@ class WorkspaceMaintenance:
         except Exception:
             self._workspaces.record_listing_failure(place)
             raise
+        overdue = self._workspaces.report(place, reporter, names)
         self.on_listed(place, names)
-        return self._workspaces.report(place, reporter, names)
+        return overdue
 
     def remove_if_overdue(self, backend: Backend, place: str, name: str) -> None:
         """Remove a workspace that is still past its retention, unless its session's lock is taken."""

@@ -83,7 +83,8 @@ class Drain:
         logger.info("Draining.")
         evacuation = Evacuation(self._services)
         try:
-            self._check_store_if_needed(evacuation)
+            self._check_prospects(evacuation)
+            self._report_time_left()
             self._set_in_service(False)
             self._empty(evacuation)
             others = self._list_others()
@@ -116,8 +117,10 @@ class Drain:
 
     # The steps
 
-    def _check_store_if_needed(self, evacuation: Evacuation) -> None:
-        """Refuse before any session is disturbed, if the disk holds something and no store can take it."""
+    def _check_prospects(self, evacuation: Evacuation) -> None:
+        """Refuse before any session is disturbed, if it is clear that the disk cannot be emptied."""
+        if self._services.copy_places.is_docker_unreached():
+            raise _AbandonedError("The Docker daemon cannot be reached, and may have sessions' volumes.")
         if problem := self._find_store_problem():
             places = [it for it in self._services.copy_places.find_all() if it.is_state_folder]
             places += [it for it in self._find_emptied_places() if not it.is_state_folder]
@@ -165,8 +168,9 @@ class Drain:
 
     def _take_step(self, evacuation: Evacuation) -> tuple[int, Remainder]:
         """Start what is due, and return the number of calls and what else is left."""
-        self._lease.send_withdrawal()  # from here on, only a session with an environment gets a call
-        emptied, seconds_left = self._find_emptied_places(), self._deadline - time.monotonic()
+        seconds_left = self._report_time_left()
+        self._lease.send_withdrawal()
+        emptied = self._find_emptied_places()
         self._handover.offer_movable()
         if seconds_left <= 0:
             self._end_calls({it.id for it in emptied})
@@ -180,9 +184,15 @@ class Drain:
             workspaces=left.workspaces,
             unmoved=self._worker_store.unmoved_sessions,
             released=evacuation.released,
-            seconds_left=math.ceil(max(0, seconds_left)),
         )
         return calls, left
+
+    def _report_time_left(self) -> int:
+        """Once Redis knows that no time is left, it sends no more calls here, which would be cancelled."""
+        seconds_left = math.ceil(max(0, self._deadline - time.monotonic()))
+        if seconds_left != self._report.seconds_left or not seconds_left:
+            self._update(seconds_left=seconds_left)
+        return seconds_left
 
     def _end_calls(self, emptied: set[str]) -> None:
         """Leave the calls whose environments go on running to another worker, and cancel the rest."""

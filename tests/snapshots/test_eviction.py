@@ -65,7 +65,7 @@ def test_nothing_is_evicted_that_the_store_cannot_give_back(fleet):
     worker = fleet.worker(store=store, profiles=profile(shell_init_files=[str(fleet.folder / "init")]))
     client = fleet.client()
     visit(client, "borrowing", "echo mine > file", cwd=str(borrowed))
-    visit(client, "s", "echo kept > file")
+    visit(client, "s", "echo kept > file; chmod 600 file; chown 1234 file || true")
     (pack,) = store.glob("hermes/packs/*")
     store.rename(fleet.folder / "away")
     eventually(lambda: "is down" in worker.log, "the worker to notice")

@@ -106,6 +106,20 @@ def test_calls_wait_for_a_draining_worker_even_if_all_is_saved(broker, session, 
     assert (broker.queued_in(first.queue)[-1], broker.queued_in(second.queue)) == (call_id, [])
 
 
+def test_a_draining_worker_gets_the_calls_of_a_session_with_jobs_until_its_timeout(
+    broker, session, first, environment
+):
+    broker.admin.hset(broker.key("processes", environment.id), "job", "{}")
+    broker.admin.expire(broker.key("processes", environment.id), 600)
+    workers.withdraw(broker.store, first.lease, "draining")
+    drains.report(broker.store, first.lease, drains.DrainReport(requests=["r"], seconds_left=1))
+    first.run(session)
+    late = broker.submit(session)
+    drains.report(broker.store, first.lease, drains.DrainReport(requests=["r"], seconds_left=0))
+    first.claim(late)
+    assert (broker.field("call", late, "state"), broker.field("call", late, "queue")) == ("queued", "")
+
+
 @scripts("leave_environment")
 def test_an_environment_that_is_left_goes_to_the_next_sweep(broker, first, environment):
     second = broker.worker("second", "here")

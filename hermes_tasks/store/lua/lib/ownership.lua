@@ -53,7 +53,8 @@ end
 
 -- Rule 3.
 local function is_kept_for_processes(root, session)
-  if not session.owner or read_field(key('lease', session.owner), 'withdrawn') ~= 'draining' then
+  local worker = read_fields(key('lease', session.owner or ''), 'withdrawn', 'drain')
+  if worker.withdrawn ~= 'draining' or not worker.drain or cjson.decode(worker.drain).seconds_left == 0 then
     return false
   end
   local id = read_field(key('session', root), 'environment') or ''
