@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -62,6 +63,8 @@ class WorkerStore:
         """How many sessions are still to be moved here from the default store."""
         self._remembered = RememberedId(state.path, location)
         self._stored_id = self._remembered.read() if given else None
+        if given:
+            self.snapshot_store.check_identity = self._check_unchanged
         self._first_error: Exception | None = None
         self._has_probed = threading.Event()
         self._probe_due = threading.Event()
@@ -183,6 +186,14 @@ class WorkerStore:
                 logger.warning("The store %s works again.", location)
         elif health.state != previous.state or not self._has_probed.is_set():
             logger.warning("The store %s is %s. %s.", location, health.state, health.reason)
+
+    def _check_unchanged(self) -> None:
+        """Notice a store that was emptied or replaced since the last probe."""
+        with suppress(DamagedObjectError):  # a caller would take that for damage to its own record
+            if self._stored_id and self.snapshot_store.read_id() == self._stored_id:
+                return
+        self._probe_due.set()
+        raise StoreUnavailableError("The store is missing, or another is in its place")
 
     def _check_id(self) -> None:
         if self.is_shared and self._remembered.read():

@@ -54,6 +54,8 @@ class SnapshotStore:
         """A worker sets this to tell of deletions that the store may not have been told of yet."""
         self.before_reading: Callable[[str], None] = lambda root: None
         """A worker sets this to wait for a session's records that are on their way from another store."""
+        self.check_identity: Callable[[], None] = lambda: None
+        """A worker sets this to refuse a location that no longer holds the store that it knows."""
 
     @cached_property
     def bucket(self) -> Bucket:
@@ -102,6 +104,7 @@ class SnapshotStore:
 
     def read_head(self, root: str) -> Head | None:
         """Return a session's head. If that is damaged, raise `DamagedObjectError`."""
+        self.check_identity()
         self.before_reading(root)
         missing: set[int] = set()
         while generations := self.list_generations(root):
@@ -193,6 +196,7 @@ class SnapshotStore:
 
     def delete_session(self, root: str, time: float) -> None:
         """Record that a session was deleted at `time`, and remove its records from until then."""
+        self.check_identity()
         key = self.key("deleted", root, str(round(time * 1000)))
         try:
             self.bucket.create(key, b"")
@@ -256,6 +260,7 @@ class SnapshotStore:
             raise DamagedObjectError(key) from None
 
     def _write(self, root: str, key: str, record: Message) -> bool:
+        self.check_identity()
         data = _encode(key, record.model_dump())
         # A request that was sent twice finds its own object.
         if self.bucket.create(key, data) or self.bucket.read(key) == data:

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import time
+from functools import partial
 
 import pytest
 
@@ -13,6 +14,7 @@ from hermes_tasks.monitoring.doctor.stores import check_store
 from hermes_tasks.snapshots import health, location
 from hermes_tasks.snapshots.errors import DamagedObjectError, StoreFullError, StoreUnavailableError
 from hermes_tasks.snapshots.health import WorkerStore
+from hermes_tasks.snapshots.records import Contents, SnapshotRecord
 from support.s3_stand_in import answering
 from support.seaweed import needs_s3
 from support.waiting import TIMEOUT, eventually
@@ -101,6 +103,15 @@ def test_a_missing_mount_is_down_until_it_is_back_or_given_up(start, tmp_path):
     other = start(mount, "new machine")
     eventually(lambda: "another store" in restarted.health.reason)
     assert restarted.id == first.id != other.id
+    unaware = first.snapshot_store  # its probes have stopped
+    record = SnapshotRecord(id="a", name=None, time=1, contents=Contents())
+    for request in (
+        unaware.read_head,
+        partial(unaware.write_snapshot, record=record),
+        partial(unaware.delete_session, time=1),
+    ):
+        with pytest.raises(StoreUnavailableError, match="another is in its place"):
+            request("root")
     os.unlink(re.search(r"delete the worker's file (.*)", restarted.health.reason)[1])
     until(restarted, "up")
     assert restarted.id == other.id
