@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..protocol import process_tree
-from ..protocol.trees import CHUNK_BYTES
+from ..protocol.channels import WINDOW_BYTES
 from . import tree_restore
 from .channels import GuestChannel, open_channels
 from .helper_process import Helper
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 BACKGROUND_NICENESS = 10
 BACKGROUND_WINDOW_BYTES = 256 * 1024
-"""A call's reply may have to wait behind this much of a background save."""
+"""A call's reply may have to wait behind this much, and the buffers count as the session's memory."""
 PROGRESS_INTERVAL = 10.0
 STOP_TIMEOUT = 10.0
 """How long a cancelled scan has to put back the modes of the folders that it has unlocked."""
@@ -88,27 +88,26 @@ class _Transfer:
         self._work = work
         self._may_kill = may_kill
         self._helper: Helper | None = None
+        self._is_background = bool(request.arguments.get("is_background"))
+        self._window = BACKGROUND_WINDOW_BYTES if self._is_background else WINDOW_BYTES
 
     def queue(self) -> None:
         self._request.on_cancel = self._cancel
-        (self._channel,) = open_channels(self._runner.loop, self._request)
+        (self._channel,) = open_channels(self._runner.loop, self._request, window=self._window)
         _turns.append(self._start)
         if len(_turns) == 1:
             self._start()
 
     def _start(self) -> None:
-        is_background = self._request.arguments.get("is_background")
         try:
             ours, theirs = socket.socketpair()
             with ours, theirs:
                 for end in (ours, theirs):
-                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK_BYTES)
-                if is_background:
-                    self._channel.send_window = BACKGROUND_WINDOW_BYTES
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, self._window // 2)
                 self._channel.read_from(os.dup(ours.fileno()))
                 self._channel.write_to(ours.detach())
                 self._helper = Helper(self._runner, self._work, self._on_end)
-                self._helper.start(theirs, BACKGROUND_NICENESS if is_background else 0)
+                self._helper.start(theirs, BACKGROUND_NICENESS if self._is_background else 0)
             self._runner.loop.call_later(PROGRESS_INTERVAL, partial(self._report_progress, self._helper, []))
         except OSError as error:
             self._on_end(encode_error(error))
