@@ -178,7 +178,8 @@ def test_a_full_disk_changes_nothing(copy, open_copy):
 
 def test_a_background_save_is_no_activity_and_stops_when_told(copy, monkeypatch):
     copy.sh("head -c 30000000 /dev/urandom > large; chmod 000 .")
-    idle_since = time.monotonic()
+    idle_seconds = copy.ask("activity", ActivityReply).idle_seconds
+    idle_since = time.monotonic() - idle_seconds
     monkeypatch.setattr("hermes_tasks.environments.trees._TINY", tree_jobs.ListingLimits())
     has_started, may_go_on, scope = threading.Event(), threading.Event(), CancelScope()
 
