@@ -49,13 +49,6 @@ def test_a_session_with_variables(manual, capsys):
     assert_printed(capsys.readouterr().out, output_of("python", "SHOP_TOKEN"))
 
 
-def test_coming_back_to_a_session(fleet, capsys):
-    need("bwrap")
-    fleet.worker(profiles={"default": {"terminal": {"confine": None}}})
-    python("coming-back", "tomorrow", client=fleet.client())
-    assert capsys.readouterr().out == "test in app, dark\n"
-
-
 def test_exact_input_and_output(manual, capsys):
     python("exec", "GREETING", session=manual.client().session("exact"))
     assert_printed(capsys.readouterr().out, output_of("exec", "GREETING"))

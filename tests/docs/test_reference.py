@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +43,7 @@ def manual():
         profiles = {
             "default": {"approvals": ASKS},
             "plugin": plugin,
+            "sandboxed": {"terminal": {"confine": None}},
             "untrusted": untrusted,
             "without-web": {"toolsets": untrusted["toolsets"]},
             "git": {"mcp_servers": {"git": {"command": sys.executable, "args": ["-m", "mcp_server_git"]}}},
@@ -145,6 +147,13 @@ def test_moving_files(manual, operator, monkeypatch, capsys):
     assert (operator.folder / "results/out/sum").read_text().endswith("data.bin\n")
     operator.type(block("files", "hermes-tasks upload"))
     assert (operator.folder / "copy.bin").read_bytes() == b"\0\xff"
+
+
+def test_coming_back_to_a_session(manual, capsys):
+    need("bwrap")
+    client = SimpleNamespace(session=partial(manual.client().session, profile="sandboxed"))
+    python("coming-back", "tomorrow", client=client)
+    assert capsys.readouterr().out == "test in app, dark\n"
 
 
 def test_keeping_and_deleting_a_workspace(manual, operator, capsys):

@@ -1,23 +1,14 @@
-"""A session's directory, variables and home folder in its next environment, on every backend."""
+"""A session's shell and home folder on another worker, on another backend and in a fork."""
 
 import pytest
 
-from support.every_site import SITES
+from support.coming_back import HOME, SET_UP_HOME, SET_UP_SHELL, SHELL, SHOW_HOME, SHOW_SHELL
 from support.guarding import ASKS, MARK, requests_of
 from support.saves import kill, wait_until_saved
 from support.sessions import Tools, outcome_of, profile
 from support.sites import on
 from support.waiting import TIMEOUT
 
-SET_UP_SHELL = """mkdir -p src; cd src; export STAGE=only-in-the-store PATH=$PWD/bin:$PATH; unset PAGER
-greet() { echo hi; }; alias ll='echo long'"""
-SHOW_SHELL = 'echo "${PWD##*/} $STAGE ${PAGER-unset} $(greet)"; ll; [[ :$PATH == *:$PWD/bin:* ]]'
-SHELL = "src only-in-the-store unset hi\nlong"
-SET_UP_HOME = """git config --global user.name Tester; mkdir -p ~/.local/bin ~/.cache/{pip,models}
-printf '#!/bin/sh\\necho tool' > ~/.local/bin/tool; chmod +x ~/.local/bin/tool; PATH=$PATH:~/.local/bin
-touch ~/.cache/{pip,models}/file "${TMPDIR:-/tmp}/temporary" """
-SHOW_HOME = 'git config --global user.name; tool; ls ~/.cache/models; ! test -e "${TMPDIR:-/tmp}/temporary"'
-HOME = "Tester\ntool\nfile"
 MAKE_VENV = """/usr/bin/python3 -m venv --without-pip .venv && . .venv/bin/activate
 printf '#!%s\\nimport os, sys; print(os.path.realpath(sys.prefix))' "$PWD/.venv/bin/python" > .venv/bin/where
 chmod +x .venv/bin/where"""
@@ -28,28 +19,10 @@ def fleet(site_fleet):
     return site_fleet
 
 
-def reopen(tools, client):
-    tools.session.close()
-    return Tools(client.session(tools.session.id))
-
-
 def assert_venv_is_its_own(tools):
     """Run a script that has the path at which the virtual environment was made."""
     prefix, own = tools.sh('where; realpath "$VIRTUAL_ENV" .venv | uniq').split()
     assert prefix == own
-
-
-@on(*(it for it in SITES if it not in ("docker", "bubblewrap")))
-def test_a_reopened_session_is_as_it_was_left(fleet, site, request):
-    has_home = request.node.callspec.params["site"] not in ("local", "ssh")
-    fleet.worker(profiles=profile())
-    client = fleet.client()
-    tools = Tools(client.session("s"))
-    tools.sh(f"{SET_UP_SHELL}\n{SET_UP_HOME}" if has_home else SET_UP_SHELL)
-    tools = reopen(tools, client)
-    result = tools.terminal(command=SHOW_SHELL)
-    assert (result.value["output"], result.value["exit_code"], result.notices) == (SHELL, 0, [])
-    assert not has_home or tools.sh(SHOW_HOME) == HOME
 
 
 @on("docker")

@@ -22,6 +22,7 @@ PROFILES = {
     "default": {
         "terminal": {"env_passthrough": ["PASSED_ON", "SAME_AS_BROKER"], "workspace_retention_seconds": 1}
     },
+    "lasting": {},
     "tight": {
         "terminal": {"timeout": 1, "daemon_term_grace_seconds": 0.2, "workspace_retention_seconds": 1},
         "code_execution": {"timeout": 2, "max_tool_calls": 3, "helpers": "scoped"},
