@@ -29,7 +29,7 @@ class Machines:
     """Three workers, each with a state folder of its own as its disk."""
 
     CRASHES = ["destroy", "reboot", "freeze", "kill_worker"]
-    STOPS = ["stop", "drain"]
+    STOPS = ["restart", "stop", "drain"]
 
     def __init__(self, fleet, history, seed, **options):
         self.workers = {}
@@ -75,12 +75,18 @@ class Machines:
             finally:
                 self.workers[name].process.send_signal(signal.SIGCONT)
 
-    def stop(self, name):
+    def restart(self, name):
         """Stop a worker with SIGTERM, and restart its machine."""
         with self._history.fault("stop", name):
             assert self.workers[name].stop() == 0
             self._end_guests(name)
             self._start(name)
+
+    def stop(self, name):
+        """Stop a worker with SIGTERM, and replace its machine. Only its stale copies may be lost."""
+        with self._history.fault("stop", name, deletes_disk=True):
+            assert self.workers[name].stop() == 0
+            self._replace(name)
 
     def drain(self, name):
         """Drain a worker, and then replace its machine with no further warning."""

@@ -30,7 +30,7 @@ TIMINGS = {
     "copy_survey_interval": 0.5,
     "pruning_interval": 4,
     "collection_grace": 4,
-    "unreachable_timeout": 10,
+    "unreachable_timeout": 5,
 }
 
 
@@ -41,11 +41,11 @@ def test_every_saved_write_is_kept_and_every_other_loss_has_its_notice(fleet, ti
     timings(**TIMINGS)
     rounds, seed = (pytestconfig.getoption(f"chaos_{it}") for it in ("disk_rounds", "seed"))
     run, rng = Run(fleet, seed), random.Random(seed)
-    kinds = shuffled_cycles(Machines.CRASHES + Machines.STOPS, rng)
+    cycles = [shuffled_cycles(it, rng) for it in (Machines.STOPS, Machines.CRASHES)]
 
     with run.writing():
-        for _ in range(rounds):
-            run.inject(next(kinds), with_outage=rng.random() < 0.3)
+        for number in range(rounds):
+            run.inject(next(cycles[number % 2]), with_outage=rng.random() < 0.3)
         # A crash can miss every unsaved write, so go on until one has not.
         for _ in range(10):
             if not run.history.count_losses()["lost writes"]:
@@ -89,7 +89,7 @@ class Run:
         An outage of the store overlaps a crash. It ends just before any other fault, which could not
         otherwise keep its promise.
         """
-        if kind == "destroy":
+        if kind in ("destroy", "stop"):
             self._wait_for_recovered_snapshots()
         self._wait_for_commands(3 * THREADS)
         print(f"{time.strftime('%T')}: {kind}{', with an outage of the store' * with_outage}")

@@ -5,6 +5,7 @@ import itertools
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -87,9 +88,12 @@ class Writers:
                 self._changed.notify_all()
 
     def look_at_all(self):
-        for subject in self.subjects.values():
+        def look(subject):
             # One call may have been on its way to a worker that has gone.
             assert any(self._call(subject) is not None for _ in range(3)), f"{subject.record} is stuck."
+
+        with ThreadPoolExecutor(len(self.subjects)) as threads:
+            list(threads.map(look, self.subjects.values()))
 
     def _begin_action(self):
         with self._changed:
