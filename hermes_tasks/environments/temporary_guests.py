@@ -87,7 +87,7 @@ class TemporaryGuests:
         spec = Spec(
             id=claim.guest_id,
             workspace=claim.root,
-            profile=profile or "",
+            profile=profile or "unknown",  # for labels, which may not be empty
             progress=lambda _: claim.cancel_scope.raise_if_cancelled(),
             secret=secrets.token_hex(16),
             variables={},
