@@ -47,6 +47,8 @@ def drain(worker: str, timeout: float | None, broker: str | None, namespace: str
         except KeyboardInterrupt:
             click.echo("The drain goes on. Run this command again to follow it.", err=True)
             raise
+    if report.released:
+        click.echo(f"Workspaces saved and removed: {report.released}.")
     for line in report.notes:
         click.echo(line)
     if not report.problems:

@@ -125,16 +125,19 @@ class TemporaryGuests:
             changes = {"cwd": None, "container_persistent": True, "sudo_password": None}
             return terminal.model_copy(update=changes)
         # Whatever the profile says now, the local backend shows a home folder that the session has had.
-        reader = Terminal(confine_network=False, container_memory=0, container_disk=0, max_processes=0)
-        # Without a sandbox, root's sessions can make files that only root can read.
-        if terminal.confine is False or not _has_sandbox():
-            return reader.model_copy(update={"confine": False})
-        return reader
+        # Without a sandbox, root's sessions can make files that a sandboxed guest could not read.
+        sandbox = None if terminal.confine is False else _find_sandbox()
+        return Terminal(
+            confine=None if sandbox else False,
+            confine_network=False if sandbox == "bubblewrap" else None,  # Landlock cannot switch it off
+            container_memory=0,
+            container_disk=0,
+            max_processes=0,
+        )
 
 
-def _has_sandbox() -> bool:
+def _find_sandbox() -> str | None:
     try:
-        default_sandbox()
+        return default_sandbox()
     except BackendError:
-        return False
-    return True
+        return None

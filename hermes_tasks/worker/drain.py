@@ -91,7 +91,7 @@ class Drain:
             outcome = {"problems": self._describe_other_users(others), "notes": self._make_notes(others)}
             self._lease.withdraw("drained")
             logger.info("Drained. The worker takes no calls until it is restarted.")
-            self._update(state="finished", **outcome)
+            self._update(state="finished", released=evacuation.released, **outcome)
         except Exception as error:
             evacuation.is_cancelled = True
             problems = list(error.args) if isinstance(error, _AbandonedError) else [f"{error}"]

@@ -28,13 +28,12 @@ def set_pool(worker, text):
     worker.config.with_name("pool.new").replace(worker.config.with_name("pool.yaml"))
 
 
-@on("local", "confined", "docker")
+@on("bubblewrap", "landlock", "docker")
 def test_an_idle_copy_is_evicted_and_comes_back(site, site_fleet):
-    fleet, sandbox = site_fleet, {"confine": None} if site.terminal["backend"] == "local" else {}
-    pool = {"eviction_seconds": 0} | (
-        {"policy": {"terminal": {"confine": True}}} if site.pool == "local" else {}
-    )
-    worker = fleet.worker(store=fleet.folder / "store", pool=pool, profiles=profile(**sandbox))
+    fleet, store = site_fleet, site_fleet.folder / "store"
+    store.mkdir()
+    store.chmod(0o777)  # the worker may be another user
+    worker = fleet.worker(store=store, pool={"eviction_seconds": 0}, profiles=profile())
     client = fleet.client()
     visit(client, "s", "mkdir src; cd src; echo a > a; echo h > ~/h; export KEPT=yes")
     eventually(lambda: "is evicted" in worker.log, "the eviction")

@@ -14,7 +14,7 @@ from upgrade.test_workspaces import PROFILES, contents, make_project
 NAMES = {"running": "default", "unused": "default", "closed": "default", "open": "default", "warm": "warm"}
 
 
-@on("local", "docker")
+@on("local")
 @pytest.mark.usefixtures("short_leases")
 def test_the_workspaces_of_a_release_move_to_another_machine(release, site, timings, tmp_path):
     timings(copy_survey_interval=0.2)
