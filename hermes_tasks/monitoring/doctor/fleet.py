@@ -84,6 +84,8 @@ def check_workers(store: Store) -> Iterator[CheckResult]:
     else:
         message = f"No worker is alive in the namespace {store.address.namespace}."
         yield CheckResult("fault", message, "Start one with `hermes-tasks worker`, or check --namespace.")
+    for name in (it["name"] for it in status["workers"] if it["alive"] and it["state"] == "drained"):
+        yield CheckResult("warning", f"{name} is drained, and takes no calls.", "Stop it, or restart it.")
     for name in (it["name"] for it in status["workers"] if not it["alive"]):
         yield CheckResult("warning", f"{name} has stopped answering.", "Read its log, and start it again.")
     for profile, places in sorted(diagnostics.places_by_profile(store).items()):
