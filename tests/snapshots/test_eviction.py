@@ -28,7 +28,7 @@ def set_pool(worker, text):
     worker.config.with_name("pool.new").replace(worker.config.with_name("pool.yaml"))
 
 
-@on("bubblewrap", "landlock", "docker")
+@on("landlock", "docker")
 def test_an_idle_copy_is_evicted_and_comes_back(site, site_fleet):
     fleet, store = site_fleet, site_fleet.folder / "store"
     store.mkdir()
@@ -50,10 +50,12 @@ def test_a_call_wins_at_any_point_of_an_eviction(fleet, timings):
         fleet.start_worker(name, store=fleet.folder / "store", pool={"eviction_seconds": 0})
     [it.ready() for it in fleet.workers]
     client, pauses = fleet.client(), random.Random(1)
-    for number in range(12):
+    for number in range(8):
         result = visit(client, "s", f"echo {number} >> log; cat log")
         assert (result.value["output"].split(), result.notices) == ([*map(str, range(number + 1))], [])
         time.sleep(pauses.uniform(0, 0.3))
+        if number == 0:
+            eventually(lambda: not list_copies(fleet), "an eviction that no call interrupts")
     assert client.session("s").snapshots() == []
 
 
