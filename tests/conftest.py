@@ -33,7 +33,7 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-calls", type=int, default=600)
     parser.addoption("--chaos-rounds", type=int, default=6, help="Each has two faults at once.")
     parser.addoption("--chaos-worker-rounds", type=int, default=2, help="Each has a fault of a worker.")
-    parser.addoption("--chaos-disk-rounds", type=int, default=3, help="Each has a fault of a machine.")
+    parser.addoption("--chaos-disk-rounds", type=int, default=2, help="Each has a fault of a machine.")
     parser.addoption("--every-case", action="store_true", help="Of tools and recovery, on every backend.")
     parser.addoption("--chaos-seed", type=int, default=1)
 

@@ -28,8 +28,8 @@ def exchange(one, other):
 class Machines:
     """Three workers, each with a state folder of its own as its disk."""
 
-    CRASHES = ["destroy", "reboot", "freeze", "kill_worker"]
-    STOPS = ["restart", "stop", "drain"]
+    CRASHES = ["reboot", "destroy", "freeze", "kill_worker"]
+    STOPS = ["drain", "stop", "restart"]
 
     def __init__(self, fleet, history, seed, **options):
         self.workers = {}

@@ -3,6 +3,7 @@
 from chaos.writers import HOME_PATHS, WORKSPACE_PATHS, digest
 from hermes_tasks.protocol.trees import FILE
 from hermes_tasks.snapshots.manifest import iter_entries, iter_file_refs
+from hermes_tasks.snapshots.markers import read_markers
 from hermes_tasks.snapshots.packs import PackReader
 from hermes_tasks.snapshots.store import SnapshotStore
 
@@ -15,6 +16,9 @@ class StoredFiles:
 
     def list_roots(self):
         return list(self._store.list_sessions())
+
+    def count_collections(self):
+        return read_markers(self._store).step // 4
 
     def read_head(self, root):
         head = self._store.read_head(root)

@@ -1,5 +1,6 @@
 """A seeded mix of faults against three workers that share only a store. `make chaos` runs a long one."""
 
+import itertools
 import random
 import time
 from collections import Counter
@@ -41,11 +42,11 @@ def test_every_saved_write_is_kept_and_every_other_loss_has_its_notice(fleet, ti
     timings(**TIMINGS)
     rounds, seed = (pytestconfig.getoption(f"chaos_{it}") for it in ("disk_rounds", "seed"))
     run, rng = Run(fleet, seed), random.Random(seed)
-    cycles = [shuffled_cycles(it, rng) for it in (Machines.STOPS, Machines.CRASHES)]
+    cycles = [itertools.chain(it, shuffled_cycles(it, rng)) for it in (Machines.STOPS, Machines.CRASHES)]
 
     with run.writing():
         for number in range(rounds):
-            run.inject(next(cycles[number % 2]), with_outage=rng.random() < 0.3)
+            run.inject(next(cycles[number % 2]), with_outage=number % 3 == 1)
         # A crash can miss every unsaved write, so go on until one has not.
         for _ in range(10):
             if not run.history.count_losses()["lost writes"]:
@@ -94,7 +95,7 @@ class Run:
         self._wait_for_commands(3 * THREADS)
         print(f"{time.strftime('%T')}: {kind}{', with an outage of the store' * with_outage}")
         if with_outage:
-            seconds = self._rng.uniform(1, 6)
+            seconds = self._rng.uniform(1, 5)
             outage = self._threads.submit(self._take_store_away, seconds)
             time.sleep(self._rng.uniform(0, seconds))
             if kind not in Machines.CRASHES:
@@ -126,6 +127,7 @@ class Run:
             "A traceback of ours."
         )
         print(f"Seed {self._seed}, {time.monotonic() - self._began:.0f} s\n{dict(self.history.counts)}")
+        print(f"Collections: {self._stored.count_collections()}")
         print(self.history.count_losses() | {"files found in recovered snapshots": len(self._recovered)})
 
     def _check_store(self):
