@@ -123,6 +123,13 @@ class ResourceLimits:
                 f"Processes left by an earlier command were killed. {self._describe_process_limit()}"
             )
 
+    def would_kill_job(self, added_bytes: int) -> bool:
+        """Return whether the kernel might kill a job if the guest itself used this much more memory."""
+        if not self._memory or self._enforces_memory or not self._list_jobs():
+            return False
+        pids, room = [os.getpid(), *process_tree.list_descendants()], self._memory - added_bytes
+        return all(sum(map(measure, pids)) << 10 > room for measure in (_resident_size, _proportional_size))
+
     def before_job(self) -> tuple[list[int], list[str]]:
         """Start polling. Return the cgroup's counters for `explain`, and any pending notices."""
         if self._timer is None and (self._enforces_memory or self._enforces_processes):

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 BACKGROUND_NICENESS = 10
 BACKGROUND_WINDOW_BYTES = 256 * 1024
 """A call's reply may have to wait behind this much, and the buffers count as the session's memory."""
+BACKGROUND_MEMORY_BYTES = 32 * 1024 * 1024
+"""About twice what a save takes. With less room than this it is put off, or it could get a job killed."""
 PROGRESS_INTERVAL = 10.0
 STOP_TIMEOUT = 10.0
 """How long a cancelled scan has to put back the modes of the folders that it has unlocked."""
@@ -49,6 +51,11 @@ def scan(server: GuestServer, request: Request) -> None:
     if arguments["purpose"] == "save" and not _turns and _is_empty(folder):
         request.done(path=folder.path, is_empty=True)
         return
+    limits = server.runner.limits
+    if arguments.get("is_background") and limits and limits.would_kill_job(BACKGROUND_MEMORY_BYTES):
+        raise RequestError(
+            "Its processes leave too little of the session's memory for that.", "limit_exceeded"
+        )
     guest = os.getpid()
 
     def work(source: IO[bytes], sink: IO[bytes]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hermes_tasks.backends import cgroups
 from hermes_tasks.snapshots.store import SnapshotStore
 from support.placement import other_than, two_workers, visit
 from support.saves import kill, read_workspace, wait_until_saved
@@ -239,3 +240,17 @@ def test_a_deleted_sessions_copy_does_not_come_back_after_a_wipe(fleet, store):
     hidden.replace(copy)
     assert tools.sh("ls") == ""
     assert tools.session.snapshots() == []
+
+
+def test_a_save_is_put_off_rather_than_get_a_job_killed(fleet, store):
+    if not any("memory" in it.controllers for it in cgroups.find_writable()):
+        pytest.skip("Only a cgroup counts a save's memory as the session's.")
+    worker = fleet.worker(store=store, profiles=profile(confine=None, container_memory=160))
+    tools = Tools(fleet.client().session("s"))
+    tools.put("hog.py", "import time\ndata = b'x' * (112 << 20)\nopen('full', 'w').close()\ntime.sleep(600)")
+    process = tools.start("python3 hog.py")
+    tools.sh("until [ -e full ]; do sleep .05; done")
+    eventually(lambda: "too little of the session's memory" in worker.log, "a save to be put off")
+    assert tools.process(action="poll", session_id=process).value["status"] == "running"
+    tools.process(action="kill", session_id=process)
+    wait_until_saved(fleet, tools.session)
