@@ -78,6 +78,8 @@ class Spec:
     """Variables that the guest must not take from the worker's login profile, whatever their values."""
     is_temporary: bool = False
     """Whether the guest only reads an existing workspace, for no session. It must not create one."""
+    new_parts: Sequence[str] = ()
+    """Those of "workspace" and "home" that the backend is about to create. It fills this in itself."""
 
 
 class BackendError(Exception):

@@ -66,6 +66,7 @@ def guest_settings(
         "linger_seconds": spec.linger_seconds,
         "python_is_configured": terminal.python is not None,
         "is_temporary": spec.is_temporary,
+        "new_parts": list(spec.new_parts),
     }
 
 

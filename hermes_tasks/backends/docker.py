@@ -75,6 +75,8 @@ class DockerBackend(ContainerBackend):
             is_new = not client.api.volumes(filters={"name": self._volume_name(spec.workspace)})["Volumes"]
         if is_new and spec.is_temporary:
             raise BackendError(f"The workspace {spec.workspace} does not exist")
+        if is_new:  # Docker fills it with what the image has in /workspace
+            spec = replace(spec, new_parts=["workspace"])
         if docker_git.VARIABLE in spec.variables:  # the profile's value would replace the container's
             spec = replace(
                 spec, variables={**spec.variables, **docker_git.safe_directory_variable(spec.variables)}

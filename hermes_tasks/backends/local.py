@@ -5,6 +5,7 @@ import socket
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -51,6 +52,8 @@ class LocalBackend(SubprocessBackend):
         return True
 
     def create(self, spec: Spec) -> socket.socket:
+        if not (self._homes / spec.workspace).exists():
+            spec = replace(spec, new_parts=["home"])
         try:
             return super().create(spec)
         except BackendError as error:

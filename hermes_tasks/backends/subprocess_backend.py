@@ -67,6 +67,8 @@ class SubprocessBackend(Backend):
 
     def create(self, spec: Spec) -> socket.socket:
         home = self.context.state.folder("guests", self.context.namespace, spec.id)
+        if not (self._workspaces / spec.workspace).exists():
+            spec = replace(spec, new_parts=[*spec.new_parts, "workspace"])
         plan = self.plan_launch(spec, home)
         with ExitStack() as on_failure:
             if not spec.is_temporary:

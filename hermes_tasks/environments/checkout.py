@@ -10,11 +10,12 @@ from typing import Any
 
 from hermes_tasks.backends.base import Backend
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.text import replace_surrogates
 from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.environments.environment import Environment
 from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
-from hermes_tasks.environments.heads import Heads, has_copy_files, has_restarted
+from hermes_tasks.environments.heads import Heads, describe_files, has_copy_files, has_restarted
 from hermes_tasks.environments.recovered import keep_as_snapshot, keep_recovered
 from hermes_tasks.environments.replies import WorkspaceReply
 from hermes_tasks.environments.shells import ShellsReply, export_shells, import_shells
@@ -27,6 +28,7 @@ from hermes_tasks.snapshots.records import Contents, Head, Part, Tree
 from hermes_tasks.snapshots.transactions import transaction
 from hermes_tasks.store.environments import Checkout, EnvironmentSpec
 from hermes_tasks.store.heads import HeadState
+from hermes_tasks.store.workspaces import WorkspaceStore
 
 PROGRESS_INTERVAL = 0.5
 IMPORT_TIMEOUT = 30
@@ -39,6 +41,10 @@ _RESTARTED = (
     "in the snapshot {}."
 )
 _NO_HOME = "The home folder could not be put back, and is kept in the snapshot {}. {}"
+_OTHER_HOME = (
+    "Some files in the home folder differ from those in the session's last one, which is kept in the "
+    "snapshot {}."
+)
 logger = logging.getLogger(__name__)
 
 
@@ -60,8 +66,21 @@ class _Target:
     """The head whose workspace it now continues, if the store does not say so yet."""
 
     @cached_property
+    def folders(self) -> WorkspaceReply:
+        return self.connection.request("workspace", {}, WorkspaceReply, short_deadline())
+
+    @property
+    def copy_parts(self) -> list[Part]:
+        """The parts that outlast the environment."""
+        return ["workspace", "home"] if self.exported.home == "persistent" else ["workspace"]
+
+    @property
     def is_empty(self) -> bool:
-        return self.connection.request("workspace", {}, WorkspaceReply, short_deadline()).workspace_is_empty
+        """Whether the copy has none of the session's files."""
+        folders = self.folders
+        if folders.workspace_is_empty or not folders.new_parts:
+            return folders.workspace_is_empty
+        return (folders.empty_parts | folders.new_parts).issuperset(self.copy_parts)
 
     @cached_property
     def exported(self) -> ShellsReply:
@@ -71,6 +90,12 @@ class _Target:
         """Return whether the head's shells apply here. Those that were used in another `cwd` do not."""
         return head.borrowed == self.spec.borrowed or head.is_fork
 
+    def lacks_home(self, head: Head) -> bool:
+        """Return whether the head's home folder has to be restored, even if the copy here is up to date."""
+        if self.exported.home != "persistent":
+            return self.exported.home == "ephemeral"
+        return head.is_home_ephemeral or (self.spec.borrowed is not None and "home" in self.folders.new_parts)
+
     def needs_head(self, state: HeadState, *, has_files: bool) -> bool:
         """Return whether the copy here is stale, or lacks the files that the head `has_files` says it has."""
         if self.spec.borrowed is not None:
@@ -78,6 +103,14 @@ class _Target:
         if state.live == self.spec.place:
             return has_files and self.is_empty and not state.is_emptied
         return has_files or not self.is_empty
+
+    def has_lost_part(self, state: HeadState, head: Head) -> bool:
+        """Return whether something other than the session has removed or emptied a part of the live copy."""
+        lost = self.folders.new_parts | (frozenset() if state.used_at else self.folders.empty_parts)
+        own_parts = ["workspace"] if head.is_home_ephemeral else self.copy_parts
+        return not state.is_emptied and any(
+            it in lost for it in describe_files(head.contents) if it in own_parts
+        )
 
     @property
     def tree_options(self) -> dict[str, Any]:
@@ -91,9 +124,12 @@ class Checkouts:
     environment whose checkout was interrupted therefore never gets a call, and is never saved.
     """
 
-    def __init__(self, heads: Heads, trees: TreeTransfers, worker_store: WorkerStore) -> None:
+    def __init__(
+        self, heads: Heads, trees: TreeTransfers, workspaces: WorkspaceStore, worker_store: WorkerStore
+    ) -> None:
         self._heads = heads
         self._trees = trees
+        self._workspaces = workspaces
         self._worker_store = worker_store
 
     @contextmanager
@@ -154,6 +190,7 @@ class Checkouts:
         spec, state = target.spec, self._heads.records.read(target.spec.session)
         if not (spec.persistent or state.has_saved_files):
             return None
+        state = self._forget_removed_copy(target, state)
         needs_files = bool(state.head and state.is_portable) and target.needs_head(
             state, has_files=state.has_saved_files
         )
@@ -174,6 +211,15 @@ class Checkouts:
         if may_be_deleted and self._heads.predates_deletion(spec.session, head, target.backend, spec.place):
             raise DeletedCopyError
         return self._apply(target, state, head)
+
+    def _forget_removed_copy(self, target: _Target, state: HeadState) -> HeadState:
+        """Keep a workspace that was created just now from passing for the live copy, even if this fails."""
+        spec = target.spec
+        is_live = spec.has_own_workspace and state.live == spec.place and state.has_saved_files
+        if not is_live or state.is_emptied or "workspace" not in target.folders.new_parts:
+            return state
+        self._workspaces.forget(spec.place, spec.session)
+        return self._heads.records.read(spec.session)
 
     def _read_quickly(self, root: str) -> tuple[HeadState, Head | None]:
         """Read the head for a call that can do without it, and so must not wait long."""
@@ -217,13 +263,17 @@ class Checkouts:
         except StoreUnavailableError as error:
             self._worker_store.report_failure(error)
             changes["shells"] = "pending"
-        return checkout.model_copy(update=changes | {"notices": target.notices})
+        return checkout.model_copy(
+            update=changes | {"notices": list(map(replace_surrogates, target.notices))}
+        )
 
     def _update_copy(self, target: _Target, state: HeadState, head: Head) -> bool:
         """Restore the head's workspace, unless the copy here is at least as new. Return whether it did."""
         if head.contents.workspace is None or target.spec.borrowed is not None:
             return False
-        if not target.needs_head(state, has_files=has_copy_files(head)):
+        if not (
+            target.needs_head(state, has_files=has_copy_files(head)) or target.has_lost_part(state, head)
+        ):
             if not has_restarted(head, target.exported.boot_id):
                 return False
             if state.used_at:  # each side may have something that the other lacks
@@ -268,32 +318,35 @@ class Checkouts:
     def _restore_copy(self, target: _Target, state: HeadState, head: Head) -> None:
         """Make this place's copy equal to the head."""
         spec = target.spec
-        parts: list[Part] = ["workspace", "home"] if target.exported.home == "persistent" else ["workspace"]
-        current = Contents() if target.is_empty else self._keep_stale_copy(target, state, head, parts)
+        current = (
+            Contents() if target.folders.workspace_is_empty else self._keep_stale_copy(target, state, head)
+        )
         if state.live == spec.place:  # a copy that is only partly restored must not pass for the live one
             self._heads.release(spec.session, state, head)
-        for part in parts:
+        for part in target.copy_parts:
             self._restore(target, part, getattr(head.contents, part), getattr(current, part))
 
-    def _keep_stale_copy(self, target: _Target, state: HeadState, head: Head, parts: list[Part]) -> Contents:
+    def _keep_stale_copy(self, target: _Target, state: HeadState, head: Head) -> Contents:
+        """Store what the copy holds, keep what only it has as a snapshot, and return all of it."""
         spec, snapshot_store = target.spec, self._worker_store.snapshot_store
         with transaction(snapshot_store) as writes:
-            contents = Contents.model_validate({part: self._save(target, part, head) for part in parts})
-            record = keep_recovered(self._heads, writes, spec.session, spec.place, state, head, contents)
+            contents = Contents.model_validate({it: self._save(target, it, head) for it in target.copy_parts})
+            own = contents.model_copy(update=dict.fromkeys(target.folders.new_parts))
+            record = keep_recovered(self._heads, writes, spec.session, spec.place, state, head, own)
         if record:
             target.notices.append(f"Changes that were never saved are kept in the snapshot {record.name}.")
         return contents
 
     def _restore_session(self, target: _Target, head: Head, *, keep_existing: bool) -> None:
-        """Restore what ends with an environment: an ephemeral home folder, and the shells."""
+        """Restore the shells, and a home folder that does not come with the copy of the workspace."""
         home, kind = head.contents.home, target.exported.home
-        if (
-            home
-            and home.entries
-            and (kind == "ephemeral" or (kind == "persistent" and head.is_home_ephemeral))
-        ):
+        if home and home.entries and target.lacks_home(head):
             try:
-                self._restore(target, "home", home, None, keep_existing=keep_existing or kind == "persistent")
+                left_alone = self._restore(
+                    target, "home", home, None, keep_existing=keep_existing or kind == "persistent"
+                )
+                if left_alone and kind == "persistent":  # it is from earlier settings, and may be older
+                    target.notices.append(_OTHER_HOME.format(self._keep_head(target)))
             except CallFailedError as error:
                 if target.cancel_scope.reason or error.code == "environment_lost":
                     raise
@@ -325,10 +378,11 @@ class Checkouts:
         current: Tree | None,
         *,
         keep_existing: bool = False,
-    ) -> None:
+    ) -> list[str]:
+        """Restore a part, and return some of the paths at which something else had to stay."""
         if tree is None or not (tree.entries or (current and current.entries)):
-            return
-        left_out = self._trees.restore(
+            return []
+        left_alone = self._trees.restore(
             target.connection,
             part,
             tree,
@@ -338,4 +392,7 @@ class Checkouts:
             **target.tree_options,
         )
         target.has_new_files = True
-        target.notices += [_INCOMPLETE] * bool(tree.skipped) + [_LEFT_OUT] * bool(left_out)
+        target.notices += [_INCOMPLETE] * bool(tree.skipped) + [_LEFT_OUT] * bool(
+            left_alone and not keep_existing
+        )
+        return left_alone

@@ -84,7 +84,9 @@ class Lifecycle:
             settings = self._provider.settings(call.profile).with_overrides(status.cwd, status.image)
             if record := status.environment:
                 if record.fingerprint != settings.fingerprint and create:
-                    place = place_id(self._provider.backend(settings.profile.terminal))
+                    backend = self._provider.backend(settings.profile.terminal)
+                    has_own_workspace = backend.persistent and backend.borrowed_folder is None
+                    place = place_id(backend) if has_own_workspace else "elsewhere"
                     self._terminate(record, "settings", next_place=place)
                 else:
                     environment = self._reattach(record)
@@ -296,7 +298,7 @@ class Lifecycle:
 
         With a `timeout`, wait that long for running calls and then destroy it regardless. Without one, an
         environment that has running calls is only retired, and `release` comes back here after the last.
-        `next_place` is where a call is waiting to start the session's next environment.
+        `next_place` is where a call is waiting to start the session's next environment on its own workspace.
         """
         held, backend = self.held.get(record.id), self._attacher.find_backend(record)
         # Only the guest has its shells, its processes' logs and the versions of the files that it has seen.

@@ -172,6 +172,10 @@ class WorkspaceReply(Message):
     """The reply to `workspace`."""
 
     workspace_is_empty: bool
+    """Whether it has no files, and neither has a persistent home folder."""
+    empty_parts: frozenset[Literal["workspace", "home"]] = frozenset()
+    new_parts: frozenset[Literal["workspace", "home"]] = frozenset()
+    """The parts that were created for this environment. An image or a start-up file may have filled them."""
 
 
 class ExitReply(WorkspaceReply):

@@ -79,7 +79,7 @@ class EnvironmentServices:
         connector = GuestConnector(provider, process_events)
         launcher = GuestLauncher(store.address, connector, get_secrets(worker_store.snapshot_store.location))
         self.warm_pool = WarmPool(provider, records, launcher)
-        checkouts = Checkouts(self.heads, self.trees, worker_store)
+        checkouts = Checkouts(self.heads, self.trees, workspaces, worker_store)
         self.provisioner = Provisioner(
             provider, records, launcher, self.warm_pool, process_events, checkouts, linger=linger
         )

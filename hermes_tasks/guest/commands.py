@@ -51,6 +51,7 @@ class ShellCommand:
         self.input: Pipe | None = None
         self._state: Pipe | None = None
         self._saved = bytearray()
+        self._risky_variables = shell.list_risky_variables() if foreground else []
         script = build_foreground_script(request.arguments["command"]) if foreground else BACKGROUND_SCRIPT
         if self.pty:
             script = shell.pty_prelude + script
@@ -69,6 +70,8 @@ class ShellCommand:
             env = {**self.start_state.variables, "PWD": self.cwd}
             self.job = runner.run({"argv": argv, "env": env, "cwd": self.cwd, "pty": self.pty}, fds)
             self.job.tags = (shell, request.arguments.get("parent"))
+            if self._risky_variables:
+                self._script_input = open(os.dup(fds[COMMAND_FD]), "rb", 0)  # noqa: SIM115
         request.notices += shell.startup_notices
         shell.startup_notices = []
 
@@ -78,6 +81,13 @@ class ShellCommand:
             self._state.drain()
             self._state.close()
         return bytes(self._saved)
+
+    def find_fatal_variables(self) -> list[str]:
+        """Return the variables to blame if bash has ended before it read the command. Call it once."""
+        if not self._risky_variables:
+            return []
+        with self._script_input:
+            return [] if self._script_input.tell() else self._risky_variables
 
     def _save(self, data: bytes) -> None:
         if len(self._saved) <= MAX_SAVED_STATE:
@@ -91,8 +101,14 @@ def run(runner: JobRunner, shell: ShellState, request: Request) -> None:
     command = ShellCommand(runner, shell, request, output.add, foreground=True)
 
     def on_end() -> None:
-        saved = command.read_saved_state()
-        if not foreground.stopped:
+        saved, fatal = command.read_saved_state(), command.find_fatal_variables()
+        if fatal and not foreground.stopped:
+            shell.reset_variables(fatal)
+            request.notices.append(
+                f"The command did not run: bash cannot start with the exported {' and '.join(fatal)}. "
+                "That export has been undone."
+            )
+        elif not foreground.stopped:
             cwd = None if request.arguments["workdir"] else command.cwd
             was_saved = shell.apply_saved_state(saved, command.start_state, request.notices, cwd=cwd)
             if not was_saved and re.search(r"\b(cd|export|source)\s", request.arguments["command"]):

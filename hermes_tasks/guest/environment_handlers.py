@@ -11,7 +11,7 @@ from .file_handlers import FileHandlers
 from .requests import Request
 from .server import GuestServer
 from .sessions import SessionTable
-from .workspace import is_workspace_empty, prepare_folders
+from .workspace import is_workspace_empty, list_empty_parts, prepare_folders
 
 
 class EnvironmentHandlers:
@@ -77,7 +77,11 @@ class EnvironmentHandlers:
         request.done(ids=ids, was_dropped=table.was_dropped(call_id))
 
     def check_workspace(self, request: Request) -> None:
-        request.done(workspace_is_empty=is_workspace_empty(self._settings))
+        request.done(
+            workspace_is_empty=is_workspace_empty(self._settings),
+            empty_parts=list_empty_parts(self._settings),
+            new_parts=self._settings.get("new_parts", []),
+        )
 
     def add_secrets(self, request: Request) -> None:
         self._server.secrets.update(request.arguments)
@@ -98,6 +102,7 @@ class EnvironmentHandlers:
             with suppress(OSError):
                 os.rmdir(settings["own_workspace"])
             settings["own_workspace"] = os.path.join(folder, arguments["workspace"])
+            settings["new_parts"] = [it for it in settings.get("new_parts", ()) if it != "workspace"]
             prepare_folders(settings)
         folder, name = os.path.split(settings.get("own_home") or "")
         if name == arguments["warm_id"]:

@@ -31,6 +31,10 @@ DEFAULT_VARIABLES = {
 }
 # bash's own bookkeeping, and options that would carry strict mode into the next command.
 _UNSAVED_VARIABLES = re.compile(r"_|PWD|SHLVL|SHELLOPTS|BASHOPTS|__hermes_\w+")
+_LOADED_CODE_VARIABLES = frozenset(
+    ("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_AUDIT", "LD_DEBUG", "LD_TRACE_LOADED_OBJECTS", "BASH_ENV")
+)
+"""These take effect before bash reads a command, so a bad value cannot be unset by one."""
 
 # The input is the command and then the definitions to restore, each terminated by a NUL.
 _READ = f"IFS= LC_ALL=C builtin read -r -u {COMMAND_FD} -d ''"
@@ -115,6 +119,7 @@ class ShellState:
         """The working directory, which may be gone. `cwd` checks that."""
         self.loads = 0
         """How often a saved state has been loaded into this shell while it was in use."""
+        self._initial_variables = variables
         self._bash = which("bash", variables.get("PATH", "") + ":/bin:/usr/bin")
 
     def copy(self, workspace: str) -> ShellState:
@@ -144,6 +149,17 @@ class ShellState:
         self._merge_definitions(
             {key: it for key, it in definitions.items() if it is not None}, removed, notices
         )
+
+    def list_risky_variables(self) -> list[str]:
+        """Return the variables that commands have set, and that can keep bash from starting."""
+        names = _LOADED_CODE_VARIABLES & self.variables.keys()
+        return sorted(it for it in names if self.variables[it] != self._get_initial_value(it))
+
+    def reset_variables(self, names: list[str]) -> None:
+        self.update({it: self._get_initial_value(it) for it in names}, {}, [])
+
+    def _get_initial_value(self, name: str) -> str | None:
+        return self.session_variables.get(name, self._initial_variables.get(name))
 
     def set_session_variables(self, given: dict[str, str], initial: dict[str, str]) -> None:
         """Apply what has changed in the session's `env`, and keep what commands have done to the rest.

@@ -181,7 +181,7 @@ class RestorePlanner:
 
     def _skip(self, new: Entry) -> None:
         """Leave an entry of the tree out, with all that is inside it."""
-        if not self._keep_existing and len(self.left_alone) < MAX_REPORTED_PATHS:
+        if len(self.left_alone) < MAX_REPORTED_PATHS:
             self.left_alone.append(shorten(show_path(new.path)))
         self._unrestored.add(new.path)
         while self._wanted.head.path.startswith(new.path + SEPARATOR):
