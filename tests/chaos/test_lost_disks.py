@@ -49,8 +49,9 @@ def test_every_saved_write_is_kept_and_every_other_loss_has_its_notice(fleet, ti
             run.inject(next(cycles[number % 2]), with_outage=number % 3 == 1)
         # A crash can miss every unsaved write, so go on until one has not.
         for _ in range(10):
-            if not run.history.count_losses()["lost writes"]:
-                run.inject("destroy", with_outage=True)
+            if run.has_lost_writes():
+                break
+            run.inject("destroy", with_outage=True)
         run.destroy_when_saved()
 
     run.check()
@@ -106,6 +107,12 @@ class Run:
         getattr(self._machines, kind)(name)
         if with_outage:
             outage.result()
+
+    def has_lost_writes(self):
+        if not self.history.count_losses()["lost writes"]:
+            with self._writers.paused():  # an idle session may not have found its loss yet
+                pass
+        return self.history.count_losses()["lost writes"] > 0
 
     def destroy_when_saved(self):
         """Check that a pause gets every session saved, and then that a disk can go with no loss."""
