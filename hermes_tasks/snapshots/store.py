@@ -131,9 +131,6 @@ class SnapshotStore:
         """Return the generations of all of a session's stored heads, lowest first."""
         return self._list_numbers(self.key("sessions", root, "heads"))
 
-    def delete_head(self, root: str, generation: int) -> None:
-        self.bucket.delete(self._head_key(root, generation))
-
     def _head_key(self, root: str, generation: int) -> str:
         return self.key("sessions", root, "heads", f"{generation:020d}")
 
@@ -144,19 +141,27 @@ class SnapshotStore:
         return f"{datetime.fromtimestamp(time, UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
 
     def list_snapshots(self, root: str) -> list[SnapshotRecord]:
-        """Return a session's intact snapshots, oldest first, and log the damaged ones."""
-        listing = self.read_snapshots(root)
+        """Return a session's intact snapshots, oldest first and without shells, and log the damaged ones."""
+        listing = self.read_snapshots(root, with_shells=False)
         for error in listing.damaged:
             logger.warning("%s.", error)
         return listing.records
 
-    def read_snapshots(self, root: str) -> SnapshotListing:
+    def read_snapshots(self, root: str, *, with_shells: bool = True) -> SnapshotListing:
+        """Read a session's snapshots. Their shells can take up to 1 MiB each."""
+
+        def read(key: str) -> SnapshotRecord:
+            record = self.read_record(key, SnapshotRecord)
+            if with_shells:
+                return record
+            return record.model_copy(update={"contents": record.contents.model_copy(update={"shells": None})})
+
         self.before_reading(root)
         keys = [info.key for info in self.bucket.list(self.key("sessions", root, "snapshots"))]
         records, damaged = [], []
         threads = ThreadPoolExecutor(_CONCURRENT_READS, "read-snapshots")
         try:
-            for outcome in [threads.submit(self.read_record, key, SnapshotRecord) for key in keys]:
+            for outcome in [threads.submit(read, key) for key in keys]:
                 try:
                     records.append(outcome.result())
                 except MissingObjectError:  # it was pruned after the listing

@@ -46,7 +46,7 @@ def read_files(store):
             for entry in iter_entries(reader, record.contents.workspace)
             for ref in iter_file_refs(entry.data, entry.packs)
         ]
-        for record in [*store.list_snapshots("root"), *filter(None, [head])]
+        for record in [*store.read_snapshots("root").records, *filter(None, [head])]
     }
 
 

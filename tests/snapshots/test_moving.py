@@ -184,7 +184,7 @@ def pretend_restart(store):
     snapshot_store = SnapshotStore(str(store), "hermes")
     (root,) = snapshot_store.list_sessions()
     head = snapshot_store.read_head(root)
-    snapshot_store.delete_head(root, head.generation)
+    snapshot_store.bucket.delete(snapshot_store.key("sessions", root, "heads", f"{head.generation:020d}"))
     snapshot_store.write_head(root, head.model_copy(update={"boot_id": "0"}))
 
 

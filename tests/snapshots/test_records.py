@@ -52,7 +52,8 @@ def test_the_highest_generation_is_the_head_and_none_is_replaced(store):
 
 def test_a_snapshots_name_and_a_given_id_stay_text(store):
     later, earlier = snapshot(store, 20, "../../format"), snapshot(store, 10, "a\0\n/b")
-    assert store.list_snapshots("root") == [earlier, later]
+    assert store.read_snapshots("root").records == [earlier, later]
+    assert [it.contents.shells for it in store.list_snapshots("root")] == [None, None]
     assert keys(store) == [f"hermes/sessions/root/snapshots/{it.id}" for it in (earlier, later)]
     assert store.read_snapshot("root", later.id) == later
     for text in ("", "..", f"../../root/snapshots/{later.id}", f"{later.id}\n", "x" * 5000, "unknown"):
@@ -80,10 +81,11 @@ def test_a_damaged_record_is_named_and_hides_no_other(store):
 
 def test_a_head_that_is_pruned_while_it_is_read_gives_way_to_the_next(store, monkeypatch):
     store.write_head("root", head(1, 1))
+    (old_key,) = keys(store)
 
     def move_head(_root):
         store.write_head("root", head(2, 2))
-        store.delete_head("root", 1)
+        store.bucket.delete(old_key)
 
     monkeypatch.setattr(store, "recall_deletion_time", move_head)
     assert store.read_head("root") == head(2, 2)
@@ -118,7 +120,7 @@ def test_a_deletion_holds_against_late_writes_and_spares_the_next_session(store)
     store.write_head("root", head(3, 19))
     late = snapshot(store, 19)
     assert (store.read_head("root"), store.read_snapshot("root", late.id)) == (None, None)
-    assert store.list_snapshots("root") == [kept]
+    assert store.read_snapshots("root").records == [kept]
     assert store.write_head("root", head(2, 22))
     assert store.read_head("root") == head(2, 22)
 

@@ -52,7 +52,7 @@ class SessionSnapshots:
         return call_error(self._call.cancel_scope.reason or "worker_lost", started=False)
 
     def list_all(self) -> list[SnapshotRecord]:
-        """Return the snapshots, oldest first. Any that cannot be listed are named in notices."""
+        """Return the snapshots, oldest first and without shells. Damaged ones are named in notices."""
         records, damaged = self._read_all()
         self._context.notices.extend(f"{error}, so that snapshot is not listed." for error in damaged)
         if self._has_others_elsewhere():
@@ -70,6 +70,7 @@ class SessionSnapshots:
         for error in damaged:
             if error.key.rpartition("/")[2] >= oldest_rival:
                 raise to_failure(error, "That may be the snapshot of this name, so give an id instead.")
+        record = record and self.read(record.id)  # with its shells
         if record is None:
             hint = _ELSEWHERE if self._has_others_elsewhere() else ""
             message = f"The session has no snapshot '{shorten(reference)}'. {hint}".strip()
@@ -103,7 +104,7 @@ class SessionSnapshots:
         self.snapshot_store.delete_snapshot(self._root, record.id)
 
     def _read_all(self) -> SnapshotListing:
-        records, damaged = self.snapshot_store.read_snapshots(self._root)
+        records, damaged = self.snapshot_store.read_snapshots(self._root, with_shells=False)
         return SnapshotListing(list(filter(self._is_current, records)), damaged)
 
     def _is_current(self, record: SnapshotRecord) -> bool:
