@@ -28,7 +28,7 @@ def exchange(one, other):
 class Machines:
     """Three workers, each with a state folder of its own as its disk."""
 
-    CRASHES = ["reboot", "destroy", "freeze", "kill_worker"]
+    CRASHES = ["destroy", "reboot", "freeze", "kill_worker"]
     STOPS = ["drain", "stop", "restart"]
 
     def __init__(self, fleet, history, seed, **options):
