@@ -45,6 +45,7 @@ _OTHER_HOME = (
     "Some files in the home folder differ from those in the session's last one, which is kept in the "
     "snapshot {}."
 )
+_OTHER_HOME = "The home folder here is not the session's own, and does not have the earlier one's files."
 logger = logging.getLogger(__name__)
 
 
@@ -303,7 +304,7 @@ class Checkouts:
         missing_since = state.untold_loss_at
         if missing_since is None and (is_restored or has_moved) and (state.used_at or is_older):
             missing_since = head.time if head and is_restored else 0
-            logger.warning("The workspace %s resumes without its latest changes.", target.spec.session)
+            logger.warning("The workspace %s may lack changes since its last save.", target.spec.session)
         is_current = state.is_known and (state.used_at or 0) <= (state.ended_at or 0) and not is_older
         if head is None:
             is_current = is_current and not state.head
@@ -340,6 +341,8 @@ class Checkouts:
     def _restore_session(self, target: _Target, head: Head, *, keep_existing: bool) -> None:
         """Restore the shells, and a home folder that does not come with the copy of the workspace."""
         home, kind = head.contents.home, target.exported.home
+        if home and home.entries and kind == "none" and target.taken_head:
+            target.notices.append(_OTHER_HOME)
         if home and home.entries and target.lacks_home(head):
             try:
                 left_alone = self._restore(

@@ -71,6 +71,8 @@ class CopyUpkeep:
         """By place and root."""
         self._remote_roots: dict[str, set[str]] = {}
         """By place: the workspaces to look at on an SSH host or in a cloud, which is costly to list."""
+        self._unsaved_since: dict[str, list[float]] = {}
+        """By place: when each copy that its last environment left unsaved was last used."""
         maintenance.on_listed = self._remember_listing
 
     def start(self, get_idle_limit: Callable[[], float] | None) -> None:
@@ -90,6 +92,11 @@ class CopyUpkeep:
         """Return the places at which this worker saves a copy that a call is waiting for."""
         ids = self._places.find_ids()  # even without a store, since one may be added later
         return ids if self._worker_store.is_shared else []
+
+    def list_unsaved_ages(self) -> list[float]:
+        """Return the seconds for which each copy that has no environment has had unsaved changes."""
+        now = time.monotonic()
+        return [now - since for times in list(self._unsaved_since.values()) for since in times]
 
     def save_wanted(self, root: str, place_id: str) -> None:
         """Save a session's copy at a place that the session is leaving. This does not block."""
@@ -135,11 +142,13 @@ class CopyUpkeep:
     def _schedule_surveys(self) -> None:
         for environment in list(self._lifecycle.held.values()):
             self._remote_roots.setdefault(environment.record.place, set()).add(environment.record.session)
-        for place in self._places.find_all():
+        places = list(self._places.find_all())
+        for place_id in self._unsaved_since.keys() - {it.id for it in places}:
+            del self._unsaved_since[place_id]
+        for place in places:
             if place.is_cache:
                 self._remote_roots.pop(place.id, None)
-            if self._can_work:
-                self._surveys.add(place.id, place.id, partial(self._survey, place))
+            self._surveys.add(place.id, place.id, partial(self._survey, place))
 
     @property
     def _can_work(self) -> bool:
@@ -151,8 +160,14 @@ class CopyUpkeep:
 
     def _survey(self, place: CopyPlace) -> None:
         if not place.is_served and self._records.is_served(place.id):  # another worker looks after it
+            self._unsaved_since[place.id] = []
             return
         copies, attempts = self._list_copies(place), self._attempts[place.id]
+        self._unsaved_since[place.id] = [
+            time.monotonic() - it.idle_seconds for it in copies if it.kind == "unsaved" and it.writer
+        ]
+        if not self._can_work:
+            return
         for root in attempts.keys() - {it.root for it in copies}:
             attempts.pop(root, None)
         is_disk_low = bool(copies) and place.is_disk_low()
@@ -215,7 +230,7 @@ class CopyUpkeep:
             delay = 0
         except COPY_ERRORS as error:
             self._report_failure(root, error)
-            if isinstance(error, StoreUnavailableError):  # the surveys pause for as long as that lasts
+            if isinstance(error, StoreUnavailableError):  # the work pauses for as long as that lasts
                 delay = TIMINGS.save_retry_interval
         finally:
             if delay:

@@ -1,9 +1,10 @@
 """Reads and moves sessions' heads, and keeps the snapshot store and Redis in step."""
 
+from contextlib import suppress
 from typing import Literal
 
 from hermes_tasks.backends.base import Backend
-from hermes_tasks.snapshots.errors import StoreUnavailableError
+from hermes_tasks.snapshots.errors import DamagedObjectError, StoreUnavailableError
 from hermes_tasks.snapshots.health import WorkerStore
 from hermes_tasks.snapshots.records import Contents, Head
 from hermes_tasks.snapshots.transactions import Transaction, transaction
@@ -54,6 +55,13 @@ class Heads:
                 summaries.register_sessions(self._store, [found])
             state = self.records.read(root)
         return state, head
+
+    def read_unknown(self) -> None:
+        """Read each head in the store that Redis does not know, so that its session is listed."""
+        for root in self.snapshot_store.list_sessions():
+            if not self.records.read(root).head:
+                with suppress(DamagedObjectError):  # pruning reports it
+                    self.read(root)
 
     def move(
         self, writes: Transaction, root: str, state: HeadState, previous: Head | None, head: Head

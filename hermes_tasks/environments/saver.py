@@ -118,8 +118,12 @@ class Saver:
     def save_now(self, environment: Environment) -> None:
         """Save an environment if it has changed, and wait for that."""
         with self.pause(environment):
-            if self._is_unsaved(environment):
-                self._attempt(environment, CancelScope())
+            self.save_paused(environment, CancelScope())
+
+    def save_paused(self, environment: Environment, cancel_scope: CancelScope) -> None:
+        """Save an environment within `pause`. A failure is only reported."""
+        if self._is_unsaved(environment):
+            self._attempt(environment, cancel_scope)
 
     def save_last(self, environment: Environment, *, with_workspace: bool, is_leaving: bool = False) -> None:
         """Save an environment that is about to end. A failure is only reported.

@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.codemode.javascript import RUN_CODE
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.codemode.ticket import issue_ticket
+from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.loading import ConfigSource
 from hermes_tasks.config.state import StateFolder
@@ -57,6 +59,7 @@ from hermes_tasks.worker.store_deletions import StoreDeletions
 from hermes_tasks.worker.store_move import StoreMove
 
 FIRST_PROBE_TIMEOUT = 5
+LISTING_TIMEOUT = 20
 logger = logging.getLogger(__name__)
 
 
@@ -150,6 +153,7 @@ class Worker:
             self.environments.warm_pool.start()
             self.environments.monitor.start()
             self._start_upkeep()
+            self._list_stored_sessions()
             self.environments.pruner.skip_if_empty()
             cleanup.callback(RevokeListener(self.store).close)
             self._queue_selector.configure(self._manifest.build())
@@ -212,6 +216,12 @@ class Worker:
         elif self.worker_store.snapshot_store.namespace == self.store.address.namespace:
             self.environments.upkeep.start(None)
 
+    def _list_stored_sessions(self) -> None:
+        """Tell an embedded stack's Redis, which is usually new, of the sessions in a shared store."""
+        if self._is_embedded and self.worker_store.is_shared and self.worker_store.is_available:
+            # Pruning lists whatever a failure or the time limit leaves out.
+            wait([run_in_thread("list-sessions", self.environments.heads.read_unknown)], LISTING_TIMEOUT)
+
     def _make_call_runner(self) -> CallRunner:
         dependencies = CallDependencies(
             store=self.store,
@@ -236,14 +246,15 @@ class Worker:
 
     def get_store_status(self) -> StoreStatus:
         (state, reason), saver = self.worker_store.health, self.environments.saver.status()
+        idle_ages = self.environments.upkeep.list_unsaved_ages()
         return StoreStatus(
             location=self.worker_store.snapshot_store.location,
             state=state,
             reason=reason,
             saves=saver.saves,
             failures=saver.failures,
-            unsaved=saver.unsaved,
-            oldest_unsaved_seconds=round(saver.oldest_unsaved_seconds),
+            unsaved=saver.unsaved + len(idle_ages),
+            oldest_unsaved_seconds=round(max([saver.oldest_unsaved_seconds, *idle_ages])),
             unmoved=self.worker_store.unmoved_sessions,
         )
 

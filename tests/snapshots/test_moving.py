@@ -34,6 +34,20 @@ def test_a_session_outlives_its_worker_and_its_disk(fleet, store):
     assert "files are kept. The home folder, directory and exported variables are kept." in result.notices[0]
 
 
+def test_a_session_is_told_when_its_home_folder_cannot_follow_it(fleet, store):
+    first, client = (
+        fleet.worker("one", state="one", store=store, profiles=profile(confine=None)),
+        fleet.client(),
+    )
+    visit(client, "s", "echo a > a; echo h > ~/h")
+    first.stop()
+    fleet.worker("two", state="two", store=store, profiles=profile(confine=False))
+    result = visit(client, "s", "cat a")
+    assert result.value["output"] == "a"
+    assert "does not have the earlier one's files" in str(result.notices)
+    assert "earlier one's files" not in str(visit(client, "s", "true").notices)
+
+
 def test_unsaved_changes_are_reported_and_recovered_from_the_stale_copy(fleet, store, timings):
     timings(save_delay=1.5)
     workers = two_workers(fleet, store=store)
@@ -54,6 +68,8 @@ def test_unsaved_changes_are_reported_and_recovered_from_the_stale_copy(fleet, s
     assert "missing" not in result.notices[0]
     (recovered,) = tools.session.snapshots()
     tools.session.restore(recovered)
+    kill(fleet, workers, name, with_disk=True)  # sooner than a background save
+    fleet.worker("third", state="third", store=store)
     assert tools.sh("cat *") == "saved\nunsaved"
 
 

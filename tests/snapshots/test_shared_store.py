@@ -60,7 +60,8 @@ def test_a_session_moves_through_s3_and_never_sees_its_keys(s3_location, fleet):
     assert records(s3_location) == []
 
 
-def test_a_store_is_hidden_and_deletions_hold_through_an_outage_and_a_wipe(fleet):
+def test_a_store_is_hidden_and_deletions_hold_through_an_outage_and_a_wipe(fleet, timings):
+    timings(copy_survey_interval=0.2)
     need("bwrap")
     store, away = fleet.folder / "project/store", fleet.folder / "away"
     store.parent.mkdir()
@@ -91,10 +92,13 @@ def test_a_store_is_hidden_and_deletions_hold_through_an_outage_and_a_wipe(fleet
         ).text
     assert 'store_state{state="down"} 1' in metrics
     assert re.search(r"_saves_total [1-9].*_unsaved_workspaces 1", metrics, re.DOTALL)
+    visit(client, "ended", "echo only copy > a")
+    eventually(lambda: store_row(client, "w")["unsaved"] == 2, "the idle copy to count")
     sessions["during"].delete()
     assert not store.exists()
     away.rename(store)
     eventually(lambda: not any(roots["during"] in key for key in records(store)), "the deletion")
+    eventually(lambda: store_row(client, "w")["unsaved"] == 0, "the idle copy to be saved")
     assert visit(client, "during", "ls").value["output"] == ""
 
     shutil.rmtree(fleet.folder / "state/workspaces/hermes" / roots["after"])
@@ -154,5 +158,6 @@ def test_an_embedded_stack_finds_the_sessions_of_an_earlier_one(tmp_path, monkey
     with Client.embedded() as client:
         Tools(client.session("s")).write_file(path="a", content="kept")
     with Client.embedded() as client:
-        assert Tools(client.session("s")).sh("cat a") == "kept"
+        assert [it.id for it in client.sessions()] == ["s"]
+        assert Tools(client.session("s", create=False)).sh("cat a") == "kept"
     assert sorted(os.listdir(tmp_path / "store")) == [".tmp", "format", "hermes-embedded"]

@@ -188,7 +188,7 @@ class _Restore:
         return _UNCHANGED
 
     def _finish(self, undo: SnapshotRecord) -> None:
-        """Restore the shells, and tell the sessions and the caller what has happened."""
+        """Restore the shells, save the result, and tell the sessions and the caller what has happened."""
         warnings = []
         if self._target.contents.workspace is None:
             warnings.append(f"{NO_WORKSPACE}, so the workspace is as it was.")
@@ -208,6 +208,8 @@ class _Restore:
                 f"{undo.id} has what was replaced."
             )
             raise to_failure(error, outcome) from None
+        with self._open_scope() as scope:  # or the loss of this worker would undo a finished restore
+            self._call.dependencies.snapshots.saver.save_paused(self._files.environment, scope)
         notice = (
             f"The session's files, directory and exported variables were put back to a snapshot from "
             f"{taken}. Changes since then are undone, so read a file again before you edit it."

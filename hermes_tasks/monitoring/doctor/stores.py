@@ -34,7 +34,7 @@ def check_store(given: str | None, state_folder: Path, namespace: str) -> Iterat
         folder = StateFolder(state_folder, "").default_store
         if os.path.isdir(folder):
             SnapshotStore(str(folder), namespace).read_id()
-        yield CheckResult("ok", "None is given, so snapshots and workspaces stay on each worker's own disk.")
+        yield CheckResult("ok", "None is given here. A worker without one keeps sessions' files on its disk.")
         return
     location = parse_location(given)
     snapshot_store = SnapshotStore(location, namespace)
