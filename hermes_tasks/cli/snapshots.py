@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hermes_tasks import Session, Snapshot
 
 _common_options = options.combine(
-    click.option("--session", metavar="ID", required=True, help="The session, which is left open."),
+    click.option("--session", metavar="ID", required=True, help="The session, open or closed."),
     options.profile,
     options.as_json,
     options.broker_options,
@@ -93,22 +93,31 @@ def restore(snapshot: str, as_json: bool, **settings: Any) -> None:
 @_common_options
 def fork(name: str, snapshot: str | None, as_json: bool, **settings: Any) -> None:
     """Create the session NAME with a copy of a session's files, and print its id."""
+    from hermes_tasks.client import internal
     from hermes_tasks.common.text import escape_unprintable
 
     with _open_session(**settings) as session:
         new = session.fork(name, snapshot)
+        if internal.close_if_provisional(session):  # a closed session has no scope to pass on
+            new.close()
     click.echo(json.dumps({"id": new.id, "profile": new.profile}) if as_json else escape_unprintable(new.id))
 
 
 @contextmanager
 def _open_session(session: str, profile: str, broker: str | None, namespace: str) -> Iterator["Session"]:
-    """Yield an existing session, and end the command if an operation on it fails."""
-    from hermes_tasks import Client, SnapshotError
+    """Yield an existing session, and leave it open or closed as it was. Exit if an operation on it fails."""
+    from hermes_tasks import BrokerUnavailableError, Client, SnapshotError
+    from hermes_tasks.client import internal
 
     interrupt_on_signals()
     try:
         with Client(broker, namespace=namespace) as client:
-            yield client.session(session, profile=profile, create=False)
+            opened = internal.open_provisionally(client, profile, session)
+            try:
+                yield opened
+            finally:
+                with suppress(BrokerUnavailableError):  # its next opening still sets its scope
+                    internal.close_if_provisional(opened)
     except SnapshotError as error:
         click.echo(f"hermes-tasks: {error}", err=True)
         is_wrong_id = error.result.error and error.result.error.code == "invalid_arguments"

@@ -18,6 +18,7 @@ from hermes_tasks.client.concurrency import SYNC, run_sync
 from hermes_tasks.client.deletion import DeletionOutcome, delete_session
 from hermes_tasks.client.proposals import apply_proposal
 from hermes_tasks.client.session import Session
+from hermes_tasks.client.session_core import SessionCore
 from hermes_tasks.client.user_shell import ShellCall
 from hermes_tasks.plugin import Context
 from hermes_tasks.store import approvals, sessions
@@ -64,6 +65,18 @@ def delete_session_by_id(client: Client, profile: str, session_id: str) -> Delet
     """Delete a top-level session without opening it, which would create it if it did not exist."""
     key = sessions.session_key(client._context.store, profile, session_id)
     return run_sync(delete_session(client._context, SYNC, key, key, profile, only_if_known=True))
+
+
+def open_provisionally(client: Client, profile: str, session_id: str) -> Session:
+    """Return an existing top-level session, without fixing the scope of one that is closed."""
+    client._read_manifest(profile)
+    requested = sessions.SessionRecord(profile, session_id, [Selection()], is_provisional=True)
+    return Session(SessionCore(client._context, requested, create=False))
+
+
+def close_if_provisional(session: Session) -> bool:
+    """Close a session again if only `open_provisionally` has opened it, and return whether that is so."""
+    return run_sync(session._core.close_if_provisional(SYNC))
 
 
 def prepare_shell(

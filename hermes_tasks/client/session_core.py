@@ -266,10 +266,22 @@ class SessionCore:
         )
         self._mark_closed()
         if was_sent:
-            with suppress(TimeoutError):  # the worker runs that call whether or not anyone waits
-                await CallCore(self.context, close_call_id).wait_for_result(
-                    concurrency, TIMINGS.close_timeout
-                )
+            await self._wait_for_last_call(concurrency, close_call_id)
+
+    async def close_if_provisional(self, concurrency: ConcurrencyBackend) -> bool:
+        """Undo a provisional opening. Return False if the session has also been opened in the usual way."""
+        close_call_id = str(uuid.uuid4())
+        is_provisional, was_sent = await concurrency.run_io(
+            partial(sessions.close_provisional_session, self.context.store, self.record.key, close_call_id)
+        )
+        self._mark_closed()
+        if was_sent:
+            await self._wait_for_last_call(concurrency, close_call_id)
+        return is_provisional
+
+    async def _wait_for_last_call(self, concurrency: ConcurrencyBackend, call_id: str) -> None:
+        with suppress(TimeoutError):  # the worker runs that call whether or not anyone waits
+            await CallCore(self.context, call_id).wait_for_result(concurrency, TIMINGS.close_timeout)
 
     async def delete(self, concurrency: ConcurrencyBackend) -> None:
         if self._deleted:  # the id may belong to a new session by now

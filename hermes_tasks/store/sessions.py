@@ -32,6 +32,8 @@ class SessionRecord:
     token: str = ""
     """Tells the session from earlier ones of the same name. It is empty until the session is opened."""
     has_gateway_tools: bool = False
+    is_provisional: bool = False
+    """Whether it is wanted for one operation only, after which a root that was closed is closed again."""
 
 
 class Deletion(NamedTuple):
@@ -79,6 +81,7 @@ def open_session(store: Store, requested: SessionRecord, *, create: bool = True)
         env=requested.env,
         labels=requested.labels,
         must_exist=not create,
+        is_provisional=requested.is_provisional,
         selections=map(encode_selection, requested.selections),
         resumed_selection=encode_selection(requested.selections[0].model_copy(update={"is_resumed": True})),
         is_restoring=bool(requested.token),
@@ -128,6 +131,17 @@ def close_session(store: Store, key: str, last_call_id: str) -> bool:
     Return whether a live worker has been sent the call `last_call_id`, which ends what it holds of them.
     """
     return bool(store.run("close_session", session_key=key, last_call_id=last_call_id))
+
+
+def close_provisional_session(store: Store, key: str, last_call_id: str) -> tuple[bool, bool]:
+    """Close a root that has only been opened provisionally, unless it is in use.
+
+    Return whether it is such a root, and whether a live worker has been sent the call `last_call_id`.
+    """
+    is_provisional, was_sent = store.run(
+        "close_provisional_session", session_key=key, last_call_id=last_call_id
+    )
+    return bool(is_provisional), bool(was_sent)
 
 
 def delete_session(

@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 import pytest
 
 from hermes_tasks import AsyncClient, SnapshotError, UnknownSessionError, UnknownSnapshotError
+from hermes_tasks.client import internal
 from hermes_tasks.store.audit import AuditReader
 from support.machine import open_folder
 from support.pages import Bash, Terminal, assert_printed, block, output_of, python
@@ -376,3 +377,24 @@ def test_json_and_errors_on_the_command_line(pair, open_session):
     unknown, missing = run("restore", "other"), run("snapshot", session="missing")
     assert (unknown.returncode, unknown.stderr) == (2, "hermes-tasks: The session has no snapshot 'other'.\n")
     assert (missing.returncode, "no session 'missing'" in missing.stderr) == (2, True)
+
+
+def test_the_command_line_leaves_a_closed_session_closed(pair, open_session):
+    source, client = open_session(), pair.gateway
+    source.write_bytes("a", b"kept")
+    source.close()
+    name = f"{source.id}-fork"
+    assert pair.command("fork", name, "--session", source.id).returncode == 0
+    eventually(lambda: not any(it.is_live for it in client.sessions() if it.id == source.id), "its end")
+    for id in (source.id, name):
+        session = client.session(id, toolsets=[], additional_tools=["terminal"])
+        assert Tools(session).sh("cat a") == "kept"
+    session.delete()
+
+    # A gateway that opens it during a command sets its scope, and keeps it open.
+    client.session(source.id).close()
+    provisional = internal.open_provisionally(client, "default", source.id)
+    session = client.session(source.id, toolsets=[], additional_tools=["terminal"])
+    assert not internal.close_if_provisional(provisional)
+    assert Tools(session).sh("cat a") == "kept"
+    assert client.session(source.id).call("read_file", {"path": "a"}).status != "ok"

@@ -37,6 +37,24 @@ def test_opening_a_session_again_keeps_its_token_and_can_only_narrow_its_scope(b
     assert broker.session("child", again).selections == [Selection(), *again.selections]
 
 
+@scripts("close_provisional_session")
+def test_a_provisional_opening_is_undone_unless_the_session_is_in_use(broker, worker):
+    def open_provisionally(name):
+        requested = sessions.SessionRecord("default", name, [Selection()], is_provisional=True)
+        return sessions.open_session(broker.store, requested)
+
+    def is_left_open(session):
+        sessions.close_provisional_session(broker.store, session.key, "last")
+        return sessions.find_token(broker.store, session.key) is not None
+
+    broker.session("earlier")
+    idle, busy, earlier, later = map(open_provisionally, ("idle", "busy", "earlier", "later"))
+    broker.submit(busy)
+    own = Selection(toolsets=[], additional_tools=["terminal"])
+    assert broker.session("later", selection=own).selections == [own]
+    assert list(map(is_left_open, (idle, busy, earlier, later))) == [False, True, True, True]
+
+
 def test_restoring_a_session_does_not_undo_newer_overrides(broker, worker):
     first = broker.session(cwd="/a")
     broker.session(cwd="/b")

@@ -12,6 +12,8 @@
 ---@param env string?  A root's environment variables, as JSON. They replace any earlier ones.
 ---@param labels string?  A root's labels, as JSON. They replace any earlier ones.
 ---@param must_exist boolean  Do nothing unless the root is open, or closed and still kept.
+---@param is_provisional boolean  If this opens a closed root, the next ordinary opening counts as its first.
+--     See close_provisional_session.lua.
 ---@param selections string[]  Each as JSON. The first is the session's own.
 ---@param resumed_selection string  The first selection, marked as that of a session that was already open.
 ---@param is_restoring boolean  True if a client had the session open before, and is only making sure that it
@@ -74,6 +76,12 @@ end
 local is_new = not read_field(record_key, 'token')
 if is_new then
   create_record()
+end
+if is_new and is_provisional then
+  redis.call('HSET', record_key, 'provisional', 1)
+elseif not is_provisional and redis.call('HDEL', record_key, 'provisional') == 1 then
+  redis.call('HDEL', record_key, 'selections')
+  is_new = true
 end
 if parent then
   redis.call('SADD', key('session', parent, 'children'), session_key)
