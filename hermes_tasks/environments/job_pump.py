@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from hermes_tasks.common.cancellation import CancelScope
+from hermes_tasks.common.heap import WORKER_MMAP_THRESHOLD_BYTES
 from hermes_tasks.environments.channel_endpoint import ChannelEndpoint
 from hermes_tasks.environments.guest_connection import Channel, GuestConnection, GuestMessage
 from hermes_tasks.environments.replies import ReplyT
@@ -23,6 +24,8 @@ MAX_SECONDS = 2 * 3600.0
 WIND_DOWN_SECONDS = 60.0
 """How long a guest has to end a request by itself, once the job's stream has been cut."""
 _TICK_SECONDS = 0.5
+_PIECE_BYTES = WORKER_MMAP_THRESHOLD_BYTES - 4096
+"""A larger read would get new pages from the kernel each time."""
 
 
 class JobPump(Generic[T]):
@@ -152,21 +155,21 @@ class JobPump(Generic[T]):
 
     def _read(self, channel: ByteChannel, stream: socket.socket) -> bool:
         """Pass the job's bytes to the guest. Return whether there were any."""
-        if not (self._is_reading and channel.room):
-            return False
-        try:
-            data = stream.recv(min(channel.room, PACKET_BYTES))
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
-        if data:
+        start = channel.written
+        while self._is_reading and channel.room and channel.written - start < PACKET_BYTES - _PIECE_BYTES:
+            try:
+                data = stream.recv(min(channel.room, _PIECE_BYTES))
+            except BlockingIOError:
+                break
+            except OSError:
+                data = b""
+            if not data:
+                self._is_reading = False
+                self._check_job()
+                channel.write_eof()
+                return True
             channel.write(data)
-        else:
-            self._is_reading = False
-            self._check_job()
-            channel.write_eof()
-        return True
+        return channel.written > start
 
     def _check_job(self) -> None:
         """Wait for the outcome of a job that has finished with its stream."""

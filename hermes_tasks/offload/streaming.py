@@ -4,6 +4,7 @@ Unlike the work of `run_in_child`, it may take long and have effects, and it see
 """
 
 import dataclasses
+import gc
 import os
 import pickle
 import select
@@ -14,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
+from hermes_tasks.common import heap
 from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.offload.child import capture_outcome
@@ -23,6 +25,8 @@ from hermes_tasks.offload.processes import ChildProcess
 T = TypeVar("T")
 BUFFER_BYTES = 1024 * 1024
 _POLL_MILLISECONDS = 100
+_GC_THRESHOLD = 50_000
+"""A job keeps batches of thousands of small objects, which frequent collections would only look through."""
 
 
 class StreamingJob(Generic[T]):
@@ -107,6 +111,8 @@ def main() -> None:
     (fd,) = socket.recv_fds(control, 1, 1)[1]
     work, niceness, variables, timings = pickle.load(control.makefile("rb"))
     os.nice(niceness)
+    heap.use_single_heap(2 * BUFFER_BYTES, 8 * BUFFER_BYTES)
+    gc.set_threshold(_GC_THRESHOLD)
     os.environ.update(variables)
     for name, value in timings.items():
         setattr(TIMINGS, name, value)

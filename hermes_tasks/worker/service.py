@@ -19,6 +19,7 @@ from hermes_tasks.catalog.sources.manager import SourceManager
 from hermes_tasks.codemode.javascript import RUN_CODE
 from hermes_tasks.codemode.python import EXECUTE_CODE
 from hermes_tasks.codemode.ticket import issue_ticket
+from hermes_tasks.common import heap
 from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
 from hermes_tasks.config.loading import ConfigSource
@@ -80,7 +81,7 @@ class Worker:
         embedded: bool = False,
     ) -> None:
         resources.raise_descriptor_limit()
-        resources.use_single_heap()
+        heap.use_single_heap(heap.WORKER_MMAP_THRESHOLD_BYTES)
         worker_config = load_worker_config(config, pool)
         if not worker_config.served:
             raise ConfigError("The pool's backends and profiles match no profile in the configuration.")
@@ -282,7 +283,7 @@ class Worker:
         self._queue_selector.refresh_read()
 
     def _sweep(self) -> None:
-        resources.release_free_memory()
+        heap.release_free_memory()
         if self.environments.upkeep.is_paused:  # a drained worker must not take environments over
             return
         self.environments.pruner.start_if_due()
