@@ -4,8 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from hermes_tasks.backends.base import Backend
@@ -13,12 +12,12 @@ from hermes_tasks.common.cancellation import CancelScope
 from hermes_tasks.common.text import replace_surrogates
 from hermes_tasks.common.threads import run_in_thread
 from hermes_tasks.common.timings import TIMINGS
+from hermes_tasks.environments.checkout_target import CheckoutTarget
 from hermes_tasks.environments.environment import Environment
-from hermes_tasks.environments.guest_connection import GuestConnection, short_deadline
-from hermes_tasks.environments.heads import Heads, describe_files, has_copy_files, has_restarted
+from hermes_tasks.environments.guest_connection import GuestConnection
+from hermes_tasks.environments.heads import Heads, has_copy_files, has_restarted
 from hermes_tasks.environments.recovered import keep_as_snapshot, keep_recovered
-from hermes_tasks.environments.replies import WorkspaceReply
-from hermes_tasks.environments.shells import ShellsReply, export_shells, import_shells
+from hermes_tasks.environments.shells import import_shells
 from hermes_tasks.environments.trees import TreeTransfers
 from hermes_tasks.model.errors import HermesTasksError
 from hermes_tasks.model.result import CallFailedError
@@ -45,77 +44,12 @@ _OTHER_HOME = (
     "Some files in the home folder differ from those in the session's last one, which is kept in the "
     "snapshot {}."
 )
-_OTHER_HOME = "The home folder here is not the session's own, and does not have the earlier one's files."
+_FOREIGN_HOME = "The home folder here is not the session's own, and does not have the earlier one's files."
 logger = logging.getLogger(__name__)
 
 
 class DeletedCopyError(Exception):
     """The place still has the files of a deleted session with this name, whose deletion Redis has lost."""
-
-
-@dataclass
-class _Target:
-    """The environment that is being brought up to a head."""
-
-    spec: EnvironmentSpec
-    backend: Backend
-    connection: GuestConnection
-    cancel_scope: CancelScope
-    notices: list[str] = field(default_factory=list)
-    has_new_files: bool = False
-    taken_head: Head | None = None
-    """The head whose workspace it now continues, if the store does not say so yet."""
-
-    @cached_property
-    def folders(self) -> WorkspaceReply:
-        return self.connection.request("workspace", {}, WorkspaceReply, short_deadline())
-
-    @property
-    def copy_parts(self) -> list[Part]:
-        """The parts that outlast the environment."""
-        return ["workspace", "home"] if self.exported.home == "persistent" else ["workspace"]
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether the copy has none of the session's files."""
-        folders = self.folders
-        if folders.workspace_is_empty or not folders.new_parts:
-            return folders.workspace_is_empty
-        return (folders.empty_parts | folders.new_parts).issuperset(self.copy_parts)
-
-    @cached_property
-    def exported(self) -> ShellsReply:
-        return export_shells(self.connection, short_deadline())
-
-    def takes_shells(self, head: Head) -> bool:
-        """Return whether the head's shells apply here. Those that were used in another `cwd` do not."""
-        return head.borrowed == self.spec.borrowed or head.is_fork
-
-    def lacks_home(self, head: Head) -> bool:
-        """Return whether the head's home folder has to be restored, even if the copy here is up to date."""
-        if self.exported.home != "persistent":
-            return self.exported.home == "ephemeral"
-        return head.is_home_ephemeral or (self.spec.borrowed is not None and "home" in self.folders.new_parts)
-
-    def needs_head(self, state: HeadState, *, has_files: bool) -> bool:
-        """Return whether the copy here is stale, or lacks the files that the head `has_files` says it has."""
-        if self.spec.borrowed is not None:
-            return False
-        if state.live == self.spec.place:
-            return has_files and self.is_empty and not state.is_emptied
-        return has_files or not self.is_empty
-
-    def has_lost_part(self, state: HeadState, head: Head) -> bool:
-        """Return whether something other than the session has removed or emptied a part of the live copy."""
-        lost = self.folders.new_parts | (frozenset() if state.used_at else self.folders.empty_parts)
-        own_parts = ["workspace"] if head.is_home_ephemeral else self.copy_parts
-        return not state.is_emptied and any(
-            it in lost for it in describe_files(head.contents) if it in own_parts
-        )
-
-    @property
-    def tree_options(self) -> dict[str, Any]:
-        return {"workspace": self.spec.session, "place": self.spec.place, "cancel_scope": self.cancel_scope}
 
 
 class Checkouts:
@@ -145,7 +79,7 @@ class Checkouts:
 
         Raise `CallFailedError` if the files are in the store and cannot be had.
         """
-        target = _Target(spec, backend, connection, CancelScope.shielded(spec.token))
+        target = CheckoutTarget(spec, backend, connection, CancelScope.shielded(spec.token))
         outcome = run_in_thread("checkout", partial(self._check_out, target))
         try:
             while wait([outcome], PROGRESS_INTERVAL).not_done:
@@ -165,7 +99,7 @@ class Checkouts:
             with suppress(SnapshotStoreError, HermesTasksError):
                 self._record_taken(target, target.taken_head)
 
-    def _record_taken(self, target: _Target, head: Head) -> None:
+    def _record_taken(self, target: CheckoutTarget, head: Head) -> None:
         """Record in the store that the copy at this place is the live one."""
         spec, state = target.spec, self._heads.records.read(target.spec.session)
         contents = head.contents if spec.persistent else Contents()
@@ -183,11 +117,15 @@ class Checkouts:
 
     def complete(self, environment: Environment, head: Head, scope: CancelScope) -> None:
         """Add the home folder's files and the shells that were pending, without undoing later changes."""
-        target = _Target(environment.record, environment.backend, environment.connection, scope)
-        with suppress(DamagedObjectError):
+        target = CheckoutTarget(environment.record, environment.backend, environment.connection, scope)
+        try:
             self._restore_session(target, head, keep_existing=True)
+        except DamagedObjectError as error:
+            logger.warning(
+                "The workspace %s goes on without its home folder. %s.", target.spec.session, error
+            )
 
-    def _check_out(self, target: _Target) -> Checkout | None:
+    def _check_out(self, target: CheckoutTarget) -> Checkout | None:
         spec, state = target.spec, self._heads.records.read(target.spec.session)
         if not (spec.persistent or state.has_saved_files):
             return None
@@ -213,7 +151,7 @@ class Checkouts:
             raise DeletedCopyError
         return self._apply(target, state, head)
 
-    def _forget_removed_copy(self, target: _Target, state: HeadState) -> HeadState:
+    def _forget_removed_copy(self, target: CheckoutTarget, state: HeadState) -> HeadState:
         """Keep a workspace that was created just now from passing for the live copy, even if this fails."""
         spec = target.spec
         is_live = spec.has_own_workspace and state.live == spec.place and state.has_saved_files
@@ -231,7 +169,9 @@ class Checkouts:
             raise StoreUnavailableError("The store is slow to answer")
         return outcome.result()
 
-    def _go_without_store(self, target: _Target, state: HeadState, error: SnapshotStoreError) -> Checkout:
+    def _go_without_store(
+        self, target: CheckoutTarget, state: HeadState, error: SnapshotStoreError
+    ) -> Checkout:
         checkout = self._describe(target, state, None)
         if isinstance(error, DamagedObjectError):
             self._worker_store.report_failure(error)
@@ -242,7 +182,7 @@ class Checkouts:
         changes = {"shells": "pending", "is_portable": is_new, "notices": [_UNKNOWN] if is_new else []}
         return checkout.model_copy(update=changes)
 
-    def _apply(self, target: _Target, state: HeadState, head: Head | None) -> Checkout:
+    def _apply(self, target: CheckoutTarget, state: HeadState, head: Head | None) -> Checkout:
         is_restored = head is not None and self._update_copy(target, state, head)
         changes: dict[str, Any] = {"has_read_store": True, "has_restored_files": is_restored}
         if (
@@ -268,25 +208,27 @@ class Checkouts:
             update=changes | {"notices": list(map(replace_surrogates, target.notices))}
         )
 
-    def _update_copy(self, target: _Target, state: HeadState, head: Head) -> bool:
+    def _update_copy(self, target: CheckoutTarget, state: HeadState, head: Head) -> bool:
         """Restore the head's workspace, unless the copy here is at least as new. Return whether it did."""
         if head.contents.workspace is None or target.spec.borrowed is not None:
             return False
-        if not (
-            target.needs_head(state, has_files=has_copy_files(head)) or target.has_lost_part(state, head)
-        ):
-            if not has_restarted(head, target.exported.boot_id):
-                return False
-            if state.used_at:  # each side may have something that the other lacks
-                name = self._keep_head(target)
-                target.notices.append(_RESTARTED.format(name))
-                target.taken_head = head
-                return False
-        self._restore_copy(target, state, head)
-        target.taken_head = head
-        return True
+        if target.needs_head(state, has_files=has_copy_files(head)) or target.has_lost_part(state, head):
+            self._restore_copy(target, state, head)
+            return True
+        if not has_restarted(head, target.exported.boot_id):
+            return False
+        try:
+            if not state.used_at:
+                self._restore_copy(target, state, head)
+                return True
+            # Each side may have something that the other lacks.
+            target.notices.append(_RESTARTED.format(self._keep_head(target)))
+            target.taken_head = head
+        except StoreUnavailableError as error:  # the files are here, and the first save keeps the head
+            self._worker_store.report_failure(error)
+        return False
 
-    def _keep_head(self, target: _Target) -> str | None:
+    def _keep_head(self, target: CheckoutTarget) -> str | None:
         """Make a snapshot of the head, and return its name."""
         root = target.spec.session
         with transaction(self._heads.snapshot_store) as writes:
@@ -296,7 +238,7 @@ class Checkouts:
             return keep_as_snapshot(self._heads, writes, root, state, head, head.contents).name
 
     def _describe(
-        self, target: _Target, state: HeadState, head: Head | None, *, is_restored: bool = False
+        self, target: CheckoutTarget, state: HeadState, head: Head | None, *, is_restored: bool = False
     ) -> Checkout:
         """Work out what the session has lost, by comparing what it last did with what was saved."""
         is_older = state.head > (head.generation if head else 0) and head is not None
@@ -316,7 +258,7 @@ class Checkouts:
             shells="kept" if is_current else "older" if head else "reset",
         )
 
-    def _restore_copy(self, target: _Target, state: HeadState, head: Head) -> None:
+    def _restore_copy(self, target: CheckoutTarget, state: HeadState, head: Head) -> None:
         """Make this place's copy equal to the head."""
         spec = target.spec
         current = (
@@ -326,8 +268,9 @@ class Checkouts:
             self._heads.release(spec.session, state, head)
         for part in target.copy_parts:
             self._restore(target, part, getattr(head.contents, part), getattr(current, part))
+        target.taken_head = head
 
-    def _keep_stale_copy(self, target: _Target, state: HeadState, head: Head) -> Contents:
+    def _keep_stale_copy(self, target: CheckoutTarget, state: HeadState, head: Head) -> Contents:
         """Store what the copy holds, keep what only it has as a snapshot, and return all of it."""
         spec, snapshot_store = target.spec, self._worker_store.snapshot_store
         with transaction(snapshot_store) as writes:
@@ -338,11 +281,11 @@ class Checkouts:
             target.notices.append(f"Changes that were never saved are kept in the snapshot {record.name}.")
         return contents
 
-    def _restore_session(self, target: _Target, head: Head, *, keep_existing: bool) -> None:
+    def _restore_session(self, target: CheckoutTarget, head: Head, *, keep_existing: bool) -> None:
         """Restore the shells, and a home folder that does not come with the copy of the workspace."""
         home, kind = head.contents.home, target.exported.home
         if home and home.entries and kind == "none" and target.taken_head:
-            target.notices.append(_OTHER_HOME)
+            target.notices.append(_FOREIGN_HOME)
         if home and home.entries and target.lacks_home(head):
             try:
                 left_alone = self._restore(
@@ -367,7 +310,7 @@ class Checkouts:
                     link_folders=partial(target.backend.link_folders, target.spec.id),
                 )
 
-    def _save(self, target: _Target, part: Part, head: Head) -> Tree | None:
+    def _save(self, target: CheckoutTarget, part: Part, head: Head) -> Tree | None:
         parent = getattr(head.contents, part)
         return self._trees.save(
             target.connection, part, profile=target.spec.profile, parent=parent, **target.tree_options
@@ -375,7 +318,7 @@ class Checkouts:
 
     def _restore(
         self,
-        target: _Target,
+        target: CheckoutTarget,
         part: Part,
         tree: Tree | None,
         current: Tree | None,

@@ -76,8 +76,7 @@ class Lifecycle:
         return None if the session has no live environment.
         """
         session = call.session
-        self._saver.hurry(session.key)
-        with self._locks.hold(session.key):
+        with self._saver.hurry(session.key), self._locks.hold(session.key):
             status = self._records.read_session(session.key, session.token)
             if not (status.is_open and status.is_ours):
                 raise call_error("worker_lost" if status.is_open else "session_closed", started=False)

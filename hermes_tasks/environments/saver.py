@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
@@ -79,6 +80,7 @@ class Saver:
         self._progress: WeakKeyDictionary[Environment, _Progress] = WeakKeyDictionary()
         self._last_saves: dict[str, CancelScope] = {}
         """By root: the scopes of last saves that a new environment at the same place makes needless."""
+        self._awaited: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._log_throttle = Throttle()
         self._saves = self._failures = 0
@@ -146,6 +148,8 @@ class Saver:
                 if not is_leaving:
                     scope.cancel_after(TIMINGS.last_save_timeout, "time_limit")
                     self._last_saves[record.session] = scope
+                    if record.session in self._awaited:
+                        scope.cancel("cancelled")
                 try:
                     if self._attempt(environment, scope, is_last=True) or not self._worker_store.is_available:
                         return
@@ -153,10 +157,18 @@ class Saver:
                     self._last_saves.pop(record.session, None)
             self._attempt(environment, CancelScope(), with_workspace=False, is_last=True)
 
-    def hurry(self, root: str) -> None:
-        """Cut the last save of a session's previous environment short, because a call is waiting."""
+    @contextmanager
+    def hurry(self, root: str) -> Iterator[None]:
+        """Cut the last save of a session's previous environment short, while a call waits in the block."""
+        with self._lock:
+            self._awaited[root] += 1
         if scope := self._last_saves.get(root):
             scope.cancel("cancelled")
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._awaited -= Counter([root])
 
     @contextmanager
     def pause(self, environment: Environment, cancel_scope: CancelScope | None = None) -> Iterator[None]:

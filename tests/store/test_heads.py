@@ -156,3 +156,11 @@ def test_a_deleted_session_gets_no_head_from_before(broker, session, first, envi
     assert first.heads.issue_generation(session.key, environment.id) is None
     assert not first.heads.record(session.key, summary(late), None)
     assert not first.heads.read(session.key).exists
+
+
+def test_a_save_in_a_borrowed_folder_leaves_the_workspace_unsaved(session, first, environment):
+    save(first, environment)
+    for borrowed in ("folder", None):
+        later = first.create_environment(session, NEW, borrowed=borrowed)
+        assert save(first, later)
+        assert bool(first.heads.read(session.key).used_at) == bool(borrowed)

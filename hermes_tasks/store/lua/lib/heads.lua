@@ -16,6 +16,7 @@
 --   emptied     Equal to `used` if the last environment left the live copy empty, and could not save that.
 --   ended       When an environment last saved its shells and its home folder at its end.
 --   untold      The time of the save from which the session has resumed with a loss, until it has been told.
+--   left_unsaved  Set if the session went to a borrowed folder while `used` was set, which then stays so.
 --   snapshots   The id of the store that has the session's snapshots, if it has ever had any.
 
 local function read_head(root)

@@ -16,7 +16,9 @@ end
 local function end_loss_notice(call, is_delivered)
   local record_key = key('session', call.member or call.session)
   if is_delivered then
-    redis.call('HDEL', key('workspace', call.session), 'untold')
+    if (call.member or call.session) == call.session then -- a child's parent has yet to hear of it
+      redis.call('HDEL', key('workspace', call.session), 'untold')
+    end
   elseif call.seen_before == '' then
     redis.call('HDEL', record_key, 'seen')
   elseif read_field(record_key, 'seen') then

@@ -68,6 +68,12 @@ end
 local function activate(environment, session)
   local record_key = key('session', environment.session)
   local had_files = read_field(key('workspace', environment.session), 'has_files') == environment.place
+  local workspace = read_fields(key('workspace', environment.session), 'last', 'used')
+  if environment.borrowed == cjson.null then
+    redis.call('HDEL', key('workspace', environment.session), 'left_unsaved')
+  elseif workspace.used and string.sub(workspace.last or '', -1) == ' ' then
+    redis.call('HSET', key('workspace', environment.session), 'left_unsaved', 1)
+  end
   local files_kept, has_moved = record_files(environment, session)
   redis.call('HSET', key('environment', environment_id), 'reason', session.ended or 'lost',
     'kept', files_kept and 1 or 0, 'moved', has_moved and 1 or 0, 'had_files', had_files and 1 or 0)

@@ -31,5 +31,7 @@ local has_started_call = head.used and not is_last and head.used / 1000 >= began
 if not is_complete or has_started_call or (head.used and has_running_call()) then
   return 0
 end
-redis.call('HDEL', record_key, 'used')
+if not read_field(record_key, 'left_unsaved') then
+  redis.call('HDEL', record_key, 'used')
+end
 return 1
