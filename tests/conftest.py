@@ -56,7 +56,8 @@ def select_cases(items):
     """Keep every case of a tool test for `local`, and a third of its cases for each other backend."""
     cases, dropped = defaultdict(list), set()
     for item in items:
-        if item.get_closest_marker("few_sites") and site_of(item) not in FEW_SITES:
+        is_needless = item.get_closest_marker("few_sites") and site_of(item) not in FEW_SITES
+        if is_needless or item.get_closest_marker("every_case"):
             dropped.add(item)
         elif item.path.parent.name == "tools" and site_of(item) != "local":
             cases[item.function, site_of(item)].append(item)

@@ -87,7 +87,9 @@ class FolderBucket(Bucket):
         target, temporary = self.path / key, self.path / TEMPORARY_FOLDER / secrets.token_hex(16)
         if not self.path.parent.exists():  # a misspelled path or a missing mount must not become a store
             raise BadLocationError("The folder above the store does not exist")
-        _make_folders(temporary.parent)
+        if self._marker in (None, key):
+            self.path.mkdir(0o700, exist_ok=True)
+        _make_folders(temporary.parent, self.path)
         try:
             with open(temporary, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(data)
@@ -148,13 +150,16 @@ class FolderBucket(Bucket):
                     (shutil.rmtree if entry.is_dir() else os.unlink)(entry.path)
 
 
-def _make_folders(path: Path) -> None:
-    """Create a folder and its missing parents. `Path.mkdir` would not make the parents private."""
+def _make_folders(path: Path, root: Path) -> None:
+    """Create a folder and its parents below `root`. `Path.mkdir` would not make the parents private."""
+    if path == root:  # if it has just gone, nothing may be written in its place
+        root.stat()
+        return
     try:
         path.mkdir(0o700)
     except FileNotFoundError:
-        _make_folders(path.parent)
-        _make_folders(path)
+        _make_folders(path.parent, root)
+        _make_folders(path, root)
     except FileExistsError:
         pass
 
@@ -177,7 +182,7 @@ def _sync_folder(path: Path) -> None:
 def _publish(temporary: Path, target: Path, key: str) -> bool:
     """Give a finished file its name, and return False if the name is taken."""
     for _ in range(MAX_ATTEMPTS):
-        _make_folders(target.parent)
+        _make_folders(target.parent, temporary.parents[1])
         try:
             os.link(temporary, target)
             return True
@@ -236,7 +241,7 @@ def _complete_claim(claim: Path, target: Path) -> None:
         # The order matters: a file that was listed before the target was found missing claimed it first.
         for name in os.listdir(claim):
             if not target.exists():
-                _make_folders(target.parent)
+                _make_folders(target.parent, claim.parents[1])
                 (claim / name).rename(target)
     with suppress(OSError):
         claim.rmdir()

@@ -21,6 +21,7 @@ def anchors_of(page):
 def test_every_block_is_run_or_has_a_reason():
     """A test file covers a block by naming its page and some of its text, in a test or in `NOT_RUN`."""
     files = [*(ROOT / "tests/docs").glob("test_*.py"), ROOT / "tests/hermes/test_walkthrough.py"]
+    files.append(ROOT / "tests/snapshots/test_operations.py")  # it has a fleet to run them in
     source = "".join(file.read_text() for file in files)
     names = set(map(page_name, PAGES))
     covered = set()

@@ -164,7 +164,10 @@ def reconnecting(guest, connection, *next_connections):
             guest.reconnect()
         environment.replace_connection(waiting.pop(0) if waiting else guest.connection)
 
-    environment, waiting = Environment(None, None, connection), list(next_connections)
+    environment, waiting = (
+        Environment(None, LocalBackend(None, Terminal()), connection),
+        list(next_connections),
+    )
     environment.request_reconnect = reconnect
     return environment
 

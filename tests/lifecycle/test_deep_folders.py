@@ -37,7 +37,7 @@ def dig(tools):
     tools.sh("python3 dig.py")
 
 
-@on("local", "ssh", "docker")
+@on("local", "docker", in_full=["ssh"])
 def test_a_deep_workspace_is_deleted_and_swept(fleet, site):
     worker, client = fleet.worker(profiles=profile()), fleet.client()
     deleted, swept, plain = (Tools(client.session(it)) for it in ("deleted", "swept", "plain"))

@@ -18,7 +18,7 @@ def is_told(result):
     return [REPLACED in it for it in result.notices] == [True]
 
 
-@on("bubblewrap", "docker", "ssh")
+@on("bubblewrap", "docker", in_full=["ssh"])
 def test_an_idle_guest_is_replaced_and_nothing_is_lost(fleet, site, sleeper):
     profiles = profile(container_persistent=False)
     old = fleet.worker("w", profiles=profiles)

@@ -168,7 +168,9 @@ def test_damaged_files_and_a_taken_port_are_refused_and_nothing_is_lost(up):
 
 def test_a_given_port_or_url_wins_over_the_last_runs():
     def choose(last, broker=None, port=None):
-        chosen = _choose_addresses(UpOptions(broker, "hermes", port, None, 1, None, None), last, "admin:new")
+        chosen = _choose_addresses(
+            UpOptions(broker, "hermes", port, None, 1, None, None, None), last, "admin:new"
+        )
         return chosen.port, chosen.password
 
     last, other = LAST.model_copy(update={"port": free_port()}), free_port()

@@ -96,7 +96,7 @@ def go_away_and_return(testbed, go, come_back):
     eventually(lambda: live_workers(testbed.fleet) == {"first", "second"}, "it to join again")
 
 
-@on("local", "docker", "ssh")
+@on("local", "ssh", in_full=["docker"])
 def test_a_worker_is_frozen_and_continues(testbed, choose):
     send = testbed.start_worker("first").process.send_signal
     fault = go_away_and_return(testbed, lambda: send(signal.SIGSTOP), lambda: send(signal.SIGCONT))
@@ -112,7 +112,7 @@ def test_a_worker_loses_the_broker_but_not_its_guests(testbed, choose):
         assert testbed.root("default").call("terminal", {"command": "true"}).worker == "first"
 
 
-@on("local", "docker", "ssh")
+@on("local", "docker", in_full=["ssh"])
 def test_a_stopping_worker_hands_over_at_once(testbed, choose):
     def fault():
         worker.process.terminate()
@@ -149,7 +149,7 @@ def test_the_connections_are_cut(testbed, choose):
     testbed.run(choose(NO_RECOVERY, on=("ssh",)), fault())
 
 
-@on("docker", "ssh")
+@on("ssh", in_full=["docker"])
 def test_the_connections_stall_for_good(testbed, choose, timings):
     def fault():
         testbed.relay.stall()

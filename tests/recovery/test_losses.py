@@ -29,7 +29,7 @@ def calls_are_lost_and_the_environment_is_kept(stage):
     assert [stage.client.get_call(call.id).result(TIMEOUT).status for call in calls] == ["lost"] * 2
 
 
-@on("local", "docker", "ssh")
+@on("local", "docker", in_full=["ssh"])
 def test_no_worker_comes_in_time(testbed):
     def fault():
         worker.process.kill()

@@ -169,7 +169,7 @@ def test_workers_on_one_state_folder_are_drained_one_after_another(fleet):
     assert (idle.sh("cat file"), busy.sh("ls")) == ("idle", "go")
 
 
-@on("docker", "ssh")
+@on("docker", in_full=["ssh"])
 def test_environments_that_another_worker_reaches_go_on_running(site, site_fleet):
     fleet, store = site_fleet, site_fleet.folder / "store"
     fleet.worker("a", state="a", store=store, profiles=profile())

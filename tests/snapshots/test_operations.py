@@ -353,8 +353,8 @@ def test_the_asyncio_client_and_a_cancelled_fork(pair, open_session):
 
 
 def test_the_manual(pair, open_session, capsys, short_path):
-    names = python("snapshots", 'session.snapshot("before-refactor")', client=pair.gateway)
-    assert_printed(capsys.readouterr().out, output_of("snapshots", 'session.snapshot("before-refactor")'))
+    names = python("snapshots", "session.changes(", client=pair.gateway)
+    assert_printed(capsys.readouterr().out, output_of("snapshots", "session.changes("))
     python("snapshots", "session.fork(", **names)
     assert_printed(capsys.readouterr().out, output_of("snapshots", "session.fork("))
 

@@ -64,6 +64,7 @@ class Confined(Site):
         need("bwrap")
 
 
-def on(*names):
-    """Return a mark that runs a test, or a module's tests, on each of these sites."""
-    return pytest.mark.parametrize("site", names, indirect=True)
+def on(*names, in_full=()):
+    """Return a mark that runs a test, or a module's tests, on these sites. `--every-case` adds `in_full`."""
+    others = [pytest.param(it, marks=pytest.mark.every_case) for it in in_full]
+    return pytest.mark.parametrize("site", [*names, *others], indirect=True)
